@@ -1,0 +1,20 @@
+find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)
+
+# Adds one layer of the daemon. A layer links only to those listed before it below.
+function(tensorlease_layer name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
+  add_library(tensorlease_${name} STATIC ${arg_SOURCES})
+  target_include_directories(tensorlease_${name} PUBLIC ${PROJECT_SOURCE_DIR}/daemon)
+  target_link_libraries(tensorlease_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+  tensorlease_warnings(tensorlease_${name})
+endfunction()
+
+add_subdirectory(base)
+add_subdirectory(config)
+add_subdirectory(broker)
+add_subdirectory(memory)
+add_subdirectory(upstream)
+add_subdirectory(api)
+add_subdirectory(service)
+add_subdirectory(cli)

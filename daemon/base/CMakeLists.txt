@@ -1,0 +1,11 @@
+find_package(absl REQUIRED)
+find_package(Boost 1.81 REQUIRED COMPONENTS json)
+find_package(spdlog REQUIRED)
+find_package(tl-expected REQUIRED)
+pkg_check_modules(libuv REQUIRED IMPORTED_TARGET libuv)
+
+tensorlease_layer(base
+  SOURCES datatype.cc fd.cc proto_json.cc result.cc text.cc
+  PUBLIC tensorlease_proto absl::any_invocable spdlog::spdlog tl::expected
+  PRIVATE PkgConfig::libuv Boost::json Threads::Threads)
+target_compile_definitions(tensorlease_base PUBLIC TENSORLEASE_VERSION="${PROJECT_VERSION}")

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+
+namespace tensorlease::daemon {
+
+using Duration = std::chrono::microseconds;
+using TimePoint = std::chrono::time_point<std::chrono::steady_clock, Duration>;
+
+// A client's microseconds, capped so that adding them to a time cannot overflow.
+inline Duration DurationFromMicros(uint64_t micros) {
+  constexpr Duration kLongest = std::chrono::years(10);
+  return Duration(std::min<uint64_t>(micros, kLongest.count()));
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,66 @@
+// The one result type. Its error is the API's own message, so a refusal reaches the client as it
+// was written, whatever layer made it.
+#pragma once
+
+#include <absl/functional/any_invocable.h>
+#include <fmt/core.h>
+
+#include <source_location>
+#include <string>
+#include <tl/expected.hpp>
+#include <utility>
+
+#include "tensorlease/v1/tensorlease.pb.h"
+
+namespace tensorlease::daemon {
+
+using Error = v1::Error;
+using Failure = tl::unexpected<Error>;
+
+template <typename T = void>
+using Result = tl::expected<T, Error>;
+
+template <typename Signature>
+using Function = absl::AnyInvocable<Signature>;
+
+// Receives the result of an operation that finishes later.
+template <typename T = void>
+using Done = Function<void(Result<T>)>;
+
+// Sets `retryable` as the reason implies.
+Error MakeError(v1::Reason reason, std::string message);
+
+template <typename... Args>
+Failure Fail(v1::Reason reason, fmt::format_string<Args...> format, Args&&... args) {
+  return Failure(MakeError(reason, fmt::format(format, std::forward<Args>(args)...)));
+}
+
+// Passes on the error of a result of another type.
+template <typename T>
+Failure Forward(Result<T>& failed) {
+  return Failure(std::move(failed.error()));
+}
+
+// "REASON_LEASE_LOST" without its prefix.
+std::string ReasonName(v1::Reason reason);
+
+// The text for an errno. Unlike strerror it is safe on any thread.
+std::string ErrnoText(int error);
+
+[[noreturn]] void InvariantBroken(const char* invariant, std::source_location where);
+
+// Aborts unless one of our own invariants holds. Never for anything that a client controls.
+inline void Expect(bool holds, const char* invariant,
+                   std::source_location where = std::source_location::current()) {
+  if (!holds) {
+    InvariantBroken(invariant, where);
+  }
+}
+
+}  // namespace tensorlease::daemon
+
+// Returns from the calling function with the error of a failed Result.
+#define RETURN_IF_ERROR(expression)                \
+  if (auto checked = (expression); !checked) {     \
+    return tensorlease::daemon::Forward(checked);  \
+  }

@@ -1,0 +1,32 @@
+// Text for people.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/duration.h"
+
+namespace tensorlease::daemon {
+
+// "61 MiB", "1.5 GiB", "64 B".
+std::string FormatBytes(uint64_t bytes);
+
+// "250us", "12ms", "3s", "41m", "2h", "5d".
+std::string FormatDuration(Duration duration);
+
+// "[1, 3, 224, 224]".
+std::string FormatShape(std::span<const int64_t> shape);
+
+// Someone else's text, safe for a terminal or a log: control characters, direction overrides and
+// invalid UTF-8 are written as escapes.
+std::string Printable(std::string_view text);
+
+// Printable, in quotes, and cut short if it is long. For names in messages.
+std::string Quoted(std::string_view name);
+
+// Escapes only invalid UTF-8, which a protobuf string must not hold.
+std::string ValidUtf8(std::string text);
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,84 @@
+// What the broker needs of memory.
+//
+// Methods marked "blocks" are called only through the Scheduler's workers, and so from several
+// threads at once. The rest are called on the loop and must return at once.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "base/result.h"
+
+namespace tensorlease::daemon {
+
+// A store of memory that regions are cut from: the host's, or one GPU's.
+struct Pool {
+  // HOST or CUDA.
+  v1::MemoryKind kind = v1::MEMORY_KIND_HOST;
+  // "host", or the GPU's UUID.
+  std::string name;
+  // The most bytes that may be leased from it; 0 for no limit.
+  uint64_t limit = 0;
+  // Regions are whole multiples of this.
+  uint64_t granularity = 1;
+};
+
+// How another process reaches a region.
+struct RegionAddress {
+  v1::MemoryKind kind = v1::MEMORY_KIND_HOST;
+  uint64_t byte_size = 0;
+  // HOST: the file, and its name for shm_open.
+  std::string path;
+  std::string key;
+  // CUDA: the handle, and the GPU's number in the upstream's process.
+  std::string ipc_handle;
+  int upstream_ordinal = 0;
+};
+
+// The bytes behind a region. Destroying it frees them, and blocks.
+class Backing {
+ public:
+  virtual ~Backing() = default;
+
+  virtual const RegionAddress& Address() const = 0;
+
+  // Fails with LEASE_LOST if the memory is no longer all there.
+  virtual Result<> Verify() const = 0;
+  // The same, and also if the address no longer leads to it.
+  virtual Result<> VerifyAddress() const { return Verify(); }
+
+  // Both block. The broker has checked the range.
+  virtual Result<> Read(uint64_t offset, std::span<char> into) const = 0;
+  virtual Result<> Write(uint64_t offset, std::span<const char> from) = 0;
+};
+
+struct Allocation {
+  Pool pool;
+  // Never used before. It has no slash.
+  std::string name;
+  // A multiple of the pool's granularity.
+  uint64_t byte_size = 0;
+  // The client that may open it.
+  uint32_t uid = 0;
+};
+
+// One kind of memory.
+class Memory {
+ public:
+  virtual ~Memory() = default;
+
+  // Finds the pool on a device; the empty name is the default one. Fails with
+  // MEMORY_UNAVAILABLE. Blocks, except for host memory.
+  virtual Result<Pool> Locate(const std::string& device) = 0;
+
+  // Returns zeroed memory that cannot fault. Fails with OUT_OF_MEMORY, or with MEMORY_UNAVAILABLE
+  // if this kind cannot be shared here. Blocks.
+  virtual Result<std::unique_ptr<Backing>> Allocate(const Allocation& allocation) = 0;
+
+  // Why this kind cannot be had, as far as is known; empty if nothing speaks against it.
+  virtual std::string Problem() const { return {}; }
+};
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,65 @@
+// The daemon's settings, with their defaults. Each member is named as its key in the file.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "base/duration.h"
+
+namespace tensorlease::daemon {
+
+inline constexpr const char* kDefaultSocket = "/run/tensorlease/tensorlease.sock";
+
+struct UpstreamConfig {
+  // Triton's gRPC port: "host:port" or "unix:PATH".
+  std::string address = "localhost:8001";
+  // Triton's HTTP port, "host:port". If set, plain inference goes there, which is faster.
+  std::string http_address;
+  // The uid that Triton runs as. Not needed if that is root, or the daemon's own.
+  std::optional<uint32_t> user;
+};
+
+struct ModelConfig {
+  // Requests sent to Triton at once; the rest wait. Unset, it follows from the model's instances
+  // and batch size.
+  std::optional<uint32_t> max_in_flight;
+  // Requests that may wait; the rest are refused.
+  uint32_t max_queued = 4096;
+  // Whether a sequence that its client left open is ended with a request of zeros.
+  bool end_abandoned_sequences = true;
+};
+
+struct CudaDeviceConfig {
+  // The most bytes leased on this GPU. Unset, `CudaConfig::limit` applies.
+  std::optional<uint64_t> limit;
+  // The GPU's number in Triton's process. Unset, it is the same as in the daemon's.
+  std::optional<int> upstream_ordinal;
+};
+
+struct CudaConfig {
+  // The most bytes leased on each GPU. 0 leaves it to the GPU.
+  uint64_t limit = 0;
+  // By UUID, as nvidia-smi prints it.
+  std::map<std::string, CudaDeviceConfig> devices;
+};
+
+struct Config {
+  std::string socket = kDefaultSocket;
+  // Names this daemon's files in /dev/shm: up to 64 letters, digits, '-' and '_'. Empty, the name
+  // is derived from the socket's path.
+  std::string instance;
+  // The gid whose members, like root and the daemon's user, may change the server.
+  std::optional<uint32_t> admin_group;
+  // "debug", "info", "warning" or "error".
+  std::string log_level = "info";
+  // How long requests in flight may take to finish once the daemon is told to stop.
+  Duration shutdown_timeout = std::chrono::seconds(10);
+  UpstreamConfig upstream;
+  CudaConfig cuda;
+  // By model name.
+  std::map<std::string, ModelConfig> models;
+};
+
+}  // namespace tensorlease::daemon
