@@ -1,0 +1,1 @@
+"""The Python client of tensorlease: safe zero-copy inference on NVIDIA Triton."""
