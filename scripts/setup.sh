@@ -1,0 +1,92 @@
+# shellcheck shell=bash
+# Part of ./dev: installs what is missing, and nothing else.
+
+# What the daemon is built from.
+setup_build() {
+  install_debian build-essential ccache cmake ninja-build pkg-config python3-venv \
+    libabsl-dev libacl1-dev libboost-json1.81-dev libboost1.81-dev libcli11-dev libexpected-dev \
+    libgrpc++-dev libprotobuf-dev libspdlog-dev libuv1-dev libyaml-cpp-dev \
+    protobuf-compiler protobuf-compiler-grpc
+  install_cuda_header
+}
+
+# A real Triton, and the Python client. Triton needs NumPy 1, so it has an environment of its own.
+setup_triton() {
+  setup_build
+  install_debian libpython3.11
+  # Debian's torch is a fraction of the size of PyPI's, which brings CUDA along.
+  install_python triton triton --system-site-packages
+  install_python tools clients
+}
+
+setup_tests() {
+  setup_triton
+  install_debian acl python3-torch python3-torchvision
+  install_python triton triton-tests
+  install_python tools tests
+}
+
+setup_format() {
+  install_debian clang-format-22 git python3-venv
+  install_python tools lint
+}
+
+setup_lint() {
+  setup_build
+  setup_format
+  install_debian clang-tidy-22 shellcheck
+}
+
+install_debian() {
+  command -v dpkg-query >/dev/null ||
+    fail "this is not Debian. Install the equivalents of these and use cmake directly: $*"
+  local installed package missing=() as_root=()
+  installed=$'\n'$(dpkg-query --show --showformat='${db:Status-Status} ${Package}\n')$'\n'
+  for package in "$@"; do
+    [[ $installed == *$'\n'"installed $package"$'\n'* ]] || missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+
+  say "installing with apt: ${missing[*]}"
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || fail "there is no sudo. As root, run: apt install ${missing[*]}"
+    as_root=(sudo)
+  fi
+  local apt_get=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+  # One broken source fails the update, though the others may have all that is needed.
+  "${apt_get[@]}" update >&2 || say "apt-get update failed; trying with the lists at hand"
+  "${apt_get[@]}" install --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# make_environment NAME [FLAGS FOR VENV]
+make_environment() {
+  local folder=$TENSORLEASE_CACHE/$1
+  # pip comes last, so an environment that was interrupted has none.
+  [[ ! -x $folder/bin/pip ]] || return 0
+  say "creating the Python environment $folder"
+  /usr/bin/python3 -m venv "${@:2}" "$folder"
+}
+
+# install_python ENVIRONMENT LIST [FLAGS FOR VENV]
+install_python() {
+  local folder=$TENSORLEASE_CACHE/$1
+  local list=scripts/requirements/$2.txt versions=scripts/requirements/versions.txt
+  local record=$folder/installed-$2.txt
+  make_environment "$1" "${@:3}"
+  ! cat "$list" "$versions" | cmp --silent - "$record" || return 0
+
+  say "installing with pip into $folder: $(sed 's/ *#.*//; /^$/d' "$list" | paste -sd' ')"
+  "$folder/bin/pip" install --quiet --requirement "$list" --constraint "$versions" >&2
+  cat "$list" "$versions" >"$record"
+}
+
+# cuda.h comes from NVIDIA's wheel. CMake prefers an installed toolkit to it.
+install_cuda_header() {
+  local folder=$TENSORLEASE_CACHE/cuda
+  cuda_include=$folder/nvidia/cuda_runtime/include
+  [[ ! -f $cuda_include/cuda.h ]] || return 0
+  make_environment tools
+  say "installing with pip into $folder: nvidia-cuda-runtime-cu12, for cuda.h"
+  "$TENSORLEASE_CACHE/tools/bin/pip" install --quiet --upgrade --no-deps --target "$folder" \
+    --constraint scripts/requirements/versions.txt nvidia-cuda-runtime-cu12 >&2
+}
