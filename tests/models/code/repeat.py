@@ -1,0 +1,46 @@
+"""A decoupled model that answers COUNT times, or until it is cancelled if COUNT is negative."""
+
+import itertools
+import threading
+import time
+
+import numpy as np
+import triton_python_backend_utils as triton
+from scripted import Scripted, failure, response
+
+
+class TritonPythonModel(Scripted):
+    def execute(self, requests):
+        for request in requests:
+            sender = request.get_response_sender()
+            threading.Thread(target=self.stream, args=(request, sender), daemon=True).start()
+
+    def stream(self, request, sender):
+        sent = 0
+        event = "finished"
+        try:
+            for outputs in responses(self.admit(request)):
+                if sender.is_cancelled():
+                    event = "cancelled"
+                    break
+                sender.send(response(outputs))
+                sent += 1
+        except ValueError as error:
+            event = "failed"
+            sender.send(failure(str(error)))
+        self.note(event=event, id=request.request_id(), sent=sent)
+        sender.send(flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+
+def responses(inputs):
+    settings = {name: array.item() for name, array in inputs.items()}
+    endless = settings["COUNT"] < 0
+    for index in itertools.count() if endless else range(settings["COUNT"]):
+        if index == settings.get("FAIL_AT"):
+            raise ValueError(f"failed at response {index}")
+        yield {
+            "INDEX": np.array([index], np.int32),
+            "PAYLOAD": np.full(settings.get("SIZE", 4), index % 256, np.uint8),
+        }
+        if endless:
+            time.sleep(0.01)

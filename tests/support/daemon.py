@@ -1,0 +1,169 @@
+"""A running `tensorlease serve`."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from support.paths import SHM, daemon_binary
+from support.process import Server, as_user
+from support.triton import Triton
+from support.waiting import DEADLINE, wait_until
+
+
+class Daemon(Server):
+    """A daemon on a socket of its own, in front of a Triton or of a gRPC address.
+
+    `http` is True for that Triton's HTTP port, or an address. `config` has the keys of the
+    configuration file. `wrapper` is a command that the daemon's is appended to; it must exec it.
+    """
+
+    def __init__(
+        self,
+        upstream: Triton | str,
+        *,
+        http: bool | str = False,
+        config: Mapping[str, Any] | None = None,
+        env: Mapping[str, str] | None = None,
+        uid: int | None = None,
+        wrapper: Sequence[str] = (),
+    ) -> None:
+        super().__init__("daemon")
+        self.triton = upstream if isinstance(upstream, Triton) else None
+        self.socket = str(self.directory / "tensorlease.sock")
+        self.lane = f"{self.socket}.lane"
+        self.target = f"unix://{self.socket}"
+        self.env = dict(env or {})
+        self.region_prefix = ""
+        self.binary = daemon_binary()
+        self._wrapper = list(wrapper)
+
+        address = upstream if isinstance(upstream, str) else upstream.grpc_address
+        self.arguments = ["serve", "--socket", self.socket, "--upstream", address]
+        if http is True:
+            assert self.triton, "http=True needs a Triton"
+            http = self.triton.http_address
+        self._expects_http = bool(self.triton and http == self.triton.http_address)
+        if http:
+            self.arguments += ["--upstream-http", http]
+        if config is not None:
+            (self.directory / "config.yaml").write_text(json.dumps(config, indent=2))
+            self.arguments += ["--config", str(self.directory / "config.yaml")]
+        if uid is not None:
+            os.chown(self.directory, uid, uid)
+            # The build may lie where that user cannot reach.
+            self.binary = Path(shutil.copy(self.binary, self.directory))
+            self._wrapper += as_user(uid)
+
+    def start(self, *, wait_for_upstream: bool = True) -> Self:
+        """Returns once the daemon answers and, if its Triton runs, has found it on every route."""
+        self._spawn([*self._wrapper, self.binary, *self.arguments], self.env)
+        self._wait_for_start(lambda: _accepts(self.socket) and _accepts(self.lane))
+        status = self.status()
+        self.region_prefix = status["region_prefix"]
+        if wait_for_upstream and self.triton and self.triton.running and not self._ready(status):
+            self.wait_for_upstream()
+        return self
+
+    def wait_for_upstream(self) -> None:
+        wait_until(lambda: self._ready(self.status()), "the daemon to find Triton")
+
+    def stop(self) -> None:
+        """Sends SIGTERM, and checks that the daemon exits with 0 and leaves nothing behind."""
+        if self.running:
+            self.send_signal(signal.SIGTERM)
+        status = self.wait()
+        assert status == 0, f"the daemon exited with status {status}:\n{self.log()}"
+        left = [*self._all_files(), *self._all_registrations()]
+        left += [path for path in (self.socket, self.lane) if os.path.exists(path)]
+        assert not left, f"the daemon left {left}:\n{self.log()}"
+
+    def close(self) -> None:
+        """Stops the daemon unless it was stopped or killed, then removes whatever is left."""
+        try:
+            if self.process:
+                self.stop()
+        finally:
+            super().close()
+            for file in self._all_files():
+                file.unlink(missing_ok=True)
+            for name in self._all_registrations():
+                assert self.triton
+                kind = "cuda" if name in self._cuda_registrations() else "system"
+                self.triton.call(f"{kind}sharedmemory/region/{name}/unregister", {})
+
+    def run(self, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
+        """Runs a subcommand against this daemon."""
+        return subprocess.run(
+            [self.binary, *arguments],
+            env={**os.environ, "TENSORLEASE_SOCKET": self.socket},
+            capture_output=True,
+            text=True,
+            timeout=DEADLINE,
+            check=False,
+        )
+
+    def status(self) -> dict[str, Any]:
+        """`tensorlease status --json`: a GetStatusResponse."""
+        result = self.run("status", "--json")
+        assert result.stdout, f"status failed: {result.stderr}\n{self.log()}"
+        status: dict[str, Any] = json.loads(result.stdout)
+        return status
+
+    def files(self) -> list[Path]:
+        """The leases' files in /dev/shm."""
+        return [file for file in self._all_files() if self._is_lease(file.name)]
+
+    def registrations(self) -> list[str]:
+        """The leases' regions in Triton."""
+        return [name for name in self._all_registrations() if self._is_lease(name)]
+
+    def descriptors(self) -> list[str]:
+        """What each of the daemon's open descriptors refers to."""
+        targets = []
+        for link in Path(f"/proc/{self.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                targets.append(os.readlink(link))
+        return sorted(targets)
+
+    def resident_bytes(self) -> int:
+        pages = int(Path(f"/proc/{self.pid}/statm").read_text().split()[1])
+        return pages * os.sysconf("SC_PAGE_SIZE")
+
+    def wait_until_empty(self) -> None:
+        """Waits until no session, lease, file or registration is left."""
+        wait_until(lambda: not self.files(), "the leases' files to go")
+        wait_until(lambda: not self.registrations(), "the leases' registrations to go")
+        wait_until(lambda: not self.status().get("leases"), "the leases to go")
+        wait_until(lambda: not self.status().get("sessions"), "the sessions to go")
+
+    def _ready(self, status: Mapping[str, Any]) -> bool:
+        upstream = status["upstream"]
+        routed = upstream.get("http_in_use") or not self._expects_http
+        return bool(upstream.get("ready") and routed)
+
+    def _is_lease(self, name: str) -> bool:
+        return name != f"{self.region_prefix}lock" and ".canary" not in name
+
+    def _all_files(self) -> list[Path]:
+        return sorted(SHM.glob(f"{self.region_prefix}*")) if self.region_prefix else []
+
+    def _all_registrations(self) -> list[str]:
+        if not (self.region_prefix and self.triton and self.triton.running):
+            return []
+        return self.triton.registrations(self.region_prefix)
+
+    def _cuda_registrations(self) -> list[str]:
+        assert self.triton
+        return [region["name"] for region in self.triton.call("cudasharedmemory/status")]
+
+
+def _accepts(path: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(path) == 0

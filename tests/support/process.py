@@ -1,0 +1,110 @@
+"""What Triton and the daemon have in common: a folder, a log and a process group of their own."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from support.waiting import DEADLINE, wait_until
+
+
+def as_user(uid: int, groups: Sequence[int] = ()) -> list[str]:
+    """The prefix that runs a command as `uid`, with the gid of the same number. Needs root."""
+    extra = f"--groups={','.join(map(str, groups))}" if groups else "--clear-groups"
+    return ["setpriv", f"--reuid={uid}", f"--regid={uid}", extra, "--pdeathsig=keep"]
+
+
+def reserve_port() -> socket.socket:
+    """Binds a free loopback port. A server can listen on it, but the kernel gives it to no one."""
+    holder = socket.socket()
+    holder.bind(("127.0.0.1", 0))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    return holder
+
+
+class Server:
+    """A server process that can be started again once it has ended. `with` starts and closes it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        # Short, since a socket's path has at most 107 bytes, and open to other uids.
+        self.directory = Path(tempfile.mkdtemp(prefix=f"{name}-"))
+        self.directory.chmod(0o755)
+        self.log_path = self.directory / "log"
+        self.log_path.touch()
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> Self:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Ends the process, if it runs, and removes the folder."""
+        self.kill()
+        shutil.rmtree(self.directory, ignore_errors=True)
+
+    def __enter__(self) -> Self:
+        try:
+            return self if self.running else self.start()
+        except BaseException:
+            self.close()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def running(self) -> bool:
+        return self.process is not None and self.process.poll() is None
+
+    @property
+    def pid(self) -> int:
+        assert self.process, f"{self.name} is not running"
+        return self.process.pid
+
+    def log(self) -> str:
+        return self.log_path.read_text(errors="replace")
+
+    def send_signal(self, number: int) -> None:
+        os.kill(self.pid, number)
+
+    def wait(self) -> int:
+        """Waits for the process to end, kills what is left of its group, and returns its status."""
+        assert self.process, f"{self.name} is not running"
+        status = self.process.wait(DEADLINE)
+        self.kill()
+        return status
+
+    def kill(self) -> None:
+        """Sends SIGKILL to the process and its children."""
+        if self.process:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+            self.process = None
+
+    def _spawn(self, command: Sequence[str | Path], env: Mapping[str, str]) -> None:
+        assert not self.running, f"{self.name} is running already"
+        # The kernel sends this signal when the starting thread ends, so only the main one asks.
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        tether = ["setpriv", "--pdeathsig=TERM"] if on_main_thread else []
+        with self.log_path.open("ab") as log:
+            self.process = subprocess.Popen(
+                [*tether, *command],
+                env={**os.environ, **env},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def _wait_for_start(self, started: Callable[[], bool]) -> None:
+        wait_until(lambda: not self.running or started(), f"{self.name} to start")
+        if not self.running:
+            raise RuntimeError(f"{self.name} exited with status {self.wait()}:\n{self.log()}")
