@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "broker/memory.h"
+#include "config/config.h"
+
+namespace tensorlease::daemon {
+
+// GPU memory, shared by CUDA IPC. It never fails and makes no CUDA call: on a host without a
+// driver, the result refuses every lease and its Problem() says why.
+std::unique_ptr<Memory> MakeCudaMemory(const CudaConfig& config);
+
+}  // namespace tensorlease::daemon

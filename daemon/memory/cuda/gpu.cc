@@ -1,0 +1,160 @@
+#include "memory/cuda/gpu.h"
+
+#include <spdlog/spdlog.h>
+
+#include <utility>
+
+#include "base/text.h"
+
+namespace tensorlease::daemon {
+
+Gpu::Gpu(const CudaDriver& driver, CUdevice device, std::string uuid)
+    : driver_(driver), device_(device), uuid_(std::move(uuid)) {}
+
+Result<> Gpu::Verify() const {
+  const std::scoped_lock lock(health_mutex_);
+  if (lost_) {
+    return Fail(v1::REASON_LEASE_LOST, "{}", problem_);
+  }
+  return {};
+}
+
+std::string Gpu::Problem() const {
+  const std::scoped_lock lock(health_mutex_);
+  return problem_;
+}
+
+Result<CUdeviceptr> Gpu::Allocate(uint64_t byte_size) {
+  CUdeviceptr allocation = 0;
+  const CUresult allocated = Run([&] { return driver_.mem_alloc(&allocation, byte_size); });
+  if (allocated != CUDA_SUCCESS) {
+    return CannotAllocate(byte_size, allocated);
+  }
+  // New memory holds whatever its last owner left there.
+  const CUresult zeroed = Run([&] {
+    const CUresult queued = driver_.memset_d8(allocation, 0, byte_size);
+    return queued == CUDA_SUCCESS ? driver_.ctx_synchronize() : queued;
+  });
+  if (zeroed != CUDA_SUCCESS) {
+    Free(allocation);
+    return CannotAllocate(byte_size, zeroed);
+  }
+  return allocation;
+}
+
+Result<std::string> Gpu::Export(CUdeviceptr allocation) {
+  CUipcMemHandle handle{};
+  const CUresult status = Run([&] { return driver_.ipc_get_mem_handle(&handle, allocation); });
+  if (status == CUDA_SUCCESS) {
+    return std::string(handle.reserved, sizeof handle.reserved);
+  }
+  const std::string problem = fmt::format(
+      "{} cannot share memory between processes: {}. Some GPUs, such as Jetson's, have no CUDA "
+      "IPC: use host memory there.",
+      uuid_, driver_.Describe(status));
+  if (status == CUDA_ERROR_NOT_SUPPORTED) {
+    SetProblem(problem, /*lost=*/false);
+  }
+  return Fail(v1::REASON_MEMORY_UNAVAILABLE, "{}", Verify() ? problem : Problem());
+}
+
+void Gpu::Free(CUdeviceptr allocation) {
+  const CUresult status = Run([&] { return driver_.mem_free(allocation); });
+  if (status != CUDA_SUCCESS) {
+    spdlog::warn("memory on {} stays allocated until the daemon exits: {}", uuid_,
+                 driver_.Describe(status));
+  }
+}
+
+Result<> Gpu::Read(CUdeviceptr from, std::span<char> into) {
+  const CUresult status =
+      Run([&] { return driver_.memcpy_to_host(into.data(), from, into.size()); });
+  return Copied(status, "from");
+}
+
+Result<> Gpu::Write(CUdeviceptr into, std::span<const char> from) {
+  // A copy from pageable memory returns once it is staged, before it has reached the device.
+  const CUresult status = Run([&] {
+    const CUresult staged = driver_.memcpy_to_device(into, from.data(), from.size());
+    return staged == CUDA_SUCCESS ? driver_.ctx_synchronize() : staged;
+  });
+  return Copied(status, "to");
+}
+
+CUresult Gpu::Run(absl::FunctionRef<CUresult()> operation) {
+  CUcontext context = nullptr;
+  if (const CUresult retained = RetainContext(context); retained != CUDA_SUCCESS) {
+    return retained;
+  }
+  CUresult status = driver_.ctx_push_current(context);
+  CUresult health = status;
+  if (status == CUDA_SUCCESS) {
+    status = operation();
+    health = status == CUDA_SUCCESS ? status : driver_.ctx_synchronize();
+    driver_.ctx_pop_current(&context);
+  }
+  if (health != CUDA_SUCCESS) {
+    SetProblem(fmt::format("{} failed with {}, and its leases are lost. Restart the daemon to use "
+                           "it again; host leases are not affected.",
+                           uuid_, driver_.Describe(health)),
+               /*lost=*/true);
+  }
+  return status;
+}
+
+CUresult Gpu::RetainContext(CUcontext& context) {
+  const std::scoped_lock lock(context_mutex_);
+  if (context_ == nullptr) {
+    if (const CUresult status = driver_.primary_ctx_retain(&context, device_);
+        status != CUDA_SUCCESS) {
+      return status;
+    }
+    context_ = context;
+  }
+  context = context_;
+  return CUDA_SUCCESS;
+}
+
+Failure Gpu::CannotAllocate(uint64_t byte_size, CUresult status) {
+  const std::string size = FormatBytes(byte_size);
+  if (!Verify()) {
+    return Fail(v1::REASON_MEMORY_UNAVAILABLE, "{}", Problem());
+  }
+  if (status != CUDA_ERROR_OUT_OF_MEMORY) {
+    return Fail(v1::REASON_MEMORY_UNAVAILABLE,
+                "cannot lease {} on {}: {}. Check with nvidia-smi that the GPU is healthy, and "
+                "that its compute mode lets several processes use it.",
+                size, uuid_, driver_.Describe(status));
+  }
+  size_t free = 0;
+  size_t total = 0;
+  const bool known = Run([&] { return driver_.mem_get_info(&free, &total); }) == CUDA_SUCCESS;
+  const std::string room = known
+                               ? fmt::format("{} of {} free", FormatBytes(free), FormatBytes(total))
+                               : "no room for the daemon's CUDA context";
+  return Fail(
+      v1::REASON_OUT_OF_MEMORY,
+      "cannot lease {}: {} has {}. Release leases, or see in nvidia-smi who holds the rest.", size,
+      uuid_, room);
+}
+
+Result<> Gpu::Copied(CUresult status, const char* direction) const {
+  RETURN_IF_ERROR(Verify());
+  if (status != CUDA_SUCCESS) {
+    return Fail(v1::REASON_INTERNAL, "cannot copy {} {}: {}", direction, uuid_,
+                driver_.Describe(status));
+  }
+  return {};
+}
+
+void Gpu::SetProblem(std::string problem, bool lost) {
+  const std::scoped_lock lock(health_mutex_);
+  if (lost_) {
+    return;  // The first sticky error is the cause of the rest.
+  }
+  spdlog::error("{}", problem);
+  problem_ = std::move(problem);
+  lost_ = lost;
+}
+
+}  // namespace tensorlease::daemon
