@@ -1,0 +1,7 @@
+find_package(absl REQUIRED)
+find_package(yaml-cpp REQUIRED)
+
+tensorlease_layer(config
+  SOURCES address.cc config_file.cc keys.cc quantity.cc read_file.cc spelling.cc values.cc
+  PUBLIC tensorlease_base
+  PRIVATE absl::strings yaml-cpp)

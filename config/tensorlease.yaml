@@ -1,0 +1,47 @@
+# Settings for `tensorlease serve --config FILE`. Every value here is the default, so any line may
+# be left out. `tensorlease check-config FILE` checks a file and prints what it amounts to.
+#
+# Write sizes like 512MiB or 2G, and times like 250ms or 1m30s. `~` leaves a setting unset.
+
+# The Unix socket that clients dial. The daemon's other files lie beside it. Without this line,
+# TENSORLEASE_SOCKET applies if it is set.
+socket: /run/tensorlease/tensorlease.sock
+
+# Names this daemon's files in /dev/shm: up to 64 letters, digits, '-' and '_'. If empty, the name
+# is derived from the socket's path.
+instance: ""
+
+# The group, by name or number, whose members may load and unload models, change trace settings
+# and see every session. Root and the daemon's own user always may.
+admin_group: ~
+
+# debug, info, warning or error.
+log_level: info
+
+# How long requests in flight may take to finish once the daemon is told to stop.
+shutdown_timeout: 10s
+
+upstream:
+  # Triton's gRPC port: HOST:PORT or unix:PATH.
+  address: localhost:8001
+  # Triton's HTTP port, such as localhost:8000. If set, plain inference goes there, which is faster.
+  http_address: ""
+  # The user that Triton runs as, by name or number. Not needed if that is root, or the daemon's.
+  user: ~
+
+cuda:
+  # The most memory leased on each GPU. With 0, only the GPU's size limits it.
+  limit: 0
+  # Settings for single GPUs, by the UUID that `nvidia-smi -L` prints.
+  devices:
+    # GPU-3f2a5c1e-8d47-4b90-a6f3-0c9e71d2b584:
+    #   limit: ~                     # In place of the limit above.
+    #   upstream_ordinal: ~          # Its number in Triton's process, if not as in the daemon's.
+
+# Settings for single models, by name.
+models:
+  # detector:
+  #   max_in_flight: ~               # Requests in Triton at once. Unset, it follows from the
+  #                                  # model's instances and batch size.
+  #   max_queued: 4096               # Requests that may wait in the daemon. More are refused.
+  #   end_abandoned_sequences: true  # Whether a sequence left open is ended with zeros.

@@ -1,0 +1,54 @@
+// The subcommands, one file each. They print their results; main prints their errors.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/result.h"
+#include "cli/settings.h"
+
+namespace tensorlease::daemon {
+
+enum class Exit : uint8_t {
+  kSuccess = 0,
+  // Also a daemon that is degraded.
+  kFailure = 1,
+  kUnreachable = 2,
+  // EX_USAGE. The more common 2 would read as "the daemon is down".
+  kUsage = 64,
+};
+
+struct StatusOptions {
+  std::optional<std::string> socket;
+  bool json = false;
+};
+
+struct ModelsOptions {
+  std::optional<std::string> socket;
+  // Without it, all models are listed.
+  std::optional<std::string> model;
+  std::string version;
+  bool json = false;
+};
+
+struct InferOptions {
+  std::optional<std::string> socket;
+  std::string model;
+  std::string version;
+  // Each is "NAME=FILE".
+  std::vector<std::string> inputs;
+  // Empty, all of them.
+  std::vector<std::string> outputs;
+  std::optional<std::string> timeout;
+  // Without it, the outputs are printed.
+  std::optional<std::string> save_folder;
+};
+
+Result<Exit> RunServe(const SettingFlags& flags);
+Result<Exit> RunCheckConfig(const SettingFlags& flags);
+Result<Exit> RunStatus(const StatusOptions& options);
+Result<Exit> RunModels(const ModelsOptions& options);
+Result<Exit> RunInfer(const InferOptions& options);
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,197 @@
+#include "cli/connection.h"
+
+#include <grpcpp/client_context.h>
+#include <grpcpp/create_channel_posix.h>
+#include <grpcpp/support/channel_arguments.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "base/fd.h"
+#include "base/text.h"
+#include "cli/settings.h"
+#include "config/values.h"
+#include "tensorlease/v1/tensorlease.grpc.pb.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+using Stub = v1::TensorLeaseService::Stub;
+
+Failure CannotConnect(const std::string& path, int error) {
+  constexpr v1::Reason kReason = v1::REASON_DAEMON_UNAVAILABLE;
+  switch (error) {
+    case ENOENT:
+    case ECONNREFUSED:
+      return Fail(kReason,
+                  "the daemon is not running: {} {}. Start it with `tensorlease serve`, or name "
+                  "its socket with --socket or TENSORLEASE_SOCKET.",
+                  error == ENOENT ? "there is no socket at" : "nothing listens on", Quoted(path));
+    case EACCES:
+    case EPERM:
+      return Fail(kReason,
+                  "no permission to connect to {} as user {}. Join the socket's group, and check "
+                  "that its folder can be entered.",
+                  Quoted(path), Quoted(UserName(geteuid())));
+    case EAGAIN:
+      return Fail(kReason, "the daemon at {} accepts no connections: it is stopped or overloaded.",
+                  Quoted(path));
+    default:
+      return Fail(kReason, "cannot connect to {}: {}", Quoted(path), ErrnoText(error));
+  }
+}
+
+// gRPC could dial by itself, but would not tell why it failed.
+Result<Fd> Dial(const std::string& path) {
+  sockaddr_un address = {.sun_family = AF_UNIX};
+  path.copy(address.sun_path, sizeof(address.sun_path) - 1);
+  Fd fd(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (!fd || connect(fd.Get(), reinterpret_cast<sockaddr*>(&address), sizeof(address)) != 0) {
+    return CannotConnect(path, errno);
+  }
+  return fd;
+}
+
+// The daemon enforces a request's timeout. This deadline is for a daemon that has hung.
+void GiveUpAfter(grpc::ClientContext& context, Duration wait) {
+  context.set_deadline(std::chrono::system_clock::now() + wait);
+}
+
+std::optional<Duration> LongestWait(uint64_t timeout_us) {
+  return timeout_us == 0 ? std::nullopt : std::optional(DurationFromMicros(timeout_us) + kPatience);
+}
+
+}  // namespace
+
+struct Connection::Channel {
+  std::string socket;
+  std::unique_ptr<Stub> stub;
+  grpc::ClientContext session_context;
+  std::unique_ptr<grpc::ClientReader<v1::OpenSessionResponse>> session;
+
+  ~Channel() { session_context.TryCancel(); }
+
+  Failure Explain(const grpc::Status& status, const grpc::ClientContext& context) const {
+    const auto& trailers = context.GetServerTrailingMetadata();
+    const auto trailer = trailers.find("tensorlease-error-bin");
+    Error error;
+    if (trailer != trailers.end() &&
+        error.ParseFromString({trailer->second.begin(), trailer->second.end()})) {
+      return Failure(std::move(error));
+    }
+    if (status.error_code() == grpc::DEADLINE_EXCEEDED) {
+      return Fail(v1::REASON_DAEMON_UNAVAILABLE,
+                  "the daemon at {} does not answer: it is stopped or overloaded.", Quoted(socket));
+    }
+    return Fail(v1::REASON_DAEMON_UNAVAILABLE,
+                "the daemon at {} went away, or that is not its socket: {}", Quoted(socket),
+                status.error_message());
+  }
+
+  template <typename Request, typename Response>
+  Result<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                     Response*),
+                        const Request& request, std::optional<Duration> wait) const {
+    grpc::ClientContext context;
+    if (wait) {
+      GiveUpAfter(context, *wait);
+    }
+    Response response;
+    const grpc::Status status = (*stub.*method)(&context, request, &response);
+    if (!status.ok()) {
+      return Explain(status, context);
+    }
+    return response;
+  }
+};
+
+Result<Connection> Connection::Open(const std::optional<std::string>& socket_flag) {
+  auto path = FindSocket(socket_flag);
+  RETURN_IF_ERROR(path);
+  auto fd = Dial(*path);
+  if (!fd) {
+    return Forward(fd);
+  }
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(-1);
+  // An error's text travels in the trailers, and a model's may be long.
+  arguments.SetInt(GRPC_ARG_MAX_METADATA_SIZE, 1 << 20);
+  auto channel = std::make_shared<Channel>();
+  channel->socket = *path;
+  channel->stub = v1::TensorLeaseService::NewStub(
+      grpc::CreateCustomInsecureChannelFromFd("localhost", fd->Release(), arguments));
+  return Connection(std::move(channel));
+}
+
+Result<std::string> Connection::OpenSession(const std::string& name) {
+  v1::OpenSessionRequest request;
+  request.set_name(name);
+  channel_->session = channel_->stub->OpenSession(&channel_->session_context, request);
+  v1::OpenSessionResponse first;
+  if (!channel_->session->Read(&first)) {
+    return channel_->Explain(channel_->session->Finish(), channel_->session_context);
+  }
+  return first.opened().session();
+}
+
+Result<v1::GetStatusResponse> Connection::GetStatus() {
+  return channel_->Call(&Stub::GetStatus, v1::GetStatusRequest(), kPatience);
+}
+
+Result<v1::ListModelsResponse> Connection::ListModels() {
+  v1::ListModelsRequest request;
+  request.set_timeout_us(kPatience.count());
+  return channel_->Call(&Stub::ListModels, request, LongestWait(request.timeout_us()));
+}
+
+Result<v1::DescribeModelResponse> Connection::DescribeModel(const std::string& model,
+                                                            const std::string& version,
+                                                            Duration timeout) {
+  v1::DescribeModelRequest request;
+  request.set_model(ValidUtf8(model));
+  request.set_version(ValidUtf8(version));
+  request.set_timeout_us(timeout.count());
+  return channel_->Call(&Stub::DescribeModel, request, LongestWait(request.timeout_us()));
+}
+
+Result<v1::LeaseResponse> Connection::Lease(const v1::LeaseRequest& request) {
+  return channel_->Call(&Stub::Lease, request, LongestWait(request.timeout_us()));
+}
+
+Result<v1::WriteResponse> Connection::Write(const v1::WriteRequest& request) {
+  return channel_->Call(&Stub::Write, request, kPatience);
+}
+
+Result<v1::ReadResponse> Connection::Read(const v1::ReadRequest& request) {
+  return channel_->Call(&Stub::Read, request, kPatience);
+}
+
+Result<v1::InferResponse> Connection::Infer(const v1::InferRequest& request) {
+  return channel_->Call(&Stub::Infer, request, LongestWait(request.timeout_us()));
+}
+
+Result<> Connection::InferStream(v1::InferRequest request,
+                                 const std::function<Result<>(v1::InferResponse&)>& receive) {
+  grpc::ClientContext context;
+  if (const auto wait = LongestWait(request.timeout_us())) {
+    GiveUpAfter(context, *wait);
+  }
+  v1::InferStreamRequest wrapped;
+  *wrapped.mutable_request() = std::move(request);
+  const auto stream = channel_->stub->InferStream(&context, wrapped);
+  v1::InferStreamResponse next;
+  while (stream->Read(&next)) {
+    if (Result<> received = receive(*next.mutable_response()); !received) {
+      context.TryCancel();
+      return received;
+    }
+  }
+  if (const grpc::Status status = stream->Finish(); !status.ok()) {
+    return channel_->Explain(status, context);
+  }
+  return {};
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,163 @@
+// The command line: declares the arguments, runs one subcommand and reports how it went.
+#include <CLI/CLI.hpp>
+#include <cerrno>
+#include <cstdio>
+#include <functional>
+#include <map>
+
+#include "base/text.h"
+#include "cli/commands.h"
+#include "config/spelling.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+constexpr const char* kProgram = "tensorlease";
+
+void Complain(std::string_view message) {
+  const std::string line = fmt::format("{}: {}\n", kProgram, Printable(message));
+  std::fflush(stdout);
+  std::fputs(line.c_str(), stderr);
+}
+
+void AddSettingFlags(CLI::App& command, const char* file_names, SettingFlags& flags) {
+  command.add_option(file_names, flags.file, "A YAML file of settings, which flags override")
+      ->type_name("FILE");
+  for (const Override& entry : kOverrides) {
+    command.add_option(entry.flag, flags.overrides[entry.flag], entry.help)
+        ->type_name(entry.placeholder);
+  }
+}
+
+void AddSocketFlag(CLI::App& command, std::optional<std::string>& socket) {
+  const std::string help =
+      fmt::format("The daemon's socket. Default: $TENSORLEASE_SOCKET, else\n{}", kDefaultSocket);
+  command.add_option("--socket", socket, help)->type_name("PATH");
+}
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_help_flag("-h,--help", "Print this help and exit");
+    app_.set_version_flag("-V,--version", "tensorlease " TENSORLEASE_VERSION,
+                          "Print the version and exit");
+    app_.require_subcommand(0, 1);
+    app_.get_formatter()->column_width(28);
+    app_.get_formatter()->label("SUBCOMMAND", "COMMAND");
+    AddServe();
+    AddStatus();
+    AddCheckConfig();
+    app_.footer("Run 'tensorlease COMMAND --help' for a command's arguments.");
+  }
+
+  Exit Run(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::Success& request) {
+      app_.exit(request);
+      return Exit::kSuccess;
+    } catch (const CLI::ParseError& error) {
+      return Misused(error);
+    }
+    if (app_.get_subcommands().empty()) {
+      std::fputs(app_.help().c_str(), stderr);
+      return Exit::kUsage;
+    }
+    const Result<Exit> outcome = actions_.at(app_.get_subcommands().front()->get_name())();
+    if (outcome) {
+      return *outcome;
+    }
+    Complain(outcome.error().message());
+    const v1::Reason reason = outcome.error().reason();
+    const bool down = reason == v1::REASON_DAEMON_UNAVAILABLE || reason == v1::REASON_SHUTTING_DOWN;
+    return down ? Exit::kUnreachable : Exit::kFailure;
+  }
+
+ private:
+  using Action = std::function<Result<Exit>()>;
+
+  CLI::App& Add(const std::string& name, const std::string& summary, Action action) {
+    actions_[name] = std::move(action);
+    return *app_.add_subcommand(name, summary)->group("Commands");
+  }
+
+  void AddServe() {
+    CLI::App& command = Add("serve", "Run the daemon until SIGTERM or SIGINT",
+                            [this] { return RunServe(settings_); });
+    AddSettingFlags(command, "--config", settings_);
+  }
+
+  void AddStatus() {
+    CLI::App& command = Add("status", "Show whether all is well, and who holds which leases",
+                            [this] { return RunStatus(status_); });
+    command.add_flag("--json", status_.json, "Print JSON");
+    AddSocketFlag(command, status_.socket);
+    command.footer("Exits with 0 if healthy, 1 if degraded, 2 if the daemon cannot be reached.");
+  }
+
+  void AddCheckConfig() {
+    CLI::App& command = Add("check-config", "Print the settings that `serve` would run with",
+                            [this] { return RunCheckConfig(settings_); });
+    AddSettingFlags(command, "FILE,--config", settings_);
+  }
+
+  // What is wrong with the first argument that `command` had no use for, if there is one.
+  static std::optional<std::string> FindStrayArgument(const CLI::App& command) {
+    const std::vector<std::string> strays = command.remaining();
+    if (strays.empty()) {
+      return std::nullopt;
+    }
+    const std::string& stray = strays.front();
+    std::vector<std::string> choices;
+    if (stray.starts_with('-')) {
+      for (const CLI::Option* option : command.get_options(&CLI::Option::nonpositional)) {
+        choices.push_back(option->get_name());
+      }
+      return fmt::format("unknown option {}. {}", Quoted(stray), SuggestSpelling(stray, choices));
+    }
+    for (const CLI::App* subcommand : command.get_subcommands({})) {
+      choices.push_back(subcommand->get_name());
+    }
+    if (choices.empty()) {
+      return fmt::format("unexpected argument {}.", Quoted(stray));
+    }
+    return fmt::format("unknown command {}. {}", Quoted(stray), SuggestSpelling(stray, choices));
+  }
+
+  Exit Misused(const CLI::ParseError& error) const {
+    std::optional<std::string> stray = FindStrayArgument(app_);
+    std::string invocation = kProgram;
+    for (const CLI::App* command : app_.get_subcommands()) {
+      stray = stray ? stray : FindStrayArgument(*command);
+      invocation += " " + command->get_name();
+    }
+    Complain(stray.value_or(error.what()));
+    fmt::print(stderr, "Try '{} --help'.\n", invocation);
+    return Exit::kUsage;
+  }
+
+  CLI::App app_{"Safe zero-copy inference on NVIDIA Triton.", kProgram};
+  std::map<std::string, Action> actions_;
+  SettingFlags settings_;
+  StatusOptions status_;
+};
+
+Exit Main(int argc, char** argv) {
+  try {
+    const Exit exit = CommandLine().Run(argc, argv);
+    if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) {
+      return exit;
+    }
+    Complain("cannot write to standard output: " + ErrnoText(errno));
+  } catch (const std::bad_alloc&) {
+    Complain("out of memory");
+  } catch (const std::exception& error) {
+    Complain(error.what());
+  }
+  return Exit::kFailure;
+}
+
+}  // namespace
+}  // namespace tensorlease::daemon
+
+int main(int argc, char** argv) { return static_cast<int>(tensorlease::daemon::Main(argc, argv)); }

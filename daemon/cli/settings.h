@@ -1,0 +1,50 @@
+// Where settings come from. The first wins: a flag, the file, TENSORLEASE_SOCKET, the default.
+#pragma once
+
+#include <array>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "base/result.h"
+#include "config/config.h"
+
+namespace tensorlease::daemon {
+
+// A flag that overrides a key of the file.
+struct Override {
+  const char* flag;
+  const char* placeholder;
+  const char* key;
+  const char* help;
+};
+
+inline constexpr auto kOverrides = std::to_array<Override>({
+    {"--socket", "PATH", "socket",
+     "The socket to listen on. Default: the file's, else\n"
+     "$TENSORLEASE_SOCKET, else /run/tensorlease/tensorlease.sock"},
+    {"--upstream", "ADDRESS", "upstream.address", "Triton's gRPC port. Default: localhost:8001"},
+    {"--upstream-http", "ADDRESS", "upstream.http_address",
+     "Triton's HTTP port, which makes plain inference faster"},
+    {"--upstream-user", "USER", "upstream.user",
+     "The user that Triton runs as, if neither root nor this one"},
+    {"--instance", "NAME", "instance",
+     "Names the files in /dev/shm. Default: from the socket's path"},
+    {"--log-level", "LEVEL", "log_level", "debug, info, warning or error. Default: info"},
+});
+
+struct SettingFlags {
+  std::optional<std::string> file;
+  // By `Override::flag`.
+  std::map<std::string, std::optional<std::string>> overrides;
+};
+
+Result<Config> EffectiveConfig(const SettingFlags& flags);
+
+// The socket that a command talks to, given its --socket.
+Result<std::string> FindSocket(const std::optional<std::string>& flag);
+
+// Starts the message with the flag, variable or file that it is about.
+Failure Blame(std::string_view source, Error error);
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,130 @@
+#include "config/address.h"
+
+#include <absl/strings/ascii.h>
+#include <arpa/inet.h>
+#include <sys/un.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "base/text.h"
+#include "config/quantity.h"
+#include "config/spelling.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+constexpr std::string_view kUnix = "unix:";
+constexpr size_t kNone = std::string_view::npos;
+constexpr size_t kLongestUnixPath = sizeof(sockaddr_un::sun_path) - 1;
+
+struct Protocol {
+  std::vector<std::string> schemes;
+  // Triton's own default.
+  uint64_t default_port;
+};
+
+bool IsUnix(std::string_view text) { return text.starts_with(kUnix) || text.starts_with('/'); }
+
+Result<std::string> ParseUnixPath(std::string_view text, size_t longest) {
+  std::string_view path = text;
+  if (path.starts_with(kUnix)) {
+    path.remove_prefix(kUnix.size());
+    if (path.starts_with("//")) {
+      path.remove_prefix(2);
+    }
+  }
+  if (path.empty() || path.ends_with('/') || path.find('\0') != kNone ||
+      path.find("://") != kNone) {
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "{} is not the path of a Unix socket. Write one like /run/name/name.sock.",
+                Quoted(text));
+  }
+  if (path.size() > longest) {
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "{} is {} bytes long, and this socket's path can have {}. Choose a shorter one.",
+                Quoted(path), path.size(), longest);
+  }
+  return std::string(path);
+}
+
+bool IsHost(std::string_view host) {
+  if (host.starts_with('[') && host.ends_with(']')) {
+    in6_addr address = {};
+    const std::string digits(host.substr(1, host.size() - 2));
+    return inet_pton(AF_INET6, digits.c_str(), &address) == 1;
+  }
+  return std::ranges::all_of(host, [](char letter) {
+    return absl::ascii_isalnum(letter) || letter == '.' || letter == '-' || letter == '_';
+  });
+}
+
+// What is left of a URL without its scheme and the slashes around its host.
+Result<std::string_view> Authority(std::string_view text, const Protocol& protocol) {
+  std::string_view rest = text;
+  if (const size_t end = rest.find("://"); end != kNone) {
+    const std::string scheme = absl::AsciiStrToLower(std::string(rest.substr(0, end)));
+    if (scheme == "https" || scheme == "grpcs") {
+      return Fail(v1::REASON_INVALID_REQUEST,
+                  "{} asks for TLS, which is not supported. Give Triton's plain port.",
+                  Quoted(text));
+    }
+    if (std::ranges::count(protocol.schemes, scheme) == 0) {
+      return Fail(v1::REASON_INVALID_REQUEST, "{} cannot have the scheme {}. {}", Quoted(text),
+                  Quoted(scheme), SuggestSpelling(scheme, protocol.schemes));
+    }
+    rest.remove_prefix(std::min(rest.find_first_not_of('/', end + 1), rest.size()));
+  }
+  return rest.substr(0, rest.find_last_not_of('/') + 1);
+}
+
+Result<std::string> ParseHostAndPort(std::string_view text, const Protocol& protocol) {
+  auto authority = Authority(text, protocol);
+  RETURN_IF_ERROR(authority);
+  std::string_view host = *authority;
+  Result<uint64_t> port = protocol.default_port;
+  const size_t colon = host.rfind(':');
+  const bool only_port = std::ranges::all_of(host, absl::ascii_isdigit);
+  if (only_port || (colon != kNone && !host.ends_with(']'))) {
+    port = ParseWholeNumber(only_port ? host : host.substr(colon + 1), 1, 65535);
+    host = only_port ? "" : host.substr(0, colon);
+  }
+  if (!port || !IsHost(host)) {
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "{0} is not an address. Write a host and a port up to 65535, like localhost:{1} "
+                "or [::1]:{1}.",
+                Quoted(text), protocol.default_port);
+  }
+  return fmt::format("{}:{}", host.empty() ? "localhost" : host, *port);
+}
+
+}  // namespace
+
+Result<std::string> ParseSocketPath(std::string_view text) {
+  // The lane's socket lies beside it, and must fit as well.
+  return ParseUnixPath(text, kLongestUnixPath - std::string_view(".lane").size());
+}
+
+Result<std::string> ParseGrpcAddress(std::string_view text) {
+  if (IsUnix(text)) {
+    auto path = ParseUnixPath(text, kLongestUnixPath);
+    RETURN_IF_ERROR(path);
+    return fmt::format("{}{}", kUnix, *path);
+  }
+  return ParseHostAndPort(text, {.schemes = {"grpc", "http", "dns", "tcp"}, .default_port = 8001});
+}
+
+Result<std::string> ParseHttpAddress(std::string_view text) {
+  if (text.empty()) {
+    return "";
+  }
+  if (IsUnix(text)) {
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "{} is a Unix socket, but Triton serves HTTP only on TCP. Write one like "
+                "localhost:8000.",
+                Quoted(text));
+  }
+  return ParseHostAndPort(text, {.schemes = {"http", "tcp"}, .default_port = 8000});
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,122 @@
+#include "config/keys.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+
+#include "config/address.h"
+#include "config/quantity.h"
+#include "config/values.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+std::string AsText(const std::string& text) { return text; }
+std::string AsNumber(uint64_t number) { return std::to_string(number); }
+std::string AsBool(bool flag) { return flag ? "true" : "false"; }
+
+template <uint64_t kLeast>
+Result<uint64_t> ParseCount(std::string_view text) {
+  return ParseWholeNumber(text, kLeast, std::numeric_limits<int32_t>::max());
+}
+
+Result<std::string> AnyName(std::string_view text) { return std::string(text); }
+
+template <typename T, typename Parse, typename Show>
+ValueKey Value(T& member, Parse parse, Show show) {
+  return {.set = [&member, parse](std::string_view text) -> Result<> {
+            auto value = parse(text);
+            RETURN_IF_ERROR(value);
+            member = static_cast<T>(*value);
+            return {};
+          },
+          .get = [&member, show] { return std::optional(show(member)); }};
+}
+
+// Empty text unsets it.
+template <typename T, typename Parse, typename Show>
+ValueKey Value(std::optional<T>& member, Parse parse, Show show) {
+  return {.set = [&member, parse, show](std::string_view text) -> Result<> {
+            member.reset();
+            return text.empty() ? Result<>() : Value(member.emplace(), parse, show).set(text);
+          },
+          .get = [&member, show] { return member ? std::optional(show(*member)) : std::nullopt; }};
+}
+
+template <typename Entry>
+TableKey Table(std::map<std::string, Entry>& entries,
+               Result<std::string> (*parse_name)(std::string_view), SectionKey (*keys_of)(Entry&)) {
+  const auto entry = [&entries, keys_of](const std::string& name) {
+    return keys_of(entries[name]);
+  };
+  const auto names = [&entries] {
+    std::vector<std::string> all;
+    all.reserve(entries.size());
+    for (const auto& named : entries) {
+      all.push_back(named.first);
+    }
+    return all;
+  };
+  return {.parse_name = parse_name, .entry = entry, .names = names};
+}
+
+SectionKey UpstreamKeys(UpstreamConfig& upstream) {
+  return {{
+      {"address", Value(upstream.address, ParseGrpcAddress, AsText)},
+      {"http_address", Value(upstream.http_address, ParseHttpAddress, AsText)},
+      {"user", Value(upstream.user, ParseUser, AsNumber)},
+  }};
+}
+
+SectionKey DeviceKeys(CudaDeviceConfig& device) {
+  return {{
+      {"limit", Value(device.limit, ParseSize, ExactSize)},
+      {"upstream_ordinal", Value(device.upstream_ordinal, ParseCount<0>, AsNumber)},
+  }};
+}
+
+SectionKey CudaKeys(CudaConfig& cuda) {
+  return {{
+      {"limit", Value(cuda.limit, ParseSize, ExactSize)},
+      {"devices", Table(cuda.devices, ParseGpuUuid, DeviceKeys)},
+  }};
+}
+
+SectionKey ModelKeys(ModelConfig& model) {
+  return {{
+      {"max_in_flight", Value(model.max_in_flight, ParseCount<1>, AsNumber)},
+      {"max_queued", Value(model.max_queued, ParseCount<0>, AsNumber)},
+      {"end_abandoned_sequences", Value(model.end_abandoned_sequences, ParseBool, AsBool)},
+  }};
+}
+
+Result<> SetValueIn(const SectionKey& section, std::string_view path, std::string_view text) {
+  const size_t dot = path.find('.');
+  const auto key = std::ranges::find(section.keys, path.substr(0, dot), &Key::name);
+  Expect(key != section.keys.end(), "the path names a key");
+  if (dot == std::string_view::npos) {
+    return std::get<ValueKey>(key->content).set(text);
+  }
+  return SetValueIn(std::get<SectionKey>(key->content), path.substr(dot + 1), text);
+}
+
+}  // namespace
+
+SectionKey KeysOf(Config& config) {
+  return {{
+      {"socket", Value(config.socket, ParseSocketPath, AsText)},
+      {"instance", Value(config.instance, ParseInstance, AsText)},
+      {"admin_group", Value(config.admin_group, ParseGroup, AsNumber)},
+      {"log_level", Value(config.log_level, ParseLogLevel, AsText)},
+      {"shutdown_timeout", Value(config.shutdown_timeout, ParseDuration, ExactDuration)},
+      {"upstream", UpstreamKeys(config.upstream)},
+      {"cuda", CudaKeys(config.cuda)},
+      {"models", Table(config.models, AnyName, ModelKeys)},
+  }};
+}
+
+Result<> SetValue(Config& config, std::string_view path, std::string_view text) {
+  return SetValueIn(KeysOf(config), path, text);
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,124 @@
+#include "config/values.h"
+
+#include <absl/strings/ascii.h>
+#include <grp.h>
+#include <pwd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <limits>
+#include <vector>
+
+#include "base/text.h"
+#include "config/quantity.h"
+#include "config/spelling.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+std::string Lowercase(std::string_view text) { return absl::AsciiStrToLower(std::string(text)); }
+
+// Calls one of getpwnam_r's family. The strings of `entry` then lie in `storage`.
+template <typename Key, typename Entry>
+bool LookUp(int (*function)(Key, Entry*, char*, size_t, Entry**), Key key, Entry& entry,
+            std::vector<char>& storage) {
+  Entry* found = nullptr;
+  storage.resize(4096);
+  while (function(key, &entry, storage.data(), storage.size(), &found) == ERANGE) {
+    storage.resize(storage.size() * 2);
+  }
+  return found != nullptr;
+}
+
+template <typename Entry>
+Result<uint32_t> ParseAccount(std::string_view kind, std::string_view text,
+                              int (*by_name)(const char*, Entry*, char*, size_t, Entry**),
+                              uint32_t Entry::* id) {
+  if (std::ranges::all_of(text, absl::ascii_isdigit)) {
+    // The kernel takes the last id to mean "no one".
+    return ParseWholeNumber(text, 0, std::numeric_limits<uint32_t>::max() - 1);
+  }
+  Entry entry = {};
+  std::vector<char> storage;
+  const std::string name(text);
+  if (name.find('\0') != std::string::npos || !LookUp(by_name, name.c_str(), entry, storage)) {
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "this host has no {} {}. For one that exists only in a container, give its number.",
+                kind, Quoted(text));
+  }
+  return entry.*id;
+}
+
+}  // namespace
+
+Result<bool> ParseBool(std::string_view text) {
+  const std::string word = Lowercase(text);
+  if (word == "true" || word == "yes" || word == "on" || word == "1") {
+    return true;
+  }
+  if (word == "false" || word == "no" || word == "off" || word == "0") {
+    return false;
+  }
+  return Fail(v1::REASON_INVALID_REQUEST, "{} is not a yes or a no. {}", Quoted(text),
+              SuggestSpelling(text, {"true", "false"}));
+}
+
+Result<std::string> ParseLogLevel(std::string_view text) {
+  const std::vector<std::string> levels = {"debug", "info", "warning", "error"};
+  const std::string word = Lowercase(text);
+  if (word == "warn") {
+    return "warning";
+  }
+  if (std::ranges::count(levels, word) == 0) {
+    return Fail(v1::REASON_INVALID_REQUEST, "{} is not a log level. {}", Quoted(text),
+                SuggestSpelling(text, levels));
+  }
+  return word;
+}
+
+Result<std::string> ParseInstance(std::string_view text) {
+  constexpr size_t kLongest = 64;
+  const auto is_allowed = [](char letter) {
+    return absl::ascii_isalnum(letter) || letter == '-' || letter == '_';
+  };
+  if (text.size() > kLongest || !std::ranges::all_of(text, is_allowed)) {
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "{} cannot name an instance. Use up to {} letters, digits, '-' and '_'.",
+                Quoted(text), kLongest);
+  }
+  return std::string(text);
+}
+
+Result<std::string> ParseGpuUuid(std::string_view text) {
+  constexpr std::string_view kPattern = "xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx";
+  constexpr std::string_view kPrefix = "gpu-";
+  std::string digits = Lowercase(text);
+  if (digits.starts_with(kPrefix)) {
+    digits.erase(0, kPrefix.size());
+  }
+  const auto fits = [](char letter, char expected) {
+    return expected == 'x' ? absl::ascii_isxdigit(letter) : letter == expected;
+  };
+  if (!std::ranges::equal(digits, kPattern, fits)) {
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "{} is not a GPU's UUID. Write all of it, as `nvidia-smi -L` prints it: GPU-{}.",
+                Quoted(text), kPattern);
+  }
+  return "GPU-" + digits;
+}
+
+Result<uint32_t> ParseUser(std::string_view text) {
+  return ParseAccount("user", text, getpwnam_r, &passwd::pw_uid);
+}
+
+Result<uint32_t> ParseGroup(std::string_view text) {
+  return ParseAccount("group", text, getgrnam_r, &group::gr_gid);
+}
+
+std::string UserName(uint32_t uid) {
+  passwd entry = {};
+  std::vector<char> storage;
+  return LookUp(getpwuid_r, uid, entry, storage) ? entry.pw_name : std::to_string(uid);
+}
+
+}  // namespace tensorlease::daemon
