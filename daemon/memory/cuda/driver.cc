@@ -7,7 +7,7 @@ namespace tensorlease::daemon {
 Result<CudaDriver> CudaDriver::Load() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
-    const char* why = dlerror();  // NOLINT(concurrency-mt-unsafe): glibc keeps it per thread.
+    const char* why = dlerror();
     return Fail(v1::REASON_MEMORY_UNAVAILABLE,
                 "no CUDA driver: {}. Install NVIDIA's driver, or give the daemon's container a "
                 "GPU, and restart the daemon.",

@@ -1,0 +1,117 @@
+"""Fixtures for the GPU tests, which are one suite on two back ends.
+
+They run on the emulated driver unless TENSORLEASE_TEST_CUDA is "hardware", and against the real
+Triton unless TENSORLEASE_TEST_UPSTREAM is "stand-in". on_hardware.py sets both.
+"""
+
+import contextlib
+import functools
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from cuda.harness.driver import Driver
+from cuda.harness.emulation import Emulation
+from cuda.harness.machine import Machine
+from cuda.harness.remote import Remote
+
+
+class Cuda:
+    """One test's way to the GPUs. `visible` is as in `Machine`."""
+
+    def __init__(self, request, machine, stack):
+        self.devices = machine.devices
+        # None on hardware. A test that cannot do without takes the fixture of this name.
+        self.emulation = machine.emulation
+        self._request = request
+        self._machine = machine
+        self._stack = stack
+
+    @property
+    def triton(self):
+        """The shared Triton that sees all GPUs. Load Python models only."""
+        return self._request.getfixturevalue("upstreams")(None)
+
+    def triton_seeing(self, visible):
+        self._need(visible)
+        return self._request.getfixturevalue("upstreams")(tuple(visible))
+
+    def env(self, visible=None):
+        """What to add to the environment of a client process."""
+        self._need(visible)
+        return self._machine.env(visible)
+
+    def daemon(self, upstream=None, *, visible=None, http=True, **options):
+        """Starts a daemon, by default in front of `triton`. Takes the options of `Daemon`."""
+        http = http and not self._machine.stand_in
+        upstream = upstream or self.triton
+        make_daemon = self._request.getfixturevalue("make_daemon")
+        daemon = make_daemon(upstream, http=http, env=self.env(visible), **options)
+        self._request.getfixturevalue("daemon_pids").append(daemon.pid)
+        return daemon
+
+    def spawn(self, factory=Driver, *args, visible=None, **options):
+        """Makes an object in a new process, which is killed after the test."""
+        remote = Remote(self.env(visible), factory, *args, **options)
+        self._stack.callback(remote.kill)
+        return remote
+
+    def used_bytes(self, device=0):
+        return self._machine.memory(self.devices[device])[0]
+
+    def total_bytes(self, device=0):
+        return self._machine.memory(self.devices[device])[1]
+
+    def need_devices(self, count):
+        if len(self.devices) < count:
+            pytest.skip(f"needs {count} GPUs")
+
+    def need_real_triton(self):
+        if self._machine.stand_in:
+            pytest.skip("needs the real Triton")
+
+    def _need(self, visible):
+        self.need_devices(max(visible or [0]) + 1)
+
+
+@pytest.fixture(scope="session")
+def machine():
+    on_hardware = os.environ.get("TENSORLEASE_TEST_CUDA") == "hardware"
+    stand_in = os.environ.get("TENSORLEASE_TEST_UPSTREAM") == "stand-in"
+    with tempfile.TemporaryDirectory(prefix="cuda-") as folder:
+        emulation = None if on_hardware else Emulation(Path(folder))
+        with contextlib.closing(Machine(emulation, stand_in=stand_in)) as gpus:
+            yield gpus
+
+
+@pytest.fixture(scope="session")
+def upstreams(machine):
+    """Gives the Triton that sees those GPUs, started when first asked for."""
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda visible: stack.enter_context(machine.upstream(visible)))
+
+
+@pytest.fixture(autouse=True)
+def daemon_pids(machine):
+    """Judges a test's use of the emulated driver, after all of its processes have ended."""
+    pids = []
+    if machine.emulation:
+        machine.emulation.reset()
+    yield pids
+    if machine.emulation:
+        machine.emulation.judge(pids)
+
+
+@pytest.fixture
+def cuda(request, machine, make_daemon):
+    """It depends on `make_daemon` so that its clients end before the daemons do."""
+    with contextlib.ExitStack() as stack:
+        yield Cuda(request, machine, stack)
+
+
+@pytest.fixture
+def emulation(machine):
+    """The emulated driver's records and faults. On hardware the test is skipped."""
+    return machine.emulation or pytest.skip("needs the emulated driver")

@@ -1,0 +1,1 @@
+"""What the GPU tests share. conftest.py makes fixtures of it."""
