@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from cuda.harness.client import Client
 from cuda.harness.driver import Driver
 from cuda.harness.emulation import Emulation
 from cuda.harness.machine import Machine
@@ -57,6 +58,10 @@ class Cuda:
         remote = Remote(self.env(visible), factory, *args, **options)
         self._stack.callback(remote.kill)
         return remote
+
+    def client(self, daemon, *, visible=None):
+        """A session by the generated stubs, in a process of its own."""
+        return self.spawn(Client, daemon.target, visible=visible)
 
     def used_bytes(self, device=0):
         return self._machine.memory(self.devices[device])[0]
@@ -115,3 +120,19 @@ def cuda(request, machine, make_daemon):
 def emulation(machine):
     """The emulated driver's records and faults. On hardware the test is skipped."""
     return machine.emulation or pytest.skip("needs the emulated driver")
+
+
+@pytest.fixture
+def served(request, cuda):
+    """A daemon whose Triton has `simple` loaded. The parameter "grpc" or "http" is its route."""
+    route = getattr(request, "param", None)
+    if route == "http":
+        cuda.need_real_triton()
+    cuda.triton.load("simple")
+    return cuda.daemon(http=route != "grpc")
+
+
+@pytest.fixture
+def stubs(cuda, served):
+    """A client of that daemon."""
+    return cuda.client(served)

@@ -4,11 +4,10 @@ import signal
 
 import pytest
 
+from cuda.harness.client import BLOCK, MIB
 from cuda.harness.driver import CudaError, Driver
 from cuda.harness.emulation import Status
 
-MIB = 1 << 20
-BLOCK = 2 * MIB
 BLOCKING = 0
 
 

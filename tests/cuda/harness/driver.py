@@ -22,6 +22,7 @@ class Handle(ctypes.Structure):
 class Driver:
     def __init__(self, *, initialize=True):
         self.library = ctypes.CDLL("libcuda.so.1")
+        self._uuids = []
         self._contexts = {}
         if initialize:
             self.call("cuInit", 0)
@@ -40,11 +41,11 @@ class Driver:
 
     def devices(self):
         """The UUIDs of the GPUs that this process sees, in its order."""
-        uuids = []
-        for ordinal in range(self.ask(c_int, "cuDeviceGetCount")):
-            raw = self.ask(ctypes.c_ubyte * 16, "cuDeviceGetUuid_v2", self._device(ordinal))
-            uuids.append(f"GPU-{uuid.UUID(bytes=bytes(raw))}")
-        return uuids
+        if not self._uuids:
+            for ordinal in range(self.ask(c_int, "cuDeviceGetCount")):
+                raw = self.ask(ctypes.c_ubyte * 16, "cuDeviceGetUuid_v2", self._device(ordinal))
+                self._uuids.append(f"GPU-{uuid.UUID(bytes=bytes(raw))}")
+        return self._uuids
 
     def use(self, device):
         """Makes current the primary context of a GPU, given by UUID or ordinal."""
