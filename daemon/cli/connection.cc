@@ -173,7 +173,7 @@ Result<v1::InferResponse> Connection::Infer(const v1::InferRequest& request) {
 }
 
 Result<> Connection::InferStream(v1::InferRequest request,
-                                 const std::function<Result<>(v1::InferResponse&)>& receive) {
+                                 const std::function<Result<>(const v1::InferResponse&)>& receive) {
   grpc::ClientContext context;
   if (const auto wait = LongestWait(request.timeout_us())) {
     GiveUpAfter(context, *wait);
@@ -183,7 +183,7 @@ Result<> Connection::InferStream(v1::InferRequest request,
   const auto stream = channel_->stub->InferStream(&context, wrapped);
   v1::InferStreamResponse next;
   while (stream->Read(&next)) {
-    if (Result<> received = receive(*next.mutable_response()); !received) {
+    if (Result<> received = receive(next.response()); !received) {
       context.TryCancel();
       return received;
     }

@@ -34,7 +34,7 @@ class Connection {
 
   // Hands over each response as it arrives. If `receive` fails, the request is cancelled.
   Result<> InferStream(v1::InferRequest request,
-                       const std::function<Result<>(v1::InferResponse&)>& receive);
+                       const std::function<Result<>(const v1::InferResponse&)>& receive);
 
  private:
   // Keeps gRPC's headers, which are slow to compile, out of this one.

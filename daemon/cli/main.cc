@@ -35,6 +35,11 @@ void AddSocketFlag(CLI::App& command, std::optional<std::string>& socket) {
   command.add_option("--socket", socket, help)->type_name("PATH");
 }
 
+CLI::Option* AddVersionFlag(CLI::App& command, std::string& version) {
+  return command.add_option("--model-version", version, "Default: the one that Triton picks")
+      ->type_name("N");
+}
+
 class CommandLine {
  public:
   CommandLine() {
@@ -46,6 +51,8 @@ class CommandLine {
     app_.get_formatter()->label("SUBCOMMAND", "COMMAND");
     AddServe();
     AddStatus();
+    AddModels();
+    AddInfer();
     AddCheckConfig();
     app_.footer("Run 'tensorlease COMMAND --help' for a command's arguments.");
   }
@@ -95,10 +102,39 @@ class CommandLine {
     command.footer("Exits with 0 if healthy, 1 if degraded, 2 if the daemon cannot be reached.");
   }
 
+  void AddModels() {
+    CLI::App& command = Add("models", "List Triton's models, or describe one",
+                            [this] { return RunModels(models_); });
+    CLI::Option* name = command.add_option("NAME", models_.model, "The model to describe");
+    name->type_name("");
+    AddVersionFlag(command, models_.version)->needs(name);
+    command.add_flag("--json", models_.json, "Print JSON");
+    AddSocketFlag(command, models_.socket);
+  }
+
+  void AddInfer() {
+    CLI::App& command = Add("infer", "Run a model on .npy files; print or save its outputs",
+                            [this] { return RunInfer(infer_); });
+    command.add_option("MODEL", infer_.model, "The model to run")->required()->type_name("");
+    command.add_option("NAME=FILE", infer_.inputs, "An input and its file; - is standard input")
+        ->type_name("");
+    command.add_option("--save", infer_.save_folder, "Save each output there, as NAME.npy")
+        ->type_name("FOLDER");
+    command
+        .add_option("--output", infer_.outputs, "An output to ask for; repeatable. Default: all")
+        ->allow_extra_args(false)
+        ->type_name("NAME");
+    AddVersionFlag(command, infer_.version);
+    command.add_option("--timeout", infer_.timeout, "Give up after this long, such as 500ms or 2m")
+        ->type_name("TIME");
+    AddSocketFlag(command, infer_.socket);
+    command.footer("Example: tensorlease infer detector images=batch.npy --save results");
+  }
+
   void AddCheckConfig() {
     CLI::App& command = Add("check-config", "Print the settings that `serve` would run with",
                             [this] { return RunCheckConfig(settings_); });
-    AddSettingFlags(command, "FILE,--config", settings_);
+    AddSettingFlags(command, "CONFIG,--config", settings_);
   }
 
   // What is wrong with the first argument that `command` had no use for, if there is one.
@@ -140,6 +176,8 @@ class CommandLine {
   std::map<std::string, Action> actions_;
   SettingFlags settings_;
   StatusOptions status_;
+  ModelsOptions models_;
+  InferOptions infer_;
 };
 
 Exit Main(int argc, char** argv) {
@@ -160,4 +198,6 @@ Exit Main(int argc, char** argv) {
 }  // namespace
 }  // namespace tensorlease::daemon
 
-int main(int argc, char** argv) { return static_cast<int>(tensorlease::daemon::Main(argc, argv)); }
+int main(int argc, char** argv) {
+  return static_cast<int>(tensorlease::daemon::Main(argc, argv));
+}

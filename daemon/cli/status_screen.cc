@@ -15,7 +15,9 @@ namespace {
 
 using Status = v1::GetStatusResponse;
 
-std::string Size(uint64_t bytes) { return bytes == 0 ? "0" : FormatBytes(bytes); }
+std::string Size(uint64_t bytes) {
+  return bytes == 0 ? "0" : FormatBytes(bytes);
+}
 
 std::string Age(uint64_t millis) {
   return millis < 1000 ? "<1s" : FormatDuration(std::chrono::seconds(millis / 1000));
@@ -64,11 +66,12 @@ std::string Summary(const Status& status) {
   const v1::UpstreamStatus& upstream = status.upstream();
   std::vector<std::string> lines = {Verdict(status), UpstreamLine(status)};
   if (!upstream.http_address().empty()) {
-    lines.push_back(fmt::format("http      {}  {}", upstream.http_in_use() ? "in use" : "not in use",
+    lines.push_back(fmt::format("http      {}  {}",
+                                upstream.http_in_use() ? "in use" : "not in use",
                                 upstream.http_address()));
   }
   if (!status.cuda_unavailable().empty()) {
-    lines.push_back("gpu       none: " + status.cuda_unavailable());
+    lines.push_back("gpu       " + status.cuda_unavailable());
   }
   lines.push_back(fmt::format("daemon    {}  pid {}  up {}", status.version(), status.pid(),
                               Age(status.uptime_ms())));
@@ -100,8 +103,8 @@ std::string LastCall(const v1::SessionStatus& session) {
 
 std::string SessionTable(const Status& status) {
   Table table;
-  table.AddRow({"SESSION", "PID", "USER", "LEASES", "HELD", "IN FLIGHT", "SEQUENCES", "AGE",
-                "LAST CALL"});
+  table.AddRow(
+      {"SESSION", "PID", "USER", "LEASES", "HELD", "IN FLIGHT", "SEQUENCES", "AGE", "LAST CALL"});
   // A look-up may go over the network, and a thousand sessions may share one user.
   std::map<uint32_t, std::string> users;
   for (const v1::SessionStatus& session : status.sessions()) {

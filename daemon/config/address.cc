@@ -24,7 +24,9 @@ struct Protocol {
   uint64_t default_port;
 };
 
-bool IsUnix(std::string_view text) { return text.starts_with(kUnix) || text.starts_with('/'); }
+bool IsUnix(std::string_view text) {
+  return text.starts_with(kUnix) || text.starts_with('/');
+}
 
 Result<std::string> ParseUnixPath(std::string_view text, size_t longest) {
   std::string_view path = text;

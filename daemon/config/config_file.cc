@@ -1,7 +1,6 @@
 #include "config/config_file.h"
 
 #include <absl/strings/ascii.h>
-#include <absl/strings/str_split.h>
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
@@ -12,13 +11,16 @@
 #include "config/keys.h"
 #include "config/read_file.h"
 #include "config/spelling.h"
+#include "config/yaml_document.h"
 
 namespace tensorlease::daemon {
 namespace {
 
 constexpr size_t kLargestFile = 1 << 20;
 
-bool IsTooLarge(std::string_view text) { return text.size() > kLargestFile; }
+bool IsTooLarge(std::string_view text) {
+  return text.size() > kLargestFile;
+}
 
 std::string Trimmed(const std::string& text) {
   return std::string(absl::StripAsciiWhitespace(text));
@@ -85,9 +87,9 @@ Result<Entries> ListEntries(const Place& mapping, const ParseName& parse_name) {
     return mapping.Problem("expected lines of 'key: value', not a list. Remove the dashes.");
   }
   if (mapping.node.IsScalar() && !mapping.node.Scalar().empty()) {
-    return mapping.Problem(fmt::format(
-        "expected lines of 'key: value', with a space after the colon, but found {}.",
-        Quoted(mapping.node.Scalar())));
+    return mapping.Problem(
+        fmt::format("expected lines of 'key: value', with a space after the colon, but found {}.",
+                    Quoted(mapping.node.Scalar())));
   }
   Entries entries;
   std::map<std::string, int> first_lines;
@@ -121,7 +123,11 @@ Result<> Read(const ValueKey& value, const Place& place) {
                              ? "expected one value, not keys. Check the next line's indentation."
                              : "expected one value, not a list.");
   }
-  if (const Result<> set = value.set(Trimmed(place.node.Scalar())); !set) {
+  const std::string text = Trimmed(place.node.Scalar());
+  if (text.starts_with("“") || text.starts_with("‘")) {
+    return place.Problem("typographic quotes are not quotes in YAML. Use plain ones, or none.");
+  }
+  if (const Result<> set = value.set(text); !set) {
     return place.Problem(set.error().message());
   }
   return {};
@@ -152,37 +158,6 @@ Result<> Read(const SectionKey& section, const Place& place) {
     RETURN_IF_ERROR(std::visit(read, key.content));
   }
   return {};
-}
-
-Failure SyntaxError(const YAML::Exception& error, const std::string& text, std::string_view file) {
-  const std::vector<std::string> lines = absl::StrSplit(text, '\n');
-  const size_t index = std::min<size_t>(std::max(error.mark.line, 0), lines.size() - 1);
-  const std::string& line = lines[index];
-  const bool has_tab = line.find('\t') < line.find_first_not_of(" \t");
-  return Fail(v1::REASON_INVALID_REQUEST, "{}:{}: not valid YAML: {}. {}", Printable(file),
-              index + 1, Printable(error.msg),
-              has_tab ? "Indent with spaces, not tabs."
-                      : "Check the indentation, colons and quotes here and on the line before.");
-}
-
-// The file's one document. Empty ones around it, as a stray "---" makes, do not count.
-Result<Place> LoadDocument(const std::string& text, std::string_view file) {
-  std::vector<YAML::Node> documents;
-  try {
-    documents = YAML::LoadAll(text);
-  } catch (const YAML::Exception& error) {
-    return SyntaxError(error, text, file);
-  }
-  std::vector<Place> found;
-  for (const YAML::Node& document : documents) {
-    if (!document.IsNull()) {
-      found.push_back({document, file, document.Mark().line + 1, ""});
-    }
-  }
-  if (found.size() > 1) {
-    return found[1].Problem("a second YAML document starts here. Remove the '---' before it.");
-  }
-  return found.empty() ? Place{YAML::Node(), file, 1, ""} : found.front();
 }
 
 void Write(const SectionKey& section, YAML::Emitter& out);
@@ -221,9 +196,9 @@ Result<Config> ParseConfig(std::string_view text, std::string_view file, Config 
     return Fail(v1::REASON_INVALID_REQUEST, "{}: over {}, so it is not a configuration file.",
                 Printable(file), FormatBytes(kLargestFile));
   }
-  auto document = LoadDocument(std::string(text), file);
+  auto document = ParseYamlDocument(text, file);
   RETURN_IF_ERROR(document);
-  RETURN_IF_ERROR(Read(KeysOf(config), *document));
+  RETURN_IF_ERROR(Read(KeysOf(config), {*document, file, document->Mark().line + 1, ""}));
   return config;
 }
 

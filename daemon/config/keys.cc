@@ -11,16 +11,24 @@
 namespace tensorlease::daemon {
 namespace {
 
-std::string AsText(const std::string& text) { return text; }
-std::string AsNumber(uint64_t number) { return std::to_string(number); }
-std::string AsBool(bool flag) { return flag ? "true" : "false"; }
+std::string AsText(const std::string& text) {
+  return text;
+}
+std::string AsNumber(uint64_t number) {
+  return std::to_string(number);
+}
+std::string AsBool(bool flag) {
+  return flag ? "true" : "false";
+}
 
 template <uint64_t kLeast>
 Result<uint64_t> ParseCount(std::string_view text) {
   return ParseWholeNumber(text, kLeast, std::numeric_limits<int32_t>::max());
 }
 
-Result<std::string> AnyName(std::string_view text) { return std::string(text); }
+Result<std::string> AnyName(std::string_view text) {
+  return std::string(text);
+}
 
 template <typename T, typename Parse, typename Show>
 ValueKey Value(T& member, Parse parse, Show show) {

@@ -49,9 +49,13 @@ constexpr auto kTimeUnits = std::to_array<Unit>({
     {1, "us µs μs usec microsecond microseconds"},
 });
 
-std::vector<std::string> Spellings(const Unit& unit) { return absl::StrSplit(unit.spellings, ' '); }
+std::vector<std::string> Spellings(const Unit& unit) {
+  return absl::StrSplit(unit.spellings, ' ');
+}
 
-std::string Lowercase(std::string_view text) { return absl::AsciiStrToLower(std::string(text)); }
+std::string Lowercase(std::string_view text) {
+  return absl::AsciiStrToLower(std::string(text));
+}
 
 bool IsDigit(std::string_view text, size_t index) {
   return index < text.size() && absl::ascii_isdigit(text[index]);
@@ -189,7 +193,9 @@ Result<Duration> ParseDuration(std::string_view text) {
       .map(DurationFromMicros);
 }
 
-std::string ExactSize(uint64_t bytes) { return InLargestWholeUnit(bytes, kSizeUnits); }
+std::string ExactSize(uint64_t bytes) {
+  return InLargestWholeUnit(bytes, kSizeUnits);
+}
 
 std::string ExactDuration(Duration duration) {
   return InLargestWholeUnit(duration.count(), kTimeUnits);

@@ -16,7 +16,9 @@
 namespace tensorlease::daemon {
 namespace {
 
-std::string Lowercase(std::string_view text) { return absl::AsciiStrToLower(std::string(text)); }
+std::string Lowercase(std::string_view text) {
+  return absl::AsciiStrToLower(std::string(text));
+}
 
 // Calls one of getpwnam_r's family. The strings of `entry` then lie in `storage`.
 template <typename Key, typename Entry>

@@ -1,0 +1,59 @@
+// The single elements of a tensor whose bytes are inline.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/result.h"
+
+namespace tensorlease::daemon {
+
+// Holds every value of every type exactly.
+using Number = long double;
+
+// One of Triton's types other than BYTES.
+struct NumberType {
+  v1::DataType datatype;
+  // As in the header of a .npy file, without the byte order: "f4".
+  std::string_view npy_code;
+  // As NumPy's users write it: "float32".
+  std::string_view numpy_name;
+  Number (*load)(const char* element);
+  // False if the type cannot hold the value exactly.
+  bool (*store)(Number value, char* element);
+  std::string (*format)(Number value);
+};
+
+// Null if there is none.
+const NumberType* FindNumberType(v1::DataType datatype);
+const NumberType* FindNumberType(std::string_view npy_code);
+
+// Of a Tensor or a TensorSpec.
+template <typename Shaped>
+std::span<const int64_t> ShapeOf(const Shaped& tensor) {
+  return {tensor.shape().data(), static_cast<size_t>(tensor.shape_size())};
+}
+
+// The shape's product, times `element_size`. Nothing if a dimension is negative, or on overflow.
+std::optional<uint64_t> ShapeProduct(std::span<const int64_t> shape, uint64_t element_size = 1);
+
+// Fails unless the tensor's bytes are exactly the elements of its type and shape.
+Result<> CheckElements(const v1::Tensor& tensor);
+
+// The whole elements at the start of a BYTES tensor's data.
+std::vector<std::string_view> SplitStrings(std::string_view data);
+
+void AppendString(std::string_view element, std::string& data);
+
+// Where the element at a row-major position is: "[0, 3]".
+std::string FormatIndex(std::span<const int64_t> shape, uint64_t position);
+
+// A little-endian number of up to 4 bytes.
+uint32_t LoadUnsigned(std::string_view bytes);
+void AppendUnsigned(uint32_t value, size_t byte_count, std::string& bytes);
+
+}  // namespace tensorlease::daemon

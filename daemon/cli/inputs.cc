@@ -1,0 +1,84 @@
+#include "cli/inputs.h"
+
+#include <algorithm>
+
+#include "base/datatype.h"
+#include "base/text.h"
+#include "cli/convert.h"
+#include "cli/elements.h"
+#include "cli/npy.h"
+#include "cli/npy_header.h"
+#include "cli/settings.h"
+#include "config/read_file.h"
+#include "config/spelling.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+Result<InputFile> MatchInput(const std::string& argument, const v1::ModelInfo& model) {
+  const v1::TensorSpec* longest = nullptr;
+  std::vector<std::string> names;
+  for (const v1::TensorSpec& spec : model.inputs()) {
+    names.push_back(spec.name());
+    const bool is_longer = longest == nullptr || spec.name().size() > longest->name().size();
+    if (is_longer && argument.starts_with(spec.name() + '=')) {
+      longest = &spec;
+    }
+  }
+  if (longest != nullptr) {
+    return InputFile{*longest, argument.substr(longest->name().size() + 1)};
+  }
+  const std::string name = argument.substr(0, argument.find('='));
+  if (name == argument) {
+    return Fail(v1::REASON_INVALID_REQUEST, "{} is not NAME=FILE. Write one like {}.",
+                Quoted(argument), Quoted((names.empty() ? "NAME" : names.front()) + "=file.npy"));
+  }
+  return Fail(v1::REASON_TENSOR_UNKNOWN, "model {} has no input {}. {}", Quoted(model.name()),
+              Quoted(name), SuggestSpelling(name, names));
+}
+
+bool IsNotNpy(std::string_view start) {
+  return start.size() >= kNpyMagic.size() && !start.starts_with(kNpyMagic);
+}
+
+}  // namespace
+
+Result<std::vector<InputFile>> MatchInputs(const std::vector<std::string>& arguments,
+                                           const v1::ModelInfo& model) {
+  std::vector<InputFile> inputs;
+  for (const std::string& argument : arguments) {
+    auto input = MatchInput(argument, model);
+    RETURN_IF_ERROR(input);
+    inputs.push_back(*input);
+  }
+  for (const v1::TensorSpec& spec : model.inputs()) {
+    const auto given = std::ranges::count_if(
+        inputs, [&](const InputFile& input) { return input.spec.name() == spec.name(); });
+    if (given > 1) {
+      return Fail(v1::REASON_INVALID_REQUEST, "input {} is given twice.", Quoted(spec.name()));
+    }
+    if (given == 0 && !spec.optional()) {
+      return Fail(v1::REASON_TENSOR_MISMATCH, "model {} needs the input {}, {} {}. Add {}.",
+                  Quoted(model.name()), Quoted(spec.name()), DataTypeName(spec.datatype()),
+                  FormatShape(ShapeOf(spec)), Quoted(spec.name() + "=file.npy"));
+    }
+  }
+  if (std::ranges::count(inputs, "-", &InputFile::path) > 1) {
+    return Fail(v1::REASON_INVALID_REQUEST, "only one input can come from standard input ('-').");
+  }
+  return inputs;
+}
+
+Result<v1::Tensor> LoadInput(const InputFile& input) {
+  Result<v1::Tensor> tensor = ReadFile(input.path, IsNotNpy).and_then(ParseNpy);
+  if (tensor) {
+    tensor = ConvertExactly(std::move(*tensor), input.spec.datatype());
+  }
+  if (!tensor) {
+    return Blame(input.spec.name() + '=' + input.path, tensor.error());
+  }
+  tensor->set_name(input.spec.name());
+  return tensor;
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,24 @@
+// From the arguments NAME=FILE to a request's inputs.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/result.h"
+
+namespace tensorlease::daemon {
+
+struct InputFile {
+  v1::TensorSpec spec;
+  std::string path;
+};
+
+// Both a name and a path may hold '=', so an argument is split after the longest of the model's
+// names that fits. Fails unless every input that the model needs is given, once.
+Result<std::vector<InputFile>> MatchInputs(const std::vector<std::string>& arguments,
+                                           const v1::ModelInfo& model);
+
+// The file's array, in the model's type.
+Result<v1::Tensor> LoadInput(const InputFile& input);
+
+}  // namespace tensorlease::daemon

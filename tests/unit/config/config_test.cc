@@ -1,0 +1,263 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <chrono>
+#include <initializer_list>
+#include <string>
+#include <utility>
+
+#include "config/address.h"
+#include "config/config_file.h"
+#include "config/quantity.h"
+#include "config/values.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+using namespace std::chrono_literals;
+using namespace std::string_literals;
+using testing::HasSubstr;
+
+template <typename Expected>
+using Cases = std::initializer_list<std::pair<std::string, Expected>>;
+
+template <typename T>
+void ExpectReads(Result<T> (*parse)(std::string_view), Cases<std::type_identity_t<T>> cases) {
+  for (const auto& [text, expected] : cases) {
+    const Result<T> result = parse(text);
+    ASSERT_TRUE(result) << text << ": " << result.error().message();
+    EXPECT_EQ(*result, expected) << text;
+  }
+}
+
+template <typename T>
+void ExpectRefuses(Result<T> (*parse)(std::string_view), Cases<std::string> cases) {
+  for (const auto& [text, cause] : cases) {
+    const Result<T> result = parse(text);
+    ASSERT_FALSE(result) << text;
+    EXPECT_THAT(result.error().message(), HasSubstr(cause)) << text;
+  }
+}
+
+// What `check-config` would print.
+Result<std::string> Effective(std::string_view text) {
+  return ParseConfig(text, "a.yaml").map(FormatConfig);
+}
+
+constexpr uint64_t kMiB = 1 << 20;
+constexpr const char* kGpu = "GPU-3f2a5c1e-8d47-4b90-a6f3-0c9e71d2b584";
+
+TEST(Values, SizesAreReadAsPeopleWriteThem) {
+  ExpectReads(ParseSize, {{"0", 0},
+                          {"4096", 4096},
+                          {"4_096 bytes", 4096},
+                          {"512MiB", 512 * kMiB},
+                          {"512 mib", 512 * kMiB},
+                          {"512Mi", 512 * kMiB},
+                          {"2G", 2048 * kMiB},
+                          {"1.5GiB", 1536 * kMiB},
+                          {".5M", kMiB / 2},
+                          {"0.1GB", 100'000'000},
+                          {"0.1", 1},
+                          {"9223372036854775807", INT64_MAX}});
+  ExpectRefuses(ParseSize, {{"", "like 512MiB"},
+                            {"-1", "negative"},
+                            {"1,5G", "comma"},
+                            {"1.024.000", "not a size"},
+                            {"1G 512M", "not a size"},
+                            {"2GiBs", "Did you mean 'GiB'?"},
+                            {"50%", "'%' is not a unit"},
+                            {"9223372036854775808", "too large"},
+                            {std::string(6000, '9'), "too large"}});
+}
+
+TEST(Values, TimesAreReadAsPeopleWriteThem) {
+  ExpectReads(ParseDuration, {{"0", 0s},
+                              {"10", 10s},
+                              {"0.25", 250ms},
+                              {"250ms", 250ms},
+                              {"5µs", 5us},
+                              {"1.5 S", 1500ms},
+                              {"1m30s", 90s},
+                              {"1 hour 2 minutes", 62min}});
+  ExpectRefuses(ParseDuration, {{"soon", "like 250ms"},
+                                {"1m30", "not a time"},
+                                {"-5s", "negative"},
+                                {"3 weeks", "'weeks' is not a unit"},
+                                {"99999d", "too large"}});
+}
+
+TEST(Values, ExactFormsReadBackTheSame) {
+  for (const uint64_t bytes : {uint64_t{0}, uint64_t{1025}, 1536 * kMiB, uint64_t{3'000'000}}) {
+    EXPECT_EQ(ParseSize(ExactSize(bytes)).value(), bytes);
+  }
+  EXPECT_EQ(ExactSize(1536 * kMiB), "1536MiB");
+  EXPECT_EQ(ExactDuration(90s), "90s");
+  EXPECT_EQ(ExactDuration(1001us), "1001us");
+}
+
+TEST(Values, AddressesComeOutInOneForm) {
+  ExpectReads(ParseGrpcAddress, {{"triton:9001", "triton:9001"},
+                                 {"triton", "triton:8001"},
+                                 {"9001", "localhost:9001"},
+                                 {":9001", "localhost:9001"},
+                                 {"grpc://10.0.0.2:9001", "10.0.0.2:9001"},
+                                 {"HTTP://triton:9001/", "triton:9001"},
+                                 {"dns:///triton:9001", "triton:9001"},
+                                 {"[::1]", "[::1]:8001"},
+                                 {"[::1]:9001", "[::1]:9001"},
+                                 {"unix:///run/t.sock", "unix:/run/t.sock"},
+                                 {"unix:t.sock", "unix:t.sock"},
+                                 {"/run/t.sock", "unix:/run/t.sock"}});
+  ExpectReads(ParseHttpAddress, {{"", ""}, {"http://triton/", "triton:8000"}});
+  ExpectReads(ParseSocketPath, {{"unix:///run/a b.sock", "/run/a b.sock"}, {"a.sock", "a.sock"}});
+}
+
+TEST(Values, BadAddressesNameTheCause) {
+  ExpectRefuses(ParseGrpcAddress, {{"", "not an address"},
+                                   {"triton:", "not an address"},
+                                   {"triton:0", "not an address"},
+                                   {"triton:65536", "up to 65535"},
+                                   {"::1:8001", "[::1]:8001"},
+                                   {"triton:8001/v2", "not an address"},
+                                   {"https://triton", "TLS"},
+                                   {"grcp://triton", "Did you mean 'grpc'?"},
+                                   {"unix:", "not the path"}});
+  ExpectRefuses(ParseHttpAddress, {{"unix:/a", "only on TCP"}, {"grpc://a", "scheme 'grpc'"}});
+  ExpectRefuses(ParseSocketPath, {{"/run/", "not the path"},
+                                  {"tcp://a:1", "not the path"},
+                                  {std::string(103, 'a'), "can have 102"}});
+}
+
+TEST(Values, UsersAndGroupsGoByNameOrNumber) {
+  ExpectReads(ParseUser, {{"root", 0}, {"4000000000", 4'000'000'000}});
+  ExpectReads(ParseGroup, {{"root", 0}, {"012", 12}});
+  ExpectRefuses(ParseUser, {{"no such", "no user 'no such'"}, {"4294967295", "whole number"}});
+  ExpectRefuses(ParseGroup, {{"-1", "no group '-1'"}});
+  EXPECT_EQ(UserName(0), "root");
+  EXPECT_EQ(UserName(4'000'000'000), "4000000000");
+}
+
+TEST(File, EveryKeyReachesItsMember) {
+  const Config config = ParseConfig(R"(
+socket: unix:///tmp/a.sock
+instance: left
+admin_group: 44
+log_level: WARN
+shutdown_timeout: 250ms
+upstream: {address: "grpc://triton", http_address: 9000, user: root}
+cuda:
+  limit: 2G
+  devices:
+    3F2A5C1E-8D47-4B90-A6F3-0C9E71D2B584: {limit: 0, upstream_ordinal: "1"}
+models:
+  a: &shared {max_in_flight: 3, max_queued: '0', end_abandoned_sequences: no}
+  b: *shared
+  c:
+)",
+                                    "a.yaml")
+                            .value();
+  EXPECT_EQ(config.socket, "/tmp/a.sock");
+  EXPECT_EQ(config.instance, "left");
+  EXPECT_EQ(config.admin_group, 44U);
+  EXPECT_EQ(config.log_level, "warning");
+  EXPECT_EQ(config.shutdown_timeout, 250ms);
+  EXPECT_EQ(config.upstream.address, "triton:8001");
+  EXPECT_EQ(config.upstream.http_address, "localhost:9000");
+  EXPECT_EQ(config.upstream.user, 0U);
+  EXPECT_EQ(config.cuda.limit, 2048 * kMiB);
+  EXPECT_EQ(config.cuda.devices.at(kGpu).limit, 0U);
+  EXPECT_EQ(config.cuda.devices.at(kGpu).upstream_ordinal, 1);
+  EXPECT_EQ(config.models.at("b").max_in_flight, 3U);
+  EXPECT_EQ(config.models.at("b").max_queued, 0U);
+  EXPECT_FALSE(config.models.at("b").end_abandoned_sequences);
+  EXPECT_EQ(config.models.at("c").max_queued, ModelConfig().max_queued);
+  ExpectReads(Effective, {{FormatConfig(config), FormatConfig(config)}});
+}
+
+TEST(File, OddModelNamesSurvivePrinting) {
+  Config config;
+  for (const char* name : {"null", "~", "a: b", "#1", "007", "模型", " padded "}) {
+    config.models[name] = {};
+  }
+  EXPECT_EQ(FormatConfig(ParseConfig(FormatConfig(config), "a.yaml").value()),
+            FormatConfig(config));
+}
+
+TEST(File, EmptyFilesSectionsAndValuesGiveTheDefaults) {
+  const std::string defaults = FormatConfig({});
+  ExpectReads(Effective, {{"", defaults},
+                          {"\ufeff", defaults},
+                          {"# nothing\n\n", defaults},
+                          {"---\n...\n", defaults},
+                          {"{}", defaults},
+                          {"upstream:\ncuda: {}\nmodels: ''\nlog_level:\nsocket: null", defaults},
+                          {"admin_group: ''", defaults}});
+}
+
+TEST(File, ReadsTheSameHoweverItWasSaved) {
+  const std::string clean = FormatConfig({.upstream = {.user = 7}});
+  std::string little_endian = "\xff\xfe";
+  std::string big_endian = "\xfe\xff";
+  for (const char letter : "upstream:\r\n  user: 7\r\n"s) {
+    little_endian += {letter, '\0'};
+    big_endian += {'\0', letter};
+  }
+  ExpectReads(Effective, {{"\ufeffupstream:\r\n  user: 7\r\n", clean},
+                          {"# note\rupstream:\r  user: 7\r", clean},
+                          {"upstream:\n\u00a0\u00a0user:\u00a07\u200b", clean},
+                          {"# caf\xe9\nupstream:\n    user: \" 7 \"  # note\n", clean},
+                          {"---\nupstream:\n  user:\t7\n---\n", clean},
+                          {R"({"upstream": {"user": 7}})", clean},
+                          {little_endian, clean},
+                          {big_endian, clean}});
+}
+
+TEST(File, MistakenKeysGiveFileLineAndTheRightSpelling) {
+  ExpectRefuses(
+      Effective,
+      {{"\nsokcet: /a", "a.yaml:2: unknown key 'sokcet'. Did you mean 'socket'?"},
+       {"Log-Level: info", "Did you mean 'log_level'?"},
+       {"upstream:\r\n  adress: a", "a.yaml:2: upstream: unknown key 'adress'. Did you mean"},
+       {"upstream:\n  zzz: a", "The choices are: address, http_address, user."},
+       {"upstream:\naddress: a", "a.yaml:2: unknown key 'address'. Write 'address' indented"},
+       {"upstream.user: 7", "Write 'user' indented under 'upstream'."},
+       {"cuda:\n  socket: /a", "Write 'socket' without indentation."},
+       {"max_queued: 1", "Write 'max_queued' indented under 'models.NAME'."},
+       {"models:\n  max_queued: 1", "a.yaml:2: models.max_queued: expected lines of 'key: value'"},
+       {"cuda:\n  devices:\n    0: {}", "a.yaml:3: cuda.devices: '0' is not a GPU's UUID"},
+       {"instance: a\n\ninstance: b", "a.yaml:3: 'instance' is given twice, here and on line 1"},
+       {fmt::format("cuda:\n devices:\n  {}:\n  {}:", kGpu, kGpu + 4), "a.yaml:4: cuda.devices: "},
+       {"\"\\e[2J\": 1", "unknown key '\\x1b[2J'"}});
+}
+
+TEST(File, BadValuesGiveFileLineAndKey) {
+  ExpectRefuses(
+      Effective,
+      {{"\n\nlog_level: degub", "a.yaml:3: log_level: 'degub' is not a log level. Did you mean"},
+       {"instance: a/b", "a.yaml:1: instance: 'a/b' cannot name an instance"},
+       {"models:\n  m:\n    max_in_flight: 0", "a.yaml:3: models.m.max_in_flight: '0' is not a"},
+       {"models: {m: {max_queued: 1.5}}", "'1.5' is not a whole number"},
+       {"models: {m: {end_abandoned_sequences: ture}}", "Did you mean 'true'?"},
+       {"socket: “/a”", "a.yaml:1: socket: typographic quotes"},
+       {"socket: [a]", "expected one value, not a list"},
+       {"socket:\n  instance: a", "expected one value, not keys"},
+       {"models:\n  - m:", "a.yaml:1: models: expected lines of 'key: value', not a list"}});
+}
+
+TEST(File, BrokenYamlIsRefusedAndNeverHalfRead) {
+  ExpectRefuses(Effective, {{"log_level=info", "a.yaml:1: expected lines of 'key: value'"},
+                            {"upstream:\n\tuser: 7", "a.yaml:2: not valid YAML"},
+                            {"upstream:\n\tuser: 7", "spaces, not tabs"},
+                            {"```yaml\ninstance: a\n```", "Markdown"},
+                            {"socket: \"/a\ninstance: b\n", "not valid YAML"},
+                            {"{instance: a},", "a.yaml:1: not valid YAML: stray punctuation"},
+                            {"instance: a\n---\ninstance: b", "a.yaml:3: a second YAML document"},
+                            {"instance: a\n\x04socket: /b", "a.yaml:2: found the control"},
+                            {"&a {upstream: *a}", "unknown key 'upstream'"},
+                            {std::string(5000, '['), "not valid YAML"},
+                            {std::string(2 * kMiB, '#'), "not a configuration file"}});
+}
+
+}  // namespace
+}  // namespace tensorlease::daemon
