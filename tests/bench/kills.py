@@ -1,0 +1,65 @@
+"""Times how soon what a killed client held is free again."""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+import tensorlease
+from demo.victim import victim
+from support import DEADLINE, Daemon
+
+POLL_SECONDS = 0.0002
+
+
+@dataclass
+class Recovery:
+    kills: int
+    p50_ms: float
+    worst_ms: float
+    bound_ms: float
+
+
+def measure(daemon: Daemon, kills: int) -> dict[str, Recovery]:
+    found = {}
+    with tensorlease.connect(daemon.socket) as client:
+        for name, trial, bound_ms in [
+            ("an idle client's lease is reclaimed", reclaim_lease, 50),
+            ("the next sequence has its first answer", start_next_sequence, 100),
+        ]:
+            times = [trial(daemon, client) * 1000 for _ in range(kills)]
+            found[name] = Recovery(kills, statistics.median(times), max(times), bound_ms)
+    return found
+
+
+def reclaim_lease(daemon: Daemon, observer: tensorlease.Client) -> float:
+    """Until the file, the registration and the session are all seen to be gone."""
+    with victim(daemon.socket, holds="lease") as process:
+        [file], [_] = daemon.files(), daemon.registrations()
+
+        def is_left() -> bool:
+            return (
+                file.exists()
+                or any(session.pid == process.pid for session in observer.status().sessions)
+                or bool(daemon.registrations())
+            )
+
+        killed = time.perf_counter()
+        process.kill()
+        while is_left():
+            if time.perf_counter() > killed + DEADLINE:
+                raise RuntimeError(f"a killed client's lease is still there:\n{daemon.log()}")
+            time.sleep(POLL_SECONDS)
+        return time.perf_counter() - killed
+
+
+def start_next_sequence(daemon: Daemon, successor: tensorlease.Client) -> float:
+    """The model has one slot, which Triton alone would keep for the dead client for an hour."""
+    model = successor.model("running_sum")
+    with victim(daemon.socket, holds="sequence") as process, model.sequence() as sequence:
+        killed = time.perf_counter()
+        process.kill()
+        answer = sequence.infer({"INPUT0": [7]}, end=True, timeout=DEADLINE)["OUTPUT0"].item()
+        elapsed = time.perf_counter() - killed
+    if answer != 7:
+        raise RuntimeError(f"a new sequence began with the sum {answer}, not 7")
+    return elapsed
