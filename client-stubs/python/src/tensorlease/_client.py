@@ -1,0 +1,278 @@
+"""Connecting, and all that is not about one model."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tensorlease._catalog import ModelName
+from tensorlease._errors import UnavailableError, from_wire, invalid
+from tensorlease._lease import Lease
+from tensorlease._link import Link
+from tensorlease._model import Model
+from tensorlease._options import Memory, placement_of, whole_number
+from tensorlease._pool import PoolLimits
+from tensorlease._target import Target
+from tensorlease._waiting import Deadline, deadline_after, micros_left, seconds, seconds_left
+from tensorlease.v1 import tensorlease_pb2 as pb
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+DEFAULT_SOCKET = "/run/tensorlease/tensorlease.sock"
+DEFAULT_POOL_BYTES = 512 << 20
+DEFAULT_POOL_IDLE = 10.0
+_REDIAL_SECONDS = 0.05
+
+TraceValue = str | int | Sequence[str] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelEntry:
+    """A model in Triton's repository, loaded or not."""
+
+    name: str
+    version: str
+    ready: bool
+    state: str
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class LeaseStatus:
+    """One of a client's leases, as the daemon sees it."""
+
+    id: int
+    byte_size: int
+    memory: str
+    """The word "host", or a GPU's UUID."""
+    state: str
+    """One of allocating, leased, lost and draining."""
+    pooled: bool
+    """Whether it is kept only for reuse."""
+
+
+def connect(
+    socket: str | os.PathLike[str] | None = None,
+    *,
+    name: str | None = None,
+    wait: float | None = None,
+    pool_bytes: int = DEFAULT_POOL_BYTES,
+    pool_idle: float = DEFAULT_POOL_IDLE,
+) -> Client:
+    """Opens a session with the daemon.
+
+    Args:
+        socket: The daemon's socket. Default: $TENSORLEASE_SOCKET, then its usual place in /run.
+        name: Shown by `tensorlease status`. Default: the program's.
+        wait: Seconds to wait for the daemon and for Triton. By default Triton need not be up.
+        pool_bytes: The most memory to keep in idle leases, for reuse.
+        pool_idle: Seconds after which an idle lease is given back.
+    """
+    path = os.fspath(socket or os.environ.get("TENSORLEASE_SOCKET") or DEFAULT_SOCKET)
+    # Absolute, since more connections are made later, perhaps from another directory.
+    path = os.path.abspath(path.removeprefix("unix://").removeprefix("unix:"))
+    if name is None:
+        name = os.path.basename(sys.argv[0]) if sys.argv else ""
+    name = str(name).encode(errors="replace").decode()
+    limits = PoolLimits(whole_number("pool_bytes", pool_bytes, 0), seconds(pool_idle, "pool_idle"))
+    deadline = deadline_after(wait or None, "wait")
+    while True:
+        try:
+            client = Client(Link(path, name, limits))
+            break
+        except UnavailableError:
+            if not seconds_left(deadline):
+                raise
+            time.sleep(_REDIAL_SECONDS)
+    if deadline is not None:
+        try:
+            client._require_ready(ModelName("", ""), deadline)
+        except BaseException:
+            client.close()
+            raise
+    return client
+
+
+class Client:
+    """A session with the daemon, from `connect`. It is safe from many threads.
+
+    In a forked child it opens a session of its own when it is first used.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    @property
+    def session_id(self) -> int:
+        """This session's number in `tensorlease status`."""
+        return self._link.session().id
+
+    def model(
+        self, name: str, version: int | str | None = None, *, wait: float | None = None
+    ) -> Model:
+        """Finds a loaded model, waiting up to `wait` seconds for it."""
+        target = Target(self._link, _model_name(name, version))
+        if wait:
+            self._require_ready(target.model, deadline_after(wait, "wait"))
+        target.describe(None)
+        return Model(target)
+
+    def ready(
+        self, model: str = "", version: int | str | None = None, *, wait: float | None = None
+    ) -> bool:
+        """Whether Triton, or one of its models, is ready, or becomes so within `wait` seconds."""
+        return self._ask_ready(_model_name(model, version), deadline_after(wait or None)).ready
+
+    def lease(
+        self,
+        byte_size: int,
+        *,
+        memory: Memory = "host",
+        device: int | str | None = None,
+        timeout: float | None = None,
+    ) -> Lease:
+        """Leases memory to lay out by hand. It may come from the pool, and is then not zeroed."""
+        byte_size = whole_number("byte_size", byte_size, 1)
+        session = self._link.session()
+        hold = session.pool.take(placement_of(memory, device), byte_size, deadline_after(timeout))
+        return Lease(self._link, session, hold, byte_size)
+
+    def leases(self) -> list[LeaseStatus]:
+        """This client's leases, those in its pool too."""
+        session = self._link.session()
+        session.tidy()
+        return [
+            LeaseStatus(
+                lease.id, lease.byte_size, lease.memory, lease.state, session.pool.is_idle(lease.id)
+            )
+            for lease in self.status().leases
+            if lease.session_id == session.id
+        ]
+
+    def trim(self) -> None:
+        """Gives back the leases that are kept only for reuse."""
+        self._link.session().pool.tidy(keep_bytes=0)
+
+    def status(self) -> pb.GetStatusResponse:
+        """The daemon's status, as `tensorlease status --json` shows it."""
+        session = self._link.session()
+        in_order = not session.lane.is_own_thread()  # So that it comes after our releases.
+        request = pb.GetStatusRequest()
+        return session.call("GetStatus", request, pb.GetStatusResponse, in_order=in_order)
+
+    def models(self, *, timeout: float | None = None) -> list[ModelEntry]:
+        """The models of Triton's repository, loaded or not."""
+        request = pb.ListModelsRequest(timeout_us=_micros(timeout))
+        response = self._link.session().call("ListModels", request, pb.ListModelsResponse)
+        return [
+            ModelEntry(entry.name, entry.version, entry.ready, entry.state, entry.reason)
+            for entry in response.models
+        ]
+
+    def statistics(
+        self, model: str = "", version: int | str | None = None, *, timeout: float | None = None
+    ) -> list[dict[str, Any]]:
+        """Triton's statistics, for each version of one model or of all."""
+        named = _model_name(model, version)
+        request = pb.GetModelStatisticsRequest(
+            model=named.name, version=named.version, timeout_us=_micros(timeout)
+        )
+        session = self._link.session()
+        response = session.call("GetModelStatistics", request, pb.GetModelStatisticsResponse)
+        return list(json.loads(response.statistics_json).get("model_stats", []))
+
+    def load_model(
+        self,
+        name: str,
+        config: Mapping[str, Any] | str | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        """Loads or reloads a model, with `config` in place of its own. For administrators."""
+        config_json = json.dumps(dict(config)) if isinstance(config, Mapping) else config
+        request = pb.LoadModelRequest(
+            model=name, config_json=config_json, timeout_us=_micros(timeout)
+        )
+        self._link.session().call("LoadModel", request, pb.LoadModelResponse)
+        self._link.catalog.forget()
+
+    def unload_model(
+        self, name: str, *, dependents: bool = False, timeout: float | None = None
+    ) -> None:
+        """Unloads a model, and with `dependents` those loaded only for it. For administrators."""
+        request = pb.UnloadModelRequest(
+            model=name, unload_dependents=dependents, timeout_us=_micros(timeout)
+        )
+        self._link.session().call("UnloadModel", request, pb.UnloadModelResponse)
+        self._link.catalog.forget()
+
+    def trace_settings(
+        self, model: str = "", *, timeout: float | None = None
+    ) -> dict[str, list[str]]:
+        """Triton's trace settings, or one model's."""
+        request = pb.GetTraceSettingsRequest(model=model, timeout_us=_micros(timeout))
+        session = self._link.session()
+        response = session.call("GetTraceSettings", request, pb.GetTraceSettingsResponse)
+        return _trace_settings(response.settings)
+
+    def update_trace_settings(
+        self, settings: Mapping[str, TraceValue], model: str = "", *, timeout: float | None = None
+    ) -> dict[str, list[str]]:
+        """Sets trace settings, or clears those given as None. Returns all. For administrators."""
+        request = pb.UpdateTraceSettingsRequest(
+            model=model,
+            settings={name: _trace_setting(value) for name, value in settings.items()},
+            timeout_us=_micros(timeout),
+        )
+        session = self._link.session()
+        response = session.call("UpdateTraceSettings", request, pb.UpdateTraceSettingsResponse)
+        return _trace_settings(response.settings)
+
+    def close(self) -> None:
+        """Ends the session, and fails the calls in flight. Arrays and views stay good."""
+        self._link.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<tensorlease client {self._link.name!r} of {self._link.path}>"
+
+    def _ask_ready(self, model: ModelName, deadline: Deadline) -> pb.ReadyResponse:
+        request = pb.ReadyRequest(
+            model=model.name, version=model.version, wait_us=micros_left(deadline)
+        )
+        return self._link.session().call("Ready", request, pb.ReadyResponse)
+
+    def _require_ready(self, model: ModelName, deadline: Deadline) -> None:
+        if not (response := self._ask_ready(model, deadline)).ready:
+            raise from_wire(response.obstacle)
+
+
+def _model_name(name: object, version: int | str | None) -> ModelName:
+    if not isinstance(name, str):
+        raise invalid(f"a model's name must be text, not {name!r}")
+    return ModelName(name, "" if version is None else str(version))
+
+
+def _micros(timeout: float | None) -> int:
+    return micros_left(deadline_after(timeout))
+
+
+def _trace_setting(value: TraceValue) -> pb.TraceSetting:
+    if isinstance(value, str | int):
+        return pb.TraceSetting(values=[str(value)])
+    return pb.TraceSetting(values=value or [])
+
+
+def _trace_settings(settings: Mapping[str, pb.TraceSetting]) -> dict[str, list[str]]:
+    return {name: list(setting.values) for name, setting in settings.items()}

@@ -1,0 +1,153 @@
+"""Leases by size, and handles by which another process fills a lease."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tensorlease._datatypes import BYTE, Array, DType, Shape, as_shape, byte_size_of
+from tensorlease._errors import Reason, failure, invalid
+from tensorlease._link import Link
+from tensorlease._options import whole_number
+from tensorlease._region import Hold, Region, map_file
+from tensorlease._session import Session
+from tensorlease._waiting import deadline_after
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+@dataclasses.dataclass(frozen=True)
+class Handle:
+    """Names an array in a host lease. Pickle it, and `attach` to it in another process."""
+
+    path: str
+    offset: int
+    shape: Shape
+    dtype: DType
+
+
+def attach(handle: Handle) -> Array:
+    """Maps the array that a handle names, in any process of the lease's user.
+
+    It needs no client. The array stays mapped while it has views, even if the owner has gone.
+    """
+    byte_size = max(handle.offset + byte_size_of(handle.shape, handle.dtype), 1)
+    try:
+        mapping = map_file(handle.path, byte_size, populate=False)
+    except FileNotFoundError:
+        cause = "it has been released, or this process does not share /dev/shm with its owner"
+        raise failure(Reason.LEASE_UNKNOWN, f"cannot attach to {handle.path}: {cause}") from None
+    except OSError as error:
+        denied = isinstance(error, PermissionError)
+        raise failure(
+            Reason.PERMISSION_DENIED if denied else Reason.MEMORY_UNAVAILABLE,
+            f"cannot attach to {handle.path}: "
+            + ("it is another user's lease" if denied else str(error.strerror)),
+        ) from None
+    return np.ndarray(handle.shape, handle.dtype, mapping, handle.offset)
+
+
+def give_handle(region: Region, offset: int, shape: Shape, dtype: DType) -> Handle:
+    if region.gpu is not None:
+        raise invalid("a GPU lease cannot be attached to: only host memory has handles")
+    region.reusable = False  # A mapping cannot be taken back.
+    return Handle(region.path, offset, shape, dtype)
+
+
+class LeaseInfo:
+    """What the daemon granted."""
+
+    def __init__(self, region: Region, byte_size: int) -> None:
+        self.id = region.id
+        self.byte_size = byte_size
+        self.memory: Literal["host", "cuda"] = "host" if region.gpu is None else "cuda"
+        self.path = region.path
+        """The file of a host lease."""
+        self.device = "" if region.gpu is None else region.gpu.uuid
+        self.fallback_reason = region.fallback_reason
+        """Why memory="auto" gave host memory, if it did."""
+
+    def __repr__(self) -> str:
+        return f"<lease {self.id}: {self.byte_size} bytes of {self.device or 'host'} memory>"
+
+
+class Lease(LeaseInfo):
+    """Memory to lay out by hand, from `client.lease`. One that was pooled is not zeroed.
+
+    Its arrays go to `model.infer` without a copy, as inputs or in `out=`. After a timeout or a
+    cancellation, its methods first wait until that request can touch the memory no more.
+    """
+
+    def __init__(self, link: Link, session: Session, hold: Hold, byte_size: int) -> None:
+        super().__init__(hold.region, byte_size)
+        self._link = link
+        self._session = session
+        self._holds: tuple[Hold, ...] | None = (hold,)
+
+    def array(
+        self, dtype: DTypeLike = BYTE, shape: int | Sequence[int] | None = None, offset: int = 0
+    ) -> Any:
+        """A view: a NumPy array, or a `DeviceArray`. By default, of all from `offset` on."""
+        return self._settled().view(*self._locate(dtype, shape, offset))
+
+    def handle(
+        self, dtype: DTypeLike = BYTE, shape: int | Sequence[int] | None = None, offset: int = 0
+    ) -> Handle:
+        """As `array`, for another process to `attach` to."""
+        return give_handle(self._settled().region, *self._locate(dtype, shape, offset))
+
+    def write(self, data: bytes | bytearray | memoryview | Array, offset: int = 0) -> None:
+        """Copies bytes, or an array's elements in row-major order, into the lease."""
+        source = data if isinstance(data, np.ndarray) else np.frombuffer(bytes(data), BYTE)
+        offset, _, dtype = self._locate(source.dtype.newbyteorder("="), source.shape, offset)
+        self._settled().region.write(offset, source, dtype)
+
+    def read(self, byte_size: int | None = None, offset: int = 0) -> bytes:
+        """Copies bytes out of the lease. By default, all from `offset` on."""
+        return self._settled().region.read(*self._locate(BYTE, byte_size, offset)).tobytes()
+
+    def settle(self, timeout: float | None = None) -> None:
+        """Waits until no request can touch this memory."""
+        self._session.settle(self._session.check_holds(self._holds), deadline_after(timeout))
+
+    def release(self) -> None:
+        """Gives the lease up. Its views stay good, and the memory goes with the last of them."""
+        self._holds = None
+        self._session.tidy()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a lease cannot be pickled. Send its handle(), and attach() to that.")
+
+    def _settled(self) -> Hold:
+        holds = self._session.check_holds(self._holds)
+        self._session.settle(holds, None, abandoned_only=True)
+        return holds[0]
+
+    def _locate(
+        self, dtype: DTypeLike, shape: int | Sequence[int] | None, offset: int
+    ) -> tuple[int, Shape, DType]:
+        element = np.dtype(dtype)
+        if element.hasobject or not element.itemsize:
+            raise invalid(f"a lease cannot hold elements of type {element}")
+        offset = whole_number("offset", offset, 0)
+        if shape is None:
+            shape = max(self.byte_size - offset, 0) // element.itemsize
+        dimensions = as_shape("array", shape)
+        byte_size = byte_size_of(dimensions, element)
+        if offset + byte_size > self.byte_size:
+            raise failure(
+                Reason.SLICE_OUT_OF_RANGE,
+                f"{byte_size} bytes at offset {offset} do not fit a lease of {self.byte_size}",
+            )
+        return offset, dimensions, element

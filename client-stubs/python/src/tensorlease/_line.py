@@ -1,0 +1,100 @@
+"""The lane's framing, and a connection that carries one blocking call at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import struct
+
+from tensorlease._errors import Reason, failure
+from tensorlease.v1.lane_pb2 import Frame
+
+LENGTH = struct.Struct("<I")
+_MAX_FRAME_BYTES = 64 << 20
+_ONE_READ = (64 << 10,)
+
+_HINTS: dict[type[OSError], str] = {
+    FileNotFoundError: "Start `tensorlease serve`, or set TENSORLEASE_SOCKET to its socket.",
+    ConnectionRefusedError: "The daemon is not running. Start `tensorlease serve`.",
+    PermissionError: "Add this user to the group that owns the socket.",
+}
+
+
+def encode(frame: Frame) -> bytes:
+    body = frame.SerializeToString()
+    if len(body) > _MAX_FRAME_BYTES:
+        raise failure(
+            Reason.LIMIT_EXCEEDED,
+            f"a request of {len(body)} bytes is above the limit of {_MAX_FRAME_BYTES >> 20} MiB. "
+            "Give its large tensors room in the lease, with shapes= or byte_sizes=.",
+        )
+    return LENGTH.pack(len(body)) + body
+
+
+def pop_frame(received: bytearray) -> Frame | None:
+    """Takes the first frame off the bytes received, if it is whole."""
+    if len(received) < LENGTH.size:
+        return None
+    end = LENGTH.size + LENGTH.unpack_from(received)[0]
+    if len(received) < end:
+        return None
+    frame = Frame.FromString(bytes(received[LENGTH.size : end]))
+    del received[:end]
+    return frame
+
+
+def dial(path: str) -> socket.socket:
+    """Connects to the lane of the daemon whose socket is at `path`."""
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    try:
+        connection.settimeout(None)
+        connection.connect(path + ".lane")
+    except OSError as error:
+        connection.close()
+        hint = _HINTS.get(type(error), "")
+        message = f"cannot reach the tensorlease daemon at {path}: {error.strerror or error}. {hint}"
+        raise failure(Reason.DAEMON_UNAVAILABLE, message.rstrip()) from None
+    return connection
+
+
+def hang_up(connection: socket.socket, how: int = socket.SHUT_RDWR) -> None:
+    """Unlike closing, this wakes a thread that reads, and works while a child has the socket."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(how)
+
+
+class Line:
+    """A connection on which the calling thread sends a request and reads the answer itself."""
+
+    def __init__(self, path: str) -> None:
+        self.socket = dial(path)
+        self._received: list[bytes] = []
+
+    def exchange(self, request: bytes) -> Frame:
+        """Sends an encoded frame and returns the answer. Raises ConnectionError if it is cut."""
+        self.socket.sendall(request, socket.MSG_NOSIGNAL)
+        data = self._receive()
+        while len(data) < LENGTH.size:
+            data += self._receive()
+        missing = LENGTH.size + LENGTH.unpack_from(data)[0] - len(data)
+        if missing:
+            while missing > 0:
+                missing -= len(self._receive())
+            data = b"".join(self._received)
+        answer = Frame.FromString(data[LENGTH.size :])
+        self._received.clear()
+        return answer
+
+    def drain(self) -> Frame | None:
+        """Reads an abandoned exchange to its end, and returns the answer if one had been sent."""
+        with contextlib.suppress(OSError):
+            while True:
+                self._receive()
+        return pop_frame(bytearray().join(self._received))
+
+    def _receive(self) -> bytes:
+        # Reading and storing are one step in C, so that a KeyboardInterrupt cannot lose the bytes.
+        self._received.extend(map(self.socket.recv, _ONE_READ))
+        if not self._received[-1]:
+            raise ConnectionResetError
+        return self._received[-1]

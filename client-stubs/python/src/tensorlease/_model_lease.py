@@ -1,0 +1,279 @@
+"""Memory laid out for one request to a model: the fastest way to run it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tensorlease import _cuda
+from tensorlease._catalog import ModelInfo, ModelName, Plan, Room, TensorSpec
+from tensorlease._datatypes import STRINGS, Shape, as_shape, byte_size_of
+from tensorlease._errors import mismatch
+from tensorlease._lease import Handle, LeaseInfo, give_handle
+from tensorlease._link import Link
+from tensorlease._options import REQUEST_KEYS, LayoutOptions, RequestOptions, Wishes, check_keys
+from tensorlease._region import Hold
+from tensorlease._request import Request
+from tensorlease._result import Decoder, Result
+from tensorlease._session import Session
+from tensorlease._tensors import (
+    Input,
+    check_is_mapping,
+    encode_input,
+    encode_model,
+    encode_outputs,
+    input_spec,
+    slice_of,
+)
+from tensorlease._waiting import Deadline, deadline_after
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+
+class Blueprint(NamedTuple):
+    """All that a `ModelLease` needs but the memory."""
+
+    link: Link
+    session: Session
+    model: ModelName
+    info: ModelInfo
+    plan: Plan
+    classification: Mapping[str, int]
+
+    @staticmethod
+    def draw(
+        link: Link, model: ModelName, info: ModelInfo, options: LayoutOptions, deadline: Deadline
+    ) -> Blueprint:
+        session = link.session()
+        wishes = Wishes(info, options, with_inputs=True)
+        spec = (*wishes.input_bounds(), *wishes.output_bounds()), wishes.outputs
+        plan = link.catalog.plan(session, model, info.revision, spec, deadline)
+        return Blueprint(link, session, model, info, plan, wishes.classification)
+
+    def take_memory(self, deadline: Deadline) -> tuple[Hold, ...]:
+        pool = self.session.pool
+        return tuple(pool.take(where, max(size, 1), deadline) for where, size in self.plan.parts)
+
+
+class ModelLease:
+    """A model's inputs and outputs in shared memory, from `model.lease` or a ring.
+
+    Fill the inputs and call `infer`, again and again. Memory that was pooled is not zeroed.
+    Whatever touches the memory first waits for the requests that still use it, such as one that
+    timed out. A lease is for one thread at a time.
+    """
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        holds: tuple[Hold, ...],
+        on_release: Callable[[], None] | None = None,
+    ) -> None:
+        plan = blueprint.plan
+        self._blueprint = blueprint
+        self._session = blueprint.session
+        self._holds: tuple[Hold, ...] | None = holds
+        self._on_release = on_release
+        self._encoded_rest = encode_model(blueprint.model, blueprint.info)
+        self._encoded_rest += encode_outputs(plan, holds, blueprint.classification, {})
+        self._encoded_inputs: dict[str, bytes] = {}
+        self._shapes: dict[str, Shape] = {}
+        self._views: dict[str, Any] = {}
+        self._request: Request | None = None
+        self._decoder = Decoder(self._session.pool, holds, holds)
+        for name in plan.inputs:
+            if (spec := blueprint.info.inputs[name]).dtype is not STRINGS:
+                self._set_shape(spec, plan.shapes[name], holds)
+
+    @property
+    def leases(self) -> list[LeaseInfo]:
+        """The memory granted: one lease for each placement in use."""
+        holds = self._session.check_holds(self._holds)
+        return [LeaseInfo(hold.region, hold.region.byte_size) for hold in holds]
+
+    def __getitem__(self, name: str) -> Any:
+        """A view of an input, to write to, or else an output of the latest result."""
+        holds = self._settled(None)
+        if (view := self._views.get(name)) is not None:
+            return view
+        info, latest = self._blueprint.info, self._decoder.latest
+        if name in info.outputs and name not in info.inputs:
+            if latest is None or name not in latest:
+                raise mismatch(name, "is an output that the latest request did not return")
+            return latest[name]
+        spec, room = self._room_of(name)
+        if name not in self._shapes:
+            raise mismatch(name, "has been left out. Assign or reshape it to put it back.")
+        view = self._views[name] = holds[room.part].view(room.offset, self._shapes[name], spec.dtype)
+        return view
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        """Copies in an input, which takes the value's shape. This is how strings are set."""
+        holds = self._settled(None)
+        self._assign(Input(self._blueprint.info, name, value, _cuda.LEGACY_STREAM), holds)
+
+    def __delitem__(self, name: str) -> None:
+        """Leaves an optional input out, until it is assigned or reshaped."""
+        if not input_spec(self._blueprint.info, name).optional:
+            raise mismatch(name, "is not optional")
+        self._forget(name)
+
+    def reshape(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        """Gives inputs other shapes that fit their room. Take their views anew: they are packed."""
+        holds = self._session.check_holds(self._holds)
+        checked = []
+        for name, dimensions in shapes.items():
+            spec, room = self._room_of(name)
+            shape = as_shape(name, dimensions)
+            if shape != self._shapes.get(name):
+                _check_fit(spec, shape, byte_size_of(shape, spec.dtype), room)
+                checked.append((spec, shape))
+        for spec, shape in checked:
+            self._set_shape(spec, shape, holds)
+
+    def infer(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Result:
+        """Runs the model. The outputs are views, which the next `infer` overwrites.
+
+        Those of `inputs` that lie in a lease, such as another model's outputs, are used where they
+        are, for this request. The others are assigned.
+        """
+        deadline = deadline_after(timeout)
+        request = self._prepare(inputs, options, deadline)
+        return request.run(request.finish(options), deadline)
+
+    def submit(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Future[Result]:
+        """As `infer`, but returns once the request is sent."""
+        deadline = deadline_after(timeout)
+        request = self._prepare(inputs, options, deadline)
+        return request.submit(request.finish(options), deadline)
+
+    def settle(self, timeout: float | None = None) -> None:
+        """Waits until no request can touch this memory."""
+        self._settled(deadline_after(timeout))
+
+    def handle(self, name: str) -> Handle:
+        """Names an input, in its present shape, for another process to `attach` to and fill."""
+        spec, room = self._room_of(name)
+        shape = self[name].shape
+        region = self._settled(None)[room.part].region
+        return give_handle(region, room.offset, shape, spec.dtype)
+
+    def release(self) -> None:
+        """Gives the lease up. Its views stay good, and the memory goes with the last of them."""
+        if self._holds is None:
+            return
+        self._holds = self._request = None
+        self._views = {}
+        self._decoder = Decoder(self._session.pool, (), ())
+        if self._on_release is not None:
+            self._on_release()
+        self._session.tidy()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a lease cannot be pickled. Send its handle(name), and attach() to that.")
+
+    def _settled(self, deadline: Deadline) -> tuple[Hold, ...]:
+        holds = self._session.check_holds(self._holds)
+        self._session.settle(holds, deadline)
+        return holds
+
+    def _watch(self) -> Future[None]:
+        return self._session.pins.watch(self._session.check_holds(self._holds))
+
+    def _prepare(
+        self, inputs: Mapping[str, Any] | None, options: RequestOptions, deadline: Deadline
+    ) -> Request:
+        if options:
+            check_keys(options, REQUEST_KEYS)
+        holds = self._settled(deadline)
+        if inputs is not None:
+            return self._prepare_with(inputs, options, holds)
+        if self._request is None:
+            self._request = self._make_request(self._encoded_inputs, holds)
+        return self._request
+
+    def _prepare_with(
+        self, inputs: Mapping[str, Any], options: RequestOptions, holds: tuple[Hold, ...]
+    ) -> Request:
+        check_is_mapping(inputs)
+        stream = _cuda.stream_handle(options.get("cuda_stream"))
+        borrowed: dict[str, tuple[Hold, bytes]] = {}
+        for name, value in inputs.items():
+            tensor = Input(self._blueprint.info, name, value, stream)
+            found = tensor.borrow(self._session.pool)
+            # An output of this very lease, fed back in, is about to be overwritten.
+            if found is None or any(found[0].region is hold.region for hold in holds):
+                self._assign(tensor, holds)
+            else:
+                borrowed[name] = found
+        encoded = self._encoded_inputs | {name: found[1] for name, found in borrowed.items()}
+        return self._make_request(encoded, (*holds, *(found[0] for found in borrowed.values())))
+
+    def _make_request(self, encoded_inputs: dict[str, bytes], holds: tuple[Hold, ...]) -> Request:
+        encoded = self._encoded_rest + b"".join(encoded_inputs.values())
+        return Request(self._blueprint.link, self._session, encoded, holds, self._decoder)
+
+    def _assign(self, tensor: Input, holds: tuple[Hold, ...]) -> None:
+        name = tensor.spec.name
+        if (room := self._blueprint.plan.inputs.get(name)) is None:
+            self._forget(name)
+            self._encoded_inputs[name] = tensor.encode_inline()
+            return
+        _check_fit(tensor.spec, tensor.shape, tensor.byte_size, room)
+        holds[room.part].region.write(room.offset, tensor.data, tensor.dtype)
+        if tensor.shape != self._shapes.get(name):
+            self._set_shape(tensor.spec, tensor.shape, holds)
+
+    def _set_shape(self, spec: TensorSpec, shape: Shape, holds: tuple[Hold, ...]) -> None:
+        room = slice_of(self._blueprint.plan.inputs[spec.name], holds)
+        self._forget(spec.name)
+        self._encoded_inputs[spec.name] = encode_input(spec, shape, room)
+        self._shapes[spec.name] = shape
+
+    def _forget(self, name: str) -> None:
+        self._request = None
+        self._views.pop(name, None)
+        self._shapes.pop(name, None)
+        self._encoded_inputs.pop(name, None)
+
+    def _room_of(self, name: str) -> tuple[TensorSpec, Room]:
+        spec = input_spec(self._blueprint.info, name)
+        if spec.dtype is STRINGS:
+            raise mismatch(name, f"is BYTES, which has no view. Assign it: io[{name!r}] = [...]")
+        if (room := self._blueprint.plan.inputs.get(name)) is None:
+            raise mismatch(name, "has no room in this lease. Name it in shapes=, or assign it.")
+        return spec, room
+
+
+def _check_fit(spec: TensorSpec, shape: Shape, byte_size: int, room: Room) -> None:
+    allowed = len(shape) == len(spec.shape) and all(
+        wanted in (-1, size) for wanted, size in zip(spec.shape, shape, strict=True)
+    )
+    if not allowed:
+        raise mismatch(spec.name, f"must have shape {list(spec.shape)}, but got {list(shape)}")
+    if byte_size > room.byte_size:
+        raise mismatch(
+            spec.name,
+            f"needs {byte_size} bytes for shape {list(shape)}, but this lease has "
+            f"{room.byte_size} for it. Lease with a larger shapes= or byte_sizes=.",
+        )

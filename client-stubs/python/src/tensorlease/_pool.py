@@ -1,0 +1,230 @@
+"""A session's leases, and the reuse of those that nothing holds.
+
+A hold that dies only appends to a queue, in C: no code of ours runs inside the garbage collector.
+The queue is emptied at the next lease or release, and at every tick.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections import deque
+from typing import NamedTuple
+
+from tensorlease._datatypes import Array
+from tensorlease._device_array import DeviceArray, location
+from tensorlease._errors import Error, Reason, from_wire
+from tensorlease._lane import Lane
+from tensorlease._line import Line, encode
+from tensorlease._region import HOST, Hold, Placement, Region, Tenancy, hold_under
+from tensorlease._waiting import Deadline, about_to_block, micros_left, seconds_left
+from tensorlease.v1 import tensorlease_pb2 as pb
+from tensorlease.v1.lane_pb2 import Frame
+
+_SMALLEST_CLASS = 64 << 10
+_LARGEST_ROOMY_CLASS = 32 << 20
+_MOST_SLACK = 4
+"""An idle lease serves requests down to this fraction of its size."""
+_MOST_LENT = 4
+_PAUSES_WHEN_FULL = (0.0, 0.01, 0.04, 0.15)
+"""Time for released memory to drain, and for other clients to answer the daemon's Trim."""
+
+
+class PoolLimits(NamedTuple):
+    byte_size: int
+    idle_seconds: float
+
+
+def size_class(byte_size: int, *, roomy: bool) -> int:
+    """Rounds up by at most an eighth, or if roomy to a power of two, for sizes that vary."""
+    step = 1 << (byte_size - 1).bit_length()
+    if not roomy or step > _LARGEST_ROOMY_CLASS:
+        step = max(step >> 4, 1)
+    return max(-(-byte_size // step) * step, _SMALLEST_CLASS)
+
+
+class Pool:
+    def __init__(self, lane: Lane, token: str, limits: PoolLimits) -> None:
+        self._lane = lane
+        self._token = token
+        self._limits = limits
+        self._lock = threading.RLock()
+        self._regions: dict[int, Region] = {}
+        self._idle: dict[int, Region] = {}
+        """Oldest first."""
+        self._returned: deque[Tenancy] = deque()
+
+    def take(
+        self, placement: Placement, byte_size: int, deadline: Deadline, *, roomy: bool = False
+    ) -> Hold:
+        """Holds an idle lease that fits, or else a new one."""
+        if placement != HOST:
+            about_to_block()
+        if hold := self._take_idle(placement, byte_size):
+            hold.region.finish_foreign_work()
+            return hold
+        about_to_block()
+        self.tidy()
+        size = size_class(byte_size, roomy=roomy)
+        for pause in _PAUSES_WHEN_FULL:
+            try:
+                return self._lease(placement, size, deadline)
+            except Error as error:
+                if error.reason != Reason.OUT_OF_MEMORY or seconds_left(deadline) == 0:
+                    raise
+            self.tidy(keep_bytes=0)
+            time.sleep(pause)
+            size = byte_size
+        return self._lease(placement, size, deadline)
+
+    def adopt(self, info: pb.LeaseInfo, placement: Placement = HOST) -> Hold:
+        """Maps a lease that the daemon has granted. If that fails, it is given back."""
+        try:
+            region = Region(info, placement)
+        except BaseException:
+            self.release(info.id)
+            raise
+        with self._lock:
+            self._regions[region.id] = region
+            return self._hold(region)
+
+    def locate(self, array: Array | DeviceArray) -> tuple[Hold, int] | None:
+        """The hold and offset of an array that lies, packed, in a lease of this session."""
+        if isinstance(array, DeviceArray):
+            address = location(array)[1]
+            hold = self._gpu_hold_at(address, array.nbytes)
+        else:
+            hold = hold_under(array)
+            if hold is None or not (array.flags.c_contiguous and array.flags.aligned):
+                return None
+            address = array.ctypes.data
+        if hold is None or self._regions.get(hold.region.id) is not hold.region:
+            return None
+        return hold, address - hold.region.address
+
+    def lend(self, region: Region) -> bool:
+        """Whether a result may stay in this lease. A caller who keeps many gets copies."""
+        with self._lock:
+            self._shelve_returned()
+            if sum(other.lent for other in self._regions.values()) < _MOST_LENT:
+                region.lent = True
+            return region.lent
+
+    def tidy(self, keep_bytes: int | None = None) -> None:
+        """Gives back the idle leases that are too old, too many or unfit for reuse."""
+        room = self._limits.byte_size if keep_bytes is None else keep_bytes
+        expired = time.monotonic() - self._limits.idle_seconds
+        unwanted = []
+        with self._lock:
+            self._shelve_returned()
+            for region in reversed(list(self._idle.values())):
+                if region.reusable and region.idle_since > expired and region.byte_size <= room:
+                    room -= region.byte_size
+                else:
+                    del self._idle[region.id], self._regions[region.id]
+                    region.tenancy = None
+                    unwanted.append(region)
+        for region in unwanted:
+            with contextlib.suppress(Error):  # A GPU that has failed cannot even close a handle.
+                region.close()
+            self.release(region.id, on_gpu=region.gpu is not None)
+
+    def release(self, lease_id: int, *, on_gpu: bool = False) -> None:
+        request = pb.ReleaseRequest(session=self._token, lease_id=lease_id).SerializeToString()
+        try:
+            self._lane.start("Release", request, lambda _frame: None)
+        except Error:
+            # Host leases went with the session, but GPU memory waits for our word.
+            if on_gpu:
+                with contextlib.suppress(OSError), (line := Line(self._lane.path)).socket:
+                    line.exchange(encode(Frame(call=1, method="Release", request=request)))
+
+    def mark_lost(self, event: pb.LeasesLost) -> None:
+        for lease_id in event.lease_ids:
+            if region := self._regions.get(lease_id):
+                region.lost = event.error
+                region.reusable = False
+        self.tidy()
+
+    def is_idle(self, lease_id: int) -> bool:
+        return lease_id in self._idle
+
+    def holds_gpu_memory(self) -> bool:
+        return any(region.gpu for region in self._regions.copy().values())
+
+    def before_fork(self) -> None:
+        """The child will have today's views for good, so their memory is never used again."""
+        for region in self._regions.copy().values():
+            if region.tenancy is not None and region.tenancy() is not None:
+                region.reusable = False
+
+    def disown(self) -> None:
+        """Forgets the host leases, which stay mapped for as long as they have views."""
+        for region in self._regions.copy().values():
+            if region.gpu is None:
+                region.tenancy = None
+                self._regions.pop(region.id, None)
+                self._idle.pop(region.id, None)
+
+    def _take_idle(self, placement: Placement, byte_size: int) -> Hold | None:
+        limit = max(byte_size * _MOST_SLACK, _SMALLEST_CLASS)
+        best = None
+        with self._lock:
+            self._shelve_returned()
+            for region in self._idle.values():
+                fits = byte_size <= region.byte_size <= limit
+                if fits and region.reusable and region.placement == placement:
+                    best, limit = region, region.byte_size
+            if best is None:
+                return None
+            hold = self._hold(best)
+            del self._idle[best.id]
+            return hold
+
+    def _hold(self, region: Region) -> Hold:
+        hold = Hold(region)
+        tenancy = Tenancy(hold, self._returned.append)
+        tenancy.region = region
+        region.tenancy = tenancy
+        return hold
+
+    def _shelve_returned(self) -> None:
+        while self._returned:
+            tenancy = self._returned[0]
+            region = getattr(tenancy, "region", None)
+            if region is not None and region.tenancy is tenancy:
+                region.lent = False
+                region.idle_since = time.monotonic()
+                self._idle[region.id] = region
+            self._returned.popleft()
+
+    def _lease(self, placement: Placement, byte_size: int, deadline: Deadline) -> Hold:
+        info = self._ask(placement, byte_size, deadline)
+        try:
+            return self.adopt(info, placement)
+        except Error as error:
+            if placement[0] != pb.MEMORY_KIND_AUTO or info.memory != pb.MEMORY_KIND_CUDA:
+                raise
+            info = self._ask(HOST, byte_size, deadline)
+            info.fallback_reason = str(error)
+        return self.adopt(info, placement)
+
+    def _ask(self, placement: Placement, byte_size: int, deadline: Deadline) -> pb.LeaseInfo:
+        request = pb.LeaseRequest(
+            session=self._token,
+            byte_size=byte_size,
+            placement=pb.Placement(memory=placement[0], device=placement[1]),
+            timeout_us=micros_left(deadline),
+        )
+        answer = self._lane.exchange("Lease", request.SerializeToString())
+        if answer.HasField("error"):
+            raise from_wire(answer.error)
+        return pb.LeaseResponse.FromString(answer.reply).leases[0]
+
+    def _gpu_hold_at(self, address: int, byte_size: int) -> Hold | None:
+        for region in self._regions.copy().values():
+            inside = region.address <= address <= region.address + region.byte_size - byte_size
+            if inside and region.gpu is not None and region.tenancy is not None:
+                return region.tenancy()
+        return None

@@ -1,0 +1,154 @@
+"""A lease's memory as this process has mapped it, and the claims that keep it mapped.
+
+A `Region` lasts as long as the daemon's lease. A `Hold` is one use of it. Whatever may touch the
+memory refers to the hold: the lease object, every view, every unsettled request. So the region is
+free exactly when its hold has been collected, and no order of releasing and reading is unsafe.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+
+from tensorlease import _cuda
+from tensorlease._datatypes import BYTE, Array, DType, Shape
+from tensorlease._device_array import DeviceArray, upload
+from tensorlease._errors import Reason, failure
+from tensorlease.v1 import tensorlease_pb2 as pb
+
+Placement = tuple[pb.MemoryKind, str]
+"""A kind of memory and a GPU's UUID."""
+HOST: Placement = (pb.MEMORY_KIND_HOST, "")
+
+_MAP_FIXED = 0x10
+_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_mmap.restype = ctypes.c_void_p
+_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+
+
+def map_file(path: str, byte_size: int, *, populate: bool) -> mmap.mmap:
+    """Maps the start of a file. Unlike mmap.mmap(fd), this keeps no descriptor open."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CLOEXEC | os.O_NOFOLLOW)
+    try:
+        if os.fstat(descriptor).st_size < byte_size:
+            raise failure(Reason.LEASE_LOST, f"the lease's file {path} has been truncated")
+        mapping = mmap.mmap(-1, byte_size, mmap.MAP_PRIVATE)
+        address = np.frombuffer(mapping, BYTE).ctypes.data
+        flags = mmap.MAP_SHARED | _MAP_FIXED | (mmap.MAP_POPULATE if populate else 0)
+        protection = mmap.PROT_READ | mmap.PROT_WRITE
+        if _mmap(address, byte_size, protection, flags, descriptor, 0) != address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return mapping
+    finally:
+        os.close(descriptor)
+
+
+class Region:
+    def __init__(self, info: pb.LeaseInfo, placement: Placement) -> None:
+        self.id = info.id
+        self.byte_size = info.byte_size
+        self.path = info.path
+        self.fallback_reason = info.fallback_reason
+        self.placement = placement
+        """What was asked for, which is what the pool matches."""
+        self.pins: set[int] = set()
+        self.lost: pb.Error | None = None
+        self.reusable = True
+        self.lent = False
+        """Whether a result of `model.infer` lies in it."""
+        self.exported = False
+        """Whether others have had its device address, and so may have work on it queued."""
+        self.idle_since = 0.0
+        self.tenancy: Tenancy | None = None
+
+        self.gpu: _cuda.Device | None = None
+        self.mapping: Any = None
+        if info.memory == pb.MEMORY_KIND_CUDA:
+            self.gpu = _cuda.find_device(info.device)
+            self.address = self.gpu.open(info.cuda_ipc_handle)
+        else:
+            self.mapping = self._map()
+            self.address = np.frombuffer(self.mapping, BYTE).ctypes.data
+
+    def write(self, offset: int, source: Array | DeviceArray, dtype: DType) -> None:
+        if self.gpu is not None:
+            upload(self.gpu, self.address + offset, source, dtype)
+        else:
+            np.ndarray(source.shape, dtype, self.mapping, offset)[...] = source
+
+    def read(self, offset: int, shape: Shape, dtype: DType) -> Array:
+        if self.gpu is not None:
+            return DeviceArray(self.gpu, self.address + offset, shape, dtype, self).numpy()
+        return np.ndarray(shape, dtype, self.mapping, offset).copy()
+
+    def note_export(self) -> None:
+        self.exported = True
+
+    def finish_foreign_work(self) -> None:
+        """A GPU tensor can be dropped while kernels that use it are still queued."""
+        if self.exported and self.gpu is not None:
+            self.gpu.wait_for_all_streams()
+            self.exported = False
+
+    def close(self) -> None:
+        self.mapping = None
+        if self.gpu is not None:
+            try:
+                self.finish_foreign_work()
+            finally:
+                self.gpu.close(self.address)
+
+    def _map(self) -> mmap.mmap:
+        try:
+            return map_file(self.path, self.byte_size, populate=True)
+        except OSError as error:
+            raise failure(
+                Reason.MEMORY_UNAVAILABLE,
+                f"cannot map the lease {self.path}: {error.strerror}. This process must share "
+                "/dev/shm with the daemon.",
+            ) from None
+
+
+class Hold:
+    __slots__ = ("__weakref__", "parent", "region")
+
+    def __init__(self, region: Region, parent: Hold | None = None) -> None:
+        self.region = region
+        self.parent = parent
+        """A ring's own hold, if this is one use of a slot."""
+
+    def view(self, offset: int, shape: Shape, dtype: DType) -> Any:
+        region = self.region
+        if region.gpu is not None:
+            address = region.address + offset
+            return DeviceArray(region.gpu, address, shape, dtype, self, region.note_export)
+        anchor = _Anchor(shape, dtype, region.mapping, offset)
+        anchor.hold = self
+        return anchor.view(np.ndarray)
+
+
+class Tenancy(weakref.ref[Hold]):
+    """Tells which region a hold was for, after the hold has gone."""
+
+    __slots__ = ("region",)
+    region: Region
+
+
+class _Anchor(np.ndarray[Any, Any]):
+    """The base of a view, and so of every array that is derived from it."""
+
+    hold: Hold
+
+
+def hold_under(array: Array) -> Hold | None:
+    base: Any = array.base
+    while isinstance(base, np.ndarray):
+        if isinstance(base, _Anchor):
+            return base.hold
+        base = base.base
+    return None

@@ -1,0 +1,225 @@
+"""A run of requests to a stateful model."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tensorlease._catalog import ModelInfo
+from tensorlease._errors import Error, Outcome, Reason, failure, invalid
+from tensorlease._model_lease import ModelLease
+from tensorlease._options import INFER_KEYS, InferOptions, check_keys, whole_number
+from tensorlease._request import Request
+from tensorlease._result import Result
+from tensorlease._session import Session
+from tensorlease._stream import Stream
+from tensorlease._target import Target
+from tensorlease._waiting import Deadline, about_to_block, deadline_after, micros_left
+from tensorlease.v1 import tensorlease_pb2 as pb
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+T = TypeVar("T")
+Step = Mapping[str, Any] | ModelLease
+
+_handles = itertools.count(1)
+
+
+class _State:
+    """How far a sequence has got. It is apart from `Sequence`, so as to outlive a dropped one."""
+
+    def __init__(self, session: Session, model: str, key: pb.Sequence, started: bool) -> None:
+        self.session = session
+        self.model = model
+        self.key = key
+        self.started = started
+        self.ended = False
+        self.closed = False
+
+    def advance(self, end: bool) -> tuple[bytes, Callable[[Error], None]]:
+        """Returns the next step's encoded fields, and what to call if that step fails."""
+        self.check()
+        start = not self.started
+        self.started, self.ended = True, end
+
+        def on_error(error: Error) -> None:
+            if error.outcome == Outcome.NOT_RUN:
+                self.started &= not start
+                self.ended &= not end
+
+        fields = pb.InferRequest(sequence=self.key, sequence_start=start, sequence_end=end)
+        return fields.SerializeToString(), on_error
+
+    def check(self) -> None:
+        self.session.check("sequence")
+        if self.ended or self.closed:
+            message = "this sequence has ended. Begin another with model.sequence()."
+            raise failure(Reason.SEQUENCE_NOT_STARTED, message)
+
+    def end_request(self, deadline: Deadline) -> pb.EndSequenceRequest:
+        return pb.EndSequenceRequest(
+            session=self.session.token,
+            model=self.model,
+            sequence=self.key,
+            timeout_us=micros_left(deadline),
+        )
+
+    def needs_ending(self) -> bool:
+        usable = self.session.lane.end is None and not self.session.is_inherited()
+        return usable and self.started and not (self.ended or self.closed or self.key.shared)
+
+    def end_in_background(self) -> None:
+        if self.needs_ending():
+            request = self.end_request(None).SerializeToString()
+            self.session.lane.start("EndSequence", request, lambda _frame: None)
+        self.closed = True
+
+
+class Sequence:
+    """Steps that a stateful model runs in order, from `model.sequence`.
+
+    A step's inputs are arrays, as for `model.infer`, or a filled `ModelLease`.
+    """
+
+    def __init__(self, target: Target, id: int | str | None, shared: bool, start: bool) -> None:
+        if shared and id is None:
+            raise invalid("a shared sequence needs an id, by which other processes name it")
+        if not start and not shared:
+            raise invalid("start=False continues a shared sequence, so it needs shared=True")
+        if id is None:
+            key = pb.Sequence(handle=next(_handles))
+        elif isinstance(id, str):
+            key = pb.Sequence(text_id=id, shared=shared)
+        else:
+            key = pb.Sequence(id=whole_number("a sequence's id", id, 1, bits=63), shared=shared)
+        self._target = target
+        self._session = target.link.session()
+        self._state = _State(self._session, target.model.name, key, started=not start)
+        self._order = threading.RLock()
+        self._is_pipelined = False
+        weakref.finalize(self, self._session.lane.soon, self._state.end_in_background).atexit = False
+
+    def infer(
+        self,
+        inputs: Step,
+        *,
+        end: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[InferOptions],
+    ) -> Result:
+        """Runs the next step, and with `end` the last."""
+        deadline = deadline_after(timeout)
+
+        def run(request: Request, extra: bytes) -> Result:
+            # Steps keep their order only on one connection.
+            if self._is_pipelined:
+                future = self._submit(request, extra, end, deadline)
+                try:
+                    return self._session.lane.wait(future, None, "a step of a sequence")
+                finally:
+                    future.cancel()
+            with self._order:
+                fields, on_error = self._state.advance(end)
+                try:
+                    return request.run(extra + fields, deadline)
+                except Error as error:
+                    on_error(error)
+                    raise
+
+        return self._step(inputs, options, deadline, run)
+
+    def submit(
+        self,
+        inputs: Step,
+        *,
+        end: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[InferOptions],
+    ) -> Future[Result]:
+        """As `infer`, but returns once the step is sent. Steps run in the order of these calls."""
+        deadline = deadline_after(timeout)
+        submit = functools.partial(self._submit, end=end, deadline=deadline)
+        return self._step(inputs, options, deadline, submit)
+
+    def stream(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        end: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[InferOptions],
+    ) -> Stream:
+        """Runs the next step of a model that is decoupled too."""
+        deadline = deadline_after(timeout)
+
+        def start(request: Request, extra: bytes) -> Stream:
+            with self._order:
+                self._is_pipelined = True
+                fields, on_error = self._state.advance(end)
+                return Stream(request, extra + fields, deadline, on_error)
+
+        return self._step(inputs, options, deadline, start, streamed=True)
+
+    def end(self, timeout: float | None = None) -> None:
+        """Ends the sequence, a shared one too, with a last step of zeros that the daemon sends."""
+        state = self._state
+        if state.started and not (state.ended or state.closed):
+            self._session.check("sequence")
+            about_to_block()
+            request = state.end_request(deadline_after(timeout))
+            state.closed = True
+            in_order = self._is_pipelined
+            self._session.call("EndSequence", request, pb.EndSequenceResponse, in_order=in_order)
+        state.closed = True
+
+    def close(self) -> None:
+        """Ends the sequence if it is still open. A shared one stays open for the next process."""
+        if self._state.needs_ending():
+            self.end()
+        self._state.closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is None:
+            self.close()
+        else:
+            self._state.end_in_background()  # A stuck step must not hold the exception up.
+
+    def _step(
+        self,
+        inputs: Step,
+        options: InferOptions,
+        deadline: Deadline,
+        send: Callable[[Request, bytes], T],
+        *,
+        streamed: bool = False,
+    ) -> T:
+        self._state.check()
+        if isinstance(inputs, ModelLease):
+            if inputs._session is not self._session or inputs._blueprint.model != self._target.model:
+                raise invalid("a step's lease must be of the sequence's client, model and version")
+            request = inputs._prepare(None, options, deadline)
+            return send(request, request.finish(options))
+
+        def attempt(info: ModelInfo) -> T:
+            request = self._target.stage(info, inputs, options, deadline, streamed=streamed)
+            return send(request, request.finish(options))
+
+        check_keys(options, INFER_KEYS)
+        return self._target.with_fresh_info(attempt, deadline)
+
+    def _submit(
+        self, request: Request, extra: bytes, end: bool, deadline: Deadline
+    ) -> Future[Result]:
+        with self._order:
+            self._is_pipelined = True
+            fields, on_error = self._state.advance(end)
+            return request.submit(extra + fields, deadline, on_error=on_error)

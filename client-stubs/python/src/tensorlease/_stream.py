@@ -1,0 +1,103 @@
+"""The responses of a decoupled model."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from tensorlease._errors import Error
+from tensorlease._pins import Pin
+from tensorlease._request import Request
+from tensorlease._result import Decoder, Result
+from tensorlease._waiting import Deadline, Inbox
+from tensorlease.v1.lane_pb2 import Frame
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+NEXT_RESPONSE = "the next response of a stream"
+_WINDOW = 32
+"""The most responses that wait here for a slow reader."""
+
+Event = bytes | Error | None
+"""A reply, or the error or None that ends the stream."""
+
+
+class Stream(Iterator[Result]):
+    """Iterates over a model's responses. Closing or dropping it cancels the model's work."""
+
+    def __init__(
+        self,
+        request: Request,
+        extra: bytes,
+        deadline: Deadline,
+        on_error: Callable[[Error], None] = lambda _: None,
+    ) -> None:
+        self._session = request.session
+        self._decoder = Decoder(self._session.pool, (), ())
+        self._events: Inbox[Event] = Inbox()
+        self._unacknowledged = 0
+        self._is_over = False
+        receive = functools.partial(_receive, request, self._events, on_error)
+        self._flight = request.start(extra, deadline, receive, _WINDOW)
+        self._when_dropped = weakref.finalize(self, self._session.lane.soon, self._flight.cancel)
+        self._when_dropped.atexit = False
+
+    def __next__(self) -> Result:
+        if self._may_have_more():
+            event = self._session.lane.take(self._events, None, NEXT_RESPONSE)
+            if (result := self._accept(event)) is not None:
+                return result
+        raise StopIteration
+
+    def close(self) -> None:
+        """Stops the model, and drops the responses that were not read."""
+        self._is_over = True
+        if self._when_dropped.detach() and not self._session.is_inherited():
+            self._flight.cancel()
+            self._events.put(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _may_have_more(self) -> bool:
+        if self._session.is_inherited():
+            self._session.check("stream")
+        return not self._is_over
+
+    def _accept(self, event: Event) -> Result | None:
+        if self._is_over or not isinstance(event, bytes):
+            was_closed, self._is_over = self._is_over, True
+            self._when_dropped.detach()
+            if isinstance(event, Error) and not was_closed:
+                raise event
+            return None
+        self._unacknowledged += 1
+        if self._unacknowledged >= _WINDOW // 2:
+            self._session.lane.send(Frame(call=self._flight.call, credit=self._unacknowledged))
+            self._unacknowledged = 0
+        return self._decoder.decode_streamed(event)
+
+
+def _receive(
+    request: Request,
+    events: Inbox[Event],
+    on_error: Callable[[Error], None],
+    pin: Pin,
+    frame: Frame,
+) -> None:
+    """Not a method, so that the open call does not keep a dropped stream alive."""
+    if frame.HasField("reply"):
+        events.put(frame.reply)
+    elif frame.HasField("error"):
+        error = request.failed(pin, frame.error)
+        on_error(error)
+        events.put(error)
+    else:
+        request.session.pins.remove(pin)
+        events.put(None)
