@@ -59,7 +59,7 @@ def _as_array(name: str, value: Any, dtype: DType) -> Array:
     except (TypeError, ValueError, RuntimeError) as error:
         found = type(value).__name__
         raise mismatch(name, f"takes an array, which this {found} is not: {error}") from None
-    if np.ma.isMaskedArray(value) and np.ma.is_masked(value):  # type: ignore[no-untyped-call]
+    if isinstance(value, np.ma.MaskedArray) and value.mask.any():
         raise mismatch(name, "got an array with masked elements. Fill them first.")
     if dtype.kind in "iu" and array.dtype.kind in "fO" and _is_literal(value):
         return _exact_integers(name, np.asarray(value, object), dtype)

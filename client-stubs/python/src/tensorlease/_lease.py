@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -18,7 +19,8 @@ from tensorlease._session import Session
 from tensorlease._waiting import deadline_after
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
+    from concurrent.futures import Future
+from typing_extensions import Self
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,6 +135,10 @@ class Lease(LeaseInfo):
         holds = self._session.check_holds(self._holds)
         self._session.settle(holds, None, abandoned_only=True)
         return holds[0]
+
+    def _watch(self, *, abandoned_only: bool = False) -> Future[None]:
+        holds = self._session.check_holds(self._holds)
+        return self._session.pins.watch(holds, abandoned_only=abandoned_only)
 
     def _locate(
         self, dtype: DTypeLike, shape: int | Sequence[int] | None, offset: int

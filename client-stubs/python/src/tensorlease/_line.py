@@ -52,7 +52,9 @@ def dial(path: str) -> socket.socket:
     except OSError as error:
         connection.close()
         hint = _HINTS.get(type(error), "")
-        message = f"cannot reach the tensorlease daemon at {path}: {error.strerror or error}. {hint}"
+        message = (
+            f"cannot reach the tensorlease daemon at {path}: {error.strerror or error}. {hint}"
+        )
         raise failure(Reason.DAEMON_UNAVAILABLE, message.rstrip()) from None
     return connection
 

@@ -133,5 +133,6 @@ class Model:
         check_keys(options, LAYOUT_KEYS)
         target = self._target
         return target.with_fresh_info(
-            lambda info: Blueprint.draw(target.link, target.model, info, options, deadline), deadline
+            lambda info: Blueprint.draw(target.link, target.model, info, options, deadline),
+            deadline,
         )

@@ -106,7 +106,9 @@ class ModelLease:
         spec, room = self._room_of(name)
         if name not in self._shapes:
             raise mismatch(name, "has been left out. Assign or reshape it to put it back.")
-        view = self._views[name] = holds[room.part].view(room.offset, self._shapes[name], spec.dtype)
+        view = self._views[name] = holds[room.part].view(
+            room.offset, self._shapes[name], spec.dtype
+        )
         return view
 
     def __setitem__(self, name: str, value: Any) -> None:

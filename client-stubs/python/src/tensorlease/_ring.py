@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from tensorlease._errors import Reason, failure
 from tensorlease._model_lease import Blueprint, ModelLease
 from tensorlease._region import Hold
-from tensorlease._waiting import Deadline, Inbox, deadline_after
+from tensorlease._waiting import Deadline, Inbox, WouldBlockError, deadline_after
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -47,12 +47,7 @@ class Ring:
         """
         deadline = deadline_after(timeout)
         self._check()
-        slot = self._session.lane.take(self._free, deadline, FREE_SLOT)
-        try:
-            return self._hand_out(slot, deadline)
-        except BaseException:
-            self._free.put(slot, first=True)
-            raise
+        return self._hand_out(self._session.lane.take(self._free, deadline, FREE_SLOT), deadline)
 
     def release(self) -> None:
         """Gives the memory up. Slots that are out stay good until they are released."""
@@ -75,6 +70,15 @@ class Ring:
             raise failure(Reason.LEASE_UNKNOWN, "this ring has been released")
 
     def _hand_out(self, slot: Slot, deadline: Deadline) -> ModelLease:
+        try:
+            return self._begin_turn(slot, deadline)
+        except WouldBlockError:
+            raise  # It will be tried again with this slot.
+        except BaseException:
+            self._free.put(slot, first=True)
+            raise
+
+    def _begin_turn(self, slot: Slot, deadline: Deadline) -> ModelLease:
         self._check()
         is_viewed = any(user() is not None for user in slot.users)
         if is_viewed or any(hold.region.lost is not None for hold in slot.holds):

@@ -103,7 +103,9 @@ class Sequence:
         self._state = _State(self._session, target.model.name, key, started=not start)
         self._order = threading.RLock()
         self._is_pipelined = False
-        weakref.finalize(self, self._session.lane.soon, self._state.end_in_background).atexit = False
+        weakref.finalize(
+            self, self._session.lane.soon, self._state.end_in_background
+        ).atexit = False
 
     def infer(
         self,
@@ -145,6 +147,7 @@ class Sequence:
         """As `infer`, but returns once the step is sent. Steps run in the order of these calls."""
         deadline = deadline_after(timeout)
         submit = functools.partial(self._submit, end=end, deadline=deadline)
+        self._refresh_before_start(deadline)
         return self._step(inputs, options, deadline, submit)
 
     def stream(
@@ -164,6 +167,7 @@ class Sequence:
                 fields, on_error = self._state.advance(end)
                 return Stream(request, extra + fields, deadline, on_error)
 
+        self._refresh_before_start(deadline)
         return self._step(inputs, options, deadline, start, streamed=True)
 
     def end(self, timeout: float | None = None) -> None:
@@ -193,6 +197,11 @@ class Sequence:
         else:
             self._state.end_in_background()  # A stuck step must not hold the exception up.
 
+    def _refresh_before_start(self, deadline: Deadline) -> None:
+        """A step that is not waited for cannot be sent again without overtaking the next."""
+        if not self._state.started:
+            self._target.describe(deadline)
+
     def _step(
         self,
         inputs: Step,
@@ -204,7 +213,10 @@ class Sequence:
     ) -> T:
         self._state.check()
         if isinstance(inputs, ModelLease):
-            if inputs._session is not self._session or inputs._blueprint.model != self._target.model:
+            if (
+                inputs._session is not self._session
+                or inputs._blueprint.model != self._target.model
+            ):
                 raise invalid("a step's lease must be of the sequence's client, model and version")
             request = inputs._prepare(None, options, deadline)
             return send(request, request.finish(options))

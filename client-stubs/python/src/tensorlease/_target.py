@@ -127,7 +127,9 @@ class _Staging:
         plan = self._link.catalog.plan(session, self._model, self._info.revision, spec, deadline)
         own: list[Hold] = []
         if self._to_copy or _is_worth_a_lease(plan):
-            own = [pool.take(where, max(size, 1), deadline, roomy=True) for where, size in plan.parts]
+            own = [
+                pool.take(where, max(size, 1), deadline, roomy=True) for where, size in plan.parts
+            ]
         for tensor in self._to_copy:
             part, offset, _ = plan.inputs[tensor.spec.name]
             own[part].region.write(offset, tensor.data, tensor.dtype)

@@ -1,0 +1,122 @@
+"""The session, for asyncio. Calls that are not inference run on the loop's default executor."""
+
+from __future__ import annotations
+
+import functools
+import os
+from asyncio import to_thread
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import tensorlease
+from tensorlease._client import DEFAULT_POOL_BYTES, DEFAULT_POOL_IDLE, TraceValue
+from tensorlease._options import Memory
+from tensorlease.aio import _bridge
+from tensorlease.aio._leases import Lease
+from tensorlease.aio._model import Model
+from tensorlease.v1 import tensorlease_pb2 as pb
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+def connect(
+    socket: str | os.PathLike[str] | None = None,
+    *,
+    name: str | None = None,
+    wait: float | None = None,
+    pool_bytes: int = DEFAULT_POOL_BYTES,
+    pool_idle: float = DEFAULT_POOL_IDLE,
+) -> _bridge.Opening[Client]:
+    """As `tensorlease.connect`. Await it, or use it in `async with`."""
+    dial = functools.partial(tensorlease.connect, pool_bytes=pool_bytes, pool_idle=pool_idle)
+
+    async def connecting() -> Client:
+        return Client(await to_thread(dial, socket, name=name, wait=wait))
+
+    return _bridge.Opening(connecting)
+
+
+class Client:
+    def __init__(self, blocking: tensorlease.Client) -> None:
+        self._blocking = blocking
+
+    @property
+    def session_id(self) -> int:
+        return self._blocking.session_id
+
+    async def model(
+        self, name: str, version: int | str | None = None, *, wait: float | None = None
+    ) -> Model:
+        return Model(await to_thread(self._blocking.model, name, version, wait=wait))
+
+    async def ready(
+        self, model: str = "", version: int | str | None = None, *, wait: float | None = None
+    ) -> bool:
+        return await to_thread(self._blocking.ready, model, version, wait=wait)
+
+    def lease(
+        self,
+        byte_size: int,
+        *,
+        memory: Memory = "host",
+        device: int | str | None = None,
+        timeout: float | None = None,
+    ) -> _bridge.Opening[Lease]:
+        lease = functools.partial(self._blocking.lease, memory=memory, device=device)
+
+        async def leasing() -> Lease:
+            return Lease(await _bridge.call(lambda: lease(byte_size, timeout=timeout)))
+
+        return _bridge.Opening(leasing)
+
+    async def leases(self) -> list[tensorlease.LeaseStatus]:
+        return await to_thread(self._blocking.leases)
+
+    def trim(self) -> None:
+        self._blocking.trim()
+
+    async def status(self) -> pb.GetStatusResponse:
+        return await to_thread(self._blocking.status)
+
+    async def models(self, *, timeout: float | None = None) -> list[tensorlease.ModelEntry]:
+        return await to_thread(self._blocking.models, timeout=timeout)
+
+    async def statistics(
+        self, model: str = "", version: int | str | None = None, *, timeout: float | None = None
+    ) -> list[dict[str, Any]]:
+        return await to_thread(self._blocking.statistics, model, version, timeout=timeout)
+
+    async def load_model(
+        self,
+        name: str,
+        config: Mapping[str, Any] | str | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        await to_thread(self._blocking.load_model, name, config, timeout=timeout)
+
+    async def unload_model(
+        self, name: str, *, dependents: bool = False, timeout: float | None = None
+    ) -> None:
+        await to_thread(self._blocking.unload_model, name, dependents=dependents, timeout=timeout)
+
+    async def trace_settings(
+        self, model: str = "", *, timeout: float | None = None
+    ) -> dict[str, list[str]]:
+        return await to_thread(self._blocking.trace_settings, model, timeout=timeout)
+
+    async def update_trace_settings(
+        self, settings: Mapping[str, TraceValue], model: str = "", *, timeout: float | None = None
+    ) -> dict[str, list[str]]:
+        update = self._blocking.update_trace_settings
+        return await to_thread(update, settings, model, timeout=timeout)
+
+    async def close(self) -> None:
+        await _bridge.call(self._blocking.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
