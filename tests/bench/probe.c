@@ -5,29 +5,6 @@
 
 #include "triton_backend.h"
 
-#define TRY(call)           \
-  do {                      \
-    Error* failed = (call); \
-    if (failed) {           \
-      return failed;        \
-    }                       \
-  } while (0)
-
-static Error* AnswerEach(Request** requests, uint32_t count,
-                         Error* (*answer)(Request*, Response*)) {
-  for (uint32_t i = 0; i < count; ++i) {
-    Response* response = NULL;
-    TRY(TRITONBACKEND_ResponseNew(&response, requests[i]));
-    Error* error = answer(requests[i], response);
-    TRY(TRITONBACKEND_ResponseSend(response, kResponseFinal, error));
-    if (error) {
-      TRITONSERVER_ErrorDelete(error);
-    }
-    TRY(TRITONBACKEND_RequestRelease(requests[i], kReleaseAll));
-  }
-  return NULL;
-}
-
 enum { kTypeInt64 = 9 };
 
 // An input that came inline may be in several pieces.

@@ -7,14 +7,6 @@
 
 #include "triton_backend.h"
 
-#define TRY(call)           \
-  do {                      \
-    Error* failed = (call); \
-    if (failed) {           \
-      return failed;        \
-    }                       \
-  } while (0)
-
 // The first value of the last SHAPE input, by which a test sees a request that the daemon made up.
 static _Atomic int32_t previous_shape;
 
@@ -151,15 +143,5 @@ static Error* Echo(Request* request, Response* response) {
 
 Error* TRITONBACKEND_ModelInstanceExecute(Instance* instance, Request** requests, uint32_t count) {
   (void)instance;
-  for (uint32_t i = 0; i < count; ++i) {
-    Response* response = NULL;
-    TRY(TRITONBACKEND_ResponseNew(&response, requests[i]));
-    Error* error = Echo(requests[i], response);
-    TRY(TRITONBACKEND_ResponseSend(response, kResponseFinal, error));
-    if (error) {
-      TRITONSERVER_ErrorDelete(error);
-    }
-    TRY(TRITONBACKEND_RequestRelease(requests[i], kReleaseAll));
-  }
-  return NULL;
+  return AnswerEach(requests, count, Echo);
 }

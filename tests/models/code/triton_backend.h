@@ -49,3 +49,27 @@ Error* TRITONBACKEND_ResponseSetIntParameter(Response* response, const char* key
 Error* TRITONBACKEND_ResponseSetBoolParameter(Response* response, const char* key, bool value);
 Error* TRITONBACKEND_ResponseSetDoubleParameter(Response* response, const char* key, double value);
 Error* TRITONBACKEND_ResponseSend(Response* response, uint32_t flags, Error* error);
+
+#define TRY(call)           \
+  do {                      \
+    Error* failed = (call); \
+    if (failed) {           \
+      return failed;        \
+    }                       \
+  } while (0)
+
+// Sends each request the response that `answer` fills in, or its error, and releases it.
+static inline Error* AnswerEach(Request** requests, uint32_t count,
+                                Error* (*answer)(Request*, Response*)) {
+  for (uint32_t i = 0; i < count; ++i) {
+    Response* response = NULL;
+    TRY(TRITONBACKEND_ResponseNew(&response, requests[i]));
+    Error* error = answer(requests[i], response);
+    TRY(TRITONBACKEND_ResponseSend(response, kResponseFinal, error));
+    if (error) {
+      TRITONSERVER_ErrorDelete(error);
+    }
+    TRY(TRITONBACKEND_RequestRelease(requests[i], kReleaseAll));
+  }
+  return NULL;
+}
