@@ -1,0 +1,15 @@
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+function(tensorlease_example name library)
+  add_executable(example_${name} ${name}.cc)
+  set_target_properties(example_${name} PROPERTIES OUTPUT_NAME ${name})
+  target_link_libraries(example_${name} PRIVATE ${library})
+  tensorlease_warnings(example_${name})
+endfunction()
+
+foreach(name basic camera pipeline sequence stream)
+  tensorlease_example(${name} tensorlease::client)
+endforeach()
+if(TARGET tensorlease_grpc)
+  tensorlease_example(grpc_only tensorlease_grpc)
+endif()

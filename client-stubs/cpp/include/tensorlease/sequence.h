@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+
+#include "tensorlease/handle.h"
+#include "tensorlease/lease.h"
+#include "tensorlease/request.h"
+
+namespace tensorlease {
+
+struct SequenceOptions {
+  // The id that the model sees: a positive number, or text. Default: the daemon picks one.
+  std::variant<std::monostate, std::int64_t, std::string> id{};
+  // The sequence belongs to the user, so that its processes can take turns, and only a last step
+  // or End ends it. Needs an id.
+  bool shared = false;
+  // Whether the first step starts the sequence. False continues a shared one that is open.
+  bool start = true;
+};
+
+// Requests to a stateful model, which run in the order in which they are made, however many are in
+// flight. InferOptions::sequence_end marks the last. Failing that, a sequence that is not shared is
+// ended when its handle goes, or by the daemon when the process dies.
+class Sequence : public internal::Handle<internal::SequenceState> {
+ public:
+  using Handle::Handle;
+
+  Result Infer(const Tensors& inputs, const InferOptions& options = {}) const;
+  Result Infer(const Io& io, const InferOptions& options = {}) const;
+  Future InferAsync(const Tensors& inputs, const InferOptions& options = {}) const;
+  Future InferAsync(const Io& io, const InferOptions& options = {}) const;
+
+  // Ends it after the steps already made, with one request of zeros from the daemon. `timeout`
+  // bounds only the wait.
+  void End(Duration timeout = kForever) const;
+};
+
+}  // namespace tensorlease

@@ -1,0 +1,57 @@
+// From the caller's Layout to the daemon's, and to leases for it.
+#include <algorithm>
+#include <utility>
+
+#include "io.h"
+#include "wire.h"
+
+namespace tensorlease::internal {
+namespace {
+
+v1::LayoutSpec SpecFor(const ModelState& model, const Layout& wanted) {
+  std::map<std::string, v1::TensorBound> bounds;
+  for (const auto& [name, shape] : wanted.shapes) {
+    *bounds[name].mutable_shape() = ToWire(shape);
+  }
+  for (const auto& [name, byte_size] : wanted.byte_sizes) {
+    bounds[name].set_byte_size(byte_size);
+  }
+  for (const auto& [name, placement] : wanted.placements) {
+    *bounds[name].mutable_placement() = ToWire(placement);
+  }
+  for (const std::string& name : wanted.without_room) {
+    bounds[name].set_send_inline(true);
+  }
+
+  v1::LayoutSpec spec;
+  spec.set_model(model.name);
+  spec.set_version(model.version);
+  spec.mutable_outputs()->Assign(wanted.outputs.begin(), wanted.outputs.end());
+  *spec.mutable_placement() = ToWire(wanted.placement);
+  for (auto& [name, bound] : bounds) {
+    bound.set_name(name);
+    *spec.add_tensors() = std::move(bound);
+  }
+  return spec;
+}
+
+}  // namespace
+
+Blueprint::Blueprint(std::shared_ptr<const ModelState> model, const Layout& wanted,
+                     Deadline deadline)
+    : model(std::move(model)), session(this->model->connection->session()) {
+  const v1::LayoutSpec spec = SpecFor(*this->model, wanted);
+  layout = session->catalogue().Plan(spec, deadline);
+  info = session->catalogue().Info(spec, *layout, deadline);
+}
+
+std::vector<Hold> Blueprint::LeaseParts(Deadline deadline) const {
+  std::vector<Hold> parts;
+  for (const v1::LayoutPart& part : layout->parts()) {
+    parts.push_back(session->leases().Acquire(std::max<std::size_t>(part.byte_size(), 1),
+                                              part.placement(), Fit::kSnug, deadline));
+  }
+  return parts;
+}
+
+}  // namespace tensorlease::internal

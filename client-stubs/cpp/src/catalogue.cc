@@ -1,0 +1,68 @@
+#include "catalogue.h"
+
+#include "session.h"
+
+namespace tensorlease::internal {
+namespace {
+
+// Shapes may vary without end. Starting over now and then costs one call for each still in use.
+constexpr std::size_t kMostPlans = 1024;
+
+}  // namespace
+
+std::shared_ptr<const v1::Layout> Catalogue::Plan(const v1::LayoutSpec& spec, Deadline deadline) {
+  Key key(spec.model(), spec.SerializeAsString());
+  if (const std::scoped_lock lock(mutex_); plans_.contains(key)) {
+    return plans_.at(key);
+  }
+
+  v1::PlanLayoutRequest request;
+  *request.mutable_layout() = spec;
+  request.set_timeout_us(deadline.TimeoutUs());
+  auto layout = std::make_shared<const v1::Layout>(
+      session_.Call<v1::PlanLayoutResponse>("PlanLayout", request).layout());
+
+  const std::scoped_lock lock(mutex_);
+  if (plans_.size() >= kMostPlans) {
+    plans_.clear();
+  }
+  plans_.insert_or_assign(std::move(key), layout);
+  return layout;
+}
+
+std::shared_ptr<const v1::ModelInfo> Catalogue::Info(const v1::LayoutSpec& spec,
+                                                     const v1::Layout& layout, Deadline deadline) {
+  {
+    const std::scoped_lock lock(mutex_);
+    const auto known = models_.find({spec.model(), spec.version()});
+    if (known != models_.end() && known->second->revision() == layout.model_revision()) {
+      return known->second;
+    }
+  }
+  return std::make_shared<const v1::ModelInfo>(
+      Describe(spec.model(), spec.version(), deadline).model());
+}
+
+v1::DescribeModelResponse Catalogue::Describe(const std::string& model, const std::string& version,
+                                              Deadline deadline) {
+  v1::DescribeModelRequest request;
+  request.set_model(model);
+  request.set_version(version);
+  request.set_timeout_us(deadline.TimeoutUs());
+  auto response = session_.Call<v1::DescribeModelResponse>("DescribeModel", request);
+
+  const std::scoped_lock lock(mutex_);
+  models_[{model, version}] = std::make_shared<const v1::ModelInfo>(response.model());
+  std::erase_if(plans_, [&](const auto& plan) {
+    return plan.first.first == model &&
+           plan.second->model_revision() != response.model().revision();
+  });
+  return response;
+}
+
+void Catalogue::Forget(const std::string& model) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(plans_, [&](const auto& plan) { return plan.first.first == model; });
+}
+
+}  // namespace tensorlease::internal

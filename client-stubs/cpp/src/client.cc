@@ -1,0 +1,185 @@
+#include "tensorlease/client.h"
+
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdlib>
+#include <string_view>
+#include <utility>
+
+#include "session.h"
+#include "wire.h"
+
+namespace tensorlease {
+namespace {
+
+using internal::Deadline;
+using internal::ModelState;
+
+constexpr std::string_view kDefaultSocket = "/run/tensorlease/tensorlease.sock";
+constexpr std::size_t kLongestSocket = 102;
+
+std::string FindSocket(std::string path) {
+  if (const char* variable = std::getenv("TENSORLEASE_SOCKET"); path.empty() && variable) {
+    path = variable;
+  }
+  // The gRPC target for the same socket.
+  for (const std::string_view scheme : {"unix://", "unix:"}) {
+    if (path.starts_with(scheme)) {
+      path.erase(0, scheme.size());
+    }
+  }
+  if (path.empty()) {
+    return std::string(kDefaultSocket);
+  }
+  // It is dialled again later, perhaps from another directory.
+  std::array<char, kLongestSocket> directory{};
+  if (!path.starts_with('/') && getcwd(directory.data(), directory.size()) != nullptr) {
+    const std::string absolute = std::string(directory.data()) + "/" + path;
+    return absolute.size() <= kLongestSocket ? absolute : path;
+  }
+  return path;
+}
+
+template <typename Response>
+Response Call(const Client& client, std::string_view method, const internal::Message& request) {
+  return StateOf(client)->session()->Call<Response>(method, request);
+}
+
+v1::ReadyResponse AskReady(const Client& client, const std::string& model,
+                           const ModelOptions& options) {
+  v1::ReadyRequest request;
+  request.set_model(model);
+  request.set_version(options.version);
+  request.set_wait_us(Deadline::Microseconds(options.wait));
+  return Call<v1::ReadyResponse>(client, "Ready", request);
+}
+
+// To the daemon, no name means Triton itself.
+const std::string& Named(const std::string& model) {
+  if (model.empty()) {
+    throw internal::Refusal(Reason::kInvalidRequest, "the model's name is empty");
+  }
+  return model;
+}
+
+TraceSettings FromWire(const google::protobuf::Map<std::string, v1::TraceSetting>& wire) {
+  TraceSettings settings;
+  for (const auto& [name, setting] : wire) {
+    settings[name].assign(setting.values().begin(), setting.values().end());
+  }
+  return settings;
+}
+
+}  // namespace
+
+Client Connect(const ConnectOptions& options) {
+  ConnectOptions resolved = options;
+  resolved.socket = FindSocket(options.socket);
+  if (resolved.name.empty()) {
+    resolved.name = program_invocation_short_name;
+  }
+  return Client(std::make_shared<internal::Connection>(std::move(resolved)));
+}
+
+Model Client::GetModel(const std::string& name, const ModelOptions& options) const {
+  const v1::ReadyResponse response = AskReady(*this, Named(name), options);
+  if (!response.ready()) {
+    throw internal::FromWire(response.obstacle());
+  }
+  // Drops the plans that were made for an earlier model of this name.
+  StateOf(*this)->session()->catalogue().Describe(name, options.version, Deadline());
+  return Model(
+      std::make_shared<const ModelState>(ModelState{StateOf(*this), name, options.version}));
+}
+
+std::vector<LeaseInfo> Client::ListLeases() const {
+  const std::shared_ptr<internal::Session> session = StateOf(*this)->session();
+  const auto status = session->Call<v1::GetStatusResponse>("GetStatus", v1::GetStatusRequest());
+  std::vector<LeaseInfo> leases;
+  for (const v1::LeaseStatus& lease : status.leases()) {
+    if (lease.session_id() == session->id() && lease.state() != "draining") {
+      const bool on_host = lease.memory() == "host";
+      leases.push_back({.id = lease.id(),
+                        .byte_size = lease.byte_size(),
+                        .memory = on_host ? Memory::kHost : Memory::kCuda,
+                        .path = lease.path(),
+                        .device = on_host ? "" : lease.memory(),
+                        .fallback_reason = lease.fallback_reason()});
+    }
+  }
+  return leases;
+}
+
+bool Client::Ready(Duration wait) const {
+  return AskReady(*this, "", {.wait = wait}).ready();
+}
+
+bool Client::ModelReady(const std::string& name, const ModelOptions& options) const {
+  return AskReady(*this, Named(name), options).ready();
+}
+
+std::vector<ModelEntry> Client::ListModels(Duration timeout) const {
+  v1::ListModelsRequest request;
+  request.set_timeout_us(Deadline(timeout).TimeoutUs());
+  const auto response = Call<v1::ListModelsResponse>(*this, "ListModels", request);
+  std::vector<ModelEntry> models;
+  for (const v1::ModelEntry& model : response.models()) {
+    models.push_back({.name = model.name(),
+                      .version = model.version(),
+                      .ready = model.ready(),
+                      .state = model.state(),
+                      .reason = model.reason()});
+  }
+  return models;
+}
+
+std::string Client::Statistics(Duration timeout) const {
+  const Model all(std::make_shared<const ModelState>(ModelState{StateOf(*this)}));
+  return all.Statistics(timeout);
+}
+
+TraceSettings Client::GetTraceSettings(const std::string& model, Duration timeout) const {
+  v1::GetTraceSettingsRequest request;
+  request.set_model(model);
+  request.set_timeout_us(Deadline(timeout).TimeoutUs());
+  return FromWire(
+      Call<v1::GetTraceSettingsResponse>(*this, "GetTraceSettings", request).settings());
+}
+
+void Client::LoadModel(const std::string& name, const LoadOptions& options) const {
+  v1::LoadModelRequest request;
+  request.set_model(name);
+  request.set_config_json(options.config_json);
+  request.set_timeout_us(Deadline(options.timeout).TimeoutUs());
+  Call<v1::LoadModelResponse>(*this, "LoadModel", request);
+  StateOf(*this)->session()->catalogue().Forget(name);
+}
+
+void Client::UnloadModel(const std::string& name, const UnloadOptions& options) const {
+  v1::UnloadModelRequest request;
+  request.set_model(name);
+  request.set_unload_dependents(options.unload_dependents);
+  request.set_timeout_us(Deadline(options.timeout).TimeoutUs());
+  Call<v1::UnloadModelResponse>(*this, "UnloadModel", request);
+  StateOf(*this)->session()->catalogue().Forget(name);
+}
+
+TraceSettings Client::UpdateTraceSettings(const TraceSettings& changes, const std::string& model,
+                                          Duration timeout) const {
+  v1::UpdateTraceSettingsRequest request;
+  request.set_model(model);
+  for (const auto& [name, values] : changes) {
+    (*request.mutable_settings())[name].mutable_values()->Assign(values.begin(), values.end());
+  }
+  request.set_timeout_us(Deadline(timeout).TimeoutUs());
+  return FromWire(
+      Call<v1::UpdateTraceSettingsResponse>(*this, "UpdateTraceSettings", request).settings());
+}
+
+void Client::Close() const {
+  StateOf(*this)->Close();
+}
+
+}  // namespace tensorlease

@@ -1,0 +1,130 @@
+#include "draft.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "messages.h"
+#include "wire.h"
+
+namespace tensorlease::internal {
+namespace {
+
+struct ParameterWriter {
+  v1::Parameter& wire;
+
+  void operator()(bool value) const { wire.set_bool_value(value); }
+  void operator()(std::int64_t value) const { wire.set_int_value(value); }
+  void operator()(double value) const { wire.set_double_value(value); }
+  void operator()(const std::string& value) const { wire.set_string_value(value); }
+};
+
+}  // namespace
+
+Draft::Draft(std::shared_ptr<Session> session, const ModelState& model, const InferOptions& options,
+             Deadline deadline)
+    : session(std::move(session)),
+      deadline(deadline),
+      cancel(options.cancel),
+      cuda_stream(options.cuda_stream) {
+  message.set_session(this->session->token());
+  message.set_model(model.name);
+  message.set_version(model.version);
+  message.set_id(options.id);
+  message.set_priority(options.priority);
+  message.set_traceparent(options.traceparent);
+  message.set_tracestate(options.tracestate);
+  message.set_sequence_end(options.sequence_end);
+  if (options.queue_timeout != kForever) {
+    message.set_queue_timeout_us(
+        std::max<std::uint64_t>(Deadline::Microseconds(options.queue_timeout), 1));
+  }
+  for (const auto& [name, value] : options.parameters) {
+    std::visit(ParameterWriter{(*message.mutable_parameters())[name]}, value);
+  }
+}
+
+void Draft::Use(const Hold& hold, const Access& access, v1::Slice& slice) {
+  slice.set_lease_id(access.lease);
+  slice.set_offset(access.offset);
+  slice.set_byte_size(access.byte_size);
+  accesses.push_back(access);
+  holds.push_back(hold);
+}
+
+void Draft::AddInput(const std::string& name, const Tensor& tensor) {
+  const TensorState& state = *StateOf(tensor);
+  v1::Tensor& input = *message.add_inputs();
+  input.set_name(name);
+  input.set_datatype(ToWire(state.datatype));
+  *input.mutable_shape() = ToWire(state.shape);
+  if (state.byte_size > 0 && state.IsIn(session->ledger())) {
+    Use(state.lease, state.ToAccess(/*writes=*/false), *input.mutable_slice());
+    inputs_in_place.push_back(tensor);
+  } else {
+    state.AwaitAccess(/*writes=*/false);
+    input.set_data(BytesOf(state));
+  }
+}
+
+void Draft::AddOutputs(const std::vector<RequestedOutput>& wanted, const v1::Layout& layout,
+                       const std::vector<Hold>& parts) {
+  outputs_were_named = !wanted.empty();
+  if (wanted.empty()) {
+    for (const v1::LayoutTensor& planned : layout.outputs()) {
+      AddOutput({.name = planned.name()}, &planned, parts);
+    }
+  }
+  for (const RequestedOutput& output : wanted) {
+    const auto planned = std::ranges::find(layout.outputs(), output.name, &v1::LayoutTensor::name);
+    AddOutput(output, planned == layout.outputs().end() ? nullptr : &*planned, parts);
+  }
+}
+
+void Draft::AddOutput(const RequestedOutput& wanted, const v1::LayoutTensor* planned,
+                      const std::vector<Hold>& parts) {
+  v1::RequestedOutput& output = *message.add_outputs();
+  output.set_name(wanted.name);
+  output.set_classification(wanted.classification);
+  if (wanted.into) {
+    const TensorState& room = *StateOf(wanted.into);
+    if (!room.IsIn(session->ledger())) {
+      throw Refusal(Reason::kLeaseUnknown,
+                    "the room for the output " + Quoted(wanted.name) +
+                        " must lie in one of this client's leases",
+                    wanted.name);
+    }
+    Use(room.lease, room.ToAccess(/*writes=*/true), *output.mutable_slice());
+  } else if (planned != nullptr && HasRoom(*planned) && wanted.classification == 0) {
+    const Hold& part = parts.at(planned->part());
+    Use(part,
+        {.lease = part->info.id,
+         .offset = planned->slice().offset(),
+         .byte_size = planned->slice().byte_size(),
+         .writes = true},
+        *output.mutable_slice());
+  }
+}
+
+void Draft::DropPlan() {
+  may_resend = false;
+  message.clear_model_revision();
+  if (!outputs_were_named) {
+    message.clear_outputs();
+  }
+  for (v1::RequestedOutput& output : *message.mutable_outputs()) {
+    if (output.slice().lease_id() == scratch_lease) {
+      output.clear_slice();
+    }
+  }
+}
+
+Error WrongType(const std::string& model, const v1::LayoutTensor& expected,
+                const TensorState& given) {
+  return Refusal(Reason::kTensorMismatch,
+                 "the input " + Quoted(expected.name()) + " of " + Quoted(model) + " must be " +
+                     ToString(FromWire(expected.datatype())) + ", but is " +
+                     Describe(given.datatype, given.shape) + ". Convert it first.",
+                 expected.name());
+}
+
+}  // namespace tensorlease::internal

@@ -1,0 +1,51 @@
+// CUDA, through the driver API of a `libcuda.so.1` that is loaded when first needed.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace tensorlease::internal {
+
+// A GPU that this process sees. Every call works in the device's primary context, which the CUDA
+// runtime uses too, and leaves the thread's current context as it was.
+class Gpu {
+ public:
+  // Both throw kMemoryUnavailable, with the cause.
+  static const Gpu& ByOrdinal(int ordinal);
+  static const Gpu& ByUuid(std::string_view uuid);
+
+  Gpu(int ordinal, int device, std::string uuid)
+      : ordinal_(ordinal), device_(device), uuid_(std::move(uuid)) {}
+
+  int ordinal() const { return ordinal_; }
+  const std::string& uuid() const { return uuid_; }
+
+  // Opens an IPC handle. The last copy of the pointer closes it.
+  std::shared_ptr<std::byte> Import(std::string_view ipc_handle) const;
+
+  // Waits for the work on one stream, or on the default stream if that is null.
+  void AwaitStream(void* stream) const;
+  void AwaitAllStreams() const;
+
+  // Each is complete when it returns.
+  void Upload(std::byte* to, const std::byte* from, std::size_t size) const;
+  void Download(std::byte* to, const std::byte* from, std::size_t size) const;
+  void CopyWithin(std::byte* to, const std::byte* from, std::size_t size) const;
+
+ private:
+  class Current;
+
+  void* Context() const;
+  void CloseImport(std::byte* address) const;
+
+  int ordinal_;
+  int device_;
+  std::string uuid_;
+  mutable std::atomic<void*> context_ = nullptr;
+};
+
+}  // namespace tensorlease::internal

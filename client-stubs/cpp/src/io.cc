@@ -1,0 +1,249 @@
+#include "io.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "flight.h"
+#include "messages.h"
+#include "wire.h"
+
+namespace tensorlease {
+namespace internal {
+namespace {
+
+bool IsBatched(const v1::ModelInfo& model, const v1::LayoutTensor& input) {
+  const auto spec = std::ranges::find(model.inputs(), input.name(), &v1::TensorSpec::name);
+  return model.max_batch_size() > 0 && spec != model.inputs().end() && !spec->is_shape_tensor();
+}
+
+Error NoRoom(std::string_view name) {
+  return Refusal(Reason::kTensorMismatch,
+                 "the input " + Quoted(name) +
+                     " has no room in the lease. Set it with Write or Bind, or give it room with "
+                     "Layout::byte_sizes.",
+                 name);
+}
+
+}  // namespace
+
+IoState::IoState(Blueprint blueprint, std::vector<Hold> parts)
+    : blueprint_(std::move(blueprint)),
+      rounds_(std::make_shared<RoundCounter::element_type>(0)),
+      parts_(std::move(parts)) {
+  for (const v1::LayoutTensor& planned : blueprint_.layout->inputs()) {
+    Slot& slot = inputs_[planned.name()];
+    slot.planned = &planned;
+    slot.batched = IsBatched(*blueprint_.info, planned);
+    const Shape shape = FromWire(planned.shape());
+    if (HasRoom(planned) || std::ranges::count(shape, 0) > 0) {
+      slot.tensor = InRoom(planned, shape);
+    }
+  }
+}
+
+std::unique_lock<std::mutex> IoState::Lock() {
+  blueprint_.session->origin().Check("lease");
+  std::unique_lock lock(mutex_);
+  if (parts_.empty()) {
+    throw Refusal(Reason::kLeaseUnknown, "this lease was released");
+  }
+  return lock;
+}
+
+IoState::Slot& IoState::Find(Slots& slots, std::string_view name) const {
+  const auto found = slots.find(name);
+  if (found == slots.end()) {
+    throw Refusal(Reason::kTensorUnknown,
+                  "this lease for " + Quoted(blueprint_.model->name) + " has no input " +
+                      Quoted(name) + "; it has " + ListNames(slots) +
+                      ". Outputs are in what Infer returns.",
+                  name);
+  }
+  return found->second;
+}
+
+Tensor IoState::InRoom(const v1::LayoutTensor& planned, const Shape& shape) const {
+  const DataType datatype = FromWire(planned.datatype());
+  const std::size_t room = planned.slice().byte_size();
+  const std::size_t needed = ByteSize(datatype, shape);
+  if (!HasRoom(planned) && ElementCount(datatype, shape) > 0) {
+    throw NoRoom(planned.name());
+  }
+  if (std::cmp_not_equal(shape.size(), planned.shape_size()) || needed > room) {
+    throw Refusal(Reason::kTensorMismatch,
+                  "the input " + Quoted(planned.name()) + " was leased as " +
+                      Describe(datatype, FromWire(planned.shape())) + ", and cannot hold " +
+                      Describe(datatype, shape) + ". Lease for the largest shape.",
+                  planned.name());
+  }
+  return MakeTensor(InLease(parts_.at(planned.part()), planned.slice().offset(),
+                            datatype == DataType::kBytes ? room : needed, datatype, shape));
+}
+
+Tensor IoState::Input(std::string_view name) {
+  const std::unique_lock lock = Lock();
+  const Slot& slot = Find(inputs_, name);
+  if (!slot.tensor) {
+    throw NoRoom(name);
+  }
+  return slot.tensor;
+}
+
+void IoState::Reshape(const Shapes& shapes) {
+  const std::unique_lock lock = Lock();
+  ReshapeLocked(shapes);
+}
+
+// Works on a copy, so that a refusal changes nothing.
+void IoState::ReshapeLocked(const Shapes& shapes) {
+  Slots reshaped = inputs_;
+  std::optional<std::int64_t> batch;
+  for (const auto& [name, shape] : shapes) {
+    Slot& slot = Find(reshaped, name);
+    slot.tensor = InRoom(*slot.planned, shape);
+    slot.elsewhere = false;
+    if (slot.batched) {
+      batch = shape.at(0);
+    }
+  }
+  for (auto& [name, slot] : reshaped) {
+    if (batch && slot.batched && slot.tensor && !slot.elsewhere && !shapes.contains(name)) {
+      Shape shape = slot.tensor.shape();
+      shape.at(0) = *batch;
+      slot.tensor = InRoom(*slot.planned, shape);
+    }
+  }
+  inputs_ = std::move(reshaped);
+}
+
+void IoState::CheckType(const Slot& slot, const Tensor& source) const {
+  if (source.datatype() != FromWire(slot.planned->datatype())) {
+    throw WrongType(blueprint_.model->name, *slot.planned, *StateOf(source));
+  }
+}
+
+void IoState::Write(std::string_view name, const Tensor& source) {
+  const TensorState& from = *StateOf(source);
+  from.AwaitAccess(/*writes=*/false);
+  std::unique_lock lock = Lock();
+  Slot& slot = Find(inputs_, name);
+  CheckType(slot, source);
+  if (!HasRoom(*slot.planned)) {
+    slot.tensor = MakeTensor(OnHeap(BytesOf(from), from.datatype, from.shape));
+    slot.elsewhere = true;
+    return;
+  }
+  if (from.datatype == DataType::kBytes && from.byte_size > slot.planned->slice().byte_size()) {
+    throw Refusal(Reason::kTensorMismatch,
+                  "the input " + Quoted(name) + " has room for " +
+                      std::to_string(slot.planned->slice().byte_size()) +
+                      " bytes, and its strings take " + std::to_string(from.byte_size) +
+                      ". Raise Layout::byte_sizes.",
+                  name);
+  }
+  ReshapeLocked({{std::string(name), from.shape}});
+  const Tensor room = Find(inputs_, name).tensor;
+  lock.unlock();
+  room.CopyFrom(source);
+}
+
+void IoState::Bind(std::string_view name, const Tensor& source) {
+  const std::unique_lock lock = Lock();
+  Slot& slot = Find(inputs_, name);
+  CheckType(slot, source);
+  // An output comes back in no lease if it is empty, or small and of unknown size.
+  const TensorState& state = *StateOf(source);
+  if (!state.lease && !state.owner) {
+    throw Refusal(Reason::kInvalidRequest,
+                  "cannot bind " + Quoted(name) + " to borrowed memory. Copy it in with Write.",
+                  name);
+  }
+  slot.tensor = source;
+  slot.elsewhere = true;
+}
+
+Draft IoState::MakeDraft(const InferOptions& options) {
+  const std::unique_lock lock = Lock();
+  Draft draft(blueprint_.session, *blueprint_.model, options, Deadline(options.timeout));
+  draft.message.set_model_revision(blueprint_.layout->model_revision());
+  draft.rounds = rounds_;
+  for (const Hold& part : parts_) {
+    draft.holds.push_back(part);
+    draft.overwritten_leases.push_back(part->info.id);
+  }
+  for (const auto& [name, slot] : inputs_) {
+    if (slot.tensor) {
+      draft.AddInput(name, slot.tensor);
+    }
+  }
+  draft.AddOutputs(options.outputs, *blueprint_.layout, parts_);
+  return draft;
+}
+
+std::vector<Hold> IoState::Parts() {
+  const std::unique_lock lock = Lock();
+  return parts_;
+}
+
+void IoState::Release() {
+  if (!blueprint_.session->origin().inherited()) {
+    const std::scoped_lock lock(mutex_);
+    inputs_.clear();
+    parts_.clear();
+  }
+}
+
+}  // namespace internal
+
+Tensor Io::operator[](std::string_view name) const {
+  Tensor input = StateOf(*this)->Input(name);
+  StateOf(input)->AwaitAccess(/*writes=*/StateOf(input)->writable);
+  return input;
+}
+
+void Io::Reshape(const Shapes& shapes) const {
+  StateOf(*this)->Reshape(shapes);
+}
+
+void Io::Write(std::string_view name, const Tensor& source) const {
+  StateOf(*this)->Write(name, source);
+}
+
+void Io::Bind(std::string_view name, const Tensor& source) const {
+  StateOf(*this)->Bind(name, source);
+}
+
+Result Io::Infer(const InferOptions& options) const {
+  return internal::Flight::Run(StateOf(*this)->MakeDraft(options));
+}
+
+Future Io::InferAsync(const InferOptions& options) const {
+  internal::IoState& state = *StateOf(*this);
+  return internal::Flight::Start(state.blueprint().model->connection, state.MakeDraft(options));
+}
+
+bool Io::Settle(Duration timeout) const {
+  const std::vector<internal::Hold> parts = StateOf(*this)->Parts();
+  std::vector<internal::Access> everything;
+  everything.reserve(parts.size());
+  for (const internal::Hold& part : parts) {
+    everything.push_back(
+        {.lease = part->info.id, .byte_size = part->info.byte_size, .writes = true});
+  }
+  return parts.front()->ledger->Await(everything, internal::Deadline(timeout));
+}
+
+std::vector<LeaseInfo> Io::leases() const {
+  std::vector<LeaseInfo> leases;
+  for (const internal::Hold& part : StateOf(*this)->Parts()) {
+    leases.push_back(part->info);
+  }
+  return leases;
+}
+
+void Io::Release() const {
+  StateOf(*this)->Release();
+}
+
+}  // namespace tensorlease

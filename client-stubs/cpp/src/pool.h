@@ -1,0 +1,66 @@
+// Leases that nothing uses, kept so that the next one costs no call, no registration and no page
+// fault. The pool only decides: its caller releases the regions that it hands back.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "deadline.h"
+#include "fork.h"
+#include "region.h"
+
+namespace tensorlease::internal {
+
+using Regions = std::vector<std::unique_ptr<Region>>;
+
+// How far a new lease's size is rounded up, so that it serves other sizes later.
+enum class Fit : std::uint8_t {
+  kSnug,   // By an eighth at most: the caller may keep it for long.
+  kRoomy,  // To a power of two: it is needed for one request, of a size that may vary.
+};
+
+class Pool {
+ public:
+  Pool(std::size_t byte_limit, Duration idle_limit);
+
+  // The size to lease when the pool has nothing for `byte_size`.
+  std::size_t SizeClass(std::size_t byte_size, Fit fit) const;
+
+  // The best fit, if any is not far too large.
+  std::unique_ptr<Region> Take(std::size_t byte_size, const std::string& pool_key);
+  // Returns those for which there is no room now.
+  Regions Put(std::unique_ptr<Region> region);
+
+  Regions TakeAll();
+  Regions TakeLease(std::uint64_t id);
+  Regions TakeExpired();
+  // Takes all, and keeps none from now on.
+  Regions Close();
+
+  // When the longest idle region expires. None if the pool is empty.
+  std::optional<Deadline> NextExpiry() const;
+
+ private:
+  struct Idle {
+    std::unique_ptr<Region> region;
+    Deadline expiry;
+  };
+
+  Regions TakeIf(const std::function<bool(const Idle&)>& unwanted);
+
+  const std::size_t byte_limit_;
+  const Duration idle_limit_;
+
+  // Guarded by ForkMutex, so that a child can unmap them: else it would keep their pages for good.
+  std::vector<Idle> idle_;  // Oldest first.
+  std::size_t idle_bytes_ = 0;
+  bool closed_ = false;
+  ForkHook hook_;
+};
+
+}  // namespace tensorlease::internal

@@ -1,0 +1,61 @@
+#include "region.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <utility>
+
+#include "messages.h"
+
+namespace tensorlease::internal {
+namespace {
+
+Error CannotMap(const std::string& path, int error) {
+  const std::string message = "cannot map " + Quoted(path) + ": " + ErrnoText(error) + ". ";
+  switch (error) {
+    case ENOENT:
+      return Refusal(Reason::kLeaseUnknown,
+                     message +
+                         "Its lease has ended, or this process has another /dev/shm than "
+                         "the daemon's.");
+    case EACCES:
+      return Refusal(Reason::kPermissionDenied, message + "Only the user who leased it can.");
+    default:
+      return Refusal(Reason::kMemoryUnavailable,
+                     message + "Check this process's limits on open files and on memory.");
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<std::byte> MapFile(const std::string& path, std::size_t byte_size) {
+  const int file = open(path.c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW);
+  if (file < 0) {
+    throw CannotMap(path, errno);
+  }
+  struct stat status{};
+  const bool long_enough =
+      fstat(file, &status) == 0 && std::cmp_greater_equal(status.st_size, byte_size);
+  void* address = MAP_FAILED;
+  if (long_enough) {
+    address = mmap(nullptr, byte_size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  }
+  const int error = errno;
+  close(file);
+
+  if (!long_enough) {
+    throw Refusal(Reason::kLeaseLost, "cannot map " + std::to_string(byte_size) + " bytes of " +
+                                          Quoted(path) + ": it has only " +
+                                          std::to_string(status.st_size));
+  }
+  if (address == MAP_FAILED) {
+    throw CannotMap(path, error);
+  }
+  return {static_cast<std::byte*>(address),
+          [byte_size](std::byte* mapped) { munmap(mapped, byte_size); }};
+}
+
+}  // namespace tensorlease::internal

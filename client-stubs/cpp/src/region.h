@@ -1,0 +1,39 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "fork.h"
+#include "gpu.h"
+#include "ledger.h"
+#include "tensorlease/lease.h"
+
+namespace tensorlease::internal {
+
+// A lease's memory, as this process has it mapped or imported.
+struct Region {
+  LeaseInfo info;
+  std::shared_ptr<std::byte> memory;
+  // Null for host memory.
+  const Gpu* gpu = nullptr;
+  // That of the session whose lease this is.
+  Ledger* ledger = nullptr;
+  Origin origin;
+  // The placement that was asked for, which a later request must match to reuse it.
+  std::string pool_key;
+  std::atomic<bool> reusable = false;
+  // Whether the caller has had a device pointer into it, and so may have work queued on it.
+  std::atomic<bool> exposed = false;
+};
+
+// Keeps a region mapped and out of the pool, and its session's memory valid. Handles, tensors,
+// views and unsettled requests each have one; the last to go gives the region back.
+using Hold = std::shared_ptr<Region>;
+
+// Maps the first bytes of a lease's file. The last copy of the pointer unmaps them.
+std::shared_ptr<std::byte> MapFile(const std::string& path, std::size_t byte_size);
+
+}  // namespace tensorlease::internal

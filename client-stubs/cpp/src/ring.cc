@@ -1,0 +1,84 @@
+// A ring lends a slot out as a pool lends a lease: whatever holds any of its memory holds the slot.
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <utility>
+
+#include "io.h"
+#include "messages.h"
+#include "tensorlease/model.h"
+
+namespace tensorlease {
+namespace internal {
+namespace {
+
+using Slot = std::vector<Hold>;
+
+// Apart from RingState, since the last slot may come back on the lane's thread.
+struct FreeSlots {
+  std::mutex mutex;
+  std::condition_variable returned;
+  std::deque<Slot> slots;
+};
+
+// The same leases, under holds that together bring the slot back when the last of them goes.
+std::vector<Hold> Lend(Slot slot, const std::shared_ptr<FreeSlots>& free) {
+  const auto bring_back = [ring = std::weak_ptr(free), origin = Origin()](Slot* lent) {
+    const std::unique_ptr<Slot> returned(lent);
+    const std::shared_ptr<FreeSlots> free = ring.lock();
+    if (free && !origin.inherited()) {
+      const std::scoped_lock lock(free->mutex);
+      free->slots.push_back(std::move(*returned));
+      free->returned.notify_one();
+    }
+  };
+  const std::shared_ptr<Slot> loan(new Slot(std::move(slot)), bring_back);
+  std::vector<Hold> holds;
+  for (const Hold& part : *loan) {
+    holds.emplace_back(loan, part.get());
+  }
+  return holds;
+}
+
+}  // namespace
+
+struct RingState {
+  Blueprint blueprint;
+  std::shared_ptr<FreeSlots> free;
+};
+
+}  // namespace internal
+
+Ring Model::LeaseRing(std::size_t slots, const Layout& layout, Duration timeout) const {
+  if (slots == 0) {
+    throw internal::Refusal(Reason::kInvalidRequest, "a ring needs at least one slot");
+  }
+  const internal::Deadline deadline(timeout);
+  internal::RingState ring{.blueprint = internal::Blueprint(StateOf(*this), layout, deadline),
+                           .free = std::make_shared<internal::FreeSlots>()};
+  while (ring.free->slots.size() < slots) {
+    ring.free->slots.push_back(ring.blueprint.LeaseParts(deadline));
+  }
+  return Ring(std::make_shared<internal::RingState>(std::move(ring)));
+}
+
+Io Ring::Acquire(Duration timeout) const {
+  const internal::RingState& ring = *StateOf(*this);
+  ring.blueprint.session->origin().Check("ring");
+  const std::shared_ptr<internal::FreeSlots> free = ring.free;
+
+  std::unique_lock lock(free->mutex);
+  if (!free->returned.wait_until(lock, internal::Deadline(timeout).time(),
+                                 [&free] { return !free->slots.empty(); })) {
+    throw internal::Refusal(Reason::kTimeout,
+                            "no slot of the ring came free in time: requests are still using "
+                            "them, or their results and views are still alive");
+  }
+  internal::Slot slot = std::move(free->slots.front());
+  free->slots.pop_front();
+  lock.unlock();
+  return Io(
+      std::make_shared<internal::IoState>(ring.blueprint, internal::Lend(std::move(slot), free)));
+}
+
+}  // namespace tensorlease
