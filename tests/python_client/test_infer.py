@@ -1,0 +1,183 @@
+"""`model.infer`: what a request can say, and what comes back."""
+
+import numpy as np
+import pytest
+
+from python_client.helpers import MIB, four, held, ints, refused, registrations, step, time_out
+from support.repository import identity_config
+
+ROW = ints(16).reshape(1, 16)
+PAIR = {"INPUT0": ROW, "INPUT1": np.ones_like(ROW)}
+
+
+def test_add_sub_and_its_ensemble_give_right_answers(model):
+    result = model("simple").infer(PAIR)
+    assert (result.model, result.version, list(result)) == ("simple", "1", ["OUTPUT0", "OUTPUT1"])
+    np.testing.assert_array_equal(result["OUTPUT0"], ROW + 1)
+    np.testing.assert_array_equal(result["OUTPUT1"], ROW - 1)
+    np.testing.assert_array_equal(model("ensemble").infer(PAIR)["OUTPUT0"], 2 * ROW)
+
+
+def test_outputs_can_be_chosen(model):
+    simple = model("simple")
+    assert list(simple.infer(PAIR, outputs=["OUTPUT1"])) == ["OUTPUT1"]
+    assert list(simple.infer(PAIR, outputs="OUTPUT0")) == ["OUTPUT0"]
+    assert list(simple.infer(PAIR, outputs=[])) == ["OUTPUT0", "OUTPUT1"]
+
+
+def test_an_optional_input_may_be_left_out(model):
+    optional = model("optional")
+    assert optional.infer(four(3))["OUTPUT0"].tolist() == [3] * 4
+    assert optional.infer({**four(3), "INPUT1": [1] * 4})["OUTPUT0"].tolist() == [4] * 4
+
+
+def test_a_version_can_be_chosen(model):
+    for version, answer in ((1, 5), ("2", 10), (None, 10)):
+        assert model("versions", version=version).infer(step(5))["OUTPUT0"].item() == answer
+
+
+def test_names_may_be_odd_and_shared_by_an_input_and_an_output(model):
+    odd, same = model("odd_names"), 'same "name" é'
+    inputs = {"INPUT/image:0": [1] * 4, same: [2] * 4}
+    with odd.lease() as io:
+        for result in (odd.infer(inputs), io.infer(inputs)):
+            assert result["OUTPUT/image:0"].tolist() == [1] * 4
+            assert result[same].tolist() == [2] * 4
+
+
+def test_a_shape_tensor_has_no_batch_dimension(model):
+    result = model("shape_tensor").infer({"INPUT0": np.ones((3, 500), "f4"), "SHAPE": [7, 9]})
+    assert (result["OUTPUT0"].shape, result.parameters["seen_shape"]) == ((3, 500), 7)
+
+
+def test_classification_gives_labels(model):
+    classifier, scores = model("classifier"), {"INPUT0": [0, 3, 1, 2]}
+    with classifier.lease(classification={"OUTPUT0": 2}) as io:
+        for result in (classifier.infer(scores, classification={"OUTPUT0": 2}), io.infer(scores)):
+            assert [top.split(b":")[2] for top in result["OUTPUT0"]] == [b"bee", b"dog"]
+    assert classifier.infer(scores)["OUTPUT0"].tolist() == [0, 3, 1, 2]
+
+
+def test_options_reach_the_model_and_parameters_come_back(model):
+    parameters = {"yes": True, "count": -5, "scale": 0.5, "text": "é", "numpy": np.int16(3)}
+    trace = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
+    result = model("echo").infer(
+        step(1),
+        id="frame 7",
+        priority=2,
+        queue_timeout=30,
+        parameters=parameters,
+        traceparent=trace,
+        tracestate="a=b",
+    )
+    seen = {"seen_id": "frame 7", "seen_priority": 2, "traceparent": trace, "tracestate": "a=b"}
+    assert result.parameters == parameters | seen
+    assert result.parameters["yes"] is True
+    assert result.id == "frame 7"
+
+
+def test_outputs_of_unknown_size_need_no_guess_and_one_run(client, model, wait_until):
+    detector = model("detector")
+    before = detector.infer({"COUNT": [0]})["RUNS"].item()
+    for runs, count in enumerate((0, 3, 5000, 12_500_000), before + 1):
+        result = detector.infer({"COUNT": [count]})
+        assert (result["BOXES"].shape, result["RUNS"].item()) == ((count, 4), runs)
+        np.testing.assert_array_equal(result["LABELS"], ints(count))
+        assert result["BOXES"].ravel()[:8].tolist() == list(range(min(count * 4, 8)))
+    del result
+    wait_until(lambda: not held(client), "the large output's lease to go")
+    assert sum(each.byte_size for each in client.leases() if each.state == "leased") < MIB
+
+
+def test_a_bound_that_is_too_small_gives_the_size_needed(model):
+    detector = model("detector")
+    for shapes in ({"BOXES": (100, 4)}, {"BOXES": (2, 4)}):
+        with refused("OUTPUT_TOO_SMALL", "BOXES") as caught:
+            detector.infer({"COUNT": [101]}, shapes=shapes)
+        assert (caught.value.needed_byte_size, caught.value.outcome) == (101 * 16, "RAN")
+
+
+def test_mistakes_name_their_cause_and_cost_nothing(model, triton):
+    simple = model("simple")
+    mistakes = [
+        ({**PAIR, "INPUT2": ROW}, {}, "TENSOR_UNKNOWN", "INPUT2", "'INPUT0', 'INPUT1'"),
+        ({"INPUT0": ROW}, {}, "TENSOR_MISMATCH", "INPUT1", "missing"),
+        ({**PAIR, "INPUT1": ints(15)}, {}, "TENSOR_MISMATCH", "INPUT1", "16", "15"),
+        ({**PAIR, "INPUT1": ints(MIB)}, {}, "TENSOR_MISMATCH", "INPUT1", "16", str(MIB)),
+        ([ROW, ROW], {}, "INVALID_REQUEST", "dict"),
+        (PAIR, {"outputs": ["SUM"]}, "TENSOR_UNKNOWN", "SUM", "OUTPUT0"),
+        (PAIR, {"shapes": {"OUTPUT0": (1, -4)}}, "TENSOR_MISMATCH", "OUTPUT0", "-4"),
+        (PAIR, {"out": {"OUTPUT0": ROW.copy()}}, "TENSOR_MISMATCH", "OUTPUT0", "lease"),
+        (PAIR, {"timeout": "1s"}, "INVALID_REQUEST", "timeout", "seconds"),
+        (PAIR, {"timeout": float("nan")}, "INVALID_REQUEST", "timeout"),
+        (PAIR, {"priority": -1}, "INVALID_REQUEST", "priority"),
+        (PAIR, {"id": 7}, "INVALID_REQUEST", "id", "text"),
+        (PAIR, {"parameters": {"sizes": [1]}}, "INVALID_REQUEST", "sizes"),
+        (PAIR, {"parameters": {"sequence_id": 1}}, "INVALID_REQUEST", "sequence_id"),
+        (PAIR, {"memory": "gpu"}, "INVALID_REQUEST", "'gpu'", "'cuda'"),
+    ]
+    for inputs, options, *error in mistakes:
+        with refused(*error) as caught:
+            simple.infer(inputs, **options)
+        assert caught.value.outcome == "NOT_RUN"
+    with pytest.raises(TypeError, match="'timout'"):
+        simple.infer(PAIR, timout=1)
+    assert triton.journal("simple") == []
+    np.testing.assert_array_equal(simple.infer(PAIR, timeout=float("inf"))["OUTPUT0"], ROW + 1)
+
+
+def test_a_models_own_error_comes_in_its_words(model):
+    with refused("MODEL_FAILED", "-1 is negative") as caught:
+        model("moody").infer(step(-1))
+    assert "-1 is negative" in caught.value.upstream_message
+    assert caught.value.outcome == "RAN"
+
+
+def test_a_late_output_lands_in_no_newer_result(client, model, triton, wait_until):
+    config = identity_config("INT32", [100_000], python=True)
+    config += "instance_group { kind: KIND_CPU count: 2 }"
+    slow, gate = model(triton.add_model("python_slow_and_large", config)), triton.gate()
+    time_out(slow.infer, gate, {"INPUT0": ints(100_000)})
+    with slow.lease() as io:
+        io["INPUT0"][:] = 2
+        newer = [io.infer()["OUTPUT0"], slow.infer({"INPUT0": io["INPUT0"].copy()})["OUTPUT0"]]
+        gate.open()
+        wait_until(lambda: not any(each.pins for each in client.status().leases), "it to settle")
+        assert all((array == 2).all() for array in newer)
+
+
+def test_ten_thousand_sizes_take_a_handful_of_registrations(client, model):
+    identity = model("identity_uint8")
+    frame = np.random.default_rng(1).integers(0, 256, 300_000, np.uint8)
+    for size in np.random.default_rng(2).integers(1, frame.size, 10_000):
+        got = identity.infer({"INPUT0": frame[-size:]}, shapes={"OUTPUT0": [size]})["OUTPUT0"]
+        assert got.size == size
+        assert got[0] == frame[-size]
+    assert registrations(client) <= 5
+
+
+@pytest.mark.parametrize("way", ["infer", "submit", "lease"])
+def test_a_model_reloaded_with_other_shapes_is_noticed(model, triton, way):
+    def run(size):
+        inputs = {"INPUT0": ints(size)}
+        if way == "lease":
+            with changing.lease() as io:
+                return io.infer(inputs)["OUTPUT0"]
+        result = getattr(changing, way)(inputs)
+        return (result.result() if way == "submit" else result)["OUTPUT0"]
+
+    changing = model(triton.add_model("python_changing", identity_config("INT32", [1000])))
+    np.testing.assert_array_equal(run(1000), ints(1000))
+    triton.add_model("python_changing", identity_config("INT32", [2000]))
+    np.testing.assert_array_equal(run(2000), ints(2000))
+
+
+@pytest.mark.parametrize("way", ["infer", "submit"])
+def test_a_request_that_still_fits_a_changed_model_is_sent_again(connect, model, triton, way):
+    changing = model(triton.add_model("python_changing", identity_config("INT32", [1000])))
+    changing.infer({"INPUT0": ints(1000)})
+    triton.add_model("python_changing", identity_config("INT32", [-1]))
+    connect().model("python_changing")  # The daemon learns of the change from another client.
+    result = getattr(changing, way)({"INPUT0": ints(1000, 5)})
+    result = result.result() if way == "submit" else result
+    np.testing.assert_array_equal(result["OUTPUT0"], ints(1000, 5))

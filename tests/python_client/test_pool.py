@@ -1,0 +1,157 @@
+"""Leases by size, and the pool behind all leases."""
+
+import os
+
+import numpy as np
+
+import tensorlease
+from python_client.helpers import MIB, four, held, ints, refused, run_python, session_of, time_out
+
+
+def test_a_raw_lease_is_shared_memory(client):
+    with client.lease(100) as lease:
+        assert (lease.byte_size, lease.memory, lease.read()) == (100, "host", bytes(100))
+        lease.write(b"abcd", 96)
+        lease.write(np.array([1, 2], ">i2"))
+        lease.array(np.uint8, (2, 2), 4)[:] = [[3, 4], [5, 6]]
+        with open(lease.path, "rb") as file:
+            assert file.read(100) == bytes([1, 0, 2, 0, 3, 4, 5, 6]) + bytes(88) + b"abcd"
+        assert (lease.read(2, 97), lease.array("i4").shape) == (b"bc", (25,))
+        assert held(client) == [lease.id]
+
+
+def test_a_raw_lease_refuses_what_lies_outside_it(client):
+    lease = client.lease(100)
+    with refused("SLICE_OUT_OF_RANGE", "5 bytes", "96", "100"):
+        lease.write(b"abcde", 96)
+    with refused("SLICE_OUT_OF_RANGE"):
+        lease.array("f8", 13)
+    with refused("INVALID_REQUEST", "offset"):
+        lease.read(1, -1)
+    with refused("INVALID_REQUEST", "object"):
+        lease.array(object, 1)
+    for size in (0, -1, 1.5, 2**70):
+        with refused("INVALID_REQUEST", "byte_size"):
+            client.lease(size)
+    with refused("OUT_OF_MEMORY"):
+        client.lease(2**50)
+    assert held(client) == [lease.id]
+
+
+def test_raw_leases_serve_as_inputs_and_outputs(client, model):
+    arrays = [client.lease(64).array(np.int32, (1, 16)) for _ in range(4)]
+    arrays[0][:], arrays[1][:] = ints(16), 1
+    inputs, out = {"INPUT0": arrays[0], "INPUT1": arrays[1]}, {"OUTPUT0": arrays[2]}
+    result = model("simple").infer(inputs, out=out | {"OUTPUT1": arrays[3]})
+    assert np.shares_memory(result["OUTPUT0"], arrays[2])
+    assert (arrays[2].tolist(), arrays[3].tolist()) == ([[*range(1, 17)]], [[*range(-1, 15)]])
+    assert len(client.leases()) == 4
+    with refused("TENSOR_MISMATCH", "OUTPUT0", "float32"):
+        model("simple").infer(inputs, out={"OUTPUT0": arrays[2].view(np.float32)})
+
+
+def test_out_waits_for_the_request_that_timed_out(client, model, triton):
+    slow, gate, lease = model("slow"), triton.gate(), client.lease(16)
+    out = {"OUTPUT0": lease.array(np.int32)}
+    time_out(lambda **options: slow.infer(four(1), out=out, **options), gate)
+    with refused("TIMEOUT", "earlier request"):
+        slow.infer(four(2), out=out, timeout=0.01)
+    gate.open()
+    assert lease.array(np.int32).tolist() == [1] * 4
+    assert slow.infer(four(2), out=out)["OUTPUT0"].tolist() == [2] * 4
+
+
+def test_another_clients_view_is_copied(connect, model):
+    theirs = connect().lease(16).array(np.int32)
+    theirs[:] = 7
+    assert model("slow").infer({"INPUT0": theirs})["OUTPUT0"].tolist() == [7] * 4
+
+
+def test_a_pooled_lease_costs_no_call_and_is_not_zeroed(client, model):
+    slow = model("slow")
+    with slow.lease(), client.lease(MIB) as first:
+        first.write(b"old")
+    before = session_of(client).calls
+    for size in (MIB, MIB - 1, MIB // 2):
+        with slow.lease(), client.lease(size) as again:
+            assert (again.id, again.read(3)) == (first.id, b"old")
+    assert session_of(client).calls == before
+
+
+def test_a_dropped_lease_returns_when_its_last_view_goes(client):
+    lease = client.lease(MIB)
+    first, view = lease.id, memoryview(lease.array()[10:])
+    del lease
+    assert held(client) == [first]
+    del view
+    assert held(client) == []
+    assert client.lease(MIB).id == first
+
+
+def test_the_pool_is_bounded_in_bytes(connect, daemon, wait_until):
+    client = connect(pool_bytes=2 * MIB)
+    for lease in [client.lease(MIB) for _ in range(5)]:
+        lease.release()
+    wait_until(lambda: len(daemon.files()) == 2, "all but two leases to go")
+    client.trim()
+    wait_until(lambda: not daemon.files(), "the pool to be emptied")
+
+
+def test_idle_leases_expire_while_the_program_is_idle(connect, daemon, wait_until):
+    client = connect(pool_idle=0.1)
+    kept, dropped = client.lease(MIB), client.lease(MIB)
+    del dropped
+    wait_until(lambda: list(map(str, daemon.files())) == [kept.path], "the idle lease to go")
+
+
+def test_a_full_daemon_takes_from_the_pools_of_idle_clients(make_daemon):
+    daemon = make_daemon(config={"limits": {"host_bytes": "8MiB"}})
+    with tensorlease.connect(daemon.socket, pool_idle=3600) as idle:
+        idle.lease(3 * MIB).release()
+        with tensorlease.connect(daemon.socket) as busy:
+            busy.lease(MIB).release()
+            lease = busy.lease(8 * MIB - 5)
+            assert lease.read(1, lease.byte_size - 1) == b"\0"
+            assert idle.leases() == []
+
+
+def test_leases_keep_no_descriptors_open(client):
+    client.lease(1).release()
+    before = len(os.listdir("/proc/self/fd"))
+    leases = [client.lease(1) for _ in range(50)]
+    assert len({lease.id for lease in leases}) == 50
+    assert len(os.listdir("/proc/self/fd")) <= before
+
+
+def test_a_truncated_lease_is_reported_lost_and_not_reused(client, model):
+    slow = model("slow")
+    with slow.lease() as io:
+        io.infer(four(1))
+        damaged = io.leases[0]
+        os.truncate(damaged.path, 0)
+        with refused("LEASE_LOST"):
+            io.infer()
+        client.status()  # The daemon's event has arrived by now.
+        with refused("LEASE_LOST"):
+            io["INPUT0"]
+    with slow.lease() as io:
+        assert io.leases[0].id != damaged.id
+        assert io.infer(four(2))["OUTPUT0"].tolist() == [2] * 4
+
+
+def test_without_a_gpu_cuda_says_why_and_auto_falls_back(daemon, triton):
+    triton.load("slow")
+    script = """if True:
+        import os; os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        import tensorlease
+        model = tensorlease.connect().model("slow")
+        try:
+            model.lease(memory="cuda")
+        except tensorlease.Error as error:
+            print(error.reason, "GPU memory" in str(error))
+        io = model.lease(memory="auto")
+        print(io.infer({"INPUT0": [1, 2, 3, 4]})["OUTPUT0"].tolist())
+        print([(lease.memory, bool(lease.fallback_reason)) for lease in io.leases])
+    """
+    expected = ["MEMORY_UNAVAILABLE True", "[1, 2, 3, 4]", "[('host', True)]"]
+    assert run_python(daemon, "-c", script) == expected

@@ -1,0 +1,163 @@
+"""Sequences and streams."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import tensorlease
+from python_client.helpers import refused, session_of, step, time_out
+from support import DEADLINE
+
+
+def answer(result):
+    return result["OUTPUT0"].item()
+
+
+def flags(triton, name):
+    return [(entry["start"], entry["end"]) for entry in triton.journal(name)]
+
+
+def test_sequences_keep_their_own_state_with_arrays_or_leases(model):
+    sums = model("running_sums")
+    with sums.sequence() as one, sums.sequence() as other, sums.lease() as io:
+        io["INPUT0"][:] = 10
+        assert [answer(one.infer(step(1))), answer(other.infer(io))] == [1, 10]
+        assert [answer(one.infer(io)), answer(other.infer(step(2), end=True))] == [11, 12]
+        with refused("SEQUENCE_NOT_STARTED", "ended"):
+            other.infer(step(1))
+        with refused("INVALID_REQUEST", "lease", "model"):
+            one.infer(model("slow").lease())
+
+
+def test_pipelined_steps_run_in_order(model):
+    with model("running_sums").sequence() as total:
+        futures = [total.submit(step(number)) for number in range(50)]
+        last = total.infer(step(1000), end=True)
+    expected = list(itertools.accumulate([*range(50), 1000]))
+    assert [answer(each.result(DEADLINE)) for each in futures] + [answer(last)] == expected
+
+
+def test_the_callers_id_reaches_the_model_and_the_first_step_may_be_the_last(model):
+    assert answer(model("adds_id").sequence(id=700).infer(step(1), end=True)) == 701
+    assert answer(model("adds_text_id").sequence(id="four").infer(step(1), end=True)) == 5
+    for bad in ({"id": 0}, {"id": 2**63}, {"id": 1.5}, {"shared": True}, {"start": False}):
+        with refused("INVALID_REQUEST"):
+            model("adds_id").sequence(**bad)
+
+
+@pytest.mark.parametrize("how", ["with", "exception", "dropped"])
+def test_a_sequence_left_open_is_ended(model, triton, how):
+    one_slot = model("running_sum")
+    left = one_slot.sequence()
+    left.infer(step(5))
+    if how == "dropped":
+        del left
+    else:
+        left.__exit__(None if how == "with" else KeyError, None, None)
+    assert answer(one_slot.sequence().infer(step(1), end=True, timeout=DEADLINE)) == 1
+    assert flags(triton, "running_sum") == [(True, False), (False, True), (True, True)]
+
+
+def test_a_sequence_that_never_began_sends_nothing(client, model):
+    with model("running_sum").sequence():
+        pass
+    assert session_of(client).calls == 0
+
+
+def test_a_refused_step_changes_nothing(model):
+    sums = model("running_sums")
+    with sums.sequence(id=9) as total, sums.sequence(id=9) as rival:
+        with refused("INVALID_REQUEST"):
+            total.infer(step(1), parameters={"priority": 1})
+        assert answer(total.infer(step(1))) == 1
+        with refused("INVALID_REQUEST"):
+            total.infer(step(1), end=True, parameters={"priority": 1})
+        with refused("SEQUENCE_IN_USE"):
+            rival.infer(step(100))
+        rival.close()
+        assert answer(total.infer(step(1), end=True)) == 2
+
+
+def test_a_step_that_timed_out_still_counts(model, triton):
+    with model("running_sums").sequence() as total, triton.gate() as gate:
+        time_out(total.infer, gate, step(5))
+        gate.open()
+        assert answer(total.infer(step(1))) == 6
+
+
+def test_clients_take_turns_at_a_shared_sequence(connect, triton):
+    triton.load("running_sums")
+    for turn, expected in enumerate((1, 2, 3)):
+        with connect() as worker:
+            sums = worker.model("running_sums")
+            with sums.sequence(id=77, shared=True, start=turn == 0) as visit:
+                assert answer(visit.infer(step(1))) == expected
+    sums = connect().model("running_sums")
+    sums.sequence(id=77, shared=True, start=False).end()
+    assert flags(triton, "running_sums") == [(True, False), *[(False, False)] * 2, (False, True)]
+    with refused("SEQUENCE_NOT_STARTED"):
+        sums.sequence(id=77, shared=True, start=False).infer(step(1))
+
+
+def test_a_sequence_that_triton_forgot_is_never_restarted(model, triton):
+    forgetful = model("forgetful_sum")
+    with forgetful.sequence() as forgotten:
+        forgotten.infer(step(1))
+        forgetful.sequence().infer(step(1), end=True)  # It gets the one slot only by that.
+        with refused("SEQUENCE_LOST"):
+            forgotten.infer(step(1))
+        with pytest.raises(tensorlease.Error, match="sequence"):
+            forgotten.infer(step(1))
+    assert len(triton.journal("forgetful_sum")) == 2
+
+
+@pytest.mark.parametrize("count", [0, 1, 2000])
+def test_a_stream_gives_each_response_whole_and_in_order(model, count):
+    parts = list(model("repeat").stream({"COUNT": [count], "SIZE": [1000]}))
+    assert [part["INDEX"].item() for part in parts] == list(range(count))
+    for index, part in enumerate(parts):
+        np.testing.assert_array_equal(part["PAYLOAD"], np.full(1000, index % 256))
+
+
+def test_an_error_in_mid_stream_comes_after_what_went_before(model):
+    parts = model("repeat").stream({"COUNT": [10], "FAIL_AT": [3]}, outputs=["INDEX"])
+    assert [list(next(parts)) for _ in range(3)] == [["INDEX"]] * 3
+    with refused("MODEL_FAILED"):
+        next(parts)
+    assert list(parts) == []
+
+
+@pytest.mark.parametrize("how", ["close", "drop", "timeout"])
+def test_giving_a_stream_up_stops_the_model(model, triton, wait_until, how):
+    repeat = model("repeat")
+    parts = repeat.stream({"COUNT": [-1]}, timeout=2 if how == "timeout" else None)
+    if how == "timeout":
+        with refused("TIMEOUT"):
+            list(parts)
+    else:
+        next(parts)
+        if how == "close":
+            parts.close()
+            assert list(parts) == []
+        del parts
+    wait_until(lambda: triton.journal("repeat")[-1]["event"] == "cancelled", "the model to stop")
+
+
+def test_a_stalled_reader_buffers_little_and_holds_up_nothing(model, triton, wait_until):
+    stalled = model("repeat").stream({"COUNT": [200]})
+    wait_until(lambda: any(entry["event"] == "finished" for entry in triton.journal("repeat")))
+    assert answer(model("echo").submit(step(7)).result(DEADLINE)) == 7
+    assert len(stalled._events._items) <= 32
+    assert len(list(stalled)) == 200
+
+
+def test_each_kind_of_model_says_how_to_run_it(model):
+    with refused("MODEL_DECOUPLED"):
+        model("repeat").infer({"COUNT": [1]})
+    large = np.arange(100_000, dtype=np.int32)
+    (only,) = model("echo").stream({"INPUT0": large})
+    np.testing.assert_array_equal(only["OUTPUT0"], large)
+    with model("running_sums").sequence() as total:
+        assert [answer(part) for part in total.stream(step(2))] == [2]
+        assert [answer(part) for part in total.stream(step(3), end=True)] == [5]
