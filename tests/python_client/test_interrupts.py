@@ -95,7 +95,9 @@ def test_an_interrupt_at_any_point_spoils_no_later_answer(client, model, wait_un
         "model.submit": lambda inputs: identity.submit(inputs, shapes=bound).result(),
     }[way]
     for point in itertools.count():
-        np.testing.assert_array_equal(run({"INPUT0": ints(2000, point)})["OUTPUT0"], ints(2000, point))
+        np.testing.assert_array_equal(
+            run({"INPUT0": ints(2000, point)})["OUTPUT0"], ints(2000, point)
+        )
         if not interrupted_at(point, lambda: run({"INPUT0": -ints(2000)})):
             break
     assert point > 20

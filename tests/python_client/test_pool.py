@@ -4,7 +4,6 @@ import os
 
 import numpy as np
 
-import tensorlease
 from python_client.helpers import MIB, four, held, ints, refused, run_python, session_of, time_out
 
 
@@ -104,15 +103,14 @@ def test_idle_leases_expire_while_the_program_is_idle(connect, daemon, wait_unti
     wait_until(lambda: list(map(str, daemon.files())) == [kept.path], "the idle lease to go")
 
 
-def test_a_full_daemon_takes_from_the_pools_of_idle_clients(make_daemon):
-    daemon = make_daemon(config={"limits": {"host_bytes": "8MiB"}})
-    with tensorlease.connect(daemon.socket, pool_idle=3600) as idle:
-        idle.lease(3 * MIB).release()
-        with tensorlease.connect(daemon.socket) as busy:
-            busy.lease(MIB).release()
-            lease = busy.lease(8 * MIB - 5)
-            assert lease.read(1, lease.byte_size - 1) == b"\0"
-            assert idle.leases() == []
+def test_a_refusal_for_want_of_room_empties_every_pool(connect, daemon, wait_until):
+    idle, busy = connect(pool_idle=3600), connect(pool_idle=3600)
+    kept = idle.lease(MIB)
+    for client in (idle, busy):
+        client.lease(MIB).release()
+    with refused("OUT_OF_MEMORY", "/dev/shm"):
+        busy.lease(2**40)
+    wait_until(lambda: list(map(str, daemon.files())) == [kept.path], "the pools to be emptied")
 
 
 def test_leases_keep_no_descriptors_open(client):

@@ -152,7 +152,9 @@ def test_gunicorn_workers_are_right_and_recycled_cleanly(daemon, gunicorn, wait_
     daemon.wait_until_empty()
 
 
-def test_under_gevent_slow_requests_block_only_their_greenlets(daemon, gunicorn, triton, wait_until):
+def test_under_gevent_slow_requests_block_only_their_greenlets(
+    daemon, gunicorn, triton, wait_until
+):
     _, get = gunicorn("--workers", 1, *WORKERS["gevent"])
     with concurrent.futures.ThreadPoolExecutor(20) as threads, triton.gate() as gate:
         stuck = [threads.submit(get, f"/{number}?{gate.path}") for number in range(20)]

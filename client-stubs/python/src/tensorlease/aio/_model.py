@@ -25,15 +25,17 @@ class Stream(AsyncIterator[Result]):
 
     def __init__(self, opening: Callable[[], Awaitable[tensorlease.Stream]]) -> None:
         self._opening = opening
-        self._blocking: tensorlease.Stream | None = None
+        self._opened: asyncio.Future[tensorlease.Stream] | None = None
         self._is_closed = False
 
     async def __anext__(self) -> Result:
-        if self._blocking is None and not self._is_closed:
-            self._blocking = await self._opening()
         if self._is_closed:
-            self.close()
-        elif (stream := self._blocking) is not None and stream._may_have_more():
+            raise StopAsyncIteration
+        if self._opened is None:
+            self._opened = asyncio.ensure_future(self._opening())
+        # Shielded, or giving up on the first response could send the request twice.
+        stream = await asyncio.shield(self._opened)
+        if stream._may_have_more():
             event = await _bridge.take(stream._events, None, NEXT_RESPONSE)
             if (result := stream._accept(event)) is not None:
                 return result
@@ -41,8 +43,8 @@ class Stream(AsyncIterator[Result]):
 
     def close(self) -> None:
         self._is_closed = True
-        if self._blocking is not None:
-            self._blocking.close()
+        if self._opened is not None:
+            self._opened.add_done_callback(_close_opened)
 
     async def __aenter__(self) -> Self:
         return self
@@ -178,3 +180,8 @@ class Model:
         self, id: int | str | None = None, *, shared: bool = False, start: bool = True
     ) -> Sequence:
         return Sequence(self._blocking.sequence(id, shared=shared, start=start))
+
+
+def _close_opened(opened: asyncio.Future[tensorlease.Stream]) -> None:
+    if not opened.cancelled() and opened.exception() is None:
+        opened.result().close()
