@@ -4,7 +4,7 @@ import mmap
 import os
 import struct
 
-import grpc  # type: ignore[import-untyped]
+import grpc
 
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.tensorlease_pb2_grpc import TensorLeaseServiceStub

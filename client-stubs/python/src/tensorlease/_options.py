@@ -126,6 +126,7 @@ class Wishes:
     """Layout options, checked against a model."""
 
     def __init__(self, info: ModelInfo, options: LayoutOptions, *, with_inputs: bool) -> None:
+        out = _by_name("out", options.get("out"))
         self._info = info
         self._with_inputs = with_inputs
         self._shapes = _by_name("shapes", options.get("shapes"))
@@ -133,23 +134,23 @@ class Wishes:
         self._inline = _names(options.get("inline"))
         self._memory = options.get("memory") or "host"
         self._device = options.get("device")
-        self.outputs = _names(options.get("outputs"))
         self.classification = {
             name: whole_number(f"classification[{name!r}]", count, 1, bits=31)
             for name, count in _by_name("classification", options.get("classification")).items()
         }
 
+        self.outputs = _names(options.get("outputs"))
+        if self.outputs:
+            self.outputs = _names([*self.outputs, *self.classification, *out])
+
         self._named = {*self._shapes, *self._byte_sizes, *self._inline}
         for choice in (self._memory, self._device):
             self._named.update(choice if isinstance(choice, Mapping) else ())
-        self.check_outputs([*self.outputs, *self.classification])
+        self._check("output", [*self.outputs, *self.classification, *out], info.outputs)
         if with_inputs:
             self._check("tensor", self._named, [*info.inputs, *info.outputs])
         else:
-            self.check_outputs(self._named)
-
-    def check_outputs(self, names: Iterable[str]) -> None:
-        self._check("output", names, self._info.outputs)
+            self._check("output", self._named, info.outputs)
 
     def input_bounds(self) -> list[Bound]:
         return [

@@ -79,11 +79,12 @@ class Ring:
             raise
 
     def _begin_turn(self, slot: Slot, deadline: Deadline) -> ModelLease:
+        own = slot.holds  # Read before the check, since another thread may release the ring.
         self._check()
         is_viewed = any(user() is not None for user in slot.users)
-        if is_viewed or any(hold.region.lost is not None for hold in slot.holds):
-            slot.holds = self._blueprint.take_memory(deadline)
-        holds = tuple(Hold(hold.region, parent=hold) for hold in slot.holds)
+        if is_viewed or any(hold.region.lost is not None for hold in own):
+            own = slot.holds = self._blueprint.take_memory(deadline)
+        holds = tuple(Hold(hold.region, parent=hold) for hold in own)
         for hold in holds:
             hold.region.finish_foreign_work()
         slot.users = [weakref.ref(hold) for hold in holds]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -42,8 +43,9 @@ class _State:
         self.ended = False
         self.closed = False
 
-    def advance(self, end: bool) -> tuple[bytes, Callable[[Error], None]]:
-        """Returns the next step's encoded fields, and what to call if that step fails."""
+    @contextlib.contextmanager
+    def advance(self, end: bool) -> Iterator[tuple[bytes, Callable[[Error], None]]]:
+        """Gives the next step's encoded fields, and what to call if that step fails later."""
         self.check()
         start = not self.started
         self.started, self.ended = True, end
@@ -54,7 +56,11 @@ class _State:
                 self.ended &= not end
 
         fields = pb.InferRequest(sequence=self.key, sequence_start=start, sequence_end=end)
-        return fields.SerializeToString(), on_error
+        try:
+            yield fields.SerializeToString(), on_error
+        except Error as error:
+            on_error(error)
+            raise
 
     def check(self) -> None:
         self.session.check("sequence")
@@ -103,9 +109,10 @@ class Sequence:
         self._state = _State(self._session, target.model.name, key, started=not start)
         self._order = threading.RLock()
         self._is_pipelined = False
-        weakref.finalize(
+        when_dropped = weakref.finalize(
             self, self._session.lane.soon, self._state.end_in_background
-        ).atexit = False
+        )
+        when_dropped.atexit = False
 
     def infer(
         self,
@@ -126,13 +133,8 @@ class Sequence:
                     return self._session.lane.wait(future, None, "a step of a sequence")
                 finally:
                     future.cancel()
-            with self._order:
-                fields, on_error = self._state.advance(end)
-                try:
-                    return request.run(extra + fields, deadline)
-                except Error as error:
-                    on_error(error)
-                    raise
+            with self._order, self._state.advance(end) as (fields, _):
+                return request.run(extra + fields, deadline)
 
         return self._step(inputs, options, deadline, run)
 
@@ -162,9 +164,8 @@ class Sequence:
         deadline = deadline_after(timeout)
 
         def start(request: Request, extra: bytes) -> Stream:
-            with self._order:
+            with self._order, self._state.advance(end) as (fields, on_error):
                 self._is_pipelined = True
-                fields, on_error = self._state.advance(end)
                 return Stream(request, extra + fields, deadline, on_error)
 
         self._refresh_before_start(deadline)
@@ -231,7 +232,6 @@ class Sequence:
     def _submit(
         self, request: Request, extra: bytes, end: bool, deadline: Deadline
     ) -> Future[Result]:
-        with self._order:
+        with self._order, self._state.advance(end) as (fields, on_error):
             self._is_pipelined = True
-            fields, on_error = self._state.advance(end)
             return request.submit(extra + fields, deadline, on_error=on_error)

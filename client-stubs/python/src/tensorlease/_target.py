@@ -114,7 +114,6 @@ class _Staging:
     def choose_outputs(self, options: InferOptions, deadline: Deadline, *, streamed: bool) -> None:
         wishes = Wishes(self._info, options, with_inputs=False)
         out = options.get("out") or {}
-        wishes.check_outputs(out)
         for name, array in out.items():
             self._add_out(name, array, deadline)
         self._bounds += wishes.output_bounds(self._info.outputs if streamed else out)

@@ -84,8 +84,8 @@ class Inbox(Generic[T]):
                     self._items.insert(0 if first else len(self._items), item)
                     return
                 taker = self._takers.popleft()
-            if resolve(taker, item):
-                return
+            with contextlib.suppress(InvalidStateError):  # It has been withdrawn.
+                return taker.set_result(item)
 
     def take(self) -> Future[T]:
         """Promises the next item. Whoever stops waiting for it must call `withdraw`."""
