@@ -85,7 +85,8 @@ class Inbox(Generic[T]):
                     return
                 taker = self._takers.popleft()
             with contextlib.suppress(InvalidStateError):  # It has been withdrawn.
-                return taker.set_result(item)
+                taker.set_result(item)
+                return
 
     def take(self) -> Future[T]:
         """Promises the next item. Whoever stops waiting for it must call `withdraw`."""
