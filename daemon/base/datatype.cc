@@ -38,10 +38,16 @@ Row Find(Field Row::* field, Field value) {
 
 }  // namespace
 
-std::string_view DataTypeName(v1::DataType datatype) { return Find(&Row::datatype, datatype).name; }
+std::string_view DataTypeName(v1::DataType datatype) {
+  return Find(&Row::datatype, datatype).name;
+}
 
-v1::DataType DataTypeFromName(std::string_view name) { return Find(&Row::name, name).datatype; }
+v1::DataType DataTypeFromName(std::string_view name) {
+  return Find(&Row::name, name).datatype;
+}
 
-uint64_t ElementSize(v1::DataType datatype) { return Find(&Row::datatype, datatype).element_size; }
+uint64_t ElementSize(v1::DataType datatype) {
+  return Find(&Row::datatype, datatype).element_size;
+}
 
 }  // namespace tensorlease::daemon

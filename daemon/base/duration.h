@@ -15,4 +15,8 @@ inline Duration DurationFromMicros(uint64_t micros) {
   return Duration(std::min<uint64_t>(micros, kLongest.count()));
 }
 
+inline uint64_t Milliseconds(Duration duration) {
+  return std::chrono::duration_cast<std::chrono::milliseconds>(duration).count();
+}
+
 }  // namespace tensorlease::daemon

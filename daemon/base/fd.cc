@@ -1,5 +1,6 @@
 #include "base/fd.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 namespace tensorlease::daemon {
@@ -13,6 +14,13 @@ Fd::~Fd() {
   if (number_ >= 0) {
     close(number_);
   }
+}
+
+bool PathLeadsTo(const std::string& path, const Fd& file) {
+  struct stat named = {};
+  struct stat opened = {};
+  return lstat(path.c_str(), &named) == 0 && fstat(file.Get(), &opened) == 0 &&
+         named.st_dev == opened.st_dev && named.st_ino == opened.st_ino;
 }
 
 }  // namespace tensorlease::daemon

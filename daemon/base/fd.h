@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <utility>
 
 namespace tensorlease::daemon {
@@ -22,5 +23,8 @@ class Fd {
  private:
   int number_ = -1;
 };
+
+// Whether the path still names the file that is open.
+bool PathLeadsTo(const std::string& path, const Fd& file);
 
 }  // namespace tensorlease::daemon

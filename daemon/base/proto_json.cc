@@ -82,6 +82,8 @@ json::object ToObject(const Message& message) {
 
 }  // namespace
 
-std::string ToJson(const Message& message) { return json::serialize(ToObject(message)); }
+std::string ToJson(const Message& message) {
+  return json::serialize(ToObject(message));
+}
 
 }  // namespace tensorlease::daemon

@@ -2,7 +2,6 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <string_view>
 #include <system_error>
 
 #include "base/text.h"
@@ -37,13 +36,9 @@ Error MakeError(v1::Reason reason, std::string message) {
   return error;
 }
 
-std::string ReasonName(v1::Reason reason) {
-  constexpr std::string_view kPrefix = "REASON_";
-  const std::string& name = v1::Reason_Name(reason);
-  return name.empty() ? std::to_string(reason) : name.substr(kPrefix.size());
+std::string ErrnoText(int error) {
+  return std::system_category().message(error);
 }
-
-std::string ErrnoText(int error) { return std::system_category().message(error); }
 
 void InvariantBroken(const char* invariant, std::source_location where) {
   fmt::print(stderr, "{}:{}: invariant broken: {}\n", where.file_name(), where.line(), invariant);

@@ -37,12 +37,9 @@ Failure Fail(v1::Reason reason, fmt::format_string<Args...> format, Args&&... ar
 
 // Passes on the error of a result of another type.
 template <typename T>
-Failure Forward(Result<T>& failed) {
-  return Failure(std::move(failed.error()));
+Failure Forward(const Result<T>& failed) {
+  return Failure(failed.error());
 }
-
-// "REASON_LEASE_LOST" without its prefix.
-std::string ReasonName(v1::Reason reason);
 
 // The text for an errno. Unlike strerror it is safe on any thread.
 std::string ErrnoText(int error);
@@ -60,7 +57,7 @@ inline void Expect(bool holds, const char* invariant,
 }  // namespace tensorlease::daemon
 
 // Returns from the calling function with the error of a failed Result.
-#define RETURN_IF_ERROR(expression)                \
-  if (auto checked = (expression); !checked) {     \
-    return tensorlease::daemon::Forward(checked);  \
+#define RETURN_IF_ERROR(expression)               \
+  if (auto&& checked = (expression); !checked) {  \
+    return tensorlease::daemon::Forward(checked); \
   }

@@ -67,12 +67,25 @@ std::string FormatShape(std::span<const int64_t> shape) {
   return fmt::format("[{}]", fmt::join(shape, ", "));
 }
 
-std::string Printable(std::string_view text) { return Escape(text, /*escape_controls=*/true); }
+std::string Printable(std::string_view text) {
+  return Escape(text, /*escape_controls=*/true);
+}
 
 std::string Quoted(std::string_view name) {
   constexpr size_t kLongest = 128;
-  return fmt::format("'{}{}'", Printable(name.substr(0, kLongest)),
-                     name.size() > kLongest ? "..." : "");
+  return fmt::format("'{}'", Printable(Abridged(name, kLongest)));
+}
+
+std::string Abridged(std::string_view text, size_t most_bytes) {
+  constexpr std::string_view kMore = "...";
+  if (text.size() <= most_bytes) {
+    return std::string(text);
+  }
+  size_t kept = most_bytes - kMore.size();
+  while (kept > 0 && utf::utf_traits<char>::is_trail(text[kept])) {
+    --kept;
+  }
+  return fmt::format("{}{}", text.substr(0, kept), kMore);
 }
 
 std::string ValidUtf8(std::string text) {

@@ -26,6 +26,9 @@ std::string Printable(std::string_view text);
 // Printable, in quotes, and cut short if it is long. For names in messages.
 std::string Quoted(std::string_view name);
 
+// At most `most_bytes` of valid UTF-8, with "..." at the end if any is left out.
+std::string Abridged(std::string_view text, size_t most_bytes);
+
 // Escapes only invalid UTF-8, which a protobuf string must not hold.
 std::string ValidUtf8(std::string text);
 

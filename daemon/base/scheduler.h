@@ -1,0 +1,54 @@
+// Time and threads, as the daemon's single-threaded parts see them. The real one is Loop; tests
+// hand in one that they step themselves. No method runs its task before it returns.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <type_traits>
+#include <utility>
+
+#include "base/duration.h"
+#include "base/result.h"
+
+namespace tensorlease::daemon {
+
+using Task = Function<void()>;
+
+// Something that goes on for as long as this object lives: a timer, a watch.
+class Subscription {
+ public:
+  virtual ~Subscription() = default;
+};
+using Timer = std::unique_ptr<Subscription>;
+
+class Scheduler {
+ public:
+  virtual ~Scheduler() = default;
+
+  virtual TimePoint Now() const = 0;
+
+  // Runs a task once the current one has returned, after those queued before it.
+  virtual void Soon(Task task) = 0;
+
+  // Runs a task after a delay, unless the timer is destroyed first.
+  [[nodiscard]] virtual Timer After(Duration delay, Task task) = 0;
+
+  // Runs blocking `work` on another thread, and hands what it returns to `then` on this one.
+  // What either of them captured is destroyed on this one.
+  template <typename Work, typename Then>
+  void Offload(Work work, Then then) {
+    auto result = std::make_unique<std::optional<std::invoke_result_t<Work>>>();
+    Task produce = [work = std::move(work), slot = result.get()]() mutable {
+      slot->emplace(work());
+    };
+    Task consume = [then = std::move(then), result = std::move(result)]() mutable {
+      then(std::move(**result));  // NOLINT(bugprone-unchecked-optional-access)
+    };
+    RunOnWorker(std::move(produce), std::move(consume));
+  }
+
+  // Offload, for work that returns nothing.
+  virtual void RunOnWorker(Task work, Task then) = 0;
+};
+
+}  // namespace tensorlease::daemon
