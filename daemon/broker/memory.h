@@ -13,11 +13,13 @@
 
 namespace tensorlease::daemon {
 
+inline constexpr const char* kHostPool = "host";
+
 // A store of memory that regions are cut from: the host's, or one GPU's.
 struct Pool {
   // HOST or CUDA.
   v1::MemoryKind kind = v1::MEMORY_KIND_HOST;
-  // "host", or the GPU's UUID.
+  // kHostPool, or the GPU's UUID.
   std::string name;
   // The most bytes that may be leased from it; 0 for no limit.
   uint64_t limit = 0;

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "base/result.h"
+
+namespace tensorlease::daemon {
+
+// An amount in use. It changes only through charges, so it cannot drift.
+class Account {
+ public:
+  Account() = default;
+  Account(const Account&) = delete;
+  Account& operator=(const Account&) = delete;
+  ~Account() { Expect(used_ == 0, "every charge is refunded"); }
+
+  uint64_t Used() const { return used_; }
+
+ private:
+  friend class Charge;
+  uint64_t used_ = 0;
+};
+
+// Lives inside what it pays for, and refunds itself when destroyed.
+class Charge {
+ public:
+  Charge() = default;
+  Charge(Account& account, uint64_t amount) : account_(&account), amount_(amount) {
+    account.used_ += amount;
+  }
+  Charge(Charge&& other) noexcept { *this = std::move(other); }
+  Charge& operator=(Charge&& other) noexcept {
+    std::swap(account_, other.account_);
+    std::swap(amount_, other.amount_);
+    return *this;
+  }
+  ~Charge() {
+    if (account_ != nullptr) {
+      account_->used_ -= amount_;
+    }
+  }
+
+  uint64_t Amount() const { return amount_; }
+
+ private:
+  Account* account_ = nullptr;
+  uint64_t amount_ = 0;
+};
+
+}  // namespace tensorlease::daemon

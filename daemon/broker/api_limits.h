@@ -1,0 +1,17 @@
+// The limits that the .proto states. Each is well above real use.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace tensorlease::daemon {
+
+inline constexpr uint64_t kMaxRequestBytes = uint64_t{64} << 20;
+inline constexpr uint64_t kMaxChunkBytes = uint64_t{16} << 20;
+inline constexpr uint64_t kDefaultInlineLimit = uint64_t{1} << 20;
+inline constexpr int kMaxListLength = 1024;
+inline constexpr int kMaxDimensions = 32;
+inline constexpr size_t kMaxNameBytes = 1024;
+inline constexpr size_t kMaxSequenceIdBytes = 128;
+
+}  // namespace tensorlease::daemon

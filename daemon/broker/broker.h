@@ -1,0 +1,96 @@
+// The broker decides who may touch which memory, and when. It is a state machine with no system
+// calls and no transport: time, memory and the upstream are handed in, and every API is a thin
+// translation onto the calls below. All of it runs on one thread.
+//
+// A callback may run before its call returns. It must not call the broker.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "broker/inference.h"
+#include "broker/lessor.h"
+#include "broker/model_queues.h"
+#include "broker/regions.h"
+#include "broker/sequences.h"
+#include "broker/session.h"
+#include "config/config.h"
+
+namespace tensorlease::daemon {
+
+class Broker {
+ public:
+  struct Parts {
+    Scheduler& scheduler;
+    Upstream& upstream;
+    Memory& host_memory;
+    Memory& cuda_memory;
+    const Config& config;
+    // Starts the name of each region. No other run of any daemon has had it.
+    std::string name_prefix;
+    uint64_t seed = 0;
+  };
+
+  explicit Broker(const Parts& parts);
+
+  // `token` is secret and unique.
+  Result<SessionId> OpenSession(const Caller& caller, const std::string& name, std::string token,
+                                std::unique_ptr<SessionObserver> observer);
+  // Ends a session, whatever the cause, unless it has ended.
+  void EndSession(SessionId id, const Error& cause);
+  // Ends it too. Only now is it certain that the client has no GPU memory open.
+  void ClientExited(SessionId id);
+
+  void Lease(const Caller& caller, const v1::LeaseRequest& request, Done<v1::LeaseResponse> done);
+  void PlanLayout(const v1::LayoutSpec& spec, Done<v1::Layout> done);
+  Result<> Release(const Caller& caller, const std::string& token, uint64_t lease_id);
+  void Write(const Caller& caller, v1::WriteRequest request, Done<> done);
+  void Read(const Caller& caller, const v1::ReadRequest& request, Done<std::string> done);
+
+  // The result serves to abandon the request.
+  std::weak_ptr<Inference> Infer(const Caller& caller, v1::InferRequest request, Answer answer);
+  void Settle(const Caller& caller, const v1::SettleRequest& request, Done<> done);
+  void EndSequence(const Caller& caller, const v1::EndSequenceRequest& request, Done<> done);
+
+  // Fills in the broker's part of the status.
+  void Report(const Caller& caller, v1::GetStatusResponse& status) const;
+
+  // The upstream came, went, or lost regions.
+  void UpstreamChanged() { regions_.UpstreamChanged(); }
+
+  // Stopping has three steps, with a wait after each: for no requests, and twice for Idle.
+  void RefuseNewWork() { stopping_ = true; }
+  void EndAllSessions();
+  // Gives up on fences and on clients' GPU mappings. The upstream must have been closed.
+  void Exit() { regions_.Exit(); }
+  bool HasRequests() const { return inferences_.unsettled.Used() > 0; }
+  bool Idle() const;
+
+ private:
+  Result<std::shared_ptr<Session>> Authenticate(const Caller& caller, const std::string& token,
+                                                bool may_have_ended = false);
+  // The same, but an empty token gives null.
+  Result<std::shared_ptr<Session>> AuthenticateIfGiven(const Caller& caller,
+                                                       const std::string& token);
+  Result<> CheckNotStopping() const;
+  Result<Pin> PinChunk(const Caller& caller, const std::string& token, const v1::Slice& slice,
+                       Access access);
+  template <typename T>
+  Done<T> NotingFaults(Done<T> done);
+  void PlanAfresh(const v1::LayoutSpec& spec, Done<v1::Layout> done);
+
+  Scheduler& scheduler_;
+  Upstream& upstream_;
+  SessionIndex sessions_;
+  // Holds the sessions that have not ended.
+  std::map<SessionId, std::shared_ptr<Session>> open_sessions_;
+  Regions regions_;
+  Lessor lessor_;
+  ModelQueues queues_;
+  Sequences sequences_;
+  InferenceContext inferences_;
+  bool stopping_ = false;
+};
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,351 @@
+#include "broker/inference.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "base/text.h"
+#include "broker/api_limits.h"
+#include "broker/model_checks.h"
+#include "broker/outputs.h"
+#include "broker/pinning.h"
+#include "broker/request_checks.h"
+#include "broker/tensor_size.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+// A tensor in a slice that the daemon has to look into.
+struct Inspection {
+  v1::Tensor* tensor;
+  const Backing* backing;
+};
+
+// Makes the slices of BYTES tensors exact, and brings other tensors inline. Blocks.
+Result<> RunInspections(const std::vector<Inspection>& inspections) {
+  for (const auto& [tensor, backing] : inspections) {
+    if (tensor->datatype() == v1::DATA_TYPE_BYTES) {
+      Result<uint64_t> size = MeasureStrings(*tensor, *backing);
+      if (!size) {
+        return Forward(size);
+      }
+      tensor->mutable_slice()->set_byte_size(*size);
+    } else {
+      std::string data(tensor->slice().byte_size(), '\0');
+      RETURN_IF_ERROR(backing->Read(tensor->slice().offset(), data));
+      tensor->set_data(std::move(data));
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+Inference::Inference(InferenceContext& context, std::shared_ptr<Session> session,
+                     const Caller& caller, v1::InferRequest request, Answer answer)
+    : context_(context),
+      session_(std::move(session)),
+      uid_(caller.uid),
+      request_(std::move(request)),
+      answer_(std::move(answer)),
+      streaming_(answer_.part != nullptr),
+      unsettled_(context.unsettled, 1) {}
+
+void Inference::Start() {
+  if (Result<> admitted = Admit(); !admitted) {
+    Abandon(std::move(admitted.error()));
+    return;
+  }
+  FindModel();
+}
+
+// Everything whose order matters is taken on arrival: the number, the pins, the place in line.
+Result<> Inference::Admit() {
+  RETURN_IF_ERROR(CheckRequest(request_));
+  if (session_ == nullptr) {
+    RETURN_IF_ERROR(CheckNeedsNoSession(request_));
+  } else {
+    RETURN_IF_ERROR(session_->requests.Add(this, request_.number()));
+    auto pins = PinSlices(*session_, request_);
+    if (!pins) {
+      return Forward(pins);
+    }
+    pins_ = std::move(*pins);
+  }
+  if (request_.has_sequence()) {
+    turn_ =
+        context_.sequences.Join(SequenceKey(Owner(), uid_, request_.model(), request_.sequence()));
+  }
+  return {};
+}
+
+void Inference::FindModel() {
+  model_ = context_.upstream.KnownModel(request_.model(), request_.version());
+  if (model_ != nullptr && CheckAgainstModel(request_, *model_, streaming_)) {
+    ReadInputs();
+    return;
+  }
+  // The model may have been reloaded, so only a fresh description is grounds for a refusal.
+  auto on_fetched = [self = shared_from_this()](Result<std::shared_ptr<const Model>> model) {
+    const Result<> checked = model.and_then([&](const std::shared_ptr<const Model>& fetched) {
+      self->model_ = fetched;
+      return CheckAgainstModel(self->request_, *fetched, self->streaming_);
+    });
+    self->Continue(checked, &Inference::ReadInputs);
+  };
+  context_.upstream.FetchModel(request_.model(), request_.version(), std::move(on_fetched));
+}
+
+void Inference::ReadInputs() {
+  NormaliseRequest(request_, *model_);
+  // If the client dies, the sequence is ended with its last shape tensors, so keep their values.
+  const auto wanted = [this](const v1::Tensor& input) {
+    return input.datatype() == v1::DATA_TYPE_BYTES ||
+           (turn_ != nullptr && model_->FindInput(input.name()).value()->is_shape_tensor());
+  };
+  Inspect(*request_.mutable_inputs(), wanted, &Inference::AwaitTurn);
+}
+
+void Inference::AwaitTurn() {
+  // Sequences and streams hold a model for as long as they like, so a cap could deadlock them.
+  if (turn_ != nullptr) {
+    turn_->Await(Resume(&Inference::BeginStep));
+    return;
+  }
+  if (model_->info.decoupled()) {
+    AwaitRegions();
+    return;
+  }
+  auto ticket = context_.queues.Join(*model_, Owner(), Resume(&Inference::AwaitRegions));
+  if (!ticket) {
+    ++context_.shed;
+    Abandon(std::move(ticket.error()));
+    return;
+  }
+  ticket_ = std::move(*ticket);
+  if (ticket_->IsAdmitted()) {
+    AwaitRegions();
+  } else if (request_.queue_timeout_us() > 0) {
+    queue_timer_ = context_.scheduler.After(DurationFromMicros(request_.queue_timeout_us()),
+                                            Resume(&Inference::ExpireInQueue));
+  }
+}
+
+void Inference::ExpireInQueue() {
+  Abandon(MakeError(v1::REASON_OVERLOADED,
+                    fmt::format("model {} was busy for longer than the queue timeout of {}",
+                                Quoted(request_.model()),
+                                FormatDuration(DurationFromMicros(request_.queue_timeout_us())))));
+}
+
+void Inference::BeginStep() {
+  Result<SequenceId> id = turn_->Begin(request_, *model_);
+  Continue(id.map([this](const SequenceId& begun) { sequence_id_ = begun; }),
+           &Inference::AwaitRegions);
+}
+
+void Inference::AwaitRegions() {
+  queue_timer_.reset();
+  for (const Pin& pin : pins_) {
+    if (!pin.In().IsReady()) {
+      pin.In().WhenReady([self = shared_from_this()](const Result<>& ready) {
+        self->Continue(ready, &Inference::AwaitRegions);
+      });
+      return;
+    }
+  }
+  Continue(NameRegions().and_then([this] { return context_.upstream.Available(); }),
+           &Inference::Send);
+}
+
+Result<> Inference::NameRegions() {
+  region_names_.clear();
+  for (const Pin& pin : pins_) {
+    if (region_names_.emplace(pin.In().Id(), pin.In().Name()).second) {
+      // A file that has been truncated would kill the upstream with a bus error.
+      RETURN_IF_ERROR(pin.In().Verify());
+    }
+  }
+  return {};
+}
+
+void Inference::Send() {
+  in_use_ = true;
+  outcome_ = v1::OUTCOME_UNKNOWN;
+  const Submission submission = {
+      .request = request_, .region_names = &region_names_, .sequence_id = sequence_id_};
+  auto on_reply = std::bind_front(&Inference::OnReply, shared_from_this());
+  if (!model_->info.decoupled()) {
+    cancel_upstream_ = context_.upstream.Infer(submission, std::move(on_reply));
+    return;
+  }
+  cancel_upstream_ = context_.upstream.Stream(
+      submission, std::bind_front(&Inference::OnPart, shared_from_this()),
+      [on_reply](Result<> ended) { on_reply(ended.map([] { return v1::InferResponse(); })); });
+}
+
+void Inference::OnPart(v1::InferResponse response, Task more) {
+  outcome_ = v1::OUTCOME_RAN;
+  if (IsAnswered()) {
+    more();
+    return;
+  }
+  SortOutputs(request_, *model_, response);
+  response.set_id(request_.id());
+  answer_.part(std::move(response), std::move(more));
+}
+
+void Inference::OnReply(Result<v1::InferResponse> reply) {
+  cancel_upstream_ = nullptr;
+  if (turn_ != nullptr) {
+    turn_->Record(request_, model_, reply ? nullptr : &reply.error());
+  }
+  if (!reply) {
+    OnFailure(std::move(reply.error()));
+    return;
+  }
+  in_use_ = false;
+  outcome_ = v1::OUTCOME_RAN;
+  ticket_.reset();
+  response_ = std::move(*reply);
+  response_.set_id(request_.id());
+  SortOutputs(request_, *model_, response_);
+  Continue(BindOutputs(request_, response_), &Inference::MeasureOutputs);
+}
+
+void Inference::OnFailure(Error error) {
+  if (outcome_ != v1::OUTCOME_RAN) {
+    outcome_ = error.outcome();
+  }
+  const bool region_unknown = error.reason() == v1::REASON_REGISTRATION_FAILED;
+  if (region_unknown && !pins_.empty() && !std::exchange(resent_, true)) {
+    // The upstream lost a region before we noticed. The request provably never ran.
+    in_use_ = false;
+    FenceRegions([] {});
+    Continue({}, &Inference::AwaitRegions);
+    return;
+  }
+  ticket_.reset();
+  in_use_ = !error.settled() && !pins_.empty();
+  if (in_use_) {
+    turn_.reset();
+    FenceRegions([self = shared_from_this()] { self->Settle(); });
+  }
+  Abandon(std::move(error));
+}
+
+void Inference::FenceRegions(Task fenced) {
+  const auto pending = std::make_shared<std::pair<size_t, Task>>(pins_.size(), std::move(fenced));
+  for (const Pin& pin : pins_) {
+    pin.In().Fence(region_names_.at(pin.In().Id()), [pending] {
+      if (--pending->first == 0) {
+        pending->second();
+      }
+    });
+  }
+}
+
+void Inference::MeasureOutputs() {
+  const auto wanted = [](const v1::Tensor& output) {
+    return output.datatype() == v1::DATA_TYPE_BYTES;
+  };
+  Inspect(*response_.mutable_outputs(), wanted, &Inference::Spill);
+}
+
+void Inference::Spill() {
+  if (session_ == nullptr || streaming_) {
+    Complete();
+    return;
+  }
+  in_use_ = true;
+  const uint64_t limit =
+      request_.has_inline_limit() ? request_.inline_limit() : kDefaultInlineLimit;
+  SpillOutputs(context_.scheduler, context_.lessor, session_, limit, response_,
+               [self = shared_from_this()] { self->Complete(); });
+}
+
+void Inference::Complete() {
+  if (IsAnswered()) {
+    // Only a spill can outlast the caller, and only a session spills.
+    TakeBack(*session_, response_.leases());
+  } else {
+    if (streaming_ && !model_->info.decoupled()) {
+      answer_.part(std::exchange(response_, {}), [] {});
+    }
+    std::exchange(answer_, {}).done(std::move(response_));
+  }
+  Settle();
+}
+
+void Inference::Inspect(Tensors& tensors, Function<bool(const v1::Tensor&)> wanted, Stage next) {
+  std::vector<Inspection> inspections;
+  for (v1::Tensor& tensor : tensors) {
+    if (tensor.has_slice() && wanted(tensor)) {
+      const LeaseId lease{tensor.slice().lease_id()};
+      const auto pin =
+          std::ranges::find(pins_, lease, [](const Pin& held) { return held.In().Id(); });
+      inspections.push_back({.tensor = &tensor, .backing = &pin->Bytes()});
+    }
+  }
+  if (inspections.empty()) {
+    (this->*next)();
+    return;
+  }
+  in_use_ = true;
+  context_.scheduler.Offload(std::bind_front(RunInspections, std::move(inspections)),
+                             [self = shared_from_this(), next](const Result<>& inspected) {
+                               self->in_use_ = false;
+                               self->Continue(inspected, next);
+                             });
+}
+
+Task Inference::Resume(Stage stage) {
+  return [self = shared_from_this(), stage] { self->Continue({}, stage); };
+}
+
+void Inference::Continue(const Result<>& so_far, Stage next) {
+  if (IsAnswered()) {
+    Settle();
+  } else if (so_far) {
+    (this->*next)();
+  } else {
+    context_.regions.NoteFault(so_far.error());
+    Abandon(so_far.error());
+  }
+}
+
+void Inference::Abandon(Error cause, bool stop_model) {
+  const std::shared_ptr<Inference> self = shared_from_this();
+  if (!IsAnswered()) {
+    if (ticket_ != nullptr && !ticket_->IsAdmitted() && cause.reason() != v1::REASON_CANCELLED) {
+      ++context_.shed;
+    }
+    cause.set_outcome(outcome_);
+    cause.set_settled(!in_use_);
+    std::exchange(answer_, {}).done(Failure(std::move(cause)));
+  }
+  // Cancelling one step would take the rest of its sequence with it.
+  if (cancel_upstream_ && (model_->info.decoupled() || (stop_model && turn_ == nullptr))) {
+    std::exchange(cancel_upstream_, nullptr)();
+  }
+  if (!in_use_) {
+    Settle();
+  }
+}
+
+void Inference::Settle() {
+  if (session_ != nullptr) {
+    session_->requests.Remove(this, request_.number());
+  }
+  in_use_ = false;
+  pins_.clear();
+  queue_timer_.reset();
+  ticket_.reset();
+  turn_.reset();
+  unsettled_ = {};
+  session_.reset();
+  for (Task& waiter : std::exchange(awaiting_settled_, {})) {
+    context_.scheduler.Soon(std::move(waiter));
+  }
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,115 @@
+// One request, from its arrival until it has settled:
+//
+//   admit -> check against the model -> read what must be read -> wait for its turn
+//         -> wait for its regions -> send -> collect the outputs -> answer and settle
+//
+// Answering and settling are separate. A caller that gives up is answered at once, but the request
+// keeps its pins for as long as the upstream, or a worker, may touch its memory.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "broker/account.h"
+#include "broker/lessor.h"
+#include "broker/model_queues.h"
+#include "broker/region.h"
+#include "broker/sequences.h"
+
+namespace tensorlease::daemon {
+
+// What all requests share.
+struct InferenceContext {
+  Scheduler& scheduler;
+  Upstream& upstream;
+  Regions& regions;
+  Lessor& lessor;
+  ModelQueues& queues;
+  Sequences& sequences;
+  Account unsettled;
+  uint64_t shed = 0;
+};
+
+// Where a request's answer goes.
+struct Answer {
+  // Set for a stream, which gets its responses here, and then an empty one through `done`.
+  ResponseSink part;
+  Done<v1::InferResponse> done;
+};
+
+class Inference : public std::enable_shared_from_this<Inference> {
+ public:
+  // `session` is null for a request that has none.
+  Inference(InferenceContext& context, std::shared_ptr<Session> session, const Caller& caller,
+            v1::InferRequest request, Answer answer);
+
+  void Start();
+
+  // Answers with `cause`, unless the request has been answered. `stop_model` also asks the
+  // upstream to cancel it, where that is safe; a stream is always cancelled.
+  void Abandon(Error cause, bool stop_model = false);
+
+  void WhenSettled(Task settled) { awaiting_settled_.push_back(std::move(settled)); }
+
+ private:
+  using Tensors = google::protobuf::RepeatedPtrField<v1::Tensor>;
+  using Stage = void (Inference::*)();
+
+  // The stages, in order.
+  Result<> Admit();
+  void FindModel();
+  void ReadInputs();
+  void AwaitTurn();
+  void ExpireInQueue();
+  void BeginStep();
+  void AwaitRegions();
+  Result<> NameRegions();
+  void Send();
+  void OnPart(v1::InferResponse response, Task more);
+  void OnReply(Result<v1::InferResponse> reply);
+  void OnFailure(Error error);
+  void MeasureOutputs();
+  void Spill();
+  void Complete();
+
+  // Goes on with `next`, unless something has failed or the caller has gone meanwhile.
+  void Continue(const Result<>& so_far, Stage next);
+  Task Resume(Stage stage);
+  // Looks, on a worker, into those of the tensors in slices that are wanted.
+  void Inspect(Tensors& tensors, Function<bool(const v1::Tensor&)> wanted, Stage next);
+  void FenceRegions(Task fenced);
+  void Settle();
+
+  bool IsAnswered() const { return answer_.done == nullptr; }
+  SessionId Owner() const { return session_ != nullptr ? session_->id : kNoSession; }
+
+  InferenceContext& context_;
+  std::shared_ptr<Session> session_;
+  uint32_t uid_;
+  v1::InferRequest request_;
+  v1::InferResponse response_;
+  Answer answer_;
+  const bool streaming_;
+  Charge unsettled_;
+
+  std::vector<Pin> pins_;
+  std::shared_ptr<const Model> model_;
+  std::unique_ptr<ModelQueues::Ticket> ticket_;
+  Timer queue_timer_;
+  std::unique_ptr<Sequences::Turn> turn_;
+  std::optional<SequenceId> sequence_id_;
+  // The names under which the regions were sent.
+  std::map<LeaseId, std::string> region_names_;
+  Task cancel_upstream_;
+
+  v1::Outcome outcome_ = v1::OUTCOME_NOT_RUN;
+  // The upstream or a worker has the request, so it cannot settle yet.
+  bool in_use_ = false;
+  bool resent_ = false;
+  std::vector<Task> awaiting_settled_;
+};
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,22 @@
+// Where the tensors of a request lie: the arithmetic that no client has to repeat.
+#pragma once
+
+#include <cstdint>
+
+#include "base/result.h"
+#include "broker/model.h"
+
+namespace tensorlease::daemon {
+
+// Backends may use a tensor in place, with vector instructions.
+inline constexpr uint64_t kHostAlignment = 64;
+inline constexpr uint64_t kDeviceAlignment = 256;
+
+// The checks that need no model.
+Result<> CheckLayoutSpec(const v1::LayoutSpec& spec);
+Result<> CheckPlacement(const v1::Placement& placement);
+
+// The slices name no lease yet.
+Result<v1::Layout> PlanLayout(const v1::LayoutSpec& spec, const Model& model);
+
+}  // namespace tensorlease::daemon

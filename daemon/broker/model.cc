@@ -1,0 +1,90 @@
+#include "broker/model.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+using Specs = google::protobuf::RepeatedPtrField<v1::TensorSpec>;
+
+std::string ListNames(const Specs& specs) {
+  constexpr int kMostListed = 16;
+  std::string names;
+  for (int index = 0; index < std::min(specs.size(), kMostListed); ++index) {
+    names += (index > 0 ? ", " : "") + Quoted(specs[index].name());
+  }
+  return specs.empty() ? "none" : names + (specs.size() > kMostListed ? ", ..." : "");
+}
+
+Result<const v1::TensorSpec*> Find(const v1::ModelInfo& model, const Specs& specs, const char* role,
+                                   const std::string& name) {
+  const auto spec = std::ranges::find(specs, name, &v1::TensorSpec::name);
+  if (spec == specs.end()) {
+    return FailTensor(v1::REASON_TENSOR_UNKNOWN, name,
+                      fmt::format("model {} has no {} {}; it has {}", Quoted(model.name()), role,
+                                  Quoted(name), ListNames(specs)));
+  }
+  return &*spec;
+}
+
+}  // namespace
+
+ModelConfig SettingsFor(const Config& config, const std::string& model) {
+  const auto settings = config.models.find(model);
+  return settings == config.models.end() ? ModelConfig() : settings->second;
+}
+
+Failure FailTensor(v1::Reason reason, const std::string& tensor, std::string message) {
+  Error error = MakeError(reason, std::move(message));
+  error.set_tensor(tensor);
+  return Failure(std::move(error));
+}
+
+Failure OutputTooSmall(const std::string& tensor, uint64_t needed, uint64_t room) {
+  Failure failure =
+      FailTensor(v1::REASON_OUTPUT_TOO_SMALL, tensor,
+                 fmt::format("output {} needs {} bytes, but its slice has {}: raise its bound, or "
+                             "give none",
+                             Quoted(tensor), needed, room));
+  failure.value().set_needed_byte_size(needed);
+  return failure;
+}
+
+Result<const v1::TensorSpec*> Model::FindInput(const std::string& name) const {
+  return Find(info, info.inputs(), "input", name);
+}
+
+Result<const v1::TensorSpec*> Model::FindOutput(const std::string& name) const {
+  return Find(info, info.outputs(), "output", name);
+}
+
+Result<> Model::CheckShape(const v1::TensorSpec& spec, Shape shape, int64_t& batch_size) const {
+  const auto mismatch = [&](const std::string& expected) {
+    return FailTensor(
+        v1::REASON_TENSOR_MISMATCH, spec.name(),
+        fmt::format("tensor {} of model {}: expected {}, got shape {}", Quoted(spec.name()),
+                    Quoted(info.name()), expected, FormatShape(shape)));
+  };
+  const auto fits = [](int64_t declared, int64_t given) {
+    return given >= 0 && (declared < 0 || declared == given);
+  };
+  if (!std::ranges::equal(ShapeOf(spec), shape, fits)) {
+    return mismatch("shape " + FormatShape(ShapeOf(spec)));
+  }
+  if (!IsBatched(spec)) {
+    return {};
+  }
+  const int64_t largest = info.stateful() ? 1 : info.max_batch_size();
+  if (shape.front() < 1 || shape.front() > largest) {
+    return mismatch(largest == 1 ? "a batch of 1" : fmt::format("a batch of 1 to {}", largest));
+  }
+  if (batch_size != 0 && shape.front() != batch_size) {
+    return mismatch(fmt::format("a batch of {} like the other tensors", batch_size));
+  }
+  batch_size = shape.front();
+  return {};
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "base/duration.h"
+#include "base/result.h"
+#include "config/config.h"
+
+namespace tensorlease::daemon {
+
+using Shape = std::span<const int64_t>;
+
+inline Shape ShapeOf(const auto& tensor) {
+  return {tensor.shape().data(), static_cast<size_t>(tensor.shape().size())};
+}
+
+// What the broker knows of a loaded model.
+struct Model {
+  // Whether the model is given the id of a sequence, and so may compute with it.
+  enum class SeenIds : uint8_t { kNone, kNumbers, kText, kAny };
+
+  Result<const v1::TensorSpec*> FindInput(const std::string& name) const;
+  Result<const v1::TensorSpec*> FindOutput(const std::string& name) const;
+
+  // Whether the tensor's first dimension is the batch size.
+  bool IsBatched(const v1::TensorSpec& spec) const {
+    return info.max_batch_size() > 0 && !spec.is_shape_tensor();
+  }
+
+  // Checks a tensor's shape against its spec. `batch_size` starts as 0 and carries the batch size
+  // from one tensor of a request to the next.
+  Result<> CheckShape(const v1::TensorSpec& spec, Shape shape, int64_t& batch_size) const;
+
+  v1::ModelInfo info;
+  std::string config_json;
+  // How many requests it can work on at once; 0 if its configuration does not say.
+  uint32_t capacity = 0;
+  SeenIds seen_ids = SeenIds::kNone;
+  // After how long the upstream forgets an idle sequence; 0 if the configuration does not say.
+  Duration sequence_idle_limit{0};
+};
+
+// The model's own settings, or else the defaults.
+ModelConfig SettingsFor(const Config& config, const std::string& model);
+
+// Fails with the tensor's name attached.
+Failure FailTensor(v1::Reason reason, const std::string& tensor, std::string message);
+
+Failure OutputTooSmall(const std::string& tensor, uint64_t needed, uint64_t room);
+
+}  // namespace tensorlease::daemon

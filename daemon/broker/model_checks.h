@@ -1,0 +1,16 @@
+// The checks of a request against its model.
+#pragma once
+
+#include "base/result.h"
+#include "broker/model.h"
+
+namespace tensorlease::daemon {
+
+// Checks all but the lengths of strings in slices, which have to be read first.
+Result<> CheckAgainstModel(const v1::InferRequest& request, const Model& model, bool streaming);
+
+// Puts a checked request in the form that the upstream needs: types are filled in, slices of
+// fixed-size inputs are exact, and empty inputs are inline, as older Tritons refuse empty slices.
+void NormaliseRequest(v1::InferRequest& request, const Model& model);
+
+}  // namespace tensorlease::daemon

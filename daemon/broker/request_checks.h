@@ -1,0 +1,27 @@
+// The checks of a request that need neither a model nor any state.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/result.h"
+#include "broker/model.h"
+
+namespace tensorlease::daemon {
+
+// Whether a parameter is Triton's own, rather than the caller's or the model's.
+bool IsReservedParameter(std::string_view name);
+
+// `what` words the error: "a tensor's name", "inputs".
+Result<> CheckName(std::string_view what, std::string_view name);
+Result<> CheckListLength(std::string_view what, int length);
+Result<> CheckTensorNames(std::string_view what, std::vector<std::string_view> names);
+Result<> CheckModelName(const std::string& model, const std::string& version);
+Result<> CheckDimensions(const std::string& tensor, Shape shape);
+Result<> CheckSequence(const v1::Sequence& sequence);
+
+Result<> CheckRequest(const v1::InferRequest& request);
+Result<> CheckNeedsNoSession(const v1::InferRequest& request);
+
+}  // namespace tensorlease::daemon

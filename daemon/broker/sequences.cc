@@ -1,0 +1,241 @@
+#include "broker/sequences.h"
+
+#include "base/log.h"
+#include "base/text.h"
+#include "broker/arithmetic.h"
+#include "broker/tensor_size.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+std::string Describe(const SequenceKey& key) {
+  if (key.anonymous) {
+    return fmt::format("the sequence on model {}", Quoted(key.model));
+  }
+  const auto* text = std::get_if<std::string>(&key.name);
+  return fmt::format("sequence {} on model {}",
+                     text != nullptr ? Quoted(*text) : std::to_string(std::get<uint64_t>(key.name)),
+                     Quoted(key.model));
+}
+
+// What an end needs to know of a step: its shapes, and the values of its shape tensors.
+v1::InferRequest OutlineOf(const v1::InferRequest& step, const Model& model) {
+  v1::InferRequest outline;
+  outline.set_model(step.model());
+  outline.set_version(step.version());
+  outline.set_sequence_end(true);
+  for (const v1::Tensor& input : step.inputs()) {
+    v1::Tensor& kept = *outline.add_inputs();
+    kept.set_name(input.name());
+    kept.set_datatype(input.datatype());
+    *kept.mutable_shape() = input.shape();
+    if (model.FindInput(input.name()).value()->is_shape_tensor()) {
+      kept.set_data(input.data());
+    }
+  }
+  return outline;
+}
+
+// The upstream has no call to end a sequence, and refuses an end without inputs.
+void FillWithZeros(v1::InferRequest& outline) {
+  for (v1::Tensor& input : *outline.mutable_inputs()) {
+    if (!input.has_data()) {
+      const uint64_t empty_strings = Multiply(ElementCount(ShapeOf(input)), sizeof(uint32_t));
+      input.mutable_data()->resize(
+          FixedByteSize(input.datatype(), ShapeOf(input)).value_or(empty_strings));
+    }
+  }
+}
+
+}  // namespace
+
+SequenceKey::SequenceKey(SessionId owner, uint32_t owner_uid, std::string model_name,
+                         const v1::Sequence& sequence)
+    : session(sequence.shared() ? kNoSession : owner),
+      uid(owner_uid),
+      model(std::move(model_name)),
+      anonymous(sequence.has_handle()),
+      name(anonymous ? sequence.handle() : sequence.id()) {
+  if (sequence.has_text_id()) {
+    name = sequence.text_id();
+  }
+}
+
+Sequences::Turn::Turn(Sequences& sequences, Entry& entry)
+    : sequences_(sequences),
+      entry_(entry),
+      place_(entry.second.line.insert(entry.second.line.end(), this)) {
+  entry.second.expiry.reset();
+  ++sequences_.turns_;
+}
+
+Sequences::Turn::~Turn() {
+  const bool was_first = place_ == entry_.second.line.begin();
+  entry_.second.line.erase(place_);
+  --sequences_.turns_;
+  if (was_first) {
+    sequences_.PassTurn(entry_);
+  }
+}
+
+void Sequences::Turn::Await(Task ready) {
+  if (place_ == entry_.second.line.begin()) {
+    sequences_.scheduler_.Soon(std::move(ready));
+  } else {
+    on_ready_ = std::move(ready);
+  }
+}
+
+Result<SequenceId> Sequences::Turn::Begin(const v1::InferRequest& step, const Model& model) {
+  auto& [key, sequence] = entry_;
+  if (step.sequence_start()) {
+    if (sequence.state == State::kOpen && !key.IsShared()) {
+      return Fail(v1::REASON_SEQUENCE_IN_USE, "{} is open already: end it before starting again",
+                  Describe(key));
+    }
+    RETURN_IF_ERROR(sequences_.ClaimId(entry_, model));
+  } else if (sequence.state == State::kLost) {
+    return Fail(v1::REASON_SEQUENCE_LOST, "{} is lost: start a new one", Describe(key));
+  } else if (sequence.state == State::kClosed) {
+    return Fail(v1::REASON_SEQUENCE_NOT_STARTED, "{} is not open: its first step must be a start",
+                Describe(key));
+  }
+  return sequence.id.value();  // NOLINT(bugprone-unchecked-optional-access): held unless closed
+}
+
+void Sequences::Turn::Record(const v1::InferRequest& step, std::shared_ptr<const Model> model,
+                             const Error* error) {
+  Sequence& sequence = entry_.second;
+  const bool forgotten = error != nullptr && error->reason() == v1::REASON_SEQUENCE_LOST;
+  if (error != nullptr && error->outcome() == v1::OUTCOME_NOT_RUN && !forgotten) {
+    return;
+  }
+  sequence.outline = OutlineOf(step, *model);
+  sequence.model = std::move(model);
+  // After a broken call no one knows which steps the model's state includes.
+  if (forgotten || (error != nullptr && !error->settled())) {
+    sequence.state = State::kLost;
+  } else {
+    sequence.state = step.sequence_end() ? State::kClosed : State::kOpen;
+  }
+}
+
+std::unique_ptr<Sequences::Turn> Sequences::Join(const SequenceKey& key) {
+  return std::make_unique<Turn>(*this, *sequences_.try_emplace(key).first);
+}
+
+Result<> Sequences::ClaimId(Entry& entry, const Model& model) {
+  auto& [key, sequence] = entry;
+  const auto claim = [&entry, this](SequenceId id) {
+    if (held_ids_.emplace(entry.first.model, id).second) {
+      entry.second.id = std::move(id);
+    }
+  };
+  if (!sequence.id && !key.anonymous) {
+    claim(key.name);
+  }
+  if (!sequence.id && !key.anonymous &&
+      (key.IsShared() || model.seen_ids != Model::SeenIds::kNone)) {
+    return Fail(v1::REASON_SEQUENCE_IN_USE,
+                "{} is held by another client, and {}, so no other id can stand in for it",
+                Describe(key), key.IsShared() ? "this one is shared" : "the model sees ids");
+  }
+  while (!sequence.id) {
+    // Far from the ids that people choose, yet within every type that a model may declare.
+    constexpr uint64_t kFirstPicked = uint64_t{1} << 30;
+    const uint64_t number = kFirstPicked + (++last_picked_ % kFirstPicked);
+    claim(model.seen_ids == Model::SeenIds::kText
+              ? SequenceId(fmt::format("tensorlease-{}", number))
+              : SequenceId(number));
+  }
+  return {};
+}
+
+void Sequences::End(const SequenceKey& key, Done<> done) {
+  std::unique_ptr<Turn> turn = Join(key);
+  Turn& waiting = *turn;
+  waiting.Await([this, turn = std::move(turn), done = std::move(done)]() mutable {
+    SendEnd(std::move(turn), std::move(done));
+  });
+}
+
+void Sequences::SendEnd(std::unique_ptr<Turn> turn, Done<> done) {
+  auto& [key, sequence] = turn->entry_;
+  sequence.state = State::kClosed;
+  if (!sequence.id || !SettingsFor(config_, key.model).end_abandoned_sequences) {
+    done({});
+    return;
+  }
+  // The turn, and with it the id, is held until the end has returned.
+  Done<> ended = [turn = std::move(turn), done = std::move(done)](const Result<>& result) mutable {
+    if (!result && result.error().reason() != v1::REASON_SEQUENCE_LOST) {
+      Log(Severity::kWarning, "ending {} with zeros: {}", Describe(turn->entry_.first),
+          result.error().message());
+    }
+    turn.reset();
+    done({});
+  };
+  FillWithZeros(sequence.outline);
+  const Submission end = {.request = sequence.outline, .sequence_id = sequence.id};
+  if (sequence.model->info.decoupled()) {
+    upstream_.Stream(end, [](const v1::InferResponse&, Task more) { more(); }, std::move(ended));
+  } else {
+    upstream_.Infer(end, [ended = std::move(ended)](Result<v1::InferResponse> reply) mutable {
+      ended(reply ? Result<>() : Forward(reply));
+    });
+  }
+}
+
+void Sequences::PassTurn(Entry& entry) {
+  auto& [key, sequence] = entry;
+  if (sequence.state == State::kClosed) {
+    ReleaseId(entry);
+  }
+  if (!sequence.line.empty()) {
+    if (Task& ready = sequence.line.front()->on_ready_) {
+      scheduler_.Soon(std::exchange(ready, nullptr));
+    }
+  } else if (sequence.state == State::kClosed) {
+    sequences_.erase(sequences_.find(key));
+  } else if (key.IsShared()) {
+    ExpireLater(entry);
+  }
+}
+
+// No one ends a shared sequence. When the upstream has forgotten it, its id is free for others;
+// it is reported as lost for a while longer, and then forgotten here too.
+void Sequences::ExpireLater(Entry& entry) {
+  using namespace std::chrono_literals;
+  constexpr Duration kLongWhile = 1h;
+  Sequence& sequence = entry.second;
+  const Duration limit = sequence.model->sequence_idle_limit;
+  const Duration delay = sequence.id && limit > 0us ? limit + 1s : kLongWhile;
+  sequence.expiry = scheduler_.After(delay, [this, &entry] {
+    entry.second.state = entry.second.id ? State::kLost : State::kClosed;
+    ReleaseId(entry);
+    PassTurn(entry);
+  });
+}
+
+void Sequences::ReleaseId(Entry& entry) {
+  if (std::optional<SequenceId> id = std::exchange(entry.second.id, std::nullopt)) {
+    held_ids_.erase({entry.first.model, *id});
+  }
+}
+
+std::vector<SequenceKey> Sequences::KeysOf(SessionId session) const {
+  std::vector<SequenceKey> keys;
+  auto entry = sequences_.lower_bound(SequenceKey(session, 0, "", v1::Sequence()));
+  for (; entry != sequences_.end() && entry->first.session == session; ++entry) {
+    keys.push_back(entry->first);
+  }
+  return keys;
+}
+
+void Sequences::EndAll(SessionId session) {
+  for (const SequenceKey& key : KeysOf(session)) {
+    End(key, [](const Result<>&) {});
+  }
+}
+
+}  // namespace tensorlease::daemon

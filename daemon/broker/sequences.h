@@ -1,0 +1,118 @@
+// Sequences of requests to stateful models.
+//
+// The upstream's ids are global to a model and belong to no one, and a start on a live id takes it
+// over. So here each sequence has an owner, and holds its id from its start until its end has
+// returned. Its steps stand in a line and go upstream one at a time; whether a step is allowed is
+// decided when its turn comes, from what became of those before it.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/scheduler.h"
+#include "broker/ids.h"
+#include "broker/upstream.h"
+#include "config/config.h"
+
+namespace tensorlease::daemon {
+
+// A sequence as its owner names it.
+struct SequenceKey {
+  SequenceKey(SessionId owner, uint32_t owner_uid, std::string model_name,
+              const v1::Sequence& sequence);
+  auto operator<=>(const SequenceKey&) const = default;
+
+  bool IsShared() const { return session == kNoSession; }
+
+  SessionId session;
+  uint32_t uid;
+  std::string model;
+  // Whether `name` is a handle, so that the id is the daemon's to pick.
+  bool anonymous;
+  SequenceId name;
+};
+
+class Sequences {
+ public:
+  // A step's place in its sequence's line. Destroying it lets the next step go.
+  class Turn;
+
+  // `seed` keeps the ids that are picked apart from those of other daemons.
+  Sequences(Scheduler& scheduler, Upstream& upstream, const Config& config, uint64_t seed)
+      : scheduler_(scheduler), upstream_(upstream), config_(config), last_picked_(seed) {}
+
+  std::unique_ptr<Turn> Join(const SequenceKey& key);
+
+  // Ends a sequence for its owner, after the steps that are in its line.
+  void End(const SequenceKey& key, Done<> done);
+  void EndAll(SessionId session);
+
+  size_t Count(SessionId session) const { return KeysOf(session).size(); }
+  // Shared sequences that are merely open do not count.
+  bool Idle() const { return turns_ == 0; }
+
+ private:
+  enum class State : uint8_t { kClosed, kOpen, kLost };
+
+  struct Sequence {
+    State state = State::kClosed;
+    std::optional<SequenceId> id;
+    std::list<Turn*> line;
+    // The last step that was sent, without its data, and its model.
+    v1::InferRequest outline;
+    std::shared_ptr<const Model> model;
+    Timer expiry;
+  };
+  using Map = std::map<SequenceKey, Sequence>;
+  using Entry = Map::value_type;
+
+  std::vector<SequenceKey> KeysOf(SessionId session) const;
+  Result<> ClaimId(Entry& entry, const Model& model);
+  void SendEnd(std::unique_ptr<Turn> turn, Done<> done);
+  void PassTurn(Entry& entry);
+  void ExpireLater(Entry& entry);
+  void ReleaseId(Entry& entry);
+
+  Scheduler& scheduler_;
+  Upstream& upstream_;
+  const Config& config_;
+  Map sequences_;
+  // By model.
+  std::set<std::pair<std::string, SequenceId>> held_ids_;
+  uint64_t last_picked_;
+  uint64_t turns_ = 0;
+};
+
+class Sequences::Turn {
+ public:
+  Turn(Sequences& sequences, Entry& entry);
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  ~Turn();
+
+  // Runs `ready` once the steps before this one are over.
+  void Await(Task ready);
+
+  // Decides whether the step may go, and under which id.
+  Result<SequenceId> Begin(const v1::InferRequest& step, const Model& model);
+
+  // Records what became of a step that was sent. `error` is null if it succeeded.
+  void Record(const v1::InferRequest& step, std::shared_ptr<const Model> model, const Error* error);
+
+ private:
+  friend class Sequences;
+  Sequences& sequences_;
+  Entry& entry_;
+  std::list<Turn*>::iterator place_;
+  Task on_ready_;
+};
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,100 @@
+#include "broker/session.h"
+
+#include "base/text.h"
+
+namespace tensorlease::daemon {
+
+Result<> OpenRequests::Add(Inference* request, uint64_t number) {
+  if (number != 0 && (number <= barred_up_to_ || barred_.contains(number))) {
+    return Fail(v1::REASON_REQUEST_BARRED, "request {} came after Settle was called for it",
+                number);
+  }
+  if (number != 0 && !by_number_.emplace(number, request).second) {
+    return Fail(v1::REASON_INVALID_REQUEST, "another request with the number {} has not settled",
+                number);
+  }
+  all_.insert(request);
+  return {};
+}
+
+void OpenRequests::Remove(Inference* request, uint64_t number) {
+  if (all_.erase(request) > 0) {
+    by_number_.erase(number);
+  }
+}
+
+Inference* OpenRequests::Bar(uint64_t number) {
+  constexpr size_t kMostKept = 4096;
+  if (number > barred_up_to_) {
+    barred_.insert(number);
+  }
+  if (barred_.size() > kMostKept) {
+    barred_up_to_ = barred_.extract(barred_.begin()).value();
+  }
+  const auto request = by_number_.find(number);
+  return request == by_number_.end() ? nullptr : request->second;
+}
+
+Result<std::shared_ptr<Region>> Session::FindLease(uint64_t lease_id) const {
+  const auto lease = leases.find(LeaseId{lease_id});
+  if (lease == leases.end()) {
+    return Fail(v1::REASON_LEASE_UNKNOWN,
+                "this session holds no lease {}: it was released, or is another session's",
+                lease_id);
+  }
+  return lease->second;
+}
+
+std::string Session::Describe() const {
+  return fmt::format("session {} ({}, pid {})", Number(id), Quoted(name), caller.pid);
+}
+
+v1::SessionStatus Session::Status(TimePoint now) const {
+  v1::SessionStatus status;
+  status.set_id(Number(id));
+  status.set_name(name);
+  status.set_pid(caller.pid);
+  status.set_uid(caller.uid);
+  status.set_ended(ended);
+  status.set_leases(held_regions.Used());
+  status.set_held_bytes(held_bytes.Used());
+  status.set_in_flight(requests.All().size());
+  status.set_age_ms(Milliseconds(now - opened));
+  status.set_idle_ms(Milliseconds(now - last_call));
+  status.set_calls(calls);
+  return status;
+}
+
+std::shared_ptr<Session> SessionIndex::Add(std::string token) {
+  const auto remove = [this](const Session* gone) {
+    by_id_.erase(gone->id);
+    by_token_.erase(gone->token);
+    delete gone;
+  };
+  const std::shared_ptr<Session> session(
+      new Session{.id = SessionId{++last_id_}, .token = std::move(token)}, remove);
+  by_id_.emplace(session->id, session);
+  Expect(by_token_.emplace(session->token, session).second, "tokens are unique");
+  return session;
+}
+
+std::shared_ptr<Session> SessionIndex::Find(SessionId id) const {
+  const auto found = by_id_.find(id);
+  return found == by_id_.end() ? nullptr : found->second.lock();
+}
+
+std::shared_ptr<Session> SessionIndex::Find(const std::string& token) const {
+  const auto found = by_token_.find(token);
+  return found == by_token_.end() ? nullptr : found->second.lock();
+}
+
+std::vector<std::shared_ptr<Session>> SessionIndex::All() const {
+  std::vector<std::shared_ptr<Session>> sessions;
+  sessions.reserve(by_id_.size());
+  for (const auto& [id, session] : by_id_) {
+    sessions.push_back(session.lock());
+  }
+  return sessions;
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,101 @@
+// A session is one client's stay. Its leases and requests each hold it, so it lives, and shows in
+// status, until the last of them is gone.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "base/result.h"
+#include "base/scheduler.h"
+#include "broker/account.h"
+#include "broker/ids.h"
+
+namespace tensorlease::daemon {
+
+class Inference;
+class Region;
+
+// Hears of a session's fate. It must not call the broker from within these calls.
+class SessionObserver {
+ public:
+  virtual ~SessionObserver() = default;
+  virtual void Notify(const v1::OpenSessionResponse& event) = 0;
+  virtual void Ended(const Error& cause) = 0;
+};
+
+// A session's requests that have not settled, and the numbers that Settle has barred.
+class OpenRequests {
+ public:
+  // Number 0 stands for none.
+  Result<> Add(Inference* request, uint64_t number);
+  void Remove(Inference* request, uint64_t number);
+
+  // Bars the number, and returns the request that has it, if one does.
+  Inference* Bar(uint64_t number);
+
+  const std::set<Inference*>& All() const { return all_; }
+
+ private:
+  std::set<Inference*> all_;
+  std::unordered_map<uint64_t, Inference*> by_number_;
+  std::set<uint64_t> barred_;
+  // Clients count upwards, so when `barred_` is full its oldest can stand for all below it.
+  uint64_t barred_up_to_ = 0;
+};
+
+struct Session {
+  Result<std::shared_ptr<Region>> FindLease(uint64_t lease_id) const;
+
+  // "session 3 ('cam-dock', pid 4121)".
+  std::string Describe() const;
+  v1::SessionStatus Status(TimePoint now) const;
+
+  SessionId id;
+  std::string token;
+  std::string name;
+  Caller caller;
+  // Destroyed with the session, which tells its owner that nothing is left to watch.
+  std::unique_ptr<SessionObserver> observer;
+  TimePoint opened;
+  TimePoint last_call;
+  uint64_t calls = 0;
+  bool ended = false;
+
+  // Those that the client has not released.
+  std::map<LeaseId, std::shared_ptr<Region>> leases;
+  // These count draining regions too.
+  Account held_bytes;
+  Account held_regions;
+
+  OpenRequests requests;
+};
+
+// Finds sessions, ended or not, for as long as they live.
+class SessionIndex {
+ public:
+  SessionIndex() = default;
+  SessionIndex(const SessionIndex&) = delete;
+  SessionIndex& operator=(const SessionIndex&) = delete;
+  ~SessionIndex() { Expect(by_id_.empty(), "no session outlives the broker"); }
+
+  std::shared_ptr<Session> Add(std::string token);
+
+  // Null if there is none.
+  std::shared_ptr<Session> Find(SessionId id) const;
+  std::shared_ptr<Session> Find(const std::string& token) const;
+
+  std::vector<std::shared_ptr<Session>> All() const;
+  bool Empty() const { return by_id_.empty(); }
+
+ private:
+  std::map<SessionId, std::weak_ptr<Session>> by_id_;
+  std::unordered_map<std::string, std::weak_ptr<Session>> by_token_;
+  uint64_t last_id_ = 0;
+};
+
+}  // namespace tensorlease::daemon

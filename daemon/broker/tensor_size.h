@@ -1,0 +1,32 @@
+// How many bytes a tensor takes.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "base/result.h"
+#include "broker/memory.h"
+#include "broker/model.h"
+
+namespace tensorlease::daemon {
+
+// The shape has no open dimension. Saturates, like all of arithmetic.h.
+uint64_t ElementCount(Shape shape);
+
+// Nothing if the size depends on an open dimension, or on the lengths of BYTES elements.
+std::optional<uint64_t> FixedByteSize(v1::DataType datatype, Shape shape);
+
+// The shape that a tensor has in a batch of this size (0 if that is not known).
+std::vector<int64_t> ShapeInBatch(const Model& model, const v1::TensorSpec& spec,
+                                  int64_t batch_size);
+
+// The size of a BYTES tensor that starts `data`, found by walking its length prefixes.
+Result<uint64_t> MeasureStrings(const v1::Tensor& tensor, std::string_view data);
+
+// The same for one that starts its slice. Its owner may be changing it meanwhile, so each length
+// is read once, and bounded. Blocks.
+Result<uint64_t> MeasureStrings(const v1::Tensor& tensor, const Backing& backing);
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,70 @@
+// What the broker needs of the inference server. No method calls back before it returns, and each
+// calls back exactly once.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/result.h"
+#include "base/scheduler.h"
+#include "broker/ids.h"
+#include "broker/memory.h"
+#include "broker/model.h"
+
+namespace tensorlease::daemon {
+
+// The upstream's regions, by name.
+using RegionList = std::map<std::string, v1::MemoryKind>;
+
+// A checked request, ready to go. What it refers to stays as it is until the call is done.
+struct Submission {
+  // Older Tritons refuse an empty slice, so an output that has one is asked for inline.
+  static bool InRegion(const v1::RequestedOutput& output) { return output.slice().byte_size() > 0; }
+
+  const std::string& RegionOf(const v1::Slice& slice) const {
+    return region_names->at(LeaseId{slice.lease_id()});
+  }
+
+  const v1::InferRequest& request;
+  const std::map<LeaseId, std::string>* region_names = nullptr;
+  std::optional<SequenceId> sequence_id;
+};
+
+// Takes one response of a stream. The next comes only after `more` has been called.
+using ResponseSink = Function<void(v1::InferResponse response, Task more)>;
+
+class Upstream {
+ public:
+  virtual ~Upstream() = default;
+
+  // Fails with UPSTREAM_UNAVAILABLE while the upstream cannot be reached.
+  virtual Result<> Available() const = 0;
+
+  // Fails with REGISTRATION_FAILED if the upstream refuses. After any other error it may or may
+  // not have the region, and it has been found unavailable.
+  virtual void Register(const std::string& name, const RegionAddress& address, Done<> done) = 0;
+
+  // Succeeds once the region is provably gone, and so is a fence. Keeps trying while the region is
+  // in use, and fails only when the upstream has been found unavailable.
+  virtual void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) = 0;
+
+  // Lists the regions of this daemon and of its predecessors.
+  virtual void ListRegions(Done<RegionList> done) = 0;
+
+  // A recent description, or null.
+  virtual std::shared_ptr<const Model> KnownModel(const std::string& name,
+                                                  const std::string& version) = 0;
+  virtual void FetchModel(const std::string& name, const std::string& version,
+                          Done<std::shared_ptr<const Model>> done) = 0;
+
+  // In a response, outputs that went to a region have empty data. An error has its outcome, and
+  // `settled` is false if the call broke; REGISTRATION_FAILED means that a region was unknown.
+  // Both return a task that cancels the call, or null where that cannot be done safely.
+  virtual Task Infer(const Submission& submission, Done<v1::InferResponse> done) = 0;
+  virtual Task Stream(const Submission& submission, ResponseSink sink, Done<> done) = 0;
+};
+
+}  // namespace tensorlease::daemon
