@@ -1,0 +1,8 @@
+pkg_check_modules(libacl REQUIRED IMPORTED_TARGET libacl)
+
+tensorlease_layer(memory
+  SOURCES host_memory.cc shm_claim.cc
+  PUBLIC tensorlease_base
+  PRIVATE PkgConfig::libacl)
+
+add_subdirectory(cuda)

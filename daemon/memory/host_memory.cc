@@ -1,0 +1,165 @@
+#include "memory/host_memory.h"
+
+#include <fcntl.h>
+#include <sys/acl.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <set>
+
+#include "base/fd.h"
+#include "base/text.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+// Repeats pread or pwrite until all of `bytes` is done.
+Result<> Transfer(auto system_call, const Fd& file, uint64_t offset, auto bytes) {
+  while (!bytes.empty()) {
+    const ssize_t done =
+        system_call(file.Get(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    if (done > 0) {
+      bytes = bytes.subspan(done);
+      offset += done;
+    } else if (done == 0 || errno != EINTR) {
+      return Fail(v1::REASON_LEASE_LOST, "cannot reach the lease's bytes: {}",
+                  done == 0 ? "its file was truncated" : ErrnoText(errno));
+    }
+  }
+  return {};
+}
+
+class HostBacking final : public Backing {
+ public:
+  HostBacking(Fd file, RegionAddress address)
+      : file_(std::move(file)), address_(std::move(address)) {}
+  ~HostBacking() override { unlink(address_.path.c_str()); }
+
+  const Fd& File() const { return file_; }
+  const RegionAddress& Address() const override { return address_; }
+
+  Result<> Verify() const override {
+    constexpr uint64_t kBlockBytes = 512;
+    struct stat file = {};
+    if (fstat(file_.Get(), &file) != 0 || file.st_nlink == 0) {
+      return Fail(v1::REASON_LEASE_LOST, "its file {} was deleted or replaced", address_.path);
+    }
+    // A file that was truncated and grown again has its size, but not its pages.
+    if (std::min<uint64_t>(file.st_size, file.st_blocks * kBlockBytes) < address_.byte_size) {
+      return Fail(v1::REASON_LEASE_LOST,
+                  "its file {} was truncated. Open it with O_RDWR or mode \"r+\", never \"w\"",
+                  address_.path);
+    }
+    return {};
+  }
+
+  Result<> VerifyAddress() const override {
+    if (!PathLeadsTo(address_.path, file_)) {
+      return Fail(v1::REASON_LEASE_LOST, "its file {} was deleted or replaced", address_.path);
+    }
+    return Verify();
+  }
+
+  Result<> Read(uint64_t offset, std::span<char> into) const override {
+    return Transfer(pread, file_, offset, into);
+  }
+
+  Result<> Write(uint64_t offset, std::span<const char> from) override {
+    return Transfer(pwrite, file_, offset, from);
+  }
+
+ private:
+  Fd file_;
+  RegionAddress address_;
+};
+
+std::optional<uint64_t> FreeBytes() {
+  struct statvfs shm = {};
+  // A tmpfs that has no size limit reports no blocks at all.
+  if (statvfs(kShmDirectory, &shm) != 0 || shm.f_blocks == 0) {
+    return std::nullopt;
+  }
+  return shm.f_bavail * shm.f_frsize;
+}
+
+Failure CannotLease(uint64_t byte_size, int error) {
+  const std::string size = FormatBytes(byte_size);
+  switch (error) {
+    case ENOSPC:
+      return Fail(v1::REASON_OUT_OF_MEMORY,
+                  "cannot lease {}: {} has {} free. In Docker, raise --shm-size", size,
+                  kShmDirectory, FormatBytes(FreeBytes().value_or(0)));
+    case ENOMEM:
+    case EDQUOT:
+    case EFBIG:
+      return Fail(v1::REASON_OUT_OF_MEMORY, "cannot lease {}: {}", size, ErrnoText(error));
+    case EMFILE:
+    case ENFILE:
+      return Fail(v1::REASON_LIMIT_EXCEEDED,
+                  "cannot lease {}: the daemon has no file descriptors left. Raise its limit",
+                  size);
+    default:
+      return Fail(v1::REASON_INTERNAL, "cannot lease {} in {}: {}", size, kShmDirectory,
+                  ErrnoText(error));
+  }
+}
+
+Result<> GrantAccess(const Fd& file, std::set<uint32_t> uids) {
+  // Neither needs an entry, so the commonest set-ups work without ACL support.
+  uids.erase(0);
+  uids.erase(geteuid());
+  if (uids.empty()) {
+    return {};
+  }
+  std::string entries = "user::rw-,group::---,other::---,mask::rw-";
+  for (const uint32_t uid : uids) {
+    entries += fmt::format(",user:{}:rw-", uid);
+  }
+  const std::unique_ptr<std::remove_pointer_t<acl_t>, int (*)(void*)> acl(
+      acl_from_text(entries.c_str()), acl_free);
+  if (acl == nullptr || acl_set_fd(file.Get(), acl.get()) != 0) {
+    return Fail(v1::REASON_INTERNAL,
+                "cannot open a file in {} to uid {}: {}. It needs POSIX ACLs, unless daemon, "
+                "clients and Triton run as one user",
+                kShmDirectory, *uids.begin(), ErrnoText(errno));
+  }
+  return {};
+}
+
+// Unlike ftruncate, this takes the pages now, so that touching them later cannot fault.
+Result<> ReservePages(const Fd& file, uint64_t byte_size) {
+  while (fallocate(file.Get(), 0, 0, static_cast<off_t>(byte_size)) != 0) {
+    if (errno != EINTR) {
+      return CannotLease(byte_size, errno);
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+Result<Pool> HostMemory::Locate(const std::string& /*device*/) {
+  return Pool{.name = kHostPool, .granularity = static_cast<uint64_t>(sysconf(_SC_PAGESIZE))};
+}
+
+Result<std::unique_ptr<Backing>> HostMemory::Allocate(const Allocation& allocation) {
+  // Trying anyway would fill /dev/shm for a moment, and Triton needs room there too.
+  if (allocation.byte_size > FreeBytes().value_or(allocation.byte_size)) {
+    return CannotLease(allocation.byte_size, ENOSPC);
+  }
+  RegionAddress address = {.byte_size = allocation.byte_size,
+                           .path = fmt::format("{}/{}", kShmDirectory, allocation.name),
+                           .key = "/" + allocation.name};
+  Fd file(open(address.path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+  if (!file) {
+    return CannotLease(allocation.byte_size, errno);
+  }
+  auto backing = std::make_unique<HostBacking>(std::move(file), std::move(address));
+  RETURN_IF_ERROR(GrantAccess(backing->File(), {allocation.uid, upstream_uid_.value_or(0)}));
+  RETURN_IF_ERROR(ReservePages(backing->File(), allocation.byte_size));
+  return backing;
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,59 @@
+#include "memory/shm_claim.h"
+
+#include <boost/crc.hpp>
+#include <filesystem>
+
+#include "base/log.h"
+#include "memory/host_memory.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Unlike std::hash, this is the same in every build.
+uint64_t StableHash(const std::string& text) {
+  constexpr uint64_t kEcmaPolynomial = 0x42f0e1eba9ea3693;
+  return boost::crc<64, kEcmaPolynomial, 0, 0, false, false>(text.data(), text.size());
+}
+
+void RemoveLeftovers(const std::string& prefix, const fs::path& lock) {
+  size_t removed = 0;
+  std::error_code error;
+  for (const fs::directory_entry& file : fs::directory_iterator(kShmDirectory, error)) {
+    if (file.path().filename().string().starts_with(prefix) && file.path() != lock) {
+      removed += fs::remove(file.path(), error) ? 1 : 0;
+      if (error) {
+        Log(Severity::kWarning, "cannot remove {}: {}", file.path().string(), error.message());
+      }
+    }
+  }
+  if (removed > 0) {
+    Log(Severity::kInfo, "removed {} files that an earlier run left in {}", removed, kShmDirectory);
+  }
+}
+
+}  // namespace
+
+std::string RegionPrefix(const std::string& instance, const std::string& socket) {
+  if (!instance.empty()) {
+    return fmt::format("tensorlease.{}.", instance);
+  }
+  std::error_code error;
+  const fs::path path = fs::weakly_canonical(fs::absolute(socket, error), error);
+  return fmt::format("tensorlease.{:016x}.", StableHash(error ? socket : path.string()));
+}
+
+Result<LockFile> ClaimPrefix(const std::string& prefix) {
+  const fs::path path = fs::path(kShmDirectory) / (prefix + "lock");
+  Result<LockFile> lock = LockFile::Take(
+      path, fmt::format("another daemon already holds {}. Daemons that share {} need different "
+                        "--instance names",
+                        path.string(), kShmDirectory));
+  if (lock) {
+    RemoveLeftovers(prefix, path);
+  }
+  return lock;
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+#include "base/lock_file.h"
+#include "base/result.h"
+
+namespace tensorlease::daemon {
+
+// What the names of one daemon's files and regions start with, the same from run to run. No
+// daemon's prefix starts with another's.
+std::string RegionPrefix(const std::string& instance, const std::string& socket);
+
+// Takes the lock that makes the names with this prefix ours, and removes what a crash left there.
+Result<LockFile> ClaimPrefix(const std::string& prefix);
+
+}  // namespace tensorlease::daemon
