@@ -39,3 +39,8 @@ if(grpcpp_FOUND AND GRPC_CPP_PLUGIN)
 elseif(TENSORLEASE_BUILD_DAEMON)
   message(FATAL_ERROR "The daemon needs gRPC and grpc_cpp_plugin. `./dev setup` installs them.")
 endif()
+
+if(TENSORLEASE_BUILD_DAEMON)
+  tensorlease_proto_library(tensorlease_triton_proto
+    FILES inference/inference.proto inference/model_config.proto inference/model_control.proto)
+endif()

@@ -1,0 +1,194 @@
+#include "upstream/classifier.h"
+
+#include <absl/strings/numbers.h>
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <string_view>
+
+#include "base/text.h"
+#include "broker/model.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+using Kind = UpstreamFault::Kind;
+
+// Words with which a request is turned away before it can run.
+struct Refusal {
+  std::string_view opening;
+  v1::Reason reason;
+};
+
+constexpr auto kRefusals = std::to_array<Refusal>({
+    {"Request for unknown model", v1::REASON_MODEL_UNAVAILABLE},
+    {"requested model", v1::REASON_MODEL_UNAVAILABLE},
+    {"Unable to find shared memory region", v1::REASON_REGISTRATION_FAILED},
+    {"Exceeds maximum queue size", v1::REASON_OVERLOADED},
+    {"Request timeout expired", v1::REASON_OVERLOADED},
+    {"timeout of the corresponding sequence", v1::REASON_OVERLOADED},
+    // These reach Triton only if the model was reloaded a moment ago.
+    {"unexpected inference input", v1::REASON_TENSOR_UNKNOWN},
+    {"unexpected inference output", v1::REASON_TENSOR_UNKNOWN},
+    {"unexpected shape for input", v1::REASON_TENSOR_MISMATCH},
+    {"inference input '", v1::REASON_TENSOR_MISMATCH},
+    {"inference request batch-size", v1::REASON_TENSOR_MISMATCH},
+    {"input byte size mismatch", v1::REASON_TENSOR_MISMATCH},
+    {"ModelInfer RPC doesn't support models with decoupled", v1::REASON_MODEL_DECOUPLED},
+    {"HTTP end point doesn't support models with decoupled", v1::REASON_MODEL_DECOUPLED},
+    // Triton sends these as "unavailable", but it is there.
+    {"This protocol is restricted", v1::REASON_UPSTREAM_REJECTED},
+    {"explicit model load / unload is not allowed", v1::REASON_UPSTREAM_REJECTED},
+    {"Server not ready", v1::REASON_UPSTREAM_UNAVAILABLE},
+    {"GRPC server is shutting down", v1::REASON_UPSTREAM_UNAVAILABLE},
+    // From our own gRPC library.
+    {"failed to connect to all addresses", v1::REASON_UPSTREAM_UNAVAILABLE},
+    {"DNS resolution failed", v1::REASON_UPSTREAM_UNAVAILABLE},
+});
+
+bool Contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
+
+// What lies between two markers, or nothing.
+std::string_view Between(std::string_view text, std::string_view before, std::string_view after) {
+  const size_t start = text.find(before);
+  if (start == std::string_view::npos) {
+    return {};
+  }
+  text.remove_prefix(start + before.size());
+  const size_t end = text.find(after);
+  return end == std::string_view::npos ? std::string_view() : text.substr(0, end);
+}
+
+std::string_view WithoutRequestId(std::string_view text) {
+  const size_t end = text.find("] ");
+  return text.starts_with("[request id: ") && end != std::string_view::npos ? text.substr(end + 2)
+                                                                            : text;
+}
+
+// Only the opening counts: a model's own error may quote another model's refusal.
+std::optional<v1::Reason> FindRefusal(std::string_view text) {
+  for (const Refusal& refusal : kRefusals) {
+    if (text.starts_with(refusal.opening)) {
+      return refusal.reason;
+    }
+  }
+  if (text.starts_with("inference request for sequence") && Contains(text, "the START flag")) {
+    return v1::REASON_SEQUENCE_LOST;
+  }
+  if (text.starts_with("expected ") && Contains(text, " but got ") && Contains(text, " inputs ")) {
+    return v1::REASON_TENSOR_MISMATCH;
+  }
+  return std::nullopt;
+}
+
+std::optional<Error> FindShortOutput(std::string_view text) {
+  const auto number = [&](std::string_view before, std::string_view after, uint64_t& value) {
+    return absl::SimpleAtoi(std::string(Between(text, before, after)), &value);
+  };
+  uint64_t room = 0;
+  uint64_t needed = 0;
+  if (!number("' (", " bytes) should be", room) ||
+      !number("bytes) should be at least ", " bytes to hold", needed)) {
+    return std::nullopt;
+  }
+  const std::string_view output = Between(text, "with the request for output '", "' (");
+  return OutputTooSmall(ValidUtf8(std::string(output)), needed, room).value();
+}
+
+std::string Explain(v1::Reason reason, std::string_view text) {
+  switch (reason) {
+    case v1::REASON_UPSTREAM_UNAVAILABLE:
+      return fmt::format("Triton is unavailable: {}", text);
+    case v1::REASON_MODEL_FAILED:
+      return fmt::format("the model failed: {}", text);
+    case v1::REASON_SEQUENCE_LOST:
+      return "Triton has forgotten the sequence: it was idle for longer than the model's "
+             "max_sequence_idle_microseconds, or the model or Triton restarted. Start a new one";
+    default:
+      return fmt::format("Triton refused: {}", text);
+  }
+}
+
+Error Make(v1::Reason reason, v1::Outcome outcome, const UpstreamFault& fault) {
+  Error error = MakeError(reason, Explain(reason, WithoutRequestId(fault.text)));
+  error.set_upstream_message(ValidUtf8(fault.text));
+  error.set_outcome(outcome);
+  error.set_settled(outcome == v1::OUTCOME_NOT_RUN || fault.kind != Kind::kBroken);
+  return error;
+}
+
+}  // namespace
+
+UpstreamFault UpstreamFault::FromGrpc(int code, std::string text) {
+  // Those of grpc::StatusCode that Triton uses and gRPC itself seldom does.
+  enum : uint8_t {
+    kUnknown = 2,
+    kInvalidArgument = 3,
+    kNotFound = 5,
+    kAlreadyExists = 6,
+    kUnimplemented = 12,
+    kInternal = 13
+  };
+  constexpr auto kTransportWords =
+      std::to_array<std::string_view>({"RST_STREAM", "Stream removed", "GOAWAY"});
+  const bool from_transport = std::ranges::any_of(
+      kTransportWords, [&](std::string_view word) { return Contains(text, word); });
+
+  switch (from_transport ? 0 : code) {
+    case kUnknown:
+    case kInvalidArgument:
+    case kAlreadyExists:
+    case kUnimplemented:
+      return {.kind = Kind::kRefused, .text = std::move(text)};
+    case kNotFound:
+      return {.kind = Kind::kNotFound, .text = std::move(text)};
+    case kInternal:
+      return {.kind = Kind::kFailed, .text = std::move(text)};
+    default:
+      return {.kind = Kind::kBroken, .text = std::move(text)};
+  }
+}
+
+UpstreamFault UpstreamFault::FromHttp(unsigned status, std::string text) {
+  switch (status) {
+    case 404:
+      return {.kind = Kind::kNotFound, .text = std::move(text)};
+    case 500:
+      return {.kind = Kind::kFailed, .text = std::move(text)};
+    case 503:
+      return {.kind = Kind::kUnavailable, .text = std::move(text)};
+    default:
+      return {.kind = Kind::kRefused, .text = std::move(text)};
+  }
+}
+
+Error ClassifyInference(const UpstreamFault& fault) {
+  if (const std::optional<v1::Reason> reason = FindRefusal(WithoutRequestId(fault.text))) {
+    return Make(*reason, v1::OUTCOME_NOT_RUN, fault);
+  }
+  if (fault.kind == Kind::kBroken || fault.kind == Kind::kUnavailable) {
+    return Make(v1::REASON_UPSTREAM_UNAVAILABLE, v1::OUTCOME_UNKNOWN, fault);
+  }
+  if (const std::optional<Error> short_output = FindShortOutput(fault.text)) {
+    Error error = Make(v1::REASON_OUTPUT_TOO_SMALL, v1::OUTCOME_RAN, fault);
+    error.MergeFrom(*short_output);
+    return error;
+  }
+  // A model can refuse too, so a refusal in unknown words proves nothing.
+  return fault.kind == Kind::kFailed
+             ? Make(v1::REASON_MODEL_FAILED, v1::OUTCOME_RAN, fault)
+             : Make(v1::REASON_UPSTREAM_REJECTED, v1::OUTCOME_UNKNOWN, fault);
+}
+
+Error ClassifyControl(const UpstreamFault& fault) {
+  Error error = ClassifyInference(
+      {.kind = fault.kind == Kind::kFailed ? Kind::kRefused : fault.kind, .text = fault.text});
+  error.clear_outcome();
+  error.clear_settled();
+  return error;
+}
+
+}  // namespace tensorlease::daemon

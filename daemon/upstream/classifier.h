@@ -1,0 +1,37 @@
+// Turns whatever Triton, or the way to it, says into an Error, the same for every route.
+//
+// Triton's codes say little (over HTTP, less still), so its words decide where they are known.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "base/result.h"
+
+namespace tensorlease::daemon {
+
+// A failed call, in the terms that gRPC and HTTP have in common.
+struct UpstreamFault {
+  enum class Kind : uint8_t {
+    // Triton answered, so the request has settled.
+    kRefused,
+    kFailed,
+    kNotFound,
+    kUnavailable,
+    // The call broke or was cancelled, or that cannot be ruled out.
+    kBroken,
+  };
+
+  static UpstreamFault FromGrpc(int code, std::string text);
+  static UpstreamFault FromHttp(unsigned status, std::string text);
+
+  Kind kind;
+  std::string text;
+};
+
+Error ClassifyInference(const UpstreamFault& fault);
+
+// For every other call: the error has no outcome, and blames no model.
+Error ClassifyControl(const UpstreamFault& fault);
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,91 @@
+#include "upstream/grpc_wire.h"
+
+#include "base/datatype.h"
+#include "broker/request_checks.h"
+#include "upstream/wire.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+// A visitor that adds parameters to a message.
+class AddTo {
+ public:
+  explicit AddTo(auto& message) : parameters_(message.mutable_parameters()) {}
+
+  void operator()(const std::string& name, bool value) { At(name).set_bool_param(value); }
+  void operator()(const std::string& name, int64_t value) { At(name).set_int64_param(value); }
+  void operator()(const std::string& name, double value) { At(name).set_double_param(value); }
+  void operator()(const std::string& name, const std::string& value) {
+    At(name).set_string_param(value);
+  }
+
+ private:
+  inference::InferParameter& At(const std::string& name) { return (*parameters_)[name]; }
+
+  google::protobuf::Map<std::string, inference::InferParameter>* parameters_;
+};
+
+v1::Parameter DecodeParameter(const inference::InferParameter& from) {
+  v1::Parameter parameter;
+  if (from.has_bool_param()) {
+    parameter.set_bool_value(from.bool_param());
+  } else if (from.has_int64_param()) {
+    parameter.set_int_value(from.int64_param());
+  } else if (from.has_double_param()) {
+    parameter.set_double_value(from.double_param());
+  } else {
+    parameter.set_string_value(from.string_param());
+  }
+  return parameter;
+}
+
+}  // namespace
+
+inference::ModelInferRequest EncodeForGrpc(const Submission& submission) {
+  const v1::InferRequest& request = submission.request;
+  inference::ModelInferRequest encoded;
+  encoded.set_model_name(request.model());
+  encoded.set_model_version(request.version());
+  encoded.set_id(request.id());
+  VisitRequestParameters(submission, AddTo(encoded));
+  for (const v1::Tensor& input : request.inputs()) {
+    auto& tensor = *encoded.add_inputs();
+    tensor.set_name(input.name());
+    tensor.set_datatype(std::string(DataTypeName(input.datatype())));
+    *tensor.mutable_shape() = input.shape();
+    if (input.has_slice()) {
+      VisitSliceParameters(submission, input.slice(), AddTo(tensor));
+    } else {
+      encoded.add_raw_input_contents(input.data());
+    }
+  }
+  for (const v1::RequestedOutput& output : request.outputs()) {
+    auto& tensor = *encoded.add_outputs();
+    tensor.set_name(output.name());
+    VisitOutputParameters(submission, output, AddTo(tensor));
+  }
+  return encoded;
+}
+
+v1::InferResponse DecodeFromGrpc(inference::ModelInferResponse reply) {
+  v1::InferResponse response;
+  response.set_model(reply.model_name());
+  response.set_version(reply.model_version());
+  for (const auto& [name, parameter] : reply.parameters()) {
+    if (!IsReservedParameter(name)) {
+      (*response.mutable_parameters())[name] = DecodeParameter(parameter);
+    }
+  }
+  for (int index = 0; index < reply.outputs_size(); ++index) {
+    const auto& tensor = reply.outputs(index);
+    v1::Tensor& output = *response.add_outputs();
+    output.set_name(tensor.name());
+    output.set_datatype(DataTypeFromName(tensor.datatype()));
+    *output.mutable_shape() = tensor.shape();
+    const bool has_contents = index < reply.raw_output_contents_size();
+    output.set_data(has_contents ? std::move(*reply.mutable_raw_output_contents(index)) : "");
+  }
+  return response;
+}
+
+}  // namespace tensorlease::daemon

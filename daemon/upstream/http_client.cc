@@ -1,0 +1,237 @@
+#include "upstream/http_client.h"
+
+#include <absl/strings/numbers.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include <boost/beast/http/parser.hpp>
+#include <boost/beast/http/string_body.hpp>
+#include <cerrno>
+#include <cstring>
+#include <functional>
+
+#include "base/fd.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+namespace http = boost::beast::http;
+
+// An idle connection keeps Triton from shutting down.
+constexpr Duration kIdleLimit = std::chrono::milliseconds(400);
+constexpr size_t kReadBytes = size_t{256} << 10;
+
+class ReplyParser {
+ public:
+  ReplyParser() {
+    parser_.eager(true);
+    parser_.body_limit(std::numeric_limits<int32_t>::max());
+  }
+
+  // Returns what is wrong with the bytes, if anything is.
+  std::optional<std::string> Feed(std::string_view bytes) {
+    // Beast takes the head only when it is whole.
+    if (!unparsed_.empty()) {
+      unparsed_ += bytes;
+      bytes = unparsed_;
+    }
+    boost::system::error_code error;
+    const size_t used = parser_.put(boost::asio::const_buffer(bytes.data(), bytes.size()), error);
+    unparsed_ = std::string(bytes.substr(used));
+    return error && error != http::error::need_more ? std::optional(error.message()) : std::nullopt;
+  }
+
+  bool IsDone() const { return parser_.is_done(); }
+  bool KeepsAlive() const { return parser_.keep_alive() && unparsed_.empty(); }
+
+  HttpReply Take() {
+    auto& message = parser_.get();
+    HttpReply reply = {.status = message.result_int(), .body = std::move(message.body())};
+    size_t json_length = 0;
+    if (absl::SimpleAtoi(std::string(message["Inference-Header-Content-Length"]), &json_length)) {
+      reply.json_length = json_length;
+    }
+    return reply;
+  }
+
+ private:
+  http::response_parser<http::string_body> parser_;
+  std::string unparsed_;
+};
+
+// Starts to connect; a failure shows at the first write. On failure, errno says why.
+Fd Dial(const Endpoint& endpoint) {
+  Fd socket(::socket(endpoint.address.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (!socket) {
+    return socket;
+  }
+  const int on = 1;
+  setsockopt(socket.Get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  const auto* address = reinterpret_cast<const sockaddr*>(&endpoint.address);
+  if (connect(socket.Get(), address, endpoint.length) != 0 && errno != EINPROGRESS) {
+    return {};
+  }
+  return socket;
+}
+
+}  // namespace
+
+Result<std::vector<Endpoint>> Resolve(const std::string& address) {
+  const size_t colon = address.rfind(':');
+  std::string host = address.substr(0, colon);
+  if (host.starts_with('[') && host.ends_with(']')) {
+    host = host.substr(1, host.size() - 2);
+  }
+  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  const int error = getaddrinfo(host.c_str(), address.substr(colon + 1).c_str(), &hints, &found);
+  if (error != 0) {
+    return Fail(v1::REASON_UPSTREAM_UNAVAILABLE, "{}", gai_strerror(error));
+  }
+  std::vector<Endpoint> endpoints;
+  for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
+    Endpoint& endpoint = endpoints.emplace_back(Endpoint{.length = entry->ai_addrlen});
+    std::memcpy(&endpoint.address, entry->ai_addr, entry->ai_addrlen);
+  }
+  freeaddrinfo(found);
+  return endpoints;
+}
+
+// Any of its handlers may end with the client destroying it.
+class HttpClient::Connection {
+ public:
+  Connection(HttpClient& client, Fd socket)
+      : endpoint_serial(client.endpoint_serial_),
+        client_(client),
+        socket_(std::move(socket)),
+        watch_(client.loop_.WatchDescriptor(socket_.Get(),
+                                            std::bind_front(&Connection::OnReady, this))) {}
+
+  void Begin(std::string request, std::optional<Duration> deadline) {
+    unsent_ = std::move(request);
+    reply_.emplace();
+    if (deadline) {
+      timer_ = client_.loop_.After(*deadline, [this] { Break("no answer in time"); });
+    }
+    if (const int error = Write()) {
+      timer_ = client_.loop_.After({}, [this, error] { Break(ErrnoText(error)); });
+    }
+  }
+
+  void Break(std::string cause) {
+    client_.Finish(*this, tl::unexpected(HttpFailure{unsent_.empty(), std::move(cause)}), false);
+  }
+
+  const uint64_t endpoint_serial;
+  TimePoint idle_since;
+  Function<void(HttpResult)> done;
+
+ private:
+  // Returns 0 or an errno.
+  int Write() {
+    const ssize_t sent = send(socket_.Get(), unsent_.data(), unsent_.size(), MSG_NOSIGNAL);
+    const int error = sent < 0 && errno != EAGAIN && errno != EINTR ? errno : 0;
+    unsent_.erase(0, std::max<ssize_t>(sent, 0));
+    watch_->Await({.readable = error == 0, .writable = error == 0 && !unsent_.empty()});
+    return error;
+  }
+
+  void OnReady(Watch::Events ready) {
+    if (!ready.writable) {
+      Read();
+    } else if (const int error = Write()) {
+      Break(ErrnoText(error));
+    }
+  }
+
+  void Read() {
+    std::vector<char>& buffer = client_.read_buffer_;
+    const ssize_t size = recv(socket_.Get(), buffer.data(), buffer.size(), 0);
+    if (size < 0 && (errno == EAGAIN || errno == EINTR)) {
+      return;
+    }
+    if (size <= 0 || !reply_) {
+      Break(size < 0 ? ErrnoText(errno) : "the connection was closed");
+    } else if (const auto fault = reply_->Feed({buffer.data(), static_cast<size_t>(size)})) {
+      Break("the reply is not HTTP: " + *fault);
+    } else if (reply_->IsDone()) {
+      const bool reusable = reply_->KeepsAlive() && unsent_.empty();
+      HttpReply reply = reply_->Take();
+      reply_.reset();
+      timer_.reset();
+      client_.Finish(*this, std::move(reply), reusable);
+    }
+  }
+
+  HttpClient& client_;
+  Fd socket_;
+  std::unique_ptr<Watch> watch_;
+  Timer timer_;
+  std::string unsent_;
+  std::optional<ReplyParser> reply_;
+};
+
+HttpClient::HttpClient(Loop& loop) : loop_(loop), read_buffer_(kReadBytes) {}
+
+HttpClient::~HttpClient() = default;
+
+void HttpClient::SetEndpoint(const Endpoint& endpoint) {
+  endpoint_ = endpoint;
+  ++endpoint_serial_;
+  idle_.clear();
+}
+
+void HttpClient::Send(std::string request, Function<void(HttpResult)> done,
+                      std::optional<Duration> deadline) {
+  if (idle_.empty()) {
+    Fd socket = Dial(endpoint_);
+    if (!socket) {
+      const HttpResult failure = tl::unexpected(HttpFailure{.cause = ErrnoText(errno)});
+      loop_.Soon(std::bind_front(std::move(done), failure));
+      return;
+    }
+    idle_.push_back(std::make_unique<Connection>(*this, std::move(socket)));
+  }
+  Connection* connection = idle_.back().get();
+  busy_.emplace(connection, std::move(idle_.back()));
+  idle_.pop_back();
+  connection->done = std::move(done);
+  connection->Begin(std::move(request), deadline);
+}
+
+void HttpClient::Finish(Connection& connection, HttpResult result, bool reusable) {
+  auto busy = busy_.extract(&connection);
+  if (busy.empty()) {
+    std::erase_if(idle_, [&](const auto& idle) { return idle.get() == &connection; });
+    return;
+  }
+  auto done = std::exchange(connection.done, nullptr);
+  if (reusable && connection.endpoint_serial == endpoint_serial_) {
+    connection.idle_since = loop_.Now();
+    idle_.push_back(std::move(busy.mapped()));
+    CloseIdleLater();
+  }
+  done(std::move(result));
+}
+
+void HttpClient::CloseIdleLater() {
+  if (idle_timer_ != nullptr || idle_.empty()) {
+    return;
+  }
+  idle_timer_ = loop_.After(kIdleLimit, [this] {
+    const TimePoint cutoff = loop_.Now() - kIdleLimit;
+    std::erase_if(idle_, [&](const auto& idle) { return idle->idle_since <= cutoff; });
+    idle_timer_.reset();
+    CloseIdleLater();
+  });
+}
+
+void HttpClient::Close() {
+  while (!busy_.empty()) {
+    busy_.begin()->first->Break("the daemon is stopping");
+  }
+  idle_.clear();
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,71 @@
+// HTTP/1.1 on the loop, with no thread in between: that is what makes this route the fast one.
+// Connections are kept for reuse, and each carries one request at a time.
+#pragma once
+
+#include <sys/socket.h>
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/loop.h"
+
+namespace tensorlease::daemon {
+
+struct Endpoint {
+  sockaddr_storage address{};
+  socklen_t length = 0;
+};
+
+// The endpoints of "host:port". Blocks.
+Result<std::vector<Endpoint>> Resolve(const std::string& address);
+
+struct HttpReply {
+  unsigned status = 0;
+  // From Inference-Header-Content-Length: where JSON ends and tensors begin.
+  std::optional<size_t> json_length;
+  std::string body;
+};
+
+struct HttpFailure {
+  // If not, the server cannot have acted on the request.
+  bool sent = false;
+  std::string cause;
+};
+
+using HttpResult = tl::expected<HttpReply, HttpFailure>;
+
+class HttpClient {
+ public:
+  explicit HttpClient(Loop& loop);
+  ~HttpClient();
+
+  // Where later requests go.
+  void SetEndpoint(const Endpoint& endpoint);
+
+  // `request` is whole, head and body. `done` runs after this has returned.
+  void Send(std::string request, Function<void(HttpResult)> done,
+            std::optional<Duration> deadline = {});
+
+  // Breaks every connection.
+  void Close();
+
+ private:
+  class Connection;
+
+  void Finish(Connection& connection, HttpResult result, bool reusable);
+  void CloseIdleLater();
+
+  Loop& loop_;
+  Endpoint endpoint_;
+  uint64_t endpoint_serial_ = 0;
+  std::map<Connection*, std::unique_ptr<Connection>> busy_;
+  // The most recently used is last.
+  std::vector<std::unique_ptr<Connection>> idle_;
+  Timer idle_timer_;
+  std::vector<char> read_buffer_;
+};
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,112 @@
+#include "upstream/http_route.h"
+
+#include "base/log.h"
+#include "upstream/classifier.h"
+#include "upstream/http_wire.h"
+
+namespace tensorlease::daemon {
+
+using namespace std::chrono_literals;
+
+void HttpRoute::Reset(bool canary_registered) {
+  proven_ = false;
+  ++attempt_;
+  failures_ = 0;
+  problem_.clear();
+  retry_.reset();
+  if (canary_registered && !address_.empty()) {
+    Prove();
+  }
+}
+
+void HttpRoute::Prove() {
+  loop_.Offload([address = address_] { return Resolve(address); },
+                [this, attempt = attempt_](const auto& endpoints) {
+                  if (attempt != attempt_) {
+                    return;
+                  }
+                  if (endpoints) {
+                    TryEndpoints(*endpoints);
+                  } else {
+                    NotProven(endpoints.error().message());
+                  }
+                });
+}
+
+void HttpRoute::TryEndpoints(std::vector<Endpoint> endpoints) {
+  client_.SetEndpoint(endpoints.front());
+  endpoints.erase(endpoints.begin());
+  auto on_reply = [this, attempt = attempt_, rest = std::move(endpoints)](HttpResult reply) {
+    if (attempt != attempt_) {
+      return;
+    }
+    if (reply && reply->status == 200 && reply->body.find(canary_) != std::string::npos) {
+      proven_ = true;
+      problem_.clear();
+      Log(Severity::kInfo, "plain inference goes over HTTP, to {}", address_);
+    } else if (!rest.empty() && !reply) {
+      TryEndpoints(rest);
+    } else {
+      NotProven(reply ? "it is not the same server as the gRPC port's" : reply.error().cause);
+    }
+  };
+  client_.Send(fmt::format("GET /v2/systemsharedmemory/region/{}/status HTTP/1.1\r\n"
+                           "Host: localhost\r\n\r\n",
+                           canary_),
+               std::move(on_reply), 5s);
+}
+
+void HttpRoute::NotProven(const std::string& cause) {
+  // Triton opens this port a moment after the other, so the first failures are no news.
+  constexpr int kQuickTries = 10;
+  const bool lasting = ++failures_ >= kQuickTries;
+  const std::string problem = fmt::format("{} is not used: {}", address_, cause);
+  if (lasting && std::exchange(problem_, problem) != problem) {
+    Log(Severity::kWarning, "the HTTP port {}", problem);
+  }
+  retry_ = loop_.After(lasting ? 2s : 50ms, [this] { Prove(); });
+}
+
+bool HttpRoute::Takes(const Submission& submission) const {
+  return proven_ && SuitsHttp(submission);
+}
+
+void HttpRoute::Infer(const Submission& submission,
+                      Function<void(std::optional<Result<v1::InferResponse>>)> done) {
+  constexpr size_t kMostDecodedOnLoop = size_t{256} << 10;
+  auto on_reply = [this, done = std::move(done)](HttpResult reply) mutable {
+    if (reply && reply->body.size() <= kMostDecodedOnLoop) {
+      done(DecodeFromHttp(*reply));
+    } else if (reply) {
+      // The body is freed on the worker too.
+      auto decode = [large = std::move(*reply)]() mutable {
+        const HttpReply taken = std::move(large);
+        return DecodeFromHttp(taken);
+      };
+      loop_.Offload(std::move(decode), std::move(done));
+    } else {
+      if (proven_) {
+        Reset(/*canary_registered=*/true);
+      }
+      if (reply.error().sent) {
+        done(Failure(ClassifyInference({UpstreamFault::Kind::kBroken, reply.error().cause})));
+      } else {
+        done(std::nullopt);
+      }
+    }
+  };
+  client_.Send(EncodeForHttp(submission), std::move(on_reply));
+}
+
+void HttpRoute::Close() {
+  Reset(/*canary_registered=*/false);
+  client_.Close();
+}
+
+void HttpRoute::Report(v1::UpstreamStatus& status) const {
+  status.set_http_address(address_);
+  status.set_http_in_use(proven_);
+  status.set_http_problem(problem_);
+}
+
+}  // namespace tensorlease::daemon

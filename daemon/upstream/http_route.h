@@ -1,0 +1,49 @@
+// Plain inference over Triton's HTTP port, which answers about 100 us sooner than its gRPC port.
+// The route is used only while that port is known to show our canary region, which proves that it
+// belongs to the same server.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "broker/upstream.h"
+#include "upstream/http_client.h"
+
+namespace tensorlease::daemon {
+
+class HttpRoute {
+ public:
+  // An empty address means that there is no such route.
+  HttpRoute(Loop& loop, std::string address, std::string canary)
+      : loop_(loop), address_(std::move(address)), canary_(std::move(canary)), client_(loop) {}
+
+  // Forgets what was proven. With `canary_registered`, keeps trying to prove it anew.
+  void Reset(bool canary_registered);
+
+  bool Takes(const Submission& submission) const;
+
+  // Gives nothing if the request could not be sent, so that it may go another way.
+  void Infer(const Submission& submission,
+             Function<void(std::optional<Result<v1::InferResponse>>)> done);
+
+  void Close();
+  void Report(v1::UpstreamStatus& status) const;
+
+ private:
+  void Prove();
+  void TryEndpoints(std::vector<Endpoint> endpoints);
+  void NotProven(const std::string& cause);
+
+  Loop& loop_;
+  std::string address_;
+  std::string canary_;
+  HttpClient client_;
+  bool proven_ = false;
+  // Tells the results of an attempt apart from those of one that Reset has overtaken.
+  uint64_t attempt_ = 0;
+  int failures_ = 0;
+  std::string problem_;
+  Timer retry_;
+};
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,197 @@
+#include "upstream/http_wire.h"
+
+#include <array>
+#include <boost/json.hpp>
+#include <cctype>
+
+#include "base/datatype.h"
+#include "broker/request_checks.h"
+#include "upstream/wire.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+namespace json = boost::json;
+
+// Room on the stack for the JSON of a usual request or reply.
+struct Scratch {
+  std::array<unsigned char, 4096> bytes;  // NOLINT(*-member-init): the resource fills it
+  json::monotonic_resource resource{bytes.data(), bytes.size()};
+};
+
+uint64_t InlineBytes(const v1::InferRequest& request) {
+  uint64_t total = 0;
+  for (const v1::Tensor& input : request.inputs()) {
+    total += input.data().size();
+  }
+  return total;
+}
+
+// A visitor that adds to the "parameters" of an object.
+auto AddTo(json::object& owner) {
+  return [&parameters = owner["parameters"].emplace_object()](
+             json::string_view name, const auto& value) { parameters[name] = value; };
+}
+
+void EncodeInput(const Submission& submission, const v1::Tensor& input, json::object& tensor) {
+  tensor["name"] = input.name();
+  tensor["datatype"] = DataTypeName(input.datatype());
+  json::array& shape = tensor["shape"].emplace_array();
+  shape.insert(shape.end(), input.shape().begin(), input.shape().end());
+  const auto add = AddTo(tensor);
+  if (input.has_slice()) {
+    VisitSliceParameters(submission, input.slice(), add);
+  } else {
+    add("binary_data_size", input.data().size());
+  }
+}
+
+void EncodeOutput(const Submission& submission, const v1::RequestedOutput& output,
+                  json::object& tensor) {
+  tensor["name"] = output.name();
+  const auto add = AddTo(tensor);
+  VisitOutputParameters(submission, output, add);
+  if (!Submission::InRegion(output)) {
+    add("binary_data", true);
+  }
+}
+
+std::string EncodeJson(const Submission& submission) {
+  const v1::InferRequest& request = submission.request;
+  Scratch scratch;
+  json::object root(&scratch.resource);
+  if (!request.id().empty()) {
+    root["id"] = request.id();
+  }
+  const auto add = AddTo(root);
+  VisitRequestParameters(submission, add);
+  if (request.outputs().empty()) {
+    add("binary_data_output", true);
+  }
+  json::array& inputs = root["inputs"].emplace_array();
+  for (const v1::Tensor& input : request.inputs()) {
+    EncodeInput(submission, input, inputs.emplace_back(json::object_kind).get_object());
+  }
+  json::array& outputs = root["outputs"].emplace_array();
+  for (const v1::RequestedOutput& output : request.outputs()) {
+    EncodeOutput(submission, output, outputs.emplace_back(json::object_kind).get_object());
+  }
+  return json::serialize(root);
+}
+
+// The functions below throw when the reply is not as Triton's API says.
+
+v1::Parameter DecodeParameter(const json::value& value) {
+  v1::Parameter parameter;
+  if (value.is_bool()) {
+    parameter.set_bool_value(value.get_bool());
+  } else if (value.is_double()) {
+    parameter.set_double_value(value.get_double());
+  } else if (value.is_number()) {
+    parameter.set_int_value(value.to_number<int64_t>());
+  } else {
+    parameter.set_string_value(std::string(value.as_string()));
+  }
+  return parameter;
+}
+
+// Takes the tensor's bytes, if it has any, from the front of `binary`.
+void DecodeOutput(const json::value& tensor, std::string_view& binary, v1::Tensor& output) {
+  output.set_name(std::string(tensor.at("name").as_string()));
+  output.set_datatype(DataTypeFromName(tensor.at("datatype").as_string()));
+  for (const json::value& dimension : tensor.at("shape").as_array()) {
+    output.add_shape(dimension.to_number<int64_t>());
+  }
+  json::error_code absent;
+  const json::value* size = tensor.find_pointer("/parameters/binary_data_size", absent);
+  const size_t byte_size = size != nullptr ? size->to_number<size_t>() : 0;
+  const std::string_view rest = binary.substr(byte_size);
+  output.set_data(binary.data(), byte_size);
+  binary = rest;
+}
+
+v1::InferResponse DecodeSuccess(const HttpReply& reply) {
+  const std::string_view body = reply.body;
+  const size_t json_length = reply.json_length.value_or(body.size());
+  std::string_view binary = body.substr(json_length);
+  Scratch scratch;
+  const json::value parsed = json::parse(body.substr(0, json_length), &scratch.resource);
+  const json::object& root = parsed.as_object();
+
+  v1::InferResponse response;
+  response.set_model(std::string(root.at("model_name").as_string()));
+  response.set_version(std::string(root.at("model_version").as_string()));
+  if (const json::value* parameters = root.if_contains("parameters")) {
+    for (const auto& [name, value] : parameters->as_object()) {
+      if (!IsReservedParameter(name)) {
+        (*response.mutable_parameters())[std::string(name)] = DecodeParameter(value);
+      }
+    }
+  }
+  if (const json::value* outputs = root.if_contains("outputs")) {
+    for (const json::value& tensor : outputs->as_array()) {
+      DecodeOutput(tensor, binary, *response.add_outputs());
+    }
+  }
+  return response;
+}
+
+std::string ErrorText(const std::string& body) {
+  json::error_code malformed;
+  const json::value root = json::parse(body, malformed);
+  const json::value* text = root.find_pointer("/error", malformed);
+  return text != nullptr && text->is_string() ? std::string(text->get_string()) : body;
+}
+
+}  // namespace
+
+bool SuitsHttp(const Submission& submission) {
+  // Above this, copying on the loop costs other clients more than HTTP saves.
+  constexpr uint64_t kMostInlineBytes = uint64_t{256} << 10;
+  const v1::InferRequest& request = submission.request;
+  const auto needs_no_escape = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '_' || letter == '-' || letter == '.';
+  };
+  // JSON has no NaN, and Triton's parser may change the last digit of other doubles.
+  const auto is_double = [](const auto& parameter) { return parameter.second.has_double_value(); };
+  // A dropped HTTP request can keep a sequence's slot.
+  return !submission.sequence_id && InlineBytes(request) <= kMostInlineBytes &&
+         std::ranges::all_of(request.model(), needs_no_escape) &&
+         std::none_of(request.parameters().begin(), request.parameters().end(), is_double);
+}
+
+std::string EncodeForHttp(const Submission& submission) {
+  const v1::InferRequest& request = submission.request;
+  const std::string json_part = EncodeJson(submission);
+  std::string encoded = fmt::format(
+      "POST /v2/models/{}{}{}/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n"
+      "Inference-Header-Content-Length: {}\r\n",
+      request.model(), request.version().empty() ? "" : "/versions/", request.version(),
+      json_part.size() + InlineBytes(request), json_part.size());
+  for (const auto& [name, value] : TraceHeaders(request)) {
+    encoded += fmt::format("{}: {}\r\n", name, value);
+  }
+  encoded += "\r\n";
+  encoded += json_part;
+  for (const v1::Tensor& input : request.inputs()) {
+    encoded += input.data();
+  }
+  return encoded;
+}
+
+Result<v1::InferResponse> DecodeFromHttp(const HttpReply& reply) {
+  if (reply.status != 200) {
+    return Failure(ClassifyInference(UpstreamFault::FromHttp(reply.status, ErrorText(reply.body))));
+  }
+  try {
+    return DecodeSuccess(reply);
+  } catch (const std::exception& malformed) {
+    Failure failure =
+        Fail(v1::REASON_INTERNAL, "cannot understand Triton's HTTP reply: {}", malformed.what());
+    failure.value().set_outcome(v1::OUTCOME_RAN);
+    failure.value().set_settled(true);
+    return failure;
+  }
+}
+
+}  // namespace tensorlease::daemon

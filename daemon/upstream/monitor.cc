@@ -1,0 +1,152 @@
+#include "upstream/monitor.h"
+
+#include <functional>
+#include <sstream>
+
+#include "base/log.h"
+#include "inference/inference.pb.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Generous, since a probe queues behind every registration and its failure fails requests.
+constexpr Duration kProbeDeadline = 5s;
+
+std::pair<int, int> ParseRelease(const std::string& version) {
+  std::pair<int, int> release;
+  char dot = 0;
+  std::istringstream(version) >> release.first >> dot >> release.second;
+  return release;
+}
+
+}  // namespace
+
+Monitor::Monitor(Scheduler& scheduler, GrpcClient& client, Registry& registry, std::string address,
+                 Canary canary, Task on_change)
+    : scheduler_(scheduler),
+      client_(client),
+      registry_(registry),
+      address_(std::move(address)),
+      canary_(std::move(canary)),
+      on_change_(std::move(on_change)),
+      next_probe_(scheduler.After({}, [this] { Probe(); })) {}
+
+void Monitor::Probe() {
+  next_probe_.reset();
+  client_.Call<inference::Verdict>(
+      "ServerLive", inference::Empty(), {.deadline = kProbeDeadline},
+      [this](const Reply<inference::Verdict>& live) {
+        if (live && live->holds()) {
+          CheckCanary();
+          return;
+        }
+        MarkDown(ClassifyControl(
+            live ? UpstreamFault{UpstreamFault::Kind::kUnavailable, "it says that it is not live"}
+                 : live.error()));
+        ProbeLater();
+      });
+}
+
+void Monitor::CheckCanary() {
+  registry_.Has(canary_.name, v1::MEMORY_KIND_HOST, kProbeDeadline, [this](Result<bool> present) {
+    const bool unreachable =
+        !present && present.error().reason() == v1::REASON_UPSTREAM_UNAVAILABLE;
+    if (unreachable || (up_ && present == true)) {
+      ProbeLater();
+    } else {
+      Greet(present == true);
+    }
+  });
+}
+
+void Monitor::Greet(bool has_canary) {
+  client_.Call<inference::ServerMetadataResponse>(
+      "ServerMetadata", inference::Empty(), {.deadline = kProbeDeadline},
+      [this, has_canary](const Reply<inference::ServerMetadataResponse>& server) {
+        version_ = server ? server->version() : "";
+        release_ = ParseRelease(version_);
+        if (has_canary) {
+          OnGreeted({});
+        } else {
+          registry_.Register(canary_.name, canary_.address,
+                             std::bind_front(&Monitor::OnGreeted, this));
+        }
+      });
+}
+
+void Monitor::OnGreeted(const Result<>& canary) {
+  if (!canary && canary.error().reason() == v1::REASON_UPSTREAM_UNAVAILABLE) {
+    ProbeLater();
+    return;
+  }
+  const std::string problem = canary ? "" : canary.error().message();
+  const bool still_refusing = up_ && !canary && problem == canary_problem_;
+  if (!still_refusing) {
+    Log(Severity::kInfo, "Triton {} at {} {}", version_, address_,
+        up_ && canary_registered_ ? "has lost its regions" : "is up");
+    if (!canary) {
+      Log(Severity::kWarning, "leases will be refused: {}", problem);
+    }
+    up_ = true;
+    outage_.reset();
+    canary_registered_ = canary.has_value();
+    canary_problem_ = problem;
+    on_change_();
+  }
+  ProbeLater();
+}
+
+void Monitor::MarkDown(const Error& cause) {
+  const bool is_news = !outage_;
+  up_ = false;
+  canary_registered_ = false;
+  outage_ =
+      MakeError(v1::REASON_UPSTREAM_UNAVAILABLE,
+                fmt::format("Triton at {} is unavailable: {}", address_, cause.upstream_message()));
+  if (is_news) {
+    Log(retired_ ? Severity::kDebug : Severity::kWarning, "{}", outage_->message());
+    on_change_();
+    ProbeSoon();
+  }
+}
+
+void Monitor::ProbeSoon() {
+  // A little later, so that a burst of failures makes one probe.
+  if (next_probe_ != nullptr && !std::exchange(hurried_, true)) {
+    next_probe_ = scheduler_.After(10ms, [this] { Probe(); });
+  }
+}
+
+void Monitor::ProbeLater() {
+  hurried_ = false;
+  if (retired_) {
+    TakeCanaryBack();
+  } else {
+    next_probe_ = scheduler_.After(up_ ? 500ms : 100ms, [this] { Probe(); });
+  }
+}
+
+void Monitor::Retire(Task done) {
+  retired_ = true;
+  on_retired_ = std::move(done);
+  // A probe under way may be registering the canary.
+  if (std::exchange(next_probe_, nullptr) != nullptr) {
+    TakeCanaryBack();
+  }
+}
+
+void Monitor::TakeCanaryBack() {
+  registry_.Unregister(canary_.name, v1::MEMORY_KIND_HOST,
+                       [this](const Result<>&) { on_retired_(); });
+}
+
+void Monitor::Report(v1::UpstreamStatus& status) const {
+  status.set_address(address_);
+  status.set_ready(up_);
+  status.set_version(version_);
+  status.set_problem(outage_ ? outage_->message() : canary_problem_);
+}
+
+}  // namespace tensorlease::daemon

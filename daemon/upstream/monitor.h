@@ -1,0 +1,70 @@
+// Watches whether Triton is there, and whether it is still the one that has our regions.
+//
+// Triton has no boot id, and its registrations live in memory only. So we register a canary: when
+// that is missing, Triton has restarted or someone has unregistered everything.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "upstream/registry.h"
+
+namespace tensorlease::daemon {
+
+struct Canary {
+  std::string name;
+  RegionAddress address;
+};
+
+class Monitor {
+ public:
+  // `on_change` runs when Triton comes, goes, or may have lost regions.
+  Monitor(Scheduler& scheduler, GrpcClient& client, Registry& registry, std::string address,
+          Canary canary, Task on_change);
+
+  // Succeeds until the first probe fails, so that the first clients need not wait for it.
+  Result<> Available() const { return outage_ ? Failure(*outage_) : Result<>(); }
+  bool CanaryRegistered() const { return canary_registered_; }
+  bool VersionIsAtLeast(int major, int minor) const { return release_ >= std::pair(major, minor); }
+
+  // A call has found Triton unreachable.
+  void MarkDown(const Error& cause);
+  // Something has happened that casts doubt.
+  void ProbeSoon();
+
+  // Stops probing, and takes the canary back.
+  void Retire(Task done);
+
+  void Report(v1::UpstreamStatus& status) const;
+
+ private:
+  void Probe();
+  void CheckCanary();
+  void Greet(bool has_canary);
+  void OnGreeted(const Result<>& canary);
+  void ProbeLater();
+  void TakeCanaryBack();
+
+  Scheduler& scheduler_;
+  GrpcClient& client_;
+  Registry& registry_;
+  std::string address_;
+  Canary canary_;
+  Task on_change_;
+
+  bool up_ = false;
+  std::optional<Error> outage_;
+  std::string version_;
+  // Its first two numbers.
+  std::pair<int, int> release_;
+  bool canary_registered_ = false;
+  std::string canary_problem_;
+  // Set between probes.
+  Timer next_probe_;
+  bool hurried_ = false;
+  bool retired_ = false;
+  Task on_retired_;
+};
+
+}  // namespace tensorlease::daemon

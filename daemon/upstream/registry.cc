@@ -1,0 +1,171 @@
+#include "upstream/registry.h"
+
+#include "inference/inference.pb.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+using namespace std::chrono_literals;
+using inference::Empty;
+using inference::RegionStatusResponse;
+
+bool IsUnavailable(const Error& error) {
+  return error.reason() == v1::REASON_UPSTREAM_UNAVAILABLE;
+}
+
+const char* StatusMethod(v1::MemoryKind kind) {
+  return kind == v1::MEMORY_KIND_CUDA ? "CudaSharedMemoryStatus" : "SystemSharedMemoryStatus";
+}
+
+inference::RegionName Named(const std::string& name) {
+  // Triton would take no name to mean every region, of every client.
+  Expect(!name.empty(), "a region has a name");
+  inference::RegionName request;
+  request.set_name(name);
+  return request;
+}
+
+// Triton's own words seldom name the cause.
+std::string Diagnose(const std::string& text, const RegionAddress& address) {
+  const auto says = [&](const char* words) { return text.find(words) != std::string::npos; };
+  if (says("Client shared memory is disabled")) {
+    return "Triton does not allow shared memory: start it with --allow-client-shm=true";
+  }
+  if (says("Unable to open shared memory region")) {
+    return "Triton cannot open the daemon's files. Either it has a /dev/shm of its own (in Docker, "
+           "share one with --ipc), or it runs as another user (name that one with --upstream-user)";
+  }
+  if (says("GPUs not supported")) {
+    return "this Triton was built without GPU support";
+  }
+  if (address.kind == v1::MEMORY_KIND_CUDA && says("invalid args")) {
+    return fmt::format(
+        "Triton cannot open the GPU memory on its device {} (\"invalid args\"). Likely causes: it "
+        "sees no GPU; it is in another PID or IPC namespace than the daemon; or its device order "
+        "differs (set cuda.devices.UUID.upstream_ordinal)",
+        address.upstream_ordinal);
+  }
+  return "Triton refused to register the memory: " + text;
+}
+
+}  // namespace
+
+struct Registry::Fence {
+  std::string name;
+  v1::MemoryKind kind;
+  Done<> done;
+  Duration pause = 1ms;
+  Timer timer;
+};
+
+Error Registry::Classify(const UpstreamFault& fault) {
+  Error error = ClassifyControl(fault);
+  if (IsUnavailable(error)) {
+    on_unavailable_(error);
+  }
+  return error;
+}
+
+// No call here has a deadline unless its caller asks: one that expired might still take effect,
+// after the fence that was meant to undo it.
+void Registry::Register(const std::string& name, const RegionAddress& address, Done<> done) {
+  auto on_reply = [this, address, done = std::move(done)](Reply<Empty> reply) mutable {
+    if (reply) {
+      done({});
+      return;
+    }
+    Error error = Classify(reply.error());
+    if (!IsUnavailable(error)) {
+      error.MergeFrom(
+          MakeError(v1::REASON_REGISTRATION_FAILED, Diagnose(reply.error().text, address)));
+    }
+    done(Failure(std::move(error)));
+  };
+  if (address.kind == v1::MEMORY_KIND_CUDA) {
+    inference::CudaSharedMemoryRegisterRequest request;
+    request.set_name(name);
+    request.set_raw_handle(address.ipc_handle);
+    request.set_device_id(address.upstream_ordinal);
+    request.set_byte_size(address.byte_size);
+    client_.Call<Empty>("CudaSharedMemoryRegister", request, {}, std::move(on_reply));
+  } else {
+    inference::SystemSharedMemoryRegisterRequest request;
+    request.set_name(name);
+    request.set_key(address.key);
+    request.set_byte_size(address.byte_size);
+    client_.Call<Empty>("SystemSharedMemoryRegister", request, {}, std::move(on_reply));
+  }
+}
+
+void Registry::Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) {
+  TryFence(std::make_shared<Fence>(Fence{.name = name, .kind = kind, .done = std::move(done)}));
+}
+
+// What Unregister answers proves nothing: while a request uses the region, older Tritons refuse,
+// and newer ones agree but only mark it. It is gone when Triton no longer lists it.
+void Registry::TryFence(std::shared_ptr<Fence> fence) {
+  auto on_checked = [this, fence](Result<bool> present) {
+    if (present && !*present) {
+      fence->done({});
+    } else if (!present && IsUnavailable(present.error())) {
+      fence->done(Forward(present));
+    } else {
+      fence->timer = scheduler_.After(fence->pause, [this, fence] { TryFence(fence); });
+      fence->pause = std::min<Duration>(fence->pause * 2, 100ms);
+    }
+  };
+  const bool on_gpu = fence->kind == v1::MEMORY_KIND_CUDA;
+  client_.Call<Empty>(on_gpu ? "CudaSharedMemoryUnregister" : "SystemSharedMemoryUnregister",
+                      Named(fence->name), {}, [this, fence, on_checked](const Reply<Empty>&) {
+                        Has(fence->name, fence->kind, std::nullopt, on_checked);
+                      });
+}
+
+void Registry::Has(const std::string& name, v1::MemoryKind kind, std::optional<Duration> deadline,
+                   Done<bool> done) {
+  client_.Call<Empty>(StatusMethod(kind), Named(name), {.deadline = deadline},
+                      [this, done = std::move(done)](const Reply<Empty>& reply) mutable {
+                        if (reply || reply.error().kind == UpstreamFault::Kind::kNotFound) {
+                          done(reply.has_value());
+                        } else {
+                          done(Failure(Classify(reply.error())));
+                        }
+                      });
+}
+
+void Registry::List(const std::string& prefix, Done<RegionList> done) {
+  auto on_host_listed = [this, prefix, done = std::move(done)](Result<RegionList> host) mutable {
+    if (!host) {
+      done(std::move(host));
+      return;
+    }
+    ListKind(prefix, v1::MEMORY_KIND_CUDA,
+             [host = std::move(*host), done = std::move(done)](Result<RegionList> all) mutable {
+               if (all) {
+                 all->merge(host);
+               }
+               done(std::move(all));
+             });
+  };
+  ListKind(prefix, v1::MEMORY_KIND_HOST, std::move(on_host_listed));
+}
+
+void Registry::ListKind(const std::string& prefix, v1::MemoryKind kind, Done<RegionList> done) {
+  auto on_reply = [this, prefix, kind,
+                   done = std::move(done)](const Reply<RegionStatusResponse>& reply) mutable {
+    if (!reply) {
+      done(Failure(Classify(reply.error())));
+      return;
+    }
+    RegionList regions;
+    for (const auto& [name, region] : reply->regions()) {
+      if (name.starts_with(prefix)) {
+        regions.emplace(name, kind);
+      }
+    }
+    done(std::move(regions));
+  };
+  client_.Call<RegionStatusResponse>(StatusMethod(kind), Empty(), {}, std::move(on_reply));
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,37 @@
+// Triton's table of shared-memory regions. The calls are those of Upstream, which explains them.
+#pragma once
+
+#include <string>
+
+#include "broker/upstream.h"
+#include "upstream/grpc_client.h"
+
+namespace tensorlease::daemon {
+
+class Registry {
+ public:
+  // `on_unavailable` hears of a call that could not reach Triton before that call's caller does.
+  Registry(Scheduler& scheduler, GrpcClient& client, Function<void(const Error&)> on_unavailable)
+      : scheduler_(scheduler), client_(client), on_unavailable_(std::move(on_unavailable)) {}
+
+  void Register(const std::string& name, const RegionAddress& address, Done<> done);
+  void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done);
+  void List(const std::string& prefix, Done<RegionList> done);
+
+  // Whether Triton has the region. An error is UPSTREAM_UNAVAILABLE, or a refusal to say.
+  void Has(const std::string& name, v1::MemoryKind kind, std::optional<Duration> deadline,
+           Done<bool> done);
+
+ private:
+  struct Fence;
+
+  void TryFence(std::shared_ptr<Fence> fence);
+  void ListKind(const std::string& prefix, v1::MemoryKind kind, Done<RegionList> done);
+  Error Classify(const UpstreamFault& fault);
+
+  Scheduler& scheduler_;
+  GrpcClient& client_;
+  Function<void(const Error&)> on_unavailable_;
+};
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,126 @@
+#include "upstream/triton.h"
+
+#include <functional>
+
+#include "upstream/grpc_inference.h"
+
+namespace tensorlease::daemon {
+
+Triton::Triton(Loop& loop, const UpstreamConfig& config, std::string prefix, const Canary& canary,
+               Task on_change)
+    : scheduler_(loop),
+      prefix_(std::move(prefix)),
+      canary_name_(canary.name),
+      on_change_(std::move(on_change)),
+      grpc_(loop, config.address),
+      http_(loop, config.http_address, canary.name),
+      registry_(loop, grpc_, [this](const Error& cause) { monitor_.MarkDown(cause); }),
+      monitor_(loop, grpc_, registry_, config.address, canary, [this] { OnChange(); }),
+      catalogue_(loop, grpc_),
+      models_(grpc_, catalogue_) {}
+
+void Triton::OnChange() {
+  grpc_.Reconnect();
+  http_.Reset(monitor_.CanaryRegistered());
+  catalogue_.ForgetAll();
+  on_change_();
+}
+
+void Triton::Register(const std::string& name, const RegionAddress& address, Done<> done) {
+  registry_.Register(name, address, std::move(done));
+}
+
+void Triton::Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) {
+  registry_.Unregister(name, kind, std::move(done));
+}
+
+void Triton::ListRegions(Done<RegionList> done) {
+  registry_.List(prefix_, [this, done = std::move(done)](Result<RegionList> regions) mutable {
+    if (regions) {
+      regions->erase(canary_name_);
+    }
+    done(std::move(regions));
+  });
+}
+
+std::shared_ptr<const Model> Triton::KnownModel(const std::string& name,
+                                                const std::string& version) {
+  return catalogue_.Find(name, version);
+}
+
+void Triton::FetchModel(const std::string& name, const std::string& version,
+                        Done<std::shared_ptr<const Model>> done) {
+  if (Result<> available = Available()) {
+    catalogue_.Fetch(name, version, std::move(done));
+  } else {
+    scheduler_.Soon(std::bind_front(std::move(done), Forward(available)));
+  }
+}
+
+template <typename T>
+Done<T> Triton::LearningFromErrors(const Submission& submission, Done<T> done) {
+  return [this, &request = submission.request, done = std::move(done)](Result<T> result) mutable {
+    switch (result ? v1::REASON_UNSPECIFIED : result.error().reason()) {
+      case v1::REASON_UPSTREAM_UNAVAILABLE:
+      case v1::REASON_REGISTRATION_FAILED:
+        monitor_.ProbeSoon();
+        break;
+      case v1::REASON_MODEL_UNAVAILABLE:
+      case v1::REASON_MODEL_DECOUPLED:
+      case v1::REASON_TENSOR_UNKNOWN:
+      case v1::REASON_TENSOR_MISMATCH:
+      case v1::REASON_OUTPUT_TOO_SMALL:
+      case v1::REASON_UPSTREAM_REJECTED:
+        catalogue_.Forget(request.model());
+        break;
+      default:
+        break;
+    }
+    done(std::move(result));
+  };
+}
+
+Task Triton::Infer(const Submission& submission, Done<v1::InferResponse> done) {
+  done = LearningFromErrors(submission, std::move(done));
+  if (!http_.Takes(submission)) {
+    return InferOverGrpc(submission, std::move(done));
+  }
+  counters_.set_http_requests(counters_.http_requests() + 1);
+  http_.Infer(submission, [this, submission, done = std::move(done)](auto reply) mutable {
+    if (reply) {
+      done(std::move(*reply));
+    } else {
+      InferOverGrpc(submission, std::move(done));
+    }
+  });
+  // Closing the connection would cancel nothing.
+  return nullptr;
+}
+
+Task Triton::InferOverGrpc(const Submission& submission, Done<v1::InferResponse> done) {
+  counters_.set_grpc_requests(counters_.grpc_requests() + 1);
+  Task cancel = daemon::InferOverGrpc(grpc_, submission, std::move(done));
+  // Cancelling a unary call can crash an older Triton.
+  return monitor_.VersionIsAtLeast(2, 59) ? std::move(cancel) : nullptr;
+}
+
+Task Triton::Stream(const Submission& submission, ResponseSink sink, Done<> done) {
+  counters_.set_stream_requests(counters_.stream_requests() + 1);
+  return StreamOverGrpc(grpc_, submission, std::move(sink),
+                        LearningFromErrors(submission, std::move(done)));
+}
+
+void Triton::Close() {
+  grpc_.Close();
+  http_.Close();
+  monitor_.MarkDown(ClassifyControl({UpstreamFault::Kind::kBroken, "the daemon is stopping"}));
+  catalogue_.ForgetAll();
+}
+
+void Triton::Report(v1::GetStatusResponse& status) const {
+  monitor_.Report(*status.mutable_upstream());
+  http_.Report(*status.mutable_upstream());
+  status.mutable_counters()->MergeFrom(counters_);
+}
+
+}  // namespace tensorlease::daemon

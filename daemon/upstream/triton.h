@@ -1,0 +1,63 @@
+// The real upstream. It joins the parts of this layer, and picks each request's route.
+#pragma once
+
+#include <string>
+
+#include "base/loop.h"
+#include "broker/upstream.h"
+#include "config/config.h"
+#include "upstream/catalogue.h"
+#include "upstream/grpc_client.h"
+#include "upstream/http_route.h"
+#include "upstream/model_control.h"
+#include "upstream/monitor.h"
+#include "upstream/registry.h"
+
+namespace tensorlease::daemon {
+
+class Triton final : public Upstream {
+ public:
+  // Regions whose names start with `prefix` are this daemon's or its predecessors'. `on_change`
+  // runs when Triton comes, goes, or may have lost regions.
+  Triton(Loop& loop, const UpstreamConfig& config, std::string prefix, const Canary& canary,
+         Task on_change);
+
+  Result<> Available() const override { return monitor_.Available(); }
+  void Register(const std::string& name, const RegionAddress& address, Done<> done) override;
+  void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) override;
+  void ListRegions(Done<RegionList> done) override;
+  std::shared_ptr<const Model> KnownModel(const std::string& name,
+                                          const std::string& version) override;
+  void FetchModel(const std::string& name, const std::string& version,
+                  Done<std::shared_ptr<const Model>> done) override;
+  Task Infer(const Submission& submission, Done<v1::InferResponse> done) override;
+  Task Stream(const Submission& submission, ResponseSink sink, Done<> done) override;
+
+  ModelControl& Models() { return models_; }
+  void Report(v1::GetStatusResponse& status) const;
+
+  // Stopping: take the canary back, then break what is still open, then wait for Idle.
+  void Retire(Task done) { monitor_.Retire(std::move(done)); }
+  void Close();
+  bool Idle() const { return grpc_.Idle(); }
+
+ private:
+  void OnChange();
+  Task InferOverGrpc(const Submission& submission, Done<v1::InferResponse> done);
+  template <typename T>
+  Done<T> LearningFromErrors(const Submission& submission, Done<T> done);
+
+  Scheduler& scheduler_;
+  std::string prefix_;
+  std::string canary_name_;
+  Task on_change_;
+  GrpcClient grpc_;
+  HttpRoute http_;
+  Registry registry_;
+  Monitor monitor_;
+  Catalogue catalogue_;
+  ModelControl models_;
+  v1::Counters counters_;
+};
+
+}  // namespace tensorlease::daemon
