@@ -1,0 +1,75 @@
+#include "api/call.h"
+
+#include "base/text.h"
+
+namespace tensorlease::daemon {
+
+bool Call::End() {
+  expiry_.reset();
+  on_abandoned_ = nullptr;
+  return !std::exchange(over_, true);
+}
+
+void Call::Respond(const Message& response) {
+  if (End()) {
+    WriteResponse(response);
+  }
+}
+
+void Call::Send(const Message& response, Task taken) {
+  if (!over_) {
+    WritePart(response, std::move(taken));
+  }
+}
+
+void Call::EndStream() {
+  if (End()) {
+    WriteEnd();
+  }
+}
+
+void Call::Fail(Error error) {
+  // gRPC clients drop trailers above 8 KiB, and every framing gives the same error.
+  constexpr size_t kMostMessageBytes = 1024;
+  constexpr size_t kMostUpstreamBytes = 2048;
+  if (End()) {
+    error.set_message(Abridged(error.message(), kMostMessageBytes));
+    error.set_upstream_message(Abridged(error.upstream_message(), kMostUpstreamBytes));
+    WriteError(error);
+  }
+}
+
+void Call::ExpireAfter(uint64_t timeout_us) {
+  const Duration timeout = DurationFromMicros(timeout_us);
+  if (timeout_us == 0 || over_ || (expiry_ != nullptr && timeout >= timeout_)) {
+    return;
+  }
+  timeout_ = timeout;
+  expiry_ = scheduler_.After(
+      timeout, [self = shared_from_this()] { self->Abandon(Abandonment::kTimedOut); });
+}
+
+void Call::OnAbandoned(Function<void(Abandonment, const Error&)> hook) {
+  if (!over_) {
+    on_abandoned_ = std::move(hook);
+  }
+}
+
+void Call::Abandon(Abandonment how) {
+  const CallPtr self = shared_from_this();
+  Error cause;
+  if (how == Abandonment::kTimedOut) {
+    cause = MakeError(v1::REASON_TIMEOUT,
+                      fmt::format("the timeout of {} passed", FormatDuration(timeout_)));
+  } else {
+    cause = MakeError(v1::REASON_CANCELLED, how == Abandonment::kCancelled
+                                                ? "the client cancelled the call"
+                                                : "the client's connection closed");
+  }
+  if (auto hook = std::exchange(on_abandoned_, nullptr)) {
+    hook(how, cause);
+  }
+  Fail(std::move(cause));
+}
+
+}  // namespace tensorlease::daemon

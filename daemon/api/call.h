@@ -1,0 +1,105 @@
+// One call, whatever its framing. It ends exactly once: whatever is said to it afterwards is
+// dropped, so that no handler has to know whether its caller is still there.
+#pragma once
+
+#include <google/protobuf/message_lite.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "api/peer.h"
+#include "base/scheduler.h"
+
+namespace tensorlease::daemon {
+
+using Message = google::protobuf::MessageLite;
+
+enum class Abandonment : uint8_t { kTimedOut, kCancelled, kDisconnected };
+
+class Call : public std::enable_shared_from_this<Call> {
+ public:
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  virtual ~Call() = default;
+
+  const Peer& From() const { return peer_; }
+  const Caller& Who() const { return peer_.caller; }
+  bool IsOver() const { return over_; }
+
+  // Empty if the framing has no headers, or the call not this one.
+  virtual std::string Header(const std::string& /*name*/) const { return {}; }
+
+  // Ends a unary call.
+  void Respond(const Message& response);
+
+  // Sends one message of a stream. `taken` runs later, when the client is ready for another.
+  void Send(const Message& response, Task taken);
+  void EndStream();
+
+  void Fail(Error error);
+
+  // Abandons the call when the timeout has passed; 0 means never.
+  void ExpireAfter(uint64_t timeout_us);
+
+  // If the call is abandoned, `hook` runs first, and may fail it with a fuller error.
+  void OnAbandoned(Function<void(Abandonment, const Error&)> hook);
+  void Abandon(Abandonment how);
+
+ protected:
+  Call(Scheduler& scheduler, const Peer& peer) : scheduler_(scheduler), peer_(peer) {}
+
+  // None of these may call back into a handler before it returns.
+  virtual void WriteResponse(const Message& response) = 0;
+  virtual void WritePart(const Message& response, Task taken) = 0;
+  virtual void WriteEnd() = 0;
+  virtual void WriteError(const Error& error) = 0;
+
+  Scheduler& scheduler_;
+  Peer peer_;
+
+ private:
+  // False if it had ended before.
+  bool End();
+
+  bool over_ = false;
+  Duration timeout_{0};
+  Timer expiry_;
+  Function<void(Abandonment, const Error&)> on_abandoned_;
+};
+
+using CallPtr = std::shared_ptr<Call>;
+
+// Ends the call with the response, or with the error.
+template <typename Response>
+Done<Response> RespondTo(CallPtr call) {
+  return [call = std::move(call)](Result<Response> result) {
+    if (result) {
+      call->Respond(*result);
+    } else {
+      call->Fail(std::move(result.error()));
+    }
+  };
+}
+
+// The same for a result that `wrap` has to put in a response first.
+template <typename Response, typename T, typename Wrap>
+Done<T> RespondTo(CallPtr call, Wrap wrap) {
+  return [done = RespondTo<Response>(std::move(call)), wrap](Result<T> result) mutable {
+    done(std::move(result).map([&](T&& value) {
+      Response response;
+      wrap(response, std::move(value));
+      return response;
+    }));
+  };
+}
+
+// The same for a response that has no fields.
+template <typename Response>
+Done<> Acknowledge(CallPtr call) {
+  return [done = RespondTo<Response>(std::move(call))](const Result<>& result) mutable {
+    done(result.map([] { return Response(); }));
+  };
+}
+
+}  // namespace tensorlease::daemon

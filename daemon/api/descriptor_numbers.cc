@@ -1,0 +1,46 @@
+#include "api/descriptor_numbers.h"
+
+#include <fcntl.h>
+
+namespace tensorlease::daemon {
+
+Fd DescriptorNumbers::Assign(const Fd& socket, Peer peer, TimePoint now) {
+  if (now >= next_restart_) {
+    next_ = 0;
+    next_restart_ = now + kRest;
+  }
+  Fd copy = Search(socket, now);
+  if (!copy) {
+    next_ = 0;
+    copy = Search(socket, now);
+  }
+  if (copy) {
+    peer.socket = copy.Get();
+    uses_.insert_or_assign(copy.Get(), Use{.peer = peer});
+  }
+  return copy;
+}
+
+Fd DescriptorNumbers::Search(const Fd& socket, TimePoint now) {
+  while (Fd copy{fcntl(socket.Get(), F_DUPFD_CLOEXEC, next_)}) {
+    next_ = copy.Get() + 1;
+    const auto earlier = uses_.find(copy.Get());
+    if (earlier == uses_.end()) {
+      return copy;
+    }
+    // The kernel gave us this number, so gRPC has closed it.
+    std::optional<TimePoint>& found_closed = earlier->second.found_closed;
+    found_closed = found_closed.value_or(now);
+    if (now - *found_closed >= kRest) {
+      return copy;
+    }
+  }
+  return {};
+}
+
+const Peer* DescriptorNumbers::Find(int number) const {
+  const auto use = uses_.find(number);
+  return use == uses_.end() || use->second.found_closed ? nullptr : &use->second.peer;
+}
+
+}  // namespace tensorlease::daemon

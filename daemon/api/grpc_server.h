@@ -1,0 +1,30 @@
+// The service over gRPC, with standard health checks and reflection. The loop accepts each
+// connection and hands it over, since gRPC would not say who is calling.
+#pragma once
+
+#include <memory>
+
+#include "api/peer.h"
+#include "api/router.h"
+#include "base/loop.h"
+
+namespace tensorlease::daemon {
+
+class GrpcServer {
+ public:
+  GrpcServer(Loop& loop, const Router& router);
+  // Close must have finished.
+  ~GrpcServer();
+
+  void Adopt(const Fd& socket, const Peer& peer);
+
+  // Closes every connection, and abandons their calls. The loop must run until IsClosed.
+  void Close();
+  bool IsClosed() const;
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,36 @@
+// The methods about sessions, leases and inference: each is a translation onto the broker.
+#pragma once
+
+#include "api/router.h"
+#include "base/loop.h"
+#include "broker/broker.h"
+
+namespace tensorlease::daemon {
+
+class Handlers {
+ public:
+  using Reporter = Function<v1::GetStatusResponse(const Caller&)>;
+
+  Handlers(Router& router, Loop& loop, Broker& broker, Reporter report);
+
+ private:
+  void OpenSession(const CallPtr& call, const v1::OpenSessionRequest& request);
+  void Lease(const CallPtr& call, const v1::LeaseRequest& request);
+  void PlanLayout(const CallPtr& call, const v1::PlanLayoutRequest& request);
+  void Release(const CallPtr& call, const v1::ReleaseRequest& request);
+  void Write(const CallPtr& call, v1::WriteRequest& request);
+  void Read(const CallPtr& call, const v1::ReadRequest& request);
+  void Infer(const CallPtr& call, v1::InferRequest& request);
+  void InferStream(const CallPtr& call, v1::InferStreamRequest& request);
+  void Settle(const CallPtr& call, const v1::SettleRequest& request);
+  void EndSequence(const CallPtr& call, const v1::EndSequenceRequest& request);
+  void GetStatus(const CallPtr& call, const v1::GetStatusRequest& request);
+
+  void Submit(const CallPtr& call, v1::InferRequest request, Answer answer);
+
+  Loop& loop_;
+  Broker& broker_;
+  Reporter report_;
+};
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,34 @@
+// The direct lane: the service in the framing of lane.proto, served on the loop itself.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "api/peer.h"
+#include "api/router.h"
+#include "base/loop.h"
+
+namespace tensorlease::daemon {
+
+class Lane {
+ public:
+  Lane(Loop& loop, const Router& router);
+  ~Lane();
+
+  void Adopt(Fd socket, const Peer& peer);
+
+  // Closes every connection, and abandons their calls.
+  void Close();
+
+ private:
+  class Connection;
+  class LaneCall;
+
+  Loop& loop_;
+  const Router& router_;
+  std::map<Connection*, std::shared_ptr<Connection>> connections_;
+  std::vector<char> read_buffer_;
+};
+
+}  // namespace tensorlease::daemon

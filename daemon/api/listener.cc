@@ -1,0 +1,96 @@
+#include "api/listener.h"
+
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <filesystem>
+
+#include "base/log.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+Fd NewSocket() {
+  return Fd(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+}
+
+const sockaddr* AsGeneric(const sockaddr_un& address) {
+  return reinterpret_cast<const sockaddr*>(&address);
+}
+
+Result<> RemoveStaleSocket(const std::string& path, const sockaddr_un& address) {
+  struct stat file = {};
+  if (lstat(path.c_str(), &file) != 0) {
+    return {};
+  }
+  if (!S_ISSOCK(file.st_mode)) {
+    return Fail(v1::REASON_INTERNAL, "cannot listen on {}: it exists, and is not a socket", path);
+  }
+  if (connect(NewSocket().Get(), AsGeneric(address), sizeof address) == 0 || errno == EAGAIN) {
+    return Fail(v1::REASON_INTERNAL, "cannot listen on {}: another program already does", path);
+  }
+  unlink(path.c_str());
+  return {};
+}
+
+}  // namespace
+
+Result<LockFile> ClaimSocket(const std::string& path) {
+  const std::filesystem::path folder = std::filesystem::path(path).parent_path();
+  std::error_code error;
+  if (!folder.empty() && !std::filesystem::create_directories(folder, error) && error) {
+    return Fail(v1::REASON_INTERNAL,
+                "cannot make the socket's folder {}: {}. Choose another with --socket",
+                folder.string(), error.message());
+  }
+  return LockFile::Take(path + ".lock",
+                        fmt::format("another daemon is already running on {}", path));
+}
+
+Result<std::unique_ptr<Listener>> Listener::Open(Loop& loop, const std::string& path,
+                                                 Function<void(Fd)> accepted) {
+  sockaddr_un address = {.sun_family = AF_UNIX};
+  if (path.size() >= sizeof address.sun_path) {
+    return Fail(v1::REASON_INTERNAL, "cannot listen on {}: a socket's path has at most {} bytes",
+                path, sizeof address.sun_path - 1);
+  }
+  path.copy(address.sun_path, path.size());
+  RETURN_IF_ERROR(RemoveStaleSocket(path, address));
+
+  // No one can connect before listen, so the mode is right in time.
+  Fd socket = NewSocket();
+  if (!socket || bind(socket.Get(), AsGeneric(address), sizeof address) != 0 ||
+      chmod(path.c_str(), 0660) != 0 || listen(socket.Get(), SOMAXCONN) != 0) {
+    return Fail(v1::REASON_INTERNAL, "cannot listen on {}: {}", path, ErrnoText(errno));
+  }
+  return std::make_unique<Listener>(loop, path, std::move(socket), std::move(accepted));
+}
+
+Listener::Listener(Loop& loop, std::string path, Fd socket, Function<void(Fd)> accepted)
+    : loop_(loop),
+      path_(std::move(path)),
+      socket_(std::move(socket)),
+      accepted_(std::move(accepted)),
+      watch_(loop.WatchDescriptor(socket_.Get(), [this](Watch::Events) { Accept(); })) {}
+
+Listener::~Listener() {
+  unlink(path_.c_str());
+}
+
+void Listener::Accept() {
+  Fd connection(accept4(socket_.Get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  if (connection) {
+    accepted_(std::move(connection));
+  } else if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {
+    // The connection stays in the backlog, so trying again at once would spin.
+    Log(Severity::kWarning, "cannot accept on {}: {}", path_, ErrnoText(errno));
+    watch_->Await({});
+    pause_ =
+        loop_.After(std::chrono::milliseconds(250), [this] { watch_->Await({.readable = true}); });
+  }
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,88 @@
+#include "api/peer.h"
+
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <vector>
+
+namespace tensorlease::daemon {
+namespace {
+
+// SO_PEERPIDFD, which Debian 12's headers lack.
+constexpr int kPeerPidfdOption = 77;
+
+ino_t InodeOf(int descriptor) {
+  struct stat file = {};
+  return fstat(descriptor, &file) == 0 ? file.st_ino : 0;
+}
+
+std::vector<gid_t> SupplementaryGroups(int socket) {
+  // The first call fails, and says how much room is needed.
+  socklen_t size = 0;
+  getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, nullptr, &size);
+  std::vector<gid_t> groups(size / sizeof(gid_t));
+  if (getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, groups.data(), &size) != 0) {
+    groups.clear();
+  }
+  return groups;
+}
+
+bool IsAdministrator(int socket, const ucred& peer, std::optional<uint32_t> admin_group) {
+  if (peer.uid == 0 || peer.uid == geteuid()) {
+    return true;
+  }
+  return admin_group && (peer.gid == *admin_group ||
+                         std::ranges::count(SupplementaryGroups(socket), *admin_group) > 0);
+}
+
+// Returns the pidfd, or -1 with errno set.
+int AskKernelForPidfd(const Peer& peer) {
+  int pidfd = -1;
+  socklen_t size = sizeof pidfd;
+  if (getsockopt(peer.socket, SOL_SOCKET, kPeerPidfdOption, &pidfd, &size) == 0) {
+    return pidfd;
+  }
+  if (errno != ENOPROTOOPT || peer.caller.pid == 0) {
+    return -1;
+  }
+  return static_cast<int>(syscall(SYS_pidfd_open, peer.caller.pid, 0));
+}
+
+}  // namespace
+
+Result<Peer> IdentifyPeer(const Fd& socket, std::optional<uint32_t> admin_group) {
+  ucred peer = {};
+  socklen_t size = sizeof peer;
+  if (getsockopt(socket.Get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) {
+    return Fail(v1::REASON_INTERNAL, "cannot tell who connected: {}", ErrnoText(errno));
+  }
+  return Peer{.caller = {.pid = static_cast<uint32_t>(peer.pid),
+                         .uid = peer.uid,
+                         .administrator = IsAdministrator(socket.Get(), peer, admin_group)},
+              .socket = socket.Get(),
+              .socket_inode = InodeOf(socket.Get())};
+}
+
+Result<Fd> OpenPidfd(const Peer& peer) {
+  Fd pidfd(AskKernelForPidfd(peer));
+  const int error = errno;
+  if (InodeOf(peer.socket) != peer.socket_inode) {
+    return Fail(v1::REASON_CANCELLED, "the connection was closed");
+  }
+  // ENOSYS and EPERM are what old kernels and container sandboxes say.
+  if (pidfd || error == ENOPROTOOPT || error == ENOSYS || error == EPERM) {
+    return pidfd;
+  }
+  if (error == ESRCH || error == EINVAL) {
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "the process that made this connection has exited: after a fork, connect anew");
+  }
+  return Fail(error == EMFILE || error == ENFILE ? v1::REASON_LIMIT_EXCEEDED : v1::REASON_INTERNAL,
+              "cannot watch the client's process: {}", ErrnoText(error));
+}
+
+}  // namespace tensorlease::daemon

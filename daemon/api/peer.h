@@ -1,0 +1,27 @@
+// Who is at the other end of a connection. It comes from the kernel, never from the client.
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+
+#include "base/fd.h"
+#include "base/result.h"
+#include "broker/ids.h"
+
+namespace tensorlease::daemon {
+
+struct Peer {
+  Caller caller;
+  // gRPC may close the descriptor at any time, so its inode tells whether it is still the same.
+  int socket = -1;
+  ino_t socket_inode = 0;
+};
+
+Result<Peer> IdentifyPeer(const Fd& socket, std::optional<uint32_t> admin_group);
+
+// A descriptor that turns readable when the peer's process exits. It is empty where the kernel
+// cannot name that process: before Linux 6.5, for a peer in another PID namespace.
+Result<Fd> OpenPidfd(const Peer& peer);
+
+}  // namespace tensorlease::daemon

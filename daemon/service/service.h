@@ -1,0 +1,59 @@
+// The running daemon: its parts, wired together, and the order in which they stop.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "api/grpc_server.h"
+#include "api/handlers.h"
+#include "api/lane.h"
+#include "api/listener.h"
+#include "api/model_handlers.h"
+#include "broker/broker.h"
+#include "upstream/triton.h"
+
+namespace tensorlease::daemon {
+
+class Service {
+ public:
+  struct Parts {
+    Loop& loop;
+    const Config& config;
+    Memory& host_memory;
+    Memory& cuda_memory;
+    // Of this daemon's regions in any run, and in this run alone.
+    std::string prefix;
+    std::string run_prefix;
+    Canary canary;
+  };
+
+  explicit Service(const Parts& parts);
+
+  Result<> Listen();
+
+  // Runs the loop until nothing is left. Call it before destroying the service.
+  void Stop();
+
+ private:
+  Result<> Listen(const std::string& path, Function<void(Fd, const Peer&)> adopt);
+  v1::GetStatusResponse Report(const Caller& caller) const;
+  // Runs the loop until the condition holds, and returns false if the limit passes first.
+  bool RunUntil(Function<bool()> condition, Duration limit);
+
+  Loop& loop_;
+  const Config& config_;
+  std::string prefix_;
+  TimePoint started_;
+  Triton triton_;
+  Broker broker_;
+  Router router_;
+  Handlers handlers_;
+  ModelHandlers model_handlers_;
+  Lane lane_;
+  GrpcServer grpc_;
+  std::vector<std::unique_ptr<Listener>> listeners_;
+  bool retired_ = false;
+};
+
+}  // namespace tensorlease::daemon
