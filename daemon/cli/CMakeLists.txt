@@ -9,12 +9,10 @@ tensorlease_layer(cli
   PUBLIC tensorlease_config
   PRIVATE absl::strings tensorlease_grpc)
 
-if(TARGET tensorlease_service)
-  # Only `serve` needs the rest of the daemon, so the layer's unit tests link without it.
-  add_executable(tensorlease_program main.cc serve.cc)
-  target_link_libraries(tensorlease_program PRIVATE tensorlease_cli tensorlease_service CLI11::CLI11)
-  set_target_properties(tensorlease_program PROPERTIES OUTPUT_NAME tensorlease)
-  tensorlease_warnings(tensorlease_program)
-  # Optimising CLI11 takes longer than the rest of this layer, to speed up what runs once.
-  set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
-endif()
+# Only `serve` needs the rest of the daemon, so the layer's unit tests link without it.
+add_executable(tensorlease_program main.cc serve.cc)
+target_link_libraries(tensorlease_program PRIVATE tensorlease_cli tensorlease_service CLI11::CLI11)
+set_target_properties(tensorlease_program PROPERTIES OUTPUT_NAME tensorlease)
+tensorlease_warnings(tensorlease_program)
+# Optimising CLI11 takes longer than the rest of this layer, to speed up what runs once.
+set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)

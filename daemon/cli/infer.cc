@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstdio>
 
 #include "base/text.h"
 #include "cli/commands.h"
@@ -78,8 +77,7 @@ Result<> InferMany(Connection& connection, v1::InferRequest request, const Infer
     }
     ++number;
     // Whoever reads from a pipe should see each response as it comes.
-    std::fflush(stdout);
-    return {};
+    return FlushOutput();
   };
   return connection.InferStream(std::move(request), receive);
 }

@@ -41,6 +41,14 @@ bool IsNotNpy(std::string_view start) {
   return start.size() >= kNpyMagic.size() && !start.starts_with(kNpyMagic);
 }
 
+// Triton has no tensors without dimensions: a model's scalar is [1], or [1, 1] if it batches.
+void FitScalar(v1::Tensor& tensor, const v1::TensorSpec& spec) {
+  const auto may_be_one = [](int64_t dimension) { return dimension == 1 || dimension == -1; };
+  if (tensor.shape().empty() && std::ranges::all_of(ShapeOf(spec), may_be_one)) {
+    tensor.mutable_shape()->Resize(spec.shape_size(), 1);
+  }
+}
+
 }  // namespace
 
 Result<std::vector<InputFile>> MatchInputs(const std::vector<std::string>& arguments,
@@ -78,6 +86,7 @@ Result<v1::Tensor> LoadInput(const InputFile& input) {
     return Blame(input.spec.name() + '=' + input.path, tensor.error());
   }
   tensor->set_name(input.spec.name());
+  FitScalar(*tensor, input.spec);
   return tensor;
 }
 

@@ -1,12 +1,13 @@
 // The command line: declares the arguments, runs one subcommand and reports how it went.
 #include <CLI/CLI.hpp>
-#include <cerrno>
 #include <cstdio>
 #include <functional>
 #include <map>
+#include <sstream>
 
 #include "base/text.h"
 #include "cli/commands.h"
+#include "cli/output_files.h"
 #include "config/spelling.h"
 
 namespace tensorlease::daemon {
@@ -61,7 +62,9 @@ class CommandLine {
     try {
       app_.parse(argc, argv);
     } catch (const CLI::Success& request) {
-      app_.exit(request);
+      std::ostringstream text;
+      app_.exit(request, text);
+      fmt::print("{}", text.str());
       return Exit::kSuccess;
     } catch (const CLI::ParseError& error) {
       return Misused(error);
@@ -144,6 +147,9 @@ class CommandLine {
       return std::nullopt;
     }
     const std::string& stray = strays.front();
+    if (command.get_parent() == nullptr && stray.starts_with("--socket")) {
+      return "'--socket' goes after the command.";
+    }
     std::vector<std::string> choices;
     if (stray.starts_with('-')) {
       for (const CLI::Option* option : command.get_options(&CLI::Option::nonpositional)) {
@@ -183,10 +189,11 @@ class CommandLine {
 Exit Main(int argc, char** argv) {
   try {
     const Exit exit = CommandLine().Run(argc, argv);
-    if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) {
+    const Result<> flushed = FlushOutput();
+    if (flushed) {
       return exit;
     }
-    Complain("cannot write to standard output: " + ErrnoText(errno));
+    Complain(flushed.error().message());
   } catch (const std::bad_alloc&) {
     Complain("out of memory");
   } catch (const std::exception& error) {

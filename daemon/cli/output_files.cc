@@ -74,4 +74,11 @@ Result<> SaveFile(const std::filesystem::path& path, std::string_view bytes) {
   return {};
 }
 
+Result<> FlushOutput() {
+  if (std::fflush(stdout) != 0) {
+    return Fail(v1::REASON_INTERNAL, "cannot write to standard output: {}", ErrnoText(errno));
+  }
+  return {};
+}
+
 }  // namespace tensorlease::daemon

@@ -18,4 +18,7 @@ Result<> PrepareFolder(const std::filesystem::path& folder);
 // Replaces what is at `path`, all at once. A link there is replaced, not followed.
 Result<> SaveFile(const std::filesystem::path& path, std::string_view bytes);
 
+// Fails if standard output does not take what was printed: a full disk, or a reader that left.
+Result<> FlushOutput();
+
 }  // namespace tensorlease::daemon

@@ -67,7 +67,7 @@ Result<bool> ParseBool(std::string_view text) {
 
 Result<std::string> ParseLogLevel(std::string_view text) {
   const std::vector<std::string> levels = {"debug", "info", "warning", "error"};
-  const std::string word = Lowercase(text);
+  std::string word = Lowercase(text);
   if (word == "warn") {
     return "warning";
   }
