@@ -1,8 +1,6 @@
 // GPU leases. tests/cuda/test_cpp_client.py runs these, on the emulated driver or on hardware.
 #include <dlfcn.h>
 
-#include <bit>
-
 #include "harness.h"
 
 namespace tensorlease::test {
@@ -15,7 +13,7 @@ constexpr size_t kMiB = size_t{1} << 20U;
 template <typename... Arguments>
 void Cu(const char* function, Arguments... arguments) {
   static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
-  ASSERT_EQ(std::bit_cast<int (*)(Arguments...)>(dlsym(driver, function))(arguments...), 0)
+  ASSERT_EQ(reinterpret_cast<int (*)(Arguments...)>(dlsym(driver, function))(arguments...), 0)
       << function;
 }
 

@@ -24,14 +24,14 @@ struct SharedTensor {
   Shape shape;
 };
 
-std::optional<DataType> DataTypeNamed(const std::string& name) {
+DataType DataTypeNamed(const std::string& name) {
   for (auto number = static_cast<int>(DataType::kBool); number <= static_cast<int>(DataType::kBf16);
        ++number) {
     if (ToString(static_cast<DataType>(number)) == name) {
       return static_cast<DataType>(number);
     }
   }
-  return std::nullopt;
+  return DataType::kUnspecified;
 }
 
 bool IsConsistent(const SharedTensor& shared) {
@@ -52,11 +52,10 @@ std::optional<SharedTensor> Parse(std::string_view handle) {
   std::string format;
   std::string type_name;
   words >> format >> shared.path >> shared.offset >> shared.byte_size >> type_name;
-  const std::optional<DataType> datatype = DataTypeNamed(type_name);
-  if (format != kFormat || !datatype) {
+  shared.datatype = DataTypeNamed(type_name);
+  if (format != kFormat || shared.datatype == DataType::kUnspecified) {
     return std::nullopt;
   }
-  shared.datatype = *datatype;
   for (std::int64_t dimension = 0; words >> dimension;) {
     shared.shape.push_back(dimension);
   }

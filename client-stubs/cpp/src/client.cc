@@ -57,7 +57,7 @@ v1::ReadyResponse AskReady(const Client& client, const std::string& model,
 }
 
 // To the daemon, no name means Triton itself.
-const std::string& Named(const std::string& model) {
+std::string Named(const std::string& model) {
   if (model.empty()) {
     throw internal::Refusal(Reason::kInvalidRequest, "the model's name is empty");
   }

@@ -83,7 +83,7 @@ void BindSymbols(Driver& driver) {
     throw Refusal(Reason::kMemoryUnavailable, "this process has no CUDA driver: " + cause);
   }
   const auto bind = [library]<typename Function>(Function*& function, const char* symbol) {
-    function = std::bit_cast<Function*>(dlsym(library, symbol));
+    function = reinterpret_cast<Function*>(dlsym(library, symbol));
     if (function == nullptr) {
       throw Refusal(Reason::kMemoryUnavailable,
                     std::string("the CUDA driver lacks ") + symbol + ". Upgrade it.");

@@ -12,6 +12,7 @@ namespace tensorlease {
 using Shape = std::vector<std::int64_t>;
 
 enum class DataType : std::uint8_t {
+  kUnspecified = 0,
   kBool = 1,
   kUint8 = 2,
   kUint16 = 3,
