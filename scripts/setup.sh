@@ -35,6 +35,7 @@ setup_lint() {
   setup_build
   setup_format
   install_debian clang-tidy-22 shellcheck
+  install_python tools clients # mypy reads the types of what the source imports.
 }
 
 install_debian() {

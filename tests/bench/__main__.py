@@ -32,7 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--rounds", type=positive(int), default=20, help="turns of each contender at each size")
-    add("--turn", type=positive(float), default=0.08, help="seconds of each turn")
+    add("--turn", type=positive(float), default=0.07, help="seconds of each turn")
     add("--kills", type=positive(int), default=20, help="clients killed for each time bound")
     add("--burst", type=positive(float), default=3.0, help="seconds of overload")
     add("--json", type=Path, default=BUILD / "bench.json", help="where the results go as JSON")

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import tritonclient.grpc
 import tritonclient.http
+from numpy.typing import NDArray
 from tritonclient.utils import InferenceServerException
 
 import tensorlease
@@ -50,6 +51,9 @@ def contenders(triton: Triton, over_http: Daemon, over_grpc: Daemon) -> dict[str
             ("gRPC", tritonclient.grpc, triton.grpc_address),
         ]:
             found[f"tritonclient, {way}, {route}"] = functools.partial(theirs, api, address)
+    found["tritonclient, copy to kept region, gRPC"] = functools.partial(
+        copy_to_kept_region, tritonclient.grpc, triton.grpc_address
+    )
     return found
 
 
@@ -97,7 +101,26 @@ def inline(api: ModuleType, address: str, size: int) -> Iterator[Request]:
 @contextmanager
 def kept_region(api: ModuleType, address: str, size: int) -> Iterator[Request]:
     with api.InferenceServerClient(address) as client:
-        with ByHand(api, client, size, "kept").region() as request:
+        with ByHand(api, client, size, "kept").region() as (shared, infer):
+
+            def request(value: int) -> int:
+                shared.fill(value)
+                return infer()
+
+            yield request
+
+
+@contextmanager
+def copy_to_kept_region(api: ModuleType, address: str, size: int) -> Iterator[Request]:
+    data = np.empty(size, np.uint8)
+    with api.InferenceServerClient(address) as client:
+        with ByHand(api, client, size, "copy").region() as (shared, infer):
+
+            def request(value: int) -> int:
+                data.fill(value)
+                shared[:] = data
+                return infer()
+
             yield request
 
 
@@ -107,8 +130,9 @@ def region_per_request(api: ModuleType, address: str, size: int) -> Iterator[Req
         by_hand = ByHand(api, client, size, "fresh")
 
         def request(value: int) -> int:
-            with by_hand.region() as once:
-                return once(value)
+            with by_hand.region() as (shared, infer):
+                shared.fill(value)
+                return infer()
 
         yield request
 
@@ -129,7 +153,8 @@ class ByHand:
         self._outputs[0].set_shared_memory(self._name, SUM_BYTES, offset=size)
 
     @contextmanager
-    def region(self) -> Iterator[Request]:
+    def region(self) -> Iterator[tuple[NDArray[np.uint8], Callable[[], int]]]:
+        """Yields the input, to write to, and a function that runs the model on it."""
         path, total = SHM / self._name, self._size + SUM_BYTES
         with contextlib.ExitStack() as stack:
             stack.callback(path.unlink, missing_ok=True)
@@ -138,15 +163,13 @@ class ByHand:
                 memory = mmap.mmap(file.fileno(), total, mmap.MAP_SHARED | mmap.MAP_POPULATE)
             self._client.register_system_shared_memory(self._name, f"/{self._name}", total)
             stack.callback(self._unregister)
-            data = np.frombuffer(memory, np.uint8, self._size)
             answer = np.frombuffer(memory, np.int64, offset=self._size)
 
-            def request(value: int) -> int:
-                data.fill(value)
+            def infer() -> int:
                 self._client.infer(MODEL, self._inputs, outputs=self._outputs)
                 return int(answer[0])
 
-            yield request
+            yield np.frombuffer(memory, np.uint8, self._size), infer
 
     def _unregister(self) -> None:
         # Triton lets go of a region just after it has replied.

@@ -20,7 +20,7 @@ def test_bench_measures_every_contender_and_bound_and_leaves_nothing(tmp_path):
 
     assert list(results["round_trips"]) == ["64 B", "64 KiB", "588 KiB", "6 MB", "19 MB"]
     for trips in results["round_trips"].values():
-        assert len(trips) == 10
+        assert len(trips) == 11
         assert trips[REFERENCE]["ratio"] == pytest.approx(1)
         for name, trip in trips.items():
             assert trip["requests"] >= 2
