@@ -127,7 +127,8 @@ class Client:
             parameters={name: as_parameter(value) for name, value in (parameters or {}).items()},
             **fields,
         )
-        self.requests_bound_to_grpc += is_bound_to_grpc(request)
+        # For a sequence that it has to end, the daemon sends a request of its own.
+        self.requests_bound_to_grpc += is_bound_to_grpc(request) + request.sequence_start
         return request
 
     def start_infer(self, *args, **fields):

@@ -74,6 +74,6 @@ class GrpcCall:
                 raise
             refusal = Refusal(pb.Error.FromString(trailers["tensorlease-error-bin"]))
             assert self._call.code() == CODES[refusal.reason]
-            assert trailers["tensorlease-reason"].removeprefix("REASON_") == refusal.reason
+            assert trailers["tensorlease-reason"] == f"REASON_{refusal.reason}"
             assert self._call.details()
             raise refusal from None

@@ -52,6 +52,9 @@ def daemon(make_daemon):
 
 @pytest.fixture
 def login(connect, daemon):
+    # gRPC imports parts of itself on first use, from where another uid may not be able to read.
+    connect(daemon, session=False).status()
+
     def login(uid, **groups):
         with acting_as(uid, **groups):
             return connect(daemon, str(uid))

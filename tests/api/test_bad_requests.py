@@ -140,7 +140,7 @@ OPTION_CASES = {
     "line break in tracestate": case("INVALID_REQUEST", tracestate="a=1\r\nX-Forged: 1"),
     "start of no sequence": case("INVALID_REQUEST", sequence_start=True),
     "stateful model without a sequence": case(
-        "INVALID_REQUEST", model="running_sums", inputs={"INPUT0": [1]}
+        "SEQUENCE_NOT_STARTED", model="running_sums", inputs={"INPUT0": [1]}
     ),
     "sequence without a key": case("INVALID_REQUEST", **step()),
     "sequence id 0": case("INVALID_REQUEST", **step(id=0)),

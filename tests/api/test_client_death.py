@@ -94,8 +94,9 @@ def test_a_child_that_holds_the_connection_keeps_no_session_alive(nothing_is_lef
     nothing_is_left()
 
 
-def test_a_client_killed_in_mid_sequence_frees_its_slot(mortal, client):
+def test_a_client_killed_in_mid_sequence_frees_its_slot(mortal, connect, daemon):
     mortal("in a sequence").kill()
+    client = connect(daemon)
     flags = {"sequence": {"id": 1}, "sequence_start": True, "sequence_end": True}
     assert client.infer("running_sum", {"INPUT0": [2]}, **flags)["OUTPUT0"].item() == 2
 

@@ -2,8 +2,6 @@
 
 import socket
 
-import grpc
-import pytest
 from google.protobuf import descriptor_pool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
@@ -38,16 +36,19 @@ def test_reflection_describes_the_whole_service(client):
     assert list(service.methods_by_name) == list(SERVICE.methods_by_name)
 
 
-def test_an_unknown_method_or_a_malformed_request_fails_its_call(client):
+def test_an_unknown_method_is_named(client):
     with refused("METHOD_UNKNOWN", "Teleport"):
         raw_call(client, "Teleport", b"")
+
+
+def test_a_malformed_request_fails_its_call(client):
     with refused("INVALID_REQUEST"):
         raw_call(client, "Infer", b"\xff")
     client.assert_works()
 
 
 def test_a_request_above_64_mib_is_refused(client):
-    with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
+    with refused("LIMIT_EXCEEDED"):
         raw_call(client, "Infer", bytes(65 * MIB))
     client.assert_works()
 

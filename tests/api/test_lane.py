@@ -123,6 +123,18 @@ def test_a_client_that_does_not_read_is_not_read_from(client, other, daemon):
     assert len(calls) < 4000
 
 
+def test_large_reads_that_no_one_collects_do_not_pile_up(client, other, daemon):
+    lease = client.lease(8 * MIB)
+    before = daemon.resident_bytes()
+    calls = [client.start("Read", slice=lease.slice()) for _ in range(40)]
+    peak = 0
+    for call in calls:
+        other.assert_works()
+        peak = max(peak, daemon.resident_bytes())
+        assert len(call.result().data) == 8 * MIB
+    assert peak - before < 128 * MIB
+
+
 def test_noise_and_half_frames_harm_no_one(client, connect, daemon):
     lease = client.lease()
     noise = random.Random(0)

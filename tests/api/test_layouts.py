@@ -150,7 +150,7 @@ class TestPlanning:
 
     def test_rooms_that_overflow_together_are_refused(self, client):
         bounds = [bound(name, byte_size=2**63 - 64) for name in ("INPUT0", "INPUT1", "OUTPUT0")]
-        with refused("LIMIT_EXCEEDED"):
+        with refused("TENSOR_MISMATCH", "overflows"):
             plan(client, "simple", *bounds)
 
     def test_an_unknown_output_is_refused(self, client):

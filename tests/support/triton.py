@@ -106,7 +106,7 @@ class Triton(Server):
         connection = http.client.HTTPConnection(self.http_address, timeout=2 * DEADLINE)
         with contextlib.closing(connection):
             if body is None:
-                connection.request("GET", f"/v2/{path}")
+                connection.request("GET", f"/v2/{path}".rstrip("/"))
             else:
                 connection.request("POST", f"/v2/{path}", json.dumps(body) if body else None)
             response = connection.getresponse()
