@@ -138,6 +138,9 @@ OPTION_CASES = {
     ),
     "line break in traceparent": case("INVALID_REQUEST", traceparent="00\r\nX-Forged: 1"),
     "line break in tracestate": case("INVALID_REQUEST", tracestate="a=1\r\nX-Forged: 1"),
+    "NUL in the id": case("INVALID_REQUEST", id="cut\0short"),
+    "NUL in a parameter": case("INVALID_REQUEST", "prompt", parameters={"prompt": "cut\0short"}),
+    "version that is a path": case("INVALID_REQUEST", version="1/../1"),
     "start of no sequence": case("INVALID_REQUEST", sequence_start=True),
     "stateful model without a sequence": case(
         "SEQUENCE_NOT_STARTED", model="running_sums", inputs={"INPUT0": [1]}

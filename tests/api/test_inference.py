@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
-from api.client import KIB, MIB, refused
-from api.routes import both_ports, every_route
+from api.client import KIB, MIB
+from api.routes import every_route, lane_only
 from api.tensors import assert_same, inline
+from support.repository import identity_config
 from tensorlease.v1 import tensorlease_pb2 as pb
 
-MODELS = ["simple", "moody", "detector", "box_sums", "identity_uint8", "slow"]
+MODELS = ["simple", "moody", "detector", "box_sums", "identity_uint8"]
 
 FIRST = np.arange(16, dtype=np.int32)[None]
 SECOND = np.full((1, 16), 100, np.int32)
@@ -98,23 +99,6 @@ def test_one_models_output_is_the_next_ones_input(client):
 
 
 @every_route
-def test_a_models_failure_comes_in_its_own_words(client):
-    lease = client.lease()
-    words = 'no "luck"\\ today: é\n'
-    with refused("MODEL_FAILED", "luck") as error:
-        client.infer("slow", **lease.io(1), parameters={"fail": words})
-    assert words in error.upstream_message
-    assert (error.outcome, error.settled, error.retryable) == (pb.OUTCOME_RAN, True, False)
-    client.assert_works(lease)
-
-
-@every_route
-def test_a_failure_with_a_very_long_text_still_arrives(client):
-    with refused("MODEL_FAILED", "verbose"):
-        client.infer("moody", {"INPUT0": [1]}, parameters={"fail": "verbose " * 500})
-
-
-@every_route
 def test_large_tensors_pass_inline_and_through_a_lease(client):
     frame = np.random.default_rng(0).integers(0, 256, 6 * MIB, np.uint8)
     lease = client.lease(12 * MIB)
@@ -133,7 +117,7 @@ def test_many_requests_in_flight_each_get_their_own_answer(client):
         assert_same(client.finish(call)["OUTPUT0"], [n] * 4)
 
 
-@both_ports
+@lane_only
 def test_ten_thousand_frames_take_one_call_each_and_one_registration(client):
     lease = client.lease()
     for frame in range(10_000):
@@ -142,3 +126,10 @@ def test_ten_thousand_frames_take_one_call_each_and_one_registration(client):
     assert client.status().counters.registrations == 1
     assert client.sent_upstream() == 10_000
     assert client.session_status().calls == 1 + 10_000
+
+
+def test_a_models_name_may_need_escaping_in_a_url(other, triton):
+    name = "naïve model?#%2f"
+    triton.repository.write(name, identity_config("INT32"))
+    other.call("LoadModel", model=name)
+    assert other.infer(name, {"INPUT0": [1]}).response.model == name

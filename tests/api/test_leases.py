@@ -4,8 +4,9 @@ import shutil
 import pytest
 
 from api.client import KIB, MIB, refused
-from api.routes import both_ports, every_route
+from api.routes import both_ports, every_route, lane_only
 from api.tensors import describe, encode
+from api.wire import Refusal
 from support import wait_until
 from tensorlease.v1 import tensorlease_pb2 as pb
 
@@ -171,3 +172,16 @@ def test_calls_on_a_session_need_its_token(client):
             with refused("SESSION_UNKNOWN"):
                 client.call(method, session=token, **fields)
     client.assert_works(lease)
+
+
+@lane_only
+def test_a_lease_that_its_caller_gave_up_on_is_given_back(client, daemon):
+    cancelled = client.start("Lease", byte_size=64 * MIB)
+    cancelled.cancel()
+    for call in cancelled, client.start("Lease", byte_size=64 * MIB, timeout_us=1):
+        try:
+            client.call("Release", lease_id=call.result().leases[0].id)
+        except Refusal as refusal:
+            assert refusal.reason in ("CANCELLED", "TIMEOUT")
+    wait_until(lambda: not client.status().leases)
+    assert not daemon.files()

@@ -123,3 +123,19 @@ def test_without_configuration_the_cap_keeps_all_instances_busy_and_the_rest_bac
     gate.open()
     for call in calls:
         assert_same(client.finish(call)["OUTPUT0"], [1] * 4)
+
+
+def test_a_lease_released_while_its_request_waits_serves_it_still(client, daemon, gate):
+    lease = client.lease()
+    client.hold(gate, "counter", ONE)
+    waiting = client.submit("counter", [lease.put("INPUT0", [1])])
+    client.release(lease)
+    gate.open()
+    assert "RUNS" in client.finish(waiting)
+    wait_until(lambda: not daemon.files())
+
+
+def test_a_stream_of_an_ordinary_model_waits_its_turn_too(client, gate):
+    client.hold(gate, "counter", ONE)
+    with refused("OVERLOADED"):
+        next(client.stream("counter", ONE, queue_timeout_us=20_000))

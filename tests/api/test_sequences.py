@@ -204,6 +204,56 @@ def test_a_start_abandoned_while_it_waits_for_a_slot_is_ended_too(client, other)
     assert_slot_is_free(client)
 
 
+@pytest.mark.parametrize("last", [False, True], ids=["start", "end"])
+def test_a_step_that_fails_in_the_model_keeps_no_slot(client, other, last):
+    with refused("MODEL_FAILED"):
+        Track(other, "running_sum").step(1, start=True, end=last, parameters={"fail": "no"})
+    other.close()
+    assert_slot_is_free(client)
+
+
+def test_the_queue_timeout_ends_the_wait_for_a_slot(client):
+    holder, late = Track(client, "running_sum", handle=1), Track(client, "running_sum", handle=2)
+    holder.step(1, start=True)
+    with refused("OVERLOADED") as error:
+        late.step(1, start=True, queue_timeout_us=20_000)
+    assert error.outcome == pb.OUTCOME_NOT_RUN
+    holder.end()
+    assert late.step(3, start=True, end=True) == 3
+
+
+@pytest.mark.parametrize("give_up", ["cancel", "timeout"])
+def test_a_step_that_was_given_up_in_flight_still_comes_before_the_next(client, gate, give_up):
+    track = Track(client)
+    track.step(1, start=True)
+    call = client.hold(gate, **track.fields(2, timeout_us=300_000 * (give_up == "timeout")))
+    if give_up == "cancel":
+        call.cancel()
+    with refused("CANCELLED" if give_up == "cancel" else "TIMEOUT"):
+        call.result()
+    last = client.submit(**track.fields(4, end=True))
+    gate.open()
+    assert client.finish(last)["OUTPUT0"].item() == 7
+
+
+def test_a_decoupled_model_may_be_stateful(client, other, triton):
+    config = (triton.repository.path / "repeat/config.pbtxt").read_text()
+    idle = "sequence_batching { max_sequence_idle_microseconds: 3600000000 }"
+    model = triton.add_model("repeat_in_sequence", config + idle)
+
+    def step(client, count, **flags):
+        return len(list(client.stream(model, {"COUNT": [count]}, sequence={"id": 1}, **flags)))
+
+    assert [step(other, 2, sequence_start=True), step(other, 3)] == [2, 3]
+    other.close()
+    assert step(client, 1, sequence_start=True, sequence_end=True) == 1
+    requests = [it for it in triton.journal(model) if it["event"] == "request"]
+    assert [(it["inputs"]["COUNT"], it["end"]) for it in requests[1:3]] == [
+        ([3], False),
+        ([0], True),
+    ]
+
+
 @lane_only
 def test_starts_that_wait_for_a_slot_do_not_block_its_holder(client):
     holder = Track(client, "running_sum", handle=0)

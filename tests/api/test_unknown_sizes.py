@@ -123,3 +123,14 @@ def test_an_output_that_no_one_waits_for_leaves_no_lease(client, daemon, gate):
     client.call("Settle", number=1)
     wait_until(lambda: not client.status().leases)
     assert not daemon.files()
+
+
+@every_route
+def test_a_bound_on_strings_that_is_too_small_names_the_size_needed(client):
+    lease = client.lease()
+    words = {"INPUT0": strings(b"four", b"")}
+    with refused("OUTPUT_TOO_SMALL", "OUTPUT0") as error:
+        client.infer("identity_bytes", words, [lease.room("OUTPUT0", 0, 11)])
+    assert error.needed_byte_size == 12
+    result = client.infer("identity_bytes", words, [lease.room("OUTPUT0", 0, 12)])
+    assert_same(result["OUTPUT0"], words["INPUT0"])

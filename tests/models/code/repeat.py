@@ -27,7 +27,7 @@ class TritonPythonModel(Scripted):
                 sent += 1
         except ValueError as error:
             event = "failed"
-            sender.send(failure(str(error)))
+            sender.send(failure(*error.args))
         self.note(event=event, id=request.request_id(), sent=sent)
         sender.send(flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 

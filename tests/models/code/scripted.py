@@ -30,7 +30,7 @@ class Scripted:
         try:
             return response(self.compute(self.admit(request), request))
         except ValueError as error:
-            return failure(str(error))
+            return failure(*error.args)
 
     def admit(self, request):
         """Notes the request, holds it for as long as the test asks, and returns its inputs."""
@@ -52,7 +52,7 @@ class Scripted:
         if "delay_ms" in parameters:
             time.sleep(parameters["delay_ms"] / 1000)
         if "fail" in parameters:
-            raise ValueError(parameters["fail"])
+            raise ValueError(parameters["fail"], parameters.get("fail_code", "INTERNAL"))
         return inputs
 
     def note(self, **entry):
@@ -73,8 +73,9 @@ def response(outputs):
     return triton.InferenceResponse(tensors)
 
 
-def failure(message):
-    return triton.InferenceResponse(error=triton.TritonError(message))
+def failure(message, code="INTERNAL"):
+    error = triton.TritonError(message, getattr(triton.TritonError, code))
+    return triton.InferenceResponse(error=error)
 
 
 def few_values(array):
