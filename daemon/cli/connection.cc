@@ -111,9 +111,7 @@ Result<Connection> Connection::Open(const std::optional<std::string>& socket_fla
   auto path = FindSocket(socket_flag);
   RETURN_IF_ERROR(path);
   auto fd = Dial(*path);
-  if (!fd) {
-    return Forward(fd);
-  }
+  RETURN_IF_ERROR(fd);
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
   // An error's text travels in the trailers, and a model's may be long.

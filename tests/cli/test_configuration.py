@@ -1,0 +1,114 @@
+import os
+import re
+
+import pytest
+
+from support import ROOT
+
+SAMPLE = (ROOT / "config/tensorlease.yaml").read_text()
+GPU = "GPU-3f2a5c1e-8d47-4b90-a6f3-0c9e71d2b584"
+
+
+@pytest.fixture
+def effective(run):
+    def effective(text, *flags, socket=""):
+        result = run("check-config", "-", *flags, input=text, socket=socket)
+        assert (result.returncode, result.stderr) == (0, "")
+        return result.stdout
+
+    return effective
+
+
+@pytest.fixture
+def defaults(effective):
+    """Every setting there is, as printed for one GPU and one model that set nothing."""
+    return effective(f"cuda: {{devices: {{{GPU}: }}}}\nmodels: {{detector: }}")
+
+
+def test_the_sample_changes_nothing(effective):
+    assert effective(SAMPLE) == effective("")
+
+
+def test_the_sample_shows_every_default(defaults):
+    with_examples = re.sub(r"^( +)# (?= *[\w-]+:( |$))", r"\1", SAMPLE, flags=re.MULTILINE)
+    lines = (line.partition("#")[0].rstrip() for line in with_examples.splitlines())
+    assert [line for line in lines if line] == defaults.splitlines()
+
+
+def test_the_manual_has_every_key(defaults):
+    manual = (ROOT / "docs/configuration.md").read_text()
+    keys = re.findall(r"^ *(\w+): ", defaults, re.MULTILINE)
+    assert "max_queued" in keys
+    assert [key for key in keys if not re.search(rf"\| `([\w.]+\.)?{key}` \|", manual)] == []
+
+
+def test_flags_override_the_file(effective):
+    file = """
+        socket: a.sock
+        instance: a
+        log_level: error
+        shutdown_timeout: 1m30s
+        upstream: {address: "a:1", http_address: "a:2", user: 7}
+    """
+    flags = ["--socket", "unix:b.sock", "--instance", "b", "--log-level", "DEBUG"]
+    flags += ["--upstream", "grpc://b", "--upstream-http", "", "--upstream-user", "root"]
+    assert effective(file, *flags) == effective("""
+        socket: b.sock
+        instance: b
+        log_level: debug
+        shutdown_timeout: 90
+        upstream: {address: "b:8001", user: 0}
+    """)
+
+
+@pytest.mark.parametrize(
+    ("flags", "file", "variable", "expected"),
+    [
+        (["--socket", "flag"], "socket: file", "variable", "flag"),
+        ([], "socket: file", "variable", "file"),
+        ([], "socket:", "variable", "variable"),
+        ([], "", "", "/run/tensorlease/tensorlease.sock"),
+    ],
+)
+def test_the_socket_is_found_by_flag_file_variable_default(
+    effective, flags, file, variable, expected
+):
+    assert effective(file, *flags, socket=variable).startswith(f"socket: {expected}\n")
+
+
+@pytest.mark.parametrize("command", ["check-config", "serve"])
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (
+            ["--config", "typo.yaml"],
+            "typo.yaml:2: upstream: unknown key 'usr'. Did you mean 'user'",
+        ),
+        (["--config", "absent.yaml"], "cannot read 'absent.yaml': No such file or directory"),
+        (["--config", "."], "cannot read '.': Is a directory"),
+        (["--config", "/dev/zero"], "/dev/zero: over 1 MiB"),
+        (["--log-level", "loud"], "--log-level: 'loud' is not a log level"),
+        (["--upstream-user", "no one"], "--upstream-user: this host has no user 'no one'"),
+        (["--socket", "x" * 103], "can have 102"),
+    ],
+)
+def test_a_bad_setting_stops_everything(run, tmp_path, no_triton, command, flags, cause):
+    (tmp_path / "typo.yaml").write_text("upstream:\n  usr: 7\n")
+    result = run(command, "--upstream", no_triton, *flags)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert cause in result.stderr
+    assert os.listdir(tmp_path) == ["typo.yaml"]
+
+
+def test_serve_runs_on_a_file_saved_on_windows(make_daemon, triton):
+    daemon = make_daemon(start=False)
+    instance = daemon.directory.name
+    file = daemon.directory / "windows.yaml"
+    lines = [f"socket: unix://{daemon.socket}", f"instance: {instance}", "upstream:"]
+    lines += [f"  address: grpc://{triton.grpc_address}/", "cuda:"]
+    file.write_text("\r\n".join(lines), encoding="utf-8-sig")
+    daemon.arguments = ["serve", "--config", str(file)]
+    daemon.env["TENSORLEASE_SOCKET"] = str(daemon.directory / "overridden.sock")
+    status = daemon.start().status()
+    assert instance in status["region_prefix"]
+    assert status["upstream"]["address"] == triton.grpc_address

@@ -1,0 +1,107 @@
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+
+import grpc
+import pytest
+
+from support.process import as_user
+from tensorlease.v1 import tensorlease_pb2 as pb
+from tensorlease.v1.tensorlease_pb2_grpc import TensorLeaseServiceStub
+
+HEALTHY, DEGRADED, DOWN = 0, 1, 2
+
+
+def test_status_shows_who_holds_which_lease(daemon, triton, wait_until):
+    name = 'cam "1"\n\x1b[2J é'
+    with grpc.insecure_channel(daemon.target) as channel:
+        stub = TensorLeaseServiceStub(channel)
+        events = stub.OpenSession(pb.OpenSessionRequest(name=name))
+        opened = next(events).opened
+        [lease] = stub.Lease(pb.LeaseRequest(session=opened.session, byte_size=3 << 20)).leases
+        wait_until(lambda: daemon.status()["leases"][0]["registration"] == "ready")
+        screen, status = daemon.run("status"), daemon.status()
+
+    assert screen.returncode == HEALTHY
+    lines = screen.stdout.splitlines()
+    assert lines[0] == "HEALTHY   1 session, 1 lease, 3 MiB held"
+    assert lines[1].startswith(f"upstream  ready  {triton.grpc_address}  Triton 2.")
+    label = re.escape(f'#{opened.session_id} cam "1"\\x0a\\x1b[2J é')
+    assert re.search(rf"\n{label} +{os.getpid()} +\S+ +1 +3 MiB ", screen.stdout)
+    assert re.search(rf"\n{lease.id} +{label} +host +3 MiB +leased +ready ", screen.stdout)
+
+    [session] = status["sessions"]
+    assert (session["name"], session["pid"], session["uid"]) == (name, os.getpid(), os.geteuid())
+    assert [entry["byte_size"] for entry in status["leases"]] == [3 << 20]
+    assert opened.session not in screen.stdout + json.dumps(status)
+
+
+def test_json_has_its_arrays_even_when_they_are_empty(run, daemon):
+    result = run("status", "--json", "--socket", daemon.target)
+    assert result.returncode == HEALTHY
+    status = json.loads(result.stdout)
+    assert (status["sessions"], status["leases"], status["pid"]) == ([], [], daemon.pid)
+
+
+def test_without_triton_it_is_degraded_and_still_prints(make_daemon, no_triton):
+    daemon = make_daemon(no_triton)
+    screen, document = daemon.run("status"), daemon.run("status", "--json")
+    assert (screen.returncode, document.returncode) == (DEGRADED, DEGRADED)
+    assert screen.stdout.startswith("DEGRADED  ")
+    assert f"upstream  not ready  {no_triton}" in screen.stdout
+    assert json.loads(document.stdout)["upstream"]["ready"] is False
+
+
+def test_an_http_port_that_cannot_be_used_is_a_problem(make_daemon, no_triton, wait_until):
+    daemon = make_daemon(http=no_triton)
+    wait_until(lambda: daemon.status()["upstream"]["http_problem"])
+    result = daemon.run("status")
+    assert result.returncode == DEGRADED
+    assert result.stdout.startswith("DEGRADED  inference goes over gRPC")
+
+
+@pytest.mark.parametrize("command", [["status"], ["status", "--json"], ["models"], ["infer", "m"]])
+def test_no_socket_means_not_running(run, command):
+    result = run(*command)
+    assert (result.returncode, result.stdout) == (DOWN, "")
+    assert "not running: there is no socket at 'absent.sock'" in result.stderr
+
+
+def test_the_socket_of_a_killed_daemon_means_not_running(make_daemon, no_triton):
+    daemon = make_daemon(no_triton)
+    daemon.kill()
+    result = daemon.run("status")
+    assert result.returncode == DOWN
+    assert "not running: nothing listens on" in result.stderr
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_a_user_outside_the_group_is_told_of_the_permission(make_daemon, no_triton):
+    daemon = make_daemon(no_triton)
+    # The build may lie where that user cannot reach.
+    program = shutil.copy(daemon.binary, daemon.directory)
+    command = [*as_user(54321), program, "status", "--socket", daemon.socket]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == DOWN
+    assert f"no permission to connect to '{daemon.socket}' as user '54321'" in result.stderr
+
+
+def test_a_stopped_daemon_does_not_hang_status(make_daemon, no_triton):
+    daemon = make_daemon(no_triton)
+    daemon.send_signal(signal.SIGSTOP)
+    try:
+        os.waitpid(daemon.pid, os.WUNTRACED)
+        result = daemon.run("status")
+    finally:
+        daemon.send_signal(signal.SIGCONT)
+    assert result.returncode == DOWN
+    assert "does not answer" in result.stderr
+
+
+def test_the_lane_is_not_mistaken_for_the_daemons_socket(run, make_daemon, no_triton):
+    result = run("status", socket=make_daemon(no_triton).lane)
+    assert result.returncode == DOWN
+    assert "not its socket" in result.stderr

@@ -1,0 +1,59 @@
+import re
+
+import pytest
+
+from support import ROOT
+
+COMMANDS = ["serve", "status", "models", "infer", "check-config"]
+USAGE = 64
+
+
+def test_version_is_the_projects(run):
+    version = re.search(
+        r"project\(tensorlease VERSION (\S+)", (ROOT / "CMakeLists.txt").read_text()
+    )
+    result = run("--version")
+    assert (result.returncode, result.stdout) == (0, f"tensorlease {version[1]}\n")
+
+
+def test_help_lists_the_commands(run):
+    result = run("--help")
+    assert result.returncode == 0
+    assert re.findall(r"^  ([a-z-]+)  ", result.stdout, re.MULTILINE) == COMMANDS
+    bare = run()
+    assert (bare.returncode, bare.stdout, bare.stderr) == (USAGE, "", result.stdout)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_manual_has_every_flag(run, command):
+    result = run(command, "--help")
+    assert result.returncode == 0
+    assert f"Usage: tensorlease {command}" in result.stdout
+    manual = (ROOT / "docs/command-line.md").read_text()
+    for flag in re.findall(r"--[a-z-]+", result.stdout):
+        assert re.search(f"`{flag}[` ]", manual), flag
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["stats"], "unknown command 'stats'. Did you mean 'status'?"),
+        (["status", "--jsno"], "unknown option '--jsno'. Did you mean '--json'?"),
+        (["status", "now"], "unexpected argument 'now'"),
+        (["--socket", "a.sock", "status"], "'--socket' goes after the command"),
+        (["infer"], "MODEL is required"),
+        (["infer", "simple", "--save"], "--save"),
+        (["models", "--model-version", "2"], "NAME"),
+    ],
+)
+def test_misuse_names_the_cause(run, arguments, cause):
+    result = run(*arguments)
+    assert (result.returncode, result.stdout) == (USAGE, "")
+    assert cause in result.stderr
+
+
+def test_output_that_cannot_be_written_is_a_failure(run):
+    with open("/dev/full", "w") as full:
+        result = run("check-config", stdout=full)
+    assert result.returncode == 1
+    assert "No space left on device" in result.stderr
