@@ -127,7 +127,7 @@ def test_a_shared_sequence_belongs_to_its_uid(login):
     alice.infer(**step, inputs={"INPUT0": [1]}, sequence_start=True)
     with refused("SEQUENCE_IN_USE"):
         bob.infer(**step, inputs={"INPUT0": [100]}, sequence_start=True)
-    with pytest.raises(Exception, match="SEQUENCE_(IN_USE|NOT_STARTED)"):
+    with refused("SEQUENCE_NOT_STARTED"):
         bob.infer(**step, inputs={"INPUT0": [100]})
     bob.call("EndSequence", **step)
     assert alice.infer(**step, inputs={"INPUT0": [2]}, sequence_end=True)["OUTPUT0"].item() == 3

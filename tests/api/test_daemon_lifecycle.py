@@ -141,7 +141,7 @@ def test_a_second_daemon_is_refused(client, connect, daemon, daemon_config, make
     result = second.run(*second.arguments)
 
     assert result.returncode != 0
-    assert "another" in result.stderr or "already" in result.stderr
+    assert "another" in result.stderr
     assert lease.path.exists()
     client.assert_works(lease)
     for framing in "grpc", "lane":

@@ -5,29 +5,12 @@ import pytest
 from api.client import refused
 from api.routes import both_ports, every_route
 from api.tensors import assert_same, describe
+from api.unsettled import assert_unsettled, time_out
 from api.wire import Refusal
 from support import wait_until
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 MODELS = ["slow"]
-
-
-def time_out(client, gate, lease, value):
-    """Leaves a timed-out request at the gate, and returns its number and its error."""
-    for number in range(1, 10):
-        with refused("TIMEOUT") as error:
-            options = {"number": number, "timeout_us": 20_000 * 2**number}
-            client.infer("slow", **lease.io(value), parameters=gate.parameters, **options)
-        # On a busy machine it may expire before it is sent.
-        if error.outcome != pb.OUTCOME_NOT_RUN:
-            gate.wait_for_arrival()
-            return number, error
-    raise AssertionError("no request was sent")
-
-
-def assert_unsettled(client, number):
-    with refused("TIMEOUT"):
-        client.call("Settle", number=number, timeout_us=20_000)
 
 
 def test_slices_in_flight_are_busy_to_the_byte(client, gate):

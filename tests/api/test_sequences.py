@@ -322,6 +322,13 @@ class TestShared:
         theirs.end(session="")
         assert_slot_is_free(client)
 
+    def test_it_is_lost_once_triton_has_forgotten_it(self, client, other):
+        shared = Track(client, "forgetful_sum", id=7, shared=True)
+        shared.step(1, start=True)
+        Track(other, "forgetful_sum").step(2, start=True, end=True)
+        with refused("SEQUENCE_LOST"):
+            shared.step(3)
+
     def test_it_is_never_renamed(self, client, other):
         Track(other, id=7).step(1, start=True)
         with refused("SEQUENCE_IN_USE"):

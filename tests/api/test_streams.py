@@ -108,11 +108,18 @@ def test_cancelling_stops_the_model_and_frees_the_inputs(client, triton):
 
 
 def test_a_timeout_stops_the_model(client, triton):
-    list(client.stream("repeat", {"COUNT": [0]}))
-    triton.reset()
-    with refused("TIMEOUT"):
-        list(client.stream("repeat", ENDLESS, timeout_us=500_000))
-    assert wait_for_end(triton)["event"] == "cancelled"
+    received = []
+    timeout_us = 100_000
+    # On a busy machine the timeout may pass before the model has begun.
+    while not received:
+        timeout_us *= 2
+        with refused("TIMEOUT"):
+            for message in client.stream(
+                "repeat", ENDLESS, id=str(timeout_us), timeout_us=timeout_us
+            ):
+                received.append(message.response.id)
+    cancelled = {"event": "cancelled", "id": received[0]}.items()
+    wait_until(lambda: any(cancelled <= entry.items() for entry in triton.journal("repeat")))
 
 
 @pytest.mark.parametrize("with_session", [True, False])

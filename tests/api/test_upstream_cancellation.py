@@ -7,7 +7,7 @@ import pytest
 from api.client import refused
 from api.newer_triton import NewerTriton
 from api.routes import lane_only
-from api.test_pins import assert_unsettled, time_out
+from api.unsettled import assert_unsettled, time_out
 from support import DEADLINE, wait_until
 
 MODELS = ["slow"]

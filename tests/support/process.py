@@ -1,6 +1,5 @@
 """What Triton and the daemon have in common: a folder, a log and a process group of their own."""
 
-import contextlib
 import os
 import shutil
 import signal
@@ -12,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from support.waiting import DEADLINE, wait_until
+from support.waiting import wait_until
 
 
 def as_user(uid: int, groups: Sequence[int] = ()) -> list[str]:
@@ -61,7 +60,10 @@ class Server:
 
     @property
     def running(self) -> bool:
-        return self.process is not None and self.process.poll() is None
+        if self.process is None or self.process.returncode is not None:
+            return False
+        # Only `kill` reaps it, so that until then its number cannot pass to another process.
+        return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
 
     @property
     def pid(self) -> int:
@@ -77,20 +79,21 @@ class Server:
     def wait(self) -> int:
         """Waits for the process to end, kills what is left of its group, and returns its status."""
         assert self.process, f"{self.name} is not running"
-        status = self.process.wait(DEADLINE)
+        process = self.process
+        wait_until(lambda: not self.running, f"{self.name} to exit")
         self.kill()
-        return status
+        return process.returncode
 
     def kill(self) -> None:
         """Sends SIGKILL to the process and its children."""
-        if self.process:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)
+        if self.process and self.process.returncode is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
-            self.process = None
+        self.process = None
 
     def _spawn(self, command: Sequence[str | Path], env: Mapping[str, str]) -> None:
         assert not self.running, f"{self.name} is running already"
+        self.kill()
         # The kernel sends this signal when the starting thread ends, so only the main one asks.
         on_main_thread = threading.current_thread() is threading.main_thread()
         tether = ["setpriv", "--pdeathsig=TERM"] if on_main_thread else []
