@@ -20,3 +20,8 @@ add_library(triton_preload MODULE emulator/runtime_api.cc)
 target_link_libraries(triton_preload PRIVATE cuda_emulator)
 tensorlease_warnings(triton_preload)
 add_dependencies(emulated_cuda triton_preload)
+
+# A build with cuda.h has no other use for this file, which must go on compiling all the same.
+add_library(without_cuda OBJECT ${PROJECT_SOURCE_DIR}/daemon/memory/cuda/without_cuda.cc)
+target_link_libraries(without_cuda PRIVATE tensorlease_base)
+tensorlease_warnings(without_cuda)
