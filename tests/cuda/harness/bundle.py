@@ -22,6 +22,7 @@ SOURCES = (
     "pyproject.toml",
     "client-stubs/python/src",
     "tests/conftest.py",
+    "tests/cpp_client/cases.py",
     "tests/cuda",
     "tests/models",
     "tests/support",
