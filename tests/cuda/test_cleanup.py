@@ -5,7 +5,7 @@ On the emulated driver, freeing it while either still has it open fails a test b
 
 import pytest
 
-from cuda.harness.client import CUDA, MIB, Refused, side_by_side, span
+from cuda.harness.client import CUDA, HOST, MIB, Refused, side_by_side, span
 from support import wait_until
 
 LARGE = 64 * MIB
@@ -149,6 +149,36 @@ def test_a_lease_that_timed_out_before_the_client_saw_it_is_freed(
             observer.finish()
 
     all_is_returned()
+
+
+def test_a_layout_that_does_not_fit_leaves_none_of_its_parts(cuda, observer, all_is_returned):
+    too_large = {"name": "OUTPUT1", "byte_size": 1 << 46, "placement": {"memory": HOST}}
+
+    with pytest.raises(Refused, match="OUT_OF_MEMORY"):
+        observer.lease_layout("simple", tensors=[too_large])
+    all_is_returned()
+
+
+def test_while_triton_is_away_nothing_is_freed_and_when_it_is_back_leases_work(cuda, machine):
+    with machine.upstream() as triton:
+        triton.load("simple")
+        daemon = cuda.daemon(triton)
+        client = cuda.client(daemon)
+        kept, released = client.lease(), client.lease(LARGE)
+        client.store(span(kept, MIB), b"still here")
+
+        triton.kill()
+        wait_until(lambda: not client.status().upstream.ready, "Triton to be missed")
+        client.release(released)
+        assert client.status().memory[1].draining_bytes == LARGE
+
+        triton.start()
+        daemon.wait_for_upstream()
+        wait_until(lambda: len(client.status().leases) == 1, "the released lease to go")
+        client.add_sub(side_by_side(kept))
+        assert client.load(span(kept, MIB, 10)) == b"still here"
+        client.kill()
+        daemon.stop()
 
 
 def test_a_daemon_that_stops_unregisters_and_frees_nothing_under_a_client(served, stubs):

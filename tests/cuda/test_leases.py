@@ -58,6 +58,8 @@ def test_write_and_read_keep_within_the_lease(stubs):
         stubs.read(span(lease, BLOCK - 1, 2))
     stubs.write(span(lease, BLOCK - 1), b"a")
     assert stubs.read(span(lease, BLOCK - 1, 1)) == b"a"
+    stubs.write(span(lease, BLOCK), b"")
+    assert stubs.read(span(lease, BLOCK, 0)) == b""
 
 
 def test_a_gpu_is_found_by_its_uuid_however_that_is_written(cuda, stubs):

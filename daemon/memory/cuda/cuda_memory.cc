@@ -55,11 +55,12 @@ class CudaBacking final : public Backing {
   const RegionAddress& Address() const override { return address_; }
   Result<> Verify() const override { return gpu_->Verify(); }
 
+  // An empty range may lie at the very end, which to the driver is no address of ours.
   Result<> Read(uint64_t offset, std::span<char> into) const override {
-    return gpu_->Read(base_ + offset, into);
+    return into.empty() ? Verify() : gpu_->Read(base_ + offset, into);
   }
   Result<> Write(uint64_t offset, std::span<const char> from) override {
-    return gpu_->Write(base_ + offset, from);
+    return from.empty() ? Verify() : gpu_->Write(base_ + offset, from);
   }
 
  private:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 
 import grpc
 import numpy as np
@@ -65,7 +66,14 @@ class Client:
 
     def next_loss(self):
         """Waits for the session's next LeasesLost."""
-        return next(event for event in self._events if event.HasField("leases_lost")).leases_lost
+        deadline = threading.Timer(DEADLINE, self.close_stream)
+        deadline.start()
+        try:
+            return next(e.leases_lost for e in self._events if e.HasField("leases_lost"))
+        except grpc.RpcError:
+            raise TimeoutError("no LeasesLost came") from None
+        finally:
+            deadline.cancel()
 
     def begin(self, method, **fields):
         """Starts a call. `finish` waits for the last one that was begun."""

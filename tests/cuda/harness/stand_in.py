@@ -16,8 +16,9 @@ class StandIn(Triton):
     def start(self):
         server = [sys.executable, "-m", "cuda.harness.stand_in_server"]
         control = {"TENSORLEASE_TEST_CONTROL": str(self._control)}
+        logged = len(self.log())
         self._spawn([*server, self.repository.path, self.grpc_address], self.env | control)
-        self._wait_for_start(lambda: "listening" in self.log())
+        self._wait_for_start(lambda: "listening" in self.log()[logged:])
         return self
 
     def call(self, path, body=None):
