@@ -33,7 +33,7 @@ def run(*command, env=None, timeout=DEADLINE):
 def run_python(daemon, *arguments):
     """Runs Python against a daemon, and returns its lines. It must not complain, even at exit."""
     done = run(sys.executable, *arguments, env=environment(daemon))
-    assert done.stderr == ""
+    assert done.stderr == "", done.stderr
     return done.stdout.splitlines()
 
 
@@ -44,7 +44,7 @@ def refused(reason, *words):
         yield caught
     assert caught.value.reason == reason, caught.value
     for word in words:
-        assert word in str(caught.value)
+        assert word in str(caught.value), f"no {word!r} in: {caught.value}"
 
 
 def ints(size, start=0):

@@ -97,7 +97,7 @@ def test_a_cast_that_would_change_a_value_is_refused(model):
         ("int32", [1.5], "1.5"),
         ("int32", [float("nan")], "nan"),
         ("int32", np.array([np.nan]), "nan"),
-        ("int32", [None], "None"),
+        ("int32", [None], "object"),
         ("int32", [[1], [2, 3]], "list"),
         ("int64", np.array([2**63], np.uint64), "9223372036854775808"),
         ("int64", [2**70], str(2**70)),
@@ -170,8 +170,8 @@ def test_results_are_the_callers_for_good(client, model, size):
 def test_results_and_errors_can_be_pickled(model):
     result = pickle.loads(pickle.dumps(model("echo").infer({"INPUT0": [7]}, id="mine")))
     assert (result["OUTPUT0"].tolist(), result.id) == ([7], "mine")
-    with refused("TIMEOUT") as caught:
-        model("echo").infer({"INPUT0": [7]}, timeout=0)
+    with refused("TENSOR_MISMATCH") as caught:
+        model("echo").infer({"INPUT0": [[7]]})
     error = pickle.loads(pickle.dumps(caught.value))
-    assert isinstance(error, tensorlease.TimedOutError)
+    assert isinstance(error, tensorlease.InvalidRequestError)
     assert (str(error), vars(error)) == (str(caught.value), vars(caught.value))

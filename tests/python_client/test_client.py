@@ -129,13 +129,13 @@ def test_models_are_loaded_counted_and_unloaded(client, triton, wait_until):
     def is_ready():
         return any(each.ready for each in client.models() if each.name == "python_managed")
 
-    triton.repository.write("python_managed", identity_config("INT32", [2]))
+    triton.repository.write("python_managed", identity_config("INT32", [2], python=True))
     assert not is_ready()
     client.load_model("python_managed")
     assert is_ready()
     managed = client.model("python_managed")
     managed.infer({"INPUT0": [1, 2]})
-    assert int(client.statistics("python_managed")[0]["inference_count"]) == 1
+    wait_until(lambda: client.statistics("python_managed")[0]["inference_count"] == 1)
 
     config = managed.config()
     config["input"][0]["dims"] = config["output"][0]["dims"] = [3]

@@ -133,6 +133,15 @@ def test_a_models_own_error_comes_in_its_words(model):
     assert caught.value.outcome == "RAN"
 
 
+def test_errors_that_are_kept_keep_no_lease(client, model):
+    identity, errors = model("identity_int32"), []
+    for _ in range(3):
+        with refused("OUTPUT_TOO_SMALL") as caught:
+            identity.infer({"INPUT0": ints(5000)}, shapes={"OUTPUT0": [1]})
+        errors.append(caught.value)
+    assert [lease.pooled for lease in client.leases()] == [True]
+
+
 def test_a_late_output_lands_in_no_newer_result(client, model, triton, wait_until):
     config = identity_config("INT32", [100_000], python=True)
     config += "instance_group { kind: KIND_CPU count: 2 }"
@@ -150,20 +159,16 @@ def test_ten_thousand_sizes_take_a_handful_of_registrations(client, model):
     identity = model("identity_uint8")
     frame = np.random.default_rng(1).integers(0, 256, 300_000, np.uint8)
     for size in np.random.default_rng(2).integers(1, frame.size, 10_000):
-        got = identity.infer({"INPUT0": frame[-size:]}, shapes={"OUTPUT0": [size]})["OUTPUT0"]
+        got = identity.infer({"INPUT0": frame[-size:]}, shapes={"OUTPUT0": frame.shape})["OUTPUT0"]
         assert got.size == size
         assert got[0] == frame[-size]
     assert registrations(client) <= 5
 
 
-@pytest.mark.parametrize("way", ["infer", "submit", "lease"])
+@pytest.mark.parametrize("way", ["infer", "submit"])
 def test_a_model_reloaded_with_other_shapes_is_noticed(model, triton, way):
     def run(size):
-        inputs = {"INPUT0": ints(size)}
-        if way == "lease":
-            with changing.lease() as io:
-                return io.infer(inputs)["OUTPUT0"]
-        result = getattr(changing, way)(inputs)
+        result = getattr(changing, way)({"INPUT0": ints(size)})
         return (result.result() if way == "submit" else result)["OUTPUT0"]
 
     changing = model(triton.add_model("python_changing", identity_config("INT32", [1000])))

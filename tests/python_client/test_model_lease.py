@@ -181,7 +181,7 @@ def test_views_outlive_the_lease_and_never_show_later_data(client, model):
     assert kept.tolist() == [[1, 1, 1]]
 
 
-def test_a_lease_refuses_a_model_that_has_changed(client, model, triton):
+def test_a_lease_refuses_a_model_that_has_changed(model, triton, wait_until):
     changing = model(triton.add_model("python_changing", identity_config("INT32", [4])))
     with changing.lease() as io:
         io.infer()
@@ -190,6 +190,9 @@ def test_a_lease_refuses_a_model_that_has_changed(client, model, triton):
             io.infer()
     with changing.lease() as io:
         assert io.infer()["OUTPUT0"].dtype == np.float32
+
+    triton.add_model("python_changing", identity_config("FP32", [8]))
+    wait_until(lambda: changing.lease()["INPUT0"].size == 8, "new leases to have the new shape")
 
 
 def test_a_lease_is_not_pickled_by_mistake(client, model):

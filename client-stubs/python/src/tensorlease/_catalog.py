@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import time
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -76,13 +77,14 @@ class Plan:
         self.inputs = _rooms(layout.inputs)
         self.outputs = _rooms(layout.outputs)
         self.output_names = [tensor.name for tensor in layout.outputs]
-        self.encoded: tuple[list[int], bytes] | None = None
-        """The lease ids that `model.infer` last put this in, and the request that it made."""
+        self.encoded: tuple[object, bytes] | None = None
+        """The leases and shapes that `model.infer` last used this with, and the request it made."""
 
 
 class Catalog:
     def __init__(self) -> None:
         self._infos: dict[ModelName, ModelInfo] = {}
+        self._described_at: dict[ModelName, float] = {}
         self._plans: dict[object, Plan] = {}
 
     def info(self, session: Session, model: ModelName, deadline: Deadline) -> ModelInfo:
@@ -97,7 +99,13 @@ class Catalog:
         )
         response = session.call("DescribeModel", request, pb.DescribeModelResponse)
         info = self._infos[model] = _model_info(response.model)
+        self._described_at[model] = time.monotonic()
         return info, response.config_json
+
+    def expire(self, model: ModelName, seconds: float) -> None:
+        """Forgets a model's description if it is older than this."""
+        if time.monotonic() - self._described_at.get(model, 0.0) > seconds:
+            self._infos.pop(model, None)
 
     def forget(self) -> None:
         """Some model has changed. Plans go by revision, so the stale ones are never found again."""

@@ -137,14 +137,17 @@ class Lane:
         with self._lock:
             if self.end is not None:
                 raise from_wire(self.end)
+            # No interrupt can come between these two, so the handler is sure to be called.
             self._handlers[call] = handle
-            self._post(encoded)
+            self._outbox.append((encoded, []))
+        self._push()
         return call
 
     def send(self, frame: Frame) -> None:
         """Sends a cancel or a credit."""
         if self.end is None and self.pid == os.getpid():
-            self._post(encode(frame))
+            self._outbox.append((encode(frame), []))
+            self._push()
 
     def soon(self, errand: Callable[[], object]) -> None:
         """Has the lane's thread run something. It takes no lock, so finalizers may call it."""
@@ -218,10 +221,8 @@ class Lane:
             while True:
                 self._discard(self._idle_lines.pop())
 
-    def _post(self, encoded: bytes) -> None:
-        with self._lock:
-            self._outbox.append((encoded, []))
-            self._flush()
+    def _push(self) -> None:
+        self._flush()
         if self._outbox:
             self._ring()
 
@@ -245,9 +246,12 @@ class Lane:
         try:
             self._pump()
         finally:
-            # Under gevent this is a greenlet, which a forked child inherits alive.
             if self.pid == os.getpid():
                 self._wind_up()
+            # Under gevent this is a greenlet, which a forked child inherits alive. It must not
+            # end there, since `threading` has forgotten it and would fail to clean it up.
+            while self.pid != os.getpid():
+                time.sleep(3600)
 
     def _pump(self) -> None:
         received = bytearray()

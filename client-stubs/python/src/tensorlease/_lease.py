@@ -19,8 +19,7 @@ from tensorlease._session import Session
 from tensorlease._waiting import deadline_after
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future
-from typing_extensions import Self
+    from typing_extensions import Self
 
 
 @dataclasses.dataclass(frozen=True)

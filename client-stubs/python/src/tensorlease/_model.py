@@ -28,6 +28,9 @@ from tensorlease._waiting import Deadline, deadline_after
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_LAYOUT_TRUSTED_SECONDS = 1.0
+"""A caller who finds a lease's views unfit sends nothing, so no error tells us of a reload."""
+
 
 class Model:
     """A model in Triton, from `client.model`. It is safe from many threads, and across a fork."""
@@ -61,7 +64,10 @@ class Model:
 
         def attempt(info: ModelInfo) -> Result:
             request = self._target.stage(info, inputs, options, deadline)
-            return request.run(request.finish(options), deadline)
+            try:
+                return request.run(request.finish(options), deadline)
+            finally:
+                del request  # As in `Request.run`.
 
         return self._target.with_fresh_info(attempt, deadline)
 
@@ -132,6 +138,7 @@ class Model:
     def _blueprint(self, options: LayoutOptions, deadline: Deadline) -> Blueprint:
         check_keys(options, LAYOUT_KEYS)
         target = self._target
+        target.link.catalog.expire(target.model, _LAYOUT_TRUSTED_SECONDS)
         return target.with_fresh_info(
             lambda info: Blueprint.draw(target.link, target.model, info, options, deadline),
             deadline,

@@ -20,6 +20,7 @@ from tensorlease._session import Session
 from tensorlease._tensors import (
     Input,
     check_is_mapping,
+    check_shape,
     encode_input,
     encode_model,
     encode_outputs,
@@ -130,6 +131,7 @@ class ModelLease:
             spec, room = self._room_of(name)
             shape = as_shape(name, dimensions)
             if shape != self._shapes.get(name):
+                check_shape(spec, shape)
                 _check_fit(spec, shape, byte_size_of(shape, spec.dtype), room)
                 checked.append((spec, shape))
         for spec, shape in checked:
@@ -149,7 +151,10 @@ class ModelLease:
         """
         deadline = deadline_after(timeout)
         request = self._prepare(inputs, options, deadline)
-        return request.run(request.finish(options), deadline)
+        try:
+            return request.run(request.finish(options), deadline)
+        finally:
+            del request  # As in `Request.run`.
 
     def submit(
         self,
@@ -268,11 +273,6 @@ class ModelLease:
 
 
 def _check_fit(spec: TensorSpec, shape: Shape, byte_size: int, room: Room) -> None:
-    allowed = len(shape) == len(spec.shape) and all(
-        wanted in (-1, size) for wanted, size in zip(spec.shape, shape, strict=True)
-    )
-    if not allowed:
-        raise mismatch(spec.name, f"must have shape {list(spec.shape)}, but got {list(shape)}")
     if byte_size > room.byte_size:
         raise mismatch(
             spec.name,

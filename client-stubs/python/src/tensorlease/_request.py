@@ -23,6 +23,8 @@ from tensorlease._waiting import Deadline, micros_left, resolve
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
 
+_SIGNS_OF_A_RELOAD = (pb.REASON_MODEL_CHANGED, pb.REASON_TENSOR_MISMATCH, pb.REASON_TENSOR_UNKNOWN)
+
 
 class Request:
     __slots__ = ("decoder", "encoded", "gpus", "holds", "link", "session")
@@ -63,7 +65,10 @@ class Request:
             pins.abandon(pin)
             raise
         pin.awaited = False
-        raise self.failed(pin, answer.error)
+        try:
+            raise self.failed(pin, answer.error)
+        finally:
+            del self  # Or an error that is kept would keep the lease, through its traceback.
 
     def submit(
         self,
@@ -112,7 +117,7 @@ class Request:
         return Flight(self.session, call, pin)
 
     def failed(self, pin: Pin, wire: pb.Error) -> Error:
-        if wire.reason == pb.REASON_MODEL_CHANGED:
+        if wire.reason in _SIGNS_OF_A_RELOAD:
             self.link.catalog.forget()
         elif wire.reason in (pb.REASON_LEASE_LOST, pb.REASON_LEASE_UNKNOWN):
             for hold in self.holds:

@@ -1,7 +1,7 @@
 """Arrays in, arrays out: how `model.infer` and its kin turn a caller's values into a request.
 
 An input that lies in a lease already is named where it is, a tiny one goes inline, and the rest
-are copied into a pooled lease, by a layout that the daemon works out once for each set of shapes.
+are copied into a pooled lease, by a layout that the daemon works out once for each size class.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from tensorlease._errors import Error, Outcome, Reason, mismatch
 from tensorlease._link import Link
 from tensorlease._options import REQUEST_KEYS, InferOptions, Wishes
 from tensorlease._pool import size_class
-from tensorlease._region import HOST, Hold
+from tensorlease._region import HOST, Hold, Placement
 from tensorlease._request import Request
 from tensorlease._result import Decoder
 from tensorlease._session import Session
@@ -101,6 +101,7 @@ class _Staging:
         self._outputs: tuple[str, ...] = ()
         self._classification: Mapping[str, int] = {}
         self._out: dict[str, pb.Slice] = {}
+        self._is_bounded = False
 
     def add_inputs(self, inputs: Mapping[str, Any], cuda_stream: int) -> None:
         check_is_mapping(inputs)
@@ -117,6 +118,7 @@ class _Staging:
         for name, array in out.items():
             self._add_out(name, array, deadline)
         self._bounds += wishes.output_bounds(self._info.outputs if streamed else out)
+        self._is_bounded = bool(options.get("shapes") or options.get("byte_sizes"))
         self._outputs = wishes.outputs
         self._classification = wishes.classification
 
@@ -125,7 +127,7 @@ class _Staging:
         spec = tuple(self._bounds), self._outputs
         plan = self._link.catalog.plan(session, self._model, self._info.revision, spec, deadline)
         own: list[Hold] = []
-        if self._to_copy or _is_worth_a_lease(plan):
+        if self._to_copy or (self._is_bounded and plan.outputs) or _is_worth_a_lease(plan):
             own = [
                 pool.take(where, max(size, 1), deadline, roomy=True) for where, size in plan.parts
             ]
@@ -138,7 +140,7 @@ class _Staging:
         return Request(self._link, session, encoded, holds, Decoder(pool, holds, borrowed))
 
     def _add_input(self, tensor: Input) -> None:
-        room, placement = 0, None
+        placement = None
         if borrowed := tensor.borrow(self._session.pool):
             self._borrowed.append(borrowed[0])
             self._encoded_inputs.append(borrowed[1])
@@ -148,11 +150,19 @@ class _Staging:
             self._encoded_inputs.append(tensor.encode_inline())
         else:
             placement = HOST
-            if tensor.spec.dtype is STRINGS:
-                room = size_class(tensor.byte_size, roomy=True)
         if placement is not None:
             self._to_copy.append(tensor)
-        self._bounds.append((tensor.spec.name, False, tensor.shape, room, placement))
+        self._bounds.append(self._bound(tensor, placement))
+
+    def _bound(self, tensor: Input, placement: Placement | None) -> Bound:
+        """Goes by batch size and size class, so that shapes that vary share a few layouts."""
+        spec, shape = tensor.spec, tensor.shape
+        batch = 1 if self._info.max_batch_size and not spec.is_shape_tensor else 0
+        if shape[batch:] == spec.shape[batch:] and spec.dtype is not STRINGS:
+            return spec.name, False, shape, 0, placement
+        smallest = shape[:batch] + tuple(map(abs, spec.shape[batch:]))
+        room = size_class(tensor.byte_size, roomy=False) if placement else 0
+        return spec.name, False, smallest, room, placement
 
     def _add_out(self, name: str, array: Any, deadline: Deadline) -> None:
         is_array = isinstance(array, np.ndarray | DeviceArray)
@@ -167,9 +177,9 @@ class _Staging:
         self._out[name] = pb.Slice(lease_id=hold.region.id, offset=offset, byte_size=array.nbytes)
 
     def _encode_layout(self, plan: Plan, own: list[Hold]) -> bytes:
-        ids = [hold.region.id for hold in own]
+        use = [hold.region.id for hold in own], [tensor.shape for tensor in self._to_copy]
         is_plain = not (self._classification or self._out)
-        if is_plain and (last := plan.encoded) is not None and last[0] == ids:
+        if is_plain and (last := plan.encoded) is not None and last[0] == use:
             return last[1]
         encoded = encode_model(self._model, self._info)
         encoded += encode_outputs(plan, own, self._classification, self._out)
@@ -177,7 +187,7 @@ class _Staging:
             room = slice_of(plan.inputs[tensor.spec.name], own)
             encoded += encode_input(tensor.spec, tensor.shape, room)
         if is_plain:
-            plan.encoded = ids, encoded
+            plan.encoded = use, encoded
         return encoded
 
 

@@ -11,7 +11,7 @@ from tensorlease._catalog import ModelInfo, ModelName, Plan, Room, TensorSpec, u
 from tensorlease._convert import as_numbers, as_strings
 from tensorlease._datatypes import BYTE, STRINGS, WIRE_TYPES, Array, Shape, encode_strings
 from tensorlease._device_array import DeviceArray, from_gpu
-from tensorlease._errors import invalid
+from tensorlease._errors import invalid, mismatch
 from tensorlease._pool import Pool
 from tensorlease._region import Hold
 from tensorlease.v1 import tensorlease_pb2 as pb
@@ -42,6 +42,8 @@ class Input:
             self.byte_size = self.data.nbytes // self.data.dtype.itemsize * spec.dtype.itemsize
         if not self.shape:
             self.shape = (1,) * len(spec.shape)  # Triton has no tensors without dimensions.
+        if self.shape != spec.shape:
+            check_shape(spec, self.shape)
 
     def encode_inline(self) -> bytes:
         return encode_input(self.spec, self.shape, np.asarray(self.data, self.dtype).tobytes())
@@ -60,6 +62,16 @@ def input_spec(info: ModelInfo, name: str) -> TensorSpec:
     if (spec := info.inputs.get(name)) is None:
         raise unknown_tensor(info.name, "input", name, info.inputs)
     return spec
+
+
+def check_shape(spec: TensorSpec, shape: Shape) -> None:
+    if len(shape) == len(spec.shape):
+        for wanted, size in zip(spec.shape, shape, strict=True):
+            if wanted not in (-1, size):
+                break
+        else:
+            return
+    raise mismatch(spec.name, f"must have shape {list(spec.shape)}, but got {list(shape)}")
 
 
 def check_is_mapping(inputs: object) -> None:
