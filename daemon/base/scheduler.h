@@ -42,7 +42,7 @@ class Scheduler {
       slot->emplace(work());
     };
     Task consume = [then = std::move(then), result = std::move(result)]() mutable {
-      then(std::move(**result));  // NOLINT(bugprone-unchecked-optional-access)
+      then(std::move(**result));
     };
     RunOnWorker(std::move(produce), std::move(consume));
   }

@@ -226,10 +226,11 @@ void Broker::Write(const Caller& caller, v1::WriteRequest request, Done<> done) 
   if (Refused(pin, done)) {
     return;
   }
+  Scheduler& workers = pin->In().Workers();
   auto write = [pin = std::move(*pin), request = std::move(request)] {
     return pin.Bytes().Write(request.offset(), request.data());
   };
-  scheduler_.Offload(std::move(write), NotingFaults(std::move(done)));
+  workers.Offload(std::move(write), NotingFaults(std::move(done)));
 }
 
 void Broker::Read(const Caller& caller, const v1::ReadRequest& request, Done<std::string> done) {
@@ -237,12 +238,13 @@ void Broker::Read(const Caller& caller, const v1::ReadRequest& request, Done<std
   if (Refused(pin, done)) {
     return;
   }
+  Scheduler& workers = pin->In().Workers();
   auto read = [pin = std::move(*pin), slice = request.slice()]() -> Result<std::string> {
     std::string data(slice.byte_size(), '\0');
     RETURN_IF_ERROR(pin.Bytes().Read(slice.offset(), data));
     return data;
   };
-  scheduler_.Offload(std::move(read), NotingFaults(std::move(done)));
+  workers.Offload(std::move(read), NotingFaults(std::move(done)));
 }
 
 template <typename T>

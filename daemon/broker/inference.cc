@@ -259,7 +259,7 @@ void Inference::Spill() {
   in_use_ = true;
   const uint64_t limit =
       request_.has_inline_limit() ? request_.inline_limit() : kDefaultInlineLimit;
-  SpillOutputs(context_.scheduler, context_.lessor, session_, limit, response_,
+  SpillOutputs(context_.lessor, session_, limit, response_,
                [self = shared_from_this()] { self->Complete(); });
 }
 
@@ -278,12 +278,14 @@ void Inference::Complete() {
 
 void Inference::Inspect(Tensors& tensors, Function<bool(const v1::Tensor&)> wanted, Stage next) {
   std::vector<Inspection> inspections;
+  Scheduler* workers = &context_.scheduler;
   for (v1::Tensor& tensor : tensors) {
     if (tensor.has_slice() && wanted(tensor)) {
       const LeaseId lease{tensor.slice().lease_id()};
       const auto pin =
           std::ranges::find(pins_, lease, [](const Pin& held) { return held.In().Id(); });
       inspections.push_back({.tensor = &tensor, .backing = &pin->Bytes()});
+      workers = pin->In().OnHost() ? workers : &pin->In().Workers();
     }
   }
   if (inspections.empty()) {
@@ -291,11 +293,11 @@ void Inference::Inspect(Tensors& tensors, Function<bool(const v1::Tensor&)> want
     return;
   }
   in_use_ = true;
-  context_.scheduler.Offload(std::bind_front(RunInspections, std::move(inspections)),
-                             [self = shared_from_this(), next](const Result<>& inspected) {
-                               self->in_use_ = false;
-                               self->Continue(inspected, next);
-                             });
+  workers->Offload(std::bind_front(RunInspections, std::move(inspections)),
+                   [self = shared_from_this(), next](const Result<>& inspected) {
+                     self->in_use_ = false;
+                     self->Continue(inspected, next);
+                   });
 }
 
 Task Inference::Resume(Stage stage) {

@@ -3,6 +3,9 @@
 namespace tensorlease::daemon {
 namespace {
 
+// Half of libuv's pool.
+constexpr int kMostGpuWorkers = 2;
+
 using Leased = Result<std::shared_ptr<Region>>;
 
 // As opposed to a GPU that is merely full.
@@ -31,6 +34,15 @@ void TakeBack(const Session& owner,
   }
 }
 
+Lessor::Lessor(Scheduler& scheduler, Memory& host, Memory& cuda, Regions& regions,
+               const SessionIndex& sessions)
+    : scheduler_(scheduler),
+      gpu_workers_(scheduler, kMostGpuWorkers),
+      host_{.memory = host, .workers = scheduler},
+      cuda_{.memory = cuda, .workers = gpu_workers_},
+      regions_(regions),
+      sessions_(sessions) {}
+
 void Lessor::Lease(const std::shared_ptr<Session>& owner, const v1::Placement& placement,
                    uint64_t byte_size, Granted granted) {
   Granted finish = [this, granted = std::move(granted)](Leased leased) mutable {
@@ -57,7 +69,7 @@ void Lessor::Lease(const std::shared_ptr<Session>& owner, const v1::Placement& p
 
 void Lessor::LeaseOnHost(const std::shared_ptr<Session>& owner, uint64_t byte_size,
                          std::string fallback_reason, Granted granted) {
-  Result<Pool> pool = host_.Locate("");
+  Result<Pool> pool = host_.memory.Locate("");
   if (!pool) {
     granted(Forward(pool));
     return;
@@ -77,8 +89,8 @@ void Lessor::LeaseOnGpu(const std::shared_ptr<Session>& owner, const std::string
     }
     granted(std::move(leased));
   };
-  scheduler_.Offload(
-      [this, device] { return cuda_.Locate(device); },
+  cuda_.workers.Offload(
+      [this, device] { return cuda_.memory.Locate(device); },
       [this, owner, byte_size, opened = std::move(opened)](Result<Pool> pool) mutable {
         if (pool) {
           regions_.Open(owner, cuda_, *pool, byte_size, "", std::move(opened));
@@ -135,7 +147,7 @@ void Lessor::AskForTrim() {
 }
 
 std::string Lessor::CudaProblem() const {
-  std::string problem = cuda_.Problem();
+  std::string problem = cuda_.memory.Problem();
   return problem.empty() ? cuda_problem_ : problem;
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "broker/regions.h"
+#include "broker/throttle.h"
 
 namespace tensorlease::daemon {
 
@@ -15,8 +16,7 @@ class Lessor {
   using Granted = Done<std::shared_ptr<Region>>;
 
   Lessor(Scheduler& scheduler, Memory& host, Memory& cuda, Regions& regions,
-         const SessionIndex& sessions)
-      : scheduler_(scheduler), host_(host), cuda_(cuda), regions_(regions), sessions_(sessions) {}
+         const SessionIndex& sessions);
 
   void Lease(const std::shared_ptr<Session>& owner, const v1::Placement& placement,
              uint64_t byte_size, Granted granted);
@@ -36,8 +36,9 @@ class Lessor {
   void AskForTrim();
 
   Scheduler& scheduler_;
-  Memory& host_;
-  Memory& cuda_;
+  Throttle gpu_workers_;
+  Source host_;
+  Source cuda_;
   Regions& regions_;
   const SessionIndex& sessions_;
   // From the latest attempt.

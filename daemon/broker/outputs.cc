@@ -36,8 +36,7 @@ void PointAtLease(const std::vector<Move>& moves, LeaseId lease) {
   }
 }
 
-void FillLease(Scheduler& scheduler, Region& region, std::vector<Move> moves,
-               v1::InferResponse& response, Task done) {
+void FillLease(Region& region, std::vector<Move> moves, v1::InferResponse& response, Task done) {
   v1::Slice whole;
   whole.set_byte_size(region.Info().byte_size());
   Result<Pin> pin = region.Hold(whole, Access::kWrite);
@@ -55,7 +54,7 @@ void FillLease(Scheduler& scheduler, Region& region, std::vector<Move> moves,
     }
     done();
   };
-  scheduler.Offload(std::move(copy), std::move(finish));
+  region.Workers().Offload(std::move(copy), std::move(finish));
 }
 
 }  // namespace
@@ -90,8 +89,8 @@ Result<> BindOutputs(const v1::InferRequest& request, v1::InferResponse& respons
   return {};
 }
 
-void SpillOutputs(Scheduler& scheduler, Lessor& lessor, const std::shared_ptr<Session>& owner,
-                  uint64_t inline_limit, v1::InferResponse& response, Task done) {
+void SpillOutputs(Lessor& lessor, const std::shared_ptr<Session>& owner, uint64_t inline_limit,
+                  v1::InferResponse& response, Task done) {
   std::vector<Move> moves;
   uint64_t lease_size = 0;
   for (v1::Tensor& output : *response.mutable_outputs()) {
@@ -108,10 +107,10 @@ void SpillOutputs(Scheduler& scheduler, Lessor& lessor, const std::shared_ptr<Se
     return;
   }
   lessor.Lease(owner, v1::Placement(), lease_size,
-               [&scheduler, &response, moves = std::move(moves),
+               [&response, moves = std::move(moves),
                 done = std::move(done)](Result<std::shared_ptr<Region>> leased) mutable {
                  if (leased) {
-                   FillLease(scheduler, **leased, std::move(moves), response, std::move(done));
+                   FillLease(**leased, std::move(moves), response, std::move(done));
                  } else {
                    done();
                  }

@@ -19,7 +19,7 @@ Result<> BindOutputs(const v1::InferRequest& request, v1::InferResponse& respons
 
 // Moves the inline outputs that exceed the limit to a new lease. If none can be had they stay
 // inline, since the model must not run twice. Calls `done` at once if there is nothing to move.
-void SpillOutputs(Scheduler& scheduler, Lessor& lessor, const std::shared_ptr<Session>& owner,
-                  uint64_t inline_limit, v1::InferResponse& response, Task done);
+void SpillOutputs(Lessor& lessor, const std::shared_ptr<Session>& owner, uint64_t inline_limit,
+                  v1::InferResponse& response, Task done);
 
 }  // namespace tensorlease::daemon

@@ -25,15 +25,16 @@ Region::Region(RegionContext& context, Terms terms)
       owner_count_(terms_.owner->held_regions, 1),
       created_(context.scheduler.Now()) {}
 
-void Region::Open(Memory& memory, Done<> granted) {
+void Region::Open(Done<> granted) {
   granted_ = std::move(granted);
   allocating_ = true;
   const Allocation allocation = {.pool = terms_.pool,
                                  .name = FileName(),
                                  .byte_size = terms_.charge.Amount(),
                                  .uid = terms_.owner->caller.uid};
-  context_.scheduler.Offload([&memory, allocation] { return memory.Allocate(allocation); },
-                             std::bind_front(&Region::OnAllocated, shared_from_this()));
+  Workers().Offload(
+      [&memory = terms_.source.memory, allocation] { return memory.Allocate(allocation); },
+      std::bind_front(&Region::OnAllocated, shared_from_this()));
 }
 
 void Region::OnAllocated(Result<std::unique_ptr<Backing>> allocated) {
@@ -279,15 +280,14 @@ void Region::Free() {
     std::ignore = backing_.release();
   }
   const auto refund = [self = shared_from_this()] {
-    self->context_.on_gone(self->Id());
+    self->context_.on_gone(*self);
     // An upstream that hangs may hold this object for long.
     self->owner_bytes_ = {};
     self->owner_count_ = {};
     self->terms_.charge = {};
     self->terms_.owner.reset();
   };
-  context_.scheduler.RunOnWorker([backing = std::move(backing_)]() mutable { backing.reset(); },
-                                 refund);
+  Workers().RunOnWorker([backing = std::move(backing_)]() mutable { backing.reset(); }, refund);
 }
 
 std::string Region::FileName() const {

@@ -30,10 +30,16 @@ struct RegionContext {
   Upstream& upstream;
   // Starts each region's name, and is this daemon's alone.
   std::string name_prefix;
-  Function<void(LeaseId)> on_gone;
+  Function<void(const Region&)> on_gone;
   uint64_t registrations = 0;
   // The daemon is about to exit, so nothing is waited for any more.
   bool exiting = false;
+};
+
+// A kind of memory, and the scheduler whose workers may block on it.
+struct Source {
+  Memory& memory;
+  Scheduler& workers;
 };
 
 enum class Access : uint8_t { kRead, kWrite };
@@ -45,6 +51,7 @@ class Region : public std::enable_shared_from_this<Region> {
   struct Terms {
     LeaseId id;
     std::shared_ptr<Session> owner;
+    Source source;
     Pool pool;
     uint64_t byte_size = 0;
     std::string fallback_reason;
@@ -55,7 +62,7 @@ class Region : public std::enable_shared_from_this<Region> {
   Region(RegionContext& context, Terms terms);
 
   // Allocates and registers. While the upstream is down, the lease is granted unregistered.
-  void Open(Memory& memory, Done<> granted);
+  void Open(Done<> granted);
 
   // The client has let go. The memory goes once no request can touch it.
   void Release();
@@ -82,6 +89,8 @@ class Region : public std::enable_shared_from_this<Region> {
   LeaseId Id() const { return terms_.id; }
   const Session& Owner() const { return *terms_.owner; }
   const Pool& InPool() const { return terms_.pool; }
+  bool OnHost() const { return terms_.pool.kind == v1::MEMORY_KIND_HOST; }
+  Scheduler& Workers() const { return terms_.source.workers; }
   // That of the current registration; empty if there is none.
   const std::string& Name() const { return name_; }
   uint64_t DrainingBytes() const {
@@ -115,7 +124,6 @@ class Region : public std::enable_shared_from_this<Region> {
   void BecomeAbsent();
   void Free();
 
-  bool OnHost() const { return terms_.pool.kind == v1::MEMORY_KIND_HOST; }
   std::string FileName() const;
 
   RegionContext& context_;

@@ -11,11 +11,11 @@ Regions::Regions(Scheduler& scheduler, Upstream& upstream, std::string name_pref
     : context_{.scheduler = scheduler,
                .upstream = upstream,
                .name_prefix = std::move(name_prefix),
-               .on_gone = [this](LeaseId id) { regions_.erase(id); }} {
+               .on_gone = [this](const Region& region) { OnGone(region); }} {
   pools_.try_emplace(kHostPool);
 }
 
-void Regions::Open(const std::shared_ptr<Session>& owner, Memory& memory, const Pool& pool,
+void Regions::Open(const std::shared_ptr<Session>& owner, const Source& source, const Pool& pool,
                    uint64_t byte_size, std::string fallback_reason,
                    Done<std::shared_ptr<Region>> done) {
   if (owner->ended) {
@@ -47,6 +47,7 @@ void Regions::Open(const std::shared_ptr<Session>& owner, Memory& memory, const 
   const auto region = std::make_shared<Region>(
       context_, Region::Terms{.id = id,
                               .owner = owner,
+                              .source = source,
                               .pool = pool,
                               .byte_size = byte_size,
                               .fallback_reason = std::move(fallback_reason),
@@ -54,7 +55,7 @@ void Regions::Open(const std::shared_ptr<Session>& owner, Memory& memory, const 
   // The owner is recorded first, so that its death during the allocation leaks nothing.
   regions_.emplace(id, region);
   owner->leases.emplace(id, region);
-  region->Open(memory, [&use, region, done = std::move(done)](Result<> granted) mutable {
+  region->Open([&use, region, done = std::move(done)](Result<> granted) mutable {
     if (!granted && granted.error().reason() == v1::REASON_OUT_OF_MEMORY) {
       ++use.refused;
     }
@@ -109,12 +110,23 @@ void Regions::Sweep(RegionList listed) {
   }
 }
 
-void Regions::NoteFault(const Error& error) {
-  if (error.reason() != v1::REASON_LEASE_LOST && error.reason() != v1::REASON_MEMORY_UNAVAILABLE) {
-    return;
+void Regions::OnGone(const Region& region) {
+  regions_.erase(region.Id());
+  // Freeing may be the first call to meet a GPU's failure.
+  if (!region.OnHost()) {
+    VerifyGpuLeases();
   }
+}
+
+void Regions::NoteFault(const Error& error) {
+  if (error.reason() == v1::REASON_LEASE_LOST || error.reason() == v1::REASON_MEMORY_UNAVAILABLE) {
+    VerifyGpuLeases();
+  }
+}
+
+void Regions::VerifyGpuLeases() {
   for (const auto& [id, region] : regions_) {
-    if (region->InPool().kind == v1::MEMORY_KIND_CUDA) {
+    if (!region->OnHost()) {
       std::ignore = region->Verify();
     }
   }

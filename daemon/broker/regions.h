@@ -14,7 +14,7 @@ class Regions {
  public:
   Regions(Scheduler& scheduler, Upstream& upstream, std::string name_prefix);
 
-  void Open(const std::shared_ptr<Session>& owner, Memory& memory, const Pool& pool,
+  void Open(const std::shared_ptr<Session>& owner, const Source& source, const Pool& pool,
             uint64_t byte_size, std::string fallback_reason, Done<std::shared_ptr<Region>> done);
 
   // The upstream came, went, or lost regions.
@@ -36,6 +36,8 @@ class Regions {
     uint64_t refused = 0;
   };
 
+  void OnGone(const Region& region);
+  void VerifyGpuLeases();
   void Audit();
   void Sweep(RegionList listed);
 

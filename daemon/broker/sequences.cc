@@ -100,7 +100,7 @@ Result<SequenceId> Sequences::Turn::Begin(const v1::InferRequest& step, const Mo
     return Fail(v1::REASON_SEQUENCE_NOT_STARTED, "{} is not open: its first step must be a start",
                 Describe(key));
   }
-  return sequence.id.value();  // NOLINT(bugprone-unchecked-optional-access): held unless closed
+  return sequence.id.value();
 }
 
 void Sequences::Turn::Record(const v1::InferRequest& step, std::shared_ptr<const Model> model,

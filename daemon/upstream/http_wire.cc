@@ -15,7 +15,7 @@ namespace json = boost::json;
 
 // Room on the stack for the JSON of a usual request or reply.
 struct Scratch {
-  std::array<unsigned char, 4096> bytes;  // NOLINT(*-member-init): the resource fills it
+  std::array<unsigned char, 4096> bytes;
   json::monotonic_resource resource{bytes.data(), bytes.size()};
 };
 

@@ -103,15 +103,18 @@ void Registry::Unregister(const std::string& name, v1::MemoryKind kind, Done<> d
 
 // What Unregister answers proves nothing: while a request uses the region, older Tritons refuse,
 // and newer ones agree but only mark it. It is gone when Triton no longer lists it.
-void Registry::TryFence(std::shared_ptr<Fence> fence) {
+void Registry::TryFence(const std::shared_ptr<Fence>& fence) {
+  if (lingering_.contains(fence->name)) {
+    TryFenceLater(fence);
+    return;
+  }
   auto on_checked = [this, fence](Result<bool> present) {
     if (present && !*present) {
       fence->done({});
     } else if (!present && IsUnavailable(present.error())) {
       fence->done(Forward(present));
     } else {
-      fence->timer = scheduler_.After(fence->pause, [this, fence] { TryFence(fence); });
-      fence->pause = std::min<Duration>(fence->pause * 2, 100ms);
+      TryFenceLater(fence);
     }
   };
   const bool on_gpu = fence->kind == v1::MEMORY_KIND_CUDA;
@@ -119,6 +122,15 @@ void Registry::TryFence(std::shared_ptr<Fence> fence) {
                       Named(fence->name), {}, [this, fence, on_checked](const Reply<Empty>&) {
                         Has(fence->name, fence->kind, std::nullopt, on_checked);
                       });
+}
+
+void Registry::TryFenceLater(const std::shared_ptr<Fence>& fence) {
+  fence->timer = scheduler_.After(fence->pause, [this, fence] { TryFence(fence); });
+  fence->pause = std::min<Duration>(fence->pause * 2, 100ms);
+}
+
+void Registry::Linger(const std::string& name, Duration grace) {
+  lingering_[name] = scheduler_.After(grace, [this, name] { lingering_.erase(name); });
 }
 
 void Registry::Has(const std::string& name, v1::MemoryKind kind, std::optional<Duration> deadline,

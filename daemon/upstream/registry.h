@@ -1,6 +1,9 @@
 // Triton's table of shared-memory regions. The calls are those of Upstream, which explains them.
 #pragma once
 
+#include <map>
+#include <memory>
+#include <optional>
 #include <string>
 
 #include "broker/upstream.h"
@@ -16,6 +19,8 @@ class Registry {
 
   void Register(const std::string& name, const RegionAddress& address, Done<> done);
   void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done);
+  // Puts off the region's unregistration, should one come within `grace`.
+  void Linger(const std::string& name, Duration grace);
   void List(const std::string& prefix, Done<RegionList> done);
 
   // Whether Triton has the region. An error is UPSTREAM_UNAVAILABLE, or a refusal to say.
@@ -25,13 +30,15 @@ class Registry {
  private:
   struct Fence;
 
-  void TryFence(std::shared_ptr<Fence> fence);
+  void TryFence(const std::shared_ptr<Fence>& fence);
+  void TryFenceLater(const std::shared_ptr<Fence>& fence);
   void ListKind(const std::string& prefix, v1::MemoryKind kind, Done<RegionList> done);
   Error Classify(const UpstreamFault& fault);
 
   Scheduler& scheduler_;
   GrpcClient& client_;
   Function<void(const Error&)> on_unavailable_;
+  std::map<std::string, Timer> lingering_;
 };
 
 }  // namespace tensorlease::daemon

@@ -59,25 +59,48 @@ void Triton::FetchModel(const std::string& name, const std::string& version,
 
 template <typename T>
 Done<T> Triton::LearningFromErrors(const Submission& submission, Done<T> done) {
-  return [this, &request = submission.request, done = std::move(done)](Result<T> result) mutable {
-    switch (result ? v1::REASON_UNSPECIFIED : result.error().reason()) {
-      case v1::REASON_UPSTREAM_UNAVAILABLE:
-      case v1::REASON_REGISTRATION_FAILED:
-        monitor_.ProbeSoon();
-        break;
-      case v1::REASON_MODEL_UNAVAILABLE:
-      case v1::REASON_MODEL_DECOUPLED:
-      case v1::REASON_TENSOR_UNKNOWN:
-      case v1::REASON_TENSOR_MISMATCH:
-      case v1::REASON_OUTPUT_TOO_SMALL:
-      case v1::REASON_UPSTREAM_REJECTED:
-        catalogue_.Forget(request.model());
-        break;
-      default:
-        break;
+  return [this, submission, done = std::move(done)](Result<T> result) mutable {
+    if (!result) {
+      OutlastSteps(submission, result.error());
+      DoubtWhatIsKnown(submission.request.model(), result.error());
     }
     done(std::move(result));
   };
+}
+
+// Before 2.66, an ensemble reports a step's failure while its other steps may still be reading the
+// inputs. Nothing says when they have stopped, so the regions stay mapped for a while.
+void Triton::OutlastSteps(const Submission& submission, const Error& error) {
+  constexpr Duration kGrace = std::chrono::seconds(2);
+  const auto model = catalogue_.Find(submission.request.model(), submission.request.version());
+  if (model == nullptr || model->info.platform() != "ensemble" ||
+      error.outcome() == v1::OUTCOME_NOT_RUN || monitor_.VersionIsAtLeast(2, 66)) {
+    return;
+  }
+  for (const v1::Tensor& input : submission.request.inputs()) {
+    if (input.has_slice()) {
+      registry_.Linger(submission.RegionOf(input.slice()), kGrace);
+    }
+  }
+}
+
+void Triton::DoubtWhatIsKnown(const std::string& model, const Error& error) {
+  switch (error.reason()) {
+    case v1::REASON_UPSTREAM_UNAVAILABLE:
+    case v1::REASON_REGISTRATION_FAILED:
+      monitor_.ProbeSoon();
+      break;
+    case v1::REASON_MODEL_UNAVAILABLE:
+    case v1::REASON_MODEL_DECOUPLED:
+    case v1::REASON_TENSOR_UNKNOWN:
+    case v1::REASON_TENSOR_MISMATCH:
+    case v1::REASON_OUTPUT_TOO_SMALL:
+    case v1::REASON_UPSTREAM_REJECTED:
+      catalogue_.Forget(model);
+      break;
+    default:
+      break;
+  }
 }
 
 Task Triton::Infer(const Submission& submission, Done<v1::InferResponse> done) {

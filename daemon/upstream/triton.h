@@ -46,6 +46,8 @@ class Triton final : public Upstream {
   Task InferOverGrpc(const Submission& submission, Done<v1::InferResponse> done);
   template <typename T>
   Done<T> LearningFromErrors(const Submission& submission, Done<T> done);
+  void OutlastSteps(const Submission& submission, const Error& error);
+  void DoubtWhatIsKnown(const std::string& model, const Error& error);
 
   Scheduler& scheduler_;
   std::string prefix_;

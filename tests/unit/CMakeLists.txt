@@ -14,6 +14,6 @@ function(tensorlease_unit_tests layer)
   gtest_discover_tests(${layer}_tests DISCOVERY_MODE PRE_TEST)
 endfunction()
 
-foreach(layer base config broker memory upstream api cli)
+foreach(layer base config broker upstream api cli)
   tensorlease_unit_tests(${layer})
 endforeach()

@@ -1,0 +1,81 @@
+// A Triton whose every step is an event for the simulation to order. It behaves as the real one
+// does where that is dangerous: a request whose call broke runs on, and writes late.
+#pragma once
+
+#include <list>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "broker/arithmetic.h"
+#include "broker/upstream.h"
+#include "manual_scheduler.h"
+
+namespace tensorlease::daemon {
+
+class SimulatedUpstream final : public Upstream {
+ public:
+  struct Touch {
+    std::string region_name;
+    // The region's memory, once the name has been looked up.
+    std::string key;
+    ByteRange range;
+    bool writes = false;
+  };
+
+  struct Request {
+    std::string id;
+    std::vector<Touch> touches;
+    std::optional<SequenceId> sequence_id;
+    bool starts = false;
+    bool ends = false;
+    bool running = false;
+    // Null once the call has broken.
+    Done<v1::InferResponse> done;
+  };
+
+  explicit SimulatedUpstream(ManualScheduler& scheduler) : scheduler_(scheduler) {}
+
+  Result<> Available() const override;
+  void Register(const std::string& name, const RegionAddress& address, Done<> done) override;
+  void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) override;
+  void ListRegions(Done<RegionList> done) override;
+  std::shared_ptr<const Model> KnownModel(const std::string& name,
+                                          const std::string& version) override;
+  void FetchModel(const std::string& name, const std::string& version,
+                  Done<std::shared_ptr<const Model>> done) override;
+  Task Infer(const Submission& submission, Done<v1::InferResponse> done) override;
+  Task Stream(const Submission& submission, ResponseSink sink, Done<> done) override;
+
+  // Faults.
+  void BreakCall(size_t which);
+  void Partition();
+  void Crash();
+  void Recover();
+  void UnregisterAll();
+
+  Task on_change;
+  // Says that a region is gone without waiting for its requests, as Triton's Unregister does.
+  bool skips_fences = false;
+
+  std::map<std::string, RegionAddress> regions;
+  std::list<std::shared_ptr<Request>> requests;
+  std::set<SequenceId> live_sequences;
+  // Sequences whose end the daemon had no way to deliver.
+  std::set<SequenceId> unreachable_sequences;
+  bool sequence_taken_over = false;
+
+ private:
+  void Parse(const std::shared_ptr<Request>& request);
+  void Finish(const std::shared_ptr<Request>& request, Result<v1::InferResponse> reply);
+  void Break(Request& request);
+  bool InUse(const std::string& name) const;
+
+  ManualScheduler& scheduler_;
+  bool reachable_ = true;
+  std::set<std::string> names_ever_used_;
+  std::map<std::string, std::shared_ptr<const Model>> known_models_;
+};
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,307 @@
+#include "simulation.h"
+
+#include <algorithm>
+#include <random>
+#include <tuple>
+
+#include "broker/broker.h"
+#include "fake_memory.h"
+#include "simulated_upstream.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+using Touch = SimulatedUpstream::Touch;
+
+constexpr int kSteps = 400;
+constexpr uint64_t kLeaseBytes = 32;
+constexpr uint64_t kSliceBytes = 8;
+constexpr Caller kCaller = {.pid = 1, .uid = 1000};
+
+class Silence final : public SessionObserver {
+  void Notify(const v1::OpenSessionResponse& /*event*/) override {}
+  void Ended(const Error& /*cause*/) override {}
+};
+
+struct HeldLease {
+  std::string key;
+  bool on_gpu = false;
+};
+
+struct Client {
+  SessionId id;
+  std::string token;
+  bool exited = false;
+  // Those that it has been given and has not released.
+  std::map<uint64_t, HeldLease> leases;
+};
+
+struct Request {
+  Client* client = nullptr;
+  std::weak_ptr<Inference> inference;
+  int answers = 0;
+  // The client has been told that it may use the slices again.
+  bool settled = false;
+};
+
+class World {
+ public:
+  explicit World(const SimulationOptions& options) : random_(options.seed) {
+    upstream_.skips_fences = options.upstream_skips_fences;
+    upstream_.on_change = [this] { broker_.UpstreamChanged(); };
+    config_.models["plain"] = {.max_in_flight = 2, .max_queued = 3};
+  }
+
+  SimulationReport Run() {
+    for (int step = 0; step < kSteps; ++step) {
+      Step();
+      CheckEveryStep();
+    }
+    WindDown();
+    CheckAtTheEnd();
+    return report_;
+  }
+
+ private:
+  uint64_t Below(uint64_t limit) { return random_() % limit; }
+  bool OneIn(uint64_t odds) { return Below(odds) == 0; }
+  auto& AnyOf(auto& items) { return *std::next(items.begin(), Below(items.size())); }
+
+  void Require(bool holds, const char* promise) {
+    if (!holds && !report_.violation) {
+      report_.violation = promise;
+    }
+  }
+
+  void Step() {
+    const uint64_t draw = Below(100);
+    if (draw < 25) {
+      scheduler_.RunQueued();
+    } else if (draw < 60 && !scheduler_.events.empty()) {
+      scheduler_.RunEvent(Below(scheduler_.events.size()));
+    } else if (draw < 94) {
+      ClientStep();
+    } else {
+      FaultStep();
+    }
+  }
+
+  void ClientStep() {
+    if (std::ranges::count(clients_, false, &Client::exited) < 2) {
+      Client& client = clients_.emplace_back();
+      client.token = std::to_string(clients_.size());
+      client.id =
+          broker_.OpenSession(kCaller, "", client.token, std::make_unique<Silence>()).value();
+    }
+    Client* client = &AnyOf(clients_);
+    while (client->exited) {
+      client = &AnyOf(clients_);
+    }
+    const uint64_t draw = Below(100);
+    if (draw < (client->leases.empty() ? 60 : 8)) {
+      Lease(*client);
+    } else if (draw < 72) {
+      Infer(*client);
+    } else if (draw < 90 && !requests_.empty()) {
+      GiveUp(requests_.size() - Below(std::min<size_t>(requests_.size(), 6)));
+    } else if (draw < 95 && !client->leases.empty()) {
+      const uint64_t lease = AnyOf(client->leases).first;
+      client->leases.erase(lease);
+      std::ignore = broker_.Release(kCaller, client->token, lease);
+    } else if (draw < 96) {
+      CloseStream(*client);
+    } else if (draw < 99) {
+      Exit(*client);
+    }
+  }
+
+  void FaultStep() {
+    const uint64_t draw = Below(100);
+    host_.full = OneIn(10);
+    scheduler_.Advance(std::chrono::milliseconds(1));
+    if (!upstream_.Available() || draw < 10) {
+      upstream_.Recover();
+    } else if (draw < 70) {
+      upstream_.BreakCall(random_());
+    } else if (draw < 80) {
+      upstream_.UnregisterAll();
+    } else if (draw < 86) {
+      upstream_.Partition();
+    } else if (draw < 92) {
+      upstream_.Crash();
+    } else if (draw < 96 && !host_.regions.empty()) {
+      AnyOf(host_.regions).second.clear();
+    }
+  }
+
+  void Lease(Client& client) {
+    v1::LeaseRequest request;
+    request.set_session(client.token);
+    request.set_byte_size(kLeaseBytes);
+    request.mutable_placement()->set_memory(OneIn(3) ? v1::MEMORY_KIND_CUDA : v1::MEMORY_KIND_HOST);
+    broker_.Lease(kCaller, request, [&client](const Result<v1::LeaseResponse>& leased) {
+      if (leased) {
+        const v1::LeaseInfo& lease = leased->leases(0);
+        client.leases[lease.id()] = {.key = lease.path() + lease.cuda_ipc_handle(),
+                                     .on_gpu = lease.memory() == v1::MEMORY_KIND_CUDA};
+      }
+    });
+  }
+
+  v1::Slice AnySlice(Client& client) {
+    v1::Slice slice;
+    slice.set_lease_id(AnyOf(client.leases).first);
+    slice.set_offset(Below(kLeaseBytes / kSliceBytes) * kSliceBytes);
+    slice.set_byte_size(kSliceBytes);
+    return slice;
+  }
+
+  v1::InferRequest AnyRequest(Client& client) {
+    v1::InferRequest request;
+    request.set_session(client.token);
+    request.set_number(requests_.size());
+    request.set_id(std::to_string(requests_.size()));
+    request.set_model(OneIn(4) ? "stateful" : (OneIn(6) ? "decoupled" : "plain"));
+    request.set_inline_limit(OneIn(4) ? 0 : kSliceBytes);
+    request.set_queue_timeout_us(Below(2) * 1000);
+    v1::Tensor& input = *request.add_inputs();
+    input.set_name("in");
+    input.add_shape(kSliceBytes);
+    input.set_data(std::string(kSliceBytes, 'x'));
+    if (!client.leases.empty()) {
+      *input.mutable_slice() = AnySlice(client);
+    }
+    if (!client.leases.empty() && request.model() != "decoupled" && !OneIn(4)) {
+      request.add_outputs()->set_name("out");
+      *request.mutable_outputs(0)->mutable_slice() = AnySlice(client);
+    }
+    if (request.model() == "stateful") {
+      request.mutable_sequence()->set_id(1);
+      request.set_sequence_start(OneIn(2));
+      request.set_sequence_end(OneIn(4));
+    }
+    return request;
+  }
+
+  // A request's number is its place in `requests_`, from 1.
+  void Infer(Client& client) {
+    Request& record = requests_.emplace_back(Request{.client = &client});
+    v1::InferRequest request = AnyRequest(client);
+    Answer answer = {.done = [this, &record](const Result<v1::InferResponse>& result) {
+      ++record.answers;
+      record.settled = result || result.error().settled();
+      report_.requests_served += result ? 1 : 0;
+    }};
+    if (request.model() == "decoupled") {
+      answer.part = [](const v1::InferResponse&, Task more) { more(); };
+    }
+    record.inference = broker_.Infer(kCaller, std::move(request), std::move(answer));
+  }
+
+  void GiveUp(uint64_t number) {
+    Request& record = requests_.at(number - 1);
+    if (const auto inference = record.inference.lock()) {
+      inference->Abandon(MakeError(v1::REASON_TIMEOUT, "it took too long"), OneIn(2));
+    }
+    v1::SettleRequest settle;
+    settle.set_session(record.client->token);
+    settle.set_number(number);
+    broker_.Settle(kCaller, settle, [&record](const Result<>& done) { record.settled |= !!done; });
+  }
+
+  // It goes on holding its GPU memory, which cannot be taken from it.
+  void CloseStream(Client& client) {
+    std::erase_if(client.leases, [](const auto& lease) { return !lease.second.on_gpu; });
+    broker_.EndSession(client.id, MakeError(v1::REASON_CANCELLED, "its stream closed"));
+  }
+
+  void Exit(Client& client) {
+    client.exited = true;
+    client.leases.clear();
+    broker_.ClientExited(client.id);
+  }
+
+  static bool Holds(const Client& client, const std::string& key) {
+    return std::ranges::any_of(client.leases,
+                               [&](const auto& lease) { return lease.second.key == key; });
+  }
+
+  void CheckEveryStep() {
+    std::vector<Touch> touched;
+    for (const auto& running : upstream_.requests) {
+      // Those with no id are the daemon's own ends of sequences.
+      if (running->running && !running->id.empty()) {
+        CheckTouches(*running, touched);
+      }
+    }
+    for (const auto& [name, address] : upstream_.regions) {
+      Require(address.kind == v1::MEMORY_KIND_HOST || gpu_.regions.contains(address.key),
+              "GPU memory is not freed while the upstream has it");
+    }
+    for (const Client& client : clients_) {
+      for (const auto& [id, lease] : client.leases) {
+        Require((lease.on_gpu ? gpu_ : host_).regions.contains(lease.key),
+                "memory is not freed while its client has it");
+      }
+    }
+    Require(!upstream_.sequence_taken_over, "no start takes over a live sequence");
+  }
+
+  void CheckTouches(const SimulatedUpstream::Request& running, std::vector<Touch>& touched) {
+    const Request& record = requests_.at(std::stoul(running.id) - 1);
+    for (const Touch& touch : running.touches) {
+      if (!Holds(*record.client, touch.key)) {
+        continue;
+      }
+      Require(!record.settled, "a request that has settled touches no memory");
+      for (const Touch& other : touched) {
+        Require(other.key != touch.key || !other.range.Overlaps(touch.range) ||
+                    (!other.writes && !touch.writes),
+                "no request writes what another uses");
+      }
+      touched.push_back(touch);
+    }
+  }
+
+  void WindDown() {
+    upstream_.Recover();
+    for (Client& client : clients_) {
+      Exit(client);
+    }
+    scheduler_.Settle();
+  }
+
+  void CheckAtTheEnd() {
+    Require(broker_.Idle(), "the broker holds nothing once all clients have gone");
+    Require(host_.regions.empty() && gpu_.regions.empty(), "no memory outlives its owner");
+    Require(upstream_.regions.empty(), "no registration outlives its owner");
+    Require(std::ranges::includes(upstream_.unreachable_sequences, upstream_.live_sequences),
+            "no sequence outlives its owner");
+    for (const Request& request : requests_) {
+      Require(request.answers == 1, "each request is answered once");
+    }
+  }
+
+  std::mt19937_64 random_;
+  SimulationReport report_;
+  std::deque<Client> clients_;
+  std::deque<Request> requests_;
+  Config config_;
+  ManualScheduler scheduler_;
+  FakeMemory host_{{.name = kHostPool}};
+  FakeMemory gpu_{{.kind = v1::MEMORY_KIND_CUDA, .name = "GPU-0", .limit = 4 * kLeaseBytes}};
+  SimulatedUpstream upstream_{scheduler_};
+  Broker broker_{{.scheduler = scheduler_,
+                  .upstream = upstream_,
+                  .host_memory = host_,
+                  .cuda_memory = gpu_,
+                  .config = config_}};
+};
+
+}  // namespace
+
+SimulationReport Simulate(const SimulationOptions& options) {
+  return World(options).Run();
+}
+
+}  // namespace tensorlease::daemon
