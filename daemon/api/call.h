@@ -30,6 +30,12 @@ class Call : public std::enable_shared_from_this<Call> {
   // Empty if the framing has no headers, or the call not this one.
   virtual std::string Header(const std::string& /*name*/) const { return {}; }
 
+  // In microseconds, from the request or from the framing; 0 if there is none.
+  uint64_t Timeout() const { return timeout_.count(); }
+
+  // Warns of a large response, so that a client cannot order more than it collects.
+  virtual void AnnounceResponse(uint64_t /*bytes*/) {}
+
   // Ends a unary call.
   void Respond(const Message& response);
 

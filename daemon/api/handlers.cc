@@ -61,6 +61,7 @@ void Handlers::Read(const CallPtr& call, const v1::ReadRequest& request) {
   const auto wrap = [](v1::ReadResponse& response, std::string data) {
     response.set_data(std::move(data));
   };
+  call->AnnounceResponse(std::min(request.slice().byte_size(), kMaxChunkBytes));
   broker_.Read(call->Who(), request, RespondTo<v1::ReadResponse, std::string>(call, wrap));
 }
 
@@ -86,6 +87,7 @@ void Handlers::InferStream(const CallPtr& call, v1::InferStreamRequest& request)
 }
 
 void Handlers::Submit(const CallPtr& call, v1::InferRequest request, Answer answer) {
+  request.set_timeout_us(call->Timeout());
   if (request.traceparent().empty()) {
     request.set_traceparent(call->Header("traceparent"));
   }

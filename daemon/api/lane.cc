@@ -8,13 +8,15 @@
 #include <unordered_map>
 
 #include "api/frame_reader.h"
+#include "broker/account.h"
 
 namespace tensorlease::daemon {
 namespace {
 
 constexpr size_t kReadBytes = size_t{256} << 10;
 constexpr size_t kMaxOpenCalls = 4096;
-// With this much unsent, the client is behind: it is not read from, and its streams wait.
+// With this much unsent or announced, the client is behind: it is not read from, and its streams
+// wait.
 constexpr size_t kBacklogBytes = size_t{1} << 20;
 
 }  // namespace
@@ -31,6 +33,7 @@ class Lane::Connection : public std::enable_shared_from_this<Connection> {
   void Send(const v1::Frame& frame);
   // Runs the task later, when the client is not behind.
   void WhenCaughtUp(Task task);
+  Charge Announce(uint64_t bytes) { return {announced_, bytes}; }
   void Forget(uint64_t call) { calls_.erase(call); }
   void Close();
 
@@ -41,7 +44,8 @@ class Lane::Connection : public std::enable_shared_from_this<Connection> {
   Result<> Handle(const v1::Frame& frame);
   Result<> StartCall(const v1::Frame& frame);
   void Flush();
-  bool IsBehind() const { return unsent_.size() - sent_ > kBacklogBytes; }
+  void Pace();
+  bool IsBehind() const { return unsent_.size() - sent_ + announced_.Used() > kBacklogBytes; }
 
   Lane& lane_;
   Fd socket_;
@@ -51,6 +55,9 @@ class Lane::Connection : public std::enable_shared_from_this<Connection> {
   FrameReader frames_;
   std::string unsent_;
   size_t sent_ = 0;
+  Account announced_;
+  // There may be frames that were read and not handled.
+  bool paused_ = false;
   bool broken_ = false;
   std::unordered_map<uint64_t, std::shared_ptr<LaneCall>> calls_;
   std::vector<Task> awaiting_catch_up_;
@@ -72,6 +79,8 @@ class Lane::LaneCall final : public Call {
       SendHeld();
     }
   }
+
+  void AnnounceResponse(uint64_t bytes) override { announced_ = connection_->Announce(bytes); }
 
  private:
   struct Held {
@@ -124,6 +133,7 @@ class Lane::LaneCall final : public Call {
 
   void SendLast(const v1::Frame& frame) {
     held_.clear();
+    announced_ = {};
     const std::shared_ptr<Connection> connection = std::move(connection_);
     connection->Send(frame);
     connection->Forget(number_);
@@ -135,13 +145,13 @@ class Lane::LaneCall final : public Call {
   // Unset, there is no limit.
   std::optional<uint64_t> credit_;
   std::list<Held> held_;
+  Charge announced_;
 };
 
 void Lane::Connection::OnReady(Watch::Events ready) {
   const std::shared_ptr<Connection> self = shared_from_this();
   if (ready.writable) {
     Flush();
-    HandleFrames();
   }
   if (ready.readable && !broken_) {
     Read();
@@ -171,6 +181,8 @@ void Lane::Connection::HandleFrames() {
       Send(complaint);
     }
   }
+  paused_ = true;
+  Pace();
 }
 
 Result<> Lane::Connection::Handle(const v1::Frame& frame) {
@@ -216,7 +228,7 @@ void Lane::Connection::Send(const v1::Frame& frame) {
   if (was_empty) {
     Flush();
   } else {
-    watch_->Await({.readable = !IsBehind(), .writable = true});
+    Pace();
   }
 }
 
@@ -236,11 +248,23 @@ void Lane::Connection::Flush() {
       unsent_.shrink_to_fit();
     }
   }
+  Pace();
+}
+
+// Stops taking requests from a client that is behind, and goes on when it has caught up.
+void Lane::Connection::Pace() {
+  if (broken_) {
+    return;
+  }
   watch_->Await({.readable = !IsBehind(), .writable = !unsent_.empty()});
-  if (!IsBehind()) {
-    for (Task& task : std::exchange(awaiting_catch_up_, {})) {
-      lane_.loop_.Soon(std::move(task));
-    }
+  if (IsBehind()) {
+    return;
+  }
+  if (std::exchange(paused_, false)) {
+    lane_.loop_.Soon([self = shared_from_this()] { self->HandleFrames(); });
+  }
+  for (Task& task : std::exchange(awaiting_catch_up_, {})) {
+    lane_.loop_.Soon(std::move(task));
   }
 }
 

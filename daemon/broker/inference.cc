@@ -38,6 +38,13 @@ Result<> RunInspections(const std::vector<Inspection>& inspections) {
   return {};
 }
 
+// The upstream has found a fault that our checks would have, had they known the model as it is now.
+bool SuggestsReload(const Error& error) {
+  return error.reason() == v1::REASON_TENSOR_UNKNOWN ||
+         error.reason() == v1::REASON_TENSOR_MISMATCH ||
+         error.reason() == v1::REASON_MODEL_DECOUPLED;
+}
+
 }  // namespace
 
 Inference::Inference(InferenceContext& context, std::shared_ptr<Session> session,
@@ -48,6 +55,9 @@ Inference::Inference(InferenceContext& context, std::shared_ptr<Session> session
       request_(std::move(request)),
       answer_(std::move(answer)),
       streaming_(answer_.part != nullptr),
+      deadline_(request_.timeout_us() == 0
+                    ? TimePoint::max()
+                    : context.scheduler.Now() + DurationFromMicros(request_.timeout_us())),
       unsettled_(context.unsettled, 1) {}
 
 void Inference::Start() {
@@ -85,12 +95,19 @@ void Inference::FindModel() {
     return;
   }
   // The model may have been reloaded, so only a fresh description is grounds for a refusal.
-  auto on_fetched = [self = shared_from_this()](Result<std::shared_ptr<const Model>> model) {
-    const Result<> checked = model.and_then([&](const std::shared_ptr<const Model>& fetched) {
-      self->model_ = fetched;
-      return CheckAgainstModel(self->request_, *fetched, self->streaming_);
-    });
+  CheckAfresh([self = shared_from_this()](const Result<>& checked) {
     self->Continue(checked, &Inference::ReadInputs);
+  });
+}
+
+// `done` must keep this request alive.
+void Inference::CheckAfresh(Done<> done) {
+  auto on_fetched = [this,
+                     done = std::move(done)](Result<std::shared_ptr<const Model>> model) mutable {
+    if (model) {
+      model_ = std::move(*model);
+    }
+    done(model ? CheckAgainstModel(request_, *model_, streaming_) : Forward(model));
   };
   context_.upstream.FetchModel(request_.model(), request_.version(), std::move(on_fetched));
 }
@@ -115,7 +132,7 @@ void Inference::AwaitTurn() {
     AwaitRegions();
     return;
   }
-  auto ticket = context_.queues.Join(*model_, Owner(), Resume(&Inference::AwaitRegions));
+  auto ticket = context_.queues.Join(*model_, Owner(), deadline_, Resume(&Inference::AwaitRegions));
   if (!ticket) {
     ++context_.shed;
     Abandon(std::move(ticket.error()));
@@ -205,7 +222,9 @@ void Inference::OnReply(Result<v1::InferResponse> reply) {
   }
   in_use_ = false;
   outcome_ = v1::OUTCOME_RAN;
-  ticket_.reset();
+  if (const auto ticket = std::move(ticket_)) {
+    ticket->NoteReply();
+  }
   response_ = std::move(*reply);
   response_.set_id(request_.id());
   SortOutputs(request_, *model_, response_);
@@ -229,6 +248,12 @@ void Inference::OnFailure(Error error) {
   if (in_use_) {
     turn_.reset();
     FenceRegions([self = shared_from_this()] { self->Settle(); });
+  } else if (SuggestsReload(error) && !IsAnswered()) {
+    // Our own check can say what changed, and so whether the client must lay the model out anew.
+    CheckAfresh([self = shared_from_this(), error](const Result<>& checked) {
+      self->Abandon(checked ? error : checked.error());
+    });
+    return;
   }
   Abandon(std::move(error));
 }

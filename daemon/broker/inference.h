@@ -71,6 +71,7 @@ class Inference : public std::enable_shared_from_this<Inference> {
   void OnPart(v1::InferResponse response, Task more);
   void OnReply(Result<v1::InferResponse> reply);
   void OnFailure(Error error);
+  void CheckAfresh(Done<> done);
   void MeasureOutputs();
   void Spill();
   void Complete();
@@ -93,6 +94,7 @@ class Inference : public std::enable_shared_from_this<Inference> {
   v1::InferResponse response_;
   Answer answer_;
   const bool streaming_;
+  const TimePoint deadline_;
   Charge unsettled_;
 
   std::vector<Pin> pins_;

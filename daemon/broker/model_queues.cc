@@ -18,7 +18,8 @@ uint32_t DefaultLimit(const Model& model) {
 }  // namespace
 
 Result<std::unique_ptr<ModelQueues::Ticket>> ModelQueues::Join(const Model& model,
-                                                               SessionId session, Task admitted) {
+                                                               SessionId session,
+                                                               TimePoint deadline, Task admitted) {
   const ModelConfig settings = SettingsFor(config_, model.info.name());
   Queue& queue = queues_[model.info.name()];
   queue.limit = settings.max_in_flight.value_or(DefaultLimit(model));
@@ -32,9 +33,9 @@ Result<std::unique_ptr<ModelQueues::Ticket>> ModelQueues::Join(const Model& mode
   }
   auto ticket = std::make_unique<Ticket>(*this, queue, Position{session, ++last_arrival_});
   if (has_room) {
-    ++queue.in_flight;
-    queue.served_last = session;
+    Admit(queue, *ticket);
   } else {
+    ticket->deadline_ = deadline;
     ticket->on_admitted_ = std::move(admitted);
     queue.waiting.emplace(ticket->position_, ticket.get());
   }
@@ -43,16 +44,41 @@ Result<std::unique_ptr<ModelQueues::Ticket>> ModelQueues::Join(const Model& mode
 
 void ModelQueues::AdmitWaiting(Queue& queue) {
   while (queue.in_flight < queue.limit && !queue.waiting.empty()) {
-    auto next =
-        queue.waiting.upper_bound({queue.served_last, std::numeric_limits<uint64_t>::max()});
+    Ticket& ticket = *queue.waiting.extract(ChooseNext(queue)).mapped();
+    Admit(queue, ticket);
+    scheduler_.Soon(std::exchange(ticket.on_admitted_, nullptr));
+  }
+}
+
+// The first in turn that can still be answered in time, or else the one that comes closest.
+ModelQueues::Line::iterator ModelQueues::ChooseNext(Queue& queue) const {
+  const TimePoint likely_answer = scheduler_.Now() + queue.latency * 3 / 2;
+  auto next = queue.waiting.upper_bound({queue.served_last, std::numeric_limits<uint64_t>::max()});
+  auto closest = queue.waiting.begin();
+  for (size_t seen = 0; seen < queue.waiting.size(); ++seen, ++next) {
     if (next == queue.waiting.end()) {
       next = queue.waiting.begin();
     }
-    queue.served_last = next->first.first;
-    ++queue.in_flight;
-    scheduler_.Soon(std::exchange(next->second->on_admitted_, nullptr));
-    queue.waiting.erase(next);
+    if (next->second->deadline_ >= likely_answer) {
+      return next;
+    }
+    if (next->second->deadline_ > closest->second->deadline_) {
+      closest = next;
+    }
   }
+  return closest;
+}
+
+void ModelQueues::Admit(Queue& queue, Ticket& ticket) const {
+  ++queue.in_flight;
+  queue.served_last = ticket.position_.first;
+  ticket.admitted_at_ = scheduler_.Now();
+}
+
+void ModelQueues::Ticket::NoteReply() {
+  constexpr int kSmoothing = 8;
+  const Duration latency = queues_.scheduler_.Now() - admitted_at_.value();
+  queue_.latency += (latency - queue_.latency) / kSmoothing;
 }
 
 ModelQueues::Ticket::~Ticket() {

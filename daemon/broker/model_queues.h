@@ -1,11 +1,13 @@
 // Requests beyond what a model can work on wait here, where they can still expire unsent: once in
 // the upstream, a request runs whether or not anyone waits for it. Sessions take turns, so that a
-// burst from one does not starve another.
+// burst from one does not starve another. A request with too little time left to be answered is
+// passed over: under overload the oldest always is, and sending those would serve no one.
 #pragma once
 
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -25,20 +27,26 @@ class ModelQueues {
       : scheduler_(scheduler), config_(config) {}
 
   // Unless the ticket is admitted at once, `admitted` runs when it is. Fails with OVERLOADED.
-  Result<std::unique_ptr<Ticket>> Join(const Model& model, SessionId session, Task admitted);
+  Result<std::unique_ptr<Ticket>> Join(const Model& model, SessionId session, TimePoint deadline,
+                                       Task admitted);
 
  private:
   // By session, and then in order of arrival.
   using Position = std::pair<SessionId, uint64_t>;
+  using Line = std::map<Position, Ticket*>;
 
   struct Queue {
     uint32_t limit = 0;
     uint32_t in_flight = 0;
-    std::map<Position, Ticket*> waiting;
+    Line waiting;
     SessionId served_last{};
+    // From admission to reply, on average of late.
+    Duration latency{0};
   };
 
   void AdmitWaiting(Queue& queue);
+  Line::iterator ChooseNext(Queue& queue) const;
+  void Admit(Queue& queue, Ticket& ticket) const;
 
   Scheduler& scheduler_;
   const Config& config_;
@@ -54,13 +62,17 @@ class ModelQueues::Ticket {
   Ticket& operator=(const Ticket&) = delete;
   ~Ticket();
 
-  bool IsAdmitted() const { return !on_admitted_; }
+  bool IsAdmitted() const { return admitted_at_.has_value(); }
+  // The model has answered, which tells how long it takes.
+  void NoteReply();
 
  private:
   friend class ModelQueues;
   ModelQueues& queues_;
   Queue& queue_;
   Position position_;
+  TimePoint deadline_;
+  std::optional<TimePoint> admitted_at_;
   Task on_admitted_;
 };
 

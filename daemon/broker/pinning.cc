@@ -1,5 +1,7 @@
 #include "broker/pinning.h"
 
+#include <algorithm>
+
 #include "base/text.h"
 
 namespace tensorlease::daemon {
@@ -12,6 +14,13 @@ Result<> PinTensors(const Session& session, const auto& tensors, Access access,
       continue;
     }
     Result<Pin> pin = PinSlice(session, tensor.slice(), access);
+    const auto overlaps = [&](const Pin& own) { return own.Overlaps(tensor.slice()); };
+    if (!pin && access == Access::kWrite && pin.error().reason() == v1::REASON_SLICE_BUSY &&
+        std::ranges::any_of(pins, overlaps)) {
+      return FailTensor(v1::REASON_INVALID_REQUEST, tensor.name(),
+                        fmt::format("output {} overlaps another tensor of the same request",
+                                    Quoted(tensor.name())));
+    }
     if (!pin) {
       return FailTensor(pin.error().reason(), tensor.name(),
                         fmt::format("{} {}: {}", access == Access::kRead ? "input" : "output",

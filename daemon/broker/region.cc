@@ -80,8 +80,8 @@ Result<Pin> Region::Hold(const v1::Slice& slice, Access access) {
   for (const Held& held : pins_) {
     if (held.range.Overlaps(range) && (access == Access::kWrite || held.access == Access::kWrite)) {
       return Fail(v1::REASON_SLICE_BUSY,
-                  "{} bytes at offset {} of lease {} are busy: this request, or one that has not "
-                  "settled, may {} them. Use another slice, or wait with Settle",
+                  "{} bytes at offset {} of lease {} are busy: a request that has not settled may "
+                  "still {} them. Use another slice, or wait with Settle",
                   range.size, range.offset, lease, held.access == Access::kRead ? "read" : "write");
     }
   }

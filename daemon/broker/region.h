@@ -157,6 +157,10 @@ class Pin {
   ~Pin();
 
   Region& In() const { return *region_; }
+  bool Overlaps(const v1::Slice& slice) const {
+    return LeaseId{slice.lease_id()} == region_->Id() &&
+           held_->range.Overlaps({slice.offset(), slice.byte_size()});
+  }
   Backing& Bytes() const { return *region_->backing_; }
 
  private:

@@ -19,6 +19,14 @@ std::vector<std::string_view> NamesOf(const auto& tensors) {
   return names;
 }
 
+// Triton would cut the text short there.
+Result<> CheckNoNul(std::string_view what, std::string_view text) {
+  if (text.find('\0') != std::string_view::npos) {
+    return Fail(v1::REASON_INVALID_REQUEST, "{} holds a NUL: {}", what, Quoted(text));
+  }
+  return {};
+}
+
 Result<> CheckParameters(const v1::InferRequest& request) {
   RETURN_IF_ERROR(CheckListLength("parameters", static_cast<int>(request.parameters().size())));
   for (const auto& [name, parameter] : request.parameters()) {
@@ -31,6 +39,7 @@ Result<> CheckParameters(const v1::InferRequest& request) {
     if (parameter.value_case() == v1::Parameter::VALUE_NOT_SET) {
       return Fail(v1::REASON_INVALID_REQUEST, "parameter {} has no value", Quoted(name));
     }
+    RETURN_IF_ERROR(CheckNoNul("parameter " + Quoted(name), parameter.string_value()));
   }
   return {};
 }
@@ -69,11 +78,7 @@ Result<> CheckName(std::string_view what, std::string_view name) {
     return Fail(v1::REASON_LIMIT_EXCEEDED, "{} is {} bytes long; the limit is {}", what,
                 name.size(), kMaxNameBytes);
   }
-  // Triton would cut it short there.
-  if (name.find('\0') != std::string_view::npos) {
-    return Fail(v1::REASON_INVALID_REQUEST, "{} holds a NUL: {}", what, Quoted(name));
-  }
-  return {};
+  return CheckNoNul(what, name);
 }
 
 Result<> CheckListLength(std::string_view what, int length) {

@@ -62,14 +62,8 @@ std::string_view Between(std::string_view text, std::string_view before, std::st
   return end == std::string_view::npos ? std::string_view() : text.substr(0, end);
 }
 
-std::string_view WithoutRequestId(std::string_view text) {
-  const size_t end = text.find("] ");
-  return text.starts_with("[request id: ") && end != std::string_view::npos ? text.substr(end + 2)
-                                                                            : text;
-}
-
 // Only the opening counts: a model's own error may quote another model's refusal.
-std::optional<v1::Reason> FindRefusal(std::string_view text) {
+std::optional<v1::Reason> MatchOpening(std::string_view text) {
   for (const Refusal& refusal : kRefusals) {
     if (text.starts_with(refusal.opening)) {
       return refusal.reason;
@@ -82,6 +76,23 @@ std::optional<v1::Reason> FindRefusal(std::string_view text) {
     return v1::REASON_TENSOR_MISMATCH;
   }
   return std::nullopt;
+}
+
+std::optional<v1::Reason> FindRefusal(const UpstreamFault& fault) {
+  std::string_view text = fault.text;
+  std::optional<v1::Reason> reason = MatchOpening(text);
+  // The words may follow "[request id: ID] ", where the id itself may hold "] ".
+  while (!reason && fault.text.starts_with("[request id: ") && Contains(text, "] ")) {
+    text.remove_prefix(text.find("] ") + 2);
+    reason = MatchOpening(text);
+  }
+  // Triton's refusals are never internal errors, so such words are a model's. Only its queues can
+  // still refuse a request that it has taken on.
+  if (fault.kind == Kind::kFailed ||
+      (fault.kind == Kind::kUncoded && reason != v1::REASON_OVERLOADED)) {
+    return std::nullopt;
+  }
+  return reason;
 }
 
 std::optional<Error> FindShortOutput(std::string_view text) {
@@ -113,7 +124,7 @@ std::string Explain(v1::Reason reason, std::string_view text) {
 }
 
 Error Make(v1::Reason reason, v1::Outcome outcome, const UpstreamFault& fault) {
-  Error error = MakeError(reason, Explain(reason, WithoutRequestId(fault.text)));
+  Error error = MakeError(reason, Explain(reason, fault.text));
   error.set_upstream_message(ValidUtf8(fault.text));
   error.set_outcome(outcome);
   error.set_settled(outcome == v1::OUTCOME_NOT_RUN || fault.kind != Kind::kBroken);
@@ -166,7 +177,7 @@ UpstreamFault UpstreamFault::FromHttp(unsigned status, std::string text) {
 }
 
 Error ClassifyInference(const UpstreamFault& fault) {
-  if (const std::optional<v1::Reason> reason = FindRefusal(WithoutRequestId(fault.text))) {
+  if (const std::optional<v1::Reason> reason = FindRefusal(fault)) {
     return Make(*reason, v1::OUTCOME_NOT_RUN, fault);
   }
   if (fault.kind == Kind::kBroken || fault.kind == Kind::kUnavailable) {
@@ -178,7 +189,7 @@ Error ClassifyInference(const UpstreamFault& fault) {
     return error;
   }
   // A model can refuse too, so a refusal in unknown words proves nothing.
-  return fault.kind == Kind::kFailed
+  return fault.kind == Kind::kFailed || fault.kind == Kind::kUncoded
              ? Make(v1::REASON_MODEL_FAILED, v1::OUTCOME_RAN, fault)
              : Make(v1::REASON_UPSTREAM_REJECTED, v1::OUTCOME_UNKNOWN, fault);
 }

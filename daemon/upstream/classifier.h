@@ -18,6 +18,8 @@ struct UpstreamFault {
     kFailed,
     kNotFound,
     kUnavailable,
+    // It came on a stream, where errors have no code, after Triton had taken the request on.
+    kUncoded,
     // The call broke or was cancelled, or that cannot be ruled out.
     kBroken,
   };

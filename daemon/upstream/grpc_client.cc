@@ -20,6 +20,8 @@ Stub Connect(const std::string& address, Flow flow = Flow::kFree) {
   constexpr int kBackoffMs = 100;
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
+  // A model's error, traceback and all, comes in a trailer.
+  arguments.SetInt(GRPC_ARG_MAX_METADATA_SIZE, 16 << 20);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, kBackoffMs);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, kBackoffMs);

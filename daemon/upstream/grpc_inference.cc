@@ -76,11 +76,10 @@ class ResponseStream : public std::enable_shared_from_this<ResponseStream> {
     sink_(std::move(response), WhileAlive(&ResponseStream::Resume));
   }
 
-  // On a stream, an error has no code.
   void OnError(bool from_backend, bool is_final) {
     using Kind = UpstreamFault::Kind;
     Error error = ClassifyInference(
-        {.kind = from_backend ? Kind::kFailed : Kind::kRefused, .text = message_.error_message()});
+        {.kind = from_backend ? Kind::kUncoded : Kind::kRefused, .text = message_.error_message()});
     if (!from_backend) {
       error.set_outcome(v1::OUTCOME_NOT_RUN);
     }

@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "broker/arithmetic.h"
 #include "broker/layout.h"
+#include "broker/model_queues.h"
 #include "broker/session.h"
 #include "broker/tensor_size.h"
 #include "broker/throttle.h"
@@ -108,6 +109,34 @@ TEST(OpenRequests, ANumberStaysBarredHoweverManyFollow) {
   EXPECT_EQ(requests.Add(nullptr, 2).error().reason(), v1::REASON_REQUEST_BARRED);
   EXPECT_EQ(requests.Add(nullptr, 100'000).error().reason(), v1::REASON_REQUEST_BARRED);
   EXPECT_TRUE(requests.Add(nullptr, 99'999));
+}
+
+TEST(ModelQueues, ARequestThatCannotBeAnsweredInTimeGivesWay) {
+  using namespace std::chrono_literals;
+  ManualScheduler scheduler;
+  const Config config = {.models = {{"", {.max_in_flight = 1}}}};
+  ModelQueues queues(scheduler, config);
+  std::string admitted;
+  const auto join = [&](const char* name, Duration time_left) {
+    return queues
+        .Join(Model(), kNoSession, scheduler.Now() + time_left,
+              [&admitted, name] { admitted += name; })
+        .value();
+  };
+  for (int request = 0; request < 50; ++request) {
+    const auto ticket = join("", 1h);
+    scheduler.Advance(100ms);
+    ticket->NoteReply();
+  }
+
+  auto running = join("", 1h);
+  const auto hopeless = join("hopeless ", 50ms);
+  auto hopeful = join("hopeful ", 1s);
+  running.reset();
+  hopeful.reset();
+  scheduler.Settle();
+
+  EXPECT_EQ(admitted, "hopeful hopeless ");
 }
 
 TEST(Throttle, LeavesTheOtherWorkersFree) {
