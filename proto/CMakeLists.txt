@@ -43,4 +43,5 @@ endif()
 if(TENSORLEASE_BUILD_DAEMON)
   tensorlease_proto_library(tensorlease_triton_proto
     FILES inference/inference.proto inference/model_config.proto inference/model_control.proto)
+  tensorlease_proto_library(tensorlease_health_proto FILES grpc/health/v1/health.proto)
 endif()

@@ -17,6 +17,7 @@
 #include "base/completion_thread.h"
 #include "base/log.h"
 #include "broker/account.h"
+#include "grpc/health/v1/health.pb.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -56,6 +57,8 @@ class GrpcServer::State {
  public:
   State(Loop& loop, const Router& router) : loop_(loop), router_(router) {
     grpc::EnableDefaultHealthCheckService(true);
+    // Using the descriptor links it in, and so lets reflection find it.
+    std::ignore = grpc::health::v1::HealthCheckRequest::descriptor();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     // Above our own limit, so that a request just beyond it gets our error and not gRPC's.

@@ -59,12 +59,15 @@ class Broker {
   // The upstream came, went, or lost regions.
   void UpstreamChanged() { regions_.UpstreamChanged(); }
 
-  // Stopping has three steps, with a wait after each: for no requests, and twice for Idle.
+  // Stopping has three steps, with a wait after each: for each condition below in turn.
   void RefuseNewWork() { stopping_ = true; }
   void EndAllSessions();
   // Gives up on fences and on clients' GPU mappings. The upstream must have been closed.
   void Exit() { regions_.Exit(); }
   bool HasRequests() const { return inferences_.unsettled.Used() > 0; }
+  bool NeedsUpstream() const {
+    return HasRequests() || !sequences_.Idle() || regions_.AnyUpstream();
+  }
   bool Idle() const;
 
  private:

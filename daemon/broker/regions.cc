@@ -1,5 +1,6 @@
 #include "broker/regions.h"
 
+#include <algorithm>
 #include <tuple>
 
 #include "base/log.h"
@@ -137,6 +138,11 @@ void Regions::Exit() {
   for (const auto& [id, region] : regions_) {
     region->Release();
   }
+}
+
+bool Regions::AnyUpstream() const {
+  const auto is_named = [](const auto& entry) { return !entry.second->Name().empty(); };
+  return sweeps_ > 0 || std::ranges::any_of(regions_, is_named);
 }
 
 void Regions::Report(const Caller& caller, v1::GetStatusResponse& status) const {

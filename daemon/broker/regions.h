@@ -26,6 +26,8 @@ class Regions {
   // From now on nothing is waited for.
   void Exit();
 
+  // Whether the upstream has, or may have, any region of ours.
+  bool AnyUpstream() const;
   bool Idle() const { return regions_.empty() && sweeps_ == 0; }
   void Report(const Caller& caller, v1::GetStatusResponse& status) const;
 

@@ -71,7 +71,7 @@ void Service::Stop() {
 
   // Each wait from here on is for Triton to answer a few calls, and is bounded in case it hangs.
   broker_.EndAllSessions();
-  RunUntil([this] { return broker_.Idle(); }, 3s);
+  RunUntil([this] { return !broker_.NeedsUpstream(); }, 3s);
   triton_.Retire([this] { retired_ = true; });
   RunUntil([this] { return retired_; }, 2s);
 

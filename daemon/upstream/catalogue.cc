@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "base/proto_json.h"
+#include "inference/inference.pb.h"
 #include "inference/model_control.pb.h"
 
 namespace tensorlease::daemon {

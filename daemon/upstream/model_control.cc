@@ -5,6 +5,7 @@
 
 #include "base/proto_json.h"
 #include "base/text.h"
+#include "inference/inference.pb.h"
 #include "inference/model_control.pb.h"
 
 namespace tensorlease::daemon {
