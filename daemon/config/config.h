@@ -45,6 +45,29 @@ struct CudaConfig {
   std::map<std::string, CudaDeviceConfig> devices;
 };
 
+// How much may be held at once. What is unset is limited only by the wider scopes.
+struct Quota {
+  // Bytes of host memory, and of all GPUs together. Draining leases count.
+  std::optional<uint64_t> memory;
+  std::optional<uint64_t> gpu_memory;
+  std::optional<uint64_t> leases;
+  // Not a key of a session's quota.
+  std::optional<uint64_t> sessions;
+  // Inference requests that have not settled.
+  std::optional<uint64_t> requests;
+};
+
+struct LimitsConfig {
+  // Unset, `memory` is what leaves Triton room in /dev/shm and fits the daemon's cgroup.
+  Quota total = {.leases = 65536, .sessions = 16384, .requests = 65536};
+  Quota per_user;
+  Quota per_session;
+  // What is set here replaces `per_user` for one uid, in decimal, or `per_session` for the sessions
+  // of one name.
+  std::map<std::string, Quota> users;
+  std::map<std::string, Quota> sessions;
+};
+
 struct Config {
   std::string socket = kDefaultSocket;
   // Names this daemon's files in /dev/shm: up to 64 letters, digits, '-' and '_'. Empty, the name
@@ -56,6 +79,9 @@ struct Config {
   std::string log_level = "info";
   // How long requests in flight may take to finish once the daemon is told to stop.
   Duration shutdown_timeout = std::chrono::seconds(10);
+  // How long a session of the last daemon is kept for a client whose process cannot be seen.
+  Duration resume_grace = std::chrono::seconds(30);
+  LimitsConfig limits;
   UpstreamConfig upstream;
   CudaConfig cuda;
   // By model name.

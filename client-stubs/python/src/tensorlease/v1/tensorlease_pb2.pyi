@@ -46,8 +46,10 @@ REASON_OUTPUT_TOO_SMALL: Reason
 REASON_OUT_OF_MEMORY: Reason
 REASON_OVERLOADED: Reason
 REASON_PERMISSION_DENIED: Reason
+REASON_QUOTA_EXCEEDED: Reason
 REASON_REGISTRATION_FAILED: Reason
 REASON_REQUEST_BARRED: Reason
+REASON_REVOKED: Reason
 REASON_SEQUENCE_IN_USE: Reason
 REASON_SEQUENCE_LOST: Reason
 REASON_SEQUENCE_NOT_STARTED: Reason
@@ -344,18 +346,20 @@ class LeaseInfo(_message.Message):
     def __init__(self, id: _Optional[int] = ..., byte_size: _Optional[int] = ..., memory: _Optional[_Union[MemoryKind, str]] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., cuda_ipc_handle: _Optional[bytes] = ..., fallback_reason: _Optional[str] = ...) -> None: ...
 
 class LeaseRequest(_message.Message):
-    __slots__ = ["byte_size", "layout", "placement", "session", "timeout_us"]
+    __slots__ = ["byte_size", "layout", "placement", "session", "timeout_us", "wait_us"]
     BYTE_SIZE_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_US_FIELD_NUMBER: _ClassVar[int]
+    WAIT_US_FIELD_NUMBER: _ClassVar[int]
     byte_size: int
     layout: LayoutSpec
     placement: Placement
     session: str
     timeout_us: int
-    def __init__(self, session: _Optional[str] = ..., byte_size: _Optional[int] = ..., layout: _Optional[_Union[LayoutSpec, _Mapping]] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., timeout_us: _Optional[int] = ...) -> None: ...
+    wait_us: int
+    def __init__(self, session: _Optional[str] = ..., byte_size: _Optional[int] = ..., layout: _Optional[_Union[LayoutSpec, _Mapping]] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., timeout_us: _Optional[int] = ..., wait_us: _Optional[int] = ...) -> None: ...
 
 class LeaseResponse(_message.Message):
     __slots__ = ["layout", "leases"]
@@ -424,18 +428,20 @@ class LoadModelResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class MemoryStatus(_message.Message):
-    __slots__ = ["draining_bytes", "leased_bytes", "limit_bytes", "name", "refused"]
+    __slots__ = ["draining_bytes", "leased_bytes", "limit_bytes", "name", "refused", "waiting"]
     DRAINING_BYTES_FIELD_NUMBER: _ClassVar[int]
     LEASED_BYTES_FIELD_NUMBER: _ClassVar[int]
     LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     REFUSED_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
     draining_bytes: int
     leased_bytes: int
     limit_bytes: int
     name: str
     refused: int
-    def __init__(self, name: _Optional[str] = ..., limit_bytes: _Optional[int] = ..., leased_bytes: _Optional[int] = ..., draining_bytes: _Optional[int] = ..., refused: _Optional[int] = ...) -> None: ...
+    waiting: int
+    def __init__(self, name: _Optional[str] = ..., limit_bytes: _Optional[int] = ..., leased_bytes: _Optional[int] = ..., draining_bytes: _Optional[int] = ..., refused: _Optional[int] = ..., waiting: _Optional[int] = ...) -> None: ...
 
 class ModelEntry(_message.Message):
     __slots__ = ["name", "ready", "reason", "state", "version"]
@@ -474,10 +480,12 @@ class ModelInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., versions: _Optional[_Iterable[str]] = ..., platform: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., max_batch_size: _Optional[int] = ..., decoupled: bool = ..., stateful: bool = ..., revision: _Optional[int] = ...) -> None: ...
 
 class OpenSessionRequest(_message.Message):
-    __slots__ = ["name"]
+    __slots__ = ["name", "resume"]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
     name: str
-    def __init__(self, name: _Optional[str] = ...) -> None: ...
+    resume: str
+    def __init__(self, name: _Optional[str] = ..., resume: _Optional[str] = ...) -> None: ...
 
 class OpenSessionResponse(_message.Message):
     __slots__ = ["leases_lost", "opened", "trim"]
@@ -577,6 +585,18 @@ class RequestedOutput(_message.Message):
     slice: Slice
     def __init__(self, name: _Optional[str] = ..., slice: _Optional[_Union[Slice, _Mapping]] = ..., classification: _Optional[int] = ...) -> None: ...
 
+class RevokeRequest(_message.Message):
+    __slots__ = ["lease_id", "session_id"]
+    LEASE_ID_FIELD_NUMBER: _ClassVar[int]
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    lease_id: int
+    session_id: int
+    def __init__(self, lease_id: _Optional[int] = ..., session_id: _Optional[int] = ...) -> None: ...
+
+class RevokeResponse(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
 class Sequence(_message.Message):
     __slots__ = ["handle", "id", "shared", "text_id"]
     HANDLE_FIELD_NUMBER: _ClassVar[int]
@@ -590,18 +610,21 @@ class Sequence(_message.Message):
     def __init__(self, id: _Optional[int] = ..., text_id: _Optional[str] = ..., handle: _Optional[int] = ..., shared: bool = ...) -> None: ...
 
 class SessionOpened(_message.Message):
-    __slots__ = ["daemon_version", "session", "session_id"]
+    __slots__ = ["daemon_version", "lease_ids", "session", "session_id"]
     DAEMON_VERSION_FIELD_NUMBER: _ClassVar[int]
+    LEASE_IDS_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     daemon_version: str
+    lease_ids: _containers.RepeatedScalarFieldContainer[int]
     session: str
     session_id: int
-    def __init__(self, session: _Optional[str] = ..., session_id: _Optional[int] = ..., daemon_version: _Optional[str] = ...) -> None: ...
+    def __init__(self, session: _Optional[str] = ..., session_id: _Optional[int] = ..., daemon_version: _Optional[str] = ..., lease_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SessionStatus(_message.Message):
-    __slots__ = ["age_ms", "calls", "ended", "held_bytes", "id", "idle_ms", "in_flight", "leases", "name", "pid", "sequences", "uid"]
+    __slots__ = ["age_ms", "awaiting_resume", "calls", "ended", "held_bytes", "id", "idle_ms", "in_flight", "leases", "name", "pid", "sequences", "uid"]
     AGE_MS_FIELD_NUMBER: _ClassVar[int]
+    AWAITING_RESUME_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
     HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -614,6 +637,7 @@ class SessionStatus(_message.Message):
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
     age_ms: int
+    awaiting_resume: bool
     calls: int
     ended: bool
     held_bytes: int
@@ -625,7 +649,7 @@ class SessionStatus(_message.Message):
     pid: int
     sequences: int
     uid: int
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., uid: _Optional[int] = ..., ended: bool = ..., leases: _Optional[int] = ..., held_bytes: _Optional[int] = ..., in_flight: _Optional[int] = ..., sequences: _Optional[int] = ..., age_ms: _Optional[int] = ..., idle_ms: _Optional[int] = ..., calls: _Optional[int] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., uid: _Optional[int] = ..., ended: bool = ..., leases: _Optional[int] = ..., held_bytes: _Optional[int] = ..., in_flight: _Optional[int] = ..., sequences: _Optional[int] = ..., age_ms: _Optional[int] = ..., idle_ms: _Optional[int] = ..., calls: _Optional[int] = ..., awaiting_resume: bool = ...) -> None: ...
 
 class SettleRequest(_message.Message):
     __slots__ = ["number", "session", "timeout_us"]

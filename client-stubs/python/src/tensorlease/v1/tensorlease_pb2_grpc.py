@@ -109,6 +109,11 @@ class TensorLeaseServiceStub(object):
                 request_serializer=tensorlease_dot_v1_dot_tensorlease__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=tensorlease_dot_v1_dot_tensorlease__pb2.GetStatusResponse.FromString,
                 )
+        self.Revoke = channel.unary_unary(
+                '/tensorlease.v1.TensorLeaseService/Revoke',
+                request_serializer=tensorlease_dot_v1_dot_tensorlease__pb2.RevokeRequest.SerializeToString,
+                response_deserializer=tensorlease_dot_v1_dot_tensorlease__pb2.RevokeResponse.FromString,
+                )
 
 
 class TensorLeaseServiceServicer(object):
@@ -117,6 +122,9 @@ class TensorLeaseServiceServicer(object):
     def OpenSession(self, request, context):
         """Opens a session, which lasts until this stream is cancelled or the calling process exits.
         Everything that the session holds is then given back, once its requests have settled.
+
+        If the stream breaks because the daemon was killed or handed over, call it again with `resume`
+        until the next daemon answers. Errors: QUOTA_EXCEEDED, SESSION_UNKNOWN; and later REVOKED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -125,7 +133,9 @@ class TensorLeaseServiceServicer(object):
     def Lease(self, request, context):
         """Leases zeroed memory, by size or as a model's layout. Its pages are reserved, so touching it
         cannot fault. A lease by size is granted while Triton is down too.
-        Errors: OUT_OF_MEMORY, MEMORY_UNAVAILABLE, REGISTRATION_FAILED, and those of PlanLayout.
+        Before refusing for want of room, the daemon sends Trim and waits a moment.
+        Errors: OUT_OF_MEMORY, QUOTA_EXCEEDED, MEMORY_UNAVAILABLE, REGISTRATION_FAILED, and those of
+        PlanLayout.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -165,7 +175,7 @@ class TensorLeaseServiceServicer(object):
     def Infer(self, request, context):
         """Runs a model once. Errors: those of Write, TENSOR_UNKNOWN, TENSOR_MISMATCH, OUTPUT_TOO_SMALL,
         MODEL_CHANGED, MODEL_DECOUPLED, MODEL_FAILED, UPSTREAM_REJECTED, OVERLOADED,
-        REGISTRATION_FAILED, REQUEST_BARRED and SEQUENCE_*.
+        QUOTA_EXCEEDED, REGISTRATION_FAILED, REQUEST_BARRED and SEQUENCE_*.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -183,6 +193,7 @@ class TensorLeaseServiceServicer(object):
     def Settle(self, request, context):
         """Returns once a request can touch no memory any more. If the request has yet to arrive, it is
         barred. Call it before reusing the slices of a request that was abandoned.
+        After a restart of the daemon, it also waits for every request that was sent to the last one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -258,6 +269,14 @@ class TensorLeaseServiceServicer(object):
     def GetStatus(self, request, context):
         """Shows who holds what. An administrator sees every session, others those of their own uid.
         It never waits for Triton.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Revoke(self, request, context):
+        """Takes a lease from its session, or ends a session. For administrators.
+        Errors: PERMISSION_DENIED, LEASE_UNKNOWN, SESSION_UNKNOWN.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -360,6 +379,11 @@ def add_TensorLeaseServiceServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=tensorlease_dot_v1_dot_tensorlease__pb2.GetStatusRequest.FromString,
                     response_serializer=tensorlease_dot_v1_dot_tensorlease__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'Revoke': grpc.unary_unary_rpc_method_handler(
+                    servicer.Revoke,
+                    request_deserializer=tensorlease_dot_v1_dot_tensorlease__pb2.RevokeRequest.FromString,
+                    response_serializer=tensorlease_dot_v1_dot_tensorlease__pb2.RevokeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -691,5 +715,22 @@ class TensorLeaseService(object):
         return grpc.experimental.unary_unary(request, target, '/tensorlease.v1.TensorLeaseService/GetStatus',
             tensorlease_dot_v1_dot_tensorlease__pb2.GetStatusRequest.SerializeToString,
             tensorlease_dot_v1_dot_tensorlease__pb2.GetStatusResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Revoke(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tensorlease.v1.TensorLeaseService/Revoke',
+            tensorlease_dot_v1_dot_tensorlease__pb2.RevokeRequest.SerializeToString,
+            tensorlease_dot_v1_dot_tensorlease__pb2.RevokeResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
