@@ -1,7 +1,7 @@
 # Settings for `tensorlease serve --config FILE`. Every value here is the default, so any line may
 # be left out. `tensorlease check-config FILE` checks a file and prints what it amounts to.
 #
-# Write sizes like 512MiB or 2G, and times like 250ms or 1m30s. `~` leaves a setting unset.
+# Write sizes like 512MiB or 2G, and times like 250ms or 1m30s. `~` keeps the default.
 
 # The Unix socket that clients dial. The daemon's other files lie beside it. Without this line,
 # TENSORLEASE_SOCKET applies if it is set.
@@ -11,8 +11,8 @@ socket: /run/tensorlease/tensorlease.sock
 # is derived from the socket's path.
 instance: ""
 
-# The group, by name or number, whose members may load and unload models, change trace settings
-# and see every session. Root and the daemon's own user always may.
+# The group, by name or number, whose members may load and unload models, change trace settings,
+# see every session and revoke. Root and the daemon's own user always may.
 admin_group: ~
 
 # debug, info, warning or error.
@@ -20,6 +20,48 @@ log_level: info
 
 # How long requests in flight may take to finish once the daemon is told to stop.
 shutdown_timeout: 10s
+
+# After a restart, how long a session is kept for a client whose process the daemon cannot see.
+resume_grace: 30s
+
+# How much may be held at once. With 0 none is allowed; with ~ only the wider scopes limit it.
+limits:
+  total:
+    # Host memory. With ~, three quarters of /dev/shm, of RAM or of the daemon's cgroup limit,
+    # whichever is least.
+    memory: ~
+    # On all GPUs together.
+    gpu_memory: ~
+    leases: 65536
+    # Inference requests in flight.
+    requests: 65536
+    sessions: 16384
+  per_user:
+    memory: ~
+    gpu_memory: ~
+    leases: ~
+    requests: ~
+    sessions: ~
+  per_session:
+    memory: ~
+    gpu_memory: ~
+    leases: ~
+    requests: ~
+  # In place of per_user for single users, by name or number.
+  users:
+    # 1000:
+    #   memory: ~
+    #   gpu_memory: ~
+    #   leases: ~
+    #   requests: ~
+    #   sessions: ~
+  # In place of per_session for the sessions of one name.
+  sessions:
+    # recorder:
+    #   memory: ~
+    #   gpu_memory: ~
+    #   leases: ~
+    #   requests: ~
 
 upstream:
   # Triton's gRPC port: HOST:PORT or unix:PATH.

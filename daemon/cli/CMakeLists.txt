@@ -4,8 +4,8 @@ find_package(CLI11 REQUIRED)
 tensorlease_layer(cli
   SOURCES
     check_config.cc connection.cc convert.cc elements.cc infer.cc inputs.cc models.cc
-    npy_format.cc npy_header.cc npy_parse.cc output_files.cc settings.cc status.cc status_screen.cc
-    table.cc tensor_text.cc transfer.cc
+    npy_format.cc npy_header.cc npy_parse.cc output_files.cc revoke.cc settings.cc status.cc
+    status_screen.cc table.cc tensor_text.cc transfer.cc
   PUBLIC tensorlease_config
   PRIVATE absl::strings tensorlease_grpc)
 

@@ -24,6 +24,13 @@ struct StatusOptions {
   bool json = false;
 };
 
+struct RevokeOptions {
+  std::optional<std::string> socket;
+  // Exactly one is set, to a number as `status` shows it.
+  std::optional<std::string> lease;
+  std::optional<std::string> session;
+};
+
 struct ModelsOptions {
   std::optional<std::string> socket;
   // Without it, all models are listed.
@@ -48,6 +55,7 @@ struct InferOptions {
 Result<Exit> RunServe(const SettingFlags& flags);
 Result<Exit> RunCheckConfig(const SettingFlags& flags);
 Result<Exit> RunStatus(const StatusOptions& options);
+Result<Exit> RunRevoke(const RevokeOptions& options);
 Result<Exit> RunModels(const ModelsOptions& options);
 Result<Exit> RunInfer(const InferOptions& options);
 

@@ -138,6 +138,10 @@ Result<v1::GetStatusResponse> Connection::GetStatus() {
   return channel_->Call(&Stub::GetStatus, v1::GetStatusRequest(), kPatience);
 }
 
+Result<v1::RevokeResponse> Connection::Revoke(const v1::RevokeRequest& request) {
+  return channel_->Call(&Stub::Revoke, request, kPatience);
+}
+
 Result<v1::ListModelsResponse> Connection::ListModels() {
   v1::ListModelsRequest request;
   request.set_timeout_us(kPatience.count());

@@ -24,6 +24,7 @@ class Connection {
   Result<std::string> OpenSession(const std::string& name);
 
   Result<v1::GetStatusResponse> GetStatus();
+  Result<v1::RevokeResponse> Revoke(const v1::RevokeRequest& request);
   Result<v1::ListModelsResponse> ListModels();
   Result<v1::DescribeModelResponse> DescribeModel(const std::string& model,
                                                   const std::string& version, Duration timeout);

@@ -52,6 +52,7 @@ class CommandLine {
     app_.get_formatter()->label("SUBCOMMAND", "COMMAND");
     AddServe();
     AddStatus();
+    AddRevoke();
     AddModels();
     AddInfer();
     AddCheckConfig();
@@ -103,6 +104,23 @@ class CommandLine {
     command.add_flag("--json", status_.json, "Print JSON");
     AddSocketFlag(command, status_.socket);
     command.footer("Exits with 0 if healthy, 1 if degraded, 2 if the daemon cannot be reached.");
+  }
+
+  void AddRevoke() {
+    CLI::App& command = Add("revoke", "Take a lease from its session, or end a session",
+                            [this] { return RunRevoke(revoke_); });
+    CLI::Option* lease =
+        command.add_option("--lease", revoke_.lease, "The lease to take")->type_name("N");
+    command.add_option("--session", revoke_.session, "The session to end")
+        ->type_name("N")
+        ->excludes(lease);
+    AddSocketFlag(command, revoke_.socket);
+    command.footer("For administrators. 'tensorlease status' shows the numbers.");
+    command.callback([this] {
+      if (!revoke_.lease && !revoke_.session) {
+        throw CLI::RequiredError("--lease or --session");
+      }
+    });
   }
 
   void AddModels() {
@@ -182,6 +200,7 @@ class CommandLine {
   std::map<std::string, Action> actions_;
   SettingFlags settings_;
   StatusOptions status_;
+  RevokeOptions revoke_;
   ModelsOptions models_;
   InferOptions infer_;
 };

@@ -85,11 +85,11 @@ std::string Summary(const Status& status) {
 
 std::string MemoryTable(const Status& status) {
   Table table;
-  table.AddRow({"MEMORY", "LIMIT", "LEASED", "DRAINING", "REFUSED"});
+  table.AddRow({"MEMORY", "LIMIT", "LEASED", "DRAINING", "WAITING", "REFUSED"});
   for (const v1::MemoryStatus& memory : status.memory()) {
     table.AddRow({memory.name(), memory.limit_bytes() == 0 ? "none" : Size(memory.limit_bytes()),
                   Size(memory.leased_bytes()), Size(memory.draining_bytes()),
-                  std::to_string(memory.refused())});
+                  std::to_string(memory.waiting()), std::to_string(memory.refused())});
   }
   return table.Format();
 }
@@ -97,6 +97,9 @@ std::string MemoryTable(const Status& status) {
 std::string LastCall(const v1::SessionStatus& session) {
   if (session.ended()) {
     return "ended, draining";
+  }
+  if (session.awaiting_resume()) {
+    return "awaiting resume";
   }
   return session.idle_ms() < 1000 ? "now" : Age(session.idle_ms()) + " ago";
 }

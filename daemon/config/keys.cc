@@ -30,6 +30,10 @@ Result<std::string> AnyName(std::string_view text) {
   return std::string(text);
 }
 
+Result<std::string> UidInDecimal(std::string_view text) {
+  return ParseUser(text).map(AsNumber);
+}
+
 template <typename T, typename Parse, typename Show>
 ValueKey Value(T& member, Parse parse, Show show) {
   return {.set = [&member, parse](std::string_view text) -> Result<> {
@@ -49,6 +53,16 @@ ValueKey Value(std::optional<T>& member, Parse parse, Show show) {
             return text.empty() ? Result<>() : Value(member.emplace(), parse, show).set(text);
           },
           .get = [&member, show] { return member ? std::optional(show(*member)) : std::nullopt; }};
+}
+
+// Empty text keeps the default, as `~` does, so that a limit is never lifted by accident.
+template <typename Parse, typename Show>
+ValueKey Limit(std::optional<uint64_t>& member, Parse parse, Show show) {
+  ValueKey key = Value(member, parse, show);
+  key.set = [set = key.set](std::string_view text) {
+    return text.empty() ? Result<>() : set(text);
+  };
+  return key;
 }
 
 template <typename Entry>
@@ -98,6 +112,31 @@ SectionKey ModelKeys(ModelConfig& model) {
   }};
 }
 
+SectionKey SessionQuotaKeys(Quota& quota) {
+  return {{
+      {"memory", Limit(quota.memory, ParseSize, ExactSize)},
+      {"gpu_memory", Limit(quota.gpu_memory, ParseSize, ExactSize)},
+      {"leases", Limit(quota.leases, ParseCount<0>, AsNumber)},
+      {"requests", Limit(quota.requests, ParseCount<0>, AsNumber)},
+  }};
+}
+
+SectionKey QuotaKeys(Quota& quota) {
+  SectionKey section = SessionQuotaKeys(quota);
+  section.keys.push_back({"sessions", Limit(quota.sessions, ParseCount<0>, AsNumber)});
+  return section;
+}
+
+SectionKey LimitsKeys(LimitsConfig& limits) {
+  return {{
+      {"total", QuotaKeys(limits.total)},
+      {"per_user", QuotaKeys(limits.per_user)},
+      {"per_session", SessionQuotaKeys(limits.per_session)},
+      {"users", Table(limits.users, UidInDecimal, QuotaKeys)},
+      {"sessions", Table(limits.sessions, AnyName, SessionQuotaKeys)},
+  }};
+}
+
 Result<> SetValueIn(const SectionKey& section, std::string_view path, std::string_view text) {
   const size_t dot = path.find('.');
   const auto key = std::ranges::find(section.keys, path.substr(0, dot), &Key::name);
@@ -117,6 +156,8 @@ SectionKey KeysOf(Config& config) {
       {"admin_group", Value(config.admin_group, ParseGroup, AsNumber)},
       {"log_level", Value(config.log_level, ParseLogLevel, AsText)},
       {"shutdown_timeout", Value(config.shutdown_timeout, ParseDuration, ExactDuration)},
+      {"resume_grace", Value(config.resume_grace, ParseDuration, ExactDuration)},
+      {"limits", LimitsKeys(config.limits)},
       {"upstream", UpstreamKeys(config.upstream)},
       {"cuda", CudaKeys(config.cuda)},
       {"models", Table(config.models, AnyName, ModelKeys)},

@@ -21,8 +21,12 @@ def effective(run):
 
 @pytest.fixture
 def defaults(effective):
-    """Every setting there is, as printed for one GPU and one model that set nothing."""
-    return effective(f"cuda: {{devices: {{{GPU}: }}}}\nmodels: {{detector: }}")
+    """Every setting there is, as printed for a user, a session, a GPU and a model."""
+    return effective(f"""
+        limits: {{users: {{1000: }}, sessions: {{recorder: }}}}
+        cuda: {{devices: {{{GPU}: }}}}
+        models: {{detector: }}
+    """)
 
 
 def test_the_sample_changes_nothing(effective):

@@ -4,7 +4,7 @@ import pytest
 
 from support import ROOT
 
-COMMANDS = ["serve", "status", "models", "infer", "check-config"]
+COMMANDS = ["serve", "status", "revoke", "models", "infer", "check-config"]
 USAGE = 64
 
 
@@ -41,6 +41,9 @@ def test_the_manual_has_every_flag(run, command):
         (["status", "--jsno"], "unknown option '--jsno'. Did you mean '--json'?"),
         (["status", "now"], "unexpected argument 'now'"),
         (["--socket", "a.sock", "status"], "'--socket' goes after the command"),
+        (["revoke"], "--lease or --session is required"),
+        (["revoke", "7"], "unexpected argument '7'"),
+        (["revoke", "--lease", "1", "--session", "2"], "--lease excludes --session"),
         (["infer"], "MODEL is required"),
         (["infer", "simple", "--save"], "--save"),
         (["models", "--model-version", "2"], "NAME"),

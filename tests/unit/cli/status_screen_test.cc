@@ -22,7 +22,7 @@ TEST(StatusScreen, ShowsWhoHoldsWhat) {
   const v1::GetStatusResponse status = Status(R"(
     version: "1.2.3" pid: 99 uptime_ms: 7200000 counters { grpc_requests: 1 http_requests: 2 }
     upstream { address: "a:1" ready: true version: "2.68.0" http_address: "a:2" http_in_use: true }
-    memory { name: "host" leased_bytes: 1024 }
+    memory { name: "host" leased_bytes: 1024 waiting: 3 }
     memory { name: "GPU-3f2a5c1e-8d47" limit_bytes: 4194304 draining_bytes: 2097152 refused: 4 }
     sessions { id: 1 name: "cam" pid: 41 leases: 1 held_bytes: 1024 age_ms: 9000 idle_ms: 5000 }
     sessions { id: 2 uid: 4000000000 ended: true leases: 1 held_bytes: 2097152 in_flight: 1 }
@@ -37,9 +37,9 @@ http      in use  a:2
 daemon    1.2.3  pid 99  up 2h
 requests  1 over gRPC, 2 over HTTP, 0 on streams, 0 shed
 
-MEMORY             LIMIT  LEASED  DRAINING  REFUSED
-host               none   1 KiB   0         0
-GPU-3f2a5c1e-8d47  4 MiB  0       2 MiB     4
+MEMORY             LIMIT  LEASED  DRAINING  WAITING  REFUSED
+host               none   1 KiB   0         3        0
+GPU-3f2a5c1e-8d47  4 MiB  0       2 MiB     0        4
 
 SESSION  PID  USER        LEASES  HELD   IN FLIGHT  SEQUENCES  AGE  LAST CALL
 #1 cam   41   root        1       1 KiB  0          0          9s   5s ago
@@ -49,6 +49,11 @@ LEASE  SESSION  MEMORY        SIZE   STATE     REGISTRATION  PINS  AGE
 7      #1 cam   host          1 KiB  leased    ready         0     8s   in place of a GPU: no IPC
 8      #2       GPU-3f2a5c1e  2 MiB  draining  fencing       2     <1s
 )");
+}
+
+TEST(StatusScreen, ShowsASessionThatItsClientHasYetToResume) {
+  EXPECT_THAT(FormatStatus(Status("sessions { id: 1 awaiting_resume: true }")),
+              HasSubstr("  awaiting resume\n"));
 }
 
 TEST(StatusScreen, AnyProblemOfTheUpstreamIsTheVerdict) {

@@ -175,6 +175,40 @@ models:
   ExpectReads(Effective, {{FormatConfig(config), FormatConfig(config)}});
 }
 
+TEST(File, LimitsReachTheirScopesAndUsersGoByUid) {
+  const Config config = ParseConfig(R"(
+resume_grace: 2m
+limits:
+  total: {memory: 2G, gpu_memory: 0, leases: 1, requests: 2, sessions: ''}
+  per_user: {sessions: 3}
+  per_session: {leases: 0}
+  users: {root: {memory: 1M}, 007: {sessions: 4}}
+  sessions: {"cam: 1": {requests: 5}}
+)",
+                                    "a.yaml")
+                            .value();
+  const LimitsConfig& limits = config.limits;
+  EXPECT_EQ(config.resume_grace, 2min);
+  EXPECT_EQ(limits.total.memory, 2048 * kMiB);
+  EXPECT_EQ(limits.total.gpu_memory, 0U);
+  EXPECT_EQ(limits.total.leases, 1U);
+  EXPECT_EQ(limits.total.requests, 2U);
+  EXPECT_EQ(limits.total.sessions, LimitsConfig().total.sessions);
+  EXPECT_EQ(limits.per_user.sessions, 3U);
+  EXPECT_EQ(limits.per_user.memory, std::nullopt);
+  EXPECT_EQ(limits.per_session.leases, 0U);
+  EXPECT_EQ(limits.users.at("0").memory, kMiB);
+  EXPECT_EQ(limits.users.at("7").sessions, 4U);
+  EXPECT_EQ(limits.sessions.at("cam: 1").requests, 5U);
+  ExpectReads(Effective, {{FormatConfig(config), FormatConfig(config)}});
+  ExpectRefuses(Effective, {{"limits: {per_session: {sessions: 1}}", "unknown key 'sessions'"},
+                            {"limits: {sessions: {a: {sessions: 1}}}", "unknown key 'sessions'"},
+                            {"limits: {memory: 1G}", "indented under 'limits.total'"},
+                            {"limits: {users: {no such: }}", "no user 'no such'"},
+                            {"limits: {users: {root: , 0: }}", "'0' is given twice"},
+                            {"limits: {total: {leases: -1}}", "limits.total.leases: '-1'"}});
+}
+
 TEST(File, OddModelNamesSurvivePrinting) {
   Config config;
   for (const char* name : {"null", "~", "a: b", "#1", "007", "模型", " padded "}) {
