@@ -1,6 +1,5 @@
 """The uid is the trust boundary. These tests take on real uids, and so need root."""
 
-import contextlib
 import os
 import stat
 from pathlib import Path
@@ -9,26 +8,10 @@ import pytest
 
 from api.client import refused
 from api.routes import lane_only
+from api.users import ADMINS, ALICE, BOB, CLIENTS, DAEMON_USER, TRITON_USER, acting_as, needs_root
 
 MODELS = ["running_sums"]
-pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="changing uid needs root")
-
-ALICE, BOB, DAEMON_USER, TRITON_USER = 61001, 61002, 61003, 61004
-CLIENTS, ADMINS = 62001, 62002
-
-
-@contextlib.contextmanager
-def acting_as(uid, groups=(CLIENTS,), gid=None):
-    saved_gid, saved_groups = os.getegid(), os.getgroups()
-    os.setgroups(groups)
-    os.setegid(gid or uid)
-    os.seteuid(uid)
-    try:
-        yield
-    finally:
-        os.seteuid(0)
-        os.setegid(saved_gid)
-        os.setgroups(saved_groups)
+pytestmark = needs_root
 
 
 def can_open(uid, path, flags):

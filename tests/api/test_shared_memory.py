@@ -1,11 +1,11 @@
 """Memory that was granted is there; and if someone damages it, only that lease suffers."""
 
 import os
-import subprocess
 
 import pytest
 
 from api.client import MIB, refused
+from api.namespaces import SHM_OF, with_own_mounts
 from api.routes import both_ports, lane_only
 from api.tensors import assert_same
 from support import wait_until
@@ -15,16 +15,13 @@ from tensorlease.v1 import tensorlease_pb2 as pb
 @pytest.fixture
 def small_shm():
     """A wrapper that gives a daemon a /dev/shm of its own, of 8 MiB."""
-    script = 'mount -t tmpfs -o size=8m tmpfs /dev/shm && exec "$@"'
-    wrapper = ["unshare", "--mount", "sh", "-c", script, "sh"]
-    if subprocess.run([*wrapper, "true"], capture_output=True, check=False).returncode != 0:
-        pytest.skip("this user cannot make a mount namespace")
-    return wrapper
+    return with_own_mounts(SHM_OF.format("8m"))
 
 
 @lane_only
 def test_a_full_dev_shm_is_a_refusal(make_triton, make_daemon, connect, small_shm):
-    daemon = make_daemon(make_triton(start=False), wrapper=small_shm)
+    beyond_dev_shm = {"limits": {"total": {"memory": "1GiB"}}}
+    daemon = make_daemon(make_triton(start=False), wrapper=small_shm, config=beyond_dev_shm)
     client, other = connect(daemon), connect(daemon)
     (first,) = other.call("Lease", byte_size=6 * MIB).leases
 

@@ -1,0 +1,1 @@
+"""Quotas, other users, containers, and clients that are careless."""
