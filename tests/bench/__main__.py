@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import kills, overload, round_trips
+from bench import kills, overload, restarts, round_trips
 from bench.contenders import MODEL, contenders
 from bench.report import Results, describe_machine, markdown
 from demo.signals import exit_on_signals
@@ -34,6 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=positive(int), default=20, help="turns of each contender at each size")
     add("--turn", type=positive(float), default=0.07, help="seconds of each turn")
     add("--kills", type=positive(int), default=20, help="clients killed for each time bound")
+    add("--restarts", type=positive(int), default=10, help="times that Triton is killed")
     add("--burst", type=positive(float), default=3.0, help="seconds of overload")
     add("--json", type=Path, default=BUILD / "bench.json", help="where the results go as JSON")
     arguments = parser.parse_args()
@@ -57,6 +58,9 @@ def measure(
         trips[label] = round_trips.measure(field, size, arguments.rounds, arguments.turn)
     check_route(over_http, used="http_requests", unused="grpc_requests")
     check_route(over_grpc, used="grpc_requests", unused="http_requests")
+    progress("restarts of Triton")
+    comeback = restarts.measure(triton, over_http, arguments.restarts)
+    over_http.wait_for_upstream()
     over_http.wait_until_empty()
 
     # Python models are processes, so they come only now.
@@ -65,7 +69,8 @@ def measure(
     recoveries = kills.measure(over_http, arguments.kills)
     progress("overload")
     burst = overload.measure(over_http, arguments.burst)
-    return Results(describe_machine(over_http), arguments.rounds, trips, recoveries, burst)
+    machine = describe_machine(over_http)
+    return Results(machine, arguments.rounds, trips, recoveries, comeback, burst)
 
 
 def check_route(daemon: Daemon, used: str, unused: str) -> None:

@@ -19,6 +19,10 @@ class Recovery:
     bound_ms: float
 
 
+def summarise(seconds: list[float], bound_ms: float) -> Recovery:
+    return Recovery(len(seconds), statistics.median(seconds) * 1000, max(seconds) * 1000, bound_ms)
+
+
 def measure(daemon: Daemon, kills: int) -> dict[str, Recovery]:
     found = {}
     with tensorlease.connect(daemon.socket) as client:
@@ -26,8 +30,7 @@ def measure(daemon: Daemon, kills: int) -> dict[str, Recovery]:
             ("an idle client's lease is reclaimed", reclaim_lease, 50),
             ("the next sequence has its first answer", start_next_sequence, 100),
         ]:
-            times = [trial(daemon, client) * 1000 for _ in range(kills)]
-            found[name] = Recovery(kills, statistics.median(times), max(times), bound_ms)
+            found[name] = summarise([trial(daemon, client) for _ in range(kills)], bound_ms)
     return found
 
 

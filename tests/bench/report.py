@@ -22,6 +22,7 @@ class Results:
     round_trips: dict[str, dict[str, RoundTrip]]
     """By size, then by contender."""
     kills: dict[str, Recovery]
+    triton_restart: Recovery
     overload: Overload
 
 
@@ -47,13 +48,9 @@ def markdown(results: Results) -> str:
         "### Round trip: p99 in microseconds",
         by_size(trips, lambda trip: f"{trip.p99_us:,.0f}"),
         "### Milliseconds from SIGKILL until",
-        table(
-            ["", "Kills", "p50", "Worst", "Bound"],
-            (
-                [name, row.kills, tenths(row.p50_ms), tenths(row.worst_ms), row.bound_ms]
-                for name, row in results.kills.items()
-            ),
-        ),
+        recoveries(results.kills),
+        "### Milliseconds from a restarted Triton being ready until",
+        recoveries({"a lease from before has its first answer": results.triton_restart}),
         f"### A burst on a model that serves {overload.model_rate:.0f} requests a second",
         table(
             ["", "Seconds", "Sent", "Shed", "p50, ms", "p99, ms"],
@@ -75,6 +72,16 @@ def markdown(results: Results) -> str:
 
 def tenths(value: float | None) -> str:
     return "-" if value is None else f"{value:.1f}"
+
+
+def recoveries(rows: dict[str, Recovery]) -> str:
+    return table(
+        ["", "Kills", "p50", "Worst", "Bound"],
+        (
+            [name, row.kills, tenths(row.p50_ms), tenths(row.worst_ms), row.bound_ms]
+            for name, row in rows.items()
+        ),
+    )
 
 
 def by_size(trips: dict[str, dict[str, RoundTrip]], cell: Callable[[RoundTrip], str]) -> str:

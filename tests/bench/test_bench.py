@@ -7,7 +7,7 @@ from bench import round_trips
 from bench.contenders import REFERENCE, expected_answer
 from demo.program import run_program
 
-TINY = ["--rounds=2", "--turn=0.001", "--kills=1", "--burst=0.2"]
+TINY = ["--rounds=2", "--turn=0.001", "--kills=1", "--restarts=1", "--burst=0.2"]
 
 
 def test_bench_measures_every_contender_and_bound_and_leaves_nothing(tmp_path):
@@ -28,6 +28,10 @@ def test_bench_measures_every_contender_and_bound_and_leaves_nothing(tmp_path):
             assert output.count(f"| {name} ") == 3
             assert f" {trip['p50_us']:,.0f} (" in output
     assert [row["bound_ms"] for row in results["kills"].values()] == [50, 100]
+    restart = results["triton_restart"]
+    assert (restart["kills"], restart["bound_ms"]) == (1, 1000)
+    assert restart["p50_ms"] > 0
+    assert f" {restart['p50_ms']:.1f} |" in output
     assert list(results["overload"]["phases"]) == ["before", "burst", "just after", "after"]
 
 

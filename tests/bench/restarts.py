@@ -1,0 +1,58 @@
+"""Times how soon a client has an answer again after Triton was killed and has come back."""
+
+import concurrent.futures
+import socket
+import time
+
+import tensorlease
+from bench.contenders import MODEL, expected_answer
+from bench.kills import Recovery, summarise
+from support import DEADLINE, Daemon, Triton
+
+BOUND_MS = 1000
+SIZE = 1920 * 1080 * 3
+POLL_SECONDS = 0.002
+
+
+def measure(triton: Triton, daemon: Daemon, restarts: int) -> Recovery:
+    with (
+        tensorlease.connect(daemon.socket) as client,
+        client.model(MODEL).lease(shapes={"DATA": (SIZE,)}) as io,
+        concurrent.futures.ThreadPoolExecutor(1) as thread,
+    ):
+        times = []
+        for number in range(restarts):
+            value = 1 + number % 255
+            io["DATA"].fill(value)
+            triton.kill()
+            answered = thread.submit(time_first_answer, triton.grpc_address, io, value)
+            triton.start()
+            times.append(answered.result())
+    return summarise(times, BOUND_MS)
+
+
+def time_first_answer(address: str, io: tensorlease.ModelLease, value: int) -> float:
+    """Triton loads its models and then opens its ports, so it is ready no sooner than that."""
+    started = last_closed = time.perf_counter()
+    is_open = False
+    while (now := time.perf_counter()) < started + DEADLINE:
+        is_open = is_open or accepts(address)
+        if not is_open:
+            last_closed = now
+        try:
+            answer = int(io.infer(timeout=DEADLINE)["SUM"][0])
+        except tensorlease.Error as error:
+            if error.reason != "UPSTREAM_UNAVAILABLE":
+                raise
+            time.sleep(POLL_SECONDS)
+            continue
+        if answer != expected_answer(SIZE, value):
+            raise RuntimeError(f"a lease filled with {value} gave {answer} after a restart")
+        return time.perf_counter() - last_closed
+    raise RuntimeError("no answer came after Triton's restart")
+
+
+def accepts(address: str) -> bool:
+    host, port = address.split(":")
+    with socket.socket() as probe:
+        return probe.connect_ex((host, int(port))) == 0
