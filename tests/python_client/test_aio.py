@@ -141,7 +141,7 @@ def test_giving_up_on_one_response_loses_none(run, triton):
         gate = triton.gate()
         parts = repeat.stream({"COUNT": [3]}, parameters=gate.parameters)
         for _ in range(5):
-            with contextlib.suppress(TimeoutError):
+            with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(anext(parts), 0.0001)
         gate.open()
         assert [part["INDEX"].item() async for part in parts] == [0, 1, 2]

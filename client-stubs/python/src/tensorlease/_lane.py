@@ -68,6 +68,7 @@ class Lane:
         self._numbers = itertools.count(1)
         self._handlers: dict[int, Callable[[Frame], None]] = {}
         self._outbox: deque[tuple[bytes, list[int]]] = deque()
+        self._is_flushing = False
         self._errands: deque[Callable[[], object]] = deque()
         self._lines: set[Line] = set()
         self._idle_lines: list[Line] = []
@@ -229,13 +230,19 @@ class Lane:
     def _flush(self) -> None:
         """Sends what the socket takes. Interrupted anywhere, it can be run again."""
         with self._lock, contextlib.suppress(BlockingIOError, ConnectionError):
-            while self._outbox and self.end is None:
-                encoded, sent = self._outbox[0]
-                if rest := memoryview(encoded)[sum(sent) :]:
-                    # Sending and counting are one step in C.
-                    sent.extend(map(self._socket.send, [rest], [socket.MSG_NOSIGNAL]))
-                else:
-                    self._outbox.popleft()
+            if self._is_flushing:  # A signal handler has come in on top of this very loop.
+                return
+            try:
+                self._is_flushing = True
+                while self._outbox and self.end is None:
+                    encoded, sent = self._outbox[0]
+                    if rest := memoryview(encoded)[sum(sent) :]:
+                        # Sending and counting are one step in C.
+                        sent.extend(map(self._socket.send, [rest], [socket.MSG_NOSIGNAL]))
+                    else:
+                        self._outbox.popleft()
+            finally:
+                self._is_flushing = False
 
     def _ring(self) -> None:
         with contextlib.suppress(OSError):

@@ -61,9 +61,9 @@ class InferOptions(RequestOptions, LayoutOptions, total=False):
     """Arrays in leases, for outputs to be written to."""
 
 
-REQUEST_KEYS = frozenset(RequestOptions.__annotations__)
-LAYOUT_KEYS = frozenset(LayoutOptions.__annotations__)
-INFER_KEYS = frozenset(InferOptions.__annotations__)
+REQUEST_KEYS = RequestOptions.__optional_keys__
+LAYOUT_KEYS = LayoutOptions.__optional_keys__
+INFER_KEYS = InferOptions.__optional_keys__
 
 _GPU_KINDS = {"cuda": pb.MEMORY_KIND_CUDA, "auto": pb.MEMORY_KIND_AUTO}
 

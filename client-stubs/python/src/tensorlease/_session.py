@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 import weakref
@@ -11,7 +12,7 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from tensorlease._errors import Reason, failure, from_wire
+from tensorlease._errors import Reason, TimedOutError, failure, from_wire
 from tensorlease._lane import TICK_SECONDS, Lane
 from tensorlease._pins import SETTLING, Pins
 from tensorlease._pool import Pool, PoolLimits
@@ -23,6 +24,7 @@ from tensorlease.v1.lane_pb2 import Frame
 M = TypeVar("M", bound=Message)
 
 _OPENING_SECONDS = 30.0
+_CLOSING_SECONDS = 2.0
 _EVENT_WINDOW = 2**32 - 1
 _CLOSED = pb.Error(reason=pb.REASON_SESSION_UNKNOWN, message="the client is closed")
 
@@ -105,7 +107,9 @@ class Session:
     def close(self) -> None:
         self.hang_up()
         if not self.is_inherited() and not self.lane.is_own_thread():
-            self.lane.wait(self._finished, None, "the client to close")
+            # Bounded, since a signal handler may be closing over a lock that the thread needs.
+            with contextlib.suppress(TimedOutError):
+                self.lane.wait(self._finished, deadline_after(_CLOSING_SECONDS), "closing")
 
     def tick(self) -> None:
         if self._is_open():

@@ -36,7 +36,8 @@ from tensorlease.v1 import tensorlease_pb2 as pb
 
 T = TypeVar("T")
 
-_MOST_INLINE_BYTES = 1024
+_MOST_INLINE_BYTES = 512
+"""About where a pooled lease becomes faster than bytes in the request."""
 _CURED_BY_RETRY = (Reason.MODEL_CHANGED, Reason.LEASE_LOST)
 _CURED_BY_NEWS = (Reason.TENSOR_UNKNOWN, Reason.TENSOR_MISMATCH)
 
