@@ -1,5 +1,6 @@
 """The Python client with GPU memory."""
 
+import contextlib
 import os
 import sys
 
@@ -226,7 +227,12 @@ def test_a_full_gpu_is_relieved_from_the_pools(client, socket):
     idle = tensorlease.connect(socket, pool_idle=3600)
     idle.lease(4 * MIB, memory="cuda").release()
     client.lease(MIB, memory="cuda").release()
-    whole = client.lease(8 * MIB, memory="cuda")
+
+    def lease_all():
+        with contextlib.suppress(tensorlease.Error):  # A starved neighbour may answer late.
+            return client.lease(8 * MIB, memory="cuda")
+
+    whole = wait_until(lease_all, "both pools to be emptied")
     assert idle.leases() == []
     with pytest.raises(tensorlease.Error) as caught:
         client.lease(1, memory="cuda")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -60,6 +61,19 @@ def give_handle(region: Region, offset: int, shape: Shape, dtype: DType) -> Hand
     return Handle(region.path, offset, shape, dtype)
 
 
+class Releasable(abc.ABC):
+    """What `with` releases."""
+
+    @abc.abstractmethod
+    def release(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
 class LeaseInfo:
     """What the daemon granted."""
 
@@ -77,7 +91,7 @@ class LeaseInfo:
         return f"<lease {self.id}: {self.byte_size} bytes of {self.device or 'host'} memory>"
 
 
-class Lease(LeaseInfo):
+class Lease(LeaseInfo, Releasable):
     """Memory to lay out by hand, from `client.lease`. One that was pooled is not zeroed.
 
     Its arrays go to `model.infer` without a copy, as inputs or in `out=`. After a timeout or a
@@ -120,12 +134,6 @@ class Lease(LeaseInfo):
         """Gives the lease up. Its views stay good, and the memory goes with the last of them."""
         self._holds = None
         self._session.tidy()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
 
     def __reduce__(self) -> Any:
         raise TypeError("a lease cannot be pickled. Send its handle(), and attach() to that.")

@@ -10,7 +10,7 @@ from tensorlease import _cuda
 from tensorlease._catalog import ModelInfo, ModelName, Plan, Room, TensorSpec
 from tensorlease._datatypes import STRINGS, Shape, as_shape, byte_size_of
 from tensorlease._errors import mismatch
-from tensorlease._lease import Handle, LeaseInfo, give_handle
+from tensorlease._lease import Handle, LeaseInfo, Releasable, give_handle
 from tensorlease._link import Link
 from tensorlease._options import REQUEST_KEYS, LayoutOptions, RequestOptions, Wishes, check_keys
 from tensorlease._region import Hold
@@ -30,7 +30,7 @@ from tensorlease._tensors import (
 from tensorlease._waiting import Deadline, deadline_after
 
 if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
+    from typing_extensions import Unpack
 
 
 class Blueprint(NamedTuple):
@@ -58,7 +58,7 @@ class Blueprint(NamedTuple):
         return tuple(pool.take(where, max(size, 1), deadline) for where, size in self.plan.parts)
 
 
-class ModelLease:
+class ModelLease(Releasable):
     """A model's inputs and outputs in shared memory, from `model.lease` or a ring.
 
     Fill the inputs and call `infer`, again and again. Memory that was pooled is not zeroed.
@@ -189,12 +189,6 @@ class ModelLease:
         if self._on_release is not None:
             self._on_release()
         self._session.tidy()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
 
     def __reduce__(self) -> Any:
         raise TypeError("a lease cannot be pickled. Send its handle(name), and attach() to that.")

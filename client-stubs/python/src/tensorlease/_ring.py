@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import TYPE_CHECKING
 
 from tensorlease._errors import Reason, failure
+from tensorlease._lease import Releasable
 from tensorlease._model_lease import Blueprint, ModelLease
 from tensorlease._region import Hold
 from tensorlease._waiting import Deadline, Inbox, WouldBlockError, deadline_after
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 FREE_SLOT = "a free slot of the ring: all are in use, or have not been released"
 
@@ -24,7 +21,7 @@ class Slot:
         """The holds of its last turn, which live for as long as that turn's views."""
 
 
-class Ring:
+class Ring(Releasable):
     """Slots for a model, from `model.ring`. It is safe from many threads."""
 
     def __init__(self, blueprint: Blueprint, size: int, deadline: Deadline) -> None:
@@ -57,12 +54,6 @@ class Ring:
                 slot.holds = ()
             self._free.put(Slot(()))  # Each waiter wakes, fails, and puts it back for the next.
             self._session.tidy()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
 
     def _check(self) -> None:
         self._session.check("ring")
