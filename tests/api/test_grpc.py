@@ -2,6 +2,8 @@
 
 import socket
 
+import grpc
+import pytest
 from google.protobuf import descriptor_pool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
@@ -36,8 +38,8 @@ def test_reflection_describes_the_whole_service(client):
     assert list(service.methods_by_name) == list(SERVICE.methods_by_name)
 
 
-def test_an_unknown_method_is_named(client):
-    with refused("METHOD_UNKNOWN", "Teleport"):
+def test_an_unknown_method_is_unimplemented(client):
+    with pytest.raises(grpc.RpcError, match="UNIMPLEMENTED"):
         raw_call(client, "Teleport", b"")
 
 

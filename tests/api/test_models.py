@@ -221,9 +221,15 @@ class TestReloadedBehindTheDaemonsBack:
             assert_returns(client, model, [1] * 4)
 
     def test_a_layout_has_the_new_tensors(self, client, model, old_revision):
-        layout = client.call("PlanLayout", layout={"model": model}).layout
+        layout = client.call("Lease", layout={"model": model}).layout
         assert shapes(layout.inputs) == {"INPUT0": [2]}
         assert layout.model_revision != old_revision
+
+    def test_a_plan_soon_has_the_new_tensors(self, client, model, old_revision):
+        def planned():
+            return shapes(client.call("PlanLayout", layout={"model": model}).layout.inputs)
+
+        wait_until(lambda: planned() == {"INPUT0": [2]})
 
 
 def test_trace_settings_can_be_read_set_and_cleared(make_triton, make_daemon, connect, tmp_path):

@@ -64,6 +64,18 @@ def test_a_burst_that_expires_in_the_queue_is_never_sent(client, triton, gate, f
     assert ids_seen(triton) == ["first", "after"]
 
 
+@lane_only
+def test_a_request_with_too_little_time_left_does_not_come_before_others(client, triton, gate):
+    client.hold(gate, "counter", ONE, id="slow")
+    wait_until(lambda: client.session_status().idle_ms > 2000, "the model to have proved slow")
+    client.start_infer("counter", ONE, id="hopeless", timeout_us=200_000)
+    patient = client.start_infer("counter", ONE, id="patient")
+    client.status()  # The lane keeps order, so both have arrived.
+    gate.open()
+    patient.result()
+    assert ids_seen(triton)[:2] == ["slow", "patient"]
+
+
 @every_route
 def test_the_queue_timeout_does_not_limit_the_run(client):
     client.infer("slow", FOUR)

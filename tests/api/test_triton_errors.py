@@ -9,7 +9,7 @@ from support import wait_until
 from support.repository import identity_config
 from tensorlease.v1 import tensorlease_pb2 as pb
 
-MODELS = ["slow"]
+MODELS = ["slow", "ensemble"]
 
 FOUR = {"INPUT0": [1] * 4}
 ROW = {"INPUT0": [[1] * 4]}
@@ -56,6 +56,17 @@ def test_a_model_that_fails_in_words_like_tritons_has_still_run_once(client, tri
                 client.infer("slow", **lease.io(1), parameters={"fail": words})
             assert error.outcome == pb.OUTCOME_RAN
             assert len(triton.journal("slow")) == 1
+
+
+@both_ports
+def test_a_step_that_fails_fails_its_ensemble(client, daemon):
+    lease = client.lease()
+    inputs = [lease.put(f"INPUT{n}", [[n] * 16], 64 * n) for n in (0, 1)]
+    with refused("MODEL_FAILED", "bad step") as error:
+        client.infer("ensemble", inputs, parameters={"fail": "bad step"})
+    assert error.outcome == pb.OUTCOME_RAN
+    client.release(lease)
+    wait_until(lambda: not daemon.files() and not daemon.registrations())
 
 
 @every_route
