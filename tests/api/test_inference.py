@@ -9,7 +9,7 @@ from api.tensors import assert_same, inline
 from support.repository import identity_config
 from tensorlease.v1 import tensorlease_pb2 as pb
 
-MODELS = ["simple", "moody", "detector", "box_sums", "identity_uint8"]
+MODELS = ["simple", "moody", "detector", "box_sums", "identity_uint8", "identity_int32"]
 
 FIRST = np.arange(16, dtype=np.int32)[None]
 SECOND = np.full((1, 16), 100, np.int32)
@@ -112,7 +112,7 @@ def test_large_tensors_pass_inline_and_through_a_lease(client):
 @every_route
 def test_many_requests_in_flight_each_get_their_own_answer(client):
     lease = client.lease(128 * 200)
-    calls = [client.start_infer("echo", **lease.io(n, 128 * n)) for n in range(200)]
+    calls = [client.start_infer("identity_int32", **lease.io(n, 128 * n)) for n in range(200)]
     for n, call in enumerate(calls):
         assert_same(client.finish(call)["OUTPUT0"], [n] * 4)
 
