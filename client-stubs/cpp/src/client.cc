@@ -64,7 +64,7 @@ std::string Named(const std::string& model) {
   return model;
 }
 
-TraceSettings FromWire(const google::protobuf::Map<std::string, v1::TraceSetting>& wire) {
+TraceSettings ReadSettings(const google::protobuf::Map<std::string, v1::TraceSetting>& wire) {
   TraceSettings settings;
   for (const auto& [name, setting] : wire) {
     settings[name].assign(setting.values().begin(), setting.values().end());
@@ -144,7 +144,7 @@ TraceSettings Client::GetTraceSettings(const std::string& model, Duration timeou
   v1::GetTraceSettingsRequest request;
   request.set_model(model);
   request.set_timeout_us(Deadline(timeout).TimeoutUs());
-  return FromWire(
+  return ReadSettings(
       Call<v1::GetTraceSettingsResponse>(*this, "GetTraceSettings", request).settings());
 }
 
@@ -174,7 +174,7 @@ TraceSettings Client::UpdateTraceSettings(const TraceSettings& changes, const st
     (*request.mutable_settings())[name].mutable_values()->Assign(values.begin(), values.end());
   }
   request.set_timeout_us(Deadline(timeout).TimeoutUs());
-  return FromWire(
+  return ReadSettings(
       Call<v1::UpdateTraceSettingsResponse>(*this, "UpdateTraceSettings", request).settings());
 }
 

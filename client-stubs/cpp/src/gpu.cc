@@ -153,18 +153,15 @@ Error NotVisible(const std::string& gpu) {
 // Makes a GPU's primary context current for a scope.
 class Gpu::Current {
  public:
-  explicit Current(const Gpu& gpu) : cuda_(Cuda()) {
-    cuda_.Check(cuda_.context_push(gpu.Context()), "enter a context");
+  explicit Current(const Gpu& gpu) {
+    Cuda().Check(Cuda().context_push(gpu.Context()), "enter a context");
   }
   Current(const Current&) = delete;
   Current& operator=(const Current&) = delete;
   ~Current() {
     void* popped = nullptr;
-    cuda_.context_pop(&popped);
+    Cuda().context_pop(&popped);
   }
-
- private:
-  const Driver& cuda_;
 };
 
 const Gpu& Gpu::ByOrdinal(int ordinal) {

@@ -15,7 +15,7 @@ using internal::Flight;
 using internal::ModelState;
 using internal::Stage;
 
-std::vector<TensorSpec> FromWire(const google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs) {
+std::vector<TensorSpec> ReadSpecs(const google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs) {
   std::vector<TensorSpec> tensors;
   for (const v1::TensorSpec& spec : specs) {
     tensors.push_back({.name = spec.name(),
@@ -63,8 +63,8 @@ ModelInfo Model::Describe(Duration timeout) const {
   return {.name = info.name(),
           .versions = {info.versions().begin(), info.versions().end()},
           .platform = info.platform(),
-          .inputs = FromWire(info.inputs()),
-          .outputs = FromWire(info.outputs()),
+          .inputs = ReadSpecs(info.inputs()),
+          .outputs = ReadSpecs(info.outputs()),
           .max_batch_size = info.max_batch_size(),
           .decoupled = info.decoupled(),
           .stateful = info.stateful(),

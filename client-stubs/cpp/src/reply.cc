@@ -9,7 +9,7 @@
 namespace tensorlease::internal {
 namespace {
 
-Parameter FromWire(const v1::Parameter& parameter) {
+Parameter ReadParameter(const v1::Parameter& parameter) {
   switch (parameter.value_case()) {
     case v1::Parameter::kBoolValue:
       return parameter.bool_value();
@@ -48,8 +48,8 @@ Hold FindLease(const std::vector<Hold>& holds, const v1::Slice& slice) {
 }
 
 TensorState ReadOutput(const Draft& draft, const std::vector<Hold>& adopted, v1::Tensor& output) {
-  const DataType datatype = internal::FromWire(output.datatype());
-  Shape shape = internal::FromWire(output.shape());
+  const DataType datatype = FromWire(output.datatype());
+  Shape shape = FromWire(output.shape());
   if (!output.has_slice()) {
     return OnHeap(std::move(*output.mutable_data()), datatype, std::move(shape));
   }
@@ -83,7 +83,7 @@ Result ReadResult(const Draft& draft, v1::InferResponse response) {
     result.outputs.emplace(output.name(), MakeTensor(ReadOutput(draft, adopted, output)));
   }
   for (const auto& [name, parameter] : response.parameters()) {
-    result.parameters.emplace(name, FromWire(parameter));
+    result.parameters.emplace(name, ReadParameter(parameter));
   }
   return result;
 }

@@ -10,7 +10,6 @@
 
 namespace tensorlease {
 namespace internal {
-namespace {
 
 using Slot = std::vector<Hold>;
 
@@ -20,6 +19,13 @@ struct FreeSlots {
   std::condition_variable returned;
   std::deque<Slot> slots;
 };
+
+struct RingState {
+  Blueprint blueprint;
+  std::shared_ptr<FreeSlots> free;
+};
+
+namespace {
 
 // The same leases, under holds that together bring the slot back when the last of them goes.
 std::vector<Hold> Lend(Slot slot, const std::shared_ptr<FreeSlots>& free) {
@@ -41,12 +47,6 @@ std::vector<Hold> Lend(Slot slot, const std::shared_ptr<FreeSlots>& free) {
 }
 
 }  // namespace
-
-struct RingState {
-  Blueprint blueprint;
-  std::shared_ptr<FreeSlots> free;
-};
-
 }  // namespace internal
 
 Ring Model::LeaseRing(std::size_t slots, const Layout& layout, Duration timeout) const {

@@ -38,13 +38,6 @@ v1::Sequence KeyFor(const SequenceOptions& options, Session& session) {
   return key;
 }
 
-// Set as a step is sent, and taken back if it turns out not to have run.
-struct Progress {
-  std::atomic<bool> started = false;
-  std::atomic<bool> ended = false;
-  std::atomic<int> in_flight = 0;
-};
-
 }  // namespace
 
 class SequenceState {
@@ -111,6 +104,13 @@ class SequenceState {
   }
 
  private:
+  // Set as a step is sent, and taken back if it turns out not to have run.
+  struct Progress {
+    std::atomic<bool> started = false;
+    std::atomic<bool> ended = false;
+    std::atomic<int> in_flight = 0;
+  };
+
   bool MayBeOpen() const {
     return progress_->in_flight > 0 || (progress_->started && !progress_->ended);
   }
