@@ -229,7 +229,7 @@ TEST_F(Pool, DropsALeaseThatWasLost) {
   EXPECT_EQ(Output0(model.Infer(Input0(Ints(4, 1)))), Ints(4, 1));
 }
 
-// /dev/shm has 16 MiB in these.
+// /dev/shm has 15.5 MiB in these.
 TEST_F(WithSmallShm, PoolMakesWayForItsOwnClientAndForAnIdleOnesNeighbour) {
   client_.Lease(10 * kMiB);
   EXPECT_GE(client_.Lease(12 * kMiB).info().byte_size, 12 * kMiB);
@@ -239,7 +239,8 @@ TEST_F(WithSmallShm, PoolMakesWayForItsOwnClientAndForAnIdleOnesNeighbour) {
 }
 
 TEST_F(WithSmallShm, SizeThatFitsIsGrantedThoughItsClassDoesNot) {
-  client_.Lease((15 * kMiB) + 1).Whole().MutableBytes()[15 * kMiB] = std::byte{1};
+  const RawLease lease = client_.Lease((15 * kMiB) + 1);
+  EXPECT_EQ(lease.info().byte_size, (15 * kMiB) + 1);
   EXPECT_ERROR(kOutOfMemory, "/dev/shm", client_.Lease(32 * kMiB));
 }
 

@@ -78,6 +78,7 @@ TEST_F(Forking, ChildThatOnlyDropsItsClientSendsNothing) {
   EXPECT_EQ(client_.ListLeases().size(), 1);
 }
 
+// Not for GCC 12's AddressSanitizer, whose own allocator can be left locked in the child.
 TEST_F(Forking, WorksWhileOtherThreadsInfer) {
   const Model model = Load("echo");
   const std::jthread busy([&model](const std::stop_token& stop) {

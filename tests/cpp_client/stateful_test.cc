@@ -46,6 +46,15 @@ TEST_F(Sequences, StayInOrderWhenPipelined) {
   }
 }
 
+TEST_F(Sequences, BlockingStepDoesNotOvertakeOneThatIsStillBeingSent) {
+  const Sequence sum = Load("running_sum").OpenSequence();
+  EXPECT_EQ(Step(sum, 1), 1);
+  const Parameters bulky{{"padding", std::string(4 << 20, 'x')}};
+  const Future slow_to_send = sum.InferAsync(Input0({10}), {.parameters = bulky});
+  EXPECT_EQ(Step(sum, 100), 111);
+  EXPECT_EQ(Output0(slow_to_send.Get()), Ints{11});
+}
+
 TEST_F(Sequences, TakeLeases) {
   const Model model = Load("running_sum");
   const Sequence sum = model.OpenSequence();

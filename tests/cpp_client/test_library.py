@@ -25,7 +25,7 @@ def test_case_without_triton(case, make_daemon, make_triton):
 
 @pytest.mark.parametrize("case", WITH_SMALL_SHM)
 def test_case_with_a_small_shm(case, make_daemon, make_triton):
-    mount = 'mount -t tmpfs -o size=16m tmpfs /dev/shm && exec "$@"'
+    mount = 'mount -t tmpfs -o size=15872k tmpfs /dev/shm && exec "$@"'
     private = ["unshare", "--mount", "sh", "-c", mount, "sh"]
     if subprocess.run([*private, "true"], capture_output=True, check=False).returncode != 0:
         pytest.skip("this user cannot make a mount namespace")
