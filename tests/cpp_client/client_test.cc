@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <future>
+#include <thread>
 
 #include "harness.h"
 
@@ -68,7 +69,7 @@ TEST_F(Connecting, DeadDaemonFailsCallsAndLeavesMemoryMapped) {
 TEST_F(Connecting, DeadDaemonWakesACallerWhoReadsItsOwnReply) {
   const Model model = Load("slow");
   const Gate gate;
-  const auto killer = std::async(std::launch::async, [&] {
+  const std::jthread killer([&] {
     gate.AwaitArrival();
     Ask({"kill_daemon"});
   });

@@ -47,12 +47,15 @@ TEST_F(Sequences, StayInOrderWhenPipelined) {
 }
 
 TEST_F(Sequences, BlockingStepDoesNotOvertakeOneThatIsStillBeingSent) {
-  const Sequence sum = Load("running_sum").OpenSequence();
-  EXPECT_EQ(Step(sum, 1), 1);
+  const Model model = Load("running_sum");
+  const Sequence sum = model.OpenSequence();
+  const Io io = model.Lease();
+  io.Write("INPUT0", IntTensor({100}));
+  EXPECT_EQ(Output0(sum.Infer(io)), Ints{100});
   const Parameters bulky{{"padding", std::string(4 << 20, 'x')}};
   const Future slow_to_send = sum.InferAsync(Input0({10}), {.parameters = bulky});
-  EXPECT_EQ(Step(sum, 100), 111);
-  EXPECT_EQ(Output0(slow_to_send.Get()), Ints{11});
+  EXPECT_EQ(Output0(sum.Infer(io)), Ints{210});
+  EXPECT_EQ(Output0(slow_to_send.Get()), Ints{110});
 }
 
 TEST_F(Sequences, TakeLeases) {
