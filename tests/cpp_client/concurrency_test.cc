@@ -31,7 +31,7 @@ int64_t LibraryThreadSleeps() {
 }
 
 TEST_F(Futures, ManyInFlightEachGetTheirOwnAnswer) {
-  const Model model = Load("echo");
+  const Model model = Load("identity_int32");
   std::vector<Future> futures;
   futures.reserve(200);
   for (int32_t index = 0; index < 200; ++index) {
@@ -44,7 +44,8 @@ TEST_F(Futures, ManyInFlightEachGetTheirOwnAnswer) {
 }
 
 TEST_F(Futures, RequestLargerThanTheSocketsBufferIsSent) {
-  const Io io = Load("echo").Lease({.shapes = {{"INPUT0", {1}}}, .without_room = {"INPUT0"}});
+  const Io io =
+      Load("identity_int32").Lease({.shapes = {{"INPUT0", {1}}}, .without_room = {"INPUT0"}});
   const Ints values(200'000, 7);
   io.Write("INPUT0", IntTensor(values));
   const Future first = io.InferAsync();
@@ -55,7 +56,7 @@ TEST_F(Futures, RequestLargerThanTheSocketsBufferIsSent) {
 }
 
 TEST_F(Futures, SlowRequestHoldsUpNoOther) {
-  const Model echo = Load("echo");
+  const Model echo = Load("identity_int32");
   const Gate gate;
   const Future slow =
       Load("slow").InferAsync(Input0(Ints(4, 9)), {.parameters = gate.parameters()});
@@ -198,7 +199,7 @@ TEST_F(Rings, SlotOutlivesItsRing) {
 }
 
 TEST_F(Threads, OneClientServesMany) {
-  const Model model = Load("echo");
+  const Model model = Load("identity_int32");
   const Ring ring = model.LeaseRing(3, {.shapes = {{"INPUT0", {1}}, {"OUTPUT0", {1}}}});
   std::vector<std::jthread> threads;
   threads.reserve(16);
@@ -217,7 +218,7 @@ TEST_F(Threads, OneClientServesMany) {
 }
 
 TEST_F(Threads, CallerReadsItsOwnReply) {
-  const Model model = Load("echo");
+  const Model model = Load("identity_int32");
   model.Infer(Input0({0}));
   const int64_t sleeps = LibraryThreadSleeps();
   for (int32_t frame = 0; frame < 200; ++frame) {

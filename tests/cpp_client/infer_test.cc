@@ -202,7 +202,7 @@ TEST_F(Infer, ModelsFailureCarriesItsWordsAndOutcome) {
 }
 
 TEST_F(Infer, VaryingSizesNeedOnlyAHandfulOfRegistrations) {
-  const Model model = Load("echo");
+  const Model model = Load("identity_int32");
   for (int32_t frame = 0; frame < 300; ++frame) {
     const Ints values(1 + (frame * 7919 % 100'000), frame);
     ASSERT_TRUE(Output0(model.Infer({{"INPUT0", {values, {std::ssize(values)}}}})) == values);

@@ -17,7 +17,7 @@ using WithSmallShm = WithClient;
 
 TEST_F(Layouts, TenThousandFramesTakeOneCallEachAndOneRegistration) {
   constexpr int32_t kFrames = 10'000;
-  const Io io = Load("echo").Lease({.shapes = {{"INPUT0", {4}}, {"OUTPUT0", {4}}}});
+  const Io io = Load("identity_int32").Lease({.shapes = {{"INPUT0", {4}}, {"OUTPUT0", {4}}}});
   const int64_t calls = AskNumber({"calls"});
   for (int32_t frame = 0; frame < kFrames; ++frame) {
     io["INPUT0"].MutableValues<int32_t>()[3] = frame;
@@ -151,7 +151,8 @@ TEST_F(RawLeases, HoldInputsAndOutputsWhereTheCallerSays) {
   const Tensor room = lease.Slice(DataType::kInt32, {16}, 64);
   input.CopyFrom(IntTensor({1, 2, 3, 4}));
   const Result result =
-      Load("echo").Infer({{"INPUT0", input}}, {.outputs = {{.name = "OUTPUT0", .into = room}}});
+      Load("identity_int32")
+          .Infer({{"INPUT0", input}}, {.outputs = {{.name = "OUTPUT0", .into = room}}});
   EXPECT_EQ(Output0(result), (Ints{1, 2, 3, 4}));
   EXPECT_EQ(result["OUTPUT0"].Bytes().data(), lease.Whole().Bytes().data() + 64);
 
@@ -170,9 +171,9 @@ TEST_F(RawLeases, RefuseWhatDoesNotFit) {
   EXPECT_ERROR(kTensorMismatch, "cannot copy", lease.Whole().CopyFrom(IntTensor({1})));
   EXPECT_ERROR(kInvalidRequest, "at least one byte", client_.Lease(0));
   const Tensor foreign = Connect().Lease(64).Whole();
-  EXPECT_ERROR(
-      kLeaseUnknown, "this client's",
-      Load("echo").Infer(Input0({1}), {.outputs = {{.name = "OUTPUT0", .into = foreign}}}));
+  EXPECT_ERROR(kLeaseUnknown, "this client's",
+               Load("identity_int32")
+                   .Infer(Input0({1}), {.outputs = {{.name = "OUTPUT0", .into = foreign}}}));
   lease.Release();
   lease.Release();
   EXPECT_ERROR(kLeaseUnknown, "released", lease.Whole());
@@ -181,7 +182,7 @@ TEST_F(RawLeases, RefuseWhatDoesNotFit) {
 TEST_F(RawLeases, AnotherClientsTensorIsCopied) {
   const Tensor foreign = Connect().Lease(16).Slice(DataType::kInt32, {4});
   foreign.CopyFrom(IntTensor({4, 3, 2, 1}));
-  EXPECT_EQ(Output0(Load("echo").Infer({{"INPUT0", foreign}})), (Ints{4, 3, 2, 1}));
+  EXPECT_EQ(Output0(Load("identity_int32").Infer({{"INPUT0", foreign}})), (Ints{4, 3, 2, 1}));
 }
 
 TEST_F(Pool, LeasePerRequestCostsNoCallButTheInference) {

@@ -38,7 +38,7 @@ class Baton {
 
 TEST_F(Forking, ChildConnectsAnewAndLeavesItsParentAlone) {
   Model model = Load("running_sum");
-  Model echo = Load("echo");
+  Model echo = Load("identity_int32");
   Sequence sum = model.OpenSequence();
   Io io = model.Lease();
   Ring ring = model.LeaseRing(1);
@@ -80,7 +80,7 @@ TEST_F(Forking, ChildThatOnlyDropsItsClientSendsNothing) {
 
 // Not for GCC 12's AddressSanitizer, whose own allocator can be left locked in the child.
 TEST_F(Forking, WorksWhileOtherThreadsInfer) {
-  const Model model = Load("echo");
+  const Model model = Load("identity_int32");
   const std::jthread busy([&model](const std::stop_token& stop) {
     for (int32_t value = 0; !stop.stop_requested(); ++value) {
       ASSERT_EQ(Output0(model.InferAsync(Input0({value})).Get()), Ints{value});
