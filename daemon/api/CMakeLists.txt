@@ -4,6 +4,6 @@ find_library(GRPCPP_REFLECTION grpc++_reflection REQUIRED)
 tensorlease_layer(api
   SOURCES
     call.cc descriptor_numbers.cc frame_reader.cc grpc_call.cc grpc_server.cc handlers.cc lane.cc listener.cc
-    model_handlers.cc peer.cc session_anchor.cc
+    model_handlers.cc peer.cc process.cc session_anchor.cc
   PUBLIC tensorlease_upstream
   PRIVATE tensorlease_health_proto absl::strings PkgConfig::grpcpp ${GRPCPP_REFLECTION})

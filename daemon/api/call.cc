@@ -5,6 +5,7 @@
 namespace tensorlease::daemon {
 
 bool Call::End() {
+  // Without its hook, a call that the broker fails cannot call back into the broker.
   expiry_.reset();
   on_abandoned_ = nullptr;
   return !std::exchange(over_, true);
@@ -39,6 +40,12 @@ void Call::Fail(Error error) {
   }
 }
 
+void Call::TurnAway(Error error) {
+  error.set_outcome(v1::OUTCOME_NOT_RUN);
+  error.set_settled(true);
+  Fail(std::move(error));
+}
+
 void Call::ExpireAfter(uint64_t timeout_us) {
   const Duration timeout = DurationFromMicros(timeout_us);
   if (timeout_us == 0 || over_ || (expiry_ != nullptr && timeout >= timeout_)) {
@@ -70,6 +77,16 @@ void Call::Abandon(Abandonment how) {
     hook(how, cause);
   }
   Fail(std::move(cause));
+}
+
+Result<> CheckAdministrator(const Call& call, const char* action) {
+  if (call.Who().administrator) {
+    return {};
+  }
+  return Fail(v1::REASON_PERMISSION_DENIED,
+              "uid {} may not {}: that is for root, the daemon's user, and the group named as "
+              "admin_group in its configuration",
+              call.Who().uid, action);
 }
 
 }  // namespace tensorlease::daemon

@@ -34,7 +34,10 @@ class Call : public std::enable_shared_from_this<Call> {
   uint64_t Timeout() const { return timeout_.count(); }
 
   // Warns of a large response, so that a client cannot order more than it collects.
-  virtual void AnnounceResponse(uint64_t /*bytes*/) {}
+  virtual void AnnounceResponse(uint64_t bytes) { Hold(bytes); }
+
+  // Counts memory against the call's connection, for as long as the call lives.
+  void Hold(uint64_t bytes) { held_ = Charge(*peer_.held_bytes, held_.Amount() + bytes); }
 
   // Ends a unary call.
   void Respond(const Message& response);
@@ -44,6 +47,8 @@ class Call : public std::enable_shared_from_this<Call> {
   void EndStream();
 
   void Fail(Error error);
+  // Fails a call that no handler has seen, so that its client knows that nothing ran.
+  void TurnAway(Error error);
 
   // Abandons the call when the timeout has passed; 0 means never.
   void ExpireAfter(uint64_t timeout_us);
@@ -68,6 +73,7 @@ class Call : public std::enable_shared_from_this<Call> {
   // False if it had ended before.
   bool End();
 
+  Charge held_;
   bool over_ = false;
   Duration timeout_{0};
   Timer expiry_;
@@ -75,6 +81,9 @@ class Call : public std::enable_shared_from_this<Call> {
 };
 
 using CallPtr = std::shared_ptr<Call>;
+
+// `action` completes "may not".
+Result<> CheckAdministrator(const Call& call, const char* action);
 
 // Ends the call with the response, or with the error.
 template <typename Response>

@@ -3,16 +3,23 @@
 #include <fcntl.h>
 
 namespace tensorlease::daemon {
+namespace {
+
+bool HasSameRights(const Caller& one, const Caller& other) {
+  return one.uid == other.uid && one.administrator == other.administrator;
+}
+
+}  // namespace
 
 Fd DescriptorNumbers::Assign(const Fd& socket, Peer peer, TimePoint now) {
   if (now >= next_restart_) {
     next_ = 0;
     next_restart_ = now + kRest;
   }
-  Fd copy = Search(socket, now);
+  Fd copy = Search(socket, peer.caller, now);
   if (!copy) {
     next_ = 0;
-    copy = Search(socket, now);
+    copy = Search(socket, peer.caller, now);
   }
   if (copy) {
     peer.socket = copy.Get();
@@ -21,11 +28,11 @@ Fd DescriptorNumbers::Assign(const Fd& socket, Peer peer, TimePoint now) {
   return copy;
 }
 
-Fd DescriptorNumbers::Search(const Fd& socket, TimePoint now) {
+Fd DescriptorNumbers::Search(const Fd& socket, const Caller& caller, TimePoint now) {
   while (Fd copy{fcntl(socket.Get(), F_DUPFD_CLOEXEC, next_)}) {
     next_ = copy.Get() + 1;
     const auto earlier = uses_.find(copy.Get());
-    if (earlier == uses_.end()) {
+    if (earlier == uses_.end() || HasSameRights(earlier->second.peer.caller, caller)) {
       return copy;
     }
     // The kernel gave us this number, so gRPC has closed it.

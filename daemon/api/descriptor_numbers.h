@@ -1,7 +1,7 @@
 // gRPC hides a connection's credentials, and tells a call only its descriptor's number. gRPC also
 // closes the descriptor when it likes, and a call may still be on its way to us then. Were the
 // number given to the next connection, that call would be taken for someone else's. So a number
-// that is found closed rests before it is used again.
+// that is found closed rests before another user gets it.
 #pragma once
 
 #include <map>
@@ -28,7 +28,7 @@ class DescriptorNumbers {
     std::optional<TimePoint> found_closed;
   };
 
-  Fd Search(const Fd& socket, TimePoint now);
+  Fd Search(const Fd& socket, const Caller& caller, TimePoint now);
 
   std::map<int, Use> uses_;
   // The search goes on from here, so that it does not try each resting number every time.

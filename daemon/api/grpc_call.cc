@@ -18,10 +18,12 @@ StatusCode CodeOf(v1::Reason reason) {
     case v1::REASON_LIMIT_EXCEEDED:
     case v1::REASON_OUT_OF_MEMORY:
     case v1::REASON_OVERLOADED:
+    case v1::REASON_QUOTA_EXCEEDED:
       return StatusCode::RESOURCE_EXHAUSTED;
     case v1::REASON_METHOD_UNKNOWN:
       return StatusCode::UNIMPLEMENTED;
     case v1::REASON_PERMISSION_DENIED:
+    case v1::REASON_REVOKED:
       return StatusCode::PERMISSION_DENIED;
     case v1::REASON_TIMEOUT:
       return StatusCode::DEADLINE_EXCEEDED;
@@ -95,12 +97,16 @@ std::string GrpcCall::Header(const std::string& name) const {
   return {header->second.begin(), header->second.end()};
 }
 
-Completion* GrpcCall::KeepAlive() {
-  return Tag([self = shared_from_this()](bool) {});
+Completion* GrpcCall::Writing(Completion then) {
+  return Tag([self = shared_from_this(), counted = Charge(tally_.writes, 1),
+              then = std::move(then)](bool written) mutable { then(written); });
 }
 
 void GrpcCall::WriteResponse(const Message& response) {
-  writer.WriteAndFinish(Serialise(response), {}, grpc::Status::OK, KeepAlive());
+  const grpc::ByteBuffer bytes = Serialise(response);
+  // The call lives until its client has read this.
+  Hold(bytes.Length());
+  writer.WriteAndFinish(bytes, {}, grpc::Status::OK, Writing());
 }
 
 void GrpcCall::WritePart(const Message& response, Task taken) {
@@ -129,11 +135,10 @@ void GrpcCall::WriteNext() {
   }
   if (!parts_.empty()) {
     writing_ = true;
-    writer.Write(parts_.front().bytes,
-                 Tag([this, self = shared_from_this()](bool written) { OnWritten(written); }));
+    writer.Write(parts_.front().bytes, Writing([this](bool written) { OnWritten(written); }));
   } else if (status_) {
     writing_ = true;
-    writer.Finish(*status_, KeepAlive());
+    writer.Finish(*status_, Writing());
   }
 }
 

@@ -16,7 +16,14 @@ namespace tensorlease::daemon {
 // On the wire, a unary call is a stream of one response, so one class serves both.
 class GrpcCall final : public Call {
  public:
-  GrpcCall(Scheduler& scheduler, Account& calls) : Call(scheduler, {}), counted_(calls, 1) {}
+  // What all calls of a server have under way.
+  struct Tally {
+    Account calls;
+    Account writes;
+  };
+
+  GrpcCall(Scheduler& scheduler, Tally& tally)
+      : Call(scheduler, {.held_bytes = nullptr}), tally_(tally), counted_(tally.calls, 1) {}
 
   void Begin(const Peer& peer);
   // gRPC is finished with the call, whether or not we are.
@@ -42,10 +49,12 @@ class GrpcCall final : public Call {
 
   void WriteNext();
   void OnWritten(bool written);
-  Completion* KeepAlive();
+  // The tag for a write.
+  Completion* Writing(Completion then = [](bool) {});
   // Nothing if the call has no deadline.
   std::optional<Duration> TimeLeft() const;
 
+  Tally& tally_;
   Charge counted_;
   std::list<Part> parts_;
   std::optional<grpc::Status> status_;

@@ -5,6 +5,7 @@
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/impl/rpc_service_method.h>
 #include <grpcpp/impl/service_type.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
@@ -63,6 +64,9 @@ class GrpcServer::State {
     grpc::ServerBuilder builder;
     // Above our own limit, so that a request just beyond it gets our error and not gRPC's.
     builder.SetMaxReceiveMessageSize(2 * kMaxRequestBytes);
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxOpenCalls);
+    // gRPC buffers a request until it is whole, before any check of ours.
+    builder.SetResourceQuota(grpc::ResourceQuota().Resize(4 * kMaxConnectionBytes));
     builder.RegisterService(&service_);
     auto queue = builder.AddCompletionQueue();
     queue_ = queue.get();
@@ -91,11 +95,12 @@ class GrpcServer::State {
                       [this] { shut_down_ = true; });
   }
 
-  bool IsClosed() const { return shut_down_ && calls_.Used() == 0; }
+  bool IsFlushed() const { return open_.writes.Used() == 0; }
+  bool IsClosed() const { return shut_down_ && open_.calls.Used() == 0; }
 
  private:
   void AwaitCall(int method) {
-    const auto call = std::make_shared<GrpcCall>(loop_, calls_);
+    const auto call = std::make_shared<GrpcCall>(loop_, open_);
     Completion* on_done = Tag([call](bool) { call->OnDone(); });
     call->context.AsyncNotifyWhenDone(on_done);
     service_.AwaitCall(method, *call, queue_, Tag([this, method, call, on_done](bool arrived) {
@@ -114,7 +119,7 @@ class GrpcServer::State {
   void Serve(int method, const std::shared_ptr<GrpcCall>& call) {
     const Peer* peer = PeerOf(*call);
     if (call->IsOver() || peer == nullptr || closing_) {
-      call->Fail(MakeError(v1::REASON_SHUTTING_DOWN, "the connection is closing"));
+      call->TurnAway(MakeError(v1::REASON_SHUTTING_DOWN, "the connection is closing"));
       return;
     }
     grpc::Slice bytes;
@@ -137,7 +142,7 @@ class GrpcServer::State {
 
   Loop& loop_;
   const Router& router_;
-  Account calls_;
+  GrpcCall::Tally open_;
   DescriptorNumbers numbers_;
   RawService service_;
   // The server must go before its queue.
@@ -155,6 +160,10 @@ GrpcServer::~GrpcServer() = default;
 
 void GrpcServer::Adopt(const Fd& socket, const Peer& peer) {
   state_->Adopt(socket, peer);
+}
+
+bool GrpcServer::IsFlushed() const {
+  return state_->IsFlushed();
 }
 
 void GrpcServer::Close() {

@@ -18,6 +18,9 @@ class GrpcServer {
 
   void Adopt(const Fd& socket, const Peer& peer);
 
+  // Whether all that was said has been written.
+  bool IsFlushed() const;
+
   // Closes every connection, and abandons their calls. The loop must run until IsClosed.
   void Close();
   bool IsClosed() const;

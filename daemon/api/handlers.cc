@@ -19,10 +19,11 @@ Handlers::Handlers(Router& router, Loop& loop, Broker& broker, Reporter report)
   router.Add("Settle", this, &Handlers::Settle);
   router.Add("EndSequence", this, &Handlers::EndSequence);
   router.Add("GetStatus", this, &Handlers::GetStatus);
+  router.Add("Revoke", this, &Handlers::Revoke);
 }
 
 void Handlers::OpenSession(const CallPtr& call, const v1::OpenSessionRequest& request) {
-  AnchorSession(loop_, broker_, call, request.name());
+  AnchorSession(loop_, broker_, call, request);
 }
 
 void Handlers::Lease(const CallPtr& call, const v1::LeaseRequest& request) {
@@ -38,7 +39,7 @@ void Handlers::Lease(const CallPtr& call, const v1::LeaseRequest& request) {
       });
     }
   };
-  broker_.Lease(call->Who(), request, std::move(done));
+  broker_.Lease(call->Who(), request, [call] { return call->IsOver(); }, std::move(done));
 }
 
 void Handlers::PlanLayout(const CallPtr& call, const v1::PlanLayoutRequest& request) {
@@ -113,6 +114,11 @@ void Handlers::EndSequence(const CallPtr& call, const v1::EndSequenceRequest& re
 
 void Handlers::GetStatus(const CallPtr& call, const v1::GetStatusRequest& /*request*/) {
   call->Respond(report_(call->Who()));
+}
+
+void Handlers::Revoke(const CallPtr& call, const v1::RevokeRequest& request) {
+  Acknowledge<v1::RevokeResponse>(call)(
+      CheckAdministrator(*call, "revoke").and_then([&] { return broker_.Revoke(request); }));
 }
 
 }  // namespace tensorlease::daemon

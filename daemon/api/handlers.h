@@ -25,6 +25,7 @@ class Handlers {
   void Settle(const CallPtr& call, const v1::SettleRequest& request);
   void EndSequence(const CallPtr& call, const v1::EndSequenceRequest& request);
   void GetStatus(const CallPtr& call, const v1::GetStatusRequest& request);
+  void Revoke(const CallPtr& call, const v1::RevokeRequest& request);
 
   void Submit(const CallPtr& call, v1::InferRequest request, Answer answer);
 

@@ -2,6 +2,7 @@
 
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <functional>
 #include <list>
@@ -14,7 +15,6 @@ namespace tensorlease::daemon {
 namespace {
 
 constexpr size_t kReadBytes = size_t{256} << 10;
-constexpr size_t kMaxOpenCalls = 4096;
 // With this much unsent or announced, the client is behind: it is not read from, and its streams
 // wait.
 constexpr size_t kBacklogBytes = size_t{1} << 20;
@@ -35,6 +35,7 @@ class Lane::Connection : public std::enable_shared_from_this<Connection> {
   void WhenCaughtUp(Task task);
   Charge Announce(uint64_t bytes) { return {announced_, bytes}; }
   void Forget(uint64_t call) { calls_.erase(call); }
+  bool IsFlushed() const { return unsent_.empty() || broken_; }
   void Close();
 
  private:
@@ -211,8 +212,8 @@ Result<> Lane::Connection::StartCall(const v1::Frame& frame) {
     return Fail(v1::REASON_INVALID_REQUEST, "call {} is still open", frame.call());
   }
   if (calls_.size() > kMaxOpenCalls) {
-    call->Fail(MakeError(v1::REASON_LIMIT_EXCEEDED,
-                         fmt::format("a connection has at most {} calls open", kMaxOpenCalls)));
+    call->TurnAway(MakeError(v1::REASON_LIMIT_EXCEEDED,
+                             fmt::format("a connection has at most {} calls open", kMaxOpenCalls)));
   } else {
     lane_.router_.Dispatch(frame.method(), call, frame.request());
   }
@@ -295,6 +296,11 @@ Lane::~Lane() = default;
 void Lane::Adopt(Fd socket, const Peer& peer) {
   const auto connection = std::make_shared<Connection>(*this, std::move(socket), peer);
   connections_.emplace(connection.get(), connection);
+}
+
+bool Lane::IsFlushed() const {
+  return std::ranges::all_of(connections_,
+                             [](const auto& entry) { return entry.second->IsFlushed(); });
 }
 
 void Lane::Close() {

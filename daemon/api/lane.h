@@ -18,6 +18,9 @@ class Lane {
 
   void Adopt(Fd socket, const Peer& peer);
 
+  // Whether all that was said has been written.
+  bool IsFlushed() const;
+
   // Closes every connection, and abandons their calls.
   void Close();
 

@@ -74,7 +74,8 @@ Listener::Listener(Loop& loop, std::string path, Fd socket, Function<void(Fd)> a
       path_(std::move(path)),
       socket_(std::move(socket)),
       accepted_(std::move(accepted)),
-      watch_(loop.WatchDescriptor(socket_.Get(), [this](Watch::Events) { Accept(); })) {}
+      watch_(loop.WatchDescriptor(socket_.Get(), [this](Watch::Events) { Accept(); })),
+      spare_(NewSocket()) {}
 
 Listener::~Listener() {
   unlink(path_.c_str());
@@ -85,12 +86,23 @@ void Listener::Accept() {
   if (connection) {
     accepted_(std::move(connection));
   } else if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {
-    // The connection stays in the backlog, so trying again at once would spin.
-    Log(Severity::kWarning, "cannot accept on {}: {}", path_, ErrnoText(errno));
-    watch_->Await({});
-    pause_ =
-        loop_.After(std::chrono::milliseconds(250), [this] { watch_->Await({.readable = true}); });
+    Log(Severity::kWarning, "turning connections to {} away: {}", path_, ErrnoText(errno));
+    TurnAway();
   }
+}
+
+// Left in the backlog, clients would hang, and the loop would spin.
+void Listener::TurnAway() {
+  constexpr int kMostAtOnce = 256;
+  spare_ = {};
+  int count = 0;
+  while (count < kMostAtOnce && Fd(accept4(socket_.Get(), nullptr, nullptr, SOCK_CLOEXEC))) {
+    ++count;
+  }
+  spare_ = NewSocket();
+  watch_->Await({});
+  pause_ =
+      loop_.After(std::chrono::milliseconds(100), [this] { watch_->Await({.readable = true}); });
 }
 
 }  // namespace tensorlease::daemon

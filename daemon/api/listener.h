@@ -26,12 +26,15 @@ class Listener {
 
  private:
   void Accept();
+  void TurnAway();
 
   Loop& loop_;
   std::string path_;
   Fd socket_;
   Function<void(Fd)> accepted_;
   std::unique_ptr<Watch> watch_;
+  // Given up for a moment when there is no other descriptor, to turn a connection away with.
+  Fd spare_;
   Timer pause_;
 };
 

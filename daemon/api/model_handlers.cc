@@ -5,16 +5,6 @@
 namespace tensorlease::daemon {
 namespace {
 
-Result<> CheckAdministrator(const Call& call, const char* action) {
-  if (call.Who().administrator) {
-    return {};
-  }
-  return Fail(v1::REASON_PERMISSION_DENIED,
-              "uid {} may not {}: that is for root, the daemon's user, and the group named as "
-              "admin_group in its configuration",
-              call.Who().uid, action);
-}
-
 // For calls in which no model means all of them, or the server.
 Result<> CheckModelIfNamed(const std::string& model, const std::string& version = "") {
   return model.empty() && version.empty() ? Result<>() : CheckModelName(model, version);
@@ -87,7 +77,11 @@ void ModelHandlers::Poll(const std::shared_ptr<Wait>& wait) {
     wait->call->Respond(response);
   };
   if (Result<> available = triton_.Available()) {
-    triton_.Models().CheckReady(wait->request.model(), wait->request.version(), on_checked);
+    // Even a call that does not wait gives Triton time to answer.
+    const Duration patience =
+        std::max<Duration>(wait->deadline - scheduler_.Now(), std::chrono::seconds(2));
+    triton_.Models().CheckReady(wait->request.model(), wait->request.version(), patience,
+                                on_checked);
   } else {
     on_checked(std::move(available));
   }

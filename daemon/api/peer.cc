@@ -1,7 +1,6 @@
 #include "api/peer.h"
 
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -14,11 +13,6 @@ namespace {
 
 // SO_PEERPIDFD, which Debian 12's headers lack.
 constexpr int kPeerPidfdOption = 77;
-
-ino_t InodeOf(int descriptor) {
-  struct stat file = {};
-  return fstat(descriptor, &file) == 0 ? file.st_ino : 0;
-}
 
 std::vector<gid_t> SupplementaryGroups(int socket) {
   // The first call fails, and says how much room is needed.

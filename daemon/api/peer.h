@@ -3,10 +3,12 @@
 
 #include <sys/types.h>
 
+#include <memory>
 #include <optional>
 
 #include "base/fd.h"
 #include "base/result.h"
+#include "broker/account.h"
 #include "broker/ids.h"
 
 namespace tensorlease::daemon {
@@ -16,6 +18,8 @@ struct Peer {
   // gRPC may close the descriptor at any time, so its inode tells whether it is still the same.
   int socket = -1;
   ino_t socket_inode = 0;
+  // The memory that the calls of this connection take up.
+  std::shared_ptr<Account> held_bytes = std::make_shared<Account>();
 };
 
 Result<Peer> IdentifyPeer(const Fd& socket, std::optional<uint32_t> admin_group);

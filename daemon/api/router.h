@@ -27,8 +27,9 @@ class Router {
     methods_[method] = [owner, handler](const CallPtr& call, std::string_view bytes) {
       std::remove_const_t<Request> request;
       if (!request.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
-        call->Fail(MakeError(v1::REASON_INVALID_REQUEST,
-                             fmt::format("the request is not a valid {}", request.GetTypeName())));
+        call->TurnAway(
+            MakeError(v1::REASON_INVALID_REQUEST,
+                      fmt::format("the request is not a valid {}", request.GetTypeName())));
         return;
       }
       if constexpr (requires { request.timeout_us(); }) {
@@ -41,11 +42,21 @@ class Router {
   void Dispatch(const std::string& method, const CallPtr& call, std::string_view request) const {
     const auto handler = methods_.find(method);
     if (handler == methods_.end()) {
-      call->Fail(MakeError(v1::REASON_METHOD_UNKNOWN,
-                           fmt::format("there is no method {}", Quoted(method))));
+      call->TurnAway(MakeError(v1::REASON_METHOD_UNKNOWN,
+                               fmt::format("there is no method {}", Quoted(method))));
     } else if (request.size() > kMaxRequestBytes) {
-      call->Fail(TooLarge(request.size()));
+      call->TurnAway(TooLarge(request.size()));
+    } else if (call->From().held_bytes->Used() > kMaxConnectionBytes) {
+      call->TurnAway(
+          Fail(v1::REASON_LIMIT_EXCEEDED,
+               "the daemon holds over {} for this connection: read its responses, and send "
+               "fewer calls at once",
+               FormatBytes(kMaxConnectionBytes))
+              .value());
     } else {
+      // Even an empty call takes up about this much.
+      constexpr uint64_t kCallBytes = 16 << 10;
+      call->Hold(kCallBytes + request.size());
       handler->second(call, request);
     }
   }

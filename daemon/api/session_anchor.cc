@@ -1,5 +1,6 @@
 #include "api/session_anchor.h"
 
+#include "api/process.h"
 #include "base/random.h"
 
 namespace tensorlease::daemon {
@@ -8,22 +9,35 @@ namespace {
 // Owned by its session, which may outlive the call.
 class Anchor final : public SessionObserver {
  public:
-  Anchor(CallPtr call, Fd pidfd) : call_(std::move(call)), pidfd_(std::move(pidfd)) {}
+  // `call` is null for a session that has yet to be resumed, and `pidfd` may be empty.
+  Anchor(Loop& loop, Broker& broker, CallPtr call, Fd pidfd)
+      : loop_(loop), broker_(broker), call_(std::move(call)), pidfd_(std::move(pidfd)) {}
 
-  void Bind(Loop& loop, Broker& broker, SessionId id) {
-    call_->OnAbandoned([&broker, id, sees_process = !!pidfd_](Abandonment, const Error& cause) {
-      broker.EndSession(id, cause);
-      // Where the process cannot be seen, its stream stands for it.
-      if (!sees_process) {
-        broker.ClientExited(id);
-      }
-    });
+  void WatchProcess(SessionId id) {
     if (pidfd_) {
-      exit_watch_ = loop.WatchDescriptor(pidfd_.Get(), [this, &broker, id](Watch::Events) {
-        exit_watch_.reset();
-        broker.ClientExited(id);
+      watch_ = loop_.WatchDescriptor(pidfd_.Get(), [this, id](Watch::Events) {
+        watch_.reset();
+        broker_.ClientExited(id);
       });
     }
+  }
+
+  void WatchCall(SessionId id) {
+    call_->OnAbandoned(
+        [&broker = broker_, id, sees_process = !!pidfd_](Abandonment, const Error& cause) {
+          broker.EndSession(id, cause);
+          // Where the process cannot be seen, its stream stands for it.
+          if (!sees_process) {
+            broker.ClientExited(id);
+          }
+        });
+  }
+
+  void ExpireAfter(SessionId id, Duration grace) {
+    watch_ = loop_.After(grace, [&broker = broker_, id] {
+      broker.EndSession(id,
+                        MakeError(v1::REASON_CANCELLED, "its client did not resume it in time"));
+    });
   }
 
   void Notify(const v1::OpenSessionResponse& event) override {
@@ -38,38 +52,64 @@ class Anchor final : public SessionObserver {
     }
   }
 
-  void Ended(const Error& cause) override { std::exchange(call_, nullptr)->Fail(cause); }
+  void Ended(const Error& cause) override {
+    if (const CallPtr call = std::exchange(call_, nullptr)) {
+      call->Fail(cause);
+    }
+  }
 
  private:
+  Loop& loop_;
+  Broker& broker_;
   CallPtr call_;
   Fd pidfd_;
-  std::unique_ptr<Subscription> exit_watch_;
+  std::unique_ptr<Subscription> watch_;
   std::shared_ptr<bool> trim_unread_ = std::make_shared<bool>(false);
 };
 
 }  // namespace
 
-void AnchorSession(Loop& loop, Broker& broker, const CallPtr& call, const std::string& name) {
+void AnchorSession(Loop& loop, Broker& broker, const CallPtr& call,
+                   const v1::OpenSessionRequest& request) {
   Result<Fd> pidfd = OpenPidfd(call->From());
   if (!pidfd) {
     call->Fail(std::move(pidfd.error()));
     return;
   }
-  const std::string token = fmt::format("{:016x}{:016x}", RandomNumber(), RandomNumber());
-  auto owned = std::make_unique<Anchor>(call, std::move(*pidfd));
+  const bool resuming = !request.resume().empty();
+  const Broker::Opening opening = {
+      .caller = call->Who(),
+      .name = request.name(),
+      .token = resuming ? request.resume()
+                        : fmt::format("{:016x}{:016x}", RandomNumber(), RandomNumber()),
+      .resuming = resuming,
+      .process_mark = MarkOfProcess(call->Who().pid)};
+  auto owned = std::make_unique<Anchor>(loop, broker, call, std::move(*pidfd));
   Anchor& anchor = *owned;
-  Result<SessionId> id = broker.OpenSession(call->Who(), name, token, std::move(owned));
-  if (!id) {
+  if (Result<SessionId> id = broker.OpenSession(opening, std::move(owned))) {
+    anchor.WatchCall(*id);
+    anchor.WatchProcess(*id);
+  } else {
     call->Fail(std::move(id.error()));
+  }
+}
+
+void AnchorAdoptedSession(Loop& loop, Broker& broker, const saved::Session& session,
+                          Duration grace) {
+  const SessionId id{session.id()};
+  FoundProcess process = FindProcess(session.pid(), session.process_mark());
+  if (process.has_exited) {
+    broker.ClientExited(id);
     return;
   }
-  anchor.Bind(loop, broker, *id);
-
-  v1::OpenSessionResponse event;
-  event.mutable_opened()->set_session(token);
-  event.mutable_opened()->set_session_id(Number(*id));
-  event.mutable_opened()->set_daemon_version(TENSORLEASE_VERSION);
-  anchor.Notify(event);
+  const bool seen = !!process.pidfd;
+  auto anchor = std::make_unique<Anchor>(loop, broker, nullptr, std::move(process.pidfd));
+  if (seen) {
+    anchor->WatchProcess(id);
+  } else {
+    anchor->ExpireAfter(id, grace);
+  }
+  broker.Observe(id, std::move(anchor));
 }
 
 }  // namespace tensorlease::daemon

@@ -1,6 +1,6 @@
+// What keeps a session open: its process and its stream. The process is watched as well as the
+// stream because a forked child keeps the connection open.
 #pragma once
-
-#include <string>
 
 #include "api/call.h"
 #include "base/loop.h"
@@ -8,9 +8,14 @@
 
 namespace tensorlease::daemon {
 
-// Opens a session that lasts until `call` is abandoned or its process exits, and sends the
-// session's events down that call. The process is watched as well as the call because a forked
-// child keeps the connection open.
-void AnchorSession(Loop& loop, Broker& broker, const CallPtr& call, const std::string& name);
+// Opens or resumes a session that lasts until `call` is abandoned or its process exits, and sends
+// the session's events down that call.
+void AnchorSession(Loop& loop, Broker& broker, const CallPtr& call,
+                   const v1::OpenSessionRequest& request);
+
+// Keeps a session of the last daemon until it is resumed: for as long as its process lives, or for
+// `grace` if that cannot be seen.
+void AnchorAdoptedSession(Loop& loop, Broker& broker, const saved::Session& session,
+                          Duration grace);
 
 }  // namespace tensorlease::daemon

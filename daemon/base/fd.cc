@@ -16,6 +16,11 @@ Fd::~Fd() {
   }
 }
 
+uint64_t InodeOf(int descriptor) {
+  struct stat file = {};
+  return fstat(descriptor, &file) == 0 ? file.st_ino : 0;
+}
+
 bool PathLeadsTo(const std::string& path, const Fd& file) {
   struct stat named = {};
   struct stat opened = {};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <utility>
 
@@ -23,6 +24,9 @@ class Fd {
  private:
   int number_ = -1;
 };
+
+// 0 if the descriptor is not open.
+uint64_t InodeOf(int descriptor);
 
 // Whether the path still names the file that is open.
 bool PathLeadsTo(const std::string& path, const Fd& file);

@@ -94,6 +94,13 @@ class Timers {
  public:
   explicit Timers(uv_loop_t* loop) : alarm_([this] { FireDue(); }, uv_timer_init, loop) {}
 
+  // A task may own timers, so each must leave the map before it is destroyed.
+  ~Timers() {
+    while (!pending_.empty()) {
+      const auto removed = pending_.extract(pending_.begin());
+    }
+  }
+
   Timer Add(TimePoint due, Task task) {
     auto entry = std::make_unique<Entry>(*this, Key{due, ++last_serial_});
     const auto added = pending_.emplace(entry->key, std::move(task)).first;
@@ -108,7 +115,6 @@ class Timers {
 
   struct Entry final : Subscription {
     Entry(Timers& owner, Key position) : timers(owner), key(std::move(position)) {}
-    // The task may own other timers, so it must leave the map before it is destroyed.
     ~Entry() override { const auto removed = timers.pending_.extract(key); }
     Timers& timers;
     Key key;
@@ -180,6 +186,7 @@ struct Loop::State {
   Handle<uv_async_t> doorbell{[this] { RunPosted(); }, uv_async_init, loop.Get(),
                               Handle<uv_async_t>::Call<>};
   std::vector<Task> queued;
+  uint64_t jobs = 0;
   std::mutex posted_mutex;
   std::vector<Task> posted;
 };
@@ -213,6 +220,10 @@ std::unique_ptr<Subscription> Loop::WatchSignal(int signal, Task handler) {
   return std::make_unique<SignalWatch>(state_->loop.Get(), signal, std::move(handler));
 }
 
+bool Loop::Idle() const {
+  return state_->jobs == 0 && state_->queued.empty();
+}
+
 TimePoint Loop::Now() const {
   return ClockNow();
 }
@@ -229,14 +240,16 @@ Timer Loop::After(Duration delay, Task task) {
 void Loop::RunOnWorker(Task work, Task then) {
   struct Job {
     uv_work_t request{};
+    uint64_t& jobs;
     Task work;
     Task then;
   };
-  auto* job = new Job{.work = std::move(work), .then = std::move(then)};
+  auto* job = new Job{.jobs = ++state_->jobs, .work = std::move(work), .then = std::move(then)};
   job->request.data = job;
   const auto on_worker = [](uv_work_t* request) { static_cast<Job*>(request->data)->work(); };
   const auto on_loop = [](uv_work_t* request, int) {
     const std::unique_ptr<Job> finished(static_cast<Job*>(request->data));
+    --finished->jobs;
     finished->then();
   };
   uv_queue_work(state_->loop.Get(), &job->request, on_worker, on_loop);

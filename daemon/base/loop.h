@@ -31,6 +31,9 @@ class Loop final : public Scheduler {
   void Run();
   void Stop();
 
+  // Whether no task is queued and no worker busy.
+  bool Idle() const;
+
   // Soon, from any thread.
   void Post(Task task);
 

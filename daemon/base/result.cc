@@ -16,6 +16,7 @@ bool MayPass(v1::Reason reason) {
     case v1::REASON_DAEMON_UNAVAILABLE:
     case v1::REASON_SLICE_BUSY:
     case v1::REASON_OUT_OF_MEMORY:
+    case v1::REASON_QUOTA_EXCEEDED:
     case v1::REASON_MODEL_UNAVAILABLE:
     case v1::REASON_UPSTREAM_UNAVAILABLE:
     case v1::REASON_OVERLOADED:

@@ -7,8 +7,10 @@
 namespace tensorlease::daemon {
 
 inline constexpr uint64_t kMaxRequestBytes = uint64_t{64} << 20;
+inline constexpr uint64_t kMaxConnectionBytes = uint64_t{256} << 20;
 inline constexpr uint64_t kMaxChunkBytes = uint64_t{16} << 20;
 inline constexpr uint64_t kDefaultInlineLimit = uint64_t{1} << 20;
+inline constexpr int kMaxOpenCalls = 4096;
 inline constexpr int kMaxListLength = 1024;
 inline constexpr int kMaxDimensions = 32;
 inline constexpr size_t kMaxNameBytes = 1024;

@@ -1,10 +1,8 @@
 #include "broker/broker.h"
 
-#include <vector>
-
-#include "base/log.h"
 #include "base/text.h"
 #include "broker/api_limits.h"
+#include "broker/countdown.h"
 #include "broker/layout.h"
 #include "broker/pinning.h"
 #include "broker/request_checks.h"
@@ -32,86 +30,36 @@ Result<> CheckLeaseRequest(const v1::LeaseRequest& request) {
                               : CheckPlacement(request.placement());
 }
 
-std::vector<std::shared_ptr<Region>> LeasesOf(const Session& session) {
-  std::vector<std::shared_ptr<Region>> leases;
-  leases.reserve(session.leases.size());
-  for (const auto& [id, region] : session.leases) {
-    leases.push_back(region);
-  }
-  return leases;
-}
-
 }  // namespace
 
 Broker::Broker(const Parts& parts)
     : scheduler_(parts.scheduler),
       upstream_(parts.upstream),
-      regions_(scheduler_, upstream_, parts.name_prefix),
-      lessor_(scheduler_, parts.host_memory, parts.cuda_memory, regions_, sessions_),
+      journal_(parts.journal),
+      quotas_(parts.config.limits),
+      session_ids_(journal_, "session ids", &saved::Item::set_session_ids_up_to),
+      waiting_room_(scheduler_, sessions_),
+      regions_({.scheduler = scheduler_,
+                .upstream = upstream_,
+                .journal = journal_,
+                .name_prefix = parts.name_prefix,
+                .seed = parts.seed,
+                .on_refund = [this] { waiting_room_.Review(); }}),
+      lessor_({.scheduler = scheduler_,
+               .host = parts.host_memory,
+               .cuda = parts.cuda_memory,
+               .regions = regions_,
+               .quotas = quotas_,
+               .waiting_room = waiting_room_}),
       queues_(scheduler_, parts.config),
-      sequences_(scheduler_, upstream_, parts.config, parts.seed),
+      sequences_(scheduler_, upstream_, journal_, parts.config, parts.seed),
       inferences_{.scheduler = scheduler_,
                   .upstream = upstream_,
+                  .quotas = quotas_,
                   .regions = regions_,
                   .lessor = lessor_,
                   .queues = queues_,
                   .sequences = sequences_} {}
-
-Result<SessionId> Broker::OpenSession(const Caller& caller, const std::string& name,
-                                      std::string token,
-                                      std::unique_ptr<SessionObserver> observer) {
-  RETURN_IF_ERROR(CheckNotStopping());
-  RETURN_IF_ERROR(CheckName("the session's name", name));
-  const std::shared_ptr<Session> session = sessions_.Add(std::move(token));
-  session->name = name;
-  session->caller = caller;
-  session->observer = std::move(observer);
-  session->opened = scheduler_.Now();
-  session->last_call = session->opened;
-  open_sessions_.emplace(session->id, session);
-  Log(Severity::kDebug, "{} opened", session->Describe());
-  return session->id;
-}
-
-void Broker::EndSession(SessionId id, const Error& cause) {
-  const auto open = open_sessions_.extract(id);
-  if (open.empty()) {
-    return;
-  }
-  Session& session = *open.mapped();
-  session.ended = true;
-  Log(session.leases.empty() ? Severity::kDebug : Severity::kInfo,
-      "{} ended, as {}: reclaiming {} in {} leases", session.Describe(), cause.message(),
-      FormatBytes(session.held_bytes.Used()), session.held_regions.Used());
-  session.observer->Ended(cause);
-
-  // Abandoning a request removes it from the list.
-  for (Inference* request : std::set(session.requests.All())) {
-    request->Abandon(MakeError(cause.reason(), "the session ended, as " + cause.message()));
-  }
-  sequences_.EndAll(id);
-  for (const std::shared_ptr<Region>& lease : LeasesOf(session)) {
-    lease->Evict();
-  }
-}
-
-void Broker::ClientExited(SessionId id) {
-  const std::shared_ptr<Session> session = sessions_.Find(id);
-  if (session == nullptr) {
-    return;
-  }
-  EndSession(id, MakeError(v1::REASON_CANCELLED, "its process exited"));
-  for (const std::shared_ptr<Region>& lease : LeasesOf(*session)) {
-    lease->Release();
-  }
-}
-
-void Broker::EndAllSessions() {
-  while (!open_sessions_.empty()) {
-    EndSession(open_sessions_.begin()->first,
-               MakeError(v1::REASON_SHUTTING_DOWN, "the daemon is stopping"));
-  }
-}
 
 bool Broker::Idle() const {
   return sessions_.Empty() && regions_.Idle() && sequences_.Idle() && !HasRequests();
@@ -121,44 +69,27 @@ Result<> Broker::CheckNotStopping() const {
   return stopping_ ? Fail(v1::REASON_SHUTTING_DOWN, "the daemon is stopping") : Result<>();
 }
 
-Result<std::shared_ptr<Session>> Broker::Authenticate(const Caller& caller,
-                                                      const std::string& token,
-                                                      bool may_have_ended) {
-  std::shared_ptr<Session> session = sessions_.Find(token);
-  if (session == nullptr || session->caller.uid != caller.uid ||
-      (session->ended && (!may_have_ended || session->leases.empty()))) {
-    return Fail(v1::REASON_SESSION_UNKNOWN,
-                "the session is not known: it has ended, or its token is missing or another "
-                "user's. Call OpenSession, and keep its stream open");
-  }
-  ++session->calls;
-  session->last_call = scheduler_.Now();
-  return session;
-}
-
-Result<std::shared_ptr<Session>> Broker::AuthenticateIfGiven(const Caller& caller,
-                                                             const std::string& token) {
-  return token.empty() ? std::shared_ptr<Session>() : Authenticate(caller, token);
-}
-
 void Broker::Lease(const Caller& caller, const v1::LeaseRequest& request,
-                   Done<v1::LeaseResponse> done) {
+                   std::function<bool()> given_up, Done<v1::LeaseResponse> done) {
   auto session =
       CheckNotStopping().and_then([&] { return Authenticate(caller, request.session()); });
   Result<> checked = CheckLeaseRequest(request);
   if (Refused(session, done) || Refused(checked, done)) {
     return;
   }
+  const Lessor::Applicant applicant = {
+      .session = std::move(*session),
+      .patience = lessor_.Waiting(DurationFromMicros(request.wait_us()), std::move(given_up))};
   if (request.has_layout()) {
-    PlanAfresh(request.layout(), [this, owner = std::move(*session),
-                                  done = std::move(done)](Result<v1::Layout> layout) mutable {
-      if (!Refused(layout, done)) {
-        lessor_.Lease(std::move(owner), std::move(*layout), std::move(done));
-      }
-    });
+    PlanAfresh(request.layout(),
+               [this, applicant, done = std::move(done)](Result<v1::Layout> layout) mutable {
+                 if (!Refused(layout, done)) {
+                   lessor_.Lease(applicant, std::move(*layout), std::move(done));
+                 }
+               });
     return;
   }
-  lessor_.Lease(*session, request.placement(), request.byte_size(),
+  lessor_.Lease(applicant, request.placement(), request.byte_size(),
                 [done = std::move(done)](Result<std::shared_ptr<Region>> region) mutable {
                   if (!Refused(region, done)) {
                     v1::LeaseResponse response;
@@ -196,6 +127,9 @@ Result<> Broker::Release(const Caller& caller, const std::string& token, uint64_
   if (!session) {
     return Forward(session);
   }
+  if ((*session)->lost_leases.erase(LeaseId{lease_id}) > 0) {
+    return {};
+  }
   return (*session)->FindLease(lease_id).map([](const auto& lease) { lease->Release(); });
 }
 
@@ -226,11 +160,11 @@ void Broker::Write(const Caller& caller, v1::WriteRequest request, Done<> done) 
   if (Refused(pin, done)) {
     return;
   }
-  Scheduler& workers = pin->In().Workers();
+  Region& region = pin->In();
   auto write = [pin = std::move(*pin), request = std::move(request)] {
     return pin.Bytes().Write(request.offset(), request.data());
   };
-  workers.Offload(std::move(write), NotingFaults(std::move(done)));
+  Copy(region, std::move(write), std::move(done));
 }
 
 void Broker::Read(const Caller& caller, const v1::ReadRequest& request, Done<std::string> done) {
@@ -238,23 +172,27 @@ void Broker::Read(const Caller& caller, const v1::ReadRequest& request, Done<std
   if (Refused(pin, done)) {
     return;
   }
-  Scheduler& workers = pin->In().Workers();
+  Region& region = pin->In();
   auto read = [pin = std::move(*pin), slice = request.slice()]() -> Result<std::string> {
     std::string data(slice.byte_size(), '\0');
     RETURN_IF_ERROR(pin.Bytes().Read(slice.offset(), data));
     return data;
   };
-  workers.Offload(std::move(read), NotingFaults(std::move(done)));
+  Copy(region, std::move(read), std::move(done));
 }
 
-template <typename T>
-Done<T> Broker::NotingFaults(Done<T> done) {
-  return [this, done = std::move(done)](Result<T> result) mutable {
+// `copy` holds a pin on the region.
+template <typename Work, typename T>
+void Broker::Copy(Region& region, Work copy, Done<T> done) {
+  auto finish = [this, done = std::move(done)](Result<T> result) mutable {
     if (!result) {
       regions_.NoteFault(result.error());
     }
     done(std::move(result));
   };
+  region.FenceInherited([&region, copy = std::move(copy), finish = std::move(finish)]() mutable {
+    region.Workers().Offload(std::move(copy), std::move(finish));
+  });
 }
 
 std::weak_ptr<Inference> Broker::Infer(const Caller& caller, v1::InferRequest request,
@@ -278,10 +216,18 @@ void Broker::Settle(const Caller& caller, const v1::SettleRequest& request, Done
   }
   if (request.number() == 0) {
     done(Fail(v1::REASON_INVALID_REQUEST, "Settle needs a request's number, which is never 0"));
-  } else if (Inference* inference = (*session)->requests.Bar(request.number())) {
-    inference->WhenSettled([done = std::move(done)]() mutable { done({}); });
+    return;
+  }
+  // The request may have gone to the last daemon, which left no record of its slices.
+  const auto& leases = (*session)->leases;
+  const auto one_over = Countdown(leases.size() + 1, std::bind_front(std::move(done), Result<>()));
+  for (const auto& [id, region] : leases) {
+    region->FenceInherited(one_over);
+  }
+  if (Inference* inference = (*session)->requests.Bar(request.number())) {
+    inference->WhenSettled(one_over);
   } else {
-    done({});
+    one_over();
   }
 }
 
@@ -307,8 +253,7 @@ void Broker::Report(const Caller& caller, v1::GetStatusResponse& status) const {
       row.set_sequences(sequences_.Count(session->id));
     }
   }
-  regions_.Report(caller, status);
-  status.set_cuda_unavailable(lessor_.CudaProblem());
+  lessor_.Report(caller, status);
   status.mutable_counters()->set_shed_requests(inferences_.shed);
 }
 

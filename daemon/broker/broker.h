@@ -5,9 +5,11 @@
 // A callback may run before its call returns. It must not call the broker.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "broker/inference.h"
 #include "broker/lessor.h"
@@ -26,6 +28,7 @@ class Broker {
     Upstream& upstream;
     Memory& host_memory;
     Memory& cuda_memory;
+    Journal& journal;
     const Config& config;
     // Starts the name of each region. No other run of any daemon has had it.
     std::string name_prefix;
@@ -34,15 +37,33 @@ class Broker {
 
   explicit Broker(const Parts& parts);
 
-  // `token` is secret and unique.
-  Result<SessionId> OpenSession(const Caller& caller, const std::string& name, std::string token,
-                                std::unique_ptr<SessionObserver> observer);
+  struct Opening {
+    Caller caller;
+    std::string name;
+    // Secret and unique, unless `resuming`.
+    std::string token;
+    bool resuming = false;
+    // Saved, for the next daemon to recognise the process by.
+    std::string process_mark;
+  };
+
+  // Takes over what the last daemon saved, before any other call. Blocks. The sessions that it
+  // returns await their clients, and must each be given an observer, or ended.
+  std::vector<saved::Session> Adopt(const SavedItems& items);
+  void Observe(SessionId id, std::unique_ptr<SessionObserver> observer);
+
+  // The observer's first event says that the session is open.
+  Result<SessionId> OpenSession(const Opening& opening, std::unique_ptr<SessionObserver> observer);
   // Ends a session, whatever the cause, unless it has ended.
   void EndSession(SessionId id, const Error& cause);
   // Ends it too. Only now is it certain that the client has no GPU memory open.
   void ClientExited(SessionId id);
 
-  void Lease(const Caller& caller, const v1::LeaseRequest& request, Done<v1::LeaseResponse> done);
+  Result<> Revoke(const v1::RevokeRequest& request);
+
+  // `given_up` tells a lease that is waiting for room that it need not.
+  void Lease(const Caller& caller, const v1::LeaseRequest& request, std::function<bool()> given_up,
+             Done<v1::LeaseResponse> done);
   void PlanLayout(const v1::LayoutSpec& spec, Done<v1::Layout> done);
   Result<> Release(const Caller& caller, const std::string& token, uint64_t lease_id);
   void Write(const Caller& caller, v1::WriteRequest request, Done<> done);
@@ -62,11 +83,13 @@ class Broker {
   // Stopping has three steps, with a wait after each: for each condition below in turn.
   void RefuseNewWork() { stopping_ = true; }
   void EndAllSessions();
+  // In its place, to hand over: ends only what the next daemon cannot adopt.
+  void EndGpuLeases() { regions_.RevokeGpuLeases(kGpuMemoryEnds); }
   // Gives up on fences and on clients' GPU mappings. The upstream must have been closed.
   void Exit() { regions_.Exit(); }
   bool HasRequests() const { return inferences_.unsettled.Used() > 0; }
   bool NeedsUpstream() const {
-    return HasRequests() || !sequences_.Idle() || regions_.AnyUpstream();
+    return HasRequests() || !sequences_.Idle() || regions_.AnyToUnregister();
   }
   bool Idle() const;
 
@@ -77,17 +100,25 @@ class Broker {
   Result<std::shared_ptr<Session>> AuthenticateIfGiven(const Caller& caller,
                                                        const std::string& token);
   Result<> CheckNotStopping() const;
+  std::shared_ptr<Session> AddSession(SessionId id, const Opening& opening, Charges charges);
+  Result<std::shared_ptr<Session>> NewSession(const Opening& opening);
+  Result<std::shared_ptr<Session>> ResumeSession(const Opening& opening);
+  void AdoptLease(const saved::Lease& lease);
   Result<Pin> PinChunk(const Caller& caller, const std::string& token, const v1::Slice& slice,
                        Access access);
-  template <typename T>
-  Done<T> NotingFaults(Done<T> done);
+  template <typename Work, typename T>
+  void Copy(Region& region, Work copy, Done<T> done);
   void PlanAfresh(const v1::LayoutSpec& spec, Done<v1::Layout> done);
 
   Scheduler& scheduler_;
   Upstream& upstream_;
+  Journal& journal_;
+  Quotas quotas_;
+  IdCounter session_ids_;
   SessionIndex sessions_;
   // Holds the sessions that have not ended.
   std::map<SessionId, std::shared_ptr<Session>> open_sessions_;
+  WaitingRoom waiting_room_;
   Regions regions_;
   Lessor lessor_;
   ModelQueues queues_;

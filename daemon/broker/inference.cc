@@ -1,42 +1,17 @@
 #include "broker/inference.h"
 
-#include <algorithm>
 #include <functional>
 
 #include "base/text.h"
 #include "broker/api_limits.h"
+#include "broker/countdown.h"
 #include "broker/model_checks.h"
 #include "broker/outputs.h"
 #include "broker/pinning.h"
 #include "broker/request_checks.h"
-#include "broker/tensor_size.h"
 
 namespace tensorlease::daemon {
 namespace {
-
-// A tensor in a slice that the daemon has to look into.
-struct Inspection {
-  v1::Tensor* tensor;
-  const Backing* backing;
-};
-
-// Makes the slices of BYTES tensors exact, and brings other tensors inline. Blocks.
-Result<> RunInspections(const std::vector<Inspection>& inspections) {
-  for (const auto& [tensor, backing] : inspections) {
-    if (tensor->datatype() == v1::DATA_TYPE_BYTES) {
-      Result<uint64_t> size = MeasureStrings(*tensor, *backing);
-      if (!size) {
-        return Forward(size);
-      }
-      tensor->mutable_slice()->set_byte_size(*size);
-    } else {
-      std::string data(tensor->slice().byte_size(), '\0');
-      RETURN_IF_ERROR(backing->Read(tensor->slice().offset(), data));
-      tensor->set_data(std::move(data));
-    }
-  }
-  return {};
-}
 
 // The upstream has found a fault that our checks would have, had they known the model as it is now.
 bool SuggestsReload(const Error& error) {
@@ -71,6 +46,9 @@ void Inference::Start() {
 // Everything whose order matters is taken on arrival: the number, the pins, the place in line.
 Result<> Inference::Admit() {
   RETURN_IF_ERROR(CheckRequest(request_));
+  auto charges = PayIfItFits(context_.quotas.ForOne(Resource::kRequests, uid_, session_.get()));
+  RETURN_IF_ERROR(charges);
+  charges_ = std::move(*charges);
   if (session_ == nullptr) {
     RETURN_IF_ERROR(CheckNeedsNoSession(request_));
   } else {
@@ -126,20 +104,21 @@ void Inference::AwaitTurn() {
   // Sequences and streams hold a model for as long as they like, so a cap could deadlock them.
   if (turn_ != nullptr) {
     turn_->Await(Resume(&Inference::BeginStep));
-    return;
-  }
-  if (model_->info.decoupled()) {
+  } else if (model_->info.decoupled()) {
     AwaitRegions();
     return;
+  } else {
+    auto ticket = context_.queues.Join(
+        *model_, {.session = Owner(), .priority = request_.priority(), .deadline = deadline_},
+        Resume(&Inference::AwaitRegions));
+    if (!ticket) {
+      ++context_.shed;
+      Abandon(std::move(ticket.error()));
+      return;
+    }
+    ticket_ = std::move(*ticket);
   }
-  auto ticket = context_.queues.Join(*model_, Owner(), deadline_, Resume(&Inference::AwaitRegions));
-  if (!ticket) {
-    ++context_.shed;
-    Abandon(std::move(ticket.error()));
-    return;
-  }
-  ticket_ = std::move(*ticket);
-  if (ticket_->IsAdmitted()) {
+  if (ticket_ != nullptr && ticket_->IsAdmitted()) {
     AwaitRegions();
   } else if (request_.queue_timeout_us() > 0) {
     queue_timer_ = context_.scheduler.After(DurationFromMicros(request_.queue_timeout_us()),
@@ -164,8 +143,11 @@ void Inference::AwaitRegions() {
   queue_timer_.reset();
   for (const Pin& pin : pins_) {
     if (!pin.In().IsReady()) {
+      // A fence can take long, and others may use the model meanwhile.
+      ticket_.reset();
       pin.In().WhenReady([self = shared_from_this()](const Result<>& ready) {
-        self->Continue(ready, &Inference::AwaitRegions);
+        self->Continue(ready,
+                       self->turn_ != nullptr ? &Inference::AwaitRegions : &Inference::AwaitTurn);
       });
       return;
     }
@@ -188,8 +170,10 @@ Result<> Inference::NameRegions() {
 void Inference::Send() {
   in_use_ = true;
   outcome_ = v1::OUTCOME_UNKNOWN;
-  const Submission submission = {
-      .request = request_, .region_names = &region_names_, .sequence_id = sequence_id_};
+  const Submission submission = {.request = request_,
+                                 .region_names = &region_names_,
+                                 .sequence_id = sequence_id_,
+                                 .to_ensemble = model_->IsEnsemble()};
   auto on_reply = std::bind_front(&Inference::OnReply, shared_from_this());
   if (!model_->info.decoupled()) {
     cancel_upstream_ = context_.upstream.Infer(submission, std::move(on_reply));
@@ -206,6 +190,7 @@ void Inference::OnPart(v1::InferResponse response, Task more) {
     more();
     return;
   }
+  request_.set_version(response.version());
   SortOutputs(request_, *model_, response);
   response.set_id(request_.id());
   answer_.part(std::move(response), std::move(more));
@@ -214,7 +199,10 @@ void Inference::OnPart(v1::InferResponse response, Task more) {
 void Inference::OnReply(Result<v1::InferResponse> reply) {
   cancel_upstream_ = nullptr;
   if (turn_ != nullptr) {
-    turn_->Record(request_, model_, reply ? nullptr : &reply.error());
+    if (reply && !reply->version().empty()) {
+      request_.set_version(reply->version());
+    }
+    turn_->Record(request_, *model_, reply ? nullptr : &reply.error());
   }
   if (!reply) {
     OnFailure(std::move(reply.error()));
@@ -235,12 +223,13 @@ void Inference::OnFailure(Error error) {
   if (outcome_ != v1::OUTCOME_RAN) {
     outcome_ = error.outcome();
   }
-  const bool region_unknown = error.reason() == v1::REASON_REGISTRATION_FAILED;
-  if (region_unknown && !pins_.empty() && !std::exchange(resent_, true)) {
+  if (error.reason() == v1::REASON_REGISTRATION_FAILED && !pins_.empty()) {
     // The upstream lost a region before we noticed. The request provably never ran.
     in_use_ = false;
     FenceRegions([] {});
-    Continue({}, &Inference::AwaitRegions);
+    const Failure again =
+        Fail(v1::REASON_UPSTREAM_UNAVAILABLE, "Triton lost the request's regions twice in a row");
+    Continue(std::exchange(resent_, true) ? again : Result<>(), &Inference::AwaitRegions);
     return;
   }
   ticket_.reset();
@@ -259,13 +248,9 @@ void Inference::OnFailure(Error error) {
 }
 
 void Inference::FenceRegions(Task fenced) {
-  const auto pending = std::make_shared<std::pair<size_t, Task>>(pins_.size(), std::move(fenced));
+  const auto one_fenced = Countdown(pins_.size(), std::move(fenced));
   for (const Pin& pin : pins_) {
-    pin.In().Fence(region_names_.at(pin.In().Id()), [pending] {
-      if (--pending->first == 0) {
-        pending->second();
-      }
-    });
+    pin.In().Fence(region_names_.at(pin.In().Id()), one_fenced);
   }
 }
 
@@ -301,28 +286,19 @@ void Inference::Complete() {
   Settle();
 }
 
-void Inference::Inspect(Tensors& tensors, Function<bool(const v1::Tensor&)> wanted, Stage next) {
-  std::vector<Inspection> inspections;
-  Scheduler* workers = &context_.scheduler;
-  for (v1::Tensor& tensor : tensors) {
-    if (tensor.has_slice() && wanted(tensor)) {
-      const LeaseId lease{tensor.slice().lease_id()};
-      const auto pin =
-          std::ranges::find(pins_, lease, [](const Pin& held) { return held.In().Id(); });
-      inspections.push_back({.tensor = &tensor, .backing = &pin->Bytes()});
-      workers = pin->In().OnHost() ? workers : &pin->In().Workers();
-    }
-  }
-  if (inspections.empty()) {
+void Inference::Inspect(Tensors& tensors, const TensorFilter& wanted, Stage next) {
+  Inspection inspection(tensors, wanted, pins_);
+  if (inspection.IsEmpty()) {
     (this->*next)();
     return;
   }
   in_use_ = true;
-  workers->Offload(std::bind_front(RunInspections, std::move(inspections)),
-                   [self = shared_from_this(), next](const Result<>& inspected) {
-                     self->in_use_ = false;
-                     self->Continue(inspected, next);
-                   });
+  Scheduler& workers = inspection.Workers();
+  workers.Offload(std::bind_front(&Inspection::Run, std::move(inspection)),
+                  [self = shared_from_this(), next](const Result<>& inspected) {
+                    self->in_use_ = false;
+                    self->Continue(inspected, next);
+                  });
 }
 
 Task Inference::Resume(Stage stage) {
@@ -330,6 +306,7 @@ Task Inference::Resume(Stage stage) {
 }
 
 void Inference::Continue(const Result<>& so_far, Stage next) {
+  Expect(!in_use_, "a request goes on only when no one else has it");
   if (IsAnswered()) {
     Settle();
   } else if (so_far) {
@@ -369,6 +346,7 @@ void Inference::Settle() {
   ticket_.reset();
   turn_.reset();
   unsettled_ = {};
+  charges_.clear();
   session_.reset();
   for (Task& waiter : std::exchange(awaiting_settled_, {})) {
     context_.scheduler.Soon(std::move(waiter));

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "broker/account.h"
+#include "broker/inspection.h"
 #include "broker/lessor.h"
 #include "broker/model_queues.h"
 #include "broker/region.h"
@@ -25,6 +26,7 @@ namespace tensorlease::daemon {
 struct InferenceContext {
   Scheduler& scheduler;
   Upstream& upstream;
+  Quotas& quotas;
   Regions& regions;
   Lessor& lessor;
   ModelQueues& queues;
@@ -55,7 +57,6 @@ class Inference : public std::enable_shared_from_this<Inference> {
   void WhenSettled(Task settled) { awaiting_settled_.push_back(std::move(settled)); }
 
  private:
-  using Tensors = google::protobuf::RepeatedPtrField<v1::Tensor>;
   using Stage = void (Inference::*)();
 
   // The stages, in order.
@@ -80,7 +81,7 @@ class Inference : public std::enable_shared_from_this<Inference> {
   void Continue(const Result<>& so_far, Stage next);
   Task Resume(Stage stage);
   // Looks, on a worker, into those of the tensors in slices that are wanted.
-  void Inspect(Tensors& tensors, Function<bool(const v1::Tensor&)> wanted, Stage next);
+  void Inspect(Tensors& tensors, const TensorFilter& wanted, Stage next);
   void FenceRegions(Task fenced);
   void Settle();
 
@@ -96,6 +97,7 @@ class Inference : public std::enable_shared_from_this<Inference> {
   const bool streaming_;
   const TimePoint deadline_;
   Charge unsettled_;
+  Charges charges_;
 
   std::vector<Pin> pins_;
   std::shared_ptr<const Model> model_;

@@ -1,5 +1,9 @@
 #include "broker/lessor.h"
 
+#include <functional>
+
+#include "base/text.h"
+
 namespace tensorlease::daemon {
 namespace {
 
@@ -34,51 +38,59 @@ void TakeBack(const Session& owner,
   }
 }
 
-Lessor::Lessor(Scheduler& scheduler, Memory& host, Memory& cuda, Regions& regions,
-               const SessionIndex& sessions)
-    : scheduler_(scheduler),
-      gpu_workers_(scheduler, kMostGpuWorkers),
-      host_{.memory = host, .workers = scheduler},
-      cuda_{.memory = cuda, .workers = gpu_workers_},
-      regions_(regions),
-      sessions_(sessions) {}
+// One lease's way into one pool.
+struct Lessor::Attempt {
+  LeaseTerms terms;
+  Patience patience;
+  Granted granted;
+  Timer retry;
+};
 
-void Lessor::Lease(const std::shared_ptr<Session>& owner, const v1::Placement& placement,
-                   uint64_t byte_size, Granted granted) {
-  Granted finish = [this, granted = std::move(granted)](Leased leased) mutable {
-    if (!leased && leased.error().reason() == v1::REASON_OUT_OF_MEMORY) {
-      AskForTrim();
-    }
-    granted(std::move(leased));
-  };
+Lessor::Lessor(const Parts& parts)
+    : scheduler_(parts.scheduler),
+      gpu_workers_(scheduler_, kMostGpuWorkers),
+      host_{.memory = parts.host, .workers = scheduler_},
+      cuda_{.memory = parts.cuda, .workers = gpu_workers_},
+      regions_(parts.regions),
+      quotas_(parts.quotas),
+      waiting_room_(parts.waiting_room) {}
+
+Patience Lessor::Waiting(Duration wait, std::function<bool()> given_up) const {
+  constexpr Duration kTimeToTrim = std::chrono::milliseconds(250);
+  return {.deadline = scheduler_.Now() + std::max(wait, kTimeToTrim),
+          .given_up = std::move(given_up)};
+}
+
+void Lessor::Lease(const Applicant& applicant, const v1::Placement& placement, uint64_t byte_size,
+                   Granted granted) {
   if (placement.memory() == v1::MEMORY_KIND_CUDA) {
-    LeaseOnGpu(owner, placement.device(), byte_size, std::move(finish));
+    LeaseOnGpu(applicant, placement.device(), byte_size, std::move(granted));
   } else if (placement.memory() == v1::MEMORY_KIND_AUTO) {
-    LeaseOnGpu(owner, placement.device(), byte_size,
-               [this, owner, byte_size, finish = std::move(finish)](Leased leased) mutable {
+    LeaseOnGpu(applicant, placement.device(), byte_size,
+               [this, applicant, byte_size, granted = std::move(granted)](Leased leased) mutable {
                  if (CannotShareGpu(leased)) {
-                   LeaseOnHost(owner, byte_size, leased.error().message(), std::move(finish));
+                   LeaseOnHost(applicant, byte_size, leased.error().message(), std::move(granted));
                  } else {
-                   finish(std::move(leased));
+                   granted(std::move(leased));
                  }
                });
   } else {
-    LeaseOnHost(owner, byte_size, "", std::move(finish));
+    LeaseOnHost(applicant, byte_size, "", std::move(granted));
   }
 }
 
-void Lessor::LeaseOnHost(const std::shared_ptr<Session>& owner, uint64_t byte_size,
+void Lessor::LeaseOnHost(const Applicant& applicant, uint64_t byte_size,
                          std::string fallback_reason, Granted granted) {
-  Result<Pool> pool = host_.memory.Locate("");
-  if (!pool) {
-    granted(Forward(pool));
-    return;
-  }
-  regions_.Open(owner, host_, *pool, byte_size, std::move(fallback_reason), std::move(granted));
+  LeaseTerms terms = {.owner = applicant.session,
+                      .source = &host_,
+                      .pool = host_.memory.Locate("").value(),
+                      .byte_size = byte_size,
+                      .fallback_reason = std::move(fallback_reason)};
+  Try(std::make_shared<Attempt>(Attempt{std::move(terms), applicant.patience, std::move(granted)}));
 }
 
-void Lessor::LeaseOnGpu(const std::shared_ptr<Session>& owner, const std::string& device,
-                        uint64_t byte_size, Granted granted) {
+void Lessor::LeaseOnGpu(const Applicant& applicant, const std::string& device, uint64_t byte_size,
+                        Granted granted) {
   Granted opened = [this, granted = std::move(granted)](Leased leased) mutable {
     if (leased) {
       cuda_problem_.clear();
@@ -89,25 +101,73 @@ void Lessor::LeaseOnGpu(const std::shared_ptr<Session>& owner, const std::string
     }
     granted(std::move(leased));
   };
-  cuda_.workers.Offload(
-      [this, device] { return cuda_.memory.Locate(device); },
-      [this, owner, byte_size, opened = std::move(opened)](Result<Pool> pool) mutable {
-        if (pool) {
-          regions_.Open(owner, cuda_, *pool, byte_size, "", std::move(opened));
-        } else {
-          opened(Forward(pool));
-        }
-      });
+  auto on_located = [this, applicant, byte_size,
+                     opened = std::move(opened)](Result<Pool> pool) mutable {
+    if (!pool) {
+      opened(Forward(pool));
+      return;
+    }
+    LeaseTerms terms = {
+        .owner = applicant.session, .source = &cuda_, .pool = *pool, .byte_size = byte_size};
+    Try(std::make_shared<Attempt>(
+        Attempt{std::move(terms), applicant.patience, std::move(opened)}));
+  };
+  cuda_.workers.Offload([this, device] { return cuda_.memory.Locate(device); },
+                        std::move(on_located));
 }
 
-void Lessor::Lease(std::shared_ptr<Session> owner, v1::Layout layout,
-                   Done<v1::LeaseResponse> done) {
+void Lessor::Try(const std::shared_ptr<Attempt>& attempt) {
+  // No machine has as much, and below this the accounts cannot overflow.
+  constexpr uint64_t kAbsurdSize = uint64_t{1} << 48;
+  const LeaseTerms& terms = attempt->terms;
+  if (terms.AllocatedBytes() > kAbsurdSize) {
+    Refuse(*attempt, Fail(v1::REASON_OUT_OF_MEMORY, "cannot lease {}: no {} has that much",
+                          FormatBytes(terms.byte_size), terms.source == &host_ ? "/dev/shm" : "GPU")
+                         .value());
+    return;
+  }
+  auto on_room = [this, attempt](Result<Charges> charges) {
+    if (charges) {
+      regions_.Open(attempt->terms, std::move(*charges),
+                    std::bind_front(&Lessor::OnOpened, this, attempt));
+    } else {
+      Refuse(*attempt, charges.error());
+    }
+  };
+  waiting_room_.Enter(terms.owner,
+                      quotas_.ForLease(*terms.owner, terms.pool, terms.AllocatedBytes()),
+                      attempt->patience, std::move(on_room));
+}
+
+void Lessor::OnOpened(const std::shared_ptr<Attempt>& attempt, Leased opened) {
+  if (opened) {
+    attempt->granted(std::move(opened));
+  } else if (opened.error().reason() == v1::REASON_OUT_OF_MEMORY &&
+             scheduler_.Now() < attempt->patience.deadline) {
+    // The quotas allow it, but others than our clients have filled the device.
+    waiting_room_.AskForTrim(*attempt->terms.owner, Demand::Scope::kTotal);
+    attempt->retry =
+        scheduler_.After(2 * WaitingRoom::kPollInterval, [this, attempt] { Try(attempt); });
+  } else {
+    Refuse(*attempt, opened.error());
+  }
+}
+
+void Lessor::Refuse(Attempt& attempt, const Error& refusal) {
+  if (refusal.reason() == v1::REASON_OUT_OF_MEMORY ||
+      refusal.reason() == v1::REASON_QUOTA_EXCEEDED) {
+    quotas_.CountRefusal(attempt.terms.pool);
+  }
+  attempt.granted(Failure(refusal));
+}
+
+void Lessor::Lease(const Applicant& applicant, v1::Layout layout, Done<v1::LeaseResponse> done) {
   v1::LeaseResponse response;
   *response.mutable_layout() = std::move(layout);
-  LeaseNextPart(std::move(owner), std::move(response), std::move(done));
+  LeaseNextPart(applicant, std::move(response), std::move(done));
 }
 
-void Lessor::LeaseNextPart(std::shared_ptr<Session> owner, v1::LeaseResponse response,
+void Lessor::LeaseNextPart(const Applicant& applicant, v1::LeaseResponse response,
                            Done<v1::LeaseResponse> done) {
   v1::Layout& layout = *response.mutable_layout();
   if (response.leases_size() == layout.parts_size()) {
@@ -117,38 +177,54 @@ void Lessor::LeaseNextPart(std::shared_ptr<Session> owner, v1::LeaseResponse res
     return;
   }
   const v1::LayoutPart part = layout.parts(response.leases_size());
-  Lease(
-      owner, part.placement(), part.byte_size(),
-      [this, owner, response = std::move(response), done = std::move(done)](Leased leased) mutable {
-        if (!leased) {
-          TakeBack(*owner, response.leases());
-          done(Forward(leased));
-          return;
-        }
-        *response.add_leases() = (*leased)->Info();
-        LeaseNextPart(std::move(owner), std::move(response), std::move(done));
-      });
+  auto on_leased = [this, applicant, response = std::move(response),
+                    done = std::move(done)](Leased leased) mutable {
+    if (!leased) {
+      TakeBack(*applicant.session, response.leases());
+      done(Forward(leased));
+      return;
+    }
+    *response.add_leases() = (*leased)->Info();
+    LeaseNextPart(applicant, std::move(response), std::move(done));
+  };
+  Lease(applicant, part.placement(), part.byte_size(), std::move(on_leased));
 }
 
-void Lessor::AskForTrim() {
-  // A client that keeps asking for too much must not keep everyone busy.
-  constexpr Duration kLeastInterval = std::chrono::milliseconds(100);
-  if (scheduler_.Now() < next_trim_) {
-    return;
+Result<> Lessor::Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease) {
+  if (lease.file().empty()) {
+    return Fail(v1::REASON_LEASE_LOST, "{}", kGpuMemoryEnds);
   }
-  next_trim_ = scheduler_.Now() + kLeastInterval;
-  v1::OpenSessionResponse event;
-  event.mutable_trim();
-  for (const std::shared_ptr<Session>& session : sessions_.All()) {
-    if (!session->ended && !session->leases.empty()) {
-      session->observer->Notify(event);
+  LeaseTerms terms = {.owner = owner,
+                      .source = &host_,
+                      .pool = host_.memory.Locate("").value(),
+                      .byte_size = lease.byte_size(),
+                      .fallback_reason = lease.fallback_reason()};
+  auto backing = host_.memory.Adopt(lease.file(), terms.AllocatedBytes(), lease.inode());
+  RETURN_IF_ERROR(backing);
+  Charges charges = Pay(quotas_.ForLease(*owner, terms.pool, terms.AllocatedBytes()));
+  regions_.Adopt(lease, std::move(terms), std::move(charges), std::move(*backing));
+  return {};
+}
+
+void Lessor::Report(const Caller& caller, v1::GetStatusResponse& status) const {
+  std::map<std::string, uint64_t> draining = regions_.Report(caller, status);
+  const auto report_pool = [&](const std::string& name, const Quotas::PoolUse& use) {
+    v1::MemoryStatus& memory = *status.add_memory();
+    memory.set_name(name);
+    memory.set_limit_bytes(use.limit.value_or(0));
+    memory.set_leased_bytes(use.bytes.Used() - draining[name]);
+    memory.set_draining_bytes(draining[name]);
+    memory.set_refused(use.refused);
+    memory.set_waiting(waiting_room_.CountWaitingFor(use.bytes));
+  };
+  report_pool(kHostPool, quotas_.Pools().at(kHostPool));
+  for (const auto& [name, use] : quotas_.Pools()) {
+    if (name != kHostPool) {
+      report_pool(name, use);
     }
   }
-}
-
-std::string Lessor::CudaProblem() const {
-  std::string problem = cuda_.memory.Problem();
-  return problem.empty() ? cuda_problem_ : problem;
+  const std::string problem = cuda_.memory.Problem();
+  status.set_cuda_unavailable(problem.empty() ? cuda_problem_ : problem);
 }
 
 }  // namespace tensorlease::daemon

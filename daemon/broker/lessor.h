@@ -1,49 +1,74 @@
-// Turns a wish for memory into regions: finds the pool, falls back from GPU to host, and grants
-// the parts of a layout together or not at all.
+// Turns a wish for memory into regions: finds the pool, waits for room, falls back from GPU to
+// host, and grants the parts of a layout together or not at all.
 #pragma once
 
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "broker/regions.h"
 #include "broker/throttle.h"
+#include "broker/waiting_room.h"
 
 namespace tensorlease::daemon {
+
+inline constexpr const char* kGpuMemoryEnds = "GPU memory does not survive a restart of the daemon";
 
 class Lessor {
  public:
   using Granted = Done<std::shared_ptr<Region>>;
 
-  Lessor(Scheduler& scheduler, Memory& host, Memory& cuda, Regions& regions,
-         const SessionIndex& sessions);
+  struct Parts {
+    Scheduler& scheduler;
+    Memory& host;
+    Memory& cuda;
+    Regions& regions;
+    Quotas& quotas;
+    WaitingRoom& waiting_room;
+  };
 
-  void Lease(const std::shared_ptr<Session>& owner, const v1::Placement& placement,
-             uint64_t byte_size, Granted granted);
+  // Who wants memory, and how long they wait for it.
+  struct Applicant {
+    std::shared_ptr<Session> session;
+    Patience patience;
+  };
 
-  void Lease(std::shared_ptr<Session> owner, v1::Layout layout, Done<v1::LeaseResponse> done);
+  explicit Lessor(const Parts& parts);
 
-  // Why there are no GPU leases, if that is known.
-  std::string CudaProblem() const;
+  // However short the wait, there is time for clients to trim their pools.
+  Patience Waiting(Duration wait, std::function<bool()> given_up) const;
+
+  void Lease(const Applicant& applicant, const v1::Placement& placement, uint64_t byte_size,
+             Granted granted);
+  void Lease(const Applicant& applicant, v1::Layout layout, Done<v1::LeaseResponse> done);
+
+  // Takes over a lease of the last daemon, even beyond today's quotas. Blocks.
+  Result<> Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease);
+
+  // Fills in the memory and its leases.
+  void Report(const Caller& caller, v1::GetStatusResponse& status) const;
 
  private:
-  void LeaseOnHost(const std::shared_ptr<Session>& owner, uint64_t byte_size,
-                   std::string fallback_reason, Granted granted);
-  void LeaseOnGpu(const std::shared_ptr<Session>& owner, const std::string& device,
-                  uint64_t byte_size, Granted granted);
-  void LeaseNextPart(std::shared_ptr<Session> owner, v1::LeaseResponse response,
+  struct Attempt;
+
+  void LeaseOnHost(const Applicant& applicant, uint64_t byte_size, std::string fallback_reason,
+                   Granted granted);
+  void LeaseOnGpu(const Applicant& applicant, const std::string& device, uint64_t byte_size,
+                  Granted granted);
+  void Try(const std::shared_ptr<Attempt>& attempt);
+  void OnOpened(const std::shared_ptr<Attempt>& attempt, Result<std::shared_ptr<Region>> opened);
+  void Refuse(Attempt& attempt, const Error& refusal);
+  void LeaseNextPart(const Applicant& applicant, v1::LeaseResponse response,
                      Done<v1::LeaseResponse> done);
-  void AskForTrim();
 
   Scheduler& scheduler_;
   Throttle gpu_workers_;
   Source host_;
   Source cuda_;
   Regions& regions_;
-  const SessionIndex& sessions_;
+  Quotas& quotas_;
+  WaitingRoom& waiting_room_;
   // From the latest attempt.
   std::string cuda_problem_;
-  TimePoint next_trim_;
 };
 
 // Takes back leases that their client will never hear of.

@@ -34,6 +34,7 @@ struct RegionAddress {
   // HOST: the file, and its name for shm_open.
   std::string path;
   std::string key;
+  uint64_t inode = 0;
   // CUDA: the handle, and the GPU's number in the upstream's process.
   std::string ipc_handle;
   int upstream_ordinal = 0;
@@ -72,12 +73,18 @@ class Memory {
   virtual ~Memory() = default;
 
   // Finds the pool on a device; the empty name is the default one. Fails with
-  // MEMORY_UNAVAILABLE. Blocks, except for host memory.
+  // MEMORY_UNAVAILABLE. Blocks. For host memory it does neither.
   virtual Result<Pool> Locate(const std::string& device) = 0;
 
   // Returns zeroed memory that cannot fault. Fails with OUT_OF_MEMORY, or with MEMORY_UNAVAILABLE
   // if this kind cannot be shared here. Blocks.
   virtual Result<std::unique_ptr<Backing>> Allocate(const Allocation& allocation) = 0;
+
+  // Opens a region that the last daemon left, if it is still the same and whole. Blocks.
+  virtual Result<std::unique_ptr<Backing>> Adopt(const std::string& /*name*/,
+                                                 uint64_t /*byte_size*/, uint64_t /*inode*/) {
+    return Fail(v1::REASON_LEASE_LOST, "this kind of memory cannot be adopted");
+  }
 
   // Why this kind cannot be had, as far as is known; empty if nothing speaks against it.
   virtual std::string Problem() const { return {}; }

@@ -24,6 +24,8 @@ struct Model {
   Result<const v1::TensorSpec*> FindInput(const std::string& name) const;
   Result<const v1::TensorSpec*> FindOutput(const std::string& name) const;
 
+  bool IsEnsemble() const { return info.platform() == "ensemble"; }
+
   // Whether the tensor's first dimension is the batch size.
   bool IsBatched(const v1::TensorSpec& spec) const {
     return info.max_batch_size() > 0 && !spec.is_shape_tensor();
@@ -37,6 +39,9 @@ struct Model {
   std::string config_json;
   // How many requests it can work on at once; 0 if its configuration does not say.
   uint32_t capacity = 0;
+  // 0 if it has no priorities.
+  uint64_t priority_levels = 0;
+  uint64_t default_priority = 0;
   SeenIds seen_ids = SeenIds::kNone;
   // After how long the upstream forgets an idle sequence; 0 if the configuration does not say.
   Duration sequence_idle_limit{0};

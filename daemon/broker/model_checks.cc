@@ -68,6 +68,12 @@ Result<> CheckOutput(const v1::RequestedOutput& output, const Model& model, int6
   if (!spec) {
     return Forward(spec);
   }
+  // Triton would divide by the size of an element, and die.
+  if (output.classification() > 0 && (*spec)->datatype() == v1::DATA_TYPE_BYTES) {
+    return FailTensor(
+        v1::REASON_TENSOR_MISMATCH, output.name(),
+        fmt::format("output {} is BYTES, so it has no top classes", Quoted(output.name())));
+  }
   if (!output.has_slice()) {
     return {};
   }

@@ -15,11 +15,17 @@ uint32_t DefaultLimit(const Model& model) {
   return model.capacity == 0 ? kForUnknownCapacity : std::max(kLeast, 2 * model.capacity);
 }
 
+// As the upstream would see it.
+uint64_t EffectivePriority(const Model& model, uint64_t priority) {
+  return priority >= 1 && priority <= model.priority_levels
+             ? priority
+             : std::max<uint64_t>(model.default_priority, 1);
+}
+
 }  // namespace
 
 Result<std::unique_ptr<ModelQueues::Ticket>> ModelQueues::Join(const Model& model,
-                                                               SessionId session,
-                                                               TimePoint deadline, Task admitted) {
+                                                               const Claim& claim, Task admitted) {
   const ModelConfig settings = SettingsFor(config_, model.info.name());
   Queue& queue = queues_[model.info.name()];
   queue.limit = settings.max_in_flight.value_or(DefaultLimit(model));
@@ -31,11 +37,12 @@ Result<std::unique_ptr<ModelQueues::Ticket>> ModelQueues::Join(const Model& mode
                 "model {} has {} requests in flight and {} waiting, which is its max_queued",
                 Quoted(model.info.name()), queue.in_flight, queue.waiting.size());
   }
-  auto ticket = std::make_unique<Ticket>(*this, queue, Position{session, ++last_arrival_});
+  auto ticket = std::make_unique<Ticket>(*this, queue, Position{claim.session, ++last_arrival_});
   if (has_room) {
     Admit(queue, *ticket);
   } else {
-    ticket->deadline_ = deadline;
+    ticket->priority_ = EffectivePriority(model, claim.priority);
+    ticket->deadline_ = claim.deadline;
     ticket->on_admitted_ = std::move(admitted);
     queue.waiting.emplace(ticket->position_, ticket.get());
   }
@@ -50,23 +57,31 @@ void ModelQueues::AdmitWaiting(Queue& queue) {
   }
 }
 
-// The first in turn that can still be answered in time, or else the one that comes closest.
+// Of those that can still be answered in time, the first in turn with the highest priority. If none
+// can, the one that comes closest.
 ModelQueues::Line::iterator ModelQueues::ChooseNext(Queue& queue) const {
   const TimePoint likely_answer = scheduler_.Now() + queue.latency * 3 / 2;
+  const auto rank = [&](const Line::iterator& entry) {
+    const Ticket& ticket = *entry->second;
+    const Duration shortfall = likely_answer - std::min(ticket.deadline_, likely_answer);
+    return std::pair(shortfall, ticket.priority_);
+  };
+  const std::pair<Duration, uint64_t> unbeatable = {Duration(0), 1};
+
   auto next = queue.waiting.upper_bound({queue.served_last, std::numeric_limits<uint64_t>::max()});
-  auto closest = queue.waiting.begin();
+  auto best = queue.waiting.end();
   for (size_t seen = 0; seen < queue.waiting.size(); ++seen, ++next) {
     if (next == queue.waiting.end()) {
       next = queue.waiting.begin();
     }
-    if (next->second->deadline_ >= likely_answer) {
-      return next;
+    if (best == queue.waiting.end() || rank(next) < rank(best)) {
+      best = next;
     }
-    if (next->second->deadline_ > closest->second->deadline_) {
-      closest = next;
+    if (rank(best) == unbeatable) {
+      break;
     }
   }
-  return closest;
+  return best;
 }
 
 void ModelQueues::Admit(Queue& queue, Ticket& ticket) const {

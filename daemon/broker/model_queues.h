@@ -1,7 +1,8 @@
 // Requests beyond what a model can work on wait here, where they can still expire unsent: once in
-// the upstream, a request runs whether or not anyone waits for it. Sessions take turns, so that a
-// burst from one does not starve another. A request with too little time left to be answered is
-// passed over: under overload the oldest always is, and sending those would serve no one.
+// the upstream, a request runs whether or not anyone waits for it. Within a priority, sessions take
+// turns, so that a burst from one does not starve another. A request with too little time left to
+// be answered is passed over: under overload the oldest always is, and sending those would serve no
+// one.
 #pragma once
 
 #include <cstdint>
@@ -23,12 +24,18 @@ class ModelQueues {
   // A place in a queue, and later among the requests in flight. Destroying it gives that up.
   class Ticket;
 
+  struct Claim {
+    SessionId session = kNoSession;
+    // As in the request: 1 is the highest, and 0 the model's default.
+    uint64_t priority = 0;
+    TimePoint deadline = TimePoint::max();
+  };
+
   ModelQueues(Scheduler& scheduler, const Config& config)
       : scheduler_(scheduler), config_(config) {}
 
   // Unless the ticket is admitted at once, `admitted` runs when it is. Fails with OVERLOADED.
-  Result<std::unique_ptr<Ticket>> Join(const Model& model, SessionId session, TimePoint deadline,
-                                       Task admitted);
+  Result<std::unique_ptr<Ticket>> Join(const Model& model, const Claim& claim, Task admitted);
 
  private:
   // By session, and then in order of arrival.
@@ -71,6 +78,7 @@ class ModelQueues::Ticket {
   ModelQueues& queues_;
   Queue& queue_;
   Position position_;
+  uint64_t priority_ = 1;
   TimePoint deadline_;
   std::optional<TimePoint> admitted_at_;
   Task on_admitted_;

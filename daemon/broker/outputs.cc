@@ -106,7 +106,7 @@ void SpillOutputs(Lessor& lessor, const std::shared_ptr<Session>& owner, uint64_
     done();
     return;
   }
-  lessor.Lease(owner, v1::Placement(), lease_size,
+  lessor.Lease({.session = owner}, v1::Placement(), lease_size,
                [&response, moves = std::move(moves),
                 done = std::move(done)](Result<std::shared_ptr<Region>> leased) mutable {
                  if (leased) {

@@ -18,23 +18,32 @@ Pin::~Pin() {
   }
 }
 
-Region::Region(RegionContext& context, Terms terms)
+Region::Region(RegionContext& context, LeaseId id, std::string file_name, LeaseTerms terms,
+               Charges charges)
     : context_(context),
+      id_(id),
+      file_name_(std::move(file_name)),
       terms_(std::move(terms)),
-      owner_bytes_(terms_.owner->held_bytes, terms_.charge.Amount()),
-      owner_count_(terms_.owner->held_regions, 1),
-      created_(context.scheduler.Now()) {}
+      charges_(std::move(charges)),
+      created_(context.scheduler.Now()),
+      registration_(context.scheduler, context.upstream, file_name_, terms_.pool.kind) {}
 
 void Region::Open(Done<> granted) {
   granted_ = std::move(granted);
   allocating_ = true;
   const Allocation allocation = {.pool = terms_.pool,
-                                 .name = FileName(),
-                                 .byte_size = terms_.charge.Amount(),
-                                 .uid = terms_.owner->caller.uid};
+                                 .name = file_name_,
+                                 .byte_size = terms_.AllocatedBytes(),
+                                 .uid = Owner().caller.uid};
   Workers().Offload(
-      [&memory = terms_.source.memory, allocation] { return memory.Allocate(allocation); },
+      [&memory = terms_.source->memory, allocation] { return memory.Allocate(allocation); },
       std::bind_front(&Region::OnAllocated, shared_from_this()));
+}
+
+void Region::Adopt(std::unique_ptr<Backing> backing, uint64_t generation) {
+  backing_ = std::move(backing);
+  tenure_ = Tenure::kLeased;
+  registration_.Inherit(generation);
 }
 
 void Region::OnAllocated(Result<std::unique_ptr<Backing>> allocated) {
@@ -57,19 +66,28 @@ void Region::Evict() {
     return;
   }
   tenure_ = Tenure::kDraining;
+  context_.journal.Erase(JournalKey(id_));
   if (!open_in_client_) {
-    terms_.owner->leases.erase(terms_.id);
+    terms_.owner->leases.erase(id_);
   }
   ReconcileSoon();
 }
 
-Result<Pin> Region::Hold(const v1::Slice& slice, Access access) {
-  const uint64_t lease = Number(terms_.id);
-  if (tenure_ != Tenure::kLeased) {
-    return Fail(v1::REASON_LEASE_UNKNOWN, "lease {} has not been granted", lease);
+void Region::Revoke(const std::string& cause) {
+  Lose(cause);
+  if (!open_in_client_) {
+    terms_.owner->lost_leases.emplace(id_, *lost_);
   }
+  Evict();
+}
+
+Result<Pin> Region::Hold(const v1::Slice& slice, Access access) {
+  const uint64_t lease = Number(id_);
   if (lost_) {
     return Failure(*lost_);
+  }
+  if (tenure_ != Tenure::kLeased) {
+    return Fail(v1::REASON_LEASE_UNKNOWN, "lease {} has not been granted", lease);
   }
   const ByteRange range = {.offset = slice.offset(), .size = slice.byte_size()};
   if (range.End() > terms_.byte_size) {
@@ -90,56 +108,54 @@ Result<Pin> Region::Hold(const v1::Slice& slice, Access access) {
 
 Result<> Region::Verify() {
   if (!lost_ && backing_ != nullptr) {
-    backing_->Verify().map_error([this](const Error& cause) { Lose(cause); });
+    backing_->Verify().map_error([this](const Error& cause) { Lose(cause.message()); });
   }
   return lost_ ? Failure(*lost_) : Result<>();
 }
 
-void Region::Lose(const Error& cause) {
-  lost_ = MakeError(v1::REASON_LEASE_LOST,
-                    fmt::format("lease {} is lost: {}", Number(terms_.id), cause.message()));
+void Region::Lose(const std::string& cause) {
+  lost_ = LeaseLost(id_, cause);
   Log(Severity::kWarning, "{}: {}", Owner().Describe(), lost_->message());
   if (tenure_ == Tenure::kLeased) {
-    v1::OpenSessionResponse event;
-    event.mutable_leases_lost()->add_lease_ids(Number(terms_.id));
-    *event.mutable_leases_lost()->mutable_error() = *lost_;
-    Owner().observer->Notify(event);
+    Owner().ReportLost(id_, *lost_);
   }
   ReconcileSoon();
 }
 
 void Region::WhenReady(Done<> ready) {
-  // What made the upstream refuse may have been put right since.
-  refusal_.reset();
+  registration_.ForgetRefusal();
   awaiting_ready_.push_back(std::move(ready));
   ReconcileSoon();
 }
 
 void Region::Fence(const std::string& name, Task fenced) {
-  if (name != name_) {
-    // A name is given up only once it is gone upstream.
-    context_.scheduler.Soon(std::move(fenced));
-    return;
-  }
-  registration_ = Registration::kFencing;
-  awaiting_fence_.push_back(std::move(fenced));
+  registration_.StartFence(name, std::move(fenced));
   ReconcileSoon();
 }
 
-void Region::Forgotten(const std::string& name) {
-  if (name == name_) {
-    BecomeAbsent();
-    ReconcileSoon();
+void Region::FenceInherited(Task fenced) {
+  if (registration_.IsInherited()) {
+    Fence(Name(), std::move(fenced));
+  } else {
+    fenced();
   }
 }
 
 void Region::UpstreamChanged() {
-  refusal_.reset();
+  registration_.ForgetRefusal();
   ReconcileSoon();
 }
 
-void Region::ReconcileSoon() {
-  context_.scheduler.Soon([self = shared_from_this()] { self->Reconcile(); });
+void Region::Listed(const RegionList& listed, const std::string& name_then) {
+  registration_.FindInherited(listed);
+  if (!name_then.empty() && name_then == Name() && !listed.contains(name_then)) {
+    registration_.Drop();
+  }
+  ReconcileSoon();
+}
+
+Task Region::ReconcileLater() {
+  return [self = shared_from_this()] { self->Reconcile(); };
 }
 
 void Region::Reconcile() {
@@ -148,7 +164,10 @@ void Region::Reconcile() {
   }
   StepRegistration();
   WakeWaiters();
-  StepTenure();
+  DecideGrant();
+  if (tenure_ == Tenure::kDraining && IsAbsent() && pins_.empty() && !open_in_client_) {
+    Free();
+  }
 }
 
 bool Region::NeedsRegistration() const {
@@ -157,8 +176,8 @@ bool Region::NeedsRegistration() const {
 
 // Why the region is not on its way to being ready, if it is not.
 std::optional<Error> Region::Obstacle() const {
-  if (lost_ || refusal_) {
-    return lost_ ? lost_ : refusal_;
+  if (lost_ || registration_.Refusal()) {
+    return lost_ ? lost_ : registration_.Refusal();
   }
   Result<> available = context_.upstream.Available();
   return available ? std::nullopt : std::optional(std::move(available.error()));
@@ -169,19 +188,22 @@ void Region::StepRegistration() {
     // There is no fence now. A file can go all the same, as the upstream's mapping keeps its
     // pages; its name is swept when the upstream is back.
     if (tenure_ == Tenure::kDraining && (OnHost() || context_.exiting)) {
-      BecomeAbsent();
+      registration_.Drop();
     }
     return;
   }
-  if (registration_ == Registration::kAbsent && NeedsRegistration() && !refusal_) {
-    Register();
+  if (IsAbsent() && NeedsRegistration() && !registration_.Refusal()) {
+    if (Result<> intact = backing_->VerifyAddress()) {
+      ++context_.registrations;
+      registration_.Register(backing_->Address(), ReconcileLater());
+    } else {
+      Lose(intact.error().message());
+    }
   }
-  if (registration_ == Registration::kReady && !NeedsRegistration() && pins_.empty()) {
-    registration_ = Registration::kFencing;
+  if (IsReady() && !NeedsRegistration() && pins_.empty()) {
+    registration_.StartFence(Name(), [] {});
   }
-  if (registration_ == Registration::kFencing && !unregistering_) {
-    Unregister();
-  }
+  registration_.TryFence(ReconcileLater());
 }
 
 void Region::WakeWaiters() {
@@ -198,79 +220,35 @@ void Region::WakeWaiters() {
   }
 }
 
-void Region::StepTenure() {
-  if (granted_) {
-    Result<> verdict;
-    if (tenure_ == Tenure::kDraining) {
-      verdict = Fail(v1::REASON_CANCELLED, "the session ended before its lease was granted");
-    } else if (lost_ || refusal_) {
-      verdict = Failure(lost_ ? *lost_ : *refusal_);
-    } else if (!IsReady() && context_.upstream.Available()) {
-      return;
-    }
-    if (verdict) {
-      tenure_ = Tenure::kLeased;
-      open_in_client_ = !OnHost();
-    } else {
-      Release();
-    }
-    std::exchange(granted_, nullptr)(std::move(verdict));
-  }
-  if (tenure_ == Tenure::kDraining && registration_ == Registration::kAbsent && pins_.empty() &&
-      !open_in_client_) {
-    Free();
-  }
-}
-
-void Region::Register() {
-  if (Result<> intact = backing_->VerifyAddress(); !intact) {
-    Lose(intact.error());
+void Region::DecideGrant() {
+  if (!granted_) {
     return;
   }
-  registration_ = Registration::kRegistering;
-  name_ = fmt::format("{}.{}", FileName(), ++generation_);
-  ++context_.registrations;
-  context_.upstream.Register(name_, backing_->Address(),
-                             std::bind_front(&Region::OnRegistered, shared_from_this(), name_));
+  const std::optional<Error> obstacle = Obstacle();
+  if (tenure_ == Tenure::kDraining) {
+    std::exchange(granted_, nullptr)(
+        Fail(v1::REASON_CANCELLED, "the session ended before its lease was granted"));
+  } else if (obstacle && obstacle->reason() != v1::REASON_UPSTREAM_UNAVAILABLE) {
+    Release();
+    std::exchange(granted_, nullptr)(Failure(*obstacle));
+  } else if (obstacle || IsReady()) {
+    tenure_ = Tenure::kLeased;
+    open_in_client_ = !OnHost();
+    Save();
+    std::exchange(granted_, nullptr)({});
+  }
 }
 
-void Region::OnRegistered(const std::string& name, const Result<>& registered) {
-  if (name != name_) {
-    // The region gave up on an upstream that hung, which has now answered after all.
-    if (registered) {
-      context_.upstream.Unregister(name, terms_.pool.kind, [](const Result<>&) {});
-    }
-    return;
-  }
-  if (registered) {
-    registration_ = Registration::kReady;
-  } else if (registered.error().reason() == v1::REASON_REGISTRATION_FAILED) {
-    refusal_ = registered.error();
-    BecomeAbsent();
-  } else {
-    registration_ = Registration::kFencing;
-  }
-  Reconcile();
-}
-
-void Region::Unregister() {
-  unregistering_ = true;
-  auto on_reply = [self = shared_from_this(), name = name_](const Result<>& gone) {
-    self->unregistering_ = false;
-    if (gone && name == self->name_) {
-      self->BecomeAbsent();
-    }
-    self->Reconcile();
-  };
-  context_.upstream.Unregister(name_, terms_.pool.kind, std::move(on_reply));
-}
-
-void Region::BecomeAbsent() {
-  registration_ = Registration::kAbsent;
-  name_.clear();
-  for (Task& fenced : std::exchange(awaiting_fence_, {})) {
-    context_.scheduler.Soon(std::move(fenced));
-  }
+void Region::Save() const {
+  saved::Item item;
+  saved::Lease& lease = *item.mutable_lease();
+  lease.set_id(Number(id_));
+  lease.set_session_id(Number(Owner().id));
+  lease.set_byte_size(terms_.byte_size);
+  lease.set_file(OnHost() ? file_name_ : "");
+  lease.set_inode(backing_->Address().inode);
+  lease.set_fallback_reason(terms_.fallback_reason);
+  context_.journal.Put(JournalKey(id_), item);
 }
 
 void Region::Free() {
@@ -280,23 +258,17 @@ void Region::Free() {
     std::ignore = backing_.release();
   }
   const auto refund = [self = shared_from_this()] {
-    self->context_.on_gone(*self);
     // An upstream that hangs may hold this object for long.
-    self->owner_bytes_ = {};
-    self->owner_count_ = {};
-    self->terms_.charge = {};
+    self->charges_.clear();
+    self->context_.on_gone(*self);
     self->terms_.owner.reset();
   };
   Workers().RunOnWorker([backing = std::move(backing_)]() mutable { backing.reset(); }, refund);
 }
 
-std::string Region::FileName() const {
-  return fmt::format("{}{}", context_.name_prefix, Number(terms_.id));
-}
-
 v1::LeaseInfo Region::Info() const {
   v1::LeaseInfo info;
-  info.set_id(Number(terms_.id));
+  info.set_id(Number(id_));
   info.set_byte_size(terms_.byte_size);
   info.set_memory(terms_.pool.kind);
   info.set_fallback_reason(terms_.fallback_reason);
@@ -311,13 +283,12 @@ v1::LeaseInfo Region::Info() const {
 
 v1::LeaseStatus Region::Status() const {
   constexpr std::array kTenures = {"allocating", "leased", "draining", "draining"};
-  constexpr std::array kRegistrations = {"absent", "registering", "ready", "fencing"};
   v1::LeaseStatus status;
-  status.set_id(Number(terms_.id));
+  status.set_id(Number(id_));
   status.set_session_id(Number(Owner().id));
   status.set_state(lost_ && tenure_ == Tenure::kLeased ? "lost"
                                                        : kTenures.at(static_cast<size_t>(tenure_)));
-  status.set_registration(kRegistrations.at(static_cast<size_t>(registration_)));
+  status.set_registration(registration_.StateName());
   status.set_memory(terms_.pool.name);
   status.set_byte_size(terms_.byte_size);
   status.set_age_ms(Milliseconds(context_.scheduler.Now() - created_));

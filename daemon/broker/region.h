@@ -1,10 +1,11 @@
-// One region of shared memory, from its allocation to its end. It has two small state machines:
+// One region of shared memory, from its allocation to its end. It has two small state machines: its
+// Registration, and its tenure:
 //
-//   tenure        allocating -> leased -> draining -> gone
-//   registration  absent -> registering -> ready -> fencing -> absent -> ...
+//   allocating -> leased -> draining -> gone
 //
 // Events only record facts. Reconcile then takes the one step that the facts call for, so that the
-// first registration, a restart of the upstream, a broken call and teardown all take the same path.
+// first registration, a restart of the upstream or of the daemon, a broken call and teardown all
+// take the same path.
 #pragma once
 
 #include <cstdint>
@@ -16,9 +17,11 @@
 
 #include "base/result.h"
 #include "base/scheduler.h"
-#include "broker/account.h"
 #include "broker/arithmetic.h"
+#include "broker/journal.h"
 #include "broker/memory.h"
+#include "broker/quotas.h"
+#include "broker/registration.h"
 #include "broker/session.h"
 #include "broker/upstream.h"
 
@@ -28,8 +31,8 @@ namespace tensorlease::daemon {
 struct RegionContext {
   Scheduler& scheduler;
   Upstream& upstream;
-  // Starts each region's name, and is this daemon's alone.
-  std::string name_prefix;
+  Journal& journal;
+  // Runs once the region's memory is freed and its charges are refunded.
   Function<void(const Region&)> on_gone;
   uint64_t registrations = 0;
   // The daemon is about to exit, so nothing is waited for any more.
@@ -42,33 +45,37 @@ struct Source {
   Scheduler& workers;
 };
 
+struct LeaseTerms {
+  uint64_t AllocatedBytes() const { return RoundUp(byte_size, pool.granularity); }
+
+  std::shared_ptr<Session> owner;
+  const Source* source = nullptr;
+  Pool pool;
+  uint64_t byte_size = 0;
+  std::string fallback_reason;
+};
+
 enum class Access : uint8_t { kRead, kWrite };
 
 class Pin;
 
 class Region : public std::enable_shared_from_this<Region> {
  public:
-  struct Terms {
-    LeaseId id;
-    std::shared_ptr<Session> owner;
-    Source source;
-    Pool pool;
-    uint64_t byte_size = 0;
-    std::string fallback_reason;
-    // Against the pool, for the size that is really allocated.
-    Charge charge;
-  };
-
-  Region(RegionContext& context, Terms terms);
+  Region(RegionContext& context, LeaseId id, std::string file_name, LeaseTerms terms,
+         Charges charges);
 
   // Allocates and registers. While the upstream is down, the lease is granted unregistered.
   void Open(Done<> granted);
+  // In place of Open, for memory that the last daemon left.
+  void Adopt(std::unique_ptr<Backing> backing, uint64_t generation);
 
   // The client has let go. The memory goes once no request can touch it.
   void Release();
   // The session has ended. Unlike a file's pages, GPU memory cannot be taken from under a client
   // that has it open, so a granted GPU lease drains but stays until Release.
   void Evict();
+  // Tells the client that the lease is lost, and evicts it.
+  void Revoke(const std::string& cause);
 
   // Holds a slice against other requests, and the memory against being freed.
   Result<Pin> Hold(const v1::Slice& slice, Access access);
@@ -76,25 +83,30 @@ class Region : public std::enable_shared_from_this<Region> {
   // Fails, for good, if the memory has been damaged.
   Result<> Verify();
 
-  bool IsReady() const { return registration_ == Registration::kReady; }
+  bool IsReady() const { return registration_.Is(Registration::State::kReady); }
+  bool IsAbsent() const { return registration_.Is(Registration::State::kAbsent); }
   // For holders of a pin. Fails if the region cannot be registered now.
   void WhenReady(Done<> ready);
 
   // Makes sure that nothing sent under this name can touch the region any more.
   void Fence(const std::string& name, Task fenced);
-  // The upstream has been seen not to know this name.
-  void Forgotten(const std::string& name);
-  void UpstreamChanged();
+  // The same for all that the last daemon sent. It may run `fenced` at once.
+  void FenceInherited(Task fenced);
 
-  LeaseId Id() const { return terms_.id; }
+  void UpstreamChanged();
+  // The upstream has listed its regions. When asked to, it had this one as `name_then`, if at all.
+  void Listed(const RegionList& listed, const std::string& name_then);
+
+  LeaseId Id() const { return id_; }
   const Session& Owner() const { return *terms_.owner; }
   const Pool& InPool() const { return terms_.pool; }
   bool OnHost() const { return terms_.pool.kind == v1::MEMORY_KIND_HOST; }
-  Scheduler& Workers() const { return terms_.source.workers; }
+  bool IsLeased() const { return tenure_ == Tenure::kLeased; }
+  Scheduler& Workers() const { return terms_.source->workers; }
   // That of the current registration; empty if there is none.
-  const std::string& Name() const { return name_; }
+  const std::string& Name() const { return registration_.Name(); }
   uint64_t DrainingBytes() const {
-    return tenure_ >= Tenure::kDraining ? terms_.charge.Amount() : 0;
+    return tenure_ >= Tenure::kDraining ? terms_.AllocatedBytes() : 0;
   }
   v1::LeaseInfo Info() const;
   v1::LeaseStatus Status() const;
@@ -102,34 +114,30 @@ class Region : public std::enable_shared_from_this<Region> {
  private:
   friend class Pin;
   enum class Tenure : uint8_t { kAllocating, kLeased, kDraining, kGone };
-  enum class Registration : uint8_t { kAbsent, kRegistering, kReady, kFencing };
   struct Held {
     ByteRange range;
     Access access;
   };
 
   void OnAllocated(Result<std::unique_ptr<Backing>> allocated);
-  void OnRegistered(const std::string& name, const Result<>& registered);
-  void Lose(const Error& cause);
+  void Lose(const std::string& cause);
 
   void Reconcile();
-  void ReconcileSoon();
+  Task ReconcileLater();
+  void ReconcileSoon() { context_.scheduler.Soon(ReconcileLater()); }
   void StepRegistration();
-  void StepTenure();
   void WakeWaiters();
+  void DecideGrant();
   bool NeedsRegistration() const;
   std::optional<Error> Obstacle() const;
-  void Register();
-  void Unregister();
-  void BecomeAbsent();
+  void Save() const;
   void Free();
 
-  std::string FileName() const;
-
   RegionContext& context_;
-  Terms terms_;
-  Charge owner_bytes_;
-  Charge owner_count_;
+  LeaseId id_;
+  std::string file_name_;
+  LeaseTerms terms_;
+  Charges charges_;
   TimePoint created_;
 
   Tenure tenure_ = Tenure::kAllocating;
@@ -140,13 +148,8 @@ class Region : public std::enable_shared_from_this<Region> {
   std::list<Held> pins_;
   Done<> granted_;
 
-  Registration registration_ = Registration::kAbsent;
-  std::string name_;
-  uint64_t generation_ = 0;
-  bool unregistering_ = false;
-  std::optional<Error> refusal_;
+  Registration registration_;
   std::vector<Done<>> awaiting_ready_;
-  std::vector<Task> awaiting_fence_;
 };
 
 // A request's, Write's or Read's hold on one slice. Use it on the loop, except for `Bytes`.

@@ -4,64 +4,44 @@
 #include <tuple>
 
 #include "base/log.h"
-#include "base/text.h"
 
 namespace tensorlease::daemon {
 
-Regions::Regions(Scheduler& scheduler, Upstream& upstream, std::string name_prefix)
-    : context_{.scheduler = scheduler,
-               .upstream = upstream,
-               .name_prefix = std::move(name_prefix),
-               .on_gone = [this](const Region& region) { OnGone(region); }} {
-  pools_.try_emplace(kHostPool);
+Regions::Regions(Parts parts)
+    : context_{.scheduler = parts.scheduler,
+               .upstream = parts.upstream,
+               .journal = parts.journal,
+               .on_gone = [this](const Region& region) { OnGone(region); }},
+      name_prefix_(std::move(parts.name_prefix)),
+      seed_(parts.seed),
+      on_refund_(std::move(parts.on_refund)),
+      ids_(parts.journal, "lease ids", &saved::Item::set_lease_ids_up_to) {}
+
+std::shared_ptr<Region> Regions::Add(LeaseId id, std::string file_name, LeaseTerms terms,
+                                     Charges charges) {
+  Session& owner = *terms.owner;
+  auto region = std::make_shared<Region>(context_, id, std::move(file_name), std::move(terms),
+                                         std::move(charges));
+  regions_.emplace(id, region);
+  owner.leases.emplace(id, region);
+  return region;
 }
 
-void Regions::Open(const std::shared_ptr<Session>& owner, const Source& source, const Pool& pool,
-                   uint64_t byte_size, std::string fallback_reason,
-                   Done<std::shared_ptr<Region>> done) {
-  if (owner->ended) {
-    done(Fail(v1::REASON_CANCELLED, "the session ended before its lease was granted"));
-    return;
-  }
-  PoolUse& use = pools_[pool.name];
-  use.limit = pool.limit;
-  const uint64_t charged = RoundUp(byte_size, pool.granularity);
-  // No machine has as much, and below this the accounts cannot overflow.
-  constexpr uint64_t kAbsurdSize = uint64_t{1} << 48;
-  if (charged > kAbsurdSize) {
-    ++use.refused;
-    done(Fail(v1::REASON_OUT_OF_MEMORY, "cannot lease {}: no {} has that much",
-              FormatBytes(byte_size), pool.name == kHostPool ? "/dev/shm" : "GPU"));
-    return;
-  }
-  if (pool.limit != 0 && use.bytes.Used() + charged > pool.limit) {
-    ++use.refused;
-    done(Fail(v1::REASON_OUT_OF_MEMORY,
-              "cannot lease {} on {}: {} of its limit of {} is in use. Release leases, or raise "
-              "the limit in the daemon's configuration",
-              FormatBytes(charged), pool.name, FormatBytes(use.bytes.Used()),
-              FormatBytes(pool.limit)));
-    return;
-  }
-
-  const LeaseId id{++last_id_};
-  const auto region = std::make_shared<Region>(
-      context_, Region::Terms{.id = id,
-                              .owner = owner,
-                              .source = source,
-                              .pool = pool,
-                              .byte_size = byte_size,
-                              .fallback_reason = std::move(fallback_reason),
-                              .charge = Charge(use.bytes, charged)});
+void Regions::Open(LeaseTerms terms, Charges charges, Done<std::shared_ptr<Region>> done) {
+  const uint64_t id = ids_.Next();
   // The owner is recorded first, so that its death during the allocation leaks nothing.
-  regions_.emplace(id, region);
-  owner->leases.emplace(id, region);
-  region->Open([&use, region, done = std::move(done)](Result<> granted) mutable {
-    if (!granted && granted.error().reason() == v1::REASON_OUT_OF_MEMORY) {
-      ++use.refused;
-    }
+  const std::shared_ptr<Region> region =
+      Add(LeaseId{id}, name_prefix_ + std::to_string(id), std::move(terms), std::move(charges));
+  region->Open([region, done = std::move(done)](Result<> granted) mutable {
     done(std::move(granted).map([&] { return region; }));
   });
+}
+
+void Regions::Adopt(const saved::Lease& lease, LeaseTerms terms, Charges charges,
+                    std::unique_ptr<Backing> backing) {
+  // Halved, the seed leaves room to count on.
+  Add(LeaseId{lease.id()}, lease.file(), std::move(terms), std::move(charges))
+      ->Adopt(std::move(backing), seed_ / 2);
 }
 
 void Regions::UpstreamChanged() {
@@ -82,19 +62,19 @@ void Regions::Audit() {
     }
   }
   ++sweeps_;
-  context_.upstream.ListRegions([this, expected = std::move(expected)](Result<RegionList> listed) {
+  auto on_listed = [this, expected = std::move(expected)](Result<RegionList> reply) mutable {
     --sweeps_;
-    if (!listed) {
+    if (!reply && reply.error().reason() == v1::REASON_UPSTREAM_UNAVAILABLE) {
       return;
     }
-    for (const auto& [id, name] : expected) {
-      const auto region = regions_.find(id);
-      if (region != regions_.end() && !listed->contains(name)) {
-        region->second->Forgotten(name);
-      }
+    // An upstream that will not list regions takes none either.
+    RegionList listed = std::move(reply).value_or(RegionList());
+    for (const auto& [id, region] : regions_) {
+      region->Listed(listed, expected[id]);
     }
-    Sweep(std::move(*listed));
-  });
+    Sweep(std::move(listed));
+  };
+  context_.upstream.ListRegions(std::move(on_listed));
 }
 
 // Unregisters what a predecessor left, or what we dropped while the upstream was away.
@@ -113,6 +93,7 @@ void Regions::Sweep(RegionList listed) {
 
 void Regions::OnGone(const Region& region) {
   regions_.erase(region.Id());
+  on_refund_();
   // Freeing may be the first call to meet a GPU's failure.
   if (!region.OnHost()) {
     VerifyGpuLeases();
@@ -133,6 +114,23 @@ void Regions::VerifyGpuLeases() {
   }
 }
 
+Result<> Regions::Revoke(LeaseId id) {
+  const auto region = regions_.find(id);
+  if (region == regions_.end() || !region->second->IsLeased()) {
+    return Fail(v1::REASON_LEASE_UNKNOWN, "no session holds a lease {}", Number(id));
+  }
+  region->second->Revoke("an administrator revoked it");
+  return {};
+}
+
+void Regions::RevokeGpuLeases(const std::string& cause) {
+  for (const auto& [id, region] : regions_) {
+    if (!region->OnHost() && region->IsLeased()) {
+      region->Revoke(cause);
+    }
+  }
+}
+
 void Regions::Exit() {
   context_.exiting = true;
   for (const auto& [id, region] : regions_) {
@@ -140,12 +138,14 @@ void Regions::Exit() {
   }
 }
 
-bool Regions::AnyUpstream() const {
-  const auto is_named = [](const auto& entry) { return !entry.second->Name().empty(); };
-  return sweeps_ > 0 || std::ranges::any_of(regions_, is_named);
+bool Regions::AnyToUnregister() const {
+  return sweeps_ > 0 || std::ranges::any_of(regions_, [](const auto& entry) {
+           return !entry.second->IsLeased() && !entry.second->IsAbsent();
+         });
 }
 
-void Regions::Report(const Caller& caller, v1::GetStatusResponse& status) const {
+std::map<std::string, uint64_t> Regions::Report(const Caller& caller,
+                                                v1::GetStatusResponse& status) const {
   std::map<std::string, uint64_t> draining;
   for (const auto& [id, region] : regions_) {
     draining[region->InPool().name] += region->DrainingBytes();
@@ -153,21 +153,8 @@ void Regions::Report(const Caller& caller, v1::GetStatusResponse& status) const 
       *status.add_leases() = region->Status();
     }
   }
-  const auto report_pool = [&](const std::string& name, const PoolUse& use) {
-    v1::MemoryStatus& memory = *status.add_memory();
-    memory.set_name(name);
-    memory.set_limit_bytes(use.limit);
-    memory.set_leased_bytes(use.bytes.Used() - draining[name]);
-    memory.set_draining_bytes(draining[name]);
-    memory.set_refused(use.refused);
-  };
-  report_pool(kHostPool, pools_.at(kHostPool));
-  for (const auto& [name, use] : pools_) {
-    if (name != kHostPool) {
-      report_pool(name, use);
-    }
-  }
   status.mutable_counters()->set_registrations(context_.registrations);
+  return draining;
 }
 
 }  // namespace tensorlease::daemon

@@ -1,5 +1,4 @@
-// All regions: makes them within their pools' limits, and keeps the upstream's list the same as
-// ours.
+// All regions: makes and adopts them, and keeps the upstream's list the same as ours.
 #pragma once
 
 #include <map>
@@ -12,10 +11,23 @@ namespace tensorlease::daemon {
 
 class Regions {
  public:
-  Regions(Scheduler& scheduler, Upstream& upstream, std::string name_prefix);
+  struct Parts {
+    Scheduler& scheduler;
+    Upstream& upstream;
+    Journal& journal;
+    // Starts each new region's name. No other run of any daemon has had it.
+    std::string name_prefix;
+    uint64_t seed = 0;
+    // Runs when a region has given its charges back.
+    Task on_refund;
+  };
 
-  void Open(const std::shared_ptr<Session>& owner, const Source& source, const Pool& pool,
-            uint64_t byte_size, std::string fallback_reason, Done<std::shared_ptr<Region>> done);
+  explicit Regions(Parts parts);
+
+  void Open(LeaseTerms terms, Charges charges, Done<std::shared_ptr<Region>> done);
+  void Adopt(const saved::Lease& lease, LeaseTerms terms, Charges charges,
+             std::unique_ptr<Backing> backing);
+  void SkipIdsTo(uint64_t last) { ids_.SkipTo(last); }
 
   // The upstream came, went, or lost regions.
   void UpstreamChanged();
@@ -23,30 +35,32 @@ class Regions {
   // Hears of an error from memory. A GPU fails as a whole, so all GPU leases are then checked.
   void NoteFault(const Error& error);
 
+  Result<> Revoke(LeaseId id);
+  void RevokeGpuLeases(const std::string& cause);
+
   // From now on nothing is waited for.
   void Exit();
 
-  // Whether the upstream has, or may have, any region of ours.
-  bool AnyUpstream() const;
+  // Whether the upstream has, or may have, a region that is no longer leased.
+  bool AnyToUnregister() const;
   bool Idle() const { return regions_.empty() && sweeps_ == 0; }
-  void Report(const Caller& caller, v1::GetStatusResponse& status) const;
+
+  // Adds the leases, and returns the bytes that are draining in each pool.
+  std::map<std::string, uint64_t> Report(const Caller& caller, v1::GetStatusResponse& status) const;
 
  private:
-  struct PoolUse {
-    uint64_t limit = 0;
-    Account bytes;
-    uint64_t refused = 0;
-  };
-
+  std::shared_ptr<Region> Add(LeaseId id, std::string file_name, LeaseTerms terms, Charges charges);
   void OnGone(const Region& region);
   void VerifyGpuLeases();
   void Audit();
   void Sweep(RegionList listed);
 
   RegionContext context_;
-  std::map<std::string, PoolUse> pools_;
+  std::string name_prefix_;
+  uint64_t seed_;
+  Task on_refund_;
+  IdCounter ids_;
   std::map<LeaseId, std::shared_ptr<Region>> regions_;
-  uint64_t last_id_ = 0;
   int sweeps_ = 0;
 };
 

@@ -2,8 +2,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "broker/arithmetic.h"
-#include "broker/tensor_size.h"
+#include "broker/sequence_end.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -18,33 +17,29 @@ std::string Describe(const SequenceKey& key) {
                      Quoted(key.model));
 }
 
-// What an end needs to know of a step: its shapes, and the values of its shape tensors.
-v1::InferRequest OutlineOf(const v1::InferRequest& step, const Model& model) {
-  v1::InferRequest outline;
-  outline.set_model(step.model());
-  outline.set_version(step.version());
-  outline.set_sequence_end(true);
-  for (const v1::Tensor& input : step.inputs()) {
-    v1::Tensor& kept = *outline.add_inputs();
-    kept.set_name(input.name());
-    kept.set_datatype(input.datatype());
-    *kept.mutable_shape() = input.shape();
-    if (model.FindInput(input.name()).value()->is_shape_tensor()) {
-      kept.set_data(input.data());
-    }
+void SetId(const SequenceId& id, auto& message) {
+  if (const auto* text = std::get_if<std::string>(&id)) {
+    message.set_text_id(*text);
+  } else {
+    message.set_id(std::get<uint64_t>(id));
   }
-  return outline;
 }
 
-// The upstream has no call to end a sequence, and refuses an end without inputs.
-void FillWithZeros(v1::InferRequest& outline) {
-  for (v1::Tensor& input : *outline.mutable_inputs()) {
-    if (!input.has_data()) {
-      const uint64_t empty_strings = Multiply(ElementCount(ShapeOf(input)), sizeof(uint32_t));
-      input.mutable_data()->resize(
-          FixedByteSize(input.datatype(), ShapeOf(input)).value_or(empty_strings));
-    }
+saved::Sequence::Owner OwnerOf(const SequenceKey& key) {
+  saved::Sequence::Owner owner;
+  owner.set_session_id(Number(key.session));
+  owner.set_uid(key.uid);
+  owner.set_model(key.model);
+  if (key.anonymous) {
+    owner.mutable_name()->set_handle(std::get<uint64_t>(key.name));
+  } else {
+    SetId(key.name, *owner.mutable_name());
   }
+  return owner;
+}
+
+std::string JournalKey(const saved::Sequence::Owner& owner) {
+  return "sequence " + owner.SerializeAsString();
 }
 
 }  // namespace
@@ -86,7 +81,7 @@ void Sequences::Turn::Await(Task ready) {
   }
 }
 
-Result<SequenceId> Sequences::Turn::Begin(const v1::InferRequest& step, const Model& model) {
+Result<SequenceId> Sequences::Turn::Begin(v1::InferRequest& step, const Model& model) {
   auto& [key, sequence] = entry_;
   if (step.sequence_start()) {
     if (sequence.state == State::kOpen && !key.IsShared()) {
@@ -94,30 +89,69 @@ Result<SequenceId> Sequences::Turn::Begin(const v1::InferRequest& step, const Mo
                   Describe(key));
     }
     RETURN_IF_ERROR(sequences_.ClaimId(entry_, model));
+    // Were the daemon to die now, the next one would have to end it.
+    sequences_.Remember(entry_, step, model);
   } else if (sequence.state == State::kLost) {
     return Fail(v1::REASON_SEQUENCE_LOST, "{} is lost: start a new one", Describe(key));
   } else if (sequence.state == State::kClosed) {
     return Fail(v1::REASON_SEQUENCE_NOT_STARTED, "{} is not open: its first step must be a start",
                 Describe(key));
+  } else if (step.version().empty()) {
+    // Each version has slots of its own, and the latest may change in mid-sequence.
+    step.set_version(sequence.outline.version());
+  } else if (!sequence.outline.version().empty() && step.version() != sequence.outline.version()) {
+    return Fail(v1::REASON_INVALID_REQUEST, "{} runs on version {}, not {}", Describe(key),
+                sequence.outline.version(), step.version());
   }
   return sequence.id.value();
 }
 
-void Sequences::Turn::Record(const v1::InferRequest& step, std::shared_ptr<const Model> model,
-                             const Error* error) {
+void Sequences::Turn::Record(const v1::InferRequest& step, const Model& model, const Error* error) {
   Sequence& sequence = entry_.second;
   const bool forgotten = error != nullptr && error->reason() == v1::REASON_SEQUENCE_LOST;
   if (error != nullptr && error->outcome() == v1::OUTCOME_NOT_RUN && !forgotten) {
     return;
   }
-  sequence.outline = OutlineOf(step, *model);
-  sequence.model = std::move(model);
+
   // After a broken call no one knows which steps the model's state includes.
   if (forgotten || (error != nullptr && !error->settled())) {
     sequence.state = State::kLost;
   } else {
     sequence.state = step.sequence_end() ? State::kClosed : State::kOpen;
   }
+  sequences_.Remember(entry_, step, model);
+}
+
+void Sequences::Remember(Entry& entry, const v1::InferRequest& step, const Model& model) {
+  auto& [key, sequence] = entry;
+  sequence.outline = OutlineOf(step, model);
+  sequence.decoupled = model.info.decoupled();
+  sequence.idle_limit = model.sequence_idle_limit;
+
+  saved::Item item;
+  saved::Sequence& saved = *item.mutable_sequence();
+  *saved.mutable_owner() = OwnerOf(key);
+  SetId(sequence.id.value(), saved);
+  saved.set_lost(sequence.state == State::kLost && !step.sequence_start());
+  *saved.mutable_outline() = sequence.outline;
+  saved.set_decoupled(sequence.decoupled);
+  saved.set_on_ensemble(sequence.held_on == HeldIds::kEveryModel);
+  saved.set_idle_limit_us(sequence.idle_limit.count());
+  journal_.Put(JournalKey(saved.owner()), item);
+}
+
+void Sequences::Adopt(const saved::Sequence& saved) {
+  const saved::Sequence::Owner& owner = saved.owner();
+  const SequenceKey key(SessionId{owner.session_id()}, owner.uid(), owner.model(), owner.name());
+  Entry& entry = *sequences_.try_emplace(key).first;
+  entry.second = {.state = saved.lost() ? State::kLost : State::kOpen,
+                  .id = saved.has_text_id() ? SequenceId(saved.text_id()) : SequenceId(saved.id()),
+                  .held_on = saved.on_ensemble() ? HeldIds::kEveryModel : key.model,
+                  .outline = saved.outline(),
+                  .decoupled = saved.decoupled(),
+                  .idle_limit = DurationFromMicros(saved.idle_limit_us())};
+  held_ids_.Claim(*entry.second.id, entry.second.held_on);
+  PassTurn(entry);
 }
 
 std::unique_ptr<Sequences::Turn> Sequences::Join(const SequenceKey& key) {
@@ -126,12 +160,16 @@ std::unique_ptr<Sequences::Turn> Sequences::Join(const SequenceKey& key) {
 
 Result<> Sequences::ClaimId(Entry& entry, const Model& model) {
   auto& [key, sequence] = entry;
+  if (sequence.id) {
+    return {};
+  }
+  sequence.held_on = model.IsEnsemble() ? HeldIds::kEveryModel : key.model;
   const auto claim = [&entry, this](SequenceId id) {
-    if (held_ids_.emplace(entry.first.model, id).second) {
+    if (held_ids_.Claim(id, entry.second.held_on)) {
       entry.second.id = std::move(id);
     }
   };
-  if (!sequence.id && !key.anonymous) {
+  if (!key.anonymous) {
     claim(key.name);
   }
   if (!sequence.id && !key.anonymous &&
@@ -175,9 +213,12 @@ void Sequences::SendEnd(std::unique_ptr<Turn> turn, Done<> done) {
     turn.reset();
     done({});
   };
-  FillWithZeros(sequence.outline);
+  if (const Result<> filled = FillWithZeros(sequence.outline); !filled) {
+    ended(filled);
+    return;
+  }
   const Submission end = {.request = sequence.outline, .sequence_id = sequence.id};
-  if (sequence.model->info.decoupled()) {
+  if (sequence.decoupled) {
     upstream_.Stream(end, [](const v1::InferResponse&, Task more) { more(); }, std::move(ended));
   } else {
     upstream_.Infer(end, [ended = std::move(ended)](Result<v1::InferResponse> reply) mutable {
@@ -208,7 +249,7 @@ void Sequences::ExpireLater(Entry& entry) {
   using namespace std::chrono_literals;
   constexpr Duration kLongWhile = 1h;
   Sequence& sequence = entry.second;
-  const Duration limit = sequence.model->sequence_idle_limit;
+  const Duration limit = sequence.idle_limit;
   const Duration delay = sequence.id && limit > 0us ? limit + 1s : kLongWhile;
   sequence.expiry = scheduler_.After(delay, [this, &entry] {
     entry.second.state = entry.second.id ? State::kLost : State::kClosed;
@@ -219,7 +260,8 @@ void Sequences::ExpireLater(Entry& entry) {
 
 void Sequences::ReleaseId(Entry& entry) {
   if (std::optional<SequenceId> id = std::exchange(entry.second.id, std::nullopt)) {
-    held_ids_.erase({entry.first.model, *id});
+    held_ids_.Release(*id, entry.second.held_on);
+    journal_.Erase(JournalKey(OwnerOf(entry.first)));
   }
 }
 

@@ -12,13 +12,14 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "base/scheduler.h"
+#include "broker/held_ids.h"
 #include "broker/ids.h"
+#include "broker/journal.h"
 #include "broker/upstream.h"
 #include "config/config.h"
 
@@ -46,8 +47,16 @@ class Sequences {
   class Turn;
 
   // `seed` keeps the ids that are picked apart from those of other daemons.
-  Sequences(Scheduler& scheduler, Upstream& upstream, const Config& config, uint64_t seed)
-      : scheduler_(scheduler), upstream_(upstream), config_(config), last_picked_(seed) {}
+  Sequences(Scheduler& scheduler, Upstream& upstream, Journal& journal, const Config& config,
+            uint64_t seed)
+      : scheduler_(scheduler),
+        upstream_(upstream),
+        journal_(journal),
+        config_(config),
+        last_picked_(seed) {}
+
+  // Goes on with a sequence of the last daemon.
+  void Adopt(const saved::Sequence& saved);
 
   std::unique_ptr<Turn> Join(const SequenceKey& key);
 
@@ -65,10 +74,12 @@ class Sequences {
   struct Sequence {
     State state = State::kClosed;
     std::optional<SequenceId> id;
+    std::string held_on;
     std::list<Turn*> line;
-    // The last step that was sent, without its data, and its model.
+    // What it takes to end the sequence: the last step that was sent, without its data.
     v1::InferRequest outline;
-    std::shared_ptr<const Model> model;
+    bool decoupled = false;
+    Duration idle_limit{0};
     Timer expiry;
   };
   using Map = std::map<SequenceKey, Sequence>;
@@ -80,13 +91,14 @@ class Sequences {
   void PassTurn(Entry& entry);
   void ExpireLater(Entry& entry);
   void ReleaseId(Entry& entry);
+  void Remember(Entry& entry, const v1::InferRequest& step, const Model& model);
 
   Scheduler& scheduler_;
   Upstream& upstream_;
+  Journal& journal_;
   const Config& config_;
   Map sequences_;
-  // By model.
-  std::set<std::pair<std::string, SequenceId>> held_ids_;
+  HeldIds held_ids_;
   uint64_t last_picked_;
   uint64_t turns_ = 0;
 };
@@ -101,11 +113,11 @@ class Sequences::Turn {
   // Runs `ready` once the steps before this one are over.
   void Await(Task ready);
 
-  // Decides whether the step may go, and under which id.
-  Result<SequenceId> Begin(const v1::InferRequest& step, const Model& model);
+  // Decides whether the step may go, and under which id, and keeps it to the sequence's version.
+  Result<SequenceId> Begin(v1::InferRequest& step, const Model& model);
 
   // Records what became of a step that was sent. `error` is null if it succeeded.
-  void Record(const v1::InferRequest& step, std::shared_ptr<const Model> model, const Error* error);
+  void Record(const v1::InferRequest& step, const Model& model, const Error* error);
 
  private:
   friend class Sequences;

@@ -38,11 +38,25 @@ Inference* OpenRequests::Bar(uint64_t number) {
 Result<std::shared_ptr<Region>> Session::FindLease(uint64_t lease_id) const {
   const auto lease = leases.find(LeaseId{lease_id});
   if (lease == leases.end()) {
+    if (const auto lost = lost_leases.find(LeaseId{lease_id}); lost != lost_leases.end()) {
+      return Failure(lost->second);
+    }
     return Fail(v1::REASON_LEASE_UNKNOWN,
                 "this session holds no lease {}: it was released, or is another session's",
                 lease_id);
   }
   return lease->second;
+}
+
+Error LeaseLost(LeaseId id, const std::string& cause) {
+  return MakeError(v1::REASON_LEASE_LOST, fmt::format("lease {} is lost: {}", Number(id), cause));
+}
+
+void Session::ReportLost(LeaseId lease, const Error& error) const {
+  v1::OpenSessionResponse event;
+  event.mutable_leases_lost()->add_lease_ids(Number(lease));
+  *event.mutable_leases_lost()->mutable_error() = error;
+  observer->Notify(event);
 }
 
 std::string Session::Describe() const {
@@ -56,23 +70,23 @@ v1::SessionStatus Session::Status(TimePoint now) const {
   status.set_pid(caller.pid);
   status.set_uid(caller.uid);
   status.set_ended(ended);
-  status.set_leases(held_regions.Used());
-  status.set_held_bytes(held_bytes.Used());
+  status.set_leases(usage.Used(Resource::kLeases));
+  status.set_held_bytes(HeldBytes());
   status.set_in_flight(requests.All().size());
   status.set_age_ms(Milliseconds(now - opened));
   status.set_idle_ms(Milliseconds(now - last_call));
   status.set_calls(calls);
+  status.set_awaiting_resume(awaiting_resume && !ended);
   return status;
 }
 
-std::shared_ptr<Session> SessionIndex::Add(std::string token) {
+std::shared_ptr<Session> SessionIndex::Add(SessionId id, std::string token) {
   const auto remove = [this](const Session* gone) {
     by_id_.erase(gone->id);
     by_token_.erase(gone->token);
     delete gone;
   };
-  const std::shared_ptr<Session> session(
-      new Session{.id = SessionId{++last_id_}, .token = std::move(token)}, remove);
+  const std::shared_ptr<Session> session(new Session{.id = id, .token = std::move(token)}, remove);
   by_id_.emplace(session->id, session);
   Expect(by_token_.emplace(session->token, session).second, "tokens are unique");
   return session;

@@ -12,8 +12,9 @@
 
 #include "base/result.h"
 #include "base/scheduler.h"
-#include "broker/account.h"
 #include "broker/ids.h"
+#include "broker/journal.h"
+#include "broker/quotas.h"
 
 namespace tensorlease::daemon {
 
@@ -48,12 +49,18 @@ class OpenRequests {
   uint64_t barred_up_to_ = 0;
 };
 
+Error LeaseLost(LeaseId id, const std::string& cause);
+
 struct Session {
   Result<std::shared_ptr<Region>> FindLease(uint64_t lease_id) const;
 
   // "session 3 ('cam-dock', pid 4121)".
   std::string Describe() const;
+  uint64_t HeldBytes() const {
+    return usage.Used(Resource::kMemory) + usage.Used(Resource::kGpuMemory);
+  }
   v1::SessionStatus Status(TimePoint now) const;
+  void ReportLost(LeaseId lease, const Error& error) const;
 
   SessionId id;
   std::string token;
@@ -65,12 +72,18 @@ struct Session {
   TimePoint last_call;
   uint64_t calls = 0;
   bool ended = false;
+  // It was the last daemon's, and its client has yet to come back.
+  bool awaiting_resume = false;
+  TimePoint next_trim;
 
   // Those that the client has not released.
   std::map<LeaseId, std::shared_ptr<Region>> leases;
-  // These count draining regions too.
-  Account held_bytes;
-  Account held_regions;
+  // Those that are gone though the client has not released them, and why.
+  std::map<LeaseId, Error> lost_leases;
+  // It counts draining regions too.
+  Usage usage;
+  // For the session itself.
+  Charges charges;
 
   OpenRequests requests;
 };
@@ -83,7 +96,7 @@ class SessionIndex {
   SessionIndex& operator=(const SessionIndex&) = delete;
   ~SessionIndex() { Expect(by_id_.empty(), "no session outlives the broker"); }
 
-  std::shared_ptr<Session> Add(std::string token);
+  std::shared_ptr<Session> Add(SessionId id, std::string token);
 
   // Null if there is none.
   std::shared_ptr<Session> Find(SessionId id) const;
@@ -95,7 +108,6 @@ class SessionIndex {
  private:
   std::map<SessionId, std::weak_ptr<Session>> by_id_;
   std::unordered_map<std::string, std::weak_ptr<Session>> by_token_;
-  uint64_t last_id_ = 0;
 };
 
 }  // namespace tensorlease::daemon

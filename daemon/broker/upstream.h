@@ -31,6 +31,7 @@ struct Submission {
   const v1::InferRequest& request;
   const std::map<LeaseId, std::string>* region_names = nullptr;
   std::optional<SequenceId> sequence_id;
+  bool to_ensemble = false;
 };
 
 // Takes one response of a stream. The next comes only after `more` has been called.

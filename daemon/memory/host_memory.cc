@@ -34,7 +34,9 @@ Result<> Transfer(auto system_call, const Fd& file, uint64_t offset, auto bytes)
 class HostBacking final : public Backing {
  public:
   HostBacking(Fd file, RegionAddress address)
-      : file_(std::move(file)), address_(std::move(address)) {}
+      : file_(std::move(file)), address_(std::move(address)) {
+    address_.inode = InodeOf(file_.Get());
+  }
   ~HostBacking() override { unlink(address_.path.c_str()); }
 
   const Fd& File() const { return file_; }
@@ -74,6 +76,11 @@ class HostBacking final : public Backing {
   Fd file_;
   RegionAddress address_;
 };
+
+RegionAddress AddressOf(const std::string& name, uint64_t byte_size) {
+  return {
+      .byte_size = byte_size, .path = fmt::format("{}/{}", kShmDirectory, name), .key = "/" + name};
+}
 
 std::optional<uint64_t> FreeBytes() {
   struct statvfs shm = {};
@@ -149,9 +156,7 @@ Result<std::unique_ptr<Backing>> HostMemory::Allocate(const Allocation& allocati
   if (allocation.byte_size > FreeBytes().value_or(allocation.byte_size)) {
     return CannotLease(allocation.byte_size, ENOSPC);
   }
-  RegionAddress address = {.byte_size = allocation.byte_size,
-                           .path = fmt::format("{}/{}", kShmDirectory, allocation.name),
-                           .key = "/" + allocation.name};
+  RegionAddress address = AddressOf(allocation.name, allocation.byte_size);
   Fd file(open(address.path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
   if (!file) {
     return CannotLease(allocation.byte_size, errno);
@@ -159,6 +164,24 @@ Result<std::unique_ptr<Backing>> HostMemory::Allocate(const Allocation& allocati
   auto backing = std::make_unique<HostBacking>(std::move(file), std::move(address));
   RETURN_IF_ERROR(GrantAccess(backing->File(), {allocation.uid, upstream_uid_.value_or(0)}));
   RETURN_IF_ERROR(ReservePages(backing->File(), allocation.byte_size));
+  return backing;
+}
+
+Result<std::unique_ptr<Backing>> HostMemory::Adopt(const std::string& name, uint64_t byte_size,
+                                                   uint64_t inode) {
+  RegionAddress address = AddressOf(name, byte_size);
+  Fd file(open(address.path.c_str(), O_RDWR | O_NOFOLLOW | O_CLOEXEC));
+  if (!file) {
+    return Fail(v1::REASON_LEASE_LOST, "its file {} cannot be opened: {}", address.path,
+                ErrnoText(errno));
+  }
+
+  auto backing = std::make_unique<HostBacking>(std::move(file), std::move(address));
+  // On failure the backing removes the file.
+  if (backing->Address().inode != inode) {
+    return Fail(v1::REASON_LEASE_LOST, "its file {} was replaced", backing->Address().path);
+  }
+  RETURN_IF_ERROR(backing->Verify());
   return backing;
 }
 

@@ -17,11 +17,18 @@ uint64_t StableHash(const std::string& text) {
   return boost::crc<64, kEcmaPolynomial, 0, 0, false, false>(text.data(), text.size());
 }
 
-void RemoveLeftovers(const std::string& prefix, const fs::path& lock) {
+std::string LockName(const std::string& prefix) {
+  return prefix + "lock";
+}
+
+}  // namespace
+
+void RemoveLeftovers(const std::string& prefix, const std::set<std::string>& kept) {
   size_t removed = 0;
   std::error_code error;
   for (const fs::directory_entry& file : fs::directory_iterator(kShmDirectory, error)) {
-    if (file.path().filename().string().starts_with(prefix) && file.path() != lock) {
+    const std::string name = file.path().filename();
+    if (name.starts_with(prefix) && name != LockName(prefix) && !kept.contains(name)) {
       removed += fs::remove(file.path(), error) ? 1 : 0;
       if (error) {
         Log(Severity::kWarning, "cannot remove {}: {}", file.path().string(), error.message());
@@ -33,8 +40,6 @@ void RemoveLeftovers(const std::string& prefix, const fs::path& lock) {
   }
 }
 
-}  // namespace
-
 std::string RegionPrefix(const std::string& instance, const std::string& socket) {
   if (!instance.empty()) {
     return fmt::format("tensorlease.{}.", instance);
@@ -45,15 +50,11 @@ std::string RegionPrefix(const std::string& instance, const std::string& socket)
 }
 
 Result<LockFile> ClaimPrefix(const std::string& prefix) {
-  const fs::path path = fs::path(kShmDirectory) / (prefix + "lock");
-  Result<LockFile> lock = LockFile::Take(
+  const fs::path path = fs::path(kShmDirectory) / LockName(prefix);
+  return LockFile::Take(
       path, fmt::format("another daemon already holds {}. Daemons that share {} need different "
                         "--instance names",
                         path.string(), kShmDirectory));
-  if (lock) {
-    RemoveLeftovers(prefix, path);
-  }
-  return lock;
 }
 
 }  // namespace tensorlease::daemon

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 
 #include "base/lock_file.h"
@@ -11,7 +12,10 @@ namespace tensorlease::daemon {
 // daemon's prefix starts with another's.
 std::string RegionPrefix(const std::string& instance, const std::string& socket);
 
-// Takes the lock that makes the names with this prefix ours, and removes what a crash left there.
+// Takes the lock that makes the names with this prefix ours.
 Result<LockFile> ClaimPrefix(const std::string& prefix);
+
+// Removes the files with this prefix that an earlier run left, but for the lock and those named.
+void RemoveLeftovers(const std::string& prefix, const std::set<std::string>& kept);
 
 }  // namespace tensorlease::daemon

@@ -1,4 +1,4 @@
 tensorlease_layer(service
   SOURCES serve.cc service.cc
   PUBLIC tensorlease_base
-  PRIVATE tensorlease_api tensorlease_cuda tensorlease_memory)
+  PRIVATE tensorlease_api tensorlease_cuda tensorlease_memory tensorlease_state)

@@ -5,13 +5,18 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdlib>
+#include <set>
+#include <vector>
 
 #include "base/log.h"
 #include "base/random.h"
 #include "memory/cuda/cuda_memory.h"
+#include "memory/host_limit.h"
 #include "memory/host_memory.h"
 #include "memory/shm_claim.h"
 #include "service/service.h"
+#include "state/state_file.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -37,14 +42,85 @@ Result<std::unique_ptr<Backing>> AllocateCanary(HostMemory& memory, const std::s
   });
 }
 
+std::set<std::string> FilesOf(const SavedItems& items) {
+  std::set<std::string> files;
+  for (const auto& [key, item] : items) {
+    if (item.has_lease() && items.contains(JournalKey(SessionId{item.lease().session_id()}))) {
+      files.insert(item.lease().file());
+    }
+  }
+  return files;
+}
+
+// Turns the signals that stop the daemon into events of the loop, so that none skips the cleanup.
+class StopSignals {
+ public:
+  explicit StopSignals(Loop& loop) {
+    for (const int signal : {SIGTERM, SIGINT, SIGUSR2}) {
+      watches_.push_back(loop.WatchSignal(signal, [this, &loop, signal] {
+        last_ = signal;
+        loop.Stop();
+      }));
+    }
+  }
+
+  bool AskForHandOver() const { return last_ == SIGUSR2; }
+
+ private:
+  std::vector<std::unique_ptr<Subscription>> watches_;
+  int last_ = 0;
+};
+
+// The daemon has the locks on its socket and its prefix.
+Result<> ServeAlone(Loop& loop, const StopSignals& signals, const Config& config,
+                    const std::string& prefix) {
+  const std::string state_path = config.socket + ".state";
+  const SavedItems saved = StateFile::Load(state_path, prefix);
+  RemoveLeftovers(prefix, FilesOf(saved));
+
+  // A late request finds its region by name, so no run may use the names of another.
+  const std::string run_prefix = fmt::format("{}{:016x}.", prefix, RandomNumber());
+  const std::string canary_name = run_prefix + "canary";
+  HostMemory host_memory(config.upstream.user);
+  const std::unique_ptr<Memory> cuda_memory = MakeCudaMemory(config.cuda);
+  Result<std::unique_ptr<Backing>> canary = AllocateCanary(host_memory, canary_name);
+  RETURN_IF_ERROR(canary);
+
+  StateFile state(state_path, prefix, saved);
+  Service service({.loop = loop,
+                   .config = config,
+                   .host_memory = host_memory,
+                   .cuda_memory = *cuda_memory,
+                   .journal = state,
+                   .prefix = prefix,
+                   .run_prefix = run_prefix,
+                   .canary = {.name = canary_name, .address = (*canary)->Address()}});
+  // Listening comes first: a daemon that cannot must leave the saved leases to one that can.
+  Result<> listening = service.Listen();
+  if (listening) {
+    service.Adopt(saved);
+    Log(Severity::kInfo, "tensorlease {} serves {}", TENSORLEASE_VERSION, config.socket);
+    loop.Run();
+    Log(Severity::kInfo, "{}", signals.AskForHandOver() ? "handing over" : "stopping");
+  }
+  if (signals.AskForHandOver()) {
+    service.PrepareHandOver();
+    canary->reset();
+    std::quick_exit(EXIT_SUCCESS);
+  }
+  service.Stop();
+  if (listening || saved.empty()) {
+    state.Remove();
+  }
+  return listening;
+}
+
 }  // namespace
 
 Result<> Serve(const Config& config) {
   PrepareProcess(config);
   Loop loop;
-  // From here on a signal waits for the loop, so that it cannot skip the cleaning up.
-  const auto on_term = loop.WatchSignal(SIGTERM, [&loop] { loop.Stop(); });
-  const auto on_interrupt = loop.WatchSignal(SIGINT, [&loop] { loop.Stop(); });
+  const StopSignals signals(loop);
 
   const Result<LockFile> socket_lock = ClaimSocket(config.socket);
   RETURN_IF_ERROR(socket_lock);
@@ -52,29 +128,9 @@ Result<> Serve(const Config& config) {
   const Result<LockFile> prefix_lock = ClaimPrefix(prefix);
   RETURN_IF_ERROR(prefix_lock);
 
-  // A late request finds its region by name, so no run may use the names of another.
-  const std::string run_prefix = fmt::format("{}{:016x}.", prefix, RandomNumber());
-  const std::string canary_name = run_prefix + "canary";
-  HostMemory host_memory(config.upstream.user);
-  const std::unique_ptr<Memory> cuda_memory = MakeCudaMemory(config.cuda);
-  const Result<std::unique_ptr<Backing>> canary = AllocateCanary(host_memory, canary_name);
-  RETURN_IF_ERROR(canary);
-
-  Service service({.loop = loop,
-                   .config = config,
-                   .host_memory = host_memory,
-                   .cuda_memory = *cuda_memory,
-                   .prefix = prefix,
-                   .run_prefix = run_prefix,
-                   .canary = {.name = canary_name, .address = (*canary)->Address()}});
-  Result<> listening = service.Listen();
-  if (listening) {
-    Log(Severity::kInfo, "tensorlease {} serves {}", TENSORLEASE_VERSION, config.socket);
-    loop.Run();
-    Log(Severity::kInfo, "stopping");
-  }
-  service.Stop();
-  return listening;
+  Config effective = config;
+  effective.limits.total.memory = config.limits.total.memory.value_or(DefaultHostLimit());
+  return ServeAlone(loop, signals, effective, prefix);
 }
 
 }  // namespace tensorlease::daemon

@@ -4,11 +4,14 @@
 
 #include <functional>
 
+#include "api/session_anchor.h"
 #include "base/log.h"
 #include "base/random.h"
 #include "base/text.h"
 
 namespace tensorlease::daemon {
+
+using namespace std::chrono_literals;
 
 Service::Service(const Parts& parts)
     : loop_(parts.loop),
@@ -21,6 +24,7 @@ Service::Service(const Parts& parts)
                .upstream = triton_,
                .host_memory = parts.host_memory,
                .cuda_memory = parts.cuda_memory,
+               .journal = parts.journal,
                .config = config_,
                .name_prefix = parts.run_prefix,
                .seed = RandomNumber()}),
@@ -28,6 +32,16 @@ Service::Service(const Parts& parts)
       model_handlers_(router_, loop_, triton_),
       lane_(loop_, router_),
       grpc_(loop_, router_) {}
+
+void Service::Adopt(const SavedItems& items) {
+  const std::vector<saved::Session> sessions = broker_.Adopt(items);
+  if (!sessions.empty()) {
+    Log(Severity::kInfo, "adopting {} sessions of the last daemon", sessions.size());
+  }
+  for (const saved::Session& session : sessions) {
+    AnchorAdoptedSession(loop_, broker_, session, config_.resume_grace);
+  }
+}
 
 Result<> Service::Listen() {
   // The lane first: whoever sees the main socket may then use either.
@@ -59,8 +73,7 @@ v1::GetStatusResponse Service::Report(const Caller& caller) const {
   return status;
 }
 
-void Service::Stop() {
-  using namespace std::chrono_literals;
+void Service::Drain() {
   listeners_.clear();
   broker_.RefuseNewWork();
   if (!RunUntil([this] { return !broker_.HasRequests(); }, config_.shutdown_timeout)) {
@@ -68,19 +81,34 @@ void Service::Stop() {
         "requests are still running after {}: Triton keeps their regions until the next start",
         FormatDuration(config_.shutdown_timeout));
   }
+}
 
-  // Each wait from here on is for Triton to answer a few calls, and is bounded in case it hangs.
-  broker_.EndAllSessions();
+// Each wait is for Triton to answer a few calls, and is bounded in case it hangs.
+void Service::TakeLeaveOfTriton() {
   RunUntil([this] { return !broker_.NeedsUpstream(); }, 3s);
   triton_.Retire([this] { retired_ = true; });
   RunUntil([this] { return retired_; }, 2s);
+}
+
+void Service::PrepareHandOver() {
+  Drain();
+  broker_.EndGpuLeases();
+  TakeLeaveOfTriton();
+  // A client that does not read its answers is not waited for long.
+  RunUntil([this] { return lane_.IsFlushed() && grpc_.IsFlushed(); }, 2s);
+}
+
+void Service::Stop() {
+  Drain();
+  broker_.EndAllSessions();
+  TakeLeaveOfTriton();
 
   triton_.Close();
   broker_.Exit();
   lane_.Close();
   grpc_.Close();
   const auto all_closed = [this] {
-    return retired_ && broker_.Idle() && triton_.Idle() && grpc_.IsClosed();
+    return retired_ && broker_.Idle() && triton_.Idle() && grpc_.IsClosed() && loop_.Idle();
   };
   Expect(RunUntil(all_closed, 60s), "with every call broken, nothing is left to wait for");
 }

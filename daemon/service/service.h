@@ -22,6 +22,7 @@ class Service {
     const Config& config;
     Memory& host_memory;
     Memory& cuda_memory;
+    Journal& journal;
     // Of this daemon's regions in any run, and in this run alone.
     std::string prefix;
     std::string run_prefix;
@@ -30,13 +31,22 @@ class Service {
 
   explicit Service(const Parts& parts);
 
+  // Takes over what the last daemon saved.
+  void Adopt(const SavedItems& items);
+
   Result<> Listen();
 
   // Runs the loop until nothing is left. Call it before destroying the service.
   void Stop();
 
+  // Runs the loop until the next daemon can take over. The process must then exit at once: any
+  // destructor would undo what that daemon is to find.
+  void PrepareHandOver();
+
  private:
   Result<> Listen(const std::string& path, Function<void(Fd, const Peer&)> adopt);
+  void Drain();
+  void TakeLeaveOfTriton();
   v1::GetStatusResponse Report(const Caller& caller) const;
   // Runs the loop until the condition holds, and returns false if the limit passes first.
   bool RunUntil(Function<bool()> condition, Duration limit);

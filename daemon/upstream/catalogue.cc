@@ -48,6 +48,7 @@ v1::ModelInfo DescribeInterface(const inference::ModelConfig& config) {
   return info;
 }
 
+// An ensemble has no instances of its own, so its capacity is not known.
 uint32_t CapacityOf(const inference::ModelConfig& config) {
   uint32_t instances = 0;
   for (const inference::ModelInstanceGroup& group : config.instance_group()) {
@@ -75,6 +76,8 @@ std::shared_ptr<const Model> Describe(const inference::ModelConfig& config,
   Model model = {.info = DescribeInterface(config),
                  .config_json = ToJson(config),
                  .capacity = CapacityOf(config),
+                 .priority_levels = config.dynamic_batching().priority_levels(),
+                 .default_priority = config.dynamic_batching().default_priority_level(),
                  .seen_ids = SeenIdsOf(config),
                  .sequence_idle_limit = DurationFromMicros(
                      config.sequence_batching().max_sequence_idle_microseconds())};

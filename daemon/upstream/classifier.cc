@@ -21,6 +21,8 @@ struct Refusal {
   v1::Reason reason;
 };
 
+constexpr std::string_view kRestricted = "This protocol is restricted";
+
 constexpr auto kRefusals = std::to_array<Refusal>({
     {"Request for unknown model", v1::REASON_MODEL_UNAVAILABLE},
     {"requested model", v1::REASON_MODEL_UNAVAILABLE},
@@ -38,7 +40,7 @@ constexpr auto kRefusals = std::to_array<Refusal>({
     {"ModelInfer RPC doesn't support models with decoupled", v1::REASON_MODEL_DECOUPLED},
     {"HTTP end point doesn't support models with decoupled", v1::REASON_MODEL_DECOUPLED},
     // Triton sends these as "unavailable", but it is there.
-    {"This protocol is restricted", v1::REASON_UPSTREAM_REJECTED},
+    {kRestricted, v1::REASON_UPSTREAM_REJECTED},
     {"explicit model load / unload is not allowed", v1::REASON_UPSTREAM_REJECTED},
     {"Server not ready", v1::REASON_UPSTREAM_UNAVAILABLE},
     {"GRPC server is shutting down", v1::REASON_UPSTREAM_UNAVAILABLE},
@@ -174,6 +176,10 @@ UpstreamFault UpstreamFault::FromHttp(unsigned status, std::string text) {
     default:
       return {.kind = Kind::kRefused, .text = std::move(text)};
   }
+}
+
+bool IsRestricted(const UpstreamFault& fault) {
+  return fault.text.starts_with(kRestricted);
 }
 
 Error ClassifyInference(const UpstreamFault& fault) {

@@ -31,6 +31,9 @@ struct UpstreamFault {
   std::string text;
 };
 
+// Whether Triton wants a header for this group of calls.
+bool IsRestricted(const UpstreamFault& fault);
+
 Error ClassifyInference(const UpstreamFault& fault);
 
 // For every other call: the error has no outcome, and blames no model.

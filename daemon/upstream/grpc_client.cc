@@ -3,6 +3,7 @@
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
+#include <malloc.h>
 
 #include <set>
 
@@ -42,6 +43,14 @@ Reply<> ToReply(const grpc::Status& status) {
     return {};
   }
   return tl::unexpected(UpstreamFault::FromGrpc(status.error_code(), status.error_message()));
+}
+
+// A large reply comes in many small pieces, which malloc would keep for good.
+void TrimHeapAfter(const Message& reply, Scheduler& scheduler) {
+  constexpr size_t kLargeBytes = size_t{32} << 20;
+  if (reply.ByteSizeLong() > kLargeBytes) {
+    scheduler.RunOnWorker([] { malloc_trim(0); }, [] {});
+  }
 }
 
 // The calls that are open, so that all can be cancelled.
@@ -118,6 +127,7 @@ class Stream final : public GrpcStream, public std::enable_shared_from_this<Stre
 }  // namespace
 
 struct GrpcClient::State {
+  Scheduler& scheduler;
   std::string address;
   Stub control = Connect(address);
   Stub inference = Connect(address);
@@ -127,7 +137,8 @@ struct GrpcClient::State {
 };
 
 GrpcClient::GrpcClient(Loop& loop, const std::string& address)
-    : state_(new State{.address = address,
+    : state_(new State{.scheduler = loop,
+                       .address = address,
                        .completions{loop, std::make_unique<grpc::CompletionQueue>()}}) {}
 
 GrpcClient::~GrpcClient() = default;
@@ -143,9 +154,11 @@ Task GrpcClient::Start(const char* method, const Message& request, Message& resp
   const auto reader =
       stub.PrepareUnaryCall(&call->context, PathOf(method), request, state_->completions.Queue());
   reader->StartCall();
-  reader->Finish(&response, &call->status, Tag([call, done = std::move(done)](bool) mutable {
-    done(ToReply(call->status));
-  }));
+  reader->Finish(&response, &call->status,
+                 Tag([this, call, &response, done = std::move(done)](bool) mutable {
+                   TrimHeapAfter(response, state_->scheduler);
+                   done(ToReply(call->status));
+                 }));
   return [weak = std::weak_ptr(call)] {
     if (const auto open = weak.lock()) {
       open->context.TryCancel();

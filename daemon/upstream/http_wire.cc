@@ -154,9 +154,12 @@ bool SuitsHttp(const Submission& submission) {
   };
   // JSON has no NaN, and Triton's parser may change the last digit of other doubles.
   const auto is_double = [](const auto& parameter) { return parameter.second.has_double_value(); };
+  // Over HTTP, classifying an output that turns out empty kills Triton.
+  const auto classifies = [](const auto& output) { return output.classification() > 0; };
   // A dropped HTTP request can keep a sequence's slot.
   return !submission.sequence_id && InlineBytes(request) <= kMostInlineBytes &&
          std::ranges::all_of(request.model(), needs_no_escape) &&
+         std::ranges::none_of(request.outputs(), classifies) &&
          std::none_of(request.parameters().begin(), request.parameters().end(), is_double);
 }
 

@@ -18,6 +18,14 @@ inference::ModelName NameOf(const std::string& model, const std::string& version
   return name;
 }
 
+Failure NotReady(const std::string& model, const std::string& version) {
+  if (model.empty()) {
+    return Fail(v1::REASON_UPSTREAM_UNAVAILABLE, "Triton says that it is not live");
+  }
+  return Fail(v1::REASON_MODEL_UNAVAILABLE, "model {}{}{} is unknown to Triton, or not loaded",
+              Quoted(model), version.empty() ? "" : " version ", version);
+}
+
 Result<v1::ListModelsResponse> ToList(const inference::RepositoryIndexResponse& index) {
   v1::ListModelsResponse list;
   for (const auto& model : index.models()) {
@@ -66,20 +74,27 @@ void ModelControl::Call(const char* method, const GrpcClient::Message& request, 
       });
 }
 
-void ModelControl::CheckReady(const std::string& model, const std::string& version, Done<> done) {
-  const auto judge = [model, version](const inference::Verdict& verdict) -> Result<> {
-    if (verdict.holds()) {
-      return {};
+void ModelControl::CheckReady(const std::string& model, const std::string& version,
+                              Duration deadline, Done<> done) {
+  auto on_reply = [this, model, version,
+                   done = std::move(done)](const Reply<inference::Verdict>& verdict) mutable {
+    if (verdict) {
+      done(verdict->holds() ? Result<>() : NotReady(model, version));
+    } else if (!IsRestricted(verdict.error())) {
+      done(Failure(ClassifyControl(verdict.error())));
+    } else if (model.empty()) {
+      done({});
+    } else {
+      // Only a model that is ready can be described.
+      catalogue_.Fetch(model, version, [done = std::move(done)](const auto& described) mutable {
+        done(described ? Result<>() : Forward(described));
+      });
     }
-    if (model.empty()) {
-      return Fail(v1::REASON_UPSTREAM_UNAVAILABLE, "Triton says that it is not live");
-    }
-    return Fail(v1::REASON_MODEL_UNAVAILABLE, "model {}{}{} is unknown to Triton, or not loaded",
-                Quoted(model), version.empty() ? "" : " version ", version);
   };
   // ServerReady would say no for as long as any one model is broken.
-  Call<inference::Verdict>(model.empty() ? "ServerLive" : "ModelReady", NameOf(model, version),
-                           judge, std::move(done));
+  client_.Call<inference::Verdict>(model.empty() ? "ServerLive" : "ModelReady",
+                                   NameOf(model, version), {.deadline = deadline},
+                                   std::move(on_reply));
 }
 
 void ModelControl::List(Done<v1::ListModelsResponse> done) {

@@ -15,7 +15,8 @@ class ModelControl {
   ModelControl(GrpcClient& client, Catalogue& catalogue) : client_(client), catalogue_(catalogue) {}
 
   // Fails with what is in the way. With no model, asks about Triton itself.
-  void CheckReady(const std::string& model, const std::string& version, Done<> done);
+  void CheckReady(const std::string& model, const std::string& version, Duration deadline,
+                  Done<> done);
 
   void List(Done<v1::ListModelsResponse> done);
   void Statistics(const v1::GetModelStatisticsRequest& request, Done<std::string> done);

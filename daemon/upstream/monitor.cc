@@ -38,7 +38,8 @@ void Monitor::Probe() {
   client_.Call<inference::Verdict>(
       "ServerLive", inference::Empty(), {.deadline = kProbeDeadline},
       [this](const Reply<inference::Verdict>& live) {
-        if (live && live->holds()) {
+        // A Triton that restricts this call has answered all the same.
+        if (live ? live->holds() : IsRestricted(live.error())) {
           CheckCanary();
           return;
         }
@@ -86,6 +87,9 @@ void Monitor::OnGreeted(const Result<>& canary) {
   if (!still_refusing) {
     Log(Severity::kInfo, "Triton {} at {} {}", version_, address_,
         up_ && canary_registered_ ? "has lost its regions" : "is up");
+    if (!Antiquity().empty()) {
+      Log(Severity::kWarning, "{}", Antiquity());
+    }
     if (!canary) {
       Log(Severity::kWarning, "leases will be refused: {}", problem);
     }
@@ -142,11 +146,22 @@ void Monitor::TakeCanaryBack() {
                        [this](const Result<>&) { on_retired_(); });
 }
 
+std::string Monitor::Antiquity() const {
+  if (release_.first == 0 || VersionIsAtLeast(2, 50)) {
+    return {};
+  }
+  return fmt::format(
+      "Triton {} is older than 2.50, so it has no fence: a request whose call broke can still "
+      "write, or crash it. Upgrade Triton",
+      version_);
+}
+
 void Monitor::Report(v1::UpstreamStatus& status) const {
   status.set_address(address_);
   status.set_ready(up_);
   status.set_version(version_);
-  status.set_problem(outage_ ? outage_->message() : canary_problem_);
+  const std::string& lesser_problem = canary_problem_.empty() ? Antiquity() : canary_problem_;
+  status.set_problem(outage_ ? outage_->message() : lesser_problem);
 }
 
 }  // namespace tensorlease::daemon

@@ -45,6 +45,8 @@ class Monitor {
   void OnGreeted(const Result<>& canary);
   void ProbeLater();
   void TakeCanaryBack();
+  // The warning for a Triton that is too old; empty for others.
+  std::string Antiquity() const;
 
   Scheduler& scheduler_;
   GrpcClient& client_;

@@ -54,6 +54,7 @@ struct Registry::Fence {
   std::string name;
   v1::MemoryKind kind;
   Done<> done;
+  Charge counted;
   Duration pause = 1ms;
   Timer timer;
 };
@@ -98,7 +99,8 @@ void Registry::Register(const std::string& name, const RegionAddress& address, D
 }
 
 void Registry::Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) {
-  TryFence(std::make_shared<Fence>(Fence{.name = name, .kind = kind, .done = std::move(done)}));
+  TryFence(std::make_shared<Fence>(
+      Fence{.name = name, .kind = kind, .done = std::move(done), .counted = Charge(fences_, 1)}));
 }
 
 // What Unregister answers proves nothing: while a request uses the region, older Tritons refuse,

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "broker/account.h"
 #include "broker/upstream.h"
 #include "upstream/grpc_client.h"
 
@@ -27,6 +28,9 @@ class Registry {
   void Has(const std::string& name, v1::MemoryKind kind, std::optional<Duration> deadline,
            Done<bool> done);
 
+  // A fence that is pausing has no call open, yet is not over.
+  bool Idle() const { return fences_.Used() == 0; }
+
  private:
   struct Fence;
 
@@ -39,6 +43,7 @@ class Registry {
   GrpcClient& client_;
   Function<void(const Error&)> on_unavailable_;
   std::map<std::string, Timer> lingering_;
+  Account fences_;
 };
 
 }  // namespace tensorlease::daemon

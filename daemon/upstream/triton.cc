@@ -72,9 +72,8 @@ Done<T> Triton::LearningFromErrors(const Submission& submission, Done<T> done) {
 // inputs. Nothing says when they have stopped, so the regions stay mapped for a while.
 void Triton::OutlastSteps(const Submission& submission, const Error& error) {
   constexpr Duration kGrace = std::chrono::seconds(2);
-  const auto model = catalogue_.Find(submission.request.model(), submission.request.version());
-  if (model == nullptr || model->info.platform() != "ensemble" ||
-      error.outcome() == v1::OUTCOME_NOT_RUN || monitor_.VersionIsAtLeast(2, 66)) {
+  if (!submission.to_ensemble || error.outcome() == v1::OUTCOME_NOT_RUN ||
+      monitor_.VersionIsAtLeast(2, 66)) {
     return;
   }
   for (const v1::Tensor& input : submission.request.inputs()) {

@@ -39,7 +39,7 @@ class Triton final : public Upstream {
   // Stopping: take the canary back, then break what is still open, then wait for Idle.
   void Retire(Task done) { monitor_.Retire(std::move(done)); }
   void Close();
-  bool Idle() const { return grpc_.Idle(); }
+  bool Idle() const { return grpc_.Idle() && registry_.Idle(); }
 
  private:
   void OnChange();

@@ -14,6 +14,7 @@ function(tensorlease_unit_tests layer)
   gtest_discover_tests(${layer}_tests DISCOVERY_MODE PRE_TEST)
 endfunction()
 
-foreach(layer base config broker upstream api cli)
+foreach(layer base config broker state upstream api cli)
   tensorlease_unit_tests(${layer})
 endforeach()
+target_compile_definitions(state_tests PRIVATE SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/state")

@@ -7,7 +7,6 @@
 #include "memory/cuda/cuda_memory.h"
 
 #include <fmt/format.h>
-#include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <cctype>
@@ -16,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/log.h"
 #include "base/text.h"
 #include "memory/cuda/absent_memory.h"
 #include "memory/cuda/driver.h"
@@ -207,7 +207,8 @@ class CudaMemory final : public Memory {
     for (const auto& [name, settings] : config_.devices) {
       const auto found = Find(devices, name);
       if (found == devices.end()) {
-        spdlog::warn("cuda.devices names {}, which is not among the daemon's GPUs", Quoted(name));
+        Log(Severity::kWarning, "cuda.devices names {}, which is not among the daemon's GPUs",
+            Quoted(name));
         continue;
       }
       found->limit = settings.limit.value_or(found->limit);

@@ -1,9 +1,8 @@
 #include "memory/cuda/gpu.h"
 
-#include <spdlog/spdlog.h>
-
 #include <utility>
 
+#include "base/log.h"
 #include "base/text.h"
 
 namespace tensorlease::daemon {
@@ -61,8 +60,8 @@ Result<std::string> Gpu::Export(CUdeviceptr allocation) {
 void Gpu::Free(CUdeviceptr allocation) {
   const CUresult status = Run([&] { return driver_.mem_free(allocation); });
   if (status != CUDA_SUCCESS) {
-    spdlog::warn("memory on {} stays allocated until the daemon exits: {}", uuid_,
-                 driver_.Describe(status));
+    Log(Severity::kWarning, "memory on {} stays allocated until the daemon exits: {}", uuid_,
+        driver_.Describe(status));
   }
 }
 
@@ -152,7 +151,7 @@ void Gpu::SetProblem(std::string problem, bool lost) {
   if (lost_) {
     return;  // The first sticky error is the cause of the rest.
   }
-  spdlog::error("{}", problem);
+  Log(Severity::kError, "{}", problem);
   problem_ = std::move(problem);
   lost_ = lost;
 }

@@ -119,7 +119,7 @@ TEST(ModelQueues, ARequestThatCannotBeAnsweredInTimeGivesWay) {
   std::string admitted;
   const auto join = [&](const char* name, Duration time_left) {
     return queues
-        .Join(Model(), kNoSession, scheduler.Now() + time_left,
+        .Join(Model(), {.deadline = scheduler.Now() + time_left},
               [&admitted, name] { admitted += name; })
         .value();
   };
@@ -137,6 +137,23 @@ TEST(ModelQueues, ARequestThatCannotBeAnsweredInTimeGivesWay) {
   scheduler.Settle();
 
   EXPECT_EQ(admitted, "hopeful hopeless ");
+}
+
+TEST(ModelQueues, AHigherPriorityGoesFirst) {
+  ManualScheduler scheduler;
+  const Config config = {.models = {{"", {.max_in_flight = 1}}}};
+  ModelQueues queues(scheduler, config);
+  const Model model = {.priority_levels = 3, .default_priority = 2};
+  auto running = queues.Join(model, {}, [] {}).value();
+  const auto low = queues.Join(model, {.priority = 3}, [] {}).value();
+  auto usual = queues.Join(model, {}, [] {}).value();
+  auto urgent = queues.Join(model, {.priority = 1}, [] {}).value();
+
+  running.reset();
+  EXPECT_TRUE(urgent->IsAdmitted());
+  urgent.reset();
+  EXPECT_TRUE(usual->IsAdmitted());
+  EXPECT_FALSE(low->IsAdmitted());
 }
 
 TEST(Throttle, LeavesTheOtherWorkersFree) {

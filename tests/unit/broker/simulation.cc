@@ -23,6 +23,20 @@ class Silence final : public SessionObserver {
   void Ended(const Error& /*cause*/) override {}
 };
 
+struct FakeJournal final : Journal {
+  void Put(const std::string& key, const saved::Item& item) override { items[key] = item; }
+  void Erase(const std::string& key) override { items.erase(key); }
+  SavedItems items;
+};
+
+Config TightLimits() {
+  Config config;
+  config.models["plain"] = {.max_in_flight = 2, .max_queued = 3};
+  config.limits.total.memory = 6 * kLeaseBytes;
+  config.limits.per_session = {.leases = 4, .requests = 8};
+  return config;
+}
+
 struct HeldLease {
   std::string key;
   bool on_gpu = false;
@@ -49,7 +63,6 @@ class World {
   explicit World(const SimulationOptions& options) : random_(options.seed) {
     upstream_.skips_fences = options.upstream_skips_fences;
     upstream_.on_change = [this] { broker_.UpstreamChanged(); };
-    config_.models["plain"] = {.max_in_flight = 2, .max_queued = 3};
   }
 
   SimulationReport Run() {
@@ -91,7 +104,9 @@ class World {
       Client& client = clients_.emplace_back();
       client.token = std::to_string(clients_.size());
       client.id =
-          broker_.OpenSession(kCaller, "", client.token, std::make_unique<Silence>()).value();
+          broker_
+              .OpenSession({.caller = kCaller, .token = client.token}, std::make_unique<Silence>())
+              .value();
     }
     Client* client = &AnyOf(clients_);
     while (client->exited) {
@@ -118,7 +133,7 @@ class World {
   void FaultStep() {
     const uint64_t draw = Below(100);
     host_.full = OneIn(10);
-    scheduler_.Advance(std::chrono::milliseconds(1));
+    scheduler_.Advance(std::chrono::milliseconds(Below(100)));
     if (!upstream_.Available() || draw < 10) {
       upstream_.Recover();
     } else if (draw < 70) {
@@ -139,7 +154,7 @@ class World {
     request.set_session(client.token);
     request.set_byte_size(kLeaseBytes);
     request.mutable_placement()->set_memory(OneIn(3) ? v1::MEMORY_KIND_CUDA : v1::MEMORY_KIND_HOST);
-    broker_.Lease(kCaller, request, [&client](const Result<v1::LeaseResponse>& leased) {
+    broker_.Lease(kCaller, request, nullptr, [&client](const Result<v1::LeaseResponse>& leased) {
       if (leased) {
         const v1::LeaseInfo& lease = leased->leases(0);
         client.leases[lease.id()] = {.key = lease.path() + lease.cuda_ipc_handle(),
@@ -242,8 +257,15 @@ class World {
       for (const auto& [id, lease] : client.leases) {
         Require((lease.on_gpu ? gpu_ : host_).regions.contains(lease.key),
                 "memory is not freed while its client has it");
+        Require(lease.on_gpu || journal_.items.contains(JournalKey(LeaseId{id})),
+                "a lease is saved for as long as its client has it");
       }
     }
+    uint64_t allocated = 0;
+    for (const auto& [key, bytes] : host_.regions) {
+      allocated += bytes.size();
+    }
+    Require(allocated <= config_.limits.total.memory, "no more is allocated than the quota allows");
     Require(!upstream_.sequence_taken_over, "no start takes over a live sequence");
   }
 
@@ -268,7 +290,11 @@ class World {
     for (Client& client : clients_) {
       Exit(client);
     }
-    scheduler_.Settle();
+    // Leases that wait for room notice only by the clock that their clients have gone.
+    for (int round = 0; round < 3; ++round) {
+      scheduler_.Settle();
+      scheduler_.Advance(std::chrono::seconds(1));
+    }
   }
 
   void CheckAtTheEnd() {
@@ -277,6 +303,7 @@ class World {
     Require(upstream_.regions.empty(), "no registration outlives its owner");
     Require(std::ranges::includes(upstream_.unreachable_sequences, upstream_.live_sequences),
             "no sequence outlives its owner");
+    Require(journal_.items.size() <= 2, "nothing but the two counters stays saved");
     for (const Request& request : requests_) {
       Require(request.answers == 1, "each request is answered once");
     }
@@ -286,7 +313,8 @@ class World {
   SimulationReport report_;
   std::deque<Client> clients_;
   std::deque<Request> requests_;
-  Config config_;
+  Config config_ = TightLimits();
+  FakeJournal journal_;
   ManualScheduler scheduler_;
   FakeMemory host_{{.name = kHostPool}};
   FakeMemory gpu_{{.kind = v1::MEMORY_KIND_CUDA, .name = "GPU-0", .limit = 4 * kLeaseBytes}};
@@ -295,6 +323,7 @@ class World {
                   .upstream = upstream_,
                   .host_memory = host_,
                   .cuda_memory = gpu_,
+                  .journal = journal_,
                   .config = config_}};
 };
 

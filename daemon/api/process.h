@@ -1,0 +1,22 @@
+// Finding a client's process again after a restart of the daemon, when its pid may be another's.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "base/fd.h"
+
+namespace tensorlease::daemon {
+
+// Tells a process from every other that has had, or will have, its pid. Empty if it cannot be seen.
+std::string MarkOfProcess(uint32_t pid);
+
+struct FoundProcess {
+  bool has_exited = false;
+  // Turns readable when it exits. Empty if it has, or cannot be seen.
+  Fd pidfd;
+};
+
+FoundProcess FindProcess(uint32_t pid, const std::string& mark);
+
+}  // namespace tensorlease::daemon

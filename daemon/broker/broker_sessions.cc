@@ -1,0 +1,220 @@
+// The broker's calls by which sessions come and go: opened, adopted, resumed and ended.
+#include <vector>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "broker/broker.h"
+#include "broker/request_checks.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+class NoObserver final : public SessionObserver {
+  void Notify(const v1::OpenSessionResponse& /*event*/) override {}
+  void Ended(const Error& /*cause*/) override {}
+};
+
+std::vector<std::shared_ptr<Region>> LeasesOf(const Session& session) {
+  std::vector<std::shared_ptr<Region>> leases;
+  leases.reserve(session.leases.size());
+  for (const auto& [id, region] : session.leases) {
+    leases.push_back(region);
+  }
+  return leases;
+}
+
+saved::Item ToSaved(const Session& session, const std::string& process_mark) {
+  saved::Item item;
+  saved::Session& saved = *item.mutable_session();
+  saved.set_id(Number(session.id));
+  saved.set_token(session.token);
+  saved.set_name(session.name);
+  saved.set_uid(session.caller.uid);
+  saved.set_pid(session.caller.pid);
+  saved.set_process_mark(process_mark);
+  return item;
+}
+
+void Welcome(const Session& session) {
+  v1::OpenSessionResponse event;
+  v1::SessionOpened& opened = *event.mutable_opened();
+  opened.set_session(session.token);
+  opened.set_session_id(Number(session.id));
+  opened.set_daemon_version(TENSORLEASE_VERSION);
+  for (const auto& [id, region] : session.leases) {
+    if (region->IsLeased()) {
+      opened.add_lease_ids(Number(id));
+    }
+  }
+  session.observer->Notify(event);
+  for (const auto& [id, error] : session.lost_leases) {
+    session.ReportLost(id, error);
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<Session> Broker::AddSession(SessionId id, const Opening& opening, Charges charges) {
+  std::shared_ptr<Session> session = sessions_.Add(id, opening.token);
+  session->name = opening.name;
+  session->caller = opening.caller;
+  session->observer = std::make_unique<NoObserver>();
+  session->charges = std::move(charges);
+  session->opened = scheduler_.Now();
+  session->last_call = session->opened;
+  open_sessions_.emplace(id, session);
+  return session;
+}
+
+Result<SessionId> Broker::OpenSession(const Opening& opening,
+                                      std::unique_ptr<SessionObserver> observer) {
+  RETURN_IF_ERROR(CheckNotStopping());
+  const auto opened = opening.resuming ? ResumeSession(opening) : NewSession(opening);
+  RETURN_IF_ERROR(opened);
+  Session& session = **opened;
+  session.observer = std::move(observer);
+  journal_.Put(JournalKey(session.id), ToSaved(session, opening.process_mark));
+  Log(Severity::kDebug, "{} {}", session.Describe(), opening.resuming ? "resumed" : "opened");
+  Welcome(session);
+  return session.id;
+}
+
+Result<std::shared_ptr<Session>> Broker::NewSession(const Opening& opening) {
+  RETURN_IF_ERROR(CheckName("the session's name", opening.name));
+  auto charges = PayIfItFits(quotas_.ForOne(Resource::kSessions, opening.caller.uid, nullptr));
+  RETURN_IF_ERROR(charges);
+  return AddSession(SessionId{session_ids_.Next()}, opening, std::move(*charges));
+}
+
+Result<std::shared_ptr<Session>> Broker::ResumeSession(const Opening& opening) {
+  auto session = Authenticate(opening.caller, opening.token);
+  RETURN_IF_ERROR(session);
+  if (!std::exchange((*session)->awaiting_resume, false)) {
+    return Fail(v1::REASON_INVALID_REQUEST, "the session cannot be resumed: its stream is open");
+  }
+  (*session)->caller = opening.caller;
+  return session;
+}
+
+std::vector<saved::Session> Broker::Adopt(const SavedItems& items) {
+  std::vector<saved::Session> adopted;
+  for (const auto& [key, item] : items) {
+    session_ids_.SkipTo(item.session_ids_up_to());
+    regions_.SkipIdsTo(item.lease_ids_up_to());
+    if (item.has_session()) {
+      const saved::Session& saved = adopted.emplace_back(item.session());
+      const Opening opening = {.caller = {.pid = saved.pid(), .uid = saved.uid()},
+                               .name = saved.name(),
+                               .token = saved.token()};
+      Charges charges = Pay(quotas_.ForOne(Resource::kSessions, saved.uid(), nullptr));
+      AddSession(SessionId{saved.id()}, opening, std::move(charges))->awaiting_resume = true;
+    }
+  }
+  for (const auto& [key, item] : items) {
+    if (item.has_lease()) {
+      AdoptLease(item.lease());
+    } else if (item.has_sequence()) {
+      sequences_.Adopt(item.sequence());
+      // The last daemon may have died while it was ending the session.
+      const SessionId owner{item.sequence().owner().session_id()};
+      if (owner != kNoSession && !open_sessions_.contains(owner)) {
+        sequences_.EndAll(owner);
+      }
+    }
+  }
+  return adopted;
+}
+
+void Broker::AdoptLease(const saved::Lease& lease) {
+  const LeaseId id{lease.id()};
+  const std::shared_ptr<Session> owner = sessions_.Find(SessionId{lease.session_id()});
+  if (owner == nullptr) {
+    journal_.Erase(JournalKey(id));
+  } else if (Result<> adopted = lessor_.Adopt(owner, lease); !adopted) {
+    journal_.Erase(JournalKey(id));
+    const Error& lost = owner->lost_leases[id] = LeaseLost(id, adopted.error().message());
+    Log(Severity::kWarning, "{}: {}", owner->Describe(), lost.message());
+  }
+}
+
+void Broker::Observe(SessionId id, std::unique_ptr<SessionObserver> observer) {
+  open_sessions_.at(id)->observer = std::move(observer);
+}
+
+void Broker::EndSession(SessionId id, const Error& cause) {
+  const auto open = open_sessions_.extract(id);
+  if (open.empty()) {
+    return;
+  }
+  Session& session = *open.mapped();
+  session.ended = true;
+  journal_.Erase(JournalKey(id));
+  Log(session.leases.empty() ? Severity::kDebug : Severity::kInfo,
+      "{} ended, as {}: reclaiming {} in {} leases", session.Describe(), cause.message(),
+      FormatBytes(session.HeldBytes()), session.usage.Used(Resource::kLeases));
+  session.observer->Ended(cause);
+
+  // Abandoning a request removes it from the list.
+  for (Inference* request : std::set(session.requests.All())) {
+    request->Abandon(MakeError(cause.reason(), "the session ended, as " + cause.message()));
+  }
+  sequences_.EndAll(id);
+  for (const std::shared_ptr<Region>& lease : LeasesOf(session)) {
+    lease->Evict();
+  }
+}
+
+void Broker::ClientExited(SessionId id) {
+  const std::shared_ptr<Session> session = sessions_.Find(id);
+  if (session == nullptr) {
+    return;
+  }
+  EndSession(id, MakeError(v1::REASON_CANCELLED, "its process exited"));
+  for (const std::shared_ptr<Region>& lease : LeasesOf(*session)) {
+    lease->Release();
+  }
+}
+
+void Broker::EndAllSessions() {
+  while (!open_sessions_.empty()) {
+    EndSession(open_sessions_.begin()->first,
+               MakeError(v1::REASON_SHUTTING_DOWN, "the daemon is stopping"));
+  }
+}
+
+Result<> Broker::Revoke(const v1::RevokeRequest& request) {
+  if (request.has_lease_id()) {
+    return regions_.Revoke(LeaseId{request.lease_id()});
+  }
+  if (!request.has_session_id()) {
+    return Fail(v1::REASON_INVALID_REQUEST, "name a lease or a session to revoke");
+  }
+  const SessionId id{request.session_id()};
+  if (!open_sessions_.contains(id)) {
+    return Fail(v1::REASON_SESSION_UNKNOWN, "there is no open session {}", Number(id));
+  }
+  EndSession(id, MakeError(v1::REASON_REVOKED, "an administrator revoked it"));
+  return {};
+}
+
+Result<std::shared_ptr<Session>> Broker::Authenticate(const Caller& caller,
+                                                      const std::string& token,
+                                                      bool may_have_ended) {
+  std::shared_ptr<Session> session = sessions_.Find(token);
+  if (session == nullptr || session->caller.uid != caller.uid ||
+      (session->ended && (!may_have_ended || session->leases.empty()))) {
+    return Fail(v1::REASON_SESSION_UNKNOWN,
+                "the session is not known: it has ended, or its token is missing or another "
+                "user's. Call OpenSession, and keep its stream open");
+  }
+  ++session->calls;
+  session->last_call = scheduler_.Now();
+  return session;
+}
+
+Result<std::shared_ptr<Session>> Broker::AuthenticateIfGiven(const Caller& caller,
+                                                             const std::string& token) {
+  return token.empty() ? std::shared_ptr<Session>() : Authenticate(caller, token);
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,84 @@
+#include "broker/registration.h"
+
+#include <array>
+
+namespace tensorlease::daemon {
+
+const char* Registration::StateName() const {
+  constexpr std::array kNames = {"absent", "registering", "ready", "fencing"};
+  return kNames.at(static_cast<size_t>(state_));
+}
+
+void Registration::Register(const RegionAddress& address, Task then) {
+  state_ = State::kRegistering;
+  name_ = fmt::format("{}.{}", stem_, ++generation_);
+  auto on_reply = [this, name = name_, then = std::move(then)](const Result<>& registered) mutable {
+    if (name != name_) {
+      // The region gave up on an upstream that hung, which has now answered after all.
+      if (registered) {
+        upstream_.Unregister(name, kind_, [](const Result<>&) {});
+      }
+    } else if (registered) {
+      state_ = State::kReady;
+    } else if (registered.error().reason() == v1::REASON_REGISTRATION_FAILED) {
+      refusal_ = registered.error();
+      Drop();
+    } else {
+      state_ = State::kFencing;
+    }
+    then();
+  };
+  upstream_.Register(name_, address, std::move(on_reply));
+}
+
+void Registration::TryFence(Task then) {
+  if (state_ != State::kFencing || name_.empty() || std::exchange(unregistering_, true)) {
+    return;
+  }
+  auto on_reply = [this, name = name_, then = std::move(then)](const Result<>& gone) mutable {
+    unregistering_ = false;
+    if (gone && name == name_) {
+      Drop();
+    }
+    then();
+  };
+  upstream_.Unregister(name_, kind_, std::move(on_reply));
+}
+
+void Registration::StartFence(const std::string& name, Task fenced) {
+  if (name == name_) {
+    state_ = State::kFencing;
+    awaiting_fence_.push_back(std::move(fenced));
+  } else {
+    scheduler_.Soon(std::move(fenced));
+  }
+}
+
+void Registration::Drop() {
+  state_ = State::kAbsent;
+  name_.clear();
+  inherited_ = false;
+  for (Task& fenced : std::exchange(awaiting_fence_, {})) {
+    scheduler_.Soon(std::move(fenced));
+  }
+}
+
+void Registration::Inherit(uint64_t generation) {
+  state_ = State::kFencing;
+  inherited_ = true;
+  generation_ = generation;
+}
+
+void Registration::FindInherited(const RegionList& listed) {
+  if (!inherited_ || !name_.empty()) {
+    return;
+  }
+  const auto found = listed.lower_bound(stem_ + ".");
+  if (found != listed.end() && found->first.starts_with(stem_ + ".")) {
+    name_ = found->first;
+  } else {
+    Drop();
+  }
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,91 @@
+#include "broker/waiting_room.h"
+
+#include <algorithm>
+#include <vector>
+
+namespace tensorlease::daemon {
+
+void WaitingRoom::Enter(std::shared_ptr<Session> owner, Bill bill, Patience patience,
+                        Done<Charges> done) {
+  const auto hopeless = std::ranges::find_if_not(bill, &Demand::CouldEverFit);
+  if (hopeless != bill.end()) {
+    AskForTrim(*owner, hopeless->scope);
+    done(Failure(hopeless->Refusal()));
+    return;
+  }
+  waiters_.push_back({std::move(owner), std::move(bill), std::move(patience), std::move(done)});
+  Review();
+}
+
+void WaitingRoom::Review() {
+  // Answering may bring new waiters, so it is put off until the list has been gone through.
+  std::vector<std::pair<Waiter, Result<Charges>>> decided;
+  std::set<const Account*> contended;
+  for (auto waiter = waiters_.begin(); waiter != waiters_.end();) {
+    if (std::optional<Result<Charges>> verdict = Judge(*waiter, contended)) {
+      decided.emplace_back(std::move(*waiter), std::move(*verdict));
+      waiter = waiters_.erase(waiter);
+    } else {
+      ++waiter;
+    }
+  }
+  if (!waiters_.empty() && next_review_ == nullptr) {
+    next_review_ = scheduler_.After(kPollInterval, [this] {
+      next_review_.reset();
+      Review();
+    });
+  }
+  for (auto& [waiter, verdict] : decided) {
+    waiter.done(std::move(verdict));
+  }
+}
+
+std::optional<Result<Charges>> WaitingRoom::Judge(const Waiter& waiter,
+                                                  std::set<const Account*>& contended) {
+  if (waiter.owner->ended || waiter.patience.HasGivenUp()) {
+    return Fail(v1::REASON_CANCELLED, "the client went before its lease was granted");
+  }
+  const auto obstacle = std::ranges::find_if(waiter.bill, [&](const Demand& demand) {
+    return !demand.Fits() || contended.contains(demand.account);
+  });
+  if (obstacle == waiter.bill.end()) {
+    return Pay(waiter.bill);
+  }
+  if (scheduler_.Now() >= waiter.patience.deadline) {
+    Error refusal = obstacle->Refusal();
+    if (obstacle->Fits()) {
+      refusal.mutable_message()->append(". The room that is left is kept for an earlier lease");
+    }
+    return Failure(std::move(refusal));
+  }
+  if (contended.insert(obstacle->account).second) {
+    AskForTrim(*waiter.owner, obstacle->scope);
+  }
+  return std::nullopt;
+}
+
+void WaitingRoom::AskForTrim(const Session& needy, Demand::Scope scope) {
+  // A client that keeps asking for too much must not keep everyone busy.
+  constexpr Duration kLeastInterval = std::chrono::milliseconds(100);
+  v1::OpenSessionResponse event;
+  event.mutable_trim();
+  const TimePoint now = scheduler_.Now();
+  for (const std::shared_ptr<Session>& session : sessions_.All()) {
+    const bool counts =
+        scope == Demand::Scope::kSession
+            ? session.get() == &needy
+            : scope != Demand::Scope::kUser || session->caller.uid == needy.caller.uid;
+    if (counts && !session->ended && !session->leases.empty() && now >= session->next_trim) {
+      session->next_trim = now + kLeastInterval;
+      session->observer->Notify(event);
+    }
+  }
+}
+
+uint32_t WaitingRoom::CountWaitingFor(const Account& account) const {
+  return std::ranges::count_if(waiters_, [&](const Waiter& waiter) {
+    return std::ranges::count(waiter.bill, &account, &Demand::account) > 0;
+  });
+}
+
+}  // namespace tensorlease::daemon

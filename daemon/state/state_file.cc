@@ -1,0 +1,134 @@
+#include "state/state_file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+
+#include "base/log.h"
+#include "state/state_format.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+constexpr const char* kPrefixKey = "region prefix";
+
+Result<std::string> ReadOwnFile(const Fd& file) {
+  struct stat status = {};
+  if (!file || fstat(file.Get(), &status) != 0) {
+    return Fail(v1::REASON_INTERNAL, "{}", ErrnoText(errno));
+  }
+  // It says which user holds which memory, so no one else's word will do.
+  if (!S_ISREG(status.st_mode) || status.st_uid != geteuid()) {
+    return Fail(v1::REASON_INTERNAL, "it is not a file of the daemon's user");
+  }
+  std::string bytes(status.st_size, '\0');
+  if (read(file.Get(), bytes.data(), bytes.size()) != status.st_size) {
+    return Fail(v1::REASON_INTERNAL, "it cannot be read whole");
+  }
+  return bytes;
+}
+
+// On failure, errno says why.
+bool WriteWhole(const Fd& file, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = write(file.Get(), bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) {
+      return false;
+    }
+    bytes.remove_prefix(std::max<ssize_t>(written, 0));
+  }
+  return true;
+}
+
+void WarnUnsaved(const std::string& path, int error) {
+  Log(Severity::kWarning, "cannot write the saved state {}: {}. Leases may not survive a restart",
+      path, ErrnoText(error));
+}
+
+}  // namespace
+
+SavedItems StateFile::Load(const std::string& path, const std::string& region_prefix) {
+  const Fd file(open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
+  if (!file && errno == ENOENT) {
+    return {};
+  }
+  Result<SavedItems> items = ReadOwnFile(file).and_then(ParseState);
+  if (items && (*items)[kPrefixKey].region_prefix() != region_prefix) {
+    items = Fail(v1::REASON_INTERNAL, "it is another instance's");
+  }
+  if (!items) {
+    Log(Severity::kWarning, "ignoring the saved state {}, and sweeping all leases: {}", path,
+        items.error().message());
+  }
+  return std::move(items).value_or(SavedItems());
+}
+
+StateFile::StateFile(std::string path, const std::string& region_prefix, const SavedItems& items)
+    : path_(std::move(path)) {
+  for (const auto& [key, item] : items) {
+    records_[key] = StateRecord(key, &item);
+  }
+  saved::Item prefix;
+  prefix.set_region_prefix(region_prefix);
+  records_[kPrefixKey] = StateRecord(kPrefixKey, &prefix);
+  Rewrite();
+}
+
+void StateFile::Put(const std::string& key, const saved::Item& item) {
+  std::string record = StateRecord(key, &item);
+  std::string& current = records_[key];
+  if (record != current) {
+    current = std::move(record);
+    Append(current);
+  }
+}
+
+void StateFile::Erase(const std::string& key) {
+  if (records_.erase(key) > 0) {
+    Append(StateRecord(key, nullptr));
+  }
+}
+
+void StateFile::Append(const std::string& record) {
+  if (file_ && !WriteWhole(file_, record)) {
+    WarnUnsaved(path_, errno);
+    // No state is safe, and one that misses a change is not.
+    Remove();
+  }
+  if (--changes_until_rewrite_ == 0) {
+    Rewrite();
+  }
+}
+
+void StateFile::Rewrite() {
+  // Rewriting costs as much as there are items, so it waits for at least as many changes.
+  constexpr uint64_t kLeastChanges = 1000;
+  changes_until_rewrite_ = std::max<uint64_t>(kLeastChanges, 2 * records_.size());
+  std::string bytes = StateHeader();
+  for (const auto& [key, record] : records_) {
+    bytes += record;
+  }
+  const std::string draft = path_ + ".new";
+  unlink(draft.c_str());
+  Fd file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0600));
+  if (file && WriteWhole(file, bytes) && std::rename(draft.c_str(), path_.c_str()) == 0) {
+    file_ = std::move(file);
+    return;
+  }
+  // If there is a file still, it goes on growing.
+  if (!file_) {
+    WarnUnsaved(path_, errno);
+    Remove();
+  }
+  unlink(draft.c_str());
+}
+
+void StateFile::Remove() {
+  file_ = {};
+  unlink(path_.c_str());
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,41 @@
+// The journal, in a file beside the socket. Each change is one appended record, and the file is
+// replaced by a rename when most of it is outdated, so it is right after a kill at any instant.
+// Nothing is synced to disk: what it describes does not survive the machine either.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "base/fd.h"
+#include "broker/journal.h"
+
+namespace tensorlease::daemon {
+
+class StateFile final : public Journal {
+ public:
+  // What the last daemon with this prefix saved. If that cannot be used: nothing, and a warning.
+  static SavedItems Load(const std::string& path, const std::string& region_prefix);
+
+  // Starts the file anew, with these items.
+  StateFile(std::string path, const std::string& region_prefix, const SavedItems& items);
+
+  void Put(const std::string& key, const saved::Item& item) override;
+  void Erase(const std::string& key) override;
+
+  // There is nothing for a next daemon to take over.
+  void Remove();
+
+ private:
+  void Append(const std::string& record);
+  void Rewrite();
+
+  std::string path_;
+  // Empty while the state cannot be saved.
+  Fd file_;
+  // The record that holds each key's item.
+  std::map<std::string, std::string> records_;
+  uint64_t changes_until_rewrite_ = 0;
+};
+
+}  // namespace tensorlease::daemon
