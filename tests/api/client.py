@@ -83,10 +83,16 @@ class Client:
         self.leases = {}
         self.requests_bound_to_grpc = 0
 
-    def open_session(self, name=""):
-        self.events = self.start("OpenSession", name=name)
+    def open_session(self, name="", resume=""):
+        self.events = self.start("OpenSession", name=name, resume=resume)
         self.opened = next(self.events).opened
         self.token = self.opened.session
+        return self
+
+    def resume(self, earlier):
+        """Goes on with the session and the mappings of a client whose daemon has gone."""
+        self.open_session(resume=earlier.token)
+        self.leases = earlier.leases
         return self
 
     def close(self):

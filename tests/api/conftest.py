@@ -1,8 +1,12 @@
 import contextlib
+import os
+import subprocess
+import sys
 
 import pytest
 
 pytest.register_assert_rewrite("api.client", "api.grpc_wire", "api.lane_wire", "api.tensors")
+pytest.register_assert_rewrite("api.sequences")
 
 from api.client import Client  # noqa: E402
 from api.grpc_wire import GrpcWire  # noqa: E402
@@ -73,6 +77,26 @@ def client(connect, daemon, http):
 def other(connect, daemon):
     """A second session, on a connection of its own."""
     return connect(daemon, "other")
+
+
+@pytest.fixture
+def mortal(daemon, framing):
+    """Starts a client process, and returns it once it is in the state asked for."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*state):
+            process = subprocess.Popen(
+                [sys.executable, "-m", "api.mortal", daemon.socket, framing, *state],
+                env={**os.environ, "PYTHONPATH": ":".join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            assert process.stdout.readline() == b"ready\n"
+            return process
+
+        yield start
 
 
 @pytest.fixture

@@ -1,11 +1,7 @@
 """Nothing outlives its owner."""
 
-import contextlib
-import os
 import select
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,26 +10,6 @@ from api.routes import every_route
 from support import DEADLINE, wait_until
 
 MODELS = ["slow", "running_sum"]
-
-
-@pytest.fixture
-def mortal(daemon, framing):
-    """Starts a client process, and returns it once it is in the state asked for."""
-    with contextlib.ExitStack() as stack:
-
-        def start(*state):
-            process = subprocess.Popen(
-                [sys.executable, "-m", "api.mortal", daemon.socket, framing, *state],
-                env={**os.environ, "PYTHONPATH": ":".join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-            )
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            assert process.stdout.readline() == b"ready\n"
-            return process
-
-        yield start
 
 
 @pytest.fixture

@@ -92,41 +92,27 @@ def test_a_stop_needs_no_triton(make_triton, make_daemon, connect):
 
 
 @lane_only
-def test_the_next_start_sweeps_its_own_leftovers_only(make_daemon, connect, neighbour):
+def test_a_start_with_no_saved_state_sweeps_its_own_leftovers_only(make_daemon, connect, neighbour):
     name = f"sweep{os.getpid()}"
     daemon = make_daemon(config={"instance": name})
     others = [make_daemon(config={"instance": name + tail}) for tail in ("2", "-2", "_2")]
     leases = [(client, client.lease()) for client in map(connect, others)]
-    dead = connect(daemon)
-    dead.assert_works()
+    forgotten = connect(daemon)
+    forgotten.assert_works()
     daemon.kill()
-    dead.close()
+    daemon.state_path.unlink()
     assert len(daemon.files()) == len(daemon.registrations()) == 1
 
     daemon.start()
     daemon.wait_until_empty()
     with refused("SESSION_UNKNOWN"):
-        connect(daemon, session=False).call("Lease", session=dead.token, byte_size=1)
+        connect(daemon, session=False).call("Lease", session=forgotten.token, byte_size=1)
     connect(daemon).assert_works()
     assert neighbour()
     for client, lease in leases:
         client.assert_works(lease)
         assert lease.path.exists()
         assert client.status().counters.registrations == 1
-
-
-@lane_only
-def test_a_leftover_that_triton_still_writes_is_swept_later(client, connect, daemon, gate):
-    client.hold(gate, "slow", **client.lease().io(1))
-    (leftover,) = daemon.registrations()
-    daemon.kill()
-    daemon.start()
-
-    lease = (successor := connect(daemon)).lease()
-    successor.infer("echo", **lease.io(2))
-    gate.open()
-    wait_until(lambda: leftover not in daemon.registrations())
-    assert lease.holds_output(2)
 
 
 @lane_only

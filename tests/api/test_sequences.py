@@ -5,6 +5,7 @@ import pytest
 
 from api.client import refused
 from api.routes import every_route, lane_only
+from api.sequences import Track, assert_slot_is_free, steps_seen
 from api.tensors import inline
 from support import wait_until
 from tensorlease.v1 import tensorlease_pb2 as pb
@@ -15,33 +16,6 @@ MODELS = [
 ]
 KEYS = [{"id": 7}, {"text_id": "seven é"}, {"handle": 0}]
 FRESH_IDS = itertools.count(1000)
-
-
-class Track:
-    """One sequence, as one client names it."""
-
-    def __init__(self, client, model="running_sums", **key):
-        self.client = client
-        self.model = model
-        self.key = key or {"handle": 1}
-
-    def fields(self, value, start=False, end=False, **fields):
-        flags = {"sequence": self.key, "sequence_start": start, "sequence_end": end}
-        return {"model": self.model, "inputs": {"INPUT0": [value]}, **flags, **fields}
-
-    def step(self, value, **options):
-        return self.client.infer(**self.fields(value, **options))["OUTPUT0"].item()
-
-    def end(self, **fields):
-        self.client.call("EndSequence", model=self.model, sequence=self.key, **fields)
-
-
-def steps_seen(triton, model):
-    return [(it["inputs"]["INPUT0"][0], it["start"], it["end"]) for it in triton.journal(model)]
-
-
-def assert_slot_is_free(client):
-    assert Track(client, "running_sum", handle=99).step(42, start=True, end=True) == 42
 
 
 @every_route

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from support.paths import SHM, daemon_binary
 from support.process import Server, as_user
-from support.triton import Triton
+from support.triton import Triton, TritonError
 from support.waiting import DEADLINE, wait_until
 
 
@@ -38,6 +38,7 @@ class Daemon(Server):
         self.triton = upstream if isinstance(upstream, Triton) else None
         self.socket = str(self.directory / "tensorlease.sock")
         self.lane = f"{self.socket}.lane"
+        self.state_path = Path(f"{self.socket}.state")
         self.target = f"unix://{self.socket}"
         self.env = dict(env or {})
         self.region_prefix = ""
@@ -63,7 +64,7 @@ class Daemon(Server):
 
     def start(self, *, wait_for_upstream: bool = True) -> Self:
         """Returns once the daemon answers and, if its Triton runs, has found it on every route."""
-        self._spawn([*self._wrapper, self.binary, *self.arguments], self.env)
+        self.launch()
         self._wait_for_start(lambda: _accepts(self.socket) and _accepts(self.lane))
         status = self.status()
         self.region_prefix = status["region_prefix"]
@@ -71,18 +72,36 @@ class Daemon(Server):
             self.wait_for_upstream()
         return self
 
+    def launch(self) -> None:
+        """Starts the process, and does not wait for it."""
+        self._spawn([*self._wrapper, self.binary, *self.arguments], self.env)
+
     def wait_for_upstream(self) -> None:
         wait_until(lambda: self._ready(self.status()), "the daemon to find Triton")
 
     def stop(self) -> None:
         """Sends SIGTERM, and checks that the daemon exits with 0 and leaves nothing behind."""
-        if self.running:
-            self.send_signal(signal.SIGTERM)
-        status = self.wait()
-        assert status == 0, f"the daemon exited with status {status}:\n{self.log()}"
+        self.end(signal.SIGTERM)
         left = [*self._all_files(), *self._all_registrations()]
-        left += [path for path in (self.socket, self.lane) if os.path.exists(path)]
+        left += [path for path in (self.socket, self.lane, self.state_path) if os.path.exists(path)]
         assert not left, f"the daemon left {left}:\n{self.log()}"
+
+    def end(self, number: int) -> None:
+        """Ends the daemon by a signal. Unless that is SIGKILL, it must exit with 0."""
+        if self.running:
+            self.send_signal(number)
+        status = self.wait()
+        expected = -number if number == signal.SIGKILL else 0
+        assert status == expected, f"the daemon exited with status {status}:\n{self.log()}"
+
+    def hand_over(self) -> None:
+        """Ends the daemon in good order, with its leases left for the one that `start` starts."""
+        self.end(signal.SIGUSR2)
+
+    def restart(self, number: int = signal.SIGKILL) -> None:
+        """Ends the daemon by a signal, and starts its successor on the same socket."""
+        self.end(number)
+        self.start()
 
     def close(self) -> None:
         """Stops the daemon unless it was stopped or killed, then removes whatever is left."""
@@ -93,10 +112,7 @@ class Daemon(Server):
             super().close()
             for file in self._all_files():
                 file.unlink(missing_ok=True)
-            for name in self._all_registrations():
-                assert self.triton
-                kind = "cuda" if name in self._cuda_registrations() else "system"
-                self.triton.call(f"{kind}sharedmemory/region/{name}/unregister", {})
+            wait_until(self._unregister_leftovers, "Triton to let go of the daemon's regions")
 
     def run(self, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
         """Runs a subcommand against this daemon."""
@@ -158,6 +174,15 @@ class Daemon(Server):
         if not (self.region_prefix and self.triton and self.triton.running):
             return []
         return self.triton.registrations(self.region_prefix)
+
+    def _unregister_leftovers(self) -> bool:
+        """Triton refuses while a request that has just passed its gate still uses a region."""
+        for name in self._all_registrations():
+            assert self.triton
+            kind = "cuda" if name in self._cuda_registrations() else "system"
+            with contextlib.suppress(TritonError):
+                self.triton.call(f"{kind}sharedmemory/region/{name}/unregister", {})
+        return not self._all_registrations()
 
     def _cuda_registrations(self) -> list[str]:
         assert self.triton
