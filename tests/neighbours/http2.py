@@ -1,0 +1,96 @@
+"""Just enough HTTP/2 to be a careless gRPC client, which no gRPC library will be."""
+
+import collections
+import itertools
+import socket
+import struct
+
+from support import DEADLINE
+
+DATA, HEADERS, RST_STREAM, SETTINGS, PING, WINDOW_UPDATE = 0, 1, 3, 4, 6, 8
+END_STREAM = ACK = 1
+END_HEADERS = 4
+MAX_CONCURRENT_STREAMS, INITIAL_WINDOW_SIZE = 3, 4
+FIRST_WINDOW, LARGEST_FRAME = 65535, 16384
+# Whether a gRPC message is compressed, and its length.
+PREFIX = struct.Struct(">BI")
+
+
+class DeafConnection:
+    """Makes calls and accepts no byte of any response, though it sees their headers."""
+
+    def __init__(self, path):
+        self.socket = socket.socket(socket.AF_UNIX)
+        self.socket.settimeout(DEADLINE)
+        self.socket.connect(path)
+        self.settings = {}
+        # Streams that the daemon has begun to answer, and those that it has ended.
+        self.answered, self.refused = set(), set()
+        self._reader = self.socket.makefile("rb")
+        self._streams = itertools.count(1, 2)
+        # What may yet be sent on each stream; 0 is the whole connection.
+        self._windows = collections.defaultdict(lambda: FIRST_WINDOW)
+        self.socket.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+        self._send(SETTINGS, 0, 0, struct.pack(">HI", INITIAL_WINDOW_SIZE, 0))
+        while self.receive() != (SETTINGS, ACK):
+            pass
+
+    def close(self):
+        self._reader.close()
+        self.socket.close()
+
+    def start(self, method, request):
+        stream = self._open(method)
+        message = request.SerializeToString()
+        self._write(stream, PREFIX.pack(0, len(message)) + message, END_STREAM)
+        return stream
+
+    def start_and_never_finish(self, method, byte_size):
+        stream = self._open(method)
+        self._write(stream, PREFIX.pack(0, byte_size + 1))
+        for _ in range(byte_size // LARGEST_FRAME):
+            self._write(stream, bytes(LARGEST_FRAME))
+
+    def receive(self):
+        """Acts on one frame, and returns its kind and flags."""
+        length, kind, flags, stream = struct.unpack(">3sBBI", self._reader.read(9))
+        payload = self._reader.read(int.from_bytes(length, "big"))
+        if kind == SETTINGS and not flags & ACK:
+            self.settings.update(struct.iter_unpack(">HI", payload))
+            self._send(SETTINGS, ACK, 0)
+        elif kind == PING and not flags & ACK:
+            self._send(PING, ACK, 0, payload)
+        elif kind == WINDOW_UPDATE:
+            self._windows[stream] += int.from_bytes(payload, "big")
+        elif kind in (HEADERS, RST_STREAM):
+            self.answered.add(stream)
+            if kind == RST_STREAM or flags & END_STREAM:
+                self.refused.add(stream)
+        return kind, flags
+
+    def _open(self, method):
+        headers = {
+            ":method": "POST",
+            ":scheme": "http",
+            ":path": f"/tensorlease.v1.TensorLeaseService/{method}",
+            ":authority": "localhost",
+            "content-type": "application/grpc",
+            "te": "trailers",
+        }
+        block = "".join(f"\0{len(name):c}{name}{len(it):c}{it}" for name, it in headers.items())
+        stream = next(self._streams)
+        self._send(HEADERS, END_HEADERS, stream, block.encode())
+        return stream
+
+    def _write(self, stream, data, flags=0):
+        while stream not in self.refused:
+            if min(self._windows[0], self._windows[stream]) >= len(data):
+                self._windows[0] -= len(data)
+                self._windows[stream] -= len(data)
+                self._send(DATA, flags, stream, data)
+                return
+            self.receive()
+
+    def _send(self, kind, flags, stream, payload=b""):
+        header = len(payload).to_bytes(3, "big") + struct.pack(">BBI", kind, flags, stream)
+        self.socket.sendall(header + payload)

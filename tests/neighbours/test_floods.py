@@ -1,0 +1,99 @@
+"""A client that floods or never reads costs bounded memory, and the others are served."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from api.client import MIB, SECOND_US, find, refused
+from api.routes import grpc_only
+from neighbours.http2 import MAX_CONCURRENT_STREAMS, DeafConnection
+from support import wait_until
+from tensorlease.v1 import tensorlease_pb2 as pb
+
+MODELS = ["matrix", "slow"]
+# The 256 MiB that a connection may tie up, and as much again for copies on their way.
+MOST_GROWTH = 512 * MIB
+
+
+@pytest.fixture
+def daemon_config():
+    return {"models": {"matrix": {"max_in_flight": 1}}}
+
+
+def peak_bytes(daemon):
+    status = Path(f"/proc/{daemon.pid}/status").read_text()
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+
+@grpc_only
+def test_responses_that_a_grpc_client_never_reads_do_not_pile_up(client, other, daemon):
+    read = pb.ReadRequest(session=client.token, slice=client.lease(8 * MIB).slice())
+    before = peak_bytes(daemon)
+    with contextlib.closing(DeafConnection(daemon.socket)) as deaf:
+        streams = {deaf.start("Read", read) for _ in range(128)}
+        while deaf.answered != streams:
+            deaf.receive()
+        other.assert_works()
+        assert peak_bytes(daemon) - before < MOST_GROWTH
+        assert 64 < len(deaf.refused) < 128
+    client.assert_works()
+
+
+def test_large_requests_do_not_pile_up_behind_a_stuck_model(client, other, daemon, triton):
+    gate = triton.gate("matrix")
+    request = client.request("matrix", {"INPUT0": np.zeros((2048, 1024), np.float32)})
+    before = peak_bytes(daemon)
+
+    def in_flight():
+        return find(other.status().sessions, client.opened.session_id).in_flight
+
+    for count in range(1, 33):
+        client.wire.start("Infer", request)
+        wait_until(lambda count=count: in_flight() == count)
+    with refused("LIMIT_EXCEEDED", "256 MiB") as error:
+        client.wire.start("Infer", request).result()
+    assert (error.outcome, error.settled) == (pb.OUTCOME_NOT_RUN, True)
+    other.assert_works()
+    assert peak_bytes(daemon) - before < MOST_GROWTH
+
+    client.close()
+    wait_until(lambda: in_flight() == 1)
+    gate.open()
+
+
+def test_a_flood_of_small_requests_is_shed_and_every_one_is_answered(make_daemon, connect, gate):
+    daemon = make_daemon(config={"limits": {"per_session": {"requests": 8}}})
+    flooder, other = connect(daemon), connect(daemon)
+    request = flooder.request("slow", {"INPUT0": [1] * 4}, parameters=gate.parameters)
+    taken = [flooder.wire.start("Infer", request) for _ in range(8)]
+    wait_until(lambda: flooder.session_status().in_flight == 8)
+    before = peak_bytes(daemon)
+
+    for _ in range(4):
+        flood = [flooder.wire.start("Infer", request) for _ in range(500)]
+        other.assert_works()
+        for call in flood:
+            with refused("QUOTA_EXCEEDED"):
+                call.result()
+    assert peak_bytes(daemon) - before < 64 * MIB
+    gate.open()
+    assert [call.result().model for call in taken] == ["slow"] * 8
+
+
+@grpc_only
+def test_a_grpc_connection_has_at_most_4096_calls_open(other, daemon):
+    never = pb.ReadyRequest(model="absent", wait_us=3600 * SECOND_US)
+    with contextlib.closing(DeafConnection(daemon.socket)) as deaf:
+        assert deaf.settings[MAX_CONCURRENT_STREAMS] == 4096
+        for _ in range(4096):
+            deaf.start("Ready", never)
+        other.assert_works()
+        assert not deaf.refused
+
+        deaf.start("Ready", never)
+        while not deaf.refused:
+            deaf.receive()
+    other.assert_works()
