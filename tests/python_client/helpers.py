@@ -87,3 +87,7 @@ def time_out(infer, gate, *arguments):
 
 def readme_example():
     return (PACKAGE / "README.md").read_text().split("```python\n")[1].split("```")[0]
+
+
+def is_mapped(path):
+    return path in Path("/proc/self/maps").read_text().split()

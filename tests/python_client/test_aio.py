@@ -1,6 +1,7 @@
 """The asyncio client."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import inspect
 import itertools
@@ -171,3 +172,25 @@ def test_each_class_mirrors_the_blocking_one(name):
         }
 
     assert methods(getattr(aio, name)) == methods(getattr(tensorlease, name))
+
+
+def test_a_task_cancelled_before_its_request_went_never_sends_it(run, daemon, triton):
+    async def test(client, slow):
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(1))
+        raw = await client.lease(16)
+        with triton.gate() as gate:
+            daemon.send_signal(signal.SIGSTOP)
+            out = {"OUTPUT0": raw.array(np.int32)}
+            with pytest.raises(asyncio.TimeoutError):  # Its thread is waiting for a layout.
+                await asyncio.wait_for(
+                    slow.infer(four(1), out=out, parameters=gate.parameters), 0.1
+                )
+            await raw.settle()
+            daemon.send_signal(signal.SIGCONT)
+            await loop.run_in_executor(None, int)  # By now that thread has finished.
+            assert (await client.status()).counters.http_requests == 0
+        await raw.settle()
+        assert raw.read() == bytes(16)
+
+    run(test, "slow")

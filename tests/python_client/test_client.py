@@ -7,7 +7,6 @@ import os
 import threading
 
 import numpy as np
-import pytest
 
 import tensorlease
 from python_client.helpers import four, refused, run_python, session_of, step
@@ -91,26 +90,6 @@ def test_a_dropped_client_lasts_as_long_as_what_came_from_it(daemon, triton, wai
     daemon.wait_until_empty()
     assert future.result()["OUTPUT0"].tolist() == [1] * 4
     wait_until(lambda: all(map(int.__le__, resources(), before)), "its thread and sockets to go")
-
-
-@pytest.mark.parametrize("end", ["kill", "stop"])
-def test_when_the_daemon_goes_calls_fail_and_views_stay(client, daemon, model, triton, end):
-    slow, gate = model("slow"), triton.gate()
-    io = slow.lease()
-    view = io.infer(four(1))["OUTPUT0"]
-    if end == "kill":
-        future = slow.submit(four(2), parameters=gate.parameters)
-        gate.wait_for_arrival()
-        daemon.kill()
-        error = future.exception(DEADLINE)
-        assert (error.reason, error.outcome) == ("DAEMON_UNAVAILABLE", "UNKNOWN")
-    else:
-        daemon.stop()
-    for call in (io.infer, client.ready, lambda: slow.infer(four(3))):
-        with refused("DAEMON_UNAVAILABLE", daemon.socket) as caught:
-            call()
-        assert isinstance(caught.value, ConnectionError)
-    assert view.tolist() == [1] * 4
 
 
 def test_a_model_describes_itself(client, model):

@@ -1,5 +1,6 @@
 """Sequences and streams."""
 
+import concurrent.futures
 import itertools
 
 import numpy as np
@@ -150,6 +151,16 @@ def test_a_stalled_reader_buffers_little_and_holds_up_nothing(model, triton, wai
     assert answer(model("echo").submit(step(7)).result(DEADLINE)) == 7
     assert len(stalled._events._items) <= 32
     assert len(list(stalled)) == 200
+
+
+def test_every_reader_of_a_stream_learns_of_its_end(model, triton, wait_until):
+    gate = triton.gate()
+    stream = model("repeat").stream({"COUNT": [1]}, parameters=gate.parameters)
+    with concurrent.futures.ThreadPoolExecutor() as threads, stream:
+        readers = [threads.submit(list, stream) for _ in range(2)]
+        wait_until(lambda: len(stream._events._takers) == 2, "both to wait")
+        gate.open()
+        assert sum(len(reader.result(DEADLINE)) for reader in readers) == 1
 
 
 def test_each_kind_of_model_says_how_to_run_it(model):

@@ -6,19 +6,19 @@ import dataclasses
 import json
 import os
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorlease._catalog import ModelName
-from tensorlease._errors import UnavailableError, from_wire, invalid
+from tensorlease._errors import Error, from_wire, invalid
+from tensorlease._keeper import Settings
 from tensorlease._lease import Lease
 from tensorlease._link import Link
 from tensorlease._model import Model
-from tensorlease._options import Memory, placement_of, whole_number
+from tensorlease._options import Memory, patience_of, placement_of, whole_number
 from tensorlease._pool import PoolLimits
 from tensorlease._target import Target
-from tensorlease._waiting import Deadline, deadline_after, micros_left, seconds, seconds_left
+from tensorlease._waiting import Deadline, deadline_after, micros_left, seconds
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 DEFAULT_SOCKET = "/run/tensorlease/tensorlease.sock"
 DEFAULT_POOL_BYTES = 512 << 20
 DEFAULT_POOL_IDLE = 10.0
-_REDIAL_SECONDS = 0.05
+DEFAULT_RECONNECT_WAIT = 10.0
 
 TraceValue = str | int | Sequence[str] | None
 
@@ -62,6 +62,7 @@ def connect(
     *,
     name: str | None = None,
     wait: float | None = None,
+    reconnect_wait: float = DEFAULT_RECONNECT_WAIT,
     pool_bytes: int = DEFAULT_POOL_BYTES,
     pool_idle: float = DEFAULT_POOL_IDLE,
 ) -> Client:
@@ -71,6 +72,7 @@ def connect(
         socket: The daemon's socket. Default: $TENSORLEASE_SOCKET, then its usual place in /run.
         name: Shown by `tensorlease status`. Default: the program's.
         wait: Seconds to wait for the daemon and for Triton. By default Triton need not be up.
+        reconnect_wait: Seconds that a call waits for the next daemon, if this one goes.
         pool_bytes: The most memory to keep in idle leases, for reuse.
         pool_idle: Seconds after which an idle lease is given back.
     """
@@ -81,15 +83,9 @@ def connect(
         name = os.path.basename(sys.argv[0]) if sys.argv else ""
     name = str(name).encode(errors="replace").decode()
     limits = PoolLimits(whole_number("pool_bytes", pool_bytes, 0), seconds(pool_idle, "pool_idle"))
+    settings = Settings(path, name, limits, seconds(reconnect_wait, "reconnect_wait"))
     deadline = deadline_after(wait or None, "wait")
-    while True:
-        try:
-            client = Client(Link(path, name, limits))
-            break
-        except UnavailableError:
-            if not seconds_left(deadline):
-                raise
-            time.sleep(_REDIAL_SECONDS)
+    client = Client(Link(settings, deadline))
     if deadline is not None:
         try:
             client._require_ready(ModelName("", ""), deadline)
@@ -102,6 +98,7 @@ def connect(
 class Client:
     """A session with the daemon, from `connect`. It is safe from many threads.
 
+    It reconnects by itself when the daemon is restarted.
     In a forked child it opens a session of its own when it is first used.
     """
 
@@ -135,29 +132,39 @@ class Client:
         *,
         memory: Memory = "host",
         device: int | str | None = None,
+        wait: float | None = None,
         timeout: float | None = None,
     ) -> Lease:
-        """Leases memory to lay out by hand. It may come from the pool, and is then not zeroed."""
+        """Leases memory to lay out by hand, waiting up to `wait` seconds for room.
+
+        It may come from the pool, and is then not zeroed.
+        """
         byte_size = whole_number("byte_size", byte_size, 1)
-        session = self._link.session()
-        hold = session.pool.take(placement_of(memory, device), byte_size, deadline_after(timeout))
-        return Lease(self._link, session, hold, byte_size)
+        placement, patience = placement_of(memory, device), patience_of(timeout, wait)
+        while True:
+            session = self._link.session()
+            try:
+                hold = session.pool.take(placement, byte_size, patience)
+                return Lease(self._link, session, hold, byte_size)
+            except Error:
+                if not session.is_superseded():
+                    raise
 
     def leases(self) -> list[LeaseStatus]:
         """This client's leases, those in its pool too."""
-        session = self._link.session()
-        session.tidy()
+        self._link.session().tidy()
+        status, session = self.status(), self._link.session()
         return [
             LeaseStatus(
                 lease.id, lease.byte_size, lease.memory, lease.state, session.pool.is_idle(lease.id)
             )
-            for lease in self.status().leases
+            for lease in status.leases
             if lease.session_id == session.id
         ]
 
     def trim(self) -> None:
         """Gives back the leases that are kept only for reuse."""
-        self._link.session().pool.tidy(keep_bytes=0)
+        self._link.session().pool.trim()
 
     def status(self) -> pb.GetStatusResponse:
         """The daemon's status, as `tensorlease status --json` shows it."""
@@ -245,7 +252,7 @@ class Client:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<tensorlease client {self._link.name!r} of {self._link.path}>"
+        return f"<tensorlease client {self._link.settings.name!r} of {self._link.settings.path}>"
 
     def _ask_ready(self, model: ModelName, deadline: Deadline) -> pb.ReadyResponse:
         request = pb.ReadyRequest(

@@ -15,7 +15,7 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, 
 from typing import Any
 
 from tensorlease._errors import Error, Reason, failure, invalid
-from tensorlease._waiting import about_to_block
+from tensorlease._waiting import about_to_block, about_to_touch_a_lease
 
 LEGACY_STREAM = 1
 """The default stream, as the driver, DLPack and the CUDA array interface all name it."""
@@ -100,6 +100,7 @@ class Device:
         """Copies "HtoD", "DtoH" or "DtoD", and returns when the bytes have arrived."""
         if byte_size:
             about_to_block()
+            about_to_touch_a_lease()
             with self._current():
                 _call(f"cuMemcpy{direction}_v2", target, source, byte_size)
                 _call("cuStreamSynchronize", None)

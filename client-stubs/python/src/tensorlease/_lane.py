@@ -1,12 +1,15 @@
-"""The transport: every call to the daemon goes through a `Lane`.
+"""The transport: every call to the daemon goes through a `Lane`, which outlasts daemons.
 
 A blocking call borrows a `Line`, a connection of its own, so the caller reads its own reply and
 no other thread wakes. If the caller is interrupted, that line is hung up and nothing shared is
 left half-read.
 
-Everything else (the session's events, futures, streams) shares one connection, which the lane's
+Everything else (the session's events, futures, streams) shares one socket, which the lane's
 thread reads. Sending on it never blocks, so that thread can always go on reading. It also runs
-the chores, which keeps them going while the application is idle.
+the chores and dials the next daemon, which keeps both going while the application is idle.
+
+A call that no daemon has had is held, until the owner has a session again and admits it. A call
+that a daemon may have had is never sent again.
 
 `socket`, `select` and `threading` are used by attribute, so that gevent may patch them late.
 """
@@ -15,8 +18,10 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import functools
 import itertools
 import logging
+import math
 import os
 import select
 import socket
@@ -26,8 +31,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-from tensorlease._errors import from_wire, invalid
-from tensorlease._line import Line, dial, encode, hang_up, pop_frame
+from tensorlease._call import Call, is_for_next_daemon
+from tensorlease._connection import Connection, Parcel
+from tensorlease._errors import UnavailableError, from_wire, invalid
+from tensorlease._line import UndeliveredError, encode, hang_up
 from tensorlease._waiting import Deadline, Inbox, about_to_block, resolve, seconds_left, timed_out
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
@@ -35,119 +42,153 @@ from tensorlease.v1.lane_pb2 import Frame
 T = TypeVar("T")
 
 TICK_SECONDS = 0.5
-_MAX_LINES = 16
+REDIAL_SECONDS = 0.05
+_GREETING = "OpenSession"
+_ENDLESS_WINDOW = 2**32 - 1
 
 _log = logging.getLogger("tensorlease")
 
 
-class Chores(Protocol):
+class Owner(Protocol):
     """What the lane's thread does for its owner."""
+
+    def connected(self) -> None:
+        """Called for each daemon, to `greet` it and then `admit` the calls that are held."""
+
+    def disconnected(self) -> None:
+        """Called when a daemon has gone."""
 
     def tick(self) -> None:
         """Called every TICK_SECONDS."""
 
-    def unclaimed(self, method: str, reply: bytes) -> None:
-        """Called with a reply that came after its caller had gone."""
+    def unclaimed(self, method: str, request: bytes, answer: Frame) -> None:
+        """Called with an answer that came after its caller had gone."""
 
-    def ended(self) -> None:
+    def ended(self, why: pb.Error) -> None:
         """Called last, when every call has had its last frame."""
 
 
 class Lane:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, patience: float) -> None:
         self.path = path
         self.pid = os.getpid()
+        self.patience = patience
+        """How many seconds a caller waits for the next daemon."""
+        self.away_since: float | None = time.monotonic()
+        """None while a daemon takes calls."""
         self.end: pb.Error | None = None
         """Why no more calls can be made, once that is so."""
 
-        self._socket = dial(path)
-        self._socket.setblocking(False)
+        self._connection = Connection(path)
         self._bell, self._bell_push = socket.socketpair()
         self._bell_push.setblocking(False)
         self._lock = threading.RLock()
         self._numbers = itertools.count(1)
-        self._handlers: dict[int, Callable[[Frame], None]] = {}
-        self._outbox: deque[tuple[bytes, list[int]]] = deque()
-        self._is_flushing = False
+        self._sent: dict[int, Call] = {}
+        self._held: dict[int, Call] = {}
         self._errands: deque[Callable[[], object]] = deque()
-        self._lines: set[Line] = set()
-        self._idle_lines: list[Line] = []
+        self._postponed: list[Callable[[], object]] = []
+        self._obstacle = ""
+        self._next_tick = time.monotonic() + TICK_SECONDS
         self._thread_id = 0
 
-    def serve(self, chores: Chores) -> None:
-        self._chores = chores
+    def serve(self, owner: Owner) -> None:
+        self._owner = owner
         threading.Thread(target=self._run, name="tensorlease", daemon=True).start()
 
     def exchange(self, method: str, request: bytes) -> Frame:
         """Makes a unary call and returns its last frame."""
         about_to_block()
-        if self.end is not None:
-            raise from_wire(self.end)
-        encoded = encode(Frame(call=1, method=method, request=request))
-        try:
-            line = self._idle_lines.pop()
-        except IndexError:
-            if len(self._lines) >= _MAX_LINES and not self.is_own_thread():
-                return self.exchange_in_order(method, request)
-            line = Line(self.path)
-            self._lines.add(line)
-        try:
-            answer = line.exchange(encoded)
-        except ConnectionError:
-            self._discard(line)
-            return self._cut_off()
-        except BaseException:
-            hang_up(line.socket, socket.SHUT_WR)
-            threading.Thread(target=self._drain, args=(line, method), daemon=True).start()
-            raise
-        self._idle_lines.append(line)
-        if self.end is not None:
-            self._discard_idle_lines()
-        return answer
+        made_at, is_own_thread = time.monotonic(), self.is_own_thread()
+        if self.away_since is None and self.end is None:
+            encoded = encode(Frame(call=1, method=method, request=request))
+            unclaimed = functools.partial(self._owner.unclaimed, method, request)
+            try:
+                answer = self._connection.exchange(encoded, unclaimed, urgent=is_own_thread)
+                if not (answer.HasField("error") and is_for_next_daemon(answer)):
+                    return answer
+            except UndeliveredError:
+                pass
+            except EOFError:
+                return self._cut_off()
+        if is_own_thread:
+            raise from_wire(self.unavailable())
+        return self.exchange_in_order(method, request, made_at)
 
-    def exchange_in_order(self, method: str, request: bytes) -> Frame:
+    def exchange_in_order(self, method: str, request: bytes, made_at: float | None = None) -> Frame:
         """As `exchange`, but the call arrives after all that were started before it."""
         about_to_block()
         answer: concurrent.futures.Future[Frame] = concurrent.futures.Future()
 
         def hand_over(frame: Frame) -> None:
-            if not resolve(answer, frame) and frame.HasField("reply"):
-                self._chores.unclaimed(method, frame.reply)
+            if not resolve(answer, frame):
+                self._owner.unclaimed(method, request, frame)
 
-        call = self.start(method, request, hand_over)
+        call = self.start(method, request, hand_over, made_at=made_at)
         try:
             return self.wait(answer, None, method)
         except BaseException:
             if not answer.cancel():
                 hand_over(answer.result())
-            self.send(Frame(call=call, cancel=True))
+            self.cancel(call)
             raise
 
     def start(
-        self, method: str, request: bytes, handler: Callable[[Frame], None], window: int = 0
+        self,
+        method: str,
+        request: bytes,
+        handler: Callable[[Frame], None],
+        window: int = 0,
+        *,
+        made_at: float | None = None,
+        is_chore: bool = False,
     ) -> int:
-        """Starts a call, a stream if it has a window. The lane's thread hands it its frames."""
-        call = next(self._numbers)
-        encoded = encode(Frame(call=call, method=method, request=request, window=window))
+        """Starts a call, a stream if it has a window. The lane's thread hands it its frames.
 
-        def handle(frame: Frame) -> None:
-            if not (window and frame.HasField("reply")):
-                del self._handlers[call]
-            handler(frame)
-
+        No caller waits for a chore, so it is held for as long as it takes.
+        """
+        number = next(self._numbers)
+        frame = Frame(call=number, method=method, request=request, window=window)
+        parcel = Parcel(number, encode(frame), [])
+        patience = math.inf if is_chore else self.patience
+        call = Call(frame, handler, made_at or time.monotonic(), patience)
         with self._lock:
             if self.end is not None:
                 raise from_wire(self.end)
-            # No interrupt can come between these two, so the handler is sure to be called.
-            self._handlers[call] = handle
-            self._outbox.append((encoded, []))
+            if self.away_since is None or method == _GREETING:
+                # No interrupt can come between these two, so the handler is sure to be called.
+                self._sent[number] = call
+                self._connection.outbox.append(parcel)
+            else:
+                self._hold(call)
         self._push()
-        return call
+        return number
 
-    def send(self, frame: Frame) -> None:
-        """Sends a cancel or a credit."""
+    def tell(self, method: str, request: bytes) -> None:
+        """Starts a chore that gives something back. It does no harm twice, so it is insisted on."""
+        again = functools.partial(self.tell, method, request)
+
+        def answered(frame: Frame) -> None:
+            if frame.error.reason == pb.REASON_LIMIT_EXCEEDED:  # The connection is full.
+                self._postponed.append(again)
+            elif frame.error.reason == pb.REASON_DAEMON_UNAVAILABLE and self.end is None:
+                again()
+
+        self.start(method, request, answered, is_chore=True)
+
+    def cancel(self, number: int) -> None:
+        if self.pid == os.getpid():
+            with self._lock:
+                if call := self._sent.get(number) or self._held.get(number):
+                    call.is_cancelled, call.expires_at = True, 0.0
+            self.steer(Frame(call=number, cancel=True))
+
+    def steer(self, frame: Frame) -> None:
+        """Sends a cancel or a credit, if the daemon has that call."""
         if self.end is None and self.pid == os.getpid():
-            self._outbox.append((encode(frame), []))
+            with self._lock:
+                if frame.call in self._sent:
+                    self._connection.outbox.append(Parcel(0, encode(frame), []))
             self._push()
 
     def soon(self, errand: Callable[[], object]) -> None:
@@ -179,79 +220,84 @@ class Lane:
     def is_own_thread(self) -> bool:
         return threading.get_ident() == self._thread_id
 
+    def unavailable(self) -> pb.Error:
+        """Why a call cannot be made now."""
+        message = f"the tensorlease daemon at {self.path} went away. {self._obstacle}".rstrip()
+        gone = pb.Error(reason=pb.REASON_DAEMON_UNAVAILABLE, message=message, retryable=True)
+        return self.end or gone
+
+    def greet(self, request: pb.OpenSessionRequest, handler: Callable[[Frame], None]) -> None:
+        """Starts the one call that is never held."""
+        self.start(_GREETING, request.SerializeToString(), handler, _ENDLESS_WINDOW)
+
+    def admit(self) -> None:
+        """Sends the calls that were held, in their order, and from now on all others."""
+        self._give_up_expired()
+        with self._lock:
+            for number in sorted(self._held):
+                call = self._sent[number] = self._held.pop(number)
+                self._connection.outbox.append(Parcel(number, call.encode_late(), []))
+                if call.is_cancelled:
+                    self.steer(Frame(call=number, cancel=True))
+                else:
+                    call.expires_at = math.inf
+            self._connection.flush()
+            self.away_since, self._obstacle = None, ""
+
+    def hold_calls(self) -> None:
+        """This daemon is leaving, though it may yet answer the calls that it has."""
+        with self._lock:
+            self.away_since = self.away_since or time.monotonic()
+
+    def redial(self, refusal: pb.Error) -> None:
+        """This daemon gives no session, so it is asked again later."""
+        self._obstacle = f"The next gave no session: {refusal.message}"
+        self._connection.is_broken = True
+
     def close(self, why: pb.Error) -> None:
         """Fails all calls, now and later. It takes no lock, so finalizers may call it."""
         if self.end is None and self.pid == os.getpid():
             self.end = why
-            hang_up(self._socket)
-
-    def lose_daemon(self) -> None:
-        self.close(self._daemon_gone())
+            hang_up(self._connection.socket)
+            self._ring()
 
     def disown(self) -> None:
         """In a forked child: lets go of the parent's sockets, and sends nothing."""
-        for line in list(self._lines):
-            line.socket.close()
-        self._close_sockets()
-
-    def _daemon_gone(self) -> pb.Error:
-        return pb.Error(
-            reason=pb.REASON_DAEMON_UNAVAILABLE,
-            message=f"the tensorlease daemon at {self.path} went away. Connect again.",
-            retryable=True,
-        )
+        self._connection.disown()
+        self._bell.close()
+        self._bell_push.close()
 
     def _cut_off(self) -> Frame:
         """The last frame of a call whose connection ended."""
-        frame = Frame(error=self.end or self._daemon_gone())
+        frame = Frame(error=self.unavailable())
         frame.error.outcome = pb.OUTCOME_UNKNOWN
         return frame
 
-    def _drain(self, line: Line, method: str) -> None:
-        answer = line.drain()
-        self._discard(line)
-        if answer is not None and answer.HasField("reply"):
-            self._chores.unclaimed(method, answer.reply)
-
-    def _discard(self, line: Line) -> None:
-        self._lines.discard(line)
-        line.socket.close()
-
-    def _discard_idle_lines(self) -> None:
-        with contextlib.suppress(IndexError):
-            while True:
-                self._discard(self._idle_lines.pop())
+    def _hold(self, call: Call) -> None:
+        with self._lock:
+            self.hold_calls()
+            call.begin_waiting()
+            self._held[call.frame.call] = call
 
     def _push(self) -> None:
-        self._flush()
-        if self._outbox:
+        with self._lock:
+            self._connection.flush()
+        if self._connection.outbox or self._held:
             self._ring()
-
-    def _flush(self) -> None:
-        """Sends what the socket takes. Interrupted anywhere, it can be run again."""
-        with self._lock, contextlib.suppress(BlockingIOError, ConnectionError):
-            if self._is_flushing:  # A signal handler has come in on top of this very loop.
-                return
-            try:
-                self._is_flushing = True
-                while self._outbox and self.end is None:
-                    encoded, sent = self._outbox[0]
-                    if rest := memoryview(encoded)[sum(sent) :]:
-                        # Sending and counting are one step in C.
-                        sent.extend(map(self._socket.send, [rest], [socket.MSG_NOSIGNAL]))
-                    else:
-                        self._outbox.popleft()
-            finally:
-                self._is_flushing = False
 
     def _ring(self) -> None:
         with contextlib.suppress(OSError):
             self._bell_push.send(b"\0", socket.MSG_NOSIGNAL)
 
+    def _is_running(self) -> bool:
+        return self.end is None and self.pid == os.getpid()
+
     def _run(self) -> None:
         self._thread_id = threading.get_ident()
         try:
-            self._pump()
+            while self._is_running():
+                self._serve_one_daemon()
+                self._find_next_daemon()
         finally:
             if self.pid == os.getpid():
                 self._wind_up()
@@ -260,59 +306,99 @@ class Lane:
             while self.pid != os.getpid():
                 time.sleep(3600)
 
-    def _pump(self) -> None:
-        received = bytearray()
-        next_tick = time.monotonic() + TICK_SECONDS
+    def _serve_one_daemon(self) -> None:
+        connection = self._connection
+        _guarded(self._owner.connected)
+        while self._is_running() and not connection.is_broken:
+            self._turn(connection, math.inf)
+        if self._is_running():
+            self._drop_connection()
+        if self._is_running():
+            _guarded(self._owner.disconnected)
+
+    def _find_next_daemon(self) -> None:
+        while self._is_running():
+            next_dial = time.monotonic() + REDIAL_SECONDS
+            while self._is_running() and time.monotonic() < next_dial:
+                self._turn(None, next_dial)
+            with contextlib.suppress(UnavailableError):
+                if self._is_running():
+                    self._connection = Connection(self.path)
+                    return
+
+    def _turn(self, connection: Connection | None, until: float) -> None:
+        """Sleeps until there is something to do, and does it."""
         poller = select.poll()
         poller.register(self._bell, select.POLLIN)
-        while self.end is None and self.pid == os.getpid():
-            poller.register(self._socket, select.POLLIN | (select.POLLOUT if self._outbox else 0))
-            ready = dict(poller.poll(max(next_tick - time.monotonic(), 0) * 1000))
-            if self.pid != os.getpid():
-                return
-            if self._bell.fileno() in ready:
-                self._bell.recv(4096)
-            if self._socket.fileno() in ready:
-                self._read(received)
-            if self._outbox:
-                self._flush()
-            while self._errands:
-                _guarded(self._errands.popleft())
-            if time.monotonic() >= next_tick:
-                _guarded(self._chores.tick)
-                next_tick = time.monotonic() + TICK_SECONDS
-
-    def _read(self, received: bytearray) -> None:
-        try:
-            data = self._socket.recv(256 << 10)
-        except BlockingIOError:
+        if connection is not None:
+            events = select.POLLIN | (select.POLLOUT if connection.outbox else 0)
+            poller.register(connection.socket, events)
+        until = min(until, self._next_tick, self._give_up_expired())
+        ready = dict(poller.poll(max(until - time.monotonic(), 0) * 1000))
+        if self.pid != os.getpid():
             return
-        except ConnectionError:
-            data = b""
-        if not data:
-            self.lose_daemon()
-        received += data
-        while (frame := pop_frame(received)) is not None:
-            if frame.call in self._handlers:
-                _guarded(self._handlers[frame.call], frame)
+        if self._bell.fileno() in ready:
+            self._bell.recv(4096)
+        if connection is not None and connection.socket.fileno() in ready:
+            for frame in connection.read():
+                self._dispatch(frame)
+            with self._lock:
+                connection.flush()
+        if time.monotonic() >= self._next_tick:
+            self._errands += [*self._postponed, self._owner.tick]
+            self._postponed.clear()
+            self._next_tick = time.monotonic() + TICK_SECONDS
+        while self._errands and self.end is None:
+            _guarded(self._errands.popleft())
+
+    def _dispatch(self, frame: Frame) -> None:
+        if (call := self._sent.get(frame.call)) is None:
+            return
+        if frame.HasField("error") and is_for_next_daemon(frame) and call.frame.method != _GREETING:
+            with self._lock:
+                self._hold(self._sent.pop(frame.call))
+            return
+        if not (call.frame.window and frame.HasField("reply")):
+            del self._sent[frame.call]
+        _guarded(call.handler, frame)
+
+    def _give_up_expired(self) -> float:
+        """Fails the held calls that may wait no longer. Returns when the next one expires."""
+        if not self._held:
+            return math.inf
+        now = time.monotonic() if self.end is None else math.inf
+        with self._lock:
+            expired = [number for number, call in self._held.items() if call.expires_at <= now]
+            calls = list(map(self._held.pop, sorted(expired)))
+            following = min((call.expires_at for call in self._held.values()), default=math.inf)
+        for call in calls:
+            _guarded(call.handler, call.given_up(self.unavailable()))
+        return following
+
+    def _drop_connection(self) -> None:
+        with self._lock:
+            self.hold_calls()
+            self._connection.close()
+            undelivered = self._connection.undelivered()
+            self._connection.outbox.clear()
+            calls, self._sent = self._sent, {}
+            for number in undelivered & calls.keys():
+                if calls[number].frame.method != _GREETING:
+                    self._hold(calls.pop(number))
+        for call in calls.values():
+            _guarded(call.handler, self._cut_off())
 
     def _wind_up(self) -> None:
-        self.lose_daemon()
-        for line in list(self._lines):
-            hang_up(line.socket)
-        self._discard_idle_lines()
-        with self._lock:
-            self._close_sockets()
-            self._outbox.clear()
-            calls = list(self._handlers)
-        for call in calls:
-            _guarded(self._handlers[call], self._cut_off())
+        why = self.unavailable()
+        self.close(why)
+        hang_up(self._connection.socket)
+        self._connection.hang_up_lines()
+        self._drop_connection()
+        self._give_up_expired()
         self._errands.clear()
-        self._chores.ended()
-
-    def _close_sockets(self) -> None:
-        for connection in (self._socket, self._bell, self._bell_push):
-            connection.close()
+        self._bell.close()
+        self._bell_push.close()
+        self._owner.ended(why)
 
 
 def _guarded(function: Callable[..., object], *arguments: object) -> None:

@@ -16,7 +16,7 @@ from tensorlease._errors import Reason, failure, invalid
 from tensorlease._link import Link
 from tensorlease._options import whole_number
 from tensorlease._region import Hold, Region, map_file
-from tensorlease._session import Session
+from tensorlease._session import RELEASED, Holds, Session, loss_among
 from tensorlease._waiting import deadline_after
 
 if TYPE_CHECKING:
@@ -102,7 +102,8 @@ class Lease(LeaseInfo, Releasable):
         super().__init__(hold.region, byte_size)
         self._link = link
         self._session = session
-        self._holds: tuple[Hold, ...] | None = (hold,)
+        self._holds: Holds = (hold,)
+        session.add_tenant(self)
 
     def array(
         self, dtype: DTypeLike = BYTE, shape: int | Sequence[int] | None = None, offset: int = 0
@@ -132,11 +133,15 @@ class Lease(LeaseInfo, Releasable):
 
     def release(self) -> None:
         """Gives the lease up. Its views stay good, and the memory goes with the last of them."""
-        self._holds = None
+        self._holds = RELEASED
         self._session.tidy()
 
     def __reduce__(self) -> Any:
         raise TypeError("a lease cannot be pickled. Send its handle(), and attach() to that.")
+
+    def _notice_loss(self) -> None:
+        if (loss := loss_among(self._holds)) is not None:
+            self._holds = loss
 
     def _settled(self) -> Hold:
         holds = self._session.check_holds(self._holds)

@@ -20,6 +20,10 @@ _HINTS: dict[type[OSError], str] = {
 }
 
 
+class UndeliveredError(Exception):
+    """The daemon provably never had a request."""
+
+
 def encode(frame: Frame) -> bytes:
     body = frame.SerializeToString()
     if len(body) > _MAX_FRAME_BYTES:
@@ -45,12 +49,14 @@ def pop_frame(received: bytearray) -> Frame | None:
 
 def dial(path: str) -> socket.socket:
     """Connects to the lane of the daemon whose socket is at `path`."""
-    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    connection = None
     try:
+        connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         connection.settimeout(None)
         connection.connect(path + ".lane")
     except OSError as error:
-        connection.close()
+        if connection is not None:
+            connection.close()
         hint = _HINTS.get(type(error), "")
         message = (
             f"cannot reach the tensorlease daemon at {path}: {error.strerror or error}. {hint}"
@@ -73,9 +79,15 @@ class Line:
         self._received: list[bytes] = []
 
     def exchange(self, request: bytes) -> Frame:
-        """Sends an encoded frame and returns the answer. Raises ConnectionError if it is cut."""
-        self.socket.sendall(request, socket.MSG_NOSIGNAL)
-        data = self._receive()
+        """Sends an encoded frame and returns the answer. Raises EOFError if it is cut off."""
+        try:
+            self.socket.sendall(request, socket.MSG_NOSIGNAL)
+        except ConnectionError:
+            raise UndeliveredError from None
+        try:
+            data = self._receive()
+        except ConnectionResetError:  # The daemon closed with some of the request unread.
+            raise UndeliveredError from None
         while len(data) < LENGTH.size:
             data += self._receive()
         missing = LENGTH.size + LENGTH.unpack_from(data)[0] - len(data)
@@ -89,7 +101,7 @@ class Line:
 
     def drain(self) -> Frame | None:
         """Reads an abandoned exchange to its end, and returns the answer if one had been sent."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, EOFError):
             while True:
                 self._receive()
         return pop_frame(bytearray().join(self._received))
@@ -98,5 +110,5 @@ class Line:
         # Reading and storing are one step in C, so that a KeyboardInterrupt cannot lose the bytes.
         self._received.extend(map(self.socket.recv, _ONE_READ))
         if not self._received[-1]:
-            raise ConnectionResetError
+            raise EOFError
         return self._received[-1]

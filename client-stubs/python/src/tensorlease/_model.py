@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorlease._catalog import ModelInfo
 from tensorlease._model_lease import Blueprint, ModelLease
@@ -16,6 +16,7 @@ from tensorlease._options import (
     InferOptions,
     LayoutOptions,
     check_keys,
+    patience_of,
     whole_number,
 )
 from tensorlease._result import Result
@@ -27,6 +28,8 @@ from tensorlease._waiting import Deadline, deadline_after
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+T = TypeVar("T")
 
 _LAYOUT_TRUSTED_SECONDS = 1.0
 """A caller who finds a lease's views unfit sends nothing, so no error tells us of a reload."""
@@ -108,20 +111,36 @@ class Model:
         return Stream(request, request.finish(options), deadline)
 
     def lease(
-        self, *, timeout: float | None = None, **options: Unpack[LayoutOptions]
+        self,
+        *,
+        wait: float | None = None,
+        timeout: float | None = None,
+        **options: Unpack[LayoutOptions],
     ) -> ModelLease:
-        """Leases memory for the largest request that will be made, to fill and run in place."""
-        deadline = deadline_after(timeout)
-        blueprint = self._blueprint(options, deadline)
-        return ModelLease(blueprint, blueprint.take_memory(deadline))
+        """Leases memory for the largest request that will be made, to fill and run in place.
+
+        If there is no room, it waits up to `wait` seconds for some.
+        """
+        patience = patience_of(timeout, wait)
+
+        def build(blueprint: Blueprint) -> ModelLease:
+            return ModelLease(blueprint, blueprint.take_memory(patience))
+
+        return self._lay_out(options, patience.deadline, build)
 
     def ring(
-        self, size: int, *, timeout: float | None = None, **options: Unpack[LayoutOptions]
+        self,
+        size: int,
+        *,
+        wait: float | None = None,
+        timeout: float | None = None,
+        **options: Unpack[LayoutOptions],
     ) -> Ring:
-        """Leases `size` layouts that take turns."""
+        """Leases `size` layouts that take turns. `wait` is for them all."""
         size = whole_number("a ring's size", size, 1, bits=16)
-        deadline = deadline_after(timeout)
-        return Ring(self._blueprint(options, deadline), size, deadline)
+        patience = patience_of(timeout, wait)
+        build = functools.partial(Ring, size=size, patience=patience)
+        return self._lay_out(options, patience.deadline, build)
 
     def sequence(
         self, id: int | str | None = None, *, shared: bool = False, start: bool = True
@@ -135,11 +154,13 @@ class Model:
     def __repr__(self) -> str:
         return f"<model {self.name!r}{f' version {self.version}' if self.version else ''}>"
 
-    def _blueprint(self, options: LayoutOptions, deadline: Deadline) -> Blueprint:
+    def _lay_out(
+        self, options: LayoutOptions, deadline: Deadline, build: Callable[[Blueprint], T]
+    ) -> T:
         check_keys(options, LAYOUT_KEYS)
         target = self._target
         target.link.catalog.expire(target.model, _LAYOUT_TRUSTED_SECONDS)
         return target.with_fresh_info(
-            lambda info: Blueprint.draw(target.link, target.model, info, options, deadline),
+            lambda info: build(Blueprint.draw(target.link, target.model, info, options, deadline)),
             deadline,
         )

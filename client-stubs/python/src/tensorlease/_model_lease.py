@@ -13,10 +13,11 @@ from tensorlease._errors import mismatch
 from tensorlease._lease import Handle, LeaseInfo, Releasable, give_handle
 from tensorlease._link import Link
 from tensorlease._options import REQUEST_KEYS, LayoutOptions, RequestOptions, Wishes, check_keys
+from tensorlease._pool import Patience
 from tensorlease._region import Hold
 from tensorlease._request import Request
 from tensorlease._result import Decoder, Result
-from tensorlease._session import Session
+from tensorlease._session import RELEASED, Holds, Session, loss_among
 from tensorlease._tensors import (
     Input,
     check_is_mapping,
@@ -28,6 +29,7 @@ from tensorlease._tensors import (
     slice_of,
 )
 from tensorlease._waiting import Deadline, deadline_after
+from tensorlease.v1 import tensorlease_pb2 as pb
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -53,9 +55,9 @@ class Blueprint(NamedTuple):
         plan = link.catalog.plan(session, model, info.revision, spec, deadline)
         return Blueprint(link, session, model, info, plan, wishes.classification)
 
-    def take_memory(self, deadline: Deadline) -> tuple[Hold, ...]:
+    def take_memory(self, patience: Patience) -> tuple[Hold, ...]:
         pool = self.session.pool
-        return tuple(pool.take(where, max(size, 1), deadline) for where, size in self.plan.parts)
+        return tuple(pool.take(where, max(size, 1), patience) for where, size in self.plan.parts)
 
 
 class ModelLease(Releasable):
@@ -75,7 +77,7 @@ class ModelLease(Releasable):
         plan = blueprint.plan
         self._blueprint = blueprint
         self._session = blueprint.session
-        self._holds: tuple[Hold, ...] | None = holds
+        self._holds: Holds = holds
         self._on_release = on_release
         self._encoded_rest = encode_model(blueprint.model, blueprint.info)
         self._encoded_rest += encode_outputs(plan, holds, blueprint.classification, {})
@@ -87,6 +89,7 @@ class ModelLease(Releasable):
         for name in plan.inputs:
             if (spec := blueprint.info.inputs[name]).dtype is not STRINGS:
                 self._set_shape(spec, plan.shapes[name], holds)
+        self._session.add_tenant(self)
 
     @property
     def leases(self) -> list[LeaseInfo]:
@@ -181,17 +184,24 @@ class ModelLease(Releasable):
 
     def release(self) -> None:
         """Gives the lease up. Its views stay good, and the memory goes with the last of them."""
-        if self._holds is None:
+        if self._holds is RELEASED:
             return
-        self._holds = self._request = None
-        self._views = {}
-        self._decoder = Decoder(self._session.pool, (), ())
+        self._let_go(RELEASED)
         if self._on_release is not None:
             self._on_release()
         self._session.tidy()
 
     def __reduce__(self) -> Any:
         raise TypeError("a lease cannot be pickled. Send its handle(name), and attach() to that.")
+
+    def _notice_loss(self) -> None:
+        if (loss := loss_among(self._holds)) is not None:
+            self._let_go(loss)
+
+    def _let_go(self, why: pb.Error) -> None:
+        self._holds, self._request = why, None
+        self._views = {}
+        self._decoder = Decoder(self._session.pool, (), ())
 
     def _settled(self, deadline: Deadline) -> tuple[Hold, ...]:
         holds = self._session.check_holds(self._holds)
@@ -209,9 +219,9 @@ class ModelLease(Releasable):
         holds = self._settled(deadline)
         if inputs is not None:
             return self._prepare_with(inputs, options, holds)
-        if self._request is None:
-            self._request = self._make_request(self._encoded_inputs, holds)
-        return self._request
+        if (request := self._request) is None:
+            request = self._request = self._make_request(self._encoded_inputs, holds)
+        return request
 
     def _prepare_with(
         self, inputs: Mapping[str, Any], options: RequestOptions, holds: tuple[Hold, ...]

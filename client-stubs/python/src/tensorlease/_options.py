@@ -12,8 +12,9 @@ from tensorlease import _cuda
 from tensorlease._catalog import Bound, ModelInfo, unknown_tensor
 from tensorlease._datatypes import as_shape
 from tensorlease._errors import Error, invalid
+from tensorlease._pool import Patience
 from tensorlease._region import HOST, Placement
-from tensorlease._waiting import seconds
+from tensorlease._waiting import deadline_after, seconds
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 Memory = Literal["host", "cuda", "auto"]
@@ -102,6 +103,10 @@ def encode_options(options: RequestOptions) -> bytes:
             kinds = "a bool, a 64-bit int, a float or a str"
             raise invalid(f"parameter {name!r} must be {kinds}, not {value!r}") from None
     return request.SerializeToString()
+
+
+def patience_of(timeout: float | None, wait: float | None) -> Patience:
+    return Patience(deadline_after(timeout), deadline_after(wait or None, "wait"))
 
 
 def placement_of(memory: str, device: int | str | None) -> Placement:

@@ -2,12 +2,13 @@
 
 A request is pinned before it is sent, and a pin keeps its leases out of the pool. Only the
 daemon's word removes a pin: a reply, an error marked as settled, or the answer to Settle, which is
-asked in the background for every request whose caller has gone.
+asked in the background for every request whose caller or daemon has gone.
 """
 
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Iterable
 from concurrent.futures import Future
 
@@ -38,7 +39,9 @@ class Pins:
         self._lane = lane
         self._token = token
         self._open: dict[int, Pin] = {}
-        self._watchers: dict[Future[None], set[int]] = {}
+        self._watchers: dict[Future[None], tuple[set[int], float]] = {}
+        """The requests that each waits for, and since when."""
+        self._end: pb.Error | None = None
 
     def add(self, pin: Pin) -> None:
         self._open[pin.number] = pin
@@ -71,7 +74,7 @@ class Pins:
         request = pb.SettleRequest(session=self._token, number=pin.number)
         try:
             pin.settling = True
-            self._lane.start("Settle", request.SerializeToString(), settled)
+            self._lane.start("Settle", request.SerializeToString(), settled, is_chore=True)
         except Error:
             pass  # The session has ended.
         except BaseException:
@@ -84,28 +87,32 @@ class Pins:
         if abandoned_only:
             numbers = {n for n in numbers if (pin := self._open.get(n)) and not pin.awaited}
         future: Future[None] = Future()
-        self._watchers[future] = numbers
+        self._watchers[future] = numbers, time.monotonic()
         self._notify()
         return future
 
     def tick(self) -> None:
-        """Makes up for a Settle that was refused, or an interrupt that skipped a step here."""
+        """Makes up for a Settle that failed, or an interrupt that skipped a step here."""
         for pin in self._open.copy().values():
             if not pin.awaited:
                 self.abandon(pin)
         self._notify()
 
-    def close(self) -> None:
+    def close(self, why: pb.Error) -> None:
         """The session has ended: nothing is reused any more, and the daemon does the waiting."""
+        self._end = why
         for pin in self._open.copy().values():
             pin.holds = ()
         self._notify()
 
     def _notify(self) -> None:
-        for future, numbers in self._watchers.copy().items():
-            if self._lane.end is not None:
-                resolve(future, from_wire(self._lane.end))
+        lane = self._lane
+        for future, (numbers, since) in self._watchers.copy().items():
+            if (end := lane.end or self._end) is not None:
+                resolve(future, from_wire(end))
             elif not any(number in self._open for number in numbers):
                 resolve(future, None)
+            elif (away := lane.away_since) and max(away, since) + lane.patience <= time.monotonic():
+                resolve(future, from_wire(lane.unavailable()))
             if future.done():
                 self._watchers.pop(future, None)

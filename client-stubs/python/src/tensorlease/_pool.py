@@ -10,15 +10,16 @@ import contextlib
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from tensorlease._datatypes import Array
 from tensorlease._device_array import DeviceArray, location
 from tensorlease._errors import Error, Reason, from_wire
 from tensorlease._lane import Lane
-from tensorlease._line import Line, encode
+from tensorlease._line import Line, UndeliveredError, encode
 from tensorlease._region import HOST, Hold, Placement, Region, Tenancy, hold_under
-from tensorlease._waiting import Deadline, about_to_block, micros_left, seconds_left
+from tensorlease._waiting import Deadline, about_to_block, micros_left
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
 
@@ -27,13 +28,22 @@ _LARGEST_ROOMY_CLASS = 32 << 20
 _MOST_SLACK = 4
 """An idle lease serves requests down to this fraction of its size."""
 _MOST_LENT = 4
-_PAUSES_WHEN_FULL = (0.0, 0.01, 0.04, 0.15)
-"""Time for released memory to drain, and for other clients to answer the daemon's Trim."""
+_NO_ROOM = (Reason.OUT_OF_MEMORY, Reason.QUOTA_EXCEEDED)
+_STRAY_SECONDS = 0.5
+"""Time for a thread to take up a lease that the last daemon granted it just before going."""
 
 
 class PoolLimits(NamedTuple):
     byte_size: int
     idle_seconds: float
+
+
+class Patience(NamedTuple):
+    """How long a caller waits for a new lease."""
+
+    deadline: Deadline
+    for_room: Deadline = None
+    """Until when it queues for room. With None it does not."""
 
 
 def size_class(byte_size: int, *, roomy: bool) -> int:
@@ -45,7 +55,10 @@ def size_class(byte_size: int, *, roomy: bool) -> int:
 
 
 class Pool:
-    def __init__(self, lane: Lane, token: str, limits: PoolLimits) -> None:
+    def __init__(
+        self, lane: Lane, token: str, limits: PoolLimits, explain: Callable[[pb.Error], pb.Error]
+    ) -> None:
+        self._explain = explain
         self._lane = lane
         self._token = token
         self._limits = limits
@@ -54,32 +67,35 @@ class Pool:
         self._idle: dict[int, Region] = {}
         """Oldest first."""
         self._returned: deque[Tenancy] = deque()
+        self._strays: dict[int, float] = {}
+        """Leases that we have only by the daemon's account, and when to give each back."""
+        self._askers: dict[object, bool] = {}
+        """The calls for a lease that are under way, and whether memory ran short during each."""
 
     def take(
-        self, placement: Placement, byte_size: int, deadline: Deadline, *, roomy: bool = False
+        self, placement: Placement, byte_size: int, patience: Patience, *, roomy: bool = False
     ) -> Hold:
         """Holds an idle lease that fits, or else a new one."""
         if placement != HOST:
             about_to_block()
-        if hold := self._take_idle(placement, byte_size):
+        # While the daemon is away, the pool may be that of a session that is gone.
+        if self._lane.away_since is None and (hold := self._take_idle(placement, byte_size)):
             hold.region.finish_foreign_work()
             return hold
         about_to_block()
         self.tidy()
-        size = size_class(byte_size, roomy=roomy)
-        for pause in _PAUSES_WHEN_FULL:
-            try:
-                return self._lease(placement, size, deadline)
-            except Error as error:
-                if error.reason != Reason.OUT_OF_MEMORY or seconds_left(deadline) == 0:
-                    raise
-            self.tidy(keep_bytes=0)
-            time.sleep(pause)
-            size = byte_size
-        return self._lease(placement, size, deadline)
+        # Rounding up must never be the cause of a wait or a refusal.
+        size = size_class(byte_size, roomy=roomy) if patience.for_room is None else byte_size
+        try:
+            return self._lease(placement, size, patience)
+        except Error as error:
+            if error.reason not in _NO_ROOM or not (self.trim() or size > byte_size):
+                raise
+        return self._lease(placement, byte_size, patience)
 
     def adopt(self, info: pb.LeaseInfo, placement: Placement = HOST) -> Hold:
         """Maps a lease that the daemon has granted. If that fails, it is given back."""
+        self._strays.pop(info.id, None)
         try:
             region = Region(info, placement)
         except BaseException:
@@ -87,6 +103,7 @@ class Pool:
             raise
         with self._lock:
             self._regions[region.id] = region
+            self._strays.pop(region.id, None)  # The session may have been resumed meanwhile.
             return self._hold(region)
 
     def locate(self, array: Array | DeviceArray) -> tuple[Hold, int] | None:
@@ -111,47 +128,51 @@ class Pool:
                 region.lent = True
             return region.lent
 
-    def tidy(self, keep_bytes: int | None = None) -> None:
-        """Gives back the idle leases that are too old, too many or unfit for reuse."""
-        room = self._limits.byte_size if keep_bytes is None else keep_bytes
-        expired = time.monotonic() - self._limits.idle_seconds
-        unwanted = []
+    def trim(self) -> bool:
+        """Gives back every idle lease. Says whether there was one."""
+        return self._keep_only(0)
+
+    def make_room(self) -> None:
+        """Memory is short. Nothing is pooled until our own calls for more are answered."""
         with self._lock:
-            self._shelve_returned()
-            for region in reversed(list(self._idle.values())):
-                if region.reusable and region.idle_since > expired and region.byte_size <= room:
-                    room -= region.byte_size
-                else:
-                    del self._idle[region.id], self._regions[region.id]
-                    region.tenancy = None
-                    unwanted.append(region)
-        for region in unwanted:
-            with contextlib.suppress(Error):  # A GPU that has failed cannot even close a handle.
-                region.close()
-            self.release(region.id, on_gpu=region.gpu is not None)
+            self._askers = dict.fromkeys(self._askers, True)
+        self.trim()
+
+    def tidy(self) -> None:
+        """Gives back the idle leases that are too old, too many or unfit for reuse."""
+        self._keep_only(0 if any(self._askers.copy().values()) else self._limits.byte_size)
 
     def release(self, lease_id: int, *, on_gpu: bool = False) -> None:
         request = pb.ReleaseRequest(session=self._token, lease_id=lease_id).SerializeToString()
         try:
-            self._lane.start("Release", request, lambda _frame: None)
+            self._lane.tell("Release", request)
         except Error:
             # Host leases went with the session, but GPU memory waits for our word.
             if on_gpu:
-                with contextlib.suppress(OSError), (line := Line(self._lane.path)).socket:
+                gone = contextlib.suppress(OSError, EOFError, UndeliveredError)
+                with gone, (line := Line(self._lane.path)).socket:
                     line.exchange(encode(Frame(call=1, method="Release", request=request)))
 
-    def mark_lost(self, event: pb.LeasesLost) -> None:
-        for lease_id in event.lease_ids:
+    def mark_lost(self, lease_ids: Iterable[int], why: pb.Error) -> None:
+        for lease_id in lease_ids:
             if region := self._regions.get(lease_id):
-                region.lost = event.error
+                region.lost = why
                 region.reusable = False
-        self.tidy()
+
+    def note_strays(self, lease_ids: Iterable[int]) -> None:
+        """Of these leases, those that we do not know had their reply or their Release lost."""
+        with self._lock:
+            unknown = set(lease_ids) - self._regions.keys()
+            self._strays = dict.fromkeys(unknown, time.monotonic() + _STRAY_SECONDS)
 
     def is_idle(self, lease_id: int) -> bool:
         return lease_id in self._idle
 
-    def holds_gpu_memory(self) -> bool:
-        return any(region.gpu for region in self._regions.copy().values())
+    def ids(self) -> set[int]:
+        return set(self._regions.copy())
+
+    def gpu_ids(self) -> set[int]:
+        return {region.id for region in self._regions.copy().values() if region.gpu}
 
     def before_fork(self) -> None:
         """The child will have today's views for good, so their memory is never used again."""
@@ -166,6 +187,29 @@ class Pool:
                 region.tenancy = None
                 self._regions.pop(region.id, None)
                 self._idle.pop(region.id, None)
+
+    def _keep_only(self, room: int) -> bool:
+        now = time.monotonic()
+        expired = now - self._limits.idle_seconds
+        unwanted = []
+        with self._lock:
+            strays = [each for each, due in self._strays.copy().items() if due < now or not room]
+            self._shelve_returned()
+            for region in reversed(list(self._idle.values())):
+                if region.reusable and region.idle_since > expired and region.byte_size <= room:
+                    room -= region.byte_size
+                else:
+                    del self._idle[region.id], self._regions[region.id]
+                    region.tenancy = None
+                    unwanted.append(region)
+        for lease_id in strays:
+            if self._strays.pop(lease_id, None):
+                self.release(lease_id)
+        for region in unwanted:
+            with contextlib.suppress(Error):  # A GPU that has failed cannot even close a handle.
+                region.close()
+            self.release(region.id, on_gpu=region.gpu is not None)
+        return bool(strays or unwanted)
 
     def _take_idle(self, placement: Placement, byte_size: int) -> Hold | None:
         limit = max(byte_size * _MOST_SLACK, _SMALLEST_CLASS)
@@ -199,27 +243,35 @@ class Pool:
                 self._idle[region.id] = region
             self._returned.popleft()
 
-    def _lease(self, placement: Placement, byte_size: int, deadline: Deadline) -> Hold:
-        info = self._ask(placement, byte_size, deadline)
+    def _lease(self, placement: Placement, byte_size: int, patience: Patience) -> Hold:
+        info = self._ask(placement, byte_size, patience)
         try:
             return self.adopt(info, placement)
         except Error as error:
             if placement[0] != pb.MEMORY_KIND_AUTO or info.memory != pb.MEMORY_KIND_CUDA:
                 raise
-            info = self._ask(HOST, byte_size, deadline)
+            info = self._ask(HOST, byte_size, patience)
             info.fallback_reason = str(error)
         return self.adopt(info, placement)
 
-    def _ask(self, placement: Placement, byte_size: int, deadline: Deadline) -> pb.LeaseInfo:
+    def _ask(self, placement: Placement, byte_size: int, patience: Patience) -> pb.LeaseInfo:
         request = pb.LeaseRequest(
             session=self._token,
             byte_size=byte_size,
             placement=pb.Placement(memory=placement[0], device=placement[1]),
-            timeout_us=micros_left(deadline),
+            timeout_us=micros_left(patience.deadline),
+            wait_us=micros_left(patience.for_room),
         )
-        answer = self._lane.exchange("Lease", request.SerializeToString())
+        asker = object()
+        try:
+            with self._lock:
+                self._askers[asker] = False
+            answer = self._lane.exchange("Lease", request.SerializeToString())
+        finally:
+            with self._lock:
+                self._askers.pop(asker, None)
         if answer.HasField("error"):
-            raise from_wire(answer.error)
+            raise from_wire(self._explain(answer.error))
         return pb.LeaseResponse.FromString(answer.reply).leases[0]
 
     def _gpu_hold_at(self, address: int, byte_size: int) -> Hold | None:

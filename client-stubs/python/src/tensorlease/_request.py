@@ -19,7 +19,7 @@ from tensorlease._pins import Pin
 from tensorlease._region import Hold
 from tensorlease._result import Decoder, Result
 from tensorlease._session import Session
-from tensorlease._waiting import Deadline, micros_left, resolve
+from tensorlease._waiting import Deadline, about_to_touch_a_lease, micros_left, resolve
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
 
@@ -109,6 +109,7 @@ class Request:
         method = "InferStream" if window else "Infer"
         try:
             self.session.pins.add(pin)
+            about_to_touch_a_lease()  # After the pin, so that a later `settle` sees one of the two.
             call = self.session.lane.start(method, encoded, functools.partial(handler, pin), window)
         except BaseException:
             pin.awaited = False
@@ -117,6 +118,7 @@ class Request:
         return Flight(self.session, call, pin)
 
     def failed(self, pin: Pin, wire: pb.Error) -> Error:
+        wire = self.session.explain(wire)
         if wire.reason in _SIGNS_OF_A_RELOAD:
             self.link.catalog.forget()
         elif wire.reason in (pb.REASON_LEASE_LOST, pb.REASON_LEASE_UNKNOWN):
@@ -152,5 +154,5 @@ class Flight(NamedTuple):
 
     def cancel(self) -> None:
         if not self.session.is_inherited():
-            self.session.lane.send(Frame(call=self.call, cancel=True))
+            self.session.lane.cancel(self.call)
             self.session.pins.abandon(self.pin)

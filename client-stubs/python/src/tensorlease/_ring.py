@@ -8,7 +8,9 @@ import weakref
 from tensorlease._errors import Reason, failure
 from tensorlease._lease import Releasable
 from tensorlease._model_lease import Blueprint, ModelLease
+from tensorlease._pool import Patience
 from tensorlease._region import Hold
+from tensorlease._session import loss_among
 from tensorlease._waiting import Deadline, Inbox, WouldBlockError, deadline_after
 
 FREE_SLOT = "a free slot of the ring: all are in use, or have not been released"
@@ -24,14 +26,15 @@ class Slot:
 class Ring(Releasable):
     """Slots for a model, from `model.ring`. It is safe from many threads."""
 
-    def __init__(self, blueprint: Blueprint, size: int, deadline: Deadline) -> None:
+    def __init__(self, blueprint: Blueprint, size: int, patience: Patience) -> None:
         self._blueprint = blueprint
         self._session = blueprint.session
-        self._slots = [Slot(blueprint.take_memory(deadline)) for _ in range(size)]
+        self._slots = [Slot(blueprint.take_memory(patience)) for _ in range(size)]
         self._free: Inbox[Slot] = Inbox()
         self._released = False
         for slot in self._slots:
             self._free.put(slot)
+        self._session.add_tenant(self)
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -52,8 +55,18 @@ class Ring(Releasable):
         if not self._session.is_inherited():
             for slot in self._slots:
                 slot.holds = ()
-            self._free.put(Slot(()))  # Each waiter wakes, fails, and puts it back for the next.
+            self._wake_waiters()
             self._session.tidy()
+
+    def _notice_loss(self) -> None:
+        for slot in self._slots:
+            if loss_among(slot.holds) is not None:
+                slot.holds = ()
+        if self._session.end is not None:
+            self._wake_waiters()
+
+    def _wake_waiters(self) -> None:
+        self._free.put(Slot(()))  # Each waiter wakes, fails, and puts it back for the next.
 
     def _check(self) -> None:
         self._session.check("ring")
@@ -73,8 +86,8 @@ class Ring(Releasable):
         own = slot.holds  # Read before the check, since another thread may release the ring.
         self._check()
         is_viewed = any(user() is not None for user in slot.users)
-        if is_viewed or any(hold.region.lost is not None for hold in own):
-            own = slot.holds = self._blueprint.take_memory(deadline)
+        if is_viewed or not own or loss_among(own) is not None:
+            own = slot.holds = self._blueprint.take_memory(Patience(deadline))
         holds = tuple(Hold(hold.region, parent=hold) for hold in own)
         for hold in holds:
             hold.region.finish_foreign_work()

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorlease._catalog import ModelInfo
 from tensorlease._errors import Error, Outcome, Reason, failure, invalid
+from tensorlease._link import Link
 from tensorlease._model_lease import ModelLease
 from tensorlease._options import INFER_KEYS, InferOptions, check_keys, whole_number
 from tensorlease._request import Request
 from tensorlease._result import Result
-from tensorlease._session import Session
 from tensorlease._stream import Stream
 from tensorlease._target import Target
 from tensorlease._waiting import Deadline, about_to_block, deadline_after, micros_left
@@ -35,8 +35,9 @@ _handles = itertools.count(1)
 class _State:
     """How far a sequence has got. It is apart from `Sequence`, so as to outlive a dropped one."""
 
-    def __init__(self, session: Session, model: str, key: pb.Sequence, started: bool) -> None:
-        self.session = session
+    def __init__(self, link: Link, model: str, key: pb.Sequence, started: bool) -> None:
+        self.link = link
+        self.session = link.session()
         self.model = model
         self.key = key
         self.started = started
@@ -54,6 +55,8 @@ class _State:
             if error.outcome == Outcome.NOT_RUN:
                 self.started &= not start
                 self.ended &= not end
+            elif end:
+                self.make_sure_of_end(error)
 
         fields = pb.InferRequest(sequence=self.key, sequence_start=start, sequence_end=end)
         try:
@@ -63,6 +66,11 @@ class _State:
             raise
 
     def check(self) -> None:
+        if self.session.is_superseded():
+            if self.started and not self.key.shared:
+                message = "the daemon was stopped and started, which ended this sequence"
+                raise failure(Reason.SEQUENCE_LOST, f"{message}. Begin another.")
+            self.session = self.link.session()
         self.session.check("sequence")
         if self.ended or self.closed:
             message = "this sequence has ended. Begin another with model.sequence()."
@@ -77,14 +85,26 @@ class _State:
         )
 
     def needs_ending(self) -> bool:
-        usable = self.session.lane.end is None and not self.session.is_inherited()
-        return usable and self.started and not (self.ended or self.closed or self.key.shared)
+        return self._is_ours_to_end() and self.started and not (self.ended or self.closed)
 
     def end_in_background(self) -> None:
         if self.needs_ending():
-            request = self.end_request(None).SerializeToString()
-            self.session.lane.start("EndSequence", request, lambda _frame: None)
+            self._tell_end()
         self.closed = True
+
+    def make_sure_of_end(self, error: Error) -> None:
+        """An end that went with its daemon would leave the sequence open in the next."""
+        is_away = self.session.lane.away_since is not None
+        if self._is_ours_to_end() and (is_away or error.reason == Reason.DAEMON_UNAVAILABLE):
+            self._tell_end()
+
+    def _is_ours_to_end(self) -> bool:
+        session = self.session
+        usable = session.end is None and session.lane.end is None and not session.is_inherited()
+        return usable and not self.key.shared
+
+    def _tell_end(self) -> None:
+        self.session.lane.tell("EndSequence", self.end_request(None).SerializeToString())
 
 
 class Sequence:
@@ -105,13 +125,11 @@ class Sequence:
         else:
             key = pb.Sequence(id=whole_number("a sequence's id", id, 1, bits=63), shared=shared)
         self._target = target
-        self._session = target.link.session()
-        self._state = _State(self._session, target.model.name, key, started=not start)
+        self._state = _State(target.link, target.model.name, key, started=not start)
+        self._lane = self._state.session.lane
         self._order = threading.RLock()
         self._is_pipelined = False
-        when_dropped = weakref.finalize(
-            self, self._session.lane.soon, self._state.end_in_background
-        )
+        when_dropped = weakref.finalize(self, self._lane.soon, self._state.end_in_background)
         when_dropped.atexit = False
 
     def infer(
@@ -130,7 +148,7 @@ class Sequence:
             if self._is_pipelined:
                 future = self._submit(request, extra, end, deadline)
                 try:
-                    return self._session.lane.wait(future, None, "a step of a sequence")
+                    return self._lane.wait(future, None, "a step of a sequence")
                 finally:
                     future.cancel()
             with self._order, self._state.advance(end) as (fields, _):
@@ -175,12 +193,18 @@ class Sequence:
         """Ends the sequence, a shared one too, with a last step of zeros that the daemon sends."""
         state = self._state
         if state.started and not (state.ended or state.closed):
-            self._session.check("sequence")
+            state.check()
             about_to_block()
             request = state.end_request(deadline_after(timeout))
             state.closed = True
             in_order = self._is_pipelined
-            self._session.call("EndSequence", request, pb.EndSequenceResponse, in_order=in_order)
+            try:
+                state.session.call(
+                    "EndSequence", request, pb.EndSequenceResponse, in_order=in_order
+                )
+            except Error as error:
+                state.make_sure_of_end(error)
+                raise
         state.closed = True
 
     def close(self) -> None:
@@ -214,8 +238,9 @@ class Sequence:
     ) -> T:
         self._state.check()
         if isinstance(inputs, ModelLease):
+            inputs._session.check("lease")
             if (
-                inputs._session is not self._session
+                inputs._session is not self._state.session
                 or inputs._blueprint.model != self._target.model
             ):
                 raise invalid("a step's lease must be of the sequence's client, model and version")

@@ -39,7 +39,7 @@ class Stream(Iterator[Result]):
         self._decoder = Decoder(self._session.pool, (), ())
         self._events: Inbox[Event] = Inbox()
         self._unacknowledged = 0
-        self._is_over = False
+        self._is_over = self._is_closed = False
         receive = functools.partial(_receive, request, self._events, on_error)
         self._flight = request.start(extra, deadline, receive, _WINDOW)
         self._when_dropped = weakref.finalize(self, self._session.lane.soon, self._flight.cancel)
@@ -54,7 +54,7 @@ class Stream(Iterator[Result]):
 
     def close(self) -> None:
         """Stops the model, and drops the responses that were not read."""
-        self._is_over = True
+        self._is_over = self._is_closed = True
         if self._when_dropped.detach() and not self._session.is_inherited():
             self._flight.cancel()
             self._events.put(None)
@@ -71,15 +71,16 @@ class Stream(Iterator[Result]):
         return not self._is_over
 
     def _accept(self, event: Event) -> Result | None:
-        if self._is_over or not isinstance(event, bytes):
-            was_closed, self._is_over = self._is_over, True
+        if self._is_closed or not isinstance(event, bytes):
+            self._is_over = True
             self._when_dropped.detach()
-            if isinstance(event, Error) and not was_closed:
+            self._events.put(None)  # For the next reader, if several are waiting.
+            if isinstance(event, Error) and not self._is_closed:
                 raise event
             return None
         self._unacknowledged += 1
         if self._unacknowledged >= _WINDOW // 2:
-            self._session.lane.send(Frame(call=self._flight.call, credit=self._unacknowledged))
+            self._session.lane.steer(Frame(call=self._flight.call, credit=self._unacknowledged))
             self._unacknowledged = 0
         return self._decoder.decode_streamed(event)
 

@@ -7,6 +7,7 @@ are copied into a pooled lease, by a layout that the daemon works out once for e
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,10 +16,10 @@ from tensorlease import _cuda
 from tensorlease._catalog import Bound, ModelInfo, ModelName, Plan
 from tensorlease._datatypes import STRINGS
 from tensorlease._device_array import DeviceArray
-from tensorlease._errors import Error, Outcome, Reason, mismatch
+from tensorlease._errors import Error, Outcome, Reason, from_wire, mismatch
 from tensorlease._link import Link
 from tensorlease._options import REQUEST_KEYS, InferOptions, Wishes
-from tensorlease._pool import size_class
+from tensorlease._pool import Patience, size_class
 from tensorlease._region import HOST, Hold, Placement
 from tensorlease._request import Request
 from tensorlease._result import Decoder
@@ -31,8 +32,9 @@ from tensorlease._tensors import (
     encode_outputs,
     slice_of,
 )
-from tensorlease._waiting import Deadline
+from tensorlease._waiting import Deadline, micros_left, resolve
 from tensorlease.v1 import tensorlease_pb2 as pb
+from tensorlease.v1.lane_pb2 import Frame
 
 T = TypeVar("T")
 
@@ -51,7 +53,26 @@ class Target:
 
     def info(self, deadline: Deadline) -> ModelInfo:
         session = self.link.session()
+        if session.lane.away_since is not None:
+            # Waits for the next daemon before memory is taken from a session that may be gone.
+            return self.describe(deadline)[0]
         return self.link.catalog.info(session, self.model, deadline)
+
+    def watch_daemon(self, deadline: Deadline) -> Future[None] | None:
+        """If the daemon is away, the wait that `info` would make, as a future."""
+        lane = self.link.session().lane
+        if lane.away_since is None:
+            return None
+        back: Future[None] = Future()
+
+        def answered(frame: Frame) -> None:
+            resolve(back, from_wire(frame.error) if frame.HasField("error") else None)
+
+        request = pb.DescribeModelRequest(
+            model=self.model.name, version=self.model.version, timeout_us=micros_left(deadline)
+        )
+        lane.start("DescribeModel", request.SerializeToString(), answered)
+        return back
 
     def describe(self, deadline: Deadline) -> tuple[ModelInfo, str]:
         session = self.link.session()
@@ -129,8 +150,9 @@ class _Staging:
         plan = self._link.catalog.plan(session, self._model, self._info.revision, spec, deadline)
         own: list[Hold] = []
         if self._to_copy or (self._is_bounded and plan.outputs) or _is_worth_a_lease(plan):
+            patience = Patience(deadline)
             own = [
-                pool.take(where, max(size, 1), deadline, roomy=True) for where, size in plan.parts
+                pool.take(where, max(size, 1), patience, roomy=True) for where, size in plan.parts
             ]
         for tensor in self._to_copy:
             part, offset, _ = plan.inputs[tensor.spec.name]

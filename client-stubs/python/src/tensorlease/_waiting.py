@@ -22,6 +22,10 @@ Deadline = float | None
 _A_YEAR = 365 * 24 * 3600.0
 
 may_block = contextvars.ContextVar("tensorlease_may_block", default=True)
+given_up: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar(
+    "tensorlease_given_up", default=None
+)
+"""Where a thread works for a task: set when that task is cancelled."""
 
 
 class WouldBlockError(Exception):
@@ -31,6 +35,12 @@ class WouldBlockError(Exception):
 def about_to_block() -> None:
     if not may_block.get():
         raise WouldBlockError
+
+
+def about_to_touch_a_lease() -> None:
+    """The owner of a task that was cancelled may be using that lease for other things."""
+    if (event := given_up.get()) is not None and event.is_set():
+        raise failure(Reason.CANCELLED, "the task was cancelled")
 
 
 def seconds(value: float, name: str) -> float:

@@ -8,6 +8,7 @@ futures, so no thread waits for a model.
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future
 from typing import Any, Generic, Protocol, TypeVar
@@ -16,6 +17,7 @@ from tensorlease._waiting import (
     Deadline,
     Inbox,
     WouldBlockError,
+    given_up,
     may_block,
     seconds_left,
     timed_out,
@@ -41,14 +43,21 @@ async def call(function: Callable[[], T], undo: Callable[[T], object] = lambda _
     finally:
         may_block.reset(token)
 
+    cancelled = threading.Event()
+
+    def on_thread() -> T:
+        given_up.set(cancelled)
+        return function()
+
     def clean_up(done: asyncio.Future[T]) -> None:
         if not done.cancelled() and done.exception() is None:
             undo(done.result())
 
-    running = asyncio.ensure_future(asyncio.to_thread(function))
+    running = asyncio.ensure_future(asyncio.to_thread(on_thread))
     try:
         return await asyncio.shield(running)
     except asyncio.CancelledError:
+        cancelled.set()
         running.add_done_callback(clean_up)
         raise
 

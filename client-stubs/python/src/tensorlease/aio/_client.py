@@ -9,7 +9,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import tensorlease
-from tensorlease._client import DEFAULT_POOL_BYTES, DEFAULT_POOL_IDLE, TraceValue
+from tensorlease._client import (
+    DEFAULT_POOL_BYTES,
+    DEFAULT_POOL_IDLE,
+    DEFAULT_RECONNECT_WAIT,
+    TraceValue,
+)
 from tensorlease._options import Memory
 from tensorlease.aio import _bridge
 from tensorlease.aio._leases import Lease
@@ -25,11 +30,17 @@ def connect(
     *,
     name: str | None = None,
     wait: float | None = None,
+    reconnect_wait: float = DEFAULT_RECONNECT_WAIT,
     pool_bytes: int = DEFAULT_POOL_BYTES,
     pool_idle: float = DEFAULT_POOL_IDLE,
 ) -> _bridge.Opening[Client]:
     """As `tensorlease.connect`. Await it, or use it in `async with`."""
-    dial = functools.partial(tensorlease.connect, pool_bytes=pool_bytes, pool_idle=pool_idle)
+    dial = functools.partial(
+        tensorlease.connect,
+        reconnect_wait=reconnect_wait,
+        pool_bytes=pool_bytes,
+        pool_idle=pool_idle,
+    )
 
     async def connecting() -> Client:
         return Client(await to_thread(dial, socket, name=name, wait=wait))
@@ -61,9 +72,10 @@ class Client:
         *,
         memory: Memory = "host",
         device: int | str | None = None,
+        wait: float | None = None,
         timeout: float | None = None,
     ) -> _bridge.Opening[Lease]:
-        lease = functools.partial(self._blocking.lease, memory=memory, device=device)
+        lease = functools.partial(self._blocking.lease, memory=memory, device=device, wait=wait)
 
         async def leasing() -> Lease:
             return Lease(await _bridge.call(lambda: lease(byte_size, timeout=timeout)))

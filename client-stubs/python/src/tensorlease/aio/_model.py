@@ -137,6 +137,9 @@ class Model:
             request = target.stage(info, inputs, options, deadline)
             return request.submit(request.finish(options), deadline)
 
+        # An outage must not put every task in the queue for the executor's few threads.
+        if back := await _bridge.call(lambda: target.watch_daemon(deadline)):
+            await _bridge.wait(back)
         used = await _bridge.call(lambda: target.info(deadline))
         try:
             return await _bridge.wait(await _bridge.send(lambda: submit(used)))
@@ -159,19 +162,30 @@ class Model:
         return Stream(lambda: _bridge.call(start))
 
     def lease(
-        self, *, timeout: float | None = None, **options: Unpack[LayoutOptions]
+        self,
+        *,
+        wait: float | None = None,
+        timeout: float | None = None,
+        **options: Unpack[LayoutOptions],
     ) -> _bridge.Opening[ModelLease]:
         async def leasing() -> ModelLease:
-            lease = functools.partial(self._blocking.lease, timeout=timeout, **options)
+            lease = functools.partial(self._blocking.lease, wait=wait, timeout=timeout, **options)
             return ModelLease(await _bridge.call(lease))
 
         return _bridge.Opening(leasing)
 
     def ring(
-        self, size: int, *, timeout: float | None = None, **options: Unpack[LayoutOptions]
+        self,
+        size: int,
+        *,
+        wait: float | None = None,
+        timeout: float | None = None,
+        **options: Unpack[LayoutOptions],
     ) -> _bridge.Opening[Ring]:
         async def leasing() -> Ring:
-            ring = functools.partial(self._blocking.ring, size, timeout=timeout, **options)
+            ring = functools.partial(
+                self._blocking.ring, size, wait=wait, timeout=timeout, **options
+            )
             return Ring(await _bridge.call(ring))
 
         return _bridge.Opening(leasing)

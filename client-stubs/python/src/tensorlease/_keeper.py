@@ -1,0 +1,176 @@
+"""Keeps one process in session, through one daemon after another.
+
+Each new daemon is asked to resume the session. If it does not know it, another is opened. All of
+this runs on the lane's thread.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+import weakref
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from tensorlease._call import parse_request
+from tensorlease._errors import TimedOutError, from_wire
+from tensorlease._lane import TICK_SECONDS, Lane
+from tensorlease._pool import PoolLimits
+from tensorlease._session import Session
+from tensorlease._waiting import deadline_after, resolve
+from tensorlease.v1 import tensorlease_pb2 as pb
+from tensorlease.v1.lane_pb2 import Frame
+
+_OPENING_SECONDS = 30.0
+_CLOSING_SECONDS = 2.0
+CLOSED = pb.Error(reason=pb.REASON_SESSION_UNKNOWN, message="the client is closed")
+_FORGOTTEN = pb.Error(
+    reason=pb.REASON_LEASE_LOST,
+    message="the daemon was stopped and started, and leases and sequences from before are lost. "
+    "The client has a new session: make them anew.",
+    outcome=pb.OUTCOME_NOT_RUN,
+    settled=True,
+)
+
+_keepers: weakref.WeakSet[Keeper] = weakref.WeakSet()
+
+
+class Settings(NamedTuple):
+    path: str
+    name: str
+    pool: PoolLimits
+    reconnect_wait: float
+
+
+class Keeper:
+    session: Session
+    """The latest."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.lane = Lane(settings.path, settings.reconnect_wait)
+        self._settings = settings
+        self._sessions: dict[str, Session] = {}
+        """By token: the latest, and earlier ones for as long as they have GPU memory open."""
+        self._token = ""
+        """That of the session to resume."""
+        self._opened: Future[None] = Future()
+        self._finished: Future[None] = Future()
+        _keepers.add(self)
+        try:
+            self.lane.serve(self)
+            deadline = deadline_after(_OPENING_SECONDS)
+            self.lane.wait(self._opened, deadline, f"the daemon at {settings.path}")
+        except BaseException:
+            self.hang_up()
+            raise
+
+    def hang_up(self) -> None:
+        self.lane.close(CLOSED)
+
+    def close(self) -> None:
+        self.hang_up()
+        if self.lane.pid == os.getpid() and not self.lane.is_own_thread():
+            # Bounded, since a signal handler may be closing over a lock that the thread needs.
+            with contextlib.suppress(TimedOutError):
+                self.lane.wait(self._finished, deadline_after(_CLOSING_SECONDS), "closing")
+
+    def connected(self) -> None:
+        if self.lane.end is None:
+            request = pb.OpenSessionRequest(name=self._settings.name, resume=self._token)
+            self.lane.greet(request, self._on_event)
+
+    def disconnected(self) -> None:
+        self.session.interrupt()
+
+    def tick(self) -> None:
+        for session in list(self._sessions.values()):
+            if session.end is None:
+                session.pins.tick()
+                session.pool.tidy()
+            else:
+                session.pool.trim()
+                if not session.pool.gpu_ids():
+                    del self._sessions[session.token]
+
+    def unclaimed(self, method: str, request: bytes, answer: Frame) -> None:
+        if method not in ("Lease", "Infer") or not answer.HasField("reply"):
+            return
+        if session := self._sessions.get(parse_request(method, request).session):
+            response = pb.LeaseResponse if method == "Lease" else pb.InferResponse
+            for lease in response.FromString(answer.reply).leases:
+                session.pool.release(lease.id, on_gpu=lease.memory == pb.MEMORY_KIND_CUDA)
+
+    def ended(self, why: pb.Error) -> None:
+        try:
+            if self._sessions:
+                self.session.finish(why, is_lost=why.reason == pb.REASON_REVOKED)
+        finally:
+            resolve(self._finished, None)
+        # The daemon keeps GPU memory until we release it, which must wait for its last view.
+        while self.lane.pid == os.getpid():
+            self.tick()
+            if not self._sessions:
+                return
+            time.sleep(TICK_SECONDS)
+
+    def before_fork(self) -> None:
+        for session in self._sessions.copy().values():
+            session.pool.before_fork()
+
+    def disown(self) -> None:
+        self.lane.disown()
+        for session in self._sessions.values():
+            session.pool.disown()
+
+    def _on_event(self, frame: Frame) -> None:
+        if not frame.HasField("reply"):
+            self._on_stream_end(frame.error if frame.HasField("error") else self.lane.unavailable())
+            return
+        event = pb.OpenSessionResponse.FromString(frame.reply)
+        if event.HasField("opened"):
+            self._on_opened(event.opened)
+        elif event.HasField("trim"):
+            self.session.pool.make_room()
+        elif event.HasField("leases_lost"):
+            self.session.lose(event.leases_lost.lease_ids, event.leases_lost.error)
+
+    def _on_opened(self, opened: pb.SessionOpened) -> None:
+        if opened.session == self._token:
+            self.session.resume(opened.lease_ids)
+        else:
+            earlier = [session for session in self._sessions.values() if session.end is None]
+            self._token = opened.session
+            self.session = Session(self.lane, opened, self._settings.pool)
+            self._sessions[self._token] = self.session
+            for session in earlier:
+                session.finish(_FORGOTTEN, is_lost=True)
+        self.lane.admit()
+        resolve(self._opened, None)
+
+    def _on_stream_end(self, error: pb.Error) -> None:
+        if not self._opened.done() or error.reason == pb.REASON_REVOKED:
+            self.lane.close(error)
+            resolve(self._opened, from_wire(error))
+        elif error.reason in (pb.REASON_SHUTTING_DOWN, pb.REASON_DAEMON_UNAVAILABLE):
+            self.lane.hold_calls()
+        elif error.reason == pb.REASON_SESSION_UNKNOWN and self._token:
+            self._token = ""
+            self.lane.hold_calls()
+            self.connected()
+        else:
+            self.lane.redial(error)
+
+
+def _before_fork() -> None:
+    for keeper in list(_keepers):
+        keeper.before_fork()
+
+
+def _after_fork_in_child() -> None:
+    for keeper in list(_keepers):
+        keeper.disown()
+    _keepers.clear()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
