@@ -1,0 +1,1 @@
+"""Triton and the daemon come and go. These tests use the API through the client of tests/api."""
