@@ -204,6 +204,7 @@ def is_bound_to_grpc(request):
     return (
         request.HasField("sequence")
         or any(parameter.HasField("double_value") for parameter in request.parameters.values())
+        or any(output.classification for output in request.outputs)
         or sum(len(tensor.data) for tensor in request.inputs) > 256 * KIB
     )
 
