@@ -4,6 +4,7 @@ A case asks by writing a line to its standard input, which is a socket: the name
 `Servant` and its arguments, between tabs. It gets the method's result back as one line.
 """
 
+import contextlib
 import os
 import signal
 import socket
@@ -12,8 +13,9 @@ import tempfile
 
 import pytest
 
-from support import BUILD, DEADLINE
+from support import BUILD, DEADLINE, wait_until
 from support.repository import identity_config
+from support.triton import TritonError
 
 
 def cases_of(program):
@@ -98,6 +100,17 @@ class Servant:
 
     def kill_daemon(self):
         self.daemon.kill()
+
+    def fence(self):
+        """Waits until Triton has finished with what a killed daemon left registered."""
+
+        def let_go():
+            for name in self.daemon.registrations():
+                with contextlib.suppress(TritonError):
+                    self.triton.call(f"systemsharedmemory/region/{name}/unregister", {})
+            return not self.daemon.registrations()
+
+        wait_until(let_go, "Triton to let go of the regions")
 
     def start_daemon(self):
         self.daemon.start()

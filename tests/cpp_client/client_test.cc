@@ -62,6 +62,8 @@ TEST_F(Connecting, DeadDaemonFailsCallsAndLeavesMemoryMapped) {
   EXPECT_ERROR(kDaemonUnavailable, "Connect again", io.Infer());
   EXPECT_ERROR(kDaemonUnavailable, "Connect again", client_.Lease(1));
   EXPECT_EQ(Thrown([&] { model.Infer(Input0(Ints(4))); }).outcome(), Outcome::kNotRun);
+  gate.Open();
+  Ask({"fence"});
   EXPECT_EQ(output.ToVector<int32_t>(), Ints(4, 6));
   EXPECT_EQ(io["INPUT0"].ToVector<int32_t>(), Ints(4, 6));
 }
@@ -69,12 +71,15 @@ TEST_F(Connecting, DeadDaemonFailsCallsAndLeavesMemoryMapped) {
 TEST_F(Connecting, DeadDaemonWakesACallerWhoReadsItsOwnReply) {
   const Model model = Load("slow");
   const Gate gate;
-  const std::jthread killer([&] {
+  std::jthread killer([&] {
     gate.AwaitArrival();
     Ask({"kill_daemon"});
   });
   EXPECT_ERROR(kDaemonUnavailable, "",
                model.Infer(Input0(Ints(4)), {.parameters = gate.parameters()}));
+  killer.join();
+  gate.Open();
+  Ask({"fence"});
 }
 
 TEST_F(WithoutTriton, ClientCanLeaseAndWaitForIt) {
