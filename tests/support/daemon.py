@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from support.paths import SHM, daemon_binary
 from support.process import Server, as_user
-from support.triton import Triton
+from support.triton import Triton, TritonError
 from support.waiting import DEADLINE, wait_until
 
 
@@ -93,10 +93,7 @@ class Daemon(Server):
             super().close()
             for file in self._all_files():
                 file.unlink(missing_ok=True)
-            for name in self._all_registrations():
-                assert self.triton
-                kind = "cuda" if name in self._cuda_registrations() else "system"
-                self.triton.call(f"{kind}sharedmemory/region/{name}/unregister", {})
+            wait_until(self._unregister_leftovers, "Triton to let go of the daemon's regions")
 
     def run(self, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
         """Runs a subcommand against this daemon."""
@@ -158,6 +155,15 @@ class Daemon(Server):
         if not (self.region_prefix and self.triton and self.triton.running):
             return []
         return self.triton.registrations(self.region_prefix)
+
+    def _unregister_leftovers(self) -> bool:
+        """Triton refuses while a request that has just passed its gate still uses a region."""
+        for name in self._all_registrations():
+            assert self.triton
+            kind = "cuda" if name in self._cuda_registrations() else "system"
+            with contextlib.suppress(TritonError):
+                self.triton.call(f"{kind}sharedmemory/region/{name}/unregister", {})
+        return not self._all_registrations()
 
     def _cuda_registrations(self) -> list[str]:
         assert self.triton
