@@ -5,7 +5,6 @@
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/impl/rpc_service_method.h>
 #include <grpcpp/impl/service_type.h>
-#include <grpcpp/resource_quota.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
@@ -65,8 +64,7 @@ class GrpcServer::State {
     // Above our own limit, so that a request just beyond it gets our error and not gRPC's.
     builder.SetMaxReceiveMessageSize(2 * kMaxRequestBytes);
     builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxOpenCalls);
-    // gRPC buffers a request until it is whole, before any check of ours.
-    builder.SetResourceQuota(grpc::ResourceQuota().Resize(4 * kMaxConnectionBytes));
+    // No ResourceQuota: to keep to one, gRPC cancels calls of any client, sessions included.
     builder.RegisterService(&service_);
     auto queue = builder.AddCompletionQueue();
     queue_ = queue.get();

@@ -35,7 +35,8 @@ class Lane::Connection : public std::enable_shared_from_this<Connection> {
   void WhenCaughtUp(Task task);
   Charge Announce(uint64_t bytes) { return {announced_, bytes}; }
   void Forget(uint64_t call) { calls_.erase(call); }
-  bool IsFlushed() const { return unsent_.empty() || broken_; }
+  void Seal();
+  bool IsFlushed() const { return broken_ || (read_to_end_ && !paused_ && unsent_.empty()); }
   void Close();
 
  private:
@@ -59,6 +60,8 @@ class Lane::Connection : public std::enable_shared_from_this<Connection> {
   Account announced_;
   // There may be frames that were read and not handled.
   bool paused_ = false;
+  bool sealed_ = false;
+  bool read_to_end_ = false;
   bool broken_ = false;
   std::unordered_map<uint64_t, std::shared_ptr<LaneCall>> calls_;
   std::vector<Task> awaiting_catch_up_;
@@ -165,6 +168,10 @@ void Lane::Connection::Read() {
   if (size > 0) {
     frames_.Append({buffer.data(), static_cast<size_t>(size)});
     HandleFrames();
+  } else if (size == 0 && sealed_) {
+    // Closing would end the sessions that the next daemon is to adopt.
+    read_to_end_ = true;
+    Pace();
   } else if (size == 0 || (errno != EAGAIN && errno != EINTR)) {
     Close();
   }
@@ -257,7 +264,7 @@ void Lane::Connection::Pace() {
   if (broken_) {
     return;
   }
-  watch_->Await({.readable = !IsBehind(), .writable = !unsent_.empty()});
+  watch_->Await({.readable = !IsBehind() && !read_to_end_, .writable = !unsent_.empty()});
   if (IsBehind()) {
     return;
   }
@@ -275,6 +282,11 @@ void Lane::Connection::WhenCaughtUp(Task task) {
   } else {
     lane_.loop_.Soon(std::move(task));
   }
+}
+
+void Lane::Connection::Seal() {
+  sealed_ = true;
+  shutdown(socket_.Get(), SHUT_RD);
 }
 
 void Lane::Connection::Close() {
@@ -296,6 +308,12 @@ Lane::~Lane() = default;
 void Lane::Adopt(Fd socket, const Peer& peer) {
   const auto connection = std::make_shared<Connection>(*this, std::move(socket), peer);
   connections_.emplace(connection.get(), connection);
+}
+
+void Lane::Seal() {
+  for (const auto& [key, connection] : connections_) {
+    connection->Seal();
+  }
 }
 
 bool Lane::IsFlushed() const {

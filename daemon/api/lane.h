@@ -18,7 +18,10 @@ class Lane {
 
   void Adopt(Fd socket, const Peer& peer);
 
-  // Whether all that was said has been written.
+  // Takes no more bytes, but answers the frames that have come. A client's next write fails, which
+  // proves to it that the call never arrived.
+  void Seal();
+  // Whether, after Seal, every frame has been handled and every reply written.
   bool IsFlushed() const;
 
   // Closes every connection, and abandons their calls.

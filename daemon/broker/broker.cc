@@ -65,6 +65,11 @@ bool Broker::Idle() const {
   return sessions_.Empty() && regions_.Idle() && sequences_.Idle() && !HasRequests();
 }
 
+void Broker::RefuseNewWork() {
+  stopping_ = true;
+  waiting_room_.Close(CheckNotStopping().error());
+}
+
 Result<> Broker::CheckNotStopping() const {
   return stopping_ ? Fail(v1::REASON_SHUTTING_DOWN, "the daemon is stopping") : Result<>();
 }
@@ -234,9 +239,10 @@ void Broker::Settle(const Caller& caller, const v1::SettleRequest& request, Done
 void Broker::EndSequence(const Caller& caller, const v1::EndSequenceRequest& request, Done<> done) {
   auto session = request.sequence().shared() ? AuthenticateIfGiven(caller, request.session())
                                              : Authenticate(caller, request.session());
-  Result<> checked = CheckModelName(request.model(), "").and_then([&] {
-    return CheckSequence(request.sequence());
-  });
+  // Refused like a step, so that it cannot overtake one that is sent again to the next daemon.
+  Result<> checked = CheckNotStopping()
+                         .and_then([&] { return CheckModelName(request.model(), ""); })
+                         .and_then([&] { return CheckSequence(request.sequence()); });
   if (Refused(session, done) || Refused(checked, done)) {
     return;
   }

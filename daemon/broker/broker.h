@@ -81,16 +81,14 @@ class Broker {
   void UpstreamChanged() { regions_.UpstreamChanged(); }
 
   // Stopping has three steps, with a wait after each: for each condition below in turn.
-  void RefuseNewWork() { stopping_ = true; }
+  void RefuseNewWork();
   void EndAllSessions();
   // In its place, to hand over: ends only what the next daemon cannot adopt.
-  void EndGpuLeases() { regions_.RevokeGpuLeases(kGpuMemoryEnds); }
+  void EndGpuLeases() { regions_.LoseGpuLeases(kGpuMemoryEnds); }
   // Gives up on fences and on clients' GPU mappings. The upstream must have been closed.
   void Exit() { regions_.Exit(); }
   bool HasRequests() const { return inferences_.unsettled.Used() > 0; }
-  bool NeedsUpstream() const {
-    return HasRequests() || !sequences_.Idle() || regions_.AnyToUnregister();
-  }
+  bool NeedsUpstream() const { return !sequences_.Idle() || regions_.AnyToUnregister(); }
   bool Idle() const;
 
  private:

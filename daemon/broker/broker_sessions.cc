@@ -147,7 +147,7 @@ void Broker::EndSession(SessionId id, const Error& cause) {
     return;
   }
   Session& session = *open.mapped();
-  session.ended = true;
+  session.ended = MakeError(cause.reason(), "the session ended, as " + cause.message());
   journal_.Erase(JournalKey(id));
   Log(session.leases.empty() ? Severity::kDebug : Severity::kInfo,
       "{} ended, as {}: reclaiming {} in {} leases", session.Describe(), cause.message(),
@@ -156,7 +156,7 @@ void Broker::EndSession(SessionId id, const Error& cause) {
 
   // Abandoning a request removes it from the list.
   for (Inference* request : std::set(session.requests.All())) {
-    request->Abandon(MakeError(cause.reason(), "the session ended, as " + cause.message()));
+    request->Abandon(*session.ended);
   }
   sequences_.EndAll(id);
   for (const std::shared_ptr<Region>& lease : LeasesOf(session)) {

@@ -226,8 +226,8 @@ void Region::DecideGrant() {
   }
   const std::optional<Error> obstacle = Obstacle();
   if (tenure_ == Tenure::kDraining) {
-    std::exchange(granted_, nullptr)(
-        Fail(v1::REASON_CANCELLED, "the session ended before its lease was granted"));
+    std::exchange(granted_, nullptr)(Failure(Owner().ended.value_or(
+        MakeError(v1::REASON_CANCELLED, "the lease was released before it was granted"))));
   } else if (obstacle && obstacle->reason() != v1::REASON_UPSTREAM_UNAVAILABLE) {
     Release();
     std::exchange(granted_, nullptr)(Failure(*obstacle));

@@ -74,7 +74,9 @@ class Region : public std::enable_shared_from_this<Region> {
   // The session has ended. Unlike a file's pages, GPU memory cannot be taken from under a client
   // that has it open, so a granted GPU lease drains but stays until Release.
   void Evict();
-  // Tells the client that the lease is lost, and evicts it.
+  // Tells the client that the lease is lost, and takes it out of service.
+  void Lose(const std::string& cause);
+  // Loses and evicts it.
   void Revoke(const std::string& cause);
 
   // Holds a slice against other requests, and the memory against being freed.
@@ -102,6 +104,7 @@ class Region : public std::enable_shared_from_this<Region> {
   const Pool& InPool() const { return terms_.pool; }
   bool OnHost() const { return terms_.pool.kind == v1::MEMORY_KIND_HOST; }
   bool IsLeased() const { return tenure_ == Tenure::kLeased; }
+  bool IsInService() const { return IsLeased() && !lost_; }
   Scheduler& Workers() const { return terms_.source->workers; }
   // That of the current registration; empty if there is none.
   const std::string& Name() const { return registration_.Name(); }
@@ -120,7 +123,6 @@ class Region : public std::enable_shared_from_this<Region> {
   };
 
   void OnAllocated(Result<std::unique_ptr<Backing>> allocated);
-  void Lose(const std::string& cause);
 
   void Reconcile();
   Task ReconcileLater();

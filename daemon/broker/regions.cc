@@ -123,10 +123,10 @@ Result<> Regions::Revoke(LeaseId id) {
   return {};
 }
 
-void Regions::RevokeGpuLeases(const std::string& cause) {
+void Regions::LoseGpuLeases(const std::string& cause) {
   for (const auto& [id, region] : regions_) {
     if (!region->OnHost() && region->IsLeased()) {
-      region->Revoke(cause);
+      region->Lose(cause);
     }
   }
 }
@@ -140,7 +140,7 @@ void Regions::Exit() {
 
 bool Regions::AnyToUnregister() const {
   return sweeps_ > 0 || std::ranges::any_of(regions_, [](const auto& entry) {
-           return !entry.second->IsLeased() && !entry.second->IsAbsent();
+           return !entry.second->IsInService() && !entry.second->IsAbsent();
          });
 }
 

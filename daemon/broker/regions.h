@@ -36,12 +36,12 @@ class Regions {
   void NoteFault(const Error& error);
 
   Result<> Revoke(LeaseId id);
-  void RevokeGpuLeases(const std::string& cause);
+  void LoseGpuLeases(const std::string& cause);
 
   // From now on nothing is waited for.
   void Exit();
 
-  // Whether the upstream has, or may have, a region that is no longer leased.
+  // Whether the upstream has, or may have, a region that is not in service.
   bool AnyToUnregister() const;
   bool Idle() const { return regions_.empty() && sweeps_ == 0; }
 

@@ -69,7 +69,7 @@ v1::SessionStatus Session::Status(TimePoint now) const {
   status.set_name(name);
   status.set_pid(caller.pid);
   status.set_uid(caller.uid);
-  status.set_ended(ended);
+  status.set_ended(ended.has_value());
   status.set_leases(usage.Used(Resource::kLeases));
   status.set_held_bytes(HeldBytes());
   status.set_in_flight(requests.All().size());

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <unordered_map>
@@ -71,7 +72,8 @@ struct Session {
   TimePoint opened;
   TimePoint last_call;
   uint64_t calls = 0;
-  bool ended = false;
+  // Once it has ended, the error that its calls get.
+  std::optional<Error> ended;
   // It was the last daemon's, and its client has yet to come back.
   bool awaiting_resume = false;
   TimePoint next_trim;

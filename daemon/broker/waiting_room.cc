@@ -17,6 +17,11 @@ void WaitingRoom::Enter(std::shared_ptr<Session> owner, Bill bill, Patience pati
   Review();
 }
 
+void WaitingRoom::Close(const Error& cause) {
+  closed_ = cause;
+  Review();
+}
+
 void WaitingRoom::Review() {
   // Answering may bring new waiters, so it is put off until the list has been gone through.
   std::vector<std::pair<Waiter, Result<Charges>>> decided;
@@ -42,7 +47,10 @@ void WaitingRoom::Review() {
 
 std::optional<Result<Charges>> WaitingRoom::Judge(const Waiter& waiter,
                                                   std::set<const Account*>& contended) {
-  if (waiter.owner->ended || waiter.patience.HasGivenUp()) {
+  if (waiter.owner->ended) {
+    return Failure(*waiter.owner->ended);
+  }
+  if (waiter.patience.HasGivenUp()) {
     return Fail(v1::REASON_CANCELLED, "the client went before its lease was granted");
   }
   const auto obstacle = std::ranges::find_if(waiter.bill, [&](const Demand& demand) {
@@ -50,6 +58,9 @@ std::optional<Result<Charges>> WaitingRoom::Judge(const Waiter& waiter,
   });
   if (obstacle == waiter.bill.end()) {
     return Pay(waiter.bill);
+  }
+  if (closed_) {
+    return Failure(*closed_);
   }
   if (scheduler_.Now() >= waiter.patience.deadline) {
     Error refusal = obstacle->Refusal();

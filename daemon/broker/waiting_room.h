@@ -35,6 +35,9 @@ class WaitingRoom {
   // Calls `done` at once if the bill fits, or never can.
   void Enter(std::shared_ptr<Session> owner, Bill bill, Patience patience, Done<Charges> done);
 
+  // From now on, a lease that would have to wait is refused with `cause`.
+  void Close(const Error& cause);
+
   // Something has been refunded.
   void Review();
 
@@ -58,6 +61,7 @@ class WaitingRoom {
   const SessionIndex& sessions_;
   std::list<Waiter> waiters_;
   Timer next_review_;
+  std::optional<Error> closed_;
 };
 
 }  // namespace tensorlease::daemon

@@ -94,8 +94,9 @@ void Service::PrepareHandOver() {
   Drain();
   broker_.EndGpuLeases();
   TakeLeaveOfTriton();
+  lane_.Seal();
   // A client that does not read its answers is not waited for long.
-  RunUntil([this] { return lane_.IsFlushed() && grpc_.IsFlushed(); }, 2s);
+  RunUntil([this] { return loop_.Idle() && lane_.IsFlushed() && grpc_.IsFlushed(); }, 2s);
 }
 
 void Service::Stop() {

@@ -18,8 +18,9 @@ namespace {
 
 namespace http = boost::beast::http;
 
-// An idle connection keeps Triton from shutting down.
-constexpr Duration kIdleLimit = std::chrono::milliseconds(400);
+// Triton does not stop while a connection is open, whether idle or in steady use.
+constexpr Duration kReuseLimit = std::chrono::milliseconds(500);
+constexpr Duration kGreetingDeadline = std::chrono::seconds(5);
 constexpr size_t kReadBytes = size_t{256} << 10;
 
 class ReplyParser {
@@ -124,7 +125,8 @@ class HttpClient::Connection {
   }
 
   const uint64_t endpoint_serial;
-  TimePoint idle_since;
+  // From its first reply on.
+  std::optional<TimePoint> reusable_until;
   Function<void(HttpResult)> done;
 
  private:
@@ -176,28 +178,46 @@ HttpClient::HttpClient(Loop& loop) : loop_(loop), read_buffer_(kReadBytes) {}
 
 HttpClient::~HttpClient() = default;
 
-void HttpClient::SetEndpoint(const Endpoint& endpoint) {
+void HttpClient::SetEndpoint(const Endpoint& endpoint, std::string greeting) {
   endpoint_ = endpoint;
+  greeting_ = std::move(greeting);
   ++endpoint_serial_;
   idle_.clear();
 }
 
-void HttpClient::Send(std::string request, Function<void(HttpResult)> done,
-                      std::optional<Duration> deadline) {
-  if (idle_.empty()) {
-    Fd socket = Dial(endpoint_);
-    if (!socket) {
-      const HttpResult failure = tl::unexpected(HttpFailure{.cause = ErrnoText(errno)});
-      loop_.Soon(std::bind_front(std::move(done), failure));
-      return;
-    }
-    idle_.push_back(std::make_unique<Connection>(*this, std::move(socket)));
+void HttpClient::Greet(Function<void(HttpResult)> done) {
+  if (Fd socket = Dial(endpoint_)) {
+    Begin(std::make_unique<Connection>(*this, std::move(socket)), greeting_, kGreetingDeadline,
+          std::move(done));
+  } else {
+    const HttpResult failure = tl::unexpected(HttpFailure{.cause = ErrnoText(errno)});
+    loop_.Soon(std::bind_front(std::move(done), failure));
   }
-  Connection* connection = idle_.back().get();
-  busy_.emplace(connection, std::move(idle_.back()));
-  idle_.pop_back();
-  connection->done = std::move(done);
-  connection->Begin(std::move(request), deadline);
+}
+
+void HttpClient::Send(std::string request, Function<void(HttpResult)> done) {
+  if (!idle_.empty()) {
+    std::unique_ptr<Connection> connection = std::move(idle_.back());
+    idle_.pop_back();
+    Begin(std::move(connection), std::move(request), std::nullopt, std::move(done));
+    return;
+  }
+  Greet([this, request = std::move(request),
+         done = std::move(done)](const HttpResult& reply) mutable {
+    if (reply && reply->status == 200 && !idle_.empty()) {
+      Send(std::move(request), std::move(done));
+    } else {
+      done(tl::unexpected(HttpFailure{.cause = "a new connection was not accepted"}));
+    }
+  });
+}
+
+void HttpClient::Begin(std::unique_ptr<Connection> connection, std::string request,
+                       std::optional<Duration> deadline, Function<void(HttpResult)> done) {
+  Connection* busy = connection.get();
+  busy_.emplace(busy, std::move(connection));
+  busy->done = std::move(done);
+  busy->Begin(std::move(request), deadline);
 }
 
 void HttpClient::Finish(Connection& connection, HttpResult result, bool reusable) {
@@ -207,8 +227,10 @@ void HttpClient::Finish(Connection& connection, HttpResult result, bool reusable
     return;
   }
   auto done = std::exchange(connection.done, nullptr);
-  if (reusable && connection.endpoint_serial == endpoint_serial_) {
-    connection.idle_since = loop_.Now();
+  const TimePoint now = loop_.Now();
+  connection.reusable_until = connection.reusable_until.value_or(now + kReuseLimit);
+  if (reusable && connection.endpoint_serial == endpoint_serial_ &&
+      now < connection.reusable_until) {
     idle_.push_back(std::move(busy.mapped()));
     CloseIdleLater();
   }
@@ -219,9 +241,8 @@ void HttpClient::CloseIdleLater() {
   if (idle_timer_ != nullptr || idle_.empty()) {
     return;
   }
-  idle_timer_ = loop_.After(kIdleLimit, [this] {
-    const TimePoint cutoff = loop_.Now() - kIdleLimit;
-    std::erase_if(idle_, [&](const auto& idle) { return idle->idle_since <= cutoff; });
+  idle_timer_ = loop_.After(kReuseLimit / 2, [this] {
+    std::erase_if(idle_, [&](const auto& idle) { return idle->reusable_until <= loop_.Now(); });
     idle_timer_.reset();
     CloseIdleLater();
   });

@@ -42,12 +42,16 @@ class HttpClient {
   explicit HttpClient(Loop& loop);
   ~HttpClient();
 
-  // Where later requests go.
-  void SetEndpoint(const Endpoint& endpoint);
+  // Where later requests go, and the harmless request that each new connection must first answer
+  // with 200. A Triton that is stopping drops new connections, and a real request lost that way
+  // could not be told from one that ran.
+  void SetEndpoint(const Endpoint& endpoint, std::string greeting);
+
+  // Sends the greeting on a new connection.
+  void Greet(Function<void(HttpResult)> done);
 
   // `request` is whole, head and body. `done` runs after this has returned.
-  void Send(std::string request, Function<void(HttpResult)> done,
-            std::optional<Duration> deadline = {});
+  void Send(std::string request, Function<void(HttpResult)> done);
 
   // Breaks every connection.
   void Close();
@@ -55,11 +59,14 @@ class HttpClient {
  private:
   class Connection;
 
+  void Begin(std::unique_ptr<Connection> connection, std::string request,
+             std::optional<Duration> deadline, Function<void(HttpResult)> done);
   void Finish(Connection& connection, HttpResult result, bool reusable);
   void CloseIdleLater();
 
   Loop& loop_;
   Endpoint endpoint_;
+  std::string greeting_;
   uint64_t endpoint_serial_ = 0;
   std::map<Connection*, std::unique_ptr<Connection>> busy_;
   // The most recently used is last.

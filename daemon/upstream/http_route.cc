@@ -34,7 +34,10 @@ void HttpRoute::Prove() {
 }
 
 void HttpRoute::TryEndpoints(std::vector<Endpoint> endpoints) {
-  client_.SetEndpoint(endpoints.front());
+  client_.SetEndpoint(
+      endpoints.front(),
+      fmt::format("GET /v2/systemsharedmemory/region/{}/status HTTP/1.1\r\nHost: localhost\r\n\r\n",
+                  canary_));
   endpoints.erase(endpoints.begin());
   auto on_reply = [this, attempt = attempt_, rest = std::move(endpoints)](HttpResult reply) {
     if (attempt != attempt_) {
@@ -50,10 +53,7 @@ void HttpRoute::TryEndpoints(std::vector<Endpoint> endpoints) {
       NotProven(reply ? "it is not the same server as the gRPC port's" : reply.error().cause);
     }
   };
-  client_.Send(fmt::format("GET /v2/systemsharedmemory/region/{}/status HTTP/1.1\r\n"
-                           "Host: localhost\r\n\r\n",
-                           canary_),
-               std::move(on_reply), 5s);
+  client_.Greet(std::move(on_reply));
 }
 
 void HttpRoute::NotProven(const std::string& cause) {

@@ -142,6 +142,10 @@ void Monitor::Retire(Task done) {
 }
 
 void Monitor::TakeCanaryBack() {
+  if (!canary_problem_.empty()) {
+    scheduler_.Soon([this] { on_retired_(); });
+    return;
+  }
   registry_.Unregister(canary_.name, v1::MEMORY_KIND_HOST,
                        [this](const Result<>&) { on_retired_(); });
 }

@@ -75,6 +75,9 @@ class Server:
 
     def send_signal(self, number: int) -> None:
         os.kill(self.pid, number)
+        if number == signal.SIGSTOP:
+            # Its threads run on for a moment, and could still answer.
+            os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def wait(self) -> int:
         """Waits for the process to end, kills what is left of its group, and returns its status."""
