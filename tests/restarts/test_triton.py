@@ -1,7 +1,9 @@
 """Triton is down, hangs, or stops in good order. api/test_upstream.py has its plain restarts."""
 
+import concurrent.futures
 import contextlib
 import signal
+import time
 
 import pytest
 
@@ -132,3 +134,31 @@ def test_a_model_that_never_answers_leaves_memory_draining_and_charged(
     wait_until(lambda: other.status().memory[0].waiting)
     gate.open()
     assert waiting.result().leases
+
+
+def test_a_busy_daemon_does_not_delay_tritons_stop(make_triton, make_daemon, connect):
+    triton = make_triton(["echo"])
+    daemon = make_daemon(triton, http=True)
+    client, observer = connect(daemon), connect(daemon)
+    lease = client.lease()
+
+    def keep_asking():
+        while triton.running:
+            try:
+                client.assert_works(lease)
+                list(client.stream("echo", ONE))
+            except Refusal as refusal:
+                assert refusal.error.retryable or refusal.error.outcome == pb.OUTCOME_UNKNOWN
+                if not refusal.error.settled:
+                    return
+                time.sleep(0.005)
+
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        asking = threads.submit(keep_asking)
+        wait_until(lambda: asking.done() or observer.sent_upstream() > 10)
+        triton.send_signal(signal.SIGTERM)
+        try:
+            asking.result(DEADLINE)
+        finally:
+            # Triton exits with 1 if a connection outlasts its patience.
+            assert triton.wait() == 0

@@ -50,13 +50,16 @@ class Client:
     """Make it with `cuda.spawn` to use `store`, `load` or `add_sub`, which may call CUDA."""
 
     def __init__(self, target):
-        self._channel = grpc.insecure_channel(target)
-        self._stub = tensorlease_pb2_grpc.TensorLeaseServiceStub(self._channel)
-        self._events = self._stub.OpenSession(api.OpenSessionRequest())
-        self._session = next(self._events).opened.session
+        self._target = target
         self._leases = {}
         self._pointers = {}
         self._calls = []
+        self._open_session()
+
+    def resume(self):
+        """Goes on with the next daemon, and returns the ids of the leases that survived."""
+        self.close()
+        return list(self._open_session(resume=self._session).lease_ids)
 
     def close(self):
         self._channel.close()
@@ -157,6 +160,14 @@ class Client:
             self.begin_add_sub(slices, frame)
             answers = [self.load(output.slice) for output in self.finish().outputs]
             assert answers == [array.tobytes() for array in _add_sub_tensors(frame)[2:]], frame
+
+    def _open_session(self, **fields):
+        self._channel = grpc.insecure_channel(self._target, [("grpc.use_local_subchannel_pool", 1)])
+        self._stub = tensorlease_pb2_grpc.TensorLeaseServiceStub(self._channel)
+        self._events = self._stub.OpenSession(api.OpenSessionRequest(**fields))
+        opened = next(self._events).opened
+        self._session = opened.session
+        return opened
 
     @functools.cached_property
     def _driver(self):
