@@ -97,3 +97,16 @@ def test_a_grpc_connection_has_at_most_4096_calls_open(other, daemon):
         while not deaf.refused:
             deaf.receive()
     other.assert_works()
+
+
+@grpc_only
+def test_half_sent_requests_cost_no_one_else_their_session(other, daemon):
+    lease = other.lease()
+    with contextlib.closing(DeafConnection(daemon.socket)) as deaf:
+        # The daemon is free to stop reading.
+        deaf.socket.settimeout(2)
+        with contextlib.suppress(TimeoutError):
+            for _ in range(20):
+                deaf.start_and_never_finish("Infer", 60 * MIB)
+        other.assert_works(lease)
+    other.assert_works(lease)

@@ -1,6 +1,7 @@
 """A lease that does not fit has pools trimmed, and may wait its turn."""
 
 import re
+import signal
 import time
 
 import pytest
@@ -121,3 +122,15 @@ def test_the_death_of_a_holder_makes_room(client, other):
     call = start_waiting(client, 4 * MIB)
     other.close()
     client.assert_works(granted(client, call))
+
+
+@lane_only
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR2])
+def test_a_waiter_is_told_when_the_daemon_stops(connect, daemon, number):
+    client = connect(daemon)
+    client.lease(4 * MIB)
+    call = start_waiting(client, MIB)
+    daemon.send_signal(number)
+    with refused("SHUTTING_DOWN"):
+        call.result()
+    assert daemon.wait() == 0
