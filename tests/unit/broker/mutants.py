@@ -1,0 +1,91 @@
+"""Shows that the simulation can fail: removes one safeguard at a time, and expects it to notice.
+
+Each mutant is one source file, changed and compiled in a scratch folder, and linked ahead of the
+broker's library. `build/bin/broker_tests` must have been built, with Ninja.
+"""
+
+import json
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[3]
+BUILD = ROOT / "build"
+
+
+class Mutant(NamedTuple):
+    safeguard: str
+    file: str
+    original: str
+    changed: str
+    complaint: str
+
+
+MUTANTS = [
+    Mutant(
+        "the pin",
+        "region.cc",
+        "held.range.Overlaps(range) &&",
+        "false &&",
+        "no request writes what another uses",
+    ),
+    Mutant(
+        "the fence",
+        "inference.cc",
+        "in_use_ = !error.settled() && !pins_.empty();",
+        "in_use_ = false;",
+        "a request that has settled touches no memory",
+    ),
+    Mutant(
+        "a refund",
+        "region.cc",
+        "self->charges_.clear();",
+        "new Charges(std::move(self->charges_));",
+        "every charge is refunded",
+    ),
+]
+
+
+def with_output(command, output):
+    command[command.index("-o") + 1] = str(output)
+    return command
+
+
+def build(mutant, folder):
+    source = ROOT / "daemon/broker" / mutant.file
+    text = source.read_text()
+    if text.count(mutant.original) != 1:
+        sys.exit(f"{source} no longer has this once: {mutant.original}")
+    changed = folder / mutant.file
+    changed.write_text(text.replace(mutant.original, mutant.changed))
+
+    entries = json.loads((BUILD / "compile_commands.json").read_text())
+    [entry] = [entry for entry in entries if entry["file"] == str(source)]
+    compiler = with_output(shlex.split(entry["command"]), folder / "mutant.o")
+    compiler[compiler.index(str(source))] = str(changed)
+    subprocess.run([*compiler, "-O0", "-w"], cwd=BUILD, check=True)
+
+    ask_ninja = ["ninja", "-t", "commands", "-s", "bin/broker_tests"]
+    # CMake's link line is ": && COMMAND && ...".
+    line = subprocess.check_output(ask_ninja, cwd=BUILD, text=True).split(" && ")[1]
+    linker, *arguments = with_output(shlex.split(line), folder / "tests")
+    subprocess.run([linker, folder / "mutant.o", *arguments], cwd=BUILD, check=True)
+    return folder / "tests"
+
+
+def main():
+    for mutant in MUTANTS:
+        with tempfile.TemporaryDirectory() as folder:
+            command = [build(mutant, Path(folder)), "--gtest_filter=Simulation.PromisesHold*"]
+            run = subprocess.run(command, capture_output=True, text=True, check=False)
+        output = run.stdout + run.stderr
+        if run.returncode == 0 or mutant.complaint not in output:
+            sys.exit(f"without {mutant.safeguard}, the simulation did not object as due:\n{output}")
+        print(f"without {mutant.safeguard}, the simulation reports: {mutant.complaint}")
+
+
+if __name__ == "__main__":
+    main()
