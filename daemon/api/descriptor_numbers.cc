@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 
+#include "base/descriptor_reserve.h"
+
 namespace tensorlease::daemon {
 namespace {
 
@@ -29,7 +31,7 @@ Fd DescriptorNumbers::Assign(const Fd& socket, Peer peer, TimePoint now) {
 }
 
 Fd DescriptorNumbers::Search(const Fd& socket, const Caller& caller, TimePoint now) {
-  while (Fd copy{fcntl(socket.Get(), F_DUPFD_CLOEXEC, next_)}) {
+  while (Fd copy = UnlessInReserve(Fd(fcntl(socket.Get(), F_DUPFD_CLOEXEC, next_)))) {
     next_ = copy.Get() + 1;
     const auto earlier = uses_.find(copy.Get());
     if (earlier == uses_.end() || HasSameRights(earlier->second.peer.caller, caller)) {

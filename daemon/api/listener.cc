@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <filesystem>
 
+#include "base/descriptor_reserve.h"
 #include "base/log.h"
 
 namespace tensorlease::daemon {
@@ -74,15 +75,15 @@ Listener::Listener(Loop& loop, std::string path, Fd socket, Function<void(Fd)> a
       path_(std::move(path)),
       socket_(std::move(socket)),
       accepted_(std::move(accepted)),
-      watch_(loop.WatchDescriptor(socket_.Get(), [this](Watch::Events) { Accept(); })),
-      spare_(NewSocket()) {}
+      watch_(loop.WatchDescriptor(socket_.Get(), [this](Watch::Events) { Accept(); })) {}
 
 Listener::~Listener() {
   unlink(path_.c_str());
 }
 
 void Listener::Accept() {
-  Fd connection(accept4(socket_.Get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  Fd connection =
+      UnlessInReserve(Fd(accept4(socket_.Get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)));
   if (connection) {
     accepted_(std::move(connection));
   } else if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {
@@ -94,12 +95,12 @@ void Listener::Accept() {
 // Left in the backlog, clients would hang, and the loop would spin.
 void Listener::TurnAway() {
   constexpr int kMostAtOnce = 256;
-  spare_ = {};
+
   int count = 0;
   while (count < kMostAtOnce && Fd(accept4(socket_.Get(), nullptr, nullptr, SOCK_CLOEXEC))) {
     ++count;
   }
-  spare_ = NewSocket();
+
   watch_->Await({});
   pause_ =
       loop_.After(std::chrono::milliseconds(100), [this] { watch_->Await({.readable = true}); });

@@ -33,8 +33,6 @@ class Listener {
   Fd socket_;
   Function<void(Fd)> accepted_;
   std::unique_ptr<Watch> watch_;
-  // Given up for a moment when there is no other descriptor, to turn a connection away with.
-  Fd spare_;
   Timer pause_;
 };
 

@@ -8,6 +8,8 @@
 #include <cerrno>
 #include <vector>
 
+#include "base/descriptor_reserve.h"
+
 namespace tensorlease::daemon {
 namespace {
 
@@ -62,7 +64,7 @@ Result<Peer> IdentifyPeer(const Fd& socket, std::optional<uint32_t> admin_group)
 }
 
 Result<Fd> OpenPidfd(const Peer& peer) {
-  Fd pidfd(AskKernelForPidfd(peer));
+  Fd pidfd = UnlessInReserve(Fd(AskKernelForPidfd(peer)));
   const int error = errno;
   if (InodeOf(peer.socket) != peer.socket_inode) {
     return Fail(v1::REASON_CANCELLED, "the connection was closed");

@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <set>
 
+#include "base/descriptor_reserve.h"
 #include "base/fd.h"
 #include "base/text.h"
 
@@ -160,6 +161,11 @@ Result<std::unique_ptr<Backing>> HostMemory::Allocate(const Allocation& allocati
   Fd file(open(address.path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
   if (!file) {
     return CannotLease(allocation.byte_size, errno);
+  }
+  file = UnlessInReserve(std::move(file));
+  if (!file) {
+    unlink(address.path.c_str());
+    return CannotLease(allocation.byte_size, EMFILE);
   }
   auto backing = std::make_unique<HostBacking>(std::move(file), std::move(address));
   RETURN_IF_ERROR(GrantAccess(backing->File(), {allocation.uid, upstream_uid_.value_or(0)}));
