@@ -4,8 +4,12 @@ project(tensorlease VERSION 0.1.0 LANGUAGES C CXX)
 option(TENSORLEASE_BUILD_DAEMON "Build the daemon" ${PROJECT_IS_TOP_LEVEL})
 option(TENSORLEASE_BUILD_TESTS "Build the tests, examples and test models" OFF)
 option(TENSORLEASE_WERROR "Treat compiler warnings as errors" OFF)
+set(TENSORLEASE_SANITIZE "" CACHE STRING "Build with sanitizers: address or thread")
 
 include(cmake/Defaults.cmake)
+if(TENSORLEASE_SANITIZE)
+  include(cmake/Sanitize.cmake)
+endif()
 
 add_subdirectory(proto)
 if(TENSORLEASE_BUILD_DAEMON)

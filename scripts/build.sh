@@ -1,31 +1,37 @@
 # shellcheck shell=bash
-# Part of ./dev: configures and builds in build/.
+# Part of ./dev: configures and builds.
 
-# configure [NAME=VALUE...]: runs CMake, unless build/ has these settings already.
+# `build_sanitized` overrides it.
+build_folder=build
+
+# configure [NAME=VALUE...]: runs CMake, unless the folder has these settings already.
 configure() {
   local settings=(TENSORLEASE_WERROR=ON "TENSORLEASE_CUDA_INCLUDE_DIR=${cuda_include:?}" "$@")
   local flags=() current="" setting
-  if [[ -f build/build.ninja && -f build/CMakeCache.txt ]]; then
-    current=$(sed -E 's/^([A-Z_]+):[A-Z]+=/\1=/' build/CMakeCache.txt)
-  elif [[ -f build/Makefile ]]; then
-    say "build/ was configured for Make; configuring it anew for Ninja"
-    rm build/Makefile
+  if [[ -f $build_folder/build.ninja && -f $build_folder/CMakeCache.txt ]]; then
+    current=$(sed -E 's/^([A-Z_]+):[A-Z]+=/\1=/' "$build_folder/CMakeCache.txt")
+  elif [[ -f $build_folder/Makefile ]]; then
+    say "$build_folder/ was configured for Make; configuring it anew for Ninja"
+    rm "$build_folder/Makefile"
     flags+=(--fresh)
   fi
   for setting in "${settings[@]}"; do
     grep --quiet --line-regexp --fixed-strings "$setting" <<<"$current" || flags+=("-D$setting")
   done
-  ((${#flags[@]} == 0)) || cmake -B build -G Ninja --log-level=WARNING "${flags[@]}" >&2
+  ((${#flags[@]} == 0)) ||
+    cmake -B "$build_folder" -G Ninja --log-level=WARNING "${flags[@]}" >&2
 }
 
 configure_with_tests() {
   install_debian libgmock-dev libgtest-dev
-  configure TENSORLEASE_BUILD_TESTS=ON
+  configure TENSORLEASE_BUILD_TESTS=ON "$@"
 }
 
 build() {
-  cmake --build build --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target "$@" >&2
+  cmake --build "$build_folder" --parallel "$(cores)" --target "$@" >&2
 }
+
+cores() { echo "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"; }
 
 build_daemon() {
   [[ -n ${TENSORLEASE_BIN:-} ]] || build bin/tensorlease

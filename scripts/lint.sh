@@ -31,7 +31,7 @@ lint_shellcheck() { shellcheck --external-sources --source-path=SCRIPTDIR "$@"; 
 lint_mypy() { "$tools/mypy" --no-error-summary; }
 
 lint_clang_tidy() {
-  printf '%s\0' "$@" | xargs -0 -n 1 -P "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" \
+  printf '%s\0' "$@" | xargs -0 -n 1 -P "$(cores)" \
     clang-tidy-22 -p build --quiet --extra-arg=-Wno-unknown-warning-option
 }
 

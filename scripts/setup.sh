@@ -26,6 +26,10 @@ setup_tests() {
   install_python tools tests
 }
 
+setup_sanitizers() {
+  install_debian clang-22 libclang-rt-22-dev
+}
+
 setup_format() {
   install_debian clang-format-22 git python3-venv
   install_python tools lint

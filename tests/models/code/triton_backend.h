@@ -22,6 +22,8 @@ void TRITONSERVER_ErrorDelete(Error* error);
 Error* TRITONSERVER_InferenceRequestPriorityUInt64(Request* request, uint64_t* priority);
 
 Error* TRITONBACKEND_RequestId(Request* request, const char** id);
+Error* TRITONBACKEND_RequestFlags(Request* request, uint32_t* flags);
+Error* TRITONBACKEND_RequestCorrelationId(Request* request, uint64_t* id);
 Error* TRITONBACKEND_RequestCorrelationIdString(Request* request, const char** id);
 Error* TRITONBACKEND_RequestParameterCount(Request* request, uint32_t* count);
 Error* TRITONBACKEND_RequestParameter(Request* request, uint32_t index, const char** key, int* type,

@@ -1,0 +1,28 @@
+# One program holds every target. Other builds only list it, so that clang-tidy can parse it.
+add_executable(fuzz EXCLUDE_FROM_ALL
+  client_input.cc main.cc mutator.cc npy.cc saved_state.cc upstream_replies.cc)
+target_include_directories(fuzz PRIVATE ../unit)
+target_compile_definitions(fuzz
+  PRIVATE TENSORLEASE_STATE_SAMPLES="${PROJECT_SOURCE_DIR}/tests/unit/state")
+target_link_libraries(fuzz
+  PRIVATE tensorlease_api tensorlease_cli tensorlease_state PkgConfig::grpcpp)
+target_link_options(fuzz PRIVATE -fsanitize=fuzzer)
+tensorlease_warnings(fuzz)
+
+# libFuzzer is steered by the code that it covers, so only the parsers report to it.
+if(TENSORLEASE_SANITIZE STREQUAL "address")
+  set(parsers
+    api/frame_reader base/datatype base/text broker/layout broker/model broker/model_checks
+    broker/outputs broker/request_checks broker/tensor_size cli/elements cli/npy_format
+    cli/npy_header cli/npy_parse state/state_format upstream/classifier upstream/grpc_wire
+    upstream/http_wire)
+  foreach(parser IN LISTS parsers)
+    set(source ${PROJECT_SOURCE_DIR}/daemon/${parser}.cc)
+    if(NOT EXISTS ${source})
+      message(FATAL_ERROR "The list of parsers to fuzz names ${source}, which does not exist.")
+    endif()
+    cmake_path(GET source PARENT_PATH layer)
+    set_property(SOURCE ${source} DIRECTORY ${layer}
+      APPEND PROPERTY COMPILE_OPTIONS -fsanitize-coverage=inline-8bit-counters,pc-table,trace-cmp)
+  endforeach()
+endif()
