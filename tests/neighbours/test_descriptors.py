@@ -2,11 +2,12 @@
 
 import contextlib
 import socket
+import time
 
 import pytest
 
 from api.client import refused
-from api.wire import Refusal
+from api.routes import lane_only
 from support import DEADLINE, wait_until
 
 MOST = 128
@@ -24,15 +25,24 @@ def is_closed_at_once(path):
         return connection.recv(1) == b""
 
 
+@lane_only
 def test_leases_that_take_every_descriptor_stop_no_one_who_has_a_lease(
     client, other, connect, daemon
 ):
     lease = other.lease()
     other.assert_works(lease)
     hoard = []
-    with pytest.raises(Refusal, match="LIMIT_EXCEEDED.*descriptors"):
-        while len(hoard) < MOST:
-            hoard += client.call("Lease", byte_size=1).leases
+
+    def take_all_that_is_left():
+        with refused("LIMIT_EXCEEDED", "descriptors"):
+            while len(hoard) < MOST:
+                hoard.extend(client.call("Lease", byte_size=1).leases)
+
+    # Meanwhile the daemon closes its idle connections to Triton, and must be able to open others.
+    while other.session_status().idle_ms < 2000:
+        take_all_that_is_left()
+        time.sleep(0.01)
+    take_all_that_is_left()
     other.assert_works(lease)
 
     for info in hoard:
