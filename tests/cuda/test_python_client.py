@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import subprocess
 import sys
 
 import numpy as np
@@ -245,6 +246,37 @@ def test_exiting_in_mid_inference_with_live_exports_is_clean(client, gate):
     sys.kept_until_exit = Consumer(io["INPUT0"]), io["INPUT0"].__dlpack__()
     io.submit(parameters=gate.parameters)
     gate.wait_for_arrival()
+
+
+def test_a_gpu_lease_is_lost_with_its_daemon_and_closed_with_its_last_view(cuda, emulation):
+    script = """if True:
+        import sys, tensorlease
+        client = tensorlease.connect(sys.argv[1], reconnect_wait=60)
+        kept, host = client.lease(64, memory="cuda"), client.lease(64)
+        view = kept.array()
+        client.lease(64, memory="cuda").release()
+        input("leased\\n")
+        print([lease.id for lease in client.leases() if lease.state == "leased"] == [host.id])
+        try:
+            kept.read()
+        except tensorlease.Error as error:
+            input(f"{error.reason}\\n")
+        del view
+        input()
+    """
+    daemon = cuda.daemon()
+    command = [sys.executable, "-c", script, daemon.socket]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with subprocess.Popen(command, env=os.environ | cuda.env(), **pipes) as app:
+        assert app.stdout.readline() == "leased\n"
+        daemon.restart()
+        app.stdin.write("\n")
+        assert [app.stdout.readline() for _ in range(2)] == ["True\n", "LEASE_LOST\n"]
+        assert emulation.count("cuIpcCloseMemHandle", app.pid) == 1
+        app.stdin.write("\n")
+        wait_until(lambda: emulation.count("cuIpcCloseMemHandle", app.pid) == 2, "the other")
+        app.stdin.write("\n")
+    assert app.returncode == 0
 
 
 @in_app("simple", needs=["torch"])

@@ -214,6 +214,22 @@ def test_a_sequence_closed_while_the_daemon_was_away_is_ended(client, daemon, mo
     assert one_slot.sequence().infer(step(2), end=True, timeout=DEADLINE)["OUTPUT0"].item() == 2
 
 
+def test_a_client_under_gevent_resumes(daemon, spawn, triton):
+    triton.load("slow")
+    script = """if True:
+        from gevent import monkey; monkey.patch_all()
+        import tensorlease
+        io = tensorlease.connect(reconnect_wait=60).model("slow").lease()
+        io["INPUT0"] = [1, 2, 3, 4]
+        input("leased\\n")
+        print(io.infer()["OUTPUT0"].tolist())
+    """
+    app = spawn("-c", script)
+    assert app.stdout.readline() == "leased\n"
+    daemon.restart()
+    assert app.communicate("\n", DEADLINE)[0] == "[1, 2, 3, 4]\n"
+
+
 def test_tasks_wait_out_a_restart_without_a_thread_each(daemon, triton):
     async def main():
         asyncio.get_running_loop().set_default_executor(concurrent.futures.ThreadPoolExecutor(1))

@@ -15,10 +15,11 @@ from typing import NamedTuple
 
 from tensorlease._call import parse_request
 from tensorlease._errors import TimedOutError, from_wire
-from tensorlease._lane import TICK_SECONDS, Lane
+from tensorlease._lane import Lane
 from tensorlease._pool import PoolLimits
 from tensorlease._session import Session
 from tensorlease._waiting import deadline_after, resolve
+from tensorlease._worker import TICK_SECONDS
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
 

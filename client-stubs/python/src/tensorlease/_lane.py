@@ -10,8 +10,6 @@ the chores and dials the next daemon, which keeps both going while the applicati
 
 A call that no daemon has had is held, until the owner has a session again and admits it. A call
 that a daemon may have had is never sent again.
-
-`socket`, `select` and `threading` are used by attribute, so that gevent may patch them late.
 """
 
 from __future__ import annotations
@@ -20,33 +18,26 @@ import concurrent.futures
 import contextlib
 import functools
 import itertools
-import logging
 import math
 import os
 import select
-import socket
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from tensorlease._call import Call, is_for_next_daemon
 from tensorlease._connection import Connection, Parcel
-from tensorlease._errors import UnavailableError, from_wire, invalid
+from tensorlease._errors import UnavailableError, from_wire
 from tensorlease._line import UndeliveredError, encode, hang_up
-from tensorlease._waiting import Deadline, Inbox, about_to_block, resolve, seconds_left, timed_out
+from tensorlease._waiting import about_to_block, resolve
+from tensorlease._worker import Worker, guarded
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
 
-T = TypeVar("T")
-
-TICK_SECONDS = 0.5
 REDIAL_SECONDS = 0.05
 _GREETING = "OpenSession"
 _ENDLESS_WINDOW = 2**32 - 1
-
-_log = logging.getLogger("tensorlease")
 
 
 class Owner(Protocol):
@@ -68,33 +59,24 @@ class Owner(Protocol):
         """Called last, when every call has had its last frame."""
 
 
-class Lane:
+class Lane(Worker):
     def __init__(self, path: str, patience: float) -> None:
+        self._connection = Connection(path)
+        super().__init__()
         self.path = path
-        self.pid = os.getpid()
         self.patience = patience
         """How many seconds a caller waits for the next daemon."""
         self.away_since: float | None = time.monotonic()
         """None while a daemon takes calls."""
-        self.end: pb.Error | None = None
-        """Why no more calls can be made, once that is so."""
-
-        self._connection = Connection(path)
-        self._bell, self._bell_push = socket.socketpair()
-        self._bell_push.setblocking(False)
         self._lock = threading.RLock()
         self._numbers = itertools.count(1)
         self._sent: dict[int, Call] = {}
         self._held: dict[int, Call] = {}
-        self._errands: deque[Callable[[], object]] = deque()
-        self._postponed: list[Callable[[], object]] = []
         self._obstacle = ""
-        self._next_tick = time.monotonic() + TICK_SECONDS
-        self._thread_id = 0
 
     def serve(self, owner: Owner) -> None:
         self._owner = owner
-        threading.Thread(target=self._run, name="tensorlease", daemon=True).start()
+        self._start_thread()
 
     def exchange(self, method: str, request: bytes) -> Frame:
         """Makes a unary call and returns its last frame."""
@@ -170,7 +152,7 @@ class Lane:
 
         def answered(frame: Frame) -> None:
             if frame.error.reason == pb.REASON_LIMIT_EXCEEDED:  # The connection is full.
-                self._postponed.append(again)
+                self._at_next_tick.append(again)
             elif frame.error.reason == pb.REASON_DAEMON_UNAVAILABLE and self.end is None:
                 again()
 
@@ -185,40 +167,11 @@ class Lane:
 
     def steer(self, frame: Frame) -> None:
         """Sends a cancel or a credit, if the daemon has that call."""
-        if self.end is None and self.pid == os.getpid():
+        if self._is_running():
             with self._lock:
                 if frame.call in self._sent:
                     self._connection.outbox.append(Parcel(0, encode(frame), []))
             self._push()
-
-    def soon(self, errand: Callable[[], object]) -> None:
-        """Has the lane's thread run something. It takes no lock, so finalizers may call it."""
-        if self.end is None and self.pid == os.getpid():
-            self._errands.append(errand)
-            self._ring()
-
-    def wait(self, future: concurrent.futures.Future[T], deadline: Deadline, awaited: str) -> T:
-        """Waits for something that the lane's thread brings about."""
-        if not future.done():
-            about_to_block()
-            if self.is_own_thread():
-                raise invalid(f"a future's callback cannot wait for {awaited}: use another thread")
-            with contextlib.suppress(concurrent.futures.TimeoutError):
-                future.exception(seconds_left(deadline))
-            if not future.done():
-                raise timed_out(awaited)
-        return future.result()
-
-    def take(self, inbox: Inbox[T], deadline: Deadline, awaited: str) -> T:
-        taker = inbox.take()
-        try:
-            return self.wait(taker, deadline, awaited)
-        except BaseException:
-            inbox.withdraw(taker)
-            raise
-
-    def is_own_thread(self) -> bool:
-        return threading.get_ident() == self._thread_id
 
     def unavailable(self) -> pb.Error:
         """Why a call cannot be made now."""
@@ -256,7 +209,7 @@ class Lane:
 
     def close(self, why: pb.Error) -> None:
         """Fails all calls, now and later. It takes no lock, so finalizers may call it."""
-        if self.end is None and self.pid == os.getpid():
+        if self._is_running():
             self.end = why
             hang_up(self._connection.socket)
             self._ring()
@@ -264,8 +217,7 @@ class Lane:
     def disown(self) -> None:
         """In a forked child: lets go of the parent's sockets, and sends nothing."""
         self._connection.disown()
-        self._bell.close()
-        self._bell_push.close()
+        self._close_bell()
 
     def _cut_off(self) -> Frame:
         """The last frame of a call whose connection ended."""
@@ -285,71 +237,40 @@ class Lane:
         if self._connection.outbox or self._held:
             self._ring()
 
-    def _ring(self) -> None:
-        with contextlib.suppress(OSError):
-            self._bell_push.send(b"\0", socket.MSG_NOSIGNAL)
+    def _work(self) -> None:
+        self._serve_one_daemon()
+        self._find_next_daemon()
 
-    def _is_running(self) -> bool:
-        return self.end is None and self.pid == os.getpid()
-
-    def _run(self) -> None:
-        self._thread_id = threading.get_ident()
-        try:
-            while self._is_running():
-                self._serve_one_daemon()
-                self._find_next_daemon()
-        finally:
-            if self.pid == os.getpid():
-                self._wind_up()
-            # Under gevent this is a greenlet, which a forked child inherits alive. It must not
-            # end there, since `threading` has forgotten it and would fail to clean it up.
-            while self.pid != os.getpid():
-                time.sleep(3600)
+    def _tick(self) -> None:
+        self._owner.tick()
 
     def _serve_one_daemon(self) -> None:
         connection = self._connection
-        _guarded(self._owner.connected)
+        guarded(self._owner.connected)
         while self._is_running() and not connection.is_broken:
-            self._turn(connection, math.inf)
+            next_expiry = self._give_up_expired()
+            events = select.POLLIN | (select.POLLOUT if connection.outbox else 0)
+            if self._sleep(next_expiry, connection.socket, events):
+                for frame in connection.read():
+                    self._dispatch(frame)
+                with self._lock:
+                    connection.flush()
+            self._run_errands()
         if self._is_running():
             self._drop_connection()
-        if self._is_running():
-            _guarded(self._owner.disconnected)
+        if self._is_running():  # Unless that was the end of the first opening.
+            guarded(self._owner.disconnected)
 
     def _find_next_daemon(self) -> None:
+        next_dial = time.monotonic() + REDIAL_SECONDS
         while self._is_running():
-            next_dial = time.monotonic() + REDIAL_SECONDS
-            while self._is_running() and time.monotonic() < next_dial:
-                self._turn(None, next_dial)
-            with contextlib.suppress(UnavailableError):
-                if self._is_running():
+            if time.monotonic() >= next_dial:
+                with contextlib.suppress(UnavailableError):
                     self._connection = Connection(self.path)
                     return
-
-    def _turn(self, connection: Connection | None, until: float) -> None:
-        """Sleeps until there is something to do, and does it."""
-        poller = select.poll()
-        poller.register(self._bell, select.POLLIN)
-        if connection is not None:
-            events = select.POLLIN | (select.POLLOUT if connection.outbox else 0)
-            poller.register(connection.socket, events)
-        until = min(until, self._next_tick, self._give_up_expired())
-        ready = dict(poller.poll(max(until - time.monotonic(), 0) * 1000))
-        if self.pid != os.getpid():
-            return
-        if self._bell.fileno() in ready:
-            self._bell.recv(4096)
-        if connection is not None and connection.socket.fileno() in ready:
-            for frame in connection.read():
-                self._dispatch(frame)
-            with self._lock:
-                connection.flush()
-        if time.monotonic() >= self._next_tick:
-            self._errands += [*self._postponed, self._owner.tick]
-            self._postponed.clear()
-            self._next_tick = time.monotonic() + TICK_SECONDS
-        while self._errands and self.end is None:
-            _guarded(self._errands.popleft())
+                next_dial = time.monotonic() + REDIAL_SECONDS
+            self._sleep(min(next_dial, self._give_up_expired()))
+            self._run_errands()
 
     def _dispatch(self, frame: Frame) -> None:
         if (call := self._sent.get(frame.call)) is None:
@@ -360,7 +281,7 @@ class Lane:
             return
         if not (call.frame.window and frame.HasField("reply")):
             del self._sent[frame.call]
-        _guarded(call.handler, frame)
+        guarded(call.handler, frame)
 
     def _give_up_expired(self) -> float:
         """Fails the held calls that may wait no longer. Returns when the next one expires."""
@@ -372,7 +293,7 @@ class Lane:
             calls = list(map(self._held.pop, sorted(expired)))
             following = min((call.expires_at for call in self._held.values()), default=math.inf)
         for call in calls:
-            _guarded(call.handler, call.given_up(self.unavailable()))
+            guarded(call.handler, call.given_up(self.unavailable()))
         return following
 
     def _drop_connection(self) -> None:
@@ -386,7 +307,7 @@ class Lane:
                 if calls[number].frame.method != _GREETING:
                     self._hold(calls.pop(number))
         for call in calls.values():
-            _guarded(call.handler, self._cut_off())
+            guarded(call.handler, self._cut_off())
 
     def _wind_up(self) -> None:
         why = self.unavailable()
@@ -395,15 +316,5 @@ class Lane:
         self._connection.hang_up_lines()
         self._drop_connection()
         self._give_up_expired()
-        self._errands.clear()
-        self._bell.close()
-        self._bell_push.close()
+        self._close_bell()
         self._owner.ended(why)
-
-
-def _guarded(function: Callable[..., object], *arguments: object) -> None:
-    """One failing chore must not stop the thread that all calls depend on."""
-    try:
-        function(*arguments)
-    except Exception:
-        _log.exception("unexpected error on the client's thread")
