@@ -4,7 +4,6 @@ A case asks by writing a line to its standard input, which is a socket: the name
 `Servant` and its arguments, between tabs. It gets the method's result back as one line.
 """
 
-import contextlib
 import os
 import signal
 import socket
@@ -15,7 +14,6 @@ import pytest
 
 from support import BUILD, DEADLINE, wait_until
 from support.repository import identity_config
-from support.triton import TritonError
 
 
 def cases_of(program):
@@ -89,6 +87,13 @@ class Servant:
     def sessions(self):
         return " ".join(session["name"] for session in self.daemon.status()["sessions"])
 
+    def session_id(self):
+        (session,) = self.daemon.status()["sessions"]
+        return session["id"]
+
+    def waiting(self):
+        return self.daemon.status()["memory"][0]["waiting"]
+
     def files(self):
         return len(self.daemon.files())
 
@@ -101,16 +106,20 @@ class Servant:
     def kill_daemon(self):
         self.daemon.kill()
 
-    def fence(self):
-        """Waits until Triton has finished with what a killed daemon left registered."""
+    def hand_over(self):
+        self.daemon.hand_over()
 
-        def let_go():
-            for name in self.daemon.registrations():
-                with contextlib.suppress(TritonError):
-                    self.triton.call(f"systemsharedmemory/region/{name}/unregister", {})
-            return not self.daemon.registrations()
+    def launch_daemon(self):
+        self.daemon.start(wait_for_upstream=False)
 
-        wait_until(let_go, "Triton to let go of the regions")
+    def await_resumption(self):
+        def resumed():
+            return [s["awaiting_resume"] for s in self.daemon.status()["sessions"]] == [False]
+
+        wait_until(resumed, "the client to resume its session")
+
+    def revoke(self, flag, number):
+        self.daemon.run("revoke", flag, number).check_returncode()
 
     def start_daemon(self):
         self.daemon.start()

@@ -45,6 +45,7 @@ TEST_F(Connecting, SessionLastsAsLongAsItsHandlesButNotItsTensors) {
 }
 
 TEST_F(Connecting, DeadDaemonFailsCallsAndLeavesMemoryMapped) {
+  client_ = Connect({.reconnect_wait = kBriefly});
   const Model model = Load("slow");
   const Io io = model.Lease();
   const Io in_flight = model.Lease();
@@ -59,27 +60,12 @@ TEST_F(Connecting, DeadDaemonFailsCallsAndLeavesMemoryMapped) {
   EXPECT_EQ(error.reason(), Reason::kDaemonUnavailable);
   EXPECT_EQ(error.outcome(), Outcome::kUnknown);
   EXPECT_ERROR(kDaemonUnavailable, "may still be using", in_flight["INPUT0"]);
-  EXPECT_ERROR(kDaemonUnavailable, "Connect again", io.Infer());
-  EXPECT_ERROR(kDaemonUnavailable, "Connect again", client_.Lease(1));
+  EXPECT_ERROR(kDaemonUnavailable, "reconnect_wait", io.Infer());
+  EXPECT_ERROR(kDaemonUnavailable, "reconnect_wait", client_.Lease(1));
   EXPECT_EQ(Thrown([&] { model.Infer(Input0(Ints(4))); }).outcome(), Outcome::kNotRun);
   gate.Open();
-  Ask({"fence"});
   EXPECT_EQ(output.ToVector<int32_t>(), Ints(4, 6));
   EXPECT_EQ(io["INPUT0"].ToVector<int32_t>(), Ints(4, 6));
-}
-
-TEST_F(Connecting, DeadDaemonWakesACallerWhoReadsItsOwnReply) {
-  const Model model = Load("slow");
-  const Gate gate;
-  std::jthread killer([&] {
-    gate.AwaitArrival();
-    Ask({"kill_daemon"});
-  });
-  EXPECT_ERROR(kDaemonUnavailable, "",
-               model.Infer(Input0(Ints(4)), {.parameters = gate.parameters()}));
-  killer.join();
-  gate.Open();
-  Ask({"fence"});
 }
 
 TEST_F(WithoutTriton, ClientCanLeaseAndWaitForIt) {

@@ -68,6 +68,18 @@ using SeesOnlyTheSecond = Gpu;
 using Emulated = Gpu;
 using LimitedTo8MiB = Gpu;
 
+TEST_F(Emulated, HandOverLosesGpuLeasesAndLeavesTheClientWorking) {
+  const Io io = simple_.Lease({.placement = kOnGpu});
+  ExpectAddsAndSubtracts(io);
+  ExpectAddsAndSubtracts(simple_.Lease({.placement = kOnGpu}));  // This one goes to the pool.
+  Ask({"hand_over"});
+  Ask({"start_daemon"});
+  Ask({"await_resumption"});
+  client_.Ready();
+  EXPECT_ERROR(kLeaseLost, "", io.Infer());
+  ExpectAddsAndSubtracts(simple_.Lease({.placement = kOnGpu}));
+}
+
 TEST_F(BothRoutes, FourSeparateLeasesAddAndSubtract) {
   std::vector<Tensor> tensors;
   tensors.reserve(4);

@@ -97,7 +97,7 @@ Gate::~Gate() {
 }
 
 void Gate::AwaitArrival() const {
-  EXPECT_TRUE(Eventually([this] { return std::filesystem::file_size(path_ / "arrivals") > 0; }));
+  EXPECT_TRUE(Eventually([this] { return arrivals() > 0; }));
 }
 
 void Gate::Open() const {

@@ -6,6 +6,7 @@
 #include <tensorlease/tensorlease.h>
 
 #include <chrono>
+#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <string>
@@ -46,6 +47,8 @@ class Gate {
   ~Gate();
 
   Parameters parameters() const { return {{"gate", path_.string()}}; }
+  // Grows with each request that comes.
+  std::uintmax_t arrivals() const { return std::filesystem::file_size(path_ / "arrivals"); }
   void AwaitArrival() const;
   void Open() const;
   // Has a request pass the gate and be given up there. `infer` must make it and await it.

@@ -10,7 +10,8 @@ PROGRAM = "cpp_client_tests"
 CASES = cases_of(PROGRAM)
 WITHOUT_TRITON = [case for case in CASES if case.startswith("WithoutTriton.")]
 WITH_SMALL_SHM = [case for case in CASES if case.startswith("WithSmallShm.")]
-ORDINARY = [case for case in CASES if case not in WITHOUT_TRITON + WITH_SMALL_SHM]
+WITH_LIMITS = [case for case in CASES if case.startswith("WithLimits.")]
+ORDINARY = [case for case in CASES if case not in WITHOUT_TRITON + WITH_SMALL_SHM + WITH_LIMITS]
 
 
 @pytest.mark.parametrize("case", ORDINARY)
@@ -23,9 +24,16 @@ def test_case_without_triton(case, make_daemon, make_triton):
     run_case(PROGRAM, case, Servant(make_daemon(make_triton(["echo"], start=False))))
 
 
+@pytest.mark.parametrize("case", WITH_LIMITS)
+def test_case_with_limits(case, make_daemon):
+    limits = {"per_session": {"leases": 2, "memory": 3_000_000}}
+    run_case(PROGRAM, case, Servant(make_daemon(config={"limits": limits})))
+
+
 @pytest.mark.parametrize("case", WITH_SMALL_SHM)
 def test_case_with_a_small_shm(case, make_daemon, make_triton):
-    mount = 'mount -t tmpfs -o size=15872k tmpfs /dev/shm && exec "$@"'
+    # The daemon takes three quarters of it, so a lease of 16 MiB is just too large.
+    mount = 'mount -t tmpfs -o size=21m tmpfs /dev/shm && exec "$@"'
     private = ["unshare", "--mount", "sh", "-c", mount, "sh"]
     if subprocess.run([*private, "true"], capture_output=True, check=False).returncode != 0:
         pytest.skip("this user cannot make a mount namespace")

@@ -37,19 +37,20 @@ v1::LayoutSpec SpecFor(const ModelState& model, const Layout& wanted) {
 
 }  // namespace
 
-Blueprint::Blueprint(std::shared_ptr<const ModelState> model, const Layout& wanted,
-                     Deadline deadline)
-    : model(std::move(model)), session(this->model->connection->session()) {
+Blueprint::Blueprint(std::shared_ptr<const ModelState> model, std::shared_ptr<Session> session,
+                     const Layout& wanted, Deadline deadline)
+    : model(std::move(model)), session(std::move(session)) {
   const v1::LayoutSpec spec = SpecFor(*this->model, wanted);
-  layout = session->catalogue().Plan(spec, deadline);
-  info = session->catalogue().Info(spec, *layout, deadline);
+  layout = this->session->catalogue().Plan(spec, deadline);
+  info = this->session->catalogue().Info(spec, *layout, deadline);
 }
 
-std::vector<Hold> Blueprint::LeaseParts(Deadline deadline) const {
+std::vector<Hold> Blueprint::LeaseParts(Deadline deadline, Deadline room_by) const {
   std::vector<Hold> parts;
   for (const v1::LayoutPart& part : layout->parts()) {
     parts.push_back(session->leases().Acquire(std::max<std::size_t>(part.byte_size(), 1),
-                                              part.placement(), Fit::kSnug, deadline));
+                                              part.placement(), Fit::kSnug, deadline,
+                                              room_by.remaining()));
   }
   return parts;
 }

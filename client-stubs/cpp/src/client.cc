@@ -42,9 +42,9 @@ std::string FindSocket(std::string path) {
   return path;
 }
 
-template <typename Response>
-Response Call(const Client& client, std::string_view method, const internal::Message& request) {
-  return StateOf(client)->session()->Call<Response>(method, request);
+template <typename Response, typename Message>
+Response Call(const Client& client, std::string_view method, const Message& request) {
+  return StateOf(client)->template Call<Response>(method, request);
 }
 
 v1::ReadyResponse AskReady(const Client& client, const std::string& model,
@@ -88,15 +88,16 @@ Model Client::GetModel(const std::string& name, const ModelOptions& options) con
   if (!response.ready()) {
     throw internal::FromWire(response.obstacle());
   }
-  // Drops the plans that were made for an earlier model of this name.
-  StateOf(*this)->session()->catalogue().Describe(name, options.version, Deadline());
-  return Model(
+  Model model(
       std::make_shared<const ModelState>(ModelState{StateOf(*this), name, options.version}));
+  // Drops the plans that were made for an earlier model of this name.
+  model.Describe();
+  return model;
 }
 
 std::vector<LeaseInfo> Client::ListLeases() const {
+  const auto status = Call<v1::GetStatusResponse>(*this, "GetStatus", v1::GetStatusRequest());
   const std::shared_ptr<internal::Session> session = StateOf(*this)->session();
-  const auto status = session->Call<v1::GetStatusResponse>("GetStatus", v1::GetStatusRequest());
   std::vector<LeaseInfo> leases;
   for (const v1::LeaseStatus& lease : status.leases()) {
     if (lease.session_id() == session->id() && lease.state() != "draining") {

@@ -49,4 +49,8 @@ class Deadline {
   Clock::time_point time_ = Clock::time_point::max();
 };
 
+inline Deadline Earlier(Deadline one, Deadline other) {
+  return one.time() < other.time() ? one : other;
+}
+
 }  // namespace tensorlease::internal

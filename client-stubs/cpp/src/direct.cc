@@ -1,6 +1,8 @@
 #include "direct.h"
 
 #include <algorithm>
+#include <memory>
+#include <optional>
 
 #include "messages.h"
 
@@ -22,24 +24,36 @@ std::optional<v1::Frame> AwaitReply(Socket& line, std::uint64_t call,
 
 }  // namespace
 
-std::optional<v1::Frame> DirectLines::Call(std::string_view method, const Message& request,
-                                           const std::stop_token& cancel) {
+bool DirectLines::Call(Request request, const std::stop_token& cancel, const Handler& handler) {
   const std::uint64_t call = next_call_++;
-  const std::string bytes = RequestFrame(call, method, request);
+  const std::string bytes = request.Encode(call);
   Socket* line = Borrow();
   if (line == nullptr) {
-    return std::nullopt;
+    return false;
   }
   if (!line->SendAll(bytes)) {
     Discard(line, DaemonGone());
-    return std::nullopt;
+    return false;
   }
   std::optional<v1::Frame> frame = AwaitReply(*line, call, cancel);
   if (!frame || frame->call() != call) {
-    return Discard(line, frame ? DaemonGone(frame->error().message()) : DaemonGone());
+    // After a cancel, that may be all that was left unread.
+    const bool arrived = !line->left_unread() || cancel.stop_requested();
+    v1::Frame last = Discard(line, frame ? DaemonGone(frame->error().message()) : DaemonGone());
+    if (arrived) {
+      handler(last);
+    }
+    return arrived;
   }
-  GiveBack(line);
-  return frame;
+  // The lane knows, or is about to, what has become of the daemon and of the session.
+  const bool taken = !WasTurnedAway(*frame, v1::REASON_SHUTTING_DOWN) &&
+                     !WasTurnedAway(*frame, v1::REASON_SESSION_UNKNOWN);
+  const auto give_back = [this](Socket* borrowed) { GiveBack(borrowed); };
+  const std::unique_ptr<Socket, decltype(give_back)> loan(line, give_back);
+  if (taken) {
+    handler(*frame);
+  }
+  return taken;
 }
 
 Socket* DirectLines::Borrow() {
@@ -49,7 +63,7 @@ Socket* DirectLines::Borrow() {
     idle_.pop_back();
     return line;
   }
-  if (!can_dial_ || lines_.size() >= kMostLines) {
+  if (suspended_ || !can_dial_ || lines_.size() >= kMostLines) {
     return nullptr;
   }
   try {
@@ -63,7 +77,9 @@ Socket* DirectLines::Borrow() {
 
 void DirectLines::GiveBack(Socket* line) {
   const std::scoped_lock lock(mutex_);
-  if (!closed_) {
+  if (suspended_) {
+    lines_.remove_if([line](const Socket& other) { return &other == line; });
+  } else {
     idle_.push_back(line);
   }
 }
@@ -75,13 +91,31 @@ v1::Frame DirectLines::Discard(Socket* line, const Error& cause) {
   return BrokenFrame(closed_ ? ClosedMidCall() : cause);
 }
 
-void DirectLines::Close() {
+void DirectLines::Suspend() {
   const std::scoped_lock lock(mutex_);
-  closed_ = true;
-  can_dial_ = false;
+  suspended_ = true;
   lines_.remove_if(
       [this](const Socket& line) { return std::ranges::find(idle_, &line) != idle_.end(); });
   idle_.clear();
+}
+
+bool DirectLines::IsQuiet() {
+  const std::scoped_lock lock(mutex_);
+  return lines_.empty();
+}
+
+void DirectLines::Resume() {
+  const std::scoped_lock lock(mutex_);
+  suspended_ = closed_;
+  can_dial_ = true;
+}
+
+void DirectLines::Close() {
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  lock.unlock();
+  Suspend();
+  lock.lock();
   for (Socket& line : lines_) {
     line.Shutdown();
   }

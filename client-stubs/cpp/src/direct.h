@@ -6,13 +6,12 @@
 #include <cstdint>
 #include <list>
 #include <mutex>
-#include <optional>
 #include <stop_token>
 #include <string>
-#include <string_view>
 #include <utility>
 #include <vector>
 
+#include "backlog.h"
 #include "frames.h"
 #include "socket.h"
 
@@ -22,10 +21,15 @@ class DirectLines {
  public:
   explicit DirectLines(std::string path) : path_(std::move(path)) {}
 
-  // Makes a unary call and returns its last frame. If no line is to be had, nothing is sent and
-  // none is returned: the lane must carry the call.
-  std::optional<v1::Frame> Call(std::string_view method, const Message& request,
-                                const std::stop_token& cancel);
+  // Makes a unary call and hands over its last frame. False if no line was to be had, or no daemon
+  // took the call: the lane must carry it.
+  bool Call(Request request, const std::stop_token& cancel, const Handler& handler);
+
+  // Makes no calls until Resume. Those in progress end with their daemon.
+  void Suspend();
+  // Whether no call is in progress, its handler included, and no line is open.
+  bool IsQuiet();
+  void Resume();
 
   // Fails the calls in progress, and makes no more.
   void Close();
@@ -42,6 +46,7 @@ class DirectLines {
   std::list<Socket> lines_;
   std::vector<Socket*> idle_;
   bool can_dial_ = true;
+  bool suspended_ = false;
   bool closed_ = false;
 };
 

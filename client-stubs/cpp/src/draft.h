@@ -65,7 +65,7 @@ struct Draft {
 
 // Copies the inputs into pooled leases, and gives the outputs room there unless `streaming`.
 Draft Stage(const std::shared_ptr<Session>& session, const ModelState& model, const Tensors& inputs,
-            const InferOptions& options, bool streaming = false);
+            const InferOptions& options, Deadline deadline, bool streaming = false);
 
 // The error for an input that is not of the model's type. Nothing is ever cast.
 Error WrongType(const std::string& model, const v1::LayoutTensor& expected,

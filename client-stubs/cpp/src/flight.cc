@@ -63,7 +63,7 @@ void Flight::Launch(bool directly) {
 }
 
 void Flight::Claim() {
-  session().lane().CheckOpen();
+  session().lane().AwaitAdmission(draft_.deadline, draft_.cancel);
   ticket_ = session().NextNumber();
   session().ledger().Pin(ticket_, draft_.accesses, draft_.deadline, draft_.cancel);
   for (const Tensor& input : std::exchange(draft_.inputs_in_place, {})) {
@@ -86,11 +86,8 @@ void Flight::Stamp() {
 
 bool Flight::SendDirectly() {
   Stamp();
-  std::optional<v1::Frame> frame = session().direct().Call("Infer", draft_.message, draft_.cancel);
-  if (frame) {
-    OnFrame(*frame);
-  }
-  return frame.has_value();
+  return session().direct().Call({"Infer", draft_.message}, draft_.cancel,
+                                 [this](v1::Frame& frame) { OnFrame(frame); });
 }
 
 void Flight::Send() {
@@ -99,14 +96,10 @@ void Flight::Send() {
     throw CancelledEarly();
   }
   Stamp();
-  Lane::Handler handler = [self = shared_from_this()](v1::Frame& frame) { self->OnFrame(frame); };
-  if (streaming()) {
-    v1::InferStreamRequest request;
-    *request.mutable_request() = draft_.message;
-    call_ = session().lane().StartStream("InferStream", request, window_, std::move(handler));
-  } else {
-    call_ = session().lane().Start("Infer", draft_.message, std::move(handler));
-  }
+  call_ = session().lane().Start(
+      streaming() ? Request::InferStream(draft_.message, window_)
+                  : Request("Infer", draft_.message),
+      [self = shared_from_this()](v1::Frame& frame) { self->OnFrame(frame); });
 }
 
 void Flight::OnFrame(v1::Frame& frame) {
@@ -201,7 +194,7 @@ void Flight::UnpinOnceSettled() {
   request.set_session(session().token());
   request.set_number(draft_.message.number());
   try {
-    session().lane().Start("Settle", request, on_answer);
+    session().lane().Start({"Settle", request}, on_answer, Delivery::kAtLeastOnce);
   } catch (const Error& error) {
     on_answer(BrokenFrame(error));
   }

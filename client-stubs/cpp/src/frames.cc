@@ -5,17 +5,50 @@
 
 namespace tensorlease::internal {
 
-std::string RequestFrame(std::uint64_t call, std::string_view method, const Message& request,
-                         std::uint32_t window) {
-  v1::Frame frame;
-  frame.set_call(call);
-  frame.set_method(std::string(method));
-  frame.set_window(window);
-  if (!request.SerializeToString(frame.mutable_request())) {
+Request Request::OpenSession(const v1::OpenSessionRequest& message) {
+  Request request("OpenSession", message);
+  request.streaming_ = true;
+  return request;
+}
+
+Request Request::InferStream(const v1::InferRequest& message, std::uint32_t window) {
+  v1::InferStreamRequest wrapped;
+  *wrapped.mutable_request() = message;
+  Request request("InferStream", wrapped);
+  request.streaming_ = true;
+  request.frame_.set_window(window);
+  request.SetTimeout(message.timeout_us(), [](std::uint64_t timeout_us) {
+    v1::InferStreamRequest patch;
+    patch.mutable_request()->set_timeout_us(timeout_us);
+    return patch.SerializeAsString();
+  });
+  return request;
+}
+
+void Request::Fill(std::string_view method, const google::protobuf::MessageLite& message) {
+  frame_.set_method(std::string(method));
+  if (!message.SerializeToString(frame_.mutable_request())) {
     throw Refusal(Reason::kLimitExceeded,
                   "the request takes over 2 GiB. Give large tensors room in a lease.");
   }
-  return Encode(frame);
+}
+
+void Request::SetTimeout(std::uint64_t timeout_us, Patch patch) {
+  if (timeout_us > 0) {
+    deadline_ = Deadline(std::chrono::microseconds(timeout_us));
+    patch_ = patch;
+  }
+}
+
+void Request::Restamp() {
+  if (patch_ != nullptr) {
+    *frame_.mutable_request() += patch_(Deadline::Microseconds(deadline_.remaining()) + 1);
+  }
+}
+
+std::string Request::Encode(std::uint64_t call) {
+  frame_.set_call(call);
+  return internal::Encode(frame_);
 }
 
 std::string CancelFrame(std::uint64_t call) {
@@ -42,9 +75,34 @@ v1::Frame BrokenFrame(const Error& cause) {
   return frame;
 }
 
+v1::Frame RefusedFrame(const Error& cause) {
+  v1::Frame frame = BrokenFrame(cause);
+  frame.mutable_error()->set_outcome(v1::OUTCOME_NOT_RUN);
+  frame.mutable_error()->set_settled(true);
+  return frame;
+}
+
+bool WasTurnedAway(const v1::Frame& frame, v1::Reason reason) {
+  const v1::Error& error = frame.error();
+  return error.reason() == reason && error.outcome() != v1::OUTCOME_RAN &&
+         error.outcome() != v1::OUTCOME_UNKNOWN;
+}
+
+Error GaveUpWaiting(bool cancelled, Deadline deadline) {
+  if (cancelled) {
+    return Refusal(Reason::kCancelled, "cancelled while the tensorlease daemon was away");
+  }
+  if (deadline.passed()) {
+    return Refusal(Reason::kTimeout, "timed out while the tensorlease daemon was away");
+  }
+  return Refusal(Reason::kDaemonUnavailable,
+                 "the tensorlease daemon is away, and none came within `reconnect_wait`. Start "
+                 "`tensorlease serve`: the client reconnects by itself.");
+}
+
 Error DaemonGone(const std::string& why) {
   return Refusal(Reason::kDaemonUnavailable,
-                 "lost the tensorlease daemon: " + why + ". Connect again once it is back.");
+                 "lost the tensorlease daemon: " + why + ". The client reconnects by itself.");
 }
 
 Error ClientClosed() {

@@ -5,21 +5,61 @@
 #include <string>
 #include <string_view>
 
+#include "deadline.h"
 #include "tensorlease/error.h"
 #include "tensorlease/v1/lane.pb.h"
 
 namespace tensorlease::internal {
 
-using Message = google::protobuf::MessageLite;
+// The first frame of a call, in a form that can be sent later than it was made.
+class Request {
+ public:
+  template <typename Message>
+  Request(std::string_view method, const Message& message) {
+    Fill(method, message);
+    if constexpr (requires { message.timeout_us(); }) {
+      SetTimeout(message.timeout_us(), [](std::uint64_t timeout_us) {
+        Message patch;
+        patch.set_timeout_us(timeout_us);
+        return patch.SerializeAsString();
+      });
+    }
+  }
+  static Request OpenSession(const v1::OpenSessionRequest& message);
+  static Request InferStream(const v1::InferRequest& message, std::uint32_t window);
 
-std::string RequestFrame(std::uint64_t call, std::string_view method, const Message& request,
-                         std::uint32_t window = 0);
+  bool streaming() const { return streaming_; }
+  Deadline deadline() const { return deadline_; }
+
+  // Lowers its timeout to the time that is left.
+  void Restamp();
+  std::string Encode(std::uint64_t call);
+
+ private:
+  // Serialises a message that has only a timeout. Appended to another, it overrides that one's.
+  using Patch = std::string (*)(std::uint64_t timeout_us);
+
+  void Fill(std::string_view method, const google::protobuf::MessageLite& message);
+  void SetTimeout(std::uint64_t timeout_us, Patch patch);
+
+  v1::Frame frame_;
+  bool streaming_ = false;
+  Deadline deadline_;
+  Patch patch_ = nullptr;
+};
+
 std::string CancelFrame(std::uint64_t call);
 std::string CreditFrame(std::uint64_t call, std::uint32_t credit);
 
 // The last frame of a call that was sent and will get no answer.
 v1::Frame BrokenFrame(const Error& cause);
+// That of a call which no daemon took.
+v1::Frame RefusedFrame(const Error& cause);
+// Whether the daemon refused a call for that reason, and did nothing of it.
+bool WasTurnedAway(const v1::Frame& frame, v1::Reason reason);
 
+// For one who waited for the next daemon in vain.
+Error GaveUpWaiting(bool cancelled, Deadline deadline);
 Error DaemonGone(const std::string& why = "it closed the connection");
 Error ClientClosed();
 Error ClosedMidCall();

@@ -19,9 +19,11 @@ namespace tensorlease::internal {
 // What is the same for every Io of one Layout.
 struct Blueprint {
   // Plans the layout, or finds the plan in the catalogue.
-  Blueprint(std::shared_ptr<const ModelState> model, const Layout& wanted, Deadline deadline);
+  Blueprint(std::shared_ptr<const ModelState> model, std::shared_ptr<Session> session,
+            const Layout& wanted, Deadline deadline);
 
-  std::vector<Hold> LeaseParts(Deadline deadline) const;
+  // Queues for room until `room_by`.
+  std::vector<Hold> LeaseParts(Deadline deadline, Deadline room_by) const;
 
   std::shared_ptr<const ModelState> model;
   std::shared_ptr<Session> session;

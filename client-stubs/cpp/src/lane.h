@@ -1,22 +1,27 @@
-// The connection that a session lives on, with the thread that reads it.
+// The connection that a session lives on, through one daemon after another, and its thread.
 //
 // Any thread starts calls, and they reach the daemon in that order. The lane's thread gives each
 // frame to its call's handler, so futures complete and events are heard while the app is idle.
 // Sending never blocks: what the socket will not take waits in an outbox. Otherwise the thread
 // could wait for a daemon that has stopped reading because the thread has.
+//
+// Calls go out from Admit until the daemon leaves or turns one away. Then they are held, while the
+// thread dials the next daemon and the lane's owner asks that for the session.
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <string_view>
 #include <thread>
-#include <unordered_map>
 
+#include "backlog.h"
 #include "deadline.h"
 #include "fork.h"
 #include "frames.h"
@@ -26,62 +31,83 @@ namespace tensorlease::internal {
 
 class Lane {
  public:
-  // Gets each frame of a call, and always a last one. It must neither block nor throw.
-  using Handler = std::function<void(v1::Frame&)>;
+  // All run on the lane's thread.
+  struct Hooks {
+    std::function<void()> disconnected;
+    std::function<bool()> may_redial;
+    std::function<void()> reconnected;
+  };
 
-  explicit Lane(const std::string& path);
+  Lane(std::string path, Duration reconnect_wait, Hooks hooks);
   Lane(const Lane&) = delete;
   Lane& operator=(const Lane&) = delete;
   ~Lane();
 
-  // Both return the call's number, and throw if nothing was sent. A window of 0 is unlimited.
-  std::uint64_t Start(std::string_view method, const Message& request, Handler handler);
-  std::uint64_t StartStream(std::string_view method, const Message& request, std::uint32_t window,
-                            Handler handler);
-  void Cancel(std::uint64_t call);
-  void Credit(std::uint64_t call, std::uint32_t credit);
+  // Returns the call's number. If it throws, nothing was sent.
+  std::uint64_t Start(Request request, Handler handler, Delivery delivery = Delivery::kAtMostOnce);
+  // Makes a call that nobody awaits, at least once. It works after End too, and after Stop blocks.
+  void Notify(Request request);
+  void Cancel(std::uint64_t number);
+  void Credit(std::uint64_t number, std::uint32_t credit);
 
-  // Throws if no call can be started any more.
-  void CheckOpen();
+  // Returns once calls go out. Throws what a call would get that was held until then.
+  void AwaitAdmission(Deadline deadline, const std::stop_token& cancel);
 
   // Has the lane's thread run `ring` at that time. There is one alarm.
   void SetAlarm(Deadline time, std::function<void()> ring);
 
+  // These three are for handlers.
+  void Admit();
+  void Hold();
+  // Fails the calls that are held and all later ones, and dials no more.
+  void End(const Error& cause);
+
+  // Drops the connection. Unless the lane has ended or stopped, it dials again.
+  void HangUp();
   // Stops the thread, cancels and fails the open calls, and briefly waits for the daemon to agree.
   void Stop();
-  // Makes a call that nobody awaits. Unlike the others it works after Stop too, and then blocks.
-  void Notify(std::string_view method, const Message& request);
-  void Shutdown() { socket_.Shutdown(); }
 
  private:
-  struct Call {
-    // Null if nobody wants its frames.
-    std::shared_ptr<Handler> handler;
-    bool streaming = false;
-  };
-
-  std::uint64_t Open(std::string_view method, const Message& request, std::uint32_t window,
-                     Call call);
+  // These need `mutex_`.
+  void Send(Call& call, std::string_view bytes);
   void Post(std::string_view bytes);
   void Flush();
-  void Wake();
+  void Shelve(Call& call);
+  bool IsForNextDaemon(const Call& call, const v1::Frame& frame) const;
+  std::optional<Error> WhyGiveUp(const Call& call) const;
 
+  void Wake();
   void Serve();
+  Deadline RingAlarm();
+  Deadline GiveUpOverdue();
+  Deadline Redial();
   void Turn(Deadline until);
   void Dispatch(v1::Frame& frame);
   void Break(const Error& cause);
   void Drain();
 
-  Socket socket_;
+  const std::string path_;
+  const Duration reconnect_wait_;
+  const Hooks hooks_;
   Descriptor wakeup_;
   std::atomic<std::uint64_t> next_call_ = 1;
   std::atomic<bool> stopping_ = false;
-  std::atomic<bool> broken_ = false;
+  // Only the thread uses these.
+  Clock::time_point broke_at_;
+  Deadline next_dial_;
 
   std::mutex mutex_;
-  std::unordered_map<std::uint64_t, Call> calls_;
+  // Null between daemons. Only the reader changes it, so it may use it without the mutex.
+  std::unique_ptr<Socket> socket_;
+  Backlog calls_;
   std::string outbox_;
   std::size_t outbox_sent_ = 0;
+  // The bytes that this connection was given, and those that its socket took.
+  std::uint64_t posted_ = 0;
+  std::uint64_t written_ = 0;
+  bool admitted_ = false;
+  bool ever_admitted_ = false;
+  std::condition_variable_any admission_;
   // Why no call can be started, once that is so.
   std::optional<Error> refusal_;
   bool stopped_ = false;

@@ -1,6 +1,6 @@
 #include "leases.h"
 
-#include <thread>
+#include <memory>
 #include <utility>
 
 #include "session.h"
@@ -9,10 +9,6 @@
 namespace tensorlease::internal {
 namespace {
 
-// Released memory comes free a moment later, and so does that of other clients' trimmed pools.
-constexpr Duration kFirstPause = std::chrono::milliseconds(4);
-constexpr Duration kLongestPause = std::chrono::milliseconds(512);
-
 std::string PoolKey(const v1::Placement& placement) {
   return placement.memory() <= v1::MEMORY_KIND_HOST ? "" : placement.SerializeAsString();
 }
@@ -20,7 +16,7 @@ std::string PoolKey(const v1::Placement& placement) {
 }  // namespace
 
 Hold Leases::Acquire(std::size_t byte_size, const v1::Placement& placement, Fit fit,
-                     Deadline deadline) {
+                     Deadline deadline, Duration wait) {
   std::string pool_key = PoolKey(placement);
   if (std::unique_ptr<Region> pooled = pool_.Take(byte_size, pool_key)) {
     Hold hold = Lend(std::move(pooled));
@@ -30,19 +26,20 @@ Hold Leases::Acquire(std::size_t byte_size, const v1::Placement& placement, Fit 
     }
     return hold;
   }
-  std::unique_ptr<Region> region = LeaseAnew(byte_size, placement, fit, deadline);
+  std::unique_ptr<Region> region = LeaseAnew(byte_size, placement, fit, deadline, wait);
   region->pool_key = std::move(pool_key);
   region->reusable = true;
   return Lend(std::move(region));
 }
 
 Hold Leases::Adopt(const v1::LeaseInfo& info) {
+  Enter(info);
   return Lend(Map(info));
 }
 
 std::unique_ptr<Region> Leases::LeaseAnew(std::size_t byte_size, const v1::Placement& placement,
-                                          Fit fit, Deadline deadline) {
-  const v1::LeaseInfo info = AskPatiently(byte_size, placement, fit, deadline);
+                                          Fit fit, Deadline deadline, Duration wait) {
+  const v1::LeaseInfo info = AskForRoom(byte_size, placement, fit, deadline, wait);
   try {
     return Map(info);
   } catch (const Error& error) {
@@ -50,42 +47,62 @@ std::unique_ptr<Region> Leases::LeaseAnew(std::size_t byte_size, const v1::Place
       throw;
     }
     // The daemon and Triton can share that GPU, but this process cannot.
-    std::unique_ptr<Region> region = Map(AskPatiently(byte_size, {}, fit, deadline));
+    std::unique_ptr<Region> region = Map(AskForRoom(byte_size, {}, fit, deadline, wait));
     region->info.fallback_reason = error.what();
     return region;
   }
 }
 
-v1::LeaseInfo Leases::AskPatiently(std::size_t byte_size, const v1::Placement& placement, Fit fit,
-                                   Deadline deadline) {
-  std::size_t asked = pool_.SizeClass(byte_size, fit);
-  for (Duration pause = kFirstPause;; pause *= 2) {
+// A size is rounded up only if that costs neither a refusal nor a wait.
+v1::LeaseInfo Leases::AskForRoom(std::size_t byte_size, const v1::Placement& placement, Fit fit,
+                                 Deadline deadline, Duration wait) {
+  if (wait <= Duration::zero()) {
     try {
-      return Ask(asked, placement, deadline);
+      return Ask(pool_.SizeClass(byte_size, fit), placement, deadline, wait);
     } catch (const Error& error) {
-      if (error.reason() != Reason::kOutOfMemory || pause > kLongestPause ||
-          2 * pause > deadline.remaining()) {
+      if (error.reason() != Reason::kOutOfMemory && error.reason() != Reason::kQuotaExceeded) {
         throw;
       }
     }
-    asked = byte_size;
     Trim();
-    std::this_thread::sleep_for(pause);
   }
+  ++waiting_;
+  const auto leave = [](std::atomic<int>* waiting) { --*waiting; };
+  const std::unique_ptr<std::atomic<int>, decltype(leave)> place(&waiting_, leave);
+  return Ask(byte_size, placement, deadline, wait);
 }
 
-v1::LeaseInfo Leases::Ask(std::size_t byte_size, const v1::Placement& placement,
-                          Deadline deadline) {
+v1::LeaseInfo Leases::Ask(std::size_t byte_size, const v1::Placement& placement, Deadline deadline,
+                          Duration wait) {
   v1::LeaseRequest request;
   request.set_session(session_.token());
   request.set_byte_size(byte_size);
   *request.mutable_placement() = placement;
   request.set_timeout_us(deadline.TimeoutUs());
-  const auto response = session_.Call<v1::LeaseResponse>("Lease", request);
+  request.set_wait_us(Deadline::Microseconds(wait));
+  // On the lane's thread, so that a resumption cannot take the lease for one whose reply was lost.
+  const auto enter = [this](const v1::Frame& frame) {
+    if (v1::LeaseResponse arrived; arrived.ParseFromString(frame.reply())) {
+      for (const v1::LeaseInfo& lease : arrived.leases()) {
+        Enter(lease);
+      }
+    }
+  };
+  const auto response = Parse<v1::LeaseResponse>(session_.CallForBytes({"Lease", request}, enter));
   if (response.leases().empty()) {
     throw Refusal(Reason::kInternal, "the daemon answered Lease with no lease");
   }
   return response.leases(0);
+}
+
+void Leases::Enter(const v1::LeaseInfo& info) {
+  const std::scoped_lock lock(mutex_);
+  granted_.emplace(info.id(), info.memory());
+}
+
+Leases::Granted Leases::granted() {
+  const std::scoped_lock lock(mutex_);
+  return granted_;
 }
 
 std::unique_ptr<Region> Leases::Map(const v1::LeaseInfo& info) {
@@ -106,6 +123,7 @@ std::unique_ptr<Region> Leases::Map(const v1::LeaseInfo& info) {
       region->memory = MapFile(info.path(), info.byte_size());
     }
   } catch (const Error&) {
+    Strike(info.id());
     SendRelease(info.id());
     throw;
   }
@@ -124,7 +142,8 @@ Hold Leases::Lend(std::unique_ptr<Region> region) {
 
 // A child that was forked meanwhile has views of the region, which must show no later request.
 void Leases::GiveBack(std::unique_ptr<Region> region, bool forked_meanwhile) {
-  if (forked_meanwhile || !region->reusable || !session_.ledger().IsClean(region->info.id)) {
+  if (forked_meanwhile || waiting_ > 0 || !region->reusable ||
+      !session_.ledger().IsClean(region->info.id)) {
     Release(std::move(region));
     return;
   }
@@ -136,7 +155,7 @@ void Leases::Release(std::unique_ptr<Region> region) {
   const std::uint64_t id = region->info.id;
   const bool imported = region->gpu != nullptr;
   region.reset();
-  session_.ledger().Forget(id);
+  Strike(id);
   // Host memory goes with the session. GPU memory waits for us, even then.
   if (imported || !session_over_) {
     SendRelease(id);
@@ -150,11 +169,17 @@ void Leases::Release(Regions regions) {
   }
 }
 
+void Leases::Strike(std::uint64_t id) {
+  const std::scoped_lock lock(mutex_);
+  granted_.erase(id);
+  session_.ledger().Forget(id);
+}
+
 void Leases::SendRelease(std::uint64_t id) {
   v1::ReleaseRequest request;
   request.set_session(session_.token());
   request.set_lease_id(id);
-  session_.lane().Notify("Release", request);
+  session_.lane().Notify({"Release", request});
 }
 
 // Sets the alarm at most once for each idle period, so that a busy loop never wakes the thread.
@@ -176,10 +201,39 @@ void Leases::Trim() {
   Release(pool_.TakeAll());
 }
 
+void Leases::Lose(std::uint64_t id, const Error& cause) {
+  if (const std::scoped_lock lock(mutex_); granted_.contains(id)) {
+    session_.ledger().Lose(id, cause);
+  }
+  Release(pool_.TakeLease(id));
+}
+
 void Leases::Lose(const v1::LeasesLost& event) {
   for (const std::uint64_t id : event.lease_ids()) {
-    session_.ledger().Lose(id, FromWire(event.error()));
-    Release(pool_.TakeLease(id));
+    Lose(id, FromWire(event.error()));
+  }
+}
+
+void Leases::Reconcile(const v1::SessionOpened& opened) {
+  Granted missing = granted();
+  for (const std::uint64_t id : opened.lease_ids()) {
+    if (missing.erase(id) == 0) {
+      SendRelease(id);
+    }
+  }
+  for (const auto& [id, memory] : missing) {
+    Lose(id, Refusal(Reason::kLeaseLost, "lease " + std::to_string(id) +
+                                             " did not survive the daemon's restart. Lease anew."));
+  }
+}
+
+void Leases::End(const Error& cause) {
+  Close();
+  session_.ledger().End(cause);
+  for (const auto& [id, memory] : granted()) {
+    if (memory == v1::MEMORY_KIND_CUDA) {
+      Lose(id, cause);
+    }
   }
 }
 

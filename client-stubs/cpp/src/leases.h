@@ -3,7 +3,10 @@
 
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "deadline.h"
@@ -21,23 +24,36 @@ class Leases {
   Leases(Session& session, const ConnectOptions& options)
       : session_(session), pool_(options.pool_bytes, options.pool_idle) {}
 
-  Hold Acquire(std::size_t byte_size, const v1::Placement& placement, Fit fit, Deadline deadline);
+  // Queues for room for up to `wait`.
+  Hold Acquire(std::size_t byte_size, const v1::Placement& placement, Fit fit, Deadline deadline,
+               Duration wait = {});
   // Takes charge of a lease that the daemon made for an output. If that fails, it is released.
   Hold Adopt(const v1::LeaseInfo& info);
 
   void Trim();
   void Lose(const v1::LeasesLost& event);
+  // Squares our leases with those that a resumed session has.
+  void Reconcile(const v1::SessionOpened& opened);
+  // For a session that is over. Host memory stays readable.
+  void End(const Error& cause);
   // Empties the pool for good.
   void Close();
   // Whether the daemon still needs to hear from us before it can free GPU memory.
   bool HasImports() const { return imports_ > 0; }
 
  private:
-  v1::LeaseInfo Ask(std::size_t byte_size, const v1::Placement& placement, Deadline deadline);
-  v1::LeaseInfo AskPatiently(std::size_t byte_size, const v1::Placement& placement, Fit fit,
-                             Deadline deadline);
+  using Granted = std::map<std::uint64_t, v1::MemoryKind>;
+
+  v1::LeaseInfo Ask(std::size_t byte_size, const v1::Placement& placement, Deadline deadline,
+                    Duration wait);
+  v1::LeaseInfo AskForRoom(std::size_t byte_size, const v1::Placement& placement, Fit fit,
+                           Deadline deadline, Duration wait);
   std::unique_ptr<Region> LeaseAnew(std::size_t byte_size, const v1::Placement& placement, Fit fit,
-                                    Deadline deadline);
+                                    Deadline deadline, Duration wait);
+  void Enter(const v1::LeaseInfo& info);
+  void Strike(std::uint64_t id);
+  Granted granted();
+  void Lose(std::uint64_t id, const Error& cause);
   std::unique_ptr<Region> Map(const v1::LeaseInfo& info);
   Hold Lend(std::unique_ptr<Region> region);
   void GiveBack(std::unique_ptr<Region> region, bool forked_meanwhile);
@@ -51,6 +67,12 @@ class Leases {
   std::atomic<bool> expiry_scheduled_ = false;
   std::atomic<bool> session_over_ = false;
   std::atomic<int> imports_ = 0;
+  // While a lease waits for room, the pool must not keep what would make some.
+  std::atomic<int> waiting_ = 0;
+
+  std::mutex mutex_;
+  // Every lease from its reply until its release, mapped yet or not.
+  Granted granted_;
 };
 
 }  // namespace tensorlease::internal

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string>
 
+#include "frames.h"
 #include "messages.h"
 
 namespace tensorlease::internal {
@@ -14,11 +15,19 @@ bool Conflict(const Access& one, const Access& other) {
   return start < end && (one.writes || other.writes);
 }
 
+Error Stranded(const Error& cause) {
+  return Refusal(cause.reason(),
+                 std::string("an earlier request may still be using this memory: ") + cause.what());
+}
+
 }  // namespace
 
 bool Ledger::AreClear(std::span<const Access> accesses) const {
   bool clear = true;
   for (const Access& access : accesses) {
+    if (why_ended_ && access.writes) {
+      throw Error(*why_ended_);
+    }
     const auto found = leases_.find(access.lease);
     if (found == leases_.end()) {
       continue;
@@ -40,15 +49,32 @@ bool Ledger::AreClear(std::span<const Access> accesses) const {
   return clear;
 }
 
+bool Ledger::Wait(std::unique_lock<std::mutex>& lock, std::span<const Access> accesses,
+                  Deadline deadline, const std::stop_token& cancel) {
+  while (!AreClear(accesses)) {
+    const bool away = daemon_away_;
+    const Deadline until = away ? Earlier(deadline, Deadline(reconnect_wait_)) : deadline;
+    if (changed_.wait_until(lock, cancel, until.time(),
+                            [&] { return daemon_away_ != away || AreClear(accesses); })) {
+      continue;
+    }
+    if (deadline.passed() || cancel.stop_requested()) {
+      return false;
+    }
+    throw Stranded(GaveUpWaiting(/*cancelled=*/false, deadline));
+  }
+  return true;
+}
+
 bool Ledger::Await(std::span<const Access> accesses, Deadline deadline) {
   std::unique_lock lock(mutex_);
-  return changed_.wait_until(lock, deadline.time(), [&] { return AreClear(accesses); });
+  return Wait(lock, accesses, deadline, {});
 }
 
 void Ledger::Pin(std::uint64_t request, std::span<const Access> accesses, Deadline deadline,
                  const std::stop_token& cancel) {
   std::unique_lock lock(mutex_);
-  if (!changed_.wait_until(lock, cancel, deadline.time(), [&] { return AreClear(accesses); })) {
+  if (!Wait(lock, accesses, deadline, cancel)) {
     const bool cancelled = cancel.stop_requested();
     throw Refusal(cancelled ? Reason::kCancelled : Reason::kTimeout,
                   std::string(cancelled ? "cancelled" : "timed out") +
@@ -69,13 +95,10 @@ void Ledger::Unpin(std::uint64_t request, std::span<const Access> accesses) {
 }
 
 void Ledger::Strand(std::uint64_t request, std::span<const Access> accesses, const Error& cause) {
-  const Error why =
-      Refusal(cause.reason(),
-              std::string("an earlier request may still be using this memory: ") + cause.what());
   const std::scoped_lock lock(mutex_);
   for (const Access& access : accesses) {
     Entry& entry = leases_[access.lease];
-    entry.why_stranded = why;
+    entry.why_stranded = Stranded(cause);
     for (Pinned& pin : entry.pins) {
       pin.stranded |= pin.request == request;
     }
@@ -86,6 +109,18 @@ void Ledger::Strand(std::uint64_t request, std::span<const Access> accesses, con
 void Ledger::Lose(std::uint64_t lease, const Error& cause) {
   const std::scoped_lock lock(mutex_);
   leases_[lease].why_lost = cause;
+  changed_.notify_all();
+}
+
+void Ledger::End(const Error& cause) {
+  const std::scoped_lock lock(mutex_);
+  why_ended_ = cause;
+  changed_.notify_all();
+}
+
+void Ledger::SetDaemonAway(bool away) {
+  const std::scoped_lock lock(mutex_);
+  daemon_away_ = away;
   changed_.notify_all();
 }
 

@@ -28,6 +28,8 @@ struct Access {
 
 class Ledger {
  public:
+  explicit Ledger(Duration reconnect_wait) : reconnect_wait_(reconnect_wait) {}
+
   // Says whether the accesses came clear by the deadline. Throws if they never will.
   bool Await(std::span<const Access> accesses, Deadline deadline = {});
 
@@ -39,6 +41,10 @@ class Ledger {
 
   // Makes every access to a lease throw.
   void Lose(std::uint64_t lease, const Error& cause);
+  // Makes every write throw, and leaves results readable.
+  void End(const Error& cause);
+  // Nothing settles without a daemon, so a wait then throws after `reconnect_wait`.
+  void SetDaemonAway(bool away);
   // Whether a lease is neither lost nor pinned.
   bool IsClean(std::uint64_t lease);
   void Forget(std::uint64_t lease);
@@ -56,10 +62,15 @@ class Ledger {
   };
 
   bool AreClear(std::span<const Access> accesses) const;
+  bool Wait(std::unique_lock<std::mutex>& lock, std::span<const Access> accesses, Deadline deadline,
+            const std::stop_token& cancel);
 
+  const Duration reconnect_wait_;
   std::mutex mutex_;
   std::condition_variable_any changed_;
   std::unordered_map<std::uint64_t, Entry> leases_;
+  std::optional<Error> why_ended_;
+  bool daemon_away_ = false;
 };
 
 }  // namespace tensorlease::internal

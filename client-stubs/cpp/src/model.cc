@@ -11,6 +11,7 @@ namespace tensorlease {
 namespace {
 
 using internal::Deadline;
+using internal::Draft;
 using internal::Flight;
 using internal::ModelState;
 using internal::Stage;
@@ -27,38 +28,51 @@ std::vector<TensorSpec> ReadSpecs(const google::protobuf::RepeatedPtrField<v1::T
   return tensors;
 }
 
+// Stages a request in the model's session, and has `launch` send it.
+template <typename Launch>
+auto Submit(const ModelState& model, const Tensors& inputs, const InferOptions& options,
+            bool streaming, const Launch& launch) {
+  const Deadline deadline(options.timeout);
+  return model.connection->InSession(deadline, [&](const auto& session) {
+    return launch(Stage(session, model, inputs, options, deadline, streaming));
+  });
+}
+
 }  // namespace
 
 Result Model::Infer(const Tensors& inputs, const InferOptions& options) const {
-  const ModelState& model = *StateOf(*this);
-  return Flight::Run(Stage(model.connection->session(), model, inputs, options));
+  return Submit(*StateOf(*this), inputs, options, /*streaming=*/false, Flight::Run);
 }
 
 Future Model::InferAsync(const Tensors& inputs, const InferOptions& options) const {
   const ModelState& model = *StateOf(*this);
-  return Flight::Start(model.connection,
-                       Stage(model.connection->session(), model, inputs, options));
+  return Submit(model, inputs, options, /*streaming=*/false,
+                [&](Draft draft) { return Flight::Start(model.connection, std::move(draft)); });
 }
 
 Stream Model::InferStream(const Tensors& inputs, const InferOptions& options) const {
   const ModelState& model = *StateOf(*this);
-  return Flight::StartStream(
-      model.connection,
-      Stage(model.connection->session(), model, inputs, options, /*streaming=*/true),
-      options.window);
+  return Submit(model, inputs, options, /*streaming=*/true, [&](Draft draft) {
+    return Flight::StartStream(model.connection, std::move(draft), options.window);
+  });
 }
 
-Io Model::Lease(const Layout& layout, Duration timeout) const {
+Io Model::Lease(const Layout& layout, Duration timeout, Duration wait) const {
   const Deadline deadline(timeout);
-  internal::Blueprint blueprint(StateOf(*this), layout, deadline);
-  std::vector<internal::Hold> parts = blueprint.LeaseParts(deadline);
-  return Io(std::make_shared<internal::IoState>(std::move(blueprint), std::move(parts)));
+  return StateOf(*this)->connection->InSession(deadline, [&](const auto& session) {
+    internal::Blueprint blueprint(StateOf(*this), session, layout, deadline);
+    std::vector<internal::Hold> parts = blueprint.LeaseParts(deadline, Deadline(wait));
+    return Io(std::make_shared<internal::IoState>(std::move(blueprint), std::move(parts)));
+  });
 }
 
 ModelInfo Model::Describe(Duration timeout) const {
   const ModelState& model = *StateOf(*this);
-  const v1::DescribeModelResponse response = model.connection->session()->catalogue().Describe(
-      model.name, model.version, Deadline(timeout));
+  const Deadline deadline(timeout);
+  const v1::DescribeModelResponse response =
+      model.connection->InSession(deadline, [&](const auto& session) {
+        return session->catalogue().Describe(model.name, model.version, deadline);
+      });
   const v1::ModelInfo& info = response.model();
   return {.name = info.name(),
           .versions = {info.versions().begin(), info.versions().end()},
@@ -77,8 +91,7 @@ std::string Model::Statistics(Duration timeout) const {
   request.set_model(model.name);
   request.set_version(model.version);
   request.set_timeout_us(Deadline(timeout).TimeoutUs());
-  return model.connection->session()
-      ->Call<v1::GetModelStatisticsResponse>("GetModelStatistics", request)
+  return model.connection->Call<v1::GetModelStatisticsResponse>("GetModelStatistics", request)
       .statistics_json();
 }
 

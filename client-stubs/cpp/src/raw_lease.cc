@@ -44,13 +44,17 @@ class internal::RawLeaseState {
   Hold hold_;
 };
 
-RawLease Client::Lease(std::size_t byte_size, const Placement& placement, Duration timeout) const {
+RawLease Client::Lease(std::size_t byte_size, const Placement& placement, Duration timeout,
+                       Duration wait) const {
   if (byte_size == 0) {
     throw Refusal(Reason::kInvalidRequest, "a lease needs at least one byte");
   }
   const auto& connection = StateOf(*this);
-  internal::Hold hold = connection->session()->leases().Acquire(
-      byte_size, internal::ToWire(placement), internal::Fit::kSnug, internal::Deadline(timeout));
+  const internal::Deadline deadline(timeout);
+  internal::Hold hold = connection->InSession(deadline, [&](const auto& session) {
+    return session->leases().Acquire(byte_size, internal::ToWire(placement), internal::Fit::kSnug,
+                                     deadline, wait);
+  });
   return RawLease(
       std::make_shared<internal::RawLeaseState>(connection, std::move(hold), byte_size));
 }

@@ -1,4 +1,5 @@
 // A ring lends a slot out as a pool lends a lease: whatever holds any of its memory holds the slot.
+#include <algorithm>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -27,9 +28,18 @@ struct RingState {
 
 namespace {
 
+// Leases anew for a slot that is lost. If that fails, the slot is left empty, for the next try.
+void Renew(Slot& slot, const Blueprint& blueprint, Deadline deadline) {
+  const auto is_clean = [](const Hold& part) { return part->ledger->IsClean(part->info.id); };
+  if (slot.empty() || !std::ranges::all_of(slot, is_clean)) {
+    slot.clear();
+    slot = blueprint.LeaseParts(deadline, Deadline(Duration::zero()));
+  }
+}
+
 // The same leases, under holds that together bring the slot back when the last of them goes.
-std::vector<Hold> Lend(Slot slot, const std::shared_ptr<FreeSlots>& free) {
-  const auto bring_back = [ring = std::weak_ptr(free), origin = Origin()](Slot* lent) {
+std::vector<Hold> Lend(Slot slot, const RingState& from, Deadline deadline) {
+  const auto bring_back = [ring = std::weak_ptr(from.free), origin = Origin()](Slot* lent) {
     const std::unique_ptr<Slot> returned(lent);
     const std::shared_ptr<FreeSlots> free = ring.lock();
     if (free && !origin.inherited()) {
@@ -39,6 +49,7 @@ std::vector<Hold> Lend(Slot slot, const std::shared_ptr<FreeSlots>& free) {
     }
   };
   const std::shared_ptr<Slot> loan(new Slot(std::move(slot)), bring_back);
+  Renew(*loan, from.blueprint, deadline);
   std::vector<Hold> holds;
   for (const Hold& part : *loan) {
     holds.emplace_back(loan, part.get());
@@ -49,17 +60,22 @@ std::vector<Hold> Lend(Slot slot, const std::shared_ptr<FreeSlots>& free) {
 }  // namespace
 }  // namespace internal
 
-Ring Model::LeaseRing(std::size_t slots, const Layout& layout, Duration timeout) const {
+Ring Model::LeaseRing(std::size_t slots, const Layout& layout, Duration timeout,
+                      Duration wait) const {
   if (slots == 0) {
     throw internal::Refusal(Reason::kInvalidRequest, "a ring needs at least one slot");
   }
   const internal::Deadline deadline(timeout);
-  internal::RingState ring{.blueprint = internal::Blueprint(StateOf(*this), layout, deadline),
-                           .free = std::make_shared<internal::FreeSlots>()};
-  while (ring.free->slots.size() < slots) {
-    ring.free->slots.push_back(ring.blueprint.LeaseParts(deadline));
-  }
-  return Ring(std::make_shared<internal::RingState>(std::move(ring)));
+  return StateOf(*this)->connection->InSession(deadline, [&](const auto& session) {
+    internal::RingState ring{
+        .blueprint = internal::Blueprint(StateOf(*this), session, layout, deadline),
+        .free = std::make_shared<internal::FreeSlots>()};
+    const internal::Deadline room_by(wait);
+    while (ring.free->slots.size() < slots) {
+      ring.free->slots.push_back(ring.blueprint.LeaseParts(deadline, room_by));
+    }
+    return Ring(std::make_shared<internal::RingState>(std::move(ring)));
+  });
 }
 
 Io Ring::Acquire(Duration timeout) const {
@@ -67,9 +83,9 @@ Io Ring::Acquire(Duration timeout) const {
   ring.blueprint.session->origin().Check("ring");
   const std::shared_ptr<internal::FreeSlots> free = ring.free;
 
+  const internal::Deadline deadline(timeout);
   std::unique_lock lock(free->mutex);
-  if (!free->returned.wait_until(lock, internal::Deadline(timeout).time(),
-                                 [&free] { return !free->slots.empty(); })) {
+  if (!free->returned.wait_until(lock, deadline.time(), [&free] { return !free->slots.empty(); })) {
     throw internal::Refusal(Reason::kTimeout,
                             "no slot of the ring came free in time: requests are still using "
                             "them, or their results and views are still alive");
@@ -77,8 +93,8 @@ Io Ring::Acquire(Duration timeout) const {
   internal::Slot slot = std::move(free->slots.front());
   free->slots.pop_front();
   lock.unlock();
-  return Io(
-      std::make_shared<internal::IoState>(ring.blueprint, internal::Lend(std::move(slot), free)));
+  return Io(std::make_shared<internal::IoState>(ring.blueprint,
+                                                internal::Lend(std::move(slot), ring, deadline)));
 }
 
 }  // namespace tensorlease

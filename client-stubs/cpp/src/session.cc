@@ -16,8 +16,10 @@ constexpr Duration kRedialPause = std::chrono::milliseconds(20);
 
 std::string ReplyOf(v1::Frame frame) {
   if (frame.has_error()) {
-    // Only a request to a model has an outcome.
-    throw WithOutcome(FromWire(frame.error()), Outcome::kNotRun);
+    // The daemon gives an outcome only to a request to a model.
+    const Error error = FromWire(frame.error());
+    throw error.reason() == Reason::kDaemonUnavailable ? error
+                                                       : WithOutcome(error, Outcome::kNotRun);
   }
   return std::move(*frame.mutable_reply());
 }
@@ -30,16 +32,17 @@ std::shared_ptr<Session> OpenWhenThere(const ConnectOptions& options, Deadline d
       const bool absent =
           error.reason() == Reason::kDaemonUnavailable || error.reason() == Reason::kShuttingDown;
       if (!absent || deadline.passed()) {
-        throw;
+        throw WithOutcome(error, Outcome::kNotRun);
       }
     }
     std::this_thread::sleep_for(std::min(kRedialPause, deadline.remaining()));
   }
 }
 
-std::shared_ptr<Session> OpenWhenReady(const ConnectOptions& options) {
+std::shared_ptr<Session> OpenWhenReady(const ConnectOptions& options, Deadline patience) {
   const Deadline deadline(options.wait);
-  std::shared_ptr<Session> session = OpenWhenThere(options, deadline);
+  std::shared_ptr<Session> session =
+      OpenWhenThere(options, options.wait > patience.remaining() ? deadline : patience);
   if (options.wait > Duration::zero()) {
     v1::ReadyRequest request;
     request.set_wait_us(Deadline::Microseconds(deadline.remaining()));
@@ -54,7 +57,16 @@ std::shared_ptr<Session> OpenWhenReady(const ConnectOptions& options) {
 }  // namespace
 
 Session::Session(const ConnectOptions& options)
-    : catalogue_(*this), leases_(*this, options), direct_(options.socket), lane_(options.socket) {}
+    : name_(options.name),
+      ledger_(options.reconnect_wait),
+      catalogue_(*this),
+      leases_(*this, options),
+      direct_(options.socket),
+      lane_(options.socket, options.reconnect_wait,
+            {.disconnected = [this] { OnDisconnected(); },
+             // A direct call's reply may bring leases, which must be known before resuming.
+             .may_redial = [this] { return direct_.IsQuiet(); },
+             .reconnected = [this] { Greet(); }}) {}
 
 std::shared_ptr<Session> Session::Open(const ConnectOptions& options) {
   // A child leaks its parent's session, whose thread it lacks and whose mutexes it cannot trust.
@@ -63,47 +75,102 @@ std::shared_ptr<Session> Session::Open(const ConnectOptions& options) {
       delete unused;
     }
   });
-  session->Handshake(options);
+  session->Handshake(options.socket);
   return session;
 }
 
-void Session::Handshake(const ConnectOptions& options) {
-  v1::OpenSessionRequest request;
-  request.set_name(options.name);
-  auto first = std::make_shared<std::promise<v1::Frame>>();
-  std::future<v1::Frame> answer = first->get_future();
-  lane_.StartStream("OpenSession", request, 0, [this, first](v1::Frame& frame) mutable {
-    if (first) {
-      std::exchange(first, nullptr)->set_value(std::move(frame));
-    } else {
-      OnEvent(frame);
-    }
-  });
+void Session::Handshake(const std::string& socket) {
+  std::future<v1::Frame> answer = handshake_.emplace().get_future();
+  Greet();
   if (answer.wait_until(Deadline(kHandshakeLimit).time()) == std::future_status::timeout) {
-    throw Refusal(Reason::kDaemonUnavailable, "the tensorlease daemon at " +
-                                                  Quoted(options.socket) +
+    throw Refusal(Reason::kDaemonUnavailable, "the tensorlease daemon at " + Quoted(socket) +
                                                   " does not answer. Is it stopped or hung?");
   }
-  opened_ = Parse<v1::OpenSessionResponse>(ReplyOf(answer.get())).opened();
+  ReplyOf(answer.get());
 }
 
-void Session::OnEvent(const v1::Frame& frame) {
+void Session::Greet() {
+  v1::OpenSessionRequest request;
+  request.set_name(name_);
+  request.set_resume(token());
+  lane_.Start(
+      Request::OpenSession(request), [this](v1::Frame& frame) { OnFrame(frame); },
+      Delivery::kNowOrNever);
+}
+
+void Session::OnFrame(v1::Frame& frame) {
   v1::OpenSessionResponse event;
   if (!frame.has_reply()) {
-    leases_.Close();
+    OnStreamEnd(FromWire(frame.error()));
   } else if (!event.ParseFromString(frame.reply())) {
     return;
+  } else if (event.has_opened()) {
+    OnOpened(event.opened());
   } else if (event.has_trim()) {
     leases_.Trim();
   } else if (event.has_leases_lost()) {
     leases_.Lose(event.leases_lost());
   }
+  if (auto handshake = std::exchange(handshake_, std::nullopt)) {
+    handshake->set_value(std::move(frame));
+  }
 }
 
-std::string Session::CallForBytes(std::string_view method, const Message& request) {
+void Session::OnOpened(const v1::SessionOpened& opened) {
+  if (handshake_) {
+    opened_ = opened;
+  }
+  leases_.Reconcile(opened);
+  ledger_.SetDaemonAway(false);
+  lane_.Admit();
+  direct_.Resume();
+}
+
+void Session::OnStreamEnd(const Error& cause) {
+  if (closing_) {
+    return;
+  }
+  switch (cause.reason()) {
+    case Reason::kRevoked:
+      End(WithOutcome(cause, Outcome::kNotRun));
+      break;
+    case Reason::kSessionUnknown:
+      forgotten_ = true;
+      End(Refusal(Reason::kLeaseLost,
+                  "the daemon was stopped and started, and the leases from before are lost. The "
+                  "client goes on in a new session: lease anew."));
+      lane_.HangUp();
+      break;
+    case Reason::kShuttingDown:
+      // It still answers the requests that it has, and then hangs up.
+      lane_.Hold();
+      leases_.Trim();
+      break;
+    default:
+      lane_.HangUp();
+  }
+}
+
+void Session::OnDisconnected() {
+  direct_.Suspend();
+  ledger_.SetDaemonAway(true);
+}
+
+void Session::End(const Error& cause) {
+  direct_.Suspend();
+  leases_.End(cause);
+  lane_.End(cause);
+}
+
+std::string Session::CallForBytes(Request request, const Handler& on_arrival) {
   auto last = std::make_shared<std::promise<v1::Frame>>();
   std::future<v1::Frame> answer = last->get_future();
-  lane_.Start(method, request, [last](v1::Frame& frame) { last->set_value(std::move(frame)); });
+  lane_.Start(std::move(request), [last, on_arrival](v1::Frame& frame) {
+    if (on_arrival) {
+      on_arrival(frame);
+    }
+    last->set_value(std::move(frame));
+  });
   return ReplyOf(answer.get());
 }
 
@@ -111,33 +178,47 @@ void Session::Close() {
   if (origin_.inherited()) {
     return;
   }
+  closing_ = true;
   direct_.Close();
+  leases_.Close();
   lane_.Stop();
   if (!leases_.HasImports()) {
-    lane_.Shutdown();
+    lane_.HangUp();
   }
 }
 
 Connection::Connection(ConnectOptions options)
-    : options_(std::move(options)), session_(OpenWhenReady(options_)) {}
+    : options_(std::move(options)), session_(OpenWhenReady(options_, Deadline(Duration::zero()))) {}
 
-std::shared_ptr<Session> Connection::session() {
-  const auto current = [this] {
-    const std::scoped_lock lock(ForkMutex());
-    if (!session_) {
-      throw ClientClosed();
-    }
-    return session_;
-  };
-  if (std::shared_ptr<Session> session = current(); !session->origin().inherited()) {
-    return session;
+std::shared_ptr<Session> Connection::session(Deadline deadline) {
+  std::shared_ptr<Session> last = Current();
+  const bool inherited = last->origin().inherited();
+  if (!inherited && !last->forgotten()) {
+    return last;
   }
-  // Another thread may do the same, or close, meanwhile. Then this session is the one dropped.
-  std::shared_ptr<Session> fresh = OpenWhenReady(options_);
-  if (const std::scoped_lock lock(ForkMutex()); session_ && session_->origin().inherited()) {
+  const Deadline patience = Earlier(deadline, Deadline(options_.reconnect_wait));
+  if (inherited) {
+    Replace(last, OpenWhenReady(options_, patience));
+  } else if (const std::scoped_lock lock(last->succession()); Current() == last) {
+    Replace(last, OpenWhenThere(options_, patience));
+  }
+  return Current();
+}
+
+std::shared_ptr<Session> Connection::Current() {
+  const std::scoped_lock lock(ForkMutex());
+  if (!session_) {
+    throw ClientClosed();
+  }
+  return session_;
+}
+
+// Another thread may have done the same, or closed, meanwhile. Then `fresh` is the one dropped.
+void Connection::Replace(const std::shared_ptr<Session>& old, std::shared_ptr<Session> fresh) {
+  if (const std::scoped_lock lock(ForkMutex()); session_ == old) {
     session_.swap(fresh);
   }
-  return current();
+  fresh->Close();
 }
 
 void Connection::Close() {

@@ -1,4 +1,4 @@
-// One stay with the daemon, by one process.
+// One process's stay with the daemon, and with each next daemon that agrees to resume it.
 //
 // Two things keep it, for two purposes. The caller's handles share a Connection, which keeps the
 // session open. Holds share only the Session object, which keeps their memory valid and lets them
@@ -8,7 +8,11 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
+#include <future>
 #include <memory>
+#include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -31,10 +35,17 @@ class Session : public std::enable_shared_from_this<Session> {
   void Close();
 
   // Makes a unary call on the lane, after all earlier ones, and waits for its reply.
-  template <typename Response>
+  template <typename Response, typename Message>
   Response Call(std::string_view method, const Message& request) {
-    return Parse<Response>(CallForBytes(method, request));
+    return Parse<Response>(CallForBytes({method, request}));
   }
+  // The lane's thread shows the last frame to `on_arrival` first.
+  std::string CallForBytes(Request request, const Handler& on_arrival = {});
+
+  // Whether a daemon has said that it does not know this session, which another may then replace.
+  bool forgotten() const { return forgotten_; }
+  // Held by whoever does that.
+  std::mutex& succession() { return succession_; }
 
   const Origin& origin() const { return origin_; }
   const std::string& token() const { return opened_.session(); }
@@ -51,12 +62,22 @@ class Session : public std::enable_shared_from_this<Session> {
  private:
   explicit Session(const ConnectOptions& options);
 
-  void Handshake(const ConnectOptions& options);
-  void OnEvent(const v1::Frame& frame);
-  std::string CallForBytes(std::string_view method, const Message& request);
+  void Handshake(const std::string& socket);
+  void Greet();
+  void OnFrame(v1::Frame& frame);
+  void OnOpened(const v1::SessionOpened& opened);
+  void OnStreamEnd(const Error& cause);
+  void OnDisconnected();
+  void End(const Error& cause);
 
+  const std::string name_;
   Origin origin_;
+  // Until the first answer to OpenSession. After that `opened_` never changes.
+  std::optional<std::promise<v1::Frame>> handshake_;
   v1::SessionOpened opened_;
+  std::atomic<bool> closing_ = false;
+  std::atomic<bool> forgotten_ = false;
+  std::mutex succession_;
   std::atomic<std::uint64_t> next_number_ = 1;
   Ledger ledger_;
   Catalogue catalogue_;
@@ -74,11 +95,42 @@ class Connection {
   Connection& operator=(const Connection&) = delete;
   ~Connection() { Close(); }
 
-  // In a forked child, connects anew. Throws after Close.
-  std::shared_ptr<Session> session();
+  // Opens another in a forked child, or if the daemon has forgotten the last. Throws after Close.
+  std::shared_ptr<Session> session(Deadline deadline = {});
+
+  // Runs `work` in the session, and again in the next if that one's end kept it from running.
+  template <typename Work>
+  auto InSession(Deadline deadline, const Work& work) {
+    while (true) {
+      const std::shared_ptr<Session> used = session(deadline);
+      try {
+        return work(used);
+      } catch (const Error& error) {
+        if (!used->forgotten() || error.reason() != Reason::kLeaseLost ||
+            error.outcome() != Outcome::kNotRun) {
+          throw;
+        }
+      }
+    }
+  }
+
+  template <typename Response, typename Message>
+  Response Call(std::string_view method, Message request) {
+    const Deadline deadline = Request(method, request).deadline();
+    return InSession(deadline, [&](const std::shared_ptr<Session>& used) {
+      if constexpr (requires { request.timeout_us(); }) {
+        request.set_timeout_us(deadline.TimeoutUs());
+      }
+      return used->Call<Response>(method, request);
+    });
+  }
+
   void Close();
 
  private:
+  std::shared_ptr<Session> Current();
+  void Replace(const std::shared_ptr<Session>& old, std::shared_ptr<Session> fresh);
+
   const ConnectOptions options_;
   // Guarded by ForkMutex. Null once closed.
   std::shared_ptr<Session> session_;

@@ -84,6 +84,7 @@ bool Socket::Receive() {
   }
   const ssize_t received = recv(descriptor(), &inbox_[end_], inbox_.size() - end_, 0);
   if (received <= 0) {
+    left_unread_ = received < 0 && errno == ECONNRESET;
     return received < 0 && WouldBlock();
   }
   end_ += received;

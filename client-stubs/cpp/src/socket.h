@@ -35,6 +35,9 @@ class Socket {
   bool SendAll(std::string_view bytes);
   std::optional<v1::Frame> AwaitFrame();
 
+  // Whether the daemon is known to have gone without reading all that was sent.
+  bool left_unread() const { return left_unread_; }
+
   // Ends the connection, and wakes any thread that waits on it.
   void Shutdown();
 
@@ -47,6 +50,7 @@ class Socket {
   std::vector<char> inbox_;
   std::size_t begin_ = 0;
   std::size_t end_ = 0;
+  bool left_unread_ = false;
 };
 
 }  // namespace tensorlease::internal

@@ -115,8 +115,8 @@ Tensor CopyInto(const Hold& part, const v1::Slice& room, const TensorState& inpu
 }  // namespace
 
 Draft Stage(const std::shared_ptr<Session>& session, const ModelState& model, const Tensors& inputs,
-            const InferOptions& options, bool streaming) {
-  Draft draft(session, model, options, Deadline(options.timeout));
+            const InferOptions& options, Deadline deadline, bool streaming) {
+  Draft draft(session, model, options, deadline);
   const std::shared_ptr<const v1::Layout> layout = PlanFor(draft, model, inputs, options);
   draft.message.set_model_revision(layout->model_revision());
   draft.may_resend = true;

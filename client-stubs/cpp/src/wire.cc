@@ -8,7 +8,7 @@
 namespace tensorlease {
 
 // The enums are converted by value, so each must keep up with the .proto.
-static_assert(static_cast<int>(Reason::kSequenceLost) == v1::Reason_MAX);
+static_assert(static_cast<int>(Reason::kRevoked) == v1::Reason_MAX);
 static_assert(static_cast<int>(DataType::kBf16) == v1::DataType_MAX);
 static_assert(static_cast<int>(Memory::kAuto) == v1::MemoryKind_MAX);
 

@@ -24,6 +24,8 @@ struct ConnectOptions {
   // How much memory to keep for reuse, and for how long. 0 turns the pool off.
   std::size_t pool_bytes = std::size_t{256} << 20U;
   Duration pool_idle = std::chrono::seconds(10);
+  // How long a call waits for the next daemon, if this one goes. 0 fails it at once.
+  Duration reconnect_wait = std::chrono::seconds(10);
 };
 
 struct ModelOptions {
@@ -60,6 +62,7 @@ using TraceSettings = std::map<std::string, std::vector<std::string>, std::less<
 
 // A session with the daemon. It lasts until Close, or until the client and the models, leases,
 // futures, streams and sequences that came from it are gone. All are safe from many threads.
+// If the daemon goes, the client reconnects to the next by itself.
 //
 // A forked child sends nothing on its parent's behalf. Its Client and Models connect anew when
 // first used; the rest of what it inherits throws.
@@ -70,8 +73,9 @@ class Client : public internal::Handle<internal::Connection> {
   // Throws, with the cause, unless the model is ready.
   Model GetModel(const std::string& name, const ModelOptions& options = {}) const;
 
+  // If there is no room, queues for it for up to `wait`.
   RawLease Lease(std::size_t byte_size, const Placement& placement = {},
-                 Duration timeout = kForever) const;
+                 Duration timeout = kForever, Duration wait = {}) const;
   // This session's leases as the daemon sees them, those in the pool included.
   std::vector<LeaseInfo> ListLeases() const;
 

@@ -29,6 +29,7 @@ enum class Reason : std::int32_t {
   kMemoryUnavailable = 16,
   kRegistrationFailed = 17,
   kRequestBarred = 18,
+  kQuotaExceeded = 19,
 
   kModelUnavailable = 20,
   kModelChanged = 21,
@@ -45,6 +46,8 @@ enum class Reason : std::int32_t {
   kSequenceNotStarted = 40,
   kSequenceInUse = 41,
   kSequenceLost = 42,
+
+  kRevoked = 50,
 };
 
 // The name that the .proto and the other clients use, such as "LEASE_LOST".

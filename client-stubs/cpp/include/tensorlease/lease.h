@@ -124,7 +124,8 @@ class Ring : public internal::Handle<internal::RingState> {
   using Handle::Handle;
 
   // Waits for a slot that both you and Triton have finished with, or throws kTimeout. A slot comes
-  // back when its Io, Results, Tensors and Views are gone and its requests have settled.
+  // back when its Io, Results, Tensors and Views are gone and its requests have settled. One whose
+  // lease was lost is leased anew.
   Io Acquire(Duration timeout = kForever) const;
 };
 

@@ -52,9 +52,11 @@ class Model : public internal::Handle<const internal::ModelState> {
   // For a decoupled model.
   Stream InferStream(const Tensors& inputs, const InferOptions& options = {}) const;
 
-  // The fastest way: memory to produce the inputs in, and to read the outputs from.
-  Io Lease(const Layout& layout = {}, Duration timeout = kForever) const;
-  Ring LeaseRing(std::size_t slots, const Layout& layout = {}, Duration timeout = kForever) const;
+  // The fastest way: memory to produce the inputs in, and to read the outputs from. If there is no
+  // room, both queue for it for up to `wait`.
+  Io Lease(const Layout& layout = {}, Duration timeout = kForever, Duration wait = {}) const;
+  Ring LeaseRing(std::size_t slots, const Layout& layout = {}, Duration timeout = kForever,
+                 Duration wait = {}) const;
 
   // For a stateful model. Nothing is sent until the first step.
   Sequence OpenSequence(const SequenceOptions& options = {}) const;
