@@ -41,7 +41,8 @@ expect_no_reports() {
   (
     export ASAN_OPTIONS=$options:detect_leaks=1
     export UBSAN_OPTIONS=$options:print_stacktrace=1
-    export TSAN_OPTIONS=$options:suppressions=${root:?}/tests/chaos/tsan-suppressions.txt
+    # TSan would stall the daemon to name the frames of every report that it then suppresses.
+    export TSAN_OPTIONS=$options:symbolize=0:suppressions=${root:?}/tests/chaos/tsan-suppressions.txt
     "$@"
   ) || status=$?
   if [[ -n $(ls "$reports") ]]; then

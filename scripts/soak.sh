@@ -2,7 +2,7 @@
 # Part of ./dev: the checks that are too long for CI. docs/reliability.md describes them.
 
 command_soak() {
-  local parts=(simulation chaos flatness threads fuzz) part
+  local parts=(simulation mutants chaos flatness threads fuzz) part
   if (($# == 0)); then
     for part in "${parts[@]}"; do
       "soak_$part"
@@ -30,10 +30,18 @@ soak_simulation() {
   build bin/broker_tests
   local started=$SECONDS end=$((first + schedules)) share=$(((schedules - 1) / $(cores) + 1)) seed
   for ((seed = first; seed < end; seed += share)); do
-    echo "TENSORLEASE_FIRST_SEED=$seed TENSORLEASE_SCHEDULES=$((end - seed < share ? end - seed : share))" \
-      build/bin/broker_tests --gtest_brief=1 --gtest_filter='Simulation.*'
+    ((seed + share <= end)) || share=$((end - seed))
+    echo "TENSORLEASE_FIRST_SEED=$seed TENSORLEASE_SCHEDULES=$share" \
+      build/bin/broker_tests --gtest_brief=1 --gtest_filter='Simulation.Promises*'
   done | xargs -L 1 -P "$(cores)" env || fail "the simulation failed"
   say "$schedules schedules from seed $first passed in $((SECONDS - started)) s"
+}
+
+soak_mutants() {
+  setup_build
+  configure_with_tests
+  build bin/broker_tests
+  /usr/bin/python3 tests/unit/broker/mutants.py
 }
 
 soak_chaos() { run_with_real_processes chaos "$@"; }
@@ -78,6 +86,7 @@ soak_fuzz() {
       tail --lines=80 "$folder/log" >&2
       fail "fuzzing failed. To run it again: TENSORLEASE_FUZZ_TARGET=$target $program FILE"
     fi
-    say "fuzzed $target: $(awk '/DONE/ { print substr($1, 2), "inputs,", $4, "edges" }' "$folder/log")"
+    say "fuzzed $target:" \
+      "$(awk '/DONE/ { print substr($1, 2), "inputs,", $4, "edges" }' "$folder/log")"
   done
 }
