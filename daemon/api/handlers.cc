@@ -55,7 +55,9 @@ void Handlers::Release(const CallPtr& call, const v1::ReleaseRequest& request) {
 }
 
 void Handlers::Write(const CallPtr& call, v1::WriteRequest& request) {
-  broker_.Write(call->Who(), std::move(request), Acknowledge<v1::WriteResponse>(call));
+  broker_.Write(
+      call->Who(), std::move(request), [call] { return call->IsOver(); },
+      Acknowledge<v1::WriteResponse>(call));
 }
 
 void Handlers::Read(const CallPtr& call, const v1::ReadRequest& request) {

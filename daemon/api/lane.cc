@@ -169,7 +169,6 @@ void Lane::Connection::Read() {
     frames_.Append({buffer.data(), static_cast<size_t>(size)});
     HandleFrames();
   } else if (size == 0 && sealed_) {
-    // Closing would end the sessions that the next daemon is to adopt.
     read_to_end_ = true;
     Pace();
   } else if (size == 0 || (errno != EAGAIN && errno != EINTR)) {
@@ -293,6 +292,10 @@ void Lane::Connection::Close() {
   const std::shared_ptr<Connection> self = shared_from_this();
   broken_ = true;
   watch_.reset();
+  if (sealed_) {
+    // Abandoning its calls would end the sessions that the next daemon is to adopt.
+    return;
+  }
   socket_ = {};
   for (const auto& [number, call] : std::exchange(calls_, {})) {
     call->Abandon(Abandonment::kDisconnected);

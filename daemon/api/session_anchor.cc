@@ -23,6 +23,7 @@ class Anchor final : public SessionObserver {
   }
 
   void WatchCall(SessionId id) {
+    id_ = id;
     call_->OnAbandoned(
         [&broker = broker_, id, sees_process = !!pidfd_](Abandonment, const Error& cause) {
           broker.EndSession(id, cause);
@@ -55,12 +56,18 @@ class Anchor final : public SessionObserver {
   void Ended(const Error& cause) override {
     if (const CallPtr call = std::exchange(call_, nullptr)) {
       call->Fail(cause);
+      // With neither a stream nor a process to watch, only time can take back its GPU memory.
+      if (!pidfd_) {
+        watch_ = loop_.After(std::chrono::seconds(30),
+                             [&broker = broker_, id = id_] { broker.ClientExited(id); });
+      }
     }
   }
 
  private:
   Loop& loop_;
   Broker& broker_;
+  SessionId id_{};
   CallPtr call_;
   Fd pidfd_;
   std::unique_ptr<Subscription> watch_;

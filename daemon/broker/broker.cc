@@ -156,7 +156,8 @@ Result<Pin> Broker::PinChunk(const Caller& caller, const std::string& token, con
   return pin;
 }
 
-void Broker::Write(const Caller& caller, v1::WriteRequest request, Done<> done) {
+void Broker::Write(const Caller& caller, v1::WriteRequest request, std::function<bool()> given_up,
+                   Done<> done) {
   v1::Slice slice;
   slice.set_lease_id(request.lease_id());
   slice.set_offset(request.offset());
@@ -169,7 +170,7 @@ void Broker::Write(const Caller& caller, v1::WriteRequest request, Done<> done) 
   auto write = [pin = std::move(*pin), request = std::move(request)] {
     return pin.Bytes().Write(request.offset(), request.data());
   };
-  Copy(region, std::move(write), std::move(done));
+  Copy(region, std::move(write), std::move(given_up), std::move(done));
 }
 
 void Broker::Read(const Caller& caller, const v1::ReadRequest& request, Done<std::string> done) {
@@ -183,21 +184,34 @@ void Broker::Read(const Caller& caller, const v1::ReadRequest& request, Done<std
     RETURN_IF_ERROR(pin.Bytes().Read(slice.offset(), data));
     return data;
   };
-  Copy(region, std::move(read), std::move(done));
+  Copy(region, std::move(read), nullptr, std::move(done));
 }
 
 // `copy` holds a pin on the region.
 template <typename Work, typename T>
-void Broker::Copy(Region& region, Work copy, Done<T> done) {
+void Broker::Copy(Region& region, Work copy, std::function<bool()> given_up, Done<T> done) {
   auto finish = [this, done = std::move(done)](Result<T> result) mutable {
     if (!result) {
       regions_.NoteFault(result.error());
     }
     done(std::move(result));
   };
-  region.FenceInherited([&region, copy = std::move(copy), finish = std::move(finish)]() mutable {
-    region.Workers().Offload(std::move(copy), std::move(finish));
-  });
+  auto start = [&region, copy = std::move(copy), given_up = std::move(given_up),
+                finish = std::move(finish)](const Result<>& fenced) mutable {
+    if (!fenced) {
+      finish(Forward(fenced));
+    } else if (given_up && given_up()) {
+      // Its client may have put newer bytes there since.
+      finish(Fail(v1::REASON_CANCELLED, "the client gave up"));
+    } else {
+      region.Workers().Offload(std::move(copy), std::move(finish));
+    }
+  };
+  if (region.IsInherited()) {
+    region.WhenReady(std::move(start));
+  } else {
+    start({});
+  }
 }
 
 std::weak_ptr<Inference> Broker::Infer(const Caller& caller, v1::InferRequest request,

@@ -8,6 +8,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -61,12 +62,13 @@ class Broker {
 
   Result<> Revoke(const v1::RevokeRequest& request);
 
-  // `given_up` tells a lease that is waiting for room that it need not.
+  // `given_up` tells a call that is waiting, for room or for a fence, that it need not.
   void Lease(const Caller& caller, const v1::LeaseRequest& request, std::function<bool()> given_up,
              Done<v1::LeaseResponse> done);
   void PlanLayout(const v1::LayoutSpec& spec, Done<v1::Layout> done);
   Result<> Release(const Caller& caller, const std::string& token, uint64_t lease_id);
-  void Write(const Caller& caller, v1::WriteRequest request, Done<> done);
+  void Write(const Caller& caller, v1::WriteRequest request, std::function<bool()> given_up,
+             Done<> done);
   void Read(const Caller& caller, const v1::ReadRequest& request, Done<std::string> done);
 
   // The result serves to abandon the request.
@@ -105,7 +107,7 @@ class Broker {
   Result<Pin> PinChunk(const Caller& caller, const std::string& token, const v1::Slice& slice,
                        Access access);
   template <typename Work, typename T>
-  void Copy(Region& region, Work copy, Done<T> done);
+  void Copy(Region& region, Work copy, std::function<bool()> given_up, Done<T> done);
   void PlanAfresh(const v1::LayoutSpec& spec, Done<v1::Layout> done);
 
   Scheduler& scheduler_;
@@ -122,6 +124,8 @@ class Broker {
   ModelQueues queues_;
   Sequences sequences_;
   InferenceContext inferences_;
+  // Of sessions that were revoked while their clients were away.
+  std::set<std::string> revoked_tokens_;
   bool stopping_ = false;
 };
 

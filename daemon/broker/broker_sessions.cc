@@ -42,11 +42,16 @@ void Welcome(const Session& session) {
   opened.set_session_id(Number(session.id));
   opened.set_daemon_version(TENSORLEASE_VERSION);
   for (const auto& [id, region] : session.leases) {
-    if (region->IsLeased()) {
+    if (region->IsInService()) {
       opened.add_lease_ids(Number(id));
     }
   }
   session.observer->Notify(event);
+  for (const auto& [id, region] : session.leases) {
+    if (region->IsLeased() && !region->IsInService()) {
+      session.ReportLost(id, region->Verify().error());
+    }
+  }
   for (const auto& [id, error] : session.lost_leases) {
     session.ReportLost(id, error);
   }
@@ -87,6 +92,9 @@ Result<std::shared_ptr<Session>> Broker::NewSession(const Opening& opening) {
 }
 
 Result<std::shared_ptr<Session>> Broker::ResumeSession(const Opening& opening) {
+  if (revoked_tokens_.contains(opening.token)) {
+    return Fail(v1::REASON_REVOKED, "an administrator revoked it");
+  }
   auto session = Authenticate(opening.caller, opening.token);
   RETURN_IF_ERROR(session);
   if (!std::exchange((*session)->awaiting_resume, false)) {
@@ -192,6 +200,9 @@ Result<> Broker::Revoke(const v1::RevokeRequest& request) {
   const SessionId id{request.session_id()};
   if (!open_sessions_.contains(id)) {
     return Fail(v1::REASON_SESSION_UNKNOWN, "there is no open session {}", Number(id));
+  }
+  if (const Session& session = *open_sessions_.at(id); session.awaiting_resume) {
+    revoked_tokens_.insert(session.token);
   }
   EndSession(id, MakeError(v1::REASON_REVOKED, "an administrator revoked it"));
   return {};

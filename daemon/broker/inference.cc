@@ -348,6 +348,9 @@ void Inference::Settle() {
   unsettled_ = {};
   charges_.clear();
   session_.reset();
+  // A region that is fencing may hold this object for long.
+
+  v1::InferRequest().Swap(&request_);
   for (Task& waiter : std::exchange(awaiting_settled_, {})) {
     context_.scheduler.Soon(std::move(waiter));
   }

@@ -199,7 +199,11 @@ Result<> Lessor::Adopt(const std::shared_ptr<Session>& owner, const saved::Lease
                       .pool = host_.memory.Locate("").value(),
                       .byte_size = lease.byte_size(),
                       .fallback_reason = lease.fallback_reason()};
-  auto backing = host_.memory.Adopt(lease.file(), terms.AllocatedBytes(), lease.inode());
+  auto backing = host_.memory.Adopt({.pool = terms.pool,
+                                     .name = lease.file(),
+                                     .byte_size = terms.AllocatedBytes(),
+                                     .uid = owner->caller.uid},
+                                    lease.inode());
   RETURN_IF_ERROR(backing);
   Charges charges = Pay(quotas_.ForLease(*owner, terms.pool, terms.AllocatedBytes()));
   regions_.Adopt(lease, std::move(terms), std::move(charges), std::move(*backing));

@@ -81,8 +81,8 @@ class Memory {
   virtual Result<std::unique_ptr<Backing>> Allocate(const Allocation& allocation) = 0;
 
   // Opens a region that the last daemon left, if it is still the same and whole. Blocks.
-  virtual Result<std::unique_ptr<Backing>> Adopt(const std::string& /*name*/,
-                                                 uint64_t /*byte_size*/, uint64_t /*inode*/) {
+  virtual Result<std::unique_ptr<Backing>> Adopt(const Allocation& /*allocation*/,
+                                                 uint64_t /*inode*/) {
     return Fail(v1::REASON_LEASE_LOST, "this kind of memory cannot be adopted");
   }
 

@@ -147,7 +147,8 @@ Bill Quotas::ForLease(Session& owner, const Pool& pool, uint64_t allocated_bytes
                   .limit = on_host ? std::nullopt : use.limit,
                   .scope = Scope::kGpu,
                   .name = &name});
-  std::ranges::stable_sort(bill, {}, &Demand::scope);
+  std::ranges::sort(bill, {},
+                    [](const Demand& demand) { return std::pair(demand.scope, demand.resource); });
   return bill;
 }
 

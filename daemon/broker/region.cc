@@ -2,7 +2,6 @@
 
 #include <array>
 #include <functional>
-#include <tuple>
 
 #include "base/log.h"
 
@@ -134,7 +133,7 @@ void Region::Fence(const std::string& name, Task fenced) {
 }
 
 void Region::FenceInherited(Task fenced) {
-  if (registration_.IsInherited()) {
+  if (IsInherited()) {
     Fence(Name(), std::move(fenced));
   } else {
     fenced();
@@ -255,7 +254,8 @@ void Region::Free() {
   tenure_ = Tenure::kGone;
   if (context_.exiting && !OnHost()) {
     // Others may still have it open. Exiting frees it no sooner than it must be.
-    std::ignore = backing_.release();
+    static auto& kept = *new std::vector<std::unique_ptr<Backing>>();
+    kept.push_back(std::move(backing_));
   }
   const auto refund = [self = shared_from_this()] {
     // An upstream that hangs may hold this object for long.

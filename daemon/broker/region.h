@@ -87,6 +87,8 @@ class Region : public std::enable_shared_from_this<Region> {
 
   bool IsReady() const { return registration_.Is(Registration::State::kReady); }
   bool IsAbsent() const { return registration_.Is(Registration::State::kAbsent); }
+  // A request of the last daemon may still be using it.
+  bool IsInherited() const { return registration_.IsInherited(); }
   // For holders of a pin. Fails if the region cannot be registered now.
   void WhenReady(Done<> ready);
 

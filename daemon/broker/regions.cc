@@ -30,10 +30,10 @@ std::shared_ptr<Region> Regions::Add(LeaseId id, std::string file_name, LeaseTer
 void Regions::Open(LeaseTerms terms, Charges charges, Done<std::shared_ptr<Region>> done) {
   const uint64_t id = ids_.Next();
   // The owner is recorded first, so that its death during the allocation leaks nothing.
-  const std::shared_ptr<Region> region =
+  std::shared_ptr<Region> region =
       Add(LeaseId{id}, name_prefix_ + std::to_string(id), std::move(terms), std::move(charges));
-  region->Open([region, done = std::move(done)](Result<> granted) mutable {
-    done(std::move(granted).map([&] { return region; }));
+  region->Open([region, done = std::move(done)](const Result<>& granted) mutable {
+    done(granted ? Result<std::shared_ptr<Region>>(region) : Forward(granted));
   });
 }
 

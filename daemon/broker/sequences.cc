@@ -90,7 +90,8 @@ Result<SequenceId> Sequences::Turn::Begin(v1::InferRequest& step, const Model& m
     }
     RETURN_IF_ERROR(sequences_.ClaimId(entry_, model));
     // Were the daemon to die now, the next one would have to end it.
-    sequences_.Remember(entry_, step, model);
+    Remember(sequence, step, model);
+    sequences_.Save(entry_, /*lost=*/false);
   } else if (sequence.state == State::kLost) {
     return Fail(v1::REASON_SEQUENCE_LOST, "{} is lost: start a new one", Describe(key));
   } else if (sequence.state == State::kClosed) {
@@ -110,6 +111,7 @@ void Sequences::Turn::Record(const v1::InferRequest& step, const Model& model, c
   Sequence& sequence = entry_.second;
   const bool forgotten = error != nullptr && error->reason() == v1::REASON_SEQUENCE_LOST;
   if (error != nullptr && error->outcome() == v1::OUTCOME_NOT_RUN && !forgotten) {
+    sequences_.Save(entry_, sequence.state == State::kLost);
     return;
   }
 
@@ -119,20 +121,23 @@ void Sequences::Turn::Record(const v1::InferRequest& step, const Model& model, c
   } else {
     sequence.state = step.sequence_end() ? State::kClosed : State::kOpen;
   }
-  sequences_.Remember(entry_, step, model);
+  Remember(sequence, step, model);
+  sequences_.Save(entry_, sequence.state == State::kLost);
 }
 
-void Sequences::Remember(Entry& entry, const v1::InferRequest& step, const Model& model) {
-  auto& [key, sequence] = entry;
+void Sequences::Remember(Sequence& sequence, const v1::InferRequest& step, const Model& model) {
   sequence.outline = OutlineOf(step, model);
   sequence.decoupled = model.info.decoupled();
   sequence.idle_limit = model.sequence_idle_limit;
+}
 
+void Sequences::Save(const Entry& entry, bool lost) {
+  const auto& [key, sequence] = entry;
   saved::Item item;
   saved::Sequence& saved = *item.mutable_sequence();
   *saved.mutable_owner() = OwnerOf(key);
   SetId(sequence.id.value(), saved);
-  saved.set_lost(sequence.state == State::kLost && !step.sequence_start());
+  saved.set_lost(lost);
   *saved.mutable_outline() = sequence.outline;
   saved.set_decoupled(sequence.decoupled);
   saved.set_on_ensemble(sequence.held_on == HeldIds::kEveryModel);
@@ -221,9 +226,10 @@ void Sequences::SendEnd(std::unique_ptr<Turn> turn, Done<> done) {
   if (sequence.decoupled) {
     upstream_.Stream(end, [](const v1::InferResponse&, Task more) { more(); }, std::move(ended));
   } else {
-    upstream_.Infer(end, [ended = std::move(ended)](Result<v1::InferResponse> reply) mutable {
-      ended(reply ? Result<>() : Forward(reply));
-    });
+    upstream_.Infer(end,
+                    [ended = std::move(ended)](const Result<v1::InferResponse>& reply) mutable {
+                      ended(reply ? Result<>() : Forward(reply));
+                    });
   }
 }
 

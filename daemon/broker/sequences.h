@@ -91,7 +91,8 @@ class Sequences {
   void PassTurn(Entry& entry);
   void ExpireLater(Entry& entry);
   void ReleaseId(Entry& entry);
-  void Remember(Entry& entry, const v1::InferRequest& step, const Model& model);
+  static void Remember(Sequence& sequence, const v1::InferRequest& step, const Model& model);
+  void Save(const Entry& entry, bool lost);
 
   Scheduler& scheduler_;
   Upstream& upstream_;

@@ -173,13 +173,13 @@ Result<std::unique_ptr<Backing>> HostMemory::Allocate(const Allocation& allocati
   return backing;
 }
 
-Result<std::unique_ptr<Backing>> HostMemory::Adopt(const std::string& name, uint64_t byte_size,
-                                                   uint64_t inode) {
-  RegionAddress address = AddressOf(name, byte_size);
+Result<std::unique_ptr<Backing>> HostMemory::Adopt(const Allocation& allocation, uint64_t inode) {
+  RegionAddress address = AddressOf(allocation.name, allocation.byte_size);
   Fd file(open(address.path.c_str(), O_RDWR | O_NOFOLLOW | O_CLOEXEC));
   if (!file) {
-    return Fail(v1::REASON_LEASE_LOST, "its file {} cannot be opened: {}", address.path,
-                ErrnoText(errno));
+    const std::string cause = ErrnoText(errno);
+    unlink(address.path.c_str());
+    return Fail(v1::REASON_LEASE_LOST, "its file {} cannot be opened: {}", address.path, cause);
   }
 
   auto backing = std::make_unique<HostBacking>(std::move(file), std::move(address));
@@ -188,6 +188,8 @@ Result<std::unique_ptr<Backing>> HostMemory::Adopt(const std::string& name, uint
     return Fail(v1::REASON_LEASE_LOST, "its file {} was replaced", backing->Address().path);
   }
   RETURN_IF_ERROR(backing->Verify());
+  // The upstream's user may have been changed.
+  RETURN_IF_ERROR(GrantAccess(backing->File(), {allocation.uid, upstream_uid_.value_or(0)}));
   return backing;
 }
 

@@ -22,8 +22,7 @@ class HostMemory final : public Memory {
 
   Result<Pool> Locate(const std::string& device) override;
   Result<std::unique_ptr<Backing>> Allocate(const Allocation& allocation) override;
-  Result<std::unique_ptr<Backing>> Adopt(const std::string& name, uint64_t byte_size,
-                                         uint64_t inode) override;
+  Result<std::unique_ptr<Backing>> Adopt(const Allocation& allocation, uint64_t inode) override;
 
  private:
   std::optional<uint32_t> upstream_uid_;

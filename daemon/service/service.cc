@@ -85,7 +85,7 @@ void Service::Drain() {
 
 // Each wait is for Triton to answer a few calls, and is bounded in case it hangs.
 void Service::TakeLeaveOfTriton() {
-  RunUntil([this] { return !broker_.NeedsUpstream(); }, 3s);
+  RunUntil([this] { return !broker_.NeedsUpstream() && !triton_.AnyRegionLingers(); }, 3s);
   triton_.Retire([this] { retired_ = true; });
   RunUntil([this] { return retired_; }, 2s);
 }

@@ -83,7 +83,10 @@ void HttpRoute::Infer(const Submission& submission,
         const HttpReply taken = std::move(large);
         return DecodeFromHttp(taken);
       };
-      loop_.Offload(std::move(decode), std::move(done));
+      loop_.Offload(std::move(decode),
+                    [done = std::move(done)](Result<v1::InferResponse> decoded) mutable {
+                      done(std::move(decoded));
+                    });
     } else {
       if (proven_) {
         Reset(/*canary_registered=*/true);

@@ -28,6 +28,7 @@ class Registry {
   void Has(const std::string& name, v1::MemoryKind kind, std::optional<Duration> deadline,
            Done<bool> done);
 
+  bool AnyLingers() const { return !lingering_.empty(); }
   // A fence that is pausing has no call open, yet is not over.
   bool Idle() const { return fences_.Used() == 0; }
 

@@ -36,6 +36,9 @@ class Triton final : public Upstream {
   ModelControl& Models() { return models_; }
   void Report(v1::GetStatusResponse& status) const;
 
+  // Whether a failed ensemble's steps may still be reading a region.
+  bool AnyRegionLingers() const { return registry_.AnyLingers(); }
+
   // Stopping: take the canary back, then break what is still open, then wait for Idle.
   void Retire(Task done) { monitor_.Retire(std::move(done)); }
   void Close();
