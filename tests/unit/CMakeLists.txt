@@ -18,6 +18,8 @@ foreach(layer base config broker state upstream api cli)
   tensorlease_unit_tests(${layer})
 endforeach()
 target_compile_definitions(state_tests PRIVATE SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/state")
-# The soak runs these a million times.
-set_source_files_properties(broker/simulated_upstream.cc broker/simulation.cc
-  PROPERTIES COMPILE_OPTIONS -O2)
+# The soak runs these a million times. A sanitized build has one precompiled header, for -O0.
+if(NOT TENSORLEASE_SANITIZE)
+  set_source_files_properties(broker/simulated_upstream.cc broker/simulation.cc
+    PROPERTIES COMPILE_OPTIONS -O2)
+endif()
