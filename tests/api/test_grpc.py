@@ -31,6 +31,11 @@ def test_standard_health(client):
         assert answer.status == answer.SERVING
 
 
+def test_reflection_describes_the_health_service(client):
+    pool = descriptor_pool.DescriptorPool(ProtoReflectionDescriptorDatabase(client.wire.channel))
+    assert "Check" in pool.FindServiceByName("grpc.health.v1.Health").methods_by_name
+
+
 def test_reflection_describes_the_whole_service(client):
     database = ProtoReflectionDescriptorDatabase(client.wire.channel)
     assert SERVICE.full_name in database.get_services()
