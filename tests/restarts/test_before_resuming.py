@@ -1,6 +1,7 @@
 """What happens between two daemons, or before an adopted lease's fence, is not lost on a client."""
 
 import signal
+import subprocess
 
 import pytest
 
@@ -90,3 +91,29 @@ def test_hanging_up_on_a_daemon_that_hands_over_keeps_the_session(daemon, connec
     assert daemon.wait() == 0
     assert lease.path.exists()
     daemon.start()
+
+
+def test_an_adopted_lease_is_opened_to_a_new_upstream_user(daemon, connect):
+    lease = connect(daemon).lease()
+    daemon.hand_over()
+    daemon.arguments += ["--upstream-user", "54321"]
+    daemon.start()
+    acl = subprocess.check_output(["getfacl", "--numeric", "-p", lease.path], text=True)
+    assert "user:54321:rw-" in acl
+
+
+def test_a_sequence_whose_start_broke_is_still_lost(make_triton, make_daemon, connect):
+    triton = make_triton(["running_sum"])
+    daemon = make_daemon(triton)
+    earlier = connect(daemon)
+    step = {"model": "running_sum", "inputs": {"INPUT0": [1]}, "sequence": {"id": 7}}
+    start = earlier.hold(triton.gate(), sequence_start=True, **step)
+    triton.restart()
+    with refused("UPSTREAM_UNAVAILABLE"):
+        start.result()
+    triton.load("running_sum")
+    daemon.restart()
+
+    client = connect(daemon, session=False).resume(earlier)
+
+    assert client.infer(sequence_start=True, sequence_end=True, **step)["OUTPUT0"].item() == 1
