@@ -8,6 +8,11 @@ build_folder=build
 configure() {
   local settings=(TENSORLEASE_WERROR=ON "TENSORLEASE_CUDA_INCLUDE_DIR=${cuda_include:?}" "$@")
   local flags=() current="" setting
+  if [[ -n ${TENSORLEASE_QUICK:-} && ! -f $build_folder/CMakeCache.txt ]]; then
+    setup_clang
+    local -x CC=clang-22 CXX=clang++-22
+    settings+=(TENSORLEASE_QUICK=ON)
+  fi
   if [[ -f $build_folder/build.ninja && -f $build_folder/CMakeCache.txt ]]; then
     current=$(sed -E 's/^([A-Z_]+):[A-Z]+=/\1=/' "$build_folder/CMakeCache.txt")
   elif [[ -f $build_folder/Makefile ]]; then

@@ -26,8 +26,13 @@ setup_tests() {
   install_python tools tests
 }
 
+setup_clang() {
+  install_debian clang-22
+}
+
 setup_sanitizers() {
-  install_debian clang-22 libclang-rt-22-dev
+  setup_clang
+  install_debian libclang-rt-22-dev
 }
 
 setup_format() {
