@@ -14,14 +14,14 @@ _sym_db = _symbol_database.Default()
 from tensorlease.v1 import tensorlease_pb2 as tensorlease_dot_v1_dot_tensorlease__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tensorlease/v1/lane.proto\x12\x0etensorlease.v1\x1a tensorlease/v1/tensorlease.proto\"\xbc\x01\n\x05\x46rame\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\x04\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x0e\n\x06window\x18\x03 \x01(\r\x12\x11\n\x07request\x18\x04 \x01(\x0cH\x00\x12\x10\n\x06\x63\x61ncel\x18\x05 \x01(\x08H\x00\x12\x10\n\x06\x63redit\x18\x06 \x01(\rH\x00\x12\x0f\n\x05reply\x18\x07 \x01(\x0cH\x00\x12\r\n\x03\x65nd\x18\x08 \x01(\x08H\x00\x12&\n\x05\x65rror\x18\t \x01(\x0b\x32\x15.tensorlease.v1.ErrorH\x00\x42\x06\n\x04\x62odyB\rB\tLaneProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tensorlease/v1/lane.proto\x12\x0etensorlease.v1\x1a tensorlease/v1/tensorlease.proto\"\xbc\x01\n\x05\x46rame\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\x04\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x0e\n\x06window\x18\x03 \x01(\r\x12\x11\n\x07request\x18\x04 \x01(\x0cH\x00\x12\x10\n\x06\x63\x61ncel\x18\x05 \x01(\x08H\x00\x12\x10\n\x06\x63redit\x18\x06 \x01(\rH\x00\x12\x0f\n\x05reply\x18\x07 \x01(\x0cH\x00\x12\r\n\x03\x65nd\x18\x08 \x01(\x08H\x00\x12&\n\x05\x65rror\x18\t \x01(\x0b\x32\x15.tensorlease.v1.ErrorH\x00\x42\x06\n\x04\x62odyBOB\tLaneProtoP\x01Z@github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1b\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorlease.v1.lane_pb2', globals())
 if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
-  DESCRIPTOR._serialized_options = b'B\tLaneProtoP\001'
+  DESCRIPTOR._serialized_options = b'B\tLaneProtoP\001Z@github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1'
   _FRAME._serialized_start=80
   _FRAME._serialized_end=268
 # @@protoc_insertion_point(module_scope)

@@ -65,18 +65,20 @@ REASON_UPSTREAM_REJECTED: Reason
 REASON_UPSTREAM_UNAVAILABLE: Reason
 
 class Counters(_message.Message):
-    __slots__ = ["grpc_requests", "http_requests", "registrations", "shed_requests", "stream_requests"]
+    __slots__ = ["copied_bytes", "grpc_requests", "http_requests", "registrations", "shed_requests", "stream_requests"]
+    COPIED_BYTES_FIELD_NUMBER: _ClassVar[int]
     GRPC_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     HTTP_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     REGISTRATIONS_FIELD_NUMBER: _ClassVar[int]
     SHED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     STREAM_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    copied_bytes: int
     grpc_requests: int
     http_requests: int
     registrations: int
     shed_requests: int
     stream_requests: int
-    def __init__(self, registrations: _Optional[int] = ..., grpc_requests: _Optional[int] = ..., http_requests: _Optional[int] = ..., stream_requests: _Optional[int] = ..., shed_requests: _Optional[int] = ...) -> None: ...
+    def __init__(self, registrations: _Optional[int] = ..., grpc_requests: _Optional[int] = ..., http_requests: _Optional[int] = ..., stream_requests: _Optional[int] = ..., shed_requests: _Optional[int] = ..., copied_bytes: _Optional[int] = ...) -> None: ...
 
 class DescribeModelRequest(_message.Message):
     __slots__ = ["model", "timeout_us", "version"]
@@ -132,6 +134,20 @@ class Error(_message.Message):
     upstream_message: str
     def __init__(self, reason: _Optional[_Union[Reason, str]] = ..., message: _Optional[str] = ..., upstream_message: _Optional[str] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., retryable: bool = ..., settled: bool = ..., tensor: _Optional[str] = ..., needed_byte_size: _Optional[int] = ...) -> None: ...
 
+class Event(_message.Message):
+    __slots__ = ["pid", "session_id", "text", "uid", "unix_time_ms"]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    UID_FIELD_NUMBER: _ClassVar[int]
+    UNIX_TIME_MS_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    session_id: int
+    text: str
+    uid: int
+    unix_time_ms: int
+    def __init__(self, unix_time_ms: _Optional[int] = ..., text: _Optional[str] = ..., session_id: _Optional[int] = ..., pid: _Optional[int] = ..., uid: _Optional[int] = ...) -> None: ...
+
 class GetModelStatisticsRequest(_message.Message):
     __slots__ = ["model", "timeout_us", "version"]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -149,32 +165,44 @@ class GetModelStatisticsResponse(_message.Message):
     def __init__(self, statistics_json: _Optional[str] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
-    __slots__ = []
-    def __init__(self) -> None: ...
+    __slots__ = ["brief"]
+    BRIEF_FIELD_NUMBER: _ClassVar[int]
+    brief: bool
+    def __init__(self, brief: bool = ...) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ["counters", "cuda_unavailable", "leases", "memory", "pid", "region_prefix", "sessions", "upstream", "uptime_ms", "version"]
+    __slots__ = ["counters", "cuda_unavailable", "events", "lease_count", "leases", "memory", "models", "pid", "region_prefix", "session_count", "sessions", "upstream", "uptime_ms", "version", "warnings"]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     CUDA_UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
+    LEASE_COUNT_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     REGION_PREFIX_FIELD_NUMBER: _ClassVar[int]
     SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    SESSION_COUNT_FIELD_NUMBER: _ClassVar[int]
     UPSTREAM_FIELD_NUMBER: _ClassVar[int]
     UPTIME_MS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     counters: Counters
     cuda_unavailable: str
+    events: _containers.RepeatedCompositeFieldContainer[Event]
+    lease_count: int
     leases: _containers.RepeatedCompositeFieldContainer[LeaseStatus]
     memory: _containers.RepeatedCompositeFieldContainer[MemoryStatus]
+    models: _containers.RepeatedCompositeFieldContainer[ModelStatus]
     pid: int
     region_prefix: str
+    session_count: int
     sessions: _containers.RepeatedCompositeFieldContainer[SessionStatus]
     upstream: UpstreamStatus
     uptime_ms: int
     version: str
-    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., uptime_ms: _Optional[int] = ..., region_prefix: _Optional[str] = ..., upstream: _Optional[_Union[UpstreamStatus, _Mapping]] = ..., memory: _Optional[_Iterable[_Union[MemoryStatus, _Mapping]]] = ..., cuda_unavailable: _Optional[str] = ..., sessions: _Optional[_Iterable[_Union[SessionStatus, _Mapping]]] = ..., leases: _Optional[_Iterable[_Union[LeaseStatus, _Mapping]]] = ..., counters: _Optional[_Union[Counters, _Mapping]] = ...) -> None: ...
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., uptime_ms: _Optional[int] = ..., region_prefix: _Optional[str] = ..., upstream: _Optional[_Union[UpstreamStatus, _Mapping]] = ..., memory: _Optional[_Iterable[_Union[MemoryStatus, _Mapping]]] = ..., cuda_unavailable: _Optional[str] = ..., sessions: _Optional[_Iterable[_Union[SessionStatus, _Mapping]]] = ..., leases: _Optional[_Iterable[_Union[LeaseStatus, _Mapping]]] = ..., counters: _Optional[_Union[Counters, _Mapping]] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., session_count: _Optional[int] = ..., lease_count: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class GetTraceSettingsRequest(_message.Message):
     __slots__ = ["model", "timeout_us"]
@@ -279,6 +307,26 @@ class InferStreamResponse(_message.Message):
     response: InferResponse
     def __init__(self, response: _Optional[_Union[InferResponse, _Mapping]] = ...) -> None: ...
 
+class Latency(_message.Message):
+    __slots__ = ["buckets", "p50_us", "p99_us", "total_us"]
+    BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    P50_US_FIELD_NUMBER: _ClassVar[int]
+    P99_US_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_US_FIELD_NUMBER: _ClassVar[int]
+    buckets: _containers.RepeatedCompositeFieldContainer[LatencyBucket]
+    p50_us: int
+    p99_us: int
+    total_us: int
+    def __init__(self, p50_us: _Optional[int] = ..., p99_us: _Optional[int] = ..., total_us: _Optional[int] = ..., buckets: _Optional[_Iterable[_Union[LatencyBucket, _Mapping]]] = ...) -> None: ...
+
+class LatencyBucket(_message.Message):
+    __slots__ = ["below_us", "count"]
+    BELOW_US_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    below_us: int
+    count: int
+    def __init__(self, below_us: _Optional[int] = ..., count: _Optional[int] = ...) -> None: ...
+
 class Layout(_message.Message):
     __slots__ = ["inputs", "model_revision", "outputs", "parts"]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -370,8 +418,9 @@ class LeaseResponse(_message.Message):
     def __init__(self, leases: _Optional[_Iterable[_Union[LeaseInfo, _Mapping]]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ...) -> None: ...
 
 class LeaseStatus(_message.Message):
-    __slots__ = ["age_ms", "byte_size", "fallback_reason", "id", "memory", "path", "pins", "registration", "session_id", "state"]
+    __slots__ = ["age_ms", "borrowed", "byte_size", "fallback_reason", "id", "memory", "path", "pins", "registration", "session_id", "shared_with", "state"]
     AGE_MS_FIELD_NUMBER: _ClassVar[int]
+    BORROWED_FIELD_NUMBER: _ClassVar[int]
     BYTE_SIZE_FIELD_NUMBER: _ClassVar[int]
     FALLBACK_REASON_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -380,8 +429,10 @@ class LeaseStatus(_message.Message):
     PINS_FIELD_NUMBER: _ClassVar[int]
     REGISTRATION_FIELD_NUMBER: _ClassVar[int]
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    SHARED_WITH_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     age_ms: int
+    borrowed: bool
     byte_size: int
     fallback_reason: str
     id: int
@@ -390,8 +441,9 @@ class LeaseStatus(_message.Message):
     pins: int
     registration: str
     session_id: int
+    shared_with: int
     state: str
-    def __init__(self, id: _Optional[int] = ..., session_id: _Optional[int] = ..., state: _Optional[str] = ..., registration: _Optional[str] = ..., memory: _Optional[str] = ..., byte_size: _Optional[int] = ..., age_ms: _Optional[int] = ..., pins: _Optional[int] = ..., path: _Optional[str] = ..., fallback_reason: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., session_id: _Optional[int] = ..., state: _Optional[str] = ..., registration: _Optional[str] = ..., memory: _Optional[str] = ..., byte_size: _Optional[int] = ..., age_ms: _Optional[int] = ..., pins: _Optional[int] = ..., path: _Optional[str] = ..., fallback_reason: _Optional[str] = ..., borrowed: bool = ..., shared_with: _Optional[int] = ...) -> None: ...
 
 class LeasesLost(_message.Message):
     __slots__ = ["error", "lease_ids"]
@@ -428,20 +480,22 @@ class LoadModelResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class MemoryStatus(_message.Message):
-    __slots__ = ["draining_bytes", "leased_bytes", "limit_bytes", "name", "refused", "waiting"]
+    __slots__ = ["draining_bytes", "last_refusal", "leased_bytes", "limit_bytes", "name", "refused", "waiting"]
     DRAINING_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LAST_REFUSAL_FIELD_NUMBER: _ClassVar[int]
     LEASED_BYTES_FIELD_NUMBER: _ClassVar[int]
     LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     REFUSED_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     draining_bytes: int
+    last_refusal: Refusal
     leased_bytes: int
     limit_bytes: int
     name: str
     refused: int
     waiting: int
-    def __init__(self, name: _Optional[str] = ..., limit_bytes: _Optional[int] = ..., leased_bytes: _Optional[int] = ..., draining_bytes: _Optional[int] = ..., refused: _Optional[int] = ..., waiting: _Optional[int] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., limit_bytes: _Optional[int] = ..., leased_bytes: _Optional[int] = ..., draining_bytes: _Optional[int] = ..., refused: _Optional[int] = ..., waiting: _Optional[int] = ..., last_refusal: _Optional[_Union[Refusal, _Mapping]] = ...) -> None: ...
 
 class ModelEntry(_message.Message):
     __slots__ = ["name", "ready", "reason", "state", "version"]
@@ -478,6 +532,22 @@ class ModelInfo(_message.Message):
     stateful: bool
     versions: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, name: _Optional[str] = ..., versions: _Optional[_Iterable[str]] = ..., platform: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., max_batch_size: _Optional[int] = ..., decoupled: bool = ..., stateful: bool = ..., revision: _Optional[int] = ...) -> None: ...
+
+class ModelStatus(_message.Message):
+    __slots__ = ["daemon_time", "failures", "name", "requests", "requests_per_second", "upstream_time"]
+    DAEMON_TIME_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    UPSTREAM_TIME_FIELD_NUMBER: _ClassVar[int]
+    daemon_time: Latency
+    failures: int
+    name: str
+    requests: int
+    requests_per_second: float
+    upstream_time: Latency
+    def __init__(self, name: _Optional[str] = ..., requests: _Optional[int] = ..., failures: _Optional[int] = ..., requests_per_second: _Optional[float] = ..., daemon_time: _Optional[_Union[Latency, _Mapping]] = ..., upstream_time: _Optional[_Union[Latency, _Mapping]] = ...) -> None: ...
 
 class OpenSessionRequest(_message.Message):
     __slots__ = ["name", "resume"]
@@ -563,6 +633,16 @@ class ReadyResponse(_message.Message):
     ready: bool
     def __init__(self, ready: bool = ..., obstacle: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
 
+class Refusal(_message.Message):
+    __slots__ = ["age_ms", "session_id", "session_name"]
+    AGE_MS_FIELD_NUMBER: _ClassVar[int]
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    SESSION_NAME_FIELD_NUMBER: _ClassVar[int]
+    age_ms: int
+    session_id: int
+    session_name: str
+    def __init__(self, age_ms: _Optional[int] = ..., session_id: _Optional[int] = ..., session_name: _Optional[str] = ...) -> None: ...
+
 class ReleaseRequest(_message.Message):
     __slots__ = ["lease_id", "session"]
     LEASE_ID_FIELD_NUMBER: _ClassVar[int]
@@ -622,7 +702,7 @@ class SessionOpened(_message.Message):
     def __init__(self, session: _Optional[str] = ..., session_id: _Optional[int] = ..., daemon_version: _Optional[str] = ..., lease_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SessionStatus(_message.Message):
-    __slots__ = ["age_ms", "awaiting_resume", "calls", "ended", "held_bytes", "id", "idle_ms", "in_flight", "leases", "name", "pid", "sequences", "uid"]
+    __slots__ = ["age_ms", "awaiting_resume", "calls", "ended", "held_bytes", "id", "idle_ms", "in_flight", "leases", "name", "pid", "sequences", "triton_api", "uid", "unit"]
     AGE_MS_FIELD_NUMBER: _ClassVar[int]
     AWAITING_RESUME_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
@@ -635,7 +715,9 @@ class SessionStatus(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    TRITON_API_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
+    UNIT_FIELD_NUMBER: _ClassVar[int]
     age_ms: int
     awaiting_resume: bool
     calls: int
@@ -648,8 +730,10 @@ class SessionStatus(_message.Message):
     name: str
     pid: int
     sequences: int
+    triton_api: bool
     uid: int
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., uid: _Optional[int] = ..., ended: bool = ..., leases: _Optional[int] = ..., held_bytes: _Optional[int] = ..., in_flight: _Optional[int] = ..., sequences: _Optional[int] = ..., age_ms: _Optional[int] = ..., idle_ms: _Optional[int] = ..., calls: _Optional[int] = ..., awaiting_resume: bool = ...) -> None: ...
+    unit: str
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., uid: _Optional[int] = ..., ended: bool = ..., leases: _Optional[int] = ..., held_bytes: _Optional[int] = ..., in_flight: _Optional[int] = ..., sequences: _Optional[int] = ..., age_ms: _Optional[int] = ..., idle_ms: _Optional[int] = ..., calls: _Optional[int] = ..., awaiting_resume: bool = ..., unit: _Optional[str] = ..., triton_api: bool = ...) -> None: ...
 
 class SettleRequest(_message.Message):
     __slots__ = ["number", "session", "timeout_us"]
@@ -774,22 +858,26 @@ class UpdateTraceSettingsResponse(_message.Message):
     def __init__(self, settings: _Optional[_Mapping[str, TraceSetting]] = ...) -> None: ...
 
 class UpstreamStatus(_message.Message):
-    __slots__ = ["address", "http_address", "http_in_use", "http_problem", "problem", "ready", "version"]
+    __slots__ = ["address", "copying_reason", "http_address", "http_in_use", "http_problem", "problem", "ready", "tls", "version"]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    COPYING_REASON_FIELD_NUMBER: _ClassVar[int]
     HTTP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     HTTP_IN_USE_FIELD_NUMBER: _ClassVar[int]
     HTTP_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
+    TLS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     address: str
+    copying_reason: str
     http_address: str
     http_in_use: bool
     http_problem: str
     problem: str
     ready: bool
+    tls: bool
     version: str
-    def __init__(self, address: _Optional[str] = ..., ready: bool = ..., version: _Optional[str] = ..., problem: _Optional[str] = ..., http_address: _Optional[str] = ..., http_in_use: bool = ..., http_problem: _Optional[str] = ...) -> None: ...
+    def __init__(self, address: _Optional[str] = ..., ready: bool = ..., version: _Optional[str] = ..., problem: _Optional[str] = ..., http_address: _Optional[str] = ..., http_in_use: bool = ..., http_problem: _Optional[str] = ..., copying_reason: _Optional[str] = ..., tls: bool = ...) -> None: ...
 
 class WriteRequest(_message.Message):
     __slots__ = ["data", "lease_id", "offset", "session"]
