@@ -25,7 +25,11 @@ class Monitor {
 
   // Succeeds until the first probe fails, so that the first clients need not wait for it.
   Result<> Available() const { return outage_ ? Failure(*outage_) : Result<>(); }
+  // False until the first probe has had an outcome.
+  bool Probed() const { return up_ || outage_; }
   bool CanaryRegistered() const { return canary_registered_; }
+  // Why Triton refused the canary; empty if it has it, or has yet to be asked.
+  const std::string& SharingProblem() const { return canary_problem_; }
   bool VersionIsAtLeast(int major, int minor) const { return release_ >= std::pair(major, minor); }
 
   // A call has found Triton unreachable.
