@@ -7,6 +7,10 @@
 # TENSORLEASE_SOCKET applies if it is set.
 socket: /run/tensorlease/tensorlease.sock
 
+# The group, by name or number, that may use the sockets. With ~, the daemon's own. Sockets that
+# systemd passes in keep the group that their unit gives them.
+socket_group: ~
+
 # Names this daemon's files in /dev/shm: up to 64 letters, digits, '-' and '_'. If empty, the name
 # is derived from the socket's path.
 instance: ""
@@ -18,11 +22,17 @@ admin_group: ~
 # debug, info, warning or error.
 log_level: info
 
+# stop ends every session. hand_over leaves host leases to the next daemon, as SIGUSR2 always does.
+on_sigterm: stop
+
 # How long requests in flight may take to finish once the daemon is told to stop.
 shutdown_timeout: 10s
 
 # After a restart, how long a session is kept for a client whose process the daemon cannot see.
 resume_grace: 30s
+
+# How long the daemon polls for the next event before it sleeps. It trades CPU time for latency.
+busy_poll: 0
 
 # How much may be held at once. With 0 none is allowed; with ~ only the wider scopes limit it.
 limits:
@@ -70,6 +80,32 @@ upstream:
   http_address: ""
   # The user that Triton runs as, by name or number. Not needed if that is root, or the daemon's.
   user: ~
+  # Whether tensors are sent as bytes if Triton cannot share memory, as when it is on another host.
+  copy_fallback: false
+  # For Triton's --grpc-use-ssl. With TLS, http_address is not used.
+  tls:
+    # An address that starts with grpcs:// turns it on too.
+    enabled: false
+    # The authorities that vouch for Triton, in PEM. If empty, the system's.
+    ca_file: ""
+    # The daemon's own certificate and key, for --grpc-use-ssl-mutual.
+    cert_file: ""
+    key_file: ""
+    # The name in Triton's certificate, if not the host of its address.
+    server_name: ""
+  # Sent with every call, as for --grpc-restricted-protocol. Each has a value, or a file with one.
+  headers:
+    # authorization:
+    #   value: (hidden)
+    #   file: ""
+
+triton_api:
+  # Whether to unlink the files in /dev/shm that a dead process registered through Triton's own API.
+  unlink_files: false
+
+metrics:
+  # Where Prometheus may scrape /metrics, such as localhost:9464 or 0.0.0.0:9464. If empty, nowhere.
+  address: ""
 
 cuda:
   # The most memory leased on each GPU. With 0, only the GPU's size limits it.

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "config/quantity.h"
 #include "config/spelling.h"
+#include "config/values.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -17,11 +18,13 @@ namespace {
 constexpr std::string_view kUnix = "unix:";
 constexpr size_t kNone = std::string_view::npos;
 constexpr size_t kLongestUnixPath = sizeof(sockaddr_un::sun_path) - 1;
+constexpr uint64_t kMetricsPort = 9464;
 
 struct Protocol {
   std::vector<std::string> schemes;
-  // Triton's own default.
   uint64_t default_port;
+  // What to do about a scheme of TLS that is not among `schemes`.
+  std::string_view instead_of_tls;
 };
 
 bool IsUnix(std::string_view text) {
@@ -66,12 +69,12 @@ Result<std::string_view> Authority(std::string_view text, const Protocol& protoc
   std::string_view rest = text;
   if (const size_t end = rest.find("://"); end != kNone) {
     const std::string scheme = absl::AsciiStrToLower(std::string(rest.substr(0, end)));
-    if (scheme == "https" || scheme == "grpcs") {
-      return Fail(v1::REASON_INVALID_REQUEST,
-                  "{} asks for TLS, which is not supported. Give Triton's plain port.",
-                  Quoted(text));
+    const bool is_known = std::ranges::count(protocol.schemes, scheme) > 0;
+    if (!is_known && AsksForTls(text)) {
+      return Fail(v1::REASON_INVALID_REQUEST, "{} asks for TLS, which this port does not have. {}",
+                  Quoted(text), protocol.instead_of_tls);
     }
-    if (std::ranges::count(protocol.schemes, scheme) == 0) {
+    if (!is_known) {
       return Fail(v1::REASON_INVALID_REQUEST, "{} cannot have the scheme {}. {}", Quoted(text),
                   Quoted(scheme), SuggestSpelling(scheme, protocol.schemes));
     }
@@ -113,7 +116,13 @@ Result<std::string> ParseGrpcAddress(std::string_view text) {
     RETURN_IF_ERROR(path);
     return fmt::format("{}{}", kUnix, *path);
   }
-  return ParseHostAndPort(text, {.schemes = {"grpc", "http", "dns", "tcp"}, .default_port = 8001});
+  return ParseHostAndPort(
+      text, {.schemes = {"grpc", "grpcs", "http", "https", "dns", "tcp"}, .default_port = 8001});
+}
+
+bool AsksForTls(std::string_view text) {
+  const std::string address = absl::AsciiStrToLower(std::string(text));
+  return address.starts_with("grpcs://") || address.starts_with("https://");
 }
 
 Result<std::string> ParseHttpAddress(std::string_view text) {
@@ -126,7 +135,37 @@ Result<std::string> ParseHttpAddress(std::string_view text) {
                 "localhost:8000.",
                 Quoted(text));
   }
-  return ParseHostAndPort(text, {.schemes = {"http", "tcp"}, .default_port = 8000});
+  return ParseHostAndPort(text, {.schemes = {"http", "tcp"},
+                                 .default_port = 8000,
+                                 .instead_of_tls = "Leave it out, and all goes through gRPC."});
+}
+
+Result<std::string> ParseMetricsAddress(std::string_view text) {
+  // Taken for hosts, these would only fail to resolve.
+  if (const Result<bool> on = ParseBool(text); text.empty() || on) {
+    return on.value_or(false) ? fmt::format("localhost:{}", kMetricsPort) : "";
+  }
+  if (IsUnix(text)) {
+    return Fail(
+        v1::REASON_INVALID_REQUEST,
+        "{} is a Unix socket, but Prometheus scrapes only TCP. Write one like localhost:{}.",
+        Quoted(text), kMetricsPort);
+  }
+  if (text.ends_with("/metrics")) {
+    text.remove_suffix(std::string_view("/metrics").size());
+  }
+  return ParseHostAndPort(text, {.schemes = {"http", "tcp"},
+                                 .default_port = kMetricsPort,
+                                 .instead_of_tls = "Put a proxy in front of it."});
+}
+
+Result<std::string> ParseServerName(std::string_view text) {
+  if (!IsHost(text)) {
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "{} is not a host's name. Write one like triton.internal, with no scheme or port.",
+                Quoted(text));
+  }
+  return std::string(text);
 }
 
 }  // namespace tensorlease::daemon

@@ -14,7 +14,14 @@ Result<std::string> ParseSocketPath(std::string_view text);
 // Gives "host:port" or "unix:PATH". The scheme, the host or the port may be left out.
 Result<std::string> ParseGrpcAddress(std::string_view text);
 
-// Gives "host:port", or "" for "".
+// Whether the address starts with "grpcs://" or "https://".
+bool AsksForTls(std::string_view text);
+
+// Each gives "host:port", or "" for "".
 Result<std::string> ParseHttpAddress(std::string_view text);
+Result<std::string> ParseMetricsAddress(std::string_view text);
+
+// A host as a certificate names it, or "".
+Result<std::string> ParseServerName(std::string_view text);
 
 }  // namespace tensorlease::daemon

@@ -12,6 +12,25 @@ namespace tensorlease::daemon {
 
 inline constexpr const char* kDefaultSocket = "/run/tensorlease/tensorlease.sock";
 
+struct TlsConfig {
+  bool enabled = false;
+  std::string ca_file;
+  std::string cert_file;
+  std::string key_file;
+  // The name that Triton's certificate must bear. Empty, it is the address's host.
+  std::string server_name;
+  // Not keys: what the three files held. With no `ca_pem`, the system's authorities are trusted.
+  std::string ca_pem;
+  std::string cert_pem;
+  std::string key_pem;
+};
+
+struct HeaderConfig {
+  // A secret, in printable ASCII. It is what `file` held, if that is set.
+  std::string value;
+  std::string file;
+};
+
 struct UpstreamConfig {
   // Triton's gRPC port: "host:port" or "unix:PATH".
   std::string address = "localhost:8001";
@@ -19,6 +38,11 @@ struct UpstreamConfig {
   std::string http_address;
   // The uid that Triton runs as. Not needed if that is root, or the daemon's own.
   std::optional<uint32_t> user;
+  // Whether tensors are sent as bytes to a Triton that cannot share memory with the daemon.
+  bool copy_fallback = false;
+  TlsConfig tls;
+  // Sent with every call. By name, in lower case.
+  std::map<std::string, HeaderConfig> headers;
 };
 
 struct ModelConfig {
@@ -68,8 +92,22 @@ struct LimitsConfig {
   std::map<std::string, Quota> sessions;
 };
 
+struct TritonApiConfig {
+  // Whether the files that a dead process registered through Triton's own API are unlinked.
+  bool unlink_files = false;
+};
+
+struct MetricsConfig {
+  // Where Prometheus may scrape: "host:port". Empty, nowhere.
+  std::string address;
+};
+
+enum class OnSigterm : uint8_t { kStop, kHandOver };
+
 struct Config {
   std::string socket = kDefaultSocket;
+  // The gid that may use the sockets that the daemon makes. Unset, they get its own.
+  std::optional<uint32_t> socket_group;
   // Names this daemon's files in /dev/shm: up to 64 letters, digits, '-' and '_'. Empty, the name
   // is derived from the socket's path.
   std::string instance;
@@ -77,12 +115,17 @@ struct Config {
   std::optional<uint32_t> admin_group;
   // "debug", "info", "warning" or "error".
   std::string log_level = "info";
+  OnSigterm on_sigterm = OnSigterm::kStop;
   // How long requests in flight may take to finish once the daemon is told to stop.
   Duration shutdown_timeout = std::chrono::seconds(10);
   // How long a session of the last daemon is kept for a client whose process cannot be seen.
   Duration resume_grace = std::chrono::seconds(30);
+  // How long the loop polls for the next event before it sleeps.
+  Duration busy_poll = Duration::zero();
   LimitsConfig limits;
   UpstreamConfig upstream;
+  TritonApiConfig triton_api;
+  MetricsConfig metrics;
   CudaConfig cuda;
   // By model name.
   std::map<std::string, ModelConfig> models;

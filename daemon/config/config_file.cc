@@ -71,6 +71,11 @@ struct Place {
   int line;
   // "upstream.address"; empty for the whole file.
   std::string path;
+  bool may_hold_secret = false;
+
+  std::string Quote(std::string_view text) const {
+    return may_hold_secret ? std::string(kHidden) : Quoted(text);
+  }
 
   Failure Problem(std::string_view what) const {
     return Fail(v1::REASON_INVALID_REQUEST, "{}:{}: {}{}{}", Printable(file), line, Printable(path),
@@ -89,12 +94,13 @@ Result<Entries> ListEntries(const Place& mapping, const ParseName& parse_name) {
   if (mapping.node.IsScalar() && !mapping.node.Scalar().empty()) {
     return mapping.Problem(
         fmt::format("expected lines of 'key: value', with a space after the colon, but found {}.",
-                    Quoted(mapping.node.Scalar())));
+                    mapping.Quote(mapping.node.Scalar())));
   }
   Entries entries;
   std::map<std::string, int> first_lines;
   for (const auto& pair : mapping.node) {
-    Place place = {pair.second, mapping.file, pair.first.Mark().line + 1, mapping.path};
+    Place place = {pair.second, mapping.file, pair.first.Mark().line + 1, mapping.path,
+                   mapping.may_hold_secret};
     if (!pair.first.IsScalar()) {
       return place.Problem("a key must be plain text. Put it in quotes.");
     }
@@ -127,13 +133,18 @@ Result<> Read(const ValueKey& value, const Place& place) {
   if (text.starts_with("“") || text.starts_with("‘")) {
     return place.Problem("typographic quotes are not quotes in YAML. Use plain ones, or none.");
   }
+  if (value.is_secret && text == kHidden) {
+    return place.Problem(
+        "this is what check-config prints in place of a secret. Write the secret.");
+  }
   if (const Result<> set = value.set(text); !set) {
     return place.Problem(set.error().message());
   }
   return {};
 }
 
-Result<> Read(const TableKey& table, const Place& place) {
+Result<> Read(const TableKey& table, Place place) {
+  place.may_hold_secret |= table.holds_secrets;
   auto entries = ListEntries(place, table.parse_name);
   RETURN_IF_ERROR(entries);
   for (const auto& [name, entry] : *entries) {
@@ -142,20 +153,34 @@ Result<> Read(const TableKey& table, const Place& place) {
   return {};
 }
 
-Result<> Read(const SectionKey& section, const Place& place) {
+const Key& KeyNamed(const SectionKey& section, const std::string& name) {
+  return *std::ranges::find(section.keys, name, &Key::name);
+}
+
+Result<> ReadKeys(const SectionKey& section, const Place& place) {
+  if (!section.shorthand.empty() && place.node.IsScalar()) {
+    return Read(std::get<ValueKey>(KeyNamed(section, section.shorthand).content), place);
+  }
   auto entries = ListEntries(place, [&](std::string_view text) -> Result<std::string> {
     std::string name(text);
     if (std::ranges::count(section.keys, name, &Key::name) == 0) {
-      return Fail(v1::REASON_INVALID_REQUEST, "unknown key {}. {}", Quoted(name),
+      return Fail(v1::REASON_INVALID_REQUEST, "unknown key {}. {}", place.Quote(name),
                   AdviceOnUnknownKey(name, section));
     }
     return name;
   });
   RETURN_IF_ERROR(entries);
   for (const auto& entry : *entries) {
-    const Key& key = *std::ranges::find(section.keys, entry.first, &Key::name);
     const auto read = [&](const auto& content) { return Read(content, entry.second); };
-    RETURN_IF_ERROR(std::visit(read, key.content));
+    RETURN_IF_ERROR(std::visit(read, KeyNamed(section, entry.first).content));
+  }
+  return {};
+}
+
+Result<> Read(const SectionKey& section, const Place& place) {
+  RETURN_IF_ERROR(ReadKeys(section, place));
+  if (const Result<> checked = section.check ? section.check() : Result<>(); !checked) {
+    return place.Problem(checked.error().message());
   }
   return {};
 }
@@ -164,7 +189,7 @@ void Write(const SectionKey& section, YAML::Emitter& out);
 
 void Write(const ValueKey& value, YAML::Emitter& out) {
   if (const auto text = value.get()) {
-    out << *text;
+    out << (value.is_secret ? std::string(kHidden) : *text);
   } else {
     out << YAML::Null;
   }

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "config/address.h"
+#include "config/credentials.h"
 #include "config/quantity.h"
 #include "config/values.h"
 
@@ -19,6 +20,10 @@ std::string AsNumber(uint64_t number) {
 }
 std::string AsBool(bool flag) {
   return flag ? "true" : "false";
+}
+
+std::string AsAction(OnSigterm action) {
+  return action == OnSigterm::kStop ? "stop" : "hand_over";
 }
 
 template <uint64_t kLeast>
@@ -65,6 +70,17 @@ ValueKey Limit(std::optional<uint64_t>& member, Parse parse, Show show) {
   return key;
 }
 
+// A path, whose file is read at once. Empty text names none.
+ValueKey File(std::string& path, std::string& contents,
+              Result<std::string> (*read)(const std::string&)) {
+  const auto set = [&path, &contents, read](std::string_view text) -> Result<> {
+    path = text;
+    return path.empty() ? Result<>()
+                        : read(path).map([&](const std::string& held) { contents = held; });
+  };
+  return {.set = set, .get = [&path] { return std::optional(path); }, .contents = &contents};
+}
+
 template <typename Entry>
 TableKey Table(std::map<std::string, Entry>& entries,
                Result<std::string> (*parse_name)(std::string_view), SectionKey (*keys_of)(Entry&)) {
@@ -82,12 +98,74 @@ TableKey Table(std::map<std::string, Entry>& entries,
   return {.parse_name = parse_name, .entry = entry, .names = names};
 }
 
-SectionKey UpstreamKeys(UpstreamConfig& upstream) {
+SectionKey TlsKeys(TlsConfig& tls) {
+  // An address that asks for TLS gets it, whichever of the two is written first.
+  const auto parse_enabled = [&tls](std::string_view text) {
+    return ParseBool(text).map([&](bool enabled) { return enabled || tls.enabled; });
+  };
   return {{
-      {"address", Value(upstream.address, ParseGrpcAddress, AsText)},
+      {"enabled", Value(tls.enabled, parse_enabled, AsBool)},
+      {"ca_file", File(tls.ca_file, tls.ca_pem, ReadCertificates)},
+      {"cert_file", File(tls.cert_file, tls.cert_pem, ReadCertificates)},
+      {"key_file", File(tls.key_file, tls.key_pem, ReadPrivateKey)},
+      {"server_name", Value(tls.server_name, ParseServerName, AsText)},
+  }};
+}
+
+SectionKey HeaderKeys(HeaderConfig& header) {
+  const auto once = [&header](ValueKey key) {
+    key.set = [&header, set = key.set](std::string_view text) -> Result<> {
+      if (text.empty()) {
+        return {};
+      }
+      if (!header.value.empty()) {
+        return Fail(v1::REASON_INVALID_REQUEST, "give a header a value or a file, not both.");
+      }
+      return set(text);
+    };
+    return key;
+  };
+  const auto check = [&header]() -> Result<> {
+    if (header.value.empty()) {
+      return Fail(v1::REASON_INVALID_REQUEST, "give the header a 'value' or a 'file'.");
+    }
+    return {};
+  };
+  ValueKey value = Value(header.value, ParseHeaderValue, AsText);
+  value.get = [&header] {
+    return header.file.empty() ? std::optional(header.value) : std::nullopt;
+  };
+  value.is_secret = true;
+  const ValueKey file = File(header.file, header.value, ReadHeaderValue);
+  return {
+      .keys = {{"value", once(value)}, {"file", once(file)}}, .check = check, .shorthand = "value"};
+}
+
+SectionKey UpstreamKeys(UpstreamConfig& upstream) {
+  const auto parse_address = [&upstream](std::string_view text) {
+    upstream.tls.enabled |= AsksForTls(text);
+    return ParseGrpcAddress(text);
+  };
+  TableKey headers = Table(upstream.headers, ParseHeaderName, HeaderKeys);
+  headers.holds_secrets = true;
+  SectionKey section = {{
+      {"address", Value(upstream.address, parse_address, AsText)},
       {"http_address", Value(upstream.http_address, ParseHttpAddress, AsText)},
       {"user", Value(upstream.user, ParseUser, AsNumber)},
+      {"copy_fallback", Value(upstream.copy_fallback, ParseBool, AsBool)},
+      {"tls", TlsKeys(upstream.tls)},
+      {"headers", headers},
   }};
+  section.check = [&upstream] { return CheckTls(upstream.tls); };
+  return section;
+}
+
+SectionKey TritonApiKeys(TritonApiConfig& api) {
+  return {{{"unlink_files", Value(api.unlink_files, ParseBool, AsBool)}}};
+}
+
+SectionKey MetricsKeys(MetricsConfig& metrics) {
+  return {{{"address", Value(metrics.address, ParseMetricsAddress, AsText)}}};
 }
 
 SectionKey DeviceKeys(CudaDeviceConfig& device) {
@@ -152,13 +230,18 @@ Result<> SetValueIn(const SectionKey& section, std::string_view path, std::strin
 SectionKey KeysOf(Config& config) {
   return {{
       {"socket", Value(config.socket, ParseSocketPath, AsText)},
+      {"socket_group", Value(config.socket_group, ParseGroup, AsNumber)},
       {"instance", Value(config.instance, ParseInstance, AsText)},
       {"admin_group", Value(config.admin_group, ParseGroup, AsNumber)},
       {"log_level", Value(config.log_level, ParseLogLevel, AsText)},
+      {"on_sigterm", Value(config.on_sigterm, ParseOnSigterm, AsAction)},
       {"shutdown_timeout", Value(config.shutdown_timeout, ParseDuration, ExactDuration)},
       {"resume_grace", Value(config.resume_grace, ParseDuration, ExactDuration)},
+      {"busy_poll", Value(config.busy_poll, ParseDuration, ExactDuration)},
       {"limits", LimitsKeys(config.limits)},
       {"upstream", UpstreamKeys(config.upstream)},
+      {"triton_api", TritonApiKeys(config.triton_api)},
+      {"metrics", MetricsKeys(config.metrics)},
       {"cuda", CudaKeys(config.cuda)},
       {"models", Table(config.models, AnyName, ModelKeys)},
   }};

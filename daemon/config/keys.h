@@ -14,16 +14,27 @@
 
 namespace tensorlease::daemon {
 
+// What is printed in place of a secret.
+inline constexpr std::string_view kHidden = "(hidden)";
+
 struct Key;
 
 struct ValueKey {
   std::function<Result<>(std::string_view text)> set;
   // Text that `set` reads back the same, or nothing if the value is unset.
   std::function<std::optional<std::string>()> get;
+  // Whether the value must never be printed.
+  bool is_secret = false;
+  // What the file that the value names held, for a value that is a path.
+  const std::string* contents = nullptr;
 };
 
 struct SectionKey {
   std::vector<Key> keys;
+  // If set, checks the keys against each other once all are read.
+  std::function<Result<>()> check;
+  // If set, one value may stand in place of the section, and goes to the key of this name.
+  std::string shorthand;
 };
 
 // Sections of one form under names that the user picks, such as those of models.
@@ -33,6 +44,8 @@ struct TableKey {
   // Adds the entry if it is new.
   std::function<SectionKey(const std::string& name)> entry;
   std::function<std::vector<std::string>()> names;
+  // Whether errors must not quote what is written in it.
+  bool holds_secrets = false;
 };
 
 struct Key {

@@ -1,6 +1,7 @@
 #include "config/values.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/str_replace.h>
 #include <grp.h>
 #include <pwd.h>
 
@@ -76,6 +77,15 @@ Result<std::string> ParseLogLevel(std::string_view text) {
                 SuggestSpelling(text, levels));
   }
   return word;
+}
+
+Result<OnSigterm> ParseOnSigterm(std::string_view text) {
+  const std::string word = absl::StrReplaceAll(Lowercase(text), {{"_", ""}, {"-", ""}, {" ", ""}});
+  if (word != "stop" && word != "handover") {
+    return Fail(v1::REASON_INVALID_REQUEST, "{} is not a way to end. {}", Quoted(text),
+                SuggestSpelling(text, {"stop", "hand_over"}));
+  }
+  return word == "stop" ? OnSigterm::kStop : OnSigterm::kHandOver;
 }
 
 Result<std::string> ParseInstance(std::string_view text) {

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "base/result.h"
+#include "config/config.h"
 
 namespace tensorlease::daemon {
 
@@ -14,6 +15,8 @@ Result<bool> ParseBool(std::string_view text);
 
 // Gives "debug", "info", "warning" or "error".
 Result<std::string> ParseLogLevel(std::string_view text);
+
+Result<OnSigterm> ParseOnSigterm(std::string_view text);
 
 Result<std::string> ParseInstance(std::string_view text);
 

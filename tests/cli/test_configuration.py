@@ -21,9 +21,10 @@ def effective(run):
 
 @pytest.fixture
 def defaults(effective):
-    """Every setting there is, as printed for a user, a session, a GPU and a model."""
+    """Every setting there is, as printed for a user, a session, a header, a GPU and a model."""
     return effective(f"""
         limits: {{users: {{1000: }}, sessions: {{recorder: }}}}
+        upstream: {{headers: {{authorization: secret}}}}
         cuda: {{devices: {{{GPU}: }}}}
         models: {{detector: }}
     """)

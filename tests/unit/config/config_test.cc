@@ -120,10 +120,10 @@ TEST(Values, BadAddressesNameTheCause) {
                                    {"triton:65536", "up to 65535"},
                                    {"::1:8001", "[::1]:8001"},
                                    {"triton:8001/v2", "not an address"},
-                                   {"https://triton", "TLS"},
                                    {"grcp://triton", "Did you mean 'grpc'?"},
                                    {"unix:", "not the path"}});
-  ExpectRefuses(ParseHttpAddress, {{"unix:/a", "only on TCP"}, {"grpc://a", "scheme 'grpc'"}});
+  ExpectRefuses(ParseHttpAddress,
+                {{"unix:/a", "only on TCP"}, {"https://a", "TLS"}, {"grpc://a", "scheme 'grpc'"}});
   ExpectRefuses(ParseSocketPath, {{"/run/", "not the path"},
                                   {"tcp://a:1", "not the path"},
                                   {std::string(103, 'a'), "can have 102"}});
@@ -253,7 +253,7 @@ TEST(File, MistakenKeysGiveFileLineAndTheRightSpelling) {
       {{"\nsokcet: /a", "a.yaml:2: unknown key 'sokcet'. Did you mean 'socket'?"},
        {"Log-Level: info", "Did you mean 'log_level'?"},
        {"upstream:\r\n  adress: a", "a.yaml:2: upstream: unknown key 'adress'. Did you mean"},
-       {"upstream:\n  zzz: a", "The choices are: address, http_address, user."},
+       {"upstream:\n  zzz: a", "The choices are: address, http_address, user, "},
        {"upstream:\naddress: a", "a.yaml:2: unknown key 'address'. Write 'address' indented"},
        {"upstream.user: 7", "Write 'user' indented under 'upstream'."},
        {"cuda:\n  socket: /a", "Write 'socket' without indentation."},

@@ -1,0 +1,119 @@
+#include "config/credentials.h"
+
+#include <absl/strings/ascii.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/text.h"
+#include "config/plain_text.h"
+#include "config/read_file.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+// A bundle of every public authority has about 250 KiB.
+constexpr size_t kLargestFile = 4 << 20;
+// By default gRPC refuses a call whose headers exceed 8 KiB in all.
+constexpr size_t kLongestHeader = 7 << 10;
+
+bool Contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
+
+bool IsTooLarge(std::string_view bytes) {
+  return bytes.size() > kLargestFile;
+}
+
+Result<std::string> ReadText(const std::string& path, std::string_view kind) {
+  if (Contains(path, "-----BEGIN")) {
+    return Fail(v1::REASON_INVALID_REQUEST, "expected the path of a file, not its contents.");
+  }
+  // Standard input could not be read again on a reload.
+  auto bytes = ReadFile(path == "-" ? "./-" : path, IsTooLarge);
+  RETURN_IF_ERROR(bytes);
+  auto text = ToPlainText(*bytes, path);
+  if (!text || IsTooLarge(*bytes)) {
+    return Fail(v1::REASON_INVALID_REQUEST, "'{}' does not hold {} as text.", Printable(path),
+                kind);
+  }
+  return text;
+}
+
+}  // namespace
+
+Result<std::string> ReadCertificates(const std::string& path) {
+  auto pem = ReadText(path, "a PEM certificate");
+  if (pem && !Contains(*pem, "CERTIFICATE-----")) {
+    return Fail(v1::REASON_INVALID_REQUEST, "'{}' holds no certificate in PEM format.",
+                Printable(path));
+  }
+  return pem;
+}
+
+Result<std::string> ReadPrivateKey(const std::string& path) {
+  auto pem = ReadText(path, "a PEM key");
+  if (pem && !Contains(*pem, "PRIVATE KEY-----")) {
+    return Fail(v1::REASON_INVALID_REQUEST, "'{}' holds no private key in PEM format.",
+                Printable(path));
+  }
+  return pem;
+}
+
+Result<std::string> ReadHeaderValue(const std::string& path) {
+  auto text = ReadText(path, "a header's value");
+  RETURN_IF_ERROR(text);
+  auto value = ParseHeaderValue(std::string(absl::StripAsciiWhitespace(*text)));
+  if (!value) {
+    return Fail(v1::REASON_INVALID_REQUEST, "in '{}', {}", Printable(path),
+                value.error().message());
+  }
+  return value;
+}
+
+Result<std::string> ParseHeaderName(std::string_view text) {
+  constexpr auto kReserved = std::to_array<std::string_view>(
+      {"accept-encoding", "connection", "content-encoding", "content-length", "content-type",
+       "expect", "host", "inference-header-content-length", "te", "transfer-encoding", "upgrade",
+       "user-agent"});
+  const auto is_allowed = [](char letter) {
+    return absl::ascii_isalnum(letter) || letter == '-' || letter == '_' || letter == '.';
+  };
+  std::string name = absl::AsciiStrToLower(std::string(text));
+  if (name.empty() || !std::ranges::all_of(name, is_allowed)) {
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "a header's name has only letters, digits, '-', '_' and '.', and then a colon and "
+                "a space.");
+  }
+  if (name.starts_with("grpc-") || name.ends_with("-bin") ||
+      std::ranges::count(kReserved, name) > 0) {
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "the header {} has a meaning to gRPC or HTTP themselves. Choose another name.",
+                Quoted(name));
+  }
+  return name;
+}
+
+Result<std::string> ParseHeaderValue(std::string_view text) {
+  if (text.empty() || text.size() > kLongestHeader ||
+      !std::ranges::all_of(text, absl::ascii_isprint)) {
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "the value must be one line of printable ASCII, not empty and at most {} long.",
+                FormatBytes(kLongestHeader));
+  }
+  return std::string(text);
+}
+
+Result<> CheckTls(const TlsConfig& tls) {
+  if (tls.cert_file.empty() != tls.key_file.empty()) {
+    return Fail(v1::REASON_INVALID_REQUEST, "cert_file and key_file go together. Give both.");
+  }
+  if (!tls.enabled && !(tls.ca_file.empty() && tls.cert_file.empty() && tls.server_name.empty())) {
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "TLS is set up but not turned on. Write 'enabled: true' under 'tls', or remove its "
+                "other keys.");
+  }
+  return {};
+}
+
+}  // namespace tensorlease::daemon
