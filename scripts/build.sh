@@ -28,7 +28,7 @@ configure() {
 }
 
 configure_with_tests() {
-  install_debian libgmock-dev libgtest-dev
+  setup_test_build
   configure TENSORLEASE_BUILD_TESTS=ON "$@"
 }
 

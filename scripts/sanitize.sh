@@ -57,6 +57,10 @@ run_sanitized_unit_tests() {
   TENSORLEASE_SCHEDULES=100 build_folder=build-address run_ctest
 }
 
+build_for_sanitize() {
+  build_sanitized address bin/tensorlease tests/unit/all
+}
+
 command_sanitize() {
   prepare_for_sanitized_tests
   export TENSORLEASE_BIN=$root/build-address/bin/tensorlease
@@ -65,7 +69,7 @@ command_sanitize() {
     expect_no_reports "${tools:?}/pytest" "$@"
     return
   fi
-  build_sanitized address bin/tensorlease tests/unit/all
+  build_for_sanitize
   expect_no_reports run_sanitized_unit_tests
   soak_fuzz 0
   expect_no_reports run_pytest_in_parallel "${sanitized_tests[@]}"

@@ -10,6 +10,11 @@ setup_build() {
   install_cuda_header
 }
 
+setup_test_build() {
+  setup_build
+  install_debian libgmock-dev libgtest-dev
+}
+
 # A real Triton, and the Python client. Triton needs NumPy 1, so it has an environment of its own.
 setup_triton() {
   setup_build
@@ -21,9 +26,19 @@ setup_triton() {
 
 setup_tests() {
   setup_triton
-  install_debian acl python3-torch python3-torchvision
+  install_debian acl git python3-torch python3-torchvision
   install_python triton triton-tests
   install_python tools tests
+  install_perf_analyzer
+  install_grpcurl
+  setup_buf
+}
+
+setup_languages() {
+  find_all_languages
+  start_languages setup
+  finish_jobs
+  expect_no_failures
 }
 
 setup_clang() {
@@ -35,19 +50,27 @@ setup_sanitizers() {
   install_debian libclang-rt-22-dev
 }
 
-setup_format() {
-  install_debian clang-format-22 git python3-venv
-  install_python tools lint
+setup_lint() {
+  setup_c_lint
+  setup_python_lint
+  setup_buf
+  install_debian git shellcheck
 }
 
-setup_lint() {
-  setup_build
-  setup_format
-  install_debian clang-tidy-22 shellcheck
+setup_c_lint() {
+  install_debian clang-format-22 clang-tidy-22
+}
+
+setup_python_lint() {
+  install_python tools lint
   install_python tools clients # mypy reads the types of what the source imports.
 }
 
-install_debian() {
+setup_buf() {
+  install_python tools buf
+}
+
+install_debian() (
   command -v dpkg-query >/dev/null ||
     fail "this is not Debian. Install the equivalents of these and use cmake directly: $*"
   local installed package missing=() as_root=()
@@ -57,38 +80,43 @@ install_debian() {
   done
   ((${#missing[@]} > 0)) || return 0
 
+  take_turn apt
   say "installing with apt: ${missing[*]}"
   if ((EUID != 0)); then
     command -v sudo >/dev/null || fail "there is no sudo. As root, run: apt install ${missing[*]}"
     as_root=(sudo)
   fi
-  local apt_get=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+  local apt_get=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq
+    --option DPkg::Lock::Timeout=300)
   # One broken source fails the update, though the others may have all that is needed.
   "${apt_get[@]}" update >&2 || say "apt-get update failed; trying with the lists at hand"
   "${apt_get[@]}" install --no-install-recommends "${missing[@]}" >/dev/null
-}
+)
 
 # make_environment NAME [FLAGS FOR VENV]
-make_environment() {
+make_environment() (
   local folder=$TENSORLEASE_CACHE/$1
+  take_turn "venv-$1"
   # pip comes last, so an environment that was interrupted has none.
   [[ ! -x $folder/bin/pip ]] || return 0
+  install_debian python3-venv
   say "creating the Python environment $folder"
   /usr/bin/python3 -m venv "${@:2}" "$folder"
-}
+)
 
 # install_python ENVIRONMENT LIST [FLAGS FOR VENV]
-install_python() {
+install_python() (
   local folder=$TENSORLEASE_CACHE/$1
   local list=scripts/requirements/$2.txt versions=scripts/requirements/versions.txt
   local record=$folder/installed-$2.txt
   make_environment "$1" "${@:3}"
   ! cat "$list" "$versions" | cmp --silent - "$record" || return 0
 
+  take_turn "pip-$1"
   say "installing with pip into $folder: $(sed 's/ *#.*//; /^$/d' "$list" | paste -sd' ')"
   "$folder/bin/pip" install --quiet --requirement "$list" --constraint "$versions" >&2
   cat "$list" "$versions" >"$record"
-}
+)
 
 # cuda.h comes from NVIDIA's wheel. CMake prefers an installed toolkit to it.
 install_cuda_header() {
@@ -100,3 +128,30 @@ install_cuda_header() {
   "$TENSORLEASE_CACHE/tools/bin/pip" install --quiet --upgrade --no-deps --target "$folder" \
     --constraint scripts/requirements/versions.txt nvidia-cuda-runtime-cu12 >&2
 }
+
+# perf_analyzer, from the tritonclient wheel that matches our Triton.
+install_perf_analyzer() {
+  local folder=$TENSORLEASE_CACHE/perf-analyzer
+  install_debian libb64-0d
+  [[ ! -x $folder/bin/perf_analyzer ]] || return 0
+  say "installing with pip into $folder: tritonclient 2.51.0, for perf_analyzer"
+  "$TENSORLEASE_CACHE/tools/bin/pip" install --quiet --upgrade --no-deps --no-compile \
+    --target "$folder" tritonclient==2.51.0 >&2
+}
+
+# Debian has none. conda-forge's takes seconds to fetch, and Go's minutes to compile.
+install_grpcurl() (
+  local folder=$TENSORLEASE_CACHE/grpcurl version=1.9.3
+  take_turn grpcurl
+  if [[ -x $folder/bin/grpcurl ]] || command -v grpcurl >/dev/null; then
+    return 0
+  elif command -v micromamba >/dev/null; then
+    say "installing with micromamba into $folder: grpcurl"
+    micromamba create --quiet --yes --prefix "$folder" --channel conda-forge "grpcurl=$version" >&2
+  elif command -v go >/dev/null; then
+    say "installing with go into $folder: grpcurl"
+    GOBIN=$folder/bin go install "github.com/fullstorydev/grpcurl/cmd/grpcurl@v$version"
+  else
+    say "cannot install grpcurl without micromamba or Go: its walk-through will be skipped"
+  fi
+)
