@@ -29,6 +29,7 @@ setup_tests() {
   install_debian acl git python3-torch python3-torchvision
   install_python triton triton-tests
   install_python tools tests
+  setup_package_tests
   install_perf_analyzer
   install_grpcurl
   setup_buf

@@ -1,0 +1,10 @@
+# Leases in host memory, for Kubernetes 1.29 or later.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - config.yaml
+  - deployment.yaml
+# Point these at your registry.
+images:
+  - {name: tensorlease, newName: registry.example.com/tensorlease, newTag: 0.1.0}
+  - {name: app, newName: registry.example.com/app, newTag: "1"}
