@@ -12,6 +12,12 @@ if(PROJECT_IS_TOP_LEVEL)
   endif()
   # -O3 doubles the build time, and a request's time goes to system calls.
   string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+  # Debian's hardening, so that the package can take the ordinary build.
+  if(NOT TENSORLEASE_QUICK AND NOT TENSORLEASE_SANITIZE)
+    string(APPEND CMAKE_CXX_FLAGS_RELEASE
+      " -fstack-protector-strong -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2")
+  endif()
+  add_link_options(LINKER:-z,relro,-z,now)
   set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
   set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 

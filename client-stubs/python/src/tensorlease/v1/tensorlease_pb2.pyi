@@ -634,14 +634,16 @@ class ReadyResponse(_message.Message):
     def __init__(self, ready: bool = ..., obstacle: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
 
 class Refusal(_message.Message):
-    __slots__ = ["age_ms", "session_id", "session_name"]
+    __slots__ = ["age_ms", "byte_size", "session_id", "session_name"]
     AGE_MS_FIELD_NUMBER: _ClassVar[int]
+    BYTE_SIZE_FIELD_NUMBER: _ClassVar[int]
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     SESSION_NAME_FIELD_NUMBER: _ClassVar[int]
     age_ms: int
+    byte_size: int
     session_id: int
     session_name: str
-    def __init__(self, age_ms: _Optional[int] = ..., session_id: _Optional[int] = ..., session_name: _Optional[str] = ...) -> None: ...
+    def __init__(self, age_ms: _Optional[int] = ..., session_id: _Optional[int] = ..., session_name: _Optional[str] = ..., byte_size: _Optional[int] = ...) -> None: ...
 
 class ReleaseRequest(_message.Message):
     __slots__ = ["lease_id", "session"]
@@ -746,8 +748,10 @@ class SettleRequest(_message.Message):
     def __init__(self, session: _Optional[str] = ..., number: _Optional[int] = ..., timeout_us: _Optional[int] = ...) -> None: ...
 
 class SettleResponse(_message.Message):
-    __slots__ = []
-    def __init__(self) -> None: ...
+    __slots__ = ["lease_ids"]
+    LEASE_IDS_FIELD_NUMBER: _ClassVar[int]
+    lease_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, lease_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Slice(_message.Message):
     __slots__ = ["byte_size", "lease_id", "offset"]
@@ -858,7 +862,7 @@ class UpdateTraceSettingsResponse(_message.Message):
     def __init__(self, settings: _Optional[_Mapping[str, TraceSetting]] = ...) -> None: ...
 
 class UpstreamStatus(_message.Message):
-    __slots__ = ["address", "copying_reason", "http_address", "http_in_use", "http_problem", "problem", "ready", "tls", "version"]
+    __slots__ = ["address", "copying_reason", "http_address", "http_in_use", "http_problem", "problem", "ready", "refusing", "tls", "version"]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     COPYING_REASON_FIELD_NUMBER: _ClassVar[int]
     HTTP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -866,6 +870,7 @@ class UpstreamStatus(_message.Message):
     HTTP_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
+    REFUSING_FIELD_NUMBER: _ClassVar[int]
     TLS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     address: str
@@ -875,9 +880,10 @@ class UpstreamStatus(_message.Message):
     http_problem: str
     problem: str
     ready: bool
+    refusing: bool
     tls: bool
     version: str
-    def __init__(self, address: _Optional[str] = ..., ready: bool = ..., version: _Optional[str] = ..., problem: _Optional[str] = ..., http_address: _Optional[str] = ..., http_in_use: bool = ..., http_problem: _Optional[str] = ..., copying_reason: _Optional[str] = ..., tls: bool = ...) -> None: ...
+    def __init__(self, address: _Optional[str] = ..., ready: bool = ..., version: _Optional[str] = ..., problem: _Optional[str] = ..., http_address: _Optional[str] = ..., http_in_use: bool = ..., http_problem: _Optional[str] = ..., copying_reason: _Optional[str] = ..., tls: bool = ..., refusing: bool = ...) -> None: ...
 
 class WriteRequest(_message.Message):
     __slots__ = ["data", "lease_id", "offset", "session"]
