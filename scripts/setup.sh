@@ -5,8 +5,8 @@
 setup_build() {
   install_debian build-essential ccache cmake ninja-build pkg-config python3-venv \
     libabsl-dev libacl1-dev libboost-json1.81-dev libboost1.81-dev libcli11-dev libexpected-dev \
-    libgrpc++-dev libprotobuf-dev libspdlog-dev libuv1-dev libyaml-cpp-dev \
-    protobuf-compiler protobuf-compiler-grpc
+    libcivetweb-dev libgrpc++-dev libprotobuf-dev libspdlog-dev libssl-dev libsystemd-dev \
+    libuv1-dev libyaml-cpp-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
   install_cuda_header
 }
 
@@ -26,11 +26,12 @@ setup_triton() {
 
 setup_tests() {
   setup_triton
-  install_debian acl git python3-torch python3-torchvision
+  install_debian acl git openssl python3-torch python3-torchvision
   install_python triton triton-tests
   install_python tools tests
   setup_package_tests
   install_perf_analyzer
+  install_promtool
   install_grpcurl
   setup_buf
 }
@@ -139,6 +140,19 @@ install_perf_analyzer() {
   "$TENSORLEASE_CACHE/tools/bin/pip" install --quiet --upgrade --no-deps --no-compile \
     --target "$folder" tritonclient==2.51.0 >&2
 }
+
+# Only the one program is unpacked: installing its package would start a Prometheus.
+install_promtool() (
+  [[ ! -x ${tools:?}/promtool ]] || return 0
+  say "unpacking into $tools: promtool, from Debian's prometheus"
+  local folder
+  folder=$(mktemp --directory)
+  cd "$folder" || return
+  apt-get -qq download prometheus
+  dpkg-deb --fsys-tarfile ./*.deb | tar --extract ./usr/bin/promtool
+  mv usr/bin/promtool "$tools/"
+  rm -r "$folder"
+)
 
 # Debian has none. conda-forge's takes seconds to fetch, and Go's minutes to compile.
 install_grpcurl() (
