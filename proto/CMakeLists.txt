@@ -1,4 +1,7 @@
-find_package(Protobuf REQUIRED)
+# A project that embeds this one may have found or built its own.
+if(NOT TARGET protobuf::libprotobuf)
+  find_package(Protobuf REQUIRED)
+endif()
 
 # Adds a library of the C++ that protoc generates. With GRPC, it holds the service's stubs.
 function(tensorlease_proto_library target)
@@ -30,14 +33,19 @@ tensorlease_proto_library(tensorlease_proto
   FILES tensorlease/v1/tensorlease.proto tensorlease/v1/lane.proto)
 
 # The C++ client needs only protobuf, so gRPC is optional unless the daemon is built.
-find_package(PkgConfig REQUIRED)
+find_package(PkgConfig QUIET)
 find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin)
-pkg_check_modules(grpcpp IMPORTED_TARGET GLOBAL grpc++)
+if(PkgConfig_FOUND)
+  pkg_check_modules(grpcpp QUIET IMPORTED_TARGET GLOBAL grpc++)
+endif()
 if(grpcpp_FOUND AND GRPC_CPP_PLUGIN)
   tensorlease_proto_library(tensorlease_grpc GRPC FILES tensorlease/v1/tensorlease.proto)
   target_link_libraries(tensorlease_grpc PUBLIC tensorlease_proto PkgConfig::grpcpp)
+  # It is built only for whoever links it.
+  set_target_properties(tensorlease_grpc PROPERTIES EXCLUDE_FROM_ALL ON)
 elseif(TENSORLEASE_BUILD_DAEMON)
-  message(FATAL_ERROR "The daemon needs gRPC and grpc_cpp_plugin. `./dev setup` installs them.")
+  message(FATAL_ERROR
+    "The daemon needs pkg-config, gRPC and grpc_cpp_plugin. `./dev setup` installs them.")
 endif()
 
 if(TENSORLEASE_BUILD_DAEMON)

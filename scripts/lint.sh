@@ -12,6 +12,7 @@ find_files() {
   local file language
   for file in "$@"; do
     [[ -e $file ]] || fail "there is no file or folder '$file'"
+    [[ $file != /* ]] || fail "'$file' is outside this checkout, ${root:?}"
   done
   git rev-parse --git-dir >/dev/null || fail "the files to check are listed by git: use a clone"
   while IFS= read -r -d '' file; do

@@ -1,3 +1,5 @@
+option(TENSORLEASE_INSTALL_CLIENT "Install the C++ client" ${PROJECT_IS_TOP_LEVEL})
+
 find_package(Threads REQUIRED)
 
 function(tensorlease_client_library target)
@@ -19,6 +21,10 @@ add_library(tensorlease::client ALIAS tensorlease_client)
 # As one translation unit it reads protobuf's headers once, which is most of the build time.
 set_target_properties(tensorlease_client PROPERTIES
   POSITION_INDEPENDENT_CODE ON UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+
+if(TENSORLEASE_INSTALL_CLIENT)
+  include(cmake/Install.cmake)
+endif()
 
 if(TENSORLEASE_BUILD_TESTS)
   # Never built. It lists the files one by one in compile_commands.json, for clang-tidy and editors.
