@@ -19,9 +19,32 @@ enum class Exit : uint8_t {
   kUsage = 64,
 };
 
+inline constexpr const char* kStatusTimeout = "5s";
+
 struct StatusOptions {
   std::optional<std::string> socket;
   bool json = false;
+  bool all = false;
+  bool watch = false;
+  std::string interval = "1s";
+  std::string timeout = kStatusTimeout;
+  std::vector<std::string> pids;
+  std::vector<std::string> users;
+  std::vector<std::string> sessions;
+};
+
+struct HealthOptions {
+  std::optional<std::string> socket;
+  // Otherwise it asks whether the daemon is ready.
+  bool live = false;
+  std::string timeout = kStatusTimeout;
+};
+
+struct DoctorOptions {
+  SettingFlags settings;
+  // Who to run the checks as.
+  std::optional<std::string> user;
+  bool gpu = false;
 };
 
 struct RevokeOptions {
@@ -55,6 +78,8 @@ struct InferOptions {
 Result<Exit> RunServe(const SettingFlags& flags);
 Result<Exit> RunCheckConfig(const SettingFlags& flags);
 Result<Exit> RunStatus(const StatusOptions& options);
+Result<Exit> RunHealth(const HealthOptions& options);
+Result<Exit> RunDoctor(const DoctorOptions& options);
 Result<Exit> RunRevoke(const RevokeOptions& options);
 Result<Exit> RunModels(const ModelsOptions& options);
 Result<Exit> RunInfer(const InferOptions& options);

@@ -3,56 +3,16 @@
 #include <grpcpp/client_context.h>
 #include <grpcpp/create_channel_posix.h>
 #include <grpcpp/support/channel_arguments.h>
-#include <sys/socket.h>
-#include <sys/un.h>
-#include <unistd.h>
 
-#include <cerrno>
-
-#include "base/fd.h"
 #include "base/text.h"
+#include "cli/dial.h"
 #include "cli/settings.h"
-#include "config/values.h"
 #include "tensorlease/v1/tensorlease.grpc.pb.h"
 
 namespace tensorlease::daemon {
 namespace {
 
 using Stub = v1::TensorLeaseService::Stub;
-
-Failure CannotConnect(const std::string& path, int error) {
-  constexpr v1::Reason kReason = v1::REASON_DAEMON_UNAVAILABLE;
-  switch (error) {
-    case ENOENT:
-    case ECONNREFUSED:
-      return Fail(kReason,
-                  "the daemon is not running: {} {}. Start it with `tensorlease serve`, or name "
-                  "its socket with --socket or TENSORLEASE_SOCKET.",
-                  error == ENOENT ? "there is no socket at" : "nothing listens on", Quoted(path));
-    case EACCES:
-    case EPERM:
-      return Fail(kReason,
-                  "no permission to connect to {} as user {}. Join the socket's group, and check "
-                  "that its folder can be entered.",
-                  Quoted(path), Quoted(UserName(geteuid())));
-    case EAGAIN:
-      return Fail(kReason, "the daemon at {} accepts no connections: it is stopped or overloaded.",
-                  Quoted(path));
-    default:
-      return Fail(kReason, "cannot connect to {}: {}", Quoted(path), ErrnoText(error));
-  }
-}
-
-// gRPC could dial by itself, but would not tell why it failed.
-Result<Fd> Dial(const std::string& path) {
-  sockaddr_un address = {.sun_family = AF_UNIX};
-  path.copy(address.sun_path, sizeof(address.sun_path) - 1);
-  Fd fd(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  if (!fd || connect(fd.Get(), reinterpret_cast<sockaddr*>(&address), sizeof(address)) != 0) {
-    return CannotConnect(path, errno);
-  }
-  return fd;
-}
 
 // The daemon enforces a request's timeout. This deadline is for a daemon that has hung.
 void GiveUpAfter(grpc::ClientContext& context, Duration wait) {
@@ -67,6 +27,7 @@ std::optional<Duration> LongestWait(uint64_t timeout_us) {
 
 struct Connection::Channel {
   std::string socket;
+  std::optional<pid_t> stopped_pid;
   std::unique_ptr<Stub> stub;
   grpc::ClientContext session_context;
   std::unique_ptr<grpc::ClientReader<v1::OpenSessionResponse>> session;
@@ -81,9 +42,17 @@ struct Connection::Channel {
         error.ParseFromString({trailer->second.begin(), trailer->second.end()})) {
       return Failure(std::move(error));
     }
+    if (status.error_code() == grpc::DEADLINE_EXCEEDED && stopped_pid) {
+      return Fail(v1::REASON_DAEMON_UNAVAILABLE,
+                  "the daemon at {} does not answer: a signal has stopped it. Continue it with "
+                  "`kill -CONT {}`.",
+                  Quoted(socket), *stopped_pid);
+    }
     if (status.error_code() == grpc::DEADLINE_EXCEEDED) {
       return Fail(v1::REASON_DAEMON_UNAVAILABLE,
-                  "the daemon at {} does not answer: it is stopped or overloaded.", Quoted(socket));
+                  "the daemon at {} does not answer: it is stuck, overloaded or failing to start. "
+                  "Its log says which: `journalctl -u tensorlease`.",
+                  Quoted(socket));
     }
     return Fail(v1::REASON_DAEMON_UNAVAILABLE,
                 "the daemon at {} went away, or that is not its socket: {}", Quoted(socket),
@@ -118,6 +87,7 @@ Result<Connection> Connection::Open(const std::optional<std::string>& socket_fla
   arguments.SetInt(GRPC_ARG_MAX_METADATA_SIZE, 1 << 20);
   auto channel = std::make_shared<Channel>();
   channel->socket = *path;
+  channel->stopped_pid = StoppedPeer(*fd);
   channel->stub = v1::TensorLeaseService::NewStub(
       grpc::CreateCustomInsecureChannelFromFd("localhost", fd->Release(), arguments));
   return Connection(std::move(channel));
@@ -134,8 +104,22 @@ Result<std::string> Connection::OpenSession(const std::string& name) {
   return first.opened().session();
 }
 
-Result<v1::GetStatusResponse> Connection::GetStatus() {
-  return channel_->Call(&Stub::GetStatus, v1::GetStatusRequest(), kPatience);
+Result<v1::GetStatusResponse> Connection::GetStatus(Detail detail, Duration timeout) {
+  constexpr Duration kForAStoppedDaemon = std::chrono::milliseconds(500);
+  v1::GetStatusRequest request;
+  request.set_brief(detail == Detail::kBrief);
+  return channel_->Call(&Stub::GetStatus, request,
+                        channel_->stopped_pid ? std::min(timeout, kForAStoppedDaemon) : timeout);
+}
+
+Result<> Connection::AskTriton(Duration timeout) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  const auto answer = channel_->Call(&Stub::Ready, v1::ReadyRequest(), timeout);
+  if (!answer && std::chrono::steady_clock::now() >= deadline) {
+    return Fail(v1::REASON_TIMEOUT, "Triton has not answered within {}", FormatDuration(timeout));
+  }
+  RETURN_IF_ERROR(answer);
+  return answer->ready() ? Result<>() : Failure(answer->obstacle());
 }
 
 Result<v1::RevokeResponse> Connection::Revoke(const v1::RevokeRequest& request) {
@@ -160,6 +144,10 @@ Result<v1::DescribeModelResponse> Connection::DescribeModel(const std::string& m
 
 Result<v1::LeaseResponse> Connection::Lease(const v1::LeaseRequest& request) {
   return channel_->Call(&Stub::Lease, request, LongestWait(request.timeout_us()));
+}
+
+Result<v1::ReleaseResponse> Connection::Release(const v1::ReleaseRequest& request) {
+  return channel_->Call(&Stub::Release, request, kPatience);
 }
 
 Result<v1::WriteResponse> Connection::Write(const v1::WriteRequest& request) {

@@ -36,6 +36,19 @@ void AddSocketFlag(CLI::App& command, std::optional<std::string>& socket) {
   command.add_option("--socket", socket, help)->type_name("PATH");
 }
 
+void AddTimeoutFlag(CLI::App& command, std::string& timeout) {
+  command
+      .add_option("--timeout", timeout, "How long the daemon has to answer. Default: " + timeout)
+      ->type_name("TIME");
+}
+
+void AddRepeatable(CLI::App& command, const char* name, const char* placeholder,
+                   std::vector<std::string>& values, const std::string& help) {
+  command.add_option(name, values, help + "; repeatable")
+      ->allow_extra_args(false)
+      ->type_name(placeholder);
+}
+
 CLI::Option* AddVersionFlag(CLI::App& command, std::string& version) {
   return command.add_option("--model-version", version, "Default: the one that Triton picks")
       ->type_name("N");
@@ -52,16 +65,25 @@ class CommandLine {
     app_.get_formatter()->label("SUBCOMMAND", "COMMAND");
     AddServe();
     AddStatus();
+    AddHealth();
+    AddDoctor();
     AddRevoke();
     AddModels();
     AddInfer();
     AddCheckConfig();
-    app_.footer("Run 'tensorlease COMMAND --help' for a command's arguments.");
+    app_.footer(
+        "Run 'tensorlease COMMAND --help' for a command's arguments, and\n'tensorlease doctor' if "
+        "something does not work.");
   }
 
-  Exit Run(int argc, char** argv) {
+  Exit Run(std::vector<std::string> arguments) {
+    // `help [COMMAND]` and `version` are what people try first.
+    if (!arguments.empty() && (arguments.front() == "help" || arguments.front() == "version")) {
+      arguments.push_back("--" + arguments.front());
+      arguments.erase(arguments.begin());
+    }
     try {
-      app_.parse(argc, argv);
+      app_.parse(std::vector(arguments.rbegin(), arguments.rend()));
     } catch (const CLI::Success& request) {
       std::ostringstream text;
       app_.exit(request, text);
@@ -102,8 +124,41 @@ class CommandLine {
     CLI::App& command = Add("status", "Show whether all is well, and who holds which leases",
                             [this] { return RunStatus(status_); });
     command.add_flag("--json", status_.json, "Print JSON");
+    command.add_flag("--all", status_.all, "Show every row of long tables");
+    CLI::Option* watch = command.add_flag("--watch", status_.watch, "Repeat until interrupted");
+    command.add_option("--interval", status_.interval, "Between repeats. Default: 1s")
+        ->type_name("TIME")
+        ->needs(watch);
+    AddRepeatable(command, "--pid", "N", status_.pids, "Only the sessions of this process");
+    AddRepeatable(command, "--user", "USER", status_.users, "Only the sessions of this user");
+    AddRepeatable(command, "--session", "N|NAME", status_.sessions, "Only this session");
+    AddTimeoutFlag(command, status_.timeout);
     AddSocketFlag(command, status_.socket);
     command.footer("Exits with 0 if healthy, 1 if degraded, 2 if the daemon cannot be reached.");
+  }
+
+  void AddHealth() {
+    CLI::App& command = Add("health", "Answer a liveness or readiness probe",
+                            [this] { return RunHealth(health_); });
+    CLI::Option* live =
+        command.add_flag("--live", health_.live, "Ask only that the daemon answers");
+    command.add_flag("--ready")
+        ->description("Ask also that Triton answers and takes its memory. Default")
+        ->excludes(live);
+    AddTimeoutFlag(command, health_.timeout);
+    AddSocketFlag(command, health_.socket);
+    command.footer("Exits with 0 if so, 1 if not ready, 2 if the daemon cannot be reached.");
+  }
+
+  void AddDoctor() {
+    CLI::App& command = Add("doctor", "Try each step from socket to Triton, and say what to fix",
+                            [this] { return RunDoctor(doctor_); });
+    command.add_option("--as", doctor_.user, "Try as this user; needs root")->type_name("USER");
+    command.add_flag("--gpu", doctor_.gpu, "Try GPU memory too, and count its lack as a fault");
+    AddSettingFlags(command, "--config", doctor_.settings);
+    command.footer(
+        "If no daemon answers, it tries what 'serve' would do with these settings.\n"
+        "Exits with 0 if all is well, 1 on a fault, 2 if the daemon cannot be reached.");
   }
 
   void AddRevoke() {
@@ -141,10 +196,7 @@ class CommandLine {
         ->type_name("");
     command.add_option("--save", infer_.save_folder, "Save each output there, as NAME.npy")
         ->type_name("FOLDER");
-    command
-        .add_option("--output", infer_.outputs, "An output to ask for; repeatable. Default: all")
-        ->allow_extra_args(false)
-        ->type_name("NAME");
+    AddRepeatable(command, "--output", "NAME", infer_.outputs, "Ask only for this output");
     AddVersionFlag(command, infer_.version);
     command.add_option("--timeout", infer_.timeout, "Give up after this long, such as 500ms or 2m")
         ->type_name("TIME");
@@ -200,6 +252,8 @@ class CommandLine {
   std::map<std::string, Action> actions_;
   SettingFlags settings_;
   StatusOptions status_;
+  HealthOptions health_;
+  DoctorOptions doctor_;
   RevokeOptions revoke_;
   ModelsOptions models_;
   InferOptions infer_;
@@ -207,7 +261,7 @@ class CommandLine {
 
 Exit Main(int argc, char** argv) {
   try {
-    const Exit exit = CommandLine().Run(argc, argv);
+    const Exit exit = CommandLine().Run({argv + std::min(argc, 1), argv + argc});
     const Result<> flushed = FlushOutput();
     if (flushed) {
       return exit;

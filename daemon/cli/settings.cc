@@ -6,6 +6,7 @@
 #include "config/address.h"
 #include "config/config_file.h"
 #include "config/keys.h"
+#include "config/quantity.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -52,6 +53,15 @@ Result<std::string> FindSocket(const std::optional<std::string>& flag) {
     return SocketFrom(kSocketVariable, variable);
   }
   return kDefaultSocket;
+}
+
+Result<Duration> ParseWait(std::string_view flag, std::string_view text) {
+  Result<Duration> wait = ParseDuration(text);
+  if (wait == Duration::zero()) {
+    wait =
+        Fail(v1::REASON_INVALID_REQUEST, "{} is no time at all. Give one like 2s.", Quoted(text));
+  }
+  return wait ? wait : Blame(flag, wait.error());
 }
 
 Failure Blame(std::string_view source, Error error) {

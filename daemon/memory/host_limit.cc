@@ -8,6 +8,7 @@
 #include <fstream>
 #include <string>
 
+#include "base/text.h"
 #include "broker/arithmetic.h"
 #include "memory/host_memory.h"
 
@@ -15,6 +16,9 @@ namespace tensorlease::daemon {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr const char* kHowToEnlargeShm =
+    "raise --shm-size in Docker, or the emptyDir's sizeLimit in a pod";
 
 uint64_t ShmBytes() {
   struct statvfs shm = {};
@@ -54,11 +58,50 @@ uint64_t CgroupBytes() {
   return least;
 }
 
+uint64_t MachineBytes() {
+  return Multiply(sysconf(_SC_PHYS_PAGES), sysconf(_SC_PAGESIZE));
+}
+
 }  // namespace
 
 uint64_t DefaultHostLimit() {
-  const uint64_t machine = Multiply(sysconf(_SC_PHYS_PAGES), sysconf(_SC_PAGESIZE));
-  return std::min({ShmBytes(), machine, CgroupBytes()}) / 4 * 3;
+  return std::min({ShmBytes(), MachineBytes(), CgroupBytes()}) / 4 * 3;
+}
+
+uint64_t CgroupRoom() {
+  constexpr uint64_t kForTheDaemon = uint64_t{64} << 20;
+  const uint64_t limit = CgroupBytes();
+  return limit - std::min(limit / 4, kForTheDaemon);
+}
+
+std::string ExplainCgroupRoom() {
+  return fmt::format(
+      "the daemon's cgroup is limited to {}, which leaves {} for leases. Raise MemoryMax= or the "
+      "container's memory limit, or lower limits.total.memory",
+      FormatBytes(CgroupBytes()), FormatBytes(CgroupRoom()));
+}
+
+std::vector<std::string> HostMemoryWarnings(uint64_t limit) {
+  constexpr uint64_t kDockersShm = uint64_t{64} << 20;
+  const std::string too_high = fmt::format("limits.total.memory is {}, but", FormatBytes(limit));
+  const uint64_t shm = ShmBytes();
+  std::vector<std::string> warnings;
+  if (limit > CgroupRoom()) {
+    warnings.push_back(fmt::format("{} {}", too_high, ExplainCgroupRoom()));
+  } else if (limit > MachineBytes()) {
+    warnings.push_back(fmt::format("{} this machine has only {} of memory. Lower it", too_high,
+                                   FormatBytes(MachineBytes())));
+  }
+  if (limit > shm) {
+    warnings.push_back(fmt::format("{} {} holds only {}. Lower it, or enlarge {}: {}", too_high,
+                                   kShmDirectory, FormatBytes(shm), kShmDirectory,
+                                   kHowToEnlargeShm));
+  } else if (shm <= kDockersShm && limit == DefaultHostLimit()) {
+    warnings.push_back(fmt::format("{} holds only {}, which leaves {} for leases. Enlarge it: {}",
+                                   kShmDirectory, FormatBytes(shm), FormatBytes(limit),
+                                   kHowToEnlargeShm));
+  }
+  return warnings;
 }
 
 }  // namespace tensorlease::daemon

@@ -1,12 +1,24 @@
+// How much host memory there is to lease.
+//
+// Pages that the daemon reserves count against its cgroup, whose excess is a kill and not an error.
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <vector>
 
 namespace tensorlease::daemon {
 
-// How much host memory to lease if no limit is set: three quarters of the least of /dev/shm, the
-// machine's memory and the daemon's cgroup limit. Triton's backends need room in /dev/shm too, and
-// pages that the daemon reserves count against its cgroup, whose excess is a kill and not an error.
+// How much to lease if no limit is set: three quarters of the least of /dev/shm, the machine's
+// memory and the daemon's cgroup limit. Triton's backends need room in /dev/shm too.
 uint64_t DefaultHostLimit();
+
+// The most that leases can hold and leave the daemon itself room in its cgroup.
+uint64_t CgroupRoom();
+// That figure and how to change it, for a message.
+std::string ExplainCgroupRoom();
+
+// What is wrong with leasing up to `limit` bytes here, each with its fix.
+std::vector<std::string> HostMemoryWarnings(uint64_t limit);
 
 }  // namespace tensorlease::daemon

@@ -12,6 +12,7 @@
 #include "base/descriptor_reserve.h"
 #include "base/fd.h"
 #include "base/text.h"
+#include "memory/host_limit.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -34,11 +35,15 @@ Result<> Transfer(auto system_call, const Fd& file, uint64_t offset, auto bytes)
 
 class HostBacking final : public Backing {
  public:
-  HostBacking(Fd file, RegionAddress address)
-      : file_(std::move(file)), address_(std::move(address)) {
+  HostBacking(Fd file, RegionAddress address, std::shared_ptr<std::atomic<uint64_t>> held_bytes)
+      : file_(std::move(file)), address_(std::move(address)), held_bytes_(std::move(held_bytes)) {
+    *held_bytes_ += address_.byte_size;
     address_.inode = InodeOf(file_.Get());
   }
-  ~HostBacking() override { unlink(address_.path.c_str()); }
+  ~HostBacking() override {
+    unlink(address_.path.c_str());
+    *held_bytes_ -= address_.byte_size;
+  }
 
   const Fd& File() const { return file_; }
   const RegionAddress& Address() const override { return address_; }
@@ -76,20 +81,12 @@ class HostBacking final : public Backing {
  private:
   Fd file_;
   RegionAddress address_;
+  std::shared_ptr<std::atomic<uint64_t>> held_bytes_;
 };
 
 RegionAddress AddressOf(const std::string& name, uint64_t byte_size) {
   return {
       .byte_size = byte_size, .path = fmt::format("{}/{}", kShmDirectory, name), .key = "/" + name};
-}
-
-std::optional<uint64_t> FreeBytes() {
-  struct statvfs shm = {};
-  // A tmpfs that has no size limit reports no blocks at all.
-  if (statvfs(kShmDirectory, &shm) != 0 || shm.f_blocks == 0) {
-    return std::nullopt;
-  }
-  return shm.f_bavail * shm.f_frsize;
 }
 
 Failure CannotLease(uint64_t byte_size, int error) {
@@ -98,7 +95,7 @@ Failure CannotLease(uint64_t byte_size, int error) {
     case ENOSPC:
       return Fail(v1::REASON_OUT_OF_MEMORY,
                   "cannot lease {}: {} has {} free. In Docker, raise --shm-size", size,
-                  kShmDirectory, FormatBytes(FreeBytes().value_or(0)));
+                  kShmDirectory, FormatBytes(FreeShmBytes().value_or(0)));
     case ENOMEM:
     case EDQUOT:
     case EFBIG:
@@ -109,6 +106,7 @@ Failure CannotLease(uint64_t byte_size, int error) {
                   "cannot lease {}: the daemon has no file descriptors left. Raise its limit",
                   size);
     default:
+      RETURN_IF_ERROR(CheckShmIsWritable());
       return Fail(v1::REASON_INTERNAL, "cannot lease {} in {}: {}", size, kShmDirectory,
                   ErrnoText(error));
   }
@@ -148,13 +146,66 @@ Result<> ReservePages(const Fd& file, uint64_t byte_size) {
 
 }  // namespace
 
+Result<> CheckShmIsWritable() {
+  if (faccessat(AT_FDCWD, kShmDirectory, W_OK | X_OK, AT_EACCESS) == 0) {
+    return {};
+  }
+  switch (errno) {
+    case EROFS:
+      return Fail(v1::REASON_MEMORY_UNAVAILABLE,
+                  "{0} is read-only for the daemon. Mount it writable: `mount -o remount,rw {0}`, "
+                  "or without `ro` or `readOnly` in a container",
+                  kShmDirectory);
+    case ENOENT:
+      return Fail(v1::REASON_MEMORY_UNAVAILABLE,
+                  "the daemon has no {}. Mount a tmpfs there. In Docker, do not use --ipc=none",
+                  kShmDirectory);
+    case EACCES:
+      return Fail(
+          v1::REASON_MEMORY_UNAVAILABLE,
+          "the daemon's user may not write to {0}. Give it its usual mode: `chmod 1777 {0}`",
+          kShmDirectory);
+    default:
+      // Some sandboxes forbid the question, and not the deed.
+      return {};
+  }
+}
+
+std::optional<uint64_t> FreeShmBytes() {
+  struct statvfs shm = {};
+  // A tmpfs that has no size limit reports no blocks at all.
+  if (statvfs(kShmDirectory, &shm) != 0 || shm.f_blocks == 0) {
+    return std::nullopt;
+  }
+  return shm.f_bavail * shm.f_frsize;
+}
+
+HostMemory::HostMemory(std::optional<uint32_t> upstream_uid)
+    : upstream_uid_(upstream_uid),
+      held_bytes_(std::make_shared<std::atomic<uint64_t>>()),
+      cgroup_room_(CgroupRoom()) {}
+
+// The kernel would not refuse pages beyond the cgroup's limit, but kill the daemon for them.
+Result<> HostMemory::CheckCgroup(uint64_t byte_size) {
+  // The limit can change. Beside reserving this much, reading it anew costs nothing.
+  constexpr uint64_t kLargeBytes = uint64_t{8} << 20;
+  if (byte_size >= kLargeBytes || *held_bytes_ > cgroup_room_) {
+    cgroup_room_ = CgroupRoom();
+  }
+  if (*held_bytes_ > cgroup_room_) {
+    return Fail(v1::REASON_OUT_OF_MEMORY, "cannot lease {}: {}", FormatBytes(byte_size),
+                ExplainCgroupRoom());
+  }
+  return {};
+}
+
 Result<Pool> HostMemory::Locate(const std::string& /*device*/) {
   return Pool{.name = kHostPool, .granularity = static_cast<uint64_t>(sysconf(_SC_PAGESIZE))};
 }
 
 Result<std::unique_ptr<Backing>> HostMemory::Allocate(const Allocation& allocation) {
   // Trying anyway would fill /dev/shm for a moment, and Triton needs room there too.
-  if (allocation.byte_size > FreeBytes().value_or(allocation.byte_size)) {
+  if (allocation.byte_size > FreeShmBytes().value_or(allocation.byte_size)) {
     return CannotLease(allocation.byte_size, ENOSPC);
   }
   RegionAddress address = AddressOf(allocation.name, allocation.byte_size);
@@ -167,8 +218,9 @@ Result<std::unique_ptr<Backing>> HostMemory::Allocate(const Allocation& allocati
     unlink(address.path.c_str());
     return CannotLease(allocation.byte_size, EMFILE);
   }
-  auto backing = std::make_unique<HostBacking>(std::move(file), std::move(address));
+  auto backing = std::make_unique<HostBacking>(std::move(file), std::move(address), held_bytes_);
   RETURN_IF_ERROR(GrantAccess(backing->File(), {allocation.uid, upstream_uid_.value_or(0)}));
+  RETURN_IF_ERROR(CheckCgroup(allocation.byte_size));
   RETURN_IF_ERROR(ReservePages(backing->File(), allocation.byte_size));
   return backing;
 }
@@ -182,7 +234,7 @@ Result<std::unique_ptr<Backing>> HostMemory::Adopt(const Allocation& allocation,
     return Fail(v1::REASON_LEASE_LOST, "its file {} cannot be opened: {}", address.path, cause);
   }
 
-  auto backing = std::make_unique<HostBacking>(std::move(file), std::move(address));
+  auto backing = std::make_unique<HostBacking>(std::move(file), std::move(address), held_bytes_);
   // On failure the backing removes the file.
   if (backing->Address().inode != inode) {
     return Fail(v1::REASON_LEASE_LOST, "its file {} was replaced", backing->Address().path);

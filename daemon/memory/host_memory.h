@@ -4,6 +4,7 @@
 // bus error; pread and pwrite merely fail.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -15,17 +16,29 @@ namespace tensorlease::daemon {
 
 inline constexpr const char* kShmDirectory = "/dev/shm";
 
+// Fails, with the fix, if this process cannot make files there.
+Result<> CheckShmIsWritable();
+
+// Nothing if it has no size.
+std::optional<uint64_t> FreeShmBytes();
+
 class HostMemory final : public Memory {
  public:
   // Each file is open to its client, and to `upstream_uid`.
-  explicit HostMemory(std::optional<uint32_t> upstream_uid) : upstream_uid_(upstream_uid) {}
+  explicit HostMemory(std::optional<uint32_t> upstream_uid);
 
   Result<Pool> Locate(const std::string& device) override;
   Result<std::unique_ptr<Backing>> Allocate(const Allocation& allocation) override;
   Result<std::unique_ptr<Backing>> Adopt(const Allocation& allocation, uint64_t inode) override;
 
  private:
+  Result<> CheckCgroup(uint64_t byte_size);
+
   std::optional<uint32_t> upstream_uid_;
+  // The size of all regions, which count themselves in and out.
+  std::shared_ptr<std::atomic<uint64_t>> held_bytes_;
+  // As last read.
+  std::atomic<uint64_t> cgroup_room_;
 };
 
 }  // namespace tensorlease::daemon

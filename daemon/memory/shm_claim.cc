@@ -50,6 +50,7 @@ std::string RegionPrefix(const std::string& instance, const std::string& socket)
 }
 
 Result<LockFile> ClaimPrefix(const std::string& prefix) {
+  RETURN_IF_ERROR(CheckShmIsWritable());
   const fs::path path = fs::path(kShmDirectory) / LockName(prefix);
   return LockFile::Take(
       path, fmt::format("another daemon already holds {}. Daemons that share {} need different "

@@ -121,7 +121,7 @@ std::string Explain(v1::Reason reason, std::string_view text) {
       return "Triton has forgotten the sequence: it was idle for longer than the model's "
              "max_sequence_idle_microseconds, or the model or Triton restarted. Start a new one";
     default:
-      return fmt::format("Triton refused: {}", text);
+      return fmt::format("Triton refused: {}", WithHeaderAdvice(text));
   }
 }
 
@@ -180,6 +180,12 @@ UpstreamFault UpstreamFault::FromHttp(unsigned status, std::string text) {
 
 bool IsRestricted(const UpstreamFault& fault) {
   return fault.text.starts_with(kRestricted);
+}
+
+std::string WithHeaderAdvice(std::string_view text) {
+  const char* advice =
+      ". Add it, with its value, to upstream.headers in the daemon's configuration";
+  return fmt::format("{}{}", text, text.starts_with(kRestricted) ? advice : "");
 }
 
 Error ClassifyInference(const UpstreamFault& fault) {

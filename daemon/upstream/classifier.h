@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "base/result.h"
 
@@ -33,6 +34,9 @@ struct UpstreamFault {
 
 // Whether Triton wants a header for this group of calls.
 bool IsRestricted(const UpstreamFault& fault);
+
+// Triton's words, followed by the fix if they ask for a header.
+std::string WithHeaderAdvice(std::string_view text);
 
 Error ClassifyInference(const UpstreamFault& fault);
 

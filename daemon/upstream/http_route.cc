@@ -5,8 +5,38 @@
 #include "upstream/http_wire.h"
 
 namespace tensorlease::daemon {
+namespace {
 
 using namespace std::chrono_literals;
+
+// For a reply that does not show the canary.
+const char* ExplainReply(const HttpReply& reply) {
+  if (reply.status == 401 || reply.status == 403) {
+    return "it wants a header, as Triton does with --http-restricted-api. Add that to "
+           "upstream.headers";
+  }
+  return "it is not the same server as the gRPC port's";
+}
+
+}  // namespace
+
+HttpRoute::HttpRoute(Loop& loop, const UpstreamConfig& config, std::string canary)
+    : loop_(loop),
+      address_(config.http_address),
+      barred_by_tls_(config.tls.enabled && !address_.empty()),
+      canary_(std::move(canary)),
+      client_(loop) {
+  for (const auto& [name, header] : config.headers) {
+    headers_ += fmt::format("{}: {}\r\n", name, header.value);
+  }
+}
+
+std::string HttpRoute::WithHeaders(std::string request) const {
+  if (!headers_.empty()) {
+    request.insert(request.find('\n') + 1, headers_);
+  }
+  return request;
+}
 
 void HttpRoute::Reset(bool canary_registered) {
   proven_ = false;
@@ -14,7 +44,7 @@ void HttpRoute::Reset(bool canary_registered) {
   failures_ = 0;
   problem_.clear();
   retry_.reset();
-  if (canary_registered && !address_.empty()) {
+  if (canary_registered && !address_.empty() && !barred_by_tls_) {
     Prove();
   }
 }
@@ -36,8 +66,9 @@ void HttpRoute::Prove() {
 void HttpRoute::TryEndpoints(std::vector<Endpoint> endpoints) {
   client_.SetEndpoint(
       endpoints.front(),
-      fmt::format("GET /v2/systemsharedmemory/region/{}/status HTTP/1.1\r\nHost: localhost\r\n\r\n",
-                  canary_));
+      WithHeaders(fmt::format(
+          "GET /v2/systemsharedmemory/region/{}/status HTTP/1.1\r\nHost: localhost\r\n\r\n",
+          canary_)));
   endpoints.erase(endpoints.begin());
   auto on_reply = [this, attempt = attempt_, rest = std::move(endpoints)](HttpResult reply) {
     if (attempt != attempt_) {
@@ -50,7 +81,7 @@ void HttpRoute::TryEndpoints(std::vector<Endpoint> endpoints) {
     } else if (!rest.empty() && !reply) {
       TryEndpoints(rest);
     } else {
-      NotProven(reply ? "it is not the same server as the gRPC port's" : reply.error().cause);
+      NotProven(reply ? ExplainReply(*reply) : reply.error().cause);
     }
   };
   client_.Greet(std::move(on_reply));
@@ -98,7 +129,7 @@ void HttpRoute::Infer(const Submission& submission,
       }
     }
   };
-  client_.Send(EncodeForHttp(submission), std::move(on_reply));
+  client_.Send(WithHeaders(EncodeForHttp(submission)), std::move(on_reply));
 }
 
 void HttpRoute::Close() {
@@ -109,7 +140,11 @@ void HttpRoute::Close() {
 void HttpRoute::Report(v1::UpstreamStatus& status) const {
   status.set_http_address(address_);
   status.set_http_in_use(proven_);
-  status.set_http_problem(problem_);
+  status.set_http_problem(
+      barred_by_tls_ ? fmt::format("{} is not used: upstream.tls is on, and that port has no TLS. "
+                                   "Remove upstream.http_address",
+                                   address_)
+                     : problem_);
 }
 
 }  // namespace tensorlease::daemon

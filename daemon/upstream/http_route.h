@@ -7,15 +7,15 @@
 #include <vector>
 
 #include "broker/upstream.h"
+#include "config/config.h"
 #include "upstream/http_client.h"
 
 namespace tensorlease::daemon {
 
 class HttpRoute {
  public:
-  // An empty address means that there is no such route.
-  HttpRoute(Loop& loop, std::string address, std::string canary)
-      : loop_(loop), address_(std::move(address)), canary_(std::move(canary)), client_(loop) {}
+  // Without `http_address` there is no such route.
+  HttpRoute(Loop& loop, const UpstreamConfig& config, std::string canary);
 
   // Forgets what was proven. With `canary_registered`, keeps trying to prove it anew.
   void Reset(bool canary_registered);
@@ -30,12 +30,17 @@ class HttpRoute {
   void Report(v1::UpstreamStatus& status) const;
 
  private:
+  std::string WithHeaders(std::string request) const;
   void Prove();
   void TryEndpoints(std::vector<Endpoint> endpoints);
   void NotProven(const std::string& cause);
 
   Loop& loop_;
   std::string address_;
+  // The route is not encrypted, so it must not carry what TLS is to protect.
+  bool barred_by_tls_;
+  // Whole lines.
+  std::string headers_;
   std::string canary_;
   HttpClient client_;
   bool proven_ = false;

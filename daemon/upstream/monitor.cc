@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "inference/inference.pb.h"
+#include "upstream/diagnosis.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -23,12 +24,12 @@ std::pair<int, int> ParseRelease(const std::string& version) {
 
 }  // namespace
 
-Monitor::Monitor(Scheduler& scheduler, GrpcClient& client, Registry& registry, std::string address,
-                 Canary canary, Task on_change)
+Monitor::Monitor(Scheduler& scheduler, GrpcClient& client, Registry& registry,
+                 UpstreamConfig config, Canary canary, Task on_change)
     : scheduler_(scheduler),
       client_(client),
       registry_(registry),
-      address_(std::move(address)),
+      config_(std::move(config)),
       canary_(std::move(canary)),
       on_change_(std::move(on_change)),
       next_probe_(scheduler.After({}, [this] { Probe(); })) {}
@@ -43,11 +44,25 @@ void Monitor::Probe() {
           CheckCanary();
           return;
         }
-        MarkDown(ClassifyControl(
+        OnProbeFailed(ClassifyControl(
             live ? UpstreamFault{UpstreamFault::Kind::kUnavailable, "it says that it is not live"}
                  : live.error()));
-        ProbeLater();
       });
+}
+
+void Monitor::OnProbeFailed(const Error& cause) {
+  if (!IsFailedHandshake(cause.upstream_message())) {
+    speaks_http_.reset();
+  } else if (!speaks_http_.has_value()) {
+    scheduler_.Offload([address = config_.address] { return SpeaksHttp(address); },
+                       [this, cause](bool speaks_http) {
+                         speaks_http_ = speaks_http;
+                         OnProbeFailed(cause);
+                       });
+    return;
+  }
+  MarkDown(cause);
+  ProbeLater();
 }
 
 void Monitor::CheckCanary() {
@@ -68,13 +83,23 @@ void Monitor::Greet(bool has_canary) {
       [this, has_canary](const Reply<inference::ServerMetadataResponse>& server) {
         version_ = server ? server->version() : "";
         release_ = ParseRelease(version_);
-        if (has_canary) {
-          OnGreeted({});
-        } else {
-          registry_.Register(canary_.name, canary_.address,
-                             std::bind_front(&Monitor::OnGreeted, this));
+        if (up_) {
+          OfferCanary(has_canary);
+          return;
         }
+        FindMissingHeader(client_, [this, has_canary](std::string problem) {
+          header_problem_ = std::move(problem);
+          OfferCanary(has_canary);
+        });
       });
+}
+
+void Monitor::OfferCanary(bool has_canary) {
+  if (has_canary) {
+    OnGreeted({});
+  } else {
+    registry_.Register(canary_.name, canary_.address, std::bind_front(&Monitor::OnGreeted, this));
+  }
 }
 
 void Monitor::OnGreeted(const Result<>& canary) {
@@ -85,32 +110,51 @@ void Monitor::OnGreeted(const Result<>& canary) {
   const std::string problem = canary ? "" : canary.error().message();
   const bool still_refusing = up_ && !canary && problem == canary_problem_;
   if (!still_refusing) {
-    Log(Severity::kInfo, "Triton {} at {} {}", version_, address_,
+    Log(Severity::kInfo, "Triton {} at {} {}", version_, config_.address,
         up_ && canary_registered_ ? "has lost its regions" : "is up");
-    if (!Antiquity().empty()) {
-      Log(Severity::kWarning, "{}", Antiquity());
-    }
-    if (!canary) {
-      Log(Severity::kWarning, "leases will be refused: {}", problem);
-    }
     up_ = true;
     outage_.reset();
+    logged_causes_.clear();
+    speaks_http_.reset();
     canary_registered_ = canary.has_value();
     canary_problem_ = problem;
+    LogProblems();
     on_change_();
   }
   ProbeLater();
+}
+
+void Monitor::LogProblems() const {
+  for (const std::string& problem : {Antiquity(), header_problem_}) {
+    if (!problem.empty()) {
+      Log(Severity::kWarning, "{}", problem);
+    }
+  }
+  if (canary_registered_) {
+    return;
+  }
+  if (config_.copy_fallback) {
+    Log(Severity::kInfo, "copying tensors to Triton: {}", canary_problem_);
+  } else {
+    Log(Severity::kWarning, "leases will be refused: {}", canary_problem_);
+  }
 }
 
 void Monitor::MarkDown(const Error& cause) {
   const bool is_news = !outage_;
   up_ = false;
   canary_registered_ = false;
-  outage_ =
-      MakeError(v1::REASON_UPSTREAM_UNAVAILABLE,
-                fmt::format("Triton at {} is unavailable: {}", address_, cause.upstream_message()));
-  if (is_news) {
+  outage_ = MakeError(
+      v1::REASON_UPSTREAM_UNAVAILABLE,
+      fmt::format("Triton at {} is unavailable: {}", config_.address,
+                  DiagnoseOutage(cause.upstream_message(), config_, speaks_http_ == true)));
+  // A Triton that comes back with other flags is down for another cause, with another fix.
+  constexpr size_t kMostCauses = 4;
+  if (logged_causes_.size() < kMostCauses && logged_causes_.insert(outage_->message()).second) {
     Log(retired_ ? Severity::kDebug : Severity::kWarning, "{}", outage_->message());
+    Log(Severity::kDebug, "in gRPC's words: {}", cause.upstream_message());
+  }
+  if (is_news) {
     on_change_();
     ProbeSoon();
   }
@@ -161,11 +205,21 @@ std::string Monitor::Antiquity() const {
 }
 
 void Monitor::Report(v1::UpstreamStatus& status) const {
-  status.set_address(address_);
+  status.set_address(config_.address);
   status.set_ready(up_);
   status.set_version(version_);
-  const std::string& lesser_problem = canary_problem_.empty() ? Antiquity() : canary_problem_;
-  status.set_problem(outage_ ? outage_->message() : lesser_problem);
+  status.set_tls(config_.tls.enabled);
+  if (config_.copy_fallback) {
+    status.set_copying_reason(canary_problem_);
+  }
+  const bool memory_refused = !canary_problem_.empty() && !config_.copy_fallback;
+  const std::string& refusal = memory_refused ? canary_problem_ : header_problem_;
+  status.set_refusing(up_ && !refusal.empty());
+  if (outage_) {
+    status.set_problem(outage_->message());
+  } else {
+    status.set_problem(refusal.empty() ? Antiquity() : refusal);
+  }
 }
 
 }  // namespace tensorlease::daemon

@@ -5,9 +5,11 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 
+#include "config/config.h"
 #include "upstream/registry.h"
 
 namespace tensorlease::daemon {
@@ -20,7 +22,7 @@ struct Canary {
 class Monitor {
  public:
   // `on_change` runs when Triton comes, goes, or may have lost regions.
-  Monitor(Scheduler& scheduler, GrpcClient& client, Registry& registry, std::string address,
+  Monitor(Scheduler& scheduler, GrpcClient& client, Registry& registry, UpstreamConfig config,
           Canary canary, Task on_change);
 
   // Succeeds until the first probe fails, so that the first clients need not wait for it.
@@ -44,9 +46,12 @@ class Monitor {
 
  private:
   void Probe();
+  void OnProbeFailed(const Error& cause);
   void CheckCanary();
   void Greet(bool has_canary);
+  void OfferCanary(bool has_canary);
   void OnGreeted(const Result<>& canary);
+  void LogProblems() const;
   void ProbeLater();
   void TakeCanaryBack();
   // The warning for a Triton that is too old; empty for others.
@@ -55,17 +60,22 @@ class Monitor {
   Scheduler& scheduler_;
   GrpcClient& client_;
   Registry& registry_;
-  std::string address_;
+  UpstreamConfig config_;
   Canary canary_;
   Task on_change_;
 
   bool up_ = false;
   std::optional<Error> outage_;
+  // The causes of this outage that were logged.
+  std::set<std::string> logged_causes_;
+  // Set while handshakes fail.
+  std::optional<bool> speaks_http_;
   std::string version_;
   // Its first two numbers.
   std::pair<int, int> release_;
   bool canary_registered_ = false;
   std::string canary_problem_;
+  std::string header_problem_;
   // Set between probes.
   Timer next_probe_;
   bool hurried_ = false;

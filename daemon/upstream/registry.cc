@@ -48,17 +48,21 @@ Error Registry::Classify(const UpstreamFault& fault) {
 // No call here has a deadline unless its caller asks: one that expired might still take effect,
 // after the fence that was meant to undo it.
 void Registry::Register(const std::string& name, const RegionAddress& address, Done<> done) {
-  auto on_reply = [this, address, done = std::move(done)](Reply<Empty> reply) mutable {
+  auto on_reply = [this, name, address, done = std::move(done)](Reply<Empty> reply) mutable {
     if (reply) {
       done({});
       return;
     }
     Error error = Classify(reply.error());
-    if (!IsUnavailable(error)) {
-      error.MergeFrom(
-          MakeError(v1::REASON_REGISTRATION_FAILED, Diagnose(reply.error().text, address)));
+    if (IsUnavailable(error)) {
+      done(Failure(std::move(error)));
+      return;
     }
-    done(Failure(std::move(error)));
+    DiagnoseRefusal(client_, reply.error().text, name, address,
+                    [error, done = std::move(done)](std::string cause) mutable {
+                      error.MergeFrom(MakeError(v1::REASON_REGISTRATION_FAILED, std::move(cause)));
+                      done(Failure(std::move(error)));
+                    });
   };
   if (address.kind == v1::MEMORY_KIND_CUDA) {
     inference::CudaSharedMemoryRegisterRequest request;

@@ -13,9 +13,9 @@ Triton::Triton(Loop& loop, const UpstreamConfig& config, std::string prefix, con
       canary_name_(canary.name),
       on_change_(std::move(on_change)),
       grpc_(loop, config.address),
-      http_(loop, config.http_address, canary.name),
+      http_(loop, config, canary.name),
       registry_(loop, grpc_, [this](const Error& cause) { monitor_.MarkDown(cause); }),
-      monitor_(loop, grpc_, registry_, config.address, canary, [this] { OnChange(); }),
+      monitor_(loop, grpc_, registry_, config, canary, [this] { OnChange(); }),
       catalogue_(loop, grpc_),
       models_(grpc_, catalogue_) {}
 

@@ -8,6 +8,7 @@ import subprocess
 import grpc
 import pytest
 
+import tensorlease
 from support.process import as_user
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.tensorlease_pb2_grpc import TensorLeaseServiceStub
@@ -30,13 +31,37 @@ def test_status_shows_who_holds_which_lease(daemon, triton, wait_until):
     assert lines[0] == "HEALTHY   1 session, 1 lease, 3 MiB held"
     assert lines[1].startswith(f"upstream  ready  {triton.grpc_address}  Triton 2.")
     label = re.escape(f'#{opened.session_id} cam "1"\\x0a\\x1b[2J é')
-    assert re.search(rf"\n{label} +{os.getpid()} +\S+ +1 +3 MiB ", screen.stdout)
+    assert re.search(rf"\n{label} +{os.getpid()} +\S+ +(\S+ +)?1 +3 MiB ", screen.stdout)
     assert re.search(rf"\n{lease.id} +{label} +host +3 MiB +leased +ready ", screen.stdout)
 
     [session] = status["sessions"]
     assert (session["name"], session["pid"], session["uid"]) == (name, os.getpid(), os.geteuid())
     assert [entry["byte_size"] for entry in status["leases"]] == [3 << 20]
     assert opened.session not in screen.stdout + json.dumps(status)
+
+
+def test_filters_pick_sessions_with_their_leases(daemon):
+    def picked(*flags):
+        status = json.loads(daemon.run("status", "--json", *flags).stdout)
+        assert len(status["leases"]) == len(status["sessions"])
+        return sorted(session["name"] for session in status["sessions"])
+
+    with (
+        tensorlease.connect(name="dock", socket=daemon.socket) as dock,
+        tensorlease.connect(name="gate", socket=daemon.socket) as gate,
+        dock.lease(64),
+        gate.lease(64),
+    ):
+        numbers = {session["name"]: session["id"] for session in daemon.status()["sessions"]}
+        assert picked("--session", "gate") == ["gate"]
+        assert picked("--session", f"#{numbers['dock']}") == ["dock"]
+        assert picked("--session", "gate", "--session", str(numbers["dock"])) == ["dock", "gate"]
+        assert picked("--pid", str(os.getpid()), "--user", str(os.geteuid())) == ["dock", "gate"]
+        assert picked("--pid", str(os.getpid()), "--user", "54321") == []
+        screen = daemon.run("status", "--pid", str(daemon.pid)).stdout
+    assert screen.startswith("HEALTHY   2 sessions, 2 leases")
+    assert "No session matches." in screen
+    assert "dock" not in screen
 
 
 def test_json_has_its_arrays_even_when_they_are_empty(run, daemon):
@@ -81,24 +106,40 @@ def test_the_socket_of_a_killed_daemon_means_not_running(make_daemon, no_triton)
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 def test_a_user_outside_the_group_is_told_of_the_permission(make_daemon, no_triton):
     daemon = make_daemon(no_triton)
+    os.chown(daemon.socket, -1, 54322)
     # The build may lie where that user cannot reach.
     program = shutil.copy(daemon.binary, daemon.directory)
     command = [*as_user(54321), program, "status", "--socket", daemon.socket]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == DOWN
     assert f"no permission to connect to '{daemon.socket}' as user '54321'" in result.stderr
+    assert "Join the group '54322': `sudo usermod -aG 54322 54321`" in result.stderr
+
+    command[-1] = daemon.directory / "private/a.sock"
+    command[-1].parent.mkdir(mode=0o700)
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert "/private' has mode 0700, and is open only to its owner 'root'" in result.stderr
 
 
 def test_a_stopped_daemon_does_not_hang_status(make_daemon, no_triton):
     daemon = make_daemon(no_triton)
     daemon.send_signal(signal.SIGSTOP)
     try:
-        os.waitpid(daemon.pid, os.WUNTRACED)
-        result = daemon.run("status")
+        result = daemon.run("status", "--timeout", "1h")
     finally:
         daemon.send_signal(signal.SIGCONT)
     assert result.returncode == DOWN
-    assert "does not answer" in result.stderr
+    assert "does not answer: a signal has stopped it" in result.stderr
+    assert f"`kill -CONT {daemon.pid}`" in result.stderr
+
+
+def test_a_stopped_triton_does_not_hang_status(daemon, triton):
+    triton.send_signal(signal.SIGSTOP)
+    try:
+        result = daemon.run("status")
+    finally:
+        triton.send_signal(signal.SIGCONT)
+    assert result.stdout.startswith(("HEALTHY", "DEGRADED"))
 
 
 def test_the_lane_is_not_mistaken_for_the_daemons_socket(run, make_daemon, no_triton):

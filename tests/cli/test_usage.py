@@ -4,7 +4,7 @@ import pytest
 
 from support import ROOT
 
-COMMANDS = ["serve", "status", "revoke", "models", "infer", "check-config"]
+COMMANDS = ["serve", "status", "health", "doctor", "revoke", "models", "infer", "check-config"]
 USAGE = 64
 
 
@@ -24,6 +24,12 @@ def test_help_lists_the_commands(run):
     assert (bare.returncode, bare.stdout, bare.stderr) == (USAGE, "", result.stdout)
 
 
+@pytest.mark.parametrize("words", [["help"], ["help", "doctor"], ["version"]])
+def test_help_and_version_work_as_words_too(run, words):
+    result = run(*words)
+    assert (result.returncode, result.stdout) == (0, run(*words[1:], f"--{words[0]}").stdout)
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_manual_has_every_flag(run, command):
     result = run(command, "--help")
@@ -41,6 +47,8 @@ def test_the_manual_has_every_flag(run, command):
         (["status", "--jsno"], "unknown option '--jsno'. Did you mean '--json'?"),
         (["status", "now"], "unexpected argument 'now'"),
         (["--socket", "a.sock", "status"], "'--socket' goes after the command"),
+        (["status", "--interval", "2s"], "--interval requires --watch"),
+        (["health", "--live", "--ready"], "--live excludes --ready"),
         (["revoke"], "--lease or --session is required"),
         (["revoke", "7"], "unexpected argument '7'"),
         (["revoke", "--lease", "1", "--session", "2"], "--lease excludes --session"),
@@ -52,6 +60,22 @@ def test_the_manual_has_every_flag(run, command):
 def test_misuse_names_the_cause(run, arguments, cause):
     result = run(*arguments)
     assert (result.returncode, result.stdout) == (USAGE, "")
+    assert cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["status", "--pid", "me"], "--pid: 'me'"),
+        (["status", "--user", "no one"], "--user: this host has no user 'no one'"),
+        (["status", "--watch", "--interval", "0"], "--interval: '0' is no time at all"),
+        (["health", "--timeout", "soon"], "--timeout: 'soon'"),
+        (["doctor", "--as", "no one"], "--as: this host has no user 'no one'"),
+    ],
+)
+def test_a_bad_value_names_its_flag(run, arguments, cause):
+    result = run(*arguments)
+    assert (result.returncode, result.stdout) == (1, "")
     assert cause in result.stderr
 
 

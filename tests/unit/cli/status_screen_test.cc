@@ -4,12 +4,14 @@
 #include <google/protobuf/text_format.h>
 #include <gtest/gtest.h>
 
+#include "cli/status_verdict.h"
 #include "cli/table.h"
 
 namespace tensorlease::daemon {
 namespace {
 
 using testing::HasSubstr;
+using testing::Not;
 using testing::StartsWith;
 
 v1::GetStatusResponse Status(const std::string& text) {
@@ -24,7 +26,11 @@ TEST(StatusScreen, ShowsWhoHoldsWhat) {
     upstream { address: "a:1" ready: true version: "2.68.0" http_address: "a:2" http_in_use: true }
     memory { name: "host" leased_bytes: 1024 waiting: 3 }
     memory { name: "GPU-3f2a5c1e-8d47" limit_bytes: 4194304 draining_bytes: 2097152 refused: 4 }
-    sessions { id: 1 name: "cam" pid: 41 leases: 1 held_bytes: 1024 age_ms: 9000 idle_ms: 5000 }
+    models { requests: 3 }
+    models { name: "detector" requests: 900 failures: 2 requests_per_second: 310.2
+             daemon_time { p50_us: 21 p99_us: 80 } upstream_time { p50_us: 3000 p99_us: 12000 } }
+    sessions { id: 1 name: "cam" pid: 41 leases: 1 held_bytes: 1024 age_ms: 9000 idle_ms: 5000
+               unit: "cam.service" }
     sessions { id: 2 uid: 4000000000 ended: true leases: 1 held_bytes: 2097152 in_flight: 1 }
     leases { id: 7 session_id: 1 state: "leased" registration: "ready" memory: "host"
              byte_size: 1024 age_ms: 8000 fallback_reason: "no IPC" }
@@ -41,13 +47,17 @@ MEMORY             LIMIT  LEASED  DRAINING  WAITING  REFUSED
 host               none   1 KiB   0         3        0
 GPU-3f2a5c1e-8d47  4 MiB  0       2 MiB     0        4
 
-SESSION  PID  USER        LEASES  HELD   IN FLIGHT  SEQUENCES  AGE  LAST CALL
-#1 cam   41   root        1       1 KiB  0          0          9s   5s ago
-#2       ?    4000000000  1       2 MiB  1          0          <1s  ended, draining
+MODEL     REQUESTS  FAILED  RATE   DAEMON P50 / P99  TRITON P50 / P99
+detector  900       2       310/s  21us / 80us       3ms / 12ms
+(others)  3         0       0/s    -                 -
+
+SESSION  PID  USER        UNIT         LEASES  HELD   IN FLIGHT  SEQUENCES  AGE  LAST CALL
+#2       ?    4000000000  -            1       2 MiB  1          0          <1s  ended, draining
+#1 cam   41   root        cam.service  1       1 KiB  0          0          9s   5s ago
 
 LEASE  SESSION  MEMORY        SIZE   STATE     REGISTRATION  PINS  AGE
-7      #1 cam   host          1 KiB  leased    ready         0     8s   in place of a GPU: no IPC
 8      #2       GPU-3f2a5c1e  2 MiB  draining  fencing       2     <1s
+7      #1 cam   host          1 KiB  leased    ready         0     8s   in place of a GPU: no IPC
 )");
 }
 
@@ -69,6 +79,87 @@ TEST(StatusScreen, AHostWithoutGpusIsHealthyAndSaysWhyItHasNone) {
   const auto status = Status("upstream { ready: true } cuda_unavailable: 'no driver'");
   EXPECT_EQ(FindProblem(status), std::nullopt);
   EXPECT_THAT(FormatStatus(status), HasSubstr("\ngpu       no driver\n"));
+}
+
+// 1000 bytes of host memory, of which 900 are held, and a refusal with these fields.
+v1::GetStatusResponse Crowded(const std::string& refusal) {
+  return Status(R"(
+    upstream { ready: true } session_count: 2
+    sessions { id: 1 name: "gate" pid: 11 uid: 5 }
+    sessions { id: 2 name: "dock" pid: 12 uid: 5 idle_ms: 2460000 }
+    leases { id: 7 session_id: 1 memory: "host" byte_size: 100 }
+    leases { id: 8 session_id: 2 memory: "host" byte_size: 800 }
+    events { text: "dock did this" session_id: 2 pid: 12 uid: 5 }
+    events { text: "yard exited" session_id: 3 pid: 13 uid: 6 }
+    events { text: "Triton is back" }
+    memory { name: "host" limit_bytes: 1000 leased_bytes: 900
+             last_refusal { session_id: 1 session_name: "gate" )" +
+                refusal + "}}");
+}
+
+TEST(StatusVerdict, AFullPoolIsBlamedOnItsLargestHolder) {
+  auto status = Crowded("byte_size: 200");
+  EXPECT_EQ(FindProblem(status),
+            "host memory is full: #2 dock has held 800 B idle for 41m, and #1 gate is being "
+            "refused. Raise limits.total.memory, or run `tensorlease revoke --session 2`");
+  status.mutable_sessions(1)->set_ended(true);
+  EXPECT_EQ(FindProblem(status),
+            "host memory is full: #2 dock has ended, but Triton still uses its 800 B, and #1 gate "
+            "is being refused. Raise limits.total.memory");
+  status.mutable_sessions()->RemoveLast();
+  status.mutable_leases()->RemoveLast();
+  EXPECT_THAT(FormatStatus(status), HasSubstr("is full: other users hold 800 B, and #1 gate is"));
+  EXPECT_THAT(FormatStatus(status), HasSubstr("sees the 1 session of other users"));
+}
+
+TEST(StatusVerdict, ARefusalThatIsOldOrWouldNowFitOrNeverCouldIsNoProblem) {
+  EXPECT_EQ(FindProblem(Crowded("byte_size: 200 age_ms: 61000")), std::nullopt);
+  EXPECT_EQ(FindProblem(Crowded("byte_size: 100")), std::nullopt);
+  EXPECT_EQ(FindProblem(Crowded("byte_size: 1001")), std::nullopt);
+}
+
+TEST(StatusVerdict, CopyingAndWarningsAreShownButHealthy) {
+  EXPECT_THAT(FormatStatus(Status(R"(
+    upstream { ready: true address: "a:1" tls: true copying_reason: "it is far" }
+    counters { copied_bytes: 2048 } warnings: "too small")")),
+              StartsWith(R"(HEALTHY   0 sessions, 0 leases, 0 B held, copying
+warning   too small
+upstream  ready  a:1  TLS
+copying   2 KiB so far, because it is far
+)"));
+}
+
+TEST(StatusFilter, KeepsTheLeasesAndEventsOfWhatItPicks) {
+  const auto texts = [](const SessionFilter& filter) {
+    const auto picked = filter.Apply(Crowded(""));
+    std::string text;
+    for (const auto& lease : picked.leases()) {
+      text += std::to_string(lease.id()) + ";";
+    }
+    for (const auto& event : picked.events()) {
+      text += event.text() + ";";
+    }
+    return text;
+  };
+  EXPECT_EQ(texts({.sessions = {"dock"}}), "8;dock did this;");
+  EXPECT_EQ(texts({.sessions = {"#1", "3"}}), "7;yard exited;");
+  EXPECT_EQ(texts({.pids = {13}}), "yard exited;");
+  EXPECT_EQ(texts({.pids = {11, 13}, .uids = {5}}), "7;");
+  EXPECT_EQ(texts({.uids = {0}}), "");
+}
+
+TEST(StatusScreen, ALongTableKeepsItsLargestAndItsUnusualRows) {
+  auto status = Status("leases { id: 777 state: 'draining' }");
+  for (int size = 1; size <= 30; ++size) {
+    v1::LeaseStatus& lease = *status.add_leases();
+    lease.set_state("leased");
+    lease.set_byte_size(size);
+  }
+  EXPECT_THAT(FormatStatus(status),
+              AllOf(HasSubstr("\n777 "), HasSubstr(" 12 B "), Not(HasSubstr(" 11 B ")),
+                    HasSubstr("... and 11 more, which --all shows\n")));
+  EXPECT_THAT(FormatStatus(status, {.all_rows = true}),
+              AllOf(HasSubstr(" 1 B "), Not(HasSubstr("more"))));
 }
 
 TEST(Table, LinesUpWideEscapedAndOverlongCells) {

@@ -1,0 +1,139 @@
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <filesystem>
+
+#include "base/log.h"
+#include "base/random.h"
+#include "base/text.h"
+#include "cli/doctor/checks.h"
+#include "config/values.h"
+#include "memory/cuda/cuda_memory.h"
+#include "memory/host_limit.h"
+#include "memory/host_memory.h"
+#include "memory/shm_claim.h"
+#include "upstream/triton.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+
+// It only looks: a folder made here might have the wrong owner for the daemon.
+void CheckSocketFolder(Checklist& list, const std::string& socket) {
+  std::error_code error;
+  const fs::path wanted = fs::absolute(socket).parent_path();
+  fs::path folder = wanted;
+  while (!fs::exists(folder, error) && folder.has_relative_path()) {
+    folder = folder.parent_path();
+  }
+  const fs::file_status occupant = fs::symlink_status(socket, error);
+  if (fs::exists(occupant) && !fs::is_socket(occupant)) {
+    list.Fault("folder", fmt::format("{} exists, and is not a socket. Remove it", socket));
+  } else if (!fs::is_directory(folder, error)) {
+    list.Fault("folder",
+               fmt::format("{} is not a folder. Choose another --socket", folder.string()));
+  } else if (access(folder.c_str(), W_OK | X_OK) == 0) {
+    list.Pass("folder", "a socket can be made in " + wanted.string());
+  } else if (folder != wanted && wanted == fs::path(kDefaultSocket).parent_path()) {
+    list.Note("folder", wanted.string() + " is not there yet: systemd or root must make it");
+  } else {
+    const std::string cause = ErrnoText(errno);
+    list.Fault("folder", fmt::format("user {} cannot make a socket in {}: {}. Change the folder's "
+                                     "owner, or choose another --socket",
+                                     Quoted(UserName(geteuid())), folder.string(), cause));
+  }
+}
+
+void CheckLimits(Checklist& list, const Config& config) {
+  const uint64_t limit = config.limits.total.memory.value_or(DefaultHostLimit());
+  const std::vector<std::string> warnings = HostMemoryWarnings(limit);
+  for (const std::string& warning : warnings) {
+    list.Fault("settings", warning);
+  }
+  if (warnings.empty()) {
+    list.Pass("settings", fmt::format("{} may be leased, which fits {} and this process's cgroup",
+                                      FormatBytes(limit), kShmDirectory));
+    CheckFreeShm(list, limit);
+  }
+}
+
+// Runs the daemon's own client of Triton until that has an opinion.
+class TritonTrial {
+ public:
+  TritonTrial(const UpstreamConfig& config, const std::string& prefix, const Canary& canary)
+      : triton_(loop_, config, prefix, canary, [] {}) {}
+
+  v1::UpstreamStatus Run() {
+    bool interrupted = false;
+    const auto on_interrupt = loop_.WatchSignal(SIGINT, [&] { interrupted = true; });
+    const auto on_terminate = loop_.WatchSignal(SIGTERM, [&] { interrupted = true; });
+    RunUntil([&] { return interrupted || IsSettled(Upstream()); }, kPatience);
+    v1::UpstreamStatus verdict = Upstream();
+
+    bool retired = false;
+    triton_.Retire([&] { retired = true; });
+    RunUntil([&] { return retired; }, 2s);
+    triton_.Close();
+    RunUntil([&] { return retired && triton_.Idle() && loop_.Idle(); }, 60s);
+    return verdict;
+  }
+
+ private:
+  v1::UpstreamStatus Upstream() const {
+    v1::GetStatusResponse status;
+    triton_.Report(status);
+    return status.upstream();
+  }
+
+  void RunUntil(Function<bool()> condition, Duration limit) {
+    for (const TimePoint end = loop_.Now() + limit; !condition() && loop_.Now() < end;) {
+      const Timer pause = loop_.After(5ms, [this] { loop_.Stop(); });
+      loop_.Run();
+    }
+  }
+
+  Loop loop_;
+  Triton triton_;
+};
+
+void CheckMemoryAndTriton(Checklist& list, const Config& config) {
+  const std::string prefix = RegionPrefix(fmt::format("doctor-{:016x}", RandomNumber()), "");
+  const std::string name = prefix + "canary";
+  HostMemory memory(config.upstream.user);
+  const auto page = memory.Locate("").and_then([&](const Pool& pool) {
+    return memory.Allocate(
+        {.pool = pool, .name = name, .byte_size = pool.granularity, .uid = geteuid()});
+  });
+  if (!list.Require("memory", page)) {
+    return;
+  }
+  list.Pass("memory", fmt::format("a region can be made in {}", kShmDirectory));
+  CheckLimits(list, config);
+  const Canary canary = {.name = name, .address = (*page)->Address()};
+  CheckUpstream(list, TritonTrial(config.upstream, prefix, canary).Run());
+}
+
+void CheckGpu(Checklist& list, const Config& config, bool gpu) {
+  const std::unique_ptr<Memory> memory = MakeCudaMemory(config.cuda);
+  if (!gpu) {
+    MentionGpu(list, memory->Problem());
+  } else if (const Result<Pool> pool = memory->Locate(""); list.Require("gpu", pool)) {
+    list.Pass("gpu", "the driver finds " + pool->name);
+  }
+}
+
+}  // namespace
+
+void CheckAsDaemon(Checklist& list, const Config& config, bool gpu) {
+  // The checklist says what the log would.
+  StartLogging("error");
+  std::signal(SIGPIPE, SIG_IGN);
+  CheckSocketFolder(list, config.socket);
+  CheckMemoryAndTriton(list, config);
+  CheckGpu(list, config, gpu);
+}
+
+}  // namespace tensorlease::daemon

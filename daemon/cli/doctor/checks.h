@@ -1,0 +1,29 @@
+// Doctor's steps. The diagnoses are the daemon's own, so a client's error reads the same.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "cli/connection.h"
+#include "cli/doctor/checklist.h"
+#include "config/config.h"
+
+namespace tensorlease::daemon {
+
+// Does what a client does: opens a session, leases, maps, and has the lease registered.
+void CheckAsClient(Checklist& list, Connection& connection, const std::string& socket, bool gpu);
+
+// Does what a daemon does when it starts, under names of its own, and leaves nothing behind.
+void CheckAsDaemon(Checklist& list, const Config& config, bool gpu);
+
+// The steps that the two share.
+
+// Whether the daemon has found out all that CheckUpstream reports.
+bool IsSettled(const v1::UpstreamStatus& upstream);
+void CheckUpstream(Checklist& list, const v1::UpstreamStatus& upstream);
+// `unused` is what the limit on host memory still allows.
+void CheckFreeShm(Checklist& list, uint64_t unused);
+// For when --gpu was not given. `problem` is why there are no GPU leases, if that is known.
+void MentionGpu(Checklist& list, const std::string& problem);
+
+}  // namespace tensorlease::daemon

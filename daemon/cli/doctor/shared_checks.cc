@@ -1,0 +1,111 @@
+#include <sys/stat.h>
+
+#include <fstream>
+#include <optional>
+#include <sstream>
+
+#include "base/text.h"
+#include "cli/doctor/checks.h"
+#include "config/quantity.h"
+#include "config/values.h"
+#include "memory/host_memory.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+std::optional<uint32_t> OwnerOfPort(uint64_t port) {
+  constexpr std::string_view kListening = "0A";
+  for (const char* table : {"/proc/self/net/tcp", "/proc/self/net/tcp6"}) {
+    std::ifstream sockets(table);
+    for (std::string line; std::getline(sockets, line);) {
+      std::string other;
+      std::string local;
+      std::string state;
+      uint32_t uid = 0;
+      std::istringstream fields(line);
+      fields >> other >> local >> other >> state >> other >> other >> other >> uid;
+      if (fields && state == kListening && local.ends_with(fmt::format(":{:04X}", port))) {
+        return uid;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+// The user who listens at an address of this host.
+std::optional<uint32_t> OwnerOf(const std::string& address) {
+  constexpr std::string_view kUnix = "unix:";
+  if (address.starts_with(kUnix)) {
+    struct stat file = {};
+    const bool found = stat(address.substr(kUnix.size()).c_str(), &file) == 0;
+    return found ? std::optional(file.st_uid) : std::nullopt;
+  }
+  const Result<uint64_t> port = ParseWholeNumber(address.substr(address.rfind(':') + 1), 1, 65535);
+  return port ? OwnerOfPort(*port) : std::nullopt;
+}
+
+void CheckAccess(Checklist& list, const v1::UpstreamStatus& upstream) {
+  if (upstream.refusing()) {
+    list.Fault("access", upstream.problem());
+    // A port that root owns is a container engine's: Triton as root would have had access.
+    const uint32_t owner = OwnerOf(upstream.address()).value_or(0);
+    if (upstream.problem().find("--upstream-user") != std::string::npos && owner != 0) {
+      list.Note("access", fmt::format("Triton's port belongs to {0}, so try --upstream-user {0}",
+                                      UserName(owner)));
+    }
+    return;
+  }
+  if (!upstream.problem().empty()) {
+    list.Fault("version", upstream.problem());
+  }
+  if (upstream.copying_reason().empty()) {
+    list.Pass("access", "Triton maps the daemon's memory, and takes its calls");
+  } else {
+    list.Note("access", "tensors are copied, because " + upstream.copying_reason());
+  }
+}
+
+bool SharesMemory(const v1::UpstreamStatus& upstream) {
+  return upstream.ready() && !upstream.refusing() && upstream.copying_reason().empty();
+}
+
+}  // namespace
+
+bool IsSettled(const v1::UpstreamStatus& upstream) {
+  const bool probed = upstream.ready() || !upstream.problem().empty();
+  const bool proving_http = SharesMemory(upstream) && !upstream.http_address().empty() &&
+                            !upstream.http_in_use() && upstream.http_problem().empty();
+  return probed && !proving_http;
+}
+
+void CheckUpstream(Checklist& list, const v1::UpstreamStatus& upstream) {
+  if (!upstream.ready()) {
+    const std::string silent = fmt::format("Triton at {} does not answer", upstream.address());
+    list.Fault("triton", upstream.problem().empty() ? silent : upstream.problem());
+    return;
+  }
+  list.Pass("triton", fmt::format("Triton {} answers at {}{}", upstream.version(),
+                                  upstream.address(), upstream.tls() ? ", over TLS" : ""));
+  CheckAccess(list, upstream);
+  if (upstream.http_in_use()) {
+    list.Pass("http", upstream.http_address() + " is the same server");
+  } else if (!upstream.http_problem().empty()) {
+    list.Fault("http", upstream.http_problem());
+  } else if (!IsSettled(upstream)) {
+    list.Fault("http", upstream.http_address() + " does not answer. Correct --upstream-http");
+  }
+}
+
+void CheckFreeShm(Checklist& list, uint64_t unused) {
+  if (const std::optional<uint64_t> free = FreeShmBytes(); free && *free < unused) {
+    list.Note("limits", fmt::format("{} has only {} free, though the limit allows {} more. Look "
+                                    "for what else fills it",
+                                    kShmDirectory, FormatBytes(*free), FormatBytes(unused)));
+  }
+}
+
+void MentionGpu(Checklist& list, const std::string& problem) {
+  list.Note("gpu", problem.empty() ? "not tried: --gpu does" : "host memory only: " + problem);
+}
+
+}  // namespace tensorlease::daemon

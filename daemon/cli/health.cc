@@ -1,0 +1,45 @@
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/connection.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+// Full quotas are no obstacle: taking the daemon out of service would free nothing.
+std::optional<std::string> FindObstacle(Connection& connection, const v1::UpstreamStatus& upstream,
+                                        Duration timeout) {
+  if (upstream.refusing()) {
+    return upstream.problem();
+  }
+  if (const Result<> answered = connection.AskTriton(timeout); !answered) {
+    return answered.error().message();
+  }
+  if (!upstream.ready()) {
+    return "the daemon has yet to try Triton's shared memory";
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Result<Exit> RunHealth(const HealthOptions& options) {
+  auto timeout = ParseWait("--timeout", options.timeout);
+  RETURN_IF_ERROR(timeout);
+  auto connection = Connection::Open(options.socket);
+  RETURN_IF_ERROR(connection);
+  // gRPC's own health service would not do: its threads answer even when the loop is stuck.
+  auto status = connection->GetStatus(Detail::kBrief, *timeout);
+  RETURN_IF_ERROR(status);
+  if (options.live) {
+    fmt::print("live\n");
+    return Exit::kSuccess;
+  }
+  if (const auto obstacle = FindObstacle(*connection, status->upstream(), *timeout)) {
+    fmt::print("not ready: {}\n", Printable(*obstacle));
+    return Exit::kFailure;
+  }
+  fmt::print("ready\n");
+  return Exit::kSuccess;
+}
+
+}  // namespace tensorlease::daemon

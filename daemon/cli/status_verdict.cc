@@ -1,0 +1,149 @@
+#include "cli/status_verdict.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "cli/status_words.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+using Status = v1::GetStatusResponse;
+
+uint64_t BytesInUse(const v1::MemoryStatus& memory) {
+  return memory.leased_bytes() + memory.draining_bytes();
+}
+
+// Whether a lease was refused lately, for want of room that others still hold.
+bool IsFull(const v1::MemoryStatus& memory) {
+  constexpr uint64_t kLatelyMs = 60'000;
+  const v1::Refusal& refusal = memory.last_refusal();
+  if (!memory.has_last_refusal() || refusal.age_ms() > kLatelyMs || BytesInUse(memory) == 0) {
+    return false;
+  }
+  const uint64_t limit = memory.limit_bytes();
+  return limit == 0 ||
+         (refusal.byte_size() <= limit && BytesInUse(memory) > limit - refusal.byte_size());
+}
+
+struct Holder {
+  // Null for the sessions that the caller may not see.
+  const v1::SessionStatus* session = nullptr;
+  uint64_t bytes = 0;
+};
+
+Holder LargestHolder(const Status& status, const v1::MemoryStatus& memory) {
+  std::map<uint64_t, uint64_t> held;
+  uint64_t unseen = BytesInUse(memory);
+  for (const v1::LeaseStatus& lease : status.leases()) {
+    if (lease.memory() == memory.name() && !lease.borrowed()) {
+      held[lease.session_id()] += lease.byte_size();
+      unseen -= std::min(unseen, lease.byte_size());
+    }
+  }
+  const bool sees_all = status.session_count() <= static_cast<uint64_t>(status.sessions_size());
+  Holder largest{.bytes = sees_all ? 0 : unseen};
+  for (const v1::SessionStatus& session : status.sessions()) {
+    if (held[session.id()] > largest.bytes) {
+      largest = {.session = &session, .bytes = held[session.id()]};
+    }
+  }
+  return largest;
+}
+
+std::string DescribeHolder(const Holder& holder) {
+  constexpr uint64_t kIdleMs = 10'000;
+  const std::string size = FormatBytes(holder.bytes);
+  if (holder.session == nullptr) {
+    return fmt::format("other users hold {}", size);
+  }
+  const v1::SessionStatus& session = *holder.session;
+  const std::string label = SessionLabel(session.id(), session.name());
+  if (session.ended()) {
+    return fmt::format("{} has ended, but Triton still uses its {}", label, size);
+  }
+  if (session.in_flight() == 0 && session.idle_ms() >= kIdleMs) {
+    return fmt::format("{} has held {} idle for {}", label, size, Age(session.idle_ms()));
+  }
+  return fmt::format("{} holds {}", label, size);
+}
+
+std::string DescribeRefused(const v1::Refusal& refusal, const Holder& holder) {
+  if (refusal.session_id() == 0) {
+    return "another user is being refused";
+  }
+  if (holder.session != nullptr && holder.session->id() == refusal.session_id()) {
+    return "is being refused more";
+  }
+  return SessionLabel(refusal.session_id(), refusal.session_name()) + " is being refused";
+}
+
+std::string ExplainFull(const Status& status, const v1::MemoryStatus& memory) {
+  const bool on_host = memory.name() == "host";
+  const Holder holder = LargestHolder(status, memory);
+  std::string text = fmt::format(
+      "{} is full: {}, and {}", on_host ? "host memory" : ShortMemoryName(memory.name()),
+      DescribeHolder(holder), DescribeRefused(memory.last_refusal(), holder));
+  if (memory.limit_bytes() == 0) {
+    text += ". Free some of that memory";
+  } else {
+    text += on_host ? ". Raise limits.total.memory" : ". Raise cuda.limit";
+  }
+  if (holder.session != nullptr && !holder.session->ended()) {
+    text += fmt::format(", or run `tensorlease revoke --session {}`", holder.session->id());
+  }
+  return text;
+}
+
+std::vector<std::string> FindSharedFiles(const Status& status) {
+  constexpr size_t kMostNamed = 8;
+  std::map<std::string, std::set<uint64_t>> sharers;
+  for (const v1::LeaseStatus& lease : status.leases()) {
+    if (lease.shared_with() > 0) {
+      sharers[lease.path()].insert(lease.session_id());
+    }
+  }
+  std::vector<std::string> warnings;
+  for (const auto& [path, sessions] : sharers) {
+    if (warnings.size() == kMostNamed) {
+      warnings.push_back(fmt::format("{} more files are shared", sharers.size() - kMostNamed));
+      break;
+    }
+    warnings.push_back(
+        fmt::format("{} is registered by several processes (#{}), which overwrite each other's "
+                    "bytes. Give each a key of its own",
+                    path, fmt::join(sessions, ", #")));
+  }
+  return warnings;
+}
+
+}  // namespace
+
+std::optional<std::string> FindProblem(const Status& status) {
+  const v1::UpstreamStatus& upstream = status.upstream();
+  if (!upstream.problem().empty()) {
+    return upstream.problem();
+  }
+  if (!upstream.ready()) {
+    return fmt::format("Triton at {} is not ready", upstream.address());
+  }
+  if (const auto full = std::ranges::find_if(status.memory(), IsFull);
+      full != status.memory().end()) {
+    return ExplainFull(status, *full);
+  }
+  if (!upstream.http_problem().empty()) {
+    return "inference goes over gRPC, not HTTP: " + upstream.http_problem();
+  }
+  return std::nullopt;
+}
+
+std::vector<std::string> FindWarnings(const Status& status) {
+  std::vector<std::string> warnings = FindSharedFiles(status);
+  warnings.insert(warnings.begin(), status.warnings().begin(), status.warnings().end());
+  return warnings;
+}
+
+}  // namespace tensorlease::daemon

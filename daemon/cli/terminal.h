@@ -1,0 +1,21 @@
+// What the commands do differently when standard output is a terminal.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace tensorlease::daemon {
+
+enum class Colour : uint8_t { kRed = 31, kGreen = 32, kYellow = 33 };
+
+// Whether standard output is a terminal that knows escape sequences.
+bool OnTerminal();
+
+// The text with its first word in colour, on a terminal and unless NO_COLOR is set.
+std::string Highlighted(std::string_view text, Colour colour);
+
+// What replaces the terminal's content with as much of `screen` as fits.
+std::string Redrawn(std::string_view screen);
+
+}  // namespace tensorlease::daemon

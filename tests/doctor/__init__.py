@@ -1,0 +1,1 @@
+"""Each fault that `tensorlease doctor` knows, set up for real."""
