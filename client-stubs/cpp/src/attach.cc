@@ -90,8 +90,8 @@ Tensor Attach(std::string_view handle) {
   }
   const auto offset = static_cast<std::size_t>(shared->offset);
   const auto byte_size = static_cast<std::size_t>(shared->byte_size);
-  const auto mapping =
-      internal::MapFile(shared->path, std::max<std::size_t>(offset + byte_size, 1));
+  const auto mapping = internal::MapFile(shared->path, std::max<std::size_t>(offset + byte_size, 1),
+                                         internal::Whose::kAnothers);
   return internal::MakeTensor({.datatype = shared->datatype,
                                .shape = shared->shape,
                                .data = mapping.get() + offset,

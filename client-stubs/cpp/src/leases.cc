@@ -112,7 +112,8 @@ std::unique_ptr<Region> Leases::Map(const v1::LeaseInfo& info) {
                   .memory = static_cast<Memory>(info.memory()),
                   .path = info.path(),
                   .device = info.device(),
-                  .fallback_reason = info.fallback_reason()};
+                  .fallback_reason = info.fallback_reason(),
+                  .cuda_ipc_handle = info.cuda_ipc_handle()};
   region->ledger = &session_.ledger();
   try {
     if (info.memory() == v1::MEMORY_KIND_CUDA) {
@@ -120,7 +121,7 @@ std::unique_ptr<Region> Leases::Map(const v1::LeaseInfo& info) {
       region->memory = region->gpu->Import(info.cuda_ipc_handle());
       ++imports_;
     } else {
-      region->memory = MapFile(info.path(), info.byte_size());
+      region->memory = MapFile(info.path(), info.byte_size(), Whose::kOurs);
     }
   } catch (const Error&) {
     Strike(info.id());

@@ -13,7 +13,14 @@
 namespace tensorlease::internal {
 namespace {
 
-Error CannotMap(const std::string& path, int error) {
+Error CannotMap(const std::string& path, int error, Whose lease) {
+  if (error == ENOENT && lease == Whose::kOurs) {
+    return Refusal(Reason::kMemoryUnavailable,
+                   "cannot map " + Quoted(path) +
+                       ": this process does not see the daemon's /dev/shm. Share it: "
+                       "--ipc=container:NAME or --ipc=host in Docker, one memory-backed emptyDir "
+                       "at /dev/shm in a pod");
+  }
   const std::string message = "cannot map " + Quoted(path) + ": " + ErrnoText(error) + ". ";
   switch (error) {
     case ENOENT:
@@ -31,17 +38,19 @@ Error CannotMap(const std::string& path, int error) {
 
 }  // namespace
 
-std::shared_ptr<std::byte> MapFile(const std::string& path, std::size_t byte_size) {
+std::shared_ptr<std::byte> MapFile(const std::string& path, std::size_t byte_size, Whose lease) {
   const int file = open(path.c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW);
   if (file < 0) {
-    throw CannotMap(path, errno);
+    throw CannotMap(path, errno, lease);
   }
   struct stat status{};
   const bool long_enough =
       fstat(file, &status) == 0 && std::cmp_greater_equal(status.st_size, byte_size);
   void* address = MAP_FAILED;
   if (long_enough) {
-    address = mmap(nullptr, byte_size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    // Taking all pages now is quicker than a fault for each, but an attacher may want only a few.
+    const int flags = MAP_SHARED | (lease == Whose::kOurs ? MAP_POPULATE : 0);
+    address = mmap(nullptr, byte_size, PROT_READ | PROT_WRITE, flags, file, 0);
   }
   const int error = errno;
   close(file);
@@ -52,7 +61,7 @@ std::shared_ptr<std::byte> MapFile(const std::string& path, std::size_t byte_siz
                                           std::to_string(status.st_size));
   }
   if (address == MAP_FAILED) {
-    throw CannotMap(path, error);
+    throw CannotMap(path, error, lease);
   }
   return {static_cast<std::byte*>(address),
           [byte_size](std::byte* mapped) { munmap(mapped, byte_size); }};

@@ -33,7 +33,9 @@ struct Region {
 // views and unsettled requests each have one; the last to go gives the region back.
 using Hold = std::shared_ptr<Region>;
 
+enum class Whose : std::uint8_t { kOurs, kAnothers };
+
 // Maps the first bytes of a lease's file. The last copy of the pointer unmaps them.
-std::shared_ptr<std::byte> MapFile(const std::string& path, std::size_t byte_size);
+std::shared_ptr<std::byte> MapFile(const std::string& path, std::size_t byte_size, Whose lease);
 
 }  // namespace tensorlease::internal

@@ -45,6 +45,8 @@ struct LeaseInfo {
   std::string device;
   // Why kAuto gave host memory, if it did.
   std::string fallback_reason;
+  // kCuda: the 64 bytes by which another process opens the memory. Not in Client::ListLeases.
+  std::string cuda_ipc_handle{};
 };
 
 // A lease by size, for a caller who places tensors itself.

@@ -84,6 +84,8 @@ class LeaseInfo:
         self.path = region.path
         """The file of a host lease."""
         self.device = "" if region.gpu is None else region.gpu.uuid
+        self.cuda_ipc_handle = region.cuda_ipc_handle
+        """The 64 bytes by which another process opens a GPU lease. Empty for host memory."""
         self.fallback_reason = region.fallback_reason
         """Why memory="auto" gave host memory, if it did."""
 

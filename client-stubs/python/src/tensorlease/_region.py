@@ -53,6 +53,7 @@ class Region:
         self.id = info.id
         self.byte_size = info.byte_size
         self.path = info.path
+        self.cuda_ipc_handle = info.cuda_ipc_handle
         self.fallback_reason = info.fallback_reason
         self.placement = placement
         """What was asked for, which is what the pool matches."""
@@ -106,12 +107,16 @@ class Region:
     def _map(self) -> mmap.mmap:
         try:
             return map_file(self.path, self.byte_size, populate=True)
+        except FileNotFoundError:
+            cause = (
+                "this process does not see the daemon's /dev/shm. Share it: --ipc=container:NAME "
+                "or --ipc=host in Docker, one memory-backed emptyDir at /dev/shm in a pod"
+            )
+        except PermissionError as error:
+            cause = f"{error.strerror}. Only the user who leased it can."
         except OSError as error:
-            raise failure(
-                Reason.MEMORY_UNAVAILABLE,
-                f"cannot map the lease {self.path}: {error.strerror}. This process must share "
-                "/dev/shm with the daemon.",
-            ) from None
+            cause = f"{error.strerror}. Check this process's limits on open files and on memory."
+        raise failure(Reason.MEMORY_UNAVAILABLE, f"cannot map {self.path}: {cause}")
 
 
 class Hold:
