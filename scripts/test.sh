@@ -23,8 +23,16 @@ test_everything() {
   start_languages test
   run_ctest || failed+=("unit tests")
   finish_jobs
-  run_pytest_in_parallel tests || failed+=(pytest)
+  local folders
+  mapfile -t folders < <(test_folders)
+  run_pytest_in_parallel "${folders[@]}" || failed+=(pytest)
   expect_no_failures
+}
+
+# Those with the longest files come first, so that no worker is left to finish alone.
+test_folders() {
+  local slow=(tests/{installed,package,trained,chaos,conformance})
+  printf '%s\n' "${slow[@]}" tests/*/ | sed 's|/$||' | awk '!seen[$0]++'
 }
 
 # Downloads need no processor, and most toolchains use one core at a time, so all run at once.
@@ -98,5 +106,5 @@ run_ctest() {
 run_pytest_in_parallel() {
   local workers=$(($(nproc) + 1))
   "$tools/pytest" --numprocesses="${TENSORLEASE_TEST_WORKERS:-$((workers < 6 ? workers : 6))}" \
-    --dist=loadfile "$@"
+    --dist=loadfile --no-loadscope-reorder "$@"
 }

@@ -1,12 +1,12 @@
 """A client outlives Triton and the daemon."""
 
 import signal
-import time
 
 import pytest
 
-from conformance.driver import refused
+from conformance.driver import Failure, refused
 from conformance.tensors import four, ints, same
+from support import wait_until
 
 
 def assert_echoes(infer, value):
@@ -17,10 +17,16 @@ def session_ids(daemon):
     return [session["id"] for session in daemon.status()["sessions"]]
 
 
-def end(daemon, number):
-    """A call made before the client has noticed may rightly fail, so give it a moment to."""
+def end(daemon, number, model):
+    """Returns once the client holds calls back. One made before it has noticed may rightly fail."""
+
+    def holds_calls_back():
+        with pytest.raises(Failure) as caught:
+            model.infer(four(0), timeout_ms=50)
+        return (caught.value.reason, caught.value.outcome) == ("TIMEOUT", "NOT_RUN")
+
     daemon.end(number)
-    time.sleep(0.5)
+    wait_until(holds_calls_back, "a call to time out unsent, for want of a daemon", timeout=20)
 
 
 def test_leases_outlive_triton(connect, make_triton, make_daemon):
@@ -49,7 +55,7 @@ def test_the_session_is_resumed(load, daemon, number):
     before = session_ids(daemon)
 
     for total in (20, 30):
-        end(daemon, number)
+        end(daemon, number, model)
         daemon.start()
         assert same(lease.run()["OUTPUT0"], ints(1, 1, 1, 1))
         assert sequence.step(10) == total
@@ -63,7 +69,7 @@ def test_after_a_stop_there_is_a_new_session_without_the_old_leases(load, daemon
     lease = model.make("lease")
     assert_echoes(model.infer, 1)
 
-    end(daemon, signal.SIGTERM)
+    end(daemon, signal.SIGTERM, model)
     daemon.start()
     assert_echoes(model.infer, 2)
     with refused("LEASE_LOST"):
@@ -73,9 +79,10 @@ def test_after_a_stop_there_is_a_new_session_without_the_old_leases(load, daemon
 
 
 def test_a_call_waits_for_the_next_daemon(load, daemon):
-    lease = load("slow").make("lease")
+    model = load("slow")
+    lease = model.make("lease")
     lease.call("write", inputs=four(1))
-    end(daemon, signal.SIGKILL)
+    end(daemon, signal.SIGKILL, model)
     with refused("TIMEOUT", outcome="NOT_RUN"):
         lease.run(timeout_ms=100)
     waiting = lease.start("run")
