@@ -2,6 +2,7 @@ find_package(GTest REQUIRED)
 
 add_subdirectory(bench)
 add_subdirectory(chaos)
+add_subdirectory(conformance)
 add_subdirectory(cpp_client)
 add_subdirectory(cuda)
 add_subdirectory(fuzz)

@@ -3,7 +3,6 @@
 #include <array>
 #include <atomic>
 #include <boost/json/value_from.hpp>
-#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <stdexcept>
@@ -61,19 +60,16 @@ tensorlease::Parameter ReadParameter(const json::value& value) {
 
 std::string WriteFile(const Tensor& tensor) {
   static std::atomic<int> files = 0;
-  std::string bytes(tensor.byte_size(), '\0');
-  if (tensor.device()) {
-    const std::vector<std::uint8_t> copy = tensor.ToVector<std::uint8_t>();
-    std::memcpy(bytes.data(), copy.data(), bytes.size());
-  } else {
-    std::memcpy(bytes.data(), tensor.Bytes().data(), bytes.size());
-  }
+  const Tensor on_host =
+      tensor.device() ? Tensor(tensor.ToVector<std::uint8_t>(), tensor.shape()) : tensor;
+  const auto bytes = on_host.Bytes();
   std::string path = "output-" + std::to_string(++files);
-  std::ofstream(path, std::ios::binary) << bytes;
+  std::ofstream(path, std::ios::binary)
+      .write(reinterpret_cast<const char*>(bytes.data()), std::ssize(bytes));
   return path;
 }
 
-json::key_value_pair WriteElements(const Tensor& tensor) {
+std::pair<std::string_view, json::value> WriteElements(const Tensor& tensor) {
   switch (tensor.datatype()) {
     case DataType::kInt32:
       return {"values", json::value_from(tensor.ToVector<std::int32_t>())};
@@ -146,10 +142,10 @@ tensorlease::Layout ReadLayout(const json::object& command) {
 json::object ToJson(const tensorlease::Result& result) {
   json::object outputs;
   for (const auto& [name, tensor] : result.outputs) {
-    json::object written{{"datatype", ToString(tensor.datatype())},
-                         {"shape", json::value_from(tensor.shape())}};
-    written.insert(WriteElements(tensor));
-    outputs[name] = std::move(written);
+    auto [form, elements] = WriteElements(tensor);
+    outputs[name] = {{"datatype", ToString(tensor.datatype())},
+                     {"shape", json::value_from(tensor.shape())},
+                     {form, std::move(elements)}};
   }
   json::object parameters;
   for (const auto& [name, value] : result.parameters) {

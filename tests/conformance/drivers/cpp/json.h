@@ -11,11 +11,11 @@ namespace conformance {
 
 namespace json = boost::json;
 
-// A field, or `absent` if there is none.
+// A field, or its zero if there is none.
 template <typename T>
-T Field(const json::object& fields, std::string_view name, T absent = {}) {
+T Field(const json::object& fields, std::string_view name) {
   const json::value* value = fields.if_contains(name);
-  return value != nullptr ? json::value_to<T>(*value) : absent;
+  return value != nullptr ? json::value_to<T>(*value) : T{};
 }
 
 tensorlease::Duration ReadMilliseconds(const json::object& fields, std::string_view name,
