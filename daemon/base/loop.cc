@@ -4,6 +4,8 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
+#include <thread>
 #include <vector>
 
 namespace tensorlease::daemon {
@@ -141,6 +143,59 @@ class Timers {
   uint64_t last_serial_ = 0;
 };
 
+// Keeps the loop awake while a reply is due, for a bounded time. Polling in vain takes a core from
+// the server that is to reply, so each miss doubles the number of replies that are slept for.
+class BusyPoll {
+ public:
+  BusyPoll(uv_loop_t* loop, Duration limit)
+      : limit_(limit), spinner_([this] { Spin(); }, uv_idle_init, loop) {}
+
+  std::unique_ptr<Subscription> Begin() {
+    if (limit_ == Duration::zero() || until_) {
+      return nullptr;
+    }
+    if (to_skip_ > 0) {
+      --to_skip_;
+      return nullptr;
+    }
+    until_ = ClockNow() + limit_;
+    uv_idle_start(spinner_.Get(), Handle<uv_idle_t>::Call<>);
+    return std::make_unique<Wait>(*this);
+  }
+
+ private:
+  struct Wait final : Subscription {
+    explicit Wait(BusyPoll& owner) : poll(owner) {}
+    ~Wait() override { poll.End(); }
+    BusyPoll& poll;
+  };
+
+  void Spin() {
+    if (ClockNow() > until_) {
+      uv_idle_stop(spinner_.Get());
+    } else {
+      std::this_thread::yield();
+    }
+  }
+
+  void End() {
+    constexpr int kMostSkipped = 1024;
+    uv_idle_stop(spinner_.Get());
+    if (ClockNow() > std::exchange(until_, std::nullopt)) {
+      to_skip_ = penalty_;
+      penalty_ = std::min((2 * penalty_) + 1, kMostSkipped);
+    } else {
+      penalty_ /= 2;
+    }
+  }
+
+  Duration limit_;
+  Handle<uv_idle_t> spinner_;
+  std::optional<TimePoint> until_;
+  int to_skip_ = 0;
+  int penalty_ = 0;
+};
+
 class RawLoop {
  public:
   RawLoop() { Expect(uv_loop_init(&raw_) == 0, "libuv starts"); }
@@ -167,6 +222,8 @@ void RunAll(std::vector<Task> tasks) {
 }  // namespace
 
 struct Loop::State {
+  explicit State(Duration poll_limit) : busy_poll(loop.Get(), poll_limit) {}
+
   void RunPosted() {
     std::unique_lock lock(posted_mutex);
     std::vector<Task> tasks = std::exchange(posted, {});
@@ -180,6 +237,7 @@ struct Loop::State {
   }
 
   RawLoop loop;
+  BusyPoll busy_poll;
   Timers timers{loop.Get()};
   // While it is active, the loop does not sleep.
   Handle<uv_idle_t> idle{[this] { RunQueued(); }, uv_idle_init, loop.Get()};
@@ -191,7 +249,7 @@ struct Loop::State {
   std::vector<Task> posted;
 };
 
-Loop::Loop() : state_(std::make_unique<State>()) {}
+Loop::Loop(Duration busy_poll) : state_(std::make_unique<State>(busy_poll)) {}
 
 Loop::~Loop() = default;
 
@@ -218,6 +276,10 @@ std::unique_ptr<Watch> Loop::WatchDescriptor(int descriptor,
 
 std::unique_ptr<Subscription> Loop::WatchSignal(int signal, Task handler) {
   return std::make_unique<SignalWatch>(state_->loop.Get(), signal, std::move(handler));
+}
+
+std::unique_ptr<Subscription> Loop::PollForReply() {
+  return state_->busy_poll.Begin();
 }
 
 bool Loop::Idle() const {

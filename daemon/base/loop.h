@@ -24,7 +24,8 @@ class Watch : public Subscription {
 
 class Loop final : public Scheduler {
  public:
-  Loop();
+  // `busy_poll` is how long PollForReply may keep it from sleeping.
+  explicit Loop(Duration busy_poll = {});
   ~Loop() override;
 
   // Runs until Stop, and may then be run again.
@@ -40,6 +41,10 @@ class Loop final : public Scheduler {
   // The watch starts out awaiting `readable`. The handler may destroy it.
   std::unique_ptr<Watch> WatchDescriptor(int descriptor, Function<void(Watch::Events)> handler);
   std::unique_ptr<Subscription> WatchSignal(int signal, Task handler);
+
+  // Spares the loop a wake-up, if replies have been quick of late. Destroy the result, which may
+  // be null, when the reply has come.
+  [[nodiscard]] std::unique_ptr<Subscription> PollForReply();
 
   TimePoint Now() const override;
   void Soon(Task task) override;

@@ -112,6 +112,7 @@ class HttpClient::Connection {
   void Begin(std::string request, std::optional<Duration> deadline) {
     unsent_ = std::move(request);
     reply_.emplace();
+    poll_ = client_.loop_.PollForReply();
     if (deadline) {
       timer_ = client_.loop_.After(*deadline, [this] { Break("no answer in time"); });
     }
@@ -162,6 +163,7 @@ class HttpClient::Connection {
       HttpReply reply = reply_->Take();
       reply_.reset();
       timer_.reset();
+      poll_.reset();
       client_.Finish(*this, std::move(reply), reusable);
     }
   }
@@ -170,11 +172,17 @@ class HttpClient::Connection {
   Fd socket_;
   std::unique_ptr<Watch> watch_;
   Timer timer_;
+  std::unique_ptr<Subscription> poll_;
   std::string unsent_;
   std::optional<ReplyParser> reply_;
 };
 
-HttpClient::HttpClient(Loop& loop) : loop_(loop), read_buffer_(kReadBytes) {}
+HttpClient::HttpClient(Loop& loop, const std::map<std::string, HeaderConfig>& headers)
+    : loop_(loop), read_buffer_(kReadBytes) {
+  for (const auto& [name, header] : headers) {
+    headers_ += fmt::format("\r\n{}: {}", name, header.value);
+  }
+}
 
 HttpClient::~HttpClient() = default;
 
@@ -214,6 +222,7 @@ void HttpClient::Send(std::string request, Function<void(HttpResult)> done) {
 
 void HttpClient::Begin(std::unique_ptr<Connection> connection, std::string request,
                        std::optional<Duration> deadline, Function<void(HttpResult)> done) {
+  request.insert(request.find("\r\n"), headers_);
   Connection* busy = connection.get();
   busy_.emplace(busy, std::move(connection));
   busy->done = std::move(done);

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "base/loop.h"
+#include "config/config.h"
 
 namespace tensorlease::daemon {
 
@@ -39,7 +40,8 @@ using HttpResult = tl::expected<HttpReply, HttpFailure>;
 
 class HttpClient {
  public:
-  explicit HttpClient(Loop& loop);
+  // It adds `headers` to every request.
+  explicit HttpClient(Loop& loop, const std::map<std::string, HeaderConfig>& headers = {});
   ~HttpClient();
 
   // Where later requests go, and the harmless request that each new connection must first answer
@@ -65,6 +67,8 @@ class HttpClient {
   void CloseIdleLater();
 
   Loop& loop_;
+  // As they follow the request line.
+  std::string headers_;
   Endpoint endpoint_;
   std::string greeting_;
   uint64_t endpoint_serial_ = 0;

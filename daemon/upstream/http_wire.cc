@@ -1,5 +1,7 @@
 #include "upstream/http_wire.h"
 
+#include <absl/strings/str_cat.h>
+
 #include <array>
 #include <boost/json.hpp>
 #include <cctype>
@@ -13,7 +15,7 @@ namespace {
 
 namespace json = boost::json;
 
-// Room on the stack for the JSON of a usual request or reply.
+// Room on the stack for the JSON of a usual reply.
 struct Scratch {
   std::array<unsigned char, 4096> bytes;
   json::monotonic_resource resource{bytes.data(), bytes.size()};
@@ -27,56 +29,139 @@ uint64_t InlineBytes(const v1::InferRequest& request) {
   return total;
 }
 
-// A visitor that adds to the "parameters" of an object.
-auto AddTo(json::object& owner) {
-  return [&parameters = owner["parameters"].emplace_object()](
-             json::string_view name, const auto& value) { parameters[name] = value; };
-}
+// Writes JSON as it goes. Building a document first took a fifth of all that a request costs us.
+class JsonWriter {
+ public:
+  JsonWriter() { text_.reserve(kUsualBytes); }
 
-void EncodeInput(const Submission& submission, const v1::Tensor& input, json::object& tensor) {
-  tensor["name"] = input.name();
-  tensor["datatype"] = DataTypeName(input.datatype());
-  json::array& shape = tensor["shape"].emplace_array();
-  shape.insert(shape.end(), input.shape().begin(), input.shape().end());
-  const auto add = AddTo(tensor);
-  if (input.has_slice()) {
-    VisitSliceParameters(submission, input.slice(), add);
-  } else {
-    add("binary_data_size", input.data().size());
+  void Open(char bracket) {
+    Separate();
+    text_ += bracket;
+    has_sibling_ = false;
   }
+
+  void Close(char bracket) {
+    text_ += bracket;
+    has_sibling_ = true;
+  }
+
+  JsonWriter& Key(const auto& name) {
+    Value(name);
+    text_ += ':';
+    has_sibling_ = false;
+    return *this;
+  }
+
+  template <typename T>
+  void Value(const T& value) {
+    Separate();
+    if constexpr (std::is_same_v<T, bool>) {
+      text_ += value ? "true" : "false";
+    } else if constexpr (std::is_floating_point_v<T>) {
+      text_ += json::serialize(json::value(value));
+    } else if constexpr (std::is_integral_v<T>) {
+      absl::StrAppend(&text_, value);
+    } else if (std::is_array_v<T> || !NeedsEscapes(value)) {  // An array is a literal of ours.
+      text_ += '"';
+      text_ += value;
+      text_ += '"';
+    } else {
+      text_ += json::serialize(json::string_view(value));
+    }
+    has_sibling_ = true;
+  }
+
+  // Writes "parameters", if `visit_all` gives any to the visitor that it is handed.
+  void Parameters(auto visit_all) {
+    bool any = false;
+    visit_all([&](const auto& name, const auto& value) {
+      if (!std::exchange(any, true)) {
+        Key("parameters").Open('{');
+      }
+      Key(name).Value(value);
+    });
+    if (any) {
+      Close('}');
+    }
+  }
+
+  std::string Take() { return std::move(text_); }
+
+ private:
+  static constexpr size_t kUsualBytes = 1000;
+
+  void Separate() {
+    if (has_sibling_) {
+      text_ += ',';
+    }
+  }
+
+  static bool NeedsEscapes(std::string_view text) {
+    return std::ranges::any_of(
+        text, [](unsigned char letter) { return letter < ' ' || letter == '"' || letter == '\\'; });
+  }
+
+  std::string text_;
+  bool has_sibling_ = false;
+};
+
+void EncodeInput(const Submission& submission, const v1::Tensor& input, JsonWriter& writer) {
+  writer.Open('{');
+  writer.Key("name").Value(input.name());
+  writer.Key("datatype").Value(DataTypeName(input.datatype()));
+  writer.Key("shape").Open('[');
+  for (const int64_t dimension : input.shape()) {
+    writer.Value(dimension);
+  }
+  writer.Close(']');
+  writer.Parameters([&](auto add) {
+    if (input.has_slice()) {
+      VisitSliceParameters(submission, input.slice(), add);
+    } else {
+      add("binary_data_size", input.data().size());
+    }
+  });
+  writer.Close('}');
 }
 
 void EncodeOutput(const Submission& submission, const v1::RequestedOutput& output,
-                  json::object& tensor) {
-  tensor["name"] = output.name();
-  const auto add = AddTo(tensor);
-  VisitOutputParameters(submission, output, add);
-  if (!Submission::InRegion(output)) {
-    add("binary_data", true);
-  }
+                  JsonWriter& writer) {
+  writer.Open('{');
+  writer.Key("name").Value(output.name());
+  writer.Parameters([&](auto add) {
+    VisitOutputParameters(submission, output, add);
+    if (!Submission::InRegion(output)) {
+      add("binary_data", true);
+    }
+  });
+  writer.Close('}');
 }
 
 std::string EncodeJson(const Submission& submission) {
   const v1::InferRequest& request = submission.request;
-  Scratch scratch;
-  json::object root(&scratch.resource);
+  JsonWriter writer;
+  writer.Open('{');
   if (!request.id().empty()) {
-    root["id"] = request.id();
+    writer.Key("id").Value(request.id());
   }
-  const auto add = AddTo(root);
-  VisitRequestParameters(submission, add);
-  if (request.outputs().empty()) {
-    add("binary_data_output", true);
-  }
-  json::array& inputs = root["inputs"].emplace_array();
+  writer.Parameters([&](auto add) {
+    VisitRequestParameters(submission, add);
+    if (request.outputs().empty()) {
+      add("binary_data_output", true);
+    }
+  });
+  writer.Key("inputs").Open('[');
   for (const v1::Tensor& input : request.inputs()) {
-    EncodeInput(submission, input, inputs.emplace_back(json::object_kind).get_object());
+    EncodeInput(submission, input, writer);
   }
-  json::array& outputs = root["outputs"].emplace_array();
+  writer.Close(']');
+  writer.Key("outputs").Open('[');
   for (const v1::RequestedOutput& output : request.outputs()) {
-    EncodeOutput(submission, output, outputs.emplace_back(json::object_kind).get_object());
+    EncodeOutput(submission, output, writer);
   }
-  return json::serialize(root);
+  writer.Close(']');
+  writer.Close('}');
+  return writer.Take();
 }
 
 // The functions below throw when the reply is not as Triton's API says.
@@ -166,16 +251,17 @@ bool SuitsHttp(const Submission& submission) {
 std::string EncodeForHttp(const Submission& submission) {
   const v1::InferRequest& request = submission.request;
   const std::string json_part = EncodeJson(submission);
-  std::string encoded = fmt::format(
-      "POST /v2/models/{}{}{}/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n"
-      "Inference-Header-Content-Length: {}\r\n",
-      request.model(), request.version().empty() ? "" : "/versions/", request.version(),
-      json_part.size() + InlineBytes(request), json_part.size());
-  for (const auto& [name, value] : TraceHeaders(request)) {
-    encoded += fmt::format("{}: {}\r\n", name, value);
+  std::string encoded = absl::StrCat(
+      "POST /v2/models/", request.model(), request.version().empty() ? "" : "/versions/",
+      request.version(), "/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: ",
+      json_part.size() + InlineBytes(request));
+  if (!std::ranges::all_of(request.inputs(), &v1::Tensor::has_slice)) {
+    absl::StrAppend(&encoded, "\r\nInference-Header-Content-Length: ", json_part.size());
   }
-  encoded += "\r\n";
-  encoded += json_part;
+  for (const auto& [name, value] : TraceHeaders(request)) {
+    absl::StrAppend(&encoded, "\r\n", name, ": ", value);
+  }
+  absl::StrAppend(&encoded, "\r\n\r\n", json_part);
   for (const v1::Tensor& input : request.inputs()) {
     encoded += input.data();
   }

@@ -6,7 +6,7 @@ are copied into a pooled lease, by a layout that the daemon works out once for e
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -19,7 +19,8 @@ from tensorlease._device_array import DeviceArray
 from tensorlease._errors import Error, Outcome, Reason, from_wire, mismatch
 from tensorlease._link import Link
 from tensorlease._options import REQUEST_KEYS, InferOptions, Wishes
-from tensorlease._pool import Patience, size_class
+from tensorlease._pool import size_class
+from tensorlease._recipe import Recipe, signature_of, take_parts
 from tensorlease._region import HOST, Hold, Placement
 from tensorlease._request import Request
 from tensorlease._result import Decoder
@@ -40,6 +41,7 @@ T = TypeVar("T")
 
 _MOST_INLINE_BYTES = 512
 """About where a pooled lease becomes faster than bytes in the request."""
+_MOST_RECIPES = 256
 _CURED_BY_RETRY = (Reason.MODEL_CHANGED, Reason.LEASE_LOST)
 _CURED_BY_NEWS = (Reason.TENSOR_UNKNOWN, Reason.TENSOR_MISMATCH)
 
@@ -50,6 +52,7 @@ class Target:
     def __init__(self, link: Link, model: ModelName) -> None:
         self.link = link
         self.model = model
+        self._recipes: dict[Hashable, Recipe] = {}
 
     def info(self, deadline: Deadline) -> ModelInfo:
         session = self.link.session()
@@ -103,11 +106,20 @@ class Target:
         *,
         streamed: bool = False,
     ) -> Request:
-        staging = _Staging(self.link, self.link.session(), self.model, info)
-        staging.add_inputs(inputs, _cuda.stream_handle(options.get("cuda_stream")))
-        if streamed or not REQUEST_KEYS.issuperset(options):
-            staging.choose_outputs(options, deadline, streamed=streamed)
-        return staging.request(deadline)
+        chooses_outputs = streamed or not REQUEST_KEYS.issuperset(options)
+        signature = None if chooses_outputs or "cuda_stream" in options else signature_of(inputs)
+        recipe = self._recipes.get(signature)
+        if recipe is None or recipe.info is not info:
+            staging = _Staging(self.link, self.link.session(), self.model, info)
+            staging.add_inputs(inputs, _cuda.stream_handle(options.get("cuda_stream")))
+            if chooses_outputs:
+                staging.choose_outputs(options, deadline, streamed=streamed)
+            if signature is None or (recipe := staging.recipe(deadline)) is None:
+                return staging.request(deadline)
+            if len(self._recipes) >= _MOST_RECIPES:
+                self._recipes.clear()
+            self._recipes[signature] = recipe
+        return recipe.follow(self.link, inputs, deadline)
 
 
 class _Staging:
@@ -117,6 +129,8 @@ class _Staging:
         self._model = model
         self._info = info
         self._bounds: list[Bound] = []
+        self._inputs: list[Input] = []
+        self._is_verbatim = True
         self._to_copy: list[Input] = []
         self._encoded_inputs: list[bytes] = []
         self._borrowed: list[Hold] = []
@@ -128,7 +142,9 @@ class _Staging:
     def add_inputs(self, inputs: Mapping[str, Any], cuda_stream: int) -> None:
         check_is_mapping(inputs)
         for name, value in inputs.items():
-            self._add_input(Input(self._info, name, value, cuda_stream))
+            tensor = Input(self._info, name, value, cuda_stream)
+            self._is_verbatim &= tensor.data is value and value.dtype == tensor.spec.dtype
+            self._add_input(tensor)
         if len(inputs) < len(self._info.inputs):
             for name, spec in self._info.inputs.items():
                 if name not in inputs and not spec.optional:
@@ -146,14 +162,8 @@ class _Staging:
 
     def request(self, deadline: Deadline) -> Request:
         session, pool = self._session, self._session.pool
-        spec = tuple(self._bounds), self._outputs
-        plan = self._link.catalog.plan(session, self._model, self._info.revision, spec, deadline)
-        own: list[Hold] = []
-        if self._to_copy or (self._is_bounded and plan.outputs) or _is_worth_a_lease(plan):
-            patience = Patience(deadline)
-            own = [
-                pool.take(where, max(size, 1), patience, roomy=True) for where, size in plan.parts
-            ]
+        plan = self._plan(deadline)
+        own = take_parts(pool, plan, deadline) if self._needs_lease(plan) else []
         for tensor in self._to_copy:
             part, offset, _ = plan.inputs[tensor.spec.name]
             own[part].region.write(offset, tensor.data, tensor.dtype)
@@ -162,7 +172,24 @@ class _Staging:
         holds = (*own, *borrowed)
         return Request(self._link, session, encoded, holds, Decoder(pool, holds, borrowed))
 
+    def recipe(self, deadline: Deadline) -> Recipe | None:
+        """None if an input had to be converted, since whether that works depends on its values."""
+        if not self._is_verbatim:
+            return None
+        plan = self._plan(deadline)
+        return Recipe(
+            self._model, self._info, plan, self._inputs, needs_lease=self._needs_lease(plan)
+        )
+
+    def _plan(self, deadline: Deadline) -> Plan:
+        spec, revision = (tuple(self._bounds), self._outputs), self._info.revision
+        return self._link.catalog.plan(self._session, self._model, revision, spec, deadline)
+
+    def _needs_lease(self, plan: Plan) -> bool:
+        return bool(self._to_copy or (self._is_bounded and plan.outputs) or _is_worth_a_lease(plan))
+
     def _add_input(self, tensor: Input) -> None:
+        self._inputs.append(tensor)
         placement = None
         if borrowed := tensor.borrow(self._session.pool):
             self._borrowed.append(borrowed[0])
