@@ -66,13 +66,13 @@ class Call : public std::enable_shared_from_this<Call> {
   virtual void WriteEnd() = 0;
   virtual void WriteError(const Error& error) = 0;
 
+  // False if it had ended before.
+  bool End();
+
   Scheduler& scheduler_;
   Peer peer_;
 
  private:
-  // False if it had ended before.
-  bool End();
-
   Charge held_;
   bool over_ = false;
   Duration timeout_{0};

@@ -1,5 +1,9 @@
 #include "api/grpc_call.h"
 
+#include <grpc/grpc.h>
+
+#include <tuple>
+
 #include "base/text.h"
 
 namespace tensorlease::daemon {
@@ -65,7 +69,19 @@ grpc::ByteBuffer Serialise(const Message& message) {
   return {&bytes, 1};
 }
 
+// gRPC aborts on a header that is not legal, and sets the rest of these itself.
+bool MayBeSentOn(const std::string& name, const std::string& value) {
+  const grpc_slice key = grpc_slice_from_static_buffer(name.data(), name.size());
+  const grpc_slice text = grpc_slice_from_static_buffer(value.data(), value.size());
+  return name != "user-agent" && !name.starts_with("grpc-") && grpc_header_key_is_legal(key) &&
+         (grpc_is_binary_header(key) || grpc_header_nonbin_value_is_legal(text));
+}
+
 }  // namespace
+
+int GrpcCodeOf(v1::Reason reason) {
+  return CodeOf(reason);
+}
 
 std::optional<Duration> GrpcCall::TimeLeft() const {
   using Clock = std::chrono::system_clock;
@@ -97,6 +113,44 @@ std::string GrpcCall::Header(const std::string& name) const {
   return {header->second.begin(), header->second.end()};
 }
 
+Headers GrpcCall::OwnHeaders() const {
+  Headers headers;
+  for (const auto& [key, text] : context.client_metadata()) {
+    std::string name(key.begin(), key.end());
+    std::string value(text.begin(), text.end());
+    if (MayBeSentOn(name, value)) {
+      headers.emplace_back(std::move(name), std::move(value));
+    }
+  }
+  return headers;
+}
+
+void GrpcCall::TakeRequest(Function<void(std::string_view)> use) {
+  grpc::Slice bytes;
+  if (!request.TrySingleSlice(&bytes).ok()) {
+    std::ignore = request.DumpToSingleSlice(&bytes);
+  }
+  request.Clear();
+  use({reinterpret_cast<const char*>(bytes.begin()), bytes.size()});
+}
+
+void GrpcCall::Receive(Function<void(std::optional<std::string_view>)> received) {
+  if (IsOver()) {
+    return;
+  }
+  writer.Read(&request, Tag([this, self = shared_from_this(),
+                             received = std::move(received)](bool has_message) mutable {
+    if (IsOver()) {
+      return;
+    }
+    if (has_message) {
+      TakeRequest(std::move(received));
+    } else {
+      received(std::nullopt);
+    }
+  }));
+}
+
 Completion* GrpcCall::Writing(Completion then) {
   return Tag([self = shared_from_this(), counted = Charge(tally_.writes, 1),
               then = std::move(then)](bool written) mutable { then(written); });
@@ -125,6 +179,11 @@ void GrpcCall::WriteError(const Error& error) {
   context.AddTrailingMetadata("tensorlease-error-bin", error.SerializeAsString());
   context.AddTrailingMetadata("tensorlease-reason", v1::Reason_Name(error.reason()));
   status_ = grpc::Status(CodeOf(error.reason()), Abridged(error.message(), kMostDetailBytes));
+  WriteNext();
+}
+
+void GrpcCall::WriteStatus(const GrpcStatus& status) {
+  status_ = grpc::Status(static_cast<StatusCode>(status.code), status.text);
   WriteNext();
 }
 

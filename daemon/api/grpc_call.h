@@ -1,20 +1,19 @@
 #pragma once
 
-#include <grpcpp/server_context.h>
-#include <grpcpp/support/async_stream.h>
+#include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/support/byte_buffer.h>
 
 #include <list>
 #include <optional>
 
-#include "api/call.h"
+#include "api/duplex_call.h"
 #include "base/completion_thread.h"
 #include "broker/account.h"
 
 namespace tensorlease::daemon {
 
-// On the wire, a unary call is a stream of one response, so one class serves both.
-class GrpcCall final : public Call {
+// On the wire, a unary call is a stream of one response, so one class serves every kind.
+class GrpcCall final : public DuplexCall {
  public:
   // What all calls of a server have under way.
   struct Tally {
@@ -23,18 +22,22 @@ class GrpcCall final : public Call {
   };
 
   GrpcCall(Scheduler& scheduler, Tally& tally)
-      : Call(scheduler, {.held_bytes = nullptr}), tally_(tally), counted_(tally.calls, 1) {}
+      : DuplexCall(scheduler, {.held_bytes = nullptr}), tally_(tally), counted_(tally.calls, 1) {}
 
   void Begin(const Peer& peer);
   // gRPC is finished with the call, whether or not we are.
   void OnDone();
 
   std::string Header(const std::string& name) const override;
+  Headers OwnHeaders() const override;
+  void Receive(Function<void(std::optional<std::string_view>)> received) override;
+  // Hands over the message that is in `request`.
+  void TakeRequest(Function<void(std::string_view)> use);
 
   // gRPC fills these in when the call arrives.
-  grpc::ServerContext context;
+  grpc::GenericServerContext context;
   grpc::ByteBuffer request;
-  grpc::ServerAsyncWriter<grpc::ByteBuffer> writer{&context};
+  grpc::GenericServerAsyncReaderWriter writer{&context};
 
  private:
   struct Part {
@@ -46,6 +49,7 @@ class GrpcCall final : public Call {
   void WritePart(const Message& response, Task taken) override;
   void WriteEnd() override;
   void WriteError(const Error& error) override;
+  void WriteStatus(const GrpcStatus& status) override;
 
   void WriteNext();
   void OnWritten(bool written);

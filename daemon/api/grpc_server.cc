@@ -9,7 +9,8 @@
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
 
-#include <list>
+#include <deque>
+#include <limits>
 #include <tuple>
 
 #include "api/descriptor_numbers.h"
@@ -24,23 +25,27 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Declares the methods of the .proto with bytes for their messages, as generated code would with
-// types. gRPC's generic service could take them all too, but reflection would not list it.
+constexpr std::string_view kTritonService = "/inference.GRPCInferenceService/";
+
+const google::protobuf::ServiceDescriptor& OurService() {
+  return *v1::Error::descriptor()->file()->service(0);
+}
+
+// Declares methods with bytes for their messages, as generated code would with types. gRPC's
+// generic service takes all others, but reflection does not list it, and its calls arrive without
+// their request, which costs another hand-off.
 class RawService final : public grpc::Service {
  public:
   RawService() {
-    for (int index = 0; index < Descriptor().method_count(); ++index) {
-      const std::string& path = paths_.emplace_back(
-          fmt::format("/{}/{}", Descriptor().full_name(), Descriptor().method(index)->name()));
-      AddMethod(new grpc::internal::RpcServiceMethod(
-          path.c_str(), grpc::internal::RpcMethod::SERVER_STREAMING, nullptr));
-      MarkMethodRaw(index);
+    // Reflection names a service after its last method.
+    Declare(fmt::format("{}ModelInfer", kTritonService));
+    for (int index = 0; index < OurService().method_count(); ++index) {
+      Declare(fmt::format("/{}/{}", OurService().full_name(), OurService().method(index)->name()));
     }
   }
 
-  static const google::protobuf::ServiceDescriptor& Descriptor() {
-    return *v1::Error::descriptor()->file()->service(0);
-  }
+  int Count() const { return static_cast<int>(paths_.size()); }
+  const std::string& Path(int method) const { return paths_.at(method); }
 
   void AwaitCall(int method, GrpcCall& call, grpc::ServerCompletionQueue* queue, void* tag) {
     RequestAsyncServerStreaming(method, &call.context, &call.request, &call.writer, queue, queue,
@@ -48,31 +53,43 @@ class RawService final : public grpc::Service {
   }
 
  private:
-  std::list<std::string> paths_;
+  void Declare(std::string path) {
+    AddMethod(new grpc::internal::RpcServiceMethod(paths_.emplace_back(std::move(path)).c_str(),
+                                                   grpc::internal::RpcMethod::SERVER_STREAMING,
+                                                   nullptr));
+    MarkMethodRaw(Count() - 1);
+  }
+
+  std::deque<std::string> paths_;
 };
+
+// Stands for every method that RawService does not declare.
+constexpr int kAnyOtherMethod = -1;
 
 }  // namespace
 
 class GrpcServer::State {
  public:
-  State(Loop& loop, const Router& router) : loop_(loop), router_(router) {
+  State(Loop& loop, const Router& router, TritonApi& triton_api)
+      : loop_(loop), router_(router), triton_api_(triton_api) {
     grpc::EnableDefaultHealthCheckService(true);
     // Using the descriptor links it in, and so lets reflection find it.
     std::ignore = grpc::health::v1::HealthCheckRequest::descriptor();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
-    // Above our own limit, so that a request just beyond it gets our error and not gRPC's.
-    builder.SetMaxReceiveMessageSize(2 * kMaxRequestBytes);
+    // As Triton has it. gRPC has no limit for one service alone.
+    builder.SetMaxReceiveMessageSize(std::numeric_limits<int>::max());
     builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxOpenCalls);
     // No ResourceQuota: to keep to one, gRPC cancels calls of any client, sessions included.
     builder.RegisterService(&service_);
+    builder.RegisterAsyncGenericService(&other_methods_);
     auto queue = builder.AddCompletionQueue();
     queue_ = queue.get();
     server_ = builder.BuildAndStart();
     Expect(server_ != nullptr, "a gRPC server with no ports starts");
-    server_->GetHealthCheckService()->SetServingStatus(RawService::Descriptor().full_name(), true);
+    server_->GetHealthCheckService()->SetServingStatus(OurService().full_name(), true);
     completions_.emplace(loop, std::move(queue));
-    for (int method = 0; method < RawService::Descriptor().method_count(); ++method) {
+    for (int method = kAnyOtherMethod; method < service_.Count(); ++method) {
       AwaitCall(method);
     }
   }
@@ -101,17 +118,22 @@ class GrpcServer::State {
     const auto call = std::make_shared<GrpcCall>(loop_, open_);
     Completion* on_done = Tag([call](bool) { call->OnDone(); });
     call->context.AsyncNotifyWhenDone(on_done);
-    service_.AwaitCall(method, *call, queue_, Tag([this, method, call, on_done](bool arrived) {
-                         if (!arrived) {
-                           // gRPC never reports the end of a call that did not begin.
-                           delete on_done;
-                           return;
-                         }
-                         if (!closing_) {
-                           AwaitCall(method);
-                         }
-                         Serve(method, call);
-                       }));
+    Completion* on_arrival = Tag([this, method, call, on_done](bool arrived) {
+      if (!arrived) {
+        // gRPC never reports the end of a call that did not begin.
+        delete on_done;
+        return;
+      }
+      if (!closing_) {
+        AwaitCall(method);
+      }
+      Serve(method, call);
+    });
+    if (method == kAnyOtherMethod) {
+      other_methods_.RequestCall(&call->context, &call->writer, queue_, queue_, on_arrival);
+    } else {
+      service_.AwaitCall(method, *call, queue_, on_arrival);
+    }
   }
 
   void Serve(int method, const std::shared_ptr<GrpcCall>& call) {
@@ -120,14 +142,30 @@ class GrpcServer::State {
       call->TurnAway(MakeError(v1::REASON_SHUTTING_DOWN, "the connection is closing"));
       return;
     }
-    grpc::Slice bytes;
-    if (!call->request.TrySingleSlice(&bytes).ok()) {
-      std::ignore = call->request.DumpToSingleSlice(&bytes);
-    }
-    call->request.Clear();
     call->Begin(*peer);
-    router_.Dispatch(RawService::Descriptor().method(method)->name(), call,
-                     {reinterpret_cast<const char*>(bytes.begin()), bytes.size()});
+    if (method == kAnyOtherMethod) {
+      ServeOther(call);
+      return;
+    }
+    const std::string& path = service_.Path(method);
+    const std::string name = path.substr(path.rfind('/') + 1);
+    call->TakeRequest([&](std::string_view request) {
+      if (path.starts_with(kTritonService)) {
+        triton_api_.Serve(name, call, request);
+      } else {
+        router_.Dispatch(name, call, request);
+      }
+    });
+  }
+
+  void ServeOther(const std::shared_ptr<GrpcCall>& call) {
+    const std::string& path = call->context.method();
+    if (path.starts_with(kTritonService)) {
+      triton_api_.Serve(path.substr(kTritonService.size()), call);
+    } else {
+      call->TurnAway(
+          MakeError(v1::REASON_METHOD_UNKNOWN, fmt::format("there is no method {}", Quoted(path))));
+    }
   }
 
   const Peer* PeerOf(const GrpcCall& call) const {
@@ -140,9 +178,11 @@ class GrpcServer::State {
 
   Loop& loop_;
   const Router& router_;
+  TritonApi& triton_api_;
   GrpcCall::Tally open_;
   DescriptorNumbers numbers_;
   RawService service_;
+  grpc::AsyncGenericService other_methods_;
   // The server must go before its queue.
   std::optional<CompletionThread> completions_;
   grpc::ServerCompletionQueue* queue_ = nullptr;
@@ -151,8 +191,8 @@ class GrpcServer::State {
   bool shut_down_ = false;
 };
 
-GrpcServer::GrpcServer(Loop& loop, const Router& router)
-    : state_(std::make_unique<State>(loop, router)) {}
+GrpcServer::GrpcServer(Loop& loop, const Router& router, TritonApi& triton_api)
+    : state_(std::make_unique<State>(loop, router, triton_api)) {}
 
 GrpcServer::~GrpcServer() = default;
 

@@ -1,18 +1,19 @@
-// The service over gRPC, with standard health checks and reflection. The loop accepts each
-// connection and hands it over, since gRPC would not say who is calling.
+// The service over gRPC, with standard health checks, reflection and Triton's own API. The loop
+// accepts each connection and hands it over, since gRPC would not say who is calling.
 #pragma once
 
 #include <memory>
 
 #include "api/peer.h"
 #include "api/router.h"
+#include "api/triton/triton_api.h"
 #include "base/loop.h"
 
 namespace tensorlease::daemon {
 
 class GrpcServer {
  public:
-  GrpcServer(Loop& loop, const Router& router);
+  GrpcServer(Loop& loop, const Router& router, TritonApi& triton_api);
   // Close must have finished.
   ~GrpcServer();
 

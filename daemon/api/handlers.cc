@@ -107,15 +107,15 @@ void Handlers::Submit(const CallPtr& call, v1::InferRequest request, Answer answ
 }
 
 void Handlers::Settle(const CallPtr& call, const v1::SettleRequest& request) {
-  broker_.Settle(call->Who(), request, Acknowledge<v1::SettleResponse>(call));
+  broker_.Settle(call->Who(), request, RespondTo<v1::SettleResponse>(call));
 }
 
 void Handlers::EndSequence(const CallPtr& call, const v1::EndSequenceRequest& request) {
   broker_.EndSequence(call->Who(), request, Acknowledge<v1::EndSequenceResponse>(call));
 }
 
-void Handlers::GetStatus(const CallPtr& call, const v1::GetStatusRequest& /*request*/) {
-  call->Respond(report_(call->Who()));
+void Handlers::GetStatus(const CallPtr& call, const v1::GetStatusRequest& request) {
+  call->Respond(report_(call->Who(), request.brief()));
 }
 
 void Handlers::Revoke(const CallPtr& call, const v1::RevokeRequest& request) {

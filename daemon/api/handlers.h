@@ -9,7 +9,7 @@ namespace tensorlease::daemon {
 
 class Handlers {
  public:
-  using Reporter = Function<v1::GetStatusResponse(const Caller&)>;
+  using Reporter = Function<v1::GetStatusResponse(const Caller&, bool brief)>;
 
   Handlers(Router& router, Loop& loop, Broker& broker, Reporter report);
 

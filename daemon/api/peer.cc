@@ -1,5 +1,7 @@
 #include "api/peer.h"
 
+#include <fcntl.h>
+#include <sys/epoll.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -79,6 +81,20 @@ Result<Fd> OpenPidfd(const Peer& peer) {
   }
   return Fail(error == EMFILE || error == ENFILE ? v1::REASON_LIMIT_EXCEEDED : v1::REASON_INTERNAL,
               "cannot watch the client's process: {}", ErrnoText(error));
+}
+
+Result<HangUpWatch> WatchForHangUp(const Peer& peer) {
+  HangUpWatch watch = {.socket = UnlessInReserve(Fd(fcntl(peer.socket, F_DUPFD_CLOEXEC, 0))),
+                       .signal = UnlessInReserve(Fd(epoll_create1(EPOLL_CLOEXEC)))};
+  if (InodeOf(peer.socket) != peer.socket_inode) {
+    return Fail(v1::REASON_CANCELLED, "the connection was closed");
+  }
+  epoll_event hang_up = {.events = EPOLLRDHUP};
+  if (epoll_ctl(watch.signal.Get(), EPOLL_CTL_ADD, watch.socket.Get(), &hang_up) != 0) {
+    return Fail(v1::REASON_LIMIT_EXCEEDED,
+                "cannot watch the connection: the daemon has no file descriptors left");
+  }
+  return watch;
 }
 
 }  // namespace tensorlease::daemon

@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "base/fd.h"
 #include "base/result.h"
@@ -20,6 +21,8 @@ struct Peer {
   ino_t socket_inode = 0;
   // The memory that the calls of this connection take up.
   std::shared_ptr<Account> held_bytes = std::make_shared<Account>();
+  // The session that its calls of Triton's API last belonged to.
+  std::shared_ptr<std::string> process_session = std::make_shared<std::string>();
 };
 
 Result<Peer> IdentifyPeer(const Fd& socket, std::optional<uint32_t> admin_group);
@@ -27,5 +30,12 @@ Result<Peer> IdentifyPeer(const Fd& socket, std::optional<uint32_t> admin_group)
 // A descriptor that turns readable when the peer's process exits. It is empty where the kernel
 // cannot name that process: before Linux 6.5, for a peer in another PID namespace.
 Result<Fd> OpenPidfd(const Peer& peer);
+
+// Stands in for a pidfd: its descriptor turns readable when the connection closes.
+struct HangUpWatch {
+  Fd socket;
+  Fd signal;
+};
+Result<HangUpWatch> WatchForHangUp(const Peer& peer);
 
 }  // namespace tensorlease::daemon

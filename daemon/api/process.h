@@ -1,4 +1,5 @@
-// Finding a client's process again after a restart of the daemon, when its pid may be another's.
+// What the kernel tells of a client's process, and finding it again after a restart of the daemon,
+// when its pid may be another's.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +11,13 @@ namespace tensorlease::daemon {
 
 // Tells a process from every other that has had, or will have, its pid. Empty if it cannot be seen.
 std::string MarkOfProcess(uint32_t pid);
+
+// The same for a process in any PID namespace. Empty before Linux 6.9.
+std::string MarkOfPidfd(const Fd& pidfd);
+
+// Each is empty if it cannot be seen.
+std::string CommandOf(uint32_t pid);
+std::string UnitOf(uint32_t pid);
 
 struct FoundProcess {
   bool has_exited = false;

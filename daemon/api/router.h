@@ -54,8 +54,6 @@ class Router {
                FormatBytes(kMaxConnectionBytes))
               .value());
     } else {
-      // Even an empty call takes up about this much.
-      constexpr uint64_t kCallBytes = 16 << 10;
       call->Hold(kCallBytes + request.size());
       handler->second(call, request);
     }

@@ -9,9 +9,16 @@ namespace {
 // Owned by its session, which may outlive the call.
 class Anchor final : public SessionObserver {
  public:
-  // `call` is null for a session that has yet to be resumed, and `pidfd` may be empty.
+  // `call` is null for a session that has no stream, and `pidfd` may be empty.
   Anchor(Loop& loop, Broker& broker, CallPtr call, Fd pidfd)
       : loop_(loop), broker_(broker), call_(std::move(call)), pidfd_(std::move(pidfd)) {}
+
+  // Takes the connection's end for the process's.
+  Anchor(Loop& loop, Broker& broker, HangUpWatch watch)
+      : loop_(loop),
+        broker_(broker),
+        watched_socket_(std::move(watch.socket)),
+        pidfd_(std::move(watch.signal)) {}
 
   void WatchProcess(SessionId id) {
     if (pidfd_) {
@@ -69,12 +76,69 @@ class Anchor final : public SessionObserver {
   Broker& broker_;
   SessionId id_{};
   CallPtr call_;
+  Fd watched_socket_;
   Fd pidfd_;
   std::unique_ptr<Subscription> watch_;
   std::shared_ptr<bool> trim_unread_ = std::make_shared<bool>(false);
 };
 
+std::string NewToken() {
+  return fmt::format("{:016x}{:016x}", RandomNumber(), RandomNumber());
+}
+
+// Empty if the kernel cannot name the process.
+std::string KeyOfProcess(uint32_t pid, const Fd& pidfd) {
+  if (!pidfd) {
+    return {};
+  }
+  return pid == 0 ? MarkOfPidfd(pidfd) : fmt::format("{} pid {}", MarkOfProcess(pid), pid);
+}
+
+// `adopted` is the last daemon's session for the process, or null.
+Result<const Session*> OpenForProcess(Loop& loop, Broker& broker, const Peer& peer,
+                                      const std::string& key, Fd pidfd, const Session* adopted) {
+  std::unique_ptr<Anchor> owned;
+  if (key.empty()) {
+    Result<HangUpWatch> watch = WatchForHangUp(peer);
+    RETURN_IF_ERROR(watch);
+    owned = std::make_unique<Anchor>(loop, broker, std::move(*watch));
+  } else {
+    owned = std::make_unique<Anchor>(loop, broker, nullptr, std::move(pidfd));
+  }
+  const uint32_t pid = peer.caller.pid;
+  const Broker::Opening opening = {.caller = peer.caller,
+                                   .name = CommandOf(pid),
+                                   .token = adopted != nullptr ? adopted->token : NewToken(),
+                                   .resuming = adopted != nullptr,
+                                   .process_mark = MarkOfProcess(pid),
+                                   .unit = UnitOf(pid),
+                                   .process_key = key.empty() ? "a connection" : key};
+  Anchor& anchor = *owned;
+  return broker.OpenSession(opening, std::move(owned)).map([&](SessionId id) {
+    anchor.WatchProcess(id);
+    return broker.FindSession(opening.token);
+  });
+}
+
 }  // namespace
+
+Result<const Session*> SessionOfProcess(Loop& loop, Broker& broker, const Peer& peer) {
+  if (const Session* known = broker.FindSession(*peer.process_session)) {
+    return known;
+  }
+  Result<Fd> pidfd = OpenPidfd(peer);
+  RETURN_IF_ERROR(pidfd);
+  const std::string key = KeyOfProcess(peer.caller.pid, *pidfd);
+  const Session* found = key.empty() ? nullptr : broker.FindSessionOf(peer.caller, key);
+  Result<const Session*> session =
+      found != nullptr && !found->awaiting_resume
+          ? found
+          : OpenForProcess(loop, broker, peer, key, std::move(*pidfd), found);
+  if (session) {
+    *peer.process_session = (*session)->token;
+  }
+  return session;
+}
 
 void AnchorSession(Loop& loop, Broker& broker, const CallPtr& call,
                    const v1::OpenSessionRequest& request) {
@@ -84,13 +148,12 @@ void AnchorSession(Loop& loop, Broker& broker, const CallPtr& call,
     return;
   }
   const bool resuming = !request.resume().empty();
-  const Broker::Opening opening = {
-      .caller = call->Who(),
-      .name = request.name(),
-      .token = resuming ? request.resume()
-                        : fmt::format("{:016x}{:016x}", RandomNumber(), RandomNumber()),
-      .resuming = resuming,
-      .process_mark = MarkOfProcess(call->Who().pid)};
+  const Broker::Opening opening = {.caller = call->Who(),
+                                   .name = request.name(),
+                                   .token = resuming ? request.resume() : NewToken(),
+                                   .resuming = resuming,
+                                   .process_mark = MarkOfProcess(call->Who().pid),
+                                   .unit = UnitOf(call->Who().pid)};
   auto owned = std::make_unique<Anchor>(loop, broker, call, std::move(*pidfd));
   Anchor& anchor = *owned;
   if (Result<SessionId> id = broker.OpenSession(opening, std::move(owned))) {

@@ -8,11 +8,16 @@ namespace tensorlease::daemon {
 
 inline constexpr uint64_t kMaxRequestBytes = uint64_t{64} << 20;
 inline constexpr uint64_t kMaxConnectionBytes = uint64_t{256} << 20;
+// Triton takes just under 2 GiB. The rest is room for the parameters that the daemon adds.
+inline constexpr uint64_t kMaxUpstreamBytes = (uint64_t{2} << 30) - (uint64_t{1} << 20);
+// Even an empty call takes up about this much.
+inline constexpr uint64_t kCallBytes = uint64_t{16} << 10;
 inline constexpr uint64_t kMaxChunkBytes = uint64_t{16} << 20;
 inline constexpr uint64_t kDefaultInlineLimit = uint64_t{1} << 20;
 inline constexpr int kMaxOpenCalls = 4096;
 inline constexpr int kMaxListLength = 1024;
 inline constexpr int kMaxDimensions = 32;
+inline constexpr size_t kMaxAliases = 16384;
 inline constexpr size_t kMaxNameBytes = 1024;
 inline constexpr size_t kMaxSequenceIdBytes = 128;
 

@@ -30,18 +30,31 @@ Result<> CheckLeaseRequest(const v1::LeaseRequest& request) {
                               : CheckPlacement(request.placement());
 }
 
+v1::SettleResponse LeasesMadeFor(const Session& session, uint64_t request) {
+  v1::SettleResponse response;
+  for (const auto& [id, region] : session.leases) {
+    if (region->MadeFor() == request) {
+      response.add_lease_ids(Number(id));
+    }
+  }
+  return response;
+}
+
 }  // namespace
 
 Broker::Broker(const Parts& parts)
     : scheduler_(parts.scheduler),
       upstream_(parts.upstream),
       journal_(parts.journal),
+      config_(parts.config),
+      events_(scheduler_),
       quotas_(parts.config.limits),
       session_ids_(journal_, "session ids", &saved::Item::set_session_ids_up_to),
       waiting_room_(scheduler_, sessions_),
       regions_({.scheduler = scheduler_,
                 .upstream = upstream_,
                 .journal = journal_,
+                .events = events_,
                 .name_prefix = parts.name_prefix,
                 .seed = parts.seed,
                 .on_refund = [this] { waiting_room_.Review(); }}),
@@ -50,7 +63,13 @@ Broker::Broker(const Parts& parts)
                .cuda = parts.cuda_memory,
                .regions = regions_,
                .quotas = quotas_,
-               .waiting_room = waiting_room_}),
+               .waiting_room = waiting_room_,
+               .events = events_}),
+      loans_({.scheduler = scheduler_,
+              .lessor = lessor_,
+              .journal = journal_,
+              .open_file = parts.open_clients_file,
+              .seed = parts.seed}),
       queues_(scheduler_, parts.config),
       sequences_(scheduler_, upstream_, journal_, parts.config, parts.seed),
       inferences_{.scheduler = scheduler_,
@@ -63,6 +82,28 @@ Broker::Broker(const Parts& parts)
 
 bool Broker::Idle() const {
   return sessions_.Empty() && regions_.Idle() && sequences_.Idle() && !HasRequests();
+}
+
+void Broker::LimitsChanged() {
+  quotas_.LimitsChanged();
+  waiting_room_.LimitsChanged();
+}
+
+void Broker::UpstreamChanged() {
+  const Result<> available = upstream_.Available();
+  if (!available) {
+    upstream_lost_at_ = upstream_lost_at_.value_or(scheduler_.Now());
+    events_.Add(available.error().message());
+  } else if (const auto lost_at = std::exchange(upstream_lost_at_, std::nullopt)) {
+    const auto outage = scheduler_.Now() - *lost_at;
+    events_.Add(fmt::format("Triton is back after {}: {} regions to register again",
+                            FormatDuration(outage), regions_.Count()));
+  } else if (upstream_seen_) {
+    events_.Add(fmt::format("Triton restarted, or lost its regions: {} to register again",
+                            regions_.Count()));
+  }
+  upstream_seen_ = true;
+  regions_.UpstreamChanged();
 }
 
 void Broker::RefuseNewWork() {
@@ -214,12 +255,29 @@ void Broker::Copy(Region& region, Work copy, std::function<bool()> given_up, Don
   }
 }
 
+void Broker::Borrow(const Caller& caller, const std::string& token, saved::Alias alias,
+                    Done<> done) {
+  auto session = CheckNotStopping().and_then([&] { return Authenticate(caller, token); });
+  if (!Refused(session, done)) {
+    loans_.Borrow(*session, std::move(alias), std::move(done));
+  }
+}
+
+void Broker::Return(const Caller& caller, const std::string& token, v1::MemoryKind kind,
+                    const std::optional<std::string>& name, Done<> done) {
+  auto session = Authenticate(caller, token);
+  if (!Refused(session, done)) {
+    loans_.Return(**session, kind, name, std::bind_front(std::move(done), Result<>()));
+  }
+}
+
 std::weak_ptr<Inference> Broker::Infer(const Caller& caller, v1::InferRequest request,
-                                       Answer answer) {
+                                       Answer answer, std::shared_ptr<Relay> relay) {
   auto session =
       CheckNotStopping().and_then([&] { return AuthenticateIfGiven(caller, request.session()); });
-  const auto inference = std::make_shared<Inference>(inferences_, session.value_or(nullptr), caller,
-                                                     std::move(request), std::move(answer));
+  const auto inference =
+      std::make_shared<Inference>(inferences_, session.value_or(nullptr), caller,
+                                  std::move(request), std::move(answer), std::move(relay));
   if (session) {
     inference->Start();
   } else {
@@ -228,7 +286,8 @@ std::weak_ptr<Inference> Broker::Infer(const Caller& caller, v1::InferRequest re
   return inference;
 }
 
-void Broker::Settle(const Caller& caller, const v1::SettleRequest& request, Done<> done) {
+void Broker::Settle(const Caller& caller, const v1::SettleRequest& request,
+                    Done<v1::SettleResponse> done) {
   auto session = Authenticate(caller, request.session());
   if (Refused(session, done)) {
     return;
@@ -239,7 +298,11 @@ void Broker::Settle(const Caller& caller, const v1::SettleRequest& request, Done
   }
   // The request may have gone to the last daemon, which left no record of its slices.
   const auto& leases = (*session)->leases;
-  const auto one_over = Countdown(leases.size() + 1, std::bind_front(std::move(done), Result<>()));
+  auto answer = [owner = std::weak_ptr(*session), number = request.number(),
+                 done = std::move(done)]() mutable {
+    done(owner.expired() ? v1::SettleResponse() : LeasesMadeFor(*owner.lock(), number));
+  };
+  const auto one_over = Countdown(leases.size() + 1, std::move(answer));
   for (const auto& [id, region] : leases) {
     region->FenceInherited(one_over);
   }
@@ -265,16 +328,23 @@ void Broker::EndSequence(const Caller& caller, const v1::EndSequenceRequest& req
                  std::move(done));
 }
 
-void Broker::Report(const Caller& caller, v1::GetStatusResponse& status) const {
-  for (const std::shared_ptr<Session>& session : sessions_.All()) {
-    if (caller.MaySee(session->caller)) {
-      v1::SessionStatus& row = *status.add_sessions();
-      row = session->Status(scheduler_.Now());
-      row.set_sequences(sequences_.Count(session->id));
+void Broker::Report(const Caller& caller, v1::GetStatusResponse& status, bool brief,
+                    uint64_t unix_time_ms) const {
+  if (!brief) {
+    for (const std::shared_ptr<Session>& session : sessions_.All()) {
+      if (caller.MaySee(session->caller)) {
+        v1::SessionStatus& row = *status.add_sessions();
+        row = session->Status(scheduler_.Now());
+        row.set_sequences(sequences_.Count(session->id));
+      }
     }
+    events_.Report(caller, unix_time_ms, status);
   }
-  lessor_.Report(caller, status);
+  status.set_session_count(sessions_.Count());
+  lessor_.Report(caller, brief, status);
+  inferences_.stats.Report(scheduler_.Now(), status);
   status.mutable_counters()->set_shed_requests(inferences_.shed);
+  status.mutable_counters()->set_copied_bytes(inferences_.copied_bytes);
 }
 
 }  // namespace tensorlease::daemon

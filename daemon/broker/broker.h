@@ -14,6 +14,7 @@
 
 #include "broker/inference.h"
 #include "broker/lessor.h"
+#include "broker/loans.h"
 #include "broker/model_queues.h"
 #include "broker/regions.h"
 #include "broker/sequences.h"
@@ -34,6 +35,7 @@ class Broker {
     // Starts the name of each region. No other run of any daemon has had it.
     std::string name_prefix;
     uint64_t seed = 0;
+    FileOpener open_clients_file;
   };
 
   explicit Broker(const Parts& parts);
@@ -46,6 +48,9 @@ class Broker {
     bool resuming = false;
     // Saved, for the next daemon to recognise the process by.
     std::string process_mark;
+    // As in Session.
+    std::string unit;
+    std::string process_key;
   };
 
   // Takes over what the last daemon saved, before any other call. Blocks. The sessions that it
@@ -60,6 +65,10 @@ class Broker {
   // Ends it too. Only now is it certain that the client has no GPU memory open.
   void ClientExited(SessionId id);
 
+  // Sessions that have not ended; null if there is none.
+  const Session* FindSession(const std::string& token) const;
+  const Session* FindSessionOf(const Caller& caller, const std::string& process_key) const;
+
   Result<> Revoke(const v1::RevokeRequest& request);
 
   // `given_up` tells a call that is waiting, for room or for a fence, that it need not.
@@ -71,16 +80,29 @@ class Broker {
              Done<> done);
   void Read(const Caller& caller, const v1::ReadRequest& request, Done<std::string> done);
 
+  // See Loans.
+  void Borrow(const Caller& caller, const std::string& token, saved::Alias alias, Done<> done);
+  void Return(const Caller& caller, const std::string& token, v1::MemoryKind kind,
+              const std::optional<std::string>& name, Done<> done);
+
   // The result serves to abandon the request.
-  std::weak_ptr<Inference> Infer(const Caller& caller, v1::InferRequest request, Answer answer);
-  void Settle(const Caller& caller, const v1::SettleRequest& request, Done<> done);
+  std::weak_ptr<Inference> Infer(const Caller& caller, v1::InferRequest request, Answer answer,
+                                 std::shared_ptr<Relay> relay = nullptr);
+  void Settle(const Caller& caller, const v1::SettleRequest& request,
+              Done<v1::SettleResponse> done);
   void EndSequence(const Caller& caller, const v1::EndSequenceRequest& request, Done<> done);
 
   // Fills in the broker's part of the status.
-  void Report(const Caller& caller, v1::GetStatusResponse& status) const;
+  void Report(const Caller& caller, v1::GetStatusResponse& status, bool brief = false,
+              uint64_t unix_time_ms = 0) const;
+  // Adds to the recent events in it.
+  void Note(const std::string& event) { events_.Add(event); }
+
+  // The configuration's limits were changed in place. What is held already stays.
+  void LimitsChanged();
 
   // The upstream came, went, or lost regions.
-  void UpstreamChanged() { regions_.UpstreamChanged(); }
+  void UpstreamChanged();
 
   // Stopping has three steps, with a wait after each: for each condition below in turn.
   void RefuseNewWork();
@@ -104,6 +126,7 @@ class Broker {
   Result<std::shared_ptr<Session>> NewSession(const Opening& opening);
   Result<std::shared_ptr<Session>> ResumeSession(const Opening& opening);
   void AdoptLease(const saved::Lease& lease);
+  void AdoptAliases(const SavedItems& items);
   Result<Pin> PinChunk(const Caller& caller, const std::string& token, const v1::Slice& slice,
                        Access access);
   template <typename Work, typename T>
@@ -113,6 +136,8 @@ class Broker {
   Scheduler& scheduler_;
   Upstream& upstream_;
   Journal& journal_;
+  const Config& config_;
+  Events events_;
   Quotas quotas_;
   IdCounter session_ids_;
   SessionIndex sessions_;
@@ -121,11 +146,14 @@ class Broker {
   WaitingRoom waiting_room_;
   Regions regions_;
   Lessor lessor_;
+  Loans loans_;
   ModelQueues queues_;
   Sequences sequences_;
   InferenceContext inferences_;
   // Of sessions that were revoked while their clients were away.
   std::set<std::string> revoked_tokens_;
+  std::optional<TimePoint> upstream_lost_at_;
+  bool upstream_seen_ = false;
   bool stopping_ = false;
 };
 

@@ -32,6 +32,8 @@ saved::Item ToSaved(const Session& session, const std::string& process_mark) {
   saved.set_uid(session.caller.uid);
   saved.set_pid(session.caller.pid);
   saved.set_process_mark(process_mark);
+  saved.set_process_key(session.process_key);
+  saved.set_unit(session.unit);
   return item;
 }
 
@@ -63,6 +65,8 @@ std::shared_ptr<Session> Broker::AddSession(SessionId id, const Opening& opening
   std::shared_ptr<Session> session = sessions_.Add(id, opening.token);
   session->name = opening.name;
   session->caller = opening.caller;
+  session->unit = opening.unit;
+  session->process_key = opening.process_key;
   session->observer = std::make_unique<NoObserver>();
   session->charges = std::move(charges);
   session->opened = scheduler_.Now();
@@ -113,7 +117,9 @@ std::vector<saved::Session> Broker::Adopt(const SavedItems& items) {
       const saved::Session& saved = adopted.emplace_back(item.session());
       const Opening opening = {.caller = {.pid = saved.pid(), .uid = saved.uid()},
                                .name = saved.name(),
-                               .token = saved.token()};
+                               .token = saved.token(),
+                               .unit = saved.unit(),
+                               .process_key = saved.process_key()};
       Charges charges = Pay(quotas_.ForOne(Resource::kSessions, saved.uid(), nullptr));
       AddSession(SessionId{saved.id()}, opening, std::move(charges))->awaiting_resume = true;
     }
@@ -130,7 +136,24 @@ std::vector<saved::Session> Broker::Adopt(const SavedItems& items) {
       }
     }
   }
+  AdoptAliases(items);
+  if (!adopted.empty()) {
+    events_.Add(fmt::format("the daemon restarted: {} sessions and {} leases adopted",
+                            adopted.size(), regions_.Count()));
+  }
   return adopted;
+}
+
+void Broker::AdoptAliases(const SavedItems& items) {
+  for (const auto& [key, item] : items) {
+    if (item.has_alias()) {
+      loans_.Adopt(sessions_.Find(SessionId{item.alias().session_id()}).get(), item.alias());
+    }
+  }
+  // The last daemon may have died between saving a borrowed lease and its name.
+  for (const auto& [id, session] : open_sessions_) {
+    Loans::ReleaseNameless(*session);
+  }
 }
 
 void Broker::AdoptLease(const saved::Lease& lease) {
@@ -138,7 +161,11 @@ void Broker::AdoptLease(const saved::Lease& lease) {
   const std::shared_ptr<Session> owner = sessions_.Find(SessionId{lease.session_id()});
   if (owner == nullptr) {
     journal_.Erase(JournalKey(id));
-  } else if (Result<> adopted = lessor_.Adopt(owner, lease); !adopted) {
+    return;
+  }
+  const Result<> adopted =
+      lease.borrowed_key().empty() ? lessor_.Adopt(owner, lease) : loans_.Adopt(owner, lease);
+  if (!adopted) {
     journal_.Erase(JournalKey(id));
     const Error& lost = owner->lost_leases[id] = LeaseLost(id, adopted.error().message());
     Log(Severity::kWarning, "{}: {}", owner->Describe(), lost.message());
@@ -147,6 +174,20 @@ void Broker::AdoptLease(const saved::Lease& lease) {
 
 void Broker::Observe(SessionId id, std::unique_ptr<SessionObserver> observer) {
   open_sessions_.at(id)->observer = std::move(observer);
+}
+
+const Session* Broker::FindSession(const std::string& token) const {
+  const std::shared_ptr<Session> session = sessions_.Find(token);
+  return session != nullptr && !session->ended ? session.get() : nullptr;
+}
+
+const Session* Broker::FindSessionOf(const Caller& caller, const std::string& process_key) const {
+  for (const auto& [id, session] : open_sessions_) {
+    if (session->process_key == process_key && session->caller.uid == caller.uid) {
+      return session.get();
+    }
+  }
+  return nullptr;
 }
 
 void Broker::EndSession(SessionId id, const Error& cause) {
@@ -160,7 +201,12 @@ void Broker::EndSession(SessionId id, const Error& cause) {
   Log(session.leases.empty() ? Severity::kDebug : Severity::kInfo,
       "{} ended, as {}: reclaiming {} in {} leases", session.Describe(), cause.message(),
       FormatBytes(session.HeldBytes()), session.usage.Used(Resource::kLeases));
+  if (!session.leases.empty() || cause.reason() == v1::REASON_REVOKED) {
+    events_.Add(session, fmt::format("ended, as {}: {} reclaimed", cause.message(),
+                                     FormatBytes(session.HeldBytes())));
+  }
   session.observer->Ended(cause);
+  loans_.ForgetNames(session);
 
   // Abandoning a request removes it from the list.
   for (Inference* request : std::set(session.requests.All())) {
@@ -176,6 +222,9 @@ void Broker::ClientExited(SessionId id) {
   const std::shared_ptr<Session> session = sessions_.Find(id);
   if (session == nullptr) {
     return;
+  }
+  if (config_.triton_api.unlink_files) {
+    Loans::RemoveFiles(*session);
   }
   EndSession(id, MakeError(v1::REASON_CANCELLED, "its process exited"));
   for (const std::shared_ptr<Region>& lease : LeasesOf(*session)) {

@@ -1,5 +1,6 @@
 #include "broker/inference.h"
 
+#include <algorithm>
 #include <functional>
 
 #include "base/text.h"
@@ -23,29 +24,33 @@ bool SuggestsReload(const Error& error) {
 }  // namespace
 
 Inference::Inference(InferenceContext& context, std::shared_ptr<Session> session,
-                     const Caller& caller, v1::InferRequest request, Answer answer)
+                     const Caller& caller, v1::InferRequest request, Answer answer,
+                     std::shared_ptr<Relay> relay)
     : context_(context),
       session_(std::move(session)),
       uid_(caller.uid),
       request_(std::move(request)),
       answer_(std::move(answer)),
+      relay_(std::move(relay)),
       streaming_(answer_.part != nullptr),
-      deadline_(request_.timeout_us() == 0
-                    ? TimePoint::max()
-                    : context.scheduler.Now() + DurationFromMicros(request_.timeout_us())),
+      arrived_(context.scheduler.Now()),
+      deadline_(request_.timeout_us() == 0 ? TimePoint::max()
+                                           : arrived_ + DurationFromMicros(request_.timeout_us())),
       unsettled_(context.unsettled, 1) {}
 
 void Inference::Start() {
   if (Result<> admitted = Admit(); !admitted) {
     Abandon(std::move(admitted.error()));
-    return;
+  } else if (relay_ != nullptr) {
+    FindModelToRelayTo();
+  } else {
+    FindModel();
   }
-  FindModel();
 }
 
 // Everything whose order matters is taken on arrival: the number, the pins, the place in line.
 Result<> Inference::Admit() {
-  RETURN_IF_ERROR(CheckRequest(request_));
+  RETURN_IF_ERROR(relay_ != nullptr ? CheckRelayedRequest(request_) : CheckRequest(request_));
   auto charges = PayIfItFits(context_.quotas.ForOne(Resource::kRequests, uid_, session_.get()));
   RETURN_IF_ERROR(charges);
   charges_ = std::move(*charges);
@@ -88,6 +93,31 @@ void Inference::CheckAfresh(Done<> done) {
     done(model ? CheckAgainstModel(request_, *model_, streaming_) : Forward(model));
   };
   context_.upstream.FetchModel(request_.model(), request_.version(), std::move(on_fetched));
+}
+
+void Inference::FindModelToRelayTo() {
+  model_ = context_.upstream.KnownModel(request_.model(), request_.version());
+  if (model_ != nullptr) {
+    PrepareToRelay();
+    return;
+  }
+  auto on_fetched = [self = shared_from_this()](Result<std::shared_ptr<const Model>> model) {
+    // The upstream will say in its own words why there is no such model.
+    self->model_ = model.value_or(std::make_shared<const Model>());
+    const bool is_down = !model && model.error().reason() == v1::REASON_UPSTREAM_UNAVAILABLE;
+    self->Continue(is_down ? Forward(model) : Result<>(), &Inference::PrepareToRelay);
+  };
+  context_.upstream.FetchModel(request_.model(), request_.version(), std::move(on_fetched));
+}
+
+void Inference::PrepareToRelay() {
+  conforms_ = CheckRequest(request_) && CheckAgainstModel(request_, *model_, GoesAsStream());
+  if (turn_ != nullptr && !model_->info.stateful() && !model_->IsEnsemble()) {
+    // To such a model the id is a parameter like any other.
+    sequence_id_ = SequenceKey(Owner(), uid_, request_.model(), request_.sequence()).name;
+    turn_.reset();
+  }
+  Continue(CheckClassifications(request_, *model_), &Inference::AwaitTurn);
 }
 
 void Inference::ReadInputs() {
@@ -134,7 +164,7 @@ void Inference::ExpireInQueue() {
 }
 
 void Inference::BeginStep() {
-  Result<SequenceId> id = turn_->Begin(request_, *model_);
+  Result<SequenceId> id = turn_->Begin(request_, *model_, /*may_restart=*/relay_ != nullptr);
   Continue(id.map([this](const SequenceId& begun) { sequence_id_ = begun; }),
            &Inference::AwaitRegions);
 }
@@ -142,24 +172,29 @@ void Inference::BeginStep() {
 void Inference::AwaitRegions() {
   queue_timer_.reset();
   for (const Pin& pin : pins_) {
-    if (!pin.In().IsReady()) {
-      // A fence can take long, and others may use the model meanwhile.
-      ticket_.reset();
-      pin.In().WhenReady([self = shared_from_this()](const Result<>& ready) {
-        self->Continue(ready,
-                       self->turn_ != nullptr ? &Inference::AwaitRegions : &Inference::AwaitTurn);
-      });
-      return;
+    if (pin.In().IsReady() && !pin.IsHaunted()) {
+      continue;
     }
+    // The wait can be long, and others may use the model meanwhile.
+    ticket_.reset();
+    const Stage again = turn_ != nullptr ? &Inference::AwaitRegions : &Inference::AwaitTurn;
+    if (pin.In().IsReady()) {
+      pin.In().Borrowed()->AfterChange(Resume(again));
+    } else {
+      pin.In().WhenReady([self = shared_from_this(), again](const Result<>& ready) {
+        self->Continue(ready, again);
+      });
+    }
+    return;
   }
   Continue(NameRegions().and_then([this] { return context_.upstream.Available(); }),
-           &Inference::Send);
+           &Inference::CopyIn);
 }
 
 Result<> Inference::NameRegions() {
   region_names_.clear();
   for (const Pin& pin : pins_) {
-    if (region_names_.emplace(pin.In().Id(), pin.In().Name()).second) {
+    if (pin.In().IsCopied() || region_names_.emplace(pin.In().Id(), pin.In().Name()).second) {
       // A file that has been truncated would kill the upstream with a bus error.
       RETURN_IF_ERROR(pin.In().Verify());
     }
@@ -167,15 +202,37 @@ Result<> Inference::NameRegions() {
   return {};
 }
 
+void Inference::ForgetCopies() {
+  context_.copied_bytes += copying_ ? copying_->CopiedBytes() : 0;
+  copying_.reset();
+}
+
+void Inference::CopyIn() {
+  ForgetCopies();
+  if (std::ranges::none_of(pins_, [](const Pin& pin) { return pin.In().IsCopied(); })) {
+    Send();
+    return;
+  }
+  copying_.emplace(pins_);
+  Offload(copying_->Workers(), [this] { return copying_->CopyIn(request_); }, &Inference::Send);
+}
+
 void Inference::Send() {
   in_use_ = true;
   outcome_ = v1::OUTCOME_UNKNOWN;
-  const Submission submission = {.request = request_,
+  sent_ = context_.scheduler.Now();
+  for (const Pin& pin : pins_) {
+    pin.SetAbandoned(deadline_);
+  }
+  const Submission submission = {.request = copying_ ? copying_->ToSend() : request_,
                                  .region_names = &region_names_,
                                  .sequence_id = sequence_id_,
-                                 .to_ensemble = model_->IsEnsemble()};
+                                 .to_ensemble = model_->IsEnsemble(),
+                                 .to_python = model_->info.platform() == "python",
+                                 .relay = relay_.get(),
+                                 .conforms = conforms_};
   auto on_reply = std::bind_front(&Inference::OnReply, shared_from_this());
-  if (!model_->info.decoupled()) {
+  if (!GoesAsStream()) {
     cancel_upstream_ = context_.upstream.Infer(submission, std::move(on_reply));
     return;
   }
@@ -186,18 +243,45 @@ void Inference::Send() {
 
 void Inference::OnPart(v1::InferResponse response, Task more) {
   outcome_ = v1::OUTCOME_RAN;
+  if (IsAnswered() || !copying_ || !copying_->HasAnOutputOf(request_)) {
+    PassOn(std::move(response), std::move(more));
+    return;
+  }
+  // The upstream cannot finish, and so the request cannot settle, unless it is cancelled.
+  auto on_copied = [self = shared_from_this(), cancel = std::exchange(cancel_upstream_, nullptr),
+                    more = std::move(more)](const Result<>& copied) mutable {
+    self->cancel_upstream_ = std::move(cancel);
+    if (!copied || self->IsAnswered()) {
+      self->Abandon(copied ? Error() : copied.error());
+    }
+    self->PassOn(std::move(self->response_), std::move(more));
+  };
+  response_ = std::move(response);
+  copying_->Workers().Offload([this] { return copying_->CopyOut(request_, response_); },
+                              std::move(on_copied));
+}
+
+void Inference::PassOn(v1::InferResponse response, Task more) {
   if (IsAnswered()) {
     more();
     return;
   }
-  request_.set_version(response.version());
-  SortOutputs(request_, *model_, response);
+  if (!response.version().empty()) {
+    request_.set_version(response.version());
+  }
+  if (relay_ == nullptr) {
+    SortOutputs(request_, *model_, response);
+  }
   response.set_id(request_.id());
   answer_.part(std::move(response), std::move(more));
 }
 
 void Inference::OnReply(Result<v1::InferResponse> reply) {
   cancel_upstream_ = nullptr;
+  upstream_time_ = context_.scheduler.Now() - sent_;
+  if (!reply && !conforms_ && reply.error().reason() == v1::REASON_UPSTREAM_REJECTED) {
+    reply.error().set_outcome(v1::OUTCOME_NOT_RUN);
+  }
   if (turn_ != nullptr) {
     if (reply && !reply->version().empty()) {
       request_.set_version(reply->version());
@@ -215,29 +299,44 @@ void Inference::OnReply(Result<v1::InferResponse> reply) {
   }
   response_ = std::move(*reply);
   response_.set_id(request_.id());
-  SortOutputs(request_, *model_, response_);
-  Continue(BindOutputs(request_, response_), &Inference::MeasureOutputs);
+  if (relay_ == nullptr) {
+    SortOutputs(request_, *model_, response_);
+  }
+  Continue({}, copying_ ? &Inference::CopyOut : &Inference::Bind);
+}
+
+void Inference::CopyOut() {
+  Offload(
+      copying_->Workers(), [this] { return copying_->CopyOut(request_, response_); },
+      &Inference::Bind);
+}
+
+void Inference::Bind() {
+  Continue(BindOutputs(request_, response_),
+           relay_ != nullptr ? &Inference::Complete : &Inference::MeasureOutputs);
 }
 
 void Inference::OnFailure(Error error) {
   if (outcome_ != v1::OUTCOME_RAN) {
     outcome_ = error.outcome();
   }
-  if (error.reason() == v1::REASON_REGISTRATION_FAILED && !pins_.empty()) {
+  if (error.reason() == v1::REASON_REGISTRATION_FAILED && !region_names_.empty()) {
     // The upstream lost a region before we noticed. The request provably never ran.
     in_use_ = false;
+    upstream_time_.reset();
     FenceRegions([] {});
     const Failure again =
         Fail(v1::REASON_UPSTREAM_UNAVAILABLE, "Triton lost the request's regions twice in a row");
     Continue(std::exchange(resent_, true) ? again : Result<>(), &Inference::AwaitRegions);
     return;
   }
+  Count(/*failed=*/true);
   ticket_.reset();
-  in_use_ = !error.settled() && !pins_.empty();
+  in_use_ = !error.settled() && !region_names_.empty();
   if (in_use_) {
     turn_.reset();
     FenceRegions([self = shared_from_this()] { self->Settle(); });
-  } else if (SuggestsReload(error) && !IsAnswered()) {
+  } else if (SuggestsReload(error) && !IsAnswered() && relay_ == nullptr) {
     // Our own check can say what changed, and so whether the client must lay the model out anew.
     CheckAfresh([self = shared_from_this(), error](const Result<>& checked) {
       self->Abandon(checked ? error : checked.error());
@@ -250,7 +349,23 @@ void Inference::OnFailure(Error error) {
 void Inference::FenceRegions(Task fenced) {
   const auto one_fenced = Countdown(pins_.size(), std::move(fenced));
   for (const Pin& pin : pins_) {
-    pin.In().Fence(region_names_.at(pin.In().Id()), one_fenced);
+    if (const auto name = region_names_.find(pin.In().Id()); name != region_names_.end()) {
+      pin.In().Fence(name->second, one_fenced);
+    } else {
+      context_.scheduler.Soon(one_fenced);
+    }
+  }
+}
+
+void Inference::Count(bool failed) {
+  const std::optional<Duration> upstream = std::exchange(upstream_time_, std::nullopt);
+  // Names that are no model's would fill the table.
+  if (upstream && !model_->info.name().empty()) {
+    const TimePoint now = context_.scheduler.Now();
+    const auto in_all = now - arrived_;
+    context_.stats.Add(model_->info.name(),
+                       {.in_daemon = in_all - *upstream, .upstream = *upstream, .failed = failed},
+                       now);
   }
 }
 
@@ -275,10 +390,15 @@ void Inference::Spill() {
 
 void Inference::Complete() {
   if (IsAnswered()) {
-    // Only a spill can outlast the caller, and only a session spills.
+    // Only a spill or a copy can outlast the caller, and both need a session.
     TakeBack(*session_, response_.leases());
   } else {
-    if (streaming_ && !model_->info.decoupled()) {
+    for (const v1::LeaseInfo& lease : response_.leases()) {
+      session_->FindLease(lease.id()).map([this](const auto& made) {
+        made->SetMadeFor(request_.number());
+      });
+    }
+    if (streaming_ && !GoesAsStream()) {
       answer_.part(std::exchange(response_, {}), [] {});
     }
     std::exchange(answer_, {}).done(std::move(response_));
@@ -292,13 +412,16 @@ void Inference::Inspect(Tensors& tensors, const TensorFilter& wanted, Stage next
     (this->*next)();
     return;
   }
-  in_use_ = true;
   Scheduler& workers = inspection.Workers();
-  workers.Offload(std::bind_front(&Inspection::Run, std::move(inspection)),
-                  [self = shared_from_this(), next](const Result<>& inspected) {
-                    self->in_use_ = false;
-                    self->Continue(inspected, next);
-                  });
+  Offload(workers, std::bind_front(&Inspection::Run, std::move(inspection)), next);
+}
+
+void Inference::Offload(Scheduler& workers, Function<Result<>()> work, Stage next) {
+  in_use_ = true;
+  workers.Offload(std::move(work), [self = shared_from_this(), next](const Result<>& worked) {
+    self->in_use_ = false;
+    self->Continue(worked, next);
+  });
 }
 
 Task Inference::Resume(Stage stage) {
@@ -313,6 +436,7 @@ void Inference::Continue(const Result<>& so_far, Stage next) {
     (this->*next)();
   } else {
     context_.regions.NoteFault(so_far.error());
+    Count(/*failed=*/true);
     Abandon(so_far.error());
   }
 }
@@ -333,14 +457,20 @@ void Inference::Abandon(Error cause, bool stop_model) {
   }
   if (!in_use_) {
     Settle();
+    return;
+  }
+  for (const Pin& pin : pins_) {
+    pin.SetAbandoned(context_.scheduler.Now());
   }
 }
 
 void Inference::Settle() {
+  Count(/*failed=*/false);
   if (session_ != nullptr) {
     session_->requests.Remove(this, request_.number());
   }
   in_use_ = false;
+  ForgetCopies();
   pins_.clear();
   queue_timer_.reset();
   ticket_.reset();
@@ -349,7 +479,7 @@ void Inference::Settle() {
   charges_.clear();
   session_.reset();
   // A region that is fencing may hold this object for long.
-
+  relay_.reset();
   v1::InferRequest().Swap(&request_);
   for (Task& waiter : std::exchange(awaiting_settled_, {})) {
     context_.scheduler.Soon(std::move(waiter));

@@ -1,7 +1,8 @@
 // One request, from its arrival until it has settled:
 //
 //   admit -> check against the model -> read what must be read -> wait for its turn
-//         -> wait for its regions -> send -> collect the outputs -> answer and settle
+//         -> wait for its regions -> copy what cannot be shared -> send -> collect the outputs
+//         -> answer and settle
 //
 // Answering and settling are separate. A caller that gives up is answered at once, but the request
 // keeps its pins for as long as the upstream, or a worker, may touch its memory.
@@ -14,9 +15,11 @@
 #include <vector>
 
 #include "broker/account.h"
+#include "broker/copying.h"
 #include "broker/inspection.h"
 #include "broker/lessor.h"
 #include "broker/model_queues.h"
+#include "broker/model_stats.h"
 #include "broker/region.h"
 #include "broker/sequences.h"
 
@@ -32,7 +35,9 @@ struct InferenceContext {
   ModelQueues& queues;
   Sequences& sequences;
   Account unsettled;
+  ModelStats stats;
   uint64_t shed = 0;
+  uint64_t copied_bytes = 0;
 };
 
 // Where a request's answer goes.
@@ -44,9 +49,9 @@ struct Answer {
 
 class Inference : public std::enable_shared_from_this<Inference> {
  public:
-  // `session` is null for a request that has none.
+  // `session` is null for a request that has none, and `relay` unless it is relayed.
   Inference(InferenceContext& context, std::shared_ptr<Session> session, const Caller& caller,
-            v1::InferRequest request, Answer answer);
+            v1::InferRequest request, Answer answer, std::shared_ptr<Relay> relay);
 
   void Start();
 
@@ -62,17 +67,23 @@ class Inference : public std::enable_shared_from_this<Inference> {
   // The stages, in order.
   Result<> Admit();
   void FindModel();
+  void FindModelToRelayTo();
+  void PrepareToRelay();
   void ReadInputs();
   void AwaitTurn();
   void ExpireInQueue();
   void BeginStep();
   void AwaitRegions();
   Result<> NameRegions();
+  void CopyIn();
   void Send();
   void OnPart(v1::InferResponse response, Task more);
+  void PassOn(v1::InferResponse response, Task more);
   void OnReply(Result<v1::InferResponse> reply);
   void OnFailure(Error error);
   void CheckAfresh(Done<> done);
+  void CopyOut();
+  void Bind();
   void MeasureOutputs();
   void Spill();
   void Complete();
@@ -82,10 +93,15 @@ class Inference : public std::enable_shared_from_this<Inference> {
   Task Resume(Stage stage);
   // Looks, on a worker, into those of the tensors in slices that are wanted.
   void Inspect(Tensors& tensors, const TensorFilter& wanted, Stage next);
+  // Runs `work` on a worker, which has the request meanwhile.
+  void Offload(Scheduler& workers, Function<Result<>()> work, Stage next);
   void FenceRegions(Task fenced);
+  void ForgetCopies();
+  void Count(bool failed);
   void Settle();
 
   bool IsAnswered() const { return answer_.done == nullptr; }
+  bool GoesAsStream() const { return streaming_ && model_->info.decoupled(); }
   SessionId Owner() const { return session_ != nullptr ? session_->id : kNoSession; }
 
   InferenceContext& context_;
@@ -94,7 +110,10 @@ class Inference : public std::enable_shared_from_this<Inference> {
   v1::InferRequest request_;
   v1::InferResponse response_;
   Answer answer_;
+  std::shared_ptr<Relay> relay_;
+  bool conforms_ = true;
   const bool streaming_;
+  const TimePoint arrived_;
   const TimePoint deadline_;
   Charge unsettled_;
   Charges charges_;
@@ -107,7 +126,11 @@ class Inference : public std::enable_shared_from_this<Inference> {
   std::optional<SequenceId> sequence_id_;
   // The names under which the regions were sent.
   std::map<LeaseId, std::string> region_names_;
+  std::optional<Copying> copying_;
   Task cancel_upstream_;
+  TimePoint sent_;
+  // Set from the upstream's reply until the request is counted.
+  std::optional<Duration> upstream_time_;
 
   v1::Outcome outcome_ = v1::OUTCOME_NOT_RUN;
   // The upstream or a worker has the request, so it cannot settle yet.

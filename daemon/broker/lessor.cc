@@ -27,6 +27,17 @@ void NameLeases(const v1::LeaseResponse& response,
   }
 }
 
+v1::Refusal Describe(const Quotas::Refused& refused, const Caller& caller, TimePoint now) {
+  v1::Refusal refusal;
+  refusal.set_age_ms(Milliseconds(now - refused.when));
+  refusal.set_byte_size(refused.byte_size);
+  if (caller.MaySee(refused.caller)) {
+    refusal.set_session_id(Number(refused.session));
+    refusal.set_session_name(refused.name);
+  }
+  return refusal;
+}
+
 }  // namespace
 
 void TakeBack(const Session& owner,
@@ -43,6 +54,7 @@ struct Lessor::Attempt {
   LeaseTerms terms;
   Patience patience;
   Granted granted;
+  std::unique_ptr<Backing> borrowed;
   Timer retry;
 };
 
@@ -53,7 +65,8 @@ Lessor::Lessor(const Parts& parts)
       cuda_{.memory = parts.cuda, .workers = gpu_workers_},
       regions_(parts.regions),
       quotas_(parts.quotas),
-      waiting_room_(parts.waiting_room) {}
+      waiting_room_(parts.waiting_room),
+      events_(parts.events) {}
 
 Patience Lessor::Waiting(Duration wait, std::function<bool()> given_up) const {
   constexpr Duration kTimeToTrim = std::chrono::milliseconds(250);
@@ -116,27 +129,50 @@ void Lessor::LeaseOnGpu(const Applicant& applicant, const std::string& device, u
                         std::move(on_located));
 }
 
+LeaseTerms Lessor::TermsOf(const std::shared_ptr<Session>& owner, const Loan& loan) const {
+  const RegionAddress& address = loan.backing->Address();
+  // The daemon knows a borrowed GPU only by the upstream's number for it.
+  const Pool pool =
+      address.kind == v1::MEMORY_KIND_HOST
+          ? host_.memory.Locate("").value()
+          : Pool{.kind = address.kind, .name = fmt::format("cuda:{}", address.upstream_ordinal)};
+  return {.owner = owner,
+          .source = &host_,
+          .pool = pool,
+          .byte_size = address.byte_size,
+          .twins = loan.twins};
+}
+
+void Lessor::Borrow(const std::shared_ptr<Session>& owner, Loan loan, Granted granted) {
+  Try(std::make_shared<Attempt>(Attempt{.terms = TermsOf(owner, loan),
+                                        .patience = Waiting({}, nullptr),
+                                        .granted = std::move(granted),
+                                        .borrowed = std::move(loan.backing)}));
+}
+
 void Lessor::Try(const std::shared_ptr<Attempt>& attempt) {
   // No machine has as much, and below this the accounts cannot overflow.
   constexpr uint64_t kAbsurdSize = uint64_t{1} << 48;
   const LeaseTerms& terms = attempt->terms;
   if (terms.AllocatedBytes() > kAbsurdSize) {
-    Refuse(*attempt, Fail(v1::REASON_OUT_OF_MEMORY, "cannot lease {}: no {} has that much",
-                          FormatBytes(terms.byte_size), terms.source == &host_ ? "/dev/shm" : "GPU")
-                         .value());
+    Refuse(*attempt,
+           Fail(v1::REASON_OUT_OF_MEMORY, "cannot lease {}: no {} has that much",
+                FormatBytes(terms.byte_size), terms.pool.name == kHostPool ? "/dev/shm" : "GPU")
+               .value());
     return;
   }
   auto on_room = [this, attempt](Result<Charges> charges) {
     if (charges) {
-      regions_.Open(attempt->terms, std::move(*charges),
+      regions_.Open(attempt->terms, std::move(*charges), std::move(attempt->borrowed),
                     std::bind_front(&Lessor::OnOpened, this, attempt));
     } else {
       Refuse(*attempt, charges.error());
     }
   };
-  waiting_room_.Enter(terms.owner,
-                      quotas_.ForLease(*terms.owner, terms.pool, terms.AllocatedBytes()),
-                      attempt->patience, std::move(on_room));
+  const auto draw_up_bill = [this, &terms] {
+    return quotas_.ForLease(*terms.owner, terms.pool, terms.AllocatedBytes());
+  };
+  waiting_room_.Enter(terms.owner, draw_up_bill, attempt->patience, std::move(on_room));
 }
 
 void Lessor::OnOpened(const std::shared_ptr<Attempt>& attempt, Leased opened) {
@@ -156,7 +192,9 @@ void Lessor::OnOpened(const std::shared_ptr<Attempt>& attempt, Leased opened) {
 void Lessor::Refuse(Attempt& attempt, const Error& refusal) {
   if (refusal.reason() == v1::REASON_OUT_OF_MEMORY ||
       refusal.reason() == v1::REASON_QUOTA_EXCEEDED) {
-    quotas_.CountRefusal(attempt.terms.pool);
+    quotas_.CountRefusal(attempt.terms.pool, *attempt.terms.owner, attempt.terms.AllocatedBytes(),
+                         scheduler_.Now());
+    events_.Add(*attempt.terms.owner, "was refused: " + refusal.message());
   }
   attempt.granted(Failure(refusal));
 }
@@ -210,8 +248,14 @@ Result<> Lessor::Adopt(const std::shared_ptr<Session>& owner, const saved::Lease
   return {};
 }
 
-void Lessor::Report(const Caller& caller, v1::GetStatusResponse& status) const {
-  std::map<std::string, uint64_t> draining = regions_.Report(caller, status);
+void Lessor::Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease, Loan loan) {
+  LeaseTerms terms = TermsOf(owner, loan);
+  Charges charges = Pay(quotas_.ForLease(*owner, terms.pool, terms.AllocatedBytes()));
+  regions_.Adopt(lease, std::move(terms), std::move(charges), std::move(loan.backing));
+}
+
+void Lessor::Report(const Caller& caller, bool brief, v1::GetStatusResponse& status) const {
+  std::map<std::string, uint64_t> draining = regions_.Report(caller, brief, status);
   const auto report_pool = [&](const std::string& name, const Quotas::PoolUse& use) {
     v1::MemoryStatus& memory = *status.add_memory();
     memory.set_name(name);
@@ -220,6 +264,9 @@ void Lessor::Report(const Caller& caller, v1::GetStatusResponse& status) const {
     memory.set_draining_bytes(draining[name]);
     memory.set_refused(use.refused);
     memory.set_waiting(waiting_room_.CountWaitingFor(use.bytes));
+    if (use.last_refused) {
+      *memory.mutable_last_refusal() = Describe(*use.last_refused, caller, scheduler_.Now());
+    }
   };
   report_pool(kHostPool, quotas_.Pools().at(kHostPool));
   for (const auto& [name, use] : quotas_.Pools()) {

@@ -13,6 +13,12 @@ namespace tensorlease::daemon {
 
 inline constexpr const char* kGpuMemoryEnds = "GPU memory does not survive a restart of the daemon";
 
+// Memory that a client owns.
+struct Loan {
+  std::unique_ptr<Backing> backing;
+  std::shared_ptr<Twins> twins;
+};
+
 class Lessor {
  public:
   using Granted = Done<std::shared_ptr<Region>>;
@@ -24,6 +30,7 @@ class Lessor {
     Regions& regions;
     Quotas& quotas;
     WaitingRoom& waiting_room;
+    Events& events;
   };
 
   // Who wants memory, and how long they wait for it.
@@ -40,12 +47,15 @@ class Lessor {
   void Lease(const Applicant& applicant, const v1::Placement& placement, uint64_t byte_size,
              Granted granted);
   void Lease(const Applicant& applicant, v1::Layout layout, Done<v1::LeaseResponse> done);
+  // It counts against the quotas like a lease.
+  void Borrow(const std::shared_ptr<Session>& owner, Loan loan, Granted granted);
 
   // Takes over a lease of the last daemon, even beyond today's quotas. Blocks.
   Result<> Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease);
+  void Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease, Loan loan);
 
   // Fills in the memory and its leases.
-  void Report(const Caller& caller, v1::GetStatusResponse& status) const;
+  void Report(const Caller& caller, bool brief, v1::GetStatusResponse& status) const;
 
  private:
   struct Attempt;
@@ -54,6 +64,7 @@ class Lessor {
                    Granted granted);
   void LeaseOnGpu(const Applicant& applicant, const std::string& device, uint64_t byte_size,
                   Granted granted);
+  LeaseTerms TermsOf(const std::shared_ptr<Session>& owner, const Loan& loan) const;
   void Try(const std::shared_ptr<Attempt>& attempt);
   void OnOpened(const std::shared_ptr<Attempt>& attempt, Result<std::shared_ptr<Region>> opened);
   void Refuse(Attempt& attempt, const Error& refusal);
@@ -67,6 +78,7 @@ class Lessor {
   Regions& regions_;
   Quotas& quotas_;
   WaitingRoom& waiting_room_;
+  Events& events_;
   // From the latest attempt.
   std::string cuda_problem_;
 };

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -55,7 +56,15 @@ class Backing {
   // Both block. The broker has checked the range.
   virtual Result<> Read(uint64_t offset, std::span<char> into) const = 0;
   virtual Result<> Write(uint64_t offset, std::span<const char> from) = 0;
+
+  // Unlinks a file that is a client's own. The daemon's files go when this object does.
+  virtual Result<> RemoveFile() { return {}; }
 };
+
+// Opens a file that a client owns, whole, by its key for shm_open. Fails with LEASE_UNKNOWN if
+// there is none, and with PERMISSION_DENIED if it is not that user's to lend.
+using FileOpener =
+    std::function<Result<std::unique_ptr<Backing>>(const std::string& key, uint32_t uid)>;
 
 struct Allocation {
   Pool pool;

@@ -68,12 +68,6 @@ Result<> CheckOutput(const v1::RequestedOutput& output, const Model& model, int6
   if (!spec) {
     return Forward(spec);
   }
-  // Triton would divide by the size of an element, and die.
-  if (output.classification() > 0 && (*spec)->datatype() == v1::DATA_TYPE_BYTES) {
-    return FailTensor(
-        v1::REASON_TENSOR_MISMATCH, output.name(),
-        fmt::format("output {} is BYTES, so it has no top classes", Quoted(output.name())));
-  }
   if (!output.has_slice()) {
     return {};
   }
@@ -127,6 +121,22 @@ Result<> CheckAgainstModel(const v1::InferRequest& request, const Model& model, 
   RETURN_IF_ERROR(CheckNothingMissing(request, model));
   for (const v1::RequestedOutput& output : request.outputs()) {
     RETURN_IF_ERROR(CheckOutput(output, model, batch_size));
+  }
+  return CheckClassifications(request, model);
+}
+
+Result<> CheckClassifications(const v1::InferRequest& request, const Model& model) {
+  for (const v1::RequestedOutput& output : request.outputs()) {
+    if (output.classification() == 0) {
+      continue;
+    }
+    // Triton would divide by the size of an element, and die.
+    const auto spec = model.FindOutput(output.name());
+    if (spec && (*spec)->datatype() == v1::DATA_TYPE_BYTES) {
+      return FailTensor(
+          v1::REASON_TENSOR_MISMATCH, output.name(),
+          fmt::format("output {} is BYTES, so it has no top classes", Quoted(output.name())));
+    }
   }
   return {};
 }

@@ -9,6 +9,9 @@ namespace tensorlease::daemon {
 // Checks all but the lengths of strings in slices, which have to be read first.
 Result<> CheckAgainstModel(const v1::InferRequest& request, const Model& model, bool streaming);
 
+// The one check that cannot be left to the upstream.
+Result<> CheckClassifications(const v1::InferRequest& request, const Model& model);
+
 // Puts a checked request in the form that the upstream needs: types are filled in, slices of
 // fixed-size inputs are exact, and empty inputs are inline, as older Tritons refuse empty slices.
 void NormaliseRequest(v1::InferRequest& request, const Model& model);

@@ -36,7 +36,7 @@ void ChooseLimit(const Quota& usual, const std::map<std::string, Quota>& overrid
   const auto named = overrides.find(name);
   const bool overridden = named != overrides.end() && named->second.*limit;
   demand.limit = (overridden ? named->second : usual).*limit;
-  demand.name = overridden ? &named->first : nullptr;
+  demand.name = overridden ? std::optional(name) : std::nullopt;
 }
 
 std::string SectionOf(const Demand& demand) {
@@ -44,8 +44,8 @@ std::string SectionOf(const Demand& demand) {
     return "total";
   }
   const char* holder = demand.scope == Scope::kUser ? "user" : "session";
-  return demand.name == nullptr ? fmt::format("per_{}", holder)
-                                : fmt::format("{}s.{}", holder, Printable(*demand.name));
+  return !demand.name ? fmt::format("per_{}", holder)
+                      : fmt::format("{}s.{}", holder, Printable(*demand.name));
 }
 
 const char* HolderOf(Scope scope) {
@@ -105,7 +105,22 @@ Result<Charges> PayIfItFits(const Bill& bill) {
 }
 
 Quotas::Quotas(const LimitsConfig& limits) : limits_(limits) {
-  pools_[kHostPool].limit = limits.total.memory;
+  LimitsChanged();
+}
+
+void Quotas::CountRefusal(const Pool& pool, Session& session, uint64_t bytes, TimePoint now) {
+  PoolUse& use = pools_[pool.name];
+  ++use.refused;
+  const auto exceeds_own_quota = [](const Demand& demand) {
+    return demand.scope <= Scope::kUser && !demand.Fits();
+  };
+  if (std::ranges::none_of(ForLease(session, pool, bytes), exceeds_own_quota)) {
+    use.last_refused = {.when = now,
+                        .session = session.id,
+                        .name = session.name,
+                        .caller = session.caller,
+                        .byte_size = bytes};
+  }
 }
 
 void Quotas::AddDemands(Resource resource, uint64_t amount, uint32_t uid, Session* session,
@@ -146,7 +161,7 @@ Bill Quotas::ForLease(Session& owner, const Pool& pool, uint64_t allocated_bytes
                   .amount = allocated_bytes,
                   .limit = on_host ? std::nullopt : use.limit,
                   .scope = Scope::kGpu,
-                  .name = &name});
+                  .name = name});
   std::ranges::sort(bill, {},
                     [](const Demand& demand) { return std::pair(demand.scope, demand.resource); });
   return bill;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "broker/account.h"
+#include "broker/ids.h"
 #include "broker/memory.h"
 #include "config/config.h"
 
@@ -45,7 +46,7 @@ struct Demand {
   std::optional<uint64_t> limit;
   Scope scope = Scope::kTotal;
   // The name of the override that the limit comes from, or of the GPU.
-  const std::string* name = nullptr;
+  std::optional<std::string> name;
 };
 
 // Demands that are met together or not at all, the narrowest scope first.
@@ -58,10 +59,19 @@ Result<Charges> PayIfItFits(const Bill& bill);
 
 class Quotas {
  public:
+  struct Refused {
+    TimePoint when;
+    SessionId session = kNoSession;
+    std::string name;
+    Caller caller;
+    uint64_t byte_size = 0;
+  };
   struct PoolUse {
     std::optional<uint64_t> limit;
     Account bytes;
     uint64_t refused = 0;
+    // The last that the pool itself had no room for.
+    std::optional<Refused> last_refused;
   };
 
   explicit Quotas(const LimitsConfig& limits);
@@ -70,7 +80,9 @@ class Quotas {
   Bill ForOne(Resource resource, uint32_t uid, Session* session);
   Bill ForLease(Session& owner, const Pool& pool, uint64_t allocated_bytes);
 
-  void CountRefusal(const Pool& pool) { ++pools_[pool.name].refused; }
+  void LimitsChanged() { pools_[kHostPool].limit = limits_.total.memory; }
+
+  void CountRefusal(const Pool& pool, Session& session, uint64_t bytes, TimePoint now);
   const std::map<std::string, PoolUse>& Pools() const { return pools_; }
 
  private:

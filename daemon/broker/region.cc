@@ -1,9 +1,11 @@
 #include "broker/region.h"
 
+#include <algorithm>
 #include <array>
 #include <functional>
 
 #include "base/log.h"
+#include "base/text.h"
 
 namespace tensorlease::daemon {
 
@@ -12,6 +14,9 @@ Pin::~Pin() {
     return;
   }
   region_->pins_.erase(held_);
+  if (Twins* twins = region_->Borrowed()) {
+    twins->NoteChange();
+  }
   if (!region_->NeedsRegistration()) {
     region_->ReconcileSoon();
   }
@@ -27,8 +32,14 @@ Region::Region(RegionContext& context, LeaseId id, std::string file_name, LeaseT
       created_(context.scheduler.Now()),
       registration_(context.scheduler, context.upstream, file_name_, terms_.pool.kind) {}
 
-void Region::Open(Done<> granted) {
+void Region::Open(std::unique_ptr<Backing> borrowed, Done<> granted) {
   granted_ = std::move(granted);
+  if (borrowed != nullptr) {
+    backing_ = std::move(borrowed);
+    terms_.twins->Add(*this);
+    ReconcileSoon();
+    return;
+  }
   allocating_ = true;
   const Allocation allocation = {.pool = terms_.pool,
                                  .name = file_name_,
@@ -43,6 +54,9 @@ void Region::Adopt(std::unique_ptr<Backing> backing, uint64_t generation) {
   backing_ = std::move(backing);
   tenure_ = Tenure::kLeased;
   registration_.Inherit(generation);
+  if (terms_.twins != nullptr) {
+    terms_.twins->Add(*this);
+  }
 }
 
 void Region::OnAllocated(Result<std::unique_ptr<Backing>> allocated) {
@@ -95,7 +109,8 @@ Result<Pin> Region::Hold(const v1::Slice& slice, Access access) {
                 range.offset, lease, terms_.byte_size);
   }
   for (const Held& held : pins_) {
-    if (held.range.Overlaps(range) && (access == Access::kWrite || held.access == Access::kWrite)) {
+    const bool either_writes = access == Access::kWrite || held.access == Access::kWrite;
+    if (held.range.Overlaps(range) && either_writes && Borrowed() == nullptr) {
       return Fail(v1::REASON_SLICE_BUSY,
                   "{} bytes at offset {} of lease {} are busy: a request that has not settled may "
                   "still {} them. Use another slice, or wait with Settle",
@@ -103,6 +118,12 @@ Result<Pin> Region::Hold(const v1::Slice& slice, Access access) {
     }
   }
   return Pin(shared_from_this(), pins_.insert(pins_.end(), {range, access}));
+}
+
+bool Region::HasPinAbandonedBy(TimePoint time, ByteRange range) const {
+  return std::ranges::any_of(pins_, [&](const Held& held) {
+    return held.abandoned <= time && held.range.Overlaps(range);
+  });
 }
 
 Result<> Region::Verify() {
@@ -116,6 +137,7 @@ void Region::Lose(const std::string& cause) {
   lost_ = LeaseLost(id_, cause);
   Log(Severity::kWarning, "{}: {}", Owner().Describe(), lost_->message());
   if (tenure_ == Tenure::kLeased) {
+    context_.events.Add(Owner(), fmt::format("lost lease {}: {}", Number(id_), cause));
     Owner().ReportLost(id_, *lost_);
   }
   ReconcileSoon();
@@ -163,10 +185,23 @@ void Region::Reconcile() {
   }
   StepRegistration();
   WakeWaiters();
+  if (terms_.twins != nullptr) {
+    terms_.twins->NoteChange();
+  }
   DecideGrant();
   if (tenure_ == Tenure::kDraining && IsAbsent() && pins_.empty() && !open_in_client_) {
     Free();
   }
+}
+
+bool Region::IsCopied() const {
+  if (!IsAbsent()) {
+    return false;
+  }
+  // A GPU that Triton alone refuses is better fallen back from than copied.
+  const Upstream::Copies policy = context_.upstream.CopyPolicy();
+  return policy == Upstream::Copies::kAll ||
+         (policy == Upstream::Copies::kIfRefused && OnHost() && registration_.Refusal());
 }
 
 bool Region::NeedsRegistration() const {
@@ -175,7 +210,7 @@ bool Region::NeedsRegistration() const {
 
 // Why the region is not on its way to being ready, if it is not.
 std::optional<Error> Region::Obstacle() const {
-  if (lost_ || registration_.Refusal()) {
+  if (lost_ || (registration_.Refusal() && !IsCopied())) {
     return lost_ ? lost_ : registration_.Refusal();
   }
   Result<> available = context_.upstream.Available();
@@ -186,23 +221,34 @@ void Region::StepRegistration() {
   if (!context_.upstream.Available()) {
     // There is no fence now. A file can go all the same, as the upstream's mapping keeps its
     // pages; its name is swept when the upstream is back.
-    if (tenure_ == Tenure::kDraining && (OnHost() || context_.exiting)) {
+    if (tenure_ == Tenure::kDraining && (OnHost() || Borrowed() != nullptr || context_.exiting)) {
       registration_.Drop();
     }
     return;
   }
-  if (IsAbsent() && NeedsRegistration() && !registration_.Refusal()) {
-    if (Result<> intact = backing_->VerifyAddress()) {
-      ++context_.registrations;
-      registration_.Register(backing_->Address(), ReconcileLater());
-    } else {
-      Lose(intact.error().message());
-    }
+  if (IsAbsent() && NeedsRegistration() && !registration_.Refusal() && !IsCopied() &&
+      CheckAddress()) {
+    ++context_.registrations;
+    registration_.Register(backing_->Address(), [self = shared_from_this()] {
+      // The owner of a file can put another in its place while the upstream opens it.
+      if (self->Borrowed() != nullptr && self->IsRegistered()) {
+        self->CheckAddress();
+      }
+      self->Reconcile();
+    });
   }
-  if (IsReady() && !NeedsRegistration() && pins_.empty()) {
+  if (IsRegistered() && !NeedsRegistration() && pins_.empty()) {
     registration_.StartFence(Name(), [] {});
   }
   registration_.TryFence(ReconcileLater());
+}
+
+bool Region::CheckAddress() {
+  const Result<> intact = backing_->VerifyAddress();
+  if (!intact) {
+    Lose(intact.error().message());
+  }
+  return intact.has_value();
 }
 
 void Region::WakeWaiters() {
@@ -232,7 +278,7 @@ void Region::DecideGrant() {
     std::exchange(granted_, nullptr)(Failure(*obstacle));
   } else if (obstacle || IsReady()) {
     tenure_ = Tenure::kLeased;
-    open_in_client_ = !OnHost();
+    open_in_client_ = !OnHost() && Borrowed() == nullptr;
     Save();
     std::exchange(granted_, nullptr)({});
   }
@@ -247,11 +293,15 @@ void Region::Save() const {
   lease.set_file(OnHost() ? file_name_ : "");
   lease.set_inode(backing_->Address().inode);
   lease.set_fallback_reason(terms_.fallback_reason);
+  lease.set_borrowed_key(Borrowed() != nullptr ? Address().key : "");
   context_.journal.Put(JournalKey(id_), item);
 }
 
 void Region::Free() {
   tenure_ = Tenure::kGone;
+  if (terms_.twins != nullptr) {
+    terms_.twins->Remove(*this);
+  }
   if (context_.exiting && !OnHost()) {
     // Others may still have it open. Exiting frees it no sooner than it must be.
     static auto& kept = *new std::vector<std::unique_ptr<Backing>>();
@@ -262,6 +312,9 @@ void Region::Free() {
     self->charges_.clear();
     self->context_.on_gone(*self);
     self->terms_.owner.reset();
+    for (Task& waiter : std::exchange(self->awaiting_gone_, {})) {
+      waiter();
+    }
   };
   Workers().RunOnWorker([backing = std::move(backing_)]() mutable { backing.reset(); }, refund);
 }
@@ -288,12 +341,16 @@ v1::LeaseStatus Region::Status() const {
   status.set_session_id(Number(Owner().id));
   status.set_state(lost_ && tenure_ == Tenure::kLeased ? "lost"
                                                        : kTenures.at(static_cast<size_t>(tenure_)));
-  status.set_registration(registration_.StateName());
+  status.set_registration(IsCopied() ? "copied" : registration_.StateName());
   status.set_memory(terms_.pool.name);
   status.set_byte_size(terms_.byte_size);
   status.set_age_ms(Milliseconds(context_.scheduler.Now() - created_));
   status.set_pins(pins_.size());
-  status.set_path(backing_ != nullptr ? backing_->Address().path : "");
+  status.set_path(backing_ != nullptr ? ValidUtf8(Address().path) : "");
+  status.set_borrowed(Borrowed() != nullptr);
+  if (Borrowed() != nullptr && IsInService()) {
+    status.set_shared_with(Borrowed()->CountOtherOwners(*this));
+  }
   status.set_fallback_reason(terms_.fallback_reason);
   return status;
 }

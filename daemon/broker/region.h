@@ -18,11 +18,13 @@
 #include "base/result.h"
 #include "base/scheduler.h"
 #include "broker/arithmetic.h"
+#include "broker/events.h"
 #include "broker/journal.h"
 #include "broker/memory.h"
 #include "broker/quotas.h"
 #include "broker/registration.h"
 #include "broker/session.h"
+#include "broker/twins.h"
 #include "broker/upstream.h"
 
 namespace tensorlease::daemon {
@@ -32,6 +34,7 @@ struct RegionContext {
   Scheduler& scheduler;
   Upstream& upstream;
   Journal& journal;
+  Events& events;
   // Runs once the region's memory is freed and its charges are refunded.
   Function<void(const Region&)> on_gone;
   uint64_t registrations = 0;
@@ -53,6 +56,8 @@ struct LeaseTerms {
   Pool pool;
   uint64_t byte_size = 0;
   std::string fallback_reason;
+  // Set if the memory is borrowed: the client's own.
+  std::shared_ptr<Twins> twins;
 };
 
 enum class Access : uint8_t { kRead, kWrite };
@@ -65,7 +70,8 @@ class Region : public std::enable_shared_from_this<Region> {
          Charges charges);
 
   // Allocates and registers. While the upstream is down, the lease is granted unregistered.
-  void Open(Done<> granted);
+  // Borrowed memory is given, and only registered.
+  void Open(std::unique_ptr<Backing> borrowed, Done<> granted);
   // In place of Open, for memory that the last daemon left.
   void Adopt(std::unique_ptr<Backing> backing, uint64_t generation);
 
@@ -78,14 +84,20 @@ class Region : public std::enable_shared_from_this<Region> {
   void Lose(const std::string& cause);
   // Loses and evicts it.
   void Revoke(const std::string& cause);
+  void WhenGone(Task gone) { awaiting_gone_.push_back(std::move(gone)); }
 
-  // Holds a slice against other requests, and the memory against being freed.
+  // Holds a slice against other requests, and the memory against being freed. In borrowed memory,
+  // requests may overlap, as the upstream's API lets them.
   Result<Pin> Hold(const v1::Slice& slice, Access access);
+  bool HasPinAbandonedBy(TimePoint time, ByteRange range) const;
 
   // Fails, for good, if the memory has been damaged.
   Result<> Verify();
 
-  bool IsReady() const { return registration_.Is(Registration::State::kReady); }
+  bool IsRegistered() const { return registration_.Is(Registration::State::kReady); }
+  // The upstream cannot map it, so its tensors travel inline.
+  bool IsCopied() const;
+  bool IsReady() const { return IsRegistered() || IsCopied(); }
   bool IsAbsent() const { return registration_.Is(Registration::State::kAbsent); }
   // A request of the last daemon may still be using it.
   bool IsInherited() const { return registration_.IsInherited(); }
@@ -105,6 +117,11 @@ class Region : public std::enable_shared_from_this<Region> {
   const Session& Owner() const { return *terms_.owner; }
   const Pool& InPool() const { return terms_.pool; }
   bool OnHost() const { return terms_.pool.kind == v1::MEMORY_KIND_HOST; }
+  // Null unless it is borrowed.
+  Twins* Borrowed() const { return terms_.twins.get(); }
+  // For a region that has its memory, as a borrowed one always does.
+  const RegionAddress& Address() const { return backing_->Address(); }
+  Result<> RemoveFile() { return backing_->RemoveFile(); }
   bool IsLeased() const { return tenure_ == Tenure::kLeased; }
   bool IsInService() const { return IsLeased() && !lost_; }
   Scheduler& Workers() const { return terms_.source->workers; }
@@ -113,6 +130,9 @@ class Region : public std::enable_shared_from_this<Region> {
   uint64_t DrainingBytes() const {
     return tenure_ >= Tenure::kDraining ? terms_.AllocatedBytes() : 0;
   }
+  // The number of the request whose outputs it was made for; 0 if there is none.
+  uint64_t MadeFor() const { return made_for_; }
+  void SetMadeFor(uint64_t request) { made_for_ = request; }
   v1::LeaseInfo Info() const;
   v1::LeaseStatus Status() const;
 
@@ -122,6 +142,7 @@ class Region : public std::enable_shared_from_this<Region> {
   struct Held {
     ByteRange range;
     Access access;
+    TimePoint abandoned = TimePoint::max();
   };
 
   void OnAllocated(Result<std::unique_ptr<Backing>> allocated);
@@ -130,6 +151,7 @@ class Region : public std::enable_shared_from_this<Region> {
   Task ReconcileLater();
   void ReconcileSoon() { context_.scheduler.Soon(ReconcileLater()); }
   void StepRegistration();
+  bool CheckAddress();
   void WakeWaiters();
   void DecideGrant();
   bool NeedsRegistration() const;
@@ -143,6 +165,7 @@ class Region : public std::enable_shared_from_this<Region> {
   LeaseTerms terms_;
   Charges charges_;
   TimePoint created_;
+  uint64_t made_for_ = 0;
 
   Tenure tenure_ = Tenure::kAllocating;
   bool allocating_ = false;
@@ -154,6 +177,7 @@ class Region : public std::enable_shared_from_this<Region> {
 
   Registration registration_;
   std::vector<Done<>> awaiting_ready_;
+  std::vector<Task> awaiting_gone_;
 };
 
 // A request's, Write's or Read's hold on one slice. Use it on the loop, except for `Bytes`.
@@ -169,6 +193,13 @@ class Pin {
            held_->range.Overlaps({slice.offset(), slice.byte_size()});
   }
   Backing& Bytes() const { return *region_->backing_; }
+
+  // The upstream has the request, and from that time on its caller no longer waits for it.
+  void SetAbandoned(TimePoint time) const { held_->abandoned = time; }
+  // Whether such a request may still touch this slice of borrowed memory.
+  bool IsHaunted() const {
+    return In().Borrowed() != nullptr && In().Borrowed()->AreHaunted(In(), held_->range);
+  }
 
  private:
   friend class Region;

@@ -11,6 +11,7 @@ Regions::Regions(Parts parts)
     : context_{.scheduler = parts.scheduler,
                .upstream = parts.upstream,
                .journal = parts.journal,
+               .events = parts.events,
                .on_gone = [this](const Region& region) { OnGone(region); }},
       name_prefix_(std::move(parts.name_prefix)),
       seed_(parts.seed),
@@ -27,14 +28,16 @@ std::shared_ptr<Region> Regions::Add(LeaseId id, std::string file_name, LeaseTer
   return region;
 }
 
-void Regions::Open(LeaseTerms terms, Charges charges, Done<std::shared_ptr<Region>> done) {
+void Regions::Open(LeaseTerms terms, Charges charges, std::unique_ptr<Backing> borrowed,
+                   Done<std::shared_ptr<Region>> done) {
   const uint64_t id = ids_.Next();
   // The owner is recorded first, so that its death during the allocation leaks nothing.
   std::shared_ptr<Region> region =
       Add(LeaseId{id}, name_prefix_ + std::to_string(id), std::move(terms), std::move(charges));
-  region->Open([region, done = std::move(done)](const Result<>& granted) mutable {
-    done(granted ? Result<std::shared_ptr<Region>>(region) : Forward(granted));
-  });
+  region->Open(std::move(borrowed),
+               [region, done = std::move(done)](const Result<>& granted) mutable {
+                 done(granted ? Result<std::shared_ptr<Region>>(region) : Forward(granted));
+               });
 }
 
 void Regions::Adopt(const saved::Lease& lease, LeaseTerms terms, Charges charges,
@@ -57,7 +60,7 @@ void Regions::Audit() {
   // The list says nothing of a registration that finishes after it was asked for.
   std::map<LeaseId, std::string> expected;
   for (const auto& [id, region] : regions_) {
-    if (region->IsReady()) {
+    if (region->IsRegistered()) {
       expected.emplace(id, region->Name());
     }
   }
@@ -144,15 +147,16 @@ bool Regions::AnyToUnregister() const {
          });
 }
 
-std::map<std::string, uint64_t> Regions::Report(const Caller& caller,
+std::map<std::string, uint64_t> Regions::Report(const Caller& caller, bool brief,
                                                 v1::GetStatusResponse& status) const {
   std::map<std::string, uint64_t> draining;
   for (const auto& [id, region] : regions_) {
     draining[region->InPool().name] += region->DrainingBytes();
-    if (caller.MaySee(region->Owner().caller)) {
+    if (!brief && caller.MaySee(region->Owner().caller)) {
       *status.add_leases() = region->Status();
     }
   }
+  status.set_lease_count(Count());
   status.mutable_counters()->set_registrations(context_.registrations);
   return draining;
 }

@@ -15,6 +15,7 @@ class Regions {
     Scheduler& scheduler;
     Upstream& upstream;
     Journal& journal;
+    Events& events;
     // Starts each new region's name. No other run of any daemon has had it.
     std::string name_prefix;
     uint64_t seed = 0;
@@ -24,7 +25,9 @@ class Regions {
 
   explicit Regions(Parts parts);
 
-  void Open(LeaseTerms terms, Charges charges, Done<std::shared_ptr<Region>> done);
+  // `borrowed` is null for memory that is to be allocated.
+  void Open(LeaseTerms terms, Charges charges, std::unique_ptr<Backing> borrowed,
+            Done<std::shared_ptr<Region>> done);
   void Adopt(const saved::Lease& lease, LeaseTerms terms, Charges charges,
              std::unique_ptr<Backing> backing);
   void SkipIdsTo(uint64_t last) { ids_.SkipTo(last); }
@@ -45,8 +48,10 @@ class Regions {
   bool AnyToUnregister() const;
   bool Idle() const { return regions_.empty() && sweeps_ == 0; }
 
-  // Adds the leases, and returns the bytes that are draining in each pool.
-  std::map<std::string, uint64_t> Report(const Caller& caller, v1::GetStatusResponse& status) const;
+  size_t Count() const { return regions_.size(); }
+  // Adds the leases unless `brief`, and returns the bytes that are draining in each pool.
+  std::map<std::string, uint64_t> Report(const Caller& caller, bool brief,
+                                         v1::GetStatusResponse& status) const;
 
  private:
   std::shared_ptr<Region> Add(LeaseId id, std::string file_name, LeaseTerms terms, Charges charges);

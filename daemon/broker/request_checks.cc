@@ -166,6 +166,14 @@ Result<> CheckRequest(const v1::InferRequest& request) {
   return CheckSequenceStep(request);
 }
 
+Result<> CheckRelayedRequest(const v1::InferRequest& request) {
+  RETURN_IF_ERROR(CheckListLength("inputs", request.inputs_size()));
+  RETURN_IF_ERROR(CheckListLength("outputs", request.outputs_size()));
+  // Triton would read a longer name up to its NUL, and so run a model that we did not look at.
+  RETURN_IF_ERROR(CheckName("the model's name", request.model()));
+  return CheckSequenceStep(request);
+}
+
 Result<> CheckNeedsNoSession(const v1::InferRequest& request) {
   if (request.number() != 0 || (request.has_sequence() && !request.sequence().shared()) ||
       std::ranges::any_of(request.inputs(), &v1::Tensor::has_slice) ||

@@ -22,6 +22,8 @@ Result<> CheckDimensions(const std::string& tensor, Shape shape);
 Result<> CheckSequence(const v1::Sequence& sequence);
 
 Result<> CheckRequest(const v1::InferRequest& request);
+// Only what the daemon itself relies on, and what would harm the upstream.
+Result<> CheckRelayedRequest(const v1::InferRequest& request);
 Result<> CheckNeedsNoSession(const v1::InferRequest& request);
 
 }  // namespace tensorlease::daemon

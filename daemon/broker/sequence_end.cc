@@ -1,5 +1,7 @@
 #include "broker/sequence_end.h"
 
+#include <algorithm>
+
 #include "base/text.h"
 #include "broker/api_limits.h"
 #include "broker/arithmetic.h"
@@ -24,7 +26,7 @@ uint64_t ZerosFor(const v1::InferRequest& outline) {
 void ShrinkOpenDimensions(v1::InferRequest& outline, const Model& model) {
   for (v1::Tensor& input : *outline.mutable_inputs()) {
     const v1::TensorSpec& spec = *model.FindInput(input.name()).value();
-    for (int axis = 0; axis < input.shape_size(); ++axis) {
+    for (int axis = 0; axis < std::min(input.shape_size(), spec.shape_size()); ++axis) {
       if (spec.shape(axis) < 0 && !spec.is_shape_tensor()) {
         input.set_shape(axis, 1);
       }
@@ -40,11 +42,16 @@ v1::InferRequest OutlineOf(const v1::InferRequest& step, const Model& model) {
   outline.set_version(step.version());
   outline.set_sequence_end(true);
   for (const v1::Tensor& input : step.inputs()) {
+    // A relayed step may name anything.
+    const auto spec = model.FindInput(input.name());
+    if (!spec) {
+      continue;
+    }
     v1::Tensor& kept = *outline.add_inputs();
     kept.set_name(input.name());
     kept.set_datatype(input.datatype());
     *kept.mutable_shape() = input.shape();
-    if (model.FindInput(input.name()).value()->is_shape_tensor()) {
+    if ((*spec)->is_shape_tensor() && input.has_data()) {
       kept.set_data(input.data());
     }
   }

@@ -81,10 +81,11 @@ void Sequences::Turn::Await(Task ready) {
   }
 }
 
-Result<SequenceId> Sequences::Turn::Begin(v1::InferRequest& step, const Model& model) {
+Result<SequenceId> Sequences::Turn::Begin(v1::InferRequest& step, const Model& model,
+                                          bool may_restart) {
   auto& [key, sequence] = entry_;
   if (step.sequence_start()) {
-    if (sequence.state == State::kOpen && !key.IsShared()) {
+    if (sequence.state == State::kOpen && !key.IsShared() && !may_restart) {
       return Fail(v1::REASON_SEQUENCE_IN_USE, "{} is open already: end it before starting again",
                   Describe(key));
     }

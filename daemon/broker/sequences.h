@@ -115,7 +115,8 @@ class Sequences::Turn {
   void Await(Task ready);
 
   // Decides whether the step may go, and under which id, and keeps it to the sequence's version.
-  Result<SequenceId> Begin(v1::InferRequest& step, const Model& model);
+  // With `may_restart`, a start on an open sequence begins it anew.
+  Result<SequenceId> Begin(v1::InferRequest& step, const Model& model, bool may_restart);
 
   // Records what became of a step that was sent. `error` is null if it succeeded.
   void Record(const v1::InferRequest& step, const Model& model, const Error* error);

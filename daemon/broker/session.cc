@@ -76,6 +76,8 @@ v1::SessionStatus Session::Status(TimePoint now) const {
   status.set_age_ms(Milliseconds(now - opened));
   status.set_idle_ms(Milliseconds(now - last_call));
   status.set_calls(calls);
+  status.set_unit(unit);
+  status.set_triton_api(!process_key.empty());
   status.set_awaiting_resume(awaiting_resume && !ended);
   return status;
 }

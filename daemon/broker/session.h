@@ -67,6 +67,10 @@ struct Session {
   std::string token;
   std::string name;
   Caller caller;
+  // Its process's systemd unit, if known.
+  std::string unit;
+  // Set if it stands for a process that calls the upstream's API: what that process is known by.
+  std::string process_key;
   // Destroyed with the session, which tells its owner that nothing is left to watch.
   std::unique_ptr<SessionObserver> observer;
   TimePoint opened;
@@ -82,6 +86,8 @@ struct Session {
   std::map<LeaseId, std::shared_ptr<Region>> leases;
   // Those that are gone though the client has not released them, and why.
   std::map<LeaseId, Error> lost_leases;
+  // The client's names for its borrowed leases.
+  std::map<std::string, saved::Alias> aliases;
   // It counts draining regions too.
   Usage usage;
   // For the session itself.
@@ -105,6 +111,7 @@ class SessionIndex {
   std::shared_ptr<Session> Find(const std::string& token) const;
 
   std::vector<std::shared_ptr<Session>> All() const;
+  size_t Count() const { return by_id_.size(); }
   bool Empty() const { return by_id_.empty(); }
 
  private:

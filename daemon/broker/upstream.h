@@ -19,6 +19,11 @@ namespace tensorlease::daemon {
 // The upstream's regions, by name.
 using RegionList = std::map<std::string, v1::MemoryKind>;
 
+// A request that came in the upstream's own API is relayed: the broker sees to its memory, its
+// sequence and its turn, and leaves the rest for the upstream to judge and to answer in its own
+// words. That rest travels in here, unread.
+struct Relay;
+
 // A checked request, ready to go. What it refers to stays as it is until the call is done.
 struct Submission {
   // Older Tritons refuse an empty slice, so an output that has one is asked for inline.
@@ -32,6 +37,11 @@ struct Submission {
   const std::map<LeaseId, std::string>* region_names = nullptr;
   std::optional<SequenceId> sequence_id;
   bool to_ensemble = false;
+  // The model may choose the code of an error freely.
+  bool to_python = false;
+  Relay* relay = nullptr;
+  // False for a relayed request that fails our checks, and so is likely to be refused.
+  bool conforms = true;
 };
 
 // Takes one response of a stream. The next comes only after `more` has been called.
@@ -39,7 +49,12 @@ using ResponseSink = Function<void(v1::InferResponse response, Task more)>;
 
 class Upstream {
  public:
+  // Which regions' tensors are sent inline, for want of a registration.
+  enum class Copies : uint8_t { kNone, kIfRefused, kAll };
+
   virtual ~Upstream() = default;
+
+  virtual Copies CopyPolicy() const { return Copies::kNone; }
 
   // Fails with UPSTREAM_UNAVAILABLE while the upstream cannot be reached.
   virtual Result<> Available() const = 0;

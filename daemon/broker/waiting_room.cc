@@ -5,15 +5,24 @@
 
 namespace tensorlease::daemon {
 
-void WaitingRoom::Enter(std::shared_ptr<Session> owner, Bill bill, Patience patience,
-                        Done<Charges> done) {
+void WaitingRoom::Enter(std::shared_ptr<Session> owner, Function<Bill()> draw_up_bill,
+                        Patience patience, Done<Charges> done) {
+  Bill bill = draw_up_bill();
   const auto hopeless = std::ranges::find_if_not(bill, &Demand::CouldEverFit);
   if (hopeless != bill.end()) {
     AskForTrim(*owner, hopeless->scope);
     done(Failure(hopeless->Refusal()));
     return;
   }
-  waiters_.push_back({std::move(owner), std::move(bill), std::move(patience), std::move(done)});
+  waiters_.push_back({std::move(owner), std::move(draw_up_bill), std::move(bill),
+                      std::move(patience), std::move(done)});
+  Review();
+}
+
+void WaitingRoom::LimitsChanged() {
+  for (Waiter& waiter : waiters_) {
+    waiter.bill = waiter.draw_up_bill();
+  }
   Review();
 }
 

@@ -33,7 +33,11 @@ class WaitingRoom {
       : scheduler_(scheduler), sessions_(sessions) {}
 
   // Calls `done` at once if the bill fits, or never can.
-  void Enter(std::shared_ptr<Session> owner, Bill bill, Patience patience, Done<Charges> done);
+  void Enter(std::shared_ptr<Session> owner, Function<Bill()> draw_up_bill, Patience patience,
+             Done<Charges> done);
+
+  // Draws up each bill anew.
+  void LimitsChanged();
 
   // From now on, a lease that would have to wait is refused with `cause`.
   void Close(const Error& cause);
@@ -49,6 +53,7 @@ class WaitingRoom {
  private:
   struct Waiter {
     std::shared_ptr<Session> owner;
+    Function<Bill()> draw_up_bill;
     Bill bill;
     Patience patience;
     Done<Charges> done;

@@ -17,7 +17,16 @@ using Stub = grpc::TemplatedGenericStub<Message, Message>;
 
 enum class Flow : uint8_t { kFree, kBounded };
 
-Stub Connect(const std::string& address, Flow flow = Flow::kFree) {
+std::shared_ptr<grpc::ChannelCredentials> CredentialsFor(const TlsConfig& tls) {
+  if (!tls.enabled) {
+    return grpc::InsecureChannelCredentials();
+  }
+  return grpc::SslCredentials({.pem_root_certs = tls.ca_pem,
+                               .pem_private_key = tls.key_pem,
+                               .pem_cert_chain = tls.cert_pem});
+}
+
+Stub Connect(const UpstreamConfig& config, Flow flow = Flow::kFree) {
   constexpr int kBackoffMs = 100;
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
@@ -26,23 +35,23 @@ Stub Connect(const std::string& address, Flow flow = Flow::kFree) {
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, kBackoffMs);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, kBackoffMs);
-  // Triton is on this host, whatever http_proxy says; and only the broker may send twice.
+  // Triton is dialled directly, whatever http_proxy says; and only the broker may send twice.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   // Probing grows the window, and with it what is buffered for a reader that has stalled.
   arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, flow == Flow::kFree ? 1 : 0);
-  return Stub(grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments));
+  if (config.tls.enabled && !config.tls.server_name.empty()) {
+    arguments.SetSslTargetNameOverride(config.tls.server_name);
+  }
+  return Stub(grpc::CreateCustomChannel(config.address, CredentialsFor(config.tls), arguments));
 }
 
 std::string PathOf(const char* method) {
   return std::string("/inference.GRPCInferenceService/") + method;
 }
 
-Reply<> ToReply(const grpc::Status& status) {
-  if (status.ok()) {
-    return {};
-  }
-  return tl::unexpected(UpstreamFault::FromGrpc(status.error_code(), status.error_message()));
+GrpcStatus StatusOf(const grpc::Status& status) {
+  return {.code = status.error_code(), .text = status.error_message()};
 }
 
 // A large reply comes in many small pieces, which malloc would keep for good.
@@ -55,14 +64,25 @@ void TrimHeapAfter(const Message& reply, Scheduler& scheduler) {
 
 // The calls that are open, so that all can be cancelled.
 struct OpenCalls {
+  const UpstreamConfig& config;
   std::set<grpc::ClientContext*> contexts;
   bool closed = false;
 };
 
 struct OpenCall {
-  OpenCall(OpenCalls& all, const Headers& headers) : calls(all) {
-    for (const auto& [name, value] : headers) {
-      context.AddMetadata(name, value);
+  OpenCall(OpenCalls& all, const GrpcClient::Options& options) : calls(all) {
+    for (const auto& [name, value] : options.headers) {
+      if (!options.with_configured_headers || !calls.config.headers.contains(name)) {
+        context.AddMetadata(name, value);
+      }
+    }
+    if (options.with_configured_headers) {
+      for (const auto& [name, header] : calls.config.headers) {
+        context.AddMetadata(name, header.value);
+      }
+    }
+    if (options.deadline) {
+      context.set_deadline(std::chrono::system_clock::now() + *options.deadline);
     }
     calls.contexts.insert(&context);
     if (calls.closed) {
@@ -80,16 +100,22 @@ struct OpenCall {
 
 class Stream final : public GrpcStream, public std::enable_shared_from_this<Stream> {
  public:
-  Stream(OpenCalls& calls, const Headers& headers) : call_(calls, headers) {}
+  Stream(OpenCalls& calls, const GrpcClient::Options& options) : call_(calls, options) {}
 
-  void Start(Stub& stub, const char* method, const Message& request, grpc::CompletionQueue* queue) {
+  void Start(Stub& stub, const char* method, grpc::CompletionQueue* queue) {
     // Corked, the headers go out with the message, and starting needs no completion of its own.
     call_.context.set_initial_metadata_corked(true);
     stream_ = stub.PrepareCall(&call_.context, PathOf(method), queue);
     stream_->StartCall(nullptr);
-    stream_->Write(request, Tag([self = shared_from_this()](bool) {
+  }
+
+  void Write(const Message& message, Function<void(bool)> done) override {
+    written_ = false;
+    stream_->Write(message,
+                   Tag([self = shared_from_this(), done = std::move(done)](bool written) mutable {
                      self->written_ = true;
                      self->CloseWritesIfDue();
+                     done(written);
                    }));
   }
 
@@ -105,9 +131,9 @@ class Stream final : public GrpcStream, public std::enable_shared_from_this<Stre
 
   void Cancel() override { call_.context.TryCancel(); }
 
-  void Finish(Function<void(Reply<>)> done) override {
+  void Finish(Function<void(GrpcStatus)> done) override {
     stream_->Finish(&call_.status, Tag([self = shared_from_this(), done = std::move(done)](
-                                           bool) mutable { done(ToReply(self->call_.status)); }));
+                                           bool) mutable { done(StatusOf(self->call_.status)); }));
   }
 
  private:
@@ -128,27 +154,24 @@ class Stream final : public GrpcStream, public std::enable_shared_from_this<Stre
 
 struct GrpcClient::State {
   Scheduler& scheduler;
-  std::string address;
-  Stub control = Connect(address);
-  Stub inference = Connect(address);
-  Stub streams = Connect(address, Flow::kBounded);
-  OpenCalls calls;
+  UpstreamConfig config;
+  Stub control = Connect(config);
+  Stub inference = Connect(config);
+  Stub streams = Connect(config, Flow::kBounded);
+  OpenCalls calls = {.config = config};
   CompletionThread completions;
 };
 
-GrpcClient::GrpcClient(Loop& loop, const std::string& address)
+GrpcClient::GrpcClient(Loop& loop, const UpstreamConfig& config)
     : state_(new State{.scheduler = loop,
-                       .address = address,
+                       .config = config,
                        .completions{loop, std::make_unique<grpc::CompletionQueue>()}}) {}
 
 GrpcClient::~GrpcClient() = default;
 
-Task GrpcClient::Start(const char* method, const Message& request, Message& response,
-                       const Options& options, Function<void(Reply<>)> done) {
-  const auto call = std::make_shared<OpenCall>(state_->calls, options.headers);
-  if (options.deadline) {
-    call->context.set_deadline(std::chrono::system_clock::now() + *options.deadline);
-  }
+Task GrpcClient::Exchange(const char* method, const Message& request, Message& response,
+                          const Options& options, Function<void(GrpcStatus)> done) {
+  const auto call = std::make_shared<OpenCall>(state_->calls, options);
   Stub& stub = options.inference ? state_->inference : state_->control;
   // The reader lives in the call's own arena.
   const auto reader =
@@ -157,7 +180,7 @@ Task GrpcClient::Start(const char* method, const Message& request, Message& resp
   reader->Finish(&response, &call->status,
                  Tag([this, call, &response, done = std::move(done)](bool) mutable {
                    TrimHeapAfter(response, state_->scheduler);
-                   done(ToReply(call->status));
+                   done(StatusOf(call->status));
                  }));
   return [weak = std::weak_ptr(call)] {
     if (const auto open = weak.lock()) {
@@ -166,16 +189,15 @@ Task GrpcClient::Start(const char* method, const Message& request, Message& resp
   };
 }
 
-std::shared_ptr<GrpcStream> GrpcClient::OpenStream(const char* method, const Message& request,
-                                                   const Headers& headers) {
-  const auto stream = std::make_shared<Stream>(state_->calls, headers);
-  stream->Start(state_->streams, method, request, state_->completions.Queue());
+std::shared_ptr<GrpcStream> GrpcClient::OpenStream(const char* method, const Options& options) {
+  const auto stream = std::make_shared<Stream>(state_->calls, options);
+  stream->Start(state_->streams, method, state_->completions.Queue());
   return stream;
 }
 
 void GrpcClient::Reconnect() {
-  state_->inference = Connect(state_->address);
-  state_->streams = Connect(state_->address, Flow::kBounded);
+  state_->inference = Connect(state_->config);
+  state_->streams = Connect(state_->config, Flow::kBounded);
 }
 
 void GrpcClient::Close() {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "base/loop.h"
+#include "config/config.h"
 #include "upstream/classifier.h"
 
 namespace tensorlease::daemon {
@@ -20,16 +21,41 @@ using Headers = std::vector<std::pair<std::string, std::string>>;
 template <typename T = void>
 using Reply = tl::expected<T, UpstreamFault>;
 
-// A call that streams both ways. At most one Read may be under way.
+// How a gRPC call ended.
+struct GrpcStatus {
+  // Those of grpc::StatusCode that the daemon names.
+  enum Code : uint8_t {
+    kOk = 0,
+    kInvalidArgument = 3,
+    kNotFound = 5,
+    kAlreadyExists = 6,
+    kResourceExhausted = 8,
+    kUnimplemented = 12,
+    kInternal = 13,
+    kUnavailable = 14,
+  };
+
+  bool IsOk() const { return code == kOk; }
+  Reply<> ToReply() const {
+    return IsOk() ? Reply<>() : tl::unexpected(UpstreamFault::FromGrpc(code, text));
+  }
+
+  int code = kOk;
+  std::string text;
+};
+
+// A call that streams both ways. It begins with a Write. At most one Write and one Read may be
+// under way.
 class GrpcStream {
  public:
   virtual ~GrpcStream() = default;
 
+  virtual void Write(const google::protobuf::MessageLite& message, Function<void(bool)> done) = 0;
   // `done` learns whether there was another message. After the last, call Finish.
   virtual void Read(google::protobuf::MessageLite& into, Function<void(bool)> done) = 0;
   virtual void CloseWrites() = 0;
   virtual void Cancel() = 0;
-  virtual void Finish(Function<void(Reply<>)> done) = 0;
+  virtual void Finish(Function<void(GrpcStatus)> done) = 0;
 };
 
 class GrpcClient {
@@ -41,9 +67,10 @@ class GrpcClient {
     bool inference = false;
     std::optional<Duration> deadline;
     Headers headers;
+    bool with_configured_headers = true;
   };
 
-  GrpcClient(Loop& loop, const std::string& address);
+  GrpcClient(Loop& loop, const UpstreamConfig& config);
   // No call may be open.
   ~GrpcClient();
 
@@ -53,15 +80,18 @@ class GrpcClient {
             Function<void(Reply<Response>)> done) {
     auto response = std::make_unique<Response>();
     Message& into = *response;
-    return Start(method, request, into, options,
-                 [response = std::move(response), done = std::move(done)](Reply<> status) mutable {
-                   done(std::move(status).map([&] { return std::move(*response); }));
-                 });
+    return Exchange(
+        method, request, into, options,
+        [response = std::move(response), done = std::move(done)](const GrpcStatus& status) mutable {
+          done(status.ToReply().map([&] { return std::move(*response); }));
+        });
   }
 
-  // Opens a stream and sends it one message.
-  std::shared_ptr<GrpcStream> OpenStream(const char* method, const Message& request,
-                                         const Headers& headers);
+  // The same, with the status as it came. `response` must outlive the call.
+  Task Exchange(const char* method, const Message& request, Message& response,
+                const Options& options, Function<void(GrpcStatus)> done);
+
+  std::shared_ptr<GrpcStream> OpenStream(const char* method, const Options& options);
 
   // Makes later inference connect afresh, rather than wait out the back-off from an outage.
   void Reconnect();
@@ -71,9 +101,6 @@ class GrpcClient {
   bool Idle() const;
 
  private:
-  Task Start(const char* method, const Message& request, Message& response, const Options& options,
-             Function<void(Reply<>)> done);
-
   struct State;
   std::unique_ptr<State> state_;
 };

@@ -3,15 +3,30 @@
 #include <functional>
 
 #include "upstream/grpc_wire.h"
+#include "upstream/relay.h"
 #include "upstream/wire.h"
 
 namespace tensorlease::daemon {
 namespace {
 
+// Without it, a model that ends without a last response ends silently.
+constexpr const char* kAskForFinalFlag = "triton_enable_empty_final_response";
+
+GrpcClient::Options OptionsFor(const Submission& submission) {
+  return {.inference = true,
+          .headers = submission.relay != nullptr ? submission.relay->headers
+                                                 : TraceHeaders(submission.request)};
+}
+
+bool WantsFinalFlag(const Relay* relay) {
+  return relay != nullptr && relay->request.parameters().contains(kAskForFinalFlag) &&
+         relay->request.parameters().at(kAskForFinalFlag).bool_param();
+}
+
 class ResponseStream : public std::enable_shared_from_this<ResponseStream> {
  public:
-  ResponseStream(std::shared_ptr<GrpcStream> stream, ResponseSink sink, Done<> done)
-      : stream_(std::move(stream)), sink_(std::move(sink)), done_(std::move(done)) {}
+  ResponseStream(std::shared_ptr<GrpcStream> stream, Relay* relay, ResponseSink sink, Done<> done)
+      : stream_(std::move(stream)), relay_(relay), sink_(std::move(sink)), done_(std::move(done)) {}
 
   void Read() {
     paused_.reset();
@@ -57,7 +72,9 @@ class ResponseStream : public std::enable_shared_from_this<ResponseStream> {
     const auto flag = parameters.find("triton_final_response");
     const bool from_backend = flag != parameters.end();
     const bool is_final = from_backend && flag->second.bool_param();
-    if (!message_.error_message().empty()) {
+    // In Triton's own API, a model's error is one response among others.
+    const bool is_error = !message_.error_message().empty();
+    if (is_error && (relay_ == nullptr || !from_backend)) {
       OnError(from_backend, is_final);
       return;
     }
@@ -65,12 +82,15 @@ class ResponseStream : public std::enable_shared_from_this<ResponseStream> {
       verdict_.emplace();
       stream_->CloseWrites();
     }
-    v1::InferResponse response = DecodeFromGrpc(std::move(*message_.mutable_infer_response()));
+    v1::InferResponse response = DecodeFromGrpc(*message_.mutable_infer_response());
     const bool only_the_flag =
-        is_final && response.outputs().empty() && response.parameters().empty();
-    if (only_the_flag || cancelled_) {
+        is_final && !is_error && response.outputs().empty() && response.parameters().empty();
+    if ((only_the_flag && !WantsFinalFlag(relay_)) || cancelled_) {
       Read();
       return;
+    }
+    if (relay_ != nullptr) {
+      relay_->reply = message_;
     }
     paused_ = shared_from_this();
     sink_(std::move(response), WhileAlive(&ResponseStream::Resume));
@@ -94,20 +114,21 @@ class ResponseStream : public std::enable_shared_from_this<ResponseStream> {
     Read();
   }
 
-  void OnFinished(const Reply<>& status) {
+  void OnFinished(const GrpcStatus& status) {
     if (verdict_) {
       done_(std::move(*verdict_));
-    } else if (status) {
+    } else if (status.IsOk()) {
       done_(Failure(ClassifyInference({.kind = UpstreamFault::Kind::kBroken,
                                        .text = "the stream ended before its last response"})));
     } else {
       // Whatever its code, a stream that breaks proves nothing about the request.
-      done_(Failure(
-          ClassifyInference({.kind = UpstreamFault::Kind::kBroken, .text = status.error().text})));
+      done_(
+          Failure(ClassifyInference({.kind = UpstreamFault::Kind::kBroken, .text = status.text})));
     }
   }
 
   std::shared_ptr<GrpcStream> stream_;
+  Relay* relay_;
   ResponseSink sink_;
   Done<> done_;
   inference::ModelStreamInferResponse message_;
@@ -121,22 +142,31 @@ class ResponseStream : public std::enable_shared_from_this<ResponseStream> {
 }  // namespace
 
 Task InferOverGrpc(GrpcClient& client, const Submission& submission, Done<v1::InferResponse> done) {
-  return client.Call<inference::ModelInferResponse>(
-      "ModelInfer", EncodeForGrpc(submission),
-      {.inference = true, .headers = TraceHeaders(submission.request)},
-      [done = std::move(done)](Reply<inference::ModelInferResponse> reply) mutable {
-        done(std::move(reply).map(DecodeFromGrpc).map_error(ClassifyInference));
-      });
+  auto reply = std::make_unique<inference::ModelInferResponse>();
+  inference::ModelInferResponse& into = *reply;
+  auto on_reply = [reply = std::move(reply), relay = submission.relay,
+                   done = std::move(done)](const GrpcStatus& status) mutable {
+    Result<v1::InferResponse> response =
+        status.ToReply().map([&] { return DecodeFromGrpc(*reply); }).map_error(ClassifyInference);
+    if (relay != nullptr) {
+      relay->code = status.code;
+      *relay->reply.emplace().mutable_infer_response() = std::move(*reply);
+    }
+    done(std::move(response));
+  };
+  return client.Exchange("ModelInfer", EncodeForGrpc(submission), into, OptionsFor(submission),
+                         std::move(on_reply));
 }
 
 Task StreamOverGrpc(GrpcClient& client, const Submission& submission, ResponseSink sink,
                     Done<> done) {
   inference::ModelInferRequest request = EncodeForGrpc(submission);
-  // Otherwise a model that ends without a last response ends silently.
-  (*request.mutable_parameters())["triton_enable_empty_final_response"].set_bool_param(true);
-  const auto responses = std::make_shared<ResponseStream>(
-      client.OpenStream("ModelStreamInfer", request, TraceHeaders(submission.request)),
-      std::move(sink), std::move(done));
+  (*request.mutable_parameters())[kAskForFinalFlag].set_bool_param(true);
+  std::shared_ptr<GrpcStream> stream =
+      client.OpenStream("ModelStreamInfer", OptionsFor(submission));
+  stream->Write(request, [](bool) {});
+  const auto responses = std::make_shared<ResponseStream>(std::move(stream), submission.relay,
+                                                          std::move(sink), std::move(done));
   responses->Read();
   return responses->WhileAlive(&ResponseStream::Cancel);
 }

@@ -2,6 +2,7 @@
 
 #include "base/datatype.h"
 #include "broker/request_checks.h"
+#include "upstream/relay.h"
 #include "upstream/wire.h"
 
 namespace tensorlease::daemon {
@@ -39,9 +40,34 @@ v1::Parameter DecodeParameter(const inference::InferParameter& from) {
   return parameter;
 }
 
+// Puts back what was taken out of the caller's request, under the names that Triton knows.
+inference::ModelInferRequest EncodeRelayed(const Submission& submission) {
+  const v1::InferRequest& request = submission.request;
+  inference::ModelInferRequest encoded = submission.relay->request;
+  encoded.set_model_version(request.version());
+  VisitSequenceParameters(submission, AddTo(encoded));
+  for (int index = 0; index < request.inputs_size(); ++index) {
+    const v1::Tensor& input = request.inputs(index);
+    if (input.has_slice()) {
+      VisitSliceParameters(submission, input.slice(), AddTo(*encoded.mutable_inputs(index)));
+    } else if (input.has_data()) {
+      encoded.add_raw_input_contents(input.data());
+    }
+  }
+  for (int index = 0; index < request.outputs_size(); ++index) {
+    if (const v1::RequestedOutput& output = request.outputs(index); Submission::InRegion(output)) {
+      VisitSliceParameters(submission, output.slice(), AddTo(*encoded.mutable_outputs(index)));
+    }
+  }
+  return encoded;
+}
+
 }  // namespace
 
 inference::ModelInferRequest EncodeForGrpc(const Submission& submission) {
+  if (submission.relay != nullptr) {
+    return EncodeRelayed(submission);
+  }
   const v1::InferRequest& request = submission.request;
   inference::ModelInferRequest encoded;
   encoded.set_model_name(request.model());
@@ -67,7 +93,7 @@ inference::ModelInferRequest EncodeForGrpc(const Submission& submission) {
   return encoded;
 }
 
-v1::InferResponse DecodeFromGrpc(inference::ModelInferResponse reply) {
+v1::InferResponse DecodeFromGrpc(inference::ModelInferResponse& reply) {
   v1::InferResponse response;
   response.set_model(reply.model_name());
   response.set_version(reply.model_version());
@@ -85,7 +111,23 @@ v1::InferResponse DecodeFromGrpc(inference::ModelInferResponse reply) {
     const bool has_contents = index < reply.raw_output_contents_size();
     output.set_data(has_contents ? std::move(*reply.mutable_raw_output_contents(index)) : "");
   }
+  reply.clear_raw_output_contents();
   return response;
+}
+
+inference::ModelInferResponse OutlineForGrpc(const v1::InferResponse& response) {
+  inference::ModelInferResponse reply;
+  reply.set_model_name(response.model());
+  reply.set_model_version(response.version());
+  reply.set_id(response.id());
+  VisitParameters(response.parameters(), AddTo(reply));
+  for (const v1::Tensor& output : response.outputs()) {
+    auto& tensor = *reply.add_outputs();
+    tensor.set_name(output.name());
+    tensor.set_datatype(std::string(DataTypeName(output.datatype())));
+    *tensor.mutable_shape() = output.shape();
+  }
+  return reply;
 }
 
 }  // namespace tensorlease::daemon

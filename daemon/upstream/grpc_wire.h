@@ -8,6 +8,10 @@ namespace tensorlease::daemon {
 
 inference::ModelInferRequest EncodeForGrpc(const Submission& submission);
 
-v1::InferResponse DecodeFromGrpc(inference::ModelInferResponse reply);
+// Takes the raw contents out of the reply, and leaves the rest.
+v1::InferResponse DecodeFromGrpc(inference::ModelInferResponse& reply);
+
+// The reverse: all but the raw contents.
+inference::ModelInferResponse OutlineForGrpc(const v1::InferResponse& response);
 
 }  // namespace tensorlease::daemon

@@ -3,16 +3,28 @@
 #include <functional>
 
 #include "upstream/grpc_inference.h"
+#include "upstream/relay.h"
 
 namespace tensorlease::daemon {
+namespace {
+
+// A relayed request must get the answer that gRPC would give. HTTP has no room for what we do not
+// understand, and gives several of the codes that a Python model can choose the same status.
+bool NeedsGrpc(const Submission& submission) {
+  return submission.relay != nullptr && (!submission.relay->is_plain || !submission.conforms ||
+                                         submission.to_python || submission.to_ensemble);
+}
+
+}  // namespace
 
 Triton::Triton(Loop& loop, const UpstreamConfig& config, std::string prefix, const Canary& canary,
                Task on_change)
     : scheduler_(loop),
       prefix_(std::move(prefix)),
       canary_name_(canary.name),
+      may_copy_(config.copy_fallback),
       on_change_(std::move(on_change)),
-      grpc_(loop, config.address),
+      grpc_(loop, config),
       http_(loop, config, canary.name),
       registry_(loop, grpc_, [this](const Error& cause) { monitor_.MarkDown(cause); }),
       monitor_(loop, grpc_, registry_, config, canary, [this] { OnChange(); }),
@@ -24,6 +36,13 @@ void Triton::OnChange() {
   http_.Reset(monitor_.CanaryRegistered());
   catalogue_.ForgetAll();
   on_change_();
+}
+
+Upstream::Copies Triton::CopyPolicy() const {
+  if (!may_copy_) {
+    return Copies::kNone;
+  }
+  return monitor_.SharingProblem().empty() ? Copies::kIfRefused : Copies::kAll;
 }
 
 void Triton::Register(const std::string& name, const RegionAddress& address, Done<> done) {
@@ -104,7 +123,11 @@ void Triton::DoubtWhatIsKnown(const std::string& model, const Error& error) {
 
 Task Triton::Infer(const Submission& submission, Done<v1::InferResponse> done) {
   done = LearningFromErrors(submission, std::move(done));
-  if (!http_.Takes(submission)) {
+  if (submission.relay != nullptr) {
+    submission.relay->reply.reset();
+    submission.relay->code = 0;
+  }
+  if (NeedsGrpc(submission) || !http_.Takes(submission)) {
     return InferOverGrpc(submission, std::move(done));
   }
   counters_.set_http_requests(counters_.http_requests() + 1);
@@ -128,6 +151,9 @@ Task Triton::InferOverGrpc(const Submission& submission, Done<v1::InferResponse>
 
 Task Triton::Stream(const Submission& submission, ResponseSink sink, Done<> done) {
   counters_.set_stream_requests(counters_.stream_requests() + 1);
+  if (submission.relay != nullptr && submission.relay->on_stream) {
+    submission.relay->on_stream();
+  }
   return StreamOverGrpc(grpc_, submission, std::move(sink),
                         LearningFromErrors(submission, std::move(done)));
 }

@@ -23,6 +23,7 @@ class Triton final : public Upstream {
          Task on_change);
 
   Result<> Available() const override { return monitor_.Available(); }
+  Copies CopyPolicy() const override;
   void Register(const std::string& name, const RegionAddress& address, Done<> done) override;
   void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) override;
   void ListRegions(Done<RegionList> done) override;
@@ -34,6 +35,9 @@ class Triton final : public Upstream {
   Task Stream(const Submission& submission, ResponseSink sink, Done<> done) override;
 
   ModelControl& Models() { return models_; }
+  // For calls that are passed through.
+  GrpcClient& Client() { return grpc_; }
+  void ForgetModels() { catalogue_.ForgetAll(); }
   void Report(v1::GetStatusResponse& status) const;
 
   // Whether a failed ensemble's steps may still be reading a region.
@@ -55,6 +59,7 @@ class Triton final : public Upstream {
   Scheduler& scheduler_;
   std::string prefix_;
   std::string canary_name_;
+  bool may_copy_;
   Task on_change_;
   GrpcClient grpc_;
   HttpRoute http_;

@@ -35,9 +35,21 @@ void VisitOutputParameters(const Submission& submission, const v1::RequestedOutp
   }
 }
 
-void VisitRequestParameters(const Submission& submission, auto visit) {
+void VisitSequenceParameters(const Submission& submission, auto visit) {
   const v1::InferRequest& request = submission.request;
-  for (const auto& [name, parameter] : request.parameters()) {
+  if (submission.sequence_id) {
+    if (const auto* text = std::get_if<std::string>(&*submission.sequence_id)) {
+      visit("sequence_id", *text);
+    } else {
+      visit("sequence_id", Signed(std::get<uint64_t>(*submission.sequence_id)));
+    }
+    visit("sequence_start", request.sequence_start());
+    visit("sequence_end", request.sequence_end());
+  }
+}
+
+void VisitParameters(const auto& parameters, auto visit) {
+  for (const auto& [name, parameter] : parameters) {
     if (parameter.has_bool_value()) {
       visit(name, parameter.bool_value());
     } else if (parameter.has_int_value()) {
@@ -48,21 +60,18 @@ void VisitRequestParameters(const Submission& submission, auto visit) {
       visit(name, parameter.string_value());
     }
   }
+}
+
+void VisitRequestParameters(const Submission& submission, auto visit) {
+  const v1::InferRequest& request = submission.request;
+  VisitParameters(request.parameters(), visit);
   if (request.priority() > 0) {
     visit("priority", Signed(request.priority()));
   }
   if (request.queue_timeout_us() > 0) {
     visit("timeout", DurationFromMicros(request.queue_timeout_us()).count());
   }
-  if (submission.sequence_id) {
-    if (const auto* text = std::get_if<std::string>(&*submission.sequence_id)) {
-      visit("sequence_id", *text);
-    } else {
-      visit("sequence_id", Signed(std::get<uint64_t>(*submission.sequence_id)));
-    }
-    visit("sequence_start", request.sequence_start());
-    visit("sequence_end", request.sequence_end());
-  }
+  VisitSequenceParameters(submission, visit);
 }
 
 inline Headers TraceHeaders(const v1::InferRequest& request) {

@@ -2,8 +2,6 @@
 
 import socket
 
-import grpc
-import pytest
 from google.protobuf import descriptor_pool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
@@ -44,7 +42,7 @@ def test_reflection_describes_the_whole_service(client):
 
 
 def test_an_unknown_method_is_unimplemented(client):
-    with pytest.raises(grpc.RpcError, match="UNIMPLEMENTED"):
+    with refused("METHOD_UNKNOWN"):
         raw_call(client, "Teleport", b"")
 
 

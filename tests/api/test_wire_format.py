@@ -17,6 +17,7 @@ STANDS_FOR = {
     "inference.RegionName": "inference.CudaSharedMemoryUnregisterRequest",
     "inference.RegionStatusResponse": "inference.SystemSharedMemoryStatusResponse",
     "inference.RepositoryModelRequest": "inference.RepositoryModelLoadRequest",
+    "inference.SettingsRequest": "inference.LogSettingsRequest",
     "inference.TraceSettings": "inference.TraceSettingRequest",
 }
 

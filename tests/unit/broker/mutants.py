@@ -28,14 +28,14 @@ MUTANTS = [
     Mutant(
         "the pin",
         "region.cc",
-        "held.range.Overlaps(range) &&",
+        "held.range.Overlaps(range) && either_writes &&",
         "false &&",
         "no request writes what another uses",
     ),
     Mutant(
         "the fence",
         "inference.cc",
-        "in_use_ = !error.settled() && !pins_.empty();",
+        "in_use_ = !error.settled() && !region_names_.empty();",
         "in_use_ = false;",
         "a request that has settled touches no memory",
     ),

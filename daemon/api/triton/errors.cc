@@ -1,0 +1,128 @@
+#include "api/triton/errors.h"
+
+#include <limits>
+
+#include "api/triton/translation.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+GrpcStatus DaemonsOwn(const Error& error) {
+  return {.code = GrpcCodeOf(error.reason()), .text = error.message()};
+}
+
+// For an error that came over HTTP, or on a stream.
+int TritonsCodeFor(v1::Reason reason) {
+  switch (reason) {
+    case v1::REASON_MODEL_UNAVAILABLE:
+      return GrpcStatus::kNotFound;
+    case v1::REASON_MODEL_FAILED:
+    case v1::REASON_OUTPUT_TOO_SMALL:
+      return GrpcStatus::kInternal;
+    case v1::REASON_OVERLOADED:
+    case v1::REASON_UPSTREAM_UNAVAILABLE:
+      return GrpcStatus::kUnavailable;
+    case v1::REASON_MODEL_DECOUPLED:
+      return GrpcStatus::kUnimplemented;
+    default:
+      return GrpcStatus::kInvalidArgument;
+  }
+}
+
+GrpcStatus NotStarted(const Asked& asked) {
+  const v1::Sequence& sequence = asked.sequence;
+  return {.code = GrpcStatus::kInvalidArgument,
+          .text = fmt::format(
+              "inference request for sequence {} to model '{}' must specify the START flag on the "
+              "first request of the sequence",
+              sequence.has_text_id() ? sequence.text_id() : std::to_string(sequence.id()),
+              asked.relay.request.model_name())};
+}
+
+GrpcStatus TooSmall(const Error& error, const Asked& asked) {
+  return {.code = GrpcStatus::kInternal,
+          .text = fmt::format("shared memory size specified with the request for output '{}' ({} "
+                              "bytes) should be at least {} bytes to hold the results",
+                              error.tensor(), asked.rooms.at(error.tensor()),
+                              error.needed_byte_size())};
+}
+
+// Replaces what stands in quotes, if it starts with `start`.
+void ReplaceQuoted(std::string& text, const std::string& start, const std::string& replacement) {
+  const size_t open = text.find("'" + start);
+  const size_t close = text.rfind('\'');
+  if (open != std::string::npos && close > open) {
+    text.replace(open + 1, close - open - 1, replacement);
+  }
+}
+
+GrpcStatus TritonsRefusal(std::string text, const saved::Alias& alias) {
+  if (text.starts_with("Unable to open")) {
+    ReplaceQuoted(text, "//", alias.key());
+    return {.code = GrpcStatus::kInternal, .text = std::move(text)};
+  }
+  if (text.starts_with("Client shared memory is disabled")) {
+    return {.code = GrpcStatus::kUnimplemented, .text = std::move(text)};
+  }
+  if (text.starts_with("This protocol is restricted")) {
+    return {.code = GrpcStatus::kUnavailable, .text = std::move(text)};
+  }
+  ReplaceQuoted(text, "tensorlease.", alias.name());
+  return {.code = GrpcStatus::kInvalidArgument, .text = std::move(text)};
+}
+
+}  // namespace
+
+GrpcStatus InferenceStatus(const Error& error, const Asked& asked) {
+  const v1::Reason reason = error.reason();
+  if (reason == v1::REASON_SEQUENCE_NOT_STARTED || reason == v1::REASON_SEQUENCE_LOST) {
+    return NotStarted(asked);
+  }
+  // Triton's words for these two would hold the daemon's name for a region.
+  if (reason == v1::REASON_LEASE_LOST || reason == v1::REASON_REGISTRATION_FAILED) {
+    return {.code = GrpcStatus::kNotFound,
+            .text = fmt::format("Unable to find shared memory region: '{}': {}",
+                                asked.NameOfLostRegion(error), error.message())};
+  }
+  if (!error.upstream_message().empty()) {
+    return {.code = asked.relay.code != 0 ? asked.relay.code : TritonsCodeFor(reason),
+            .text = error.upstream_message()};
+  }
+  if (reason == v1::REASON_OUTPUT_TOO_SMALL && asked.rooms.contains(error.tensor())) {
+    return TooSmall(error, asked);
+  }
+  return DaemonsOwn(error);
+}
+
+GrpcStatus RegistrationStatus(const Error& error, const saved::Alias& alias) {
+  switch (error.reason()) {
+    case v1::REASON_SLICE_BUSY:
+      return {.code = GrpcStatus::kAlreadyExists,
+              .text = fmt::format("shared memory region '{}' already in manager", alias.name())};
+    case v1::REASON_LEASE_UNKNOWN:
+    case v1::REASON_LEASE_LOST:
+      return {.code = GrpcStatus::kInternal,
+              .text = fmt::format("Unable to open shared memory region: '{}'", alias.key())};
+    case v1::REASON_SLICE_OUT_OF_RANGE:
+      return {.code = GrpcStatus::kInvalidArgument,
+              .text = fmt::format("failed to register shared memory region '{}': {}", alias.name(),
+                                  alias.byte_size() == 0
+                                      ? "unable to process address spaceInvalid argument"
+                                      : "invalid args")};
+    case v1::REASON_REGISTRATION_FAILED:
+      return TritonsRefusal(error.upstream_message(), alias);
+    default:
+      return DaemonsOwn(error);
+  }
+}
+
+bool ParseOrFail(DuplexCall& call, std::string_view bytes, Message& into) {
+  if (bytes.size() > std::numeric_limits<int>::max() ||
+      !into.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
+    call.FinishWith({.code = GrpcStatus::kInternal, .text = "Unable to parse request"});
+    return false;
+  }
+  return true;
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,211 @@
+#include "api/triton/infer_stream.h"
+
+#include <list>
+#include <set>
+
+#include "api/session_anchor.h"
+#include "api/triton/translation.h"
+#include "broker/api_limits.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+using inference::ModelStreamInferResponse;
+
+void MarkFinal(ModelStreamInferResponse& message) {
+  auto& parameters = *message.mutable_infer_response()->mutable_parameters();
+  parameters["triton_final_response"].set_bool_param(true);
+}
+
+class InferStream : public std::enable_shared_from_this<InferStream> {
+ public:
+  InferStream(Loop& loop, Broker& broker, DuplexCallPtr call)
+      : loop_(loop),
+        broker_(broker),
+        call_(std::move(call)),
+        errors_end_it_(call_->Header("triton_grpc_error") == "true") {}
+
+  void Start() {
+    call_->OnAbandoned([self = shared_from_this()](Abandonment how, const Error& cause) {
+      self->AbandonAll(cause, /*stop_models=*/how == Abandonment::kCancelled);
+    });
+    Proceed();
+  }
+
+ private:
+  // One request, until its last message has been written.
+  struct Slot {
+    std::string id;
+    std::weak_ptr<Inference> inference;
+    std::shared_ptr<Account> account;
+    Charge held;
+    bool keeps_order = true;
+    bool answered = false;
+    std::optional<ModelStreamInferResponse> last_message;
+    // Set if the model itself failed.
+    std::optional<GrpcStatus> failure;
+  };
+  using SlotPtr = std::shared_ptr<Slot>;
+
+  // A client that is far ahead is slowed by not reading from it.
+  void Proceed() {
+    if (client_finished_ && open_.empty()) {
+      call_->EndStream();
+    }
+    const bool has_room = open_.size() < kMaxOpenCalls && held_->Used() < kMaxConnectionBytes;
+    if (!client_finished_ && has_room && !std::exchange(receiving_, true)) {
+      call_->Receive(std::bind_front(&InferStream::OnReceived, shared_from_this()));
+    }
+  }
+
+  void OnReceived(std::optional<std::string_view> bytes) {
+    receiving_ = false;
+    inference::ModelInferRequest request;
+    if (!bytes) {
+      client_finished_ = true;
+    } else if (ParseOrFail(*call_, *bytes, request)) {
+      const auto slot = std::make_shared<Slot>(
+          Slot{.id = request.id(), .account = held_, .held = Charge(*held_, bytes->size())});
+      open_.insert(slot);
+      line_.push_back(slot);
+      Submit(std::move(request), slot);
+    } else {
+      AbandonAllSoon();
+    }
+    Proceed();
+  }
+
+  void Submit(inference::ModelInferRequest request, const SlotPtr& slot) {
+    const Result<const Session*> session = SessionOfProcess(loop_, broker_, call_->From());
+    InTritonsTerms<Translation> translated =
+        session ? Translate(std::move(request), **session, *call_)
+                : tl::unexpected(InferenceStatus(session.error(), {}));
+    if (!translated) {
+      RecordFailure(*slot, translated.error());
+      Conclude(slot);
+      return;
+    }
+    const std::shared_ptr<Asked> asked = translated->asked;
+    asked->relay.on_stream = [self = shared_from_this(), slot] { self->LeaveLine(slot); };
+    Answer answer = {
+        .part = std::bind_front(&InferStream::OnPart, shared_from_this(), slot, asked),
+        .done = std::bind_front(&InferStream::OnDone, shared_from_this(), slot, asked)};
+    slot->inference = broker_.Infer(call_->Who(), std::move(translated->request), std::move(answer),
+                                    RelayOf(asked));
+  }
+
+  void LeaveLine(const SlotPtr& slot) {
+    slot->keeps_order = false;
+    line_.remove(slot);
+    WriteInOrder();
+  }
+
+  void OnPart(const SlotPtr& slot, const std::shared_ptr<Asked>& asked, v1::InferResponse response,
+              Task more) {
+    ModelStreamInferResponse message = TranslateBack(std::move(response), *asked);
+    if (slot->keeps_order) {
+      MarkFinal(message);
+      slot->held = Charge(*held_, message.ByteSizeLong());
+      slot->last_message = std::move(message);
+    } else if (errors_end_it_ && !message.error_message().empty()) {
+      // On a stream, Triton gave it no code.
+      EndWith({.code = GrpcStatus::kInternal, .text = message.error_message()});
+    } else {
+      call_->Send(message, std::move(more));
+    }
+  }
+
+  void OnDone(const SlotPtr& slot, const std::shared_ptr<Asked>& asked,
+              const Result<v1::InferResponse>& ended) {
+    if (!ended) {
+      const GrpcStatus status = InferenceStatus(ended.error(), *asked);
+      RecordFailure(*slot, status);
+      if (ended.error().outcome() != v1::OUTCOME_NOT_RUN) {
+        slot->failure = status;
+        slot->last_message->mutable_infer_response()->set_model_name(
+            asked->relay.request.model_name());
+        MarkFinal(*slot->last_message);
+      }
+    }
+    Conclude(slot);
+  }
+
+  static void RecordFailure(Slot& slot, const GrpcStatus& status) {
+    slot.last_message.emplace().set_error_message(status.text);
+    slot.last_message->mutable_infer_response()->set_id(slot.id);
+  }
+
+  void Conclude(const SlotPtr& slot) {
+    slot->answered = true;
+    if (slot->keeps_order) {
+      WriteInOrder();
+    } else {
+      WriteLast(slot);
+    }
+  }
+
+  void WriteInOrder() {
+    while (!line_.empty() && line_.front()->answered) {
+      const SlotPtr slot = std::move(line_.front());
+      line_.pop_front();
+      WriteLast(slot);
+    }
+  }
+
+  void WriteLast(const SlotPtr& slot) {
+    Task written = [weak = weak_from_this(), closed = std::weak_ptr(slot)] {
+      if (const auto self = weak.lock()) {
+        self->open_.erase(closed.lock());
+        self->Proceed();
+      }
+    };
+    if (slot->failure && errors_end_it_) {
+      EndWith(*slot->failure);
+    } else if (const auto message = std::exchange(slot->last_message, std::nullopt)) {
+      call_->Send(*message, std::move(written));
+    } else {
+      loop_.Soon(std::move(written));
+    }
+  }
+
+  void EndWith(const GrpcStatus& status) {
+    call_->FinishWith(status);
+    AbandonAllSoon();
+  }
+
+  void AbandonAllSoon() {
+    loop_.Soon([self = shared_from_this()] {
+      self->AbandonAll(MakeError(v1::REASON_CANCELLED, "the stream ended"), /*stop_models=*/true);
+    });
+  }
+
+  void AbandonAll(const Error& cause, bool stop_models) {
+    // The stream's status is for its deadline or cancellation to set, and not for a request.
+    call_->Fail(cause);
+    for (const SlotPtr& slot : std::exchange(open_, {})) {
+      slot->held = {};
+      if (const std::shared_ptr<Inference> inference = slot->inference.lock()) {
+        inference->Abandon(cause, stop_models);
+      }
+    }
+  }
+
+  Loop& loop_;
+  Broker& broker_;
+  DuplexCallPtr call_;
+  const bool errors_end_it_;
+  std::shared_ptr<Account> held_ = std::make_shared<Account>();
+  std::set<SlotPtr> open_;
+  // Those that keep their order, and have yet to be written.
+  std::list<SlotPtr> line_;
+  bool receiving_ = false;
+  bool client_finished_ = false;
+};
+
+}  // namespace
+
+void ServeInferStream(Loop& loop, Broker& broker, const DuplexCallPtr& call) {
+  std::make_shared<InferStream>(loop, broker, call)->Start();
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,161 @@
+#include "api/triton/pass_through.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+
+#include "api/triton/errors.h"
+#include "base/text.h"
+#include "inference/inference.pb.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+// It declares no field, so it keeps every one as it came.
+using AnyMessage = inference::Empty;
+
+enum class Effect : uint8_t { kReads, kChangesModels, kReadsOrChangesSettings, kUnknown };
+
+Effect EffectOf(std::string_view method) {
+  constexpr auto kReading = std::to_array<std::string_view>(
+      {"ServerLive", "ServerReady", "ServerMetadata", "ModelReady", "ModelMetadata", "ModelConfig",
+       "ModelStatistics", "RepositoryIndex"});
+  if (std::ranges::count(kReading, method) > 0) {
+    return Effect::kReads;
+  }
+  if (method == "RepositoryModelLoad" || method == "RepositoryModelUnload") {
+    return Effect::kChangesModels;
+  }
+  return method == "TraceSetting" || method == "LogSettings" ? Effect::kReadsOrChangesSettings
+                                                             : Effect::kUnknown;
+}
+
+bool NamesSettings(std::string_view bytes) {
+  inference::SettingsRequest request;
+  return !request.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())) ||
+         !request.settings().empty();
+}
+
+Result<> CheckMayCall(const Call& call, const std::string& method, std::string_view request) {
+  // Another spelling of a known method must not get past the daemon.
+  if (!std::ranges::all_of(method, [](unsigned char c) { return std::isalnum(c) || c == '_'; })) {
+    return Fail(v1::REASON_METHOD_UNKNOWN, "there is no method {}", Quoted(method));
+  }
+  const Effect effect = EffectOf(method);
+  if (effect == Effect::kChangesModels) {
+    return CheckAdministrator(call, "load or unload models");
+  }
+  if (effect == Effect::kReadsOrChangesSettings && NamesSettings(request)) {
+    return CheckAdministrator(call, "change Triton's settings");
+  }
+  return {};
+}
+
+// Carries messages both ways, one at a time in each.
+class Pipe : public std::enable_shared_from_this<Pipe> {
+ public:
+  Pipe(DuplexCallPtr call, std::shared_ptr<GrpcStream> upstream)
+      : call_(std::move(call)), upstream_(std::move(upstream)) {}
+
+  void Start(const AnyMessage& first) {
+    call_->OnAbandoned([self = shared_from_this()](Abandonment, const Error&) { self->Break(); });
+    SendUp(first);
+    ReadDown();
+  }
+
+ private:
+  void SendUp(const AnyMessage& message) {
+    upstream_->Write(message, [self = shared_from_this()](bool written) {
+      if (written) {
+        self->call_->Receive(std::bind_front(&Pipe::OnReceived, self));
+      }
+    });
+  }
+
+  void OnReceived(std::optional<std::string_view> bytes) {
+    AnyMessage message;
+    if (!bytes) {
+      upstream_->CloseWrites();
+    } else if (ParseOrFail(*call_, *bytes, message)) {
+      SendUp(message);
+    } else {
+      Break();
+    }
+  }
+
+  void ReadDown() { upstream_->Read(reply_, std::bind_front(&Pipe::OnRead, shared_from_this())); }
+
+  void OnRead(bool has_message) {
+    if (!has_message) {
+      upstream_->Finish([call = call_](const GrpcStatus& status) { call->FinishWith(status); });
+    } else if (call_->IsOver()) {
+      ReadDown();
+    } else {
+      paused_ = true;
+      call_->Send(reply_, [weak = weak_from_this()] {
+        if (const auto self = weak.lock()) {
+          self->Resume();
+        }
+      });
+    }
+  }
+
+  void Resume() {
+    if (std::exchange(paused_, false)) {
+      ReadDown();
+    }
+  }
+
+  void Break() {
+    upstream_->Cancel();
+    Resume();
+  }
+
+  DuplexCallPtr call_;
+  std::shared_ptr<GrpcStream> upstream_;
+  AnyMessage reply_;
+  bool paused_ = false;
+};
+
+}  // namespace
+
+void PassThrough(Triton& triton, const std::string& method, const DuplexCallPtr& call,
+                 std::string_view first_message) {
+  // Triton is not called ready before the daemon would send it a request.
+  const Result<> allowed =
+      CheckMayCall(*call, method, first_message).and_then([&] { return triton.Available(); });
+  if (!allowed) {
+    call->Fail(allowed.error());
+    return;
+  }
+  AnyMessage request;
+  if (!ParseOrFail(*call, first_message, request)) {
+    return;
+  }
+  const Effect effect = EffectOf(method);
+  const GrpcClient::Options options = {
+      .inference = true,
+      .headers = call->OwnHeaders(),
+      .with_configured_headers = effect != Effect::kUnknown || call->Who().administrator};
+  if (effect == Effect::kUnknown) {
+    std::make_shared<Pipe>(call, triton.Client().OpenStream(method.c_str(), options))
+        ->Start(request);
+    return;
+  }
+
+  const auto response = std::make_shared<AnyMessage>();
+  auto on_reply = [&triton, call, effect, response](const GrpcStatus& status) {
+    if (effect == Effect::kChangesModels) {
+      triton.ForgetModels();
+    }
+    if (status.IsOk()) {
+      call->Respond(*response);
+    } else {
+      call->FinishWith(status);
+    }
+  };
+  Task cancel = triton.Client().Exchange(method.c_str(), request, *response, options, on_reply);
+  call->OnAbandoned([cancel = std::move(cancel)](Abandonment, const Error&) mutable { cancel(); });
+}
+
+}  // namespace tensorlease::daemon

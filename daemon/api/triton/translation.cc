@@ -1,0 +1,222 @@
+#include "api/triton/translation.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "base/datatype.h"
+#include "broker/api_limits.h"
+#include "broker/loans.h"
+#include "upstream/grpc_wire.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+using inference::InferParameter;
+using inference::ModelInferRequest;
+using Parameters = google::protobuf::Map<std::string, InferParameter>;
+
+constexpr const char* kRegion = "shared_memory_region";
+constexpr const char* kOffset = "shared_memory_offset";
+constexpr const char* kByteSize = "shared_memory_byte_size";
+
+const InferParameter* Find(const Parameters& parameters, const char* name) {
+  const auto found = parameters.find(name);
+  return found == parameters.end() ? nullptr : &found->second;
+}
+
+// Triton would say the same, but a request that names a region must not reach it untranslated.
+InTritonsTerms<> CheckRegionParameters(const Parameters& parameters, const std::string& tensor) {
+  const auto wrong_type = [&](const char* name, const char* type) {
+    return Refuse(GrpcStatus::kInvalidArgument,
+                  fmt::format("invalid value type for '{}' parameter for tensor '{}', expected {}.",
+                              name, tensor, type));
+  };
+  if (!parameters.at(kRegion).has_string_param()) {
+    return wrong_type(kRegion, "string_param");
+  }
+  for (const char* name : {kOffset, kByteSize}) {
+    if (const InferParameter* number = Find(parameters, name);
+        number && !number->has_int64_param()) {
+      return wrong_type(name, "int64_param");
+    }
+  }
+  if (!parameters.contains(kByteSize)) {
+    return Refuse(GrpcStatus::kInvalidArgument,
+                  fmt::format("'{}' must be specified along with '{}' parameter for tensor '{}'",
+                              kByteSize, kRegion, tensor));
+  }
+  return {};
+}
+
+// Takes the parameters that put a tensor in a region out of it, and returns them as a slice.
+InTritonsTerms<v1::Slice> TakeSlice(auto& tensor, const Session& session, Asked& asked) {
+  Parameters& parameters = *tensor.mutable_parameters();
+  if (auto checked = CheckRegionParameters(parameters, tensor.name()); !checked) {
+    return tl::unexpected(std::move(checked.error()));
+  }
+  const std::string name = parameters[kRegion].string_param();
+  const ByteRange range = {.offset = static_cast<uint64_t>(parameters[kOffset].int64_param()),
+                           .size = static_cast<uint64_t>(parameters[kByteSize].int64_param())};
+  for (const char* taken : {kRegion, kOffset, kByteSize}) {
+    parameters.erase(taken);
+  }
+
+  const saved::Alias* alias = FindAlias(session, name);
+  if (alias == nullptr) {
+    return Refuse(GrpcStatus::kNotFound,
+                  fmt::format("Unable to find shared memory region: '{}'", name));
+  }
+  if (range.End() > alias->byte_size()) {
+    return Refuse(GrpcStatus::kInvalidArgument,
+                  fmt::format("Invalid offset{} for shared memory region: '{}'",
+                              range.offset >= alias->byte_size() ? "" : " + byte size", name));
+  }
+  asked.region_names.emplace(alias->lease_id(), name);
+  v1::Slice slice;
+  slice.set_lease_id(alias->lease_id());
+  slice.set_offset(alias->offset() + range.offset);
+  slice.set_byte_size(range.size);
+  return slice;
+}
+
+InTritonsTerms<> TakeInputs(const Session& session, Asked& asked, v1::InferRequest& request) {
+  ModelInferRequest& rest = asked.relay.request;
+  auto raw = rest.mutable_raw_input_contents()->begin();
+  for (auto& tensor : *rest.mutable_inputs()) {
+    v1::Tensor& input = *request.add_inputs();
+    input.set_name(tensor.name());
+    input.set_datatype(DataTypeFromName(tensor.datatype()));
+    *input.mutable_shape() = tensor.shape();
+    if (!tensor.parameters().contains(kRegion)) {
+      if (raw != rest.mutable_raw_input_contents()->end()) {
+        input.set_data(std::move(*raw++));
+      }
+    } else if (auto slice = TakeSlice(tensor, session, asked); !slice) {
+      return tl::unexpected(std::move(slice.error()));
+    } else if (slice->byte_size() == 0) {
+      // Older Tritons refuse an empty slice.
+      input.set_data("");
+    } else {
+      *input.mutable_slice() = *slice;
+    }
+  }
+  rest.mutable_raw_input_contents()->DeleteSubrange(0, rest.raw_input_contents_size());
+  return {};
+}
+
+InTritonsTerms<> TakeOutputs(const Session& session, Asked& asked, v1::InferRequest& request) {
+  for (auto& tensor : *asked.relay.request.mutable_outputs()) {
+    v1::RequestedOutput& output = *request.add_outputs();
+    output.set_name(tensor.name());
+    if (const InferParameter* classes = Find(tensor.parameters(), "classification")) {
+      output.set_classification(classes->int64_param() > 0 ? 1 : 0);
+    }
+    if (tensor.parameters().contains(kRegion)) {
+      auto slice = TakeSlice(tensor, session, asked);
+      if (!slice) {
+        return tl::unexpected(std::move(slice.error()));
+      }
+      asked.rooms.emplace(tensor.name(), slice->byte_size());
+      *output.mutable_slice() = *slice;
+    }
+  }
+  return {};
+}
+
+// Parameters that Triton would refuse, or that name no sequence, are left for it.
+void TakeSequence(Parameters& parameters, v1::InferRequest& request) {
+  const InferParameter* id = Find(parameters, "sequence_id");
+  const InferParameter* start = Find(parameters, "sequence_start");
+  const InferParameter* end = Find(parameters, "sequence_end");
+  const auto is_flag = [](const InferParameter* flag) { return !flag || flag->has_bool_param(); };
+  if (id == nullptr || !is_flag(start) || !is_flag(end)) {
+    return;
+  }
+  if (id->int64_param() != 0) {
+    request.mutable_sequence()->set_id(id->int64_param());
+  } else if (!id->string_param().empty() && id->string_param().size() <= kMaxSequenceIdBytes) {
+    request.mutable_sequence()->set_text_id(id->string_param());
+  } else {
+    return;
+  }
+  request.set_sequence_start(start != nullptr && start->bool_param());
+  request.set_sequence_end(end != nullptr && end->bool_param());
+  for (const char* taken : {"sequence_id", "sequence_start", "sequence_end"}) {
+    parameters.erase(taken);
+  }
+}
+
+bool SaysNothingMore(const auto& message) {
+  return message.parameters().empty() && message.GetReflection()->GetUnknownFields(message).empty();
+}
+
+bool IsPlain(const Relay& relay, const v1::InferRequest& request) {
+  const auto has_type = [](const v1::Tensor& input) {
+    return input.datatype() != v1::DATA_TYPE_UNSPECIFIED &&
+           input.content_case() != v1::Tensor::CONTENT_NOT_SET;
+  };
+  const auto says_nothing_more = [](const auto& tensor) { return SaysNothingMore(tensor); };
+  return relay.headers.empty() && SaysNothingMore(relay.request) &&
+         std::ranges::all_of(request.inputs(), has_type) &&
+         std::ranges::all_of(relay.request.inputs(), says_nothing_more) &&
+         std::ranges::all_of(relay.request.outputs(), says_nothing_more);
+}
+
+}  // namespace
+
+std::string Asked::NameOfLostRegion(const Error& error) const {
+  for (const auto& [lease, name] : region_names) {
+    if (error.message().starts_with(LeaseLost(LeaseId{lease}, "").message())) {
+      return name;
+    }
+  }
+  return region_names.empty() ? "" : region_names.begin()->second;
+}
+
+InTritonsTerms<Translation> Translate(ModelInferRequest request, const Session& session,
+                                      const DuplexCall& call) {
+  if (request.ByteSizeLong() > kMaxUpstreamBytes) {
+    return Refuse(GrpcStatus::kResourceExhausted,
+                  fmt::format("a request may have at most {} bytes", kMaxUpstreamBytes));
+  }
+  Translation translation = {.asked = std::make_shared<Asked>()};
+  Asked& asked = *translation.asked;
+  v1::InferRequest& ours = translation.request;
+  ours.set_session(session.token);
+  ours.set_model(request.model_name());
+  ours.set_version(request.model_version());
+  ours.set_id(request.id());
+  ours.set_timeout_us(call.Timeout());
+  if (const InferParameter* priority = Find(request.parameters(), "priority")) {
+    ours.set_priority(std::max<uint64_t>(priority->int64_param(), priority->uint64_param()));
+  }
+  TakeSequence(*request.mutable_parameters(), ours);
+  asked.sequence = ours.sequence();
+  asked.relay.request = std::move(request);
+  asked.relay.headers = call.OwnHeaders();
+  // The stream's own handler acts on it: upstream, each request has a call of its own.
+  std::erase_if(asked.relay.headers,
+                [](const auto& header) { return header.first == "triton_grpc_error"; });
+  return TakeInputs(session, asked, ours)
+      .and_then([&] { return TakeOutputs(session, asked, ours); })
+      .map([&] {
+        asked.relay.is_plain = IsPlain(asked.relay, ours);
+        return std::move(translation);
+      });
+}
+
+inference::ModelStreamInferResponse TranslateBack(v1::InferResponse response, Asked& asked) {
+  inference::ModelStreamInferResponse message;
+  if (asked.relay.reply) {
+    message = *std::exchange(asked.relay.reply, std::nullopt);
+  } else {
+    *message.mutable_infer_response() = OutlineForGrpc(response);
+  }
+  for (v1::Tensor& output : *response.mutable_outputs()) {
+    message.mutable_infer_response()->add_raw_output_contents(
+        output.has_data() ? std::move(*output.mutable_data()) : "");
+  }
+  return message;
+}
+
+}  // namespace tensorlease::daemon

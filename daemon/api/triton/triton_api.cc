@@ -1,0 +1,81 @@
+#include "api/triton/triton_api.h"
+
+#include "api/session_anchor.h"
+#include "api/triton/errors.h"
+#include "api/triton/infer_stream.h"
+#include "api/triton/pass_through.h"
+#include "api/triton/region_calls.h"
+#include "api/triton/translation.h"
+#include "base/text.h"
+#include "broker/api_limits.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+// Room for two of the largest requests that Triton takes.
+constexpr uint64_t kMostHeldBytes = uint64_t{4} << 30;
+
+Result<> CheckRoom(const Call& call) {
+  if (call.From().held_bytes->Used() > kMostHeldBytes) {
+    return Fail(v1::REASON_LIMIT_EXCEEDED,
+                "the daemon holds over {} for this connection: send fewer calls at once",
+                FormatBytes(kMostHeldBytes));
+  }
+  return {};
+}
+
+}  // namespace
+
+void TritonApi::Serve(const std::string& method, const DuplexCallPtr& call) {
+  if (method == "ModelStreamInfer") {
+    ServeInferStream(loop_, broker_, call);
+    return;
+  }
+  call->Receive([this, method, call](std::optional<std::string_view> request) {
+    Serve(method, call, request.value_or(""));
+  });
+}
+
+void TritonApi::Serve(const std::string& method, const DuplexCallPtr& call,
+                      std::string_view request) {
+  const Result<const Session*> session =
+      CheckRoom(*call).and_then([&] { return SessionOfProcess(loop_, broker_, call->From()); });
+  if (!session) {
+    call->TurnAway(session.error());
+    return;
+  }
+  call->Hold(kCallBytes + request.size());
+  if (method == "ModelInfer") {
+    Infer(call, **session, request);
+  } else if (!ServeRegionCall(broker_, **session, method, call, request)) {
+    PassThrough(triton_, method, call, request);
+  }
+}
+
+void TritonApi::Infer(const DuplexCallPtr& call, const Session& session, std::string_view bytes) {
+  inference::ModelInferRequest request;
+  if (!ParseOrFail(*call, bytes, request)) {
+    return;
+  }
+  InTritonsTerms<Translation> translated = Translate(std::move(request), session, *call);
+  if (!translated) {
+    call->FinishWith(translated.error());
+    return;
+  }
+  auto done = [call, asked = translated->asked](Result<v1::InferResponse> response) {
+    if (response) {
+      call->Respond(TranslateBack(std::move(*response), *asked).infer_response());
+    } else {
+      call->FinishWith(InferenceStatus(response.error(), *asked));
+    }
+  };
+  const std::weak_ptr<Inference> submitted = broker_.Infer(
+      call->Who(), std::move(translated->request), {.done = done}, RelayOf(translated->asked));
+  call->OnAbandoned([submitted](Abandonment how, const Error& cause) {
+    if (const std::shared_ptr<Inference> inference = submitted.lock()) {
+      inference->Abandon(cause, /*stop_model=*/how == Abandonment::kCancelled);
+    }
+  });
+}
+
+}  // namespace tensorlease::daemon

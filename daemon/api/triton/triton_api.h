@@ -1,0 +1,34 @@
+// Triton's own gRPC API on the daemon's socket, so that existing programs need only a new address.
+// The calling process is the session. Calls about shared memory and inference are translated onto
+// the broker; all others go to Triton as they came.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "api/duplex_call.h"
+#include "base/loop.h"
+#include "broker/broker.h"
+#include "upstream/triton.h"
+
+namespace tensorlease::daemon {
+
+class TritonApi {
+ public:
+  TritonApi(Loop& loop, Broker& broker, Triton& triton)
+      : loop_(loop), broker_(broker), triton_(triton) {}
+
+  // `method` is the bare name. Nothing has been received on the call yet.
+  void Serve(const std::string& method, const DuplexCallPtr& call);
+  // The same for a call whose first message is at hand.
+  void Serve(const std::string& method, const DuplexCallPtr& call, std::string_view request);
+
+ private:
+  void Infer(const DuplexCallPtr& call, const Session& session, std::string_view bytes);
+
+  Loop& loop_;
+  Broker& broker_;
+  Triton& triton_;
+};
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,41 @@
+// The borrowed regions that go by one file name, or one CUDA handle, in any session. Their bytes
+// may be the same: a worker that is restarted registers the file that its predecessor's last
+// request is still writing.
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "base/scheduler.h"
+#include "broker/arithmetic.h"
+
+namespace tensorlease::daemon {
+
+class Region;
+
+class Twins {
+ public:
+  explicit Twins(Scheduler& scheduler) : scheduler_(scheduler) {}
+
+  void Add(const Region& region) { regions_.insert(&region); }
+  void Remove(const Region& region) { regions_.erase(&region); }
+
+  // Whether a request that no one waits for any more may still touch these bytes of the region.
+  bool AreHaunted(const Region& region, ByteRange range) const;
+  // `task` runs when that may have changed.
+  void AfterChange(Task task) { waiting_.push_back(std::move(task)); }
+  void NoteChange();
+
+  // How many live sessions besides the region's own have the same bytes.
+  uint32_t CountOtherOwners(const Region& region) const;
+  bool AnyHasKey(const std::string& key) const;
+
+ private:
+  Scheduler& scheduler_;
+  std::set<const Region*> regions_;
+  std::vector<Task> waiting_;
+};
+
+}  // namespace tensorlease::daemon
