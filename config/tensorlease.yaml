@@ -2,6 +2,8 @@
 # be left out. `tensorlease check-config FILE` checks a file and prints what it amounts to.
 #
 # Write sizes like 512MiB or 2G, and times like 250ms or 1m30s. `~` keeps the default.
+#
+# SIGHUP applies limits, models, log_level, on_sigterm and shutdown_timeout. The rest need a restart.
 
 # The Unix socket that clients dial. The daemon's other files lie beside it. Without this line,
 # TENSORLEASE_SOCKET applies if it is set.
@@ -37,8 +39,8 @@ busy_poll: 0
 # How much may be held at once. With 0 none is allowed; with ~ only the wider scopes limit it.
 limits:
   total:
-    # Host memory. With ~, three quarters of /dev/shm, of RAM or of the daemon's cgroup limit,
-    # whichever is least.
+    # Host memory: a size, or a part of /dev/shm such as 50%. With ~, three quarters of /dev/shm, of
+    # RAM or of the daemon's cgroup limit, whichever is least.
     memory: ~
     # On all GPUs together.
     gpu_memory: ~

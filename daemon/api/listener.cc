@@ -37,6 +37,25 @@ Result<> RemoveStaleSocket(const std::string& path, const sockaddr_un& address) 
   return {};
 }
 
+Failure CannotListen(const std::string& path) {
+  return Fail(v1::REASON_INTERNAL, "cannot listen on {}: {}", path, ErrnoText(errno));
+}
+
+// No one can connect before listen, so the group and the mode are right in time.
+Result<> OpenToGroup(const Fd& socket, const std::string& path, std::optional<uint32_t> group) {
+  constexpr auto kSameOwner = static_cast<uid_t>(-1);
+  if (group && lchown(path.c_str(), kSameOwner, *group) != 0) {
+    return Fail(
+        v1::REASON_INTERNAL,
+        "cannot give {} to group {}: {}. The daemon's user must be a member of socket_group", path,
+        *group, ErrnoText(errno));
+  }
+  if (chmod(path.c_str(), 0660) != 0 || listen(socket.Get(), SOMAXCONN) != 0) {
+    return CannotListen(path);
+  }
+  return {};
+}
+
 }  // namespace
 
 Result<LockFile> ClaimSocket(const std::string& path) {
@@ -51,8 +70,7 @@ Result<LockFile> ClaimSocket(const std::string& path) {
                         fmt::format("another daemon is already running on {}", path));
 }
 
-Result<std::unique_ptr<Listener>> Listener::Open(Loop& loop, const std::string& path,
-                                                 Function<void(Fd)> accepted) {
+Result<ListeningSocket> BindSocket(const std::string& path, std::optional<uint32_t> group) {
   sockaddr_un address = {.sun_family = AF_UNIX};
   if (path.size() >= sizeof address.sun_path) {
     return Fail(v1::REASON_INTERNAL, "cannot listen on {}: a socket's path has at most {} bytes",
@@ -61,33 +79,36 @@ Result<std::unique_ptr<Listener>> Listener::Open(Loop& loop, const std::string& 
   path.copy(address.sun_path, path.size());
   RETURN_IF_ERROR(RemoveStaleSocket(path, address));
 
-  // No one can connect before listen, so the mode is right in time.
   Fd socket = NewSocket();
-  if (!socket || bind(socket.Get(), AsGeneric(address), sizeof address) != 0 ||
-      chmod(path.c_str(), 0660) != 0 || listen(socket.Get(), SOMAXCONN) != 0) {
-    return Fail(v1::REASON_INTERNAL, "cannot listen on {}: {}", path, ErrnoText(errno));
+  if (!socket || bind(socket.Get(), AsGeneric(address), sizeof address) != 0) {
+    return CannotListen(path);
   }
-  return std::make_unique<Listener>(loop, path, std::move(socket), std::move(accepted));
+  if (const Result<> opened = OpenToGroup(socket, path, group); !opened) {
+    unlink(path.c_str());
+    return Forward(opened);
+  }
+  return ListeningSocket{.path = path, .descriptor = std::move(socket), .is_ours = true};
 }
 
-Listener::Listener(Loop& loop, std::string path, Fd socket, Function<void(Fd)> accepted)
+Listener::Listener(Loop& loop, ListeningSocket socket, Function<void(Fd)> accepted)
     : loop_(loop),
-      path_(std::move(path)),
       socket_(std::move(socket)),
       accepted_(std::move(accepted)),
-      watch_(loop.WatchDescriptor(socket_.Get(), [this](Watch::Events) { Accept(); })) {}
+      watch_(loop.WatchDescriptor(socket_.descriptor.Get(), [this](Watch::Events) { Accept(); })) {}
 
 Listener::~Listener() {
-  unlink(path_.c_str());
+  if (socket_.is_ours) {
+    unlink(socket_.path.c_str());
+  }
 }
 
 void Listener::Accept() {
-  Fd connection =
-      UnlessInReserve(Fd(accept4(socket_.Get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)));
+  Fd connection = UnlessInReserve(
+      Fd(accept4(socket_.descriptor.Get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)));
   if (connection) {
     accepted_(std::move(connection));
   } else if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {
-    Log(Severity::kWarning, "turning connections to {} away: {}", path_, ErrnoText(errno));
+    Log(Severity::kWarning, "turning connections to {} away: {}", socket_.path, ErrnoText(errno));
     TurnAway();
   }
 }
@@ -97,7 +118,8 @@ void Listener::TurnAway() {
   constexpr int kMostAtOnce = 256;
 
   int count = 0;
-  while (count < kMostAtOnce && Fd(accept4(socket_.Get(), nullptr, nullptr, SOCK_CLOEXEC))) {
+  while (count < kMostAtOnce &&
+         Fd(accept4(socket_.descriptor.Get(), nullptr, nullptr, SOCK_CLOEXEC))) {
     ++count;
   }
 

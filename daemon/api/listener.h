@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "base/fd.h"
@@ -12,14 +13,21 @@ namespace tensorlease::daemon {
 // Makes the socket's folder if need be, and takes the lock that makes the path this daemon's.
 Result<LockFile> ClaimSocket(const std::string& path);
 
-// A Unix socket that is open to its owner and group. Its file is removed with it.
+struct ListeningSocket {
+  std::string path;
+  Fd descriptor;
+  // If not, it is systemd's, and connections wait in it while no daemon runs.
+  bool is_ours = false;
+};
+
+// Makes a Unix socket that is open to its owner and group. Replaces one that a crash left.
+Result<ListeningSocket> BindSocket(const std::string& path, std::optional<uint32_t> group);
+
+// Accepts connections. If the socket is ours, its file is removed with the listener.
 class Listener {
  public:
-  // Replaces a socket that a crash left. `accepted` gets non-blocking connections.
-  static Result<std::unique_ptr<Listener>> Open(Loop& loop, const std::string& path,
-                                                Function<void(Fd)> accepted);
-
-  Listener(Loop& loop, std::string path, Fd socket, Function<void(Fd)> accepted);
+  // `accepted` gets non-blocking connections.
+  Listener(Loop& loop, ListeningSocket socket, Function<void(Fd)> accepted);
   Listener(const Listener&) = delete;
   Listener& operator=(const Listener&) = delete;
   ~Listener();
@@ -29,8 +37,7 @@ class Listener {
   void TurnAway();
 
   Loop& loop_;
-  std::string path_;
-  Fd socket_;
+  ListeningSocket socket_;
   Function<void(Fd)> accepted_;
   std::unique_ptr<Watch> watch_;
   Timer pause_;

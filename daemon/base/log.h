@@ -12,7 +12,9 @@ namespace tensorlease::daemon {
 enum class Severity : uint8_t { kDebug, kInfo, kWarning, kError };
 
 // Logs to standard error from now on. `level` is "debug", "info", "warning" or "error".
+// In systemd's journal, each line has its priority.
 void StartLogging(const std::string& level);
+void SetLogLevel(const std::string& level);
 
 void LogFormatted(Severity severity, fmt::string_view format, fmt::format_args args);
 

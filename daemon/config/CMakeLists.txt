@@ -1,9 +1,10 @@
 find_package(absl REQUIRED)
+find_package(OpenSSL REQUIRED)
 find_package(yaml-cpp REQUIRED)
 
 tensorlease_layer(config
   SOURCES
-    address.cc config_file.cc credentials.cc keys.cc plain_text.cc quantity.cc read_file.cc
-    spelling.cc values.cc yaml_document.cc
+    address.cc changes.cc config_file.cc credentials.cc keys.cc plain_text.cc quantity.cc
+    read_file.cc spelling.cc values.cc yaml_document.cc
   PUBLIC tensorlease_base
-  PRIVATE absl::strings yaml-cpp)
+  PRIVATE absl::strings OpenSSL::Crypto yaml-cpp)

@@ -1,9 +1,12 @@
 #include "config/credentials.h"
 
 #include <absl/strings/ascii.h>
+#include <openssl/err.h>
+#include <openssl/pem.h>
 
 #include <algorithm>
 #include <array>
+#include <memory>
 
 #include "base/text.h"
 #include "config/plain_text.h"
@@ -40,12 +43,41 @@ Result<std::string> ReadText(const std::string& path, std::string_view kind) {
   return text;
 }
 
+// The first certificate or key in the text, read as gRPC will read it, or null.
+template <typename T>
+std::shared_ptr<T> DecodePem(const std::string& pem,
+                             T* (*decode)(BIO*, T**, pem_password_cb*, void*),
+                             void (*destroy)(T*)) {
+  const std::shared_ptr<BIO> input(BIO_new_mem_buf(pem.data(), static_cast<int>(pem.size())),
+                                   BIO_free);
+  // OpenSSL would otherwise ask the terminal.
+  const auto no_passphrase = [](char*, int, int, void*) { return -1; };
+  std::shared_ptr<T> decoded(decode(input.get(), nullptr, no_passphrase, nullptr), destroy);
+  ERR_clear_error();
+  return decoded;
+}
+
+std::shared_ptr<X509> DecodeCertificate(const std::string& pem) {
+  return DecodePem(pem, PEM_read_bio_X509_AUX, X509_free);
+}
+
+std::shared_ptr<EVP_PKEY> DecodeKey(const std::string& pem) {
+  return DecodePem(pem, PEM_read_bio_PrivateKey, EVP_PKEY_free);
+}
+
+bool KeyFitsCertificate(const TlsConfig& tls) {
+  const int fits =
+      X509_check_private_key(DecodeCertificate(tls.cert_pem).get(), DecodeKey(tls.key_pem).get());
+  ERR_clear_error();
+  return fits == 1;
+}
+
 }  // namespace
 
 Result<std::string> ReadCertificates(const std::string& path) {
   auto pem = ReadText(path, "a PEM certificate");
-  if (pem && !Contains(*pem, "CERTIFICATE-----")) {
-    return Fail(v1::REASON_INVALID_REQUEST, "'{}' holds no certificate in PEM format.",
+  if (pem && !DecodeCertificate(*pem)) {
+    return Fail(v1::REASON_INVALID_REQUEST, "'{}' holds no valid certificate in PEM format.",
                 Printable(path));
   }
   return pem;
@@ -53,9 +85,11 @@ Result<std::string> ReadCertificates(const std::string& path) {
 
 Result<std::string> ReadPrivateKey(const std::string& path) {
   auto pem = ReadText(path, "a PEM key");
-  if (pem && !Contains(*pem, "PRIVATE KEY-----")) {
-    return Fail(v1::REASON_INVALID_REQUEST, "'{}' holds no private key in PEM format.",
-                Printable(path));
+  if (pem && !DecodeKey(*pem)) {
+    return Fail(v1::REASON_INVALID_REQUEST, "'{}' holds {}.", Printable(path),
+                Contains(*pem, "ENCRYPTED")
+                    ? "a key with a passphrase. Take that off with `openssl pkey`"
+                    : "no valid private key in PEM format");
   }
   return pem;
 }
@@ -107,6 +141,10 @@ Result<std::string> ParseHeaderValue(std::string_view text) {
 Result<> CheckTls(const TlsConfig& tls) {
   if (tls.cert_file.empty() != tls.key_file.empty()) {
     return Fail(v1::REASON_INVALID_REQUEST, "cert_file and key_file go together. Give both.");
+  }
+  if (!tls.cert_file.empty() && !KeyFitsCertificate(tls)) {
+    return Fail(v1::REASON_INVALID_REQUEST, "'{}' is not the key of the first certificate in '{}'.",
+                Printable(tls.key_file), Printable(tls.cert_file));
   }
   if (!tls.enabled && !(tls.ca_file.empty() && tls.cert_file.empty() && tls.server_name.empty())) {
     return Fail(v1::REASON_INVALID_REQUEST,

@@ -170,14 +170,14 @@ SectionKey MetricsKeys(MetricsConfig& metrics) {
 
 SectionKey DeviceKeys(CudaDeviceConfig& device) {
   return {{
-      {"limit", Value(device.limit, ParseSize, ExactSize)},
+      {"limit", Value(device.limit, ParseGpuMemory, ExactSize)},
       {"upstream_ordinal", Value(device.upstream_ordinal, ParseCount<0>, AsNumber)},
   }};
 }
 
 SectionKey CudaKeys(CudaConfig& cuda) {
   return {{
-      {"limit", Value(cuda.limit, ParseSize, ExactSize)},
+      {"limit", Value(cuda.limit, ParseGpuMemory, ExactSize)},
       {"devices", Table(cuda.devices, ParseGpuUuid, DeviceKeys)},
   }};
 }
@@ -192,8 +192,8 @@ SectionKey ModelKeys(ModelConfig& model) {
 
 SectionKey SessionQuotaKeys(Quota& quota) {
   return {{
-      {"memory", Limit(quota.memory, ParseSize, ExactSize)},
-      {"gpu_memory", Limit(quota.gpu_memory, ParseSize, ExactSize)},
+      {"memory", Limit(quota.memory, ParseHostMemory, ExactSize)},
+      {"gpu_memory", Limit(quota.gpu_memory, ParseGpuMemory, ExactSize)},
       {"leases", Limit(quota.leases, ParseCount<0>, AsNumber)},
       {"requests", Limit(quota.requests, ParseCount<0>, AsNumber)},
   }};

@@ -181,6 +181,15 @@ Result<uint64_t> ParseSize(std::string_view text) {
                       text);
 }
 
+Result<uint64_t> ParsePercentage(std::string_view text, uint64_t whole) {
+  std::string_view rest = text;
+  const std::optional<Amount> number = TakeNumber(rest);
+  if (!number || rest != "%" || std::isnan(*number) || *number > 100) {
+    return NotA("a percentage", text, "Write one from 0% to 100%.");
+  }
+  return static_cast<uint64_t>(*number * whole / 100);
+}
+
 Result<Duration> ParseDuration(std::string_view text) {
   constexpr Duration kLongest = std::chrono::years(10);
   return ParseMeasure({.kind = "a time",

@@ -17,6 +17,9 @@ Result<uint64_t> ParseWholeNumber(std::string_view text, uint64_t least, uint64_
 // 1,024.
 Result<uint64_t> ParseSize(std::string_view text);
 
+// That part of `whole`: "50%", "12.5 %".
+Result<uint64_t> ParsePercentage(std::string_view text, uint64_t whole);
+
 // "250ms", "1.5 s", "1m30s", "2 minutes". A bare number is seconds.
 Result<Duration> ParseDuration(std::string_view text);
 

@@ -4,6 +4,8 @@
 #include <absl/strings/str_replace.h>
 #include <grp.h>
 #include <pwd.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -50,6 +52,13 @@ Result<uint32_t> ParseAccount(std::string_view kind, std::string_view text,
                 kind, Quoted(text));
   }
   return entry.*id;
+}
+
+// Only RAM bounds a tmpfs that was mounted with no size.
+uint64_t PagesInShm(uint64_t page_size) {
+  struct statvfs shm = {};
+  const bool has_size = statvfs("/dev/shm", &shm) == 0 && shm.f_blocks > 0;
+  return has_size ? shm.f_blocks * shm.f_frsize / page_size : sysconf(_SC_PHYS_PAGES);
 }
 
 }  // namespace
@@ -117,6 +126,26 @@ Result<std::string> ParseGpuUuid(std::string_view text) {
                 Quoted(text), kPattern);
   }
   return "GPU-" + digits;
+}
+
+Result<uint64_t> ParseHostMemory(std::string_view text) {
+  if (!text.ends_with('%')) {
+    return ParseSize(text);
+  }
+  const uint64_t page_size = sysconf(_SC_PAGESIZE);
+  return ParsePercentage(text, PagesInShm(page_size)).map([&](uint64_t pages) {
+    return pages * page_size;
+  });
+}
+
+Result<uint64_t> ParseGpuMemory(std::string_view text) {
+  if (text.ends_with('%')) {
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "{} is a percentage, which only host memory can be: the daemon opens no GPU until "
+                "it is leased from. Write a size like 2GiB.",
+                Quoted(text));
+  }
+  return ParseSize(text);
 }
 
 Result<uint32_t> ParseUser(std::string_view text) {

@@ -23,6 +23,10 @@ Result<std::string> ParseInstance(std::string_view text);
 // Gives the UUID as nvidia-smi prints it, whatever its case, and with or without "GPU-".
 Result<std::string> ParseGpuUuid(std::string_view text);
 
+// A size, or a percentage of /dev/shm.
+Result<uint64_t> ParseHostMemory(std::string_view text);
+Result<uint64_t> ParseGpuMemory(std::string_view text);
+
 // By name or number. A number need not be known on this host: it may be a container's.
 Result<uint32_t> ParseUser(std::string_view text);
 Result<uint32_t> ParseGroup(std::string_view text);

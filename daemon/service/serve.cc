@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <array>
 #include <csignal>
 #include <cstdlib>
 #include <set>
@@ -12,7 +13,6 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "memory/cuda/cuda_memory.h"
-#include "memory/host_limit.h"
 #include "memory/host_memory.h"
 #include "memory/shm_claim.h"
 #include "service/service.h"
@@ -52,28 +52,46 @@ std::set<std::string> FilesOf(const SavedItems& items) {
   return files;
 }
 
-// Turns the signals that stop the daemon into events of the loop, so that none skips the cleanup.
-class StopSignals {
+// Turns signals into events of the loop, so that none skips the cleanup.
+class Signals {
  public:
-  explicit StopSignals(Loop& loop) {
+  explicit Signals(Loop& loop) {
     for (const int signal : {SIGTERM, SIGINT, SIGUSR2}) {
       watches_.push_back(loop.WatchSignal(signal, [this, &loop, signal] {
         last_ = signal;
         loop.Stop();
       }));
     }
+    watches_.push_back(loop.WatchSignal(SIGHUP, [this] {
+      if (on_hang_up_) {
+        on_hang_up_();
+      }
+    }));
   }
 
-  bool AskForHandOver() const { return last_ == SIGUSR2; }
+  void OnHangUp(Task task) { on_hang_up_ = std::move(task); }
+
+  bool AskForHandOver(const Config& config) const {
+    return last_ == SIGUSR2 || (last_ == SIGTERM && config.on_sigterm == OnSigterm::kHandOver);
+  }
 
  private:
   std::vector<std::unique_ptr<Subscription>> watches_;
+  Task on_hang_up_;
   int last_ = 0;
 };
 
+void ServeUntilSignal(Loop& loop, Signals& signals, Service& service) {
+  signals.OnHangUp([&service] { service.Reload(); });
+  service.AnnounceReady();
+  loop.Run();
+  signals.OnHangUp(nullptr);
+}
+
 // The daemon has the locks on its socket and its prefix.
-Result<> ServeAlone(Loop& loop, const StopSignals& signals, const Config& config,
-                    const std::string& prefix) {
+Result<> ServeAlone(Loop& loop, Signals& signals, LiveConfig& live_config,
+                    ActivatedSockets activated, const std::string& prefix) {
+  const Config& config = live_config.Get();
   const std::string state_path = config.socket + ".state";
   const SavedItems saved = StateFile::Load(state_path, prefix);
   RemoveLeftovers(prefix, FilesOf(saved));
@@ -88,7 +106,7 @@ Result<> ServeAlone(Loop& loop, const StopSignals& signals, const Config& config
 
   StateFile state(state_path, prefix, saved);
   Service service({.loop = loop,
-                   .config = config,
+                   .config = live_config,
                    .host_memory = host_memory,
                    .cuda_memory = *cuda_memory,
                    .journal = state,
@@ -96,14 +114,14 @@ Result<> ServeAlone(Loop& loop, const StopSignals& signals, const Config& config
                    .run_prefix = run_prefix,
                    .canary = {.name = canary_name, .address = (*canary)->Address()}});
   // Listening comes first: a daemon that cannot must leave the saved leases to one that can.
-  Result<> listening = service.Listen();
+  Result<> listening = service.Listen(std::move(activated));
   if (listening) {
     service.Adopt(saved);
     Log(Severity::kInfo, "tensorlease {} serves {}", TENSORLEASE_VERSION, config.socket);
-    loop.Run();
-    Log(Severity::kInfo, "{}", signals.AskForHandOver() ? "handing over" : "stopping");
+    ServeUntilSignal(loop, signals, service);
+    Log(Severity::kInfo, "{}", signals.AskForHandOver(config) ? "handing over" : "stopping");
   }
-  if (signals.AskForHandOver()) {
+  if (signals.AskForHandOver(config)) {
     service.PrepareHandOver();
     canary->reset();
     std::quick_exit(EXIT_SUCCESS);
@@ -117,10 +135,12 @@ Result<> ServeAlone(Loop& loop, const StopSignals& signals, const Config& config
 
 }  // namespace
 
-Result<> Serve(const Config& config) {
+Result<> Serve(const Config& config, ConfigSource reload) {
   PrepareProcess(config);
+  auto activated = TakeActivatedSockets(std::array{config.socket, LanePath(config)});
+  RETURN_IF_ERROR(activated);
   Loop loop;
-  const StopSignals signals(loop);
+  Signals signals(loop);
 
   const Result<LockFile> socket_lock = ClaimSocket(config.socket);
   RETURN_IF_ERROR(socket_lock);
@@ -128,9 +148,8 @@ Result<> Serve(const Config& config) {
   const Result<LockFile> prefix_lock = ClaimPrefix(prefix);
   RETURN_IF_ERROR(prefix_lock);
 
-  Config effective = config;
-  effective.limits.total.memory = config.limits.total.memory.value_or(DefaultHostLimit());
-  return ServeAlone(loop, signals, effective, prefix);
+  LiveConfig live_config(loop, config, std::move(reload));
+  return ServeAlone(loop, signals, live_config, std::move(*activated), prefix);
 }
 
 }  // namespace tensorlease::daemon

@@ -8,6 +8,8 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/text.h"
+#include "service/metrics_server.h"
+#include "service/status_line.h"
 
 namespace tensorlease::daemon {
 
@@ -15,7 +17,8 @@ using namespace std::chrono_literals;
 
 Service::Service(const Parts& parts)
     : loop_(parts.loop),
-      config_(parts.config),
+      live_config_(parts.config),
+      config_(live_config_.Get()),
       prefix_(parts.prefix),
       started_(loop_.Now()),
       triton_(loop_, config_.upstream, prefix_, parts.canary,
@@ -31,7 +34,8 @@ Service::Service(const Parts& parts)
       handlers_(router_, loop_, broker_, std::bind_front(&Service::Report, this)),
       model_handlers_(router_, loop_, triton_),
       lane_(loop_, router_),
-      grpc_(loop_, router_) {}
+      grpc_(loop_, router_),
+      supervisor_(loop_, [this] { return StatusLine(BriefReport()); }) {}
 
 void Service::Adopt(const SavedItems& items) {
   const std::vector<saved::Session> sessions = broker_.Adopt(items);
@@ -43,13 +47,24 @@ void Service::Adopt(const SavedItems& items) {
   }
 }
 
-Result<> Service::Listen() {
+Result<> Service::Listen(ActivatedSockets activated) {
+  if (!config_.metrics.address.empty()) {
+    auto metrics = ServeMetrics(loop_, config_.metrics.address, [this] { return BriefReport(); });
+    RETURN_IF_ERROR(metrics);
+    metrics_ = std::move(*metrics);
+  }
   // The lane first: whoever sees the main socket may then use either.
-  RETURN_IF_ERROR(Listen(config_.socket + ".lane", std::bind_front(&Lane::Adopt, &lane_)));
-  return Listen(config_.socket, std::bind_front(&GrpcServer::Adopt, &grpc_));
+  RETURN_IF_ERROR(Listen(LanePath(config_), activated, std::bind_front(&Lane::Adopt, &lane_)));
+  return Listen(config_.socket, activated, std::bind_front(&GrpcServer::Adopt, &grpc_));
 }
 
-Result<> Service::Listen(const std::string& path, Function<void(Fd, const Peer&)> adopt) {
+Result<> Service::Listen(const std::string& path, ActivatedSockets& activated,
+                         Function<void(Fd, const Peer&)> adopt) {
+  Result<ListeningSocket> listening =
+      activated.contains(path)
+          ? ListeningSocket{.path = path, .descriptor = std::move(activated.at(path))}
+          : BindSocket(path, config_.socket_group);
+  RETURN_IF_ERROR(listening);
   auto accepted = [this, adopt = std::move(adopt)](Fd socket) mutable {
     if (const Result<Peer> peer = IdentifyPeer(socket, config_.admin_group)) {
       adopt(std::move(socket), *peer);
@@ -57,8 +72,15 @@ Result<> Service::Listen(const std::string& path, Function<void(Fd, const Peer&)
       Log(Severity::kWarning, "dropping a connection: {}", peer.error().message());
     }
   };
-  return Listener::Open(loop_, path, std::move(accepted)).map([this](auto listener) {
-    listeners_.push_back(std::move(listener));
+  listeners_.push_back(
+      std::make_unique<Listener>(loop_, std::move(*listening), std::move(accepted)));
+  return {};
+}
+
+void Service::Reload() {
+  supervisor_.Reloading();
+  live_config_.Reload([this] {
+    supervisor_.Ready();
   });
 }
 
@@ -68,12 +90,24 @@ v1::GetStatusResponse Service::Report(const Caller& caller) const {
   status.set_pid(getpid());
   status.set_uptime_ms(Milliseconds(loop_.Now() - started_));
   status.set_region_prefix(prefix_);
+  for (const std::string& warning : live_config_.Warnings()) {
+    status.add_warnings(ValidUtf8(warning));
+  }
   triton_.Report(status);
   broker_.Report(caller, status);
   return status;
 }
 
-void Service::Drain() {
+v1::GetStatusResponse Service::BriefReport() const {
+  return Report({.administrator = true});
+}
+
+void Service::Drain(std::string_view purpose) {
+  // Each later step is bounded, and together they take less than this.
+  constexpr Duration kAfterDraining = 20s;
+  supervisor_.Stopping(fmt::format("{}: requests in flight have {} to finish", purpose,
+                                   FormatDuration(config_.shutdown_timeout)),
+                       config_.shutdown_timeout + kAfterDraining);
   listeners_.clear();
   broker_.RefuseNewWork();
   if (!RunUntil([this] { return !broker_.HasRequests(); }, config_.shutdown_timeout)) {
@@ -91,7 +125,7 @@ void Service::TakeLeaveOfTriton() {
 }
 
 void Service::PrepareHandOver() {
-  Drain();
+  Drain("Handing over");
   broker_.EndGpuLeases();
   TakeLeaveOfTriton();
   lane_.Seal();
@@ -100,7 +134,7 @@ void Service::PrepareHandOver() {
 }
 
 void Service::Stop() {
-  Drain();
+  Drain("Stopping");
   broker_.EndAllSessions();
   TakeLeaveOfTriton();
 

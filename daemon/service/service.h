@@ -11,15 +11,21 @@
 #include "api/listener.h"
 #include "api/model_handlers.h"
 #include "broker/broker.h"
+#include "service/live_config.h"
+#include "service/systemd.h"
 #include "upstream/triton.h"
 
 namespace tensorlease::daemon {
+
+inline std::string LanePath(const Config& config) {
+  return config.socket + ".lane";
+}
 
 class Service {
  public:
   struct Parts {
     Loop& loop;
-    const Config& config;
+    LiveConfig& config;
     Memory& host_memory;
     Memory& cuda_memory;
     Journal& journal;
@@ -34,7 +40,13 @@ class Service {
   // Takes over what the last daemon saved.
   void Adopt(const SavedItems& items);
 
-  Result<> Listen();
+  // Opens the metrics port, and binds those of the sockets that were not activated.
+  Result<> Listen(ActivatedSockets activated);
+
+  // Tells systemd that the daemon serves, and from then on how it fares.
+  void AnnounceReady() { supervisor_.Ready(); }
+
+  void Reload();
 
   // Runs the loop until nothing is left. Call it before destroying the service.
   void Stop();
@@ -44,14 +56,17 @@ class Service {
   void PrepareHandOver();
 
  private:
-  Result<> Listen(const std::string& path, Function<void(Fd, const Peer&)> adopt);
-  void Drain();
+  Result<> Listen(const std::string& path, ActivatedSockets& activated,
+                  Function<void(Fd, const Peer&)> adopt);
+  void Drain(std::string_view purpose);
   void TakeLeaveOfTriton();
   v1::GetStatusResponse Report(const Caller& caller) const;
+  v1::GetStatusResponse BriefReport() const;
   // Runs the loop until the condition holds, and returns false if the limit passes first.
   bool RunUntil(Function<bool()> condition, Duration limit);
 
   Loop& loop_;
+  LiveConfig& live_config_;
   const Config& config_;
   std::string prefix_;
   TimePoint started_;
@@ -63,6 +78,8 @@ class Service {
   Lane lane_;
   GrpcServer grpc_;
   std::vector<std::unique_ptr<Listener>> listeners_;
+  std::unique_ptr<Subscription> metrics_;
+  Supervisor supervisor_;
   bool retired_ = false;
 };
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "config/address.h"
+#include "config/changes.h"
 #include "config/config_file.h"
 #include "config/quantity.h"
 #include "config/values.h"
@@ -71,6 +72,19 @@ TEST(Values, SizesAreReadAsPeopleWriteThem) {
                             {std::string(6000, '9'), "too large"}});
 }
 
+TEST(Values, PercentagesAreOfHostMemoryAlone) {
+  const auto of_a_thousand = +[](std::string_view text) { return ParsePercentage(text, 1000); };
+  ExpectReads(of_a_thousand, {{"0%", 0}, {"50%", 500}, {"12.5 %", 125}, {"100%", 1000}});
+  ExpectRefuses(of_a_thousand, {{"101%", "from 0% to 100%"},
+                                {"-5%", "negative"},
+                                {"12,5%", "comma"},
+                                {"%", "not a percentage"},
+                                {"5G%", "not a percentage"}});
+  EXPECT_GT(ParseHostMemory("100%").value(), ParseHostMemory("50%").value());
+  ExpectRefuses(Effective, {{"cuda: {limit: 50%}", "only host memory"},
+                            {"limits: {total: {gpu_memory: 50%}}", "only host memory"}});
+}
+
 TEST(Values, TimesAreReadAsPeopleWriteThem) {
   ExpectReads(ParseDuration, {{"0", 0s},
                               {"10", 10s},
@@ -110,6 +124,12 @@ TEST(Values, AddressesComeOutInOneForm) {
                                  {"unix:t.sock", "unix:t.sock"},
                                  {"/run/t.sock", "unix:/run/t.sock"}});
   ExpectReads(ParseHttpAddress, {{"", ""}, {"http://triton/", "triton:8000"}});
+  ExpectReads(ParseMetricsAddress, {{"", ""},
+                                    {"off", ""},
+                                    {"true", "localhost:9464"},
+                                    {"9100", "localhost:9100"},
+                                    {"0.0.0.0", "0.0.0.0:9464"},
+                                    {"http://[::1]:9100/metrics", "[::1]:9100"}});
   ExpectReads(ParseSocketPath, {{"unix:///run/a b.sock", "/run/a b.sock"}, {"a.sock", "a.sock"}});
 }
 
@@ -207,6 +227,73 @@ limits:
                             {"limits: {users: {no such: }}", "no user 'no such'"},
                             {"limits: {users: {root: , 0: }}", "'0' is given twice"},
                             {"limits: {total: {leases: -1}}", "limits.total.leases: '-1'"}});
+}
+
+TEST(File, TheKeysOfAServiceReachTheirMembers) {
+  const Config config = ParseConfig(R"(
+socket_group: root
+on_sigterm: Hand-Over
+busy_poll: 50us
+upstream:
+  address: GRPCS://triton
+  copy_fallback: yes
+  tls: {enabled: false, server_name: triton.test}
+  headers: {Authorization: " Bearer a:b ", x-team: {value: 007, file: ""}}
+triton_api: {unlink_files: on}
+metrics: {address: 9100}
+)",
+                                    "a.yaml")
+                            .value();
+  EXPECT_EQ(config.socket_group, 0U);
+  EXPECT_EQ(config.on_sigterm, OnSigterm::kHandOver);
+  EXPECT_EQ(config.busy_poll, 50us);
+  EXPECT_EQ(config.upstream.address, "triton:8001");
+  EXPECT_TRUE(config.upstream.copy_fallback);
+  EXPECT_TRUE(config.upstream.tls.enabled);
+  EXPECT_EQ(config.upstream.tls.server_name, "triton.test");
+  EXPECT_EQ(config.upstream.headers.at("authorization").value, "Bearer a:b");
+  EXPECT_EQ(config.upstream.headers.at("x-team").value, "007");
+  EXPECT_TRUE(config.triton_api.unlink_files);
+  EXPECT_EQ(config.metrics.address, "localhost:9100");
+  ExpectRefuses(Effective, {{FormatConfig(config), "in place of a secret"},
+                            {"on_sigterm: hand_ove", "Did you mean 'hand_over'?"},
+                            {"metrics: {address: /run/m}", "only TCP"},
+                            {"upstream: {tls: {server_name: 'a:1'}}", "not a host's name"}});
+}
+
+TEST(File, MistakenHeadersAreRefusedWithoutQuotingTheirSecrets) {
+  const Cases<std::string> cases = {{"key:sesame", "with a space after the colon"},
+                                    {"{key:sesame: }", "a header's name"},
+                                    {"{key sesame}", "a header's name"},
+                                    {"{key: {sesame}}", "unknown key"},
+                                    {"[key: sesame]", "not a list"},
+                                    {"{key: }", "a 'value' or a 'file'"},
+                                    {"{key: {value: sesame, file: /dev/null}}", "not both"},
+                                    {"{key: {file: /dev/null}}", "not empty"},
+                                    {R"({key: "sesame\r\nhost: b"})", "one line"},
+                                    {"{key: sesame é}", "printable ASCII"},
+                                    {"{Key: sesame, key: sesame}", "given twice"},
+                                    {"{Content-Length: sesame}", "has a meaning"},
+                                    {"{grpc-timeout: sesame}", "has a meaning"}};
+  for (const auto& [headers, cause] : cases) {
+    const Result<std::string> result = Effective("upstream:\n  headers: " + headers);
+    ASSERT_FALSE(result) << headers;
+    EXPECT_THAT(result.error().message(), HasSubstr("a.yaml:2: upstream.headers")) << headers;
+    EXPECT_THAT(result.error().message(), HasSubstr(cause)) << headers;
+    EXPECT_THAT(result.error().message(), testing::Not(HasSubstr("sesame")));
+  }
+}
+
+TEST(Changes, AreTheKeysThatWereSetAlteredOrRemoved) {
+  const auto parsed = [](const char* text) { return ParseConfig(text, "a.yaml").value(); };
+  const Config before = parsed(R"({shutdown_timeout: 60, admin_group: 1, cuda: {limit: 1G},
+                                   upstream: {headers: {key: a}}})");
+  const Config after = parsed(R"({shutdown_timeout: 1m, limits: {users: {7: {leases: 1}}},
+                                  cuda: {limit: 2G}, upstream: {headers: {key: b}}})");
+  EXPECT_THAT(ChangedKeys(before, after),
+              testing::ElementsAre("admin_group", "cuda.limit", "limits.users.7.leases",
+                                   "upstream.headers.key.value"));
+  EXPECT_THAT(ChangedKeys(after, after), testing::IsEmpty());
 }
 
 TEST(File, OddModelNamesSurvivePrinting) {

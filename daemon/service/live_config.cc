@@ -1,0 +1,92 @@
+#include "service/live_config.h"
+
+#include <fmt/format.h>
+
+#include "base/log.h"
+#include "config/changes.h"
+#include "memory/host_limit.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+Config WithHostLimit(Config config) {
+  config.limits.total.memory = config.limits.total.memory.value_or(DefaultHostLimit());
+  return config;
+}
+
+// These are read anew each time that they matter.
+void CopyReloadable(const Config& from, Config& to) {
+  to.log_level = from.log_level;
+  to.on_sigterm = from.on_sigterm;
+  to.shutdown_timeout = from.shutdown_timeout;
+  to.limits = from.limits;
+  to.models = from.models;
+}
+
+std::string Listed(const std::vector<std::string>& keys) {
+  constexpr size_t kMostNamed = 8;
+  const auto end = keys.begin() + static_cast<ptrdiff_t>(std::min(keys.size(), kMostNamed));
+  const std::string named = fmt::format("{}", fmt::join(keys.begin(), end, ", "));
+  return end == keys.end() ? named : fmt::format("{} and {} more", named, keys.end() - end);
+}
+
+}  // namespace
+
+LiveConfig::LiveConfig(Scheduler& scheduler, Config config, ConfigSource source)
+    : scheduler_(scheduler), config_(WithHostLimit(std::move(config))), source_(std::move(source)) {
+  Review(config_);
+}
+
+void LiveConfig::Reload(Task done) {
+  // Looking up a user's name may wait for the network.
+  scheduler_.Offload(
+      [source = source_] { return source().map(WithHostLimit); },
+      [this, number = ++reloads_, done = std::move(done)](const Result<Config>& wanted) mutable {
+        if (number != reloads_) {
+          return;
+        }
+        if (wanted) {
+          Apply(*wanted);
+        } else {
+          Refuse(wanted.error());
+        }
+        done();
+      });
+}
+
+void LiveConfig::Apply(const Config& wanted) {
+  const Config before = config_;
+  CopyReloadable(wanted, config_);
+  SetLogLevel(config_.log_level);
+  refusal_.clear();
+
+  const std::vector<std::string> changed = ChangedKeys(before, config_);
+  Log(Severity::kInfo, "reloaded the configuration: {}",
+      changed.empty() ? "nothing to apply" : "applied " + Listed(changed));
+  Review(wanted);
+}
+
+void LiveConfig::Refuse(const Error& error) {
+  refusal_ = "the reload failed, and the earlier settings stay in force: " + error.message();
+  Log(Severity::kError, "{}", refusal_);
+}
+
+void LiveConfig::Review(const Config& wanted) {
+  warnings_ = HostMemoryWarnings(config_.limits.total.memory.value_or(0));
+  if (const std::vector<std::string> pending = ChangedKeys(config_, wanted); !pending.empty()) {
+    warnings_.push_back("restart the daemon to apply " + Listed(pending));
+  }
+  for (const std::string& warning : warnings_) {
+    Log(Severity::kWarning, "{}", warning);
+  }
+}
+
+std::vector<std::string> LiveConfig::Warnings() const {
+  std::vector<std::string> all = warnings_;
+  if (!refusal_.empty()) {
+    all.insert(all.begin(), refusal_);
+  }
+  return all;
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,116 @@
+#include "service/systemd.h"
+
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <systemd/sd-daemon.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+
+#include "base/text.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+void Notify(const std::string& assignments) {
+  sd_notify(0, assignments.c_str());
+}
+
+// Zero if there is no watchdog.
+Duration WatchdogPeriod() {
+  uint64_t micros = 0;
+  return sd_watchdog_enabled(0, &micros) > 0 ? DurationFromMicros(micros) : Duration::zero();
+}
+
+// Empty unless it is a Unix stream socket that listens on a file.
+std::string ListeningPath(const Fd& socket) {
+  sockaddr_un address = {};
+  socklen_t size = sizeof address;
+  if (sd_is_socket_unix(socket.Get(), SOCK_STREAM, 1, nullptr, 0) <= 0 ||
+      getsockname(socket.Get(), reinterpret_cast<sockaddr*>(&address), &size) != 0) {
+    return "";
+  }
+  return {address.sun_path, strnlen(address.sun_path, sizeof address.sun_path)};
+}
+
+// So that /var/run and /run are the same.
+std::filesystem::path Resolved(const std::string& path) {
+  std::error_code error;
+  const auto resolved = std::filesystem::weakly_canonical(path, error);
+  return error ? std::filesystem::path(path) : resolved;
+}
+
+}  // namespace
+
+Result<ActivatedSockets> TakeActivatedSockets(std::span<const std::string> paths) {
+  const int count = sd_listen_fds(1);
+  if (count < 0) {
+    return Fail(v1::REASON_INTERNAL, "cannot take the sockets that LISTEN_FDS announces: {}",
+                ErrnoText(-count));
+  }
+  ActivatedSockets sockets;
+  for (int index = 0; index < count; ++index) {
+    Fd socket(SD_LISTEN_FDS_START + index);
+    const std::string path = ListeningPath(socket);
+    const auto match = std::ranges::find(paths, Resolved(path), Resolved);
+    if (match == paths.end()) {
+      return Fail(v1::REASON_INTERNAL,
+                  "systemd passed {}, but the daemon's sockets are {}. Make the socket unit's "
+                  "ListenStream= lines and the daemon's socket setting agree, with Accept=no",
+                  path.empty() ? "something other than a listening socket file" : Printable(path),
+                  fmt::join(paths, " and "));
+    }
+    sockets[*match] = std::move(socket);
+  }
+  return sockets;
+}
+
+Supervisor::Supervisor(Scheduler& scheduler, Function<std::string()> describe)
+    : scheduler_(scheduler),
+      describe_(std::move(describe)),
+      reporting_(std::getenv("NOTIFY_SOCKET") != nullptr),
+      watchdog_period_(WatchdogPeriod()) {
+  if (watchdog_period_ > Duration::zero()) {
+    FeedWatchdog();
+  }
+}
+
+void Supervisor::Ready() {
+  if (reporting_) {
+    RefreshStatus();
+    Notify("READY=1");
+  }
+}
+
+void Supervisor::Reloading() const {
+  if (reporting_) {
+    // Type=notify-reload wants the time, which steady_clock takes from CLOCK_MONOTONIC.
+    Notify(
+        fmt::format("RELOADING=1\nMONOTONIC_USEC={}", scheduler_.Now().time_since_epoch().count()));
+  }
+}
+
+void Supervisor::Stopping(std::string_view status, Duration at_most) {
+  reporting_ = false;
+  next_refresh_.reset();
+  Notify(fmt::format("STOPPING=1\nSTATUS={}\nEXTEND_TIMEOUT_USEC={}", status, at_most.count()));
+}
+
+void Supervisor::FeedWatchdog() {
+  Notify("WATCHDOG=1");
+  next_feeding_ = scheduler_.After(watchdog_period_ / 4, [this] { FeedWatchdog(); });
+}
+
+void Supervisor::RefreshStatus() {
+  // systemd drops a message of over 4 KiB, and a line break would start another assignment.
+  constexpr size_t kLongest = 1024;
+  const std::string status = Abridged(Printable(describe_()), kLongest);
+  if (status != std::exchange(status_, status)) {
+    Notify("STATUS=" + status);
+  }
+  next_refresh_ = scheduler_.After(std::chrono::seconds(1), [this] { RefreshStatus(); });
+}
+
+}  // namespace tensorlease::daemon

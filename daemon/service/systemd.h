@@ -1,0 +1,46 @@
+// What systemd gives the daemon, and what it is told. Without systemd, none of this does anything.
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/fd.h"
+#include "base/scheduler.h"
+
+namespace tensorlease::daemon {
+
+// Listening sockets by their paths.
+using ActivatedSockets = std::map<std::string, Fd>;
+
+// Takes the sockets that systemd passed. Fails if one of them has none of the paths.
+Result<ActivatedSockets> TakeActivatedSockets(std::span<const std::string> paths);
+
+// Reports the daemon's state. The watchdog is fed from the scheduler, so it bites when that hangs.
+class Supervisor {
+ public:
+  // `describe` gives the line that `systemctl status` shows.
+  Supervisor(Scheduler& scheduler, Function<std::string()> describe);
+
+  // Started, or done reloading.
+  void Ready();
+  void Reloading() const;
+  // Nothing but the watchdog is reported after this.
+  void Stopping(std::string_view status, Duration at_most);
+
+ private:
+  void FeedWatchdog();
+  void RefreshStatus();
+
+  Scheduler& scheduler_;
+  Function<std::string()> describe_;
+  // Whether anyone listens, and the daemon is not stopping.
+  bool reporting_;
+  Duration watchdog_period_;
+  std::string status_;
+  Timer next_feeding_;
+  Timer next_refresh_;
+};
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,1 @@
+"""The daemon as a service: reloads, systemd, metrics, and credentials for Triton."""
