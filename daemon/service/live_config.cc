@@ -37,38 +37,35 @@ LiveConfig::LiveConfig(Scheduler& scheduler, Config config, ConfigSource source)
   Review(config_);
 }
 
-void LiveConfig::Reload(Task done) {
+void LiveConfig::Reload(Function<void(const std::string& outcome)> done) {
   // Looking up a user's name may wait for the network.
   scheduler_.Offload(
       [source = source_] { return source().map(WithHostLimit); },
       [this, number = ++reloads_, done = std::move(done)](const Result<Config>& wanted) mutable {
-        if (number != reloads_) {
-          return;
+        if (number == reloads_) {
+          done(wanted ? Apply(*wanted) : Refuse(wanted.error()));
         }
-        if (wanted) {
-          Apply(*wanted);
-        } else {
-          Refuse(wanted.error());
-        }
-        done();
       });
 }
 
-void LiveConfig::Apply(const Config& wanted) {
+std::string LiveConfig::Apply(const Config& wanted) {
   const Config before = config_;
   CopyReloadable(wanted, config_);
   SetLogLevel(config_.log_level);
   refusal_.clear();
 
   const std::vector<std::string> changed = ChangedKeys(before, config_);
-  Log(Severity::kInfo, "reloaded the configuration: {}",
-      changed.empty() ? "nothing to apply" : "applied " + Listed(changed));
+  std::string outcome = "reloaded the configuration: ";
+  outcome += changed.empty() ? "nothing to apply" : "applied " + Listed(changed);
+  Log(Severity::kInfo, "{}", outcome);
   Review(wanted);
+  return outcome;
 }
 
-void LiveConfig::Refuse(const Error& error) {
+std::string LiveConfig::Refuse(const Error& error) {
   refusal_ = "the reload failed, and the earlier settings stay in force: " + error.message();
   Log(Severity::kError, "{}", refusal_);
+  return refusal_;
 }
 
 void LiveConfig::Review(const Config& wanted) {

@@ -21,15 +21,15 @@ class LiveConfig {
   const Config& Get() const { return config_; }
 
   // Applies what can change without a restart, or nothing if the settings are bad. Of reloads that
-  // overlap, only the last counts, and runs `done`.
-  void Reload(Task done);
+  // overlap, only the last counts, and tells `done` what came of it.
+  void Reload(Function<void(const std::string& outcome)> done);
 
   // What is wrong with the settings, each with its fix.
   std::vector<std::string> Warnings() const;
 
  private:
-  void Apply(const Config& wanted);
-  void Refuse(const Error& error);
+  std::string Apply(const Config& wanted);
+  std::string Refuse(const Error& error);
   // Finds and logs the warnings.
   void Review(const Config& wanted);
 

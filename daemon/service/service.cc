@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/text.h"
+#include "memory/clients_file.h"
 #include "service/metrics_server.h"
 #include "service/status_line.h"
 
@@ -30,11 +31,13 @@ Service::Service(const Parts& parts)
                .journal = parts.journal,
                .config = config_,
                .name_prefix = parts.run_prefix,
-               .seed = RandomNumber()}),
+               .seed = RandomNumber(),
+               .open_clients_file = OpenClientsFile}),
       handlers_(router_, loop_, broker_, std::bind_front(&Service::Report, this)),
       model_handlers_(router_, loop_, triton_),
+      triton_api_(loop_, broker_, triton_),
       lane_(loop_, router_),
-      grpc_(loop_, router_),
+      grpc_(loop_, router_, triton_api_),
       supervisor_(loop_, [this] { return StatusLine(BriefReport()); }) {}
 
 void Service::Adopt(const SavedItems& items) {
@@ -79,12 +82,14 @@ Result<> Service::Listen(const std::string& path, ActivatedSockets& activated,
 
 void Service::Reload() {
   supervisor_.Reloading();
-  live_config_.Reload([this] {
+  live_config_.Reload([this](const std::string& outcome) {
+    broker_.Note(outcome);
+    broker_.LimitsChanged();
     supervisor_.Ready();
   });
 }
 
-v1::GetStatusResponse Service::Report(const Caller& caller) const {
+v1::GetStatusResponse Service::Report(const Caller& caller, bool brief) const {
   v1::GetStatusResponse status;
   status.set_version(TENSORLEASE_VERSION);
   status.set_pid(getpid());
@@ -94,12 +99,13 @@ v1::GetStatusResponse Service::Report(const Caller& caller) const {
     status.add_warnings(ValidUtf8(warning));
   }
   triton_.Report(status);
-  broker_.Report(caller, status);
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  broker_.Report(caller, status, brief, Milliseconds(std::chrono::duration_cast<Duration>(now)));
   return status;
 }
 
 v1::GetStatusResponse Service::BriefReport() const {
-  return Report({.administrator = true});
+  return Report({.administrator = true}, /*brief=*/true);
 }
 
 void Service::Drain(std::string_view purpose) {

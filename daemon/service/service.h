@@ -60,7 +60,7 @@ class Service {
                   Function<void(Fd, const Peer&)> adopt);
   void Drain(std::string_view purpose);
   void TakeLeaveOfTriton();
-  v1::GetStatusResponse Report(const Caller& caller) const;
+  v1::GetStatusResponse Report(const Caller& caller, bool brief) const;
   v1::GetStatusResponse BriefReport() const;
   // Runs the loop until the condition holds, and returns false if the limit passes first.
   bool RunUntil(Function<bool()> condition, Duration limit);
@@ -75,6 +75,7 @@ class Service {
   Router router_;
   Handlers handlers_;
   ModelHandlers model_handlers_;
+  TritonApi triton_api_;
   Lane lane_;
   GrpcServer grpc_;
   std::vector<std::unique_ptr<Listener>> listeners_;
