@@ -1,6 +1,8 @@
 # shellcheck shell=bash
 # Part of ./dev: the client libraries with toolchains of their own. See languages/README.md.
 
+languages=()
+
 all_languages() {
   find "${root:?}/scripts/languages" -name '*.sh' -printf '%f\n' | sed 's/\.sh$//' | sort
 }
@@ -38,7 +40,8 @@ find_languages() {
       skipped+=("$language: it needs $missing")
     fi
   done
-  # Last, where it is seen.
+  report_skipped
+  # Once more at the end, where it is seen.
   ((${#skipped[@]} == 0)) || trap report_skipped EXIT
 }
 

@@ -5,11 +5,12 @@
 api_baseline=proto/baseline.binpb
 
 # Sorts the files under the given paths, or all, by language. Generated code is either ignored by
-# git or excluded in pyproject.toml.
+# git or excluded in pyproject.toml. A folder named LANG or LANG_client calls for that language.
 find_files() {
   c_files=() c_units=() proto_files=() python_files=() shell_files=() typed_files=()
   local -A owners=()
-  local file language
+  local all file language
+  mapfile -t all < <(all_languages)
   for file in "$@"; do
     [[ -e $file ]] || fail "there is no file or folder '$file'"
     [[ $file != /* ]] || fail "'$file' is outside this checkout, ${root:?}"
@@ -17,10 +18,9 @@ find_files() {
   git rev-parse --git-dir >/dev/null || fail "the files to check are listed by git: use a clone"
   while IFS= read -r -d '' file; do
     [[ -f $file ]] || continue
-    if [[ $file =~ ^(client-stubs|tests/conformance/drivers|tests/bench)/([^/]+)/ ]]; then
-      language=${BASH_REMATCH[2]}
-      ! is_language "$language" || owners[$language]=1
-    fi
+    for language in "${all[@]}"; do
+      [[ /$file != */$language?(_client)/* ]] || owners[$language]=1
+    done
     [[ $file != client-stubs/python/*.py?(i) ]] || typed_files+=("$file")
     case $file in
       *.c | *.cc) c_files+=("$file") c_units+=("$file") ;;

@@ -62,15 +62,12 @@ test_units() {
 
 # test_client LANG [FLAGS]: all that concerns one client library.
 test_client() {
-  local paths=(tests/conformance "tests/installed/test_$1.py")
-  [[ -f ${paths[1]} ]] || is_language "$1" || fail "there is no client in client-stubs/$1"
-  [[ -f ${paths[1]} ]] || unset 'paths[1]'
-  if is_language "$1"; then
-    TENSORLEASE_REQUIRE_LANGUAGES=1 find_languages "$1"
-  else
-    find_languages
-    paths+=("tests/$1_client")
-  fi
+  [[ -d client-stubs/$1 ]] || fail "there is no client in client-stubs/$1"
+  local paths=() path
+  for path in tests/conformance "tests/$1_client" "tests/installed/test_$1.py"; do
+    [[ ! -e $path ]] || paths+=("$path")
+  done
+  ! is_language "$1" || TENSORLEASE_REQUIRE_LANGUAGES=1 find_languages "$1"
   test_with_languages "setup build test" "${paths[@]}" --language "$1" "${@:2}"
 }
 
