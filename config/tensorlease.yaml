@@ -33,7 +33,8 @@ shutdown_timeout: 10s
 # After a restart, how long a session is kept for a client whose process the daemon cannot see.
 resume_grace: 30s
 
-# How long the daemon polls for the next event before it sleeps. It trades CPU time for latency.
+# How long the daemon polls, rather than sleeps, while a reply is due from Triton's HTTP port. It
+# trades CPU time for latency.
 busy_poll: 0
 
 # How much may be held at once. With 0 none is allowed; with ~ only the wider scopes limit it.

@@ -120,7 +120,7 @@ struct Config {
   Duration shutdown_timeout = std::chrono::seconds(10);
   // How long a session of the last daemon is kept for a client whose process cannot be seen.
   Duration resume_grace = std::chrono::seconds(30);
-  // How long the loop polls for the next event before it sleeps.
+  // How long the loop polls, rather than sleeps, while a reply is due on the HTTP route.
   Duration busy_poll = Duration::zero();
   LimitsConfig limits;
   UpstreamConfig upstream;

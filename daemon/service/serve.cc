@@ -139,7 +139,7 @@ Result<> Serve(const Config& config, ConfigSource reload) {
   PrepareProcess(config);
   auto activated = TakeActivatedSockets(std::array{config.socket, LanePath(config)});
   RETURN_IF_ERROR(activated);
-  Loop loop;
+  Loop loop(config.busy_poll);
   Signals signals(loop);
 
   const Result<LockFile> socket_lock = ClaimSocket(config.socket);

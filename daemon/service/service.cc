@@ -83,7 +83,7 @@ Result<> Service::Listen(const std::string& path, ActivatedSockets& activated,
 void Service::Reload() {
   supervisor_.Reloading();
   live_config_.Reload([this](const std::string& outcome) {
-    broker_.Note(outcome);
+    broker_.Note(ValidUtf8(outcome));
     broker_.LimitsChanged();
     supervisor_.Ready();
   });
