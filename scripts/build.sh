@@ -32,8 +32,10 @@ configure_with_tests() {
   configure TENSORLEASE_BUILD_TESTS=ON "$@"
 }
 
+# Two Ninjas in one folder would damage its logs.
 build() {
-  cmake --build "$build_folder" --parallel "$(cores)" --target "$@" >&2
+  flock --close "$build_folder" \
+    cmake --build "$build_folder" --parallel "$(cores)" --target "$@" >&2
 }
 
 cores() { echo "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"; }
