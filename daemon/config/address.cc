@@ -68,7 +68,7 @@ bool IsHost(std::string_view host) {
 Result<std::string_view> Authority(std::string_view text, const Protocol& protocol) {
   std::string_view rest = text;
   if (const size_t end = rest.find("://"); end != kNone) {
-    const std::string scheme = absl::AsciiStrToLower(std::string(rest.substr(0, end)));
+    const std::string scheme = Lowercase(rest.substr(0, end));
     const bool is_known = std::ranges::count(protocol.schemes, scheme) > 0;
     if (!is_known && AsksForTls(text)) {
       return Fail(v1::REASON_INVALID_REQUEST, "{} asks for TLS, which this port does not have. {}",
@@ -121,7 +121,7 @@ Result<std::string> ParseGrpcAddress(std::string_view text) {
 }
 
 bool AsksForTls(std::string_view text) {
-  const std::string address = absl::AsciiStrToLower(std::string(text));
+  const std::string address = Lowercase(text);
   return address.starts_with("grpcs://") || address.starts_with("https://");
 }
 

@@ -18,10 +18,6 @@ namespace {
 
 constexpr size_t kLargestFile = 1 << 20;
 
-bool IsTooLarge(std::string_view text) {
-  return text.size() > kLargestFile;
-}
-
 std::string Trimmed(const std::string& text) {
   return std::string(absl::StripAsciiWhitespace(text));
 }
@@ -157,8 +153,15 @@ const Key& KeyNamed(const SectionKey& section, const std::string& name) {
   return *std::ranges::find(section.keys, name, &Key::name);
 }
 
+// "file:/a" is a key that lacks its space, and no value.
+bool UsesShorthand(const SectionKey& section, const YAML::Node& node) {
+  const auto starts_it = [&](const Key& key) { return node.Scalar().starts_with(key.name + ":"); };
+  return !section.shorthand.empty() && node.IsScalar() &&
+         std::ranges::none_of(section.keys, starts_it);
+}
+
 Result<> ReadKeys(const SectionKey& section, const Place& place) {
-  if (!section.shorthand.empty() && place.node.IsScalar()) {
+  if (UsesShorthand(section, place.node)) {
     return Read(std::get<ValueKey>(KeyNamed(section, section.shorthand).content), place);
   }
   auto entries = ListEntries(place, [&](std::string_view text) -> Result<std::string> {
@@ -217,7 +220,7 @@ void Write(const SectionKey& section, YAML::Emitter& out) {
 }  // namespace
 
 Result<Config> ParseConfig(std::string_view text, std::string_view file, Config config) {
-  if (IsTooLarge(text)) {
+  if (text.size() > kLargestFile) {
     return Fail(v1::REASON_INVALID_REQUEST, "{}: over {}, so it is not a configuration file.",
                 Printable(file), FormatBytes(kLargestFile));
   }
@@ -228,7 +231,7 @@ Result<Config> ParseConfig(std::string_view text, std::string_view file, Config 
 }
 
 Result<Config> LoadConfig(const std::string& file, Config config) {
-  auto text = ReadFile(file, IsTooLarge);
+  auto text = ReadFile(file, IsLargerThan<kLargestFile>);
   RETURN_IF_ERROR(text);
   return ParseConfig(*text, file, std::move(config));
 }

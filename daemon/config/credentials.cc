@@ -11,12 +11,13 @@
 #include "base/text.h"
 #include "config/plain_text.h"
 #include "config/read_file.h"
+#include "config/spelling.h"
 
 namespace tensorlease::daemon {
 namespace {
 
 // A bundle of every public authority has about 250 KiB.
-constexpr size_t kLargestFile = 4 << 20;
+constexpr size_t kLargestBundle = 4 << 20;
 // By default gRPC refuses a call whose headers exceed 8 KiB in all.
 constexpr size_t kLongestHeader = 7 << 10;
 
@@ -24,19 +25,15 @@ bool Contains(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
 }
 
-bool IsTooLarge(std::string_view bytes) {
-  return bytes.size() > kLargestFile;
-}
-
 Result<std::string> ReadText(const std::string& path, std::string_view kind) {
   if (Contains(path, "-----BEGIN")) {
     return Fail(v1::REASON_INVALID_REQUEST, "expected the path of a file, not its contents.");
   }
   // Standard input could not be read again on a reload.
-  auto bytes = ReadFile(path == "-" ? "./-" : path, IsTooLarge);
+  auto bytes = ReadFile(path == "-" ? "./-" : path, IsLargerThan<kLargestBundle>);
   RETURN_IF_ERROR(bytes);
   auto text = ToPlainText(*bytes, path);
-  if (!text || IsTooLarge(*bytes)) {
+  if (!text || bytes->size() > kLargestBundle) {
     return Fail(v1::REASON_INVALID_REQUEST, "'{}' does not hold {} as text.", Printable(path),
                 kind);
   }
@@ -113,7 +110,7 @@ Result<std::string> ParseHeaderName(std::string_view text) {
   const auto is_allowed = [](char letter) {
     return absl::ascii_isalnum(letter) || letter == '-' || letter == '_' || letter == '.';
   };
-  std::string name = absl::AsciiStrToLower(std::string(text));
+  std::string name = Lowercase(text);
   if (name.empty() || !std::ranges::all_of(name, is_allowed)) {
     return Fail(v1::REASON_INVALID_REQUEST,
                 "a header's name has only letters, digits, '-', '_' and '.', and then a colon and "

@@ -53,10 +53,6 @@ std::vector<std::string> Spellings(const Unit& unit) {
   return absl::StrSplit(unit.spellings, ' ');
 }
 
-std::string Lowercase(std::string_view text) {
-  return absl::AsciiStrToLower(std::string(text));
-}
-
 bool IsDigit(std::string_view text, size_t index) {
   return index < text.size() && absl::ascii_isdigit(text[index]);
 }

@@ -11,4 +11,10 @@ namespace tensorlease::daemon {
 // of the bytes read so far, since a file given by mistake may be huge or endless.
 Result<std::string> ReadFile(const std::string& path, bool (*is_hopeless)(std::string_view));
 
+// An `is_hopeless` for files that cannot be larger than this.
+template <size_t kMostBytes>
+bool IsLargerThan(std::string_view bytes) {
+  return bytes.size() > kMostBytes;
+}
+
 }  // namespace tensorlease::daemon

@@ -30,6 +30,10 @@ size_t EditDistance(std::string_view from, std::string_view to) {
 
 }  // namespace
 
+std::string Lowercase(std::string_view text) {
+  return absl::AsciiStrToLower(std::string(text));
+}
+
 std::optional<std::string> Nearest(std::string_view word, const std::vector<std::string>& choices) {
   std::optional<std::string> nearest;
   // Two edits cover a pair of swapped letters; longer words may have more slips.

@@ -7,6 +7,9 @@
 
 namespace tensorlease::daemon {
 
+// Only ASCII letters change.
+std::string Lowercase(std::string_view text);
+
 // The choice that `word` is most likely a misspelling of, if any is close.
 std::optional<std::string> Nearest(std::string_view word, const std::vector<std::string>& choices);
 

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <fstream>
 #include <limits>
 #include <vector>
 
@@ -18,10 +19,6 @@
 
 namespace tensorlease::daemon {
 namespace {
-
-std::string Lowercase(std::string_view text) {
-  return absl::AsciiStrToLower(std::string(text));
-}
 
 // Calls one of getpwnam_r's family. The strings of `entry` then lie in `storage`.
 template <typename Key, typename Entry>
@@ -35,8 +32,18 @@ bool LookUp(int (*function)(Key, Entry*, char*, size_t, Entry**), Key key, Entry
   return found != nullptr;
 }
 
+// Those in /etc/passwd or /etc/group. Listing the accounts of a directory service can take long.
+std::vector<std::string> LocalAccounts(const char* database) {
+  std::vector<std::string> names;
+  std::ifstream file(database);
+  for (std::string line; std::getline(file, line);) {
+    names.push_back(line.substr(0, line.find(':')));
+  }
+  return names;
+}
+
 template <typename Entry>
-Result<uint32_t> ParseAccount(std::string_view kind, std::string_view text,
+Result<uint32_t> ParseAccount(std::string_view kind, const char* database, std::string_view text,
                               int (*by_name)(const char*, Entry*, char*, size_t, Entry**),
                               uint32_t Entry::* id) {
   if (std::ranges::all_of(text, absl::ascii_isdigit)) {
@@ -47,9 +54,11 @@ Result<uint32_t> ParseAccount(std::string_view kind, std::string_view text,
   std::vector<char> storage;
   const std::string name(text);
   if (name.find('\0') != std::string::npos || !LookUp(by_name, name.c_str(), entry, storage)) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "this host has no {} {}. For one that exists only in a container, give its number.",
-                kind, Quoted(text));
+    const std::optional<std::string> nearest = Nearest(text, LocalAccounts(database));
+    return Fail(
+        v1::REASON_INVALID_REQUEST,
+        "this host has no {} {}. {}For one that exists only in a container, give its number.", kind,
+        Quoted(text), nearest ? fmt::format("Did you mean {}? ", Quoted(*nearest)) : "");
   }
   return entry.*id;
 }
@@ -149,11 +158,11 @@ Result<uint64_t> ParseGpuMemory(std::string_view text) {
 }
 
 Result<uint32_t> ParseUser(std::string_view text) {
-  return ParseAccount("user", text, getpwnam_r, &passwd::pw_uid);
+  return ParseAccount("user", "/etc/passwd", text, getpwnam_r, &passwd::pw_uid);
 }
 
 Result<uint32_t> ParseGroup(std::string_view text) {
-  return ParseAccount("group", text, getgrnam_r, &group::gr_gid);
+  return ParseAccount("group", "/etc/group", text, getgrnam_r, &group::gr_gid);
 }
 
 std::string UserName(uint32_t uid) {

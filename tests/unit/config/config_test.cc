@@ -153,7 +153,7 @@ TEST(Values, UsersAndGroupsGoByNameOrNumber) {
   ExpectReads(ParseUser, {{"root", 0}, {"4000000000", 4'000'000'000}});
   ExpectReads(ParseGroup, {{"root", 0}, {"012", 12}});
   ExpectRefuses(ParseUser, {{"no such", "no user 'no such'"}, {"4294967295", "whole number"}});
-  ExpectRefuses(ParseGroup, {{"-1", "no group '-1'"}});
+  ExpectRefuses(ParseGroup, {{"-1", "no group '-1'"}, {"ROOT", "Did you mean 'root'?"}});
   EXPECT_EQ(UserName(0), "root");
   EXPECT_EQ(UserName(4'000'000'000), "4000000000");
 }
@@ -263,6 +263,7 @@ metrics: {address: 9100}
 
 TEST(File, MistakenHeadersAreRefusedWithoutQuotingTheirSecrets) {
   const Cases<std::string> cases = {{"key:sesame", "with a space after the colon"},
+                                    {"{key: 'value:sesame'}", "with a space after the colon"},
                                     {"{key:sesame: }", "a header's name"},
                                     {"{key sesame}", "a header's name"},
                                     {"{key: {sesame}}", "unknown key"},
