@@ -1,0 +1,80 @@
+//! Who has a region: its user, or a request that has not settled.
+//!
+//! A borrow ends when its future is dropped or forgotten, but Triton goes on. So a request does not
+//! borrow its memory. It takes it away, and sends it back once Triton has finished with it.
+
+use std::sync::Arc;
+
+use tokio::sync::oneshot;
+
+use crate::region::Region;
+use crate::session::Session;
+use crate::{Error, Reason, Result};
+
+pub(crate) struct Custody {
+    pub session: Arc<Session>,
+    here: Option<Region>,
+    away: Option<oneshot::Receiver<Region>>,
+}
+
+/// A region on loan. Unless it is repaid, it is released and never used again.
+pub(crate) struct Loan {
+    pub region: Region,
+    owner: oneshot::Sender<Region>,
+}
+
+impl Custody {
+    pub fn new(region: Region) -> Self {
+        Self {
+            session: Arc::clone(&region.session),
+            here: Some(region),
+            away: None,
+        }
+    }
+
+    pub fn is_away(&self) -> bool {
+        self.away.is_some()
+    }
+
+    /// Waits for the region to come back. It is safe to cancel.
+    pub async fn region(&mut self) -> Result<&mut Region> {
+        if let Some(away) = &mut self.away {
+            tokio::select! {
+                biased;
+                region = away => self.here = region.ok(),
+                why = self.session.outage() => return Err(why),
+            }
+            self.away = None;
+        }
+        self.session.check()?;
+        let region = self.here.as_mut().ok_or_else(never_returned)?;
+        region.check()?;
+        Ok(region)
+    }
+
+    pub async fn lend(&mut self) -> Result<Loan> {
+        let mut region = self.take().await?;
+        region.is_reusable = false;
+        let (owner, away) = oneshot::channel();
+        self.away = Some(away);
+        Ok(Loan { region, owner })
+    }
+
+    pub async fn take(&mut self) -> Result<Region> {
+        self.region().await?;
+        self.here.take().ok_or_else(never_returned)
+    }
+}
+
+impl Loan {
+    /// Nothing else can touch the region any more.
+    pub fn repay(mut self) {
+        self.region.is_reusable = true;
+        let _ = self.owner.send(self.region);
+    }
+}
+
+fn never_returned() -> Error {
+    let message = "this lease's last request never settled. Drop it and lease anew.";
+    Error::new(Reason::LeaseLost, message)
+}

@@ -1,0 +1,78 @@
+//! Zero-copy inference on NVIDIA Triton, through the tensorlease daemon.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/basic.rs")]
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | run a model on ordinary slices | [`Model::infer`] |
+//! | write straight into the memory that Triton reads | [`Model::lease`] |
+//! | share a few leases among many tasks | [`Model::pool`] |
+//! | run a stateful or a decoupled model | [`Model::sequence`], [`Model::stream`] |
+//! | set a timeout, a priority or parameters | [`Options`] |
+//! | use GPU memory | [`Layout::memory`], [`Lease::write`], [`GpuSlice`] |
+//!
+//! # Memory
+//!
+//! What is dropped is given back. The client keeps up to 512 MiB of host leases warm for 10 seconds,
+//! so that the next of about that size costs no call, and lets them go when the daemon runs short.
+//!
+//! An output of [`Model::infer`] from 1 MiB up stays in its lease, until four leases are kept that
+//! way. After that outputs are copies, so that a list of results does not fill /dev/shm.
+//!
+//! # When the daemon restarts
+//!
+//! The client reconnects by itself, also while the program is idle.
+//!
+//! | The daemon was | Then |
+//! |---|---|
+//! | handed over, or killed | The session is resumed, with its host leases and sequences. GPU leases fail with [`Reason::LeaseLost`] |
+//! | stopped and started | There is a new session. Clients, models and pools work on. Older leases fail with [`Reason::LeaseLost`], and sequences with [`Reason::SequenceLost`] |
+//!
+//! A request that the daemon may have had fails with [`Reason::DaemonUnavailable`] and
+//! [`Outcome::Unknown`], and is never sent again. Any other call
+//! [waits](ClientBuilder::reconnect_wait) for the next daemon. After an administrator has revoked
+//! the session, every call fails with [`Reason::Revoked`].
+
+mod client;
+mod custody;
+mod daemon;
+mod deadline;
+mod draft;
+mod error;
+mod flight;
+mod keeper;
+mod lease;
+mod model;
+mod options;
+mod outputs;
+mod pool;
+mod region;
+mod sequence;
+mod session;
+mod stock;
+mod stream;
+mod tensor;
+
+/// The messages and the gRPC client that are generated from `tensorlease.proto`.
+#[allow(missing_docs, clippy::all, clippy::pedantic, rustdoc::all)]
+pub mod v1 {
+    tonic::include_proto!("tensorlease.v1");
+}
+
+pub use half::{bf16, f16};
+
+pub use client::{Client, ClientBuilder};
+pub use daemon::Stub;
+pub use error::{Error, Result};
+pub use lease::{GpuSlice, Lease};
+pub use model::{Inputs, Model};
+pub use options::{Layout, Options};
+pub use outputs::Outputs;
+pub use pool::{Pool, PooledLease};
+pub use sequence::{Sequence, SequenceId};
+pub use stream::Stream;
+pub use tensor::{Element, Tensor};
+pub use v1::parameter::Value as Parameter;
+pub use v1::{DataType, LeaseInfo, MemoryKind, ModelInfo, Outcome, Reason, TensorSpec};

@@ -1,0 +1,209 @@
+//! One lease's memory. Whoever owns the [`Region`] may touch it, and no one else.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use memmap2::MmapMut;
+
+use crate::daemon::{Stub, lock};
+use crate::deadline::Deadline;
+use crate::session::{Resend, Session};
+use crate::stock::size_class;
+use crate::{Error, MemoryKind, Reason, Result, v1};
+
+/// The most that one `Write` or `Read` carries.
+const CHUNK: usize = 4 << 20;
+
+pub(crate) struct Region {
+    pub session: Arc<Session>,
+    pub info: v1::LeaseInfo,
+    /// None for GPU memory.
+    pub map: Option<MmapMut>,
+    /// Whether dropping it keeps the lease for the next caller.
+    pub is_reusable: bool,
+}
+
+impl Region {
+    /// An idle lease that fits, or else a new one.
+    pub async fn obtain(
+        session: &Arc<Session>,
+        part: &v1::LayoutPart,
+        wait_us: u64,
+        deadline: Deadline,
+    ) -> Result<Self> {
+        let is_host = part.placement.as_ref().map(v1::Placement::memory) == Some(MemoryKind::Host);
+        if is_host && let Some((info, map)) = lock(&session.stock).take(part.byte_size) {
+            return Ok(Self {
+                session: Arc::clone(session),
+                info,
+                map: Some(map),
+                is_reusable: true,
+            });
+        }
+        // In a task of its own, so that a lease that is granted to a dropped future is given back.
+        let (session, part) = (Arc::clone(session), part.clone());
+        let asking = async move {
+            // Rounding up must never be the cause of a wait or a refusal.
+            if is_host && wait_us == 0 {
+                match ask(&session, &part, size_class(part.byte_size), 0, deadline).await {
+                    Err(error) if is_about_room(&error) => {}
+                    outcome => return outcome,
+                }
+            }
+            ask(&session, &part, part.byte_size, wait_us, deadline).await
+        };
+        deadline.back_up(detached(asking)).await
+    }
+
+    /// Maps a lease that the daemon has granted. If that fails, it is given back.
+    pub fn adopt(session: &Arc<Session>, info: v1::LeaseInfo, is_reusable: bool) -> Result<Self> {
+        lock(&session.stock).add(info.id);
+        let mut region = Self {
+            session: Arc::clone(session),
+            info,
+            map: None,
+            is_reusable,
+        };
+        if region.info.memory() == MemoryKind::Host {
+            region.map = Some(map(&region.info).map_err(|why| unmappable(&region.info, &why))?);
+        }
+        Ok(region)
+    }
+
+    /// Fails if the memory can be used no more.
+    pub fn check(&self) -> Result<()> {
+        self.session.check()?;
+        lock(&self.session.stock).check(self.info.id)
+    }
+
+    /// Copies bytes in through the daemon.
+    pub async fn upload(&self, start: usize, data: Bytes) -> Result<()> {
+        for (index, chunk) in data.chunks(CHUNK).enumerate() {
+            let send = |mut stub: Stub| {
+                let request = v1::WriteRequest {
+                    session: self.session.token.clone(),
+                    lease_id: self.info.id,
+                    offset: (start + index * CHUNK) as u64,
+                    data: data.slice_ref(chunk),
+                };
+                async move { stub.write(request).await }
+            };
+            let call = self.session.call(Deadline::NEVER, Resend::Always, send);
+            call.await.map_err(|error| self.explain(error))?;
+        }
+        Ok(())
+    }
+
+    /// Copies bytes out through the daemon.
+    pub async fn download(&self, range: Range<usize>, deadline: Deadline) -> Result<Vec<Bytes>> {
+        let mut chunks = Vec::new();
+        for offset in range.clone().step_by(CHUNK) {
+            let slice = v1::Slice {
+                lease_id: self.info.id,
+                offset: offset as u64,
+                byte_size: CHUNK.min(range.end - offset) as u64,
+            };
+            let send = |mut stub: Stub| async move {
+                let (session, slice) = (self.session.token.clone(), Some(slice));
+                stub.read(v1::ReadRequest { session, slice }).await
+            };
+            let call = self.session.call(deadline, Resend::Always, send);
+            chunks.push(call.await.map_err(|error| self.explain(error))?.data);
+        }
+        Ok(chunks)
+    }
+
+    /// Learns of a loss from a call's error. A new daemon only says that it knows no such lease.
+    pub fn explain(&self, error: Error) -> Error {
+        let known = match error.reason() {
+            Reason::LeaseUnknown => self.check().err().unwrap_or(error),
+            Reason::LeaseLost => error,
+            _ => return error,
+        };
+        lock(&self.session.stock).lose(&[self.info.id], &known);
+        known
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        let kept = self.map.take().filter(|_| self.is_reusable);
+        let mut stock = lock(&self.session.stock);
+        if let Some(map) = kept {
+            stock.keep(std::mem::take(&mut self.info), map);
+            self.session.release(stock.surplus());
+        } else {
+            stock.remove(self.info.id);
+            self.session.release([self.info.id]);
+        }
+    }
+}
+
+/// Runs work to its end, even if the caller stops waiting.
+pub(crate) async fn detached<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    let outcome = tokio::spawn(work).await;
+    outcome.map_err(|why| Error::new(Reason::Cancelled, why.to_string()))?
+}
+
+/// Where a slice lies in its lease.
+pub(crate) fn range_of(slice: &v1::Slice) -> Range<usize> {
+    let index = |position| usize::try_from(position).unwrap_or(usize::MAX);
+    index(slice.offset)..index(slice.offset.saturating_add(slice.byte_size))
+}
+
+async fn ask(
+    session: &Arc<Session>,
+    part: &v1::LayoutPart,
+    byte_size: u64,
+    wait_us: u64,
+    deadline: Deadline,
+) -> Result<Region> {
+    let send = |mut stub: Stub| async move {
+        let request = v1::LeaseRequest {
+            session: session.token.clone(),
+            extent: Some(v1::lease_request::Extent::ByteSize(byte_size)),
+            placement: part.placement.clone(),
+            timeout_us: deadline.micros(),
+            wait_us,
+        };
+        stub.lease(request).await
+    };
+    let queueing = usize::from(wait_us > 0);
+    lock(&session.stock).queueing += queueing;
+    let answer = session.call_patiently(deadline, Resend::Always, send).await;
+    lock(&session.stock).queueing -= queueing;
+    Region::adopt(session, answer?.leases.pop().unwrap_or_default(), true)
+}
+
+fn is_about_room(error: &Error) -> bool {
+    matches!(error.reason(), Reason::OutOfMemory | Reason::QuotaExceeded)
+}
+
+#[expect(unsafe_code)]
+fn map(info: &v1::LeaseInfo) -> io::Result<MmapMut> {
+    let file = File::options().read(true).write(true).open(&info.path)?;
+    if file.metadata()?.len() < info.byte_size {
+        return Err(io::Error::other("the file was truncated"));
+    }
+    // SAFETY: the file must not change or shrink under a reference into the map. The daemon grants
+    // it to this session alone, never shrinks it, and lets Triton touch it only between a request
+    // and its settling. For all that time the `Region` is owned by the request's task (see
+    // `Custody`), which makes no reference into it.
+    unsafe { MmapMut::map_mut(&file) }
+}
+
+fn unmappable(info: &v1::LeaseInfo, why: &io::Error) -> Error {
+    const NOT_SHARED: &str = "this process does not see the daemon's /dev/shm. Share it: \
+        --ipc=container:NAME or --ipc=host in Docker, one memory-backed emptyDir at /dev/shm in a pod";
+    let cause = match why.kind() {
+        io::ErrorKind::NotFound => NOT_SHARED.to_owned(),
+        _ => why.to_string(),
+    };
+    let message = format!("cannot map {}: {cause}", info.path);
+    Error::new(Reason::MemoryUnavailable, message)
+}

@@ -1,0 +1,182 @@
+//! One session: the token, and the leases and requests that go with it. It may be resumed often.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::watch;
+use tokio::time::sleep;
+use tonic::{Response, Status};
+
+use crate::daemon::{Daemon, PAUSE, Stub, lock};
+use crate::deadline::Deadline;
+use crate::stock::Stock;
+use crate::{Error, Outcome, Reason, Result, v1};
+
+#[derive(Clone, Debug)]
+pub(crate) enum State {
+    Open,
+    /// There is no daemon just now.
+    Away(Error),
+    Ended(Error),
+}
+
+/// When a call that went with its daemon is made again to the next.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Resend {
+    Always,
+    IfNotRun,
+}
+
+pub(crate) struct Session {
+    pub daemon: Daemon,
+    pub id: u64,
+    pub token: String,
+    pub stock: Mutex<Stock>,
+    state: watch::Sender<State>,
+    numbers: AtomicU64,
+}
+
+impl Session {
+    pub fn new(daemon: Daemon, opened: v1::SessionOpened) -> Arc<Self> {
+        Arc::new(Self {
+            daemon,
+            id: opened.session_id,
+            token: opened.session,
+            stock: Mutex::default(),
+            state: watch::Sender::new(State::Open),
+            numbers: AtomicU64::new(1),
+        })
+    }
+
+    pub fn next_number(&self) -> u64 {
+        self.numbers.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// Moves to another state, unless the session has ended.
+    pub fn enter(&self, next: State) {
+        if matches!(next, State::Ended(_)) {
+            lock(&self.stock).close();
+        }
+        self.state.send_modify(|state| {
+            if !matches!(state, State::Ended(_)) {
+                *state = next;
+            }
+        });
+    }
+
+    /// Fails if the session has ended.
+    pub fn check(&self) -> Result<()> {
+        match &*self.state.borrow() {
+            State::Ended(why) => Err(why.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns once the daemon has been away for too long, or the session has ended.
+    pub async fn outage(&self) -> Error {
+        let mut states = self.state.subscribe();
+        loop {
+            let _ = states.wait_for(|state| !matches!(state, State::Open)).await;
+            if let Err(why) = self.reach(self.patience()).await {
+                return why;
+            }
+        }
+    }
+
+    /// Makes a call, to the next daemon if this one is gone or going.
+    pub async fn call<T, F>(
+        &self,
+        deadline: Deadline,
+        resend: Resend,
+        send: impl FnMut(Stub) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        (deadline.back_up(self.call_patiently(deadline, resend, send))).await
+    }
+
+    /// As `call`, but hears a late answer out, since leases in it must be given back.
+    pub async fn call_patiently<T, F>(
+        &self,
+        deadline: Deadline,
+        resend: Resend,
+        mut send: impl FnMut(Stub) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let mut patience = None;
+        loop {
+            let reached = self.reach(patience.unwrap_or_else(|| self.patience()));
+            deadline.limit("the next daemon", reached).await?;
+            let error = match send(self.daemon.stub.clone()).await {
+                Ok(response) => return Ok(response.into_inner()),
+                Err(status) => self.daemon.explain(&status),
+            };
+            let daemon_is_going = matches!(
+                error.reason(),
+                Reason::DaemonUnavailable | Reason::ShuttingDown | Reason::SessionUnknown
+            );
+            let is_safe = resend == Resend::Always || error.outcome() == Outcome::NotRun;
+            let patience = patience.get_or_insert_with(|| self.patience());
+            if !daemon_is_going || !is_safe || patience.has_passed() {
+                return Err(error);
+            }
+            let pause = async {
+                sleep(PAUSE).await;
+                Ok(())
+            };
+            deadline.limit("the next daemon", pause).await?;
+        }
+    }
+
+    /// Waits until a request can touch no memory. It fails only when the session has ended.
+    pub async fn settle(&self, number: u64) -> Result<()> {
+        let send = |mut stub: Stub| async move {
+            let request = v1::SettleRequest {
+                session: self.token.clone(),
+                number,
+                timeout_us: 0,
+            };
+            stub.settle(request).await
+        };
+        loop {
+            if let Ok(settled) = self.call(Deadline::NEVER, Resend::Always, send).await {
+                // These are for outputs whose response never reached us.
+                self.release(settled.lease_ids);
+                return Ok(());
+            }
+            self.check()?;
+            sleep(PAUSE).await;
+        }
+    }
+
+    /// Gives leases back in the background. If that fails, resuming the session finds them.
+    pub fn release(&self, lease_ids: impl IntoIterator<Item = u64>) {
+        for lease_id in lease_ids {
+            let session = self.token.clone();
+            let mut stub = self.daemon.stub.clone();
+            let request = v1::ReleaseRequest { session, lease_id };
+            let release = async move { stub.release(request).await };
+            self.daemon.runtime.spawn(release);
+        }
+    }
+
+    fn patience(&self) -> Deadline {
+        Deadline::after(Some(self.daemon.reconnect_wait))
+    }
+
+    async fn reach(&self, patience: Deadline) -> Result<()> {
+        let mut states = self.state.subscribe();
+        let back = async {
+            let _ = states.wait_for(|now| !matches!(now, State::Away(_))).await;
+            Ok(())
+        };
+        let _ = patience.limit("the next daemon", back).await;
+        match &*self.state.borrow() {
+            State::Open => Ok(()),
+            State::Away(why) | State::Ended(why) => Err(why.clone()),
+        }
+    }
+}

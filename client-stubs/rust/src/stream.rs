@@ -1,0 +1,46 @@
+//! The answers of a decoupled model.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use tokio::sync::mpsc;
+
+use crate::flight::Answer;
+use crate::tensor::Data;
+use crate::{Client, Outputs, Result, v1};
+
+/// A model's answers, from [`Model::stream`](crate::Model::stream).
+///
+/// An error comes after the answers that preceded it. Dropping the stream stops the model.
+#[derive(Debug)]
+pub struct Stream {
+    client: Client,
+    responses: mpsc::Receiver<Result<v1::InferResponse>>,
+}
+
+impl Stream {
+    pub(crate) fn new(
+        client: Client,
+        responses: mpsc::Receiver<Result<v1::InferResponse>>,
+    ) -> Self {
+        Self { client, responses }
+    }
+
+    /// The next answer, or `None` after the last. It is safe to cancel.
+    pub async fn next(&mut self) -> Option<Result<Outputs<'static>>> {
+        poll_fn(|context| futures_core::Stream::poll_next(Pin::new(&mut *self), context)).await
+    }
+}
+
+impl futures_core::Stream for Stream {
+    type Item = Result<Outputs<'static>>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.responses.poll_recv(context).map_ok(|response| {
+            let regions = Vec::new();
+            let answer = Answer { response, regions };
+            Outputs::new(answer, &self.client.permits, |_| Data::NONE)
+        })
+    }
+}

@@ -1,0 +1,187 @@
+//! What only Rust can get wrong. The repository's `tests/rust_client` runs each of these with a
+//! daemon of its own, and a closed gate that holds a request inside the model.
+
+use std::path::PathBuf;
+use std::pin::Pin;
+use std::time::Duration;
+use std::{env, fs, mem};
+
+use tensorlease::{Client, Layout, Lease, Model, Options, Reason, Result, Tensor, v1};
+use tokio::time::{sleep, timeout};
+
+/// Enough for a careless library to show itself.
+const A_WHILE: Duration = Duration::from_millis(300);
+const LARGE: usize = 2 << 20;
+
+type Request<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
+
+struct Gate(PathBuf);
+
+impl Gate {
+    fn new() -> Self {
+        Self(env::var_os("GATE").expect("$GATE is set").into())
+    }
+
+    /// Starts a request, and returns its future once the model has read the inputs.
+    async fn hold<'a>(&self, lease: &'a mut Lease) -> Request<'a> {
+        let options = Options::new().parameter("gate", self.0.display().to_string());
+        let mut request = Box::pin(async move { drop(lease.infer_with(&options).await) });
+        while fs::read(self.0.join("arrivals")).unwrap().is_empty() {
+            let answered = timeout(Duration::from_millis(10), &mut request).await;
+            assert!(answered.is_err(), "the request never reached the gate");
+        }
+        request
+    }
+
+    fn open(&self) {
+        fs::remove_file(self.0.join("closed")).unwrap();
+    }
+}
+
+async fn connect(model: &str) -> Result<(Client, Model)> {
+    let client = Client::connect().await?;
+    let model = client.model(model).await?;
+    Ok((client, model))
+}
+
+async fn wait_for_lease_count(client: &Client, count: usize) {
+    loop {
+        let request = v1::GetStatusRequest::default();
+        let status = client.stub().get_status(request).await.unwrap();
+        if status.get_ref().leases.len() == count {
+            return;
+        }
+        sleep(Duration::from_millis(20)).await;
+    }
+}
+
+async fn abandon_and_reuse(abandon: fn(Request<'_>)) -> Result<()> {
+    let (gate, (_, model)) = (Gate::new(), connect("slow").await?);
+    let mut lease = model.lease(&Layout::new()).await?;
+    lease.input::<i32>("INPUT0").await?.fill(1);
+    abandon(gate.hold(&mut lease).await);
+
+    let touching = timeout(A_WHILE, lease.input::<i32>("INPUT0")).await;
+    assert!(touching.is_err(), "a slice was given out in flight");
+    gate.open();
+    lease.input::<i32>("INPUT0").await?.fill(2);
+    assert_eq!(lease.infer().await?["OUTPUT0"].values::<i32>()?, [2; 4]);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a daemon"]
+async fn a_dropped_future_keeps_its_memory_until_it_settles() -> Result<()> {
+    abandon_and_reuse(|request| drop(request)).await
+}
+
+#[tokio::test]
+#[ignore = "needs a daemon"]
+async fn a_forgotten_future_keeps_its_memory_until_it_settles() -> Result<()> {
+    abandon_and_reuse(|request| mem::forget(request)).await
+}
+
+#[tokio::test]
+#[ignore = "needs a daemon"]
+async fn a_dropped_lease_is_reused_unless_it_is_in_flight() -> Result<()> {
+    let (gate, (_, model)) = (Gate::new(), connect("slow").await?);
+    let id = model.lease(&Layout::new()).await?.info().id;
+    let mut lease = model.lease(&Layout::new()).await?;
+    assert_eq!(lease.info().id, id);
+
+    drop(gate.hold(&mut lease).await);
+    drop(lease);
+    assert_ne!(model.lease(&Layout::new()).await?.info().id, id);
+    gate.open();
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a daemon"]
+async fn kept_outputs_hold_few_leases_and_outlive_the_client() -> Result<()> {
+    let (client, model) = connect("identity_uint8").await?;
+    let mut results = Vec::new();
+    for value in 0..7_u8 {
+        let bytes = vec![value; LARGE];
+        let inputs = [("INPUT0", Tensor::new(&[LARGE], &bytes))];
+        results.push((model.infer(&inputs).await?, bytes));
+    }
+    // Four results, and the one warm lease that served for every input.
+    wait_for_lease_count(&client, 5).await;
+    client.close();
+    for (outputs, sent) in results {
+        assert!(outputs["OUTPUT0"].bytes() == sent);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a daemon"]
+async fn a_wrong_tensor_is_refused_by_name() -> Result<()> {
+    let (_, model) = connect("identity_uint8").await?;
+    let cases = [
+        (vec![], "is missing"),
+        (vec![("INPUT0", Tensor::new(&[1], &[1_f32]))], "not FP32"),
+        (
+            vec![("INPUT0", Tensor::new(&[9], &[1_u8]))],
+            "needs 9 bytes",
+        ),
+    ];
+    for (inputs, words) in cases {
+        let error = model.infer(&inputs).await.unwrap_err();
+        assert_eq!(error.reason(), Reason::TensorMismatch);
+        assert_eq!(error.tensor(), Some("INPUT0"));
+        assert!(error.to_string().contains(words), "{error}");
+    }
+
+    let mut lease = model.lease(&Layout::new().shape("INPUT0", &[8])).await?;
+    assert!(lease.input::<i8>("INPUT0").await.is_err());
+    assert!(lease.reshape("INPUT0", &[usize::MAX, 2]).is_err());
+    lease.reshape("INPUT0", &[3])?;
+    assert_eq!(lease.input::<u8>("INPUT0").await?.len(), 3);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a daemon"]
+async fn earlier_bytes_are_never_seen_as_invalid_bools() -> Result<()> {
+    let (client, bytes) = connect("identity_uint8").await?;
+    let layout = Layout::new().shape("INPUT0", &[2]);
+    let mut lease = bytes.lease(&layout).await?;
+    lease
+        .write("INPUT0", &Tensor::new(&[2], &[7_u8, 0]))
+        .await?;
+    drop(lease);
+
+    let mut lease = client.model("identity_bool").await?.lease(&layout).await?;
+    assert_eq!(lease.input::<bool>("INPUT0").await?, [true, false]);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a daemon"]
+async fn a_sequence_takes_steps_from_a_lease_and_is_ended_on_request() -> Result<()> {
+    let (_, model) = connect("running_sums").await?;
+    let mut lease = model.lease(&Layout::new()).await?;
+    lease.input::<i32>("INPUT0").await?.fill(5);
+    for _ in 0..2 {
+        let mut sequence = model.sequence_with_id(9);
+        for sum in [5, 10] {
+            let outputs = sequence.step_in(&mut lease, &Options::new()).await?;
+            assert_eq!(outputs["OUTPUT0"].values::<i32>()?, [sum]);
+        }
+        sequence.end().await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a daemon"]
+async fn the_top_classes_come_as_strings() -> Result<()> {
+    let (_, model) = connect("classifier").await?;
+    let inputs = [("INPUT0", Tensor::new(&[4], &[1_f32, 2., 9., 3.]))];
+    let options = Options::new().classes("OUTPUT0", 1);
+    let outputs = model.infer_with(&inputs, &options).await?;
+    assert!(outputs["OUTPUT0"].strings()?[0].ends_with(b":2:cat"));
+    Ok(())
+}

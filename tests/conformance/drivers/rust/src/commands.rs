@@ -1,0 +1,175 @@
+//! The commands, by the kind of object that they are on.
+
+use std::collections::HashMap;
+use std::fmt::Write;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, from_value, json};
+use tensorlease::{Client, Lease, Model, Pool, PooledLease, Sequence, Stream};
+use tokio::sync::{Mutex, RwLock};
+
+use crate::failure::{Failure, Result};
+use crate::json::{self, millis, text};
+
+type Kept = Arc<RwLock<Object>>;
+
+enum Object {
+    Client(Client),
+    Model(Model),
+    Pool(Pool),
+    Lease(Lease),
+    Pooled(PooledLease),
+    Sequence(Sequence),
+    Stream(Stream),
+    /// A slice cannot be kept apart from its lease, so this is a lease and the name of an input.
+    View(Kept, String),
+    Dropped,
+}
+
+enum Done {
+    Reply(Value),
+    Made(Box<Object>),
+}
+
+impl From<Object> for Done {
+    fn from(object: Object) -> Self {
+        Self::Made(Box::new(object))
+    }
+}
+
+#[derive(Default)]
+pub struct Objects(Mutex<HashMap<String, Kept>>);
+
+impl Objects {
+    pub async fn run(&self, command: &Value) -> Result<Value> {
+        let target = self.0.lock().await.get(text(&command["on"])).cloned();
+        let done = match target {
+            Some(target) => dispatch(&target, command).await?,
+            None => Object::Client(connect(command).await?).into(),
+        };
+        match done {
+            Done::Reply(reply) => Ok(reply),
+            Done::Made(object) => {
+                let name = text(&command["as"]).to_owned();
+                (self.0.lock().await).insert(name, Arc::new(RwLock::new(*object)));
+                Ok(json!({}))
+            }
+        }
+    }
+}
+
+async fn connect(command: &Value) -> Result<Client> {
+    let mut builder = Client::builder();
+    if let Some(socket) = command["socket"].as_str() {
+        builder = builder.socket(socket);
+    }
+    if let Some(name) = command["name"].as_str() {
+        builder = builder.name(name);
+    }
+    if let Some(wait) = millis(&command["wait_ms"]) {
+        builder = builder.wait(wait);
+    }
+    Ok(builder.connect().await?)
+}
+
+async fn dispatch(target: &Kept, command: &Value) -> Result<Done> {
+    let name = text(&command["name"]);
+    if command["op"] == "view" {
+        return Ok(Object::View(Arc::clone(target), name.to_owned()).into());
+    }
+    match &*target.read().await {
+        Object::Client(client) => return on_client(client, command).await,
+        Object::Model(model) => return on_model(model, command).await,
+        Object::Pool(pool) if command["op"] == "acquire" => return acquire(pool, command).await,
+        Object::View(lease, name) => return peek(lease, name).await,
+        _ => {}
+    }
+    let mut object = target.write().await;
+    if command["op"] == "close" {
+        *object = Object::Dropped;
+        return Ok(Done::Reply(json!({})));
+    }
+    Ok(Done::Reply(match &mut *object {
+        Object::Sequence(sequence) => {
+            let (inputs, options) = (json::inputs(command)?, json::options(command));
+            json::result(&sequence.step_with(&inputs, &options).await?)?
+        }
+        Object::Stream(stream) => match stream.next().await {
+            Some(part) => json::result(&part?)?,
+            None => json!({"done": true}),
+        },
+        other => on_lease(as_lease(other)?, command).await?,
+    }))
+}
+
+async fn on_client(client: &Client, command: &Value) -> Result<Done> {
+    if command["op"] == "close" {
+        client.close();
+        return Ok(Done::Reply(json!({})));
+    }
+    let model = client.model_version(text(&command["name"]), text(&command["version"]));
+    Ok(Object::Model(model.await?).into())
+}
+
+async fn on_model(model: &Model, command: &Value) -> Result<Done> {
+    let (inputs, options) = (json::inputs(command)?, json::options(command));
+    let layout = json::layout(command)?;
+    Ok(match text(&command["op"]) {
+        "describe" => Done::Reply(json::description(&model.describe().await?)),
+        "infer" => Done::Reply(json::result(&model.infer_with(&inputs, &options).await?)?),
+        "lease" => Object::Lease(model.lease(&layout).await?).into(),
+        "pool" => {
+            let size = from_value(command["size"].clone())?;
+            Object::Pool(model.pool(size, &layout).await?).into()
+        }
+        "stream" => Object::Stream(model.stream_with(&inputs, &options).await?).into(),
+        "sequence" => match command["sequence_id"].as_u64() {
+            Some(id) => Object::Sequence(model.sequence_with_id(id)).into(),
+            None => Object::Sequence(model.sequence()).into(),
+        },
+        unknown => return Err(Failure::own("OTHER", unknown)),
+    })
+}
+
+async fn acquire(pool: &Pool, command: &Value) -> Result<Done> {
+    let timeout = millis(&command["timeout_ms"]).unwrap_or(Duration::MAX);
+    match tokio::time::timeout(timeout, pool.acquire()).await {
+        Ok(lease) => Ok(Object::Pooled(lease?).into()),
+        Err(elapsed) => Err(Failure::own("TIMEOUT", &elapsed.to_string())),
+    }
+}
+
+async fn on_lease(lease: &mut Lease, command: &Value) -> Result<Value> {
+    match text(&command["op"]) {
+        "write" => {
+            for (name, tensor) in json::inputs(command)? {
+                lease.write(name, &tensor).await?;
+            }
+            Ok(json!({}))
+        }
+        "run" => json::result(&lease.infer_with(&json::options(command)).await?),
+        "gpu_handle" => {
+            let mut handle = String::new();
+            for byte in &lease.info().cuda_ipc_handle {
+                let _ = write!(handle, "{byte:02x}");
+            }
+            Ok(json!({"handle": handle, "device": lease.info().device}))
+        }
+        unknown => Err(Failure::own("OTHER", unknown)),
+    }
+}
+
+async fn peek(lease: &Kept, name: &str) -> Result<Done> {
+    let mut lease = lease.write().await;
+    let values = as_lease(&mut lease)?.input::<i32>(name).await?;
+    Ok(Done::Reply(json!({"values": values})))
+}
+
+fn as_lease(object: &mut Object) -> Result<&mut Lease> {
+    match object {
+        Object::Lease(lease) => Ok(lease),
+        Object::Pooled(lease) => Ok(lease),
+        _ => Err(Failure::own("CLOSED", "it has been dropped")),
+    }
+}
