@@ -1,0 +1,134 @@
+package tensorlease
+
+import (
+	"cmp"
+	"context"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	pb "github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1"
+)
+
+// DefaultSocket is where the daemon is, unless [WithSocket] or $TENSORLEASE_SOCKET says otherwise.
+const DefaultSocket = "/run/tensorlease/tensorlease.sock"
+
+// A ConnectOption configures a client.
+type ConnectOption func(*clientSettings)
+
+type clientSettings struct {
+	socket        string
+	name          string
+	waitForReady  bool
+	reconnectWait time.Duration
+	warmBytes     uint64
+	warmTime      time.Duration
+}
+
+// WithSocket gives the path of the daemon's socket.
+func WithSocket(path string) ConnectOption {
+	return func(s *clientSettings) { s.socket = path }
+}
+
+// WithName sets the name that `tensorlease status` shows. The default is the program's.
+func WithName(name string) ConnectOption {
+	return func(s *clientSettings) { s.name = name }
+}
+
+// WithWaitForReady makes [Connect] wait for the daemon and Triton, for as long as its context
+// allows. Without it the daemon must be up, and Triton need not be.
+func WithWaitForReady() ConnectOption {
+	return func(s *clientSettings) { s.waitForReady = true }
+}
+
+// WithReconnectWait sets how long a call waits for the next daemon. The default is 10 seconds.
+func WithReconnectWait(wait time.Duration) ConnectOption {
+	return func(s *clientSettings) { s.reconnectWait = wait }
+}
+
+// WithWarmMemory sets how many bytes of closed leases the client keeps for reuse, and for how
+// long. The default is 512 MiB for 10 seconds. It gives them back when the daemon runs short.
+func WithWarmMemory(byteSize uint64, idle time.Duration) ConnectOption {
+	return func(s *clientSettings) { s.warmBytes, s.warmTime = byteSize, idle }
+}
+
+// A Client is a session with the daemon. It is safe for concurrent use.
+type Client struct {
+	link *link
+}
+
+// Connect opens a session. The context bounds only this call: the session lasts until
+// [Client.Close], or until the process exits in any way.
+func Connect(ctx context.Context, options ...ConnectOption) (*Client, error) {
+	settings := clientSettings{reconnectWait: 10 * time.Second, warmBytes: 512 << 20, warmTime: 10 * time.Second}
+	for _, option := range options {
+		option(&settings)
+	}
+	settings.socket = cmp.Or(settings.socket, os.Getenv("TENSORLEASE_SOCKET"), DefaultSocket)
+	settings.name = strings.ToValidUTF8(cmp.Or(settings.name, filepath.Base(os.Args[0])), "?")
+
+	link, err := dial(ctx, settings)
+	if err != nil {
+		return nil, err
+	}
+	client := &Client{link}
+	if settings.waitForReady {
+		if err := client.WaitForReady(ctx, "", ""); err != nil {
+			client.Close()
+			return nil, err
+		}
+	}
+	return client, nil
+}
+
+// Close ends the session, and with it every lease, sequence and call. Slices of a lease stay as
+// they are until that lease is closed too. Close your CUDA handles first. It always returns nil.
+func (c *Client) Close() error {
+	c.link.close()
+	return nil
+}
+
+// Model returns a loaded model, in the version that Triton picks.
+func (c *Client) Model(ctx context.Context, name string) (*Model, error) {
+	return c.ModelVersion(ctx, name, "")
+}
+
+// ModelVersion returns one version of a loaded model.
+func (c *Client) ModelVersion(ctx context.Context, name, version string) (*Model, error) {
+	model := &Model{link: c.link, name: name, version: version}
+	if _, err := model.describe(ctx); err != nil {
+		return nil, err
+	}
+	return model, nil
+}
+
+// Ready returns nil if a model is ready, or with no name Triton itself, and otherwise why not.
+func (c *Client) Ready(ctx context.Context, model, version string) error {
+	return c.ready(ctx, &pb.ReadyRequest{Model: model, Version: version})
+}
+
+// WaitForReady is like [Client.Ready], but waits for as long as the context allows.
+func (c *Client) WaitForReady(ctx context.Context, model, version string) error {
+	err := c.Ready(ctx, model, version)
+	for refusedFor(err, ErrUpstreamUnavailable, ErrModelUnavailable) {
+		obstacle := asError(err)
+		err = c.ready(ctx, &pb.ReadyRequest{Model: model, Version: version, WaitUs: micros(time.Minute)})
+		if failed := asError(err); failed != nil && failed.Reason == ErrTimeout {
+			return obstacle.because(context.DeadlineExceeded)
+		}
+	}
+	return err
+}
+
+func (c *Client) ready(ctx context.Context, request *pb.ReadyRequest) error {
+	response, err := ask(ctx, c.link, nil, c.link.stub.Ready, request)
+	if err == nil && !response.Ready {
+		return errorFromWire(response.Obstacle)
+	}
+	return err
+}
+
+// Service returns the generated stub on this client's connection, for the calls that need no
+// session: status, statistics, and listing or loading models. Its errors are gRPC's.
+func (c *Client) Service() pb.TensorLeaseServiceClient { return c.link.stub }

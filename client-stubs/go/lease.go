@@ -1,0 +1,242 @@
+package tensorlease
+
+import (
+	"context"
+	"errors"
+	"io"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"google.golang.org/grpc"
+
+	pb "github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1"
+)
+
+// A Lease is the shared memory for one request to a model, to fill and run any number of times.
+// It is for one goroutine at a time, though any may close it.
+//
+// After a timeout or a cancellation Triton may still use the memory, and the lease's methods first
+// wait for that to end. A slice that you kept cannot wait, so call [Input] for each request, which
+// costs next to nothing.
+type Lease struct {
+	model   *Model
+	session *session
+	layout  *pb.Layout
+	regions []*region // one for each part of the layout
+	mapped  [][]byte  // their bytes at the addresses that are this lease's; nil on a GPU
+	private bool      // no slice of it leaves the package
+	giveUp  func()    // passes the regions on
+
+	inputs  []*pb.Tensor // in the layout's order; nil if left out
+	outputs []*pb.RequestedOutput
+	latest  atomic.Pointer[Result]
+
+	// turn holds a token unless a method is running, or a request that one sent has yet to settle.
+	turn      chan struct{}
+	closed    chan struct{}
+	closeOnce sync.Once
+}
+
+// newLease takes a region for each part of a layout: the spare ones if they fit, or else others.
+func newLease(ctx context.Context, model *Model, layout *pb.Layout, settings *layoutSettings, spare *[]*region) (*Lease, error) {
+	session, err := model.link.session(ctx)
+	if err != nil {
+		return nil, err
+	}
+	l := &Lease{model: model, session: session, layout: layout, turn: make(chan struct{}, 1), closed: make(chan struct{})}
+	l.giveUp = l.shelveRegions
+	if spare != nil {
+		l.regions, *spare = keepIfFit(*spare, layout), nil
+	}
+	for _, part := range layout.Parts[len(l.regions):] {
+		region, err := session.stock.take(ctx, part, settings.wait)
+		if err != nil {
+			l.shelveRegions()
+			return nil, err
+		}
+		l.regions = append(l.regions, region)
+	}
+	l.layOut(settings.classes)
+	l.endTurn()
+	return l, nil
+}
+
+func (l *Lease) layOut(classes map[string]uint32) {
+	l.mapped = make([][]byte, len(l.regions))
+	for part, region := range l.regions {
+		if !region.onGPU() {
+			l.mapped[part] = region.window.Bytes()
+		}
+	}
+	l.inputs = make([]*pb.Tensor, len(l.layout.Inputs))
+	for index, input := range l.layout.Inputs {
+		if input.Slice != nil && DataType(input.Datatype) != Bytes {
+			l.setInput(index, input.Shape, nil)
+		}
+	}
+	for _, output := range l.layout.Outputs {
+		l.outputs = append(l.outputs, &pb.RequestedOutput{
+			Name:           output.Name,
+			Slice:          l.sliceOf(output),
+			Classification: classes[output.Name],
+		})
+	}
+}
+
+// Infer runs the model on what the lease holds. Outputs that have room in the lease are views of
+// it: the next request overwrites them, and Close zeroes them.
+func (l *Lease) Infer(ctx context.Context, options ...RequestOption) (*Result, error) {
+	if err := l.beginTurn(ctx); err != nil {
+		return nil, err
+	}
+	l.latest.Store(nil)
+	request := l.request(options)
+	var response *pb.InferResponse
+	err := l.session.send(ctx, request, l.endTurn, func(options ...grpc.CallOption) (err error) {
+		response, err = l.session.link.stub.Infer(ctx, request, options...)
+		return err
+	})
+	if err != nil {
+		return nil, l.noteFailure(err)
+	}
+	result, failed := newResult(l, response)
+	if failed == nil && l.isClosed() {
+		failed = closedError(ErrLeaseUnknown, "lease")
+	}
+	if failed != nil {
+		return nil, failed.after(OutcomeRan)
+	}
+	l.latest.Store(result)
+	return result, nil
+}
+
+// stream passes on each of the model's answers, until each wants no more.
+func (l *Lease) stream(ctx context.Context, options []RequestOption, each func(*Result) bool) error {
+	if err := l.beginTurn(ctx); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	request := l.request(options)
+	return l.noteFailure(l.session.send(ctx, request, l.endTurn, func(options ...grpc.CallOption) error {
+		parts, err := l.session.link.stub.InferStream(ctx, &pb.InferStreamRequest{Request: request}, options...)
+		for err == nil {
+			var part *pb.InferStreamResponse
+			if part, err = parts.Recv(); err == nil && !each(inlineResult(part.Response)) {
+				return failure(ErrCancelled, "the stream was left").after(OutcomeUnknown)
+			}
+		}
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		return err
+	}))
+}
+
+// Settle waits until no request can touch the lease's memory.
+func (l *Lease) Settle(ctx context.Context) error {
+	if err := l.beginTurn(ctx); err != nil {
+		return err
+	}
+	l.endTurn()
+	return nil
+}
+
+// Close gives the lease back, to its pool if it came from one, and turns its slices into zeroed,
+// private memory. Close your CUDA handles first. It does not wait, and always returns nil.
+func (l *Lease) Close() error {
+	l.closeOnce.Do(func() {
+		close(l.closed)
+		if !l.private {
+			for _, region := range l.regions {
+				region.detachSlices()
+			}
+		}
+		select {
+		case <-l.turn:
+			l.giveUp()
+		default:
+			go func() {
+				<-l.turn
+				l.giveUp()
+			}()
+		}
+	})
+	return nil
+}
+
+func (l *Lease) shelveRegions() {
+	for _, region := range l.regions {
+		l.session.stock.shelve(region)
+	}
+}
+
+func (l *Lease) request(options []RequestOption) *pb.InferRequest {
+	request := &pb.InferRequest{
+		Model:         l.model.name,
+		Version:       l.model.version,
+		ModelRevision: l.layout.ModelRevision,
+		Inputs:        l.inputs,
+		Outputs:       l.outputs,
+	}
+	if slices.Contains(l.inputs, nil) {
+		request.Inputs = slices.DeleteFunc(slices.Clone(l.inputs), func(t *pb.Tensor) bool { return t == nil })
+	}
+	for _, option := range options {
+		option(request)
+	}
+	return request
+}
+
+// noteFailure keeps what made a request fail from being used again.
+func (l *Lease) noteFailure(err error) error {
+	switch {
+	case errors.Is(err, ErrModelChanged):
+		l.model.distrust()
+	case errors.Is(err, ErrLeaseLost), errors.Is(err, ErrLeaseUnknown):
+		for _, region := range l.regions {
+			region.lost.CompareAndSwap(nil, asError(err).after(OutcomeNotRun))
+		}
+	}
+	return err
+}
+
+func (l *Lease) beginTurn(ctx context.Context) error {
+	if err := l.check(); err != nil {
+		return err
+	}
+	_, taken, err := receive(ctx, l.session.link, l.turn, l.closed)
+	if err == nil {
+		err = l.check()
+	}
+	if err != nil && taken {
+		l.endTurn()
+	}
+	return err
+}
+
+func (l *Lease) endTurn() { l.turn <- struct{}{} }
+
+func (l *Lease) check() error {
+	if l.isClosed() {
+		return closedError(ErrLeaseUnknown, "lease")
+	}
+	for _, region := range l.regions {
+		if err := region.check(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (l *Lease) isClosed() bool { return isClosed(l.closed) }
+
+func isClosed(signal <-chan struct{}) bool {
+	select {
+	case <-signal:
+		return true
+	default:
+		return false
+	}
+}

@@ -1,0 +1,222 @@
+package tensorlease
+
+// This file has the ways into a lease's tensors.
+
+import (
+	"bytes"
+	"context"
+	"slices"
+
+	pb "github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1"
+)
+
+// Input returns an input of a lease, to write to. It is the memory that Triton reads.
+func Input[T Element](ctx context.Context, lease *Lease, name string) ([]T, error) {
+	tensor, err := lease.Input(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	return valuesOf[T](name, tensor)
+}
+
+// Input is like the function [Input], but gives the raw bytes, with their type and shape.
+func (l *Lease) Input(ctx context.Context, name string) (Tensor, error) {
+	if err := l.beginTurn(ctx); err != nil {
+		return Tensor{}, err
+	}
+	defer l.endTurn()
+	index, err := l.findSizedInput(name)
+	if err != nil {
+		return Tensor{}, err
+	}
+	room, input := l.layout.Inputs[index], l.inputs[index]
+	if l.mapped[room.Part] == nil {
+		return Tensor{}, mismatch(name, "is in GPU memory: use Lease.Write, or the handle in Lease.Layout")
+	}
+	dataType := DataType(room.Datatype)
+	size, _ := product(dataType.Size(), input.Shape)
+	return Tensor{dataType, slices.Clone(input.Shape), l.view(int(room.Part), room.Slice.Offset, uint64(size))}, nil
+}
+
+// Reshape gives an input any shape that fits its room, with no call to the daemon. Tensors are
+// packed, so call [Input] again.
+func (l *Lease) Reshape(ctx context.Context, name string, shape ...int64) error {
+	if err := l.beginTurn(ctx); err != nil {
+		return err
+	}
+	defer l.endTurn()
+	index, err := l.findSizedInput(name)
+	if err != nil {
+		return err
+	}
+	room := l.layout.Inputs[index]
+	size, err := byteSize(name, DataType(room.Datatype), shape)
+	if err != nil {
+		return err
+	}
+	if err := checkRoom(room, size); err != nil {
+		return err
+	}
+	l.setInput(index, shape, nil)
+	return nil
+}
+
+// Write copies a tensor into the lease, with its shape. This is how to set strings, and inputs in
+// GPU memory. An input stays as it is until it is next written.
+func (l *Lease) Write(ctx context.Context, name string, tensor Tensor) error {
+	if err := l.beginTurn(ctx); err != nil {
+		return err
+	}
+	room, err := l.admit(name, tensor)
+	switch {
+	case err != nil, room.Slice == nil:
+	case l.mapped[room.Part] == nil:
+		return l.noteFailure(l.regions[room.Part].upload(ctx, room.Slice.Offset, tensor.Data, l.endTurn))
+	default:
+		copy(l.mapped[room.Part][room.Slice.Offset:], tensor.Data)
+	}
+	l.endTurn()
+	return err
+}
+
+// Read returns a copy of an output of the latest result, from host or GPU memory.
+func (l *Lease) Read(ctx context.Context, name string) (Tensor, error) {
+	if err := l.beginTurn(ctx); err != nil {
+		return Tensor{}, err
+	}
+	result := l.latest.Load()
+	if result == nil {
+		l.endTurn()
+		return Tensor{}, failure(ErrInvalidRequest, "cannot read %q: the lease has no result. Call Infer first", name)
+	}
+	tensor, err := result.output(name)
+	if slice := result.onGPU[name]; slice != nil {
+		tensor.Data, err = l.session.download(ctx, slice, l.endTurn)
+	} else {
+		tensor.Data = bytes.Clone(tensor.Data)
+		l.endTurn()
+	}
+	if err != nil {
+		return Tensor{}, err
+	}
+	if l.isClosed() { // what was copied may be zeros
+		return Tensor{}, closedError(ErrLeaseUnknown, "lease")
+	}
+	return tensor, nil
+}
+
+// A Layout says where a lease's tensors lie. One without room, which travels inline, is absent.
+type Layout struct {
+	Inputs, Outputs map[string]Location
+}
+
+// A Location is the room for one tensor, within a region.
+type Location struct {
+	Offset, ByteSize uint64
+
+	Memory Memory // HostMemory or CUDAMemory
+	Path   string // of the region's file, for host memory
+	Device string // the GPU's UUID
+	// CUDAHandle is the 64 bytes of the region's CUipcMemHandle. Open each handle once, finish your
+	// work on the memory before Lease.Infer, and close the handle before the lease.
+	CUDAHandle     []byte
+	FallbackReason string // why AutoMemory gave host memory, if it did
+}
+
+// Layout returns where the tensors lie, for code that reaches the memory by itself.
+func (l *Lease) Layout() Layout {
+	return Layout{l.locations(l.layout.Inputs), l.locations(l.layout.Outputs)}
+}
+
+func (l *Lease) locations(tensors []*pb.LayoutTensor) map[string]Location {
+	locations := map[string]Location{}
+	for _, tensor := range tensors {
+		if tensor.Slice == nil {
+			continue
+		}
+		region := l.regions[tensor.Part].info
+		locations[tensor.Name] = Location{
+			Offset:         tensor.Slice.Offset,
+			ByteSize:       tensor.Slice.ByteSize,
+			Memory:         Memory(region.Memory),
+			Path:           region.Path,
+			Device:         region.Device,
+			CUDAHandle:     bytes.Clone(region.CudaIpcHandle),
+			FallbackReason: region.FallbackReason,
+		}
+	}
+	return locations
+}
+
+// admit checks a tensor, makes it part of the request, and returns the room for its bytes.
+func (l *Lease) admit(name string, tensor Tensor) (*pb.LayoutTensor, error) {
+	index, err := l.findInput(name)
+	if err != nil {
+		return nil, err
+	}
+	room := l.layout.Inputs[index]
+	if err := checkInput(name, DataType(room.Datatype), tensor); err != nil {
+		return nil, err
+	}
+	if err := checkRoom(room, len(tensor.Data)); err != nil {
+		return nil, err
+	}
+	l.setInput(index, tensor.Shape, tensor.Data)
+	return room, nil
+}
+
+// setInput keeps data only if the input has no room.
+func (l *Lease) setInput(index int, shape []int64, data []byte) {
+	room := l.layout.Inputs[index]
+	input := &pb.Tensor{Name: room.Name, Datatype: room.Datatype, Shape: slices.Clone(shape)}
+	if room.Slice != nil {
+		input.Content = &pb.Tensor_Slice{Slice: l.sliceOf(room)}
+	} else {
+		input.Content = &pb.Tensor_Data{Data: bytes.Clone(data)}
+	}
+	l.inputs[index] = input
+}
+
+func (l *Lease) findInput(name string) (int, error) {
+	index, err := find(l.layout.Inputs, name, l.model.name, "input")
+	if err == nil {
+		return index, nil
+	}
+	if _, err := find(l.model.known.Load().Inputs, name, l.model.name, "input"); err != nil {
+		return 0, err
+	}
+	return 0, mismatch(name, "is not in this lease: include an optional input with WithShape")
+}
+
+// findSizedInput finds an input whose shape says where each of its elements lies.
+func (l *Lease) findSizedInput(name string) (int, error) {
+	index, err := l.findInput(name)
+	if err != nil {
+		return 0, err
+	}
+	if room := l.layout.Inputs[index]; room.Slice == nil || DataType(room.Datatype) == Bytes {
+		return 0, mismatch(name, "holds strings or has no room in the lease: set it with Lease.Write")
+	}
+	return index, nil
+}
+
+func checkRoom(room *pb.LayoutTensor, size int) error {
+	if room.Slice == nil || uint64(size) <= room.Slice.ByteSize {
+		return nil
+	}
+	return mismatch(room.Name, "needs %d bytes, but the lease has room for %d. Lease with a larger "+
+		"WithShape or WithByteSize", size, room.Slice.ByteSize)
+}
+
+// sliceOf returns a tensor's room in this lease, or nil if it travels inline.
+func (l *Lease) sliceOf(tensor *pb.LayoutTensor) *pb.Slice {
+	if tensor.Slice == nil {
+		return nil
+	}
+	return &pb.Slice{LeaseId: l.regions[tensor.Part].info.Id, Offset: tensor.Slice.Offset, ByteSize: tensor.Slice.ByteSize}
+}
+
+// view has no spare capacity, so that append cannot reach the next tensor.
+func (l *Lease) view(part int, offset, size uint64) []byte {
+	return l.mapped[part][offset : offset+size : offset+size]
+}

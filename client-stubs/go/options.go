@@ -1,0 +1,150 @@
+package tensorlease
+
+import (
+	"slices"
+	"time"
+
+	pb "github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1"
+)
+
+// An InferOption is a [RequestOption], or a [LayoutOption] for the outputs.
+type InferOption interface {
+	addTo(*inferSettings)
+}
+
+type inferSettings struct {
+	layout  layoutSettings
+	request []RequestOption
+}
+
+// A RequestOption sets a field of one request.
+type RequestOption func(*pb.InferRequest)
+
+func (o RequestOption) addTo(s *inferSettings) { s.request = append(s.request, o) }
+
+// WithRequestID sets Triton's request id, for its logs and traces. The result echoes it.
+func WithRequestID(id string) RequestOption {
+	return func(r *pb.InferRequest) { r.Id = id }
+}
+
+// WithPriority sets Triton's priority level. 1 is the highest.
+func WithPriority(level uint64) RequestOption {
+	return func(r *pb.InferRequest) { r.Priority = level }
+}
+
+// WithQueueTimeout bounds the wait in the daemon's queue, and in Triton's if the model allows.
+func WithQueueTimeout(timeout time.Duration) RequestOption {
+	return func(r *pb.InferRequest) { r.QueueTimeoutUs = micros(timeout) }
+}
+
+// WithTraceContext passes a W3C trace context to Triton.
+func WithTraceContext(traceparent, tracestate string) RequestOption {
+	return func(r *pb.InferRequest) { r.Traceparent, r.Tracestate = traceparent, tracestate }
+}
+
+// WithParameter passes a parameter to the model.
+func WithParameter[T bool | int | int64 | float64 | string](name string, value T) RequestOption {
+	parameter := &pb.Parameter{}
+	switch value := any(value).(type) {
+	case bool:
+		parameter.Value = &pb.Parameter_BoolValue{BoolValue: value}
+	case int:
+		parameter.Value = &pb.Parameter_IntValue{IntValue: int64(value)}
+	case int64:
+		parameter.Value = &pb.Parameter_IntValue{IntValue: value}
+	case float64:
+		parameter.Value = &pb.Parameter_DoubleValue{DoubleValue: value}
+	case string:
+		parameter.Value = &pb.Parameter_StringValue{StringValue: value}
+	}
+	return func(r *pb.InferRequest) {
+		if r.Parameters == nil {
+			r.Parameters = map[string]*pb.Parameter{}
+		}
+		r.Parameters[name] = parameter
+	}
+}
+
+// A LayoutOption says what a lease must hold, or where.
+type LayoutOption func(*layoutSettings)
+
+func (o LayoutOption) addTo(s *inferSettings) { o(&s.layout) }
+
+type layoutSettings struct {
+	bounds    []*pb.TensorBound
+	outputs   []string
+	classes   map[string]uint32
+	placement *pb.Placement
+	wait      time.Duration
+}
+
+func layoutSettingsOf(options []LayoutOption) *layoutSettings {
+	settings := &layoutSettings{}
+	for _, option := range options {
+		option(settings)
+	}
+	return settings
+}
+
+func (s *layoutSettings) bound(name string, isOutput bool) *pb.TensorBound {
+	for _, bound := range s.bounds {
+		if bound.Name == name && bound.IsOutput == isOutput {
+			return bound
+		}
+	}
+	bound := &pb.TensorBound{Name: name, IsOutput: isOutput}
+	s.bounds = append(s.bounds, bound)
+	return bound
+}
+
+// WithShape gives a tensor's largest shape, where the model leaves a dimension open. Naming an
+// optional input includes it. An output needs no bound, but without one it costs a copy.
+func WithShape(name string, shape ...int64) LayoutOption {
+	return func(s *layoutSettings) { s.bound(name, false).Shape = slices.Clone(shape) }
+}
+
+// WithByteSize gives room to an output, or to strings: 4 bytes for each, plus its length.
+func WithByteSize(name string, size uint64) LayoutOption {
+	return func(s *layoutSettings) { s.bound(name, false).ByteSize = size }
+}
+
+// WithOutputs asks for only these outputs.
+func WithOutputs(names ...string) LayoutOption {
+	return func(s *layoutSettings) { s.outputs = append(s.outputs, names...) }
+}
+
+// WithClassification replaces an output by its top classes, as strings "score:index:label".
+func WithClassification(name string, classes uint32) LayoutOption {
+	return func(s *layoutSettings) {
+		if s.classes == nil {
+			s.classes = map[string]uint32{}
+		}
+		s.classes[name] = classes
+		s.bound(name, true).SendInline = true
+	}
+}
+
+// A Memory is a kind of memory.
+type Memory pb.MemoryKind
+
+// The kinds of memory.
+const (
+	HostMemory = Memory(pb.MemoryKind_MEMORY_KIND_HOST)
+	CUDAMemory = Memory(pb.MemoryKind_MEMORY_KIND_CUDA)
+	AutoMemory = Memory(pb.MemoryKind_MEMORY_KIND_AUTO) // CUDA if it can be shared, else host
+)
+
+// WithMemory says where the tensors lie. device is a GPU's UUID, or empty for the first.
+func WithMemory(memory Memory, device string) LayoutOption {
+	return func(s *layoutSettings) {
+		s.placement = &pb.Placement{Memory: pb.MemoryKind(memory), Device: device}
+	}
+}
+
+// WithWaitForRoom queues for that long if there is no room, rather than fail at once.
+func WithWaitForRoom(wait time.Duration) LayoutOption {
+	return func(s *layoutSettings) { s.wait = wait }
+}
+
+// micros never gives 0, which on the wire means no limit.
+func micros(duration time.Duration) uint64 { return uint64(max(duration.Microseconds(), 1)) }

@@ -1,0 +1,90 @@
+package tensorlease
+
+import (
+	"context"
+	"sync/atomic"
+
+	"google.golang.org/grpc"
+
+	pb "github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1"
+)
+
+// A session is the token, leases and requests that go together. It may be resumed many times.
+// Whatever names a lease refers to its session, so its ids never meet those of the next.
+type session struct {
+	link    *link
+	token   string
+	stock   *stock
+	numbers atomic.Uint64 // of requests
+
+	lifetime context.Context
+	cancel   context.CancelCauseFunc
+}
+
+func newSession(l *link, opened *pb.SessionOpened) *session {
+	s := &session{link: l, token: opened.Session}
+	s.lifetime, s.cancel = context.WithCancelCause(context.Background())
+	s.stock = &stock{session: s, regions: map[uint64]*region{}}
+	return s
+}
+
+// ended returns why the session's leases can be used no more, or nil.
+func (s *session) ended() error { return context.Cause(s.lifetime) }
+
+func (s *session) finish(why *Error) {
+	s.cancel(why)
+	s.stock.trim()
+}
+
+// send numbers a request and has rpc send it. It calls settled once the request can touch no
+// memory any more, which after a timeout or a cancellation is later, from another goroutine.
+func (s *session) send(ctx context.Context, request *pb.InferRequest, settled func(), rpc func(...grpc.CallOption) error) error {
+	request.Session, request.Number = s.token, s.numbers.Add(1)
+	abandoned := true // even if a stream's consumer panics
+	defer func() {
+		if abandoned {
+			go s.settle(request.Number, settled)
+		} else {
+			settled()
+		}
+	}()
+	err := s.link.call(ctx, s, false, rpc)
+	abandoned = err != nil && asError(err).unsettled
+	return err
+}
+
+// settle insists, since only the daemon's word or the session's end makes the memory safe.
+func (s *session) settle(number uint64, settled func()) {
+	defer settled()
+	request := &pb.SettleRequest{Session: s.token, Number: number}
+	for s.ended() == nil {
+		if response, err := ask(s.lifetime, s.link, s, s.link.stub.Settle, request); err == nil {
+			for _, id := range response.LeaseIds {
+				s.release(id)
+			}
+			return
+		}
+		pause(s.lifetime, retryInterval)
+	}
+}
+
+// release gives a lease back in the background.
+func (s *session) release(id uint64) {
+	go tell(s, s.link.stub.Release, &pb.ReleaseRequest{Session: s.token, LeaseId: id})
+}
+
+// tell makes a call that must reach a daemon, however long there is none, while the session lasts.
+func tell[Request, Response any](
+	s *session, method func(context.Context, Request, ...grpc.CallOption) (Response, error), request Request,
+) error {
+	for {
+		_, err := ask(s.lifetime, s.link, s, method, request)
+		if s.ended() != nil {
+			return nil
+		}
+		if err == nil || !isForNextDaemon(asError(err)) {
+			return err
+		}
+		pause(s.lifetime, retryInterval)
+	}
+}
