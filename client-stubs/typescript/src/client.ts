@@ -1,0 +1,128 @@
+import { basename } from "node:path";
+import { type CallOptions, Deadline, LONGEST_TIMER } from "./deadline.js";
+import { errorFromWire, isRefusal, type TensorLeaseError } from "./errors.js";
+import { Link } from "./link.js";
+import { Model } from "./model.js";
+import { micros } from "./options.js";
+import { Planner } from "./planner.js";
+import { methods } from "./wire.js";
+
+/** Where the daemon is, unless `socket` or `$TENSORLEASE_SOCKET` says otherwise. */
+export const DEFAULT_SOCKET = "/run/tensorlease/tensorlease.sock";
+
+const READY_WAIT_MILLISECONDS = 60_000;
+
+/** A client's settings. Times are in milliseconds; `signal` and `timeout` bound only `connect`. */
+export interface ConnectOptions extends CallOptions {
+  /** The path of the daemon's socket. */
+  socket?: string;
+  /** Shown by `tensorlease status`. By default the script's name. */
+  name?: string;
+  /** Waits for the daemon and for Triton. Otherwise the daemon must be up, and Triton need not be. */
+  wait?: boolean;
+  /** How long a call waits for the next daemon, if this one goes. By default 10 seconds. */
+  reconnectWait?: number;
+  /** How many bytes of closed leases are kept for reuse. By default 512 MiB. */
+  warmBytes?: number;
+  /** And for how long, unless the daemon runs short of memory. By default 10 seconds. */
+  warmTime?: number;
+}
+
+/**
+ * Opens a session, which lasts until it is closed or the process exits in any way. It keeps Node
+ * alive only while a call is waiting.
+ *
+ * The client reconnects by itself. After a hand-over or a kill of the daemon, its host leases and
+ * sequences go on. After a stop and a start, models and pools work on, and older leases fail with
+ * `"LEASE_LOST"`. A request that the daemon may have had is never sent again: it fails with
+ * `"DAEMON_UNAVAILABLE"` and the outcome `"UNKNOWN"`. Any other call waits for the next daemon.
+ */
+export async function connect(options: ConnectOptions = {}): Promise<Client> {
+  const deadline = new Deadline(options);
+  const link = new Link({
+    socket: options.socket || process.env.TENSORLEASE_SOCKET || DEFAULT_SOCKET,
+    name: options.name || basename(process.argv[1] ?? process.title),
+    reconnectWait: options.reconnectWait ?? 10_000,
+    warmBytes: options.warmBytes ?? 512 * 2 ** 20,
+    warmTime: Math.min(options.warmTime ?? 10_000, LONGEST_TIMER),
+  });
+  try {
+    await link.opened(deadline, options.wait ?? false);
+    if (options.wait) {
+      await untilReady(link, "", "", deadline);
+    }
+  } catch (error) {
+    await link.close();
+    throw error;
+  }
+  return new Client(link);
+}
+
+/** A session with the daemon. */
+export class Client {
+  readonly #link: Link;
+
+  /** @internal */
+  constructor(link: Link) {
+    this.#link = link;
+  }
+
+  /** A loaded model, by default in the version that Triton picks. `wait` waits for it to load. */
+  async model(
+    name: string,
+    options: CallOptions & { version?: string | number; wait?: boolean } = {},
+  ): Promise<Model> {
+    const deadline = new Deadline(options);
+    const planner = new Planner(this.#link, name, String(options.version ?? ""));
+    if (options.wait) {
+      await untilReady(this.#link, name, planner.version, deadline);
+    }
+    await planner.describe(deadline);
+    return new Model(planner);
+  }
+
+  /** Whether Triton is ready, or with `model`, whether that is. */
+  async ready(
+    options: CallOptions & { model?: string; version?: string | number } = {},
+  ): Promise<boolean> {
+    const request = {
+      model: options.model ?? "",
+      version: String(options.version ?? ""),
+      waitUs: 0n,
+    };
+    return (await this.#link.ask(methods.ready, request, new Deadline(options))).ready;
+  }
+
+  /** Ends the session, and with it every lease, sequence and call. Results stay as they are. */
+  close(): Promise<void> {
+    return this.#link.close();
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close();
+  }
+}
+
+/** If the time runs out, the error says what was not ready. */
+async function untilReady(
+  link: Link,
+  model: string,
+  version: string,
+  deadline: Deadline,
+): Promise<void> {
+  let obstacle: TensorLeaseError | undefined;
+  for (;;) {
+    const request = {
+      model,
+      version,
+      waitUs: obstacle ? micros("wait", READY_WAIT_MILLISECONDS) : 0n,
+    };
+    const response = await link.ask(methods.ready, request, deadline).catch((error) => {
+      throw (isRefusal(error, "TIMEOUT") && obstacle) || error;
+    });
+    if (response.ready) {
+      return;
+    }
+    obstacle = errorFromWire(response.obstacle);
+  }
+}

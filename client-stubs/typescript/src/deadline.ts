@@ -1,0 +1,127 @@
+import { invalid, TensorLeaseError } from "./errors.js";
+
+/** What bounds a call. By default nothing does. */
+export interface CallOptions {
+  /** Rejects with the reason `"CANCELLED"`, or `"TIMEOUT"` for an `AbortSignal.timeout`. */
+  signal?: AbortSignal;
+  /** In milliseconds. Rejects with the reason `"TIMEOUT"`. */
+  timeout?: number;
+}
+
+export const LONGEST_TIMER = 2 ** 31 - 1;
+
+/** Wakes those that wait for something to change. */
+export class Bell {
+  readonly #listeners = new Set<() => void>();
+
+  /** Returns the function that stops listening. */
+  listen(listener: () => void): () => void {
+    this.#listeners.add(listener);
+    return () => this.#listeners.delete(listener);
+  }
+
+  ring(): void {
+    for (const listener of [...this.#listeners]) {
+      listener();
+    }
+  }
+}
+
+// Node warns of a leak if many calls each listen to one signal.
+const bells = new WeakMap<AbortSignal, Bell>();
+
+function bellOf(signal: AbortSignal): Bell {
+  const known = bells.get(signal);
+  if (known) {
+    return known;
+  }
+  const bell = new Bell();
+  signal.addEventListener("abort", () => bell.ring(), { once: true });
+  bells.set(signal, bell);
+  return bell;
+}
+
+/** One call's bounds. Waiting under it is what keeps Node alive, since the connection does not. */
+export class Deadline {
+  /** For work that no caller waits for. It never ends, and lets Node exit. */
+  static readonly background: Deadline = new Deadline();
+
+  /** As `Date.now()`, or `Infinity`. */
+  readonly at: number;
+  readonly signal: AbortSignal | undefined;
+  #expired = false;
+
+  constructor({ signal, timeout = Infinity }: CallOptions = {}) {
+    if (typeof timeout !== "number" || Number.isNaN(timeout)) {
+      throw invalid(`timeout must be a number of milliseconds, not ${String(timeout)}`);
+    }
+    this.at = timeout > LONGEST_TIMER ? Infinity : Date.now() + Math.ceil(timeout);
+    this.signal = signal;
+  }
+
+  /** Why the call must end now, if it must. */
+  error(): TensorLeaseError | undefined {
+    const cause = this.signal?.reason;
+    if (this.#expired || Date.now() >= this.at || cause?.name === "TimeoutError") {
+      return new TensorLeaseError("TIMEOUT", "the call's timeout passed", { cause });
+    }
+    if (this.signal?.aborted) {
+      return new TensorLeaseError("CANCELLED", "the call was aborted", { cause });
+    }
+    return undefined;
+  }
+
+  check(): void {
+    const error = this.error();
+    if (error) {
+      throw error;
+    }
+  }
+
+  /** Calls `ended` if the call must end. Returns the function that stops watching. */
+  watch(ended: () => void): () => void {
+    if (this === Deadline.background) {
+      return () => {};
+    }
+    const expire = () => {
+      this.#expired = true;
+      ended();
+    };
+    const timer =
+      this.at === Infinity
+        ? setInterval(() => {}, LONGEST_TIMER)
+        : setTimeout(expire, Math.max(this.at - Date.now(), 0));
+    const stopListening = this.signal && bellOf(this.signal).listen(ended);
+    return () => {
+      clearTimeout(timer);
+      stopListening?.();
+    };
+  }
+
+  /** Waits until a bell rings, the call must end, or at most that many milliseconds. */
+  async sleep(rung: Bell[], most = LONGEST_TIMER): Promise<void> {
+    this.check();
+    const stops: (() => void)[] = [];
+    await new Promise<void>((wake) => {
+      const timer = setTimeout(wake, most).unref();
+      stops.push(() => clearTimeout(timer), this.watch(wake));
+      stops.push(...rung.map((bell) => bell.listen(wake)));
+    });
+    for (const stop of stops) {
+      stop();
+    }
+  }
+
+  /** Waits for work that must not be cut short. A value that comes too late goes to `unclaimed`. */
+  race<T>(work: Promise<T>, unclaimed: (value: T) => void = () => {}): Promise<T> {
+    return new Promise((resolve, reject) => {
+      let claim: (value: T) => void = resolve;
+      const stop = this.watch(() => {
+        stop();
+        claim = unclaimed;
+        reject(this.error());
+      });
+      work.then((value) => claim(value), reject).finally(stop);
+    });
+  }
+}

@@ -1,0 +1,119 @@
+import { type CallOptions, Deadline } from "./deadline.js";
+import { Lease } from "./lease.js";
+import { encodeRequest, type LayoutOptions, type RequestOptions } from "./options.js";
+import type { Planner } from "./planner.js";
+import { Pool } from "./pool.js";
+import type { Result } from "./result.js";
+import { Sequence, type SequenceOptions } from "./sequence.js";
+import { inferOnce, streamOnce } from "./staging.js";
+import { type DataType, dataTypeOf, type Inputs } from "./tensor.js";
+import type { pb } from "./wire.js";
+import { Workspace } from "./workspace.js";
+
+/** The options of a request that lays itself out. Its `shapes` and `byteSizes` are of outputs. */
+export interface InferOptions extends RequestOptions, LayoutOptions {}
+
+/** An input or an output of a model. */
+export interface TensorSpec {
+  name: string;
+  datatype: DataType;
+  /** With the batch dimension. Open dimensions are -1. */
+  shape: number[];
+  optional: boolean;
+  isShapeTensor: boolean;
+}
+
+/** A loaded model. */
+export interface ModelInfo {
+  name: string;
+  /** Those that are loaded. */
+  versions: string[];
+  platform: string;
+  inputs: TensorSpec[];
+  outputs: TensorSpec[];
+  /** 0 if the model does not batch. */
+  maxBatchSize: number;
+  /** It answers any number of times: use `stream`. */
+  decoupled: boolean;
+  /** It takes only steps of a `sequence`. */
+  stateful: boolean;
+  /** Its whole configuration. */
+  config: Record<string, unknown>;
+}
+
+/** A model in Triton. It is worth keeping: it remembers what the daemon has said about it. */
+export class Model {
+  readonly #planner: Planner;
+
+  /** @internal */
+  constructor(planner: Planner) {
+    this.#planner = planner;
+  }
+
+  /** The model as it is now. */
+  async describe(options?: CallOptions): Promise<ModelInfo> {
+    const { info, configJson } = await this.#planner.describe(new Deadline(options));
+    const { name, platform, maxBatchSize, decoupled, stateful } = info;
+    return {
+      name,
+      versions: [...info.versions],
+      platform,
+      inputs: info.inputs.map(tensorSpec),
+      outputs: info.outputs.map(tensorSpec),
+      maxBatchSize,
+      decoupled,
+      stateful,
+      config: JSON.parse(configJson),
+    };
+  }
+
+  /**
+   * Runs the model once. All but tiny tensors go through shared memory that the client keeps warm,
+   * and a model that was reloaded with other tensors is noticed.
+   */
+  async infer(inputs: Inputs, options: InferOptions = {}): Promise<Result> {
+    return inferOnce(this.#planner, inputs, encodeRequest(options), options, new Deadline(options));
+  }
+
+  /**
+   * Runs a decoupled model, which answers any number of times. The request is sent when the loop
+   * begins, and leaving the loop cancels the model's work. `timeout` is for the whole stream.
+   */
+  async *stream(inputs: Inputs, options: InferOptions = {}): AsyncGenerator<Result, void> {
+    yield* await streamOnce(
+      this.#planner,
+      inputs,
+      encodeRequest(options),
+      options,
+      new Deadline(options),
+    );
+  }
+
+  /**
+   * Leases memory for the largest request that will be made, to fill and run many times. It is not
+   * zeroed: it may hold this client's earlier data.
+   */
+  async lease(options: LayoutOptions & CallOptions = {}): Promise<Lease> {
+    const planner = this.#planner;
+    const deadline = new Deadline(options);
+    return new Lease(
+      await planner.withPlan(options, deadline, (plan) =>
+        Workspace.take(planner, plan, options, deadline),
+      ),
+    );
+  }
+
+  /** Leases `size` layouts for concurrent callers to acquire. */
+  async pool(size: number, options: LayoutOptions & CallOptions = {}): Promise<Pool> {
+    return Pool.fill(this.#planner, size, options, new Deadline(options));
+  }
+
+  /** A new sequence of requests to a stateful model, which its first step starts. */
+  sequence(options: SequenceOptions = {}): Sequence {
+    return new Sequence(this.#planner, options);
+  }
+}
+
+function tensorSpec(wire: pb.TensorSpec): TensorSpec {
+  return { ...wire, datatype: dataTypeOf(wire.datatype), shape: wire.shape.map(Number) };
+}

@@ -1,0 +1,119 @@
+import { readSync, writeSync } from "node:fs";
+import { type FileHandle, open } from "node:fs/promises";
+import { Deadline } from "./deadline.js";
+import { TensorLeaseError } from "./errors.js";
+import type { Session } from "./session.js";
+import { methods, pb } from "./wire.js";
+
+/** Up to this size, copying at once holds the event loop up less than a thread would the caller. */
+const MOST_SYNCHRONOUS_BYTES = 1 << 20;
+const GPU_CHUNK_BYTES = 4 << 20;
+const FILE_CHUNK_BYTES = 1 << 30;
+
+/** The memory of one of the daemon's leases. Node cannot map it, so bytes are copied in and out. */
+export class Region {
+  readonly session: Session;
+  readonly info: pb.LeaseInfo;
+  /** Why it can be used no more, once that is so. */
+  lost: TensorLeaseError | undefined;
+  /** Absent for GPU memory. */
+  readonly #file: FileHandle | undefined;
+
+  private constructor(session: Session, info: pb.LeaseInfo, file?: FileHandle) {
+    this.session = session;
+    this.info = info;
+    this.#file = file;
+  }
+
+  static async open(session: Session, info: pb.LeaseInfo): Promise<Region> {
+    if (info.memory === pb.MemoryKind.MEMORY_KIND_CUDA) {
+      return new Region(session, info);
+    }
+    try {
+      return new Region(session, info, await open(info.path, "r+"));
+    } catch (cause) {
+      const { code, message } = cause as NodeJS.ErrnoException;
+      const problem =
+        code === "ENOENT"
+          ? "this process does not see the daemon's /dev/shm. Share it: --ipc=container:NAME or " +
+            "--ipc=host in Docker, one memory-backed emptyDir at /dev/shm in a pod"
+          : message;
+      throw new TensorLeaseError("MEMORY_UNAVAILABLE", `cannot open ${info.path}: ${problem}`, {
+        cause,
+      });
+    }
+  }
+
+  get isOnGpu(): boolean {
+    return !this.#file;
+  }
+
+  get byteSize(): number {
+    return Number(this.info.byteSize);
+  }
+
+  get problem(): TensorLeaseError | undefined {
+    return this.session.end ?? this.lost;
+  }
+
+  /** It takes no deadline: a chunk that was given up on might land on top of a later one. */
+  write(bytes: Uint8Array, offset: number): Promise<void> {
+    return this.#copy(bytes, offset, async (chunk, position) => {
+      if (!this.#file) {
+        const request = { leaseId: this.info.id, offset: BigInt(position), data: chunk };
+        await this.session.ask(methods.write, request, Deadline.background);
+        return chunk.length;
+      }
+      return chunk.length <= MOST_SYNCHRONOUS_BYTES
+        ? writeSync(this.#file.fd, chunk, 0, chunk.length, position)
+        : (await this.#file.write(chunk, 0, chunk.length, position)).bytesWritten;
+    });
+  }
+
+  read(into: Uint8Array, offset: number): Promise<void> {
+    return this.#copy(into, offset, async (chunk, position) => {
+      if (!this.#file) {
+        const slice = {
+          leaseId: this.info.id,
+          offset: BigInt(position),
+          byteSize: BigInt(chunk.length),
+        };
+        const { data } = await this.session.ask(methods.read, { slice }, Deadline.background);
+        chunk.set(data);
+        return data.length;
+      }
+      return chunk.length <= MOST_SYNCHRONOUS_BYTES
+        ? readSync(this.#file.fd, chunk, 0, chunk.length, position)
+        : (await this.#file.read(chunk, 0, chunk.length, position)).bytesRead;
+    });
+  }
+
+  /** A copy that is under way finishes first, and later ones fail. */
+  close(): void {
+    this.#file?.close().catch(() => {});
+  }
+
+  async #copy(
+    bytes: Uint8Array,
+    offset: number,
+    copySome: (chunk: Uint8Array, position: number) => Promise<number>,
+  ): Promise<void> {
+    const most = this.#file ? FILE_CHUNK_BYTES : GPU_CHUNK_BYTES;
+    try {
+      for (let done = 0; done < bytes.length; ) {
+        const count = await copySome(bytes.subarray(done, done + most), offset + done);
+        if (count === 0) {
+          throw new Error("the file was truncated");
+        }
+        done += count;
+      }
+    } catch (cause) {
+      if (cause instanceof TensorLeaseError) {
+        throw cause;
+      }
+      const message = `cannot use ${this.info.path}: ${(cause as Error).message}. Lease anew`;
+      this.lost ??= new TensorLeaseError("LEASE_LOST", message, { cause });
+      throw this.problem;
+    }
+  }
+}

@@ -1,0 +1,207 @@
+import { Deadline } from "./deadline.js";
+import { isRefusal, TensorLeaseError } from "./errors.js";
+import { micros } from "./options.js";
+import { Region } from "./region.js";
+import type { Session } from "./session.js";
+import { methods, pb } from "./wire.js";
+
+const SMALLEST_CLASS = 64 << 10;
+/** An idle region serves requests down to this fraction of its size. */
+const MOST_SLACK = 4;
+/** Time to take up a lease that the last daemon granted just before it went. */
+const STRAY_MILLISECONDS = 1000;
+/** The longest that closing anything waits for the daemon. */
+export const CLOSE_MILLISECONDS = 2000;
+
+/** Rounds up by at most an eighth. */
+export function sizeClass(size: number): number {
+  const step = Math.max(2 ** Math.ceil(Math.log2(size)) / 16, 1);
+  return Math.ceil(size / step) * step;
+}
+
+/**
+ * A session's regions. It keeps those that nothing uses warm for a while, so that the next lease
+ * costs no call and no registration.
+ */
+export class Stock {
+  readonly #session: Session;
+  readonly #regions = new Map<bigint, Region>();
+  /** Oldest first, each with the timer that discards it. */
+  readonly #idle = new Map<Region, NodeJS.Timeout>();
+  /** Calls for a lease that are under way, and whether memory ran short during them. */
+  #asking = 0;
+  #isShort = false;
+
+  constructor(session: Session) {
+    this.#session = session;
+  }
+
+  /** An idle region that fits, or else a new one. `wait` is how long to queue for room. */
+  async take(part: pb.LayoutPart, wait: number, deadline: Deadline): Promise<Region> {
+    const exact = Math.max(Number(part.byteSize), 1);
+    const isOnHost = (part.placement?.memory ?? 0) <= pb.MemoryKind.MEMORY_KIND_HOST;
+    const idle = isOnHost && this.#takeIdle(exact);
+    if (idle) {
+      return idle;
+    }
+    // Rounding up must never be the cause of a wait or a refusal.
+    const rounded = Math.max(sizeClass(exact), SMALLEST_CLASS);
+    if (rounded > exact && !wait) {
+      try {
+        return await this.#lease(part, rounded, 0, deadline);
+      } catch (error) {
+        if (!isRefusal(error, "OUT_OF_MEMORY", "QUOTA_EXCEEDED")) {
+          throw error;
+        }
+      }
+    }
+    return this.#lease(part, exact, wait, deadline);
+  }
+
+  /** Takes back a region that no request can touch. */
+  shelve(region: Region): void {
+    const { warmBytes, warmTime } = this.#session.link.settings;
+    // The handle of GPU memory may still be open somewhere.
+    const isPlain = !region.isOnGpu && !region.info.fallbackReason;
+    if (!isPlain || region.problem || this.#isShort || region.byteSize > warmBytes) {
+      this.discard(region);
+      return;
+    }
+    this.#idle.set(region, setTimeout(() => this.discard(region), warmTime).unref());
+    let room = warmBytes;
+    for (const idle of [...this.#idle.keys()].reverse()) {
+      room -= idle.byteSize;
+      if (room < 0) {
+        this.discard(idle);
+      }
+    }
+  }
+
+  /** Gives a region back to the daemon, unless that has been done. */
+  discard(region: Region): void {
+    this.#wake(region);
+    if (region.isOnGpu) {
+      void this.#discardGpuMemory(region);
+    } else if (this.#regions.delete(region.info.id)) {
+      region.close();
+      this.#session.release(region.info.id);
+    }
+  }
+
+  /** Answers the daemon's Trim. Nothing is kept until our own calls for more are answered. */
+  makeRoom(): void {
+    this.#isShort = this.#asking > 0;
+    for (const idle of this.#idle.keys()) {
+      this.discard(idle);
+    }
+  }
+
+  /** GPU memory stays until its lease is closed, since its handle may be open. */
+  lose(ids: bigint[], why: TensorLeaseError): void {
+    for (const region of ids.flatMap((id) => this.#regions.get(id) ?? [])) {
+      region.lost = why;
+      if (!region.isOnGpu) {
+        this.discard(region);
+      }
+    }
+  }
+
+  /** Compares our regions with those that a new daemon has kept for us. */
+  reconcile(surviving: bigint[]): void {
+    const message = "this lease did not survive a restart of the daemon. Close it and lease anew";
+    const missing = [...this.#regions.keys()].filter((id) => !surviving.includes(id));
+    this.lose(missing, new TensorLeaseError("LEASE_LOST", message));
+
+    // Those that we do not know had their reply or their Release lost.
+    const releaseStrays = () => {
+      for (const id of surviving.filter((id) => !this.#regions.has(id))) {
+        this.#session.release(id);
+      }
+    };
+    setTimeout(releaseStrays, STRAY_MILLISECONDS).unref();
+  }
+
+  /** For a session that has ended, and its host leases with it. */
+  closeFiles(): void {
+    for (const region of this.#regions.values()) {
+      if (!region.isOnGpu) {
+        this.discard(region);
+      }
+    }
+  }
+
+  /** For a session that has ended: the daemon frees GPU memory only on our word. */
+  async releaseGpuMemory(): Promise<void> {
+    await Promise.all([...this.#regions.values()].map((region) => this.#releaseAfterEnd(region)));
+  }
+
+  /** Keeps a region on the books until it is released, for a `close` that comes first. */
+  async #discardGpuMemory(region: Region): Promise<void> {
+    await this.#session.tell(methods.release, { leaseId: region.info.id }).catch(() => {});
+    if (this.#session.end) {
+      await this.#releaseAfterEnd(region);
+    }
+    this.#regions.delete(region.info.id);
+  }
+
+  async #releaseAfterEnd(region: Region): Promise<void> {
+    const { link, token } = this.#session;
+    const request = { session: token, leaseId: region.info.id };
+    const deadline = new Deadline({ timeout: CLOSE_MILLISECONDS });
+    // If this fails, the memory goes with the daemon or with this process.
+    await link.channel.unary(methods.release, request, deadline).catch(() => {});
+  }
+
+  #takeIdle(size: number): Region | undefined {
+    let best: Region | undefined;
+    for (const idle of this.#idle.keys()) {
+      const limit = best?.byteSize ?? Math.max(size * MOST_SLACK, SMALLEST_CLASS);
+      if (size <= idle.byteSize && idle.byteSize <= limit) {
+        best = idle;
+      }
+    }
+    return best && this.#wake(best);
+  }
+
+  #wake(region: Region): Region {
+    clearTimeout(this.#idle.get(region));
+    this.#idle.delete(region);
+    return region;
+  }
+
+  /** The call is never cancelled, or a lease might be granted unknown to us. */
+  #lease(part: pb.LayoutPart, size: number, wait: number, deadline: Deadline): Promise<Region> {
+    deadline.check();
+    const request = {
+      byteSize: BigInt(size),
+      placement: part.placement,
+      waitUs: micros("waitForRoom", wait || undefined),
+      timeoutUs: micros("timeout", Math.max(deadline.at - Date.now(), 0)),
+    };
+    return deadline.race(this.#ask(request), (region) => this.shelve(region));
+  }
+
+  async #ask(request: Omit<pb.LeaseRequest, "session">): Promise<Region> {
+    this.#asking++;
+    try {
+      const { leases } = await this.#session.ask(methods.lease, request, Deadline.background);
+      return await this.adopt(leases[0] as pb.LeaseInfo);
+    } finally {
+      this.#isShort = --this.#asking > 0 && this.#isShort;
+    }
+  }
+
+  /** Opens a lease that the daemon has granted. If that fails, it is given back. */
+  async adopt(info: pb.LeaseInfo): Promise<Region> {
+    const region = await Region.open(this.#session, info).catch((error) => {
+      this.#session.release(info.id);
+      throw this.#session.end ?? error;
+    });
+    this.#regions.set(info.id, region);
+    if (this.#session.end) {
+      this.discard(region);
+      throw this.#session.end;
+    }
+    return region;
+  }
+}

@@ -1,0 +1,259 @@
+import type { Replies } from "./channel.js";
+import type { Deadline } from "./deadline.js";
+import { after, isRefusal, mismatch, TensorLeaseError } from "./errors.js";
+import { type LayoutOptions, whole } from "./options.js";
+import type { Plan, Planner } from "./planner.js";
+import { Queue } from "./queue.js";
+import type { Region } from "./region.js";
+import { Result } from "./result.js";
+import type { Session } from "./session.js";
+import type { Encoded } from "./tensor.js";
+import { methods, pb } from "./wire.js";
+
+/** Gives the memory to read an output into, or nothing to leave it unread. */
+export type Destination = (output: pb.Tensor, byteSize: number) => Uint8Array | undefined;
+
+export const newMemory: Destination = (_, byteSize) =>
+  new Uint8Array(Buffer.allocUnsafeSlow(byteSize).buffer);
+
+/** A layout in memory: what a `Lease` has, and what `model.infer` uses for one request. */
+export class Workspace {
+  readonly planner: Planner;
+  readonly plan: Plan;
+  /** One for each part of the layout. */
+  readonly regions: Region[];
+  readonly #session: Session;
+  readonly #inputs = new Map<string, pb.Tensor>();
+  readonly #outputs: pb.RequestedOutput[];
+  /** Its one item is out while a method runs, or a request that one sent has yet to settle. */
+  readonly #turn: Queue<null>;
+
+  private constructor(
+    planner: Planner,
+    plan: Plan,
+    session: Session,
+    regions: Region[],
+    options: LayoutOptions,
+  ) {
+    this.planner = planner;
+    this.plan = plan;
+    this.regions = regions;
+    this.#session = session;
+    this.#turn = new Queue(planner.link, [null]);
+    const classes = new Map(Object.entries(options.classification ?? {}));
+    this.#outputs = plan.layout.outputs.map((room) => ({
+      name: room.name,
+      slice: this.#sliceOf(room),
+      classification: Number(whole("a number of classes", classes.get(room.name) ?? 0)),
+    }));
+    for (const room of plan.layout.inputs) {
+      if (room.slice && room.datatype !== pb.DataType.DATA_TYPE_BYTES) {
+        this.#setInput(room, { shape: room.shape, bytes: new Uint8Array() });
+      }
+    }
+  }
+
+  /** Takes a region for each part of a layout, unless they are `given`. */
+  static async take(
+    planner: Planner,
+    plan: Plan,
+    options: LayoutOptions,
+    deadline: Deadline,
+    given: Region[] = [],
+  ): Promise<Workspace> {
+    const regions = [...given];
+    try {
+      const session = await planner.link.session(deadline);
+      for (const part of plan.layout.parts.slice(regions.length)) {
+        regions.push(await session.stock.take(part, options.waitForRoom ?? 0, deadline));
+      }
+      return new Workspace(planner, plan, regions[0]?.session ?? session, regions, options);
+    } catch (error) {
+      shelve(regions);
+      throw error;
+    }
+  }
+
+  /** Once no request can touch the regions, passes them on. */
+  close(passOn: (regions: Region[]) => void = shelve): void {
+    const closed = new TensorLeaseError("LEASE_UNKNOWN", "this lease is closed");
+    this.#turn.close(closed, () => passOn(this.regions));
+  }
+
+  async settle(deadline: Deadline): Promise<void> {
+    await this.#beginTurn(deadline);
+    this.#endTurn();
+  }
+
+  async write(inputs: Map<string, Encoded>, deadline: Deadline): Promise<void> {
+    const placed = [...inputs].map(([name, input]) => ({
+      room: this.#roomFor(name, input),
+      input,
+    }));
+    await this.#beginTurn(deadline);
+    const copy = async () => {
+      for (const { room, input } of placed) {
+        this.#setInput(room, input);
+        if (room.slice) {
+          await this.regions[room.part]?.write(input.bytes, Number(room.slice.offset));
+        }
+      }
+    };
+    await deadline.race(copy().finally(this.#endTurn));
+  }
+
+  /** Completes `request` with this layout, sends it, and reads its outputs. */
+  async infer(
+    request: pb.InferRequest,
+    deadline: Deadline,
+    destination = newMemory,
+  ): Promise<Result> {
+    await this.#beginTurn(deadline);
+    const { channel } = this.planner.link;
+    const response = await this.#send(request, deadline, () =>
+      channel.unary(methods.infer, request, deadline),
+    );
+    try {
+      const reading = this.#readOutputs(response, destination).finally(this.#endTurn);
+      // Only the daemon can be slow to read from, and the caller's arrays must not change later.
+      return await (this.regions.some((region) => region.isOnGpu)
+        ? deadline.race(reading)
+        : reading);
+    } catch (error) {
+      throw error instanceof TensorLeaseError ? after("RAN", error) : error;
+    }
+  }
+
+  /** As `infer`, for a decoupled model. It resolves when the first answer has come. */
+  async stream(
+    request: pb.InferRequest,
+    deadline: Deadline,
+  ): Promise<AsyncGenerator<Result, void>> {
+    await this.#beginTurn(deadline);
+    const { replies, first } = await this.#send(request, deadline, async () => {
+      const replies = this.planner.link.channel.stream(methods.inferStream, { request }, deadline);
+      return { replies, first: await replies.next() };
+    });
+    replies.ended
+      .then((error) => error && this.#session.settle(request.number, error))
+      .then(this.#endTurn);
+    return resultsOf(first, replies, deadline);
+  }
+
+  /** If it fails, the turn ends once the request has settled. */
+  async #send<T>(
+    request: pb.InferRequest,
+    deadline: Deadline,
+    attempt: () => Promise<T>,
+  ): Promise<T> {
+    request.session = this.#session.token;
+    request.number = this.#session.nextNumber();
+    request.model = this.planner.model;
+    request.version = this.planner.version;
+    request.modelRevision = this.plan.layout.modelRevision;
+    request.inputs = [...this.#inputs.values()];
+    request.outputs = this.#outputs;
+    try {
+      return await this.planner.link.call(deadline, attempt, { owner: this.#session });
+    } catch (error) {
+      this.#noteFailure(error);
+      this.#session.settle(request.number, error).then(this.#endTurn);
+      throw error;
+    }
+  }
+
+  /** Keeps what made a request fail from being used again. */
+  #noteFailure(error: unknown): void {
+    if (isRefusal(error, "MODEL_CHANGED")) {
+      this.planner.distrust();
+    } else if (isRefusal(error, "LEASE_LOST", "LEASE_UNKNOWN")) {
+      for (const region of this.regions) {
+        region.lost ??= error;
+      }
+    }
+  }
+
+  /** Outputs of unknown size may lie in new leases, which are released once they are read. */
+  async #readOutputs(response: pb.InferResponse, destination: Destination): Promise<Result> {
+    const { stock } = this.#session;
+    const adoptions = response.leases.map((info) => stock.adopt(info));
+    try {
+      const regions =
+        adoptions.length > 0 ? [...this.regions, ...(await Promise.all(adoptions))] : this.regions;
+      const fetched = new Map<string, Uint8Array>();
+      for (const output of response.outputs) {
+        const { slice } = output;
+        const bytes = slice && destination(output, Number(slice.byteSize));
+        if (bytes) {
+          await regions
+            .find((region) => region.info.id === slice.leaseId)
+            ?.read(bytes, Number(slice.offset));
+          fetched.set(output.name, bytes);
+        }
+      }
+      return new Result(response, fetched);
+    } finally {
+      for (const adoption of adoptions) {
+        adoption.then((region) => stock.discard(region)).catch(() => {});
+      }
+    }
+  }
+
+  async #beginTurn(deadline: Deadline): Promise<void> {
+    await this.#turn.take(deadline);
+    const problem = this.regions.find((region) => region.problem)?.problem;
+    if (problem) {
+      this.#endTurn();
+      throw after("NOT_RUN", problem);
+    }
+  }
+
+  readonly #endTurn = (): void => this.#turn.put(null);
+
+  #roomFor(name: string, { bytes }: Encoded): pb.LayoutTensor {
+    const room = this.plan.layout.inputs.find((each) => each.name === name);
+    if (!room) {
+      throw mismatch(
+        name,
+        "is not in this lease: name an optional input in `shapes` to include it",
+      );
+    }
+    if (room.slice && bytes.length > room.slice.byteSize) {
+      const sizes = `needs ${bytes.length} bytes, but the lease has room for ${room.slice.byteSize}`;
+      throw mismatch(name, `${sizes}. Lease with larger \`shapes\` or \`byteSizes\``);
+    }
+    return room;
+  }
+
+  #setInput(room: pb.LayoutTensor, { shape, bytes }: Encoded): void {
+    const content = room.slice ? { slice: this.#sliceOf(room) } : { data: new Uint8Array(bytes) };
+    this.#inputs.set(room.name, { name: room.name, datatype: room.datatype, shape, ...content });
+  }
+
+  #sliceOf({ slice, part }: pb.LayoutTensor): pb.Slice | undefined {
+    return slice && { ...slice, leaseId: (this.regions[part] as Region).info.id };
+  }
+}
+
+function shelve(regions: Region[]): void {
+  for (const region of regions) {
+    region.session.stock.shelve(region);
+  }
+}
+
+async function* resultsOf(
+  first: IteratorResult<pb.InferStreamResponse>,
+  replies: Replies<pb.InferStreamResponse>,
+  deadline: Deadline,
+): AsyncGenerator<Result, void> {
+  try {
+    for (let reply = first; !reply.done; reply = await replies.next()) {
+      if (deadline.signal?.aborted) {
+        throw after("UNKNOWN", deadline.error() as TensorLeaseError);
+      }
+      yield new Result(reply.value.response as pb.InferResponse);
+    }
+  } finally {
+    replies.cancel();
+  }
+}
