@@ -18,5 +18,3 @@ target_link_libraries(tensorlease_program PRIVATE
   tensorlease_cli tensorlease_service tensorlease_memory tensorlease_upstream CLI11::CLI11)
 set_target_properties(tensorlease_program PROPERTIES OUTPUT_NAME tensorlease)
 tensorlease_warnings(tensorlease_program)
-# Optimising CLI11 takes longer than the rest of this layer, to speed up what runs once.
-set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)

@@ -36,13 +36,13 @@ Result<std::string> ConvertNumbers(const v1::Tensor& tensor, const NumberType& f
   const uint64_t count = tensor.data().size() / from_size;
   std::string data(count * to_size, '\0');
   for (uint64_t position = 0; position < count; ++position) {
-    const Number value = from.load(&tensor.data()[position * from_size]);
+    const ExactNumber value = from.load(&tensor.data()[position * from_size]);
     if (!to.store(value, &data[position * to_size])) {
       return Fail(kMismatch,
                   "it holds {}, and the model takes {}, which cannot hold {} (element {}) exactly. "
                   "If values may change, convert it to {} first.",
                   from.numpy_name, DataTypeName(to.datatype), from.format(value),
-                  FormatIndex(ShapeOf(tensor), position), to.numpy_name);
+                  FormatIndex(Dimensions(tensor), position), to.numpy_name);
     }
   }
   return data;

@@ -16,20 +16,20 @@ namespace tensorlease::daemon {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
-static_assert(std::numeric_limits<Number>::digits >= 64);
+static_assert(std::numeric_limits<ExactNumber>::digits >= 64);
 
 constexpr size_t kPrefixSize = 4;
 
 template <typename T>
 struct Native {
-  static Number Load(const char* element) {
+  static ExactNumber Load(const char* element) {
     // NumPy takes any byte but 0 as true, and C++ does not.
     std::conditional_t<std::is_same_v<T, bool>, uint8_t, T> value = {};
     std::memcpy(&value, element, sizeof(value));
     return static_cast<T>(value);
   }
 
-  static bool Store(Number value, char* element) {
+  static bool Store(ExactNumber value, char* element) {
     using Limits = std::numeric_limits<T>;
     const bool castable = std::isfinite(value) ? value >= Limits::lowest() && value <= Limits::max()
                                                : Limits::has_infinity;
@@ -41,7 +41,7 @@ struct Native {
     return stored == value || std::isnan(value);
   }
 
-  static std::string Format(Number value) { return fmt::format("{}", static_cast<T>(value)); }
+  static std::string Format(ExactNumber value) { return fmt::format("{}", static_cast<T>(value)); }
 };
 
 // FP16 and BF16, for which C++20 has no types: a sign, an exponent and a fraction in 16 bits.
@@ -52,7 +52,7 @@ struct Half {
   static constexpr int kNotFinite = (kSign - 1) >> kFractionBits;
   static constexpr int kBias = kNotFinite / 2;
 
-  static Number Load(const char* element) {
+  static ExactNumber Load(const char* element) {
     const auto bits = static_cast<int>(LoadUnsigned({element, 2}));
     const int exponent = (bits >> kFractionBits) & kNotFinite;
     const int fraction = bits % kHiddenBit;
@@ -64,11 +64,11 @@ struct Half {
     return (bits & kSign) != 0 ? -magnitude : magnitude;
   }
 
-  static bool Store(Number value, char* element) {
+  static bool Store(ExactNumber value, char* element) {
     int bits = (kNotFinite << kFractionBits) + (std::isnan(value) ? kHiddenBit / 2 : 0);
     if (std::isfinite(value)) {
       const int exponent = value == 0 ? 1 : std::max(std::ilogb(value) + kBias, 1);
-      const Number significand = std::ldexp(std::abs(value), kFractionBits + kBias - exponent);
+      const ExactNumber significand = std::ldexp(std::abs(value), kFractionBits + kBias - exponent);
       if (exponent >= kNotFinite || significand != std::floor(significand)) {
         return false;
       }
@@ -78,7 +78,7 @@ struct Half {
     return Native<uint16_t>::Store(std::signbit(value) ? bits + kSign : bits, element);
   }
 
-  static std::string Format(Number value) { return Native<float>::Format(value); }
+  static std::string Format(ExactNumber value) { return Native<float>::Format(value); }
 };
 
 template <typename Codec>
@@ -113,11 +113,11 @@ bool HasExactElements(const v1::Tensor& tensor) {
   const std::string& data = tensor.data();
   if (tensor.datatype() != v1::DATA_TYPE_BYTES) {
     const uint64_t size = ElementSize(tensor.datatype());
-    return size != 0 && ShapeProduct(ShapeOf(tensor), size) == data.size();
+    return size != 0 && ShapeProduct(Dimensions(tensor), size) == data.size();
   }
   const std::vector<std::string_view> strings = SplitStrings(data);
   const char* end = strings.empty() ? data.data() : std::to_address(strings.back().end());
-  return ShapeProduct(ShapeOf(tensor)) == strings.size() && end == std::to_address(data.end());
+  return ShapeProduct(Dimensions(tensor)) == strings.size() && end == std::to_address(data.end());
 }
 
 }  // namespace
@@ -144,7 +144,7 @@ Result<> CheckElements(const v1::Tensor& tensor) {
   if (!HasExactElements(tensor)) {
     return Fail(v1::REASON_TENSOR_MISMATCH, "the {} bytes of {} are not a {} tensor of shape {}.",
                 tensor.data().size(), Quoted(tensor.name()), DataTypeName(tensor.datatype()),
-                FormatShape(ShapeOf(tensor)));
+                FormatShape(Dimensions(tensor)));
   }
   return {};
 }

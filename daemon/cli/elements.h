@@ -13,7 +13,7 @@
 namespace tensorlease::daemon {
 
 // Holds every value of every type exactly.
-using Number = long double;
+using ExactNumber = long double;
 
 // One of Triton's types other than BYTES.
 struct NumberType {
@@ -22,10 +22,10 @@ struct NumberType {
   std::string_view npy_code;
   // As NumPy's users write it: "float32".
   std::string_view numpy_name;
-  Number (*load)(const char* element);
+  ExactNumber (*load)(const char* element);
   // False if the type cannot hold the value exactly.
-  bool (*store)(Number value, char* element);
-  std::string (*format)(Number value);
+  bool (*store)(ExactNumber value, char* element);
+  std::string (*format)(ExactNumber value);
 };
 
 // Null if there is none.
@@ -34,7 +34,7 @@ const NumberType* FindNumberType(std::string_view npy_code);
 
 // Of a Tensor or a TensorSpec.
 template <typename Shaped>
-std::span<const int64_t> ShapeOf(const Shaped& tensor) {
+std::span<const int64_t> Dimensions(const Shaped& tensor) {
   return {tensor.shape().data(), static_cast<size_t>(tensor.shape_size())};
 }
 

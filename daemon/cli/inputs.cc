@@ -44,7 +44,7 @@ bool IsNotNpy(std::string_view start) {
 // Triton has no tensors without dimensions: a model's scalar is [1], or [1, 1] if it batches.
 void FitScalar(v1::Tensor& tensor, const v1::TensorSpec& spec) {
   const auto may_be_one = [](int64_t dimension) { return dimension == 1 || dimension == -1; };
-  if (tensor.shape().empty() && std::ranges::all_of(ShapeOf(spec), may_be_one)) {
+  if (tensor.shape().empty() && std::ranges::all_of(Dimensions(spec), may_be_one)) {
     tensor.mutable_shape()->Resize(spec.shape_size(), 1);
   }
 }
@@ -68,7 +68,7 @@ Result<std::vector<InputFile>> MatchInputs(const std::vector<std::string>& argum
     if (given == 0 && !spec.optional()) {
       return Fail(v1::REASON_TENSOR_MISMATCH, "model {} needs the input {}, {} {}. Add {}.",
                   Quoted(model.name()), Quoted(spec.name()), DataTypeName(spec.datatype()),
-                  FormatShape(ShapeOf(spec)), Quoted(spec.name() + "=file.npy"));
+                  FormatShape(Dimensions(spec)), Quoted(spec.name() + "=file.npy"));
     }
   }
   if (std::ranges::count(inputs, "-", &InputFile::path) > 1) {

@@ -27,7 +27,7 @@ std::string FormatTensors(const std::string& heading,
   table.AddRow({heading, "TYPE", "SHAPE"});
   for (const v1::TensorSpec& spec : specs) {
     std::vector<std::string> row = {spec.name(), std::string(DataTypeName(spec.datatype())),
-                                    FormatShape(ShapeOf(spec))};
+                                    FormatShape(Dimensions(spec))};
     if (spec.optional()) {
       row.emplace_back("optional");
     }

@@ -41,7 +41,7 @@ NpyFile FormatStrings(const v1::Tensor& tensor) {
     ends_in_nul = ends_in_nul || string.ends_with('\0');
   }
   if (ends_in_nul || strings.size() > (tensor.data().size() + kMostPadding) / width) {
-    return {.bytes = Header(tensor, "|O") + Pickle(strings, ShapeOf(tensor)), .pickled = true};
+    return {.bytes = Header(tensor, "|O") + Pickle(strings, Dimensions(tensor)), .pickled = true};
   }
   std::string bytes = Header(tensor, fmt::format("|S{}", width));
   for (const std::string_view string : strings) {

@@ -12,7 +12,6 @@
 namespace tensorlease::daemon {
 namespace {
 
-constexpr v1::Reason kBadFile = v1::REASON_INVALID_REQUEST;
 // NumPy's own limit.
 constexpr size_t kMostDimensions = 64;
 

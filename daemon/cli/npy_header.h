@@ -11,6 +11,8 @@
 
 namespace tensorlease::daemon {
 
+inline constexpr v1::Reason kBadFile = v1::REASON_INVALID_REQUEST;
+
 inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
 
 struct NpyHeader {

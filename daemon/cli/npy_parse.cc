@@ -15,7 +15,6 @@ namespace {
 
 namespace utf = boost::locale::utf;
 
-constexpr v1::Reason kBadFile = v1::REASON_INVALID_REQUEST;
 constexpr size_t kCodePointSize = 4;
 
 // How the file stores one element.

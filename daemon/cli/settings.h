@@ -21,7 +21,7 @@ struct Override {
 
 inline constexpr auto kOverrides = std::to_array<Override>({
     {"--socket", "PATH", "socket",
-     "The socket to listen on. Default: the file's, else\n"
+     "The daemon's socket. Default: the file's, else\n"
      "$TENSORLEASE_SOCKET, else /run/tensorlease/tensorlease.sock"},
     {"--upstream", "ADDRESS", "upstream.address", "Triton's gRPC port. Default: localhost:8001"},
     {"--upstream-http", "ADDRESS", "upstream.http_address",

@@ -69,11 +69,11 @@ class Printer {
 
 std::string FormatHeading(const v1::Tensor& tensor) {
   return fmt::format("{}  {}  {}", Printable(tensor.name()), DataTypeName(tensor.datatype()),
-                     FormatShape(ShapeOf(tensor)));
+                     FormatShape(Dimensions(tensor)));
 }
 
 std::string FormatElements(const v1::Tensor& tensor) {
-  const uint64_t count = ShapeProduct(ShapeOf(tensor)).value_or(0);
+  const uint64_t count = ShapeProduct(Dimensions(tensor)).value_or(0);
   return count == 0 ? "[]" : Printer(tensor, count > kMostElements).Block(0, 0);
 }
 

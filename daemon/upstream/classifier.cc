@@ -30,6 +30,11 @@ constexpr auto kRefusals = std::to_array<Refusal>({
     {"Exceeds maximum queue size", v1::REASON_OVERLOADED},
     {"Request timeout expired", v1::REASON_OVERLOADED},
     {"timeout of the corresponding sequence", v1::REASON_OVERLOADED},
+    {"invalid value for '", v1::REASON_UPSTREAM_REJECTED},
+    {"invalid value type for '", v1::REASON_UPSTREAM_REJECTED},
+    {"parameter keys starting with", v1::REASON_UPSTREAM_REJECTED},
+    {"string correlation ID cannot be longer", v1::REASON_UPSTREAM_REJECTED},
+    {"failed to get model version from", v1::REASON_UPSTREAM_REJECTED},
     // These reach Triton only if the model was reloaded a moment ago.
     {"unexpected inference input", v1::REASON_TENSOR_UNKNOWN},
     {"unexpected inference output", v1::REASON_TENSOR_UNKNOWN},

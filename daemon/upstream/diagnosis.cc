@@ -64,7 +64,9 @@ std::string ExplainHandshake(const std::string& text, const TlsConfig& tls) {
 
 std::string ExplainRefusal(const std::string& text, const RegionAddress& address) {
   if (Says(text, "Client shared memory is disabled")) {
-    return "Triton does not allow shared memory: start it with --allow-client-shm=true";
+    return fmt::format(
+        "Triton does not allow shared memory: start it with --allow-client-shm=true{}",
+        address.kind == v1::MEMORY_KIND_HOST ? kCopyAdvice : "");
   }
   if (Says(text, "GPUs not supported")) {
     return "this Triton was built without GPU support";
@@ -84,9 +86,10 @@ enum class Sight : uint8_t { kSees, kBlind, kUnknown };
 
 std::string ExplainCannotOpen(Sight sight, const std::string& name, const RegionAddress& address) {
   if (sight == Sight::kBlind) {
-    return "Triton does not see the daemon's /dev/shm. Share it: --ipc=container:NAME or "
-           "--ipc=host in Docker, one memory-backed emptyDir at /dev/shm in a pod. For a Triton on "
-           "another host, set upstream.copy_fallback";
+    return fmt::format(
+        "Triton does not see the daemon's /dev/shm. Share it: --ipc=container:NAME or --ipc=host "
+        "in Docker, one memory-backed emptyDir at /dev/shm in a pod{}",
+        kCopyAdvice);
   }
   // A region of the daemon's own is named after its file.
   if (!fmt::format("/{}.", name).starts_with(address.key + ".")) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "broker/memory.h"
 #include "config/config.h"
@@ -18,6 +19,10 @@ bool SpeaksHttp(const std::string& address);
 
 // Why Triton cannot be reached, given how a call to it failed.
 std::string DiagnoseOutage(const std::string& text, const UpstreamConfig& config, bool speaks_http);
+
+// Ends the diagnosis of a Triton that can share no memory with the daemon.
+inline constexpr std::string_view kCopyAdvice =
+    ". Or set upstream.copy_fallback, to send tensors inline";
 
 // Why Triton refused to register `address` as `name`. It may ask Triton before it calls `done`.
 void DiagnoseRefusal(GrpcClient& client, const std::string& text, const std::string& name,

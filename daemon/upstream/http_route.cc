@@ -25,18 +25,7 @@ HttpRoute::HttpRoute(Loop& loop, const UpstreamConfig& config, std::string canar
       address_(config.http_address),
       barred_by_tls_(config.tls.enabled && !address_.empty()),
       canary_(std::move(canary)),
-      client_(loop) {
-  for (const auto& [name, header] : config.headers) {
-    headers_ += fmt::format("{}: {}\r\n", name, header.value);
-  }
-}
-
-std::string HttpRoute::WithHeaders(std::string request) const {
-  if (!headers_.empty()) {
-    request.insert(request.find('\n') + 1, headers_);
-  }
-  return request;
-}
+      client_(loop, config.headers) {}
 
 void HttpRoute::Reset(bool canary_registered) {
   proven_ = false;
@@ -66,9 +55,8 @@ void HttpRoute::Prove() {
 void HttpRoute::TryEndpoints(std::vector<Endpoint> endpoints) {
   client_.SetEndpoint(
       endpoints.front(),
-      WithHeaders(fmt::format(
-          "GET /v2/systemsharedmemory/region/{}/status HTTP/1.1\r\nHost: localhost\r\n\r\n",
-          canary_)));
+      fmt::format("GET /v2/systemsharedmemory/region/{}/status HTTP/1.1\r\nHost: localhost\r\n\r\n",
+                  canary_));
   endpoints.erase(endpoints.begin());
   auto on_reply = [this, attempt = attempt_, rest = std::move(endpoints)](HttpResult reply) {
     if (attempt != attempt_) {
@@ -129,7 +117,7 @@ void HttpRoute::Infer(const Submission& submission,
       }
     }
   };
-  client_.Send(WithHeaders(EncodeForHttp(submission)), std::move(on_reply));
+  client_.Send(EncodeForHttp(submission), std::move(on_reply));
 }
 
 void HttpRoute::Close() {

@@ -30,7 +30,6 @@ class HttpRoute {
   void Report(v1::UpstreamStatus& status) const;
 
  private:
-  std::string WithHeaders(std::string request) const;
   void Prove();
   void TryEndpoints(std::vector<Endpoint> endpoints);
   void NotProven(const std::string& cause);
@@ -39,8 +38,6 @@ class HttpRoute {
   std::string address_;
   // The route is not encrypted, so it must not carry what TLS is to protect.
   bool barred_by_tls_;
-  // Whole lines.
-  std::string headers_;
   std::string canary_;
   HttpClient client_;
   bool proven_ = false;

@@ -107,7 +107,10 @@ void Monitor::OnGreeted(const Result<>& canary) {
     ProbeLater();
     return;
   }
-  const std::string problem = canary ? "" : canary.error().message();
+  std::string problem = canary ? "" : canary.error().message();
+  if (config_.copy_fallback && problem.ends_with(kCopyAdvice)) {
+    problem.resize(problem.size() - kCopyAdvice.size());
+  }
   const bool still_refusing = up_ && !canary && problem == canary_problem_;
   if (!still_refusing) {
     Log(Severity::kInfo, "Triton {} at {} {}", version_, config_.address,

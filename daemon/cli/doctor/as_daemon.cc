@@ -66,7 +66,7 @@ class TritonTrial {
   TritonTrial(const UpstreamConfig& config, const std::string& prefix, const Canary& canary)
       : triton_(loop_, config, prefix, canary, [] {}) {}
 
-  v1::UpstreamStatus Run() {
+  Result<v1::UpstreamStatus> Run() {
     bool interrupted = false;
     const auto on_interrupt = loop_.WatchSignal(SIGINT, [&] { interrupted = true; });
     const auto on_terminate = loop_.WatchSignal(SIGTERM, [&] { interrupted = true; });
@@ -78,6 +78,9 @@ class TritonTrial {
     RunUntil([&] { return retired; }, 2s);
     triton_.Close();
     RunUntil([&] { return retired && triton_.Idle() && loop_.Idle(); }, 60s);
+    if (interrupted) {
+      return Fail(v1::REASON_CANCELLED, "interrupted before Triton had answered");
+    }
     return verdict;
   }
 
@@ -113,7 +116,10 @@ void CheckMemoryAndTriton(Checklist& list, const Config& config) {
   list.Pass("memory", fmt::format("a region can be made in {}", kShmDirectory));
   CheckLimits(list, config);
   const Canary canary = {.name = name, .address = (*page)->Address()};
-  CheckUpstream(list, TritonTrial(config.upstream, prefix, canary).Run());
+  const Result<v1::UpstreamStatus> upstream = TritonTrial(config.upstream, prefix, canary).Run();
+  if (list.Require("triton", upstream)) {
+    CheckUpstream(list, *upstream);
+  }
 }
 
 void CheckGpu(Checklist& list, const Config& config, bool gpu) {

@@ -98,7 +98,7 @@ void CheckUpstream(Checklist& list, const v1::UpstreamStatus& upstream) {
 
 void CheckFreeShm(Checklist& list, uint64_t unused) {
   if (const std::optional<uint64_t> free = FreeShmBytes(); free && *free < unused) {
-    list.Note("limits", fmt::format("{} has only {} free, though the limit allows {} more. Look "
+    list.Note("memory", fmt::format("{} has only {} free, though the limit allows {} more. Look "
                                     "for what else fills it",
                                     kShmDirectory, FormatBytes(*free), FormatBytes(unused)));
   }
