@@ -31,6 +31,7 @@ PROTOCOLS = {
     "model-repository": "Repository.*",
     "statistics": "ModelStatistics",
 }
+GRPC_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1)]
 DISABLED = (
     "Client shared memory is disabled. Start the server with '--allow-client-shm=true' to enable."
 )
@@ -61,10 +62,10 @@ class FakeTriton(grpc.GenericRpcHandler):
         self._marks_lock = threading.Lock()
         self._closed = threading.Event()
 
-        self._channel = grpc.insecure_channel(real_address, [("grpc.use_local_subchannel_pool", 1)])
+        self._channel = grpc.insecure_channel(real_address, GRPC_OPTIONS)
         self._real = GRPCInferenceServiceStub(self._channel)
         self._threads = concurrent.futures.ThreadPoolExecutor(16)
-        self._server = grpc.server(self._threads, handlers=[self])
+        self._server = grpc.server(self._threads, handlers=[self], options=GRPC_OPTIONS)
         self.grpc_address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
         self._server.start()
         if not misses_marks:

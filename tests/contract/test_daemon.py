@@ -1,11 +1,15 @@
 """The daemon's pins, fences and cleanup hold in front of every release that it supports."""
 
+import contextlib
+
 import pytest
 
 from api.client import refused
 from api.tensors import assert_same
 from api.unsettled import assert_unsettled, time_out
 from contract.releases import SUPPORTED, on
+from dropin.app import App
+from dropin.memory import Files
 from support import wait_until
 
 MODELS = ["slow", "repeat"]
@@ -82,3 +86,14 @@ def test_leases_outlive_an_unregister_all_in_mid_request(client, direct, registe
         client.assert_works(lease)
     client.close()
     wait_until(lambda: not registered())
+
+
+def test_an_unregister_in_tritons_own_api_returns_once_triton_has_let_go(daemon, registered):
+    with contextlib.ExitStack() as stack:
+        files = Files()
+        stack.callback(files.clear)
+        app = stack.enter_context(contextlib.closing(App(daemon.target, files)))
+        for _ in range(20):
+            app.assert_works(app.region())
+            app.unregister()
+            assert registered() == []

@@ -1,0 +1,1 @@
+"""Programs written for Triton, run through the daemon."""
