@@ -1,8 +1,10 @@
 """systemd's side of its two protocols. tests/package has the real one."""
 
-import contextlib
+import queue
 import socket
 import subprocess
+import threading
+import time
 
 from support import DEADLINE
 
@@ -15,34 +17,44 @@ class Notifications:
         self.seen = []
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.bind(str(path))
-        self._socket.settimeout(DEADLINE)
-        self._unread = []
+        self._unread = queue.SimpleQueue()
+        # The socket holds only a few messages, and a daemon would wait for room in it.
+        self._reader = threading.Thread(target=self._read)
+        self._reader.start()
 
     def expect(self, start):
         """Skips to the next assignment that starts so, and returns its value."""
+        deadline = time.monotonic() + DEADLINE
         while True:
-            self._unread = self._unread or self._socket.recv(4096).decode().splitlines()
-            self.seen.append(self._unread.pop(0))
+            self.seen.append(self._unread.get(timeout=max(deadline - time.monotonic(), 0)))
             if self.seen[-1].startswith(start):
                 return self.seen[-1].partition("=")[2]
 
     def expect_status(self, part):
-        while part not in (status := self.expect("STATUS=")):
-            pass
+        """Waits until the latest status has this in it, and returns it."""
+        statuses = [line for line in self.seen if line.startswith("STATUS=")]
+        status = statuses[-1] if statuses else ""
+        while part not in status:
+            status = self.expect("STATUS=")
         return status
 
-    def take_all(self):
-        """Whatever has arrived and is unread."""
-        self._socket.setblocking(False)
-        with contextlib.suppress(BlockingIOError):
-            while True:
-                self._unread += self._socket.recv(4096).decode().splitlines()
-        self._socket.settimeout(DEADLINE)
-        unread, self._unread = self._unread, []
-        return unread
+    def all_so_far(self):
+        self._send(b"MARK=1")
+        self.expect("MARK=1")
+        return self.seen
 
     def close(self):
+        self._send(b"")
+        self._reader.join()
         self._socket.close()
+
+    def _send(self, message):
+        self._socket.sendto(message, self.env["NOTIFY_SOCKET"])
+
+    def _read(self):
+        while message := self._socket.recv(4096):
+            for assignment in message.decode().splitlines():
+                self._unread.put(assignment)
 
 
 def listen(path):

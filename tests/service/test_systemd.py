@@ -27,17 +27,14 @@ def systemd(tmp_path_factory):
 @pytest.fixture
 def supervise(systemd, make_daemon):
     """Starts a daemon, and returns as soon as it says that it is ready."""
-    daemons = []
 
     def supervise(*args, env=None, **options):
-        daemons.append(make_daemon(*args, env=systemd.env | (env or {}), start=False, **options))
-        daemons[-1].launch()
+        daemon = make_daemon(*args, env=systemd.env | (env or {}), start=False, **options)
+        daemon.launch()
         systemd.expect("READY=1")
-        return daemons[-1]
+        return daemon
 
-    yield supervise
-    # A daemon would wait for room in a socket that no one reads.
-    systemd.close()
+    return supervise
 
 
 @pytest.fixture
@@ -56,8 +53,7 @@ def test_ready_means_that_both_sockets_answer_even_without_triton(supervise, sys
         daemon = supervise(address)
         for framing in "grpc", "lane":
             assert connect(daemon, framing=framing, session=False).status().pid == daemon.pid
-        if not any("unavailable" in line for line in systemd.seen):
-            assert address in systemd.expect_status("is unavailable")
+        assert address in systemd.expect_status("is unavailable")
 
 
 def test_the_status_line_follows_the_daemon(supervise, systemd, connect, triton):
@@ -75,7 +71,7 @@ def test_a_reload_ends_in_ready_whether_or_not_it_works(supervise, systemd, text
     systemd.expect("RELOADING=1")
     assert int(systemd.expect("MONOTONIC_USEC=")) > 0
     systemd.expect("READY=1")
-    assert any("1 warning" in line for line in systemd.seen) == warned
+    assert ("1 warning" in systemd.expect_status("lease")) == warned
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR2])
@@ -94,7 +90,6 @@ def test_draining_asks_for_time_and_feeds_the_watchdog(supervise, systemd, conne
         systemd.expect("WATCHDOG=1")
     assert set(systemd.seen[since:]) == {"WATCHDOG=1"}
 
-    systemd.close()
     gate.open()
     assert list(client.finish(call)["OUTPUT0"]) == [1] * 4
     assert daemon.wait() == 0
@@ -102,7 +97,7 @@ def test_draining_asks_for_time_and_feeds_the_watchdog(supervise, systemd, conne
 
 def test_a_watchdog_that_is_meant_for_another_process_is_not_fed(supervise, systemd):
     supervise(env={"WATCHDOG_USEC": "1000", "WATCHDOG_PID": str(os.getpid())})
-    assert "WATCHDOG=1" not in systemd.seen + systemd.take_all()
+    assert "WATCHDOG=1" not in systemd.all_so_far()
 
 
 def test_a_daemon_that_cannot_listen_never_says_that_it_is_ready(make_daemon, systemd):
@@ -110,7 +105,7 @@ def test_a_daemon_that_cannot_listen_never_says_that_it_is_ready(make_daemon, sy
     with listen(daemon.socket):
         daemon.launch()
         assert daemon.wait() == 1
-    assert "READY=1" not in systemd.take_all()
+    assert "READY=1" not in systemd.all_so_far()
 
 
 @pytest.mark.parametrize("order", [1, -1])
