@@ -5,6 +5,9 @@ option(TENSORLEASE_BUILD_DAEMON "Build the daemon" ${PROJECT_IS_TOP_LEVEL})
 option(TENSORLEASE_BUILD_TESTS "Build the tests, examples and test models" OFF)
 option(TENSORLEASE_WERROR "Treat compiler warnings as errors" OFF)
 option(TENSORLEASE_QUICK "Compile fast with Clang, without optimising" OFF)
+string(COMPARE NOTEQUAL "${TENSORLEASE_QUICK}" ON unity_by_default)
+option(TENSORLEASE_UNITY "Compile each layer as one file: faster from cold, slower after an edit"
+  ${unity_by_default})
 set(TENSORLEASE_SANITIZE "" CACHE STRING "Build with sanitizers: address or thread")
 
 include(cmake/Defaults.cmake)

@@ -28,6 +28,13 @@ if(PROJECT_IS_TOP_LEVEL)
   endif()
 endif()
 
+# Compiles a target as one translation unit. Most of the time goes to the libraries' headers and
+# templates, which are then done once.
+function(tensorlease_unity target)
+  set_target_properties(${target} PROPERTIES
+    UNITY_BUILD ${TENSORLEASE_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+endfunction()
+
 # Turns on the warnings that our own code, unlike generated code, is held to.
 function(tensorlease_warnings target)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers)

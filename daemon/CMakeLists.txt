@@ -7,6 +7,7 @@ function(tensorlease_layer name)
   add_library(tensorlease_${name} STATIC ${arg_SOURCES})
   target_include_directories(tensorlease_${name} PUBLIC ${PROJECT_SOURCE_DIR}/daemon)
   target_link_libraries(tensorlease_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+  tensorlease_unity(tensorlease_${name})
   tensorlease_warnings(tensorlease_${name})
 endfunction()
 

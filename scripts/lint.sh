@@ -49,8 +49,18 @@ lint_buf_breaking() { "$tools/buf" breaking proto --against "$api_baseline"; }
 # Our declarations of others' formats stay compact.
 buf_format() { "$tools/buf" format proto --path proto/tensorlease "$@"; }
 
+# Prints what the compiler is given for each file: the file itself, or its target's unity file.
+translation_units() {
+  local unity_files file
+  mapfile -t unity_files < <(grep -oP '"file": "\K.*/Unity/[^"]*' build/compile_commands.json)
+  for file in "$@"; do
+    grep --files-with-matches --fixed-strings "$root/$file\"" /dev/null "${unity_files[@]}" ||
+      echo "$file"
+  done | sort --unique
+}
+
 lint_clang_tidy() {
-  printf '%s\0' "$@" | xargs -0 -n 1 -P "$(cores)" \
+  translation_units "$@" | xargs -d '\n' -n 1 -P "$(cores)" \
     clang-tidy-22 -p build --quiet --extra-arg=-Wno-unknown-warning-option
 }
 

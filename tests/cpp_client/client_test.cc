@@ -13,8 +13,6 @@ using Connecting = WithClient;
 using Models = WithClient;
 using WithoutTriton = WithClient;
 
-constexpr std::chrono::minutes kPatiently(2);
-
 TEST_F(Connecting, ArgumentWinsOverTheEnvironment) {
   const std::string socket = std::getenv("TENSORLEASE_SOCKET");
   setenv("TENSORLEASE_SOCKET", (socket + ".none").c_str(), 1);

@@ -63,6 +63,7 @@ class WithClient : public testing::Test {
   Model Load(const std::string& name) const;
 
   Client client_ = Connect({.name = "test", .pool_idle = kForever});
+  inline constexpr std::chrono::minutes kPatiently(2);
 };
 
 }  // namespace tensorlease::test

@@ -9,7 +9,6 @@
 namespace tensorlease::test {
 namespace {
 
-constexpr std::chrono::minutes kPatiently(2);
 constexpr std::size_t kMiB = std::size_t{1} << 20U;
 
 class Restarts : public WithClient {

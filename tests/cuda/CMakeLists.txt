@@ -7,6 +7,7 @@ add_library(cuda_emulator OBJECT
   emulator/driver_api.cc emulator/machine.cc emulator/process.cc emulator/work_queue.cc)
 set_target_properties(cuda_emulator PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_link_libraries(cuda_emulator PUBLIC tensorlease_cuda_headers)
+tensorlease_unity(cuda_emulator)
 tensorlease_warnings(cuda_emulator)
 
 # libcuda.so.1, for the daemon and its clients.

@@ -48,7 +48,7 @@ bool RunHttpReplies(std::string_view input) {
 
 bool RunGrpcReplies(std::string_view input) {
   inference::ModelInferResponse reply;
-  return Parse(input, reply) && Deliver(DecodeFromGrpc(std::move(reply)));
+  return Parse(input, reply) && Deliver(DecodeFromGrpc(reply));
 }
 
 // The first byte picks the code.

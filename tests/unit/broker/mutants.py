@@ -1,7 +1,7 @@
 """Shows that the simulation can fail: removes one safeguard at a time, and expects it to notice.
 
-Each mutant is one source file, changed and compiled in a scratch folder, and linked ahead of the
-broker's library. `build/bin/broker_tests` must have been built, with Ninja.
+Each mutant is the broker with one source file changed, compiled in a scratch folder, and linked
+ahead of the broker's library. `build/bin/broker_tests` must have been built, with Ninja.
 """
 
 import json
@@ -62,10 +62,14 @@ def build(mutant, folder):
     changed = folder / mutant.file
     changed.write_text(text.replace(mutant.original, mutant.changed))
 
+    sources = [changed if file == source else file for file in sorted(source.parent.glob("*.cc"))]
+    whole = folder / "whole.cc"
+    whole.write_text("".join(f'#include "{file}"\n' for file in sources))
+
     entries = json.loads((BUILD / "compile_commands.json").read_text())
-    [entry] = [entry for entry in entries if entry["file"] == str(source)]
+    entry = next(entry for entry in entries if "tensorlease_broker.dir" in entry["command"])
     compiler = with_output(shlex.split(entry["command"]), folder / "mutant.o")
-    compiler[compiler.index(str(source))] = str(changed)
+    compiler[compiler.index(entry["file"])] = str(whole)
     subprocess.run([*compiler, "-O0", "-w"], cwd=BUILD, check=True)
 
     ask_ninja = ["ninja", "-t", "commands", "-s", "bin/broker_tests"]
