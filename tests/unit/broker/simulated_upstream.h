@@ -37,6 +37,7 @@ class SimulatedUpstream final : public Upstream {
 
   explicit SimulatedUpstream(ManualScheduler& scheduler) : scheduler_(scheduler) {}
 
+  Copies CopyPolicy() const override { return copies; }
   Result<> Available() const override;
   void Register(const std::string& name, const RegionAddress& address, Done<> done) override;
   void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) override;
@@ -56,6 +57,7 @@ class SimulatedUpstream final : public Upstream {
   void UnregisterAll();
 
   Task on_change;
+  Copies copies = Copies::kNone;
   // Says that a region is gone without waiting for its requests, as Triton's Unregister does.
   bool skips_fences = false;
 

@@ -6,6 +6,7 @@
 
 #include "broker/broker.h"
 #include "fake_memory.h"
+#include "fakes.h"
 #include "simulated_upstream.h"
 
 namespace tensorlease::daemon {
@@ -17,17 +18,6 @@ constexpr int kSteps = 400;
 constexpr uint64_t kLeaseBytes = 32;
 constexpr uint64_t kSliceBytes = 8;
 constexpr Caller kCaller = {.pid = 1, .uid = 1000};
-
-class Silence final : public SessionObserver {
-  void Notify(const v1::OpenSessionResponse& /*event*/) override {}
-  void Ended(const Error& /*cause*/) override {}
-};
-
-struct FakeJournal final : Journal {
-  void Put(const std::string& key, const saved::Item& item) override { items[key] = item; }
-  void Erase(const std::string& key) override { items.erase(key); }
-  SavedItems items;
-};
 
 Config TightLimits() {
   Config config;
@@ -144,6 +134,7 @@ class World {
       upstream_.Partition();
     } else if (draw < 92) {
       upstream_.Crash();
+      upstream_.copies = OneIn(4) ? Upstream::Copies::kAll : Upstream::Copies::kNone;
     } else if (draw < 96 && !host_.regions.empty()) {
       AnyOf(host_.regions).second.clear();
     }

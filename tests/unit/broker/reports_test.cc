@@ -1,0 +1,76 @@
+#include <gtest/gtest.h>
+
+#include "broker/events.h"
+#include "broker/model_stats.h"
+#include "manual_scheduler.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+using namespace std::chrono_literals;
+
+v1::GetStatusResponse ReportOf(const ModelStats& stats, TimePoint now) {
+  v1::GetStatusResponse status;
+  stats.Report(now, status);
+  return status;
+}
+
+TEST(ModelStats, RecentFiguresFadeAndTotalsStay) {
+  ModelStats stats;
+  const TimePoint start;
+  for (int index = 0; index < 100; ++index) {
+    stats.Add("m", {.in_daemon = 40us, .upstream = index < 98 ? 3ms : 700ms, .failed = index == 0},
+              start + (index * 50ms));
+  }
+  const v1::ModelStatus busy = ReportOf(stats, start + 5s).models(0);
+  EXPECT_DOUBLE_EQ(busy.requests_per_second(), 20);
+  EXPECT_NEAR(busy.daemon_time().p50_us(), 40, 4);
+  EXPECT_NEAR(busy.upstream_time().p50_us(), 3'000, 300);
+  EXPECT_NEAR(busy.upstream_time().p99_us(), 700'000, 70'000);
+
+  const v1::ModelStatus idle = ReportOf(stats, start + 21s).models(0);
+  EXPECT_EQ(idle.requests_per_second(), 0);
+  EXPECT_EQ(idle.upstream_time().p50_us(), 0);
+  EXPECT_EQ(idle.requests(), 100);
+  EXPECT_EQ(idle.failures(), 1);
+  EXPECT_EQ(idle.daemon_time().total_us(), 4'000);
+  for (const v1::LatencyBucket& bucket : idle.daemon_time().buckets()) {
+    EXPECT_EQ(bucket.count(), bucket.below_us() > 40 ? 100 : 0);
+  }
+}
+
+TEST(ModelStats, ModelsBeyondTheBoundAreCountedTogether) {
+  ModelStats stats;
+  for (int index = 0; index < 300; ++index) {
+    stats.Add(std::to_string(index), {}, TimePoint());
+  }
+  const v1::GetStatusResponse status = ReportOf(stats, TimePoint());
+  EXPECT_EQ(status.models_size(), 257);
+  EXPECT_EQ(status.models(0).name(), "");
+  EXPECT_EQ(status.models(0).requests(), 44);
+}
+
+TEST(Events, AUserSeesOnlyItsOwnSessionsAndRepeatsPushNothingOut) {
+  ManualScheduler scheduler;
+  Events events(scheduler);
+  events.Add("Triton is back");
+  scheduler.Advance(2s);
+  const Session session = {.id = SessionId{1}, .name = "cam", .caller = {.uid = 1000}};
+  for (int repeat = 0; repeat < 100; ++repeat) {
+    events.Add(session, "was refused");
+  }
+
+  v1::GetStatusResponse own;
+  events.Report({.uid = 1000}, 10'000, own);
+  ASSERT_EQ(own.events_size(), 2);
+  EXPECT_EQ(own.events(0).text(), "cam was refused");
+  EXPECT_EQ(own.events(1).unix_time_ms(), 8'000);
+
+  v1::GetStatusResponse others;
+  events.Report({.uid = 1001}, 10'000, others);
+  ASSERT_EQ(others.events_size(), 1);
+  EXPECT_EQ(others.events(0).text(), "Triton is back");
+}
+
+}  // namespace
+}  // namespace tensorlease::daemon
