@@ -134,3 +134,12 @@ def test_a_bound_on_strings_that_is_too_small_names_the_size_needed(client):
     assert error.needed_byte_size == 12
     result = client.infer("identity_bytes", words, [lease.room("OUTPUT0", 0, 12)])
     assert_same(result["OUTPUT0"], words["INPUT0"])
+
+
+def test_settle_names_the_lease_of_a_response_that_may_have_been_lost(client):
+    (made,) = detect(client, 5000, number=7, inline_limit=0).response.leases
+    assert client.call("Settle", number=7).lease_ids == [made.id]
+    assert not client.call("Settle", number=8).lease_ids
+
+    client.call("Release", lease_id=made.id)
+    assert not client.call("Settle", number=7).lease_ids

@@ -1,13 +1,13 @@
-// Borrowed memory among orders of events drawn from a seed: workers that lend the same file, give up
-// on requests, and die, while the upstream breaks calls and restarts.
+// Borrowed memory among orders of events drawn from a seed: workers that lend the same file, give
+// up on requests, and die, while the upstream breaks calls and restarts.
 #include <gtest/gtest.h>
 
 #include <random>
 
 #include "base/log.h"
 #include "broker/broker.h"
-#include "fakes.h"
 #include "fake_memory.h"
+#include "fakes.h"
 #include "simulated_upstream.h"
 
 namespace tensorlease::daemon {
