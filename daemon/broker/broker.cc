@@ -272,12 +272,12 @@ void Broker::Return(const Caller& caller, const std::string& token, v1::MemoryKi
 }
 
 std::weak_ptr<Inference> Broker::Infer(const Caller& caller, v1::InferRequest request,
-                                       Answer answer, std::shared_ptr<Relay> relay) {
+                                       Answer answer, Relaying relaying) {
   auto session =
       CheckNotStopping().and_then([&] { return AuthenticateIfGiven(caller, request.session()); });
   const auto inference =
       std::make_shared<Inference>(inferences_, session.value_or(nullptr), caller,
-                                  std::move(request), std::move(answer), std::move(relay));
+                                  std::move(request), std::move(answer), std::move(relaying));
   if (session) {
     inference->Start();
   } else {

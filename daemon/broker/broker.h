@@ -87,7 +87,7 @@ class Broker {
 
   // The result serves to abandon the request.
   std::weak_ptr<Inference> Infer(const Caller& caller, v1::InferRequest request, Answer answer,
-                                 std::shared_ptr<Relay> relay = nullptr);
+                                 Relaying relaying = {});
   void Settle(const Caller& caller, const v1::SettleRequest& request,
               Done<v1::SettleResponse> done);
   void EndSequence(const Caller& caller, const v1::EndSequenceRequest& request, Done<> done);

@@ -25,13 +25,14 @@ bool SuggestsReload(const Error& error) {
 
 Inference::Inference(InferenceContext& context, std::shared_ptr<Session> session,
                      const Caller& caller, v1::InferRequest request, Answer answer,
-                     std::shared_ptr<Relay> relay)
+                     Relaying relaying)
     : context_(context),
       session_(std::move(session)),
       uid_(caller.uid),
       request_(std::move(request)),
       answer_(std::move(answer)),
-      relay_(std::move(relay)),
+      relay_(std::move(relaying.relay)),
+      after_(std::move(relaying.after)),
       streaming_(answer_.part != nullptr),
       arrived_(context.scheduler.Now()),
       deadline_(request_.timeout_us() == 0 ? TimePoint::max()
@@ -117,7 +118,19 @@ void Inference::PrepareToRelay() {
     sequence_id_ = SequenceKey(Owner(), uid_, request_.model(), request_.sequence()).name;
     turn_.reset();
   }
-  Continue(CheckClassifications(request_, *model_), &Inference::AwaitTurn);
+  Continue(CheckClassifications(request_, *model_), &Inference::AwaitPredecessor);
+}
+
+// The upstream runs a stream's requests in order if the model takes one at a time. Here each has a
+// call of its own, and calls race.
+void Inference::AwaitPredecessor() {
+  const std::shared_ptr<Inference> predecessor = after_.lock();
+  if (predecessor != nullptr && !predecessor->HasSettled() && model_->capacity == 1 &&
+      turn_ == nullptr && !GoesAsStream()) {
+    predecessor->WhenSettled(Resume(&Inference::AwaitTurn));
+  } else {
+    AwaitTurn();
+  }
 }
 
 void Inference::ReadInputs() {

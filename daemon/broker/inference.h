@@ -47,11 +47,18 @@ struct Answer {
   Done<v1::InferResponse> done;
 };
 
+// Set for a request that is relayed.
+struct Relaying {
+  std::shared_ptr<Relay> relay;
+  // The one before it on the caller's stream, to the same model.
+  std::weak_ptr<Inference> after;
+};
+
 class Inference : public std::enable_shared_from_this<Inference> {
  public:
-  // `session` is null for a request that has none, and `relay` unless it is relayed.
+  // `session` is null for a request that has none.
   Inference(InferenceContext& context, std::shared_ptr<Session> session, const Caller& caller,
-            v1::InferRequest request, Answer answer, std::shared_ptr<Relay> relay);
+            v1::InferRequest request, Answer answer, Relaying relaying);
 
   void Start();
 
@@ -69,6 +76,7 @@ class Inference : public std::enable_shared_from_this<Inference> {
   void FindModel();
   void FindModelToRelayTo();
   void PrepareToRelay();
+  void AwaitPredecessor();
   void ReadInputs();
   void AwaitTurn();
   void ExpireInQueue();
@@ -101,6 +109,7 @@ class Inference : public std::enable_shared_from_this<Inference> {
   void Settle();
 
   bool IsAnswered() const { return answer_.done == nullptr; }
+  bool HasSettled() const { return unsettled_.Amount() == 0; }
   bool GoesAsStream() const { return streaming_ && model_->info.decoupled(); }
   SessionId Owner() const { return session_ != nullptr ? session_->id : kNoSession; }
 
@@ -111,6 +120,7 @@ class Inference : public std::enable_shared_from_this<Inference> {
   v1::InferResponse response_;
   Answer answer_;
   std::shared_ptr<Relay> relay_;
+  std::weak_ptr<Inference> after_;
   bool conforms_ = true;
   const bool streaming_;
   const TimePoint arrived_;

@@ -1,6 +1,7 @@
 #include "api/triton/infer_stream.h"
 
 #include <list>
+#include <map>
 #include <set>
 
 #include "api/session_anchor.h"
@@ -90,8 +91,13 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     Answer answer = {
         .part = std::bind_front(&InferStream::OnPart, shared_from_this(), slot, asked),
         .done = std::bind_front(&InferStream::OnDone, shared_from_this(), slot, asked)};
+    std::erase_if(latest_, [](const auto& entry) { return entry.second.expired(); });
+    std::weak_ptr<Inference>& latest = latest_[translated->request.model()];
     slot->inference = broker_.Infer(call_->Who(), std::move(translated->request), std::move(answer),
-                                    RelayOf(asked));
+                                    {.relay = RelayOf(asked), .after = latest});
+    if (!slot->answered) {
+      latest = slot->inference;
+    }
   }
 
   void LeaveLine(const SlotPtr& slot) {
@@ -198,6 +204,8 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
   std::set<SlotPtr> open_;
   // Those that keep their order, and have yet to be written.
   std::list<SlotPtr> line_;
+  // By model.
+  std::map<std::string, std::weak_ptr<Inference>> latest_;
   bool receiving_ = false;
   bool client_finished_ = false;
 };

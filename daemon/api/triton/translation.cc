@@ -91,6 +91,11 @@ InTritonsTerms<> TakeInputs(const Session& session, Asked& asked, v1::InferReque
       if (raw != rest.mutable_raw_input_contents()->end()) {
         input.set_data(std::move(*raw++));
       }
+    } else if (tensor.has_contents()) {
+      return Refuse(GrpcStatus::kInvalidArgument,
+                    fmt::format("unexpected 'content' provided when using shared memory for input "
+                                "tensor '{}' for model '{}'",
+                                tensor.name(), rest.model_name()));
     } else if (auto slice = TakeSlice(tensor, session, asked); !slice) {
       return tl::unexpected(std::move(slice.error()));
     } else if (slice->byte_size() == 0) {
@@ -112,6 +117,10 @@ InTritonsTerms<> TakeOutputs(const Session& session, Asked& asked, v1::InferRequ
       output.set_classification(classes->int64_param() > 0 ? 1 : 0);
     }
     if (tensor.parameters().contains(kRegion)) {
+      if (output.classification() > 0) {
+        return Refuse(GrpcStatus::kInvalidArgument,
+                      "output can't set both 'shared_memory_region' and 'classification'");
+      }
       auto slice = TakeSlice(tensor, session, asked);
       if (!slice) {
         return tl::unexpected(std::move(slice.error()));
@@ -158,6 +167,8 @@ bool IsPlain(const Relay& relay, const v1::InferRequest& request) {
   const auto says_nothing_more = [](const auto& tensor) { return SaysNothingMore(tensor); };
   return relay.headers.empty() && SaysNothingMore(relay.request) &&
          std::ranges::all_of(request.inputs(), has_type) &&
+         std::ranges::none_of(relay.request.inputs(),
+                              &ModelInferRequest::InferInputTensor::has_contents) &&
          std::ranges::all_of(relay.request.inputs(), says_nothing_more) &&
          std::ranges::all_of(relay.request.outputs(), says_nothing_more);
 }

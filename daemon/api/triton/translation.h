@@ -30,7 +30,7 @@ struct Translation {
   std::shared_ptr<Asked> asked;
 };
 
-// Resolves the session's names for its regions. It judges nothing that Triton can.
+// Resolves the session's names for its regions. It judges only what Triton will no longer see.
 InTritonsTerms<Translation> Translate(inference::ModelInferRequest request, const Session& session,
                                       const DuplexCall& call);
 

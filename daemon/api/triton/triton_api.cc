@@ -69,8 +69,9 @@ void TritonApi::Infer(const DuplexCallPtr& call, const Session& session, std::st
       call->FinishWith(InferenceStatus(response.error(), *asked));
     }
   };
-  const std::weak_ptr<Inference> submitted = broker_.Infer(
-      call->Who(), std::move(translated->request), {.done = done}, RelayOf(translated->asked));
+  const std::weak_ptr<Inference> submitted =
+      broker_.Infer(call->Who(), std::move(translated->request), {.done = done},
+                    {.relay = RelayOf(translated->asked)});
   call->OnAbandoned([submitted](Abandonment how, const Error& cause) {
     if (const std::shared_ptr<Inference> inference = submitted.lock()) {
       inference->Abandon(cause, /*stop_model=*/how == Abandonment::kCancelled);

@@ -133,7 +133,7 @@ class Lenders {
     };
     requests_.emplace_back();
     requests_[index] = broker_.Infer(kWorker, std::move(request), {.done = std::move(done)},
-                                     std::make_shared<Relay>());
+                                     {.relay = std::make_shared<Relay>()});
   }
 
   void GiveUp(size_t index) {

@@ -40,6 +40,13 @@ MUTANTS = [
         "a request that has settled touches no memory",
     ),
     Mutant(
+        "the wait in borrowed memory",
+        "inference.cc",
+        "pin.In().IsReady() && !pin.IsHaunted()",
+        "pin.In().IsReady()",
+        "may overwrite the answer",
+    ),
+    Mutant(
         "a refund",
         "region.cc",
         "self->charges_.clear();",
@@ -83,7 +90,7 @@ def build(mutant, folder):
 def main():
     for mutant in MUTANTS:
         with tempfile.TemporaryDirectory() as folder:
-            command = [build(mutant, Path(folder)), "--gtest_filter=Simulation.PromisesHold*"]
+            command = [build(mutant, Path(folder)), "--gtest_filter=*.PromisesHold*:Loans.*"]
             run = subprocess.run(command, capture_output=True, text=True, check=False)
         output = run.stdout + run.stderr
         if run.returncode == 0 or mutant.complaint not in output:
