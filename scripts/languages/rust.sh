@@ -37,9 +37,11 @@ rust_test() {
 }
 
 rust_lint() {
+  local clippy
+  clippy=$(command -v clippy-driver) || fail "there is no Clippy: rustup component add clippy"
   rust_cargo fmt --all --check
   # `cargo clippy` would go through every dependency a second time.
-  RUSTC_WORKSPACE_WRAPPER=$(command -v clippy-driver) CLIPPY_ARGS=--deny=warnings \
+  RUSTC_WORKSPACE_WRAPPER=$clippy CLIPPY_ARGS=--deny=warnings \
     rust_cargo build --locked --workspace --all-targets
 }
 

@@ -91,13 +91,13 @@ impl Client {
     }
 
     /// Makes a call that any session will do for.
-    pub(crate) async fn ask<T, F>(&self, send: impl Fn(Stub) -> F) -> Result<T>
+    pub(crate) async fn ask<T, F>(&self, deadline: Deadline, send: impl Fn(Stub) -> F) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
         loop {
             let session = self.session();
-            let outcome = session.call(Deadline::NEVER, Resend::Always, &send).await;
+            let outcome = session.call(deadline, Resend::Always, &send).await;
             if outcome.is_ok() || Arc::ptr_eq(&session, &self.session()) {
                 return outcome;
             }
@@ -113,7 +113,7 @@ impl Client {
             };
             stub.ready(request).await
         };
-        let obstacle = self.ask(send).await?.obstacle;
+        let obstacle = self.ask(Deadline::NEVER, send).await?.obstacle;
         obstacle.map_or(Ok(()), |obstacle| Err(obstacle.into()))
     }
 }

@@ -64,15 +64,7 @@ impl Model {
 
     /// Its tensors and traits, as they are now.
     pub async fn describe(&self) -> Result<ModelInfo> {
-        let send = |mut stub: Stub| async move {
-            let request = v1::DescribeModelRequest {
-                model: self.name().to_owned(),
-                version: self.version().to_owned(),
-                timeout_us: 0,
-            };
-            stub.describe_model(request).await
-        };
-        Ok(self.client.ask(send).await?.model.unwrap_or_default())
+        self.describe_by(Deadline::NEVER).await
     }
 
     /// Runs the model once. Large inputs are copied into a lease that the client keeps warm.
@@ -89,7 +81,7 @@ impl Model {
         options: &Options,
     ) -> Result<Outputs<'static>> {
         let deadline = options.deadline();
-        self.afresh(|session| async move {
+        self.afresh(deadline, |session| async move {
             let (draft, mut custody) = self.stage(&session, inputs, options, deadline).await?;
             let request = draft.request(self.name(), self.version(), options);
             let flight = Flight::new(&session, request, custody.as_mut(), deadline).await?;
@@ -111,7 +103,7 @@ impl Model {
     /// As [`stream`](Self::stream), with options. A timeout is for the whole stream.
     pub async fn stream_with(&self, inputs: &Inputs<'_>, options: &Options) -> Result<Stream> {
         let deadline = options.deadline();
-        self.afresh(|session| async move {
+        self.afresh(deadline, |session| async move {
             let (draft, mut custody) = self.stage(&session, inputs, options, deadline).await?;
             // No output has a slice, so a reload of the model does no harm.
             let request = v1::InferRequest {
@@ -127,8 +119,8 @@ impl Model {
 
     /// Leases memory for the largest request that will be made, to fill and run in place.
     pub async fn lease(&self, layout: &Layout) -> Result<Lease> {
-        self.afresh(|session| async move {
-            let never = Deadline::NEVER;
+        let never = Deadline::NEVER;
+        self.afresh(never, |session| async move {
             let plan = self.plan(&session, layout.spec.clone(), never).await?;
             let region = Region::obtain(&session, &plan.parts[0], layout.wait_us, never).await?;
             region.check()?;
@@ -156,8 +148,25 @@ impl Model {
         lock(&self.plans).clear();
     }
 
+    async fn describe_by(&self, deadline: Deadline) -> Result<ModelInfo> {
+        let send = |mut stub: Stub| async move {
+            let request = v1::DescribeModelRequest {
+                model: self.name().to_owned(),
+                version: self.version().to_owned(),
+                timeout_us: deadline.micros(),
+            };
+            stub.describe_model(request).await
+        };
+        let response = self.client.ask(deadline, send).await?;
+        Ok(response.model.unwrap_or_default())
+    }
+
     /// Makes an attempt, and a second if a remembered layout, lease or session may be to blame.
-    async fn afresh<T, F>(&self, attempt: impl Fn(Arc<Session>) -> F) -> Result<T>
+    async fn afresh<T, F>(
+        &self,
+        deadline: Deadline,
+        attempt: impl Fn(Arc<Session>) -> F,
+    ) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
@@ -170,6 +179,8 @@ impl Model {
             return Err(error);
         };
         self.forget_plans();
+        // This makes the daemon look at the model now, which planning does not.
+        self.describe_by(deadline).await?;
         attempt(self.client.session()).await
     }
 
