@@ -1,0 +1,171 @@
+package tensorlease;
+
+import static tensorlease.v1.TensorLeaseServiceGrpc.getReadyMethod;
+
+import io.grpc.Channel;
+import io.grpc.MethodDescriptor;
+import java.nio.file.Path;
+import java.time.Duration;
+import java.util.Optional;
+import java.util.concurrent.Executor;
+import java.util.function.Supplier;
+import tensorlease.v1.ReadyRequest;
+import tensorlease.v1.ReadyResponse;
+
+/**
+ * A session with the daemon, which it outlives: see {@link tensorlease}. Any thread may use it.
+ *
+ * <p>It keeps up to 512 MiB of host leases warm for 10 seconds, so that the next of about that size
+ * costs no call, and lets them go when the daemon runs short.
+ */
+public final class Client implements AutoCloseable {
+  private static final String DEFAULT_SOCKET = "/run/tensorlease/tensorlease.sock";
+
+  final Executor executor;
+  private final Keeper keeper;
+
+  private Client(Keeper keeper, Executor executor) {
+    this.keeper = keeper;
+    this.executor = executor;
+  }
+
+  /** Connects to {@code $TENSORLEASE_SOCKET}, or else to /run/tensorlease/tensorlease.sock. */
+  public static Client connect() {
+    return builder().connect();
+  }
+
+  /** For connecting with other settings. */
+  public static Builder builder() {
+    return new Builder();
+  }
+
+  /** A model that Triton has loaded, in the version that Triton picks. */
+  public Model model(String name) {
+    return model(name, "");
+  }
+
+  /** One version of a model. */
+  public Model model(String name, String version) {
+    Model model = new Model(this, name, version);
+    model.describe();
+    return model;
+  }
+
+  /** Waits for a model to be ready, or with "" for Triton. If it is not, the exception says why. */
+  public void waitUntilReady(String model, Duration wait) {
+    waitUntilReady(model, Deadline.after(wait));
+  }
+
+  private void waitUntilReady(String model, Deadline wait) {
+    var request = ReadyRequest.newBuilder().setModel(model);
+    // A wait without end is the longest that can be asked for, not 0.
+    Supplier<ReadyRequest> timed =
+        () -> request.setWaitUs(Deadline.micros(Duration.ofNanos(wait.nanosLeft()))).build();
+    ReadyResponse response = ask(getReadyMethod(), timed, Deadline.NEVER);
+    if (!response.getReady()) {
+      throw new TensorLeaseException(response.getObstacle());
+    }
+  }
+
+  /** This session's number in {@code tensorlease status}. */
+  public long sessionId() {
+    return session().id;
+  }
+
+  /** The connection, for the generated stubs and calls such as {@code ListModels}. */
+  public Channel channel() {
+    return session().daemon.channel();
+  }
+
+  /** Ends the session, which gives back all that it holds but GPU leases that are still open. */
+  @Override
+  public void close() {
+    keeper.close();
+  }
+
+  Session session() {
+    return keeper.session();
+  }
+
+  /** Makes a call that any session will do for. */
+  <Q, R> R ask(MethodDescriptor<Q, R> method, Supplier<Q> request, Deadline deadline) {
+    while (true) {
+      Session session = session();
+      try {
+        return session.call(method, request, deadline);
+      } catch (TensorLeaseException e) {
+        if (session == session()) {
+          throw e;
+        }
+      }
+    }
+  }
+
+  /** How to connect. */
+  public static final class Builder {
+    private String socket = System.getenv("TENSORLEASE_SOCKET");
+    private String name = programName();
+    private Duration wait;
+    private Duration reconnectWait = Duration.ofSeconds(10);
+    private Executor executor = Threads.BACKGROUND;
+
+    private Builder() {}
+
+    /** The daemon's socket, in place of {@code $TENSORLEASE_SOCKET}. */
+    public Builder socket(Path path) {
+      socket = path.toString();
+      return this;
+    }
+
+    /** The name that {@code tensorlease status} shows. By default it is the program's. */
+    public Builder name(String name) {
+      this.name = name;
+      return this;
+    }
+
+    /** Waits this long for the daemon and for Triton. By default only the daemon must be up. */
+    public Builder waitUpTo(Duration wait) {
+      this.wait = wait;
+      return this;
+    }
+
+    /** How long a call waits for the next daemon, if this one goes. By default it is 10 seconds. */
+    public Builder reconnectWait(Duration wait) {
+      reconnectWait = wait;
+      return this;
+    }
+
+    /**
+     * Runs the {@code Async} methods, each of which blocks a thread until it is done. By default
+     * there are as many threads as are needed. From Java 21 on, virtual threads suit this well.
+     */
+    public Builder executor(Executor executor) {
+      this.executor = executor;
+      return this;
+    }
+
+    /** Opens the session. */
+    public Client connect() {
+      String given = Optional.ofNullable(socket).filter(it -> !it.isEmpty()).orElse(DEFAULT_SOCKET);
+      Path path = Path.of(given.replaceFirst("^unix:", "")).toAbsolutePath();
+      Deadline deadline = Deadline.after(wait == null ? Duration.ZERO : wait);
+      Client client =
+          new Client(new Keeper(Daemon.at(path, reconnectWait), name, deadline), executor);
+      try {
+        if (wait != null) {
+          client.waitUntilReady("", deadline);
+        }
+        return client;
+      } catch (TensorLeaseException e) {
+        client.close();
+        throw e;
+      }
+    }
+
+    /** The main class or jar, without its arguments. */
+    private static String programName() {
+      String program = System.getProperty("sun.java.command", "java").split(" ")[0];
+      return program.substring(program.lastIndexOf('/') + 1);
+    }
+  }
+}

@@ -1,0 +1,103 @@
+package tensorlease;
+
+import static java.util.concurrent.TimeUnit.MICROSECONDS;
+import static java.util.concurrent.TimeUnit.NANOSECONDS;
+
+import java.time.Duration;
+import java.util.concurrent.ExecutionException;
+import java.util.concurrent.Future;
+import java.util.concurrent.TimeoutException;
+import tensorlease.v1.Reason;
+
+/** When a call must be over. Every wait goes through one, which also heeds interrupts. */
+final class Deadline {
+  /** A wait that says whether it got what it waited for. */
+  interface Wait {
+    boolean forNanos(long nanos) throws InterruptedException;
+  }
+
+  private static final long FOREVER = Long.MAX_VALUE / 2;
+  static final Deadline NEVER = new Deadline(0, FOREVER);
+
+  /** The daemon enforces timeouts, and knows whether the model ran. It gets this long to say so. */
+  private static final Duration GRACE = Duration.ofSeconds(1);
+
+  private final long start;
+  private final long nanos;
+
+  private Deadline(long start, long nanos) {
+    this.start = start;
+    this.nanos = Math.max(0, Math.min(nanos, FOREVER));
+  }
+
+  static Deadline after(Duration timeout) {
+    return new Deadline(System.nanoTime(), NANOSECONDS.convert(timeout));
+  }
+
+  /** Never 0, which the daemon takes for no limit. */
+  static long micros(Duration duration) {
+    return Math.max(1, MICROSECONDS.convert(duration));
+  }
+
+  /** What is left, for a request's {@code timeout_us}. */
+  long micros() {
+    return nanos == FOREVER ? 0 : micros(Duration.ofNanos(nanosLeft()));
+  }
+
+  long nanosLeft() {
+    return nanos == FOREVER ? FOREVER : nanos - (System.nanoTime() - start);
+  }
+
+  boolean hasPassed() {
+    return nanosLeft() <= 0;
+  }
+
+  /** For a call that carries this deadline, in case the daemon is frozen. */
+  Deadline withGrace() {
+    return new Deadline(start, nanos + GRACE.toNanos());
+  }
+
+  void await(String what, Wait wait) {
+    try {
+      if (!wait.forNanos(nanosLeft())) {
+        throw new TensorLeaseException(
+            Reason.REASON_TIMEOUT, "the timeout passed while waiting for " + what);
+      }
+    } catch (InterruptedException e) {
+      Thread.currentThread().interrupt();
+      throw new TensorLeaseException(
+          Reason.REASON_CANCELLED, "interrupted while waiting for " + what);
+    }
+  }
+
+  <T> T get(String what, Future<T> future) {
+    await(what, left -> isDoneWithin(future, left));
+    try {
+      return future.get();
+    } catch (InterruptedException | ExecutionException e) {
+      throw e.getCause() instanceof TensorLeaseException cause
+          ? cause.again()
+          : new IllegalStateException(e);
+    }
+  }
+
+  /** Lets a moment pass between two tries. */
+  void pause(String what) {
+    long pause = Duration.ofMillis(50).toNanos();
+    await(
+        what,
+        left -> {
+          NANOSECONDS.sleep(Math.min(left, pause));
+          return left > pause;
+        });
+  }
+
+  static boolean isDoneWithin(Future<?> future, long nanos) throws InterruptedException {
+    try {
+      future.get(nanos, NANOSECONDS);
+      return true;
+    } catch (ExecutionException | TimeoutException e) {
+      return future.isDone();
+    }
+  }
+}

@@ -1,0 +1,223 @@
+package tensorlease;
+
+import java.lang.ref.Cleaner;
+import java.nio.ByteBuffer;
+import java.util.Optional;
+import java.util.concurrent.CompletableFuture;
+import java.util.function.Function;
+import tensorlease.Turns.Turn;
+import tensorlease.v1.LeaseInfo;
+import tensorlease.v1.Reason;
+import tensorlease.v1.Slice;
+
+/**
+ * Shared memory that is laid out for a model, to fill and run in place.
+ *
+ * <p>It is not zeroed: it may hold this client's earlier data. Each method first waits for the
+ * lease's earlier requests to settle, since Triton goes on with one that timed out or was
+ * cancelled. After {@link #close} each throws.
+ */
+public final class Lease implements AutoCloseable {
+  final Model model;
+  final Region region;
+  final Draft draft;
+
+  private final Turns turns = new Turns();
+  private final Cleaner.Cleanable ownership;
+  private volatile boolean isClosed;
+
+  /** Stands for the latest request, whose outputs are in the memory. */
+  private volatile Object latest;
+
+  /** Takes over the caller's hold on the region. */
+  Lease(Model model, tensorlease.v1.Layout plan, Region region) {
+    this.model = model;
+    this.region = region;
+    this.draft = new Draft(plan, region.info().getId());
+    this.ownership = Threads.CLEANER.register(this, region::letGo);
+  }
+
+  /**
+   * What was granted: its id, size and kind of memory, and a GPU lease's device and CUDA IPC
+   * handle. Open that once, finish your own work on the memory before a request, and close it
+   * before the lease.
+   */
+  public LeaseInfo info() {
+    return region.info();
+  }
+
+  /** The room of an input within the lease, unless it travels inline. */
+  public Optional<Slice> inputSlice(String name) {
+    return draft.inputRoom(name);
+  }
+
+  /** The room of an output within the lease, unless its size is unknown. */
+  public Optional<Slice> outputSlice(String name) {
+    return draft.outputRoom(name);
+  }
+
+  /**
+   * An input's bytes in host memory, where Triton reads them: a little-endian slice of the lease's
+   * {@link java.nio.MappedByteBuffer}. A buffer cannot wait for a request to settle, so take it
+   * anew for each.
+   *
+   * <p>Nor can a buffer be taken back. So once a lease has given one out, its memory is never used
+   * again after {@link #close}, and the buffer stays safe to touch. Keep such a lease for many
+   * requests, since the next must be made from nothing. In a {@link Pool}, prefer {@link #write}.
+   */
+  public ByteBuffer input(String name) {
+    settle();
+    if (region.isOnGpu()) {
+      throw TensorLeaseException.ofTensor(
+          Reason.REASON_INVALID_REQUEST, name, "is on a GPU: use write, or the lease's handle");
+    }
+    return region.expose(draft.present(name));
+  }
+
+  /** Gives an input any shape that fits its room. This costs no call. */
+  public void reshape(String name, long... shape) {
+    settle();
+    draft.reshape(name, shape);
+  }
+
+  /** Copies a tensor in, with its shape. This is how strings and GPU memory are filled. */
+  public void write(String name, Tensor tensor) {
+    turns.run(
+        turn -> {
+          awaitRest(turn.before, Deadline.NEVER);
+          draft.put(name, tensor).ifPresent(slice -> copyIn(slice, tensor, turn));
+          return null;
+        });
+  }
+
+  /**
+   * Runs the model in place. Outputs that lie in the lease can be read until its next request or
+   * its closing, and throw after that. Those of a GPU lease are copied to the host.
+   */
+  public Result infer() {
+    return infer(Options.defaults());
+  }
+
+  /** As {@link #infer()}, with options. */
+  public Result infer(Options options) {
+    return infer(options, options.deadline());
+  }
+
+  Result infer(Options options, Deadline deadline) {
+    return turns.run(turn -> run(turn, options, deadline));
+  }
+
+  /** As {@link #infer()}, without waiting. */
+  public CompletableFuture<Result> inferAsync() {
+    return inferAsync(Options.defaults());
+  }
+
+  /** As {@link #infer(Options)}, without waiting. */
+  public CompletableFuture<Result> inferAsync(Options options) {
+    Deadline deadline = options.deadline();
+    return turns.runAsync(model.client.executor, turn -> run(turn, options, deadline));
+  }
+
+  /** Waits until no request can touch the memory. */
+  public void settle() {
+    awaitRest(turns.last(), Deadline.NEVER);
+  }
+
+  /** Gives the lease back, to its pool if it has one. A request in flight runs on. */
+  @Override
+  public void close() {
+    isClosed = true;
+    ownership.clean();
+  }
+
+  private void awaitRest(CompletableFuture<Void> earlier, Deadline deadline) {
+    checkOpen();
+    region.session.await("an earlier request to finish with the lease", earlier, deadline);
+    checkOpen();
+    region.check();
+  }
+
+  private void checkOpen() {
+    if (isClosed) {
+      throw Region.closed();
+    }
+  }
+
+  private void copyIn(Slice slice, Tensor tensor, Turn turn) {
+    if (!region.isOnGpu()) {
+      region.write(slice, tensor.content);
+      return;
+    }
+    // The daemon writes it, so an abandoned copy must end before the next use begins.
+    ByteBuffer bytes = ByteBuffer.wrap(tensor.toBytes());
+    region.hold();
+    var copying = CompletableFuture.runAsync(() -> region.upload(slice, bytes), Threads.BACKGROUND);
+    turn.extendUntil(copying.whenComplete((result, failure) -> region.letGo()));
+    try {
+      Deadline.NEVER.get("a copy to the GPU", copying);
+    } catch (TensorLeaseException e) {
+      throw region.explain(e);
+    }
+  }
+
+  private Result run(Turn turn, Options options, Deadline deadline) {
+    awaitRest(turn.before, deadline);
+    Flight flight = new Flight(region.session, draft.request(model, options), region, deadline);
+    turn.extendUntil(flight.settled);
+    Object request = new Object();
+    latest = request;
+    try {
+      return flight.infer(
+          slice -> {
+            if (!region.isOnGpu()) {
+              return new Output(slice, request);
+            }
+            return new Content.InBuffer(
+                options.leavesOnGpu ? ByteBuffer.allocate(0) : region.copy(slice, deadline));
+          });
+    } catch (TensorLeaseException e) {
+      if (e.reason() == Reason.REASON_MODEL_CHANGED) {
+        model.forgetPlans();
+      }
+      throw e;
+    }
+  }
+
+  /** An output where Triton wrote it. It never gives the bytes of a later request. */
+  private final class Output implements Content {
+    private final Slice slice;
+    private final Object request;
+
+    Output(Slice slice, Object request) {
+      this.slice = slice;
+      this.request = request;
+    }
+
+    @Override
+    public int size() {
+      return (int) slice.getByteSize();
+    }
+
+    @Override
+    public <T> T read(Function<ByteBuffer, T> reader) {
+      checkIsLatest();
+      T copy = region.borrow(slice, reader);
+      checkIsLatest();
+      return copy;
+    }
+
+    @Override
+    public ByteBuffer share() {
+      return read(unused -> region.expose(slice));
+    }
+
+    private void checkIsLatest() {
+      checkOpen();
+      if (latest != request) {
+        throw new TensorLeaseException(
+            Reason.REASON_INVALID_REQUEST,
+            "the lease's next request has overwritten this output. Copy it before that.");
+      }
+    }
+  }
+}

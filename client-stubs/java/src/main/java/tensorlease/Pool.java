@@ -1,0 +1,100 @@
+package tensorlease;
+
+import java.time.Duration;
+import java.util.ArrayDeque;
+import java.util.Deque;
+import java.util.Optional;
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.Semaphore;
+import java.util.concurrent.TimeUnit;
+import tensorlease.v1.Reason;
+
+/**
+ * A fixed number of leases of one layout, which concurrent callers take turns with.
+ *
+ * <p>A lease comes back when it is closed and its request has settled. One that was lost, or that
+ * {@linkplain Lease#input gave out a buffer}, is replaced.
+ */
+public final class Pool implements AutoCloseable {
+  private final Model model;
+  private final Layout layout;
+  private final Semaphore turns;
+  private final Deque<Lease> idle = new ArrayDeque<>();
+  private volatile boolean isClosed;
+
+  Pool(Model model, int size, Layout layout) {
+    if (size < 1) {
+      throw new TensorLeaseException(
+          Reason.REASON_INVALID_REQUEST, "a pool needs at least one lease, not " + size);
+    }
+    this.model = model;
+    this.layout = layout;
+    this.turns = new Semaphore(size, true);
+    try {
+      for (int count = 0; count < size; count++) {
+        idle.add(model.lease(layout));
+      }
+    } catch (TensorLeaseException e) {
+      close();
+      throw e;
+    }
+  }
+
+  /** Waits for a lease, first come first served. Its inputs have their largest shapes again. */
+  public Lease acquire() {
+    return acquireBy(Deadline.NEVER);
+  }
+
+  /** As {@link #acquire()}, but fails with {@code TIMEOUT} after this long. */
+  public Lease acquire(Duration timeout) {
+    return acquireBy(Deadline.after(timeout));
+  }
+
+  /** As {@link #acquire()}, without waiting. */
+  public CompletableFuture<Lease> acquireAsync() {
+    return Threads.async(model.client.executor, this::acquire);
+  }
+
+  /** Gives back the idle leases, and the others as they are closed. Waiting callers fail. */
+  @Override
+  public synchronized void close() {
+    if (!isClosed) {
+      isClosed = true;
+      idle.forEach(Lease::close);
+      idle.clear();
+      // Each waiter that wakes passes this on to the next.
+      turns.release();
+    }
+  }
+
+  private Lease acquireBy(Deadline deadline) {
+    model.client.session().check();
+    deadline.await("a lease of the pool", left -> turns.tryAcquire(left, TimeUnit.NANOSECONDS));
+    try {
+      Lease lease = takeIdle().orElseGet(() -> model.leaseBy(layout, deadline));
+      var plan = lease.draft.plan;
+      lease.region.bequeath(heir -> takeBack(heir.map(region -> new Lease(model, plan, region))));
+      return lease;
+    } catch (RuntimeException e) {
+      turns.release();
+      throw e;
+    }
+  }
+
+  private synchronized Optional<Lease> takeIdle() {
+    if (isClosed) {
+      throw new TensorLeaseException(Reason.REASON_LEASE_UNKNOWN, "this pool is closed");
+    }
+    Lease lease = idle.pollFirst();
+    if (lease != null && !lease.region.isSound()) {
+      lease.close();
+      return Optional.empty();
+    }
+    return Optional.ofNullable(lease);
+  }
+
+  private synchronized void takeBack(Optional<Lease> lease) {
+    lease.ifPresent(isClosed ? Lease::close : idle::addFirst);
+    turns.release();
+  }
+}

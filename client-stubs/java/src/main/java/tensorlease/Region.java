@@ -1,0 +1,253 @@
+package tensorlease;
+
+import static tensorlease.v1.TensorLeaseServiceGrpc.getLeaseMethod;
+import static tensorlease.v1.TensorLeaseServiceGrpc.getReadMethod;
+import static tensorlease.v1.TensorLeaseServiceGrpc.getWriteMethod;
+
+import com.google.protobuf.UnsafeByteOperations;
+import java.nio.ByteBuffer;
+import java.nio.ByteOrder;
+import java.util.Optional;
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.atomic.AtomicInteger;
+import java.util.function.Consumer;
+import java.util.function.Function;
+import tensorlease.v1.LayoutPart;
+import tensorlease.v1.LeaseInfo;
+import tensorlease.v1.LeaseRequest;
+import tensorlease.v1.MemoryKind;
+import tensorlease.v1.ReadRequest;
+import tensorlease.v1.Reason;
+import tensorlease.v1.Slice;
+import tensorlease.v1.WriteRequest;
+
+/**
+ * One use of a lease. Its owner, each copy that is under way and each request that has not settled
+ * hold it. The memory is reused or unmapped only when the last has let go, and then no one can hold
+ * this again.
+ */
+final class Region {
+  /** The most that one Write or Read carries. */
+  private static final int CHUNK = 4 << 20;
+
+  final Session session;
+  private final Mapping mapping;
+  private final boolean isReusable;
+  private final AtomicInteger holders = new AtomicInteger(1);
+  private volatile boolean isOutdated;
+  private volatile Consumer<Optional<Region>> heir;
+
+  private Region(Session session, Mapping mapping, boolean isReusable) {
+    this.session = session;
+    this.mapping = mapping;
+    this.isReusable = isReusable;
+  }
+
+  /** An idle lease that fits, or else a new one. */
+  static Region obtain(Session session, LayoutPart part, long waitMicros, Deadline deadline) {
+    boolean isHost = part.getPlacement().getMemory() == MemoryKind.MEMORY_KIND_HOST;
+    Optional<Mapping> idle = isHost ? session.stock.take(part.getByteSize()) : Optional.empty();
+    if (idle.isPresent()) {
+      return new Region(session, idle.get(), true);
+    }
+    var request =
+        LeaseRequest.newBuilder()
+            .setSession(session.token)
+            .setByteSize(part.getByteSize())
+            .setPlacement(part.getPlacement())
+            .setWaitUs(waitMicros)
+            .build();
+    // On another thread, so that a lease that is granted to a caller who has left is given back.
+    CompletableFuture<Region> asking =
+        CompletableFuture.supplyAsync(
+            () -> isHost ? askRoundly(session, request, deadline) : ask(session, request, deadline),
+            Threads.BACKGROUND);
+    try {
+      return deadline.withGrace().get("a lease", asking);
+    } catch (TensorLeaseException e) {
+      asking.thenAccept(Region::letGo);
+      throw e;
+    }
+  }
+
+  /** Maps a lease that the daemon has granted. If that fails, it is given back. */
+  static Region adopt(Session session, LeaseInfo info, boolean isReusable) {
+    try {
+      Mapping mapping = new Mapping(info);
+      session.stock.add(mapping);
+      return new Region(session, mapping, isReusable);
+    } catch (TensorLeaseException e) {
+      session.release(info.getId());
+      throw e;
+    }
+  }
+
+  static TensorLeaseException closed() {
+    return new TensorLeaseException(Reason.REASON_LEASE_UNKNOWN, "this lease is closed");
+  }
+
+  LeaseInfo info() {
+    return mapping.info;
+  }
+
+  boolean isOnGpu() {
+    return mapping.isOnGpu();
+  }
+
+  boolean isSound() {
+    return mapping.loss == null && !session.hasEnded();
+  }
+
+  /** Throws if the memory can be used no more. */
+  void check() {
+    session.check();
+    if (mapping.loss != null) {
+      throw mapping.loss.again();
+    }
+  }
+
+  /** Learns of a loss from a call's error. A new daemon only says that it knows no such lease. */
+  TensorLeaseException explain(TensorLeaseException error) {
+    if (error.reason() == Reason.REASON_MODEL_CHANGED) {
+      isOutdated = true;
+    }
+    if (error.reason() != Reason.REASON_LEASE_LOST
+        && error.reason() != Reason.REASON_LEASE_UNKNOWN) {
+      return error;
+    }
+    if (mapping.loss == null) {
+      mapping.loss = error;
+    }
+    return mapping.loss.again();
+  }
+
+  Region hold() {
+    if (holders.getAndUpdate(count -> count == 0 ? 0 : count + 1) == 0) {
+      throw closed();
+    }
+    return this;
+  }
+
+  void letGo() {
+    if (holders.decrementAndGet() > 0) {
+      return;
+    }
+    boolean isFit = isReusable && !isOutdated && !mapping.isExposed;
+    Consumer<Optional<Region>> next = heir;
+    if (next != null && isFit) {
+      next.accept(Optional.of(new Region(session, mapping, true)));
+      return;
+    }
+    if (isFit && !isOnGpu()) {
+      session.stock.keep(mapping);
+    } else {
+      session.stock.discard(mapping);
+    }
+    if (next != null) {
+      next.accept(Optional.empty());
+    }
+  }
+
+  /** When the last holder has let go, {@code heir} gets the memory, if it can serve again. */
+  void bequeath(Consumer<Optional<Region>> heir) {
+    this.heir = heir;
+  }
+
+  /** Lends host memory to code of this library, which must not keep the buffer. */
+  <T> T borrow(Slice slice, Function<ByteBuffer, T> use) {
+    hold();
+    try {
+      ByteBuffer buffer = mapping.buffer.slice((int) slice.getOffset(), (int) slice.getByteSize());
+      return use.apply(buffer.order(ByteOrder.LITTLE_ENDIAN));
+    } finally {
+      letGo();
+    }
+  }
+
+  void write(Slice slice, Content content) {
+    borrow(
+        slice,
+        buffer -> {
+          content.copyTo(buffer);
+          return null;
+        });
+  }
+
+  /** A buffer for the application, which may keep it. So this memory is never used for another. */
+  ByteBuffer expose(Slice slice) {
+    return borrow(
+        slice,
+        buffer -> {
+          mapping.isExposed = true;
+          return buffer;
+        });
+  }
+
+  /** Copies bytes in through the daemon. */
+  void upload(Slice slice, ByteBuffer bytes) {
+    for (int done = 0; done < bytes.limit(); done += Math.min(CHUNK, bytes.limit() - done)) {
+      ByteBuffer chunk = bytes.slice(done, Math.min(CHUNK, bytes.limit() - done));
+      var request =
+          WriteRequest.newBuilder()
+              .setSession(session.token)
+              .setLeaseId(slice.getLeaseId())
+              .setOffset(slice.getOffset() + done)
+              .setData(UnsafeByteOperations.unsafeWrap(chunk))
+              .build();
+      session.call(getWriteMethod(), () -> request, Deadline.NEVER);
+    }
+  }
+
+  /** Copies bytes to the heap, from a GPU through the daemon. */
+  ByteBuffer copy(Slice slice, Deadline deadline) {
+    ByteBuffer bytes = ByteBuffer.allocate(Math.toIntExact(slice.getByteSize()));
+    if (!isOnGpu()) {
+      return borrow(slice, bytes::put).flip();
+    }
+    while (bytes.hasRemaining()) {
+      Slice.Builder chunk =
+          slice.toBuilder()
+              .setOffset(slice.getOffset() + bytes.position())
+              .setByteSize(Math.min(CHUNK, bytes.remaining()));
+      var request = ReadRequest.newBuilder().setSession(session.token).setSlice(chunk).build();
+      session.call(getReadMethod(), () -> request, deadline).getData().copyTo(bytes);
+    }
+    return bytes.flip();
+  }
+
+  /** Rounding up must never be the cause of a wait or a refusal. */
+  private static Region askRoundly(Session session, LeaseRequest exact, Deadline deadline) {
+    if (exact.getWaitUs() == 0) {
+      try {
+        long size = Stock.sizeClass(exact.getByteSize());
+        return ask(session, exact.toBuilder().setByteSize(size).build(), deadline);
+      } catch (TensorLeaseException e) {
+        if (e.reason() != Reason.REASON_OUT_OF_MEMORY
+            && e.reason() != Reason.REASON_QUOTA_EXCEEDED) {
+          throw e;
+        }
+      }
+    }
+    return ask(session, exact, deadline);
+  }
+
+  private static Region ask(Session session, LeaseRequest request, Deadline deadline) {
+    int queueing = request.getWaitUs() > 0 ? 1 : 0;
+    session.stock.countQueueing(queueing);
+    try {
+      // A late grant is heard out, so that it can be given back.
+      LeaseInfo granted =
+          session.persist(
+              () -> {
+                var timed = request.toBuilder().setTimeoutUs(deadline.micros()).build();
+                var call = session.daemon.start(getLeaseMethod(), timed);
+                return call.only(Deadline.NEVER).getLeases(0);
+              },
+              e -> true,
+              deadline);
+      return adopt(session, granted, true);
+    } finally {
+      session.stock.countQueueing(-queueing);
+    }
+  }
+}

@@ -1,0 +1,215 @@
+import static org.junit.Assert.assertArrayEquals;
+import static org.junit.Assert.assertEquals;
+import static org.junit.Assert.assertFalse;
+import static org.junit.Assert.assertNotEquals;
+import static org.junit.Assert.assertThrows;
+import static org.junit.Assert.assertTrue;
+
+import java.io.IOException;
+import java.nio.ByteBuffer;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.Arrays;
+import java.util.List;
+import java.util.Map;
+import java.util.concurrent.Callable;
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.CountDownLatch;
+import java.util.function.Supplier;
+import java.util.stream.IntStream;
+import org.junit.After;
+import org.junit.Rule;
+import org.junit.Test;
+import org.junit.function.ThrowingRunnable;
+import org.junit.rules.Timeout;
+import tensorlease.Client;
+import tensorlease.Layout;
+import tensorlease.Lease;
+import tensorlease.Model;
+import tensorlease.Options;
+import tensorlease.Pool;
+import tensorlease.Result;
+import tensorlease.Sequence;
+import tensorlease.Tensor;
+import tensorlease.TensorLeaseException;
+import tensorlease.v1.Reason;
+
+/** What only Java can get wrong. It needs a daemon, and a closed gate that holds a request. */
+public final class LibraryTest {
+  private static final int MANY = 1 << 20;
+
+  @Rule public final Timeout timeout = Timeout.seconds(60);
+
+  private final Client client = Client.connect();
+  private final Model echo = client.model("identity_int32");
+
+  /** Ends the test's session. */
+  @After
+  public void closeClient() {
+    client.close();
+  }
+
+  @Test
+  public void keptBuffersNeverShowLaterRequests() {
+    Pool pool = echo.pool(1, layout(4));
+    for (Supplier<Lease> next : List.<Supplier<Lease>>of(pool::acquire, () -> lease(4))) {
+      ByteBuffer input;
+      try (Lease lease = next.get()) {
+        input = lease.input("INPUT0").putInt(0, 1);
+      }
+      ByteBuffer output;
+      try (Lease lease = next.get()) {
+        output = run(lease, 2).buffer();
+      }
+      try (Lease lease = next.get()) {
+        assertEquals(3, run(lease, 3).toInts()[0]);
+      }
+      assertEquals(1, input.getInt(0));
+      assertEquals(2, output.getInt(0));
+    }
+  }
+
+  @Test
+  public void memoryThatGaveOutNoBufferIsReused() {
+    Lease first = lease(4);
+    run(first, 1).toInts();
+    first.close();
+    assertEquals(first.info().getId(), lease(4).info().getId());
+  }
+
+  @Test
+  public void outputsRefuseOnceTheyAreOverwrittenOrClosed() {
+    Lease lease = lease(4);
+    Tensor first = run(lease, 1);
+    Tensor second = run(lease, 2);
+    assertRefused("overwritten", first::toInts);
+    assertEquals(2, second.toInts()[0]);
+    lease.close();
+    assertRefused("closed", second::toInts);
+    assertRefused("closed", second::buffer);
+  }
+
+  @Test
+  public void closingDuringCopiesDoesNotCrash() throws InterruptedException {
+    Tensor tensor = Tensor.of(new int[MANY]);
+    for (int round = 0; round < 10; round++) {
+      // Without a client, a closed lease is unmapped at once.
+      Client own = Client.connect();
+      Lease lease = own.model(echo.name()).lease(layout(MANY));
+      lease.write("INPUT0", tensor);
+      Tensor output = lease.infer().get("OUTPUT0");
+      own.close();
+      CountDownLatch reading = new CountDownLatch(1);
+      ThrowingRunnable read =
+          () -> {
+            while (output.toInts().length > 0) {
+              reading.countDown();
+            }
+          };
+      var refusal = CompletableFuture.runAsync(() -> assertRefused("closed", read));
+      reading.await();
+      lease.close();
+      refusal.join();
+    }
+  }
+
+  @Test
+  public void closedLeasesAreUnmappedOnceNoBufferIsLeft() throws Exception {
+    Lease unseen = lease(4);
+    Lease seen = lease(4);
+    final ByteBuffer[] kept = {seen.input("INPUT0")};
+    assertTrue(isMapped(unseen.info().getPath()));
+    client.close();
+    unseen.close();
+    seen.close();
+    assertFalse(isMapped(unseen.info().getPath()));
+
+    String path = seen.info().getPath();
+    assertTrue(isMapped(path));
+    kept[0].putInt(7);
+    kept[0] = null;
+    waitUntil(
+        () -> {
+          System.gc();
+          return !isMapped(path);
+        });
+  }
+
+  @Test
+  public void interruptingCancelsAndTheMemoryStaysWithTriton() throws Exception {
+    Path gate = Path.of(System.getenv("GATE"));
+    Model slow = client.model("slow");
+    Lease lease = slow.lease();
+    CompletableFuture<Reason> reason = new CompletableFuture<>();
+    Options held = Options.defaults().parameter("gate", gate.toString());
+    Thread caller =
+        new Thread(() -> reason.complete(assertRefused("", () -> lease.infer(held)).reason()));
+    caller.start();
+    waitUntil(() -> Files.size(gate.resolve("arrivals")) > 0);
+    caller.interrupt();
+
+    assertEquals(Reason.REASON_CANCELLED, reason.join());
+    lease.close();
+    assertNotEquals(lease.info().getId(), slow.lease().info().getId());
+    Files.delete(gate.resolve("closed"));
+  }
+
+  @Test
+  public void asynchronousStepsRunInTheOrderOfTheirCalls() {
+    try (Sequence sequence = client.model("running_sums").sequence()) {
+      List<CompletableFuture<Result>> steps =
+          IntStream.rangeClosed(1, 20)
+              .mapToObj(value -> Map.of("INPUT0", Tensor.of(new int[] {value})))
+              .map(inputs -> sequence.stepAsync(inputs, Options.defaults()))
+              .toList();
+      for (int count = 1; count <= steps.size(); count++) {
+        int[] sum = {count * (count + 1) / 2};
+        assertArrayEquals(sum, steps.get(count - 1).join().get("OUTPUT0").toInts());
+      }
+    }
+  }
+
+  @Test
+  public void wrongTensorsAreRefusedByName() {
+    assertRefused("\"INPUT0\" is missing", () -> echo.infer(Map.of()));
+    assertRefused("not FP32", () -> echo.infer(Map.of("INPUT0", Tensor.of(new float[1]))));
+    assertRefused("needs 36 bytes", () -> echo.infer(Map.of("INPUT0", Tensor.of(new int[1], 9))));
+
+    Lease lease = lease(8);
+    assertRefused("larger layout", () -> lease.reshape("INPUT0", Long.MAX_VALUE, 2));
+    assertRefused("negative", () -> lease.reshape("INPUT0", -1));
+    lease.reshape("INPUT0", 3);
+    assertEquals(12, lease.input("INPUT0").remaining());
+  }
+
+  private static Layout layout(int count) {
+    return Layout.defaults().shape("INPUT0", count).shape("OUTPUT0", count);
+  }
+
+  private Lease lease(int count) {
+    return echo.lease(layout(count));
+  }
+
+  private static Tensor run(Lease lease, int value) {
+    int[] values = new int[4];
+    Arrays.fill(values, value);
+    lease.write("INPUT0", Tensor.of(values));
+    return lease.infer().get("OUTPUT0");
+  }
+
+  private static TensorLeaseException assertRefused(String words, ThrowingRunnable use) {
+    TensorLeaseException error = assertThrows(TensorLeaseException.class, use);
+    assertTrue(error.getMessage(), error.getMessage().contains(words));
+    return error;
+  }
+
+  private static boolean isMapped(String path) throws IOException {
+    return List.of(Files.readString(Path.of("/proc/self/maps")).split("\\s")).contains(path);
+  }
+
+  private static void waitUntil(Callable<Boolean> condition) throws Exception {
+    while (!condition.call()) {
+      Thread.sleep(20);
+    }
+  }
+}
