@@ -144,6 +144,7 @@ install_perf_analyzer() {
 # Only the one program is unpacked: installing its package would start a Prometheus.
 install_promtool() (
   [[ ! -x ${tools:?}/promtool ]] || return 0
+  take_turn apt
   say "unpacking into $tools: promtool, from Debian's prometheus"
   local folder
   folder=$(mktemp --directory)
