@@ -48,9 +48,7 @@ std::shared_ptr<std::byte> MapFile(const std::string& path, std::size_t byte_siz
       fstat(file, &status) == 0 && std::cmp_greater_equal(status.st_size, byte_size);
   void* address = MAP_FAILED;
   if (long_enough) {
-    // Taking all pages now is quicker than a fault for each, but an attacher may want only a few.
-    const int flags = MAP_SHARED | (lease == Whose::kOurs ? MAP_POPULATE : 0);
-    address = mmap(nullptr, byte_size, PROT_READ | PROT_WRITE, flags, file, 0);
+    address = mmap(nullptr, byte_size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   }
   const int error = errno;
   close(file);
@@ -62,6 +60,11 @@ std::shared_ptr<std::byte> MapFile(const std::string& path, std::size_t byte_siz
   }
   if (address == MAP_FAILED) {
     throw CannotMap(path, error, lease);
+  }
+  if (lease == Whose::kOurs) {
+    // Quicker than a fault for each page. It is refused before Linux 5.14.
+    constexpr int kPopulateWrite = 23;
+    madvise(address, byte_size, kPopulateWrite);
   }
   return {static_cast<std::byte*>(address),
           [byte_size](std::byte* mapped) { munmap(mapped, byte_size); }};

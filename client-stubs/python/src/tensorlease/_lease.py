@@ -40,7 +40,7 @@ def attach(handle: Handle) -> Array:
     """
     byte_size = max(handle.offset + byte_size_of(handle.shape, handle.dtype), 1)
     try:
-        mapping = map_file(handle.path, byte_size, populate=False)
+        mapping = map_file(handle.path, byte_size)
     except FileNotFoundError:
         cause = "it has been released, or this process does not share /dev/shm with its owner"
         raise failure(Reason.LEASE_UNKNOWN, f"cannot attach to {handle.path}: {cause}") from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import select
 import socket
 import struct
 
@@ -77,6 +78,8 @@ class Line:
     def __init__(self, path: str) -> None:
         self.socket = dial(path)
         self._received: list[bytes] = []
+        self._poller = select.poll()
+        self._poller.register(self.socket, select.POLLIN)
 
     def exchange(self, request: bytes) -> Frame:
         """Sends an encoded frame and returns the answer. Raises EOFError if it is cut off."""
@@ -84,6 +87,8 @@ class Line:
             self.socket.sendall(request, socket.MSG_NOSIGNAL)
         except ConnectionError:
             raise UndeliveredError from None
+        # A thread that slept in recv would also be woken, for nothing, when the daemon reads.
+        self._poller.poll()
         try:
             data = self._receive()
         except ConnectionResetError:  # The daemon closed with some of the request unread.

@@ -84,14 +84,9 @@ class Pool:
             return hold
         about_to_block()
         self.tidy()
-        # Rounding up must never be the cause of a wait or a refusal.
-        size = size_class(byte_size, roomy=roomy) if patience.for_room is None else byte_size
-        try:
-            return self._lease(placement, size, patience)
-        except Error as error:
-            if error.reason not in _NO_ROOM or not (self.trim() or size > byte_size):
-                raise
-        return self._lease(placement, byte_size, patience)
+        hold = self._take_new(placement, byte_size, patience, roomy=roomy)
+        hold.region.warm_up(byte_size)
+        return hold
 
     def adopt(self, info: pb.LeaseInfo, placement: Placement = HOST) -> Hold:
         """Maps a lease that the daemon has granted. If that fails, it is given back."""
@@ -225,6 +220,18 @@ class Pool:
             hold = self._hold(best)
             del self._idle[best.id]
             return hold
+
+    def _take_new(
+        self, placement: Placement, byte_size: int, patience: Patience, *, roomy: bool
+    ) -> Hold:
+        # Rounding up must never be the cause of a wait or a refusal.
+        size = size_class(byte_size, roomy=roomy) if patience.for_room is None else byte_size
+        try:
+            return self._lease(placement, size, patience)
+        except Error as error:
+            if error.reason not in _NO_ROOM or not (self.trim() or size > byte_size):
+                raise
+        return self._lease(placement, byte_size, patience)
 
     def _hold(self, region: Region) -> Hold:
         hold = Hold(region)

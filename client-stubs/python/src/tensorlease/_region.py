@@ -26,12 +26,16 @@ Placement = tuple[pb.MemoryKind, str]
 HOST: Placement = (pb.MEMORY_KIND_HOST, "")
 
 _MAP_FIXED = 0x10
-_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_MADV_POPULATE_WRITE = 23
+_libc = ctypes.CDLL(None, use_errno=True)
+_mmap = _libc.mmap
 _mmap.restype = ctypes.c_void_p
 _mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_madvise = _libc.madvise  # Unlike the method of a mapping, this lets other threads run.
+_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
-def map_file(path: str, byte_size: int, *, populate: bool) -> mmap.mmap:
+def map_file(path: str, byte_size: int) -> mmap.mmap:
     """Maps the start of a file. Unlike mmap.mmap(fd), this keeps no descriptor open."""
     descriptor = os.open(path, os.O_RDWR | os.O_CLOEXEC | os.O_NOFOLLOW)
     try:
@@ -39,7 +43,7 @@ def map_file(path: str, byte_size: int, *, populate: bool) -> mmap.mmap:
             raise failure(Reason.LEASE_LOST, f"the lease's file {path} has been truncated")
         mapping = mmap.mmap(-1, byte_size, mmap.MAP_PRIVATE)
         address = np.frombuffer(mapping, BYTE).ctypes.data
-        flags = mmap.MAP_SHARED | _MAP_FIXED | (mmap.MAP_POPULATE if populate else 0)
+        flags = mmap.MAP_SHARED | _MAP_FIXED
         protection = mmap.PROT_READ | mmap.PROT_WRITE
         if _mmap(address, byte_size, protection, flags, descriptor, 0) != address:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -76,6 +80,11 @@ class Region:
             self.mapping = self._map()
             self.address = np.frombuffer(self.mapping, BYTE).ctypes.data
 
+    def warm_up(self, byte_size: int) -> None:
+        """Maps the first pages at once, which is quicker than a fault for each."""
+        if self.gpu is None:
+            _madvise(self.address, byte_size, _MADV_POPULATE_WRITE)  # Refused before Linux 5.14.
+
     def write(self, offset: int, source: Array | DeviceArray, dtype: DType) -> None:
         if self.gpu is not None:
             upload(self.gpu, self.address + offset, source, dtype)
@@ -106,7 +115,7 @@ class Region:
 
     def _map(self) -> mmap.mmap:
         try:
-            return map_file(self.path, self.byte_size, populate=True)
+            return map_file(self.path, self.byte_size)
         except FileNotFoundError:
             cause = (
                 "this process does not see the daemon's /dev/shm. Share it: --ipc=container:NAME "

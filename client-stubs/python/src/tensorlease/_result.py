@@ -151,6 +151,7 @@ class Decoder:
         try:
             while waiting:
                 hold = self._pool.adopt(waiting.pop())
+                hold.region.warm_up(hold.region.byte_size)
                 hold.region.reusable = False  # The daemon makes a new one for each reply.
                 holds[hold.region.id] = hold
         finally:
