@@ -2,17 +2,26 @@
 
 import argparse
 import dataclasses
+import importlib
 import json
 import math
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import kills, overload, restarts, round_trips
-from bench.contenders import MODEL, contenders
-from bench.report import Results, describe_machine, markdown
+from bench import report
+from bench.findings import Findings
+from bench.other_languages import CONTENDERS
+from bench.rig import Settings, open_rig, progress, start_triton
 from demo.signals import exit_on_signals
-from support import BUILD, Daemon, Triton
+from support import BUILD, ROOT
+
+# Modules of bench.parts, in the order in which they run. Those with Python models come last, since
+# such a model is a process that stays.
+PARTS = (
+    *("round_trips", "large_output", "polling", "costs", "many_clients", "leases", "scale"),
+    *("neighbour", "idle", "triton_restart", "kills", "overload", "trained"),
+)
+DOCS = ROOT / "docs"
 
 
 def positive(convert: Callable[[str], float]) -> Callable[[str], float]:
@@ -24,69 +33,103 @@ def positive(convert: Callable[[str], float]) -> Callable[[str], float]:
     return positive_number
 
 
+def some_of(known: tuple[str, ...]) -> Callable[[str], list[str]]:
+    def names(text: str) -> list[str]:
+        given = text.replace("-", "_").replace(",", " ").split()
+        if unknown := [name for name in given if name not in known]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is none of {', '.join(known)}")
+        return [name for name in known if name in given]
+
+    return names
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="./dev bench",
         description=__doc__,
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+        allow_abbrev=False,
     )
-    add = parser.add_argument
-    add("--rounds", type=positive(int), default=20, help="turns of each contender at each size")
-    add("--turn", type=positive(float), default=0.07, help="seconds of each turn")
-    add("--kills", type=positive(int), default=20, help="clients killed for each time bound")
-    add("--restarts", type=positive(int), default=10, help="times that Triton is killed")
+    add, whole, languages = parser.add_argument, positive(int), tuple(CONTENDERS)
+    add("--parts", type=some_of(PARTS), default=", ".join(PARTS), help="what to measure")
+    add("--languages", type=some_of(languages), default=", ".join(languages), help="besides Python")
+    add("--rounds", type=whole, default=20, help="turns of each contender at each size")
+    add("--turn", type=positive(float), default=0.05, help="seconds of each turn")
+    add("--clients", type=whole, default=16, help="processes that make requests at once")
+    add("--sessions", type=whole, default=1000, help="idle sessions, with ten leases each")
+    add("--neighbour-mib", type=whole, default=1024, help="what the neighbour leases and writes")
+    add("--kills", type=whole, default=20, help="clients killed for each time bound")
+    add("--restarts", type=whole, default=10, help="times that Triton is killed")
     add("--burst", type=positive(float), default=3.0, help="seconds of overload")
     add("--json", type=Path, default=BUILD / "bench.json", help="where the results go as JSON")
+    add("--plot", type=Path, help="where the plot of the round trips goes, as .svg or .png")
+    add("--docs", action="store_true", help="write the results and the plot into docs/")
+    add("--print-needs", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.json.is_dir() or not arguments.json.parent.is_dir():
-        parser.error(f"--json needs a file in a folder that exists, not {arguments.json}")
+
+    for flag, file in [("--json", arguments.json), ("--plot", arguments.plot)]:
+        if file and (file.is_dir() or not file.parent.is_dir()):
+            parser.error(f"{flag} needs a file in a folder that exists, not {file}")
+    if arguments.plot and arguments.plot.suffix not in (".svg", ".png"):
+        parser.error(f"--plot needs a name that ends in .svg or .png, not {arguments.plot}")
+    if arguments.plot and "round_trips" not in arguments.parts:
+        parser.error("--plot draws the part round_trips, which --parts leaves out")
+    if arguments.docs and len(arguments.parts) < len(PARTS):
+        parser.error("--docs replaces all of the results, so it cannot go with --parts")
     return arguments
 
 
-def progress(text: str) -> None:
-    print(f"bench: {text}", file=sys.stderr, flush=True)
+def needs(arguments: argparse.Namespace) -> list[str]:
+    """What ./dev must build or install for this run."""
+    found = [part for part in ("costs", "trained") if part in arguments.parts]
+    if "round_trips" in arguments.parts:
+        found += arguments.languages
+    if arguments.plot or arguments.docs:
+        found.append("plot")
+    return found
 
 
-def measure(
-    triton: Triton, over_http: Daemon, over_grpc: Daemon, arguments: argparse.Namespace
-) -> Results:
-    triton.add_model(MODEL, BUILD / "tests/bench" / MODEL)
-    field = contenders(triton, over_http, over_grpc)
-    trips = {}
-    for label, size in round_trips.SIZES.items():
-        progress(f"round trips of {label}")
-        trips[label] = round_trips.measure(field, size, arguments.rounds, arguments.turn)
-    check_route(over_http, used="http_requests", unused="grpc_requests")
-    check_route(over_grpc, used="grpc_requests", unused="http_requests")
-    progress("restarts of Triton")
-    comeback = restarts.measure(triton, over_http, arguments.restarts)
-    over_http.wait_for_upstream()
-    over_http.wait_until_empty()
-
-    # Python models are processes, so they come only now.
-    triton.load("image_sum", "running_sum", overload.MODEL)
-    progress("killed clients")
-    recoveries = kills.measure(over_http, arguments.kills)
-    progress("overload")
-    burst = overload.measure(over_http, arguments.burst)
-    machine = describe_machine(over_http)
-    return Results(machine, arguments.rounds, trips, recoveries, comeback, burst)
+def measure(parts: list[str], settings: Settings) -> tuple[str, dict[str, Findings]]:
+    found = {}
+    with start_triton() as triton:
+        for name in parts:
+            progress(f"measuring {name}")
+            with open_rig(triton) as rig:
+                found[name] = importlib.import_module(f"bench.parts.{name}").run(rig, settings)
+        return report.describe_machine(triton), found
 
 
-def check_route(daemon: Daemon, used: str, unused: str) -> None:
-    counters = daemon.status()["counters"]
-    if counters[unused] or not counters[used]:
-        raise RuntimeError(f"a daemon should have made only {used}, but counted {counters}")
+def save(arguments: argparse.Namespace, machine: str, found: dict[str, Findings]) -> None:
+    results = {
+        "machine": machine,
+        "rounds": arguments.rounds,
+        "targets": [target for part in found.values() for target in part.targets],
+        **{name: part.figures for name, part in found.items()},
+    }
+    arguments.json.write_text(json.dumps(results, indent=2, default=dataclasses.asdict) + "\n")
+    progress(f"wrote {arguments.json}")
+    for file in filter(None, [arguments.plot, arguments.docs and DOCS / "latency.svg"]):
+        from bench import plot  # Only this needs Matplotlib.
+
+        plot.draw(found["round_trips"].figures, file)
+        progress(f"wrote {file}")
 
 
 def main() -> None:
     arguments = parse_arguments()
+    if arguments.print_needs:
+        print(*needs(arguments))
+        return
     exit_on_signals()
-    with Triton() as triton, Daemon(triton, http=True) as over_http, Daemon(triton) as over_grpc:
-        results = measure(triton, over_http, over_grpc, arguments)
-    print(markdown(results), flush=True)
-    arguments.json.write_text(json.dumps(dataclasses.asdict(results), indent=2) + "\n")
-    progress(f"wrote {arguments.json}")
+    names = [field.name for field in dataclasses.fields(Settings)]
+    settings = Settings(**{name: getattr(arguments, name) for name in names})
+    machine, found = measure(arguments.parts, settings)
+    results = report.markdown(machine, arguments.rounds, found.values())
+    print(results, flush=True)
+    save(arguments, machine, found)
+    if arguments.docs:
+        report.replace_results(DOCS / "performance.md", results)
+        progress(f"wrote {DOCS / 'performance.md'}")
 
 
 if __name__ == "__main__":

@@ -3,49 +3,103 @@ import json
 
 import pytest
 
-from bench import round_trips
-from bench.contenders import REFERENCE, expected_answer
+from bench import report, turns
+from bench.__main__ import PARTS
+from bench.contenders import REFERENCE
+from bench.findings import Findings, Target
+from bench.workloads import SIZES, probe
 from demo.program import run_program
 
-TINY = ["--rounds=2", "--turn=0.001", "--kills=1", "--restarts=1", "--burst=0.2"]
+TINY = [
+    *("--languages=cpp", "--rounds=2", "--turn=0.001", "--clients=2", "--sessions=10"),
+    *("--neighbour-mib=8", "--kills=1", "--restarts=1", "--burst=0.2"),
+]
+# The trained model takes long to load, and tests/trained runs it.
+QUICK_PARTS = [part for part in PARTS if part != "trained"]
 
 
-def test_bench_measures_every_contender_and_bound_and_leaves_nothing(tmp_path):
+def test_bench_measures_every_contender_and_target_and_leaves_nothing(tmp_path):
     file = tmp_path / "bench.json"
-    with run_program("bench", *TINY, f"--json={file}") as bench:
-        with bench.paused_at("killed clients"):
-            assert len(bench.family()) >= 4
+    with run_program("bench", *TINY, f"--parts={','.join(QUICK_PARTS)}", f"--json={file}") as bench:
+        with bench.paused_at("round trips of 64 KiB"):
+            assert len(bench.family()) >= 9
         output = bench.finish()
     results = json.loads(file.read_text())
 
-    assert list(results["round_trips"]) == ["64 B", "64 KiB", "588 KiB", "6 MB", "19 MB"]
+    assert list(results) == ["machine", "rounds", "targets", *QUICK_PARTS]
+    assert list(results["round_trips"]) == list(SIZES)
     for trips in results["round_trips"].values():
-        assert len(trips) == 11
+        assert len(trips) == 17
         assert trips[REFERENCE]["ratio"] == pytest.approx(1)
         for name, trip in trips.items():
             assert trip["requests"] >= 2
             assert 0 < trip["p50_us"] <= trip["p99_us"]
-            assert output.count(f"| {name} ") == 3
+            assert trip["cpu_us"] > 0
+            assert output.count(f"| {name} ") >= 3
             assert f" {trip['p50_us']:,.0f} (" in output
+    assert len(results["targets"]) == 25
+    assert all(f"| {target['what']} " in output for target in results["targets"])
+
+    calls = results["leases"]["calls"]
+    assert calls["tensorlease, from the pool"] == 0 < calls["tensorlease, cold"]
+    assert results["idle"]["threads_with_sessions"] < results["idle"]["threads"] + 10
     assert [row["bound_ms"] for row in results["kills"].values()] == [50, 100]
     restart = results["triton_restart"]
     assert (restart["kills"], restart["bound_ms"]) == (1, 1000)
-    assert restart["p50_ms"] > 0
     assert f" {restart['p50_ms']:.1f} |" in output
     assert list(results["overload"]["phases"]) == ["before", "burst", "just after", "after"]
 
 
-def test_a_stale_answer_stops_the_bench():
-    def answers_as_for_the_first_request(size):
-        return contextlib.nullcontext(lambda value: expected_answer(size, 1))
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--parts=idle,speed"], "'speed' is none of round_trips, "),
+        (["--parts=idle", "--docs"], "--docs replaces all of the results"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_runs(flags, complaint):
+    with run_program("bench", *flags) as bench:
+        assert complaint in bench.finish(status=2)
 
-    with pytest.raises(RuntimeError, match="answered 67 for 64 bytes, not 70"):
-        round_trips.measure({REFERENCE: answers_as_for_the_first_request}, 64, 1, 0.001)
+
+def test_a_stale_answer_stops_the_bench():
+    def answers_as_for_the_first_request(work):
+        return contextlib.nullcontext(lambda value: work.answers[1])
+
+    with pytest.raises(RuntimeError, match="answered 67 for .*, not 70"):
+        turns.compare({"stale": answers_as_for_the_first_request}, probe(64), 1, 0.001)
 
 
 def test_figures_are_those_of_the_times():
-    trip = round_trips.summarise([[90, 90], [100, 100], [110, 1110]], reference_us=200)
+    timing = turns.summarise([[90, 90], [100, 100], [110, 1110]], cpu_seconds=0.003)
 
-    assert (trip.requests, trip.p50_us, trip.ratio) == (6, 100, 0.5)
-    assert trip.p99_us == pytest.approx(1060)
-    assert trip.spread == pytest.approx((355 - 95) / 100)
+    assert (timing.requests, timing.p50_us, timing.cpu_us) == (6, 100, 500)
+    assert timing.p99_us == pytest.approx(1060)
+    assert timing.spread == pytest.approx((355 - 95) / 100)
+
+
+@pytest.mark.parametrize(
+    ("relation", "bound", "verdict"),
+    [
+        ("at most", 2, "met"),
+        ("at most", 1, "**missed**: large"),
+        ("at least", 1, "**missed**: small"),
+        ("at least", 3, "**missed**"),
+    ],
+)
+def test_a_verdict_names_the_cases_that_miss(relation, bound, verdict):
+    target = Target("A ratio", relation, bound, "x", {"small": 0.5, "large": 2.0})
+
+    row = report.markdown("a machine", 1, [Findings(None, [], [target])]).splitlines()[-1]
+
+    cells = [cell.strip() for cell in row.strip("|").split("|")]
+    assert cells == ["A ratio", f"{relation} {bound}x", "0.50 to 2x", verdict]
+
+
+def test_new_results_replace_the_old_and_keep_the_prose(tmp_path):
+    page = tmp_path / "performance.md"
+    page.write_text(f"The method.\n\n{report.BEGIN}\n\nOld figures.\n")
+
+    report.replace_results(page, "New figures.")
+
+    assert page.read_text() == f"The method.\n\n{report.BEGIN}\n\nNew figures.\n"

@@ -5,6 +5,8 @@ import time
 from dataclasses import dataclass
 
 import tensorlease
+from bench.findings import Findings, Table
+from bench.rig import Rig, Settings
 from demo.victim import victim
 from support import DEADLINE, Daemon
 
@@ -23,15 +25,26 @@ def summarise(seconds: list[float], bound_ms: float) -> Recovery:
     return Recovery(len(seconds), statistics.median(seconds) * 1000, max(seconds) * 1000, bound_ms)
 
 
-def measure(daemon: Daemon, kills: int) -> dict[str, Recovery]:
-    found = {}
+def recovery_table(title: str, recoveries: dict[str, Recovery]) -> Table:
+    rows = [
+        [name, row.kills, f"{row.p50_ms:.1f}", f"{row.worst_ms:.1f}", row.bound_ms]
+        for name, row in recoveries.items()
+    ]
+    return Table(title, ["", "Kills", "p50", "Worst", "Bound"], rows)
+
+
+def run(rig: Rig, settings: Settings) -> Findings:
+    rig.triton.load("image_sum", "running_sum")
+    daemon, found = rig.daemon, {}
     with tensorlease.connect(daemon.socket) as client:
         for name, trial, bound_ms in [
             ("an idle client's lease is reclaimed", reclaim_lease, 50),
             ("the next sequence has its first answer", start_next_sequence, 100),
         ]:
-            found[name] = summarise([trial(daemon, client) for _ in range(kills)], bound_ms)
-    return found
+            found[name] = summarise(
+                [trial(daemon, client) for _ in range(settings.kills)], bound_ms
+            )
+    return Findings(found, [recovery_table("Milliseconds from SIGKILL until", found)])
 
 
 def reclaim_lease(daemon: Daemon, observer: tensorlease.Client) -> float:

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 import tensorlease
+from bench.findings import Findings, Table
+from bench.rig import Rig, Settings
 from support import DEADLINE, Daemon
 
 MODEL = "slow"
@@ -40,6 +42,23 @@ class Overload:
     model_rate: float
     """Requests a second."""
     phases: dict[str, Phase]
+
+
+def run(rig: Rig, settings: Settings) -> Findings:
+    rig.triton.load(MODEL)
+    found = measure(rig.daemon, settings.burst)
+    rows = [
+        [name, f"{row.seconds:g}", row.sent, row.shed, tenths(row.p50_ms), tenths(row.p99_ms)]
+        for name, row in found.phases.items()
+    ]
+    title = f"A burst on a model that serves {found.model_rate:.0f} requests a second"
+    return Findings(
+        found, [Table(title, ["", "Seconds", "Sent", "Shed", "p50, ms", "p99, ms"], rows)]
+    )
+
+
+def tenths(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}"
 
 
 def measure(daemon: Daemon, burst_seconds: float) -> Overload:

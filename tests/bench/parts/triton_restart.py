@@ -5,19 +5,28 @@ import socket
 import time
 
 import tensorlease
-from bench.contenders import MODEL, expected_answer
-from bench.kills import Recovery, summarise
+from bench.findings import Findings
+from bench.parts.kills import Recovery, recovery_table, summarise
+from bench.rig import Rig, Settings
+from bench.workloads import SIZES, probe
 from support import DEADLINE, Daemon, Triton
 
 BOUND_MS = 1000
-SIZE = 1920 * 1080 * 3
+FRAME = probe(SIZES["6 MB"])
 POLL_SECONDS = 0.002
+
+
+def run(rig: Rig, settings: Settings) -> Findings:
+    found = measure(rig.triton, rig.daemon, settings.restarts)
+    title = "Milliseconds from a restarted Triton being ready until"
+    row = {"a lease from before has its first answer": found}
+    return Findings(found, [recovery_table(title, row)])
 
 
 def measure(triton: Triton, daemon: Daemon, restarts: int) -> Recovery:
     with (
         tensorlease.connect(daemon.socket) as client,
-        client.model(MODEL).lease(shapes={"DATA": (SIZE,)}) as io,
+        client.model(FRAME.model).lease(shapes={"DATA": FRAME.input.shape}) as io,
         concurrent.futures.ThreadPoolExecutor(1) as thread,
     ):
         times = []
@@ -46,7 +55,7 @@ def time_first_answer(address: str, io: tensorlease.ModelLease, value: int) -> f
                 raise
             time.sleep(POLL_SECONDS)
             continue
-        if answer != expected_answer(SIZE, value):
+        if answer != FRAME.answers[value]:
             raise RuntimeError(f"a lease filled with {value} gave {answer} after a restart")
         return time.perf_counter() - last_closed
     raise RuntimeError("no answer came after Triton's restart")

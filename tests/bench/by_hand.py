@@ -1,0 +1,91 @@
+"""Shared memory without the daemon, as someone who knows tritonclient well would use it."""
+
+import contextlib
+import itertools
+import mmap
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tritonclient.grpc
+import tritonclient.http
+from numpy.typing import NDArray
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+
+from bench.workloads import Workload
+from support.paths import SHM
+
+ALIGNMENT = 64
+
+_numbers = itertools.count()
+
+
+class Port(NamedTuple):
+    """Where tritonclient connects."""
+
+    protocol: str
+    address: str
+
+    @property
+    def api(self) -> Any:
+        return {"HTTP": tritonclient.http, "gRPC": tritonclient.grpc}[self.protocol]
+
+    def connect(self) -> Any:
+        return self.api.InferenceServerClient(self.address)
+
+    def request_objects(self, work: Workload) -> tuple[list[Any], list[Any]]:
+        name, datatype = work.input.name, np_to_triton_dtype(work.input.dtype)
+        inputs = [self.api.InferInput(name, list(work.input.shape), datatype)]
+        return inputs, [self.api.InferRequestedOutput(work.output.name)]
+
+
+class ByHand:
+    """One region for both tensors, and request objects that are built once.
+
+    It maps the file itself, since tritonclient's helpers add a copy and a tracking process.
+    """
+
+    def __init__(self, port: Port, client: Any, work: Workload) -> None:
+        self._client = client
+        self._work = work
+        self._name = f"bench-{os.getpid()}-{next(_numbers)}"
+        self._path = str(SHM / self._name)
+        self._output_offset = -(-work.input.byte_size // ALIGNMENT) * ALIGNMENT
+        self._total = self._output_offset + work.output.byte_size
+        self.inputs, self.outputs = port.request_objects(work)
+        self.inputs[0].set_shared_memory(self._name, work.input.byte_size)
+        self.outputs[0].set_shared_memory(self._name, work.output.byte_size, self._output_offset)
+
+    @contextlib.contextmanager
+    def region(self) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+        """Creates, maps and registers the region, and yields views of the input and the output."""
+        file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            os.ftruncate(file, self._total)
+            memory = mmap.mmap(file, self._total, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            self._client.register_system_shared_memory(self._name, f"/{self._name}", self._total)
+            given, wanted = self._work.input, self._work.output
+            try:
+                yield (
+                    np.ndarray(given.shape, given.dtype, memory),
+                    np.ndarray(wanted.shape, wanted.dtype, memory, self._output_offset),
+                )
+            finally:
+                self._unregister()
+        finally:
+            os.close(file)
+            os.unlink(self._path)
+
+    def infer(self) -> None:
+        self._client.infer(self._work.model, self.inputs, outputs=self.outputs)
+
+    def _unregister(self) -> None:
+        # Triton lets go of a region just after it has replied.
+        while True:
+            try:
+                self._client.unregister_system_shared_memory(self._name)
+                return
+            except InferenceServerException as error:
+                if "in use" not in str(error):
+                    raise

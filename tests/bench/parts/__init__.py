@@ -1,0 +1,1 @@
+"""Each module measures one thing, in `run(rig, settings) -> Findings`."""

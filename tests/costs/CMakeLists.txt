@@ -1,0 +1,2 @@
+add_library(count_allocations MODULE count_allocations.c)
+tensorlease_warnings(count_allocations)

@@ -1,0 +1,34 @@
+"""Guards what a request costs the daemon. `./dev bench --parts costs` prints today's counts."""
+
+import shutil
+
+import pytest
+
+from costs import counting
+from support import BUILD
+
+REQUESTS = 400
+
+# System calls, allocations and hand-offs. How gRPC's threads meet varies, so it has more slack.
+BUDGETS = {
+    counting.LANE_TO_HTTP: (7.5, 62, 0.25),
+    counting.LANE_TO_GRPC: (22, 125, 5),
+    counting.GRPC_TO_HTTP: (32, 85, 6),
+    counting.DROP_IN_TO_HTTP: (32, 125, 6),
+}
+
+
+@pytest.mark.parametrize("route", counting.ROUTES, ids=lambda route: route.name)
+def test_a_request_stays_within_its_budget(triton, route):
+    assert shutil.which("strace"), "./dev test installs strace"
+    if not triton.is_loaded("probe"):
+        triton.add_model("probe", BUILD / "tests/bench/probe")
+    most_calls, most_allocations, most_hand_offs = BUDGETS[route]
+
+    cost = counting.count(triton, route, REQUESTS)
+
+    # It must read and write two sockets, so the lower bounds show that the counters count.
+    assert 4 <= cost.system_calls <= most_calls, cost.by_call
+    assert 4 <= cost.allocations <= most_allocations
+    assert cost.hand_offs <= most_hand_offs
+    assert cost.hand_offs >= 0.5 or route is counting.LANE_TO_HTTP
