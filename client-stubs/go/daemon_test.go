@@ -1,7 +1,8 @@
 //go:build daemon
 
-// What is Go's own, and so beyond the conformance suite. tests/installed/test_go.py runs each
-// TestDaemon against the real daemon and Triton.
+// What is Go's own, and so beyond the conformance suite. tests/go_client runs each TestDaemon
+// against the real daemon and Triton.
+
 package tensorlease_test
 
 import (
@@ -197,6 +198,19 @@ func TestDaemonSharedSequenceGoesOnInAnotherClient(t *testing.T) {
 	must(tl.Input[int32](ctx, lease, "INPUT0"))[0] = 3
 	result := must(second.Sequence(tl.WithSequenceID(7), tl.WithSharing(false)).InferLease(ctx, lease, tl.LastStep()))
 	if sum := must(tl.Output[int32](result, "OUTPUT0")); sum[0] != 5 {
+		t.Errorf("got %v", sum)
+	}
+}
+
+func TestDaemonRefusedSequenceDoesNotEndTheOneThatHasItsID(t *testing.T) {
+	_, model := connect(t, "running_sums")
+	step := tl.Tensors{"INPUT0": tl.NewTensor([]int32{2})}
+	holder, refused := model.Sequence(tl.WithSequenceID(8)), model.Sequence(tl.WithSequenceID(8))
+	must(holder.Infer(ctx, step))
+	_, err := refused.Infer(ctx, step)
+	wantError(t, err, tl.ErrSequenceInUse)
+	refused.Close()
+	if sum := must(tl.Output[int32](must(holder.Infer(ctx, step, tl.LastStep())), "OUTPUT0")); sum[0] != 4 {
 		t.Errorf("got %v", sum)
 	}
 }

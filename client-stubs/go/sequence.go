@@ -137,7 +137,9 @@ func (s *Sequence) step(ctx context.Context, send func(mark RequestOption) error
 		s.session = session
 	}
 	if failed := asError(err); failed != nil && failed.Outcome == OutcomeNotRun {
-		s.started = !start
+		if start { // the id may be another Sequence's, which Close must not end
+			s.started, s.open = false, false
+		}
 		return cmp.Or(s.checkNotLost(session), err)
 	}
 	s.ended = s.ended || end

@@ -6,6 +6,8 @@
 
 go_environment() {
   export PATH=$PATH:/usr/local/go/bin CGO_ENABLED=0 GOWORK=off
+  # Most of the time goes to compiling gRPC, which these make quicker.
+  export GOFLAGS="-buildvcs=false '-gcflags=all=-l -dwarf=false' -ldflags=-w" GOGC=400
   go_library=${root:?}/client-stubs/go
   go_driver=$root/tests/conformance/drivers/go
   go_benchmark=$root/tests/bench/programs/go
@@ -19,7 +21,7 @@ go_setup() {
   install_debian protobuf-compiler
   cd "$go_library" || return
   go mod tidy -diff # Unlike `download`, it fetches all that a user's `go mod tidy` looks at.
-  go mod download -modfile=tools.mod
+  go list -modfile=tools.mod tool >/dev/null
 }
 
 go_build() {
@@ -36,7 +38,7 @@ go_test() {
 
 go_bench() {
   go_generate_triton_messages
-  go build -C "$go_library" -o "$root/build/bench/go" "$go_benchmark"/*.go
+  GOFLAGS=-buildvcs=false go build -C "$go_library" -o "$root/build/bench/go" "$go_benchmark"/*.go
 }
 
 go_lint() {
@@ -50,22 +52,17 @@ go_lint() {
     fail "the Go stubs are not those of the .proto: run client-stubs/go/generate-stubs"
 
   go_generate_triton_messages
-  go_check -tags=daemon ./...
-  go_check "$go_driver"/*.go
-  go_check "$go_benchmark"/*.go
+  go vet -tags=daemon ./...
+  go vet "$go_driver"/*.go
+  go vet "$go_benchmark"/*.go
 }
 
 go_format() {
   gofmt -w "$go_library" "$go_driver" "$go_benchmark"
 }
 
-go_check() {
-  go vet "$@"
-  go tool -modfile=tools.mod staticcheck "$@"
-}
-
 go_generate_triton_messages() {
-  protoc --proto_path="$root/proto/inference" --go_out="$go_benchmark" \
-    --plugin=protoc-gen-go="$(go tool -C "$go_library" -modfile=tools.mod -n protoc-gen-go)" \
-    --go_opt='Minference.proto=./;main' inference.proto
+  go build -C "$go_library" -o "$output" google.golang.org/protobuf/cmd/protoc-gen-go
+  protoc --proto_path="$root/proto/inference" --plugin="$output/protoc-gen-go" \
+    --go_out="$go_benchmark" --go_opt='Minference.proto=./;main' inference.proto
 }

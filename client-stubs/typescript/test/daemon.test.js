@@ -1,5 +1,5 @@
 // What is this client's own, and so beyond the conformance suite.
-// tests/installed/test_typescript.py runs each test against the real daemon and Triton.
+// tests/typescript_client runs each test against the real daemon and Triton.
 
 import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
