@@ -150,6 +150,12 @@ void Lessor::Borrow(const std::shared_ptr<Session>& owner, Loan loan, Granted gr
                                         .borrowed = std::move(loan.backing)}));
 }
 
+Bill Lessor::BillFor(const LeaseTerms& terms) {
+  return terms.twins != nullptr
+             ? quotas_.ForLoan(*terms.owner, terms.pool, terms.AllocatedBytes())
+             : quotas_.ForLease(*terms.owner, terms.pool, terms.AllocatedBytes());
+}
+
 void Lessor::Try(const std::shared_ptr<Attempt>& attempt) {
   // No machine has as much, and below this the accounts cannot overflow.
   constexpr uint64_t kAbsurdSize = uint64_t{1} << 48;
@@ -169,9 +175,7 @@ void Lessor::Try(const std::shared_ptr<Attempt>& attempt) {
       Refuse(*attempt, charges.error());
     }
   };
-  const auto draw_up_bill = [this, &terms] {
-    return quotas_.ForLease(*terms.owner, terms.pool, terms.AllocatedBytes());
-  };
+  const auto draw_up_bill = [this, &terms] { return BillFor(terms); };
   waiting_room_.Enter(terms.owner, draw_up_bill, attempt->patience, std::move(on_room));
 }
 
@@ -243,14 +247,14 @@ Result<> Lessor::Adopt(const std::shared_ptr<Session>& owner, const saved::Lease
                                      .uid = owner->caller.uid},
                                     lease.inode());
   RETURN_IF_ERROR(backing);
-  Charges charges = Pay(quotas_.ForLease(*owner, terms.pool, terms.AllocatedBytes()));
+  Charges charges = Pay(BillFor(terms));
   regions_.Adopt(lease, std::move(terms), std::move(charges), std::move(*backing));
   return {};
 }
 
 void Lessor::Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease, Loan loan) {
   LeaseTerms terms = TermsOf(owner, loan);
-  Charges charges = Pay(quotas_.ForLease(*owner, terms.pool, terms.AllocatedBytes()));
+  Charges charges = Pay(BillFor(terms));
   regions_.Adopt(lease, std::move(terms), std::move(charges), std::move(loan.backing));
 }
 

@@ -47,7 +47,7 @@ class Lessor {
   void Lease(const Applicant& applicant, const v1::Placement& placement, uint64_t byte_size,
              Granted granted);
   void Lease(const Applicant& applicant, v1::Layout layout, Done<v1::LeaseResponse> done);
-  // It counts against the quotas like a lease.
+  // It counts against its owner's quotas like a lease.
   void Borrow(const std::shared_ptr<Session>& owner, Loan loan, Granted granted);
 
   // Takes over a lease of the last daemon, even beyond today's quotas. Blocks.
@@ -65,6 +65,7 @@ class Lessor {
   void LeaseOnGpu(const Applicant& applicant, const std::string& device, uint64_t byte_size,
                   Granted granted);
   LeaseTerms TermsOf(const std::shared_ptr<Session>& owner, const Loan& loan) const;
+  Bill BillFor(const LeaseTerms& terms);
   void Try(const std::shared_ptr<Attempt>& attempt);
   void OnOpened(const std::shared_ptr<Attempt>& attempt, Result<std::shared_ptr<Region>> opened);
   void Refuse(Attempt& attempt, const Error& refusal);

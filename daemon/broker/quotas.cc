@@ -55,6 +55,10 @@ const char* HolderOf(Scope scope) {
   return scope == Scope::kUser ? "this user holds" : "this session holds";
 }
 
+Resource MemoryOf(const Pool& pool) {
+  return pool.kind == v1::MEMORY_KIND_HOST ? Resource::kMemory : Resource::kGpuMemory;
+}
+
 }  // namespace
 
 bool Demand::Fits() const {
@@ -146,7 +150,7 @@ Bill Quotas::ForOne(Resource resource, uint32_t uid, Session* session) {
 
 Bill Quotas::ForLease(Session& owner, const Pool& pool, uint64_t allocated_bytes) {
   const bool on_host = pool.kind == v1::MEMORY_KIND_HOST;
-  const Resource memory = on_host ? Resource::kMemory : Resource::kGpuMemory;
+  const Resource memory = MemoryOf(pool);
   Bill bill;
   AddDemands(memory, allocated_bytes, owner.caller.uid, &owner, bill);
   AddDemands(Resource::kLeases, 1, owner.caller.uid, &owner, bill);
@@ -164,6 +168,14 @@ Bill Quotas::ForLease(Session& owner, const Pool& pool, uint64_t allocated_bytes
                   .name = name});
   std::ranges::sort(bill, {},
                     [](const Demand& demand) { return std::pair(demand.scope, demand.resource); });
+  return bill;
+}
+
+Bill Quotas::ForLoan(Session& owner, const Pool& pool, uint64_t bytes) {
+  Bill bill;
+  AddDemands(MemoryOf(pool), bytes, owner.caller.uid, &owner, bill);
+  std::erase_if(bill, [](const Demand& demand) { return demand.scope == Scope::kTotal; });
+  AddDemands(Resource::kLeases, 1, owner.caller.uid, &owner, bill);
   return bill;
 }
 

@@ -79,6 +79,9 @@ class Quotas {
   // `session` is null where there is none.
   Bill ForOne(Resource resource, uint32_t uid, Session* session);
   Bill ForLease(Session& owner, const Pool& pool, uint64_t allocated_bytes);
+  // Borrowed bytes count only against their owner. The daemon did not allocate them, and many
+  // sessions may lend the same file.
+  Bill ForLoan(Session& owner, const Pool& pool, uint64_t bytes);
 
   void LimitsChanged() { pools_[kHostPool].limit = limits_.total.memory; }
 

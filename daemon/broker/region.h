@@ -127,8 +127,9 @@ class Region : public std::enable_shared_from_this<Region> {
   Scheduler& Workers() const { return terms_.source->workers; }
   // That of the current registration; empty if there is none.
   const std::string& Name() const { return registration_.Name(); }
+  // Of its pool's, which borrowed memory is no part of.
   uint64_t DrainingBytes() const {
-    return tenure_ >= Tenure::kDraining ? terms_.AllocatedBytes() : 0;
+    return tenure_ >= Tenure::kDraining && Borrowed() == nullptr ? terms_.AllocatedBytes() : 0;
   }
   // The number of the request whose outputs it was made for; 0 if there is none.
   uint64_t MadeFor() const { return made_for_; }
