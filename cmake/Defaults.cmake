@@ -33,6 +33,8 @@ endif()
 function(tensorlease_unity target)
   set_target_properties(${target} PROPERTIES
     UNITY_BUILD ${TENSORLEASE_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+  # GCC takes the files that a unity file includes for headers.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 endfunction()
 
 # Turns on the warnings that our own code, unlike generated code, is held to.
