@@ -80,6 +80,8 @@
         <configuration>
           <compilerArgs>
             <arg>-Xlint:all</arg>
+            <arg>-Xdoclint:all,-missing</arg>
+            <arg>-Xdoclint/package:tensorlease</arg>
           </compilerArgs>
         </configuration>
       </plugin>
@@ -90,6 +92,18 @@
       <plugin>
         <artifactId>maven-jar-plugin</artifactId>
         <version>3.4.2</version>
+      </plugin>
+      <plugin>
+        <!-- From this jar an IDE shows the Javadoc. -->
+        <artifactId>maven-source-plugin</artifactId>
+        <version>3.3.1</version>
+        <executions>
+          <execution>
+            <goals>
+              <goal>jar-no-fork</goal>
+            </goals>
+          </execution>
+        </executions>
       </plugin>
       <plugin>
         <artifactId>maven-install-plugin</artifactId>

@@ -9,12 +9,15 @@ import java.io.IOException;
 import java.nio.ByteBuffer;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.time.Duration;
 import java.util.Arrays;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.Callable;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.CountDownLatch;
+import java.util.concurrent.TimeUnit;
+import java.util.concurrent.TimeoutException;
 import java.util.function.Supplier;
 import java.util.stream.IntStream;
 import org.junit.After;
@@ -32,6 +35,8 @@ import tensorlease.Result;
 import tensorlease.Sequence;
 import tensorlease.Tensor;
 import tensorlease.TensorLeaseException;
+import tensorlease.v1.DataType;
+import tensorlease.v1.MemoryKind;
 import tensorlease.v1.Reason;
 
 /** What only Java can get wrong. It needs a daemon, and a closed gate that holds a request. */
@@ -180,6 +185,45 @@ public final class LibraryTest {
     assertRefused("negative", () -> lease.reshape("INPUT0", -1));
     lease.reshape("INPUT0", 3);
     assertEquals(12, lease.input("INPUT0").remaining());
+  }
+
+  @Test
+  public void sequencesTakeStepsFromLeases() {
+    Model model = client.model("running_sums");
+    Lease lease = model.lease();
+    lease.input("INPUT0").putInt(5);
+    for (int round = 0; round < 2; round++) {
+      try (Sequence sequence = model.sequence(9)) {
+        sequence.step(lease, Options.defaults());
+        assertEquals(10, sequence.step(lease, Options.defaults()).get("OUTPUT0").toInts()[0]);
+      }
+    }
+  }
+
+  @Test
+  public void leasesCanWaitForRoom() {
+    Layout most = Layout.defaults().shape("INPUT0", 10 * MANY);
+    Lease first = echo.lease(most);
+    assertEquals(Reason.REASON_OUT_OF_MEMORY, assertRefused("", () -> echo.lease(most)).reason());
+
+    Layout patient = most.waitForRoom(Duration.ofMinutes(1));
+    var second = CompletableFuture.supplyAsync(() -> echo.lease(patient));
+    assertThrows(TimeoutException.class, () -> second.get(300, TimeUnit.MILLISECONDS));
+    first.close();
+    second.join().close();
+  }
+
+  @Test
+  public void outputsCanStayOnTheGpu() {
+    Layout layout = layout(3).memory(MemoryKind.MEMORY_KIND_CUDA);
+    try (Lease lease = client.model("bytes_on_gpu").lease(layout)) {
+      assertRefused("on a GPU", () -> lease.input("INPUT0"));
+      lease.write("INPUT0", Tensor.of(DataType.DATA_TYPE_UINT8, ByteBuffer.allocate(2)));
+      Tensor output = lease.infer(Options.defaults().leaveOnGpu()).get("OUTPUT0");
+      assertArrayEquals(new long[] {2}, output.shape());
+      assertEquals(0, output.toBytes().length);
+      assertEquals(256, lease.outputSlice("OUTPUT0").orElseThrow().getOffset());
+    }
   }
 
   private static Layout layout(int count) {

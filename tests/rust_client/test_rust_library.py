@@ -13,12 +13,8 @@ NAMES = re.findall(r"^#\[ignore.*\nasync fn (\w+)", SOURCE.read_text(), re.MULTI
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_with_a_daemon(name, triton, daemon):
-    environment = environment_of("rust") | {
-        "TENSORLEASE_SOCKET": daemon.socket,
-        "GATE": triton.gate().path,
-    }
-    triton.load("slow", "running_sums", "identity_uint8", "identity_bool", "classifier")
+def test_with_a_daemon(name, surroundings):
+    environment = environment_of("rust") | surroundings
     done = subprocess.run(
         [output_of("rust") / "with_daemon", "--ignored", "--exact", name],
         env=environment,
@@ -27,4 +23,3 @@ def test_with_a_daemon(name, triton, daemon):
         timeout=DEADLINE,
     )
     assert "ok. 1 passed" in done.stdout, done.stdout + done.stderr
-    daemon.wait_until_empty()

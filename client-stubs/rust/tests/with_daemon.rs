@@ -6,12 +6,13 @@ use std::pin::Pin;
 use std::time::Duration;
 use std::{env, fs, mem};
 
-use tensorlease::{Client, Layout, Lease, Model, Options, Reason, Result, Tensor, v1};
+use tensorlease::{Client, Layout, Lease, MemoryKind, Model, Options, Reason, Result, Tensor, v1};
 use tokio::time::{sleep, timeout};
 
 /// Enough for a careless library to show itself.
 const A_WHILE: Duration = Duration::from_millis(300);
 const LARGE: usize = 2 << 20;
+const MOST_OF_THE_MEMORY: usize = 40 << 20;
 
 type Request<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
 
@@ -183,5 +184,44 @@ async fn the_top_classes_come_as_strings() -> Result<()> {
     let options = Options::new().classes("OUTPUT0", 1);
     let outputs = model.infer_with(&inputs, &options).await?;
     assert!(outputs["OUTPUT0"].strings()?[0].ends_with(b":2:cat"));
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a daemon"]
+async fn a_lease_can_wait_for_room() -> Result<()> {
+    let (_, model) = connect("identity_uint8").await?;
+    let layout = Layout::new().shape("INPUT0", &[MOST_OF_THE_MEMORY]);
+    let first = model.lease(&layout).await?;
+    let refusal = model.lease(&layout).await.unwrap_err();
+    assert_eq!(refusal.reason(), Reason::OutOfMemory);
+
+    let layout = layout.wait(Duration::from_secs(60));
+    let mut second = Box::pin(model.lease(&layout));
+    assert!(timeout(A_WHILE, &mut second).await.is_err());
+    drop(first);
+    second.await.map(drop)
+}
+
+#[tokio::test]
+#[ignore = "needs a daemon"]
+async fn outputs_can_stay_on_the_gpu() -> Result<()> {
+    let (_, model) = connect("bytes_on_gpu").await?;
+    let layout = Layout::new().shape("INPUT0", &[3]).shape("OUTPUT0", &[3]);
+    let mut lease = model.lease(&layout.memory(MemoryKind::Cuda)).await?;
+    assert!(lease.input::<u8>("INPUT0").await.is_err());
+    lease
+        .write("INPUT0", &Tensor::new(&[2], &[1_u8, 2]))
+        .await?;
+
+    let outputs = lease.infer_with(&Options::new().leave_on_gpu()).await?;
+    assert_eq!(outputs["OUTPUT0"].shape(), [2]);
+    assert!(outputs["OUTPUT0"].bytes().is_empty());
+    let (input, output) = (lease.gpu_input("INPUT0"), lease.gpu_output("OUTPUT0"));
+    assert_eq!(input.map(|slice| slice.ipc_handle.len()), Some(64));
+    assert_eq!(
+        output.map(|slice| (slice.offset, slice.byte_size)),
+        Some((256, 3))
+    );
     Ok(())
 }

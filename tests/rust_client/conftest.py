@@ -1,0 +1,3 @@
+from conformance.library_tests import daemon, machine, surroundings, triton
+
+__all__ = ["daemon", "machine", "surroundings", "triton"]
