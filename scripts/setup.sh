@@ -26,7 +26,7 @@ setup_triton() {
 
 setup_tests() {
   setup_triton
-  install_debian acl git jq openssl python3-torch python3-torchvision
+  install_debian acl git jq openssl python3-torch python3-torchvision strace
   install_python triton triton-tests
   install_python tools tests
   setup_package_tests

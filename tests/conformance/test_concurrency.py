@@ -7,8 +7,9 @@ import time
 
 import pytest
 
-from conformance.driver import refused
-from conformance.tensors import four, same
+from conformance.driver import Failure, refused
+from conformance.tensors import four, noise, same
+from support import wait_until
 
 CALLERS = 200
 POOL_SIZE = 8
@@ -64,6 +65,24 @@ def test_simple_inference_goes_on_after_a_timeout(load, triton):
     assert_echo(model.infer(four(2)), 2)
     gate.open()
     assert_echo(model.infer(four(3)), 3)
+
+
+def test_a_cancellation_that_crosses_the_answer_leaks_no_lease(load, daemon):
+    """Each answer brings a lease. The cancellations come ever later, to meet some on their way."""
+    sent = noise(1_100_000)
+    lease = load("identity_uint8").make("lease", shapes={"INPUT0": sent.shape})
+    before = daemon.files()
+    lease.call("write", inputs={"INPUT0": sent})
+    for attempt in range(40):
+        running = lease.start("run")
+        time.sleep(attempt * 0.0005)
+        running.give_up()
+        try:
+            assert same(running.outputs()["OUTPUT0"], sent)
+        except Failure as failure:
+            assert failure.reason == "CANCELLED"
+    lease.close()
+    wait_until(lambda: set(daemon.files()) <= set(before), "the outputs' leases to go")
 
 
 def test_an_empty_pool_makes_callers_wait(load):

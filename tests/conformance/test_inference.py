@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+from conformance.driver import refused
 from conformance.tensors import DTYPES, ints, noise, same
 from support import wait_until
+from support.repository import identity_config
 
 TWENTY_MB = 20_000_000
 TRACEPARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
@@ -144,3 +146,15 @@ def test_a_version_can_be_chosen(load):
         for infer in (model.infer, model.make("lease").run):
             result = infer({"INPUT0": ints(21)})
             assert (result.version, result["OUTPUT0"].item()) == (str(version), 21 * version)
+
+
+def test_a_model_reloaded_with_other_shapes_is_noticed(client, triton):
+    short, long = np.arange(600, dtype=np.int32), np.arange(900, dtype=np.int32)
+    model = client.model(triton.add_model("reloaded", identity_config("INT32", short.shape)))
+    lease = model.make("lease")
+    assert same(model.infer({"INPUT0": short})["OUTPUT0"], short)
+
+    triton.add_model("reloaded", identity_config("INT32", long.shape))
+    assert same(model.infer({"INPUT0": long})["OUTPUT0"], long)
+    with refused("MODEL_CHANGED"):
+        lease.run({"INPUT0": short})

@@ -144,6 +144,17 @@ def test_a_view_of_a_closed_lease_does_not_crash(client, load, daemon):
     assert view.driver.alive
 
 
+def test_a_revoked_lease_is_lost(load, daemon):
+    model = load("slow")
+    lease = model.make("lease")
+    (granted,) = daemon.status()["leases"]
+    assert daemon.run("revoke", "--lease", str(granted["id"])).returncode == 0
+    with refused("LEASE_LOST"):
+        lease.run(four(1))
+    lease.close()
+    assert same(model.make("lease").run(four(2))["OUTPUT0"], ints(2, 2, 2, 2))
+
+
 def test_a_revoked_client_does_not_come_back(load, daemon):
     model = load("slow")
     (session,) = daemon.status()["sessions"]

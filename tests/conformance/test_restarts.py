@@ -64,16 +64,19 @@ def test_the_session_is_resumed(load, daemon, number):
     assert session_ids(daemon) == before
 
 
-def test_after_a_stop_there_is_a_new_session_without_the_old_leases(load, daemon):
+def test_after_a_stop_there_is_a_new_session_without_what_the_old_one_held(load, daemon):
     model = load("slow")
-    lease = model.make("lease")
+    lease, sequence = model.make("lease"), load("running_sums").make("sequence")
     assert_echoes(model.infer, 1)
+    sequence.step(1)
 
     end(daemon, signal.SIGTERM, model)
     daemon.start()
     assert_echoes(model.infer, 2)
     with refused("LEASE_LOST"):
         lease.run(four(3))
+    with refused("SEQUENCE_LOST"):
+        sequence.step(1)
     lease.close()
     assert_echoes(model.make("lease").run, 4)
 
