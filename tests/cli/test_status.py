@@ -1,11 +1,15 @@
+import contextlib
 import json
 import os
 import re
 import shutil
 import signal
 import subprocess
+import sys
+import tempfile
 
 import grpc
+import numpy as np
 import pytest
 
 import tensorlease
@@ -14,6 +18,13 @@ from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.tensorlease_pb2_grpc import TensorLeaseServiceStub
 
 HEALTHY, DEGRADED, DOWN = 0, 1, 2
+REGISTER = """
+import sys, tritonclient.grpc
+client = tritonclient.grpc.InferenceServerClient(sys.argv[1])
+client.register_system_shared_memory("input", sys.argv[2], 4096)
+print("registered", flush=True)
+sys.stdin.read()
+"""
 
 
 def test_status_shows_who_holds_which_lease(daemon, triton, wait_until):
@@ -40,6 +51,38 @@ def test_status_shows_who_holds_which_lease(daemon, triton, wait_until):
     assert opened.session not in screen.stdout + json.dumps(status)
 
 
+def test_a_full_pool_names_who_holds_it_until_there_is_room(make_daemon, wait_until):
+    daemon = make_daemon(config={"limits": {"total": {"memory": "4MiB"}}})
+    with (
+        tensorlease.connect(name="dock", socket=daemon.socket) as dock,
+        tensorlease.connect(name="gate", socket=daemon.socket) as gate,
+        dock.lease(4 << 20),
+    ):
+        with pytest.raises(tensorlease.Error):
+            gate.lease(1 << 20)
+        result = daemon.run("status")
+        assert result.returncode == DEGRADED
+        assert re.match(
+            r"DEGRADED  host memory is full: #\d+ dock h.* 4 MiB.*, and #\d+ gate is being refused",
+            result.stdout,
+        )
+        advice = re.search(r"`tensorlease (revoke .*)`", result.stdout)[1]
+        assert daemon.run(*advice.split()).returncode == 0
+        wait_until(lambda: daemon.run("status").returncode == HEALTHY)
+        assert re.search(r"\n\d\d:\d\d:\d\d  .*dock", daemon.run("status").stdout)
+
+
+def test_each_model_has_its_rate_and_both_latencies(daemon, triton):
+    triton.load("echo")
+    with tensorlease.connect(socket=daemon.socket) as client:
+        for _ in range(3):
+            client.model("echo").infer({"INPUT0": np.ones(4, np.int32)})
+    latency = r"\d+[um]?s / \d+[um]?s"
+    assert re.search(
+        rf"\necho +3 +0 +[\d.]+/s +{latency} +{latency}\n", daemon.run("status").stdout
+    )
+
+
 def test_filters_pick_sessions_with_their_leases(daemon):
     def picked(*flags):
         status = json.loads(daemon.run("status", "--json", *flags).stdout)
@@ -62,6 +105,21 @@ def test_filters_pick_sessions_with_their_leases(daemon):
     assert screen.startswith("HEALTHY   2 sessions, 2 leases")
     assert "No session matches." in screen
     assert "dock" not in screen
+
+
+def test_regions_of_tritons_api_are_marked_and_a_shared_file_is_flagged(daemon):
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(tempfile.NamedTemporaryFile(dir="/dev/shm"))
+        file.truncate(4096)
+        for _ in range(2):
+            command = [sys.executable, "-c", REGISTER, daemon.target, os.path.basename(file.name)]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            assert stack.enter_context(subprocess.Popen(command, **pipes)).stdout.readline()
+        result = daemon.run("status")
+    assert result.returncode == HEALTHY
+    assert f"\nwarning   {file.name} is registered by several processes (#" in result.stdout
+    assert result.stdout.count("  Triton API\n") == 2
+    assert result.stdout.count(f"  borrowed {file.name}, SHARED with 1 other session\n") == 2
 
 
 def test_json_has_its_arrays_even_when_they_are_empty(run, daemon):

@@ -84,9 +84,21 @@ def test_triton_under_a_uid_that_has_no_access(wrapped_triton, make_daemon, vaca
 def test_a_new_triton_without_allow_client_shm(triton, make_daemon, vacant):
     with contextlib.closing(FakeTriton(triton.grpc_address, "2.68.0")) as fake:
         diagnosis, daemon = agreed_diagnosis(make_daemon, vacant, fake.grpc_address, "access")
-        assert diagnosis.endswith("start it with --allow-client-shm=true")
+        assert "start it with --allow-client-shm=true. Or set upstream.copy_fallback" in diagnosis
         assert diagnosis in first_lease_error(daemon)
         daemon.stop()
+
+
+def test_copying_is_no_fault(make_daemon):
+    apart = with_own_mounts(SHM_OF.format("1g"))
+    daemon = make_daemon(wrapper=apart, config={"upstream": {"copy_fallback": True}})
+    report = doctor(daemon.socket, wrapper=["nsenter", "--mount", f"--target={daemon.pid}"])
+    assert report.status == WELL
+    assert report.marked("note")["access"].startswith("tensors are copied, because Triton does not")
+    assert "copy_fallback" not in report.text
+    assert daemon.run("health", "--ready").returncode == 0
+    assert "\ncopying   0 B so far, because Triton does not see" in daemon.run("status").stdout
+    assert "will be refused" not in daemon.log()
 
 
 def test_a_triton_that_is_too_old_is_a_fault_but_ready(triton, make_daemon):
