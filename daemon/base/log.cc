@@ -1,7 +1,7 @@
 #include "base/log.h"
 
+#include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
-#include <spdlog/spdlog.h>
 #include <sys/stat.h>
 #include <syslog.h>
 #include <unistd.h>
@@ -24,19 +24,23 @@ bool StderrIsJournal() {
          stream == fmt::format("{}:{}", file.st_dev, file.st_ino);
 }
 
+// Never destroyed, since gRPC's threads may log while the process exits.
+spdlog::logger& Logger() {
+  static auto* const kLogger =
+      new spdlog::logger("tensorlease", std::make_shared<spdlog::sinks::stderr_sink_mt>());
+  return *kLogger;
+}
+
 }  // namespace
 
 void StartLogging(const std::string& level) {
-  const auto logger = std::make_shared<spdlog::logger>(
-      "tensorlease", std::make_shared<spdlog::sinks::stderr_sink_mt>());
   logs_to_journal = StderrIsJournal();
-  logger->set_pattern(logs_to_journal ? "%v" : "%Y-%m-%d %H:%M:%S.%e %l: %v");
-  spdlog::set_default_logger(logger);
+  Logger().set_pattern(logs_to_journal ? "%v" : "%Y-%m-%d %H:%M:%S.%e %l: %v");
   SetLogLevel(level);
 }
 
 void SetLogLevel(const std::string& level) {
-  spdlog::default_logger_raw()->set_level(spdlog::level::from_str(level));
+  Logger().set_level(spdlog::level::from_str(level));
 }
 
 void LogFormatted(Severity severity, fmt::string_view format, fmt::format_args args) {
@@ -45,10 +49,11 @@ void LogFormatted(Severity severity, fmt::string_view format, fmt::format_args a
   constexpr std::array kPriorities = {LOG_DEBUG, LOG_INFO, LOG_WARNING, LOG_ERR};
   const auto index = static_cast<size_t>(severity);
   const auto level = kLevels.at(index);
-  if (spdlog::should_log(level)) {
+  if (Logger().should_log(level)) {
     // Lines hold clients' names and Triton's words, which must not forge or erase other lines.
     const std::string line = Printable(fmt::vformat(format, args));
-    spdlog::log(level, logs_to_journal ? fmt::format("<{}>{}", kPriorities.at(index), line) : line);
+    Logger().log(level,
+                 logs_to_journal ? fmt::format("<{}>{}", kPriorities.at(index), line) : line);
   }
 }
 

@@ -16,7 +16,8 @@ void Gather(const SectionKey& section, const std::string& path, Values& values);
 
 void Gather(const ValueKey& value, const std::string& path, Values& values) {
   if (const auto text = value.get()) {
-    values[path] = value.contents == nullptr ? *text : *text + '\0' + *value.contents;
+    const bool names_file = value.contents != nullptr && !text->empty();
+    values[path] = names_file ? *text + '\0' + *value.contents : *text;
   }
 }
 

@@ -7,4 +7,4 @@ tensorlease_layer(service
   PUBLIC tensorlease_base
   PRIVATE
     tensorlease_api tensorlease_cuda tensorlease_memory tensorlease_state
-    PkgConfig::libsystemd PkgConfig::prometheus ${CIVETWEB_CPP})
+    PkgConfig::grpcpp PkgConfig::libsystemd PkgConfig::prometheus ${CIVETWEB_CPP})

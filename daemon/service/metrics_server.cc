@@ -103,9 +103,11 @@ Result<std::unique_ptr<Subscription>> ServeMetrics(Loop& loop, const std::string
     return std::make_unique<MetricsServer>(address,
                                            std::make_shared<Collector>(loop, std::move(report)));
   } catch (const std::exception& error) {
-    return Fail(v1::REASON_INTERNAL,
-                "cannot serve metrics on {}: {}. Give metrics.address a free port of this host",
-                address, first_complaint.empty() ? error.what() : first_complaint);
+    const bool lacks_ipv6 = address.starts_with('[') && first_complaint.starts_with(address);
+    const char* advice = lacks_ipv6 ? "an IPv4 host: this CivetWeb was built without IPv6"
+                                    : "a free port of this host";
+    return Fail(v1::REASON_INTERNAL, "cannot serve metrics on {}: {}. Give metrics.address {}",
+                address, first_complaint.empty() ? error.what() : first_complaint, advice);
   }
 }
 

@@ -1,6 +1,7 @@
 #include "service/serve.h"
 
 #include <google/protobuf/stubs/logging.h>
+#include <grpc/support/log.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -21,10 +22,19 @@
 namespace tensorlease::daemon {
 namespace {
 
+// A failed handshake is retried ten times a second, and the monitor explains it once.
+void LogForGrpc(gpr_log_func_args* entry) {
+  const std::string_view file = entry->file;
+  const bool is_routine =
+      entry->severity != GPR_LOG_SEVERITY_ERROR || file.ends_with("ssl_transport_security.cc");
+  Log(is_routine ? Severity::kDebug : Severity::kError, "gRPC: {}", entry->message);
+}
+
 void PrepareProcess(const Config& config) {
   StartLogging(config.log_level);
   // A client's malformed message is answered, and is no matter for the log.
   google::protobuf::SetLogHandler(nullptr);
+  gpr_set_log_function(LogForGrpc);
   std::signal(SIGPIPE, SIG_IGN);
 
   // Each lease, connection and session takes a descriptor.

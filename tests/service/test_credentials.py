@@ -1,6 +1,7 @@
 """TLS, mutual TLS and headers, against real Tritons that demand them."""
 
 import json
+import re
 import subprocess
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from support import Triton, daemon_binary, wait_until
 
 SECRET = "open-sesame"
 GRPC_HEADER = "triton-grpc-protocol-key"
+ROUTINE = re.compile(r"\S+ \S+ (debug|info): ")
 EVERY_PROTOCOL = "health,metadata,inference,shared-memory,model-config,model-repository"
 
 
@@ -132,10 +134,13 @@ def test_mutual_tls_with_a_header_outlives_a_restart(front, connect, mutual_trit
 def test_a_failed_handshake_says_what_to_check(
     request, front, connect, pki, server, settings, advice
 ):
-    client = connect(front(request.getfixturevalue(server), settings(pki)))
+    daemon = front(request.getfixturevalue(server), settings(pki))
+    client = connect(daemon)
     assert advice in wait_for(client, "problem")
     with refused("UPSTREAM_UNAVAILABLE"):
         client.infer("echo", {"INPUT0": [1]})
+    (complaint,) = (line for line in daemon.log().splitlines() if not ROUTINE.match(line))
+    assert advice in complaint
 
 
 @pytest.mark.parametrize("http", [False, True])
