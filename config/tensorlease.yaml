@@ -3,7 +3,7 @@
 #
 # Write sizes like 512MiB or 2G, and times like 250ms or 1m30s. `~` keeps the default.
 #
-# SIGHUP applies limits, models, log_level, on_sigterm and shutdown_timeout. The rest need a restart.
+# SIGHUP applies limits, models, log_level, on_sigterm and shutdown_timeout. Others need a restart.
 
 # The Unix socket that clients dial. The daemon's other files lie beside it. Without this line,
 # TENSORLEASE_SOCKET applies if it is set.

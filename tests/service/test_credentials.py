@@ -68,7 +68,7 @@ def tls(authority, identity=None, **keys):
 
 @pytest.fixture
 def front(make_daemon):
-    """Starts a daemon with these keys of `upstream`. Afterwards, checks that it kept its secrets."""
+    """Starts a daemon with these keys of `upstream`. Afterwards, checks that it told no secret."""
     daemons = []
 
     def front(triton, upstream, **options):
