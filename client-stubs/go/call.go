@@ -70,7 +70,9 @@ func hasExpired(ctx context.Context) bool {
 
 // call tries rpc until a daemon has answered it. It gives up if owner, unless nil, has ended.
 // An rpc that a daemon may have acted on is tried again only if it is repeatable.
-func (l *link) call(ctx context.Context, owner *session, repeatable bool, rpc func(...grpc.CallOption) error) error {
+func (l *link) call(
+	ctx context.Context, owner *session, repeatable bool, rpc func(...grpc.CallOption) error,
+) error {
 	var patience <-chan time.Time
 	for {
 		state := l.state.Load()
@@ -141,7 +143,9 @@ func (l *link) session(ctx context.Context) (*session, error) {
 
 // receive takes a value from a channel that only a daemon's answer may fill, so it gives up when
 // a call would. If closed is closed first, it returns neither a value nor an error.
-func receive[T any](ctx context.Context, l *link, from <-chan T, closed <-chan struct{}) (value T, ok bool, err error) {
+func receive[T any](
+	ctx context.Context, l *link, from <-chan T, closed <-chan struct{},
+) (value T, ok bool, err error) {
 	for ctx.Err() == nil {
 		select {
 		case value = <-from:
@@ -166,7 +170,9 @@ func receive[T any](ctx context.Context, l *link, from <-chan T, closed <-chan s
 
 // detach runs work that must not be cut short, and waits for it for as long as ctx allows.
 // A value that comes too late is passed to unclaimed.
-func detach[T any](ctx context.Context, work func(context.Context) (T, error), unclaimed func(T)) (T, error) {
+func detach[T any](
+	ctx context.Context, work func(context.Context) (T, error), unclaimed func(T),
+) (T, error) {
 	type outcome struct {
 		value T
 		err   error

@@ -61,7 +61,11 @@ type Client struct {
 // Connect opens a session. The context bounds only this call: the session lasts until
 // [Client.Close], or until the process exits in any way.
 func Connect(ctx context.Context, options ...ConnectOption) (*Client, error) {
-	settings := clientSettings{reconnectWait: 10 * time.Second, warmBytes: 512 << 20, warmTime: 10 * time.Second}
+	settings := clientSettings{
+		reconnectWait: 10 * time.Second,
+		warmBytes:     512 << 20,
+		warmTime:      10 * time.Second,
+	}
 	for _, option := range options {
 		option(&settings)
 	}

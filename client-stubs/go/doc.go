@@ -1,5 +1,5 @@
 // Package tensorlease is the client of the tensorlease daemon: inference on NVIDIA Triton through
-// shared memory, with nothing to clean up after a crash. It needs Linux, and no cgo.
+// shared memory, with nothing to clean up after a crash. It needs 64-bit Linux, and no cgo.
 //
 // [Connect] gives a [Client], and that a [Model], which runs in one of these ways:
 //

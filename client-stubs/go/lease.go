@@ -39,12 +39,20 @@ type Lease struct {
 }
 
 // newLease takes a region for each part of a layout: the spare ones if they fit, or else others.
-func newLease(ctx context.Context, model *Model, layout *pb.Layout, settings *layoutSettings, spare *[]*region) (*Lease, error) {
+func newLease(
+	ctx context.Context, model *Model, layout *pb.Layout, settings *layoutSettings, spare *[]*region,
+) (*Lease, error) {
 	session, err := model.link.session(ctx)
 	if err != nil {
 		return nil, err
 	}
-	l := &Lease{model: model, session: session, layout: layout, turn: make(chan struct{}, 1), closed: make(chan struct{})}
+	l := &Lease{
+		model:   model,
+		session: session,
+		layout:  layout,
+		turn:    make(chan struct{}, 1),
+		closed:  make(chan struct{}),
+	}
 	l.giveUp = l.shelveRegions
 	if spare != nil {
 		l.regions, *spare = keepIfFit(*spare, layout), nil

@@ -35,7 +35,8 @@ func (l *Lease) Input(ctx context.Context, name string) (Tensor, error) {
 	}
 	dataType := DataType(room.Datatype)
 	size, _ := product(dataType.Size(), input.Shape)
-	return Tensor{dataType, slices.Clone(input.Shape), l.view(int(room.Part), room.Slice.Offset, uint64(size))}, nil
+	data := l.view(int(room.Part), room.Slice.Offset, uint64(size))
+	return Tensor{dataType, slices.Clone(input.Shape), data}, nil
 }
 
 // Reshape gives an input any shape that fits its room, with no call to the daemon. Tensors are
@@ -87,7 +88,7 @@ func (l *Lease) Read(ctx context.Context, name string) (Tensor, error) {
 	result := l.latest.Load()
 	if result == nil {
 		l.endTurn()
-		return Tensor{}, failure(ErrInvalidRequest, "cannot read %q: the lease has no result. Call Infer first", name)
+		return Tensor{}, failure(ErrInvalidRequest, "cannot read %q before Infer has succeeded", name)
 	}
 	tensor, err := result.output(name)
 	if slice := result.onGPU[name]; slice != nil {
@@ -213,7 +214,8 @@ func (l *Lease) sliceOf(tensor *pb.LayoutTensor) *pb.Slice {
 	if tensor.Slice == nil {
 		return nil
 	}
-	return &pb.Slice{LeaseId: l.regions[tensor.Part].info.Id, Offset: tensor.Slice.Offset, ByteSize: tensor.Slice.ByteSize}
+	id := l.regions[tensor.Part].info.Id
+	return &pb.Slice{LeaseId: id, Offset: tensor.Slice.Offset, ByteSize: tensor.Slice.ByteSize}
 }
 
 // view has no spare capacity, so that append cannot reach the next tensor.

@@ -70,7 +70,9 @@ func tensorSpecs(wire []*pb.TensorSpec) []TensorSpec {
 
 // Infer runs the model once. The outputs are the caller's for good. All but tiny tensors go
 // through shared memory, and a model that was reloaded with other tensors is noticed.
-func (m *Model) Infer(ctx context.Context, inputs Tensors, options ...InferOption) (result *Result, err error) {
+func (m *Model) Infer(
+	ctx context.Context, inputs Tensors, options ...InferOption,
+) (result *Result, err error) {
 	err = m.stage(ctx, inputs, options, false, func(lease *Lease, options []RequestOption) (err error) {
 		if result, err = lease.Infer(ctx, options...); err == nil {
 			err = result.keep(ctx)
@@ -85,11 +87,15 @@ func (m *Model) Infer(ctx context.Context, inputs Tensors, options ...InferOptio
 
 // Stream runs a decoupled model, which answers any number of times. Each range over it sends the
 // request, and leaving the loop cancels the model's work. An error is the last thing yielded.
-func (m *Model) Stream(ctx context.Context, inputs Tensors, options ...InferOption) iter.Seq2[*Result, error] {
+func (m *Model) Stream(
+	ctx context.Context, inputs Tensors, options ...InferOption,
+) iter.Seq2[*Result, error] {
 	return yieldParts(func(each func(*Result) bool) error { return m.stream(ctx, inputs, options, each) })
 }
 
-func (m *Model) stream(ctx context.Context, inputs Tensors, options []InferOption, each func(*Result) bool) error {
+func (m *Model) stream(
+	ctx context.Context, inputs Tensors, options []InferOption, each func(*Result) bool,
+) error {
 	return m.stage(ctx, inputs, options, true, func(lease *Lease, options []RequestOption) error {
 		return lease.stream(ctx, options, each)
 	})
@@ -116,7 +122,9 @@ func (m *Model) Lease(ctx context.Context, options ...LayoutOption) (*Lease, err
 }
 
 // lease lays out a request, in the spare regions if they fit.
-func (m *Model) lease(ctx context.Context, settings *layoutSettings, spare *[]*region) (lease *Lease, err error) {
+func (m *Model) lease(
+	ctx context.Context, settings *layoutSettings, spare *[]*region,
+) (lease *Lease, err error) {
 	// A caller who finds a lease unfit sends nothing, so no error would tell us of a reload.
 	if time.Since(m.known.Load().at) > time.Second {
 		if _, err := m.describe(ctx); err != nil {
@@ -134,7 +142,9 @@ func (m *Model) lease(ctx context.Context, settings *layoutSettings, spare *[]*r
 }
 
 // stage copies inputs into a lease that lasts for one use.
-func (m *Model) stage(ctx context.Context, inputs Tensors, options []InferOption, streamed bool, use func(*Lease, []RequestOption) error) error {
+func (m *Model) stage(
+	ctx context.Context, inputs Tensors, options []InferOption, streamed bool, use func(*Lease, []RequestOption) error,
+) error {
 	return m.withDescription(ctx, func(known *description) error {
 		var settings inferSettings
 		for _, option := range options {

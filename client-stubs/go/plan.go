@@ -86,7 +86,9 @@ func (m *Model) withDescription(ctx context.Context, attempt func(*description) 
 }
 
 // plan returns the daemon's layout for some settings. It is shared, and must not be changed.
-func (m *Model) plan(ctx context.Context, known *description, settings *layoutSettings) (*pb.Layout, error) {
+func (m *Model) plan(
+	ctx context.Context, known *description, settings *layoutSettings,
+) (*pb.Layout, error) {
 	spec := &pb.LayoutSpec{
 		Model:     m.name,
 		Version:   m.version,
@@ -113,7 +115,9 @@ func (m *Model) plan(ctx context.Context, known *description, settings *layoutSe
 }
 
 // planFor returns a layout for these very inputs, so the caller's bounds are those of outputs.
-func (m *Model) planFor(ctx context.Context, known *description, inputs Tensors, settings *layoutSettings, streamed bool) (*pb.Layout, error) {
+func (m *Model) planFor(
+	ctx context.Context, known *description, inputs Tensors, settings *layoutSettings, streamed bool,
+) (*pb.Layout, error) {
 	isBounded := len(settings.bounds) > len(settings.classes) || settings.placement != nil
 	for _, bound := range settings.bounds {
 		bound.IsOutput = true

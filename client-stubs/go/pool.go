@@ -25,7 +25,12 @@ func (m *Model) Pool(ctx context.Context, size int, options ...LayoutOption) (*P
 	if size < 1 || size > largest {
 		return nil, failure(ErrInvalidRequest, "a pool's size must be from 1 to %d, not %d", largest, size)
 	}
-	p := &Pool{model: m, settings: layoutSettingsOf(options), free: make(chan []*region, size), closed: make(chan struct{})}
+	p := &Pool{
+		model:    m,
+		settings: layoutSettingsOf(options),
+		free:     make(chan []*region, size),
+		closed:   make(chan struct{}),
+	}
 	for range size {
 		lease, err := m.lease(ctx, p.settings, nil)
 		if err != nil {

@@ -88,8 +88,12 @@ func (s *session) download(ctx context.Context, from *pb.Slice, done func()) ([]
 			if ctx.Err() != nil {
 				return nil, contextError(ctx)
 			}
-			chunk := &pb.Slice{LeaseId: from.LeaseId, Offset: from.Offset + start, ByteSize: min(from.ByteSize-start, chunkBytes)}
-			response, err := ask(uncancelled, s.link, s, s.link.stub.Read, &pb.ReadRequest{Session: s.token, Slice: chunk})
+			request := &pb.ReadRequest{Session: s.token, Slice: &pb.Slice{
+				LeaseId:  from.LeaseId,
+				Offset:   from.Offset + start,
+				ByteSize: min(from.ByteSize-start, chunkBytes),
+			}}
+			response, err := ask(uncancelled, s.link, s, s.link.stub.Read, request)
 			if err != nil {
 				return nil, err
 			}

@@ -61,7 +61,9 @@ func (m *Model) Sequence(options ...SequenceOption) *Sequence {
 }
 
 // Infer runs the next step, as [Model.Infer] does.
-func (s *Sequence) Infer(ctx context.Context, inputs Tensors, options ...InferOption) (result *Result, err error) {
+func (s *Sequence) Infer(
+	ctx context.Context, inputs Tensors, options ...InferOption,
+) (result *Result, err error) {
 	err = s.step(ctx, func(mark RequestOption) (err error) {
 		result, err = s.model.Infer(ctx, inputs, append(slices.Clip(options), mark)...)
 		return err
@@ -70,8 +72,11 @@ func (s *Sequence) Infer(ctx context.Context, inputs Tensors, options ...InferOp
 }
 
 // InferLease runs the next step on a lease of the same model, as [Lease.Infer] does.
-func (s *Sequence) InferLease(ctx context.Context, lease *Lease, options ...RequestOption) (result *Result, err error) {
-	if own, other := s.model, lease.model; own.link != other.link || own.name != other.name || own.version != other.version {
+func (s *Sequence) InferLease(
+	ctx context.Context, lease *Lease, options ...RequestOption,
+) (result *Result, err error) {
+	own, other := s.model, lease.model
+	if own.link != other.link || own.name != other.name || own.version != other.version {
 		return nil, failure(ErrInvalidRequest, "a step's lease must be of the sequence's client, model and version")
 	}
 	err = s.step(ctx, func(mark RequestOption) (err error) {
@@ -82,7 +87,9 @@ func (s *Sequence) InferLease(ctx context.Context, lease *Lease, options ...Requ
 }
 
 // Stream runs the next step of a model that is decoupled too, as [Model.Stream] does.
-func (s *Sequence) Stream(ctx context.Context, inputs Tensors, options ...InferOption) iter.Seq2[*Result, error] {
+func (s *Sequence) Stream(
+	ctx context.Context, inputs Tensors, options ...InferOption,
+) iter.Seq2[*Result, error] {
 	return yieldParts(func(each func(*Result) bool) error {
 		return s.step(ctx, func(mark RequestOption) error {
 			return s.model.stream(ctx, inputs, append(slices.Clip(options), mark), each)
@@ -163,7 +170,8 @@ func (s *Sequence) begin(session *session) (start bool, err error) {
 
 func (s *Sequence) checkNotLost(current *session) error {
 	if s.started && current != s.session && !s.key.Shared {
-		return failure(ErrSequenceLost, "the daemon was stopped and started, which ended this sequence. Begin another")
+		return failure(ErrSequenceLost,
+			"the daemon was stopped and started, which ended this sequence. Begin another")
 	}
 	return nil
 }

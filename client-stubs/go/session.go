@@ -38,7 +38,9 @@ func (s *session) finish(why *Error) {
 
 // send numbers a request and has rpc send it. It calls settled once the request can touch no
 // memory any more, which after a timeout or a cancellation is later, from another goroutine.
-func (s *session) send(ctx context.Context, request *pb.InferRequest, settled func(), rpc func(...grpc.CallOption) error) error {
+func (s *session) send(
+	ctx context.Context, request *pb.InferRequest, settled func(), rpc func(...grpc.CallOption) error,
+) error {
 	request.Session, request.Number = s.token, s.numbers.Add(1)
 	abandoned := true // even if a stream's consumer panics
 	defer func() {

@@ -75,7 +75,9 @@ func (s *stock) takeIdle(part *pb.LayoutPart) *region {
 }
 
 // lease asks the daemon. The call is never cancelled, or a lease might be granted unknown to us.
-func (s *stock) lease(ctx context.Context, placement *pb.Placement, size uint64, wait time.Duration) (*region, error) {
+func (s *stock) lease(
+	ctx context.Context, placement *pb.Placement, size uint64, wait time.Duration,
+) (*region, error) {
 	session := s.session
 	request := &pb.LeaseRequest{
 		Session:   session.token,
@@ -122,7 +124,8 @@ func (s *stock) shelve(r *region) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	// The handle of GPU memory may still be open somewhere.
-	if r.onGPU() || r.info.FallbackReason != "" || r.check() != nil || s.short || r.info.ByteSize > settings.warmBytes {
+	isPlain := !r.onGPU() && r.info.FallbackReason == ""
+	if !isPlain || r.check() != nil || s.short || r.info.ByteSize > settings.warmBytes {
 		s.discardLocked(r)
 		return
 	}
@@ -219,7 +222,8 @@ func (s *stock) lose(ids []uint64, why *Error) {
 // reconcile compares our regions with those that a new daemon has kept for us.
 func (s *stock) reconcile(surviving []uint64) {
 	missing := s.ids(func(r *region) bool { return !slices.Contains(surviving, r.info.Id) })
-	s.lose(missing, failure(ErrLeaseLost, "this lease did not survive a restart of the daemon. Close it and lease anew"))
+	s.lose(missing, failure(ErrLeaseLost,
+		"this lease did not survive a restart of the daemon. Close it and lease anew"))
 
 	// Those that we do not know had their reply or their Release lost.
 	time.AfterFunc(strayGrace, func() {

@@ -32,7 +32,8 @@ go_build() {
 
 go_test() {
   cd "$go_library" || return
-  go test -vet=off ./internal/...
+  # Users' `go test -race` turns these checks of pointers on.
+  go test -vet=off -gcflags={./internal,golang.org/x/sys}/...=-d=checkptr ./internal/...
   "$output/daemon-tests" -test.skip '^TestDaemon'
 }
 

@@ -17,8 +17,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const readWrite = unix.PROT_READ | unix.PROT_WRITE
-
 // stuck holds the blocks whose file could not be unmapped. The heap must never have them back.
 var stuck sync.Map
 
@@ -52,14 +50,10 @@ func (w *Window) Move() error {
 	defer old.Close()
 	w.block = allocate(w.size)
 
-	// This takes the page tables along, so nothing faults in again. It needs Linux 5.13.
-	const flags = unix.MREMAP_MAYMOVE | unix.MREMAP_FIXED | unix.MREMAP_DONTUNMAP
-	from, length := pages(old.block, w.size)
-	to, _ := pages(w.block, w.size)
-	_, err := unix.MremapPtr(from, length, to, length, flags)
-	if err != nil {
-		err = w.mapFile()
+	if remap(old.block, w.block, w.size) == nil {
+		return nil
 	}
+	err := w.mapFile()
 	if err != nil {
 		w.Close()
 	}
@@ -82,9 +76,7 @@ func (w *Window) mapFile() error {
 	}
 	defer file.Close()
 
-	const flags = unix.MAP_SHARED | unix.MAP_FIXED | unix.MAP_POPULATE
-	start, length := pages(w.block, w.size)
-	if _, err := unix.MmapPtr(int(file.Fd()), 0, start, length, readWrite, flags); err != nil {
+	if err := mapOver(w.block, w.size, unix.MAP_SHARED|unix.MAP_POPULATE, file.Fd()); err != nil {
 		return &fs.PathError{Op: "mmap", Path: w.path, Err: err}
 	}
 	return nil
@@ -104,11 +96,36 @@ func allocate(size int) *byte {
 
 // restore makes a block ordinary memory again.
 func restore(block *byte, size int) {
-	const flags = unix.MAP_PRIVATE | unix.MAP_ANONYMOUS | unix.MAP_FIXED
-	start, length := pages(block, size)
-	if _, err := unix.MmapPtr(-1, 0, start, length, readWrite, flags); err != nil {
+	const noFile = ^uintptr(0)
+	if err := mapOver(block, size, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS, noFile); err != nil {
 		stuck.Store(block, nil)
 	}
+}
+
+// mapOver replaces a block's pages. It avoids unix.MmapPtr, as remap does unix.MremapPtr: they
+// turn a number into a pointer to the heap, which is fatal in a program built with -race.
+func mapOver(block *byte, size int, flags, file uintptr) error {
+	start, length := pages(block, size)
+	const access = unix.PROT_READ | unix.PROT_WRITE
+	_, _, errno := unix.Syscall6(unix.SYS_MMAP, uintptr(start), length, access, flags|unix.MAP_FIXED, file, 0)
+	return errorOf(errno)
+}
+
+// remap maps one block's file over another, and takes the page tables along, so that nothing
+// faults in again. It needs Linux 5.13.
+func remap(from, to *byte, size int) error {
+	source, length := pages(from, size)
+	target, _ := pages(to, size)
+	const flags = unix.MREMAP_MAYMOVE | unix.MREMAP_FIXED | unix.MREMAP_DONTUNMAP
+	_, _, errno := unix.Syscall6(unix.SYS_MREMAP, uintptr(source), length, length, flags, uintptr(target), 0)
+	return errorOf(errno)
+}
+
+func errorOf(errno unix.Errno) error {
+	if errno == 0 {
+		return nil
+	}
+	return errno
 }
 
 // pages returns the whole pages of a block that hold size bytes.
