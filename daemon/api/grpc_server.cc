@@ -2,23 +2,21 @@
 
 #include <absl/strings/numbers.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/impl/rpc_service_method.h>
 #include <grpcpp/impl/service_type.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
 
-#include <deque>
 #include <limits>
-#include <tuple>
+#include <vector>
 
 #include "api/descriptor_numbers.h"
 #include "api/grpc_call.h"
+#include "api/health.h"
 #include "base/completion_thread.h"
 #include "base/log.h"
 #include "broker/account.h"
-#include "grpc/health/v1/health.pb.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -26,9 +24,20 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr std::string_view kTritonService = "/inference.GRPCInferenceService/";
+constexpr std::string_view kHealthService = "/grpc.health.v1.Health/";
 
-const google::protobuf::ServiceDescriptor& OurService() {
-  return *v1::Error::descriptor()->file()->service(0);
+std::vector<std::string> InferencePaths() {
+  const google::protobuf::ServiceDescriptor& ours = *v1::Error::descriptor()->file()->service(0);
+  // Reflection names a service after its last method.
+  std::vector<std::string> paths = {fmt::format("{}ModelInfer", kTritonService)};
+  for (int index = 0; index < ours.method_count(); ++index) {
+    paths.push_back(fmt::format("/{}/{}", ours.full_name(), ours.method(index)->name()));
+  }
+  return paths;
+}
+
+std::vector<std::string> HealthPaths() {
+  return {fmt::format("{}Check", kHealthService), fmt::format("{}Watch", kHealthService)};
 }
 
 // Declares methods with bytes for their messages, as generated code would with types. gRPC's
@@ -36,11 +45,11 @@ const google::protobuf::ServiceDescriptor& OurService() {
 // their request, which costs another hand-off.
 class RawService final : public grpc::Service {
  public:
-  RawService() {
-    // Reflection names a service after its last method.
-    Declare(fmt::format("{}ModelInfer", kTritonService));
-    for (int index = 0; index < OurService().method_count(); ++index) {
-      Declare(fmt::format("/{}/{}", OurService().full_name(), OurService().method(index)->name()));
+  explicit RawService(std::vector<std::string> paths) : paths_(std::move(paths)) {
+    for (int method = 0; method < Count(); ++method) {
+      AddMethod(new grpc::internal::RpcServiceMethod(
+          Path(method).c_str(), grpc::internal::RpcMethod::SERVER_STREAMING, nullptr));
+      MarkMethodRaw(method);
     }
   }
 
@@ -53,44 +62,38 @@ class RawService final : public grpc::Service {
   }
 
  private:
-  void Declare(std::string path) {
-    AddMethod(new grpc::internal::RpcServiceMethod(paths_.emplace_back(std::move(path)).c_str(),
-                                                   grpc::internal::RpcMethod::SERVER_STREAMING,
-                                                   nullptr));
-    MarkMethodRaw(Count() - 1);
-  }
-
-  std::deque<std::string> paths_;
+  std::vector<std::string> paths_;
 };
 
-// Stands for every method that RawService does not declare.
-constexpr int kAnyOtherMethod = -1;
+// Without a service, it stands for every method that none declares.
+struct RawMethod {
+  RawService* service = nullptr;
+  int index = 0;
+};
 
 }  // namespace
 
 class GrpcServer::State {
  public:
-  State(Loop& loop, const Router& router, TritonApi& triton_api)
-      : loop_(loop), router_(router), triton_api_(triton_api) {
-    grpc::EnableDefaultHealthCheckService(true);
-    // Using the descriptor links it in, and so lets reflection find it.
-    std::ignore = grpc::health::v1::HealthCheckRequest::descriptor();
+  State(Loop& loop, CompletionThread& completions, const Router& router, TritonApi& triton_api)
+      : loop_(loop), router_(router), triton_api_(triton_api), queue_(completions.Queue()) {
+    // The plugin adds itself to every builder when its library is loaded. This keeps that linked.
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    grpc::ServerBuilder builder;
+    grpc::ServerBuilder& builder = completions.Builder();
     // As Triton has it. gRPC has no limit for one service alone.
     builder.SetMaxReceiveMessageSize(std::numeric_limits<int>::max());
     builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxOpenCalls);
     // No ResourceQuota: to keep to one, gRPC cancels calls of any client, sessions included.
-    builder.RegisterService(&service_);
+    builder.RegisterService(&inference_);
+    builder.RegisterService(&health_);
     builder.RegisterAsyncGenericService(&other_methods_);
-    auto queue = builder.AddCompletionQueue();
-    queue_ = queue.get();
     server_ = builder.BuildAndStart();
     Expect(server_ != nullptr, "a gRPC server with no ports starts");
-    server_->GetHealthCheckService()->SetServingStatus(OurService().full_name(), true);
-    completions_.emplace(loop, std::move(queue));
-    for (int method = kAnyOtherMethod; method < service_.Count(); ++method) {
-      AwaitCall(method);
+    AwaitCall({});
+    for (RawService* service : {&inference_, &health_}) {
+      for (int index = 0; index < service->Count(); ++index) {
+        AwaitCall({service, index});
+      }
     }
   }
 
@@ -114,7 +117,7 @@ class GrpcServer::State {
   bool IsClosed() const { return shut_down_ && open_.calls.Used() == 0; }
 
  private:
-  void AwaitCall(int method) {
+  void AwaitCall(RawMethod method) {
     const auto call = std::make_shared<GrpcCall>(loop_, open_);
     Completion* on_done = Tag([call](bool) { call->OnDone(); });
     call->context.AsyncNotifyWhenDone(on_done);
@@ -129,29 +132,31 @@ class GrpcServer::State {
       }
       Serve(method, call);
     });
-    if (method == kAnyOtherMethod) {
+    if (method.service == nullptr) {
       other_methods_.RequestCall(&call->context, &call->writer, queue_, queue_, on_arrival);
     } else {
-      service_.AwaitCall(method, *call, queue_, on_arrival);
+      method.service->AwaitCall(method.index, *call, queue_, on_arrival);
     }
   }
 
-  void Serve(int method, const std::shared_ptr<GrpcCall>& call) {
+  void Serve(RawMethod method, const std::shared_ptr<GrpcCall>& call) {
     const Peer* peer = PeerOf(*call);
     if (call->IsOver() || peer == nullptr || closing_) {
       call->TurnAway(MakeError(v1::REASON_SHUTTING_DOWN, "the connection is closing"));
       return;
     }
     call->Begin(*peer);
-    if (method == kAnyOtherMethod) {
+    if (method.service == nullptr) {
       ServeOther(call);
       return;
     }
-    const std::string& path = service_.Path(method);
+    const std::string& path = method.service->Path(method.index);
     const std::string name = path.substr(path.rfind('/') + 1);
     call->TakeRequest([&](std::string_view request) {
       if (path.starts_with(kTritonService)) {
         triton_api_.Serve(name, call, request);
+      } else if (path.starts_with(kHealthService)) {
+        ServeHealth(name, *call, request);
       } else {
         router_.Dispatch(name, call, request);
       }
@@ -181,18 +186,18 @@ class GrpcServer::State {
   TritonApi& triton_api_;
   GrpcCall::Tally open_;
   DescriptorNumbers numbers_;
-  RawService service_;
+  RawService inference_{InferencePaths()};
+  RawService health_{HealthPaths()};
   grpc::AsyncGenericService other_methods_;
-  // The server must go before its queue.
-  std::optional<CompletionThread> completions_;
-  grpc::ServerCompletionQueue* queue_ = nullptr;
+  grpc::ServerCompletionQueue* queue_;
   std::unique_ptr<grpc::Server> server_;
   bool closing_ = false;
   bool shut_down_ = false;
 };
 
-GrpcServer::GrpcServer(Loop& loop, const Router& router, TritonApi& triton_api)
-    : state_(std::make_unique<State>(loop, router, triton_api)) {}
+GrpcServer::GrpcServer(Loop& loop, CompletionThread& completions, const Router& router,
+                       TritonApi& triton_api)
+    : state_(std::make_unique<State>(loop, completions, router, triton_api)) {}
 
 GrpcServer::~GrpcServer() = default;
 

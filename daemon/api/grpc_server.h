@@ -13,7 +13,8 @@ namespace tensorlease::daemon {
 
 class GrpcServer {
  public:
-  GrpcServer(Loop& loop, const Router& router, TritonApi& triton_api);
+  GrpcServer(Loop& loop, CompletionThread& completions, const Router& router,
+             TritonApi& triton_api);
   // Close must have finished.
   ~GrpcServer();
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <grpcpp/completion_queue.h>
+#include <grpcpp/server_builder.h>
 
 #include <functional>
 #include <memory>
@@ -19,16 +20,19 @@ inline Completion* Tag(Completion completion) {
   return new Completion(std::move(completion));
 }
 
+// The server and the client share one. gRPC has a single epoll set, and several threads would pass
+// the turn to poll it back and forth, which more than doubles the hand-offs for a request.
 class CompletionThread {
  public:
-  CompletionThread(Loop& loop, std::unique_ptr<grpc::CompletionQueue> queue)
-      : queue_(std::move(queue)), thread_([this, &loop] { Relay(loop); }) {}
+  explicit CompletionThread(Loop& loop) : thread_([this, &loop] { Relay(loop); }) {}
   CompletionThread(const CompletionThread&) = delete;
   CompletionThread& operator=(const CompletionThread&) = delete;
   // Waits for the operations that are under way.
   ~CompletionThread() { queue_->Shutdown(); }
 
-  grpc::CompletionQueue* Queue() { return queue_.get(); }
+  grpc::ServerCompletionQueue* Queue() { return queue_.get(); }
+  // A server can use only a queue that its builder made. It must go before this object.
+  grpc::ServerBuilder& Builder() { return builder_; }
 
  private:
   void Relay(Loop& loop) {
@@ -40,7 +44,8 @@ class CompletionThread {
     }
   }
 
-  std::unique_ptr<grpc::CompletionQueue> queue_;
+  grpc::ServerBuilder builder_;
+  std::unique_ptr<grpc::ServerCompletionQueue> queue_ = builder_.AddCompletionQueue();
   std::jthread thread_;
 };
 

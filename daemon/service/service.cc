@@ -37,7 +37,7 @@ Service::Service(const Parts& parts)
       model_handlers_(router_, loop_, triton_),
       triton_api_(loop_, broker_, triton_),
       lane_(loop_, router_),
-      grpc_(loop_, router_, triton_api_),
+      grpc_(loop_, triton_.Client().Completions(), router_, triton_api_),
       supervisor_(loop_, [this] { return StatusLine(BriefReport()); }) {}
 
 void Service::Adopt(const SavedItems& items) {

@@ -163,11 +163,14 @@ struct GrpcClient::State {
 };
 
 GrpcClient::GrpcClient(Loop& loop, const UpstreamConfig& config)
-    : state_(new State{.scheduler = loop,
-                       .config = config,
-                       .completions{loop, std::make_unique<grpc::CompletionQueue>()}}) {}
+    : state_(
+          new State{.scheduler = loop, .config = config, .completions = CompletionThread(loop)}) {}
 
 GrpcClient::~GrpcClient() = default;
+
+CompletionThread& GrpcClient::Completions() {
+  return state_->completions;
+}
 
 Task GrpcClient::Exchange(const char* method, const Message& request, Message& response,
                           const Options& options, Function<void(GrpcStatus)> done) {

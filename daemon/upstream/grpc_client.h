@@ -16,6 +16,8 @@
 
 namespace tensorlease::daemon {
 
+class CompletionThread;
+
 using Headers = std::vector<std::pair<std::string, std::string>>;
 
 template <typename T = void>
@@ -95,6 +97,9 @@ class GrpcClient {
 
   // Makes later inference connect afresh, rather than wait out the back-off from an outage.
   void Reconnect();
+
+  // For the daemon's gRPC server to share.
+  CompletionThread& Completions();
 
   // Cancels every call, and each later one.
   void Close();

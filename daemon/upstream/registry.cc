@@ -85,14 +85,32 @@ void Registry::Unregister(const std::string& name, v1::MemoryKind kind, Done<> d
       Fence{.name = name, .kind = kind, .done = std::move(done), .counted = Charge(fences_, 1)}));
 }
 
-// What Unregister answers proves nothing: while a request uses the region, older Tritons refuse,
-// and newer ones agree but only mark it. It is gone when Triton no longer lists it.
 void Registry::TryFence(const std::shared_ptr<Fence>& fence) {
   if (lingering_.contains(fence->name)) {
     TryFenceLater(fence);
-    return;
+  } else {
+    due_fences_.push_back(fence);
+    SendDueFences();
   }
+}
+
+// Triton answers all but inference on one thread. After many clients have died, its health check
+// and new leases must not queue there behind all of their regions.
+void Registry::SendDueFences() {
+  constexpr int kMostSentFences = 16;
+  while (!due_fences_.empty() && sent_fences_ < kMostSentFences) {
+    ++sent_fences_;
+    SendFence(due_fences_.front());
+    due_fences_.pop_front();
+  }
+}
+
+// What Unregister answers proves nothing: while a request uses the region, older Tritons refuse,
+// and newer ones agree but only mark it. It is gone when Triton no longer lists it.
+void Registry::SendFence(const std::shared_ptr<Fence>& fence) {
   auto on_checked = [this, fence](Result<bool> present) {
+    --sent_fences_;
+    SendDueFences();
     if (present && !*present) {
       fence->done({});
     } else if (!present && IsUnavailable(present.error())) {

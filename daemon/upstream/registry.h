@@ -1,6 +1,7 @@
 // Triton's table of shared-memory regions. The calls are those of Upstream, which explains them.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
@@ -36,6 +37,8 @@ class Registry {
   struct Fence;
 
   void TryFence(const std::shared_ptr<Fence>& fence);
+  void SendDueFences();
+  void SendFence(const std::shared_ptr<Fence>& fence);
   void TryFenceLater(const std::shared_ptr<Fence>& fence);
   void ListKind(const std::string& prefix, v1::MemoryKind kind, Done<RegionList> done);
   Error Classify(const UpstreamFault& fault);
@@ -45,6 +48,8 @@ class Registry {
   Function<void(const Error&)> on_unavailable_;
   std::map<std::string, Timer> lingering_;
   Account fences_;
+  std::deque<std::shared_ptr<Fence>> due_fences_;
+  int sent_fences_ = 0;
 };
 
 }  // namespace tensorlease::daemon

@@ -2,6 +2,8 @@
 
 import socket
 
+import grpc
+import pytest
 from google.protobuf import descriptor_pool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
@@ -29,8 +31,31 @@ def test_standard_health(client):
         assert answer.status == answer.SERVING
 
 
+def test_health_knows_no_other_service(client):
+    health = health_pb2_grpc.HealthStub(client.wire.channel)
+    with pytest.raises(grpc.RpcError) as refusal:
+        health.Check(health_pb2.HealthCheckRequest(service="other"), timeout=DEADLINE)
+    assert refusal.value.code() == grpc.StatusCode.NOT_FOUND
+
+
+@pytest.mark.parametrize(("service", "status"), [("", "SERVING"), ("other", "SERVICE_UNKNOWN")])
+def test_a_watch_of_health_lasts_until_the_daemon_stops(daemon, service, status):
+    with grpc.insecure_channel(daemon.target) as channel:
+        request = health_pb2.HealthCheckRequest(service=service)
+        watch = health_pb2_grpc.HealthStub(channel).Watch(request, timeout=DEADLINE)
+        answer = next(watch)
+        assert answer.ServingStatus.Name(answer.status) == status
+        assert not watch.done()
+        daemon.stop()
+        with pytest.raises(grpc.RpcError) as ended:
+            next(watch)
+        assert ended.value.code() != grpc.StatusCode.DEADLINE_EXCEEDED
+
+
 def test_reflection_describes_the_health_service(client):
-    pool = descriptor_pool.DescriptorPool(ProtoReflectionDescriptorDatabase(client.wire.channel))
+    database = ProtoReflectionDescriptorDatabase(client.wire.channel)
+    assert "grpc.health.v1.Health" in database.get_services()
+    pool = descriptor_pool.DescriptorPool(database)
     assert "Check" in pool.FindServiceByName("grpc.health.v1.Health").methods_by_name
 
 
