@@ -12,9 +12,9 @@ REQUESTS = 400
 # System calls, allocations and hand-offs. How gRPC's threads meet varies, so it has more slack.
 BUDGETS = {
     counting.LANE_TO_HTTP: (7.5, 62, 0.25),
-    counting.LANE_TO_GRPC: (22, 125, 5),
-    counting.GRPC_TO_HTTP: (32, 85, 6),
-    counting.DROP_IN_TO_HTTP: (32, 125, 6),
+    counting.LANE_TO_GRPC: (15, 120, 2.5),
+    counting.GRPC_TO_HTTP: (26, 82, 4),
+    counting.DROP_IN_TO_HTTP: (26, 132, 4),
 }
 
 
