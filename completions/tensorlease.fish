@@ -43,7 +43,7 @@ __tensorlease_flag status session 'Only this session' -x
 __tensorlease_flag health live 'Does the daemon answer?'
 __tensorlease_flag health ready 'Can it serve inference?'
 __tensorlease_flag doctor as 'Try as this user' -xa $users
-__tensorlease_flag doctor gpu 'Require GPU leases'
+__tensorlease_flag doctor gpu 'Try GPU memory too'
 __tensorlease_flag revoke lease 'The lease to take' -x
 __tensorlease_flag revoke session 'The session to end' -x
 __tensorlease_flag infer save 'Save the outputs there' -xa '(__fish_complete_directories)'

@@ -29,7 +29,7 @@ _tensorlease_arguments() {
     serve) flags+=($settings) ;;
     check-config) flags+=($settings '::file:_files -g "*.y(a|)ml(-.)"') ;;
     doctor)
-      flags+=($settings '--as=[try as this user]:user:_users' '--gpu[require GPU leases]')
+      flags+=($settings '--as=[try as this user]:user:_users' '--gpu[try GPU memory too]')
       ;;
     status)
       flags+=(
@@ -37,9 +37,9 @@ _tensorlease_arguments() {
         '--watch[keep the screen up to date]'
         '--interval=[time between updates]:time:'
         '--all[leave no row out]'
-        "--pid=[only this process's sessions]:pid:_pids"
-        "--user=[only this user's sessions]:user:_users"
-        '--session=[only this session]:number or name:'
+        "*--pid=[only this process's sessions]:pid:_pids"
+        "*--user=[only this user's sessions]:user:_users"
+        '*--session=[only this session]:number or name:'
       )
       ;;
     health)

@@ -8,7 +8,7 @@ setup_package() {
 
 setup_package_tests() {
   setup_package
-  install_debian bash-completion bubblewrap fish lintian man-db mmdebstrap systemd-container zsh
+  install_debian bash-completion bubblewrap curl fish lintian man-db mmdebstrap systemd-container zsh
 }
 
 # command_package [FOLDER]

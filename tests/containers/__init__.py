@@ -1,0 +1,1 @@
+"""The files of deploy/, and their topology in Linux namespaces."""

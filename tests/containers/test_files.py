@@ -1,0 +1,63 @@
+"""The files of deploy/ fit their schemas, the program and each other."""
+
+import subprocess
+import sys
+
+import dockerfile
+import kubernetes_validate
+import pytest
+import yaml
+
+from containers.manifests import DEPLOY, by_name, image_instructions, kustomized
+from support import ROOT, daemon_binary
+
+COMPOSE = yaml.safe_load((DEPLOY / "compose.yaml").read_text())
+
+
+def test_the_dockerfile_parses_and_copies_only_what_exists():
+    instructions = dockerfile.parse_file(str(DEPLOY / "Dockerfile"))
+    assert {line.cmd.lower() for line in instructions} <= set(dockerfile.all_cmds())
+    sources = [line.value[0] for line in instructions if line.cmd == "COPY"]
+    assert sources
+    assert all((ROOT / source).exists() for source in sources)
+
+
+def test_the_compose_file_fits_the_compose_specification():
+    check = [sys.executable, "-m", "check_jsonschema", "--builtin-schema=vendor.compose-spec"]
+    subprocess.run([*check, DEPLOY / "compose.yaml"], check=True)
+
+
+@pytest.mark.parametrize(("folder", "oldest"), [("base", "1.29"), ("gpu", "1.34")])
+def test_the_manifests_fit_the_kubernetes_schemas(folder, oldest):
+    for resource in kustomized(folder).values():
+        kubernetes_validate.validate(resource, oldest, strict=True)
+
+
+def test_the_daemon_takes_the_arguments_and_settings_of_the_compose_file():
+    command, _, *flags = COMPOSE["services"]["tensorlease"]["command"]
+    assert command == "serve"
+    check = [daemon_binary(), "check-config", DEPLOY / "tensorlease.yaml", *flags]
+    settings = yaml.safe_load(subprocess.run(check, capture_output=True, check=True).stdout)
+    assert settings["on_sigterm"] == "hand_over"
+    assert settings["upstream"]["address"] == "triton:8001"
+    assert COMPOSE["services"]["triton"]["user"].startswith(f"{settings['upstream']['user']}:")
+
+
+def test_clients_have_the_group_of_the_image():
+    group = image_instructions()["USER"][0].split(":")[1]
+    assert COMPOSE["services"]["app"]["group_add"] == [group]
+
+
+def test_the_gpu_variant_gives_one_gpu_to_all_three_containers():
+    resources = kustomized("gpu")
+    pod = resources["Deployment"]["spec"]["template"]["spec"]
+    (claim,) = pod["resourceClaims"]
+    assert (
+        claim["resourceClaimTemplateName"] == resources["ResourceClaimTemplate"]["metadata"]["name"]
+    )
+    assert pod["shareProcessNamespace"]
+    containers = by_name(pod["initContainers"] + pod["containers"])
+    assert list(containers) == ["triton", "tensorlease", "app"]
+    for container in containers.values():
+        assert container["resources"]["claims"] == [{"name": claim["name"]}]
+        assert "nvidia.com/gpu" not in container["resources"]["limits"]

@@ -1,0 +1,1 @@
+"""The Debian package, `cmake --install`, and the service under a real systemd."""
