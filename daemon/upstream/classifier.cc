@@ -150,10 +150,11 @@ UpstreamFault UpstreamFault::FromGrpc(int code, std::string text) {
     kUnimplemented = 12,
     kInternal = 13
   };
-  constexpr auto kTransportWords =
-      std::to_array<std::string_view>({"RST_STREAM", "Stream removed", "GOAWAY"});
+  // Only the opening counts: Triton quotes the names and keys that clients choose.
+  constexpr auto kTransportOpenings =
+      std::to_array<std::string_view>({"Received RST_STREAM", "Stream removed", "GOAWAY received"});
   const bool from_transport = std::ranges::any_of(
-      kTransportWords, [&](std::string_view word) { return Contains(text, word); });
+      kTransportOpenings, [&](std::string_view opening) { return text.starts_with(opening); });
 
   switch (from_transport ? 0 : code) {
     case kUnknown:

@@ -23,6 +23,7 @@ constexpr Duration kDeadline = std::chrono::seconds(5);
 constexpr std::string_view kCannotConnect = "failed to connect to all addresses";
 constexpr std::string_view kCannotOpen = "Unable to open shared memory region";
 
+// Only for texts that quote nothing of a client's choosing.
 bool Says(std::string_view text, std::string_view words) {
   return text.find(words) != std::string_view::npos;
 }
@@ -63,12 +64,12 @@ std::string ExplainHandshake(const std::string& text, const TlsConfig& tls) {
 }
 
 std::string ExplainRefusal(const std::string& text, const RegionAddress& address) {
-  if (Says(text, "Client shared memory is disabled")) {
+  if (text.starts_with("Client shared memory is disabled")) {
     return fmt::format(
         "Triton does not allow shared memory: start it with --allow-client-shm=true{}",
         address.kind == v1::MEMORY_KIND_HOST ? kCopyAdvice : "");
   }
-  if (Says(text, "GPUs not supported")) {
+  if (address.kind == v1::MEMORY_KIND_CUDA && Says(text, "GPUs not supported")) {
     return "this Triton was built without GPU support";
   }
   if (address.kind == v1::MEMORY_KIND_CUDA && Says(text, "invalid args")) {
@@ -123,7 +124,8 @@ void TestSight(GrpcClient& client, const std::filesystem::path& path, Function<v
         if (!open_to_all || (!reply && reply.error().kind == UpstreamFault::Kind::kBroken)) {
           done(Sight::kUnknown);
         } else {
-          done(!reply && Says(reply.error().text, kCannotOpen) ? Sight::kBlind : Sight::kSees);
+          done(!reply && reply.error().text.starts_with(kCannotOpen) ? Sight::kBlind
+                                                                     : Sight::kSees);
         }
       });
 }
@@ -165,7 +167,7 @@ bool SpeaksHttp(const std::string& address) {
 
 std::string DiagnoseOutage(const std::string& text, const UpstreamConfig& config,
                            bool speaks_http) {
-  if (Says(text, "Deadline Exceeded")) {
+  if (text.starts_with("Deadline Exceeded")) {
     return "it does not answer. It is stopped or overloaded, or that is not its gRPC port";
   }
   if (text.starts_with("DNS resolution failed")) {
@@ -192,7 +194,7 @@ std::string DiagnoseOutage(const std::string& text, const UpstreamConfig& config
 
 void DiagnoseRefusal(GrpcClient& client, const std::string& text, const std::string& name,
                      const RegionAddress& address, Function<void(std::string)> done) {
-  if (!Says(text, kCannotOpen)) {
+  if (!text.starts_with(kCannotOpen)) {
     done(ExplainRefusal(text, address));
     return;
   }

@@ -1,3 +1,4 @@
+#include <grpc/support/log.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -136,6 +137,7 @@ void CheckGpu(Checklist& list, const Config& config, bool gpu) {
 void CheckAsDaemon(Checklist& list, const Config& config, bool gpu) {
   // The checklist says what the log would.
   StartLogging("error");
+  gpr_set_log_function([](gpr_log_func_args* /*entry*/) {});
   std::signal(SIGPIPE, SIG_IGN);
   CheckSocketFolder(list, config.socket);
   CheckMemoryAndTriton(list, config);

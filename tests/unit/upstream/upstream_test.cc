@@ -21,6 +21,16 @@ TEST(Classifier, ACallThatMayHaveBrokenHasNotSettled) {
   }
 }
 
+TEST(Classifier, AClientsNameThatTritonQuotesIsNoOutage) {
+  for (const std::string name :
+       {"GOAWAY received", "Received RST_STREAM", "Stream removed", "Server not ready"}) {
+    const auto fault =
+        UpstreamFault::FromGrpc(kInternal, "Unable to open shared memory region: '" + name + "'");
+    EXPECT_EQ(ClassifyControl(fault).reason(), v1::REASON_UPSTREAM_REJECTED) << name;
+    EXPECT_TRUE(ClassifyInference(fault).settled()) << name;
+  }
+}
+
 TEST(Classifier, AFullQueueIsNoOutage) {
   const std::string text = "[request id: 7] Exceeds maximum queue size";
   for (const UpstreamFault& fault :
