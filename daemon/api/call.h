@@ -37,7 +37,9 @@ class Call : public std::enable_shared_from_this<Call> {
   virtual void AnnounceResponse(uint64_t bytes) { Hold(bytes); }
 
   // Counts memory against the call's connection, for as long as the call lives.
-  void Hold(uint64_t bytes) { held_ = Charge(*peer_.held_bytes, held_.Amount() + bytes); }
+  void Hold(uint64_t bytes) { HoldOnly(held_.Amount() + bytes); }
+  // The same, in place of all that was counted before.
+  void HoldOnly(uint64_t bytes) { held_ = Charge(*peer_.held_bytes, bytes); }
 
   // Ends a unary call.
   void Respond(const Message& response);

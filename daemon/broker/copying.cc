@@ -29,7 +29,8 @@ bool Copying::HasAnOutputOf(const v1::InferRequest& request) const {
                              [this](const auto& output) { return BackingOf(output) != nullptr; });
 }
 
-Result<> Copying::CopyIn(const v1::InferRequest& request) {
+Result<> Copying::Reserve(const v1::InferRequest& request, Account& under_way) {
+  constexpr uint64_t kMostUnderWay = uint64_t{4} << 30;
   uint64_t total = request.ByteSizeLong();
   for (const v1::Tensor& input : request.inputs()) {
     total = Add(total, BackingOf(input) != nullptr ? input.slice().byte_size() : 0);
@@ -39,7 +40,16 @@ Result<> Copying::CopyIn(const v1::InferRequest& request) {
                 "Triton cannot share memory, and inputs of {} are more than it takes inline",
                 FormatBytes(total));
   }
+  if (under_way.Used() + total > kMostUnderWay) {
+    return Fail(v1::REASON_OVERLOADED,
+                "Triton cannot share memory, and the daemon is copying {} of at most {} already",
+                FormatBytes(under_way.Used()), FormatBytes(kMostUnderWay));
+  }
+  reserved_ = Charge(under_way, total);
+  return {};
+}
 
+Result<> Copying::CopyIn(const v1::InferRequest& request) {
   to_send_ = request;
   for (v1::Tensor& input : *to_send_.mutable_inputs()) {
     if (const Backing* backing = BackingOf(input)) {

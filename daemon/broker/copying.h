@@ -18,6 +18,9 @@ class Copying {
   Scheduler& Workers() const { return *workers_; }
   bool HasAnOutputOf(const v1::InferRequest& request) const;
 
+  // Fails if the inputs are more than the upstream takes, or than there is room for in `under_way`.
+  Result<> Reserve(const v1::InferRequest& request, Account& under_way);
+
   // Both block.
   // Makes the request that is sent: its tensors in those regions are inline.
   Result<> CopyIn(const v1::InferRequest& request);
@@ -33,6 +36,7 @@ class Copying {
 
   std::map<LeaseId, Backing*> backings_;
   Scheduler* workers_ = nullptr;
+  Charge reserved_;
   v1::InferRequest to_send_;
   uint64_t copied_ = 0;
 };

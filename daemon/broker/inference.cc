@@ -105,8 +105,8 @@ void Inference::FindModelToRelayTo() {
   auto on_fetched = [self = shared_from_this()](Result<std::shared_ptr<const Model>> model) {
     // The upstream will say in its own words why there is no such model.
     self->model_ = model.value_or(std::make_shared<const Model>());
-    const bool is_down = !model && model.error().reason() == v1::REASON_UPSTREAM_UNAVAILABLE;
-    self->Continue(is_down ? Forward(model) : Result<>(), &Inference::PrepareToRelay);
+    const bool may_go = model || model.error().reason() == v1::REASON_MODEL_UNAVAILABLE;
+    self->Continue(may_go ? Result<>() : Forward(model), &Inference::PrepareToRelay);
   };
   context_.upstream.FetchModel(request_.model(), request_.version(), std::move(on_fetched));
 }
@@ -177,7 +177,7 @@ void Inference::ExpireInQueue() {
 }
 
 void Inference::BeginStep() {
-  Result<SequenceId> id = turn_->Begin(request_, *model_, /*may_restart=*/relay_ != nullptr);
+  Result<SequenceId> id = turn_->Begin(request_, *model_, /*relayed=*/relay_ != nullptr);
   Continue(id.map([this](const SequenceId& begun) { sequence_id_ = begun; }),
            &Inference::AwaitRegions);
 }
@@ -226,7 +226,10 @@ void Inference::CopyIn() {
     Send();
     return;
   }
-  copying_.emplace(pins_);
+  if (Result<> room = copying_.emplace(pins_).Reserve(request_, context_.copying); !room) {
+    Abandon(std::move(room.error()));
+    return;
+  }
   Offload(copying_->Workers(), [this] { return copying_->CopyIn(request_); }, &Inference::Send);
 }
 

@@ -35,6 +35,8 @@ struct InferenceContext {
   ModelQueues& queues;
   Sequences& sequences;
   Account unsettled;
+  // The bytes of the copies that are under way.
+  Account copying;
   ModelStats stats;
   uint64_t shed = 0;
   uint64_t copied_bytes = 0;

@@ -144,6 +144,12 @@ LeaseTerms Lessor::TermsOf(const std::shared_ptr<Session>& owner, const Loan& lo
 }
 
 void Lessor::Borrow(const std::shared_ptr<Session>& owner, Loan loan, Granted granted) {
+  if (const std::string& handle = loan.backing->Address().ipc_handle; !handle.empty()) {
+    if (Result<> allowed = regions_.CheckMayLend(handle, owner->caller.uid); !allowed) {
+      granted(Forward(allowed));
+      return;
+    }
+  }
   Try(std::make_shared<Attempt>(Attempt{.terms = TermsOf(owner, loan),
                                         .patience = Waiting({}, nullptr),
                                         .granted = std::move(granted),

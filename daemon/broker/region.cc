@@ -109,8 +109,7 @@ Result<Pin> Region::Hold(const v1::Slice& slice, Access access) {
                 range.offset, lease, terms_.byte_size);
   }
   for (const Held& held : pins_) {
-    const bool either_writes = access == Access::kWrite || held.access == Access::kWrite;
-    if (held.range.Overlaps(range) && either_writes && Borrowed() == nullptr) {
+    if (held.ConflictsWith(range, access) && Borrowed() == nullptr) {
       return Fail(v1::REASON_SLICE_BUSY,
                   "{} bytes at offset {} of lease {} are busy: a request that has not settled may "
                   "still {} them. Use another slice, or wait with Settle",
@@ -120,9 +119,9 @@ Result<Pin> Region::Hold(const v1::Slice& slice, Access access) {
   return Pin(shared_from_this(), pins_.insert(pins_.end(), {range, access}));
 }
 
-bool Region::HasPinAbandonedBy(TimePoint time, ByteRange range) const {
+bool Region::HasPinAbandonedBy(TimePoint time, ByteRange range, Access access) const {
   return std::ranges::any_of(pins_, [&](const Held& held) {
-    return held.abandoned <= time && held.range.Overlaps(range);
+    return held.abandoned <= time && held.ConflictsWith(range, access);
   });
 }
 

@@ -89,7 +89,7 @@ class Region : public std::enable_shared_from_this<Region> {
   // Holds a slice against other requests, and the memory against being freed. In borrowed memory,
   // requests may overlap, as the upstream's API lets them.
   Result<Pin> Hold(const v1::Slice& slice, Access access);
-  bool HasPinAbandonedBy(TimePoint time, ByteRange range) const;
+  bool HasPinAbandonedBy(TimePoint time, ByteRange range, Access access) const;
 
   // Fails, for good, if the memory has been damaged.
   Result<> Verify();
@@ -121,6 +121,9 @@ class Region : public std::enable_shared_from_this<Region> {
   Twins* Borrowed() const { return terms_.twins.get(); }
   // For a region that has its memory, as a borrowed one always does.
   const RegionAddress& Address() const { return backing_->Address(); }
+  bool HasHandle(const std::string& handle) const {
+    return backing_ != nullptr && Address().ipc_handle == handle;
+  }
   Result<> RemoveFile() { return backing_->RemoveFile(); }
   bool IsLeased() const { return tenure_ == Tenure::kLeased; }
   bool IsInService() const { return IsLeased() && !lost_; }
@@ -141,6 +144,10 @@ class Region : public std::enable_shared_from_this<Region> {
   friend class Pin;
   enum class Tenure : uint8_t { kAllocating, kLeased, kDraining, kGone };
   struct Held {
+    bool ConflictsWith(ByteRange other, Access other_access) const {
+      return range.Overlaps(other) && (access == Access::kWrite || other_access == Access::kWrite);
+    }
+
     ByteRange range;
     Access access;
     TimePoint abandoned = TimePoint::max();
@@ -199,7 +206,8 @@ class Pin {
   void SetAbandoned(TimePoint time) const { held_->abandoned = time; }
   // Whether such a request may still touch this slice of borrowed memory.
   bool IsHaunted() const {
-    return In().Borrowed() != nullptr && In().Borrowed()->AreHaunted(In(), held_->range);
+    return In().Borrowed() != nullptr &&
+           In().Borrowed()->AreHaunted(In(), held_->range, held_->access);
   }
 
  private:

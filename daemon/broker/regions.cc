@@ -117,6 +117,17 @@ void Regions::VerifyGpuLeases() {
   }
 }
 
+Result<> Regions::CheckMayLend(const std::string& ipc_handle, uint32_t uid) const {
+  for (const auto& [id, region] : regions_) {
+    if (region->HasHandle(ipc_handle) &&
+        (region->Borrowed() == nullptr || region->Owner().caller.uid != uid)) {
+      return Fail(v1::REASON_PERMISSION_DENIED,
+                  "the CUDA handle cannot be registered: its memory is a lease, or another user's");
+    }
+  }
+  return {};
+}
+
 Result<> Regions::Revoke(LeaseId id) {
   const auto region = regions_.find(id);
   if (region == regions_.end() || !region->second->IsLeased()) {

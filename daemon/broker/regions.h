@@ -38,6 +38,9 @@ class Regions {
   // Hears of an error from memory. A GPU fails as a whole, so all GPU leases are then checked.
   void NoteFault(const Error& error);
 
+  // Fails if GPU memory that a user would lend is the daemon's, or another user's.
+  Result<> CheckMayLend(const std::string& ipc_handle, uint32_t uid) const;
+
   Result<> Revoke(LeaseId id);
   void LoseGpuLeases(const std::string& cause);
 

@@ -82,16 +82,19 @@ void Sequences::Turn::Await(Task ready) {
 }
 
 Result<SequenceId> Sequences::Turn::Begin(v1::InferRequest& step, const Model& model,
-                                          bool may_restart) {
+                                          bool relayed) {
   auto& [key, sequence] = entry_;
   if (step.sequence_start()) {
-    if (sequence.state == State::kOpen && !key.IsShared() && !may_restart) {
+    if (sequence.state == State::kOpen && !key.IsShared() && !relayed) {
       return Fail(v1::REASON_SEQUENCE_IN_USE, "{} is open already: end it before starting again",
                   Describe(key));
     }
     RETURN_IF_ERROR(sequences_.ClaimId(entry_, model));
+    sequence.relayed = relayed;
     // Were the daemon to die now, the next one would have to end it.
-    Remember(sequence, step, model);
+    if (sequence.state != State::kOpen) {
+      Remember(sequence, step, model);
+    }
     sequences_.Save(entry_, /*lost=*/false);
   } else if (sequence.state == State::kLost) {
     return Fail(v1::REASON_SEQUENCE_LOST, "{} is lost: start a new one", Describe(key));
@@ -141,6 +144,7 @@ void Sequences::Save(const Entry& entry, bool lost) {
   saved.set_lost(lost);
   *saved.mutable_outline() = sequence.outline;
   saved.set_decoupled(sequence.decoupled);
+  saved.set_relayed(sequence.relayed);
   saved.set_on_ensemble(sequence.held_on == HeldIds::kEveryModel);
   saved.set_idle_limit_us(sequence.idle_limit.count());
   journal_.Put(JournalKey(saved.owner()), item);
@@ -155,6 +159,7 @@ void Sequences::Adopt(const saved::Sequence& saved) {
                   .held_on = saved.on_ensemble() ? HeldIds::kEveryModel : key.model,
                   .outline = saved.outline(),
                   .decoupled = saved.decoupled(),
+                  .relayed = saved.relayed(),
                   .idle_limit = DurationFromMicros(saved.idle_limit_us())};
   held_ids_.Claim(*entry.second.id, entry.second.held_on);
   PassTurn(entry);
@@ -245,13 +250,13 @@ void Sequences::PassTurn(Entry& entry) {
     }
   } else if (sequence.state == State::kClosed) {
     sequences_.erase(sequences_.find(key));
-  } else if (key.IsShared()) {
+  } else if (key.IsShared() || sequence.relayed) {
     ExpireLater(entry);
   }
 }
 
-// No one ends a shared sequence. When the upstream has forgotten it, its id is free for others;
-// it is reported as lost for a while longer, and then forgotten here too.
+// No one need end a shared or relayed sequence. When the upstream has forgotten it, its id is free
+// for others. A shared one is reported as lost for a while longer, and then forgotten here too.
 void Sequences::ExpireLater(Entry& entry) {
   using namespace std::chrono_literals;
   constexpr Duration kLongWhile = 1h;
@@ -259,7 +264,7 @@ void Sequences::ExpireLater(Entry& entry) {
   const Duration limit = sequence.idle_limit;
   const Duration delay = sequence.id && limit > 0us ? limit + 1s : kLongWhile;
   sequence.expiry = scheduler_.After(delay, [this, &entry] {
-    entry.second.state = entry.second.id ? State::kLost : State::kClosed;
+    entry.second.state = entry.second.id && entry.first.IsShared() ? State::kLost : State::kClosed;
     ReleaseId(entry);
     PassTurn(entry);
   });

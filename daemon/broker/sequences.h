@@ -79,6 +79,7 @@ class Sequences {
     // What it takes to end the sequence: the last step that was sent, without its data.
     v1::InferRequest outline;
     bool decoupled = false;
+    bool relayed = false;
     Duration idle_limit{0};
     Timer expiry;
   };
@@ -115,8 +116,9 @@ class Sequences::Turn {
   void Await(Task ready);
 
   // Decides whether the step may go, and under which id, and keeps it to the sequence's version.
-  // With `may_restart`, a start on an open sequence begins it anew.
-  Result<SequenceId> Begin(v1::InferRequest& step, const Model& model, bool may_restart);
+  // If it is `relayed`, the upstream's own rules hold: a start on an open sequence begins it anew,
+  // and no one need end it.
+  Result<SequenceId> Begin(v1::InferRequest& step, const Model& model, bool relayed);
 
   // Records what became of a step that was sent. `error` is null if it succeeded.
   void Record(const v1::InferRequest& step, const Model& model, const Error* error);

@@ -13,13 +13,22 @@ bool HaveSameBytes(const Region& one, const Region& other) {
 
 }  // namespace
 
-bool Twins::AreHaunted(const Region& region, ByteRange range) const {
+void Twins::Add(const Region& region) {
+  regions_.emplace(region.Owner().id, &region);
+}
+
+void Twins::Remove(const Region& region) {
+  regions_.erase({region.Owner().id, &region});
+}
+
+bool Twins::AreHaunted(const Region& region, ByteRange range, Access access) const {
   // A client's deadline passes a moment before ours, and its next request may come in between.
   const TimePoint soon = scheduler_.Now() + std::chrono::milliseconds(5);
-  return std::ranges::any_of(regions_, [&](const Region* twin) {
+  return std::ranges::any_of(regions_, [&](const auto& entry) {
+    const Region& twin = *entry.second;
     // No one knows which bytes the last daemon's requests may touch.
-    return HaveSameBytes(*twin, region) &&
-           (twin->IsInherited() || twin->HasPinAbandonedBy(soon, range));
+    return HaveSameBytes(twin, region) &&
+           (twin.IsInherited() || twin.HasPinAbandonedBy(soon, range, access));
   });
 }
 
@@ -30,19 +39,21 @@ void Twins::NoteChange() {
 }
 
 uint32_t Twins::CountOtherOwners(const Region& region) const {
-  std::set<SessionId> owners;
-  for (const Region* twin : regions_) {
-    if (twin->IsInService() && HaveSameBytes(*twin, region)) {
-      owners.insert(twin->Owner().id);
+  uint32_t count = 0;
+  SessionId counted_last = kNoSession;
+  for (const auto& [owner, twin] : regions_) {
+    if (owner != counted_last && owner != region.Owner().id && twin->IsInService() &&
+        HaveSameBytes(*twin, region)) {
+      counted_last = owner;
+      ++count;
     }
   }
-  owners.erase(region.Owner().id);
-  return owners.size();
+  return count;
 }
 
 bool Twins::AnyHasKey(const std::string& key) const {
   return std::ranges::any_of(regions_,
-                             [&](const Region* twin) { return twin->Address().key == key; });
+                             [&](const auto& entry) { return entry.second->Address().key == key; });
 }
 
 }  // namespace tensorlease::daemon

@@ -6,24 +6,28 @@
 #include <cstdint>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/scheduler.h"
 #include "broker/arithmetic.h"
+#include "broker/ids.h"
 
 namespace tensorlease::daemon {
 
 class Region;
+enum class Access : uint8_t;
 
 class Twins {
  public:
   explicit Twins(Scheduler& scheduler) : scheduler_(scheduler) {}
 
-  void Add(const Region& region) { regions_.insert(&region); }
-  void Remove(const Region& region) { regions_.erase(&region); }
+  void Add(const Region& region);
+  void Remove(const Region& region);
 
-  // Whether a request that no one waits for any more may still touch these bytes of the region.
-  bool AreHaunted(const Region& region, ByteRange range) const;
+  // Whether a request that no one waits for any more may still write these bytes of the region, or
+  // read what is to be written.
+  bool AreHaunted(const Region& region, ByteRange range, Access access) const;
   // `task` runs when that may have changed.
   void AfterChange(Task task) { waiting_.push_back(std::move(task)); }
   void NoteChange();
@@ -34,7 +38,8 @@ class Twins {
 
  private:
   Scheduler& scheduler_;
-  std::set<const Region*> regions_;
+  // By owner.
+  std::set<std::pair<SessionId, const Region*>> regions_;
   std::vector<Task> waiting_;
 };
 

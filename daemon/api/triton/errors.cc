@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "api/triton/translation.h"
+#include "base/text.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -114,6 +115,18 @@ GrpcStatus RegistrationStatus(const Error& error, const saved::Alias& alias) {
     default:
       return DaemonsOwn(error);
   }
+}
+
+Result<> CheckRoom(const Call& call) {
+  // Room for two of the largest requests that Triton takes.
+  constexpr uint64_t kMostHeldBytes = uint64_t{4} << 30;
+  if (call.From().held_bytes->Used() > kMostHeldBytes) {
+    return Fail(v1::REASON_LIMIT_EXCEEDED,
+                "the daemon holds over {} for this connection: read its responses, and send fewer "
+                "calls at once",
+                FormatBytes(kMostHeldBytes));
+  }
+  return {};
 }
 
 bool ParseOrFail(DuplexCall& call, std::string_view bytes, Message& into) {

@@ -22,6 +22,9 @@ inline tl::unexpected<GrpcStatus> Refuse(GrpcStatus::Code code, std::string text
 GrpcStatus InferenceStatus(const Error& error, const Asked& asked);
 GrpcStatus RegistrationStatus(const Error& error, const saved::Alias& alias);
 
+// Fails if the daemon holds too much for the call's connection.
+Result<> CheckRoom(const Call& call);
+
 // Fails the call, and returns false, if the bytes are no such message.
 bool ParseOrFail(DuplexCall& call, std::string_view bytes, Message& into);
 

@@ -38,8 +38,7 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
   struct Slot {
     std::string id;
     std::weak_ptr<Inference> inference;
-    std::shared_ptr<Account> account;
-    Charge held;
+    uint64_t bytes = 0;
     bool keeps_order = true;
     bool answered = false;
     std::optional<ModelStreamInferResponse> last_message;
@@ -53,7 +52,7 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     if (client_finished_ && open_.empty()) {
       call_->EndStream();
     }
-    const bool has_room = open_.size() < kMaxOpenCalls && held_->Used() < kMaxConnectionBytes;
+    const bool has_room = open_.size() < kMaxOpenCalls && held_bytes_ < kMaxConnectionBytes;
     if (!client_finished_ && has_room && !std::exchange(receiving_, true)) {
       call_->Receive(std::bind_front(&InferStream::OnReceived, shared_from_this()));
     }
@@ -65,11 +64,12 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     if (!bytes) {
       client_finished_ = true;
     } else if (ParseOrFail(*call_, *bytes, request)) {
-      const auto slot = std::make_shared<Slot>(
-          Slot{.id = request.id(), .account = held_, .held = Charge(*held_, bytes->size())});
+      const auto slot = std::make_shared<Slot>(Slot{.id = request.id()});
       open_.insert(slot);
       line_.push_back(slot);
-      Submit(std::move(request), slot);
+      if (Hold(*slot, kCallBytes + bytes->size())) {
+        Submit(std::move(request), slot);
+      }
     } else {
       AbandonAllSoon();
     }
@@ -111,7 +111,7 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     ModelStreamInferResponse message = TranslateBack(std::move(response), *asked);
     if (slot->keeps_order) {
       MarkFinal(message);
-      slot->held = Charge(*held_, message.ByteSizeLong());
+      Hold(*slot, message.ByteSizeLong());
       slot->last_message = std::move(message);
     } else if (errors_end_it_ && !message.error_message().empty()) {
       // On a stream, Triton gave it no code.
@@ -161,8 +161,7 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
   void WriteLast(const SlotPtr& slot) {
     Task written = [weak = weak_from_this(), closed = std::weak_ptr(slot)] {
       if (const auto self = weak.lock()) {
-        self->open_.erase(closed.lock());
-        self->Proceed();
+        self->Close(closed.lock());
       }
     };
     if (slot->failure && errors_end_it_) {
@@ -171,6 +170,25 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
       call_->Send(*message, std::move(written));
     } else {
       loop_.Soon(std::move(written));
+    }
+  }
+
+  // Ends the stream, and returns false, if its connection holds too much.
+  bool Hold(Slot& slot, uint64_t bytes) {
+    held_bytes_ = held_bytes_ - std::exchange(slot.bytes, bytes) + bytes;
+    call_->HoldOnly(held_bytes_);
+    const Result<> room = CheckRoom(*call_);
+    if (!room) {
+      EndWith({.code = GrpcStatus::kResourceExhausted, .text = room.error().message()});
+    }
+    return room.has_value();
+  }
+
+  void Close(const SlotPtr& slot) {
+    if (open_.erase(slot) > 0) {
+      held_bytes_ -= slot->bytes;
+      call_->HoldOnly(held_bytes_);
+      Proceed();
     }
   }
 
@@ -189,7 +207,6 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     // The stream's status is for its deadline or cancellation to set, and not for a request.
     call_->Fail(cause);
     for (const SlotPtr& slot : std::exchange(open_, {})) {
-      slot->held = {};
       if (const std::shared_ptr<Inference> inference = slot->inference.lock()) {
         inference->Abandon(cause, stop_models);
       }
@@ -200,7 +217,8 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
   Broker& broker_;
   DuplexCallPtr call_;
   const bool errors_end_it_;
-  std::shared_ptr<Account> held_ = std::make_shared<Account>();
+  // Of the open slots.
+  uint64_t held_bytes_ = 0;
   std::set<SlotPtr> open_;
   // Those that keep their order, and have yet to be written.
   std::list<SlotPtr> line_;

@@ -1,6 +1,9 @@
 #include "api/triton/translation.h"
 
 #include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
 #include <optional>
 
 #include "base/datatype.h"
@@ -141,10 +144,13 @@ void TakeSequence(Parameters& parameters, v1::InferRequest& request) {
   if (id == nullptr || !is_flag(start) || !is_flag(end)) {
     return;
   }
+  // Triton would cut a longer one short at a NUL, and take it for someone else's.
+  const std::string& text = id->string_param();
+  const bool is_too_long = std::strlen(text.c_str()) > kMaxSequenceIdBytes;
   if (id->int64_param() != 0) {
     request.mutable_sequence()->set_id(id->int64_param());
-  } else if (!id->string_param().empty() && id->string_param().size() <= kMaxSequenceIdBytes) {
-    request.mutable_sequence()->set_text_id(id->string_param());
+  } else if (!text.empty() && !is_too_long) {
+    request.mutable_sequence()->set_text_id(text);
   } else {
     return;
   }
@@ -153,6 +159,15 @@ void TakeSequence(Parameters& parameters, v1::InferRequest& request) {
   for (const char* taken : {"sequence_id", "sequence_start", "sequence_end"}) {
     parameters.erase(taken);
   }
+}
+
+// Triton reads a version's leading number, and ignores the rest. Each other spelling would be
+// described, and kept up to date, as a model of its own.
+std::string AsTritonReads(const std::string& version) {
+  char* end = nullptr;
+  errno = 0;
+  const int64_t number = std::strtoll(version.c_str(), &end, 10);
+  return end != version.c_str() && errno == 0 && number >= 0 ? std::to_string(number) : version;
 }
 
 bool SaysNothingMore(const auto& message) {
@@ -195,7 +210,7 @@ InTritonsTerms<Translation> Translate(ModelInferRequest request, const Session& 
   v1::InferRequest& ours = translation.request;
   ours.set_session(session.token);
   ours.set_model(request.model_name());
-  ours.set_version(request.model_version());
+  ours.set_version(AsTritonReads(request.model_version()));
   ours.set_id(request.id());
   ours.set_timeout_us(call.Timeout());
   if (const InferParameter* priority = Find(request.parameters(), "priority")) {

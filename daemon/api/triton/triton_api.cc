@@ -6,26 +6,9 @@
 #include "api/triton/pass_through.h"
 #include "api/triton/region_calls.h"
 #include "api/triton/translation.h"
-#include "base/text.h"
 #include "broker/api_limits.h"
 
 namespace tensorlease::daemon {
-namespace {
-
-// Room for two of the largest requests that Triton takes.
-constexpr uint64_t kMostHeldBytes = uint64_t{4} << 30;
-
-Result<> CheckRoom(const Call& call) {
-  if (call.From().held_bytes->Used() > kMostHeldBytes) {
-    return Fail(v1::REASON_LIMIT_EXCEEDED,
-                "the daemon holds over {} for this connection: send fewer calls at once",
-                FormatBytes(kMostHeldBytes));
-  }
-  return {};
-}
-
-}  // namespace
-
 void TritonApi::Serve(const std::string& method, const DuplexCallPtr& call) {
   if (method == "ModelStreamInfer") {
     ServeInferStream(loop_, broker_, call);

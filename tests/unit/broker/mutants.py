@@ -28,7 +28,7 @@ MUTANTS = [
     Mutant(
         "the pin",
         "region.cc",
-        "held.range.Overlaps(range) && either_writes &&",
+        "held.ConflictsWith(range, access) &&",
         "false &&",
         "no request writes what another uses",
     ),
