@@ -16,7 +16,7 @@ TESTS = ROOT / "client-stubs/typescript/test/daemon.test.js"
 @pytest.mark.parametrize("name", re.findall(r'^test\("(.+?)"', TESTS.read_text(), re.MULTILINE))
 def test_with_a_daemon(name, triton, daemon):
     environment = environment_of("typescript")
-    triton.load("echo", "slow", "identity_uint64", "classifier", "running_sums")
+    triton.load("echo", "slow", "detector", "identity_uint64", "classifier", "running_sums")
     triton.add_model("changing", identity_config("INT32"))
     gate = json.dumps(triton.gate().parameters)
     printed = subprocess.run(

@@ -3,7 +3,7 @@
 
 import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
-import { readdirSync, truncateSync } from "node:fs";
+import { readdirSync, rmSync, statSync, truncateSync } from "node:fs";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { promisify } from "node:util";
@@ -77,6 +77,30 @@ test("large tensors reuse one lease, whose file is closed when it expires", asyn
   for (const [input, result] of kept) {
     assert.deepEqual(result.output("OUTPUT0", "INT32"), input);
   }
+});
+
+test("the lease of an output is released though its reply was never read", async () => {
+  const model = await open("detector");
+  const { regionPrefix } = await status();
+  const countFiles = () =>
+    readdirSync("/dev/shm").filter((name) => name.startsWith(regionPrefix)).length;
+  const controller = new AbortController();
+  const parameters = JSON.parse(process.env.CLOSED_GATE);
+  const options = { parameters, signal: controller.signal, outputs: ["BOXES"] };
+  const call = model.infer({ COUNT: Int32Array.of(100_000) }, options);
+  await until(() => statSync(`${parameters.gate}/arrivals`).size > 0);
+
+  // The event loop stands still while the daemon makes the lease and replies.
+  const freeze = (time) => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, time);
+  const before = countFiles();
+  rmSync(`${parameters.gate}/closed`);
+  while (countFiles() <= before) {
+    freeze(10);
+  }
+  freeze(300);
+  controller.abort();
+  await assert.rejects(call, { reason: "CANCELLED" });
+  await until(async () => (await status()).leases.length === 0);
 });
 
 test("64-bit integers keep every bit", async () => {
