@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import zlib
 from pathlib import Path
 
 from support import DEADLINE, wait_until
@@ -36,7 +37,7 @@ def output_of(*command):
 def base_system():
     """The root file system: the host's release of Debian, from the host's source. It is cached."""
     release = platform.freedesktop_os_release()["VERSION_CODENAME"]
-    root = CACHE / f"machine-{release}"
+    root = CACHE / f"machine-{release}-{zlib.crc32(BASE_PACKAGES.encode()):08x}"
     with (CACHE / "machine.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not root.exists():
