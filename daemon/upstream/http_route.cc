@@ -2,7 +2,6 @@
 
 #include "base/log.h"
 #include "upstream/classifier.h"
-#include "upstream/http_wire.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -95,7 +94,7 @@ void HttpRoute::Infer(const Submission& submission,
   constexpr size_t kMostDecodedOnLoop = size_t{256} << 10;
   auto on_reply = [this, done = std::move(done)](HttpResult reply) mutable {
     if (reply && reply->body.size() <= kMostDecodedOnLoop) {
-      done(DecodeFromHttp(*reply));
+      done(decoder_.Decode(*reply));
     } else if (reply) {
       // The body is freed on the worker too.
       auto decode = [large = std::move(*reply)]() mutable {

@@ -9,6 +9,7 @@
 #include "broker/upstream.h"
 #include "config/config.h"
 #include "upstream/http_client.h"
+#include "upstream/http_wire.h"
 
 namespace tensorlease::daemon {
 
@@ -40,6 +41,7 @@ class HttpRoute {
   bool barred_by_tls_;
   std::string canary_;
   HttpClient client_;
+  RememberingDecoder decoder_;
   bool proven_ = false;
   // Tells the results of an attempt apart from those of one that Reset has overtaken.
   uint64_t attempt_ = 0;

@@ -283,4 +283,25 @@ Result<v1::InferResponse> DecodeFromHttp(const HttpReply& reply) {
   }
 }
 
+Result<v1::InferResponse> RememberingDecoder::Decode(const HttpReply& reply) {
+  constexpr size_t kLongestBody = 1024;
+  constexpr size_t kMostBodies = 128;
+  // Bytes of tensors, or a request's id, are unlikely to come twice.
+  if (reply.status != 200 || reply.json_length || reply.body.size() > kLongestBody ||
+      reply.body.starts_with(R"({"id":)")) {
+    return DecodeFromHttp(reply);
+  }
+  if (const auto known = by_body_.find(reply.body); known != by_body_.end()) {
+    return known->second;
+  }
+  Result<v1::InferResponse> decoded = DecodeFromHttp(reply);
+  if (decoded) {
+    if (by_body_.size() == kMostBodies) {
+      by_body_.clear();
+    }
+    by_body_.emplace(reply.body, *decoded);
+  }
+  return decoded;
+}
+
 }  // namespace tensorlease::daemon

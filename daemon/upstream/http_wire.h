@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <unordered_map>
 
 #include "broker/upstream.h"
 #include "upstream/http_client.h"
@@ -15,5 +16,15 @@ bool SuitsHttp(const Submission& submission);
 std::string EncodeForHttp(const Submission& submission);
 
 Result<v1::InferResponse> DecodeFromHttp(const HttpReply& reply);
+
+// A reply whose outputs are all in regions says only their shapes, so a loop gets the same few
+// again and again. This parses each of them once.
+class RememberingDecoder {
+ public:
+  Result<v1::InferResponse> Decode(const HttpReply& reply);
+
+ private:
+  std::unordered_map<std::string, v1::InferResponse> by_body_;
+};
 
 }  // namespace tensorlease::daemon

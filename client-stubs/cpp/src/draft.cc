@@ -28,11 +28,18 @@ Draft::Draft(std::shared_ptr<Session> session, const ModelState& model, const In
       cuda_stream(options.cuda_stream) {
   message.set_session(this->session->token());
   message.set_model(model.name);
-  message.set_version(model.version);
-  message.set_id(options.id);
+  // Setting a string allocates, even if it is empty.
+  if (!model.version.empty()) {
+    message.set_version(model.version);
+  }
+  if (!options.id.empty()) {
+    message.set_id(options.id);
+  }
+  if (!options.traceparent.empty() || !options.tracestate.empty()) {
+    message.set_traceparent(options.traceparent);
+    message.set_tracestate(options.tracestate);
+  }
   message.set_priority(options.priority);
-  message.set_traceparent(options.traceparent);
-  message.set_tracestate(options.tracestate);
   message.set_sequence_end(options.sequence_end);
   if (options.queue_timeout != kForever) {
     message.set_queue_timeout_us(
