@@ -9,8 +9,10 @@ sanitized_tests=(
   tests/cli/test_{infer,status}.py
   tests/contract/test_{cancellation,resending}.py
   tests/cuda/test_{cleanup,failures}.py
+  tests/dropin/test_{copying,cures,pass_through,restarts,streams}.py
   tests/neighbours/test_{damaged_files,quotas,waiting}.py
   tests/restarts/test_{adoption,hand_over,sequences}.py
+  tests/service/test_{metrics,reload}.py
 )
 
 # It comes with GCC, unlike LLVM's own.
