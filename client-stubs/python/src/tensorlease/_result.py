@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -26,6 +25,10 @@ from tensorlease.v1 import tensorlease_pb2 as pb
 _LEAST_LENT_BYTES = 1 << 20
 """A smaller output is copied out, so that keeping it does not keep a whole lease."""
 _LONGEST_REMEMBERED_REPLY = 512
+_MOST_REMEMBERED_REPLIES = 256
+
+_Inline = dict[str, bytes]
+"""The bytes of the outputs that lie in no lease, by name."""
 
 
 class Result(Mapping[str, Any]):
@@ -62,9 +65,8 @@ class _Output(NamedTuple):
     name: str
     dtype: DType
     shape: Shape
-    data: bytes
     lease_id: int
-    """0 if the bytes are in `data`."""
+    """0 if the bytes came inline."""
     offset: int
     byte_size: int
 
@@ -84,7 +86,6 @@ class _Reply:
                 tensor.name,
                 dtype_of(TYPE_NAMES[tensor.datatype]),
                 tuple(tensor.shape),
-                tensor.data,
                 tensor.slice.lease_id,
                 tensor.slice.offset,
                 tensor.slice.byte_size,
@@ -93,12 +94,30 @@ class _Reply:
         ]
 
 
-def _parse(reply: bytes) -> _Reply:
-    return _Reply(pb.InferResponse.FromString(reply))
+# But for the bytes of inline outputs, a loop gets the same few replies again and again.
+_remembered: dict[bytes, _Reply] = {}
 
 
-# A loop gets the same few replies again and again, since they only say where the outputs are.
-_parse_remembered = functools.lru_cache(256)(_parse)
+def _parse(reply: bytes) -> tuple[_Reply, _Inline]:
+    if len(reply) <= _LONGEST_REMEMBERED_REPLY and (known := _remembered.get(reply)):
+        return known, {}
+    return _split(pb.InferResponse.FromString(reply))
+
+
+def _split(response: pb.InferResponse) -> tuple[_Reply, _Inline]:
+    inline = {}
+    for tensor in response.outputs:
+        if data := tensor.data:
+            inline[tensor.name] = data
+            tensor.ClearField("data")
+    rest = response.SerializeToString()
+    if (parsed := _remembered.get(rest)) is None:
+        parsed = _Reply(response)
+        if len(_remembered) >= _MOST_REMEMBERED_REPLIES:
+            _remembered.clear()
+        if len(rest) <= _LONGEST_REMEMBERED_REPLY:
+            _remembered[rest] = parsed
+    return parsed, inline
 
 
 class Decoder:
@@ -118,26 +137,26 @@ class Decoder:
         if self._repeatable is not None and self._repeatable[0] == reply:
             self.latest = self._repeatable[1]
             return self.latest
-        parsed = (_parse_remembered if len(reply) <= _LONGEST_REMEMBERED_REPLY else _parse)(reply)
-        self.latest = self._result(parsed)
+        parsed, inline = _parse(reply)
+        self.latest = self._result(parsed, inline)
         if self._viewed and self._is_all_views(parsed):
             self._repeatable = reply, self.latest
         return self.latest
 
     def decode_streamed(self, reply: bytes) -> Result:
-        return self._result(_Reply(pb.InferStreamResponse.FromString(reply).response))
+        return self._result(*_split(pb.InferStreamResponse.FromString(reply).response))
 
     def _is_all_views(self, reply: _Reply) -> bool:
         viewed = {hold.region.id for hold in self._viewed}
         return all(each.lease_id in viewed and each.dtype != STRINGS for each in reply.outputs)
 
-    def _result(self, reply: _Reply) -> Result:
+    def _result(self, reply: _Reply, inline: _Inline) -> Result:
         holds = {hold.region.id: hold for hold in self._holds}
         try:
             if reply.leases:
                 holds.update(self._adopt(reply.leases))
             outputs = {
-                output.name: self._array(output, holds.get(output.lease_id))
+                output.name: self._array(output, holds.get(output.lease_id), inline)
                 for output in reply.outputs
             }
         except Error as error:
@@ -159,8 +178,9 @@ class Decoder:
                 self._pool.release(lease.id)
         return holds
 
-    def _array(self, output: _Output, hold: Hold | None) -> Any:
-        name, dtype, shape, data, _, offset, byte_size = output
+    def _array(self, output: _Output, hold: Hold | None, inline: _Inline) -> Any:
+        name, dtype, shape, _, offset, byte_size = output
+        data = inline.get(name, b"")
         if dtype is STRINGS:
             if hold is not None:
                 data = hold.region.read(offset, (byte_size,), BYTE).tobytes()
