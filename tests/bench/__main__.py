@@ -54,7 +54,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--parts", type=some_of(PARTS), default=", ".join(PARTS), help="what to measure")
     add("--languages", type=some_of(languages), default=", ".join(languages), help="besides Python")
     add("--rounds", type=whole, default=20, help="turns of each contender at each size")
-    add("--turn", type=positive(float), default=0.05, help="seconds of each turn")
+    add("--turn", type=positive(float), default=0.04, help="seconds of each turn")
     add("--clients", type=whole, default=16, help="processes that make requests at once")
     add("--sessions", type=whole, default=1000, help="idle sessions, with ten leases each")
     add("--neighbour-mib", type=whole, default=1024, help="what the neighbour leases and writes")

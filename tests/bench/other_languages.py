@@ -30,7 +30,7 @@ CONTENDERS = {
     "typescript": {"TypeScript library": "lease"},
 }
 # In turns, the time for a just-in-time compiler to do its work.
-JIT_TURNS = {"java": 120, "typescript": 40}
+JIT_TURNS = {"java": 150, "typescript": 50}
 
 
 class Program:

@@ -16,7 +16,7 @@ from support import wait_until
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 CHUNK_BYTES = 4 << 20
-ROUNDS_PER_VISIT = 4
+ROUNDS_PER_VISIT = 6
 """A deed takes about a second, so there are fewer rounds than elsewhere."""
 
 
