@@ -96,10 +96,10 @@ void Broker::UpstreamChanged() {
     events_.Add(available.error().message());
   } else if (const auto lost_at = std::exchange(upstream_lost_at_, std::nullopt)) {
     const auto outage = scheduler_.Now() - *lost_at;
-    events_.Add(fmt::format("Triton is back after {}: {} regions to register again",
+    events_.Add(fmt::format("Triton is back after {}. Regions to register again: {}",
                             FormatDuration(outage), regions_.Count()));
   } else if (upstream_seen_) {
-    events_.Add(fmt::format("Triton restarted, or lost its regions: {} to register again",
+    events_.Add(fmt::format("Triton restarted, or lost its regions. Regions to register again: {}",
                             regions_.Count()));
   }
   upstream_seen_ = true;

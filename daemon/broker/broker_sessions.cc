@@ -138,7 +138,7 @@ std::vector<saved::Session> Broker::Adopt(const SavedItems& items) {
   }
   AdoptAliases(items);
   if (!adopted.empty()) {
-    events_.Add(fmt::format("the daemon restarted: {} sessions and {} leases adopted",
+    events_.Add(fmt::format("the daemon restarted. Sessions adopted: {}; leases: {}",
                             adopted.size(), regions_.Count()));
   }
   return adopted;
@@ -198,9 +198,8 @@ void Broker::EndSession(SessionId id, const Error& cause) {
   Session& session = *open.mapped();
   session.ended = MakeError(cause.reason(), "the session ended, as " + cause.message());
   journal_.Erase(JournalKey(id));
-  Log(session.leases.empty() ? Severity::kDebug : Severity::kInfo,
-      "{} ended, as {}: reclaiming {} in {} leases", session.Describe(), cause.message(),
-      FormatBytes(session.HeldBytes()), session.usage.Used(Resource::kLeases));
+  Log(session.leases.empty() ? Severity::kDebug : Severity::kInfo, "{} ended, as {}: reclaiming {}",
+      session.Describe(), cause.message(), FormatBytes(session.HeldBytes()));
   if (!session.leases.empty() || cause.reason() == v1::REASON_REVOKED) {
     events_.Add(session, fmt::format("ended, as {}: {} reclaimed", cause.message(),
                                      FormatBytes(session.HeldBytes())));

@@ -72,9 +72,10 @@ Result<> CheckNameIsFree(const Session& owner, const std::string& name) {
 }
 
 // A region of the session that has all of the memory that `wanted` names.
-const Region* FindRegion(const Session& owner, const RegionAddress& wanted, uint64_t bytes) {
+const Region* FindRegion(const Session& owner, const RegionAddress& wanted, uint64_t bytes,
+                         const Region* other_than = nullptr) {
   for (const auto& [id, region] : owner.leases) {
-    if (!region->IsInService() || region->Borrowed() == nullptr) {
+    if (!region->IsInService() || region->Borrowed() == nullptr || region.get() == other_than) {
       continue;
     }
     const RegionAddress& held = region->Address();
@@ -173,17 +174,23 @@ void Loans::Borrow(const std::shared_ptr<Session>& owner, saved::Alias alias, Do
   } else if (const Region* region = FindRegion(*owner, address, end)) {
     done(AddName(*owner, std::move(alias), *region));
   } else {
-    lessor_.Borrow(owner, std::move(*loan),
-                   [this, owner, alias = std::move(alias),
-                    done = std::move(done)](Result<std::shared_ptr<Region>> borrowed) mutable {
-                     Result<> named = borrowed.and_then(
-                         [&](const auto& opened) { return AddName(*owner, alias, *opened); });
-                     if (borrowed && !named) {
-                       (*borrowed)->Release();
-                     }
-                     done(std::move(named));
-                   });
+    auto on_borrowed = [this, owner, alias = std::move(alias),
+                        done = std::move(done)](Result<std::shared_ptr<Region>> borrowed) mutable {
+      done(borrowed ? NameNewRegion(*owner, std::move(alias), **borrowed) : Forward(borrowed));
+    };
+    lessor_.Borrow(owner, std::move(*loan), std::move(on_borrowed));
   }
+}
+
+Result<> Loans::NameNewRegion(Session& owner, saved::Alias alias, Region& region) {
+  // Another call may have borrowed the same memory meanwhile.
+  const Region* earlier = FindRegion(
+      owner, region.Address(), Add(alias.offset(), alias.byte_size()), /*other_than=*/&region);
+  Result<> named = AddName(owner, std::move(alias), earlier != nullptr ? *earlier : region);
+  if (!named || earlier != nullptr) {
+    region.Release();
+  }
+  return named;
 }
 
 Result<> Loans::AddName(Session& owner, saved::Alias alias, const Region& region) {

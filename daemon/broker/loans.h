@@ -51,6 +51,7 @@ class Loans {
  private:
   Result<Loan> Open(const Session& owner, const saved::Alias& alias);
   std::shared_ptr<Twins> TwinsOf(const std::string& name);
+  Result<> NameNewRegion(Session& owner, saved::Alias alias, Region& region);
   Result<> AddName(Session& owner, saved::Alias alias, const Region& region);
 
   Scheduler& scheduler_;

@@ -7,7 +7,6 @@ namespace tensorlease::test {
 namespace {
 
 const Placement kOnGpu{Memory::kCuda};
-constexpr size_t kMiB = size_t{1} << 20U;
 
 // Calls the driver as an app's own CUDA code would.
 template <typename... Arguments>

@@ -18,6 +18,8 @@ using Ints = std::vector<int32_t>;
 
 // For a wait that is meant to run out.
 inline constexpr std::chrono::milliseconds kBriefly(30);
+inline constexpr std::chrono::minutes kPatiently(2);
+inline constexpr size_t kMiB = size_t{1} << 20U;
 
 // Calls a method of cases.py's Servant: its name, and then its arguments.
 std::string Ask(const std::vector<std::string>& words);
@@ -63,7 +65,6 @@ class WithClient : public testing::Test {
   Model Load(const std::string& name) const;
 
   Client client_ = Connect({.name = "test", .pool_idle = kForever});
-  inline constexpr std::chrono::minutes kPatiently(2);
 };
 
 }  // namespace tensorlease::test

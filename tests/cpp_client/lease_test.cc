@@ -8,8 +8,6 @@
 namespace tensorlease::test {
 namespace {
 
-constexpr size_t kMiB = size_t{1} << 20U;
-
 using Layouts = WithClient;
 using RawLeases = WithClient;
 using Pool = WithClient;

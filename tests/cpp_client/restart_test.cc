@@ -9,8 +9,6 @@
 namespace tensorlease::test {
 namespace {
 
-constexpr std::size_t kMiB = std::size_t{1} << 20U;
-
 class Restarts : public WithClient {
  protected:
   Restarts() {
@@ -21,7 +19,7 @@ class Restarts : public WithClient {
 // A session may have 2 leases and 3,000,000 bytes.
 using WithLimits = WithClient;
 
-int32_t Step(const Sequence& sequence, int32_t term) {
+int32_t AddTerm(const Sequence& sequence, int32_t term) {
   return Output0(sequence.Infer(Input0({term})))[0];
 }
 
@@ -39,12 +37,12 @@ TEST_F(Restarts, IdleClientResumesWithItsPointersRingsAndSequences) {
   const Ring ring = model.LeaseRing(1);
   const auto input = io["INPUT0"].MutableValues<int32_t>();
   const Sequence sum = Load("running_sum").OpenSequence();
-  int32_t steps = Step(sum, 1);
+  int32_t steps = AddTerm(sum, 1);
   for (const char* ending : {"kill_daemon", "hand_over"}) {
     Ask({ending});
     Ask({"start_daemon"});
     Ask({"await_resumption"});
-    EXPECT_EQ(Step(sum, 1), ++steps);
+    EXPECT_EQ(AddTerm(sum, 1), ++steps);
     std::ranges::fill(input, steps);
     EXPECT_EQ(Output0(io.Infer()), Ints(4, steps));
     const Io slot = ring.Acquire();
@@ -167,7 +165,7 @@ TEST_F(Restarts, StopAndStartLosesLeasesAndSequencesButNotModels) {
   const Sequence unbegun = sums.OpenSequence();
   io.Write("INPUT0", IntTensor(Ints(4, 3)));
   const Tensor output = io.Infer()["OUTPUT0"];
-  Step(begun, 1);
+  AddTerm(begun, 1);
   model.Infer(Input0(Ints(4, 4)));
   Ask({"stop_daemon"});
   auto waiting = std::async(std::launch::async, [&] { return model.Infer(Input0(Ints(4, 5))); });
@@ -177,8 +175,8 @@ TEST_F(Restarts, StopAndStartLosesLeasesAndSequencesButNotModels) {
   EXPECT_ERROR(kLeaseLost, "stopped and started", io["INPUT0"]);
   EXPECT_ERROR(kLeaseLost, "stopped and started", io.Infer());
   EXPECT_ERROR(kLeaseLost, "stopped and started", ring.Acquire().Infer());
-  EXPECT_ERROR(kSequenceLost, "stopped and started", Step(begun, 1));
-  EXPECT_EQ(Step(unbegun, 9), 9);
+  EXPECT_ERROR(kSequenceLost, "stopped and started", AddTerm(begun, 1));
+  EXPECT_EQ(AddTerm(unbegun, 9), 9);
   // Its lease's id is by now another lease's.
   EXPECT_EQ(Output0(model.Infer({{"INPUT0", output}})), Ints(4, 3));
   EXPECT_EQ(Ask({"sessions"}), "test");

@@ -2413,7 +2413,8 @@ type InferRequest struct {
 	// daemon is never sent, and one with too little time left waits while others can be served. One
 	// that was sent runs on, with its slices pinned. Default: none.
 	TimeoutUs uint64 `protobuf:"varint,7,opt,name=timeout_us,json=timeoutUs,proto3" json:"timeout_us,omitempty"`
-	// Refuses the request with MODEL_CHANGED unless ModelInfo.revision is this. Default: any.
+	// Refuses the request with MODEL_CHANGED unless ModelInfo.revision is this. For a second after a
+	// reload that did not go through the daemon, one that Triton accepts may still run. Default: any.
 	ModelRevision uint64 `protobuf:"varint,8,opt,name=model_revision,json=modelRevision,proto3" json:"model_revision,omitempty"`
 	// The most bytes of outputs to return inline; the rest come in a new lease. Default: 1 MiB.
 	// Without a session, in a stream, or when no lease can be had, everything is inline.

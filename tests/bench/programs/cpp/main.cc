@@ -5,7 +5,6 @@
 #include <cstring>
 #include <iostream>
 #include <map>
-#include <span>
 #include <stdexcept>
 #include <vector>
 
@@ -21,10 +20,9 @@ Request Library(const Addresses& addresses, size_t size) {
   const tensorlease::Io io = tensorlease::Connect({.socket = addresses.socket})
                                  .GetModel("probe")
                                  .Lease({.shapes = {{"DATA", {static_cast<int64_t>(size)}}}});
-  return [io](uint8_t value) {
+  return [io, size](uint8_t value) {
     const tensorlease::Tensor input = io["DATA"];
-    const std::span<uint8_t> bytes = input.MutableValues<uint8_t>();
-    std::memset(bytes.data(), value, bytes.size());
+    std::memset(input.MutableValues<uint8_t>().data(), value, size);
     return io.Infer()["SUM"].Values<int64_t>()[0];
   };
 }
