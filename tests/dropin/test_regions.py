@@ -228,3 +228,22 @@ def test_shared_tensors_that_triton_refuses(app, tensor):
     ):
         with fails():
             app.stub.ModelInfer(with_parameters(tensor, **changes))
+
+
+@compared
+def test_other_shared_requests_that_triton_refuses(app):
+    region = app.region("data")
+    with_contents = with_parameters("inputs")
+    with_contents.inputs[0].contents.int_contents.append(1)
+    for request in (
+        with_contents,
+        with_parameters("inputs", shared_memory_byte_size={"int64_param": 8}),
+        with_parameters("outputs", classification={"int64_param": 1}),
+        message("nothing", [shared("INPUT0", [1], "data")]),
+        message("echo", {"INPUT0": [1]}, [region.room("NOTHING", 0, 4)]),
+        message("identity_bytes", [shared("INPUT0", strings(b""), "data", byte_size=8)]),
+        message("identity_bytes", [shared("INPUT0", strings(b"", b""), "data", byte_size=4)]),
+    ):
+        with fails():
+            app.stub.ModelInfer(request)
+    app.assert_works(region)

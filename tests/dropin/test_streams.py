@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from api.tensors import assert_same
-from dropin.app import number, parameters
+from dropin.app import fails, message, number, parameters
 from dropin.memory import inline, shared
 from dropin.transcript import compared
 from dropin.watching import wait_for_requests
@@ -65,6 +65,37 @@ def test_replies_keep_the_order_of_requests(app, triton):
     held, failing, quick = stream.finish()
     assert (held.get_response().id, quick.get_response().id) == ("held", "quick")
     assert "-1 is negative" in failing.message()
+
+
+@compared
+def test_a_model_gets_a_streams_requests_in_order(app, triton):
+    stream = app.stream()
+    for value in range(200):
+        stream.send("moody", {"INPUT0": [value]})
+    stream.finish()
+    assert [step["inputs"]["INPUT0"][0] for step in triton.journal("moody")] == list(range(200))
+
+
+@compared
+def test_an_error_is_a_message_and_the_stream_goes_on(app):
+    region, stream = app.region(), app.stream()
+    for request in (
+        message("nothing", {"INPUT0": [1]}),
+        message("echo", {"WRONG": [1]}),
+        message("echo", {"INPUT0": [1]}, model_version="latest"),
+        message("echo", {"INPUT0": [1]}, parameters={"priority": {"int64_param": -1}}),
+        message("echo", [shared("INPUT0", [1], "nothing")]),
+        message("echo", [shared("INPUT0", [1], region.name, region.file.size)]),
+        message("echo", {"INPUT0": [1, 2]}, [region.room("OUTPUT0", 0, 4)]),
+        message("moody", {"INPUT0": [-1]}),
+        message("repeat", {"WRONG": [1]}),
+    ):
+        request.id = "mine"
+        stream.send_message(request)
+        with fails():
+            stream.take()
+    stream.send("echo", {"INPUT0": [7]})
+    assert [number(result) for result in stream.finish()] == [7]
 
 
 # Not `compared`: a few streams with this header crash Triton 2.51. Until then it answers like this.
