@@ -2,11 +2,12 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from dropin.app import fails, number
 from dropin.transcript import compared
-from support.repository import ECHO_BACKEND
+from support.repository import ECHO_BACKEND, identity_config
 
 MODELS = ["versions", "repeat", "running_sum", "classifier", "simple", "ensemble"]
 
@@ -91,6 +92,20 @@ def test_loading_and_unloading(app):
         app.client.load_model("nothing")
     with fails():
         app.client.load_model("echo", config="{not json")
+
+
+@compared
+def test_a_model_that_changes_behind_the_daemons_back(app, triton):
+    triton.add_model("changing", identity_config("INT8"))
+    triton.unload("changing")
+    with fails("NOT_FOUND"):
+        app.infer("changing", {"INPUT0": [7]})
+    region = app.region()
+    for datatype, values in ("INT32", np.int32([7])), ("FP64", np.float64([7, 8])):
+        triton.add_model("changing", identity_config(datatype))
+        app.infer("changing", [region.put("INPUT0", values)], [region.room("OUTPUT0", 64, 64)])
+        assert region.holds(values, 64)
+    triton.unload("changing")
 
 
 @compared

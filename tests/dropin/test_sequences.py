@@ -7,6 +7,7 @@ from dropin.memory import inline
 from dropin.transcript import compared
 from dropin.watching import session_of
 from support import wait_until
+from support.repository import MODELS as MODEL_FOLDER
 
 MODELS = ["running_sum", "running_sums", "adds_id", "forgetful_sum", "sees_text_id"]
 IDS = pytest.mark.parametrize("sequence_id", [1000, "lobby é"])
@@ -110,6 +111,40 @@ def test_steps_that_triton_refuses(app):
     stream.send("running_sums", {"INPUT0": [1]}, sequence_id=5, request_id="mine")
     (error,) = stream.finish()
     assert "START flag" in error.message()
+
+
+@compared
+def test_sequences_wait_for_a_slot_for_as_long_as_they_allow(app):
+    app.step("running_sum", 1, 1, start=True)
+    whole = {"sequence_start": True, "sequence_end": True}
+    with fails("UNAVAILABLE", "timeout"):
+        app.infer("running_sum", {"INPUT0": [1]}, sequence_id=2, timeout=1000, **whole)
+    waiting = [
+        app.start("running_sum", {"INPUT0": [n]}, sequence_id=n, **whole) for n in range(3, 13)
+    ]
+    assert app.step("running_sum", 1, 1, end=True) == 2
+    assert [number(each.result()) for each in waiting] == list(range(3, 13))
+
+
+def test_a_sequence_goes_on_after_a_step_that_its_caller_gave_up(app, triton):
+    app.step("running_sum", 1, 1, start=True)
+    with triton.gate() as gate:
+        app.hold(gate, "running_sum", inputs={"INPUT0": [2]}, sequence_id=1).context.cancel()
+    assert app.step("running_sum", 1, 4, end=True) == 7
+
+
+@compared
+def test_a_decoupled_model_with_sequences(app, triton):
+    config = (MODEL_FOLDER / "repeat/config.pbtxt").read_text() + "sequence_batching {}"
+    if not triton.is_loaded("repeat_in_turn"):
+        triton.add_model("repeat_in_turn", config)
+    stream = app.stream()
+    each_step = {"sequence_id": 1, "model_version": "1", "enable_empty_final_response": True}
+    for count, flags in (2, {"sequence_start": True}), (0, {}), (1, {"sequence_end": True}):
+        stream.send("repeat_in_turn", {"COUNT": [count]}, **each_step, **flags)
+        assert [number(stream.take(), "INDEX") for _ in range(count)] == list(range(count))
+        assert parameters(stream.take())["triton_final_response"]
+    assert stream.finish() == []
 
 
 def test_a_sequence_that_triton_forgot_gets_tritons_error(app):

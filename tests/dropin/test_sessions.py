@@ -134,6 +134,14 @@ def test_regions_count_against_quotas(app):
     app.assert_works(app.region("three", MIB - PAGE))
 
 
+@limits(total={"memory": "1MiB"})
+def test_processes_may_each_have_a_part_of_one_large_file(app, spawn, daemon):
+    pool = app.files.create(2 * MIB)
+    other = spawn(daemon)
+    app.assert_works(app.register("mine", pool, PAGE))
+    other.assert_works(other.register("mine", pool, PAGE, offset=PAGE))
+
+
 @limits(per_session={"requests": 1})
 def test_requests_count_against_quotas(app, gate):
     held = app.hold(gate, "slow", inputs={"INPUT0": [1] * 4})

@@ -33,9 +33,9 @@ def ending_of(triton, request_id):
 @compared
 def test_an_ordinary_model_answers_each_request(app):
     stream = app.stream()
-    for value in range(50):
+    for value in range(1500):
         stream.send("echo", {"INPUT0": [value]}, request_id=f"r{value % 7}", priority=2)
-    assert [number(result) for result in stream.finish()] == list(range(50))
+    assert [number(result) for result in stream.finish()] == list(range(1500))
 
 
 @compared
