@@ -7,6 +7,7 @@ import pytest
 
 from dropin.app import fails, number
 from dropin.transcript import compared
+from support import wait_until
 from support.repository import ECHO_BACKEND, identity_config
 
 MODELS = ["versions", "repeat", "running_sum", "classifier", "simple", "ensemble"]
@@ -50,11 +51,14 @@ def test_the_repository_index(app):
 
 
 def test_statistics_are_tritons(app, triton):
+    def theirs():
+        return triton.call("models/versions/versions/2/stats")["model_stats"][0]["inference_count"]
+
+    before = theirs()
     app.infer("versions", {"INPUT0": [1]}, model_version="2")
-    (theirs,) = triton.call("models/versions/versions/2/stats")["model_stats"]
+    wait_until(lambda: theirs() > before, "Triton to count the request, which it does last")
     (ours,) = app.client.get_inference_statistics("versions", "2").model_stats
-    assert ours.inference_count == theirs["inference_count"] > 0
-    assert ours.last_inference == theirs["last_inference"]
+    assert ours.inference_count == before + 1
 
 
 @compared

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from api.tensors import assert_same
+from api.users import ALICE, needs_root
 from contract.fake_triton import FakeTriton
 from cuda.conftest import cuda, daemon_pids, machine, upstreams  # noqa: F401
 from dropin.app import fails
@@ -105,6 +106,24 @@ def test_a_handle_of_the_wrong_length_never_reaches_triton(gpus):
         with fails("INVALID_ARGUMENT"):
             app.call("register_cuda_shared_memory", "bad", base64.b64encode(bytes(length)), 0, 4)
     assert not int(daemon.status()["counters"].get("registrations", 0))
+
+
+def test_the_handle_of_a_lease_is_refused(gpus):
+    daemon = gpus.daemon()
+    lease = gpus.client(daemon).lease()
+    handle = base64.b64encode(lease.cuda_ipc_handle)
+    with fails("PERMISSION_DENIED"):
+        gpus.spawn(CudaApp, daemon.target).call("register_cuda_shared_memory", "x", handle, 0, 4)
+
+
+@needs_root
+def test_a_handle_that_another_user_has_registered_is_refused(gpus, spawn):
+    daemon = gpus.daemon()
+    owner = gpus.spawn(CudaApp, daemon.target)
+    registration = "register_cuda_shared_memory", "mine", owner.allocate("mine", SIZE), 0, SIZE
+    owner.call(*registration)
+    with fails("PERMISSION_DENIED"):
+        spawn(daemon, uid=ALICE).call(*registration)
 
 
 def test_cuda_regions_count_against_quotas(gpus):

@@ -78,7 +78,7 @@ def test_choosing_outputs_and_versions(app):
     assert_same(app.infer("ensemble", both, second).as_numpy("OUTPUT1"), 2 * ROW)
     assert app.infer("simple", both, second).as_numpy("OUTPUT0") is None
     assert app.infer("moody", {"INPUT0": [2]}).as_numpy("ODD") is None
-    for version, product in ("1", 3), ("2", 6), ("", 6):
+    for version, product in ("1", 3), ("2", 6), ("", 6), ("01", 3), ("1x0", 3):
         assert number(app.infer("versions", {"INPUT0": [3]}, model_version=version)) == product
 
 
@@ -208,7 +208,7 @@ def test_errors_of_the_model(app):
 
 @compared
 def test_many_requests_at_once(app):
-    futures = [app.start("echo", {"INPUT0": [value]}) for value in range(64)]
+    futures = [app.start("identity_int32", {"INPUT0": [value]}) for value in range(64)]
     assert [number(future.result()) for future in futures] == list(range(64))
 
 

@@ -1,5 +1,6 @@
 """The daemon lends no one its own rights, or Triton's."""
 
+import contextlib
 import os
 
 import pytest
@@ -7,9 +8,10 @@ import pytest
 import tensorlease
 from api.tensors import strings
 from api.users import ADMINS, ALICE, BOB, CLIENTS, DAEMON_USER, needs_root
+from contract.fake_triton import FakeTriton
 from dropin.app import fails
 from dropin.memory import PAGE, File
-from dropin.watching import leases, registrations_of
+from dropin.watching import leases, registrations_of, wait_for_triton
 from support.paths import SHM
 
 MODELS = ["slow"]
@@ -86,6 +88,16 @@ def test_only_a_regular_file_directly_in_dev_shm_will_do(app, daemon, files, tmp
     ):
         assert_refused(app, key)
     assert not leases(daemon)
+
+
+def test_a_request_that_cannot_be_checked_is_not_sent(triton, make_daemon, open_app):
+    restriction = "--grpc-restricted-protocol=model-config:admin=sesame"
+    with contextlib.closing(FakeTriton(triton.grpc_address, "2.51.0", [restriction])) as fake:
+        daemon = wait_for_triton(make_daemon(fake.grpc_address))
+        with fails(None, "restricted"):
+            open_app(daemon).infer("slow", {"INPUT0": [1] * 4})
+        assert not triton.journal("slow")
+        daemon.stop()
 
 
 @needs_root

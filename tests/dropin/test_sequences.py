@@ -157,6 +157,31 @@ def test_a_sequence_that_triton_forgot_gets_tritons_error(app):
     assert app.step("forgetful_sum", 5, 2, start=True, end=True) == 2
 
 
+def test_a_sequence_that_is_left_to_tritons_idle_limit_is_forgotten(app, daemon):
+    for sequence_id in 1, 2, 3:
+        app.step("forgetful_sum", sequence_id, 1, start=True)
+    wait_until(lambda: not session_of(daemon).get("sequences"), "the sequences to be forgotten")
+
+
+def test_a_start_that_timed_out_does_not_hold_up_a_step_that_reads_the_same_bytes(app, daemon):
+    five = [app.region().put("INPUT0", [5])]
+    app.infer("running_sum", five, sequence_id=1, sequence_start=True)
+    waiting = app.start("running_sum", five, sequence_id=2, sequence_start=True, client_timeout=1)
+    with fails("DEADLINE_EXCEEDED"):
+        waiting.result()
+    assert number(app.infer("running_sum", five, sequence_id=1, sequence_end=True)) == 10
+    assert app.step("running_sum", 2, 1, start=True, end=True) == 1
+
+
+def test_an_id_with_a_nul_does_not_reach_anothers_sequence(app, spawn, daemon):
+    app.step("running_sums", "lobby", 1, start=True)
+    other = spawn(daemon)
+    for padding in "", "x" * 130:
+        with fails():
+            other.step("running_sums", f"lobby\0{padding}", 100)
+    assert app.step("running_sums", "lobby", 1, end=True) == 2
+
+
 def test_two_processes_with_one_id_do_not_meet(app, spawn, daemon):
     other = spawn(daemon)
     for sequence_id in 1000, "lobby":
@@ -178,6 +203,8 @@ def test_an_id_that_the_model_sees_is_refused_to_a_second_process(app, spawn, da
 def test_a_dead_holders_sequences_are_ended(app, spawn, daemon, triton):
     holder = spawn(daemon)
     holder.step("running_sum", 1, 5, start=True)
+    with fails("INVALID_ARGUMENT"):  # The daemon must not take this for the shape of a step.
+        holder.infer("running_sum", {"WRONG": [1]}, sequence_id=1, sequence_start=True)
     holder.call("start_stream", dict)
     flags = {"sequence_id": "streamed", "sequence_start": True}
     holder.call("async_stream_infer", "running_sums", [inline("INPUT0", [5])], **flags)

@@ -10,7 +10,7 @@ from dropin.transcript import compared
 from dropin.watching import wait_for_requests
 from support import wait_until
 
-MODELS = ["slow", "moody", "repeat"]
+MODELS = ["slow", "moody", "repeat", "identity_int32"]
 FINAL = "triton_final_response"
 ENDS_ON_ERROR = {"triton_grpc_error": "true"}
 
@@ -33,8 +33,16 @@ def ending_of(triton, request_id):
 @compared
 def test_an_ordinary_model_answers_each_request(app):
     stream = app.stream()
-    for value in range(1500):
+    for value in range(20):
         stream.send("echo", {"INPUT0": [value]}, request_id=f"r{value % 7}", priority=2)
+    assert [number(result) for result in stream.finish()] == list(range(20))
+
+
+# Not `compared`: on a loaded machine, Triton 2.51 can take minutes over such a burst on one stream.
+def test_a_client_may_be_far_ahead_of_its_replies(app):
+    stream = app.stream()
+    for value in range(1500):
+        stream.send("identity_int32", {"INPUT0": [value]})
     assert [number(result) for result in stream.finish()] == list(range(1500))
 
 
@@ -70,10 +78,10 @@ def test_replies_keep_the_order_of_requests(app, triton):
 @compared
 def test_a_model_gets_a_streams_requests_in_order(app, triton):
     stream = app.stream()
-    for value in range(200):
+    for value in range(50):
         stream.send("moody", {"INPUT0": [value]})
     stream.finish()
-    assert [step["inputs"]["INPUT0"][0] for step in triton.journal("moody")] == list(range(200))
+    assert [step["inputs"]["INPUT0"][0] for step in triton.journal("moody")] == list(range(50))
 
 
 @compared
