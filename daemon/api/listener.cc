@@ -87,28 +87,28 @@ Result<ListeningSocket> BindSocket(const std::string& path, std::optional<uint32
     unlink(path.c_str());
     return Forward(opened);
   }
-  return ListeningSocket{.path = path, .descriptor = std::move(socket), .is_ours = true};
+  return ListeningSocket(path, std::move(socket), ListeningSocket::Owner::kDaemon);
+}
+
+ListeningSocket::~ListeningSocket() {
+  if (descriptor_ && owner_ == Owner::kDaemon) {
+    unlink(path_.c_str());
+  }
 }
 
 Listener::Listener(Loop& loop, ListeningSocket socket, Function<void(Fd)> accepted)
     : loop_(loop),
       socket_(std::move(socket)),
       accepted_(std::move(accepted)),
-      watch_(loop.WatchDescriptor(socket_.descriptor.Get(), [this](Watch::Events) { Accept(); })) {}
-
-Listener::~Listener() {
-  if (socket_.is_ours) {
-    unlink(socket_.path.c_str());
-  }
-}
+      watch_(loop.WatchDescriptor(socket_.Descriptor(), [this](Watch::Events) { Accept(); })) {}
 
 void Listener::Accept() {
   Fd connection = UnlessInReserve(
-      Fd(accept4(socket_.descriptor.Get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)));
+      Fd(accept4(socket_.Descriptor(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)));
   if (connection) {
     accepted_(std::move(connection));
   } else if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {
-    Log(Severity::kWarning, "turning connections to {} away: {}", socket_.path, ErrnoText(errno));
+    Log(Severity::kWarning, "turning connections to {} away: {}", socket_.Path(), ErrnoText(errno));
     TurnAway();
   }
 }
@@ -118,8 +118,7 @@ void Listener::TurnAway() {
   constexpr int kMostAtOnce = 256;
 
   int count = 0;
-  while (count < kMostAtOnce &&
-         Fd(accept4(socket_.descriptor.Get(), nullptr, nullptr, SOCK_CLOEXEC))) {
+  while (count < kMostAtOnce && Fd(accept4(socket_.Descriptor(), nullptr, nullptr, SOCK_CLOEXEC))) {
     ++count;
   }
 

@@ -36,7 +36,8 @@ void RemoveLeftovers(const std::string& prefix, const std::set<std::string>& kep
     }
   }
   if (removed > 0) {
-    Log(Severity::kInfo, "removed {} files that an earlier run left in {}", removed, kShmDirectory);
+    Log(Severity::kInfo, "removed {} {} that an earlier run left in {}", removed,
+        removed == 1 ? "file" : "files", kShmDirectory);
   }
 }
 

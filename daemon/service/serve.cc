@@ -98,10 +98,25 @@ void ServeUntilSignal(Loop& loop, Signals& signals, Service& service) {
   signals.OnHangUp(nullptr);
 }
 
+Result<ListeningSocket> TakeOrBind(const std::string& path, ActivatedSockets& activated,
+                                   const Config& config) {
+  if (activated.contains(path)) {
+    return ListeningSocket(path, std::move(activated.at(path)), ListeningSocket::Owner::kSystemd);
+  }
+  return BindSocket(path, config.socket_group);
+}
+
 // The daemon has the locks on its socket and its prefix.
 Result<> ServeAlone(Loop& loop, Signals& signals, LiveConfig& live_config,
                     ActivatedSockets activated, const std::string& prefix) {
   const Config& config = live_config.Get();
+  // The saved state is not ours until the sockets are: systemd may hold them for a daemon that is
+  // between two runs. The lane first, so that whoever sees the main socket may use either.
+  Result<ListeningSocket> lane = TakeOrBind(LanePath(config), activated, config);
+  RETURN_IF_ERROR(lane);
+  Result<ListeningSocket> main = TakeOrBind(config.socket, activated, config);
+  RETURN_IF_ERROR(main);
+
   const std::string state_path = config.socket + ".state";
   const SavedItems saved = StateFile::Load(state_path, prefix);
   RemoveLeftovers(prefix, FilesOf(saved));
@@ -124,7 +139,7 @@ Result<> ServeAlone(Loop& loop, Signals& signals, LiveConfig& live_config,
                    .run_prefix = run_prefix,
                    .canary = {.name = canary_name, .address = (*canary)->Address()}});
   // Listening comes first: a daemon that cannot must leave the saved leases to one that can.
-  Result<> listening = service.Listen(std::move(activated));
+  Result<> listening = service.Listen(std::move(*main), std::move(*lane));
   if (listening) {
     service.Adopt(saved);
     Log(Severity::kInfo, "tensorlease {} serves {}", TENSORLEASE_VERSION, config.socket);

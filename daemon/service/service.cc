@@ -50,24 +50,18 @@ void Service::Adopt(const SavedItems& items) {
   }
 }
 
-Result<> Service::Listen(ActivatedSockets activated) {
+Result<> Service::Listen(ListeningSocket main, ListeningSocket lane) {
   if (!config_.metrics.address.empty()) {
     auto metrics = ServeMetrics(loop_, config_.metrics.address, [this] { return BriefReport(); });
     RETURN_IF_ERROR(metrics);
     metrics_ = std::move(*metrics);
   }
-  // The lane first: whoever sees the main socket may then use either.
-  RETURN_IF_ERROR(Listen(LanePath(config_), activated, std::bind_front(&Lane::Adopt, &lane_)));
-  return Listen(config_.socket, activated, std::bind_front(&GrpcServer::Adopt, &grpc_));
+  Accept(std::move(lane), std::bind_front(&Lane::Adopt, &lane_));
+  Accept(std::move(main), std::bind_front(&GrpcServer::Adopt, &grpc_));
+  return {};
 }
 
-Result<> Service::Listen(const std::string& path, ActivatedSockets& activated,
-                         Function<void(Fd, const Peer&)> adopt) {
-  Result<ListeningSocket> listening =
-      activated.contains(path)
-          ? ListeningSocket{.path = path, .descriptor = std::move(activated.at(path))}
-          : BindSocket(path, config_.socket_group);
-  RETURN_IF_ERROR(listening);
+void Service::Accept(ListeningSocket listening, Function<void(Fd, const Peer&)> adopt) {
   auto accepted = [this, adopt = std::move(adopt)](Fd socket) mutable {
     if (const Result<Peer> peer = IdentifyPeer(socket, config_.admin_group)) {
       adopt(std::move(socket), *peer);
@@ -76,8 +70,7 @@ Result<> Service::Listen(const std::string& path, ActivatedSockets& activated,
     }
   };
   listeners_.push_back(
-      std::make_unique<Listener>(loop_, std::move(*listening), std::move(accepted)));
-  return {};
+      std::make_unique<Listener>(loop_, std::move(listening), std::move(accepted)));
 }
 
 void Service::Reload() {

@@ -40,8 +40,8 @@ class Service {
   // Takes over what the last daemon saved.
   void Adopt(const SavedItems& items);
 
-  // Opens the metrics port, and binds those of the sockets that were not activated.
-  Result<> Listen(ActivatedSockets activated);
+  // Opens the metrics port, and accepts connections on both sockets.
+  Result<> Listen(ListeningSocket main, ListeningSocket lane);
 
   // Tells systemd that the daemon serves, and from then on how it fares.
   void AnnounceReady() { supervisor_.Ready(); }
@@ -56,8 +56,7 @@ class Service {
   void PrepareHandOver();
 
  private:
-  Result<> Listen(const std::string& path, ActivatedSockets& activated,
-                  Function<void(Fd, const Peer&)> adopt);
+  void Accept(ListeningSocket listening, Function<void(Fd, const Peer&)> adopt);
   void Drain(std::string_view purpose);
   void TakeLeaveOfTriton();
   v1::GetStatusResponse Report(const Caller& caller, bool brief) const;

@@ -13,6 +13,7 @@ from api.client import MIB, SECOND_US
 from api.users import CLIENTS, DAEMON_USER, needs_root
 from service.reloading import reload, rewrite
 from service.supervisor import Notifications, activate, listen
+from support.paths import SHM
 from support.process import reserve_port
 
 MODELS = ["slow"]
@@ -132,6 +133,33 @@ def test_activated_sockets_outlive_the_daemon_and_keep_its_callers(activated, co
         "tensorlease.sock.lane",
     ]
     assert not daemon.files()
+
+
+@pytest.mark.parametrize("instance", [[], ["--instance", "{}"]], ids=["another", "the same"])
+def test_a_start_by_hand_leaves_the_units_leases_alone(activated, connect, instance):
+    daemon, sockets = activated
+    by_hand = [*daemon.arguments, *(word.format(daemon.directory.name) for word in instance)]
+    daemon.arguments += ["--instance", daemon.directory.name]
+    activate(daemon, sockets)
+    daemon.region_prefix = daemon.status()["region_prefix"]
+    daemon.wait_for_upstream()
+    client = connect(daemon)
+    lease = client.lease()
+    daemon.hand_over()
+
+    refusal = daemon.run(*by_hand)
+    assert (refusal.returncode, "another program already does" in refusal.stderr) == (1, True)
+    activate(daemon, sockets)
+    daemon.wait_for_upstream()
+    connect(daemon, session=False).resume(client).assert_works(lease)
+    daemon.end(signal.SIGTERM)
+
+
+def test_one_leftover_is_logged_in_the_singular(make_daemon):
+    daemon = make_daemon()
+    daemon.stop()
+    (SHM / f"{daemon.region_prefix}leftover").touch()
+    assert "removed 1 file that" in daemon.start().log()
 
 
 def test_the_socket_that_is_not_activated_is_bound(make_daemon, connect, tmp_path):
