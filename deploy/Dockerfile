@@ -18,6 +18,7 @@ COPY deploy/tensorlease.yaml /etc/tensorlease/tensorlease.yaml
 
 # Clients need this group. Kubernetes wants a number, to be sure that it is not root.
 USER 10001:10001
-HEALTHCHECK --interval=10s --timeout=6s --start-period=1m CMD ["tensorlease", "health", "--ready"]
+# Ready includes Triton, which may take minutes to load its models.
+HEALTHCHECK --interval=10s --timeout=6s --start-period=10m CMD ["tensorlease", "health", "--ready"]
 ENTRYPOINT ["tensorlease"]
 CMD ["serve", "--config", "/etc/tensorlease/tensorlease.yaml"]

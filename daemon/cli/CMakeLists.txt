@@ -3,15 +3,15 @@ find_package(CLI11 REQUIRED)
 
 tensorlease_layer(cli
   SOURCES
-    check_config.cc connection.cc convert.cc dial.cc elements.cc health.cc infer.cc inputs.cc
-    models.cc npy_format.cc npy_header.cc npy_parse.cc output_files.cc revoke.cc settings.cc
-    status.cc status_filter.cc status_screen.cc status_tables.cc status_verdict.cc table.cc
-    tensor_text.cc terminal.cc transfer.cc
+    connection.cc convert.cc dial.cc elements.cc health.cc infer.cc inputs.cc
+    models.cc npy_format.cc npy_header.cc npy_parse.cc output_files.cc packaged.cc revoke.cc
+    settings.cc status.cc status_filter.cc status_screen.cc status_tables.cc
+    status_verdict.cc table.cc tensor_text.cc terminal.cc transfer.cc
   PUBLIC tensorlease_config
   PRIVATE absl::strings tensorlease_grpc)
 
-# Only `serve` and `doctor` need the rest of the daemon, so the layer's unit tests link without it.
-add_executable(tensorlease_program main.cc serve.cc
+# Only these commands need the rest of the daemon, so the layer's unit tests link without it.
+add_executable(tensorlease_program main.cc check_config.cc serve.cc
   doctor/as_client.cc doctor/as_daemon.cc doctor/checklist.cc doctor/doctor.cc
   doctor/shared_checks.cc)
 target_link_libraries(tensorlease_program PRIVATE

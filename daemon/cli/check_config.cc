@@ -1,5 +1,9 @@
+#include <cstdio>
+
 #include "cli/commands.h"
+#include "cli/output_files.h"
 #include "config/config_file.h"
+#include "memory/host_limit.h"
 
 namespace tensorlease::daemon {
 
@@ -7,6 +11,11 @@ Result<Exit> RunCheckConfig(const SettingFlags& flags) {
   auto config = EffectiveConfig(flags);
   RETURN_IF_ERROR(config);
   fmt::print("{}", FormatConfig(*config));
+  RETURN_IF_ERROR(FlushOutput());
+  const uint64_t limit = config->limits.total.memory.value_or(DefaultHostLimit());
+  for (const std::string& warning : HostMemoryWarnings(limit)) {
+    fmt::print(stderr, "tensorlease: warning: {}\n", warning);
+  }
   return Exit::kSuccess;
 }
 

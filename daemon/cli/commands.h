@@ -19,6 +19,12 @@ enum class Exit : uint8_t {
   kUsage = 64,
 };
 
+inline Exit ExitFor(const Error& error) {
+  const bool down =
+      error.reason() == v1::REASON_DAEMON_UNAVAILABLE || error.reason() == v1::REASON_SHUTTING_DOWN;
+  return down ? Exit::kUnreachable : Exit::kFailure;
+}
+
 inline constexpr const char* kStatusTimeout = "5s";
 
 struct StatusOptions {

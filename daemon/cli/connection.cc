@@ -51,7 +51,7 @@ struct Connection::Channel {
     if (status.error_code() == grpc::DEADLINE_EXCEEDED) {
       return Fail(v1::REASON_DAEMON_UNAVAILABLE,
                   "the daemon at {} does not answer: it is stuck, overloaded or failing to start. "
-                  "Its log says which: `journalctl -u tensorlease`.",
+                  "Its log says which: `journalctl -u 'tensorlease*'`.",
                   Quoted(socket));
     }
     return Fail(v1::REASON_DAEMON_UNAVAILABLE,

@@ -11,6 +11,7 @@
 #include <fstream>
 
 #include "base/text.h"
+#include "cli/packaged.h"
 #include "config/values.h"
 
 namespace tensorlease::daemon {
@@ -42,15 +43,21 @@ std::string ExplainNoPermission(const std::string& socket_path) {
                      Quoted(name), name, UserName(geteuid()));
 }
 
+std::string UnitOf(const std::string& socket_path) {
+  const auto instance = PackagedInstance::OfSocket(socket_path);
+  return instance ? instance->Unit() : "tensorlease";
+}
+
 Failure CannotConnect(const std::string& path, int error) {
   switch (error) {
     case ENOENT:
     case ECONNREFUSED:
       return Fail(kUnavailable,
                   "the daemon is not running: {} {}. Start it with `sudo systemctl start "
-                  "tensorlease` or `tensorlease serve`, or name its socket with --socket or "
+                  "{}` or `tensorlease serve`, or name its socket with --socket or "
                   "TENSORLEASE_SOCKET.",
-                  error == ENOENT ? "there is no socket at" : "nothing listens on", Quoted(path));
+                  error == ENOENT ? "there is no socket at" : "nothing listens on", Quoted(path),
+                  UnitOf(path));
     case EACCES:
     case EPERM: {
       Failure failure = Fail(kUnavailable, "no permission to connect to {} as user {}. {}",

@@ -23,7 +23,7 @@ std::optional<std::string> FindObstacle(Connection& connection, const v1::Upstre
 }  // namespace
 
 Result<Exit> RunHealth(const HealthOptions& options) {
-  auto timeout = ParseWait("--timeout", options.timeout);
+  auto timeout = ParseWait(options.timeout);
   RETURN_IF_ERROR(timeout);
   auto connection = Connection::Open(options.socket);
   RETURN_IF_ERROR(connection);

@@ -86,9 +86,7 @@ Result<> InferMany(Connection& connection, v1::InferRequest request, const Infer
 
 Result<Exit> RunInfer(const InferOptions& options) {
   const Result<Duration> timeout = ParseDuration(options.timeout.value_or("0"));
-  if (!timeout) {
-    return Blame("--timeout", timeout.error());
-  }
+  RETURN_IF_ERROR(timeout);
   auto connection = Connection::Open(options.socket);
   RETURN_IF_ERROR(connection);
   auto described = connection->DescribeModel(

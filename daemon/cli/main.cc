@@ -8,7 +8,11 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/output_files.h"
+#include "config/address.h"
+#include "config/keys.h"
+#include "config/quantity.h"
 #include "config/spelling.h"
+#include "config/values.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -21,30 +25,47 @@ void Complain(std::string_view message) {
   std::fputs(line.c_str(), stderr);
 }
 
+// Makes a value that `parse` refuses a misuse, so that a typo never exits as "degraded" does.
+template <typename Parser>
+std::function<std::string(const std::string&)> ParsesWith(Parser parse) {
+  return [parse](const std::string& text) {
+    const auto value = parse(text);
+    return value ? std::string() : value.error().message();
+  };
+}
+
 void AddSettingFlags(CLI::App& command, const char* file_names, SettingFlags& flags) {
   command.add_option(file_names, flags.file, "A YAML file of settings, which flags override")
       ->type_name("FILE");
   for (const Override& entry : kOverrides) {
+    const auto set = [key = entry.key](const std::string& text) {
+      Config scratch;
+      return SetValue(scratch, key, text);
+    };
     command.add_option(entry.flag, flags.overrides[entry.flag], entry.help)
-        ->type_name(entry.placeholder);
+        ->type_name(entry.placeholder)
+        ->check(ParsesWith(set));
   }
 }
 
 void AddSocketFlag(CLI::App& command, std::optional<std::string>& socket) {
   const std::string help =
       fmt::format("The daemon's socket. Default: $TENSORLEASE_SOCKET, else\n{}", kDefaultSocket);
-  command.add_option("--socket", socket, help)->type_name("PATH");
+  command.add_option("--socket", socket, help)
+      ->type_name("PATH")
+      ->check(ParsesWith(ParseSocketPath));
 }
 
 void AddTimeoutFlag(CLI::App& command, std::string& timeout) {
   command
       .add_option("--timeout", timeout, "How long the daemon has to answer. Default: " + timeout)
-      ->type_name("TIME");
+      ->type_name("TIME")
+      ->check(ParsesWith(ParseWait));
 }
 
-void AddRepeatable(CLI::App& command, const char* name, const char* placeholder,
-                   std::vector<std::string>& values, const std::string& help) {
-  command.add_option(name, values, help + "; repeatable")
+CLI::Option* AddRepeatable(CLI::App& command, const char* name, const char* placeholder,
+                           std::vector<std::string>& values, const std::string& help) {
+  return command.add_option(name, values, help + "; repeatable")
       ->allow_extra_args(false)
       ->type_name(placeholder);
 }
@@ -101,9 +122,7 @@ class CommandLine {
       return *outcome;
     }
     Complain(outcome.error().message());
-    const v1::Reason reason = outcome.error().reason();
-    const bool down = reason == v1::REASON_DAEMON_UNAVAILABLE || reason == v1::REASON_SHUTTING_DOWN;
-    return down ? Exit::kUnreachable : Exit::kFailure;
+    return ExitFor(outcome.error());
   }
 
  private:
@@ -128,9 +147,12 @@ class CommandLine {
     CLI::Option* watch = command.add_flag("--watch", status_.watch, "Repeat until interrupted");
     command.add_option("--interval", status_.interval, "Between repeats. Default: 1s")
         ->type_name("TIME")
+        ->check(ParsesWith(ParseWait))
         ->needs(watch);
-    AddRepeatable(command, "--pid", "N", status_.pids, "Only the sessions of this process");
-    AddRepeatable(command, "--user", "USER", status_.users, "Only the sessions of this user");
+    AddRepeatable(command, "--pid", "N", status_.pids, "Only the sessions of this process")
+        ->check(ParsesWith(ParsePid));
+    AddRepeatable(command, "--user", "USER", status_.users, "Only the sessions of this user")
+        ->check(ParsesWith(ParseUser));
     AddRepeatable(command, "--session", "N|NAME", status_.sessions, "Only this session");
     AddTimeoutFlag(command, status_.timeout);
     AddSocketFlag(command, status_.socket);
@@ -153,7 +175,9 @@ class CommandLine {
   void AddDoctor() {
     CLI::App& command = Add("doctor", "Try each step from socket to Triton, and say what to fix",
                             [this] { return RunDoctor(doctor_); });
-    command.add_option("--as", doctor_.user, "Try as this user; needs root")->type_name("USER");
+    command.add_option("--as", doctor_.user, "Try as this user; needs root")
+        ->type_name("USER")
+        ->check(ParsesWith(ParseUser));
     command.add_flag("--gpu", doctor_.gpu, "Try GPU memory too, and count its lack as a fault");
     AddSettingFlags(command, "--config", doctor_.settings);
     command.footer(
@@ -199,7 +223,8 @@ class CommandLine {
     AddRepeatable(command, "--output", "NAME", infer_.outputs, "Ask only for this output");
     AddVersionFlag(command, infer_.version);
     command.add_option("--timeout", infer_.timeout, "Give up after this long, such as 500ms or 2m")
-        ->type_name("TIME");
+        ->type_name("TIME")
+        ->check(ParsesWith(ParseDuration));
     AddSocketFlag(command, infer_.socket);
     command.footer("Example: tensorlease infer detector images=batch.npy --save results");
   }

@@ -1,7 +1,5 @@
 #include "service/serve.h"
 
-#include <filesystem>
-
 #include "base/text.h"
 #include "cli/commands.h"
 
@@ -10,8 +8,7 @@ namespace {
 
 Result<Config> ReadAgain(const SettingFlags& flags) {
   // A pipe would now read as an empty file, and so lift every limit.
-  std::error_code absent;
-  if (flags.file && (*flags.file == "-" || std::filesystem::is_other(*flags.file, absent))) {
+  if (ReadsOnlyOnce(flags)) {
     return Fail(v1::REASON_INVALID_REQUEST,
                 "{} is not a file, so it cannot be read again. Restart the daemon instead.",
                 Quoted(*flags.file));

@@ -1,6 +1,8 @@
 #include "cli/settings.h"
 
 #include <cstdlib>
+#include <filesystem>
+#include <limits>
 
 #include "base/text.h"
 #include "config/address.h"
@@ -44,6 +46,11 @@ Result<Config> EffectiveConfig(const SettingFlags& flags) {
   return config;
 }
 
+bool ReadsOnlyOnce(const SettingFlags& flags) {
+  std::error_code absent;
+  return flags.file && (*flags.file == "-" || std::filesystem::is_other(*flags.file, absent));
+}
+
 Result<std::string> FindSocket(const std::optional<std::string>& flag) {
   if (flag) {
     return SocketFrom("--socket", *flag);
@@ -55,13 +62,17 @@ Result<std::string> FindSocket(const std::optional<std::string>& flag) {
   return kDefaultSocket;
 }
 
-Result<Duration> ParseWait(std::string_view flag, std::string_view text) {
+Result<Duration> ParseWait(std::string_view text) {
   Result<Duration> wait = ParseDuration(text);
   if (wait == Duration::zero()) {
     wait =
         Fail(v1::REASON_INVALID_REQUEST, "{} is no time at all. Give one like 2s.", Quoted(text));
   }
-  return wait ? wait : Blame(flag, wait.error());
+  return wait;
+}
+
+Result<uint64_t> ParsePid(std::string_view text) {
+  return ParseWholeNumber(text, 0, std::numeric_limits<uint32_t>::max());
 }
 
 Failure Blame(std::string_view source, Error error) {

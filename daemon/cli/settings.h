@@ -41,11 +41,16 @@ struct SettingFlags {
 
 Result<Config> EffectiveConfig(const SettingFlags& flags);
 
+// Whether the file is a pipe or the like, which would read as empty the second time.
+bool ReadsOnlyOnce(const SettingFlags& flags);
+
 // The socket that a command talks to, given its --socket.
 Result<std::string> FindSocket(const std::optional<std::string>& flag);
 
 // The value of a flag that says how long to wait.
-Result<Duration> ParseWait(std::string_view flag, std::string_view text);
+Result<Duration> ParseWait(std::string_view text);
+
+Result<uint64_t> ParsePid(std::string_view text);
 
 // Starts the message with the flag, variable or file that it is about.
 Failure Blame(std::string_view source, Error error);

@@ -1,4 +1,3 @@
-#include <limits>
 #include <thread>
 
 #include "base/proto_json.h"
@@ -9,7 +8,6 @@
 #include "cli/status_screen.h"
 #include "cli/status_verdict.h"
 #include "cli/terminal.h"
-#include "config/quantity.h"
 #include "config/values.h"
 
 namespace tensorlease::daemon {
@@ -31,17 +29,13 @@ struct Frame {
 Result<SessionFilter> ParseFilter(const StatusOptions& options) {
   SessionFilter filter{.sessions = {options.sessions.begin(), options.sessions.end()}};
   for (const std::string& text : options.pids) {
-    const Result<uint64_t> pid = ParseWholeNumber(text, 0, std::numeric_limits<uint32_t>::max());
-    if (!pid) {
-      return Blame("--pid", pid.error());
-    }
+    const Result<uint64_t> pid = ParsePid(text);
+    RETURN_IF_ERROR(pid);
     filter.pids.insert(*pid);
   }
   for (const std::string& text : options.users) {
     const Result<uint32_t> uid = ParseUser(text);
-    if (!uid) {
-      return Blame("--user", uid.error());
-    }
+    RETURN_IF_ERROR(uid);
     filter.uids.insert(*uid);
   }
   return filter;
@@ -50,7 +44,7 @@ Result<SessionFilter> ParseFilter(const StatusOptions& options) {
 Result<Query> ParseQuery(const StatusOptions& options) {
   auto socket = FindSocket(options.socket);
   RETURN_IF_ERROR(socket);
-  auto timeout = ParseWait("--timeout", options.timeout);
+  auto timeout = ParseWait(options.timeout);
   RETURN_IF_ERROR(timeout);
   auto filter = ParseFilter(options);
   RETURN_IF_ERROR(filter);
@@ -102,11 +96,15 @@ Result<Exit> RunStatus(const StatusOptions& options) {
   auto query = ParseQuery(options);
   RETURN_IF_ERROR(query);
   if (options.watch) {
-    auto interval = ParseWait("--interval", options.interval);
+    auto interval = ParseWait(options.interval);
     RETURN_IF_ERROR(interval);
     return KeepLooking(*query, *interval);
   }
   auto frame = Look(*query);
+  if (!frame && ExitFor(frame.error()) == Exit::kUnreachable) {
+    fmt::print("{}", FormatDown(frame.error(), query->json));
+    return Exit::kUnreachable;
+  }
   RETURN_IF_ERROR(frame);
   fmt::print("{}", frame->text);
   return frame->exit;

@@ -84,6 +84,12 @@ Result<std::string_view> Authority(std::string_view text, const Protocol& protoc
 }
 
 Result<std::string> ParseHostAndPort(std::string_view text, const Protocol& protocol) {
+  // First, since the other errors quote the text.
+  if (text.find('@') != kNone) {
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "an address cannot hold a user or a password. Credentials for Triton go in "
+                "upstream.headers.");
+  }
   auto authority = Authority(text, protocol);
   RETURN_IF_ERROR(authority);
   std::string_view host = *authority;

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
 #include <memory>
 
 #include "base/text.h"
@@ -29,8 +30,13 @@ Result<std::string> ReadText(const std::string& path, std::string_view kind) {
   if (Contains(path, "-----BEGIN")) {
     return Fail(v1::REASON_INVALID_REQUEST, "expected the path of a file, not its contents.");
   }
-  // Standard input could not be read again on a reload.
-  auto bytes = ReadFile(path == "-" ? "./-" : path, IsLargerThan<kLargestBundle>);
+  // A reload reads it again, which standard input does not allow, and a pipe may block for ever.
+  const std::string file = path == "-" ? "./-" : path;
+  if (std::error_code absent; std::filesystem::is_other(file, absent)) {
+    return Fail(v1::REASON_INVALID_REQUEST, "'{}' is not a regular file. Save {} in one.",
+                Printable(path), kind);
+  }
+  auto bytes = ReadFile(file, IsLargerThan<kLargestBundle>);
   RETURN_IF_ERROR(bytes);
   auto text = ToPlainText(*bytes, path);
   if (!text || bytes->size() > kLargestBundle) {

@@ -113,7 +113,7 @@ void Monitor::OnGreeted(const Result<>& canary) {
   }
   const bool still_refusing = up_ && !canary && problem == canary_problem_;
   if (!still_refusing) {
-    Log(Severity::kInfo, "Triton {} at {} {}", version_, config_.address,
+    Log(Severity::kInfo, "{} at {} {}", TritonWithVersion(version_), config_.address,
         up_ && canary_registered_ ? "has lost its regions" : "is up");
     up_ = true;
     outage_.reset();

@@ -13,7 +13,9 @@ GPU = "GPU-3f2a5c1e-8d47-4b90-a6f3-0c9e71d2b584"
 def effective(run):
     def effective(text, *flags, socket=""):
         result = run("check-config", "-", *flags, input=text, socket=socket)
-        assert (result.returncode, result.stderr) == (0, "")
+        # A host with little /dev/shm is warned of it.
+        errors = re.sub("tensorlease: warning: .*\n", "", result.stderr)
+        assert (result.returncode, errors) == (0, "")
         return result.stdout
 
     return effective
@@ -100,9 +102,16 @@ def test_the_socket_is_found_by_flag_file_variable_default(
 def test_a_bad_setting_stops_everything(run, tmp_path, no_triton, command, flags, cause):
     (tmp_path / "typo.yaml").write_text("upstream:\n  usr: 7\n")
     result = run(command, "--upstream", no_triton, *flags)
-    assert (result.returncode, result.stdout) == (1, "")
+    assert (result.returncode, result.stdout) == (1 if flags[0] == "--config" else 64, "")
     assert cause in result.stderr
     assert os.listdir(tmp_path) == ["typo.yaml"]
+
+
+def test_a_quota_that_does_not_fit_the_host_is_a_warning(run):
+    result = run("check-config", "-", input="limits: {total: {memory: 1000TiB}}")
+    assert result.returncode == 0
+    assert result.stderr.startswith("tensorlease: warning: limits.total.memory is 1000 TiB, but")
+    assert "warning:" not in result.stdout
 
 
 def test_serve_runs_on_a_file_saved_on_windows(make_daemon, triton):

@@ -160,7 +160,6 @@ def test_a_timeout_ends_the_wait(infer, triton):
         ({"INPUT0": [1]}, ["INPUT0=a.npy"], "'INPUT0' is given twice"),
         ({"INPUT0": [1, 2]}, [], "[2]"),
         ({"INPUT0": [1]}, ["--output", "EVEN"], "'EVEN'"),
-        ({"INPUT0": [1]}, ["--timeout", "soon"], "--timeout: 'soon' is not a time"),
         ({"INPUT0": [-1]}, [], "-1 is negative"),
     ],
 )

@@ -146,11 +146,19 @@ def test_an_http_port_that_cannot_be_used_is_a_problem(make_daemon, no_triton, w
     assert result.stdout.startswith("DEGRADED  inference goes over gRPC")
 
 
-@pytest.mark.parametrize("command", [["status"], ["status", "--json"], ["models"], ["infer", "m"]])
+@pytest.mark.parametrize("command", [["models"], ["infer", "m"]])
 def test_no_socket_means_not_running(run, command):
     result = run(*command)
     assert (result.returncode, result.stdout) == (DOWN, "")
     assert "not running: there is no socket at 'absent.sock'" in result.stderr
+
+
+def test_down_is_a_verdict_like_the_others(run):
+    screen, document = run("status"), run("status", "--json")
+    assert (screen.returncode, document.returncode) == (DOWN, DOWN)
+    message = json.loads(document.stdout)["error"]["message"]
+    assert "not running: there is no socket at 'absent.sock'" in message
+    assert screen.stdout == f"DOWN      {message}\n"
 
 
 def test_the_socket_of_a_killed_daemon_means_not_running(make_daemon, no_triton):
@@ -158,7 +166,7 @@ def test_the_socket_of_a_killed_daemon_means_not_running(make_daemon, no_triton)
     daemon.kill()
     result = daemon.run("status")
     assert result.returncode == DOWN
-    assert "not running: nothing listens on" in result.stderr
+    assert "not running: nothing listens on" in result.stdout
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
@@ -170,13 +178,13 @@ def test_a_user_outside_the_group_is_told_of_the_permission(make_daemon, no_trit
     command = [*as_user(54321), program, "status", "--socket", daemon.socket]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == DOWN
-    assert f"no permission to connect to '{daemon.socket}' as user '54321'" in result.stderr
-    assert "Join the group '54322': `sudo usermod -aG 54322 54321`" in result.stderr
+    assert f"no permission to connect to '{daemon.socket}' as user '54321'" in result.stdout
+    assert "Join the group '54322': `sudo usermod -aG 54322 54321`" in result.stdout
 
     command[-1] = daemon.directory / "private/a.sock"
     command[-1].parent.mkdir(mode=0o700)
     result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert "/private' has mode 0700, and is open only to its owner 'root'" in result.stderr
+    assert "/private' has mode 0700, and is open only to its owner 'root'" in result.stdout
 
 
 def test_a_stopped_daemon_does_not_hang_status(make_daemon, no_triton):
@@ -187,8 +195,8 @@ def test_a_stopped_daemon_does_not_hang_status(make_daemon, no_triton):
     finally:
         daemon.send_signal(signal.SIGCONT)
     assert result.returncode == DOWN
-    assert "does not answer: a signal has stopped it" in result.stderr
-    assert f"`kill -CONT {daemon.pid}`" in result.stderr
+    assert "does not answer: a signal has stopped it" in result.stdout
+    assert f"`kill -CONT {daemon.pid}`" in result.stdout
 
 
 def test_a_stopped_triton_does_not_hang_status(daemon, triton):
@@ -203,4 +211,4 @@ def test_a_stopped_triton_does_not_hang_status(daemon, triton):
 def test_the_lane_is_not_mistaken_for_the_daemons_socket(run, make_daemon, no_triton):
     result = run("status", socket=make_daemon(no_triton).lane)
     assert result.returncode == DOWN
-    assert "not its socket" in result.stderr
+    assert "not its socket" in result.stdout

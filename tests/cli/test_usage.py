@@ -71,12 +71,17 @@ def test_misuse_names_the_cause(run, arguments, cause):
         (["status", "--watch", "--interval", "0"], "--interval: '0' is no time at all"),
         (["health", "--timeout", "soon"], "--timeout: 'soon'"),
         (["doctor", "--as", "no one"], "--as: this host has no user 'no one'"),
+        (["infer", "m", "--timeout", "soon"], "--timeout: 'soon' is not a time"),
+        (["status", "--timeout", ""], "--timeout"),
+        (["status", "--socket", "x" * 103], "--socket"),
+        (["check-config", "--upstream", "http://u:secret@host"], "--upstream: an address cannot"),
     ],
 )
 def test_a_bad_value_names_its_flag(run, arguments, cause):
     result = run(*arguments)
-    assert (result.returncode, result.stdout) == (1, "")
+    assert (result.returncode, result.stdout) == (USAGE, "")
     assert cause in result.stderr
+    assert "secret" not in result.stderr
 
 
 def test_output_that_cannot_be_written_is_a_failure(run):

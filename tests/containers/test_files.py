@@ -22,6 +22,12 @@ def test_the_dockerfile_parses_and_copies_only_what_exists():
     assert all((ROOT / source).exists() for source in sources)
 
 
+def test_the_health_check_gives_triton_ten_minutes_to_load():
+    instructions = dockerfile.parse_file(str(DEPLOY / "Dockerfile"))
+    (check,) = (line for line in instructions if line.cmd == "HEALTHCHECK")
+    assert "--start-period=10m" in check.flags
+
+
 def test_the_compose_file_fits_the_compose_specification():
     check = [sys.executable, "-m", "check_jsonschema", "--builtin-schema=vendor.compose-spec"]
     subprocess.run([*check, DEPLOY / "compose.yaml"], check=True)

@@ -42,10 +42,13 @@ class Report:
         return faults[step]
 
 
-def doctor(socket, *arguments, wrapper=()):
+def doctor(socket, *arguments, wrapper=(), stdin=None):
+    """With no socket, the arguments must lead to one."""
+    flags = ["--socket", socket] if socket else []
     return Report(
         subprocess.run(
-            [*wrapper, daemon_binary(), "doctor", "--socket", socket, *arguments],
+            [*wrapper, daemon_binary(), "doctor", *flags, *arguments],
+            input=stdin,
             capture_output=True,
             text=True,
             timeout=DEADLINE,

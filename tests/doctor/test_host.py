@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -182,3 +183,29 @@ def test_an_instance_name_that_another_daemon_has(make_daemon, triton, vacant, f
     make_daemon(config={"instance": folder.name})
     report = doctor(vacant, "--instance", folder.name, "--upstream", triton.grpc_address)
     assert "another daemon already holds" in report.only_fault("instance")
+
+
+def test_a_stopped_daemon_is_not_blamed_for_its_own_lock_and_port(make_daemon, nowhere):
+    daemon = make_daemon(config={"metrics": {"address": nowhere}})
+    settings = [
+        "--config",
+        daemon.directory / "config.yaml",
+        "--upstream",
+        daemon.triton.grpc_address,
+    ]
+    daemon.send_signal(signal.SIGSTOP)
+    try:
+        report = doctor(daemon.socket, *settings)
+    finally:
+        daemon.send_signal(signal.SIGCONT)
+    assert list(report.marked("FAIL")) == ["daemon"]
+    daemon.stop()
+    assert doctor(daemon.socket, *settings).marked("ok")["metrics"] == f"{nowhere} is free"
+
+
+@pytest.mark.parametrize("file", ["-", "/dev/stdin"])
+def test_settings_from_a_pipe_are_read_once(vacant, nowhere, file):
+    report = doctor(vacant, "--config", file, "--upstream", nowhere, stdin="bad_key: 1")
+    assert "unknown key 'bad_key'" in report.only_fault("config")
+    settings = json.dumps({"upstream": {"address": nowhere}})
+    assert nowhere in doctor(vacant, "--config", file, stdin=settings).only_fault("triton")

@@ -1,6 +1,7 @@
 """TLS, mutual TLS and headers, against real Tritons that demand them."""
 
 import json
+import os
 import re
 import subprocess
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ import pytest
 
 from api.client import refused
 from service.certificates import issue, openssl
-from support import Triton, daemon_binary, wait_until
+from support import DEADLINE, Triton, daemon_binary, wait_until
 
 SECRET = "open-sesame"
 GRPC_HEADER = "triton-grpc-protocol-key"
@@ -158,8 +159,10 @@ def test_headers_go_with_every_call_on_either_port(front, connect, restricted_tr
 
 @pytest.mark.parametrize("headers", [{}, {GRPC_HEADER: "close-sesame"}], ids=["none", "wrong"])
 def test_a_refused_header_is_named(front, connect, restricted_triton, headers):
-    client = connect(front(restricted_triton, {"headers": headers}))
+    daemon = front(restricted_triton, {"headers": headers})
+    client = connect(daemon)
     problem = wait_for(client, "problem")
+    assert "Triton  at" not in daemon.log()
     assert GRPC_HEADER in problem
     assert "upstream.headers" in problem
     with refused("UPSTREAM_REJECTED", GRPC_HEADER):
@@ -169,7 +172,7 @@ def test_a_refused_header_is_named(front, connect, restricted_triton, headers):
 def check_config(upstream):
     text = json.dumps({"upstream": upstream}, indent=2)
     command = [daemon_binary(), "check-config", "-"]
-    return subprocess.run(command, input=text, capture_output=True, text=True)
+    return subprocess.run(command, input=text, capture_output=True, text=True, timeout=DEADLINE)
 
 
 def test_check_config_prints_paths_and_no_secrets(pki):
@@ -201,3 +204,24 @@ def test_files_that_could_never_work_are_refused_at_once(pki, tmp_path):
         assert result.returncode == 1
         assert cause in result.stderr
         assert "BEGIN" not in result.stderr
+
+
+def test_a_secrets_file_is_regular_and_not_empty(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "empty").touch()
+    for upstream, cause in [
+        ({"headers": {"key": {"file": f"{tmp_path}/pipe"}}}, "is not a regular file"),
+        ({"tls": {"enabled": True, "key_file": f"{tmp_path}/pipe"}}, "is not a regular file"),
+        ({"headers": {"key": {"file": f"{tmp_path}/empty"}}}, "not empty"),
+    ]:
+        result = check_config(upstream)
+        assert result.returncode == 1
+        assert cause in result.stderr
+
+
+@pytest.mark.parametrize("key", ["address", "http_address"])
+@pytest.mark.parametrize("scheme", ["", "http://", "https://", "ftp://"])
+def test_a_password_in_an_address_is_not_echoed(key, scheme):
+    result = check_config({key: f"{scheme}user:{SECRET}@host"})
+    assert "cannot hold a user or a password" in result.stderr
+    assert SECRET not in result.stdout + result.stderr

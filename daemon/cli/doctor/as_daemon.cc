@@ -1,19 +1,23 @@
 #include <grpc/support/log.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <csignal>
 #include <filesystem>
 
+#include "api/listener.h"
 #include "base/log.h"
 #include "base/random.h"
 #include "base/text.h"
+#include "cli/dial.h"
 #include "cli/doctor/checks.h"
 #include "config/values.h"
 #include "memory/cuda/cuda_memory.h"
 #include "memory/host_limit.h"
 #include "memory/host_memory.h"
 #include "memory/shm_claim.h"
+#include "service/metrics_server.h"
 #include "upstream/triton.h"
 
 namespace tensorlease::daemon {
@@ -45,6 +49,38 @@ void CheckSocketFolder(Checklist& list, const std::string& socket) {
     list.Fault("folder", fmt::format("user {} cannot make a socket in {}: {}. Change the folder's "
                                      "owner, or choose another --socket",
                                      Quoted(UserName(geteuid())), folder.string(), cause));
+  }
+}
+
+std::optional<uid_t> OwnerOfFile(const std::string& path) {
+  struct stat file = {};
+  return stat(path.c_str(), &file) == 0 ? std::optional(file.st_uid) : std::nullopt;
+}
+
+void CheckMetricsPort(Checklist& list, const std::string& address) {
+  Loop loop;
+  if (list.Require("metrics",
+                   ServeMetrics(loop, address, [] { return v1::GetStatusResponse(); }))) {
+    list.Pass("metrics", address + " is free");
+  }
+}
+
+// Tries what only one daemon can have: the two locks, and the port for metrics.
+void CheckClaims(Checklist& list, const Config& config) {
+  // A socket that accepts may be systemd's, so only the lock tells whether a daemon is there.
+  if (const std::optional<uid_t> locker = OwnerOfFile(config.socket + ".lock")) {
+    const Result<LockFile> lock = ClaimSocket(config.socket);
+    if (!lock && locker == OwnerOfFile(config.socket) && Dial(config.socket)) {
+      list.Note("instance", "locks and ports are not tried: " + lock.error().message());
+      return;
+    }
+    list.Require("instance", lock);
+  }
+  if (CheckShmIsWritable()) {
+    list.Require("instance", ClaimPrefix(RegionPrefix(config.instance, config.socket)));
+  }
+  if (!config.metrics.address.empty()) {
+    CheckMetricsPort(list, config.metrics.address);
   }
 }
 
@@ -139,6 +175,7 @@ void CheckAsDaemon(Checklist& list, const Config& config, bool gpu) {
   StartLogging("error");
   gpr_set_log_function([](gpr_log_func_args* /*entry*/) {});
   std::signal(SIGPIPE, SIG_IGN);
+  CheckClaims(list, config);
   CheckSocketFolder(list, config.socket);
   CheckMemoryAndTriton(list, config);
   CheckGpu(list, config, gpu);

@@ -11,16 +11,12 @@
 #include "cli/commands.h"
 #include "cli/dial.h"
 #include "cli/doctor/checks.h"
+#include "cli/packaged.h"
 #include "cli/status_words.h"
 #include "config/values.h"
-#include "memory/host_memory.h"
-#include "memory/shm_claim.h"
 
 namespace tensorlease::daemon {
 namespace {
-
-constexpr const char* kPackagedFile = "/etc/tensorlease/tensorlease.yaml";
-constexpr const char* kPackagedUser = "tensorlease";
 
 Result<> Become(const std::string& user) {
   const Result<uint32_t> uid = ParseUser(user);
@@ -39,13 +35,35 @@ Result<> Become(const std::string& user) {
   return {};
 }
 
-// The flags, with the package's file if they name none and are about the package's daemon.
-SettingFlags WithPackagedFile(SettingFlags flags) {
-  const Result<Config> bare = EffectiveConfig(flags);
+// The package's instance that the flags are about: by its file, else its socket, else its name.
+std::optional<PackagedInstance> FindInstance(SettingFlags flags) {
+  const std::optional<std::string>& socket = flags.overrides["--socket"];
+  const std::optional<std::string>& name = flags.overrides["--instance"];
+  const Result<std::string> path = FindSocket(socket);
+  auto by_socket = path ? PackagedInstance::OfSocket(*path) : std::nullopt;
+  if (flags.file) {
+    const auto by_file = PackagedInstance::OfFile(*flags.file);
+    const bool agree = !socket || (by_file && by_socket && by_file->name == by_socket->name);
+    return agree ? by_file : std::nullopt;
+  }
+  if (name && !socket && SystemdRuns()) {
+    return PackagedInstance{.name = *name};
+  }
+  return by_socket;
+}
+
+// The flags, completed with those that the instance's unit gives to `serve`.
+SettingFlags AsItsUnitDoes(SettingFlags flags, const std::optional<PackagedInstance>& instance) {
   std::error_code error;
-  if (!flags.file && bare && bare->socket == kDefaultSocket &&
-      std::filesystem::exists(kPackagedFile, error)) {
-    flags.file = kPackagedFile;
+  if (!instance || !(flags.file || std::filesystem::exists(instance->File(), error))) {
+    return flags;
+  }
+  flags.file = flags.file.value_or(instance->File());
+  if (SystemdRuns()) {
+    std::optional<std::string>& socket = flags.overrides["--socket"];
+    std::optional<std::string>& name = flags.overrides["--instance"];
+    socket = socket.value_or(instance->Socket());
+    name = name.value_or(instance->name);
   }
   return flags;
 }
@@ -53,7 +71,9 @@ SettingFlags WithPackagedFile(SettingFlags flags) {
 class Doctor {
  public:
   explicit Doctor(const DoctorOptions& options)
-      : options_(options), flags_(WithPackagedFile(options.settings)) {}
+      : options_(options),
+        instance_(FindInstance(options.settings)),
+        flags_(AsItsUnitDoes(options.settings, instance_)) {}
 
   Result<Exit> Run() {
     SettingFlags without_file = flags_;
@@ -71,7 +91,7 @@ class Doctor {
     const Result<> reached = CheckRunningDaemon(config.value_or(*fallback).socket);
     // Where only the permission is lacking, a daemon may well be running.
     if (!reached && reached.error().retryable() && config) {
-      CheckWhetherOneCouldStart();
+      CheckWhetherOneCouldStart(*config);
     }
     fmt::print("\n{} found.\n", list_.Faults() == 0 ? "No fault" : Count(list_.Faults(), "fault"));
     if (!reached) {
@@ -110,8 +130,10 @@ class Doctor {
     }
     list_.Pass("daemon", fmt::format("tensorlease {}, pid {}, up {}", status->version(),
                                      status->pid(), Age(status->uptime_ms())));
-    for (const auto& [flag, value] : flags_.overrides) {
-      if (value && flag != "--socket") {
+    for (const auto& [flag, value] : options_.settings.overrides) {
+      const bool chose_the_daemon = flag == "--socket" || (flag == "--instance" && instance_ &&
+                                                           flags_.file && value == instance_->name);
+      if (value && !chose_the_daemon) {
         list_.Note("daemon", flag + " is ignored: the running daemon has settings of its own");
       }
     }
@@ -119,10 +141,19 @@ class Doctor {
     return {};
   }
 
-  void CheckWhetherOneCouldStart() {
+  // systemd holds an instance's socket even if the unit has no file to start with.
+  void CheckUnitHasItsFile(const std::string& socket) {
+    if (instance_ && !flags_.file && SystemdRuns() && socket == instance_->Socket() &&
+        Dial(socket)) {
+      list_.Fault("config", fmt::format("{} needs {}, which is missing or hidden from this user",
+                                        instance_->Unit(), instance_->File()));
+    }
+  }
+
+  void CheckWhetherOneCouldStart(const Config& first_read) {
+    CheckUnitHasItsFile(first_read.socket);
     // Root would pass checks that the service's user fails, and make files that it does not.
-    const bool packaged = flags_.file && std::filesystem::path(*flags_.file).parent_path() ==
-                                             std::filesystem::path(kPackagedFile).parent_path();
+    const bool packaged = flags_.file && PackagedInstance::OfFile(*flags_.file);
     if (!options_.user && packaged && geteuid() == 0 && ParseUser(kPackagedUser) &&
         !list_.Require("user", Become(kPackagedUser))) {
       return;
@@ -130,18 +161,15 @@ class Doctor {
     list_.Note("user", fmt::format("trying what a daemon would, as {}. --as names another user",
                                    UserName(geteuid())));
     // Once more, since this user may be unable to read the file.
-    const Result<Config> config = EffectiveConfig(flags_);
+    const Result<Config> config = ReadsOnlyOnce(flags_) ? first_read : EffectiveConfig(flags_);
     if (!list_.Require("config", config)) {
       return;
-    }
-    // With something listening, the lock would be found in the hands of the daemon itself.
-    if (!Dial(config->socket) && CheckShmIsWritable()) {
-      list_.Require("instance", ClaimPrefix(RegionPrefix(config->instance, config->socket)));
     }
     CheckAsDaemon(list_, *config, options_.gpu);
   }
 
   const DoctorOptions& options_;
+  const std::optional<PackagedInstance> instance_;
   const SettingFlags flags_;
   Checklist list_;
 };

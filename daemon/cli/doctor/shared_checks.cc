@@ -9,6 +9,7 @@
 #include "config/quantity.h"
 #include "config/values.h"
 #include "memory/host_memory.h"
+#include "upstream/diagnosis.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -84,7 +85,7 @@ void CheckUpstream(Checklist& list, const v1::UpstreamStatus& upstream) {
     list.Fault("triton", upstream.problem().empty() ? silent : upstream.problem());
     return;
   }
-  list.Pass("triton", fmt::format("Triton {} answers at {}{}", upstream.version(),
+  list.Pass("triton", fmt::format("{} answers at {}{}", TritonWithVersion(upstream.version()),
                                   upstream.address(), upstream.tls() ? ", over TLS" : ""));
   CheckAccess(list, upstream);
   if (upstream.http_in_use()) {

@@ -270,7 +270,7 @@ TEST(File, MistakenHeadersAreRefusedWithoutQuotingTheirSecrets) {
                                     {"[key: sesame]", "not a list"},
                                     {"{key: }", "a 'value' or a 'file'"},
                                     {"{key: {value: sesame, file: /dev/null}}", "not both"},
-                                    {"{key: {file: /dev/null}}", "not empty"},
+                                    {"{key: {file: /dev/null}}", "not a regular file"},
                                     {R"({key: "sesame\r\nhost: b"})", "one line"},
                                     {"{key: sesame é}", "printable ASCII"},
                                     {"{Key: sesame, key: sesame}", "given twice"},
