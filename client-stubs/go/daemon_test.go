@@ -9,6 +9,7 @@ import (
 	"context"
 	"errors"
 	"io/fs"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -213,6 +214,45 @@ func TestDaemonRefusedSequenceDoesNotEndTheOneThatHasItsID(t *testing.T) {
 	if sum := must(tl.Output[int32](must(holder.Infer(ctx, step, tl.LastStep())), "OUTPUT0")); sum[0] != 4 {
 		t.Errorf("got %v", sum)
 	}
+}
+
+func TestDaemonSequenceClosedDuringItsFirstStepIsEnded(t *testing.T) {
+	client, model := connect(t, "running_sums")
+	sequence := model.Sequence()
+	closeJustBeforeSending := tl.RequestOption(func(*pb.InferRequest) { sequence.Close() })
+	must(sequence.Infer(ctx, tl.Tensors{"INPUT0": tl.NewTensor([]int32{2})}, closeJustBeforeSending))
+	eventually(t, "the sequence is ended", func() bool { return status(client).Sessions[0].Sequences == 0 })
+}
+
+// The daemon sends this model one request at a time.
+func TestDaemonRequestThatExpiresInTheQueueHasNotRun(t *testing.T) {
+	client, model := connect(t, "slow")
+	inputs := tl.Tensors{"INPUT0": tl.NewTensor(make([]int32, 4))}
+	go model.Infer(ctx, inputs, tl.WithParameter("gate", os.Getenv("CLOSED_GATE")))
+	eventually(t, "the model is busy", func() bool { return status(client).Sessions[0].InFlight == 1 })
+
+	// A starved daemon may miss its grace now and then.
+	inARow := 0
+	eventually(t, "the outcome is known five times in a row", func() bool {
+		brief, cancel := context.WithTimeout(ctx, 50*time.Millisecond)
+		defer cancel()
+		_, err := model.Infer(brief, inputs)
+		wantError(t, err, tl.ErrTimeout, context.DeadlineExceeded)
+		inARow++
+		if err.(*tl.Error).Outcome != tl.OutcomeNotRun {
+			inARow = 0
+		}
+		return inARow == 5
+	})
+}
+
+func TestDaemonOverwrittenResultIsRefused(t *testing.T) {
+	_, model := connect(t, "echo")
+	lease := must(model.Lease(ctx, oneElement...))
+	earlier := must(lease.Infer(ctx))
+	echo(lease, 2)
+	_, err := tl.Output[int32](earlier, "OUTPUT0")
+	wantError(t, err, tl.ErrInvalidRequest)
 }
 
 func TestDaemonContextErrorsAreThoseOfTheStandardLibrary(t *testing.T) {

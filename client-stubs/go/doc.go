@@ -12,6 +12,7 @@
 //
 // A context bounds each call. Triton runs on with a request whose caller has given up, so its
 // lease is not written, sent or reused until that request has settled. The methods wait for that.
+// The daemon reports a request's timeout, with its outcome; a frozen one gets half a second more.
 //
 // Every failure is an [*Error]. Test for its [Reason] with [errors.Is]:
 //

@@ -101,11 +101,11 @@ func (l *Lease) Infer(ctx context.Context, options ...RequestOption) (*Result, e
 	l.latest.Store(nil)
 	request := l.request(options)
 	var response *pb.InferResponse
-	err := l.session.send(ctx, request, l.endTurn, func(options ...grpc.CallOption) (err error) {
+	rpc := func(ctx context.Context, options ...grpc.CallOption) (err error) {
 		response, err = l.session.link.stub.Infer(ctx, request, options...)
 		return err
-	})
-	if err != nil {
+	}
+	if err := l.session.send(ctx, request, l.endTurn, rpc); err != nil {
 		return nil, l.noteFailure(err)
 	}
 	result, failed := newResult(l, response)
@@ -124,10 +124,10 @@ func (l *Lease) stream(ctx context.Context, options []RequestOption, each func(*
 	if err := l.beginTurn(ctx); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
 	request := l.request(options)
-	return l.noteFailure(l.session.send(ctx, request, l.endTurn, func(options ...grpc.CallOption) error {
+	rpc := func(ctx context.Context, options ...grpc.CallOption) error {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
 		parts, err := l.session.link.stub.InferStream(ctx, &pb.InferStreamRequest{Request: request}, options...)
 		for err == nil {
 			var part *pb.InferStreamResponse
@@ -139,7 +139,8 @@ func (l *Lease) stream(ctx context.Context, options []RequestOption, each func(*
 			return nil
 		}
 		return err
-	}))
+	}
+	return l.noteFailure(l.session.send(ctx, request, l.endTurn, rpc))
 }
 
 // Settle waits until no request can touch the lease's memory.

@@ -50,6 +50,9 @@ func (r *Result) output(name string) (Tensor, error) {
 		return tensor, mismatch(name, "is in GPU memory: use Lease.Read, or the handle in Lease.Layout")
 	case slices.Contains(r.views, name) && r.lease.isClosed():
 		return tensor, closedError(ErrLeaseUnknown, "result's lease")
+	case slices.Contains(r.views, name) && r.lease.latest.Load() != r:
+		return tensor, failure(ErrInvalidRequest,
+			"output %q was overwritten by its lease's next request. To keep one, use Lease.Read", name)
 	}
 	return tensor, nil
 }

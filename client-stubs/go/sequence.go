@@ -23,8 +23,10 @@ type Sequence struct {
 	mu      sync.Mutex
 	session *session // of its latest step
 	started bool     // a first step was sent, and not refused
-	ended   bool     // likewise the last, or it was closed
+	ended   bool     // likewise the last
 	open    bool     // the daemon may hold it open
+	busy    bool     // a step is running
+	closed  bool
 }
 
 // A SequenceOption names a sequence.
@@ -98,25 +100,32 @@ func (s *Sequence) Stream(
 }
 
 // Close ends a sequence that has had no [LastStep]: the daemon sends the model one of zeros.
-// If that takes over two seconds, it goes on in the background.
+// If a step is still running, or that takes over two seconds, it goes on in the background.
 func (s *Sequence) Close() error {
 	s.mu.Lock()
-	session, open := s.session, s.open
-	s.ended, s.open = true, false
+	s.closed = true
+	done := s.endIfDue()
 	s.mu.Unlock()
-	if !open || s.key.Shared {
-		return nil
-	}
-
-	request := &pb.EndSequenceRequest{Session: session.token, Model: s.model.name, Sequence: s.key}
-	done := make(chan error, 1)
-	go func() { done <- tell(session, session.link.stub.EndSequence, request) }()
 	select {
 	case err := <-done:
 		return err
 	case <-time.After(closeWait):
 		return nil
 	}
+}
+
+// endIfDue has the daemon end a closed sequence, but never ahead of a step. It needs the lock.
+func (s *Sequence) endIfDue() <-chan error {
+	done := make(chan error, 1)
+	if !s.closed || !s.open || s.busy || s.key.Shared {
+		close(done)
+		return done
+	}
+	s.open = false
+	session := s.session
+	request := &pb.EndSequenceRequest{Session: session.token, Model: s.model.name, Sequence: s.key}
+	go func() { done <- tell(session, session.link.stub.EndSequence, request) }()
+	return done
 }
 
 // step has send make a request with the option that it is given last, and notes how far that got.
@@ -129,6 +138,7 @@ func (s *Sequence) step(ctx context.Context, send func(mark RequestOption) error
 	if err != nil {
 		return err
 	}
+	defer s.finish()
 	var end bool
 	err = send(func(r *pb.InferRequest) {
 		r.Sequence, r.SequenceStart, end = s.key, start, r.SequenceEnd
@@ -157,15 +167,22 @@ func (s *Sequence) step(ctx context.Context, send func(mark RequestOption) error
 func (s *Sequence) begin(session *session) (start bool, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.ended {
+	if s.ended || s.closed {
 		return false, failure(ErrSequenceNotStarted, "this sequence has ended. Begin another with Model.Sequence")
 	}
 	if err := s.checkNotLost(session); err != nil {
 		return false, err
 	}
 	start = !s.started
-	s.session, s.started, s.open = session, true, true
+	s.session, s.started, s.open, s.busy = session, true, true, true
 	return start, nil
+}
+
+func (s *Sequence) finish() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.busy = false
+	s.endIfDue()
 }
 
 func (s *Sequence) checkNotLost(current *session) error {

@@ -2,12 +2,18 @@ package tensorlease
 
 import (
 	"context"
+	"errors"
 	"sync/atomic"
+	"time"
 
 	"google.golang.org/grpc"
 
 	pb "github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1"
 )
+
+// timeoutGrace is how long the daemon has to report a request's timeout. Only it knows whether the
+// model ran.
+const timeoutGrace = 500 * time.Millisecond
 
 // A session is the token, leases and requests that go together. It may be resumed many times.
 // Whatever names a lease refers to its session, so its ids never meet those of the next.
@@ -39,7 +45,8 @@ func (s *session) finish(why *Error) {
 // send numbers a request and has rpc send it. It calls settled once the request can touch no
 // memory any more, which after a timeout or a cancellation is later, from another goroutine.
 func (s *session) send(
-	ctx context.Context, request *pb.InferRequest, settled func(), rpc func(...grpc.CallOption) error,
+	ctx context.Context, request *pb.InferRequest, settled func(),
+	rpc func(context.Context, ...grpc.CallOption) error,
 ) error {
 	request.Session, request.Number = s.token, s.numbers.Add(1)
 	abandoned := true // even if a stream's consumer panics
@@ -50,9 +57,32 @@ func (s *session) send(
 			settled()
 		}
 	}()
-	err := s.link.call(ctx, s, false, rpc)
+	err := s.link.call(ctx, s, false, func(options ...grpc.CallOption) error {
+		deadline, ok := ctx.Deadline()
+		if !ok {
+			return rpc(ctx, options...)
+		}
+		request.TimeoutUs = micros(time.Until(deadline))
+		lenient, cancel := withLaterDeadline(ctx, deadline.Add(timeoutGrace))
+		defer cancel()
+		return rpc(lenient, options...)
+	})
 	abandoned = err != nil && asError(err).unsettled
 	return err
+}
+
+// withLaterDeadline returns a context that follows its parent's cancellation, but not its deadline.
+func withLaterDeadline(parent context.Context, deadline time.Time) (context.Context, func()) {
+	ctx, cancel := context.WithDeadline(context.WithoutCancel(parent), deadline)
+	stop := context.AfterFunc(parent, func() {
+		if errors.Is(parent.Err(), context.Canceled) {
+			cancel()
+		}
+	})
+	return ctx, func() {
+		stop()
+		cancel()
+	}
 }
 
 // settle insists, since only the daemon's word or the session's end makes the memory safe.

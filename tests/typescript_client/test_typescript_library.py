@@ -1,30 +1,65 @@
 """Runs each test of client-stubs/typescript/test/daemon.test.js against a daemon of its own."""
 
+import contextlib
 import json
 import re
+import signal
 import subprocess
 
 import pytest
 
+from conformance.driver import Driver, Handle
 from conformance.languages import environment_of
+from conformance.tensors import four, same
+from conformance.test_restarts import end
+from cuda.harness.emulation import Emulation
+from cuda.harness.machine import Machine
 from support import ROOT
 from support.repository import identity_config
 
 TESTS = ROOT / "client-stubs/typescript/test/daemon.test.js"
+NAMES = re.findall(r'^test\("(.+?)"', TESTS.read_text(), re.MULTILINE)
 
 
-@pytest.mark.parametrize("name", re.findall(r'^test\("(.+?)"', TESTS.read_text(), re.MULTILINE))
-def test_with_a_daemon(name, triton, daemon):
-    environment = environment_of("typescript")
-    triton.load("echo", "slow", "detector", "identity_uint64", "classifier", "running_sums")
-    triton.add_model("changing", identity_config("INT32"))
-    gate = json.dumps(triton.gate().parameters)
+def run(name, daemon):
+    gate = json.dumps(daemon.triton.gate().parameters)
+    given = {"TENSORLEASE_SOCKET": daemon.socket, "CLOSED_GATE": gate}
     printed = subprocess.run(
         ["node", "--test-reporter=tap", f"--test-name-pattern=^{name}$", TESTS],
         cwd=TESTS.parent,
-        env=environment | {"TENSORLEASE_SOCKET": daemon.socket, "CLOSED_GATE": gate},
+        env=environment_of("typescript") | given,
         stdout=subprocess.PIPE,
         text=True,
         timeout=120,
     ).stdout
     assert "\n# pass 1\n# fail 0\n" in printed, printed
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "GPU" not in name])
+def test_with_a_daemon(name, triton, make_daemon):
+    triton.load("echo", "slow", "detector", "identity_uint64", "classifier", "running_sums")
+    triton.add_model("changing", identity_config("INT32"))
+    run(name, make_daemon(http=True, config={"models": {"slow": {"max_in_flight": 1}}}))
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "GPU" in name])
+def test_with_an_emulated_gpu(name, make_daemon, tmp_path):
+    machine = Machine(Emulation(tmp_path), stand_in=False)
+    with contextlib.closing(machine), machine.upstream() as triton:
+        triton.load("slow")
+        daemon = make_daemon(triton, env=machine.env())
+        run(name, daemon)
+        daemon.stop()
+
+
+def test_a_lease_acquired_between_two_daemons_is_of_the_new_session(triton, daemon):
+    environment_of("typescript")
+    triton.load("slow")
+    with Driver("typescript") as driver:
+        model = driver.connect(socket=daemon.socket).model("slow")
+        pool = model.make("pool", size=1)
+        end(daemon, signal.SIGTERM, model)
+        acquiring = pool.start("acquire", **{"as": "lease"})
+        daemon.start()
+        acquiring.reply()
+        assert same(Handle(driver, "lease").run(four(1))["OUTPUT0"], four(1)["INPUT0"])

@@ -4,7 +4,7 @@ import { invalid, TensorLeaseError } from "./errors.js";
 export interface CallOptions {
   /** Rejects with the reason `"CANCELLED"`, or `"TIMEOUT"` for an `AbortSignal.timeout`. */
   signal?: AbortSignal;
-  /** In milliseconds. Rejects with the reason `"TIMEOUT"`. */
+  /** In milliseconds. Rejects with `"TIMEOUT"`; half a second late if the daemon is frozen. */
   timeout?: number;
 }
 
@@ -57,6 +57,11 @@ export class Deadline {
     }
     this.at = timeout > LONGEST_TIMER ? Infinity : Date.now() + Math.ceil(timeout);
     this.signal = signal;
+  }
+
+  /** The same, but that many milliseconds later. */
+  extended(grace: number): Deadline {
+    return new Deadline({ signal: this.signal, timeout: this.at - Date.now() + grace });
   }
 
   /** Why the call must end now, if it must. */

@@ -82,7 +82,8 @@ export class Pool {
 
   /** Empties `spare` once it has the plan, and uses those regions if they fit. */
   #layOut(spare: Region[], deadline: Deadline): Promise<Workspace> {
-    return this.#planner.withPlan(this.#options, deadline, (plan) => {
+    return this.#planner.withPlan(this.#options, deadline, async (plan) => {
+      await this.#planner.link.session(deadline); // Only the next daemon can say what was lost.
       const kept = keepIfFit(spare.splice(0), plan.layout);
       return Workspace.take(this.#planner, plan, this.#options, deadline, kept);
     });

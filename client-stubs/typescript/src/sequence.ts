@@ -58,8 +58,9 @@ export class Sequence {
   /** Runs the next step, on inputs or on a filled lease of the same model. */
   async infer(step: Inputs | Lease, options: StepOptions = {}): Promise<Result> {
     const planner = this.#planner;
+    const deadline = new Deadline(options);
     if (!(step instanceof Lease)) {
-      return this.#step(options, (request, deadline) =>
+      return this.#step(options, deadline, (request) =>
         inferOnce(planner, step, request, options, deadline),
       );
     }
@@ -67,14 +68,15 @@ export class Sequence {
     if (link !== planner.link || model !== planner.model || version !== planner.version) {
       throw invalid("a step's lease must be of the sequence's client, model and version");
     }
-    return this.#step(options, (request, deadline) =>
-      step.workspace.infer(request, deadline, destinationOf(options)),
-    );
+    const place = step.workspace.reserve(deadline);
+    const send = (request: pb.InferRequest) => place.infer(request, destinationOf(options));
+    return this.#step(options, deadline, send).finally(place.drop);
   }
 
   /** Runs the next step of a model that is decoupled too. */
   async *stream(inputs: Inputs, options: StepOptions = {}): AsyncGenerator<Result, void> {
-    yield* await this.#step(options, (request, deadline) =>
+    const deadline = new Deadline(options);
+    yield* await this.#step(options, deadline, (request) =>
       streamOnce(this.#planner, inputs, request, options, deadline),
     );
   }
@@ -100,17 +102,17 @@ export class Sequence {
 
   async #step<T>(
     options: StepOptions,
-    send: (request: pb.InferRequest, deadline: Deadline) => Promise<T>,
+    deadline: Deadline,
+    send: (request: pb.InferRequest) => Promise<T>,
   ): Promise<T> {
     const request = encodeRequest(options);
-    const deadline = new Deadline(options);
     await this.#turn.take(deadline);
     try {
       this.#checkNotOver(await this.#planner.link.session(deadline));
       request.sequence = this.#key;
       request.sequenceStart = !this.#isStarted;
       request.sequenceEnd = options.end ?? false;
-      const result = await send(request, deadline).catch((error) => {
+      const result = await send(request).catch((error) => {
         this.#noteFailure(request, error);
         throw error;
       });

@@ -1,7 +1,7 @@
 import type { Replies } from "./channel.js";
 import type { Deadline } from "./deadline.js";
 import { after, isRefusal, mismatch, TensorLeaseError } from "./errors.js";
-import { type LayoutOptions, whole } from "./options.js";
+import { type LayoutOptions, micros, whole } from "./options.js";
 import type { Plan, Planner } from "./planner.js";
 import { Queue } from "./queue.js";
 import type { Region } from "./region.js";
@@ -9,6 +9,16 @@ import { Result } from "./result.js";
 import type { Session } from "./session.js";
 import type { Encoded } from "./tensor.js";
 import { methods, pb } from "./wire.js";
+
+/** How long the daemon has to report a request's timeout. Only it knows whether the model ran. */
+const TIMEOUT_GRACE_MILLISECONDS = 500;
+
+/** A place in the order of a workspace's calls. */
+export interface Reservation {
+  infer(request: pb.InferRequest, destination: Destination): Promise<Result>;
+  /** Gives the place up, unless it was used. */
+  drop(): void;
+}
 
 /** Gives the memory to read an output into, or nothing to leave it unread. */
 export type Destination = (output: pb.Tensor, byteSize: number) => Uint8Array | undefined;
@@ -109,19 +119,26 @@ export class Workspace {
     destination = newMemory,
   ): Promise<Result> {
     await this.#beginTurn(deadline);
-    const { channel } = this.planner.link;
-    const response = await this.#send(request, deadline, () =>
-      channel.unary(methods.infer, request, deadline),
-    );
-    try {
-      const reading = this.#readOutputs(response, destination).finally(this.#endTurn);
-      // Only the daemon can be slow to read from, and the caller's arrays must not change later.
-      return await (this.regions.some((region) => region.isOnGpu)
-        ? deadline.race(reading)
-        : reading);
-    } catch (error) {
-      throw error instanceof TensorLeaseError ? after("RAN", error) : error;
-    }
+    return this.#infer(request, deadline, destination);
+  }
+
+  /** For an `infer` whose request is not ready yet, but which later calls must not overtake. */
+  reserve(deadline: Deadline): Reservation {
+    const turn = this.#beginTurn(deadline);
+    let isUsed = false;
+    turn.catch(() => {}); // It is reported by `infer`, or not wanted.
+    return {
+      infer: async (request, destination) => {
+        isUsed = true;
+        await turn;
+        return this.#infer(request, deadline, destination);
+      },
+      drop: () => {
+        if (!isUsed) {
+          turn.then(this.#endTurn, () => {});
+        }
+      },
+    };
   }
 
   /** As `infer`, for a decoupled model. It resolves when the first answer has come. */
@@ -130,8 +147,8 @@ export class Workspace {
     deadline: Deadline,
   ): Promise<AsyncGenerator<Result, void>> {
     await this.#beginTurn(deadline);
-    const { replies, first } = await this.#send(request, deadline, async () => {
-      const replies = this.planner.link.channel.stream(methods.inferStream, { request }, deadline);
+    const { replies, first } = await this.#send(request, deadline, async (lenient) => {
+      const replies = this.planner.link.channel.stream(methods.inferStream, { request }, lenient);
       return { replies, first: await replies.next() };
     });
     replies.ended
@@ -140,11 +157,30 @@ export class Workspace {
     return resultsOf(first, replies, deadline);
   }
 
+  async #infer(
+    request: pb.InferRequest,
+    deadline: Deadline,
+    destination: Destination,
+  ): Promise<Result> {
+    const { channel } = this.planner.link;
+    const response = await this.#send(request, deadline, (lenient) =>
+      channel.unary(methods.infer, request, lenient),
+    );
+    // Only reading from the daemon can be slow, so only that is given up on.
+    const bound = this.regions.some((region) => region.isOnGpu) ? deadline : undefined;
+    try {
+      const reading = this.#readOutputs(response, destination, bound).finally(this.#endTurn);
+      return await (bound?.race(reading) ?? reading);
+    } catch (error) {
+      throw error instanceof TensorLeaseError ? after("RAN", error) : error;
+    }
+  }
+
   /** If it fails, the turn ends once the request has settled. */
   async #send<T>(
     request: pb.InferRequest,
     deadline: Deadline,
-    attempt: () => Promise<T>,
+    rpc: (lenient: Deadline) => Promise<T>,
   ): Promise<T> {
     request.session = this.#session.token;
     request.number = this.#session.nextNumber();
@@ -153,6 +189,10 @@ export class Workspace {
     request.modelRevision = this.plan.layout.modelRevision;
     request.inputs = [...this.#inputs.values()];
     request.outputs = this.#outputs;
+    const attempt = () => {
+      request.timeoutUs = micros("timeout", Math.max(deadline.at - Date.now(), 0));
+      return rpc(deadline.extended(TIMEOUT_GRACE_MILLISECONDS));
+    };
     try {
       return await this.planner.link.call(deadline, attempt, { owner: this.#session });
     } catch (error) {
@@ -174,7 +214,11 @@ export class Workspace {
   }
 
   /** Outputs of unknown size may lie in new leases, which are released once they are read. */
-  async #readOutputs(response: pb.InferResponse, destination: Destination): Promise<Result> {
+  async #readOutputs(
+    response: pb.InferResponse,
+    destination: Destination,
+    bound?: Deadline,
+  ): Promise<Result> {
     const { stock } = this.#session;
     const adoptions = response.leases.map((info) => stock.adopt(info));
     try {
@@ -185,9 +229,8 @@ export class Workspace {
         const { slice } = output;
         const bytes = slice && destination(output, Number(slice.byteSize));
         if (bytes) {
-          await regions
-            .find((region) => region.info.id === slice.leaseId)
-            ?.read(bytes, Number(slice.offset));
+          const region = regions.find((each) => each.info.id === slice.leaseId) as Region;
+          await readWithin(bound, region, bytes, Number(slice.offset));
           fetched.set(output.name, bytes);
         }
       }
@@ -233,6 +276,22 @@ export class Workspace {
   #sliceOf({ slice, part }: pb.LayoutTensor): pb.Slice | undefined {
     return slice && { ...slice, leaseId: (this.regions[part] as Region).info.id };
   }
+}
+
+/** Once `bound` has ended, the caller has its array back, and that must not change any more. */
+async function readWithin(
+  bound: Deadline | undefined,
+  region: Region,
+  into: Uint8Array,
+  offset: number,
+): Promise<void> {
+  if (!bound) {
+    return region.read(into, offset);
+  }
+  const own = Buffer.allocUnsafe(into.length);
+  await region.read(own, offset);
+  bound.check();
+  into.set(own);
 }
 
 function shelve(regions: Region[]): void {

@@ -62,6 +62,23 @@ test("one signal aborts many calls, with its reason as the cause and no warning"
   assert.deepEqual(warnings, []);
 });
 
+// The daemon sends this model one request at a time.
+test("a request that expires in the queue has not run", async () => {
+  const client = await connect();
+  const model = await client.model("slow");
+  const inputs = { INPUT0: new Int32Array(4) };
+  model.infer(inputs, { parameters: JSON.parse(process.env.CLOSED_GATE) }).catch(() => {});
+  await until(async () => (await status()).sessions[0].inFlight === 1);
+
+  // A starved daemon may miss its grace now and then.
+  for (let inARow = 0; inARow < 5; ) {
+    const error = await model.infer(inputs, { timeout: 50 }).catch((error) => error);
+    assert.equal(error.reason, "TIMEOUT");
+    inARow = error.outcome === "NOT_RUN" ? inARow + 1 : 0;
+  }
+  await client.close();
+});
+
 test("large tensors reuse one lease, whose file is closed when it expires", async () => {
   const model = await open("echo", { warmTime: 3000 });
   const before = (await status()).counters.registrations;
@@ -133,6 +150,36 @@ test("steps that are not awaited run in order", async () => {
   const results = await Promise.all(steps.map((step) => sequence.infer(step)));
   const sums = results.map((result) => result.output("OUTPUT0", "INT32")[0]);
   assert.deepEqual(sums, [1, 101, 111]);
+});
+
+test("a step on a lease is not overtaken by the next write", async () => {
+  const model = await open("running_sums");
+  const sequence = model.sequence();
+  const lease = await model.lease();
+  await lease.write({ INPUT0: Int32Array.of(1) });
+  const step = sequence.infer(lease);
+  await lease.write({ INPUT0: Int32Array.of(20) });
+  assert.equal((await step).output("OUTPUT0", "INT32")[0], 1);
+  await sequence.close();
+  await assert.rejects(sequence.infer(lease), { reason: "SEQUENCE_NOT_STARTED" });
+  await lease.settle();
+});
+
+test("an array is left alone once reading into it from a GPU was aborted", async () => {
+  const lease = await (await open("slow")).lease({ memory: "cuda" });
+  await lease.write({ INPUT0: Int32Array.of(1, 2, 3, 4) });
+  const controller = new AbortController();
+  const array = new Int32Array(4);
+  const into = {
+    get OUTPUT0() {
+      queueMicrotask(() => controller.abort());
+      return array;
+    },
+  };
+  const expected = { reason: "CANCELLED", outcome: "RAN" };
+  await assert.rejects(lease.infer({ into, signal: controller.signal }), expected);
+  await lease.settle();
+  assert.deepEqual([...array], [0, 0, 0, 0]);
 });
 
 test("a pool replaces a lease whose file was damaged", async () => {
