@@ -128,7 +128,8 @@ class Daemon(Server):
     def status(self) -> dict[str, Any]:
         """`tensorlease status --json`: a GetStatusResponse."""
         result = self.run("status", "--json")
-        assert result.stdout, f"status failed: {result.stderr}\n{self.log()}"
+        answered = result.returncode in (0, 1) and result.stdout
+        assert answered, f"status failed: {result.stdout}{result.stderr}\n{self.log()}"
         status: dict[str, Any] = json.loads(result.stdout)
         return status
 
