@@ -13,7 +13,7 @@ from api.namespaces import SHM_OF, with_own_mounts
 from api.tensors import assert_same, strings
 from api.users import ALICE, DAEMON_USER, needs_root
 from dropin.app import fails
-from dropin.memory import MIB
+from dropin.memory import MIB, File
 from dropin.watching import wait_for_triton
 from python_client.helpers import four, ints, refused, step, time_out
 from support import Triton, wait_until
@@ -174,6 +174,17 @@ def test_a_daemon_that_cannot_read_a_file_says_so(start_daemon, spawn, files):
     alice.assert_works(alice.register("open", files.create(uid=ALICE, mode=0o666)))
     with fails("PERMISSION_DENIED", "copy"):
         alice.assert_works(alice.register("private", files.create(uid=ALICE, mode=0o600)))
+
+
+@pytest.mark.parametrize("cause", ["own /dev/shm"])
+def test_a_refused_key_that_reads_like_an_outage_is_none(start_daemon, open_app):
+    daemon = start_daemon()
+    app = open_app(daemon)
+    file = File(app.files.name().path.with_suffix(".GOAWAY")).create()
+    with fails("INTERNAL", "Unable to open", file.key):
+        app.register("mine", file)
+    assert daemon.status()["upstream"]["ready"]
+    assert "is unavailable" not in daemon.log()
 
 
 def test_nothing_is_copied_for_a_triton_that_can_share(make_daemon, open_app):
