@@ -220,7 +220,8 @@ void Monitor::Report(v1::UpstreamStatus& status) const {
   status.set_refusing(up_ && !refusal.empty());
   if (outage_) {
     status.set_problem(outage_->message());
-  } else {
+  } else if (up_) {
+    // Not in the middle of a greeting, when a problem would read as the cause of an outage.
     status.set_problem(refusal.empty() ? Antiquity() : refusal);
   }
 }
