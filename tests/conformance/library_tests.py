@@ -3,16 +3,25 @@
 import pytest
 
 from conformance.test_gpu import machine, triton
+from support import ROOT
 
 __all__ = ["daemon", "machine", "surroundings", "triton"]
 
-MODELS = ["slow", "running_sums", "classifier", "identity_bool", "identity_uint8", "identity_int32"]
+MODELS = ["slow", "running_sum", "running_sums", "sees_text_id", "classifier"]
+MODELS += ["identity_bool", "identity_uint8", "identity_int32"]
+IN_SEQUENCES = """sequence_batching {
+  max_sequence_idle_microseconds: 3600000000
+  oldest { max_candidate_sequences: 4 }
+}"""
 
 
 @pytest.fixture
 def daemon(machine, triton, make_daemon):
     """It has emulated GPUs, and room for 64 MiB."""
     triton.load(*MODELS)
+    if not triton.is_loaded("repeat_in_sequence"):
+        repeat = (ROOT / "tests/models/repeat/config.pbtxt").read_text()
+        triton.add_model("repeat_in_sequence", repeat + IN_SEQUENCES)
     config = {"limits": {"total": {"memory": "64MiB"}}}
     return make_daemon(triton, env=machine.env(), config=config)
 

@@ -16,6 +16,7 @@ import java.util.Map;
 import java.util.concurrent.Callable;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.CountDownLatch;
+import java.util.concurrent.Executors;
 import java.util.concurrent.TimeUnit;
 import java.util.concurrent.TimeoutException;
 import java.util.function.Supplier;
@@ -32,16 +33,19 @@ import tensorlease.Model;
 import tensorlease.Options;
 import tensorlease.Pool;
 import tensorlease.Result;
+import tensorlease.ResultStream;
 import tensorlease.Sequence;
 import tensorlease.Tensor;
 import tensorlease.TensorLeaseException;
 import tensorlease.v1.DataType;
 import tensorlease.v1.MemoryKind;
+import tensorlease.v1.Outcome;
 import tensorlease.v1.Reason;
 
 /** What only Java can get wrong. It needs a daemon, and a closed gate that holds a request. */
 public final class LibraryTest {
   private static final int MANY = 1 << 20;
+  private static final Map<String, Tensor> ONE = Map.of("INPUT0", Tensor.of(new int[] {1}));
 
   @Rule public final Timeout timeout = Timeout.seconds(60);
 
@@ -201,6 +205,82 @@ public final class LibraryTest {
   }
 
   @Test
+  public void refusedStreamsDoNotStartTheirSequence() {
+    Model model = client.model("repeat_in_sequence");
+    Map<String, Tensor> twice = Map.of("COUNT", Tensor.of(new int[] {2}));
+    Options plain = Options.defaults();
+    try (Sequence holder = model.sequence(7)) {
+      assertEquals(2, count(holder.stream(twice, plain)));
+      try (Sequence rival = model.sequence(7)) {
+        assertRefused("open already", () -> rival.stream(twice, plain));
+        assertRefused("open already", () -> rival.stream(twice, plain));
+      }
+      assertEquals(2, count(holder.stream(twice, plain.lastStep())));
+      assertRefused("has ended", () -> holder.stream(twice, plain));
+    }
+  }
+
+  @Test
+  public void sequencesCanHaveTextIds() {
+    try (Sequence sequence = client.model("sees_text_id").sequence("caméra 1")) {
+      assertEquals("caméra 1", sequence.step(ONE).parameters().get("seen_text_id"));
+    }
+  }
+
+  @Test
+  public void stepsThatTimeOutInTheQueueCanBeSentAgain() {
+    Model oneSlot = client.model("running_sum");
+    Options impatient = Options.defaults().queueTimeout(Duration.ofMillis(20));
+    try (Sequence late = oneSlot.sequence()) {
+      try (Sequence holder = oneSlot.sequence()) {
+        holder.step(ONE);
+        TensorLeaseException error = assertRefused("", () -> late.step(ONE, impatient));
+        assertEquals(Reason.REASON_OVERLOADED, error.reason());
+        assertEquals(Outcome.OUTCOME_NOT_RUN, error.outcome());
+      }
+      assertEquals(1, late.step(ONE).get("OUTPUT0").toInts()[0]);
+    }
+  }
+
+  @Test
+  public void theTopClassesComeAsStrings() {
+    Map<String, Tensor> scores = Map.of("INPUT0", Tensor.of(new float[] {1, 2, 9, 3}));
+    Result result =
+        client.model("classifier").infer(scores, Options.defaults().classes("OUTPUT0", 1));
+    assertEquals(List.of("9.000000:2:cat"), result.get("OUTPUT0").toStrings());
+  }
+
+  @Test
+  public void leasesOutliveLongLinesOfAbandonedRequests() throws Exception {
+    Path gate = Files.createTempDirectory(Path.of(System.getenv("GATE")), "own");
+    Files.createFile(gate.resolve("closed"));
+    Lease lease = client.model("slow").lease();
+    final var stalled = lease.inferAsync(Options.defaults().parameter("gate", gate.toString()));
+    Options hasty = Options.defaults().timeout(Duration.ZERO);
+    for (int count = 0; count < 20_000; count++) {
+      assertRefused("an earlier request", () -> lease.infer(hasty));
+    }
+    Files.delete(gate.resolve("closed"));
+    stalled.join();
+    assertEquals(5, run(lease, 5).toInts()[0]);
+  }
+
+  @Test
+  public void waitersOfPoolsLeaveTheExecutorFree() {
+    var oneThread = Executors.newSingleThreadExecutor();
+    try (Client own = Client.builder().executor(oneThread).connect();
+        Pool pool = own.model(echo.name()).pool(1, layout(4))) {
+      Lease held = pool.acquire();
+      CompletableFuture<Lease> waiter = pool.acquireAsync();
+      held.inferAsync().join();
+      held.close();
+      assertEquals(held.info().getId(), waiter.join().info().getId());
+    } finally {
+      oneThread.shutdown();
+    }
+  }
+
+  @Test
   public void leasesCanWaitForRoom() {
     Layout most = Layout.defaults().shape("INPUT0", 10 * MANY);
     Lease first = echo.lease(most);
@@ -224,6 +304,14 @@ public final class LibraryTest {
       assertEquals(0, output.toBytes().length);
       assertEquals(256, lease.outputSlice("OUTPUT0").orElseThrow().getOffset());
     }
+  }
+
+  private static int count(ResultStream stream) {
+    int count = 0;
+    for (; stream.hasNext(); stream.next()) {
+      count++;
+    }
+    return count;
   }
 
   private static Layout layout(int count) {

@@ -74,6 +74,13 @@ impl Error {
         self
     }
 
+    /// The same error, for a request that the daemon does not have.
+    pub(crate) fn before_sending(mut self) -> Self {
+        self.0.set_outcome(Outcome::NotRun);
+        self.0.settled = true;
+        self
+    }
+
     pub(crate) fn is_settled(&self) -> bool {
         self.0.settled
     }

@@ -36,6 +36,10 @@ impl Flight {
         custody: Option<&mut Custody>,
         deadline: Deadline,
     ) -> Result<Self> {
+        if request.sequence_start {
+            let what = "the end of an earlier sequence with this id";
+            deadline.limit(what, session.make_way_for(&request)).await?;
+        }
         let mut loan = None;
         if let Some(custody) = custody {
             let what = "an earlier request to finish with the lease";

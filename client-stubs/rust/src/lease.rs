@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -10,6 +11,7 @@ use crate::custody::Custody;
 use crate::draft::Draft;
 use crate::flight::Flight;
 use crate::region::{Region, detached, range_of};
+use crate::sequence::counted;
 use crate::tensor::{Data, check_type};
 use crate::v1::tensor::Content;
 use crate::{
@@ -151,26 +153,20 @@ impl Lease {
         let request = (self.draft).request(self.model.name(), self.model.version(), options);
         let session = Arc::clone(&self.custody.session);
         let flight = Flight::new(&session, request, Some(&mut self.custody), deadline).await?;
-        let answer = flight.infer().await.inspect_err(|error| {
+        let answer = counted(options, &session, flight.infer()).await;
+        let answer = answer.inspect_err(|error| {
             if error.reason() == Reason::ModelChanged {
                 self.is_outdated = true;
                 self.model.forget_plans();
             }
         })?;
 
-        let region = &*self.custody.region().await.map_err(Error::after_sending)?;
         let mut copies = HashMap::new();
-        if region.map.is_none() && !options.leaves_on_gpu {
-            for output in &answer.response.outputs {
-                if let Some(Content::Slice(slice)) = &output.content
-                    && slice.lease_id == region.info.id
-                {
-                    let chunks = region.download(range_of(slice), deadline).await;
-                    let chunks = chunks.map_err(Error::after_sending)?;
-                    copies.insert(range_of(slice), Data::copy_of(&chunks));
-                }
-            }
+        if self.info.memory() == MemoryKind::Cuda && !options.leaves_on_gpu {
+            let copying = Box::pin(deadline.back_up(self.download(&answer.response)));
+            copies = copying.await.map_err(Error::after_sending)?;
         }
+        let region = &*self.custody.region().await.map_err(Error::after_sending)?;
         let find = |slice: &v1::Slice| match &region.map {
             Some(map) => Data::Borrowed(&map[range_of(slice)]),
             None => copies.remove(&range_of(slice)).unwrap_or(Data::NONE),
@@ -191,6 +187,33 @@ impl Lease {
     /// Where an output lies, if that is on a GPU.
     pub fn gpu_output(&self, name: &str) -> Option<GpuSlice<'_>> {
         self.gpu_slice(self.draft.output(name)?)
+    }
+
+    /// The daemon reads the outputs, so an abandoned copy must end before the next use begins.
+    async fn download(
+        &mut self,
+        response: &v1::InferResponse,
+    ) -> Result<HashMap<Range<usize>, Data<'static>>> {
+        let ours = |output: &v1::Tensor| match &output.content {
+            Some(Content::Slice(slice)) if slice.lease_id == self.info.id => Some(range_of(slice)),
+            _ => None,
+        };
+        let ranges: Vec<_> = response.outputs.iter().filter_map(ours).collect();
+        let loan = self.custody.lend().await?;
+        detached(async move {
+            let copying = async {
+                let mut copies = HashMap::new();
+                for range in ranges {
+                    let chunks = loan.region.download(range.clone()).await?;
+                    copies.insert(range, Data::copy_of(&chunks));
+                }
+                Ok(copies)
+            };
+            let outcome = copying.await;
+            loan.repay();
+            outcome
+        })
+        .await
     }
 
     fn gpu_slice(&self, room: &v1::LayoutTensor) -> Option<GpuSlice<'_>> {

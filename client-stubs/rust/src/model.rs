@@ -13,6 +13,7 @@ use crate::deadline::Deadline;
 use crate::draft::Draft;
 use crate::flight::Flight;
 use crate::region::Region;
+use crate::sequence::counted;
 use crate::session::{Resend, Session};
 use crate::stock::size_class;
 use crate::tensor::{Data, shape_to_wire};
@@ -85,7 +86,7 @@ impl Model {
             let (draft, mut custody) = self.stage(&session, inputs, options, deadline).await?;
             let request = draft.request(self.name(), self.version(), options);
             let flight = Flight::new(&session, request, custody.as_mut(), deadline).await?;
-            let mut answer = flight.infer().await?;
+            let mut answer = counted(options, &session, flight.infer()).await?;
             if let Some(custody) = &mut custody {
                 let region = custody.take().await.map_err(Error::after_sending)?;
                 answer.regions.push(region);
@@ -96,6 +97,8 @@ impl Model {
     }
 
     /// Runs a decoupled model, which answers any number of times.
+    ///
+    /// It waits for the first answer, so a request that is refused fails here.
     pub async fn stream(&self, inputs: &Inputs<'_>) -> Result<Stream> {
         self.stream_with(inputs, &Options::new()).await
     }
@@ -112,7 +115,7 @@ impl Model {
                 ..draft.request(self.name(), self.version(), options)
             };
             let flight = Flight::new(&session, request, custody.as_mut(), deadline).await?;
-            Ok(Stream::new(self.client.clone(), flight.stream()))
+            counted(options, &session, Stream::open(self.client.clone(), flight)).await
         })
         .await
     }
@@ -148,6 +151,15 @@ impl Model {
         lock(&self.plans).clear();
     }
 
+    /// Whether a reload has outdated a lease. If that cannot be found out, its request will tell.
+    pub(crate) async fn has_outgrown(&self, lease: &Lease, layout: &Layout) -> bool {
+        let (session, spec) = (&lease.custody.session, layout.spec.clone());
+        match self.plan(session, spec, Deadline::NEVER).await {
+            Ok(latest) => latest.model_revision != lease.draft.layout.model_revision,
+            Err(error) => is_sign_of_staleness(&error),
+        }
+    }
+
     async fn describe_by(&self, deadline: Deadline) -> Result<ModelInfo> {
         let send = |mut stub: Stub| async move {
             let request = v1::DescribeModelRequest {
@@ -170,14 +182,10 @@ impl Model {
     where
         F: Future<Output = Result<T>>,
     {
-        use Reason::{LeaseLost, ModelChanged, TensorMismatch, TensorUnknown};
-        let error = match attempt(self.client.session()).await {
-            Err(error) if error.outcome() == Outcome::NotRun => error,
+        match attempt(self.client.session()).await {
+            Err(error) if error.outcome() == Outcome::NotRun && is_sign_of_staleness(&error) => {}
             outcome => return outcome,
-        };
-        let (LeaseLost | ModelChanged | TensorMismatch | TensorUnknown) = error.reason() else {
-            return Err(error);
-        };
+        }
         self.forget_plans();
         // This makes the daemon look at the model now, which planning does not.
         self.describe_by(deadline).await?;
@@ -275,6 +283,14 @@ impl fmt::Debug for Model {
             .field("version", &self.version)
             .finish_non_exhaustive()
     }
+}
+
+fn is_sign_of_staleness(error: &Error) -> bool {
+    use Reason::{LeaseLost, ModelChanged, TensorMismatch, TensorUnknown};
+    matches!(
+        error.reason(),
+        LeaseLost | ModelChanged | TensorMismatch | TensorUnknown
+    )
 }
 
 fn is_given(inputs: &Inputs<'_>, name: &str) -> bool {

@@ -10,7 +10,8 @@ use crate::{Error, Layout, Lease, Model, Reason, Result};
 
 /// A fixed number of leases of one layout, from [`Model::pool`]. Clones share them.
 ///
-/// A lease that is lost, as when the daemon is stopped and started, is replaced.
+/// A lease is replaced if it is lost, as when the daemon is stopped and started, or if a reload of
+/// the model outdated it.
 #[derive(Clone, Debug)]
 pub struct Pool {
     model: Model,
@@ -68,9 +69,12 @@ impl Pool {
 
     async fn take_idle(&self) -> Option<Lease> {
         let mut lease = lock(&self.idle).pop()?;
+        if lease.is_outdated || self.model.has_outgrown(&lease, &self.layout).await {
+            return None;
+        }
         lease.settle().await.ok()?;
         lease.draft.reset();
-        (!lease.is_outdated).then_some(lease)
+        Some(lease)
     }
 }
 

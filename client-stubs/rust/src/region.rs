@@ -55,7 +55,8 @@ impl Region {
             }
             ask(&session, &part, part.byte_size, wait_us, deadline).await
         };
-        deadline.back_up(detached(asking)).await
+        let outcome = deadline.back_up(detached(asking)).await;
+        outcome.map_err(Error::before_sending)
     }
 
     /// Maps a lease that the daemon has granted. If that fails, it is given back.
@@ -98,7 +99,7 @@ impl Region {
     }
 
     /// Copies bytes out through the daemon.
-    pub async fn download(&self, range: Range<usize>, deadline: Deadline) -> Result<Vec<Bytes>> {
+    pub async fn download(&self, range: Range<usize>) -> Result<Vec<Bytes>> {
         let mut chunks = Vec::new();
         for offset in range.clone().step_by(CHUNK) {
             let slice = v1::Slice {
@@ -110,7 +111,7 @@ impl Region {
                 let (session, slice) = (self.session.token.clone(), Some(slice));
                 stub.read(v1::ReadRequest { session, slice }).await
             };
-            let call = self.session.call(deadline, Resend::Always, send);
+            let call = self.session.call(Deadline::NEVER, Resend::Always, send);
             chunks.push(call.await.map_err(|error| self.explain(error))?.data);
         }
         Ok(chunks)
@@ -123,7 +124,7 @@ impl Region {
             Reason::LeaseLost => error,
             _ => return error,
         };
-        lock(&self.session.stock).lose(&[self.info.id], &known);
+        lock(&self.session.stock).lose(&[self.info.id], &known.clone().before_sending());
         known
     }
 }

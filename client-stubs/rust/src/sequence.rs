@@ -1,12 +1,13 @@
 //! A run of requests to a stateful model.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 
-use crate::daemon::Stub;
-use crate::deadline::Deadline;
-use crate::session::{Resend, Session};
+use tokio::task::JoinHandle;
+
+use crate::daemon::lock;
+use crate::session::Session;
 use crate::v1::sequence::Key;
 use crate::{Error, Inputs, Lease, Model, Options, Outcome, Outputs, Reason, Result, Stream, v1};
 
@@ -40,9 +41,49 @@ impl From<&str> for SequenceId {
 pub struct Sequence {
     model: Model,
     name: v1::Sequence,
+    progress: Arc<Mutex<Progress>>,
+}
+
+/// How far a sequence has come, if every step that may have run did.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Progress {
     /// The session in which it may be open.
-    open_in: Option<Arc<Session>>,
+    open_in: Option<Weak<Session>>,
     has_ended: bool,
+}
+
+impl Progress {
+    fn check_is_in(&self, session: &Arc<Session>) -> Result<()> {
+        if (self.open_in.as_ref()).is_none_or(|own| own.as_ptr() == Arc::as_ptr(session)) {
+            return Ok(());
+        }
+        let message =
+            "the daemon was stopped and started, which ended this sequence. Begin another.";
+        Err(Error::new(Reason::SequenceLost, message))
+    }
+}
+
+/// Sends a request. If it is a step, its sequence counts it, unless it is refused.
+pub(crate) async fn counted<T>(
+    options: &Options,
+    session: &Arc<Session>,
+    send: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let Some(progress) = &options.progress else {
+        return send.await;
+    };
+    let before = lock(progress).clone();
+    before.check_is_in(session)?;
+    // Noted first, since the future may be dropped with the step on its way.
+    *lock(progress) = Progress {
+        open_in: Some(Arc::downgrade(session)),
+        has_ended: options.request.sequence_end,
+    };
+    send.await.inspect_err(|error| {
+        if error.outcome() == Outcome::NotRun {
+            *lock(progress) = before;
+        }
+    })
 }
 
 impl Sequence {
@@ -54,8 +95,7 @@ impl Sequence {
         Self {
             model,
             name,
-            open_in: None,
-            has_ended: false,
+            progress: Arc::default(),
         }
     }
 
@@ -72,7 +112,7 @@ impl Sequence {
     ) -> Result<Outputs<'static>> {
         let options = self.begin_step(options)?;
         let outcome = self.model.infer_with(inputs, &options).await;
-        self.finish_step(&options, outcome)
+        self.finish_step(outcome)
     }
 
     /// Runs the next step in a filled lease of the same model.
@@ -89,92 +129,62 @@ impl Sequence {
         }
         let options = self.begin_step(options)?;
         let outcome = lease.infer_with(&options).await;
-        self.finish_step(&options, outcome)
+        self.finish_step(outcome)
     }
 
     /// Runs the next step of a model that is decoupled too. Read it to its end before the next.
     pub async fn stream(&mut self, inputs: &Inputs<'_>, options: &Options) -> Result<Stream> {
         let options = self.begin_step(options)?;
         let outcome = self.model.stream_with(inputs, &options).await;
-        let open_in = self.open_in.clone();
-        let stream = self.finish_step(&options, outcome)?;
         // A last step may yet fail, and ending a sequence that is over is harmless.
-        self.open_in = self.open_in.take().or(open_in);
-        Ok(stream)
+        outcome.or_else(|error| self.finish_step(Err(error)))
     }
 
     /// Ends the sequence if it is open, and waits until it has ended.
-    pub async fn end(mut self) -> Result<()> {
-        let outcome = self.ending().await;
-        self.open_in = None;
-        outcome
+    pub async fn end(self) -> Result<()> {
+        let Some(ending) = self.begin_end() else {
+            return Ok(());
+        };
+        let outcome = ending.await;
+        outcome.map_err(|why| Error::new(Reason::Cancelled, why.to_string()))?
     }
 
-    fn begin_step(&mut self, options: &Options) -> Result<Options> {
-        if self.has_ended {
+    fn begin_step(&self, options: &Options) -> Result<Options> {
+        let progress = lock(&self.progress);
+        if progress.has_ended {
             let message = "this sequence has ended. Begin another.";
             return Err(Error::new(Reason::SequenceNotStarted, message));
         }
+        progress.check_is_in(&self.model.client.session())?;
         let mut options = options.clone();
         options.request.sequence = Some(self.name.clone());
-        options.request.sequence_start = self.open_in.is_none();
-        if self.is_lost() {
-            return Err(lost());
-        }
-        // Noted first, since the future may be dropped with the step on its way.
-        (self.open_in).get_or_insert_with(|| self.model.client.session());
-        self.has_ended = options.request.sequence_end;
+        options.request.sequence_start = progress.open_in.is_none();
+        options.progress = Some(Arc::clone(&self.progress));
         Ok(options)
     }
 
-    fn finish_step<T>(&mut self, options: &Options, outcome: Result<T>) -> Result<T> {
-        let is_start = options.request.sequence_start;
+    fn finish_step<T>(&self, outcome: Result<T>) -> Result<T> {
+        let mut progress = lock(&self.progress);
         match &outcome {
-            Ok(_) if self.has_ended => self.open_in = None,
+            Ok(_) if progress.has_ended => progress.open_in = None,
             Err(error) if error.outcome() == Outcome::NotRun => {
-                self.has_ended = false;
-                self.open_in.take_if(|_| is_start);
-                if self.is_lost() {
-                    return Err(lost());
-                }
+                progress.check_is_in(&self.model.client.session())?;
             }
-            // The step may have waited for a new session.
-            Ok(_) if is_start => self.open_in = Some(self.model.client.session()),
             _ => {}
         }
         outcome
     }
 
-    fn is_lost(&self) -> bool {
-        let latest = self.model.client.session();
-        (self.open_in.as_ref()).is_some_and(|session| !Arc::ptr_eq(session, &latest))
-    }
-
-    fn ending(&self) -> impl Future<Output = Result<()>> + use<> {
-        let session = self.open_in.clone().filter(|each| each.check().is_ok());
-        let mut request = v1::EndSequenceRequest {
-            model: self.model.name().to_owned(),
-            sequence: Some(self.name.clone()),
-            ..Default::default()
-        };
-        async move {
-            let Some(session) = session else {
-                return Ok(());
-            };
-            request.session.clone_from(&session.token);
-            let request = &request;
-            let send = |mut stub: Stub| async move { stub.end_sequence(request.clone()).await };
-            session.call(Deadline::NEVER, Resend::Always, send).await?;
-            Ok(())
-        }
+    fn begin_end(&self) -> Option<JoinHandle<Result<()>>> {
+        let session = lock(&self.progress).open_in.take()?.upgrade()?;
+        session.check().ok()?;
+        Some(session.end_sequence(self.model.name(), &self.name))
     }
 }
 
 impl Drop for Sequence {
     fn drop(&mut self) {
-        if let Some(session) = &self.open_in {
-            session.daemon.runtime.spawn(self.ending());
-        }
+        self.begin_end();
     }
 }
 
@@ -185,9 +195,4 @@ impl fmt::Debug for Sequence {
             .field("id", &self.name.key)
             .finish_non_exhaustive()
     }
-}
-
-fn lost() -> Error {
-    let message = "the daemon was stopped and started, which ended this sequence. Begin another.";
-    Error::new(Reason::SequenceLost, message)
 }

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::watch;
+use tokio::task::JoinHandle;
 use tokio::time::sleep;
 use tonic::{Response, Status};
 
@@ -23,6 +24,7 @@ pub(crate) enum State {
 /// When a call that went with its daemon is made again to the next.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Resend {
+    /// It runs no model.
     Always,
     IfNotRun,
 }
@@ -34,6 +36,8 @@ pub(crate) struct Session {
     pub stock: Mutex<Stock>,
     state: watch::Sender<State>,
     numbers: AtomicU64,
+    /// The ends of sequences that are under way.
+    endings: watch::Sender<Vec<v1::EndSequenceRequest>>,
 }
 
 impl Session {
@@ -45,6 +49,7 @@ impl Session {
             stock: Mutex::default(),
             state: watch::Sender::new(State::Open),
             numbers: AtomicU64::new(1),
+            endings: watch::Sender::default(),
         })
     }
 
@@ -93,7 +98,11 @@ impl Session {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        (deadline.back_up(self.call_patiently(deadline, resend, send))).await
+        let outcome = (deadline.back_up(self.call_patiently(deadline, resend, send))).await;
+        match resend {
+            Resend::Always => outcome.map_err(Error::before_sending),
+            Resend::IfNotRun => outcome,
+        }
     }
 
     /// As `call`, but hears a late answer out, since leases in it must be given back.
@@ -161,6 +170,42 @@ impl Session {
             let release = async move { stub.release(request).await };
             self.daemon.runtime.spawn(release);
         }
+    }
+
+    /// Ends a sequence in the background.
+    pub fn end_sequence(
+        self: Arc<Self>,
+        model: &str,
+        name: &v1::Sequence,
+    ) -> JoinHandle<Result<()>> {
+        let request = v1::EndSequenceRequest {
+            session: self.token.clone(),
+            model: model.to_owned(),
+            sequence: Some(name.clone()),
+            timeout_us: 0,
+        };
+        self.endings.send_modify(|ends| ends.push(request.clone()));
+        self.daemon.runtime.clone().spawn(async move {
+            let request = &request;
+            let send = |mut stub: Stub| async move { stub.end_sequence(request.clone()).await };
+            let outcome = self.call(Deadline::NEVER, Resend::Always, send).await;
+            self.endings.send_modify(|ends| {
+                if let Some(index) = ends.iter().position(|end| end == request) {
+                    ends.swap_remove(index);
+                }
+            });
+            outcome.map(drop)
+        })
+    }
+
+    /// Keeps a first step from overtaking the end of an earlier sequence with its id.
+    pub async fn make_way_for(&self, start: &v1::InferRequest) -> Result<()> {
+        let is_in_the_way = |end: &v1::EndSequenceRequest| {
+            end.model == start.model && end.sequence == start.sequence
+        };
+        let mut endings = self.endings.subscribe();
+        let _ = (endings.wait_for(|ends| !ends.iter().any(is_in_the_way))).await;
+        Ok(())
     }
 
     fn patience(&self) -> Deadline {

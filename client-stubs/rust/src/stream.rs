@@ -6,9 +6,9 @@ use std::task::{Context, Poll};
 
 use tokio::sync::mpsc;
 
-use crate::flight::Answer;
+use crate::flight::{Answer, Flight};
 use crate::tensor::Data;
-use crate::{Client, Outputs, Result, v1};
+use crate::{Client, Outcome, Outputs, Result, v1};
 
 /// A model's answers, from [`Model::stream`](crate::Model::stream).
 ///
@@ -16,15 +16,22 @@ use crate::{Client, Outputs, Result, v1};
 #[derive(Debug)]
 pub struct Stream {
     client: Client,
+    first: Option<Result<v1::InferResponse>>,
     responses: mpsc::Receiver<Result<v1::InferResponse>>,
 }
 
 impl Stream {
-    pub(crate) fn new(
-        client: Client,
-        responses: mpsc::Receiver<Result<v1::InferResponse>>,
-    ) -> Self {
-        Self { client, responses }
+    /// Sends the request, and waits to hear that it was not refused.
+    pub(crate) async fn open(client: Client, flight: Flight) -> Result<Self> {
+        let mut responses = flight.stream();
+        match responses.recv().await {
+            Some(Err(error)) if error.outcome() == Outcome::NotRun => Err(error),
+            first => Ok(Self {
+                client,
+                first,
+                responses,
+            }),
+        }
     }
 
     /// The next answer, or `None` after the last. It is safe to cancel.
@@ -37,7 +44,11 @@ impl futures_core::Stream for Stream {
     type Item = Result<Outputs<'static>>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.responses.poll_recv(context).map_ok(|response| {
+        let next = match self.first.take() {
+            None => self.responses.poll_recv(context),
+            first => Poll::Ready(first),
+        };
+        next.map_ok(|response| {
             let regions = Vec::new();
             let answer = Answer { response, regions };
             Outputs::new(answer, &self.client.permits, |_| Data::NONE)

@@ -2,11 +2,15 @@
 //! daemon of its own, and a closed gate that holds a request inside the model.
 
 use std::path::PathBuf;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
+use std::task::{Context, Waker};
 use std::time::Duration;
 use std::{env, fs, mem};
 
-use tensorlease::{Client, Layout, Lease, MemoryKind, Model, Options, Reason, Result, Tensor, v1};
+use tensorlease::{
+    Client, Layout, Lease, MemoryKind, Model, Options, Outcome, Parameter, Reason, Result,
+    Sequence, Tensor, v1,
+};
 use tokio::time::{sleep, timeout};
 
 /// Enough for a careless library to show itself.
@@ -43,6 +47,24 @@ async fn connect(model: &str) -> Result<(Client, Model)> {
     let client = Client::connect().await?;
     let model = client.model(model).await?;
     Ok((client, model))
+}
+
+/// Takes a running sum one step.
+async fn add(sequence: &mut Sequence, value: i32, options: &Options) -> Result<i32> {
+    let values = [value];
+    let inputs = [("INPUT0", Tensor::new(&[1], &values))];
+    Ok(sequence.step_with(&inputs, options).await?["OUTPUT0"].values::<i32>()?[0])
+}
+
+/// Asks a step for two answers, and counts those that come.
+async fn count_answers(sequence: &mut Sequence, options: &Options) -> Result<usize> {
+    let inputs = [("COUNT", Tensor::new(&[1], &[2_i32]))];
+    let mut stream = sequence.stream(&inputs, options).await?;
+    let mut count = 0;
+    while stream.next().await.transpose()?.is_some() {
+        count += 1;
+    }
+    Ok(count)
 }
 
 async fn wait_for_lease_count(client: &Client, count: usize) {
@@ -173,6 +195,80 @@ async fn a_sequence_takes_steps_from_a_lease_and_is_ended_on_request() -> Result
         }
         sequence.end().await?;
     }
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a daemon"]
+async fn a_refused_stream_does_not_start_its_sequence() -> Result<()> {
+    let (plain, (_, model)) = (Options::new(), connect("repeat_in_sequence").await?);
+    let (mut holder, mut rival) = (model.sequence_with_id(7), model.sequence_with_id(7));
+    assert_eq!(count_answers(&mut holder, &plain).await?, 2);
+    for _ in 0..2 {
+        let refusal = count_answers(&mut rival, &plain).await.unwrap_err();
+        assert_eq!(refusal.reason(), Reason::SequenceInUse);
+    }
+    rival.end().await?;
+    assert_eq!(count_answers(&mut holder, &plain.last_step()).await?, 2);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a daemon"]
+async fn a_step_that_is_dropped_before_it_is_sent_does_not_count() -> Result<()> {
+    let (_, model) = connect("running_sums").await?;
+    let (mut sequence, last) = (model.sequence(), Options::new().last_step());
+    let mut context = Context::from_waker(Waker::noop());
+    assert!(
+        pin!(add(&mut sequence, 5, &last))
+            .poll(&mut context)
+            .is_pending()
+    );
+    assert_eq!(add(&mut sequence, 1, &last).await?, 1);
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+#[ignore = "needs a daemon"]
+async fn the_id_of_a_dropped_sequence_can_be_used_at_once() -> Result<()> {
+    let (plain, (_, model)) = (Options::new(), connect("running_sums").await?);
+    // A task that is spawned from a worker's own may overtake one spawned just before.
+    let reusing = async move {
+        for _ in 0..50 {
+            let mut sequence = model.sequence_with_id(9);
+            assert_eq!(add(&mut sequence, 1, &plain).await?, 1);
+            assert_eq!(add(&mut sequence, 1, &plain).await?, 2);
+        }
+        Ok(())
+    };
+    tokio::spawn(reusing).await.unwrap()
+}
+
+#[tokio::test]
+#[ignore = "needs a daemon"]
+async fn a_sequence_can_have_a_text_id() -> Result<()> {
+    let (_, model) = connect("sees_text_id").await?;
+    let inputs = [("INPUT0", Tensor::new(&[1], &[1_i32]))];
+    let outputs = model.sequence_with_id("caméra 1").step(&inputs).await?;
+    assert_eq!(
+        outputs.parameters.get("seen_text_id"),
+        Some(&Parameter::from("caméra 1"))
+    );
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a daemon"]
+async fn a_step_that_times_out_in_the_queue_can_be_sent_again() -> Result<()> {
+    let (plain, (_, one_slot)) = (Options::new(), connect("running_sum").await?);
+    let (mut holder, mut late) = (one_slot.sequence(), one_slot.sequence());
+    add(&mut holder, 1, &plain).await?;
+    let impatient = Options::new().queue_timeout(Duration::from_millis(20));
+    let refusal = add(&mut late, 2, &impatient).await.unwrap_err();
+    assert_eq!(refusal.reason(), Reason::Overloaded);
+    assert_eq!(refusal.outcome(), Outcome::NotRun);
+    drop(holder);
+    assert_eq!(add(&mut late, 3, &plain).await?, 3);
     Ok(())
 }
 

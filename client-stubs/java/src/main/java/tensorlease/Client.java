@@ -136,8 +136,9 @@ public final class Client implements AutoCloseable {
     }
 
     /**
-     * Runs the {@code Async} methods, each of which blocks a thread until it is done. By default
-     * there are as many threads as are needed. From Java 21 on, virtual threads suit this well.
+     * Runs {@code inferAsync} and {@code stepAsync}, each of which blocks a thread until it is
+     * done. By default there are as many threads as are needed. From Java 21 on, virtual threads
+     * suit this well.
      */
     public Builder executor(Executor executor) {
       this.executor = executor;

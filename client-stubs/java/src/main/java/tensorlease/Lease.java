@@ -5,6 +5,7 @@ import java.nio.ByteBuffer;
 import java.util.Optional;
 import java.util.concurrent.CompletableFuture;
 import java.util.function.Function;
+import java.util.function.Supplier;
 import tensorlease.Turns.Turn;
 import tensorlease.v1.LeaseInfo;
 import tensorlease.v1.Reason;
@@ -148,16 +149,20 @@ public final class Lease implements AutoCloseable {
       region.write(slice, tensor.content);
       return;
     }
-    // The daemon writes it, so an abandoned copy must end before the next use begins.
     ByteBuffer bytes = ByteBuffer.wrap(tensor.toBytes());
-    region.hold();
-    var copying = CompletableFuture.runAsync(() -> region.upload(slice, bytes), Threads.BACKGROUND);
-    turn.extendUntil(copying.whenComplete((result, failure) -> region.letGo()));
     try {
-      Deadline.NEVER.get("a copy to the GPU", copying);
+      copyThroughDaemon(turn, Deadline.NEVER, () -> region.upload(slice, bytes));
     } catch (TensorLeaseException e) {
       throw region.explain(e);
     }
+  }
+
+  /** The daemon goes on with an abandoned copy, so that must end before the next use begins. */
+  private ByteBuffer copyThroughDaemon(Turn turn, Deadline deadline, Supplier<ByteBuffer> copy) {
+    region.hold();
+    var copying = CompletableFuture.supplyAsync(copy, Threads.BACKGROUND);
+    turn.extendUntil(copying.whenComplete((result, failure) -> region.letGo()));
+    return deadline.withGrace().get("a copy to or from the GPU", copying);
   }
 
   private Result run(Turn turn, Options options, Deadline deadline) {
@@ -173,7 +178,9 @@ public final class Lease implements AutoCloseable {
               return new Output(slice, request);
             }
             return new Content.InBuffer(
-                options.leavesOnGpu ? ByteBuffer.allocate(0) : region.copy(slice, deadline));
+                options.leavesOnGpu
+                    ? ByteBuffer.allocate(0)
+                    : copyThroughDaemon(turn, deadline, () -> region.copy(slice, Deadline.NEVER)));
           });
     } catch (TensorLeaseException e) {
       if (e.reason() == Reason.REASON_MODEL_CHANGED) {

@@ -91,14 +91,7 @@ public final class Model {
 
   /** As {@link #stream(Map)}, with options. A timeout is for the whole stream. */
   public ResultStream stream(Map<String, Tensor> inputs, Options options) {
-    Deadline deadline = options.deadline();
-    return afresh(
-        deadline,
-        session -> {
-          try (Staging staging = new Staging(this, session, inputs, options, deadline)) {
-            return staging.stream();
-          }
-        });
+    return streamBy(inputs, options, options.deadline());
   }
 
   /** Leases memory for a model whose shapes are fixed. */
@@ -147,6 +140,16 @@ public final class Model {
         });
   }
 
+  ResultStream streamBy(Map<String, Tensor> inputs, Options options, Deadline deadline) {
+    return afresh(
+        deadline,
+        session -> {
+          try (Staging staging = new Staging(this, session, inputs, options, deadline)) {
+            return staging.stream();
+          }
+        });
+  }
+
   Lease leaseBy(Layout layout, Deadline deadline) {
     return afresh(
         deadline,
@@ -177,6 +180,16 @@ public final class Model {
     }
     plans.put(spec, new Remembered(plan, Deadline.after(PLAN_LIFE)));
     return plan;
+  }
+
+  /** Whether a reload has outdated a lease. If that cannot be found out, its request will tell. */
+  boolean hasOutgrown(Lease lease, Layout layout, Deadline deadline) {
+    try {
+      var latest = plan(lease.region.session, layout.spec, deadline);
+      return latest.getModelRevision() != lease.draft.plan.getModelRevision();
+    } catch (TensorLeaseException e) {
+      return SIGNS_OF_STALENESS.contains(e.reason());
+    }
   }
 
   void forgetPlans() {

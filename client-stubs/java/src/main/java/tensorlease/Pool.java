@@ -12,8 +12,8 @@ import tensorlease.v1.Reason;
 /**
  * A fixed number of leases of one layout, which concurrent callers take turns with.
  *
- * <p>A lease comes back when it is closed and its request has settled. One that was lost, or that
- * {@linkplain Lease#input gave out a buffer}, is replaced.
+ * <p>A lease comes back when it is closed and its request has settled. One that was lost, that a
+ * reload of the model outdated, or that {@linkplain Lease#input gave out a buffer}, is replaced.
  */
 public final class Pool implements AutoCloseable {
   private final Model model;
@@ -52,7 +52,8 @@ public final class Pool implements AutoCloseable {
 
   /** As {@link #acquire()}, without waiting. */
   public CompletableFuture<Lease> acquireAsync() {
-    return Threads.async(model.client.executor, this::acquire);
+    // Waiters could fill the client's executor, which the holders need in order to finish.
+    return Threads.async(Threads.BACKGROUND, this::acquire);
   }
 
   /** Gives back the idle leases, and the others as they are closed. Waiting callers fail. */
@@ -71,7 +72,7 @@ public final class Pool implements AutoCloseable {
     model.client.session().check();
     deadline.await("a lease of the pool", left -> turns.tryAcquire(left, TimeUnit.NANOSECONDS));
     try {
-      Lease lease = takeIdle().orElseGet(() -> model.leaseBy(layout, deadline));
+      Lease lease = takeFit(deadline).orElseGet(() -> model.leaseBy(layout, deadline));
       var plan = lease.draft.plan;
       lease.region.bequeath(heir -> takeBack(heir.map(region -> new Lease(model, plan, region))));
       return lease;
@@ -81,16 +82,20 @@ public final class Pool implements AutoCloseable {
     }
   }
 
-  private synchronized Optional<Lease> takeIdle() {
-    if (isClosed) {
-      throw new TensorLeaseException(Reason.REASON_LEASE_UNKNOWN, "this pool is closed");
-    }
-    Lease lease = idle.pollFirst();
-    if (lease != null && !lease.region.isSound()) {
+  private Optional<Lease> takeFit(Deadline deadline) {
+    Lease lease = takeIdle();
+    if (lease != null && (model.hasOutgrown(lease, layout, deadline) || !lease.region.isSound())) {
       lease.close();
       return Optional.empty();
     }
     return Optional.ofNullable(lease);
+  }
+
+  private synchronized Lease takeIdle() {
+    if (isClosed) {
+      throw new TensorLeaseException(Reason.REASON_LEASE_UNKNOWN, "this pool is closed");
+    }
+    return idle.pollFirst();
   }
 
   private synchronized void takeBack(Optional<Lease> lease) {

@@ -116,9 +116,12 @@ final class Region {
       return error;
     }
     if (mapping.loss == null) {
-      mapping.loss = error;
+      mapping.loss = error.beforeSending();
     }
-    return mapping.loss.again();
+    if (error.reason() == Reason.REASON_LEASE_LOST) {
+      return error;
+    }
+    return error.isNotRun() ? mapping.loss.again() : mapping.loss.afterSending();
   }
 
   Region hold() {
@@ -183,8 +186,8 @@ final class Region {
         });
   }
 
-  /** Copies bytes in through the daemon. */
-  void upload(Slice slice, ByteBuffer bytes) {
+  /** Copies bytes in through the daemon, and returns them. */
+  ByteBuffer upload(Slice slice, ByteBuffer bytes) {
     for (int done = 0; done < bytes.limit(); done += Math.min(CHUNK, bytes.limit() - done)) {
       ByteBuffer chunk = bytes.slice(done, Math.min(CHUNK, bytes.limit() - done));
       var request =
@@ -196,6 +199,7 @@ final class Region {
               .build();
       session.call(getWriteMethod(), () -> request, Deadline.NEVER);
     }
+    return bytes;
   }
 
   /** Copies bytes to the heap, from a GPU through the daemon. */
@@ -237,13 +241,12 @@ final class Region {
     try {
       // A late grant is heard out, so that it can be given back.
       LeaseInfo granted =
-          session.persist(
+          session.insist(
               () -> {
                 var timed = request.toBuilder().setTimeoutUs(deadline.micros()).build();
                 var call = session.daemon.start(getLeaseMethod(), timed);
                 return call.only(Deadline.NEVER).getLeases(0);
               },
-              e -> true,
               deadline);
       return adopt(session, granted, true);
     } finally {

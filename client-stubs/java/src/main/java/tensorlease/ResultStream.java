@@ -31,6 +31,10 @@ public final class ResultStream implements Iterable<Result>, Iterator<Result>, A
     } catch (TensorLeaseException e) {
       throw flight.fail(e);
     }
+    if (flight.message().hasSequence()) {
+      // Its sequence must know whether the step was refused.
+      hasNext();
+    }
   }
 
   @Override

@@ -60,9 +60,12 @@ public final class Sequence implements AutoCloseable {
         stepping(options, (step, deadline) -> model.inferBy(inputs, step, deadline)));
   }
 
-  /** Runs the next step of a model that is decoupled too. Read it to its end before the next. */
+  /**
+   * Runs the next step of a model that is decoupled too, and waits for its first answer. Read it to
+   * its end before the next.
+   */
   public ResultStream stream(Map<String, Tensor> inputs, Options options) {
-    return turns.run(stepping(options, (step, deadline) -> model.stream(inputs, step)));
+    return turns.run(stepping(options, (step, deadline) -> model.streamBy(inputs, step, deadline)));
   }
 
   /** Ends the sequence if it is open, and waits until it has ended. */

@@ -86,7 +86,16 @@ final class Session {
 
   /** Makes a call that may be made twice, to the next daemon if this one is gone or going. */
   <Q, R> R call(MethodDescriptor<Q, R> method, Supplier<Q> request, Deadline deadline) {
-    return persist(() -> daemon.start(method, request.get()).only(deadline), e -> true, deadline);
+    return insist(() -> daemon.start(method, request.get()).only(deadline), deadline);
+  }
+
+  /** As {@link #persist}, for what runs no model: it is safe to repeat, however it fails. */
+  <T> T insist(Supplier<T> attempt, Deadline deadline) {
+    try {
+      return persist(attempt, e -> true, deadline);
+    } catch (TensorLeaseException e) {
+      throw e.beforeSending();
+    }
   }
 
   /** Makes an attempt, and more if they fail with their daemon and it is safe to. */

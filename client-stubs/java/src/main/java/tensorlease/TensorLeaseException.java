@@ -78,6 +78,12 @@ public final class TensorLeaseException extends RuntimeException {
         error.toBuilder().setOutcome(Outcome.OUTCOME_UNKNOWN).setSettled(false).build());
   }
 
+  /** The same error, for a request that the daemon does not have. */
+  TensorLeaseException beforeSending() {
+    return new TensorLeaseException(
+        error.toBuilder().setOutcome(Outcome.OUTCOME_NOT_RUN).setSettled(true).build());
+  }
+
   /** The same error, with this thread's stack. */
   TensorLeaseException again() {
     return new TensorLeaseException(error);

@@ -45,14 +45,20 @@ final class Turns {
 
     /** Makes a turn that has begun outlast its user. */
     void extendUntil(CompletableFuture<?> done) {
-      lastsUntil = done;
+      lastsUntil = CompletableFuture.allOf(lastsUntil, done);
     }
 
     private <T> T run(Function<Turn, T> use) {
       try {
         return use.apply(this);
       } finally {
-        lastsUntil.whenComplete((result, failure) -> over.complete(null));
+        if (lastsUntil.isDone()) {
+          over.complete(null);
+        } else {
+          // On another thread, or a long line of abandoned turns would overflow the stack.
+          lastsUntil.whenCompleteAsync(
+              (result, failure) -> over.complete(null), Threads.BACKGROUND);
+        }
       }
     }
   }
