@@ -134,7 +134,8 @@ def test_200_callers_share_a_pool_and_some_cancel(load, daemon, triton):
             yield lambda options: lease.start("run", options=options)
 
     run_callers(triton, borrow)
-    assert len(daemon.files()) <= POOL_SIZE
+    # A slot whose last results are still referred to gets other memory, and its own goes when idle.
+    wait_until(lambda: len(daemon.files()) <= POOL_SIZE, "the pool to hold no more than its size")
     for number in range(POOL_SIZE):  # None was lost to a cancellation.
         assert_echo(pool.make("acquire").run(four(number)), number)
 

@@ -37,7 +37,7 @@ class Program:
         """Returns the rest of its output, once it has exited and nothing of it is left."""
         output = self.process.stdout.read()
         assert self.process.wait() == status, output
-        assert "Traceback" not in output
+        assert "Traceback" not in output, output
         wait_until(lambda: not self.family(), "the program's processes to end")
         assert not list(self._folder.iterdir())
         assert not [file for file in self._shared_files if Path(file).exists()]

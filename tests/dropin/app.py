@@ -79,7 +79,7 @@ class App:
     def infer(self, model, inputs, outputs=None, **options):
         """A dict of inputs travels inline."""
         options.setdefault("client_timeout", DEADLINE)
-        return self.client.infer(model, _as_inputs(inputs), outputs=outputs, **options)
+        return self.client.infer(model, as_inputs(inputs), outputs=outputs, **options)
 
     def start(self, model, inputs, outputs=None, **options):
         """Gives a future of the result, whose `context` can cancel the call."""
@@ -89,7 +89,7 @@ class App:
             return future.set_exception(error) if error else future.set_result(result)
 
         future.context = self.client.async_infer(
-            model, _as_inputs(inputs), finish, outputs=outputs, **options
+            model, as_inputs(inputs), finish, outputs=outputs, **options
         )
         return future
 
@@ -125,7 +125,7 @@ class Stream:
         client.start_stream(lambda result, error: self._replies.put(error or result), **options)
 
     def send(self, model, inputs, outputs=None, **options):
-        self._client.async_stream_infer(model, _as_inputs(inputs), outputs=outputs, **options)
+        self._client.async_stream_infer(model, as_inputs(inputs), outputs=outputs, **options)
 
     def send_message(self, request):
         self._client._stream._enqueue_request(request)
@@ -148,7 +148,7 @@ class Stream:
         self._client.stop_stream(cancel_requests=True)
 
 
-def _as_inputs(inputs):
+def as_inputs(inputs):
     if isinstance(inputs, dict):
         return [inline(name, values) for name, values in inputs.items()]
     return inputs
@@ -157,7 +157,7 @@ def _as_inputs(inputs):
 def message(model, inputs, outputs=None, **fields):
     """The request that tritonclient would send, for a test to make into one that it would not."""
     request = _get_inference_request(
-        model, _as_inputs(inputs), "", "", outputs, 0, False, False, 0, None, None
+        model, as_inputs(inputs), "", "", outputs, 0, False, False, 0, None, None
     )
     request.MergeFrom(wire.ModelInferRequest(**fields))
     return request

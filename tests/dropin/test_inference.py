@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from tritonclient.grpc import InferRequestedOutput, InferResult
+from tritonclient.grpc import InferenceServerClient, InferRequestedOutput, InferResult
 from tritonclient.grpc import service_pb2 as wire
 
 from api.tensors import DTYPES, assert_same, strings
-from dropin.app import fails, message, number, parameters
+from dropin.app import as_inputs, fails, message, number, parameters
 from dropin.memory import MIB, describe, inline
 from dropin.transcript import compared
 from support.repository import DATATYPES
@@ -83,11 +83,14 @@ def test_choosing_outputs_and_versions(app):
 
 
 @compared
-def test_unusual_models(app):
+def test_unusual_models(app, triton):
     names = {"INPUT/image:0": [1] * 4, 'same "name" é': [2] * 4}
     assert_same(app.infer("odd_names", names).as_numpy('same "name" é'), [2] * 4)
     column = np.ones((3, 1), np.float32)
     assert_same(app.infer("scalar", {"INPUT0": column}).as_numpy("OUTPUT0"), column)
+    # The model also answers with the shape that it saw before, in whatever test.
+    with InferenceServerClient(triton.grpc_address) as direct:
+        direct.infer("shape_tensor", as_inputs({"INPUT0": column, "SHAPE": [0, 0]}))
     result = app.infer("shape_tensor", {"INPUT0": column, "SHAPE": [0, 0]})
     assert parameters(result)["seen_shape"] == 0
 

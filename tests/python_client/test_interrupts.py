@@ -3,9 +3,11 @@
 import contextlib
 import itertools
 import os
+import queue
 import signal
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ import pytest
 import tensorlease
 from python_client.helpers import four, held, ints, refused
 from support import DEADLINE
+from tensorlease._lane import Lane
 
 SOURCE = os.path.dirname(tensorlease.__file__)
 
@@ -103,3 +106,22 @@ def test_an_interrupt_at_any_point_spoils_no_later_answer(client, model, wait_un
     assert point > 20
     io.release()
     wait_until(lambda: not held(client), "every lease to return to the pool")
+
+
+def test_an_interrupt_just_before_the_greeting_logs_nothing(daemon, monkeypatch, caplog):
+    start, greeters = Lane.start, queue.Queue()
+
+    def start_once_closed(lane, *arguments):
+        greeters.put(threading.current_thread())
+        while lane.end is None:
+            time.sleep(0.001)
+        return start(lane, *arguments)
+
+    def wait_for_the_greeting():
+        greeters.put(greeters.get(timeout=DEADLINE))
+
+    monkeypatch.setattr(Lane, "start", start_once_closed)
+    with interrupt_when(wait_for_the_greeting):
+        tensorlease.connect(daemon.socket)
+    greeters.get().join(DEADLINE)
+    assert not caplog.records

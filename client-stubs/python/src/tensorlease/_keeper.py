@@ -77,9 +77,8 @@ class Keeper:
                 self.lane.wait(self._finished, deadline_after(_CLOSING_SECONDS), "closing")
 
     def connected(self) -> None:
-        if self.lane.end is None:
-            request = pb.OpenSessionRequest(name=self._settings.name, resume=self._token)
-            self.lane.greet(request, self._on_event)
+        request = pb.OpenSessionRequest(name=self._settings.name, resume=self._token)
+        self.lane.greet(request, self._on_event)
 
     def disconnected(self) -> None:
         self.session.interrupt()

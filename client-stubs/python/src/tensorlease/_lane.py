@@ -28,7 +28,7 @@ from typing import Protocol
 
 from tensorlease._call import Call, is_for_next_daemon
 from tensorlease._connection import Connection, Parcel
-from tensorlease._errors import UnavailableError, from_wire
+from tensorlease._errors import Error, UnavailableError, from_wire
 from tensorlease._line import UndeliveredError, encode, hang_up
 from tensorlease._waiting import about_to_block, resolve
 from tensorlease._worker import Worker, guarded
@@ -180,8 +180,9 @@ class Lane(Worker):
         return self.end or gone
 
     def greet(self, request: pb.OpenSessionRequest, handler: Callable[[Frame], None]) -> None:
-        """Starts the one call that is never held."""
-        self.start(_GREETING, request.SerializeToString(), handler, _ENDLESS_WINDOW)
+        """Starts the one call that is never held, unless another thread has closed the lane."""
+        with contextlib.suppress(Error):
+            self.start(_GREETING, request.SerializeToString(), handler, _ENDLESS_WINDOW)
 
     def admit(self) -> None:
         """Sends the calls that were held, in their order, and from now on all others."""

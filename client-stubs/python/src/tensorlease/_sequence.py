@@ -104,7 +104,8 @@ class _State:
         return usable and not self.key.shared
 
     def _tell_end(self) -> None:
-        self.session.lane.tell("EndSequence", self.end_request(None).SerializeToString())
+        with contextlib.suppress(Error):  # It was closed meanwhile, which ends the sequence too.
+            self.session.lane.tell("EndSequence", self.end_request(None).SerializeToString())
 
 
 class Sequence:
