@@ -9,7 +9,7 @@ namespace {
 
 std::optional<PackagedInstance> InstanceAt(const std::filesystem::path& path,
                                            std::string (PackagedInstance::*place)() const) {
-  const PackagedInstance instance = {.name = path.stem()};
+  PackagedInstance instance = {.name = path.stem()};
   std::error_code error;
   // By its folder alone, since the file may be absent, or a link to elsewhere.
   const auto resolved = [&error](const std::filesystem::path& file) {
