@@ -12,9 +12,6 @@ def test_it_leases_gpu_memory_and_gives_it_back(cuda, served):
 
 def test_without_a_daemon_it_asks_the_driver(cuda, make_daemon):
     absent = make_daemon(cuda.triton, start=False)
-    with_driver = ["env", *(f"{name}={value}" for name, value in cuda.env().items())]
-    report = doctor(
-        absent.socket, "--gpu", "--upstream", cuda.triton.grpc_address, wrapper=with_driver
-    )
+    report = doctor(absent.socket, "--gpu", "--upstream", cuda.triton.grpc_address, env=cuda.env())
     report.only_fault("socket")
     assert report.marked("ok")["gpu"] == f"the driver finds {cuda.devices[0]}"

@@ -42,13 +42,14 @@ class Report:
         return faults[step]
 
 
-def doctor(socket, *arguments, wrapper=(), stdin=None):
+def doctor(socket, *arguments, wrapper=(), stdin=None, env=None):
     """With no socket, the arguments must lead to one."""
     flags = ["--socket", socket] if socket else []
     return Report(
         subprocess.run(
             [*wrapper, daemon_binary(), "doctor", *flags, *arguments],
             input=stdin,
+            env=os.environ | (env or {}),
             capture_output=True,
             text=True,
             timeout=DEADLINE,

@@ -24,6 +24,8 @@ SOURCES = (
     "tests/conftest.py",
     "tests/cpp_client/cases.py",
     "tests/cuda",
+    "tests/doctor/__init__.py",
+    "tests/doctor/report.py",
     "tests/models",
     "tests/support",
 )
