@@ -34,7 +34,7 @@ MUTANTS = [
     ),
     Mutant(
         "the fence",
-        "inference.cc",
+        "inference_reply.cc",
         "in_use_ = !error.settled() && !region_names_.empty();",
         "in_use_ = false;",
         "a request that has settled touches no memory",
