@@ -53,5 +53,6 @@ if(TENSORLEASE_BUILD_DAEMON)
     FILES inference/inference.proto inference/model_config.proto inference/model_control.proto)
   tensorlease_proto_library(tensorlease_saved_proto FILES tensorlease/saved/saved.proto)
   target_link_libraries(tensorlease_saved_proto PUBLIC tensorlease_proto)
-  tensorlease_proto_library(tensorlease_health_proto FILES grpc/health/v1/health.proto)
+  tensorlease_proto_library(tensorlease_standard_proto
+    FILES grpc/health/v1/health.proto grpc/reflection/v1/reflection.proto)
 endif()

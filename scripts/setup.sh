@@ -5,8 +5,9 @@
 setup_build() {
   install_debian build-essential ccache cmake ninja-build pkg-config python3-venv \
     libabsl-dev libacl1-dev libboost-json1.81-dev libboost1.81-dev libcli11-dev libexpected-dev \
-    libcivetweb-dev libgrpc++-dev libprotobuf-dev libspdlog-dev libssl-dev libsystemd-dev \
-    libuv1-dev libyaml-cpp-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
+    libcivetweb-dev libgrpc++-dev libnghttp2-dev libprotobuf-dev libspdlog-dev libssl-dev \
+    libsystemd-dev libuv1-dev libyaml-cpp-dev prometheus-cpp-dev protobuf-compiler \
+    protobuf-compiler-grpc zlib1g-dev
   install_cuda_header
 }
 

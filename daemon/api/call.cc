@@ -63,7 +63,6 @@ void Call::OnAbandoned(Function<void(Abandonment, const Error&)> hook) {
 }
 
 void Call::Abandon(Abandonment how) {
-  const CallPtr self = shared_from_this();
   Error cause;
   if (how == Abandonment::kTimedOut) {
     cause = MakeError(v1::REASON_TIMEOUT,
@@ -73,6 +72,11 @@ void Call::Abandon(Abandonment how) {
                                                 ? "the client cancelled the call"
                                                 : "the client's connection closed");
   }
+  Abandon(how, std::move(cause));
+}
+
+void Call::Abandon(Abandonment how, Error cause) {
+  const CallPtr self = shared_from_this();
   if (auto hook = std::exchange(on_abandoned_, nullptr)) {
     hook(how, cause);
   }

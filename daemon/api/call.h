@@ -58,6 +58,7 @@ class Call : public std::enable_shared_from_this<Call> {
   // If the call is abandoned, `hook` runs first, and may fail it with a fuller error.
   void OnAbandoned(Function<void(Abandonment, const Error&)> hook);
   void Abandon(Abandonment how);
+  void Abandon(Abandonment how, Error cause);
 
  protected:
   Call(Scheduler& scheduler, const Peer& peer) : scheduler_(scheduler), peer_(peer) {}

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <optional>
-#include <string_view>
+#include <string>
 
 #include "api/call.h"
 #include "upstream/grpc_client.h"
@@ -14,7 +14,7 @@ class DuplexCall : public Call {
  public:
   // `received` gets the next message, or nothing once the client has sent its last. It does not run
   // if the call has ended meanwhile. One at a time.
-  virtual void Receive(Function<void(std::optional<std::string_view>)> received) = 0;
+  virtual void Receive(Function<void(std::optional<std::string>)> received) = 0;
 
   // Those that the client set itself, and that may be sent on.
   virtual Headers OwnHeaders() const = 0;

@@ -17,45 +17,44 @@ constexpr uint64_t kMaxFrameBytes = kMaxRequestBytes + kMaxNameBytes;
 void FrameReader::Append(std::string_view bytes) {
   const size_t skipped = std::min<uint64_t>(to_skip_, bytes.size());
   to_skip_ -= skipped;
-  buffer_.erase(0, std::exchange(consumed_, 0));
-  buffer_ += bytes.substr(skipped);
+  inbox_.Append(bytes.substr(skipped));
+}
+
+bool FrameReader::HasFrame() {
+  if (!length_ && inbox_.Unread().size() >= sizeof(Length)) {
+    std::memcpy(&length_.emplace(), inbox_.Unread().data(), sizeof(Length));
+    inbox_.Drop(sizeof(Length));
+    inbox_.MakeRoomFor(*length_ <= kMaxFrameBytes ? *length_ : 0);
+  }
+  return length_ && *length_ <= kMaxFrameBytes && *length_ <= inbox_.Unread().size();
+}
+
+std::optional<std::string> FrameReader::TakeLarge() {
+  if (!HasFrame() || length_ <= kLargeMessageBytes) {
+    return std::nullopt;
+  }
+  return inbox_.Take(std::exchange(length_, std::nullopt).value());
 }
 
 std::optional<Result<v1::Frame>> FrameReader::Next() {
-  std::string_view unread = std::string_view(buffer_).substr(consumed_);
-  Length length = 0;
-  if (unread.size() < sizeof length) {
+  if (!HasFrame() && length_ <= kMaxFrameBytes) {
     return std::nullopt;
   }
-  std::memcpy(&length, unread.data(), sizeof length);
-  unread.remove_prefix(sizeof length);
-
-  if (length > kMaxFrameBytes) {
-    const size_t present = std::min<size_t>(length, unread.size());
-    to_skip_ = length - present;
-    Consume(sizeof length + present);
-    return Failure(TooLarge(length));
-  }
-  if (unread.size() < length) {
-    return std::nullopt;
-  }
-  v1::Frame frame;
-  const bool parsed = frame.ParseFromArray(unread.data(), static_cast<int>(length));
-  Consume(sizeof length + length);
-  if (!parsed) {
-    return Fail(v1::REASON_INVALID_REQUEST, "these {} bytes are not a valid Frame", length);
-  }
+  const Length length = std::exchange(length_, std::nullopt).value();
+  const std::string_view present = inbox_.Unread().substr(0, length);
+  to_skip_ = length - present.size();
+  Result<v1::Frame> frame =
+      length > kMaxFrameBytes ? Failure(TooLarge(length)) : ParseFrame(present);
+  inbox_.Drop(present.size());
   return frame;
 }
 
-void FrameReader::Consume(size_t count) {
-  // An idle connection must not keep the room that its largest frame needed.
-  constexpr size_t kMostKeptBytes = size_t{64} << 10;
-  consumed_ += count;
-  if (consumed_ == buffer_.size() && buffer_.capacity() > kMostKeptBytes) {
-    std::string().swap(buffer_);
-    consumed_ = 0;
+Result<v1::Frame> ParseFrame(std::string_view bytes) {
+  v1::Frame frame;
+  if (!frame.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
+    return Fail(v1::REASON_INVALID_REQUEST, "these {} bytes are not a valid Frame", bytes.size());
   }
+  return frame;
 }
 
 void AppendFrame(const v1::Frame& frame, std::string& bytes) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "api/inbox.h"
 #include "base/result.h"
 #include "tensorlease/v1/lane.pb.h"
 
@@ -17,15 +18,21 @@ class FrameReader {
 
   // Nothing until more bytes have come.
   std::optional<Result<v1::Frame>> Next();
+  // The next frame, unparsed, if it is both whole and large.
+  std::optional<std::string> TakeLarge();
 
  private:
-  void Consume(size_t count);
+  // Whether all of the next frame has come.
+  bool HasFrame();
 
-  std::string buffer_;
-  size_t consumed_ = 0;
+  Inbox inbox_;
+  // That of the frame which the inbox begins with.
+  std::optional<uint32_t> length_;
   // What has yet to come of a frame that is too large to keep.
   uint64_t to_skip_ = 0;
 };
+
+Result<v1::Frame> ParseFrame(std::string_view bytes);
 
 // Adds a frame, with its length, to `bytes`.
 void AppendFrame(const v1::Frame& frame, std::string& bytes);

@@ -14,10 +14,27 @@
 namespace tensorlease::daemon {
 namespace {
 
-constexpr size_t kReadBytes = size_t{256} << 10;
 // With this much unsent or announced, the client is behind: it is not read from, and its streams
 // wait.
 constexpr size_t kBacklogBytes = size_t{1} << 20;
+
+// A frame, and the request in it if it has one.
+struct Parsed {
+  v1::Frame frame;
+  uint64_t request_bytes = 0;
+  std::optional<Result<Router::Request>> request;
+};
+
+Result<Parsed> ParseRequest(const Router& router, Result<v1::Frame> frame) {
+  RETURN_IF_ERROR(frame);
+  Parsed parsed = {.frame = std::move(*frame)};
+  if (parsed.frame.has_request()) {
+    parsed.request_bytes = parsed.frame.request().size();
+    parsed.request = router.Parse(parsed.frame.method(), parsed.frame.request());
+    parsed.frame.clear_request();
+  }
+  return parsed;
+}
 
 }  // namespace
 
@@ -43,8 +60,10 @@ class Lane::Connection : public std::enable_shared_from_this<Connection> {
   void OnReady(Watch::Events ready);
   void Read();
   void HandleFrames();
-  Result<> Handle(const v1::Frame& frame);
-  Result<> StartCall(const v1::Frame& frame);
+  void ParseOnWorker(std::string bytes);
+  void Handle(Result<Parsed> parsed);
+  Result<> ActOn(Parsed& parsed);
+  Result<> StartCall(Parsed& parsed);
   void Flush();
   void Pace();
   bool IsBehind() const { return unsent_.size() - sent_ + announced_.Used() > kBacklogBytes; }
@@ -60,6 +79,8 @@ class Lane::Connection : public std::enable_shared_from_this<Connection> {
   Account announced_;
   // There may be frames that were read and not handled.
   bool paused_ = false;
+  // A worker has a large frame, and the rest wait their turn.
+  bool parsing_ = false;
   bool sealed_ = false;
   bool read_to_end_ = false;
   bool broken_ = false;
@@ -177,27 +198,50 @@ void Lane::Connection::Read() {
 }
 
 void Lane::Connection::HandleFrames() {
-  while (!IsBehind() && !broken_) {
-    const std::optional<Result<v1::Frame>> frame = frames_.Next();
-    if (!frame) {
+  while (!IsBehind() && !parsing_ && !broken_) {
+    if (std::optional<std::string> large = frames_.TakeLarge()) {
+      ParseOnWorker(std::move(*large));
+    } else if (std::optional<Result<v1::Frame>> frame = frames_.Next()) {
+      Handle(ParseRequest(lane_.router_, std::move(*frame)));
+    } else {
       return;
-    }
-    if (Result<> handled = frame->and_then(std::bind_front(&Connection::Handle, this)); !handled) {
-      v1::Frame complaint;
-      *complaint.mutable_error() = std::move(handled.error());
-      Send(complaint);
     }
   }
   paused_ = true;
   Pace();
 }
 
-Result<> Lane::Connection::Handle(const v1::Frame& frame) {
+void Lane::Connection::ParseOnWorker(std::string bytes) {
+  parsing_ = true;
+  auto parse = [&router = lane_.router_, bytes = std::move(bytes)]() mutable {
+    // The bytes are freed on the worker too, and before the request is copied out of the frame.
+    Result<v1::Frame> frame = ParseFrame(std::exchange(bytes, {}));
+    return ParseRequest(router, std::move(frame));
+  };
+  lane_.loop_.Offload(std::move(parse), [self = shared_from_this()](Result<Parsed> parsed) {
+    self->parsing_ = false;
+    if (!self->broken_) {
+      self->Handle(std::move(parsed));
+      self->Pace();
+    }
+  });
+}
+
+void Lane::Connection::Handle(Result<Parsed> parsed) {
+  if (Result<> handled = parsed ? ActOn(*parsed) : Forward(parsed); !handled) {
+    v1::Frame complaint;
+    *complaint.mutable_error() = std::move(handled.error());
+    Send(complaint);
+  }
+}
+
+Result<> Lane::Connection::ActOn(Parsed& parsed) {
+  const v1::Frame& frame = parsed.frame;
   if (frame.call() == 0) {
     return Fail(v1::REASON_INVALID_REQUEST, "a frame needs a call number other than 0");
   }
-  if (frame.has_request()) {
-    return StartCall(frame);
+  if (parsed.request) {
+    return StartCall(parsed);
   }
   if (!frame.has_cancel() && !frame.has_credit()) {
     return Fail(v1::REASON_INVALID_REQUEST,
@@ -212,7 +256,8 @@ Result<> Lane::Connection::Handle(const v1::Frame& frame) {
   return {};
 }
 
-Result<> Lane::Connection::StartCall(const v1::Frame& frame) {
+Result<> Lane::Connection::StartCall(Parsed& parsed) {
+  const v1::Frame& frame = parsed.frame;
   const auto call = std::make_shared<LaneCall>(lane_.loop_, peer_, shared_from_this(), frame);
   if (!calls_.emplace(frame.call(), call).second) {
     return Fail(v1::REASON_INVALID_REQUEST, "call {} is still open", frame.call());
@@ -220,8 +265,8 @@ Result<> Lane::Connection::StartCall(const v1::Frame& frame) {
   if (calls_.size() > kMaxOpenCalls) {
     call->TurnAway(MakeError(v1::REASON_LIMIT_EXCEEDED,
                              fmt::format("a connection has at most {} calls open", kMaxOpenCalls)));
-  } else {
-    lane_.router_.Dispatch(frame.method(), call, frame.request());
+  } else if (Router::Admit(*call, parsed.request_bytes)) {
+    Router::Run(call, std::move(*parsed.request));
   }
   return {};
 }
@@ -263,8 +308,9 @@ void Lane::Connection::Pace() {
   if (broken_) {
     return;
   }
-  watch_->Await({.readable = !IsBehind() && !read_to_end_, .writable = !unsent_.empty()});
-  if (IsBehind()) {
+  const bool must_wait = IsBehind() || parsing_;
+  watch_->Await({.readable = !must_wait && !read_to_end_, .writable = !unsent_.empty()});
+  if (must_wait) {
     return;
   }
   if (std::exchange(paused_, false)) {

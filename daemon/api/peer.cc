@@ -61,16 +61,12 @@ Result<Peer> IdentifyPeer(const Fd& socket, std::optional<uint32_t> admin_group)
   return Peer{.caller = {.pid = static_cast<uint32_t>(peer.pid),
                          .uid = peer.uid,
                          .administrator = IsAdministrator(socket.Get(), peer, admin_group)},
-              .socket = socket.Get(),
-              .socket_inode = InodeOf(socket.Get())};
+              .socket = socket.Get()};
 }
 
 Result<Fd> OpenPidfd(const Peer& peer) {
   Fd pidfd = UnlessInReserve(Fd(AskKernelForPidfd(peer)));
   const int error = errno;
-  if (InodeOf(peer.socket) != peer.socket_inode) {
-    return Fail(v1::REASON_CANCELLED, "the connection was closed");
-  }
   // ENOSYS and EPERM are what old kernels and container sandboxes say.
   if (pidfd || error == ENOPROTOOPT || error == ENOSYS || error == EPERM) {
     return pidfd;
@@ -86,9 +82,6 @@ Result<Fd> OpenPidfd(const Peer& peer) {
 Result<HangUpWatch> WatchForHangUp(const Peer& peer) {
   HangUpWatch watch = {.socket = UnlessInReserve(Fd(fcntl(peer.socket, F_DUPFD_CLOEXEC, 0))),
                        .signal = UnlessInReserve(Fd(epoll_create1(EPOLL_CLOEXEC)))};
-  if (InodeOf(peer.socket) != peer.socket_inode) {
-    return Fail(v1::REASON_CANCELLED, "the connection was closed");
-  }
   epoll_event hang_up = {.events = EPOLLRDHUP};
   if (epoll_ctl(watch.signal.Get(), EPOLL_CTL_ADD, watch.socket.Get(), &hang_up) != 0) {
     return Fail(v1::REASON_LIMIT_EXCEEDED,

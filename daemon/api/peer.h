@@ -1,8 +1,6 @@
 // Who is at the other end of a connection. It comes from the kernel, never from the client.
 #pragma once
 
-#include <sys/types.h>
-
 #include <memory>
 #include <optional>
 #include <string>
@@ -16,9 +14,8 @@ namespace tensorlease::daemon {
 
 struct Peer {
   Caller caller;
-  // gRPC may close the descriptor at any time, so its inode tells whether it is still the same.
+  // Open for as long as one of the connection's calls is not over.
   int socket = -1;
-  ino_t socket_inode = 0;
   // The memory that the calls of this connection take up.
   std::shared_ptr<Account> held_bytes = std::make_shared<Account>();
   // The session that its calls of Triton's API last belonged to.

@@ -2,65 +2,51 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <string_view>
 
 #include "api/call.h"
-#include "base/text.h"
 #include "broker/api_limits.h"
 
 namespace tensorlease::daemon {
 
-inline Error TooLarge(uint64_t bytes) {
-  return MakeError(v1::REASON_LIMIT_EXCEEDED,
-                   fmt::format("a request of {} bytes is above the limit of {}: put large tensors "
-                               "in a lease",
-                               bytes, FormatBytes(kMaxRequestBytes)));
-}
+Error TooLarge(uint64_t bytes, uint64_t limit = kMaxRequestBytes);
+Error UnknownMethod(std::string_view name);
 
-// The methods of the service, by name. Every framing hands its calls to the same router.
+// The methods of the service, by name. Every framing admits, parses and runs its calls through the
+// same router.
 class Router {
  public:
-  template <typename Owner, typename Request>
-  void Add(const std::string& method, Owner* owner,
-           void (Owner::*handler)(const CallPtr&, Request&)) {
-    methods_[method] = [owner, handler](const CallPtr& call, std::string_view bytes) {
-      std::remove_const_t<Request> request;
-      if (!request.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
-        call->TurnAway(
-            MakeError(v1::REASON_INVALID_REQUEST,
-                      fmt::format("the request is not a valid {}", request.GetTypeName())));
-        return;
-      }
+  struct Method {
+    const Message* prototype;
+    std::function<void(const CallPtr&, Message&)> handle;
+  };
+  struct Request {
+    const Method* method;
+    std::unique_ptr<Message> message;
+  };
+
+  template <typename Owner, typename Taken>
+  void Add(const std::string& name, Owner* owner, void (Owner::*handler)(const CallPtr&, Taken&)) {
+    const auto handle = [owner, handler](const CallPtr& call, Message& message) {
+      auto& request = static_cast<Taken&>(message);
       if constexpr (requires { request.timeout_us(); }) {
         call->ExpireAfter(request.timeout_us());
       }
       (owner->*handler)(call, request);
     };
+    methods_[name] = {.prototype = &Taken::default_instance(), .handle = handle};
   }
 
-  void Dispatch(const std::string& method, const CallPtr& call, std::string_view request) const {
-    const auto handler = methods_.find(method);
-    if (handler == methods_.end()) {
-      call->TurnAway(MakeError(v1::REASON_METHOD_UNKNOWN,
-                               fmt::format("there is no method {}", Quoted(method))));
-    } else if (request.size() > kMaxRequestBytes) {
-      call->TurnAway(TooLarge(request.size()));
-    } else if (call->From().held_bytes->Used() > kMaxConnectionBytes) {
-      call->TurnAway(
-          Fail(v1::REASON_LIMIT_EXCEEDED,
-               "the daemon holds over {} for this connection: read its responses, and send "
-               "fewer calls at once",
-               FormatBytes(kMaxConnectionBytes))
-              .value());
-    } else {
-      call->Hold(kCallBytes + request.size());
-      handler->second(call, request);
-    }
-  }
+  // Counts the request against its connection, or else turns the call away.
+  static bool Admit(Call& call, uint64_t request_bytes);
+  // From any thread.
+  Result<Request> Parse(std::string_view method, std::string_view bytes) const;
+  static void Run(const CallPtr& call, Result<Request> request);
 
  private:
-  std::map<std::string, std::function<void(const CallPtr&, std::string_view)>> methods_;
+  std::map<std::string, Method, std::less<>> methods_;
 };
 
 }  // namespace tensorlease::daemon

@@ -208,8 +208,10 @@ void Broker::Write(const Caller& caller, v1::WriteRequest request, std::function
     return;
   }
   Region& region = pin->In();
-  auto write = [pin = std::move(*pin), request = std::move(request)] {
-    return pin.Bytes().Write(request.offset(), request.data());
+  auto write = [pin = std::move(*pin), request = std::move(request)]() mutable {
+    // The bytes are freed on the worker too.
+    const v1::WriteRequest taken = std::move(request);
+    return pin.Bytes().Write(taken.offset(), taken.data());
   };
   Copy(region, std::move(write), std::move(given_up), std::move(done));
 }

@@ -37,7 +37,7 @@ Service::Service(const Parts& parts)
       model_handlers_(router_, loop_, triton_),
       triton_api_(loop_, broker_, triton_),
       lane_(loop_, router_),
-      grpc_(loop_, triton_.Client().Completions(), router_, triton_api_),
+      grpc_(loop_, router_, triton_api_),
       supervisor_(loop_, [this] { return StatusLine(BriefReport()); }) {}
 
 void Service::Adopt(const SavedItems& items) {
@@ -139,10 +139,12 @@ void Service::Stop() {
 
   triton_.Close();
   broker_.Exit();
+  // The last answers get a moment to go out.
+  RunUntil([this] { return !grpc_.HasCalls(); }, 200ms);
   lane_.Close();
   grpc_.Close();
   const auto all_closed = [this] {
-    return retired_ && broker_.Idle() && triton_.Idle() && grpc_.IsClosed() && loop_.Idle();
+    return retired_ && broker_.Idle() && triton_.Idle() && loop_.Idle();
   };
   Expect(RunUntil(all_closed, 60s), "with every call broken, nothing is left to wait for");
 }

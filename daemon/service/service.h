@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "api/grpc_server.h"
+#include "api/grpc/server.h"
 #include "api/handlers.h"
 #include "api/lane.h"
 #include "api/listener.h"

@@ -7,7 +7,7 @@
 
 #include <set>
 
-#include "base/completion_thread.h"
+#include "upstream/completion_thread.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -167,10 +167,6 @@ GrpcClient::GrpcClient(Loop& loop, const UpstreamConfig& config)
           new State{.scheduler = loop, .config = config, .completions = CompletionThread(loop)}) {}
 
 GrpcClient::~GrpcClient() = default;
-
-CompletionThread& GrpcClient::Completions() {
-  return state_->completions;
-}
 
 Task GrpcClient::Exchange(const char* method, const Message& request, Message& response,
                           const Options& options, Function<void(GrpcStatus)> done) {

@@ -16,8 +16,6 @@
 
 namespace tensorlease::daemon {
 
-class CompletionThread;
-
 using Headers = std::vector<std::pair<std::string, std::string>>;
 
 template <typename T = void>
@@ -25,16 +23,23 @@ using Reply = tl::expected<T, UpstreamFault>;
 
 // How a gRPC call ended.
 struct GrpcStatus {
-  // Those of grpc::StatusCode that the daemon names.
   enum Code : uint8_t {
     kOk = 0,
+    kCancelled = 1,
     kInvalidArgument = 3,
+    kDeadlineExceeded = 4,
     kNotFound = 5,
     kAlreadyExists = 6,
+    kPermissionDenied = 7,
     kResourceExhausted = 8,
+    kFailedPrecondition = 9,
+    kAborted = 10,
+    kOutOfRange = 11,
     kUnimplemented = 12,
     kInternal = 13,
     kUnavailable = 14,
+    kDataLoss = 15,
+    kUnauthenticated = 16,
   };
 
   bool IsOk() const { return code == kOk; }
@@ -97,9 +102,6 @@ class GrpcClient {
 
   // Makes later inference connect afresh, rather than wait out the back-off from an outage.
   void Reconnect();
-
-  // For the daemon's gRPC server to share.
-  CompletionThread& Completions();
 
   // Cancels every call, and each later one.
   void Close();

@@ -9,7 +9,7 @@ import pytest
 
 from api.client import MIB, SECOND_US, find, refused
 from api.routes import grpc_only
-from neighbours.http2 import MAX_CONCURRENT_STREAMS, DeafConnection
+from neighbours.http2 import GOAWAY, MAX_CONCURRENT_STREAMS, DeafConnection
 from support import wait_until
 from tensorlease.v1 import tensorlease_pb2 as pb
 
@@ -94,8 +94,8 @@ def test_a_grpc_connection_has_at_most_4096_calls_open(other, daemon):
         assert not deaf.refused
 
         deaf.start("Ready", never)
-        while not deaf.refused:
-            deaf.receive()
+        while deaf.receive() != (GOAWAY, 0):
+            pass
     other.assert_works()
 
 

@@ -58,7 +58,7 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     }
   }
 
-  void OnReceived(std::optional<std::string_view> bytes) {
+  void OnReceived(const std::optional<std::string>& bytes) {
     receiving_ = false;
     inference::ModelInferRequest request;
     if (!bytes) {

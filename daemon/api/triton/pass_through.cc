@@ -72,7 +72,7 @@ class Pipe : public std::enable_shared_from_this<Pipe> {
     });
   }
 
-  void OnReceived(std::optional<std::string_view> bytes) {
+  void OnReceived(const std::optional<std::string>& bytes) {
     AnyMessage message;
     if (!bytes) {
       upstream_->CloseWrites();

@@ -14,8 +14,8 @@ void TritonApi::Serve(const std::string& method, const DuplexCallPtr& call) {
     ServeInferStream(loop_, broker_, call);
     return;
   }
-  call->Receive([this, method, call](std::optional<std::string_view> request) {
-    Serve(method, call, request.value_or(""));
+  call->Receive([this, method, call](std::optional<std::string> request) {
+    Serve(method, call, std::move(request).value_or(""));
   });
 }
 

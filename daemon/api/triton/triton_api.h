@@ -20,10 +20,9 @@ class TritonApi {
 
   // `method` is the bare name. Nothing has been received on the call yet.
   void Serve(const std::string& method, const DuplexCallPtr& call);
-  // The same for a call whose first message is at hand.
-  void Serve(const std::string& method, const DuplexCallPtr& call, std::string_view request);
 
  private:
+  void Serve(const std::string& method, const DuplexCallPtr& call, std::string_view request);
   void Infer(const DuplexCallPtr& call, const Session& session, std::string_view bytes);
 
   Loop& loop_;

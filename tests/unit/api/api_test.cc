@@ -1,7 +1,5 @@
 #include <gtest/gtest.h>
-#include <sys/socket.h>
 
-#include "api/descriptor_numbers.h"
 #include "api/frame_reader.h"
 
 namespace tensorlease::daemon {
@@ -26,25 +24,6 @@ TEST(FrameReader, FramesComeWholeHoweverTheirBytesArrive) {
     }
     ASSERT_EQ(sizes, (std::vector<size_t>{50, 100, 150})) << "in pieces of " << piece;
   }
-}
-
-TEST(DescriptorNumbers, ALateCallIsNeverTakenForTheNextConnections) {
-  const Fd socket(::socket(AF_UNIX, SOCK_STREAM, 0));
-  const auto peer = [](uint32_t uid) { return Peer{.caller = {.uid = uid}}; };
-  DescriptorNumbers numbers;
-  TimePoint now;
-  const int first = numbers.Assign(socket, peer(1), now).Get();
-
-  // However long the connection had lasted, its number rests from when it is found closed.
-  now += 5 * DescriptorNumbers::kRest;
-  const Fd second = numbers.Assign(socket, peer(2), now);
-  EXPECT_NE(second.Get(), first);
-  EXPECT_EQ(numbers.Find(first), nullptr);
-  EXPECT_EQ(numbers.Find(second.Get())->caller.uid, 2);
-
-  now += DescriptorNumbers::kRest;
-  EXPECT_EQ(numbers.Assign(socket, peer(3), now).Get(), first);
-  EXPECT_EQ(numbers.Find(first)->caller.uid, 3);
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <grpcpp/completion_queue.h>
-#include <grpcpp/server_builder.h>
 
 #include <functional>
 #include <memory>
@@ -20,32 +19,27 @@ inline Completion* Tag(Completion completion) {
   return new Completion(std::move(completion));
 }
 
-// The server and the client share one. gRPC has a single epoll set, and several threads would pass
-// the turn to poll it back and forth, which more than doubles the hand-offs for a request.
 class CompletionThread {
  public:
   explicit CompletionThread(Loop& loop) : thread_([this, &loop] { Relay(loop); }) {}
   CompletionThread(const CompletionThread&) = delete;
   CompletionThread& operator=(const CompletionThread&) = delete;
   // Waits for the operations that are under way.
-  ~CompletionThread() { queue_->Shutdown(); }
+  ~CompletionThread() { queue_.Shutdown(); }
 
-  grpc::ServerCompletionQueue* Queue() { return queue_.get(); }
-  // A server can use only a queue that its builder made. It must go before this object.
-  grpc::ServerBuilder& Builder() { return builder_; }
+  grpc::CompletionQueue* Queue() { return &queue_; }
 
  private:
   void Relay(Loop& loop) {
     void* tag = nullptr;
     bool succeeded = false;
-    while (queue_->Next(&tag, &succeeded)) {
+    while (queue_.Next(&tag, &succeeded)) {
       loop.Post([completion = std::unique_ptr<Completion>(static_cast<Completion*>(tag)),
                  succeeded] { (*completion)(succeeded); });
     }
   }
 
-  grpc::ServerBuilder builder_;
-  std::unique_ptr<grpc::ServerCompletionQueue> queue_ = builder_.AddCompletionQueue();
+  grpc::CompletionQueue queue_;
   std::jthread thread_;
 };
 

@@ -1,13 +1,14 @@
-#include "api/health.h"
+#include "api/grpc/health.h"
 
 #include "grpc/health/v1/health.pb.h"
 
 namespace tensorlease::daemon {
+namespace {
 
-void ServeHealth(std::string_view method, DuplexCall& call, std::string_view request) {
+void AnswerHealth(DuplexCall& call, bool watching, const std::string& request) {
   using Response = grpc::health::v1::HealthCheckResponse;
   grpc::health::v1::HealthCheckRequest question;
-  if (!question.ParseFromArray(request.data(), static_cast<int>(request.size()))) {
+  if (!question.ParseFromString(request)) {
     call.FinishWith({GrpcStatus::kInvalidArgument, "the request is not a HealthCheckRequest"});
     return;
   }
@@ -15,7 +16,7 @@ void ServeHealth(std::string_view method, DuplexCall& call, std::string_view req
   const bool is_known = question.service().empty() || question.service() == ours;
   Response answer;
   answer.set_status(is_known ? Response::SERVING : Response::SERVICE_UNKNOWN);
-  if (method == "Watch") {
+  if (watching) {
     // The answer holds until the daemon stops, and that ends the call.
     call.Send(answer, [] {});
   } else if (is_known) {
@@ -23,6 +24,14 @@ void ServeHealth(std::string_view method, DuplexCall& call, std::string_view req
   } else {
     call.FinishWith({GrpcStatus::kNotFound, fmt::format("ask about {}, or name no service", ours)});
   }
+}
+
+}  // namespace
+
+void ServeHealth(std::string_view method, const DuplexCallPtr& call) {
+  call->Receive([call, watching = method == "Watch"](std::optional<std::string> request) {
+    AnswerHealth(*call, watching, std::move(request).value_or(""));
+  });
 }
 
 }  // namespace tensorlease::daemon
