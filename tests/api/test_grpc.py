@@ -66,6 +66,13 @@ def test_reflection_describes_the_whole_service(client):
     assert list(service.methods_by_name) == list(SERVICE.methods_by_name)
 
 
+def test_reflection_knows_nothing_else(client):
+    pool = descriptor_pool.DescriptorPool(ProtoReflectionDescriptorDatabase(client.wire.channel))
+    for symbol in "no.Such", "tensorlease.saved.Item":
+        with pytest.raises(KeyError):
+            pool.FindMessageTypeByName(symbol)
+
+
 def test_an_unknown_method_is_unimplemented(client):
     with refused("METHOD_UNKNOWN"):
         raw_call(client, "Teleport", b"")

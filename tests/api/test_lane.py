@@ -3,7 +3,7 @@
 import contextlib
 import random
 
-from api.client import MIB, refused
+from api.client import MIB, SECOND_US, refused
 from api.lane_wire import LENGTH, framed
 from api.routes import lane_only
 from api.wire import SERVICE
@@ -50,6 +50,20 @@ def test_a_frame_that_cannot_be_parsed_is_answered_and_skipped(client):
     ):
         client.wire.socket.sendall(framed(payload))
         assert_error(client, 0, pb.REASON_INVALID_REQUEST)
+    assert_nothing_more(client)
+
+
+def test_a_small_frame_does_not_overtake_a_large_one(client):
+    never = pb.ReadyRequest(model="absent", wait_us=3600 * SECOND_US).SerializeToString()
+    # Messages merge when they are joined, so this is the same request.
+    large = Frame(call=CALL, method="Ready", request=never * (8 * MIB // len(never)))
+    cancel = Frame(call=CALL, cancel=True)
+    client.wire.socket.sendall(b"".join(framed(it.SerializeToString()) for it in (large, cancel)))
+    assert_error(client, CALL, pb.REASON_CANCELLED)
+
+    client.wire.socket.sendall(framed(b"\xff" * MIB) + status_frame(CALL + 1))
+    assert client.wire.receive(CALL + 1).HasField("reply")
+    assert client.wire.unread[0].pop().error.reason == pb.REASON_INVALID_REQUEST
     assert_nothing_more(client)
 
 

@@ -1,6 +1,6 @@
 # One program holds every target. Other builds only list it, so that clang-tidy can parse it.
 add_executable(fuzz EXCLUDE_FROM_ALL
-  client_input.cc main.cc mutator.cc npy.cc saved_state.cc upstream_replies.cc)
+  client_input.cc grpc_calls.cc main.cc mutator.cc npy.cc saved_state.cc upstream_replies.cc)
 target_include_directories(fuzz PRIVATE ../unit)
 target_compile_definitions(fuzz
   PRIVATE TENSORLEASE_STATE_SAMPLES="${PROJECT_SOURCE_DIR}/tests/unit/state")
@@ -12,7 +12,8 @@ tensorlease_warnings(fuzz)
 # libFuzzer is steered by the code that it covers, so only the parsers report to it.
 if(TENSORLEASE_SANITIZE STREQUAL "address")
   set(parsers
-    api/frame_reader base/datatype base/text broker/layout broker/model broker/model_checks
+    api/frame_reader api/grpc/call api/grpc/connection api/grpc/http2 api/grpc/wire api/inbox
+    base/datatype base/text broker/layout broker/model broker/model_checks
     broker/outputs broker/request_checks broker/tensor_size cli/elements cli/npy_format
     cli/npy_header cli/npy_parse state/state_format upstream/classifier upstream/grpc_wire
     upstream/http_wire)
@@ -21,8 +22,8 @@ if(TENSORLEASE_SANITIZE STREQUAL "address")
     if(NOT EXISTS ${source})
       message(FATAL_ERROR "The list of parsers to fuzz names ${source}, which does not exist.")
     endif()
-    cmake_path(GET source PARENT_PATH layer)
-    set_property(SOURCE ${source} DIRECTORY ${layer}
+    string(REGEX MATCH "^[a-z]+" layer ${parser})
+    set_property(SOURCE ${source} DIRECTORY ${PROJECT_SOURCE_DIR}/daemon/${layer}
       APPEND PROPERTY COMPILE_OPTIONS -fsanitize-coverage=inline-8bit-counters,pc-table,trace-cmp)
   endforeach()
 endif()

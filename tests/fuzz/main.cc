@@ -19,6 +19,7 @@ namespace {
 
 const std::map<std::string_view, FuzzTarget (*)()> kTargets = {
     {"frames", FramesTarget},
+    {"grpc-calls", GrpcCallsTarget},
     {"requests", RequestsTarget},
     {"layouts", LayoutsTarget},
     {"strings", StringsTarget},

@@ -21,6 +21,7 @@ struct FuzzTarget {
 };
 
 FuzzTarget FramesTarget();
+FuzzTarget GrpcCallsTarget();
 FuzzTarget RequestsTarget();
 FuzzTarget LayoutsTarget();
 FuzzTarget StringsTarget();

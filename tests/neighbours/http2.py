@@ -5,11 +5,14 @@ import itertools
 import socket
 import struct
 
+import hpack
+
 from support import DEADLINE
 
 DATA, HEADERS, RST_STREAM, SETTINGS, PING, GOAWAY, WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8
 END_STREAM = ACK = 1
 END_HEADERS = 4
+CANCEL = 8
 MAX_CONCURRENT_STREAMS, INITIAL_WINDOW_SIZE = 3, 4
 FIRST_WINDOW, LARGEST_FRAME = 65535, 16384
 # Whether a gRPC message is compressed, and its length.
@@ -26,6 +29,8 @@ class DeafConnection:
         self.settings = {}
         # Streams that the daemon has begun to answer, and those that it has ended.
         self.answered, self.refused = set(), set()
+        self.headers = collections.defaultdict(dict)
+        self._encoder, self._decoder = hpack.Encoder(), hpack.Decoder()
         self._reader = self.socket.makefile("rb")
         self._streams = itertools.count(1, 2)
         # What may yet be sent on each stream; 0 is the whole connection.
@@ -40,10 +45,22 @@ class DeafConnection:
         self.socket.close()
 
     def start(self, method, request):
-        stream = self._open(method)
         message = request.SerializeToString()
-        self._write(stream, PREFIX.pack(0, len(message)) + message, END_STREAM)
+        return self.start_raw(method, PREFIX.pack(0, len(message)) + message)
+
+    def start_raw(self, method, body, *, end=True, headers=()):
+        stream = self._open(method, headers)
+        self._write(stream, body, END_STREAM if end else 0)
         return stream
+
+    def cancel(self, stream):
+        self._send(RST_STREAM, 0, stream, struct.pack(">I", CANCEL))
+
+    def reason_for(self, stream):
+        """Waits for the refusal of a call."""
+        while stream not in self.refused:
+            self.receive()
+        return self.headers[stream]["tensorlease-reason"]
 
     def start_and_never_finish(self, method, byte_size):
         stream = self._open(method)
@@ -64,11 +81,12 @@ class DeafConnection:
             self._windows[stream] += int.from_bytes(payload, "big")
         elif kind in (HEADERS, RST_STREAM):
             self.answered.add(stream)
+            self.headers[stream].update(self._decoder.decode(payload) if kind == HEADERS else ())
             if kind == RST_STREAM or flags & END_STREAM:
                 self.refused.add(stream)
         return kind, flags
 
-    def _open(self, method):
+    def _open(self, method, more_headers=()):
         headers = {
             ":method": "POST",
             ":scheme": "http",
@@ -77,9 +95,9 @@ class DeafConnection:
             "content-type": "application/grpc",
             "te": "trailers",
         }
-        block = "".join(f"\0{len(name):c}{name}{len(it):c}{it}" for name, it in headers.items())
+        block = self._encoder.encode([*headers.items(), *more_headers])
         stream = next(self._streams)
-        self._send(HEADERS, END_HEADERS, stream, block.encode())
+        self._send(HEADERS, END_HEADERS, stream, block)
         return stream
 
     def _write(self, stream, data, flags=0):

@@ -102,6 +102,7 @@ def test_a_grpc_connection_has_at_most_4096_calls_open(other, daemon):
 @grpc_only
 def test_half_sent_requests_cost_no_one_else_their_session(other, daemon):
     lease = other.lease()
+    before = peak_bytes(daemon)
     with contextlib.closing(DeafConnection(daemon.socket)) as deaf:
         # The daemon is free to stop reading.
         deaf.socket.settimeout(2)
@@ -109,4 +110,5 @@ def test_half_sent_requests_cost_no_one_else_their_session(other, daemon):
             for _ in range(20):
                 deaf.start_and_never_finish("Infer", 60 * MIB)
         other.assert_works(lease)
+        assert peak_bytes(daemon) - before < 128 * MIB
     other.assert_works(lease)
