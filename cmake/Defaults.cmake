@@ -18,6 +18,8 @@ if(PROJECT_IS_TOP_LEVEL)
       " -fstack-protector-strong -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2")
   endif()
   add_link_options(LINKER:-z,relro,-z,now)
+  # All symbols are bound at the start, so a call into a library needs no detour.
+  add_compile_options(-fno-plt)
   set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
   set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 

@@ -6,7 +6,8 @@
 
 #include <cstdint>
 #include <memory>
-#include <string>
+#include <optional>
+#include <string_view>
 
 #include "api/peer.h"
 #include "base/scheduler.h"
@@ -27,8 +28,8 @@ class Call : public std::enable_shared_from_this<Call> {
   const Caller& Who() const { return peer_.caller; }
   bool IsOver() const { return over_; }
 
-  // Empty if the framing has no headers, or the call not this one.
-  virtual std::string Header(const std::string& /*name*/) const { return {}; }
+  // Nothing if the framing has no headers, or the call not this one.
+  virtual std::optional<std::string_view> Header(std::string_view /*name*/) const { return {}; }
 
   // In microseconds, from the request or from the framing; 0 if there is none.
   uint64_t Timeout() const { return timeout_.count(); }
@@ -91,7 +92,7 @@ Result<> CheckAdministrator(const Call& call, const char* action);
 // Ends the call with the response, or with the error.
 template <typename Response>
 Done<Response> RespondTo(CallPtr call) {
-  return [call = std::move(call)](Result<Response> result) {
+  return [call = std::move(call)](Result<Response>&& result) {
     if (result) {
       call->Respond(*result);
     } else {

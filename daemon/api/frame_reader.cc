@@ -1,5 +1,7 @@
 #include "api/frame_reader.h"
 
+#include <google/protobuf/io/coded_stream.h>
+
 #include <cstring>
 
 #include "api/router.h"
@@ -61,6 +63,23 @@ void AppendFrame(const v1::Frame& frame, std::string& bytes) {
   const auto length = static_cast<Length>(frame.ByteSizeLong());
   bytes.append(reinterpret_cast<const char*>(&length), sizeof length);
   frame.AppendToString(&bytes);
+}
+
+void AppendReply(uint64_t call, const google::protobuf::MessageLite& reply, std::string& bytes) {
+  using Coder = google::protobuf::io::CodedOutputStream;
+  // A field's number, and whether a number (0) or bytes (2) follow.
+  constexpr uint8_t kCallTag = (v1::Frame::kCallFieldNumber << 3) | 0;
+  constexpr uint8_t kReplyTag = (v1::Frame::kReplyFieldNumber << 3) | 2;
+  const size_t reply_size = reply.ByteSizeLong();
+  const size_t length = sizeof kCallTag + Coder::VarintSize64(call) + sizeof kReplyTag +
+                        Coder::VarintSize64(reply_size) + reply_size;
+  const size_t start = bytes.size();
+  bytes.resize(start + sizeof(Length) + length);
+  auto* next = reinterpret_cast<uint8_t*>(&bytes[start]);
+  next = Coder::WriteLittleEndian32ToArray(length, next);
+  next = Coder::WriteVarint64ToArray(call, Coder::WriteTagToArray(kCallTag, next));
+  next = Coder::WriteVarint64ToArray(reply_size, Coder::WriteTagToArray(kReplyTag, next));
+  reply.SerializeWithCachedSizesToArray(next);
 }
 
 }  // namespace tensorlease::daemon

@@ -36,5 +36,7 @@ Result<v1::Frame> ParseFrame(std::string_view bytes);
 
 // Adds a frame, with its length, to `bytes`.
 void AppendFrame(const v1::Frame& frame, std::string& bytes);
+// The same for a frame with a reply, which is serialised straight into its place.
+void AppendReply(uint64_t call, const google::protobuf::MessageLite& reply, std::string& bytes);
 
 }  // namespace tensorlease::daemon

@@ -89,13 +89,14 @@ void Handlers::InferStream(const CallPtr& call, v1::InferStreamRequest& request)
   Submit(call, std::move(*request.mutable_request()), {.part = part, .done = done});
 }
 
-void Handlers::Submit(const CallPtr& call, v1::InferRequest request, Answer answer) {
+void Handlers::Submit(const CallPtr& call, v1::InferRequest&& request, Answer answer) {
   request.set_timeout_us(call->Timeout());
-  if (request.traceparent().empty()) {
-    request.set_traceparent(call->Header("traceparent"));
+  // Setting a string allocates, even if it is empty.
+  if (const auto parent = call->Header("traceparent"); parent && request.traceparent().empty()) {
+    request.set_traceparent(std::string(*parent));
   }
-  if (request.tracestate().empty()) {
-    request.set_tracestate(call->Header("tracestate"));
+  if (const auto state = call->Header("tracestate"); state && request.tracestate().empty()) {
+    request.set_tracestate(std::string(*state));
   }
   const std::weak_ptr<Inference> submitted =
       broker_.Infer(call->Who(), std::move(request), std::move(answer));

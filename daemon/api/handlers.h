@@ -27,7 +27,7 @@ class Handlers {
   void GetStatus(const CallPtr& call, const v1::GetStatusRequest& request);
   void Revoke(const CallPtr& call, const v1::RevokeRequest& request);
 
-  void Submit(const CallPtr& call, v1::InferRequest request, Answer answer);
+  void Submit(const CallPtr& call, v1::InferRequest&& request, Answer answer);
 
   Loop& loop_;
   Broker& broker_;

@@ -47,7 +47,20 @@ class Lane::Connection : public std::enable_shared_from_this<Connection> {
         watch_(lane.loop_.WatchDescriptor(socket_.Get(),
                                           std::bind_front(&Connection::OnReady, this))) {}
 
-  void Send(const v1::Frame& frame);
+  // `append` adds frames to the string that it is given.
+  void Send(const auto& append) {
+    if (broken_) {
+      return;
+    }
+    const bool was_empty = unsent_.empty();
+    append(unsent_);
+    if (was_empty) {
+      Flush();
+    } else {
+      Pace();
+    }
+  }
+
   // Runs the task later, when the client is not behind.
   void WhenCaughtUp(Task task);
   Charge Announce(uint64_t bytes) { return {announced_, bytes}; }
@@ -109,7 +122,7 @@ class Lane::LaneCall final : public Call {
 
  private:
   struct Held {
-    v1::Frame frame;
+    std::string frame;
     Task taken;
   };
 
@@ -119,16 +132,13 @@ class Lane::LaneCall final : public Call {
     return frame;
   }
 
-  v1::Frame ReplyFrame(const Message& response) const {
-    v1::Frame frame = NewFrame();
-    response.SerializeToString(frame.mutable_reply());
-    return frame;
+  void WriteResponse(const Message& response) override {
+    SendLast([&](std::string& bytes) { AppendReply(number_, response, bytes); });
   }
 
-  void WriteResponse(const Message& response) override { SendLast(ReplyFrame(response)); }
-
   void WritePart(const Message& response, Task taken) override {
-    held_.push_back({.frame = ReplyFrame(response), .taken = std::move(taken)});
+    held_.push_back({.taken = std::move(taken)});
+    AppendReply(number_, response, held_.back().frame);
     SendHeld();
   }
 
@@ -136,13 +146,13 @@ class Lane::LaneCall final : public Call {
   void WriteEnd() override {
     v1::Frame frame = NewFrame();
     frame.set_end(true);
-    SendLast(frame);
+    SendLast(std::bind_front(AppendFrame, frame));
   }
 
   void WriteError(const Error& error) override {
     v1::Frame frame = NewFrame();
     *frame.mutable_error() = error;
-    SendLast(frame);
+    SendLast(std::bind_front(AppendFrame, frame));
   }
 
   void SendHeld() {
@@ -150,17 +160,17 @@ class Lane::LaneCall final : public Call {
       if (credit_) {
         --*credit_;
       }
-      connection_->Send(held_.front().frame);
+      connection_->Send([this](std::string& bytes) { bytes += held_.front().frame; });
       connection_->WhenCaughtUp(std::move(held_.front().taken));
       held_.pop_front();
     }
   }
 
-  void SendLast(const v1::Frame& frame) {
+  void SendLast(const auto& append) {
     held_.clear();
     announced_ = {};
     const std::shared_ptr<Connection> connection = std::move(connection_);
-    connection->Send(frame);
+    connection->Send(append);
     connection->Forget(number_);
   }
 
@@ -231,7 +241,7 @@ void Lane::Connection::Handle(Result<Parsed> parsed) {
   if (Result<> handled = parsed ? ActOn(*parsed) : Forward(parsed); !handled) {
     v1::Frame complaint;
     *complaint.mutable_error() = std::move(handled.error());
-    Send(complaint);
+    Send(std::bind_front(AppendFrame, complaint));
   }
 }
 
@@ -269,19 +279,6 @@ Result<> Lane::Connection::StartCall(Parsed& parsed) {
     Router::Run(call, std::move(*parsed.request));
   }
   return {};
-}
-
-void Lane::Connection::Send(const v1::Frame& frame) {
-  if (broken_) {
-    return;
-  }
-  const bool was_empty = unsent_.empty();
-  AppendFrame(frame, unsent_);
-  if (was_empty) {
-    Flush();
-  } else {
-    Pace();
-  }
 }
 
 void Lane::Connection::Flush() {

@@ -27,24 +27,25 @@ using Function = absl::AnyInvocable<Signature>;
 template <typename T = void>
 using Done = Function<void(Result<T>)>;
 
-// Sets `retryable` as the reason implies.
-Error MakeError(v1::Reason reason, std::string message);
+// Sets `retryable` as the reason implies. Marked cold, the code that leads to an error is kept apart
+// from that of a good request, whose time goes mostly to fetching its instructions.
+[[gnu::cold]] Error MakeError(v1::Reason reason, std::string message);
 
 template <typename... Args>
-Failure Fail(v1::Reason reason, fmt::format_string<Args...> format, Args&&... args) {
+[[gnu::cold]] Failure Fail(v1::Reason reason, fmt::format_string<Args...> format, Args&&... args) {
   return Failure(MakeError(reason, fmt::format(format, std::forward<Args>(args)...)));
 }
 
 // Passes on the error of a result of another type.
 template <typename T>
-Failure Forward(const Result<T>& failed) {
+[[gnu::cold]] Failure Forward(const Result<T>& failed) {
   return Failure(failed.error());
 }
 
 // The text for an errno. Unlike strerror it is safe on any thread.
 std::string ErrnoText(int error);
 
-[[noreturn]] void InvariantBroken(const char* invariant, std::source_location where);
+[[noreturn, gnu::cold]] void InvariantBroken(const char* invariant, std::source_location where);
 
 // Aborts unless one of our own invariants holds. Never for anything that a client controls.
 inline void Expect(bool holds, const char* invariant,

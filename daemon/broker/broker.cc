@@ -125,7 +125,8 @@ void Broker::Lease(const Caller& caller, const v1::LeaseRequest& request,
   }
   const Lessor::Applicant applicant = {
       .session = std::move(*session),
-      .patience = lessor_.Waiting(DurationFromMicros(request.wait_us()), std::move(given_up))};
+      .patience = lessor_.Waiting(DurationFromMicros(request.wait_us()), std::move(given_up)),
+      .register_meanwhile = request.register_meanwhile()};
   if (request.has_layout()) {
     PlanAfresh(request.layout(),
                [this, applicant, done = std::move(done)](Result<v1::Layout> layout) mutable {
@@ -273,7 +274,7 @@ void Broker::Return(const Caller& caller, const std::string& token, v1::MemoryKi
   }
 }
 
-std::weak_ptr<Inference> Broker::Infer(const Caller& caller, v1::InferRequest request,
+std::weak_ptr<Inference> Broker::Infer(const Caller& caller, v1::InferRequest&& request,
                                        Answer answer, Relaying relaying) {
   auto session =
       CheckNotStopping().and_then([&] { return AuthenticateIfGiven(caller, request.session()); });

@@ -86,7 +86,7 @@ class Broker {
               const std::optional<std::string>& name, Done<> done);
 
   // The result serves to abandon the request.
-  std::weak_ptr<Inference> Infer(const Caller& caller, v1::InferRequest request, Answer answer,
+  std::weak_ptr<Inference> Infer(const Caller& caller, v1::InferRequest&& request, Answer answer,
                                  Relaying relaying = {});
   void Settle(const Caller& caller, const v1::SettleRequest& request,
               Done<v1::SettleResponse> done);

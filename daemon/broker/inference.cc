@@ -10,7 +10,7 @@
 
 namespace tensorlease::daemon {
 Inference::Inference(InferenceContext& context, std::shared_ptr<Session> session,
-                     const Caller& caller, v1::InferRequest request, Answer answer,
+                     const Caller& caller, v1::InferRequest&& request, Answer answer,
                      Relaying relaying)
     : context_(context),
       session_(std::move(session)),

@@ -60,7 +60,7 @@ class Inference : public std::enable_shared_from_this<Inference> {
  public:
   // `session` is null for a request that has none.
   Inference(InferenceContext& context, std::shared_ptr<Session> session, const Caller& caller,
-            v1::InferRequest request, Answer answer, Relaying relaying);
+            v1::InferRequest&& request, Answer answer, Relaying relaying);
 
   void Start();
 
@@ -89,7 +89,7 @@ class Inference : public std::enable_shared_from_this<Inference> {
   void Send();
   void OnPart(v1::InferResponse response, Task more);
   void PassOn(v1::InferResponse response, Task more);
-  void OnReply(Result<v1::InferResponse> reply);
+  void OnReply(Result<v1::InferResponse>&& reply);
   void OnFailure(Error error);
   void CheckAfresh(Done<> done);
   void CopyOut();

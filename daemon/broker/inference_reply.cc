@@ -51,7 +51,7 @@ void Inference::PassOn(v1::InferResponse response, Task more) {
   answer_.part(std::move(response), std::move(more));
 }
 
-void Inference::OnReply(Result<v1::InferResponse> reply) {
+void Inference::OnReply(Result<v1::InferResponse>&& reply) {
   cancel_upstream_ = nullptr;
   upstream_time_ = context_.scheduler.Now() - sent_;
   if (!reply && !conforms_ && reply.error().reason() == v1::REASON_UPSTREAM_REJECTED) {
@@ -73,7 +73,9 @@ void Inference::OnReply(Result<v1::InferResponse> reply) {
     ticket->NoteReply();
   }
   response_ = std::move(*reply);
-  response_.set_id(request_.id());
+  if (response_.id() != request_.id()) {
+    response_.set_id(request_.id());
+  }
   if (relay_ == nullptr) {
     SortOutputs(request_, *model_, response_);
   }

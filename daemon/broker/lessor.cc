@@ -98,7 +98,8 @@ void Lessor::LeaseOnHost(const Applicant& applicant, uint64_t byte_size,
                       .source = &host_,
                       .pool = host_.memory.Locate("").value(),
                       .byte_size = byte_size,
-                      .fallback_reason = std::move(fallback_reason)};
+                      .fallback_reason = std::move(fallback_reason),
+                      .register_meanwhile = applicant.register_meanwhile};
   Try(std::make_shared<Attempt>(Attempt{std::move(terms), applicant.patience, std::move(granted)}));
 }
 

@@ -37,6 +37,7 @@ class Lessor {
   struct Applicant {
     std::shared_ptr<Session> session;
     Patience patience;
+    bool register_meanwhile = false;
   };
 
   explicit Lessor(const Parts& parts);

@@ -51,8 +51,8 @@ struct Model {
 ModelConfig SettingsFor(const Config& config, const std::string& model);
 
 // Fails with the tensor's name attached.
-Failure FailTensor(v1::Reason reason, const std::string& tensor, std::string message);
+[[gnu::cold]] Failure FailTensor(v1::Reason reason, const std::string& tensor, std::string message);
 
-Failure OutputTooSmall(const std::string& tensor, uint64_t needed, uint64_t room);
+[[gnu::cold]] Failure OutputTooSmall(const std::string& tensor, uint64_t needed, uint64_t room);
 
 }  // namespace tensorlease::daemon

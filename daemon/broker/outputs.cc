@@ -61,6 +61,9 @@ void FillLease(Region& region, std::vector<Move> moves, v1::InferResponse& respo
 
 void SortOutputs(const v1::InferRequest& request, const Model& model, v1::InferResponse& response) {
   auto& outputs = *response.mutable_outputs();
+  if (outputs.size() < 2) {
+    return;
+  }
   const auto rank = [&](const v1::Tensor* output) {
     return request.outputs().empty() ? IndexOf(model.info.outputs(), output->name())
                                      : IndexOf(request.outputs(), output->name());

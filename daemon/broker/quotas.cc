@@ -137,7 +137,8 @@ void Quotas::AddDemands(Resource resource, uint64_t amount, uint32_t uid, Sessio
     ChooseLimit(limits_.per_session, limits_.sessions, session->name,
                 add(session->usage, Scope::kSession));
   }
-  ChooseLimit(limits_.per_user, limits_.users, std::to_string(uid), add(users_[uid], Scope::kUser));
+  ChooseLimit(limits_.per_user, limits_.users, limits_.users.empty() ? "" : std::to_string(uid),
+              add(users_[uid], Scope::kUser));
   add(total_, Scope::kTotal).limit = limits_.total.*TraitsOf(resource).limit;
 }
 

@@ -45,9 +45,18 @@ void Region::Open(std::unique_ptr<Backing> borrowed, Done<> granted) {
                                  .name = file_name_,
                                  .byte_size = terms_.AllocatedBytes(),
                                  .uid = Owner().caller.uid};
-  Workers().Offload(
-      [&memory = terms_.source->memory, allocation] { return memory.Allocate(allocation); },
-      std::bind_front(&Region::OnAllocated, shared_from_this()));
+  auto allocate = [&memory = terms_.source->memory, allocation] {
+    return memory.Allocate(allocation);
+  };
+  // So few pages take less time than waking a worker and being woken by it.
+  constexpr uint64_t kMostBytesOnLoop = uint64_t{64} << 10;
+  if (OnHost() && allocation.byte_size <= kMostBytesOnLoop) {
+    context_.scheduler.Soon(
+        [self = shared_from_this(), allocate] { self->OnAllocated(allocate()); });
+  } else {
+    Workers().Offload(std::move(allocate),
+                      std::bind_front(&Region::OnAllocated, shared_from_this()));
+  }
 }
 
 void Region::Adopt(std::unique_ptr<Backing> backing, uint64_t generation) {
@@ -65,6 +74,9 @@ void Region::OnAllocated(Result<std::unique_ptr<Backing>> allocated) {
     backing_ = std::move(*allocated);
   } else {
     lost_ = std::move(allocated.error());
+  }
+  if (MayBeGrantedAhead()) {
+    Grant();
   }
   Reconcile();
 }
@@ -228,7 +240,9 @@ void Region::StepRegistration() {
   if (IsAbsent() && NeedsRegistration() && !registration_.Refusal() && !IsCopied() &&
       CheckAddress()) {
     ++context_.registrations;
+    ++context_.registering;
     registration_.Register(backing_->Address(), [self = shared_from_this()] {
+      --self->context_.registering;
       // The owner of a file can put another in its place while the upstream opens it.
       if (self->Borrowed() != nullptr && self->IsRegistered()) {
         self->CheckAddress();
@@ -264,6 +278,13 @@ void Region::WakeWaiters() {
   }
 }
 
+// Triton answers all but inference on one thread, so clients must not run far ahead of it.
+bool Region::MayBeGrantedAhead() const {
+  constexpr uint64_t kMostRegistering = 8;
+  return terms_.register_meanwhile && tenure_ == Tenure::kAllocating && !lost_ &&
+         context_.upstream.SharesHostMemory() && context_.registering < kMostRegistering;
+}
+
 void Region::DecideGrant() {
   if (!granted_) {
     return;
@@ -276,11 +297,15 @@ void Region::DecideGrant() {
     Release();
     std::exchange(granted_, nullptr)(Failure(*obstacle));
   } else if (obstacle || IsReady()) {
-    tenure_ = Tenure::kLeased;
-    open_in_client_ = !OnHost() && Borrowed() == nullptr;
-    Save();
-    std::exchange(granted_, nullptr)({});
+    Grant();
   }
+}
+
+void Region::Grant() {
+  tenure_ = Tenure::kLeased;
+  open_in_client_ = !OnHost() && Borrowed() == nullptr;
+  Save();
+  std::exchange(granted_, nullptr)({});
 }
 
 void Region::Save() const {

@@ -38,6 +38,8 @@ struct RegionContext {
   // Runs once the region's memory is freed and its charges are refunded.
   Function<void(const Region&)> on_gone;
   uint64_t registrations = 0;
+  // Those that the upstream has yet to answer.
+  uint64_t registering = 0;
   // The daemon is about to exit, so nothing is waited for any more.
   bool exiting = false;
 };
@@ -56,6 +58,8 @@ struct LeaseTerms {
   Pool pool;
   uint64_t byte_size = 0;
   std::string fallback_reason;
+  // The lease may be granted before its registration has been answered.
+  bool register_meanwhile = false;
   // Set if the memory is borrowed: the client's own.
   std::shared_ptr<Twins> twins;
 };
@@ -69,7 +73,8 @@ class Region : public std::enable_shared_from_this<Region> {
   Region(RegionContext& context, LeaseId id, std::string file_name, LeaseTerms terms,
          Charges charges);
 
-  // Allocates and registers. While the upstream is down, the lease is granted unregistered.
+  // Allocates and registers. While the upstream is down, or if its terms allow it, the lease is
+  // granted unregistered.
   // Borrowed memory is given, and only registered.
   void Open(std::unique_ptr<Backing> borrowed, Done<> granted);
   // In place of Open, for memory that the last daemon left.
@@ -161,7 +166,9 @@ class Region : public std::enable_shared_from_this<Region> {
   void StepRegistration();
   bool CheckAddress();
   void WakeWaiters();
+  bool MayBeGrantedAhead() const;
   void DecideGrant();
+  void Grant();
   bool NeedsRegistration() const;
   std::optional<Error> Obstacle() const;
   void Save() const;

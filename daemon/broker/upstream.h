@@ -56,6 +56,9 @@ class Upstream {
 
   virtual Copies CopyPolicy() const { return Copies::kNone; }
 
+  // Whether it has shown that it can map the daemon's files.
+  virtual bool SharesHostMemory() const = 0;
+
   // Fails with UPSTREAM_UNAVAILABLE while the upstream cannot be reached.
   virtual Result<> Available() const = 0;
 

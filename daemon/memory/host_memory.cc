@@ -14,6 +14,7 @@
 #include "base/text.h"
 #include "memory/file_transfer.h"
 #include "memory/host_limit.h"
+#include "memory/huge_pages.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -206,6 +207,7 @@ Result<std::unique_ptr<Backing>> HostMemory::Allocate(const Allocation& allocati
   auto backing = std::make_unique<HostBacking>(std::move(file), std::move(address), held_bytes_);
   RETURN_IF_ERROR(GrantAccess(backing->File(), {allocation.uid, upstream_uid_.value_or(0)}));
   RETURN_IF_ERROR(CheckCgroup(allocation.byte_size));
+  TakeHugePages(backing->File(), allocation.byte_size);
   RETURN_IF_ERROR(ReservePages(backing->File(), allocation.byte_size));
   return backing;
 }

@@ -22,6 +22,7 @@ namespace http = boost::beast::http;
 constexpr Duration kReuseLimit = std::chrono::milliseconds(500);
 constexpr Duration kGreetingDeadline = std::chrono::seconds(5);
 constexpr size_t kReadBytes = size_t{256} << 10;
+constexpr size_t kMostRememberedBytes = 2048;
 
 class ReplyParser {
  public:
@@ -111,7 +112,7 @@ class HttpClient::Connection {
 
   void Begin(std::string request, std::optional<Duration> deadline) {
     unsent_ = std::move(request);
-    reply_.emplace();
+    awaits_reply_ = true;
     poll_ = client_.loop_.PollForReply();
     if (deadline) {
       timer_ = client_.loop_.After(*deadline, [this] { Break("no answer in time"); });
@@ -154,18 +155,41 @@ class HttpClient::Connection {
     if (size < 0 && (errno == EAGAIN || errno == EINTR)) {
       return;
     }
-    if (size <= 0 || !reply_) {
+    if (size <= 0 || !awaits_reply_) {
       Break(size < 0 ? ErrnoText(errno) : "the connection was closed");
-    } else if (const auto fault = reply_->Feed({buffer.data(), static_cast<size_t>(size)})) {
-      Break("the reply is not HTTP: " + *fault);
-    } else if (reply_->IsDone()) {
-      const bool reusable = reply_->KeepsAlive() && unsent_.empty();
-      HttpReply reply = reply_->Take();
-      reply_.reset();
-      timer_.reset();
-      poll_.reset();
-      client_.Finish(*this, std::move(reply), reusable);
+      return;
     }
+    const std::string_view bytes(buffer.data(), size);
+    if (parser_ == nullptr && bytes == last_bytes_) {
+      Conclude(last_reply_, /*keeps_alive=*/true);
+    } else {
+      Parse(bytes);
+    }
+  }
+
+  void Parse(std::string_view bytes) {
+    const bool is_first_piece = parser_ == nullptr;
+    if (is_first_piece) {
+      parser_ = std::make_unique<ReplyParser>();
+    }
+    if (const auto fault = parser_->Feed(bytes)) {
+      Break("the reply is not HTTP: " + *fault);
+    } else if (parser_->IsDone()) {
+      const bool keeps_alive = parser_->KeepsAlive();
+      HttpReply reply = std::exchange(parser_, nullptr)->Take();
+      if (is_first_piece && keeps_alive && bytes.size() <= kMostRememberedBytes) {
+        last_bytes_ = bytes;
+        last_reply_ = reply;
+      }
+      Conclude(std::move(reply), keeps_alive);
+    }
+  }
+
+  void Conclude(HttpReply reply, bool keeps_alive) {
+    awaits_reply_ = false;
+    timer_.reset();
+    poll_.reset();
+    client_.Finish(*this, std::move(reply), keeps_alive && unsent_.empty());
   }
 
   HttpClient& client_;
@@ -174,7 +198,12 @@ class HttpClient::Connection {
   Timer timer_;
   std::unique_ptr<Subscription> poll_;
   std::string unsent_;
-  std::optional<ReplyParser> reply_;
+  bool awaits_reply_ = false;
+  // Set while a reply is partly read.
+  std::unique_ptr<ReplyParser> parser_;
+  // A loop whose outputs are in regions gets the same bytes each time.
+  std::string last_bytes_;
+  HttpReply last_reply_;
 };
 
 HttpClient::HttpClient(Loop& loop, const std::map<std::string, HeaderConfig>& headers)
@@ -222,7 +251,9 @@ void HttpClient::Send(std::string request, Function<void(HttpResult)> done) {
 
 void HttpClient::Begin(std::unique_ptr<Connection> connection, std::string request,
                        std::optional<Duration> deadline, Function<void(HttpResult)> done) {
-  request.insert(request.find("\r\n"), headers_);
+  if (!headers_.empty()) {
+    request.insert(request.find("\r\n"), headers_);
+  }
   Connection* busy = connection.get();
   busy_.emplace(busy, std::move(connection));
   busy->done = std::move(done);

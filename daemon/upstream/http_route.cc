@@ -89,10 +89,10 @@ bool HttpRoute::Takes(const Submission& submission) const {
   return proven_ && SuitsHttp(submission);
 }
 
-void HttpRoute::Infer(const Submission& submission,
-                      Function<void(std::optional<Result<v1::InferResponse>>)> done) {
+void HttpRoute::Infer(const Submission& submission, Done<v1::InferResponse> done,
+                      Function<void(Done<v1::InferResponse>)> otherwise) {
   constexpr size_t kMostDecodedOnLoop = size_t{256} << 10;
-  auto on_reply = [this, done = std::move(done)](HttpResult reply) mutable {
+  auto on_reply = [this, done = std::move(done), otherwise = std::move(otherwise)](HttpResult&& reply) mutable {
     if (reply && reply->body.size() <= kMostDecodedOnLoop) {
       done(decoder_.Decode(*reply));
     } else if (reply) {
@@ -101,10 +101,7 @@ void HttpRoute::Infer(const Submission& submission,
         const HttpReply taken = std::move(large);
         return DecodeFromHttp(taken);
       };
-      loop_.Offload(std::move(decode),
-                    [done = std::move(done)](Result<v1::InferResponse> decoded) mutable {
-                      done(std::move(decoded));
-                    });
+      loop_.Offload(std::move(decode), std::move(done));
     } else {
       if (proven_) {
         Reset(/*canary_registered=*/true);
@@ -112,7 +109,7 @@ void HttpRoute::Infer(const Submission& submission,
       if (reply.error().sent) {
         done(Failure(ClassifyInference({UpstreamFault::Kind::kBroken, reply.error().cause})));
       } else {
-        done(std::nullopt);
+        otherwise(std::move(done));
       }
     }
   };

@@ -23,9 +23,9 @@ class HttpRoute {
 
   bool Takes(const Submission& submission) const;
 
-  // Gives nothing if the request could not be sent, so that it may go another way.
-  void Infer(const Submission& submission,
-             Function<void(std::optional<Result<v1::InferResponse>>)> done);
+  // If the request could not be sent, `otherwise` gets `done`, so that it may go another way.
+  void Infer(const Submission& submission, Done<v1::InferResponse> done,
+             Function<void(Done<v1::InferResponse>)> otherwise);
 
   void Close();
   void Report(v1::UpstreamStatus& status) const;

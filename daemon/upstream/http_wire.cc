@@ -1,10 +1,10 @@
 #include "upstream/http_wire.h"
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 
 #include <array>
 #include <boost/json.hpp>
-#include <cctype>
 
 #include "base/datatype.h"
 #include "broker/request_checks.h"
@@ -235,7 +235,7 @@ bool SuitsHttp(const Submission& submission) {
   constexpr uint64_t kMostInlineBytes = uint64_t{256} << 10;
   const v1::InferRequest& request = submission.request;
   const auto needs_no_escape = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 || letter == '_' || letter == '-' || letter == '.';
+    return absl::ascii_isalnum(letter) || letter == '_' || letter == '-' || letter == '.';
   };
   // JSON has no NaN, and Triton's parser may change the last digit of other doubles.
   const auto is_double = [](const auto& parameter) { return parameter.second.has_double_value(); };

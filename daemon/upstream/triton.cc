@@ -78,7 +78,7 @@ void Triton::FetchModel(const std::string& name, const std::string& version,
 
 template <typename T>
 Done<T> Triton::LearningFromErrors(const Submission& submission, Done<T> done) {
-  return [this, submission, done = std::move(done)](Result<T> result) mutable {
+  return [this, submission, done = std::move(done)](Result<T>&& result) mutable {
     if (!result) {
       OutlastSteps(submission, result.error());
       DoubtWhatIsKnown(submission.request.model(), result.error());
@@ -131,12 +131,8 @@ Task Triton::Infer(const Submission& submission, Done<v1::InferResponse> done) {
     return InferOverGrpc(submission, std::move(done));
   }
   counters_.set_http_requests(counters_.http_requests() + 1);
-  http_.Infer(submission, [this, submission, done = std::move(done)](auto reply) mutable {
-    if (reply) {
-      done(std::move(*reply));
-    } else {
-      InferOverGrpc(submission, std::move(done));
-    }
+  http_.Infer(submission, std::move(done), [this, submission](Done<v1::InferResponse> unsent) {
+    InferOverGrpc(submission, std::move(unsent));
   });
   // Closing the connection would cancel nothing.
   return nullptr;

@@ -24,6 +24,7 @@ class Triton final : public Upstream {
 
   Result<> Available() const override { return monitor_.Available(); }
   Copies CopyPolicy() const override;
+  bool SharesHostMemory() const override { return monitor_.CanaryRegistered(); }
   void Register(const std::string& name, const RegionAddress& address, Done<> done) override;
   void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) override;
   void ListRegions(Done<RegionList> done) override;

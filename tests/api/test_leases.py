@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -11,7 +12,7 @@ from support import wait_until
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 
-@pytest.mark.parametrize("size", [1, 4097, 8 * MIB])
+@pytest.mark.parametrize("size", [1, 4097, 64 * KIB + 1, 5 * MIB + 1, 8 * MIB])
 def test_a_lease_is_zeroed_reserved_and_registered(client, daemon, size):
     (info,) = client.call("Lease", byte_size=size).leases
     assert info.id != 0
@@ -23,6 +24,28 @@ def test_a_lease_is_zeroed_reserved_and_registered(client, daemon, size):
     assert lease.memory[:] == bytes(info.byte_size)
     assert daemon.files() == [lease.path]
     wait_until(lambda: len(daemon.registrations()) == 1)
+
+
+@lane_only
+def test_a_few_leases_are_granted_while_triton_registers_them(client, daemon, triton):
+    def ask(meanwhile):
+        return client.start("Lease", byte_size=4 * KIB, register_meanwhile=meanwhile)
+
+    triton.send_signal(signal.SIGSTOP)
+    try:
+        calls = [ask(meanwhile=False), *(ask(meanwhile=True) for _ in range(11))]
+        lease = client.map(calls.pop(1).result().leases[0])
+        request = client.start_infer("echo", **lease.io(5))
+        wait_until(lambda: [it.registration for it in client.status().leases] == ["registering"] * 12)
+        states = [it.state for it in client.status().leases]
+    finally:
+        triton.send_signal(signal.SIGCONT)
+
+    assert states == ["allocating", *["leased"] * 7, *["allocating"] * 4]
+    request.result()
+    assert lease.holds_output(5)
+    for call in calls:
+        client.assert_works(client.map(call.result().leases[0]))
 
 
 def test_release_removes_the_file_and_the_registration(client, daemon):

@@ -41,8 +41,9 @@ def test_a_triton_with_another_dev_shm_is_named_as_the_cause(make_daemon, connec
     daemon = make_daemon(wrapper=small_shm, start=False).start(wait_for_upstream=False)
     client = connect(daemon)
     assert client.call("Ready", wait_us=60_000_000).ready
-    with refused("REGISTRATION_FAILED", "/dev/shm"):
-        client.call("Lease", byte_size=64)
+    for meanwhile in False, True:
+        with refused("REGISTRATION_FAILED", "/dev/shm"):
+            client.call("Lease", byte_size=64, register_meanwhile=meanwhile)
     wait_until(lambda: not client.status().leases)
 
     # An output that would have come in a lease must not be lost for want of one.

@@ -42,6 +42,27 @@ TEST_F(Layouts, ReshapeServesEverySmallerBatch) {
   EXPECT_EQ(io["INPUT0"].shape(), (Shape{8, 16}));
 }
 
+TEST_F(Layouts, EachRequestSendsWhatHasChangedSinceTheLast) {
+  const Model model = Load("optional");
+  const Io io = model.Lease();
+  const Io other = model.Lease();
+  std::ranges::fill(other["INPUT0"].MutableValues<int32_t>(), 50);
+  std::ranges::fill(io["INPUT0"].MutableValues<int32_t>(), 1);
+  EXPECT_EQ(Output0(io.Infer()), Ints(4, 1));
+  EXPECT_EQ(io.Infer({.outputs = {{"OUTPUT1"}}}).outputs.size(), 1);
+  EXPECT_EQ(io.Infer({.id = "named"}).id, "named");
+  EXPECT_EQ(io.Infer().id, "");
+  EXPECT_EQ(io.Infer().outputs.size(), 2);
+
+  io.Bind("INPUT0", other["INPUT0"]);
+  EXPECT_EQ(Output0(io.Infer()), Ints(4, 50));
+  // This one has no room, so its bytes travel in each request.
+  io.Write("INPUT1", IntTensor({2, 2, 2, 2}));
+  EXPECT_EQ(Output0(io.Infer()), Ints(4, 52));
+  std::ranges::fill(io["INPUT1"].MutableValues<int32_t>(), 3);
+  EXPECT_EQ(Output0(io.Infer()), Ints(4, 53));
+}
+
 TEST_F(Layouts, ShapeTensorDoesNotFollowTheBatch) {
   const Io io = Load("shape_tensor").Lease({.shapes = {{"INPUT0", {4, 2}}}});
   io.Write("SHAPE", IntTensor({7, 9}));

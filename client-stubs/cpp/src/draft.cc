@@ -54,8 +54,8 @@ void Draft::Use(const Hold& hold, const Access& access, v1::Slice& slice) {
   slice.set_lease_id(access.lease);
   slice.set_offset(access.offset);
   slice.set_byte_size(access.byte_size);
-  accesses.push_back(access);
-  holds.push_back(hold);
+  footprint.accesses.push_back(access);
+  footprint.holds.push_back(hold);
 }
 
 void Draft::AddInput(const std::string& name, const Tensor& tensor) {
@@ -66,7 +66,7 @@ void Draft::AddInput(const std::string& name, const Tensor& tensor) {
   *input.mutable_shape() = ToWire(state.shape);
   if (state.byte_size > 0 && state.IsIn(session->ledger())) {
     Use(state.lease, state.ToAccess(/*writes=*/false), *input.mutable_slice());
-    inputs_in_place.push_back(tensor);
+    footprint.inputs_in_place.push_back(tensor);
   } else {
     state.AwaitAccess(/*writes=*/false);
     input.set_data(BytesOf(state));

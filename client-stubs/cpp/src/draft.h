@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "deadline.h"
+#include "routine.h"
 #include "session.h"
 #include "tensor_state.h"
 #include "tensorlease/request.h"
@@ -37,9 +38,9 @@ struct Draft {
   std::stop_token cancel;
   void* cuda_stream = nullptr;
 
-  std::vector<Hold> holds;
-  std::vector<Access> accesses;
-  std::vector<Tensor> inputs_in_place;
+  Footprint footprint;
+  // If it is set, it has the tensors, and `message` has none.
+  std::shared_ptr<Routine> routine;
 
   // For Model::Infer: the pooled lease that outputs are written to. Those below `copy_below` bytes
   // are copied out, so that a small result which the caller keeps does not keep a large lease.

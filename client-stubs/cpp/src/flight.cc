@@ -17,7 +17,7 @@ Error CancelledEarly() {
 // Triton takes no event, so the caller's work on the memory must be over before it is asked.
 void AwaitProducers(const Draft& draft) {
   std::vector<const Gpu*> awaited;
-  for (const Hold& hold : draft.holds) {
+  for (const Hold& hold : draft.footprint.holds) {
     if (hold->gpu != nullptr && std::ranges::find(awaited, hold->gpu) == awaited.end()) {
       hold->gpu->AwaitStream(draft.cuda_stream);
       awaited.push_back(hold->gpu);
@@ -65,8 +65,8 @@ void Flight::Launch(bool directly) {
 void Flight::Claim() {
   session().lane().AwaitAdmission(draft_.deadline, draft_.cancel);
   ticket_ = session().NextNumber();
-  session().ledger().Pin(ticket_, draft_.accesses, draft_.deadline, draft_.cancel);
-  for (const Tensor& input : std::exchange(draft_.inputs_in_place, {})) {
+  session().ledger().Pin(ticket_, draft_.footprint.accesses, draft_.deadline, draft_.cancel);
+  for (const Tensor& input : std::exchange(draft_.footprint.inputs_in_place, {})) {
     StateOf(input)->CheckCurrent();
   }
   AwaitProducers(draft_);
@@ -76,17 +76,21 @@ void Flight::Claim() {
 }
 
 // Fills in what each attempt has of its own.
-void Flight::Stamp() {
+Request Flight::Stamp() {
   if (draft_.cancel.stop_requested()) {
     throw CancelledEarly();
   }
   draft_.message.set_timeout_us(draft_.deadline.TimeoutUs());
   draft_.message.set_number(session().NextNumber());
+  if (streaming()) {
+    return Request::InferStream(draft_.message, window_);
+  }
+  return Request::Infer(draft_.message,
+                        draft_.routine ? draft_.routine->tensors() : std::string_view());
 }
 
 bool Flight::SendDirectly() {
-  Stamp();
-  return session().direct().Call({"Infer", draft_.message}, draft_.cancel,
+  return session().direct().Call(Stamp(), draft_.cancel,
                                  [this](v1::Frame& frame) { OnFrame(frame); });
 }
 
@@ -95,10 +99,8 @@ void Flight::Send() {
   if (cancelled_) {
     throw CancelledEarly();
   }
-  Stamp();
   call_ = session().lane().Start(
-      streaming() ? Request::InferStream(draft_.message, window_)
-                  : Request("Infer", draft_.message),
+      Stamp(),
       [self = shared_from_this()](v1::Frame& frame) { self->OnFrame(frame); });
 }
 
@@ -117,9 +119,7 @@ void Flight::OnReply(const std::string& bytes) {
   std::optional<Result> result;
   std::optional<Error> failure;
   try {
-    result = ReadResult(
-        draft_, streaming() ? std::move(*Parse<v1::InferStreamResponse>(bytes).mutable_response())
-                            : Parse<v1::InferResponse>(bytes));
+    result = ReadReply(bytes);
   } catch (const Error& error) {
     failure = WithOutcome(error, Outcome::kRan);
   }
@@ -138,6 +138,14 @@ void Flight::OnReply(const std::string& bytes) {
   }
 }
 
+Result Flight::ReadReply(const std::string& bytes) {
+  if (streaming()) {
+    return ReadResult(draft_, std::move(*Parse<v1::InferStreamResponse>(bytes).mutable_response()));
+  }
+  const auto known = draft_.routine ? draft_.routine->Recognise(bytes) : nullptr;
+  return known ? ReadResult(draft_, *known) : ReadResult(draft_, Parse<v1::InferResponse>(bytes));
+}
+
 void Flight::OnError(const v1::Error& error) {
   if (error.reason() == v1::REASON_MODEL_CHANGED) {
     session().catalogue().Forget(draft_.message.model());
@@ -147,7 +155,7 @@ void Flight::OnError(const v1::Error& error) {
     }
   }
   if (error.reason() == v1::REASON_LEASE_LOST) {
-    for (const Hold& hold : draft_.holds) {
+    for (const Hold& hold : draft_.footprint.holds) {
       hold->reusable = false;
     }
   }
@@ -171,19 +179,19 @@ void Flight::Resend() {
 
 // Comes before the caller hears of the end, so that its next request finds the leases pooled.
 void Flight::Unpin() {
-  session().ledger().Unpin(ticket_, std::exchange(draft_.accesses, {}));
-  draft_.inputs_in_place.clear();
-  draft_.holds.clear();
+  session().ledger().Unpin(ticket_, std::exchange(draft_.footprint.accesses, {}));
+  draft_.footprint.inputs_in_place.clear();
+  draft_.footprint.holds.clear();
 }
 
 void Flight::UnpinOnceSettled() {
-  if (draft_.accesses.empty()) {
+  if (draft_.footprint.accesses.empty()) {
     Unpin();
     return;
   }
   const auto on_answer = [&ledger = session().ledger(), ticket = ticket_,
-                          accesses = std::exchange(draft_.accesses, {}),
-                          holds = std::exchange(draft_.holds, {})](const v1::Frame& frame) {
+                          accesses = std::exchange(draft_.footprint.accesses, {}),
+                          holds = std::exchange(draft_.footprint.holds, {})](const v1::Frame& frame) {
     if (frame.has_error()) {
       ledger.Strand(ticket, accesses, FromWire(frame.error()));
     } else {

@@ -9,9 +9,9 @@
 #include <condition_variable>
 #include <cstddef>
 #include <cstdint>
-#include <deque>
 #include <exception>
 #include <functional>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -30,7 +30,7 @@ class Flight : public std::enable_shared_from_this<Flight> {
                             std::uint32_t window);
 
   // A window of 0 makes a unary request.
-  Flight(Draft draft, std::uint32_t window) : draft_(std::move(draft)), window_(window) {}
+  Flight(Draft&& draft, std::uint32_t window) : draft_(std::move(draft)), window_(window) {}
 
   bool Wait(Deadline deadline);
   // None once all results were taken.
@@ -43,12 +43,13 @@ class Flight : public std::enable_shared_from_this<Flight> {
 
   void Launch(bool directly);
   void Claim();
-  void Stamp();
+  Request Stamp();
   bool SendDirectly();
   void Send();
 
   void OnFrame(v1::Frame& frame);
   void OnReply(const std::string& bytes);
+  Result ReadReply(const std::string& bytes);
   void OnError(const v1::Error& error);
   void Resend();
   void Unpin();
@@ -65,7 +66,7 @@ class Flight : public std::enable_shared_from_this<Flight> {
   std::condition_variable arrived_;
   std::uint64_t call_ = 0;
   bool cancelled_ = false;
-  std::deque<Result> results_;
+  std::list<Result> results_;
   std::uint32_t credit_owed_ = 0;
   bool finished_ = false;
   std::optional<Error> error_;

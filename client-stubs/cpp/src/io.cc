@@ -115,6 +115,7 @@ void IoState::ReshapeLocked(const Shapes& shapes) {
     }
   }
   inputs_ = std::move(reshaped);
+  BreakRoutine();
 }
 
 void IoState::CheckType(const Slot& slot, const Tensor& source) const {
@@ -132,6 +133,7 @@ void IoState::Write(std::string_view name, const Tensor& source) {
   if (!HasRoom(*slot.planned)) {
     slot.tensor = MakeTensor(OnHeap(BytesOf(from), from.datatype, from.shape));
     slot.elsewhere = true;
+    BreakRoutine();
     return;
   }
   if (from.datatype == DataType::kBytes && from.byte_size > slot.planned->slice().byte_size()) {
@@ -161,6 +163,7 @@ void IoState::Bind(std::string_view name, const Tensor& source) {
   }
   slot.tensor = source;
   slot.elsewhere = true;
+  BreakRoutine();
 }
 
 Draft IoState::MakeDraft(const InferOptions& options) {
@@ -169,16 +172,36 @@ Draft IoState::MakeDraft(const InferOptions& options) {
   draft.message.set_model_revision(blueprint_.layout->model_revision());
   draft.rounds = rounds_;
   for (const Hold& part : parts_) {
-    draft.holds.push_back(part);
     draft.overwritten_leases.push_back(part->info.id);
   }
+  if (routine_ && options.outputs.empty()) {
+    draft.routine = routine_;
+    draft.footprint = footprint_;
+  } else {
+    AddTensors(options, draft);
+  }
+  return draft;
+}
+
+void IoState::AddTensors(const InferOptions& options, Draft& draft) {
+  draft.footprint.holds = parts_;
   for (const auto& [name, slot] : inputs_) {
     if (slot.tensor) {
       draft.AddInput(name, slot.tensor);
     }
   }
   draft.AddOutputs(options.outputs, *blueprint_.layout, parts_);
-  return draft;
+  // The bytes of an inline input are part of the message, and may be others next time.
+  if (options.outputs.empty() &&
+      std::ranges::all_of(draft.message.inputs(), &v1::Tensor::has_slice)) {
+    draft.routine = routine_ = std::make_shared<Routine>(draft.message);
+    footprint_ = draft.footprint;
+  }
+}
+
+void IoState::BreakRoutine() {
+  routine_.reset();
+  footprint_ = {};
 }
 
 std::vector<Hold> IoState::Parts() {
@@ -191,6 +214,7 @@ void IoState::Release() {
     const std::scoped_lock lock(mutex_);
     inputs_.clear();
     parts_.clear();
+    BreakRoutine();
   }
 }
 

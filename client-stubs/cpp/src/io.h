@@ -62,6 +62,8 @@ class IoState {
   Tensor InRoom(const v1::LayoutTensor& planned, const Shape& shape) const;
   void ReshapeLocked(const Shapes& shapes);
   void CheckType(const Slot& slot, const Tensor& source) const;
+  void AddTensors(const InferOptions& options, Draft& draft);
+  void BreakRoutine();
 
   const Blueprint blueprint_;
   const RoundCounter rounds_;
@@ -70,6 +72,9 @@ class IoState {
   // Empty once released.
   std::vector<Hold> parts_;
   Slots inputs_;
+  // Those of the last request, until an input is given another shape or place.
+  std::shared_ptr<Routine> routine_;
+  Footprint footprint_;
 };
 
 }  // namespace tensorlease::internal

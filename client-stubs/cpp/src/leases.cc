@@ -80,6 +80,7 @@ v1::LeaseInfo Leases::Ask(std::size_t byte_size, const v1::Placement& placement,
   *request.mutable_placement() = placement;
   request.set_timeout_us(deadline.TimeoutUs());
   request.set_wait_us(Deadline::Microseconds(wait));
+  request.set_register_meanwhile(true);
   // On the lane's thread, so that a resumption cannot take the lease for one whose reply was lost.
   const auto enter = [this](const v1::Frame& frame) {
     if (v1::LeaseResponse arrived; arrived.ParseFromString(frame.reply())) {

@@ -36,6 +36,22 @@ Error CannotMap(const std::string& path, int error, Whose lease) {
   }
 }
 
+// The daemon gives a large lease huge pages, which count as such only on their own boundaries.
+void* MapAligned(int file, std::size_t byte_size) {
+  constexpr std::size_t kHugePage = std::size_t{2} << 20U;
+  void* hint = nullptr;
+  if (std::size_t room = byte_size + kHugePage; byte_size >= kHugePage) {
+    void* const free = mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (free != MAP_FAILED) {
+      munmap(free, room);
+      hint = free;
+      std::align(kHugePage, byte_size, hint, room);
+    }
+  }
+  // If another thread has taken that place meanwhile, the kernel picks another.
+  return mmap(hint, byte_size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+}
+
 }  // namespace
 
 std::shared_ptr<std::byte> MapFile(const std::string& path, std::size_t byte_size, Whose lease) {
@@ -48,7 +64,7 @@ std::shared_ptr<std::byte> MapFile(const std::string& path, std::size_t byte_siz
       fstat(file, &status) == 0 && std::cmp_greater_equal(status.st_size, byte_size);
   void* address = MAP_FAILED;
   if (long_enough) {
-    address = mmap(nullptr, byte_size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    address = MapAligned(file, byte_size);
   }
   const int error = errno;
   close(file);

@@ -47,17 +47,25 @@ Hold FindLease(const std::vector<Hold>& holds, const v1::Slice& slice) {
   return found == holds.end() ? nullptr : *found;
 }
 
-TensorState ReadOutput(const Draft& draft, const std::vector<Hold>& adopted, v1::Tensor& output) {
+std::string TakeData(v1::Tensor& output) {
+  return std::move(*output.mutable_data());
+}
+
+std::string TakeData(const v1::Tensor& output) {
+  return output.data();
+}
+
+TensorState ReadOutput(const Draft& draft, const std::vector<Hold>& adopted, auto& output) {
   const DataType datatype = FromWire(output.datatype());
   Shape shape = FromWire(output.shape());
   if (!output.has_slice()) {
-    return OnHeap(std::move(*output.mutable_data()), datatype, std::move(shape));
+    return OnHeap(TakeData(output), datatype, std::move(shape));
   }
   const v1::Slice& slice = output.slice();
   if (Hold lease = FindLease(adopted, slice)) {
     return InLease(std::move(lease), slice.offset(), slice.byte_size(), datatype, std::move(shape));
   }
-  Hold lease = FindLease(draft.holds, slice);
+  Hold lease = FindLease(draft.footprint.holds, slice);
   if (!lease) {
     throw Refusal(Reason::kInternal, "the daemon put " + Quoted(output.name()) + " in no lease");
   }
@@ -74,18 +82,27 @@ TensorState ReadOutput(const Draft& draft, const std::vector<Hold>& adopted, v1:
   return tensor;
 }
 
-}  // namespace
-
-Result ReadResult(const Draft& draft, v1::InferResponse response) {
+// `outputs` are the response's.
+Result ReadOutputs(const Draft& draft, const v1::InferResponse& response, auto& outputs) {
   const std::vector<Hold> adopted = AdoptAll(*draft.session, response);
   Result result{.id = response.id(), .version = response.version()};
-  for (v1::Tensor& output : *response.mutable_outputs()) {
+  for (auto& output : outputs) {
     result.outputs.emplace(output.name(), MakeTensor(ReadOutput(draft, adopted, output)));
   }
   for (const auto& [name, parameter] : response.parameters()) {
     result.parameters.emplace(name, ReadParameter(parameter));
   }
   return result;
+}
+
+}  // namespace
+
+Result ReadResult(const Draft& draft, v1::InferResponse&& response) {
+  return ReadOutputs(draft, response, *response.mutable_outputs());
+}
+
+Result ReadResult(const Draft& draft, const v1::InferResponse& response) {
+  return ReadOutputs(draft, response, response.outputs());
 }
 
 }  // namespace tensorlease::internal

@@ -1074,9 +1074,13 @@ type LeaseRequest struct {
 	TimeoutUs uint64 `protobuf:"varint,5,opt,name=timeout_us,json=timeoutUs,proto3" json:"timeout_us,omitempty"`
 	// How long to wait for room, behind those that asked earlier, before being refused. A lease that
 	// exceeds a limit by itself is refused at once. Default: only for pools to be trimmed.
-	WaitUs        uint64 `protobuf:"varint,6,opt,name=wait_us,json=waitUs,proto3" json:"wait_us,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	WaitUs uint64 `protobuf:"varint,6,opt,name=wait_us,json=waitUs,proto3" json:"wait_us,omitempty"`
+	// Lets the daemon answer as soon as host memory is there, and register it with Triton while the
+	// client maps and fills it. It does so only if Triton is known to share its memory. Should Triton
+	// refuse all the same, the requests that name the lease fail with REGISTRATION_FAILED.
+	RegisterMeanwhile bool `protobuf:"varint,7,opt,name=register_meanwhile,json=registerMeanwhile,proto3" json:"register_meanwhile,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *LeaseRequest) Reset() {
@@ -1160,6 +1164,13 @@ func (x *LeaseRequest) GetWaitUs() uint64 {
 		return x.WaitUs
 	}
 	return 0
+}
+
+func (x *LeaseRequest) GetRegisterMeanwhile() bool {
+	if x != nil {
+		return x.RegisterMeanwhile
+	}
+	return false
 }
 
 type isLeaseRequest_Extent interface {
@@ -5466,7 +5477,7 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\x05Slice\x12\x19\n" +
 	"\blease_id\x18\x01 \x01(\x04R\aleaseId\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x04R\x06offset\x12\x1b\n" +
-	"\tbyte_size\x18\x03 \x01(\x04R\bbyteSize\"\xf8\x01\n" +
+	"\tbyte_size\x18\x03 \x01(\x04R\bbyteSize\"\xa7\x02\n" +
 	"\fLeaseRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x1d\n" +
 	"\tbyte_size\x18\x02 \x01(\x04H\x00R\bbyteSize\x124\n" +
@@ -5474,7 +5485,8 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\tplacement\x18\x04 \x01(\v2\x19.tensorlease.v1.PlacementR\tplacement\x12\x1d\n" +
 	"\n" +
 	"timeout_us\x18\x05 \x01(\x04R\ttimeoutUs\x12\x17\n" +
-	"\await_us\x18\x06 \x01(\x04R\x06waitUsB\b\n" +
+	"\await_us\x18\x06 \x01(\x04R\x06waitUs\x12-\n" +
+	"\x12register_meanwhile\x18\a \x01(\bR\x11registerMeanwhileB\b\n" +
 	"\x06extent\"r\n" +
 	"\rLeaseResponse\x121\n" +
 	"\x06leases\x18\x01 \x03(\v2\x19.tensorlease.v1.LeaseInfoR\x06leases\x12.\n" +

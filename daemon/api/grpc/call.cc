@@ -29,9 +29,9 @@ void GrpcCall::NoteHeader(std::string_view name, std::string_view value) {
   }
 }
 
-std::string GrpcCall::Header(const std::string& name) const {
+std::optional<std::string_view> GrpcCall::Header(std::string_view name) const {
   const auto header = std::ranges::find(headers_, name, &Headers::value_type::first);
-  return header == headers_.end() ? "" : header->second;
+  return header == headers_.end() ? std::nullopt : std::optional<std::string_view>(header->second);
 }
 
 Headers GrpcCall::OwnHeaders() const {
@@ -70,7 +70,7 @@ void GrpcCall::Begin(const Server& serve) {
                      fmt::format("a call's headers may take {}", FormatBytes(kMostHeaderBytes))));
     return;
   }
-  if (const std::optional<uint64_t> timeout_us = ParseTimeoutMicros(Header("grpc-timeout"))) {
+  if (const auto timeout_us = ParseTimeoutMicros(Header("grpc-timeout").value_or(""))) {
     deadline_ = scheduler_.Now() + DurationFromMicros(*timeout_us);
     ExpireAfter(std::max<uint64_t>(*timeout_us, 1));
   }
@@ -141,7 +141,7 @@ bool GrpcCall::FindRoomFor(const MessagePrefix& prefix) {
 }
 
 void GrpcCall::DeliverDecompressed(std::string compressed) {
-  auto decompress = [encoding = Header("grpc-encoding"), compressed = std::move(compressed),
+  auto decompress = [encoding = std::string(Header("grpc-encoding").value_or("")), compressed = std::move(compressed),
                      most = most_message_bytes_] { return Decompress(encoding, compressed, most); };
   // The room stays taken even if the stream closes meanwhile, since the worker cannot be stopped.
   auto deliver = [self = Self(), connection = connection_->shared_from_this(),

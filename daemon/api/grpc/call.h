@@ -24,7 +24,7 @@ class GrpcCall final : public DuplexCall {
   const std::string& Path() const { return path_; }
   void AcceptMessagesUpTo(uint64_t bytes) { most_message_bytes_ = bytes; }
 
-  std::string Header(const std::string& name) const override;
+  std::optional<std::string_view> Header(std::string_view name) const override;
   Headers OwnHeaders() const override;
   void Receive(Function<void(std::optional<std::string>)> received) override;
 

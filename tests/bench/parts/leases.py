@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -48,10 +49,10 @@ def run(rig: Rig, settings: Settings) -> Findings:
 
 def measure(rig: Rig, work: Workload, settings: Settings) -> dict[str, Timing]:
     with contextlib.ExitStack() as stack:
-        cold = stack.enter_context(tensorlease.connect(rig.daemon.socket, pool_bytes=0))
+        cold = stack.enter_context(tensorlease.connect(rig.daemon.socket))
         warm = stack.enter_context(tensorlease.connect(rig.daemon.socket))
         turns = {
-            COLD: first_write(functools.partial(leased, cold, work), lambda: await_release(cold)),
+            COLD: first_write(functools.partial(leased_cold, cold, work)),
             POOLED: first_write(functools.partial(leased, warm, work)),
         }
         for name, port in zip(BY_HAND, rig.ports, strict=True):
@@ -59,7 +60,7 @@ def measure(rig: Rig, work: Workload, settings: Settings) -> dict[str, Timing]:
         return interleave(turns, settings.rounds, settings.turn / 2)
 
 
-def first_write(memory: Memory, clean_up: Callable[[], None] = lambda: None) -> Turn:
+def first_write(memory: Memory) -> Turn:
     """Giving the memory up is not timed, and is over before the next begins."""
 
     def timed() -> float:
@@ -68,7 +69,6 @@ def first_write(memory: Memory, clean_up: Callable[[], None] = lambda: None) -> 
             array.fill(1)
             elapsed = time.perf_counter() - start
             del array
-        clean_up()
         return elapsed
 
     return repeating(timed)
@@ -80,10 +80,14 @@ def leased(client: tensorlease.Client, work: Workload) -> Iterator[Any]:
         yield lease.array()
 
 
-def await_release(client: tensorlease.Client) -> None:
-    # Without a pause: after one, the next lease would find the processor asleep.
+@contextlib.contextmanager
+def leased_cold(client: tensorlease.Client, work: Workload) -> Iterator[Any]:
+    with client.lease(work.input.byte_size) as lease:
+        yield lease.array()
+    client.trim()
+    # The file goes last. There is no pause: after one, the processor would be asleep.
     deadline = time.monotonic() + DEADLINE
-    while client.leases():
+    while os.path.exists(lease.path):
         if time.monotonic() > deadline:
             raise RuntimeError(f"a released lease is still there: {client.leases()}")
 

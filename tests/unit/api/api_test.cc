@@ -26,5 +26,40 @@ TEST(FrameReader, FramesComeWholeHoweverTheirBytesArrive) {
   }
 }
 
+TEST(FrameReader, ALargeFrameIsTakenWholeAndLeavesItsNeighbours) {
+  v1::Frame small;
+  small.set_call(1);
+  v1::Frame large;
+  large.set_request(std::string(kLargeMessageBytes, 'x'));
+  std::string bytes;
+  for (const v1::Frame* frame : {&small, &large, &small}) {
+    AppendFrame(*frame, bytes);
+  }
+  FrameReader reader;
+  reader.Append(std::string_view(bytes).substr(0, 100));
+  EXPECT_EQ(reader.TakeLarge(), std::nullopt);
+  EXPECT_EQ(reader.Next().value()->call(), 1);
+  EXPECT_EQ(reader.TakeLarge(), std::nullopt);
+  reader.Append(std::string_view(bytes).substr(100));
+  EXPECT_EQ(reader.TakeLarge(), large.SerializeAsString());
+  EXPECT_EQ(reader.Next().value()->call(), 1);
+  EXPECT_FALSE(reader.Next());
+}
+
+TEST(FrameReader, AReplyIsWrittenAsProtobufWouldWriteItsFrame) {
+  for (const size_t size : {0, 1, 125, 126, 20'000}) {
+    v1::ReadResponse reply;
+    reply.set_data(std::string(size, 'x'));
+    v1::Frame frame;
+    frame.set_call(~uint64_t{0} >> (size % 64));
+    frame.set_reply(reply.SerializeAsString());
+    std::string expected = "before";
+    std::string written = "before";
+    AppendFrame(frame, expected);
+    AppendReply(frame.call(), reply, written);
+    EXPECT_EQ(written, expected);
+  }
+}
+
 }  // namespace
 }  // namespace tensorlease::daemon

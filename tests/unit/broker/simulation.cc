@@ -145,6 +145,7 @@ class World {
     request.set_session(client.token);
     request.set_byte_size(kLeaseBytes);
     request.mutable_placement()->set_memory(OneIn(3) ? v1::MEMORY_KIND_CUDA : v1::MEMORY_KIND_HOST);
+    request.set_register_meanwhile(OneIn(2));
     broker_.Lease(kCaller, request, nullptr, [&client](const Result<v1::LeaseResponse>& leased) {
       if (leased) {
         const v1::LeaseInfo& lease = leased->leases(0);

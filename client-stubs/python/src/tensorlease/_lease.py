@@ -40,7 +40,7 @@ def attach(handle: Handle) -> Array:
     """
     byte_size = max(handle.offset + byte_size_of(handle.shape, handle.dtype), 1)
     try:
-        mapping = map_file(handle.path, byte_size)
+        mapping, _ = map_file(handle.path, byte_size)
     except FileNotFoundError:
         cause = "it has been released, or this process does not share /dev/shm with its owner"
         raise failure(Reason.LEASE_UNKNOWN, f"cannot attach to {handle.path}: {cause}") from None
@@ -162,8 +162,9 @@ class Lease(LeaseInfo, Releasable):
             raise invalid(f"a lease cannot hold elements of type {element}")
         offset = whole_number("offset", offset, 0)
         if shape is None:
-            shape = max(self.byte_size - offset, 0) // element.itemsize
-        dimensions = as_shape("array", shape)
+            dimensions: Shape = (max(self.byte_size - offset, 0) // element.itemsize,)
+        else:
+            dimensions = as_shape("array", shape)
         byte_size = byte_size_of(dimensions, element)
         if offset + byte_size > self.byte_size:
             raise failure(

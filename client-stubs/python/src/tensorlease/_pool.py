@@ -7,6 +7,7 @@ The queue is emptied at the next lease or release, and at every tick.
 from __future__ import annotations
 
 import contextlib
+import mmap
 import threading
 import time
 from collections import deque
@@ -23,7 +24,7 @@ from tensorlease._waiting import Deadline, about_to_block, micros_left
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
 
-_SMALLEST_CLASS = 64 << 10
+SMALLEST_ROOMY_CLASS = 64 << 10
 _LARGEST_ROOMY_CLASS = 32 << 20
 _MOST_SLACK = 4
 """An idle lease serves requests down to this fraction of its size."""
@@ -51,7 +52,7 @@ def size_class(byte_size: int, *, roomy: bool) -> int:
     step = 1 << (byte_size - 1).bit_length()
     if not roomy or step > _LARGEST_ROOMY_CLASS:
         step = max(step >> 4, 1)
-    return max(-(-byte_size // step) * step, _SMALLEST_CLASS)
+    return max(-(-byte_size // step) * step, SMALLEST_ROOMY_CLASS if roomy else mmap.PAGESIZE)
 
 
 class Pool:
@@ -83,7 +84,8 @@ class Pool:
             hold.region.finish_foreign_work()
             return hold
         about_to_block()
-        self.tidy()
+        if self._idle or self._returned or self._strays:
+            self.tidy()
         hold = self._take_new(placement, byte_size, patience, roomy=roomy)
         hold.region.warm_up(byte_size)
         return hold
@@ -207,7 +209,7 @@ class Pool:
         return bool(strays or unwanted)
 
     def _take_idle(self, placement: Placement, byte_size: int) -> Hold | None:
-        limit = max(byte_size * _MOST_SLACK, _SMALLEST_CLASS)
+        limit = max(byte_size * _MOST_SLACK, SMALLEST_ROOMY_CLASS)
         best = None
         with self._lock:
             self._shelve_returned()
@@ -262,13 +264,11 @@ class Pool:
         return self.adopt(info, placement)
 
     def _ask(self, placement: Placement, byte_size: int, patience: Patience) -> pb.LeaseInfo:
-        request = pb.LeaseRequest(
-            session=self._token,
-            byte_size=byte_size,
-            placement=pb.Placement(memory=placement[0], device=placement[1]),
-            timeout_us=micros_left(patience.deadline),
-            wait_us=micros_left(patience.for_room),
-        )
+        request = pb.LeaseRequest(session=self._token, byte_size=byte_size, register_meanwhile=True)
+        if placement != HOST:
+            request.placement.memory, request.placement.device = placement
+        if patience != (None, None):
+            request.timeout_us, request.wait_us = map(micros_left, patience)
         asker = object()
         try:
             with self._lock:

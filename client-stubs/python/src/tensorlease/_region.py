@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from tensorlease import _cuda
-from tensorlease._datatypes import BYTE, Array, DType, Shape
+from tensorlease._datatypes import Array, DType, Shape
 from tensorlease._device_array import DeviceArray, upload
 from tensorlease._errors import Reason, failure
 from tensorlease.v1 import tensorlease_pb2 as pb
@@ -25,7 +25,10 @@ Placement = tuple[pb.MemoryKind, str]
 """A kind of memory and a GPU's UUID."""
 HOST: Placement = (pb.MEMORY_KIND_HOST, "")
 
+_HUGE_PAGE = 2 << 20
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _MAP_FIXED = 0x10
+_SHARED_IN_PLACE = mmap.MAP_SHARED | _MAP_FIXED
 _MADV_POPULATE_WRITE = 23
 _libc = ctypes.CDLL(None, use_errno=True)
 _mmap = _libc.mmap
@@ -35,19 +38,19 @@ _madvise = _libc.madvise  # Unlike the method of a mapping, this lets other thre
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
-def map_file(path: str, byte_size: int) -> mmap.mmap:
-    """Maps the start of a file. Unlike mmap.mmap(fd), this keeps no descriptor open."""
+def map_file(path: str, byte_size: int) -> tuple[mmap.mmap, int]:
+    """Maps the start of a file, and gives its address. Unlike mmap.mmap(fd), it keeps no descriptor."""
     descriptor = os.open(path, os.O_RDWR | os.O_CLOEXEC | os.O_NOFOLLOW)
     try:
-        if os.fstat(descriptor).st_size < byte_size:
+        if os.lseek(descriptor, 0, os.SEEK_END) < byte_size:
             raise failure(Reason.LEASE_LOST, f"the lease's file {path} has been truncated")
-        mapping = mmap.mmap(-1, byte_size, mmap.MAP_PRIVATE)
-        address = np.frombuffer(mapping, BYTE).ctypes.data
-        flags = mmap.MAP_SHARED | _MAP_FIXED
-        protection = mmap.PROT_READ | mmap.PROT_WRITE
-        if _mmap(address, byte_size, protection, flags, descriptor, 0) != address:
+        # Asked for whole huge pages, the kernel starts on their boundary, as the lease's own need.
+        padding = -byte_size % _HUGE_PAGE if byte_size > _HUGE_PAGE else 0
+        mapping = mmap.mmap(-1, byte_size + padding, mmap.MAP_PRIVATE)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+        if _mmap(address, byte_size, _READ_WRITE, _SHARED_IN_PLACE, descriptor, 0) != address:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        return mapping
+        return mapping, address
     finally:
         os.close(descriptor)
 
@@ -77,12 +80,11 @@ class Region:
             self.gpu = _cuda.find_device(info.device)
             self.address = self.gpu.open(info.cuda_ipc_handle)
         else:
-            self.mapping = self._map()
-            self.address = np.frombuffer(self.mapping, BYTE).ctypes.data
+            self.mapping, self.address = self._map()
 
     def warm_up(self, byte_size: int) -> None:
         """Maps the first pages at once, which is quicker than a fault for each."""
-        if self.gpu is None:
+        if self.gpu is None and byte_size > mmap.PAGESIZE:
             _madvise(self.address, byte_size, _MADV_POPULATE_WRITE)  # Refused before Linux 5.14.
 
     def write(self, offset: int, source: Array | DeviceArray, dtype: DType) -> None:
@@ -113,7 +115,7 @@ class Region:
             finally:
                 self.gpu.close(self.address)
 
-    def _map(self) -> mmap.mmap:
+    def _map(self) -> tuple[mmap.mmap, int]:
         try:
             return map_file(self.path, self.byte_size)
         except FileNotFoundError:

@@ -19,7 +19,7 @@ from tensorlease._device_array import DeviceArray
 from tensorlease._errors import Error, Outcome, Reason, from_wire, mismatch
 from tensorlease._link import Link
 from tensorlease._options import REQUEST_KEYS, InferOptions, Wishes
-from tensorlease._pool import size_class
+from tensorlease._pool import SMALLEST_ROOMY_CLASS, size_class
 from tensorlease._recipe import Recipe, signature_of, take_parts
 from tensorlease._region import HOST, Hold, Placement
 from tensorlease._request import Request
@@ -211,7 +211,7 @@ class _Staging:
         if shape[batch:] == spec.shape[batch:] and spec.dtype is not STRINGS:
             return spec.name, False, shape, 0, placement
         smallest = shape[:batch] + tuple(map(abs, spec.shape[batch:]))
-        room = size_class(tensor.byte_size, roomy=False) if placement else 0
+        room = size_class(max(tensor.byte_size, SMALLEST_ROOMY_CLASS), roomy=False) if placement else 0
         return spec.name, False, smallest, room, placement
 
     def _add_out(self, name: str, array: Any, deadline: Deadline) -> None:

@@ -394,20 +394,22 @@ class LeaseInfo(_message.Message):
     def __init__(self, id: _Optional[int] = ..., byte_size: _Optional[int] = ..., memory: _Optional[_Union[MemoryKind, str]] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., cuda_ipc_handle: _Optional[bytes] = ..., fallback_reason: _Optional[str] = ...) -> None: ...
 
 class LeaseRequest(_message.Message):
-    __slots__ = ["byte_size", "layout", "placement", "session", "timeout_us", "wait_us"]
+    __slots__ = ["byte_size", "layout", "placement", "register_meanwhile", "session", "timeout_us", "wait_us"]
     BYTE_SIZE_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    REGISTER_MEANWHILE_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_US_FIELD_NUMBER: _ClassVar[int]
     WAIT_US_FIELD_NUMBER: _ClassVar[int]
     byte_size: int
     layout: LayoutSpec
     placement: Placement
+    register_meanwhile: bool
     session: str
     timeout_us: int
     wait_us: int
-    def __init__(self, session: _Optional[str] = ..., byte_size: _Optional[int] = ..., layout: _Optional[_Union[LayoutSpec, _Mapping]] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., timeout_us: _Optional[int] = ..., wait_us: _Optional[int] = ...) -> None: ...
+    def __init__(self, session: _Optional[str] = ..., byte_size: _Optional[int] = ..., layout: _Optional[_Union[LayoutSpec, _Mapping]] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., timeout_us: _Optional[int] = ..., wait_us: _Optional[int] = ..., register_meanwhile: bool = ...) -> None: ...
 
 class LeaseResponse(_message.Message):
     __slots__ = ["layout", "leases"]
