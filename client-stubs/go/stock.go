@@ -80,10 +80,11 @@ func (s *stock) lease(
 ) (*region, error) {
 	session := s.session
 	request := &pb.LeaseRequest{
-		Session:   session.token,
-		Extent:    &pb.LeaseRequest_ByteSize{ByteSize: size},
-		Placement: placement,
-		WaitUs:    uint64(max(wait.Microseconds(), 0)),
+		Session:           session.token,
+		Extent:            &pb.LeaseRequest_ByteSize{ByteSize: size},
+		Placement:         placement,
+		WaitUs:            uint64(max(wait.Microseconds(), 0)),
+		RegisterMeanwhile: true,
 	}
 	if deadline, ok := ctx.Deadline(); ok {
 		request.TimeoutUs = micros(time.Until(deadline))

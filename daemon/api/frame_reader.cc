@@ -22,27 +22,31 @@ void FrameReader::Append(std::string_view bytes) {
   inbox_.Append(bytes.substr(skipped));
 }
 
-bool FrameReader::HasFrame() {
+std::optional<Length> FrameReader::ReadLength() {
   if (!length_ && inbox_.Unread().size() >= sizeof(Length)) {
     std::memcpy(&length_.emplace(), inbox_.Unread().data(), sizeof(Length));
     inbox_.Drop(sizeof(Length));
     inbox_.MakeRoomFor(*length_ <= kMaxFrameBytes ? *length_ : 0);
   }
-  return length_ && *length_ <= kMaxFrameBytes && *length_ <= inbox_.Unread().size();
+  return length_;
 }
 
 std::optional<std::string> FrameReader::TakeLarge() {
-  if (!HasFrame() || length_ <= kLargeMessageBytes) {
+  const Length length = ReadLength().value_or(0);
+  if (length <= kLargeMessageBytes || length > kMaxFrameBytes || length > inbox_.Unread().size()) {
     return std::nullopt;
   }
-  return inbox_.Take(std::exchange(length_, std::nullopt).value());
+  length_.reset();
+  return inbox_.Take(length);
 }
 
 std::optional<Result<v1::Frame>> FrameReader::Next() {
-  if (!HasFrame() && length_ <= kMaxFrameBytes) {
+  const std::optional<Length> announced = ReadLength();
+  if (!announced || (*announced <= kMaxFrameBytes && *announced > inbox_.Unread().size())) {
     return std::nullopt;
   }
-  const Length length = std::exchange(length_, std::nullopt).value();
+  const Length length = *announced;
+  length_.reset();
   const std::string_view present = inbox_.Unread().substr(0, length);
   to_skip_ = length - present.size();
   Result<v1::Frame> frame =

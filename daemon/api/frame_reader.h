@@ -22,11 +22,11 @@ class FrameReader {
   std::optional<std::string> TakeLarge();
 
  private:
-  // Whether all of the next frame has come.
-  bool HasFrame();
+  // That of the next frame, once it has come.
+  std::optional<uint32_t> ReadLength();
 
   Inbox inbox_;
-  // That of the frame which the inbox begins with.
+  // Set once it has been taken off the inbox.
   std::optional<uint32_t> length_;
   // What has yet to come of a frame that is too large to keep.
   uint64_t to_skip_ = 0;

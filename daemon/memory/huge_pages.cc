@@ -20,14 +20,14 @@ uint64_t ReadHugePageBytes() {
   return bytes;
 }
 
-// The mapping is never touched. It must lie on the boundary of a huge page, as the file's start does.
-bool Collapse(const Fd& file, uint64_t offset, uint64_t page_bytes, void* aligned) {
-  const auto position = static_cast<off_t>(offset);
-  // The kernel collapses only what has at least one page already.
-  return pwrite(file.Get(), "", 1, position) == 1 &&
-         mmap(aligned, page_bytes, PROT_READ, MAP_SHARED | MAP_FIXED, file.Get(), position) !=
-             MAP_FAILED &&
-         madvise(aligned, page_bytes, kCollapse) == 0;
+// The kernel collapses only what has at least one page already.
+bool Seed(const Fd& file, uint64_t byte_size, uint64_t page_bytes) {
+  for (uint64_t offset = 0; offset < byte_size; offset += page_bytes) {
+    if (pwrite(file.Get(), "", 1, static_cast<off_t>(offset)) != 1) {
+      return false;
+    }
+  }
+  return true;
 }
 
 }  // namespace
@@ -38,18 +38,19 @@ void TakeHugePages(const Fd& file, uint64_t byte_size) {
       ftruncate(file.Get(), static_cast<off_t>(byte_size)) != 0) {
     return;
   }
-  const size_t room_bytes = 2 * page_bytes;
+  const uint64_t whole_pages = byte_size - (byte_size % page_bytes);
+  const size_t room_bytes = whole_pages + page_bytes;
   void* const room = mmap(nullptr, room_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (room == MAP_FAILED) {
     return;
   }
+  // The mapping is never touched. Like the file's start, it must lie on a huge page's boundary.
   void* aligned = room;
   size_t left = room_bytes;
-  std::align(page_bytes, page_bytes, aligned, left);
-  // A failure means that memory is short or scattered, and the next page would fare no better.
-  uint64_t offset = 0;
-  while (offset + page_bytes <= byte_size && Collapse(file, offset, page_bytes, aligned)) {
-    offset += page_bytes;
+  std::align(page_bytes, whole_pages, aligned, left);
+  if (Seed(file, whole_pages, page_bytes) &&
+      mmap(aligned, whole_pages, PROT_READ, MAP_SHARED | MAP_FIXED, file.Get(), 0) != MAP_FAILED) {
+    madvise(aligned, whole_pages, kCollapse);
   }
   munmap(room, room_bytes);
 }

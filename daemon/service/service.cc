@@ -140,7 +140,7 @@ void Service::Stop() {
   triton_.Close();
   broker_.Exit();
   // The last answers get a moment to go out.
-  RunUntil([this] { return !grpc_.HasCalls(); }, 200ms);
+  RunUntil([this] { return !grpc_.HasCalls() && grpc_.IsFlushed(); }, 200ms);
   lane_.Close();
   grpc_.Close();
   const auto all_closed = [this] {

@@ -85,6 +85,12 @@ void HttpRoute::NotProven(const std::string& cause) {
   retry_ = loop_.After(lasting ? 2s : 50ms, [this] { Prove(); });
 }
 
+void HttpRoute::Doubt() {
+  if (proven_) {
+    Reset(/*canary_registered=*/true);
+  }
+}
+
 bool HttpRoute::Takes(const Submission& submission) const {
   return proven_ && SuitsHttp(submission);
 }
@@ -92,7 +98,8 @@ bool HttpRoute::Takes(const Submission& submission) const {
 void HttpRoute::Infer(const Submission& submission, Done<v1::InferResponse> done,
                       Function<void(Done<v1::InferResponse>)> otherwise) {
   constexpr size_t kMostDecodedOnLoop = size_t{256} << 10;
-  auto on_reply = [this, done = std::move(done), otherwise = std::move(otherwise)](HttpResult&& reply) mutable {
+  auto on_reply = [this, done = std::move(done),
+                   otherwise = std::move(otherwise)](HttpResult&& reply) mutable {
     if (reply && reply->body.size() <= kMostDecodedOnLoop) {
       done(decoder_.Decode(*reply));
     } else if (reply) {
@@ -103,9 +110,7 @@ void HttpRoute::Infer(const Submission& submission, Done<v1::InferResponse> done
       };
       loop_.Offload(std::move(decode), std::move(done));
     } else {
-      if (proven_) {
-        Reset(/*canary_registered=*/true);
-      }
+      Doubt();
       if (reply.error().sent) {
         done(Failure(ClassifyInference({UpstreamFault::Kind::kBroken, reply.error().cause})));
       } else {
@@ -114,6 +119,28 @@ void HttpRoute::Infer(const Submission& submission, Done<v1::InferResponse> done
     }
   };
   client_.Send(EncodeForHttp(submission), std::move(on_reply));
+}
+
+bool HttpRoute::Takes(const RegionAddress& address) const {
+  // Each takes a connection, and Triton does one at a time anyway.
+  constexpr int kMostRegistering = 2;
+  return proven_ && address.kind == v1::MEMORY_KIND_HOST && registering_ < kMostRegistering;
+}
+
+void HttpRoute::Register(const std::string& name, const RegionAddress& address,
+                         Function<void(Reply<bool>)> done) {
+  auto on_reply = [this, done = std::move(done)](const HttpResult& reply) mutable {
+    --registering_;
+    if (reply) {
+      done(reply->status == 200);
+      return;
+    }
+    Doubt();
+    const UpstreamFault broken = {UpstreamFault::Kind::kBroken, reply.error().cause};
+    done(reply.error().sent ? tl::unexpected(broken) : Reply<bool>(false));
+  };
+  ++registering_;
+  client_.Send(EncodeRegistration(name, address), std::move(on_reply));
 }
 
 void HttpRoute::Close() {

@@ -1,6 +1,6 @@
-// Plain inference over Triton's HTTP port, which answers about 100 us sooner than its gRPC port.
-// The route is used only while that port is known to show our canary region, which proves that it
-// belongs to the same server.
+// Plain inference and the registration of files over Triton's HTTP port, which answers about 100 us
+// sooner than its gRPC port. The route is used only while that port is known to show our canary
+// region, which proves that it belongs to the same server.
 #pragma once
 
 #include <string>
@@ -8,6 +8,7 @@
 
 #include "broker/upstream.h"
 #include "config/config.h"
+#include "upstream/grpc_client.h"
 #include "upstream/http_client.h"
 #include "upstream/http_wire.h"
 
@@ -27,6 +28,11 @@ class HttpRoute {
   void Infer(const Submission& submission, Done<v1::InferResponse> done,
              Function<void(Done<v1::InferResponse>)> otherwise);
 
+  bool Takes(const RegionAddress& address) const;
+  // Gives false if Triton certainly does not have the region, and fails if it may.
+  void Register(const std::string& name, const RegionAddress& address,
+                Function<void(Reply<bool>)> done);
+
   void Close();
   void Report(v1::UpstreamStatus& status) const;
 
@@ -34,6 +40,7 @@ class HttpRoute {
   void Prove();
   void TryEndpoints(std::vector<Endpoint> endpoints);
   void NotProven(const std::string& cause);
+  void Doubt();
 
   Loop& loop_;
   std::string address_;
@@ -43,6 +50,7 @@ class HttpRoute {
   HttpClient client_;
   RememberingDecoder decoder_;
   bool proven_ = false;
+  int registering_ = 0;
   // Tells the results of an attempt apart from those of one that Reset has overtaken.
   uint64_t attempt_ = 0;
   int failures_ = 0;

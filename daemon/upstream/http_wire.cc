@@ -268,6 +268,14 @@ std::string EncodeForHttp(const Submission& submission) {
   return encoded;
 }
 
+std::string EncodeRegistration(const std::string& name, const RegionAddress& address) {
+  const std::string body = json::serialize(
+      json::object{{"key", address.key}, {"offset", 0}, {"byte_size", address.byte_size}});
+  return absl::StrCat("POST /v2/systemsharedmemory/region/", name,
+                      "/register HTTP/1.1\r\nHost: localhost\r\nContent-Length: ", body.size(),
+                      "\r\n\r\n", body);
+}
+
 Result<v1::InferResponse> DecodeFromHttp(const HttpReply& reply) {
   if (reply.status != 200) {
     return Failure(ClassifyInference(UpstreamFault::FromHttp(reply.status, ErrorText(reply.body))));

@@ -1,4 +1,4 @@
-// Inference in the form of Triton's HTTP API: JSON, followed by the inline tensors' bytes.
+// Requests in the form of Triton's HTTP API: JSON, followed by the inline tensors' bytes.
 #pragma once
 
 #include <string>
@@ -14,6 +14,8 @@ bool SuitsHttp(const Submission& submission);
 
 // The whole request, head and body.
 std::string EncodeForHttp(const Submission& submission);
+
+std::string EncodeRegistration(const std::string& name, const RegionAddress& address);
 
 Result<v1::InferResponse> DecodeFromHttp(const HttpReply& reply);
 

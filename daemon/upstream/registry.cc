@@ -48,6 +48,25 @@ Error Registry::Classify(const UpstreamFault& fault) {
 // No call here has a deadline unless its caller asks: one that expired might still take effect,
 // after the fence that was meant to undo it.
 void Registry::Register(const std::string& name, const RegionAddress& address, Done<> done) {
+  if (!http_.Takes(address)) {
+    RegisterOverGrpc(name, address, std::move(done));
+    return;
+  }
+  auto on_reply = [this, name, address, done = std::move(done)](Reply<bool> taken) mutable {
+    if (!taken) {
+      done(Failure(Classify(taken.error())));
+    } else if (*taken) {
+      done({});
+    } else {
+      // A refusal is explained in one place.
+      RegisterOverGrpc(name, address, std::move(done));
+    }
+  };
+  http_.Register(name, address, std::move(on_reply));
+}
+
+void Registry::RegisterOverGrpc(const std::string& name, const RegionAddress& address,
+                                Done<> done) {
   auto on_reply = [this, name, address, done = std::move(done)](Reply<Empty> reply) mutable {
     if (reply) {
       done({});

@@ -10,14 +10,19 @@
 #include "broker/account.h"
 #include "broker/upstream.h"
 #include "upstream/grpc_client.h"
+#include "upstream/http_route.h"
 
 namespace tensorlease::daemon {
 
 class Registry {
  public:
   // `on_unavailable` hears of a call that could not reach Triton before that call's caller does.
-  Registry(Scheduler& scheduler, GrpcClient& client, Function<void(const Error&)> on_unavailable)
-      : scheduler_(scheduler), client_(client), on_unavailable_(std::move(on_unavailable)) {}
+  Registry(Scheduler& scheduler, GrpcClient& client, HttpRoute& http,
+           Function<void(const Error&)> on_unavailable)
+      : scheduler_(scheduler),
+        client_(client),
+        http_(http),
+        on_unavailable_(std::move(on_unavailable)) {}
 
   void Register(const std::string& name, const RegionAddress& address, Done<> done);
   void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done);
@@ -36,6 +41,7 @@ class Registry {
  private:
   struct Fence;
 
+  void RegisterOverGrpc(const std::string& name, const RegionAddress& address, Done<> done);
   void TryFence(const std::shared_ptr<Fence>& fence);
   void SendDueFences();
   void SendFence(const std::shared_ptr<Fence>& fence);
@@ -45,6 +51,7 @@ class Registry {
 
   Scheduler& scheduler_;
   GrpcClient& client_;
+  HttpRoute& http_;
   Function<void(const Error&)> on_unavailable_;
   std::map<std::string, Timer> lingering_;
   Account fences_;

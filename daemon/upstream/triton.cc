@@ -26,7 +26,7 @@ Triton::Triton(Loop& loop, const UpstreamConfig& config, std::string prefix, con
       on_change_(std::move(on_change)),
       grpc_(loop, config),
       http_(loop, config, canary.name),
-      registry_(loop, grpc_, [this](const Error& cause) { monitor_.MarkDown(cause); }),
+      registry_(loop, grpc_, http_, [this](const Error& cause) { monitor_.MarkDown(cause); }),
       monitor_(loop, grpc_, registry_, config, canary, [this] { OnChange(); }),
       catalogue_(loop, grpc_),
       models_(grpc_, catalogue_) {}

@@ -36,7 +36,9 @@ def test_a_few_leases_are_granted_while_triton_registers_them(client, daemon, tr
         calls = [ask(meanwhile=False), *(ask(meanwhile=True) for _ in range(11))]
         lease = client.map(calls.pop(1).result().leases[0])
         request = client.start_infer("echo", **lease.io(5))
-        wait_until(lambda: [it.registration for it in client.status().leases] == ["registering"] * 12)
+        wait_until(
+            lambda: [it.registration for it in client.status().leases] == ["registering"] * 12
+        )
         states = [it.state for it in client.status().leases]
     finally:
         triton.send_signal(signal.SIGCONT)

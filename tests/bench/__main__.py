@@ -76,7 +76,16 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--plot draws the part round_trips, which --parts leaves out")
     if arguments.docs and len(arguments.parts) < len(PARTS):
         parser.error("--docs replaces all of the results, so it cannot go with --parts")
+    if arguments.docs and len(arguments.languages) < len(languages):
+        parser.error("--docs replaces all of the results, so it needs every language")
+    if arguments.docs and is_quick_build():
+        parser.error("--docs needs an optimised build, and this one has TENSORLEASE_QUICK")
     return arguments
+
+
+def is_quick_build() -> bool:
+    cache = BUILD / "CMakeCache.txt"
+    return cache.exists() and "TENSORLEASE_QUICK:BOOL=ON" in cache.read_text()
 
 
 def needs(arguments: argparse.Namespace) -> list[str]:

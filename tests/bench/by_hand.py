@@ -21,6 +21,12 @@ ALIGNMENT = 64
 _numbers = itertools.count()
 
 
+def remove_regions_of(pid: int) -> None:
+    """For a contender's process that may have failed before it cleaned up."""
+    for file in SHM.glob(f"bench-{pid}-*"):
+        file.unlink(missing_ok=True)
+
+
 class Port(NamedTuple):
     """Where tritonclient connects."""
 

@@ -80,13 +80,14 @@ def compare_crowds(
 
 
 def throughput_table(title: str, found: Mapping[str, Throughput]) -> Table:
-    header = ["", "Requests a second", "Least share", "p50, us", "p99, us", "CPU, us"]
+    header = ["", "Requests a second", "Least share", "p50, us (spread)", "p99, us", "CPU, us"]
     rows = [
         [
             name,
             f"{row.requests_per_second:,.0f}",
             f"{row.least_share:.2f}",
-            *(f"{micros:,.0f}" for micros in (row.p50_us, row.p99_us, row.cpu_us)),
+            f"{row.p50_us:,.0f} ({row.spread:.0%})",
+            *(f"{micros:,.0f}" for micros in (row.p99_us, row.cpu_us)),
         ]
         for name, row in found.items()
     ]

@@ -43,11 +43,19 @@ def median_and_spread(timing: Timing) -> str:
 
 
 def timing_table(title: str, timings: Mapping[str, Timing]) -> Table:
+    first = next(iter(timings.values()))
     rows = [
-        [name, median_and_spread(timing), f"{timing.p99_us:,.0f}", f"{timing.cpu_us:,.0f}"]
+        [
+            name,
+            median_and_spread(timing),
+            f"{timing.p99_us:,.0f}",
+            f"{timing.cpu_us:,.0f}",
+            f"{timing.p50_us / first.p50_us:.2f}",
+        ]
         for name, timing in timings.items()
     ]
-    return Table(f"{title}, in microseconds", ["", "p50 (spread)", "p99", "CPU"], rows)
+    header = ["", "p50 (spread)", "p99", "CPU", "p50 / the first's"]
+    return Table(f"{title}, in microseconds", header, rows)
 
 
 def by_size(

@@ -4,8 +4,9 @@ import contextlib
 import subprocess
 from collections.abc import Iterator
 
+from bench.by_hand import remove_regions_of
 from bench.rig import Rig
-from support import BUILD, Daemon, Triton
+from support import BUILD, DEADLINE, Daemon, Triton
 
 CPP_LIBRARY = "C++ library"
 CPP_STUBS = "C++ generated stubs"
@@ -58,7 +59,11 @@ def start_program(language: str, word: str, daemon: Daemon, triton: Triton) -> I
         try:
             yield Program(process)
         finally:
-            process.communicate()
+            try:
+                process.communicate(timeout=DEADLINE)
+            finally:
+                process.kill()
+                remove_regions_of(process.pid)
 
 
 @contextlib.contextmanager

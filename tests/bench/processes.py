@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from bench.by_hand import remove_regions_of
 from support import DEADLINE
 
 Service = Callable[..., AbstractContextManager[Callable[..., Any]]]
@@ -51,6 +52,7 @@ class Child:
         self._pipe.close()
         self.process.join(DEADLINE)
         self.process.kill()
+        remove_regions_of(self.process.pid or 0)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from support import BUILD, Daemon, Triton
 
 # The tests' Triton matches every header against these, which would slow the baselines most.
 NO_FORWARDING = ["--grpc-header-forward-pattern=", "--http-header-forward-pattern="]
+MOST_STRAYS = 200
 
 
 @dataclass(frozen=True)
@@ -80,5 +81,5 @@ def checked_daemon(
         if not http:
             used, other = other, used
         # Sequences, and requests just after a restart of Triton, never go over HTTP.
-        if other and not used:
+        if other > (max(used / 100, MOST_STRAYS) if used else 0):
             raise RuntimeError(f"a daemon with {http=} took the other route: {counters}")

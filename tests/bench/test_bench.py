@@ -55,6 +55,7 @@ def test_bench_measures_every_contender_and_target_and_leaves_nothing(tmp_path):
     [
         (["--parts=idle,speed"], "'speed' is none of round_trips, "),
         (["--parts=idle", "--docs"], "--docs replaces all of the results"),
+        (["--languages=cpp", "--docs"], "it needs every language"),
     ],
 )
 def test_bad_flags_are_refused_before_anything_runs(flags, complaint):

@@ -9,12 +9,13 @@ from support import BUILD
 
 REQUESTS = 400
 
-# System calls, allocations and hand-offs. How gRPC's threads meet varies, so it has more slack.
+# System calls, allocations and hand-offs. How the threads of gRPC's library meet varies, and when
+# its clients send pings, so those routes have more slack.
 BUDGETS = {
-    counting.LANE_TO_HTTP: (7.5, 62, 0.25),
-    counting.LANE_TO_GRPC: (15, 120, 2.5),
-    counting.GRPC_TO_HTTP: (26, 82, 4),
-    counting.DROP_IN_TO_HTTP: (26, 132, 4),
+    counting.LANE_TO_HTTP: (7.5, 54, 0.25),
+    counting.LANE_TO_GRPC: (15, 115, 2.5),
+    counting.GRPC_TO_HTTP: (11, 66, 0.25),
+    counting.DROP_IN_TO_HTTP: (11, 114, 0.25),
 }
 
 
@@ -31,4 +32,4 @@ def test_a_request_stays_within_its_budget(triton, route):
     assert 4 <= cost.system_calls <= most_calls, cost.by_call
     assert 4 <= cost.allocations <= most_allocations
     assert cost.hand_offs <= most_hand_offs
-    assert cost.hand_offs >= 0.5 or route is counting.LANE_TO_HTTP
+    assert cost.hand_offs >= 0.5 or route.over_http

@@ -100,8 +100,7 @@ void Flight::Send() {
     throw CancelledEarly();
   }
   call_ = session().lane().Start(
-      Stamp(),
-      [self = shared_from_this()](v1::Frame& frame) { self->OnFrame(frame); });
+      Stamp(), [self = shared_from_this()](v1::Frame& frame) { self->OnFrame(frame); });
 }
 
 void Flight::OnFrame(v1::Frame& frame) {
@@ -191,7 +190,8 @@ void Flight::UnpinOnceSettled() {
   }
   const auto on_answer = [&ledger = session().ledger(), ticket = ticket_,
                           accesses = std::exchange(draft_.footprint.accesses, {}),
-                          holds = std::exchange(draft_.footprint.holds, {})](const v1::Frame& frame) {
+                          holds =
+                              std::exchange(draft_.footprint.holds, {})](const v1::Frame& frame) {
     if (frame.has_error()) {
       ledger.Strand(ticket, accesses, FromWire(frame.error()));
     } else {

@@ -118,6 +118,17 @@ void IoState::ReshapeLocked(const Shapes& shapes) {
   BreakRoutine();
 }
 
+// Whether reshaping it would change nothing, for it or for the batch of the others.
+bool IoState::IsInRoomAs(const Slot& slot, const Shape& shape) const {
+  const auto follows = [&](const auto& entry) {
+    const Slot& other = entry.second;
+    return !other.batched || !other.tensor || other.elsewhere ||
+           other.tensor.shape().at(0) == shape.at(0);
+  };
+  return slot.tensor && !slot.elsewhere && slot.tensor.shape() == shape &&
+         (!slot.batched || std::ranges::all_of(inputs_, follows));
+}
+
 void IoState::CheckType(const Slot& slot, const Tensor& source) const {
   if (source.datatype() != FromWire(slot.planned->datatype())) {
     throw WrongType(blueprint_.model->name, *slot.planned, *StateOf(source));
@@ -144,7 +155,9 @@ void IoState::Write(std::string_view name, const Tensor& source) {
                       ". Raise Layout::byte_sizes.",
                   name);
   }
-  ReshapeLocked({{std::string(name), from.shape}});
+  if (!IsInRoomAs(slot, from.shape)) {
+    ReshapeLocked({{std::string(name), from.shape}});
+  }
   const Tensor room = Find(inputs_, name).tensor;
   lock.unlock();
   room.CopyFrom(source);

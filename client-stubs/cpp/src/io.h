@@ -61,6 +61,7 @@ class IoState {
   Slot& Find(Slots& slots, std::string_view name) const;
   Tensor InRoom(const v1::LayoutTensor& planned, const Shape& shape) const;
   void ReshapeLocked(const Shapes& shapes);
+  bool IsInRoomAs(const Slot& slot, const Shape& shape) const;
   void CheckType(const Slot& slot, const Tensor& source) const;
   void AddTensors(const InferOptions& options, Draft& draft);
   void BreakRoutine();

@@ -10,7 +10,8 @@
 namespace tensorlease::internal {
 
 // An error about something that was never sent, and so did not run.
-[[gnu::cold]] Error Refusal(Reason reason, const std::string& message, std::string_view tensor = {});
+[[gnu::cold]] Error Refusal(Reason reason, const std::string& message,
+                            std::string_view tensor = {});
 
 // The same error, for a request that got further.
 Error WithOutcome(const Error& error, Outcome outcome);

@@ -1,5 +1,5 @@
-// What one request of an Io has in common with the next. A loop sends the same tensors, and gets the
-// same reply, again and again: so neither is serialised or parsed more than once.
+// What one request of an Io has in common with the next. A loop sends the same tensors, and gets
+// the same reply, again and again: so neither is serialised or parsed more than once.
 #pragma once
 
 #include <memory>

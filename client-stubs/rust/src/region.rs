@@ -171,6 +171,7 @@ async fn ask(
             placement: part.placement.clone(),
             timeout_us: deadline.micros(),
             wait_us,
+            register_meanwhile: true,
         };
         stub.lease(request).await
     };

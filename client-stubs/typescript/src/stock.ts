@@ -177,6 +177,7 @@ export class Stock {
       placement: part.placement,
       waitUs: micros("waitForRoom", wait || undefined),
       timeoutUs: micros("timeout", Math.max(deadline.at - Date.now(), 0)),
+      registerMeanwhile: true,
     };
     return deadline.race(this.#ask(request), (region) => this.shelve(region));
   }

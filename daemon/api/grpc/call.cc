@@ -46,6 +46,11 @@ Headers GrpcCall::OwnHeaders() const {
 
 void GrpcCall::NoteClosed() {
   connection_ = nullptr;
+  DiscardInput();
+}
+
+void GrpcCall::DiscardInput() {
+  inbox_.Drop(inbox_.Unread().size());
   room_ = {};
 }
 
@@ -58,10 +63,10 @@ void GrpcCall::Advance(const Server& serve) {
     return;
   }
   if (!std::exchange(begun_, true)) {
-    advancing_ = true;
+    delivering_ = true;
     Begin(serve);
   }
-  Advance();
+  Deliver();
 }
 
 void GrpcCall::Begin(const Server& serve) {
@@ -82,16 +87,16 @@ void GrpcCall::Receive(Function<void(std::optional<std::string>)> received) {
     return;
   }
   received_ = std::move(received);
-  if (!advancing_) {
-    scheduler_.Soon([self = Self()] { self->Advance(); });
+  if (!delivering_) {
+    scheduler_.Soon([self = Self()] { self->Deliver(); });
   }
 }
 
-void GrpcCall::Advance() {
-  advancing_ = true;
+void GrpcCall::Deliver() {
+  delivering_ = true;
   while (received_ != nullptr && connection_ != nullptr && DeliverNext()) {
   }
-  advancing_ = false;
+  delivering_ = false;
 }
 
 // A client gets room to send only while a message of its is wanted.
@@ -109,6 +114,7 @@ bool GrpcCall::DeliverNext() {
   const size_t present = inbox_.Unread().size();
   if (prefix_ && prefix_->length <= present) {
     const auto [compressed, length] = *std::exchange(prefix_, std::nullopt);
+    asked_for_room_ = false;
     if (compressed) {
       DeliverDecompressed(inbox_.Take(length));
     } else {
@@ -128,12 +134,15 @@ bool GrpcCall::DeliverNext() {
 }
 
 bool GrpcCall::FindRoomFor(const MessagePrefix& prefix) {
-  // A compressed message may turn out as large as any.
-  const uint64_t needed = prefix.compressed ? most_message_bytes_ : prefix.length;
-  if (needed <= kUsualWindow || room_.Amount() > 0) {
+  constexpr uint64_t kBestCompression = 1032;
+  const uint64_t needed =
+      std::min(prefix.length * (prefix.compressed ? kBestCompression : 1), most_message_bytes_);
+  if (needed <= kUsualWindow) {
     return true;
   }
-  room_ = connection_->AskForRoom(stream_, needed);
+  if (!std::exchange(asked_for_room_, true)) {
+    connection_->AskForRoom(stream_, needed);
+  }
   if (room_.Amount() > 0) {
     inbox_.MakeRoomFor(prefix.length);
   }
@@ -141,9 +150,11 @@ bool GrpcCall::FindRoomFor(const MessagePrefix& prefix) {
 }
 
 void GrpcCall::DeliverDecompressed(std::string compressed) {
-  auto decompress = [encoding = std::string(Header("grpc-encoding").value_or("")), compressed = std::move(compressed),
+  auto decompress = [encoding = std::string(Header("grpc-encoding").value_or("")),
+                     compressed = std::move(compressed),
                      most = most_message_bytes_] { return Decompress(encoding, compressed, most); };
-  // The room stays taken even if the stream closes meanwhile, since the worker cannot be stopped.
+  // A worker cannot be stopped, so the room stays taken even if the stream closes meanwhile. Its
+  // account is the connection's, which must therefore stay too.
   auto deliver = [self = Self(), connection = connection_->shared_from_this(),
                   room = std::make_unique<Charge>(std::exchange(room_, {})),
                   received = std::exchange(received_, nullptr)](Result<std::string> plain) mutable {
@@ -179,7 +190,7 @@ void GrpcCall::WritePart(const Message& response, Task taken) {
 }
 
 void GrpcCall::WriteTrailers(Headers trailers) {
-  room_ = {};
+  DiscardInput();
   if (received_ != nullptr) {
     // It may be all that keeps alive the handler that is ending the call.
     scheduler_.Soon([unused = std::exchange(received_, nullptr)] {});

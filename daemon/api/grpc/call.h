@@ -38,8 +38,8 @@ class GrpcCall final : public DuplexCall {
 
   // Acts on what was noted. The first time, that begins with handing the call to `serve`.
   void Advance(const Server& serve);
-  // Goes on with a message that waited for room.
-  void Advance();
+  // Brings the room that it asked the connection for.
+  void Admit(Charge room) { room_ = std::move(room); }
 
  private:
   struct Part {
@@ -49,10 +49,12 @@ class GrpcCall final : public DuplexCall {
   };
 
   void Begin(const Server& serve);
+  void Deliver();
   bool DeliverNext();
   bool FindRoomFor(const MessagePrefix& prefix);
   void DeliverDecompressed(std::string compressed);
   void Refuse(Error error);
+  void DiscardInput();
 
   void WriteResponse(const Message& response) override;
   void WritePart(const Message& response, Task taken) override;
@@ -62,7 +64,9 @@ class GrpcCall final : public DuplexCall {
   void WriteTrailers(Headers trailers);
   void Transmit();
 
-  std::shared_ptr<GrpcCall> Self() { return std::static_pointer_cast<GrpcCall>(shared_from_this()); }
+  std::shared_ptr<GrpcCall> Self() {
+    return std::static_pointer_cast<GrpcCall>(shared_from_this());
+  }
 
   // Null once the stream has closed.
   GrpcConnection* connection_;
@@ -77,10 +81,12 @@ class GrpcCall final : public DuplexCall {
   uint64_t most_message_bytes_ = kMaxRequestBytes;
   // That of the message which the inbox begins with.
   std::optional<MessagePrefix> prefix_;
+  bool asked_for_room_ = false;
   Charge room_;
   bool input_ended_ = false;
   Function<void(std::optional<std::string>)> received_;
-  bool advancing_ = false;
+  // While it is set, Deliver is about to look for the next message anyway.
+  bool delivering_ = false;
 
   std::list<Part> parts_;
   std::optional<Headers> trailers_;

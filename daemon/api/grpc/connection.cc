@@ -36,17 +36,9 @@ void GrpcConnection::Read() {
 
 void GrpcConnection::Proceed() {
   proceeding_ = true;
-  while (!broken_ && (!stirred_.empty() || MayAdmitNext())) {
+  for (AdmitWaiting(); !broken_ && !stirred_.empty(); AdmitWaiting()) {
     for (const std::shared_ptr<GrpcCall>& call : std::exchange(stirred_, {})) {
       call->Advance(context_.serve);
-    }
-    if (MayAdmitNext()) {
-      const StreamId first = awaiting_room_.front().stream;
-      std::shared_ptr(calls_.at(first))->Advance();
-      // If it has not taken the room, it no longer wants any.
-      if (MayAdmitNext() && awaiting_room_.front().stream == first) {
-        awaiting_room_.pop_front();
-      }
     }
   }
   proceeding_ = false;
@@ -64,23 +56,25 @@ void GrpcConnection::Allow(StreamId stream, size_t bytes) {
   ProceedSoon();
 }
 
-bool GrpcConnection::HasRoomFor(uint64_t bytes) const {
-  return arriving_.Used() == 0 || arriving_.Used() + bytes <= kMaxRequestBytes;
+void GrpcConnection::AskForRoom(StreamId stream, uint64_t bytes) {
+  awaiting_room_[stream] = bytes;
+  ProceedSoon();
 }
 
 bool GrpcConnection::MayAdmitNext() const {
-  return !awaiting_room_.empty() && HasRoomFor(awaiting_room_.front().bytes);
+  return !awaiting_room_.empty() &&
+         (arriving_.Used() == 0 ||
+          arriving_.Used() + awaiting_room_.begin()->second <= kMaxRequestBytes);
 }
 
-Charge GrpcConnection::AskForRoom(StreamId stream, uint64_t bytes) {
-  if (std::ranges::count(awaiting_room_, stream, &Waiter::stream) == 0) {
-    awaiting_room_.push_back({.stream = stream, .bytes = bytes});
+void GrpcConnection::AdmitWaiting() {
+  while (MayAdmitNext()) {
+    const auto waiter = awaiting_room_.extract(awaiting_room_.begin());
+    if (const std::shared_ptr<GrpcCall>& call = calls_.at(waiter.key()); !call->IsOver()) {
+      call->Admit(Charge(arriving_, waiter.mapped()));
+      stirred_.push_back(call);
+    }
   }
-  if (awaiting_room_.front().stream != stream || !HasRoomFor(bytes)) {
-    return {};
-  }
-  awaiting_room_.pop_front();
-  return {arriving_, bytes};
 }
 
 void GrpcConnection::Flush() {
@@ -94,11 +88,12 @@ void GrpcConnection::Flush() {
   const bool has_more = unsent_.size() >= kReadBytes;
   const ssize_t sent =
       unsent_.empty() ? 0 : send(socket_.Get(), unsent_.data(), unsent_.size(), MSG_NOSIGNAL);
-  if ((sent < 0 && errno != EAGAIN && errno != EINTR) || session_.IsFinished()) {
+  const bool failed = sent < 0 && errno != EAGAIN && errno != EINTR;
+  unsent_.erase(0, std::max<ssize_t>(sent, 0));
+  if (failed || (session_.IsFinished() && unsent_.empty())) {
     CloseSoon();
     return;
   }
-  unsent_.erase(0, std::max<ssize_t>(sent, 0));
   const bool is_writing = has_more || !unsent_.empty();
   if (!is_writing && unsent_.capacity() > kMostKeptBytes) {
     unsent_.shrink_to_fit();
@@ -112,6 +107,11 @@ void GrpcConnection::Flush() {
 bool GrpcConnection::IsFlushed() const {
   const auto has_output = [](const auto& entry) { return entry.second->HasOutput(); };
   return broken_ || (unsent_.empty() && std::ranges::none_of(calls_, has_output));
+}
+
+void GrpcConnection::SayGoodbye() {
+  session_.GoAway();
+  Flush();
 }
 
 // Closing abandons calls, which must not happen in the middle of answering one.
@@ -181,7 +181,7 @@ void GrpcConnection::OnClosed(StreamId stream) {
   if (closed.empty()) {
     return;
   }
-  awaiting_room_.remove_if([&](const Waiter& waiter) { return waiter.stream == stream; });
+  awaiting_room_.erase(stream);
   closed.mapped()->NoteClosed();
   if (!closed.mapped()->IsOver()) {
     stirred_.push_back(closed.mapped());

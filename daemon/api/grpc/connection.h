@@ -1,7 +1,6 @@
 // One client's socket, and the calls on it.
 #pragma once
 
-#include <list>
 #include <map>
 #include <memory>
 #include <span>
@@ -28,27 +27,24 @@ class GrpcConnection final : public std::enable_shared_from_this<GrpcConnection>
   // Whether all that was said has been written.
   bool IsFlushed() const;
   bool HasCalls() const { return !calls_.empty(); }
+  // Tells the client which calls were never read, so that it may send them to the next daemon.
+  void SayGoodbye();
   // Abandons its calls.
   void Close();
 
   // The rest is for its calls.
   Http2Session& Session() { return session_; }
   void Allow(StreamId stream, size_t bytes);
-  // Large messages take turns to arrive. The charge is empty if this one must wait for Advance.
-  Charge AskForRoom(StreamId stream, uint64_t bytes);
+  // Large messages take turns to arrive. The call is admitted and advanced when it is its turn.
+  void AskForRoom(StreamId stream, uint64_t bytes);
   void Flush();
   // Lets the calls act on what has happened. It runs handlers, so it is not for them to call.
   void Proceed();
 
  private:
-  struct Waiter {
-    StreamId stream;
-    uint64_t bytes;
-  };
-
   void OnReady(Watch::Events ready);
   void Read();
-  bool HasRoomFor(uint64_t bytes) const;
+  void AdmitWaiting();
   bool MayAdmitNext() const;
   void ProceedSoon();
   void CloseSoon();
@@ -73,7 +69,8 @@ class GrpcConnection final : public std::enable_shared_from_this<GrpcConnection>
   bool proceeding_ = false;
 
   Account arriving_;
-  std::list<Waiter> awaiting_room_;
+  // The bytes that each stream needs. The oldest comes first.
+  std::map<StreamId, uint64_t> awaiting_room_;
   std::map<StreamId, std::shared_ptr<GrpcCall>> calls_;
   // Those that have something to act on, in the order in which it happened.
   std::vector<std::shared_ptr<GrpcCall>> stirred_;

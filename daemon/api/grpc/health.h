@@ -1,4 +1,5 @@
-// gRPC's standard health service. It says whether the daemon serves; Ready says whether Triton does.
+// gRPC's standard health service. It says whether the daemon serves; Ready says whether Triton
+// does.
 #pragma once
 
 #include <string_view>

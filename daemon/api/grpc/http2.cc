@@ -20,7 +20,8 @@ nghttp2_nv Field(std::string_view name, std::string_view value) {
   const auto bytes = [](std::string_view text) {
     return reinterpret_cast<uint8_t*>(const_cast<char*>(text.data()));
   };
-  return {.name = bytes(name), .value = bytes(value), .namelen = name.size(), .valuelen = value.size()};
+  return {
+      .name = bytes(name), .value = bytes(value), .namelen = name.size(), .valuelen = value.size()};
 }
 
 Fields ResponseFields() {
@@ -196,6 +197,12 @@ void Http2Session::Allow(StreamId stream, size_t bytes) {
   constexpr size_t kMostAtOnce = size_t{8} << 20;
   TopUp(session_, stream, nghttp2_session_get_stream_local_window_size(session_, stream),
         static_cast<int32_t>(std::min(bytes, kMostAtOnce)));
+}
+
+void Http2Session::GoAway() {
+  nghttp2_submit_goaway(session_, NGHTTP2_FLAG_NONE,
+                        nghttp2_session_get_last_proc_stream_id(session_), NGHTTP2_NO_ERROR,
+                        nullptr, 0);
 }
 
 bool Http2Session::IsClogged() const {

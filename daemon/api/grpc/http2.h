@@ -1,4 +1,5 @@
-// The server's end of one HTTP/2 connection, on nghttp2. It has no socket: bytes go in and come out.
+// The server's end of one HTTP/2 connection, on nghttp2. It has no socket: bytes go in and come
+// out.
 #pragma once
 
 #include <cstdint>
@@ -53,6 +54,9 @@ class Http2Session {
 
   // Lets the client send about this much more. It gets no room that it is not given here.
   void Allow(StreamId stream, size_t bytes);
+
+  // Takes no more calls.
+  void GoAway();
 
   // Whether so many frames wait that the client cannot be reading.
   bool IsClogged() const;

@@ -78,7 +78,9 @@ bool GrpcServer::HasCalls() const {
 
 void GrpcServer::Close() {
   while (!connections_.empty()) {
-    connections_.begin()->first->Close();
+    GrpcConnection& connection = *connections_.begin()->first;
+    connection.SayGoodbye();
+    connection.Close();
   }
 }
 

@@ -173,7 +173,8 @@ Result<std::string> Decompress(std::string_view encoding, std::string_view bytes
 
 std::optional<uint64_t> ParseTimeoutMicros(std::string_view header) {
   constexpr std::string_view kUnits = "umSMH";
-  constexpr auto kMicros = std::to_array<uint64_t>({1, 1'000, 1'000'000, 60'000'000, 3'600'000'000});
+  constexpr auto kMicros =
+      std::to_array<uint64_t>({1, 1'000, 1'000'000, 60'000'000, 3'600'000'000});
   // The protocol allows eight digits, and some libraries send a ninth.
   constexpr size_t kLongest = 10;
   uint64_t count = 0;

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -20,76 +21,91 @@ from tensorlease._lane import Lane
 
 COLD, POOLED = "tensorlease, cold", "tensorlease, from the pool"
 BY_HAND = ("tritonclient by hand, HTTP", "tritonclient by hand, gRPC")
+WRITE, ANSWER = "first write", "first answer"
 COUNTED_LEASES = 1000
 
-Memory = Callable[[], AbstractContextManager[Any]]
-"""Yields an array that Triton can read, and gives it up afterwards."""
+Prepared = tuple[Any, Callable[[], float]]
+"""An array, and a function that runs the model on it."""
+Memory = Callable[[], AbstractContextManager[Prepared]]
 
 
 def run(rig: Rig, settings: Settings) -> Findings:
-    timings = {label: measure(rig, probe(size), settings) for label, size in SIZES.items()}
+    timings = {
+        end: {label: measure(rig, probe(size), end, settings) for label, size in SIZES.items()}
+        for end in (WRITE, ANSWER)
+    }
     calls = count_calls(rig.daemon)
-    ratios = {size: row[COLD].p50_us / fastest(row, BY_HAND) for size, row in timings.items()}
-    title = "Memory with its first write: p50 in microseconds, and its spread"
+    title = "Memory with its {}: p50 in microseconds, and its spread"
+    tables = [by_size(title.format(end), rows, median_and_spread) for end, rows in timings.items()]
     counted = f"Calls to the daemon for {COUNTED_LEASES:,} leases and their release"
+    ratios = {size: row[COLD].p50_us / fastest(row, BY_HAND) for size, row in timings[WRITE].items()}
+    targets = [
+        Target("A lease from the pool: calls to the daemon", "at most", 0, "", {"": calls[POOLED]}),
+        Target("A cold lease with its first write / by hand", "at most", 1.1, "x", ratios),
+    ]
     return Findings(
         {"timings": timings, "calls": calls},
-        [
-            by_size(title, timings, median_and_spread),
-            Table(counted, ["", "Calls"], [*calls.items()]),
-        ],
-        [
-            Target(
-                "A lease from the pool: calls to the daemon", "at most", 0, "", {"": calls[POOLED]}
-            ),
-            Target("A cold lease with its first write / by hand", "at most", 1.1, "x", ratios),
-        ],
+        [*tables, Table(counted, ["", "Calls"], [*calls.items()])],
+        targets,
     )
 
 
-def measure(rig: Rig, work: Workload, settings: Settings) -> dict[str, Timing]:
+def measure(rig: Rig, work: Workload, end: str, settings: Settings) -> dict[str, Timing]:
     with contextlib.ExitStack() as stack:
-        cold = stack.enter_context(tensorlease.connect(rig.daemon.socket))
-        warm = stack.enter_context(tensorlease.connect(rig.daemon.socket))
-        turns = {
-            COLD: first_write(functools.partial(leased_cold, cold, work)),
-            POOLED: first_write(functools.partial(leased, warm, work)),
+        memories = {
+            COLD: stack.enter_context(leased(rig.daemon, work, pooled=False)),
+            POOLED: stack.enter_context(leased(rig.daemon, work, pooled=True)),
         }
         for name, port in zip(BY_HAND, rig.ports, strict=True):
-            turns[name] = first_write(stack.enter_context(made_by_hand(port, work)))
+            memories[name] = stack.enter_context(made_by_hand(port, work))
+        turns = {name: timed_until(end, memory, work) for name, memory in memories.items()}
         return interleave(turns, settings.rounds, settings.turn / 2)
 
 
-def first_write(memory: Memory) -> Turn:
+def timed_until(end: str, memory: Memory, work: Workload) -> Turn:
     """Giving the memory up is not timed, and is over before the next begins."""
+    cases = itertools.cycle(work.answers.items())
 
     def timed() -> float:
+        value, expected = next(cases)
         start = time.perf_counter()
-        with memory() as array:
-            array.fill(1)
-            elapsed = time.perf_counter() - start
-            del array
-        return elapsed
+        with memory() as (array, infer):
+            array.fill(value)
+            written = time.perf_counter()
+            answer = infer()
+            answered = time.perf_counter()
+            del array, infer
+        if answer != expected:
+            raise RuntimeError(f"new memory was answered with {answer}, not {expected}")
+        return (written if end == WRITE else answered) - start
 
     return repeating(timed)
 
 
 @contextlib.contextmanager
-def leased(client: tensorlease.Client, work: Workload) -> Iterator[Any]:
-    with client.lease(work.input.byte_size) as lease:
-        yield lease.array()
+def leased(daemon: Daemon, work: Workload, *, pooled: bool) -> Iterator[Memory]:
+    given, wanted = work.input.name, work.output.name
+    with tensorlease.connect(daemon.socket) as client:
+        model = client.model(work.model)
+
+        @contextlib.contextmanager
+        def memory() -> Iterator[Prepared]:
+            with client.lease(work.input.byte_size) as lease:
+                yield lease.array(), lambda: model.infer({given: lease.array()})[wanted].item()
+            if not pooled:
+                client.trim()
+                await_removal(lease.path)
+
+        yield memory
 
 
-@contextlib.contextmanager
-def leased_cold(client: tensorlease.Client, work: Workload) -> Iterator[Any]:
-    with client.lease(work.input.byte_size) as lease:
-        yield lease.array()
-    client.trim()
-    # The file goes last. There is no pause: after one, the processor would be asleep.
+def await_removal(path: str) -> None:
+    """The file goes last. There is no pause: after one, the processor would be asleep."""
     deadline = time.monotonic() + DEADLINE
-    while os.path.exists(lease.path):
+    while os.path.exists(path):
         if time.monotonic() > deadline:
-            raise RuntimeError(f"a released lease is still there: {client.leases()}")
+            raise RuntimeError(f"{path} outlives its lease")
+        os.sched_yield()
 
 
 @contextlib.contextmanager
@@ -98,9 +114,14 @@ def made_by_hand(port: Port, work: Workload) -> Iterator[Memory]:
         by_hand = ByHand(port, client, work)
 
         @contextlib.contextmanager
-        def memory() -> Iterator[Any]:
-            with by_hand.region() as (shared, _):
-                yield shared
+        def memory() -> Iterator[Prepared]:
+            with by_hand.region() as (shared, answer):
+
+                def infer() -> float:
+                    by_hand.infer()
+                    return answer.item()
+
+                yield shared, infer
 
         yield memory
 

@@ -3,12 +3,13 @@
 import functools
 import statistics
 import time
+from collections.abc import Iterable
 from dataclasses import astuple, dataclass
 
 from bench.contenders import lease_infer
 from bench.findings import Findings, Table, Target
 from bench.idlers import idle_sessions
-from bench.processes import Child, children
+from bench.processes import Child, children, cpu_clock
 from bench.rig import Rig, Settings
 from bench.turns import compare
 from bench.workloads import probe
@@ -18,11 +19,15 @@ LEASES_EACH = 10
 PROCESSES = 10
 POLL_SECONDS = 0.01
 MB = 1e6
+PAGE_MB = 4096 / MB
+ROUNDS_PER_REPEAT = 6
 
 
 @dataclass
 class Load:
     opening_seconds: float
+    daemon_cpu_seconds: float
+    triton_cpu_seconds: float
     status_seconds: float
     reclaim_seconds: float
     added_mb: float
@@ -32,6 +37,8 @@ class Load:
 
 LABELS = (
     "Opening and leasing, s",
+    "The daemon's CPU meanwhile, s",
+    "Triton's CPU meanwhile, s",
     "`tensorlease status`, s",
     "From SIGKILL until all is reclaimed, s",
     "Memory that the load added, MB",
@@ -42,7 +49,9 @@ LABELS = (
 
 def run(rig: Rig, settings: Settings) -> Findings:
     counts = max(settings.sessions // 10, 1), settings.sessions
-    few, many = (measure(rig, sessions, settings) for sessions in counts)
+    repeats = range(max(settings.rounds // ROUNDS_PER_REPEAT, 1))
+    loads = [[measure(rig, sessions, settings) for sessions in counts] for _ in repeats]
+    few, many = map(median_of, zip(*loads, strict=True))
     columns = zip(LABELS, astuple(few), astuple(many), strict=True)
     rows = [[label, f"{small:.3f}", f"{large:.3f}"] for label, small, large in columns]
     title = f"Idle sessions with {LEASES_EACH} leases each"
@@ -53,7 +62,7 @@ def run(rig: Rig, settings: Settings) -> Findings:
         "opening": many.opening_seconds / few.opening_seconds,
         "status": many.status_seconds / few.status_seconds,
         "reclaiming": many.reclaim_seconds / few.reclaim_seconds,
-        "memory": many.resident_mb / few.resident_mb,
+        "memory": many.added_mb / max(few.added_mb, PAGE_MB),
     }
     targets = [
         Target(f"{load}: an active client's p50", "at most", 1.1, "x", {"": many.slowdown}),
@@ -65,11 +74,18 @@ def run(rig: Rig, settings: Settings) -> Findings:
     return Findings(dict(zip(counts, (few, many), strict=True)), [table], targets)
 
 
+def median_of(loads: Iterable[Load]) -> Load:
+    return Load(*map(statistics.median, zip(*map(astuple, loads), strict=True)))
+
+
 def measure(rig: Rig, sessions: int, settings: Settings) -> Load:
     daemon = rig.start_daemon()
     empty_mb = daemon.resident_bytes() / MB
     with children(min(PROCESSES, sessions), idle_sessions, daemon.socket, LEASES_EACH) as holders:
+        clocks = [cpu_clock([server.pid]) for server in (daemon, rig.triton)]
+        before = [clock() for clock in clocks]
         opening = open_all(holders, sessions)
+        daemon_cpu, triton_cpu = (clock() - then for clock, then in zip(clocks, before, strict=True))
         if (leases := len(daemon.status()["leases"])) != sessions * LEASES_EACH:
             raise RuntimeError(f"{sessions} sessions hold {leases} leases")
         status = statistics.median(time_status(daemon) for _ in range(5))
@@ -81,7 +97,8 @@ def measure(rig: Rig, sessions: int, settings: Settings) -> Load:
         resident_mb = daemon.resident_bytes() / MB
         reclaim = time_reclaim(daemon, holders)
     slowdown = timings["loaded"].p50_us / timings["empty"].p50_us
-    return Load(opening, status, reclaim, resident_mb - empty_mb, resident_mb, slowdown)
+    added_mb = resident_mb - empty_mb
+    return Load(opening, daemon_cpu, triton_cpu, status, reclaim, added_mb, resident_mb, slowdown)
 
 
 def open_all(holders: list[Child], sessions: int) -> float:

@@ -27,8 +27,8 @@ TEST(GrpcWire, OnlyLegalHeadersOfTheClientsOwnAreSentOn) {
   EXPECT_EQ(ValueToSendOn("x-key_1.a", "a b"), "a b");
   EXPECT_EQ(ValueToSendOn("key-bin", "AP8"), std::string("\0\xff", 2));
   EXPECT_EQ(ValueToSendOn("key-bin", "AP8="), std::string("\0\xff", 2));
-  for (const auto& [name, value] : Headers{
-           {"", "a"}, {"Key", "a"}, {"key", "a\n"}, {"key-bin", "!"}, {"grpc-timeout", "1S"}}) {
+  for (const auto& [name, value] :
+       Headers{{"", "a"}, {"Key", "a"}, {"key", "a\n"}, {"key-bin", "!"}, {"grpc-timeout", "1S"}}) {
     EXPECT_EQ(ValueToSendOn(name, value), std::nullopt) << name;
   }
 }

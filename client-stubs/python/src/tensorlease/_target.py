@@ -211,7 +211,9 @@ class _Staging:
         if shape[batch:] == spec.shape[batch:] and spec.dtype is not STRINGS:
             return spec.name, False, shape, 0, placement
         smallest = shape[:batch] + tuple(map(abs, spec.shape[batch:]))
-        room = size_class(max(tensor.byte_size, SMALLEST_ROOMY_CLASS), roomy=False) if placement else 0
+        room = (
+            size_class(max(tensor.byte_size, SMALLEST_ROOMY_CLASS), roomy=False) if placement else 0
+        )
         return spec.name, False, smallest, room, placement
 
     def _add_out(self, name: str, array: Any, deadline: Deadline) -> None:

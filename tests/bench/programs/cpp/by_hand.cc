@@ -9,6 +9,7 @@
 
 #include <charconv>
 #include <cstring>
+#include <memory>
 #include <stdexcept>
 #include <system_error>
 
@@ -16,6 +17,7 @@ namespace bench {
 namespace {
 
 constexpr size_t kAlignment = 64;
+constexpr size_t kHugePage = size_t{2} << 20;
 
 bool IsWhole(std::string_view reply) {
   constexpr std::string_view kLength = "Content-Length: ";
@@ -33,6 +35,15 @@ bool IsWhole(std::string_view reply) {
 
 std::string PathOf(const std::string& name) {
   return "/dev/shm/" + name;
+}
+
+// One that has this much free room after it.
+void* HugePageBoundary(size_t length) {
+  size_t room = length + kHugePage;
+  void* address = mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  Checked(address == MAP_FAILED ? -1 : 0, "mmap");
+  munmap(address, room);
+  return std::align(kHugePage, length, address, room);
 }
 
 std::string CreateFile(const std::string& name, size_t size) {
@@ -95,10 +106,15 @@ Mapping::Mapping(const std::string& path, size_t size, size_t answer_offset)
     : size_(size), answer_offset_(answer_offset) {
   const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
   Checked(file, "open");
-  void* address = mmap(nullptr, answer_offset + sizeof(int64_t), PROT_READ | PROT_WRITE,
+  const size_t length = answer_offset + sizeof(int64_t);
+  void* address = mmap(HugePageBoundary(length), length, PROT_READ | PROT_WRITE,
                        MAP_SHARED | MAP_POPULATE, file, 0);
   Checked(address == MAP_FAILED ? -1 : 0, "mmap");
   close(file);
+  // The same pages as a lease has, where the kernel gives them.
+  constexpr int kCollapse = 25;
+  madvise(address, length, kCollapse);
+  madvise(address, length, MADV_POPULATE_WRITE);
   bytes_ = static_cast<char*>(address);
 }
 

@@ -41,10 +41,12 @@ final class Bench {
     }
   }
 
+  // It goes on from one turn to the next, so that no request has the answer of the one before.
+  private static int value = 0;
+
   private static StringJoiner turn(Lease lease, int size, long nanos) {
     StringJoiner times = new StringJoiner(" ");
     long began = System.nanoTime();
-    int value = 0;
     do {
       value = value % 255 + 1;
       long start = System.nanoTime();

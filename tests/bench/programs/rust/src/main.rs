@@ -22,6 +22,7 @@ async fn main() -> Result<ExitCode> {
     let client = Client::builder().socket(socket).connect().await?;
     let model = client.model("probe").await?;
     let mut kept: Option<(usize, Lease)> = None;
+    let mut values = (1..=u8::MAX).cycle();
     while let Some(line) = tokio::task::spawn_blocking(|| std::io::stdin().lines().next()).await? {
         let line = line?;
         let (size, micros) = line.split_once(' ').ok_or("expected SIZE MICROSECONDS")?;
@@ -30,16 +31,16 @@ async fn main() -> Result<ExitCode> {
             Some((_, lease)) => lease,
             None => model.lease(&Layout::new().shape("DATA", &[size])).await?,
         };
-        println!("{}", turn(&mut lease, size, length).await?.join(" "));
+        println!("{}", turn(&mut lease, size, length, &mut values).await?.join(" "));
         kept = Some((size, lease));
     }
     Ok(ExitCode::SUCCESS)
 }
 
-async fn turn(lease: &mut Lease, size: usize, length: Duration) -> Result<Vec<String>> {
+async fn turn(lease: &mut Lease, size: usize, length: Duration, values: &mut impl Iterator<Item = u8>) -> Result<Vec<String>> {
     let end = Instant::now() + length;
     let mut times = Vec::new();
-    for value in (1..=u8::MAX).cycle() {
+    for value in values {
         let start = Instant::now();
         lease.input::<u8>("DATA").await?.fill(value);
         let sum = lease.infer().await?["SUM"].values::<i64>()?[0];

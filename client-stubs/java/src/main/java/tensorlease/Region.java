@@ -56,6 +56,7 @@ final class Region {
             .setByteSize(part.getByteSize())
             .setPlacement(part.getPlacement())
             .setWaitUs(waitMicros)
+            .setRegisterMeanwhile(true)
             .build();
     // On another thread, so that a lease that is granted to a caller who has left is given back.
     CompletableFuture<Region> asking =
