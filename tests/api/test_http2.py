@@ -59,6 +59,25 @@ def test_a_deadline_ends_a_call_whose_client_does_not(raw):
     assert raw.reason_for(stream) == "REASON_TIMEOUT"
 
 
+def test_a_large_message_that_timed_out_halfway_makes_room_for_the_next(raw):
+    def start_and_stall(**options):
+        return raw.start_raw("Infer", PREFIX.pack(0, 60 * MIB) + b"1", end=False, **options)
+
+    stalled = start_and_stall(headers=[("grpc-timeout", "50m")])
+    waiting = start_and_stall()
+    assert raw.reason_for(stalled) == "REASON_TIMEOUT"
+    raw.await_room(waiting, MIB)
+
+
+def test_a_client_that_says_goodbye_still_gets_its_large_reply(raw, client):
+    lease = client.lease(4 * MIB)
+    lease.memory[:] = b"x" * (4 * MIB)
+    stream = raw.start("Read", pb.ReadRequest(session=client.token, slice=lease.slice()))
+    raw.say_goodbye()
+    reply = pb.ReadResponse.FromString(raw.read_reply(stream)[PREFIX.size :])
+    assert reply.data == b"x" * (4 * MIB)
+
+
 def test_no_number_of_cancellations_costs_a_client_its_connection(raw):
     for _ in range(10_000):
         raw.cancel(raw.start("Ready", NEVER))

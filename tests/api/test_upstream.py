@@ -86,6 +86,44 @@ def test_a_request_that_dies_with_triton_is_never_resent(make_triton, make_daemo
     assert gate.arrivals == 1
 
 
+@both_ports
+@pytest.mark.parametrize("meanwhile", [False, True])
+def test_a_lease_outlives_a_triton_that_dies_registering_it(
+    make_triton, make_daemon, connect, http, meanwhile
+):
+    triton = make_triton(["echo"])
+    client = connect(make_daemon(triton, http=http))
+    triton.send_signal(signal.SIGSTOP)
+    call = client.start("Lease", byte_size=4096, register_meanwhile=meanwhile)
+    wait_until(lambda: [it.registration for it in client.status().leases] == ["registering"])
+    triton.kill()
+
+    lease = client.map(call.result().leases[0])
+    triton.start()
+    wait_for_triton(client)
+    client.assert_works(lease)
+
+
+@both_ports
+def test_a_lease_that_triton_refuses_after_its_grant_fails_alone(client, daemon, triton):
+    sound = client.lease()
+    triton.send_signal(signal.SIGSTOP)
+    try:
+        granted = client.call("Lease", byte_size=4096, register_meanwhile=True)
+        lease = client.map(granted.leases[0])
+        wait_until(lambda: client.lease_status(lease).registration == "registering")
+        lease.path.unlink()
+    finally:
+        triton.send_signal(signal.SIGCONT)
+
+    with refused("REGISTRATION_FAILED") as error:
+        client.infer("echo", **lease.io(1))
+    assert (error.outcome, error.settled) == (pb.OUTCOME_NOT_RUN, True)
+    client.assert_works(sound)
+    client.release(lease)
+    wait_until(lambda: daemon.files() == [sound.path] and len(client.status().leases) == 1)
+
+
 @lane_only
 def test_a_restart_of_triton_loses_sequences_and_breaks_streams(make_triton, make_daemon, connect):
     triton = make_triton(["echo", "sees_text_id", "repeat"])

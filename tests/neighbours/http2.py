@@ -20,7 +20,7 @@ PREFIX = struct.Struct(">BI")
 
 
 class DeafConnection:
-    """Makes calls and accepts no byte of any response, though it sees their headers."""
+    """Makes calls, sees their headers, and accepts no byte of a response until told to."""
 
     def __init__(self, path):
         self.socket = socket.socket(socket.AF_UNIX)
@@ -30,6 +30,7 @@ class DeafConnection:
         # Streams that the daemon has begun to answer, and those that it has ended.
         self.answered, self.refused = set(), set()
         self.headers = collections.defaultdict(dict)
+        self._bodies = collections.defaultdict(bytearray)
         self._encoder, self._decoder = hpack.Encoder(), hpack.Decoder()
         self._reader = self.socket.makefile("rb")
         self._streams = itertools.count(1, 2)
@@ -62,6 +63,20 @@ class DeafConnection:
             self.receive()
         return self.headers[stream]["tensorlease-reason"]
 
+    def await_room(self, stream, byte_size):
+        while self._windows[stream] < byte_size:
+            self.receive()
+
+    def say_goodbye(self):
+        self._send(GOAWAY, 0, 0, bytes(8))
+
+    def read_reply(self, stream):
+        for window in 0, stream:
+            self._send(WINDOW_UPDATE, 0, window, struct.pack(">I", 1 << 30))
+        while stream not in self.refused:
+            self.receive()
+        return bytes(self._bodies[stream])
+
     def start_and_never_finish(self, method, byte_size):
         stream = self._open(method)
         self._write(stream, PREFIX.pack(0, byte_size + 1))
@@ -77,6 +92,8 @@ class DeafConnection:
             self._send(SETTINGS, ACK, 0)
         elif kind == PING and not flags & ACK:
             self._send(PING, ACK, 0, payload)
+        elif kind == DATA:
+            self._bodies[stream] += payload
         elif kind == WINDOW_UPDATE:
             self._windows[stream] += int.from_bytes(payload, "big")
         elif kind in (HEADERS, RST_STREAM):
