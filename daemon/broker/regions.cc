@@ -154,7 +154,8 @@ void Regions::Exit() {
 
 bool Regions::AnyToUnregister() const {
   // The next daemon would not find a registration that is answered after it has looked.
-  return sweeps_ > 0 || context_.registering > 0 || std::ranges::any_of(regions_, [](const auto& entry) {
+  return sweeps_ > 0 || context_.registering > 0 ||
+         std::ranges::any_of(regions_, [](const auto& entry) {
            return !entry.second->IsInService() && !entry.second->IsAbsent();
          });
 }

@@ -1,7 +1,7 @@
 // Regions in POSIX shared memory: one file in /dev/shm for each.
 //
-// The daemon never maps them. A client can truncate its file, which would turn a mapping into a
-// bus error; pread and pwrite merely fail.
+// The daemon never touches them through a mapping. A client can truncate its file, which would make
+// that a bus error; pread and pwrite merely fail.
 #pragma once
 
 #include <atomic>

@@ -38,7 +38,9 @@ def run(rig: Rig, settings: Settings) -> Findings:
     title = "Memory with its {}: p50 in microseconds, and its spread"
     tables = [by_size(title.format(end), rows, median_and_spread) for end, rows in timings.items()]
     counted = f"Calls to the daemon for {COUNTED_LEASES:,} leases and their release"
-    ratios = {size: row[COLD].p50_us / fastest(row, BY_HAND) for size, row in timings[WRITE].items()}
+    ratios = {
+        size: row[COLD].p50_us / fastest(row, BY_HAND) for size, row in timings[WRITE].items()
+    }
     targets = [
         Target("A lease from the pool: calls to the daemon", "at most", 0, "", {"": calls[POOLED]}),
         Target("A cold lease with its first write / by hand", "at most", 1.1, "x", ratios),

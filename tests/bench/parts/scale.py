@@ -85,7 +85,9 @@ def measure(rig: Rig, sessions: int, settings: Settings) -> Load:
         clocks = [cpu_clock([server.pid]) for server in (daemon, rig.triton)]
         before = [clock() for clock in clocks]
         opening = open_all(holders, sessions)
-        daemon_cpu, triton_cpu = (clock() - then for clock, then in zip(clocks, before, strict=True))
+        daemon_cpu, triton_cpu = (
+            clock() - then for clock, then in zip(clocks, before, strict=True)
+        )
         if (leases := len(daemon.status()["leases"])) != sessions * LEASES_EACH:
             raise RuntimeError(f"{sessions} sessions hold {leases} leases")
         status = statistics.median(time_status(daemon) for _ in range(5))

@@ -31,13 +31,21 @@ async fn main() -> Result<ExitCode> {
             Some((_, lease)) => lease,
             None => model.lease(&Layout::new().shape("DATA", &[size])).await?,
         };
-        println!("{}", turn(&mut lease, size, length, &mut values).await?.join(" "));
+        println!(
+            "{}",
+            turn(&mut lease, size, length, &mut values).await?.join(" ")
+        );
         kept = Some((size, lease));
     }
     Ok(ExitCode::SUCCESS)
 }
 
-async fn turn(lease: &mut Lease, size: usize, length: Duration, values: &mut impl Iterator<Item = u8>) -> Result<Vec<String>> {
+async fn turn(
+    lease: &mut Lease,
+    size: usize,
+    length: Duration,
+    values: &mut impl Iterator<Item = u8>,
+) -> Result<Vec<String>> {
     let end = Instant::now() + length;
     let mut times = Vec::new();
     for value in values {
