@@ -1,5 +1,7 @@
 """Triton is late, restarts, or is not what it should be."""
 
+import contextlib
+import resource
 import signal
 
 import pytest
@@ -15,6 +17,17 @@ ONE = {"INPUT0": [1]}
 
 def wait_for_triton(client):
     assert client.call("Ready", model="echo", wait_us=int(DEADLINE * SECOND_US)).ready
+
+
+@contextlib.contextmanager
+def out_of_descriptors(process):
+    """The process keeps the connections that it has, and can open no file."""
+    limits = resource.prlimit(process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(process.pid, resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        yield
+    finally:
+        resource.prlimit(process.pid, resource.RLIMIT_NOFILE, limits)
 
 
 def test_the_daemon_may_start_before_triton(make_triton, make_daemon, connect):
@@ -104,8 +117,25 @@ def test_a_lease_outlives_a_triton_that_dies_registering_it(
     client.assert_works(lease)
 
 
+@lane_only
+def test_a_lease_that_triton_refuses_after_its_grant_fails_alone(make_triton, make_daemon, connect):
+    triton = make_triton(["echo"])
+    # HTTP's connections come and go, and this Triton will accept no new one.
+    client = connect(make_daemon(triton, http=False))
+    sound = client.lease()
+    with out_of_descriptors(triton):
+        granted = client.call("Lease", byte_size=4096, register_meanwhile=True)
+        lease = client.map(granted.leases[0])
+        with refused("REGISTRATION_FAILED") as error:
+            client.infer("echo", **lease.io(1))
+
+    assert (error.outcome, error.settled) == (pb.OUTCOME_NOT_RUN, True)
+    client.assert_works(sound)
+    client.assert_works(lease)
+
+
 @both_ports
-def test_a_lease_that_triton_refuses_after_its_grant_fails_alone(client, daemon, triton):
+def test_a_lease_that_is_deleted_before_triton_opens_it_is_lost_alone(client, daemon, triton):
     sound = client.lease()
     triton.send_signal(signal.SIGSTOP)
     try:
@@ -116,7 +146,7 @@ def test_a_lease_that_triton_refuses_after_its_grant_fails_alone(client, daemon,
     finally:
         triton.send_signal(signal.SIGCONT)
 
-    with refused("REGISTRATION_FAILED") as error:
+    with refused("LEASE_LOST", "deleted") as error:
         client.infer("echo", **lease.io(1))
     assert (error.outcome, error.settled) == (pb.OUTCOME_NOT_RUN, True)
     client.assert_works(sound)

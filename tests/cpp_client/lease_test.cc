@@ -44,7 +44,7 @@ TEST_F(Layouts, ReshapeServesEverySmallerBatch) {
 
 TEST_F(Layouts, EachRequestSendsWhatHasChangedSinceTheLast) {
   const Model model = Load("optional");
-  const Io io = model.Lease();
+  const Io io = model.Lease({.shapes = {{"INPUT1", {4}}}, .without_room = {"INPUT1"}});
   const Io other = model.Lease();
   std::ranges::fill(other["INPUT0"].MutableValues<int32_t>(), 50);
   std::ranges::fill(io["INPUT0"].MutableValues<int32_t>(), 1);
