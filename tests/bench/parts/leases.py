@@ -1,7 +1,6 @@
 """Getting memory: a cold lease against a region made by hand, and a lease from the pool."""
 
 import contextlib
-import functools
 import itertools
 import os
 import time

@@ -39,7 +39,7 @@ _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def map_file(path: str, byte_size: int) -> tuple[mmap.mmap, int]:
-    """Maps the start of a file, and gives its address. Unlike mmap.mmap(fd), it keeps no descriptor."""
+    """Maps the start of a file, and gives its address. Unlike mmap(fd), it keeps no descriptor."""
     descriptor = os.open(path, os.O_RDWR | os.O_CLOEXEC | os.O_NOFOLLOW)
     try:
         if os.lseek(descriptor, 0, os.SEEK_END) < byte_size:
