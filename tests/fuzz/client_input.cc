@@ -75,7 +75,10 @@ void Encode(const v1::InferRequest& request) {
     const std::string encoded = EncodeForHttp(submission);
     const std::string_view head = std::string_view(encoded).substr(0, encoded.find("\r\n\r\n"));
     const int trace_headers = !request.traceparent().empty() + !request.tracestate().empty();
-    Expect(std::ranges::count(head, '\n') == 3 + trace_headers, "a client cannot add a header");
+    const int length_headers =
+        std::ranges::all_of(request.inputs(), &v1::Tensor::has_slice) ? 1 : 2;
+    Expect(std::ranges::count(head, '\n') == 1 + length_headers + trace_headers,
+           "a client cannot add a header");
   }
 }
 
@@ -189,7 +192,10 @@ FuzzTarget RequestsTarget() {
       inputs { name: "a" shape: [1, 3, 4] slice { lease_id: 1 byte_size: 64 } }
       inputs { name: "s" shape: 2 data: "12345678" }
       outputs { name: "y" slice { lease_id: 2 byte_size: 12 } })");
-  return {RunRequests, {plain, step}, &v1::InferRequest::default_instance()};
+  const std::string in_place = Serialised<v1::InferRequest>(R"(session: "token" model: "plain"
+      inputs { name: "a" shape: [1, 2] slice { lease_id: 1 byte_size: 8 } }
+      inputs { name: "s" shape: 2 slice { lease_id: 1 offset: 64 byte_size: 9 } })");
+  return {RunRequests, {plain, step, in_place}, &v1::InferRequest::default_instance()};
 }
 
 FuzzTarget LayoutsTarget() {
