@@ -24,7 +24,8 @@ command_bench() {
     esac
   done
   find_languages "${others[@]}"
-  for language in "${languages[@]?}"; do
+  # shellcheck disable=SC2154  # find_languages sets it.
+  for language in "${languages[@]}"; do
     "${root:?}/dev" language "$language" setup bench
     with+=("$language")
   done

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import subprocess
 
 import pytest
 
@@ -9,6 +10,7 @@ from bench.contenders import REFERENCE
 from bench.findings import Findings, Target
 from bench.workloads import SIZES, probe
 from demo.program import run_program
+from support import ROOT
 
 TINY = [
     *("--languages=cpp", "--rounds=2", "--turn=0.001", "--clients=2", "--sessions=10"),
@@ -104,3 +106,16 @@ def test_new_results_replace_the_old_and_keep_the_prose(tmp_path):
     report.replace_results(page, "New figures.")
 
     assert page.read_text() == f"The method.\n\n{report.BEGIN}\n\nNew figures.\n"
+
+
+def test_dev_runs_the_bench_when_no_language_needs_a_toolchain():
+    without_building = """
+        set -euo pipefail
+        source scripts/languages.sh && source scripts/bench.sh
+        setup_triton() { :; }; configure_with_tests() { :; }; build_daemon() { :; }; build() { :; }
+        run_module() { if [[ $2 == --print-needs ]]; then echo cpp; else echo "$@"; fi; }
+        build_folder=. command_bench --parts=idle
+    """
+    ran = subprocess.check_output(["bash", "-c", without_building], cwd=ROOT, text=True)
+
+    assert ran == "bench --parts=idle --languages=cpp\n"
