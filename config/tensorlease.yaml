@@ -34,8 +34,8 @@ shutdown_timeout: 10s
 resume_grace: 30s
 
 # How long the daemon polls, rather than sleeps, while a reply is due from Triton's HTTP port. It
-# trades CPU time for latency.
-busy_poll: 0
+# stops trying when replies take longer. 0 turns it off.
+busy_poll: 300us
 
 # How much may be held at once. With 0 none is allowed; with ~ only the wider scopes limit it.
 limits:

@@ -121,7 +121,7 @@ struct Config {
   // How long a session of the last daemon is kept for a client whose process cannot be seen.
   Duration resume_grace = std::chrono::seconds(30);
   // How long the loop polls, rather than sleeps, while a reply is due on the HTTP route.
-  Duration busy_poll = Duration::zero();
+  Duration busy_poll = std::chrono::microseconds(300);
   LimitsConfig limits;
   UpstreamConfig upstream;
   TritonApiConfig triton_api;
