@@ -241,19 +241,25 @@ void Region::StepRegistration() {
       CheckAddress()) {
     ++context_.registrations;
     ++context_.registering;
-    registration_.Register(backing_->Address(), [self = shared_from_this()] {
-      --self->context_.registering;
-      // The owner of a file can put another in its place while the upstream opens it.
-      if (self->Borrowed() != nullptr && self->IsRegistered()) {
-        self->CheckAddress();
-      }
-      self->Reconcile();
-    });
+    registration_.Register(backing_->Address(),
+                           std::bind_front(&Region::OnRegistrationEnded, shared_from_this()));
   }
   if (IsRegistered() && !NeedsRegistration() && pins_.empty()) {
     registration_.StartFence(Name(), [] {});
   }
   registration_.TryFence(ReconcileLater());
+}
+
+void Region::OnRegistrationEnded() {
+  --context_.registering;
+  // The owner of a file can put another in its place while the upstream opens it.
+  const bool may_be_another = Borrowed() != nullptr && IsRegistered();
+  // The upstream refuses a file that has gone in the same words as one that it may not open.
+  const bool may_be_gone = registration_.Refusal() && NeedsRegistration();
+  if (may_be_another || may_be_gone) {
+    CheckAddress();
+  }
+  Reconcile();
 }
 
 bool Region::CheckAddress() {

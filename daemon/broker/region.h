@@ -164,6 +164,7 @@ class Region : public std::enable_shared_from_this<Region> {
   Task ReconcileLater();
   void ReconcileSoon() { context_.scheduler.Soon(ReconcileLater()); }
   void StepRegistration();
+  void OnRegistrationEnded();
   bool CheckAddress();
   void WakeWaiters();
   bool MayBeGrantedAhead() const;

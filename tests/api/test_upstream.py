@@ -137,17 +137,20 @@ def test_a_lease_that_triton_refuses_after_its_grant_fails_alone(make_triton, ma
 @both_ports
 def test_a_lease_that_is_deleted_before_triton_opens_it_is_lost_alone(client, daemon, triton):
     sound = client.lease()
+    client.assert_works(sound)
     triton.send_signal(signal.SIGSTOP)
     try:
         granted = client.call("Lease", byte_size=4096, register_meanwhile=True)
         lease = client.map(granted.leases[0])
-        wait_until(lambda: client.lease_status(lease).registration == "registering")
+        waiting = client.start_infer("echo", **lease.io(1))
+        wait_until(lambda: client.lease_status(lease).pins > 0)
+        assert client.lease_status(lease).registration == "registering"
         lease.path.unlink()
     finally:
         triton.send_signal(signal.SIGCONT)
 
     with refused("LEASE_LOST", "deleted") as error:
-        client.infer("echo", **lease.io(1))
+        client.finish(waiting)
     assert (error.outcome, error.settled) == (pb.OUTCOME_NOT_RUN, True)
     client.assert_works(sound)
     client.release(lease)
