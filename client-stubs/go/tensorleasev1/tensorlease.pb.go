@@ -120,6 +120,8 @@ const (
 	Reason_REASON_SEQUENCE_IN_USE Reason = 41
 	// DATA_LOSS. Triton forgot the sequence: it was idle too long, or Triton restarted.
 	Reason_REASON_SEQUENCE_LOST Reason = 42
+	// ABORTED. The step was not run, because one that was sent before it did not run.
+	Reason_REASON_SEQUENCE_STEP_MISSED Reason = 43
 	// PERMISSION_DENIED. An administrator ended the session. Client libraries do not open another.
 	Reason_REASON_REVOKED Reason = 50
 )
@@ -160,6 +162,7 @@ var (
 		40: "REASON_SEQUENCE_NOT_STARTED",
 		41: "REASON_SEQUENCE_IN_USE",
 		42: "REASON_SEQUENCE_LOST",
+		43: "REASON_SEQUENCE_STEP_MISSED",
 		50: "REASON_REVOKED",
 	}
 	Reason_value = map[string]int32{
@@ -196,6 +199,7 @@ var (
 		"REASON_SEQUENCE_NOT_STARTED": 40,
 		"REASON_SEQUENCE_IN_USE":      41,
 		"REASON_SEQUENCE_LOST":        42,
+		"REASON_SEQUENCE_STEP_MISSED": 43,
 		"REASON_REVOKED":              50,
 	}
 )
@@ -2446,6 +2450,9 @@ type InferRequest struct {
 	// The first step must be a start. Any step may be the end, the first too.
 	SequenceStart bool `protobuf:"varint,17,opt,name=sequence_start,json=sequenceStart,proto3" json:"sequence_start,omitempty"`
 	SequenceEnd   bool `protobuf:"varint,18,opt,name=sequence_end,json=sequenceEnd,proto3" json:"sequence_end,omitempty"`
+	// The `number` of the step before this one, if that had not been answered when this one was
+	// sent. Unless that step ran, this one fails with SEQUENCE_STEP_MISSED. Default: none.
+	PreviousStep  uint64 `protobuf:"varint,19,opt,name=previous_step,json=previousStep,proto3" json:"previous_step,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2604,6 +2611,13 @@ func (x *InferRequest) GetSequenceEnd() bool {
 		return x.SequenceEnd
 	}
 	return false
+}
+
+func (x *InferRequest) GetPreviousStep() uint64 {
+	if x != nil {
+		return x.PreviousStep
+	}
+	return 0
 }
 
 type InferResponse struct {
@@ -5565,7 +5579,7 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\atext_id\x18\x02 \x01(\tH\x00R\x06textId\x12\x18\n" +
 	"\x06handle\x18\x03 \x01(\x04H\x00R\x06handle\x12\x16\n" +
 	"\x06shared\x18\x04 \x01(\bR\x06sharedB\x05\n" +
-	"\x03key\"\x9a\x06\n" +
+	"\x03key\"\xbf\x06\n" +
 	"\fInferRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x14\n" +
 	"\x05model\x18\x02 \x01(\tR\x05model\x12\x18\n" +
@@ -5590,7 +5604,8 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"tracestate\x124\n" +
 	"\bsequence\x18\x10 \x01(\v2\x18.tensorlease.v1.SequenceR\bsequence\x12%\n" +
 	"\x0esequence_start\x18\x11 \x01(\bR\rsequenceStart\x12!\n" +
-	"\fsequence_end\x18\x12 \x01(\bR\vsequenceEnd\x1aX\n" +
+	"\fsequence_end\x18\x12 \x01(\bR\vsequenceEnd\x12#\n" +
+	"\rprevious_step\x18\x13 \x01(\x04R\fpreviousStep\x1aX\n" +
 	"\x0fParametersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
 	"\x05value\x18\x02 \x01(\v2\x19.tensorlease.v1.ParameterR\x05value:\x028\x01B\x0f\n" +
@@ -5832,7 +5847,7 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\rhttp_requests\x18\x03 \x01(\x04R\fhttpRequests\x12'\n" +
 	"\x0fstream_requests\x18\x04 \x01(\x04R\x0estreamRequests\x12#\n" +
 	"\rshed_requests\x18\x05 \x01(\x04R\fshedRequests\x12!\n" +
-	"\fcopied_bytes\x18\x06 \x01(\x04R\vcopiedBytes*\x9c\a\n" +
+	"\fcopied_bytes\x18\x06 \x01(\x04R\vcopiedBytes*\xbd\a\n" +
 	"\x06Reason\x12\x16\n" +
 	"\x12REASON_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16REASON_INVALID_REQUEST\x10\x01\x12\x19\n" +
@@ -5867,7 +5882,8 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\x11REASON_OVERLOADED\x10 \x12\x1f\n" +
 	"\x1bREASON_SEQUENCE_NOT_STARTED\x10(\x12\x1a\n" +
 	"\x16REASON_SEQUENCE_IN_USE\x10)\x12\x18\n" +
-	"\x14REASON_SEQUENCE_LOST\x10*\x12\x12\n" +
+	"\x14REASON_SEQUENCE_LOST\x10*\x12\x1f\n" +
+	"\x1bREASON_SEQUENCE_STEP_MISSED\x10+\x12\x12\n" +
 	"\x0eREASON_REVOKED\x102*]\n" +
 	"\aOutcome\x12\x17\n" +
 	"\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x13\n" +

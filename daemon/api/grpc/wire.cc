@@ -52,6 +52,7 @@ GrpcStatus::Code CodeOf(v1::Reason reason) {
     case v1::REASON_OUTPUT_TOO_SMALL:
       return GrpcStatus::kOutOfRange;
     case v1::REASON_SLICE_BUSY:
+    case v1::REASON_SEQUENCE_STEP_MISSED:
     case v1::REASON_REQUEST_BARRED:
       return GrpcStatus::kAborted;
     case v1::REASON_MEMORY_UNAVAILABLE:

@@ -53,6 +53,7 @@ REASON_REVOKED: Reason
 REASON_SEQUENCE_IN_USE: Reason
 REASON_SEQUENCE_LOST: Reason
 REASON_SEQUENCE_NOT_STARTED: Reason
+REASON_SEQUENCE_STEP_MISSED: Reason
 REASON_SESSION_UNKNOWN: Reason
 REASON_SHUTTING_DOWN: Reason
 REASON_SLICE_BUSY: Reason
@@ -226,7 +227,7 @@ class GetTraceSettingsResponse(_message.Message):
     def __init__(self, settings: _Optional[_Mapping[str, TraceSetting]] = ...) -> None: ...
 
 class InferRequest(_message.Message):
-    __slots__ = ["id", "inline_limit", "inputs", "model", "model_revision", "number", "outputs", "parameters", "priority", "queue_timeout_us", "sequence", "sequence_end", "sequence_start", "session", "timeout_us", "traceparent", "tracestate", "version"]
+    __slots__ = ["id", "inline_limit", "inputs", "model", "model_revision", "number", "outputs", "parameters", "previous_step", "priority", "queue_timeout_us", "sequence", "sequence_end", "sequence_start", "session", "timeout_us", "traceparent", "tracestate", "version"]
     class ParametersEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -242,6 +243,7 @@ class InferRequest(_message.Message):
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_STEP_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     QUEUE_TIMEOUT_US_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_END_FIELD_NUMBER: _ClassVar[int]
@@ -260,6 +262,7 @@ class InferRequest(_message.Message):
     number: int
     outputs: _containers.RepeatedCompositeFieldContainer[RequestedOutput]
     parameters: _containers.MessageMap[str, Parameter]
+    previous_step: int
     priority: int
     queue_timeout_us: int
     sequence: Sequence
@@ -270,7 +273,7 @@ class InferRequest(_message.Message):
     traceparent: str
     tracestate: str
     version: str
-    def __init__(self, session: _Optional[str] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[RequestedOutput, _Mapping]]] = ..., number: _Optional[int] = ..., timeout_us: _Optional[int] = ..., model_revision: _Optional[int] = ..., inline_limit: _Optional[int] = ..., id: _Optional[str] = ..., priority: _Optional[int] = ..., queue_timeout_us: _Optional[int] = ..., parameters: _Optional[_Mapping[str, Parameter]] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ..., sequence: _Optional[_Union[Sequence, _Mapping]] = ..., sequence_start: bool = ..., sequence_end: bool = ...) -> None: ...
+    def __init__(self, session: _Optional[str] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[RequestedOutput, _Mapping]]] = ..., number: _Optional[int] = ..., timeout_us: _Optional[int] = ..., model_revision: _Optional[int] = ..., inline_limit: _Optional[int] = ..., id: _Optional[str] = ..., priority: _Optional[int] = ..., queue_timeout_us: _Optional[int] = ..., parameters: _Optional[_Mapping[str, Parameter]] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ..., sequence: _Optional[_Union[Sequence, _Mapping]] = ..., sequence_start: bool = ..., sequence_end: bool = ..., previous_step: _Optional[int] = ...) -> None: ...
 
 class InferResponse(_message.Message):
     __slots__ = ["id", "leases", "model", "outputs", "parameters", "version"]
