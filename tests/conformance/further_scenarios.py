@@ -1,7 +1,5 @@
 """Scenarios that ask more than all six clients promise. A library's own tests may import them."""
 
-import contextlib
-import os
 import signal
 import time
 
@@ -10,6 +8,7 @@ import numpy as np
 from conformance.driver import Handle, refused
 from conformance.tensors import four, ints, noise, same
 from conformance.test_gpu import MODEL, lease_on_gpu
+from conformance.test_promises import stopped
 from conformance.test_restarts import end
 from cuda.harness.emulation import Status
 from support.repository import identity_config
@@ -17,15 +16,6 @@ from support.repository import identity_config
 
 def assert_echoes(infer, inputs):
     assert same(infer(inputs)["OUTPUT0"], inputs["INPUT0"])
-
-
-@contextlib.contextmanager
-def frozen(daemon):
-    os.kill(daemon.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(daemon.pid, signal.SIGCONT)
 
 
 def test_a_model_that_is_reloaded_with_another_type_is_followed(client, triton):
@@ -55,17 +45,9 @@ def test_a_pool_replaces_the_leases_that_a_stop_took(client, daemon):
     assert_echoes(pool.make("acquire").run, four(2))
 
 
-def test_a_timeout_holds_while_the_daemon_is_frozen(client, daemon):
-    lease = client.model("slow").make("lease")
-    assert_echoes(lease.run, four(1))
-    with frozen(daemon), refused("TIMEOUT", outcome="UNKNOWN"):
-        lease.run(timeout_ms=50)
-    assert_echoes(lease.run, four(2))
-
-
 def test_a_request_that_times_out_while_it_is_planned_has_not_run(client, daemon):
     model = client.model("slow")
-    with frozen(daemon), refused("TIMEOUT", outcome="NOT_RUN"):
+    with stopped(daemon), refused("TIMEOUT", outcome="NOT_RUN"):
         model.infer(four(1), timeout_ms=50)
 
 

@@ -58,6 +58,19 @@ def test_a_gpu_lease_gives_right_answers_beyond_one_chunk(load, daemon):
     lease.close()
 
 
+@pytest.mark.parametrize("pooled", [False, True], ids=["lease", "pool"])
+def test_a_gpu_lease_starts_as_zeros(load, pooled):
+    model, layout = load(MODEL), {"shapes": {"INPUT0": [64], "OUTPUT0": [64]}, "memory": "cuda"}
+    pool = model.make("pool", size=1, **layout) if pooled else None
+    for _ in range(2):
+        lease = pool.make("acquire") if pooled else model.make("lease", **layout)
+        assert same(lease.run()["OUTPUT0"], np.zeros(64, np.uint8))
+        assert same(lease.run({"INPUT0": noise(64)})["OUTPUT0"], noise(64))
+        lease.close()
+    if pooled:
+        pool.close()
+
+
 def test_the_raw_handle_opens_the_leases_memory(load, machine):
     lease, sent = lease_on_gpu(load(MODEL), 64), noise(64)
     lease.call("write", inputs={"INPUT0": sent})

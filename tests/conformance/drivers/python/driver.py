@@ -146,7 +146,7 @@ class Command:
         return {"keep": self.on.sequence(self.fields.get("sequence_id"))}
 
     def step(self):
-        return write_result(self.on.infer(self.inputs, **self.pick("end")))
+        return write_result(self.on.infer(self.inputs, **self.pick("end"), **self.options))
 
     def stream(self):
         return {"keep": self.on.stream(self.inputs, **self.options)}
