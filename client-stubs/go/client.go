@@ -117,7 +117,11 @@ func (c *Client) WaitForReady(ctx context.Context, model, version string) error 
 	err := c.Ready(ctx, model, version)
 	for refusedFor(err, ErrUpstreamUnavailable, ErrModelUnavailable) {
 		obstacle := asError(err)
-		err = c.ready(ctx, &pb.ReadyRequest{Model: model, Version: version, WaitUs: micros(time.Minute)})
+		var held place
+		if held, err = c.link.calls.enter(ctx, waitingCall); err == nil {
+			err = c.ready(ctx, &pb.ReadyRequest{Model: model, Version: version, WaitUs: micros(time.Minute)})
+			held.leave()
+		}
 		if failed := asError(err); failed != nil && failed.Reason == ErrTimeout {
 			return obstacle.because(context.DeadlineExceeded)
 		}

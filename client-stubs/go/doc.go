@@ -10,9 +10,11 @@
 //
 // # Deadlines and errors
 //
-// A context bounds each call. Triton runs on with a request whose caller has given up, so its
-// lease is not written, sent or reused until that request has settled. The methods wait for that.
-// The daemon reports a request's timeout, with its outcome; a frozen one gets half a second more.
+// A context bounds each call. The daemon reports a request's timeout, with its outcome; a frozen
+// one gets a quarter of a second more. Triton runs on with a request whose caller has given up. Its
+// [Lease] can be written at once, and the next request waits for it within its own deadline.
+//
+// A client has a few thousand requests open at most. Others wait their turn, within their deadline.
 //
 // Every failure is an [*Error]. Test for its [Reason] with [errors.Is]:
 //

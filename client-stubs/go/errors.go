@@ -52,6 +52,7 @@ const (
 	ErrSequenceNotStarted = Reason(pb.Reason_REASON_SEQUENCE_NOT_STARTED)
 	ErrSequenceInUse      = Reason(pb.Reason_REASON_SEQUENCE_IN_USE)
 	ErrSequenceLost       = Reason(pb.Reason_REASON_SEQUENCE_LOST)
+	ErrSequenceStepMissed = Reason(pb.Reason_REASON_SEQUENCE_STEP_MISSED)
 
 	ErrRevoked = Reason(pb.Reason_REASON_REVOKED)
 )

@@ -16,9 +16,9 @@ import (
 // A Lease is the shared memory for one request to a model, to fill and run any number of times.
 // It is for one goroutine at a time, though any may close it.
 //
-// After a timeout or a cancellation Triton may still use the memory, and the lease's methods first
-// wait for that to end. A slice that you kept cannot wait, so call [Input] for each request, which
-// costs next to nothing.
+// After a timeout or a cancellation Triton may still use the memory. Go on writing all the same:
+// until the next request the lease's slices, old and new, are a private copy. That request waits
+// for the abandoned one within its own deadline, and then copies the inputs in.
 type Lease struct {
 	model   *Model
 	session *session
@@ -32,8 +32,12 @@ type Lease struct {
 	outputs []*pb.RequestedOutput
 	latest  atomic.Pointer[Result]
 
-	// turn holds a token unless a method is running, or a request that one sent has yet to settle.
-	turn      chan struct{}
+	settled  <-chan struct{}             // closed once the latest abandoned request or copy is over; or nil
+	diverted bool                        // mapped is a private copy
+	unsent   map[*pb.LayoutTensor][]byte // inputs that have yet to be copied to the GPU
+	mapping  sync.Mutex                  // orders changes to the regions' mappings with Close
+
+	turn      chan struct{} // holds a token unless a method is running
 	closed    chan struct{}
 	closeOnce sync.Once
 }
@@ -70,6 +74,28 @@ func newLease(
 	return l, nil
 }
 
+// zero wipes what earlier users left in the lease, before it is handed to the next.
+func (l *Lease) zero(ctx context.Context) error {
+	for part, region := range l.regions {
+		if !region.onGPU() {
+			clear(l.mapped[part][:region.used])
+		} else if region.used > 0 {
+			if err := l.upload(ctx, part, 0, make([]byte, region.used)); err != nil {
+				return err
+			}
+		}
+		region.used = 0
+	}
+	l.markUsed()
+	return nil
+}
+
+func (l *Lease) markUsed() {
+	for part, region := range l.regions {
+		region.used = max(region.used, l.layout.Parts[part].ByteSize)
+	}
+}
+
 func (l *Lease) layOut(classes map[string]uint32) {
 	l.mapped = make([][]byte, len(l.regions))
 	for part, region := range l.regions {
@@ -98,6 +124,10 @@ func (l *Lease) Infer(ctx context.Context, options ...RequestOption) (*Result, e
 	if err := l.beginTurn(ctx); err != nil {
 		return nil, err
 	}
+	defer l.endTurn()
+	if err := l.settle(ctx); err != nil {
+		return nil, err
+	}
 	l.latest.Store(nil)
 	request := l.request(options)
 	var response *pb.InferResponse
@@ -105,7 +135,7 @@ func (l *Lease) Infer(ctx context.Context, options ...RequestOption) (*Result, e
 		response, err = l.session.link.stub.Infer(ctx, request, options...)
 		return err
 	}
-	if err := l.session.send(ctx, request, l.endTurn, rpc); err != nil {
+	if err := l.session.send(ctx, requestCall, request, l.abandon, rpc); err != nil {
 		return nil, l.noteFailure(err)
 	}
 	result, failed := newResult(l, response)
@@ -124,6 +154,7 @@ func (l *Lease) stream(ctx context.Context, options []RequestOption, each func(*
 	if err := l.beginTurn(ctx); err != nil {
 		return err
 	}
+	defer l.endTurn()
 	request := l.request(options)
 	rpc := func(ctx context.Context, options ...grpc.CallOption) error {
 		ctx, cancel := context.WithCancel(ctx)
@@ -140,16 +171,7 @@ func (l *Lease) stream(ctx context.Context, options []RequestOption, each func(*
 		}
 		return err
 	}
-	return l.noteFailure(l.session.send(ctx, request, l.endTurn, rpc))
-}
-
-// Settle waits until no request can touch the lease's memory.
-func (l *Lease) Settle(ctx context.Context) error {
-	if err := l.beginTurn(ctx); err != nil {
-		return err
-	}
-	l.endTurn()
-	return nil
+	return l.noteFailure(l.session.send(ctx, streamCall, request, l.abandon, rpc))
 }
 
 // Close gives the lease back, to its pool if it came from one, and turns its slices into zeroed,
@@ -158,21 +180,34 @@ func (l *Lease) Close() error {
 	l.closeOnce.Do(func() {
 		close(l.closed)
 		if !l.private {
+			l.mapping.Lock()
 			for _, region := range l.regions {
 				region.detachSlices()
 			}
+			l.mapping.Unlock()
 		}
 		select {
 		case <-l.turn:
-			l.giveUp()
+			if l.isSettled() {
+				l.giveUp()
+			} else {
+				go l.giveUpOnceSettled()
+			}
 		default:
 			go func() {
 				<-l.turn
-				l.giveUp()
+				l.giveUpOnceSettled()
 			}()
 		}
 	})
 	return nil
+}
+
+func (l *Lease) giveUpOnceSettled() {
+	if l.settled != nil {
+		<-l.settled
+	}
+	l.giveUp()
 }
 
 func (l *Lease) shelveRegions() {

@@ -63,21 +63,28 @@ func (l *Lease) Reshape(ctx context.Context, name string, shape ...int64) error 
 }
 
 // Write copies a tensor into the lease, with its shape. This is how to set strings, and inputs in
-// GPU memory. An input stays as it is until it is next written.
+// GPU memory. An input stays as it is until it is next written. The tensor may lie in the lease.
 func (l *Lease) Write(ctx context.Context, name string, tensor Tensor) error {
 	if err := l.beginTurn(ctx); err != nil {
 		return err
 	}
+	defer l.endTurn()
 	room, err := l.admit(name, tensor)
 	switch {
 	case err != nil, room.Slice == nil:
-	case l.mapped[room.Part] == nil:
-		return l.noteFailure(l.regions[room.Part].upload(ctx, room.Slice.Offset, tensor.Data, l.endTurn))
-	default:
+		return err
+	case l.mapped[room.Part] != nil:
 		copy(l.mapped[room.Part][room.Slice.Offset:], tensor.Data)
+		return nil
 	}
-	l.endTurn()
-	return err
+	if l.unsent == nil {
+		l.unsent = map[*pb.LayoutTensor][]byte{}
+	}
+	l.unsent[room] = bytes.Clone(tensor.Data)
+	if !l.isSettled() {
+		return nil
+	}
+	return l.settle(ctx)
 }
 
 // Read returns a copy of an output of the latest result, from host or GPU memory.
@@ -85,17 +92,18 @@ func (l *Lease) Read(ctx context.Context, name string) (Tensor, error) {
 	if err := l.beginTurn(ctx); err != nil {
 		return Tensor{}, err
 	}
+	defer l.endTurn()
 	result := l.latest.Load()
 	if result == nil {
-		l.endTurn()
 		return Tensor{}, failure(ErrInvalidRequest, "cannot read %q before Infer has succeeded", name)
 	}
 	tensor, err := result.output(name)
 	if slice := result.onGPU[name]; slice != nil {
-		tensor.Data, err = l.session.download(ctx, slice, l.endTurn)
+		if err = l.awaitSettled(ctx); err == nil {
+			tensor.Data, err = l.session.download(ctx, slice, l.beginCopy())
+		}
 	} else {
 		tensor.Data = bytes.Clone(tensor.Data)
-		l.endTurn()
 	}
 	if err != nil {
 		return Tensor{}, err
@@ -119,7 +127,8 @@ type Location struct {
 	Path   string // of the region's file, for host memory
 	Device string // the GPU's UUID
 	// CUDAHandle is the 64 bytes of the region's CUipcMemHandle. Open each handle once, finish your
-	// work on the memory before Lease.Infer, and close the handle before the lease.
+	// work on the memory before Lease.Infer, and close the handle before the lease. After a request
+	// that failed, call Lease.Settle before doing more.
 	CUDAHandle     []byte
 	FallbackReason string // why AutoMemory gave host memory, if it did
 }

@@ -26,6 +26,7 @@ type link struct {
 	settings clientSettings
 	conn     *grpc.ClientConn
 	stub     pb.TensorLeaseServiceClient
+	calls    *callLimit
 
 	state     atomic.Pointer[linkState] // changed by keep alone
 	dialError atomic.Pointer[error]     // of the latest attempt
@@ -41,7 +42,7 @@ type linkState struct {
 }
 
 func dial(ctx context.Context, settings clientSettings) (*link, error) {
-	l := &link{settings: settings}
+	l := &link{settings: settings, calls: newCallLimit()}
 	conn, err := grpc.NewClient("passthrough:///localhost",
 		grpc.WithContextDialer(l.dialSocket),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),

@@ -86,7 +86,8 @@ func (m *Model) Infer(
 }
 
 // Stream runs a decoupled model, which answers any number of times. Each range over it sends the
-// request, and leaving the loop cancels the model's work. An error is the last thing yielded.
+// request, and leaving the loop or cancelling the context stops the model. An error is the last
+// thing yielded.
 func (m *Model) Stream(
 	ctx context.Context, inputs Tensors, options ...InferOption,
 ) iter.Seq2[*Result, error] {
@@ -116,9 +117,22 @@ func yieldParts(run func(each func(*Result) bool) error) iter.Seq2[*Result, erro
 }
 
 // Lease returns memory for the largest request that will be made, to fill and run in place.
-// It is not zeroed: it may hold this client's earlier data.
+// It starts as zeros.
 func (m *Model) Lease(ctx context.Context, options ...LayoutOption) (*Lease, error) {
-	return m.lease(ctx, layoutSettingsOf(options), nil)
+	lease, err := m.lease(ctx, layoutSettingsOf(options), nil)
+	if err != nil {
+		return nil, err
+	}
+	return handOut(ctx, lease)
+}
+
+// handOut makes a lease fit for the caller, or closes it.
+func handOut(ctx context.Context, lease *Lease) (*Lease, error) {
+	if err := lease.zero(ctx); err != nil {
+		lease.Close()
+		return nil, err
+	}
+	return lease, nil
 }
 
 // lease lays out a request, in the spare regions if they fit.
@@ -159,6 +173,7 @@ func (m *Model) stage(
 			return err
 		}
 		lease.private = true
+		lease.markUsed()
 		defer lease.Close()
 		for name, tensor := range inputs {
 			if err := lease.Write(ctx, name, tensor); err != nil {

@@ -43,7 +43,7 @@ func (m *Model) Pool(ctx context.Context, size int, options ...LayoutOption) (*P
 }
 
 // Acquire waits for a lease that no caller and no request is using. [Lease.Close] gives it back.
-// Its inputs have the layout's shapes, and hold whatever was last written there.
+// Its inputs have the layout's shapes, and it starts as zeros.
 func (p *Pool) Acquire(ctx context.Context) (*Lease, error) {
 	regions, ok, err := receive(ctx, p.model.link, p.free, p.closed)
 	if err != nil {
@@ -58,7 +58,7 @@ func (p *Pool) Acquire(ctx context.Context) (*Lease, error) {
 		return nil, err
 	}
 	lease.giveUp = func() { p.put(lease.regions) }
-	return lease, nil
+	return handOut(ctx, lease)
 }
 
 // Close releases the pool's memory, that of acquired leases once they are closed. It always

@@ -1,7 +1,6 @@
 package tensorlease
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"io/fs"
@@ -23,6 +22,7 @@ type region struct {
 	window  *window.Window        // nil for GPU memory; only the region's holder uses it
 	lost    atomic.Pointer[Error] // why it can be used no more
 	expiry  *time.Timer           // runs while it is idle
+	used    uint64                // the bytes from its start that may not be zeros
 }
 
 func openRegion(s *session, info *pb.LeaseInfo) (*region, error) {
@@ -49,10 +49,13 @@ func (r *region) check() error {
 
 // detachSlices cuts the region off from the slices of it that were handed out.
 func (r *region) detachSlices() {
-	if r.window == nil {
-		return
+	if r.window != nil && r.window.IsOpen() {
+		r.noteRemapping(r.window.Move())
 	}
-	if err := r.window.Move(); err != nil {
+}
+
+func (r *region) noteRemapping(err error) {
+	if err != nil {
 		r.lost.Store(cannotMap(r.info.Path, err))
 	}
 }
@@ -61,7 +64,6 @@ func (r *region) detachSlices() {
 // is never cancelled: it has no number to settle it by, and might land on top of a later one.
 func (r *region) upload(ctx context.Context, offset uint64, data []byte, done func()) error {
 	s := r.session
-	data = bytes.Clone(data) // the caller may leave first
 	_, err := detach(ctx, func(uncancelled context.Context) (struct{}, error) {
 		defer done()
 		for chunk := range slices.Chunk(data, chunkBytes) {

@@ -14,8 +14,12 @@ import (
 
 var sequenceHandles atomic.Uint64
 
-// A Sequence is a run of steps that a stateful model takes in order. It is for one goroutine at a
-// time, though any may close it. If the process dies, the daemon ends it.
+// A Sequence is a run of steps that a stateful model takes in order. It is safe for concurrent use:
+// steps run one at a time, in the order of the calls. If the process dies, the daemon ends it.
+//
+// A step that fails with [OutcomeNotRun] may be tried again, if no other was under way or waiting.
+// Any other step that did not run, such as one that was cancelled too early for that, fails those
+// after it with [ErrSequenceStepMissed]. Close the sequence then, and begin another.
 type Sequence struct {
 	model *Model
 	key   *pb.Sequence
@@ -25,8 +29,20 @@ type Sequence struct {
 	started bool     // a first step was sent, and not refused
 	ended   bool     // likewise the last
 	open    bool     // the daemon may hold it open
-	busy    bool     // a step is running
+	running int      // steps that have begun and not returned
 	closed  bool
+
+	line        []*step // those that are not yet known to have run or failed; the first has the turn
+	missed      bool    // a step did not run, so no new one may
+	unconfirmed uint64  // the number of the latest step, if no one knows whether it ran
+	abandoned   bool    // the latest step may still be in Triton
+}
+
+// A step is one call's place in its sequence's line.
+type step struct {
+	turn   chan struct{} // closed when it is first in line, or missed is set
+	queued bool          // it joined the line behind another
+	missed bool          // a step before it did not run
 }
 
 // A SequenceOption names a sequence.
@@ -66,7 +82,7 @@ func (m *Model) Sequence(options ...SequenceOption) *Sequence {
 func (s *Sequence) Infer(
 	ctx context.Context, inputs Tensors, options ...InferOption,
 ) (result *Result, err error) {
-	err = s.step(ctx, func(mark RequestOption) (err error) {
+	err = s.run(ctx, func(mark RequestOption, _ func()) (err error) {
 		result, err = s.model.Infer(ctx, inputs, append(slices.Clip(options), mark)...)
 		return err
 	})
@@ -81,7 +97,7 @@ func (s *Sequence) InferLease(
 	if own.link != other.link || own.name != other.name || own.version != other.version {
 		return nil, failure(ErrInvalidRequest, "a step's lease must be of the sequence's client, model and version")
 	}
-	err = s.step(ctx, func(mark RequestOption) (err error) {
+	err = s.run(ctx, func(mark RequestOption, _ func()) (err error) {
 		result, err = lease.Infer(ctx, append(slices.Clip(options), mark)...)
 		return err
 	})
@@ -93,23 +109,31 @@ func (s *Sequence) Stream(
 	ctx context.Context, inputs Tensors, options ...InferOption,
 ) iter.Seq2[*Result, error] {
 	return yieldParts(func(each func(*Result) bool) error {
-		return s.step(ctx, func(mark RequestOption) error {
-			return s.model.stream(ctx, inputs, append(slices.Clip(options), mark), each)
+		return s.run(ctx, func(mark RequestOption, hasRun func()) error {
+			return s.model.stream(ctx, inputs, append(slices.Clip(options), mark), func(part *Result) bool {
+				hasRun() // the loop's body may take the next step
+				return each(part)
+			})
 		})
 	})
 }
 
 // Close ends a sequence that has had no [LastStep]: the daemon sends the model one of zeros.
-// If a step is still running, or that takes over two seconds, it goes on in the background.
+// If a step is still running or was abandoned, or that takes over two seconds, it goes on in the
+// background.
 func (s *Sequence) Close() error {
 	s.mu.Lock()
 	s.closed = true
+	wait := closeWait
+	if s.abandoned {
+		wait = timeoutGrace
+	}
 	done := s.endIfDue()
 	s.mu.Unlock()
 	select {
 	case err := <-done:
 		return err
-	case <-time.After(closeWait):
+	case <-time.After(wait):
 		return nil
 	}
 }
@@ -117,71 +141,166 @@ func (s *Sequence) Close() error {
 // endIfDue has the daemon end a closed sequence, but never ahead of a step. It needs the lock.
 func (s *Sequence) endIfDue() <-chan error {
 	done := make(chan error, 1)
-	if !s.closed || !s.open || s.busy || s.key.Shared {
+	if !s.closed || !s.open || s.running > 0 || s.key.Shared {
 		close(done)
 		return done
 	}
 	s.open = false
 	session := s.session
-	request := &pb.EndSequenceRequest{Session: session.token, Model: s.model.name, Sequence: s.key}
-	go func() { done <- tell(session, session.link.stub.EndSequence, request) }()
+	// The daemon ends it even if this times out, so the call need not stay open behind a step.
+	wait := closeWait
+	if s.abandoned {
+		wait = 0
+	}
+	request := &pb.EndSequenceRequest{
+		Session: session.token, Model: s.model.name, Sequence: s.key, TimeoutUs: micros(wait),
+	}
+	go func() {
+		defer close(done)
+		if err := tell(session, session.link.stub.EndSequence, request); !refusedFor(err, ErrTimeout) {
+			done <- err
+		}
+	}()
 	return done
 }
 
-// step has send make a request with the option that it is given last, and notes how far that got.
-func (s *Sequence) step(ctx context.Context, send func(mark RequestOption) error) error {
+// run has send make a request with the option that it is given last, and notes how far that got.
+// If send calls hasRun, the next step may go before it returns.
+func (s *Sequence) run(ctx context.Context, send func(mark RequestOption, hasRun func()) error) (err error) {
+	own := s.join()
+	defer func() { s.leave(own, err) }()
+	if own.queued {
+		select {
+		case <-own.turn:
+		case <-ctx.Done():
+			return contextError(ctx)
+		}
+	}
 	session, err := s.model.link.session(ctx)
 	if err != nil {
 		return err
 	}
-	start, err := s.begin(session)
+	start, previous, err := s.begin(own, session)
 	if err != nil {
 		return err
 	}
 	defer s.finish()
-	var end bool
-	err = send(func(r *pb.InferRequest) {
-		r.Sequence, r.SequenceStart, end = s.key, start, r.SequenceEnd
+
+	var request *pb.InferRequest
+	mark := func(r *pb.InferRequest) {
+		request = r
+		r.Sequence, r.SequenceStart, r.PreviousStep = s.key, start, previous
 		// The step may have waited through a restart.
 		if latest := s.model.link.state.Load().session; latest != nil {
 			session = latest
 		}
+	}
+	confirmed := false
+	err = send(mark, func() {
+		if !confirmed {
+			confirmed = true
+			s.noteSent(request, session, 0)
+			s.leave(own, nil)
+		}
 	})
 
+	failed := asError(err)
+	switch {
+	case confirmed:
+	case failed == nil || failed.Outcome == OutcomeRan:
+		s.noteSent(request, session, 0)
+	case failed.Outcome == OutcomeUnknown:
+		s.noteSent(request, session, request.Number)
+	default:
+		return s.noteRefusal(start, session, err)
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if start {
-		s.session = session
-	}
-	if failed := asError(err); failed != nil && failed.Outcome == OutcomeNotRun {
-		if start { // the id may be another Sequence's, which Close must not end
-			s.started, s.open = false, false
-		}
-		return cmp.Or(s.checkNotLost(session), err)
-	}
-	s.ended = s.ended || end
-	s.open = s.open && !(end && err == nil)
+	s.abandoned = failed != nil && failed.unsettled
+	s.open = s.open && !(request.SequenceEnd && err == nil)
 	return err
 }
 
-func (s *Sequence) begin(session *session) (start bool, err error) {
+func (s *Sequence) join() *step {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	own := &step{queued: len(s.line) > 0 && !s.missed, missed: s.missed}
+	if own.queued {
+		own.turn = make(chan struct{})
+	}
+	if !own.missed {
+		s.line = append(s.line, own)
+	}
+	return own
+}
+
+// leave passes the turn on, or fails the steps behind one that did not run.
+func (s *Sequence) leave(own *step, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	index := slices.Index(s.line, own)
+	if index < 0 {
+		return
+	}
+	behind := s.line[index+1:]
+	isNotRun := err != nil && asError(err).Outcome == OutcomeNotRun
+	if isNotRun && (own.queued || len(behind) > 0 || refusedFor(err, ErrSequenceStepMissed)) {
+		for _, later := range behind {
+			later.missed = true
+			close(later.turn)
+		}
+		s.line, s.missed = s.line[:index], true
+		return
+	}
+	s.line = behind // only the first can have run
+	if len(behind) > 0 {
+		close(behind[0].turn)
+	}
+}
+
+// begin also returns the step that the daemon must have run, for this one to run.
+func (s *Sequence) begin(own *step, session *session) (start bool, previous uint64, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if own.missed {
+		return false, 0, failure(ErrSequenceStepMissed,
+			"an earlier step of this sequence did not run. Close it and begin another")
+	}
 	if s.ended || s.closed {
-		return false, failure(ErrSequenceNotStarted, "this sequence has ended. Begin another with Model.Sequence")
+		return false, 0, failure(ErrSequenceNotStarted, "this sequence has ended. Begin another with Model.Sequence")
 	}
 	if err := s.checkNotLost(session); err != nil {
-		return false, err
+		return false, 0, err
 	}
 	start = !s.started
-	s.session, s.started, s.open, s.busy = session, true, true, true
-	return start, nil
+	s.session, s.started, s.open = session, true, true
+	s.running++
+	return start, s.unconfirmed, nil
+}
+
+// noteSent is for a step that ran, or may have.
+func (s *Sequence) noteSent(request *pb.InferRequest, session *session, unconfirmed uint64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if request.SequenceStart {
+		s.session = session
+	}
+	s.ended, s.unconfirmed = request.SequenceEnd, unconfirmed
+}
+
+func (s *Sequence) noteRefusal(start bool, session *session, err error) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if start { // the id may be another Sequence's, which Close must not end
+		s.started, s.open = false, false
+	}
+	return cmp.Or(s.checkNotLost(session), err)
 }
 
 func (s *Sequence) finish() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.busy = false
+	s.running--
 	s.endIfDue()
 }
 

@@ -13,7 +13,7 @@ import (
 
 // timeoutGrace is how long the daemon has to report a request's timeout. Only it knows whether the
 // model ran.
-const timeoutGrace = 500 * time.Millisecond
+const timeoutGrace = 250 * time.Millisecond
 
 // A session is the token, leases and requests that go together. It may be resumed many times.
 // Whatever names a lease refers to its session, so its ids never meet those of the next.
@@ -42,22 +42,35 @@ func (s *session) finish(why *Error) {
 	s.stock.trim()
 }
 
-// send numbers a request and has rpc send it. It calls settled once the request can touch no
-// memory any more, which after a timeout or a cancellation is later, from another goroutine.
+// send numbers a request and has rpc send it. If the request may outlast the call, as after a
+// timeout, abandon is first given a channel that is closed once it can touch no memory any more.
 func (s *session) send(
-	ctx context.Context, request *pb.InferRequest, settled func(),
+	ctx context.Context, kind callKind, request *pb.InferRequest, abandon func(settled <-chan struct{}),
 	rpc func(context.Context, ...grpc.CallOption) error,
 ) error {
+	if request.Sequence != nil && !request.SequenceStart {
+		kind = laterStepCall
+	}
+	held, err := s.link.calls.enter(ctx, kind)
+	if err != nil {
+		return err
+	}
 	request.Session, request.Number = s.token, s.numbers.Add(1)
 	abandoned := true // even if a stream's consumer panics
 	defer func() {
-		if abandoned {
-			go s.settle(request.Number, settled)
-		} else {
-			settled()
+		if !abandoned {
+			held.leave()
+			return
 		}
+		settled := make(chan struct{})
+		go func() {
+			s.settle(request.Number) // in the request's place
+			held.leave()
+			close(settled)
+		}()
+		abandon(settled)
 	}()
-	err := s.link.call(ctx, s, false, func(options ...grpc.CallOption) error {
+	err = s.link.call(ctx, s, false, func(options ...grpc.CallOption) error {
 		deadline, ok := ctx.Deadline()
 		if !ok {
 			return rpc(ctx, options...)
@@ -86,8 +99,7 @@ func withLaterDeadline(parent context.Context, deadline time.Time) (context.Cont
 }
 
 // settle insists, since only the daemon's word or the session's end makes the memory safe.
-func (s *session) settle(number uint64, settled func()) {
-	defer settled()
+func (s *session) settle(number uint64) {
 	request := &pb.SettleRequest{Session: s.token, Number: number}
 	for s.ended() == nil {
 		if response, err := ask(s.lifetime, s.link, s, s.link.stub.Settle, request); err == nil {
@@ -114,7 +126,8 @@ func tell[Request, Response any](
 		if s.ended() != nil {
 			return nil
 		}
-		if err == nil || !isForNextDaemon(asError(err)) {
+		// The daemon refuses every call of a connection for which it holds too many bytes.
+		if err == nil || !(isForNextDaemon(asError(err)) || refusedFor(err, ErrLimitExceeded)) {
 			return err
 		}
 		pause(s.lifetime, retryInterval)

@@ -86,10 +86,17 @@ func (s *stock) lease(
 		WaitUs:            uint64(max(wait.Microseconds(), 0)),
 		RegisterMeanwhile: true,
 	}
-	if deadline, ok := ctx.Deadline(); ok {
-		request.TimeoutUs = micros(time.Until(deadline))
-	}
 	return detach(ctx, func(uncancelled context.Context) (*region, error) {
+		if wait > 0 {
+			held, err := session.link.calls.enter(ctx, waitingCall)
+			if err != nil {
+				return nil, err
+			}
+			defer held.leave()
+		}
+		if deadline, ok := ctx.Deadline(); ok {
+			request.TimeoutUs = micros(time.Until(deadline))
+		}
 		s.countAsking(+1)
 		defer s.countAsking(-1)
 		response, err := ask(uncancelled, session.link, session, session.link.stub.Lease, request)

@@ -25,6 +25,8 @@ type Window struct {
 	path  string
 	size  int
 	block *byte // nil once closed
+	// diverted is where the file was before Divert. It is private memory now.
+	diverted *byte
 }
 
 // Open maps the first size bytes of a file.
@@ -37,6 +39,9 @@ func Open(path string, size int) (*Window, error) {
 	return w, nil
 }
 
+// IsOpen reports whether the file is mapped.
+func (w *Window) IsOpen() bool { return w.block != nil }
+
 // Bytes returns the file's bytes. After Move or Close, that slice is private memory, and zeroed.
 func (w *Window) Bytes() []byte {
 	start, _ := pages(w.block, w.size)
@@ -44,28 +49,56 @@ func (w *Window) Bytes() []byte {
 }
 
 // Move puts the file at a new address, out of reach of every slice taken so far. If it fails,
-// the window is closed.
+// the window is closed, as it is by Divert and Restore.
 func (w *Window) Move() error {
-	old := *w
-	defer old.Close()
-	w.block = allocate(w.size)
+	old, err := w.moveTo(allocate(w.size))
+	w.free(&old)
+	w.free(&w.diverted)
+	return err
+}
 
-	if remap(old.block, w.block, w.size) == nil {
-		return nil
+// Divert is like Move, but Restore can bring the file back to the slices taken so far.
+func (w *Window) Divert() (err error) {
+	if w.diverted, err = w.moveTo(allocate(w.size)); err == nil {
+		makePrivate(w.diverted, w.size)
+	} else {
+		w.free(&w.diverted)
 	}
-	err := w.mapFile()
-	if err != nil {
-		w.Close()
-	}
+	return err
+}
+
+// Restore undoes Divert. What was written to the private memory is dropped.
+func (w *Window) Restore() error {
+	target := w.diverted
+	w.diverted = nil
+	old, err := w.moveTo(target)
+	w.free(&old)
 	return err
 }
 
 // Close unmaps the file.
 func (w *Window) Close() {
-	if w.block != nil {
-		runtime.SetFinalizer(w.block, nil)
-		restore(w.block, w.size)
-		w.block = nil
+	w.free(&w.block)
+	w.free(&w.diverted)
+}
+
+// moveTo maps the file over another block, and returns the old one, where it is still mapped.
+func (w *Window) moveTo(block *byte) (old *byte, err error) {
+	old, w.block = w.block, block
+	if remap(old, block, w.size) != nil {
+		if err = w.mapFile(); err != nil {
+			w.free(&w.block)
+		}
+	}
+	return old, err
+}
+
+// free leaves a block, zeroed, to the garbage collector.
+func (w *Window) free(block **byte) {
+	if *block != nil {
+		runtime.SetFinalizer(*block, nil)
+		makePrivate(*block, w.size)
+		*block = nil
 	}
 }
 
@@ -90,12 +123,12 @@ func allocate(size int) *byte {
 	builder.WriteByte(0)
 	block := unsafe.StringData(builder.String())
 	// A finalizer, unlike a cleanup, runs before the heap reuses a block that was never closed.
-	runtime.SetFinalizer(block, func(block *byte) { restore(block, size) })
+	runtime.SetFinalizer(block, func(block *byte) { makePrivate(block, size) })
 	return block
 }
 
-// restore makes a block ordinary memory again.
-func restore(block *byte, size int) {
+// makePrivate makes a block ordinary memory again.
+func makePrivate(block *byte, size int) {
 	const noFile = ^uintptr(0)
 	if err := mapOver(block, size, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS, noFile); err != nil {
 		stuck.Store(block, nil)

@@ -89,6 +89,27 @@ func TestMoveKeepsTheBytesAndCutsOffOldSlices(t *testing.T) {
 	}
 }
 
+func TestDivertedSlicesComeBackToAFileThatWasDeleted(t *testing.T) {
+	path := newFile(t)
+	w := open(t, path)
+	kept := w.Bytes()
+	os.Remove(path)
+	if err := w.Divert(); err != nil {
+		t.Fatal(err)
+	}
+	kept[0] = 1
+	if !isAll(w.Bytes(), 7) {
+		t.Error("a diverted slice changed the file")
+	}
+	if err := w.Restore(); err != nil {
+		t.Fatal(err)
+	}
+	if !isAll(kept, 7) || &kept[0] != &w.Bytes()[0] || mappings(t, path) != 1 {
+		t.Error("the file is not back, or not only there")
+	}
+	w.Close()
+}
+
 func TestMovingForEverUsesNoMoreMemory(t *testing.T) {
 	w := open(t, newFile(t))
 	defer w.Close()

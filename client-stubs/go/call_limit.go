@@ -1,0 +1,59 @@
+package tensorlease
+
+// The daemon allows 4,096 open calls on a connection, and gRPC queues the rest. If calls that wait
+// took every place, the call that they wait for could never be sent. So they queue here instead,
+// which leaves room for those that the daemon answers at once, such as Release.
+
+import "context"
+
+// A callKind is a kind of call that may wait for one of another kind.
+type callKind int
+
+const (
+	requestCall   callKind = iota // the first step of a sequence too, which may wait for a slot
+	streamCall                    // waits for its reader
+	laterStepCall                 // of a sequence that has started
+	waitingCall                   // for room, or for Triton to be ready
+	callKinds
+)
+
+const (
+	sharedPlaces   = 3328
+	reservedPlaces = 128 // for each kind
+)
+
+// A callLimit has a token in one of its channels for each open call.
+type callLimit struct {
+	shared   chan struct{}
+	reserved [callKinds]chan struct{}
+}
+
+// A place is the right to have one call open.
+type place <-chan struct{}
+
+func newCallLimit() *callLimit {
+	limit := &callLimit{shared: make(chan struct{}, sharedPlaces)}
+	for kind := range limit.reserved {
+		limit.reserved[kind] = make(chan struct{}, reservedPlaces)
+	}
+	return limit
+}
+
+// enter waits for a place.
+func (c *callLimit) enter(ctx context.Context, kind callKind) (place, error) {
+	select {
+	case c.shared <- struct{}{}:
+		return c.shared, nil
+	default:
+	}
+	select {
+	case c.shared <- struct{}{}:
+		return c.shared, nil
+	case c.reserved[kind] <- struct{}{}:
+		return c.reserved[kind], nil
+	case <-ctx.Done():
+		return nil, contextError(ctx)
+	}
+}
+
+func (p place) leave() { <-p }
