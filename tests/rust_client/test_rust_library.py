@@ -1,4 +1,4 @@
-"""Gives a daemon to each test in the crate's with_daemon.rs, and runs the further scenarios."""
+"""Gives a daemon to each test in the crate's with_daemon/, and runs the further scenarios."""
 
 import re
 import subprocess
@@ -9,9 +9,14 @@ from conformance.driver import Driver
 from conformance.further_scenarios import *  # noqa: F403
 from conformance.languages import environment_of, output_of
 from support import DEADLINE, ROOT
+from support.repository import identity_config
 
-SOURCE = ROOT / "client-stubs/rust/tests/with_daemon.rs"
-NAMES = re.findall(r"^#\[ignore.*\nasync fn (\w+)", SOURCE.read_text(), re.MULTILINE)
+NAMES = [
+    f"{source.stem}::{name}".removeprefix("main::")
+    for source in sorted((ROOT / "client-stubs/rust/tests/with_daemon").glob("*.rs"))
+    for name in re.findall(r"^#\[ignore.*\nasync fn (\w+)", source.read_text(), re.MULTILINE)
+]
+ONE_SLOT = "sequence_batching { max_sequence_idle_microseconds: 3600000000 }"
 
 
 @pytest.fixture
@@ -21,7 +26,10 @@ def client(daemon):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_with_a_daemon(name, surroundings):
+def test_with_a_daemon(name, triton, surroundings):
+    triton.load("repeat")
+    if not triton.is_loaded("one_slot"):
+        triton.add_model("one_slot", identity_config("INT32", [1]) + ONE_SLOT)
     environment = environment_of("rust") | surroundings
     done = subprocess.run(
         [output_of("rust") / "with_daemon", "--ignored", "--exact", name],

@@ -8,6 +8,7 @@ use std::{env, fmt};
 use tokio::sync::Semaphore;
 use tonic::{Response, Status};
 
+use crate::call_limit::CallKind;
 use crate::daemon::{Daemon, Stub};
 use crate::deadline::Deadline;
 use crate::keeper::Keeper;
@@ -113,7 +114,9 @@ impl Client {
             };
             stub.ready(request).await
         };
-        let obstacle = self.ask(Deadline::NEVER, send).await?.obstacle;
+        let session = self.session();
+        let _place = session.daemon.calls.enter(CallKind::Waiting, wait).await?;
+        let obstacle = self.ask(wait, send).await?.obstacle;
         obstacle.map_or(Ok(()), |obstacle| Err(obstacle.into()))
     }
 }
@@ -158,12 +161,12 @@ impl ClientBuilder {
     pub async fn connect(self) -> Result<Client> {
         let daemon = Daemon::new(find_socket(self.socket)?, self.reconnect_wait)?;
         let name = self.name.or_else(program_name).unwrap_or_default();
-        let wait = Deadline::after(Some(self.wait.unwrap_or_default()));
+        let wait = self.wait.map(|wait| Deadline::after(Some(wait)));
         let client = Client {
             keeper: Arc::new(Keeper::start(daemon, name, wait).await?),
             permits: Arc::new(Semaphore::new(MOST_KEPT_RESULTS)),
         };
-        if self.wait.is_some() {
+        if let Some(wait) = wait {
             client.ready(None, wait).await?;
         }
         Ok(client)

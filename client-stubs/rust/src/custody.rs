@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use tokio::sync::oneshot;
+use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use crate::region::Region;
 use crate::session::Session;
@@ -32,8 +32,14 @@ impl Custody {
         }
     }
 
-    pub fn is_away(&self) -> bool {
-        self.away.is_some()
+    /// Whether a request still has the region.
+    pub fn is_away(&mut self) -> bool {
+        match self.away.as_mut().map(oneshot::Receiver::try_recv) {
+            None => {}
+            Some(Err(TryRecvError::Empty)) => return true,
+            Some(returned) => (self.here, self.away) = (returned.ok(), None),
+        }
+        false
     }
 
     /// Waits for the region to come back. It is safe to cancel.

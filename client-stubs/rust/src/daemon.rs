@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tonic::transport::{Channel, Endpoint};
 
+use crate::call_limit::CallLimit;
 use crate::v1::tensor_lease_service_client::TensorLeaseServiceClient;
 use crate::{Error, Reason, Result};
 
@@ -18,6 +19,7 @@ pub(crate) const PAUSE: Duration = Duration::from_millis(50);
 #[derive(Clone, Debug)]
 pub(crate) struct Daemon {
     pub stub: Stub,
+    pub calls: CallLimit,
     pub socket: String,
     pub reconnect_wait: Duration,
     /// For the work of destructors, which may run on any thread.
@@ -33,6 +35,7 @@ impl Daemon {
         Ok(Self {
             // The outputs of a stream are inline, whatever their size.
             stub: Stub::new(endpoint.connect_lazy()).max_decoding_message_size(usize::MAX),
+            calls: CallLimit::new(),
             socket,
             reconnect_wait,
             runtime: Handle::current(),

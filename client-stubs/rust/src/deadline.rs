@@ -7,7 +7,7 @@ use tokio::time::{Instant, timeout_at};
 use crate::{Error, Reason, Result};
 
 /// The daemon enforces timeouts, and knows whether the model ran. It gets this long to say so.
-const GRACE: Duration = Duration::from_secs(1);
+const GRACE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Deadline(Option<Instant>);

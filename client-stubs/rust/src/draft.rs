@@ -50,6 +50,12 @@ impl Draft {
         Ok(range.unwrap_or_default())
     }
 
+    /// All the room that an input has in the lease.
+    pub fn whole_range(&self, name: &str) -> Result<Range<usize>> {
+        let slice = self.room(name)?.slice;
+        Ok(slice.as_ref().map(range_of).unwrap_or_default())
+    }
+
     pub fn reshape(&mut self, name: &str, shape: &[usize]) -> Result<()> {
         let index = self.index(name)?;
         let size = byte_size(self.inputs[index].datatype(), shape);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio::sync::{mpsc, oneshot};
 use tonic::{Response, Status};
 
+use crate::call_limit::{CallKind, Place};
 use crate::custody::{Custody, Loan};
 use crate::daemon::Stub;
 use crate::deadline::Deadline;
@@ -20,6 +21,8 @@ pub(crate) struct Flight {
     request: v1::InferRequest,
     loan: Option<Loan>,
     deadline: Deadline,
+    /// Kept until the request has settled, so that `Settle` always has one.
+    _place: Place,
 }
 
 pub(crate) struct Answer {
@@ -29,9 +32,10 @@ pub(crate) struct Answer {
 }
 
 impl Flight {
-    /// Takes the request's memory away from its user, once the request before has settled.
+    /// Waits for its turn, and takes the request's memory, which has settled, away from its user.
     pub async fn new(
         session: &Arc<Session>,
+        mut kind: CallKind,
         mut request: v1::InferRequest,
         custody: Option<&mut Custody>,
         deadline: Deadline,
@@ -39,11 +43,13 @@ impl Flight {
         if request.sequence_start {
             let what = "the end of an earlier sequence with this id";
             deadline.limit(what, session.make_way_for(&request)).await?;
+        } else if request.sequence.is_some() {
+            kind = CallKind::LaterStep;
         }
+        let place = session.daemon.calls.enter(kind, deadline).await?;
         let mut loan = None;
         if let Some(custody) = custody {
-            let what = "an earlier request to finish with the lease";
-            loan = Some(deadline.limit(what, custody.lend()).await?);
+            loan = Some(custody.lend().await?);
         }
         request.session.clone_from(&session.token);
         request.number = session.next_number();
@@ -52,7 +58,12 @@ impl Flight {
             request,
             loan,
             deadline,
+            _place: place,
         })
+    }
+
+    pub fn number(&self) -> u64 {
+        self.request.number
     }
 
     /// Dropping the future cancels the request.

@@ -31,11 +31,15 @@ pub(crate) struct Keeper {
 }
 
 impl Keeper {
-    pub async fn start(daemon: Daemon, name: String, wait: Deadline) -> Result<Self> {
+    /// With `wait`, it tries until then. Otherwise it tries once.
+    pub async fn start(daemon: Daemon, name: String, wait: Option<Deadline>) -> Result<Self> {
         let (opened, events) = loop {
-            match open(&daemon, &name, "").await {
-                Err(error) if error.is_retryable() && !wait.has_passed() => sleep(PAUSE).await,
-                outcome => break outcome?,
+            let opening = open(&daemon, &name, "");
+            match wait.unwrap_or(Deadline::NEVER).back_up(opening).await {
+                Err(error) if error.is_retryable() && wait.is_some_and(|end| !end.has_passed()) => {
+                    sleep(PAUSE).await;
+                }
+                outcome => break outcome.map_err(Error::before_sending)?,
             }
         };
         let latest = Arc::new(Mutex::new(Session::new(daemon, opened)));
@@ -102,7 +106,7 @@ async fn next_event(daemon: &Daemon, events: &mut Events) -> Result<Option<Event
 }
 
 /// Serves the session's events, and returns why they stopped.
-async fn listen(session: &Session, mut events: Events) -> Error {
+async fn listen(session: &Arc<Session>, mut events: Events) -> Error {
     let mut tidying = interval(TIDYING_PERIOD);
     loop {
         let event = tokio::select! {

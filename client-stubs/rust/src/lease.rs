@@ -7,12 +7,15 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use crate::call_limit::CallKind;
 use crate::custody::Custody;
+use crate::deadline::Deadline;
 use crate::draft::Draft;
-use crate::flight::Flight;
+use crate::flight::{Answer, Flight};
 use crate::region::{Region, detached, range_of};
 use crate::sequence::counted;
 use crate::tensor::{Data, check_type};
+use crate::unsent::{UnsentToGpu, UnsentToHost};
 use crate::v1::tensor::Content;
 use crate::{
     DataType, Element, Error, LeaseInfo, MemoryKind, Model, Options, Outputs, Reason, Result,
@@ -21,7 +24,7 @@ use crate::{
 
 /// Shared memory that is laid out for a model, from [`Model::lease`]. Dropping it gives it back.
 ///
-/// It is not zeroed: it may hold this client's earlier data.
+/// It starts as zeros.
 ///
 /// No slice can be touched while its request is in flight. While the future lives, the compiler
 /// sees to that:
@@ -45,14 +48,24 @@ use crate::{
 /// # Ok(()) }
 /// ```
 ///
+/// Nor can a tensor be written while it is a source:
+///
+/// ```compile_fail,E0499
+/// # async fn frame(mut lease: tensorlease::Lease) -> tensorlease::Result<()> {
+/// let outputs = lease.infer().await?; // Add `.into_owned()` to feed them back.
+/// lease.write("state", &outputs["state"]).await?;
+/// # Ok(()) }
+/// ```
+///
 /// If the future times out, or is dropped or forgotten, Triton may still be at work. So the request
-/// owns the memory until it has settled, and whatever gives access to it waits for that:
+/// owns the memory until it has settled. Meanwhile inputs are written to a private copy. The next
+/// request waits for the abandoned one within its own timeout, and then copies them in:
 ///
 /// ```no_run
 /// # use std::time::Duration;
 /// # async fn frame(mut lease: tensorlease::Lease) -> tensorlease::Result<()> {
 /// let _ = tokio::time::timeout(Duration::from_millis(5), lease.infer()).await;
-/// lease.input::<f32>("image").await?.fill(0.0); // Waits until Triton has finished.
+/// lease.input::<f32>("image").await?.fill(0.0); // Does not wait for Triton.
 /// # Ok(()) }
 /// ```
 pub struct Lease {
@@ -62,6 +75,9 @@ pub struct Lease {
     /// Whether the model was reloaded with other tensors.
     pub(crate) is_outdated: bool,
     info: LeaseInfo,
+    /// None for GPU memory.
+    unsent_to_host: Option<UnsentToHost>,
+    unsent_to_gpu: UnsentToGpu,
 }
 
 /// Where a tensor lies on a GPU, for code that uses CUDA itself.
@@ -86,9 +102,26 @@ impl Lease {
             model,
             draft: Draft::new(layout, Some(region.info.id)),
             info: region.info.clone(),
+            unsent_to_host: region.map.as_ref().map(UnsentToHost::new),
+            unsent_to_gpu: UnsentToGpu::new(),
             custody: Custody::new(region),
             is_outdated: false,
         }
+    }
+
+    /// Wipes what earlier users left, before the lease is handed to the next.
+    pub(crate) async fn zero(&mut self) -> Result<()> {
+        self.unsent_to_gpu.clear();
+        let region = self.custody.region().await?;
+        self.unsent_to_host = region.map.as_ref().map(UnsentToHost::new);
+        let used = std::mem::take(&mut region.used);
+        region.mark_used(&self.draft.layout.parts[0]);
+        match &mut region.map {
+            Some(map) => map[..used].fill(0),
+            None if used > 0 => self.upload(0, vec![0; used].into()).await?,
+            None => {}
+        }
+        Ok(())
     }
 
     /// What was granted: its id, size and kind of memory, and a GPU lease's handle.
@@ -100,13 +133,13 @@ impl Lease {
     pub async fn input<T: Element>(&mut self, name: &str) -> Result<&mut [T]> {
         check_type(self.draft.room(name)?, T::DATATYPE)?;
         let range = self.draft.range(name)?;
-        let Some(map) = &mut self.custody.region().await?.map else {
+        let Some(room) = self.host_room(name).await? else {
             let fault = "is on a GPU: use `write`, or the handle from `gpu_input`";
             return Err(Error::of_tensor(Reason::InvalidRequest, name, fault));
         };
-        let bytes = &mut map[range];
+        let bytes = &mut room[..range.len()];
         if T::DATATYPE == DataType::Bool {
-            // Earlier data may hold bytes that are no `bool`.
+            // `write` may have left bytes that are no `bool`.
             for byte in bytes.iter_mut() {
                 *byte = u8::from(*byte != 0);
             }
@@ -121,23 +154,26 @@ impl Lease {
 
     /// Copies a tensor in, with its shape. This is how strings and GPU memory are filled.
     pub async fn write(&mut self, name: &str, tensor: &Tensor<'_>) -> Result<()> {
-        let region = self.custody.region().await?;
-        let Some(range) = self.draft.put(name, tensor)? else {
+        if !self.custody.is_away() {
+            self.custody.region().await?;
+        }
+        let Some(range) = self
+            .draft
+            .put(name, tensor)?
+            .filter(|range| !range.is_empty())
+        else {
             return Ok(());
         };
-        if let Some(map) = &mut region.map {
-            map[range].copy_from_slice(tensor.bytes());
+        if let Some(room) = self.host_room(name).await? {
+            room[..range.len()].copy_from_slice(tensor.bytes());
             return Ok(());
         }
-        // The daemon writes it, so an abandoned copy must end before the next use begins.
         let data = Bytes::copy_from_slice(tensor.bytes());
-        let loan = self.custody.lend().await?;
-        detached(async move {
-            let outcome = loan.region.upload(range.start, data).await;
-            loan.repay();
-            outcome
-        })
-        .await
+        self.unsent_to_gpu.insert(range.start, data);
+        if self.custody.is_away() {
+            return Ok(());
+        }
+        self.settle().await
     }
 
     /// Runs the model in place. The outputs of a GPU lease are copied to the host.
@@ -150,10 +186,7 @@ impl Lease {
     /// As [`infer`](Self::infer), with options.
     pub async fn infer_with(&mut self, options: &Options) -> Result<Outputs<'_>> {
         let deadline = options.deadline();
-        let request = (self.draft).request(self.model.name(), self.model.version(), options);
-        let session = Arc::clone(&self.custody.session);
-        let flight = Flight::new(&session, request, Some(&mut self.custody), deadline).await?;
-        let answer = counted(options, &session, flight.infer()).await;
+        let answer = self.send(options, deadline).await;
         let answer = answer.inspect_err(|error| {
             if error.reason() == Reason::ModelChanged {
                 self.is_outdated = true;
@@ -174,9 +207,17 @@ impl Lease {
         Ok(Outputs::new(answer, &self.model.client.permits, find))
     }
 
-    /// Waits until no request can touch the memory.
+    /// Waits until no request can touch the memory, and that holds all that was written.
     pub async fn settle(&mut self) -> Result<()> {
-        self.custody.region().await.map(drop)
+        let region = self.custody.region().await?;
+        if let (Some(unsent), Some(map)) = (&mut self.unsent_to_host, &mut region.map) {
+            unsent.copy_into(map);
+        }
+        while let Some((&start, data)) = self.unsent_to_gpu.iter().next() {
+            Box::pin(self.upload(start, data.clone())).await?;
+            self.unsent_to_gpu.remove(&start);
+        }
+        Ok(())
     }
 
     /// Where an input lies, if that is on a GPU.
@@ -187,6 +228,43 @@ impl Lease {
     /// Where an output lies, if that is on a GPU.
     pub fn gpu_output(&self, name: &str) -> Option<GpuSlice<'_>> {
         self.gpu_slice(self.draft.output(name)?)
+    }
+
+    /// An input's room, or a copy of it while a request has the memory. None for GPU memory.
+    async fn host_room(&mut self, name: &str) -> Result<Option<&mut [u8]>> {
+        let room = self.draft.whole_range(name)?;
+        let Some(unsent) = &mut self.unsent_to_host else {
+            return Ok(None);
+        };
+        if self.custody.is_away() {
+            self.custody.session.check()?;
+            return Ok(Some(unsent.room(room)));
+        }
+        Ok(self.custody.region().await?.map.as_mut().map(|map| {
+            unsent.copy_into(map);
+            &mut map[room]
+        }))
+    }
+
+    async fn send(&mut self, options: &Options, deadline: Deadline) -> Result<Answer> {
+        let what = "an earlier request to finish with the lease";
+        deadline.limit(what, self.settle()).await?;
+        let request = (self.draft).request(self.model.name(), self.model.version(), options);
+        let session = Arc::clone(&self.custody.session);
+        let custody = Some(&mut self.custody);
+        let flight = Flight::new(&session, CallKind::Request, request, custody, deadline).await?;
+        counted(options, &session, flight.number(), flight.infer()).await
+    }
+
+    /// The daemon writes it, so an abandoned copy must end before the next use begins.
+    async fn upload(&mut self, start: usize, data: Bytes) -> Result<()> {
+        let loan = self.custody.lend().await?;
+        detached(async move {
+            let outcome = loan.region.upload(start, data).await;
+            loan.repay();
+            outcome
+        })
+        .await
     }
 
     /// The daemon reads the outputs, so an abandoned copy must end before the next use begins.

@@ -21,6 +21,12 @@
 //! An output of [`Model::infer`] from 1 MiB up stays in its lease, until four leases are kept that
 //! way. After that outputs are copies, so that a list of results does not fill /dev/shm.
 //!
+//! # Timeouts
+//!
+//! The daemon reports a request's timeout, with its outcome; a frozen one gets a quarter of a second
+//! more. Bound any other call with [`tokio::time::timeout`]. A client has a few thousand requests
+//! open at most. Others wait their turn, within their timeout.
+//!
 //! # When the daemon restarts
 //!
 //! The client reconnects by itself, also while the program is idle.
@@ -35,6 +41,7 @@
 //! [waits](ClientBuilder::reconnect_wait) for the next daemon. After an administrator has revoked
 //! the session, every call fails with [`Reason::Revoked`].
 
+mod call_limit;
 mod client;
 mod custody;
 mod daemon;
@@ -44,6 +51,7 @@ mod error;
 mod flight;
 mod keeper;
 mod lease;
+mod mapping;
 mod model;
 mod options;
 mod outputs;
@@ -54,6 +62,7 @@ mod session;
 mod stock;
 mod stream;
 mod tensor;
+mod unsent;
 
 /// The messages and the gRPC client that are generated from `tensorlease.proto`.
 #[allow(missing_docs, clippy::all, clippy::pedantic, rustdoc::all)]

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use prost::Message;
 
+use crate::call_limit::CallKind;
 use crate::custody::Custody;
 use crate::daemon::{Stub, lock};
 use crate::deadline::Deadline;
@@ -85,8 +86,9 @@ impl Model {
         self.afresh(deadline, |session| async move {
             let (draft, mut custody) = self.stage(&session, inputs, options, deadline).await?;
             let request = draft.request(self.name(), self.version(), options);
-            let flight = Flight::new(&session, request, custody.as_mut(), deadline).await?;
-            let mut answer = counted(options, &session, flight.infer()).await?;
+            let kind = CallKind::Request;
+            let flight = Flight::new(&session, kind, request, custody.as_mut(), deadline).await?;
+            let mut answer = counted(options, &session, flight.number(), flight.infer()).await?;
             if let Some(custody) = &mut custody {
                 let region = custody.take().await.map_err(Error::after_sending)?;
                 answer.regions.push(region);
@@ -114,8 +116,11 @@ impl Model {
                 model_revision: 0,
                 ..draft.request(self.name(), self.version(), options)
             };
-            let flight = Flight::new(&session, request, custody.as_mut(), deadline).await?;
-            counted(options, &session, Stream::open(self.client.clone(), flight)).await
+            let kind = CallKind::Stream;
+            let flight = Flight::new(&session, kind, request, custody.as_mut(), deadline).await?;
+            let number = flight.number();
+            let opening = Stream::open(self.client.clone(), flight);
+            counted(options, &session, number, opening).await
         })
         .await
     }
@@ -126,8 +131,9 @@ impl Model {
         self.afresh(never, |session| async move {
             let plan = self.plan(&session, layout.spec.clone(), never).await?;
             let region = Region::obtain(&session, &plan.parts[0], layout.wait_us, never).await?;
-            region.check()?;
-            Ok(Lease::new(self.clone(), plan, region))
+            let mut lease = Lease::new(self.clone(), plan, region);
+            lease.zero().await?;
+            Ok(lease)
         })
         .await
     }
@@ -216,7 +222,8 @@ impl Model {
         let part = &plan.parts[0];
         let mut region = None;
         if part.byte_size > MOST_INLINE_BYTES {
-            region = Some(Region::obtain(session, part, 0, deadline).await?);
+            let obtained = Region::obtain(session, part, 0, deadline).await?;
+            region.insert(obtained).mark_used(part);
         }
         let mut draft = Draft::new(plan, region.as_ref().map(|region| region.info.id));
         let mut map = region.as_mut().and_then(|region| region.map.as_mut());

@@ -49,7 +49,7 @@ impl Pool {
         })
     }
 
-    /// Waits for a lease, first come first served. Its inputs have their largest shapes again.
+    /// Waits for a lease, first come first served. It starts as zeros, with the largest shapes.
     ///
     /// It is safe to cancel, as with [`tokio::time::timeout`].
     pub async fn acquire(&self) -> Result<PooledLease> {
@@ -72,7 +72,7 @@ impl Pool {
         if lease.is_outdated || self.model.has_outgrown(&lease, &self.layout).await {
             return None;
         }
-        lease.settle().await.ok()?;
+        lease.zero().await.ok()?;
         lease.draft.reset();
         Some(lease)
     }
@@ -96,7 +96,7 @@ impl Drop for PooledLease {
         }
         let runtime = turn.lease.custody.session.daemon.runtime.clone();
         runtime.spawn(async move {
-            if turn.lease.settle().await.is_ok() {
+            if turn.lease.custody.region().await.is_ok() {
                 turn.end();
             }
         });

@@ -1,15 +1,15 @@
 //! One lease's memory. Whoever owns the [`Region`] may touch it, and no one else.
 
-use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use memmap2::MmapMut;
 
+use crate::call_limit::CallKind;
 use crate::daemon::{Stub, lock};
 use crate::deadline::Deadline;
+use crate::mapping::Mapping;
 use crate::session::{Resend, Session};
 use crate::stock::size_class;
 use crate::{Error, MemoryKind, Reason, Result, v1};
@@ -21,7 +21,9 @@ pub(crate) struct Region {
     pub session: Arc<Session>,
     pub info: v1::LeaseInfo,
     /// None for GPU memory.
-    pub map: Option<MmapMut>,
+    pub map: Option<Mapping>,
+    /// How many bytes from its start may not be zeros.
+    pub used: usize,
     /// Whether dropping it keeps the lease for the next caller.
     pub is_reusable: bool,
 }
@@ -35,11 +37,12 @@ impl Region {
         deadline: Deadline,
     ) -> Result<Self> {
         let is_host = part.placement.as_ref().map(v1::Placement::memory) == Some(MemoryKind::Host);
-        if is_host && let Some((info, map)) = lock(&session.stock).take(part.byte_size) {
+        if is_host && let Some(idle) = lock(&session.stock).take(part.byte_size) {
             return Ok(Self {
                 session: Arc::clone(session),
-                info,
-                map: Some(map),
+                info: idle.info,
+                map: Some(idle.map),
+                used: idle.used,
                 is_reusable: true,
             });
         }
@@ -66,12 +69,20 @@ impl Region {
             session: Arc::clone(session),
             info,
             map: None,
+            used: 0,
             is_reusable,
         };
         if region.info.memory() == MemoryKind::Host {
-            region.map = Some(map(&region.info).map_err(|why| unmappable(&region.info, &why))?);
+            let map = Mapping::open(&region.info);
+            region.map = Some(map.map_err(|why| unmappable(&region.info, &why))?);
         }
         Ok(region)
+    }
+
+    /// Notes that a layout's part lies here, and so may be written.
+    pub fn mark_used(&mut self, part: &v1::LayoutPart) {
+        let size = usize::try_from(part.byte_size).unwrap_or(usize::MAX);
+        self.used = self.used.max(size);
     }
 
     /// Fails if the memory can be used no more.
@@ -134,7 +145,7 @@ impl Drop for Region {
         let kept = self.map.take().filter(|_| self.is_reusable);
         let mut stock = lock(&self.session.stock);
         if let Some(map) = kept {
-            stock.keep(std::mem::take(&mut self.info), map);
+            stock.keep(std::mem::take(&mut self.info), map, self.used);
             self.session.release(stock.surplus());
         } else {
             stock.remove(self.info.id);
@@ -175,6 +186,10 @@ async fn ask(
         };
         stub.lease(request).await
     };
+    let _place = match wait_us {
+        0 => None,
+        _ => Some((session.daemon.calls.enter(CallKind::Waiting, deadline)).await?),
+    };
     let queueing = usize::from(wait_us > 0);
     lock(&session.stock).queueing += queueing;
     let answer = session.call_patiently(deadline, Resend::Always, send).await;
@@ -184,19 +199,6 @@ async fn ask(
 
 fn is_about_room(error: &Error) -> bool {
     matches!(error.reason(), Reason::OutOfMemory | Reason::QuotaExceeded)
-}
-
-#[expect(unsafe_code)]
-fn map(info: &v1::LeaseInfo) -> io::Result<MmapMut> {
-    let file = File::options().read(true).write(true).open(&info.path)?;
-    if file.metadata()?.len() < info.byte_size {
-        return Err(io::Error::other("the file was truncated"));
-    }
-    // SAFETY: the file must not change or shrink under a reference into the map. The daemon grants
-    // it to this session alone, never shrinks it, and lets Triton touch it only between a request
-    // and its settling. For all that time the `Region` is owned by the request's task (see
-    // `Custody`), which makes no reference into it.
-    unsafe { MmapMut::map_mut(&file) }
 }
 
 fn unmappable(info: &v1::LeaseInfo, why: &io::Error) -> Error {

@@ -3,10 +3,12 @@
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use tokio::task::JoinHandle;
 
 use crate::daemon::lock;
+use crate::deadline::Deadline;
 use crate::session::Session;
 use crate::v1::sequence::Key;
 use crate::{Error, Inputs, Lease, Model, Options, Outcome, Outputs, Reason, Result, Stream, v1};
@@ -38,6 +40,10 @@ impl From<&str> for SequenceId {
 ///
 /// Mark the last with [`Options::last_step`]. Without one, the daemon ends the sequence with a step
 /// of zeros: at [`end`](Self::end), when it is dropped, or when the process dies.
+///
+/// A step that fails with [`Outcome::NotRun`] may be tried again. Any other step that did not run,
+/// such as one whose future was dropped too early, fails those after it with
+/// [`Reason::SequenceStepMissed`]. Drop the sequence then, and begin another.
 pub struct Sequence {
     model: Model,
     name: v1::Sequence,
@@ -50,6 +56,12 @@ pub(crate) struct Progress {
     /// The session in which it may be open.
     open_in: Option<Weak<Session>>,
     has_ended: bool,
+    /// Whether a step did not run, and its caller was not told in time to try again.
+    has_missed_a_step: bool,
+    /// The number of the latest step, if no one knows whether it ran.
+    unconfirmed: Option<u64>,
+    /// Whether the latest step may still be in Triton.
+    may_be_running: bool,
 }
 
 impl Progress {
@@ -67,6 +79,7 @@ impl Progress {
 pub(crate) async fn counted<T>(
     options: &Options,
     session: &Arc<Session>,
+    number: u64,
     send: impl Future<Output = Result<T>>,
 ) -> Result<T> {
     let Some(progress) = &options.progress else {
@@ -78,6 +91,9 @@ pub(crate) async fn counted<T>(
     *lock(progress) = Progress {
         open_in: Some(Arc::downgrade(session)),
         has_ended: options.request.sequence_end,
+        has_missed_a_step: false,
+        unconfirmed: Some(number),
+        may_be_running: true,
     };
     send.await.inspect_err(|error| {
         if error.outcome() == Outcome::NotRun {
@@ -137,20 +153,43 @@ impl Sequence {
         let options = self.begin_step(options)?;
         let outcome = self.model.stream_with(inputs, &options).await;
         // A last step may yet fail, and ending a sequence that is over is harmless.
-        outcome.or_else(|error| self.finish_step(Err(error)))
+        let stream = outcome.or_else(|error| self.finish_step(Err(error)))?;
+        if (stream.first_error()).is_none_or(|error| error.outcome() == Outcome::Ran) {
+            lock(&self.progress).unconfirmed = None;
+        }
+        Ok(stream)
     }
 
-    /// Ends the sequence if it is open, and waits until it has ended.
+    /// Ends the sequence if it is open, and waits until it has ended. If its latest step was a
+    /// stream, or timed out or was dropped, it does not wait: the daemon ends it after that step.
     pub async fn end(self) -> Result<()> {
-        let Some(ending) = self.begin_end() else {
+        let waits = !lock(&self.progress).may_be_running;
+        let Some(ending) = self.begin_end(waits) else {
             return Ok(());
         };
-        let outcome = ending.await;
-        outcome.map_err(|why| Error::new(Reason::Cancelled, why.to_string()))?
+        let ended = async {
+            let outcome = ending.await;
+            outcome.map_err(|why| Error::new(Reason::Cancelled, why.to_string()))?
+        };
+        let session = self.model.client.session();
+        if waits {
+            return tokio::select! {
+                biased;
+                outcome = ended => outcome,
+                why = session.outage() => Err(why),
+            };
+        }
+        let now = Deadline::after(Some(Duration::ZERO));
+        let told = now.back_up(async { Ok(ended.await) }).await;
+        told.unwrap_or(Ok(()))
     }
 
     fn begin_step(&self, options: &Options) -> Result<Options> {
-        let progress = lock(&self.progress);
+        let mut progress = lock(&self.progress);
+        if progress.has_missed_a_step {
+            let message = "an earlier step of this sequence did not run. Begin another.";
+            return Err(Error::new(Reason::SequenceStepMissed, message));
+        }
         if progress.has_ended {
             let message = "this sequence has ended. Begin another.";
             return Err(Error::new(Reason::SequenceNotStarted, message));
@@ -159,32 +198,43 @@ impl Sequence {
         let mut options = options.clone();
         options.request.sequence = Some(self.name.clone());
         options.request.sequence_start = progress.open_in.is_none();
+        options.request.previous_step = progress.unconfirmed.unwrap_or_default();
         options.progress = Some(Arc::clone(&self.progress));
+        // It stays so if the future is dropped before the step is sent.
+        progress.has_missed_a_step = true;
         Ok(options)
     }
 
     fn finish_step<T>(&self, outcome: Result<T>) -> Result<T> {
         let mut progress = lock(&self.progress);
-        match &outcome {
-            Ok(_) if progress.has_ended => progress.open_in = None,
-            Err(error) if error.outcome() == Outcome::NotRun => {
+        let error = outcome.as_ref().err();
+        match error.map_or(Outcome::Ran, Error::outcome) {
+            Outcome::NotRun => {
+                progress.has_missed_a_step =
+                    error.is_some_and(|error| error.reason() == Reason::SequenceStepMissed);
                 progress.check_is_in(&self.model.client.session())?;
+                return outcome;
             }
+            Outcome::Ran => progress.unconfirmed = None,
             _ => {}
+        }
+        progress.may_be_running = error.is_some_and(|error| !error.is_settled());
+        if progress.has_ended && error.is_none() {
+            progress.open_in = None;
         }
         outcome
     }
 
-    fn begin_end(&self) -> Option<JoinHandle<Result<()>>> {
+    fn begin_end(&self, waits: bool) -> Option<JoinHandle<Result<()>>> {
         let session = lock(&self.progress).open_in.take()?.upgrade()?;
         session.check().ok()?;
-        Some(session.end_sequence(self.model.name(), &self.name))
+        Some(session.end_sequence(self.model.name(), &self.name, waits))
     }
 }
 
 impl Drop for Sequence {
     fn drop(&mut self) {
-        self.begin_end();
+        self.begin_end(false);
     }
 }
 

@@ -123,13 +123,9 @@ impl Session {
                 Ok(response) => return Ok(response.into_inner()),
                 Err(status) => self.daemon.explain(&status),
             };
-            let daemon_is_going = matches!(
-                error.reason(),
-                Reason::DaemonUnavailable | Reason::ShuttingDown | Reason::SessionUnknown
-            );
             let is_safe = resend == Resend::Always || error.outcome() == Outcome::NotRun;
             let patience = patience.get_or_insert_with(|| self.patience());
-            if !daemon_is_going || !is_safe || patience.has_passed() {
+            if !is_going(&error) || !is_safe || patience.has_passed() {
                 return Err(error);
             }
             let pause = async {
@@ -141,7 +137,7 @@ impl Session {
     }
 
     /// Waits until a request can touch no memory. It fails only when the session has ended.
-    pub async fn settle(&self, number: u64) -> Result<()> {
+    pub async fn settle(self: &Arc<Self>, number: u64) -> Result<()> {
         let send = |mut stub: Stub| async move {
             let request = v1::SettleRequest {
                 session: self.token.clone(),
@@ -161,40 +157,54 @@ impl Session {
         }
     }
 
-    /// Gives leases back in the background. If that fails, resuming the session finds them.
-    pub fn release(&self, lease_ids: impl IntoIterator<Item = u64>) {
+    /// Gives leases back in the background.
+    pub fn release(self: &Arc<Self>, lease_ids: impl IntoIterator<Item = u64>) {
         for lease_id in lease_ids {
-            let session = self.token.clone();
-            let mut stub = self.daemon.stub.clone();
-            let request = v1::ReleaseRequest { session, lease_id };
-            let release = async move { stub.release(request).await };
-            self.daemon.runtime.spawn(release);
+            let session = Arc::clone(self);
+            self.daemon.runtime.spawn(async move {
+                let send = |mut stub: Stub| {
+                    let session = session.token.clone();
+                    async move { stub.release(v1::ReleaseRequest { session, lease_id }).await }
+                };
+                if session.check().is_ok() {
+                    let _ = session.insist(send).await;
+                }
+                // GPU memory outlasts its session, until it is released.
+                if session.check().is_err() {
+                    let _ = send(session.daemon.stub.clone()).await;
+                }
+            });
         }
     }
 
-    /// Ends a sequence in the background.
+    /// Ends a sequence in the background. Unless it `waits`, the task finishes as soon as the daemon
+    /// knows, so that the call does not stay open behind a step.
     pub fn end_sequence(
         self: Arc<Self>,
         model: &str,
         name: &v1::Sequence,
+        waits: bool,
     ) -> JoinHandle<Result<()>> {
         let request = v1::EndSequenceRequest {
             session: self.token.clone(),
             model: model.to_owned(),
             sequence: Some(name.clone()),
-            timeout_us: 0,
+            timeout_us: u64::from(!waits),
         };
         self.endings.send_modify(|ends| ends.push(request.clone()));
         self.daemon.runtime.clone().spawn(async move {
             let request = &request;
             let send = |mut stub: Stub| async move { stub.end_sequence(request.clone()).await };
-            let outcome = self.call(Deadline::NEVER, Resend::Always, send).await;
+            let outcome = self.insist(send).await;
             self.endings.send_modify(|ends| {
                 if let Some(index) = ends.iter().position(|end| end == request) {
                     ends.swap_remove(index);
                 }
             });
-            outcome.map(drop)
+            match outcome {
+                Err(error) if error.reason() != Reason::Timeout => Err(error),
+                _ => Ok(()),
+            }
         })
     }
 
@@ -206,6 +216,21 @@ impl Session {
         let mut endings = self.endings.subscribe();
         let _ = (endings.wait_for(|ends| !ends.iter().any(is_in_the_way))).await;
         Ok(())
+    }
+
+    /// Makes a call that must reach a daemon, however long there is none, while the session lasts.
+    async fn insist<T, F>(&self, mut send: impl FnMut(Stub) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        // The daemon refuses every call of a connection for which it holds too many bytes.
+        let may_pass = |error: &Error| is_going(error) || error.reason() == Reason::LimitExceeded;
+        loop {
+            match self.call(Deadline::NEVER, Resend::Always, &mut send).await {
+                Err(error) if may_pass(&error) && self.check().is_ok() => sleep(PAUSE).await,
+                outcome => return outcome,
+            }
+        }
     }
 
     fn patience(&self) -> Deadline {
@@ -224,4 +249,12 @@ impl Session {
             State::Away(why) | State::Ended(why) => Err(why.clone()),
         }
     }
+}
+
+/// Whether the daemon is gone or going, so that a call is for the next.
+fn is_going(error: &Error) -> bool {
+    matches!(
+        error.reason(),
+        Reason::DaemonUnavailable | Reason::ShuttingDown | Reason::SessionUnknown
+    )
 }

@@ -3,8 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use memmap2::MmapMut;
-
+use crate::mapping::Mapping;
 use crate::{Error, Result, v1};
 
 const MOST_IDLE_BYTES: u64 = 512 << 20;
@@ -15,9 +14,10 @@ const SMALLEST_CLASS: u64 = 64 << 10;
 /// An idle lease serves requests down to this fraction of its size.
 const MOST_SLACK: u64 = 4;
 
-struct Idle {
-    info: v1::LeaseInfo,
-    map: MmapMut,
+pub(crate) struct Idle {
+    pub info: v1::LeaseInfo,
+    pub map: Mapping,
+    pub used: usize,
     since: Instant,
 }
 
@@ -56,22 +56,27 @@ impl Stock {
         }
     }
 
-    pub fn keep(&mut self, info: v1::LeaseInfo, map: MmapMut) {
+    pub fn keep(&mut self, info: v1::LeaseInfo, map: Mapping, used: usize) {
         if !self.is_closed {
             let since = Instant::now();
-            self.idle.push_back(Idle { info, map, since });
+            self.idle.push_back(Idle {
+                info,
+                map,
+                used,
+                since,
+            });
         }
     }
 
     /// The smallest idle lease that fits.
-    pub fn take(&mut self, byte_size: u64) -> Option<(v1::LeaseInfo, MmapMut)> {
+    pub fn take(&mut self, byte_size: u64) -> Option<Idle> {
         let fitting = byte_size..=byte_size.saturating_mul(MOST_SLACK).max(SMALLEST_CLASS);
         let newest_first = self.idle.iter().enumerate().rev();
         let (index, _) = newest_first
             .filter(|(_, idle)| fitting.contains(&idle.info.byte_size))
             .filter(|(_, idle)| self.check(idle.info.id).is_ok())
             .min_by_key(|(_, idle)| idle.info.byte_size)?;
-        self.idle.remove(index).map(|idle| (idle.info, idle.map))
+        self.idle.remove(index)
     }
 
     pub fn note_shortage(&mut self) {

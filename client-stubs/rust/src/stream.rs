@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 
 use crate::flight::{Answer, Flight};
 use crate::tensor::Data;
-use crate::{Client, Outcome, Outputs, Result, v1};
+use crate::{Client, Error, Outcome, Outputs, Result, v1};
 
 /// A model's answers, from [`Model::stream`](crate::Model::stream).
 ///
@@ -32,6 +32,11 @@ impl Stream {
                 responses,
             }),
         }
+    }
+
+    /// The error that came in place of the first answer, if one did.
+    pub(crate) fn first_error(&self) -> Option<&Error> {
+        self.first.as_ref()?.as_ref().err()
     }
 
     /// The next answer, or `None` after the last. It is safe to cancel.

@@ -1,15 +1,16 @@
 //! What only Rust can get wrong. The repository's `tests/rust_client` runs each of these with a
 //! daemon of its own, and a closed gate that holds a request inside the model.
 
+mod promises;
+
 use std::path::PathBuf;
-use std::pin::{Pin, pin};
-use std::task::{Context, Waker};
+use std::pin::Pin;
 use std::time::Duration;
 use std::{env, fs, mem};
 
 use tensorlease::{
-    Client, Layout, Lease, MemoryKind, Model, Options, Outcome, Parameter, Reason, Result,
-    Sequence, Tensor, v1,
+    Client, DataType, Layout, Lease, MemoryKind, Model, Options, Outcome, Parameter, Reason,
+    Result, Sequence, Tensor, v1,
 };
 use tokio::time::{sleep, timeout};
 
@@ -29,8 +30,18 @@ impl Gate {
 
     /// Starts a request, and returns its future once the model has read the inputs.
     async fn hold<'a>(&self, lease: &'a mut Lease) -> Request<'a> {
-        let options = Options::new().parameter("gate", self.0.display().to_string());
-        let mut request = Box::pin(async move { drop(lease.infer_with(&options).await) });
+        let options = self.options();
+        let request = async move { drop(lease.infer_with(&options).await) };
+        self.reach(request).await
+    }
+
+    fn options(&self) -> Options {
+        Options::new().parameter("gate", self.0.display().to_string())
+    }
+
+    /// Polls a request that has these options until the model has read its inputs.
+    async fn reach<F: Future>(&self, request: F) -> Pin<Box<F>> {
+        let mut request = Box::pin(request);
         while fs::read(self.0.join("arrivals")).unwrap().is_empty() {
             let answered = timeout(Duration::from_millis(10), &mut request).await;
             assert!(answered.is_err(), "the request never reached the gate");
@@ -84,11 +95,17 @@ async fn abandon_and_reuse(abandon: fn(Request<'_>)) -> Result<()> {
     lease.input::<i32>("INPUT0").await?.fill(1);
     abandon(gate.hold(&mut lease).await);
 
-    let touching = timeout(A_WHILE, lease.input::<i32>("INPUT0")).await;
-    assert!(touching.is_err(), "a slice was given out in flight");
+    lease.input::<i32>("INPUT0").await?[0] = 2;
+    let impatient = Options::new().timeout(A_WHILE);
+    let late = lease.infer_with(&impatient).await.unwrap_err();
+    assert_eq!(late.reason(), Reason::Timeout);
+    assert_eq!(late.outcome(), Outcome::NotRun);
+    let shared = fs::read(&lease.info().path).unwrap();
+    assert_eq!(shared[0], 1, "an input was changed in flight");
+
     gate.open();
-    lease.input::<i32>("INPUT0").await?.fill(2);
-    assert_eq!(lease.infer().await?["OUTPUT0"].values::<i32>()?, [2; 4]);
+    let outputs = lease.infer().await?;
+    assert_eq!(outputs["OUTPUT0"].values::<i32>()?, [2, 1, 1, 1]);
     Ok(())
 }
 
@@ -167,16 +184,11 @@ async fn a_wrong_tensor_is_refused_by_name() -> Result<()> {
 
 #[tokio::test]
 #[ignore = "needs a daemon"]
-async fn earlier_bytes_are_never_seen_as_invalid_bools() -> Result<()> {
-    let (client, bytes) = connect("identity_uint8").await?;
-    let layout = Layout::new().shape("INPUT0", &[2]);
-    let mut lease = bytes.lease(&layout).await?;
-    lease
-        .write("INPUT0", &Tensor::new(&[2], &[7_u8, 0]))
-        .await?;
-    drop(lease);
-
-    let mut lease = client.model("identity_bool").await?.lease(&layout).await?;
+async fn raw_bytes_are_never_seen_as_invalid_bools() -> Result<()> {
+    let (_, model) = connect("identity_bool").await?;
+    let mut lease = model.lease(&Layout::new().shape("INPUT0", &[2])).await?;
+    let raw = Tensor::from_bytes(DataType::Bool, &[2], &[7, 0]);
+    lease.write("INPUT0", &raw).await?;
     assert_eq!(lease.input::<bool>("INPUT0").await?, [true, false]);
     Ok(())
 }
@@ -210,21 +222,6 @@ async fn a_refused_stream_does_not_start_its_sequence() -> Result<()> {
     }
     rival.end().await?;
     assert_eq!(count_answers(&mut holder, &plain.last_step()).await?, 2);
-    Ok(())
-}
-
-#[tokio::test]
-#[ignore = "needs a daemon"]
-async fn a_step_that_is_dropped_before_it_is_sent_does_not_count() -> Result<()> {
-    let (_, model) = connect("running_sums").await?;
-    let (mut sequence, last) = (model.sequence(), Options::new().last_step());
-    let mut context = Context::from_waker(Waker::noop());
-    assert!(
-        pin!(add(&mut sequence, 5, &last))
-            .poll(&mut context)
-            .is_pending()
-    );
-    assert_eq!(add(&mut sequence, 1, &last).await?, 1);
     Ok(())
 }
 
