@@ -13,7 +13,6 @@ import java.time.Duration;
 import java.util.Arrays;
 import java.util.List;
 import java.util.Map;
-import java.util.concurrent.Callable;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.Executors;
@@ -21,11 +20,8 @@ import java.util.concurrent.TimeUnit;
 import java.util.concurrent.TimeoutException;
 import java.util.function.Supplier;
 import java.util.stream.IntStream;
-import org.junit.After;
-import org.junit.Rule;
 import org.junit.Test;
 import org.junit.function.ThrowingRunnable;
-import org.junit.rules.Timeout;
 import tensorlease.Client;
 import tensorlease.Layout;
 import tensorlease.Lease;
@@ -43,20 +39,8 @@ import tensorlease.v1.Outcome;
 import tensorlease.v1.Reason;
 
 /** What only Java can get wrong. It needs a daemon, and a closed gate that holds a request. */
-public final class LibraryTest {
+public final class LibraryTest extends WithClient {
   private static final int MANY = 1 << 20;
-  private static final Map<String, Tensor> ONE = Map.of("INPUT0", Tensor.of(new int[] {1}));
-
-  @Rule public final Timeout timeout = Timeout.seconds(60);
-
-  private final Client client = Client.connect();
-  private final Model echo = client.model("identity_int32");
-
-  /** Ends the test's session. */
-  @After
-  public void closeClient() {
-    client.close();
-  }
 
   @Test
   public void keptBuffersNeverShowLaterRequests() {
@@ -146,21 +130,21 @@ public final class LibraryTest {
 
   @Test
   public void interruptingCancelsAndTheMemoryStaysWithTriton() throws Exception {
-    Path gate = Path.of(System.getenv("GATE"));
+    Gate gate = new Gate();
     Model slow = client.model("slow");
     Lease lease = slow.lease();
     CompletableFuture<Reason> reason = new CompletableFuture<>();
-    Options held = Options.defaults().parameter("gate", gate.toString());
+    Options held = gate.options();
     Thread caller =
         new Thread(() -> reason.complete(assertRefused("", () -> lease.infer(held)).reason()));
     caller.start();
-    waitUntil(() -> Files.size(gate.resolve("arrivals")) > 0);
+    gate.waitForArrival();
     caller.interrupt();
 
     assertEquals(Reason.REASON_CANCELLED, reason.join());
     lease.close();
     assertNotEquals(lease.info().getId(), slow.lease().info().getId());
-    Files.delete(gate.resolve("closed"));
+    gate.open();
   }
 
   @Test
@@ -252,15 +236,14 @@ public final class LibraryTest {
 
   @Test
   public void leasesOutliveLongLinesOfAbandonedRequests() throws Exception {
-    Path gate = Files.createTempDirectory(Path.of(System.getenv("GATE")), "own");
-    Files.createFile(gate.resolve("closed"));
+    Gate gate = new Gate();
     Lease lease = client.model("slow").lease();
-    final var stalled = lease.inferAsync(Options.defaults().parameter("gate", gate.toString()));
+    final var stalled = lease.inferAsync(gate.options());
     Options hasty = Options.defaults().timeout(Duration.ZERO);
     for (int count = 0; count < 20_000; count++) {
       assertRefused("an earlier request", () -> lease.infer(hasty));
     }
-    Files.delete(gate.resolve("closed"));
+    gate.open();
     stalled.join();
     assertEquals(5, run(lease, 5).toInts()[0]);
   }
@@ -314,14 +297,6 @@ public final class LibraryTest {
     return count;
   }
 
-  private static Layout layout(int count) {
-    return Layout.defaults().shape("INPUT0", count).shape("OUTPUT0", count);
-  }
-
-  private Lease lease(int count) {
-    return echo.lease(layout(count));
-  }
-
   private static Tensor run(Lease lease, int value) {
     int[] values = new int[4];
     Arrays.fill(values, value);
@@ -329,19 +304,7 @@ public final class LibraryTest {
     return lease.infer().get("OUTPUT0");
   }
 
-  private static TensorLeaseException assertRefused(String words, ThrowingRunnable use) {
-    TensorLeaseException error = assertThrows(TensorLeaseException.class, use);
-    assertTrue(error.getMessage(), error.getMessage().contains(words));
-    return error;
-  }
-
   private static boolean isMapped(String path) throws IOException {
     return List.of(Files.readString(Path.of("/proc/self/maps")).split("\\s")).contains(path);
-  }
-
-  private static void waitUntil(Callable<Boolean> condition) throws Exception {
-    while (!condition.call()) {
-      Thread.sleep(20);
-    }
   }
 }

@@ -1,4 +1,4 @@
-"""Gives a daemon to LibraryTest.java, and runs the further scenarios."""
+"""Gives a daemon to the JUnit tests, and runs the further scenarios."""
 
 import subprocess
 from pathlib import Path
@@ -9,7 +9,10 @@ from conformance.driver import Driver
 from conformance.further_scenarios import *  # noqa: F403
 from conformance.languages import environment_of, output_of
 
-COUNT = Path(__file__).with_name("LibraryTest.java").read_text().count("@Test")
+COUNTS = {
+    source.stem: source.read_text().count("@Test")
+    for source in sorted(Path(__file__).parent.glob("*Test.java"))
+}
 
 
 @pytest.fixture
@@ -18,13 +21,15 @@ def client(daemon):
         yield driver.connect(socket=daemon.socket)
 
 
-def test_with_a_daemon(surroundings):
+@pytest.mark.parametrize("name", COUNTS)
+def test_with_a_daemon(name, triton, surroundings):
+    triton.load("simple", "repeat")
     environment = environment_of("java") | surroundings
     done = subprocess.run(
-        [output_of("java") / "junit", "LibraryTest"],
+        [output_of("java") / "junit", name],
         env=environment,
         capture_output=True,
         text=True,
     )
-    assert f"OK ({COUNT} tests)" in done.stdout, done.stdout + done.stderr
+    assert f"OK ({COUNTS[name]} tests)" in done.stdout, done.stdout + done.stderr
     assert not done.stderr

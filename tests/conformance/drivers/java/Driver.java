@@ -127,7 +127,7 @@ final class Driver {
     return switch (command.op()) {
       case "describe" -> Replies.description(((Model) target).describe());
       case "step" -> {
-        Options options = command.end() ? Options.defaults().lastStep() : Options.defaults();
+        Options options = command.end() ? command.toOptions().lastStep() : command.toOptions();
         yield Replies.result(((Sequence) target).step(command.tensors(), options));
       }
       case "next" -> {

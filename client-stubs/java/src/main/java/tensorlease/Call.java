@@ -9,6 +9,7 @@ import java.net.ConnectException;
 import java.nio.file.Path;
 import java.util.Optional;
 import java.util.Queue;
+import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ConcurrentLinkedQueue;
 import java.util.concurrent.Semaphore;
 import java.util.concurrent.TimeUnit;
@@ -22,6 +23,9 @@ final class Call<R> extends ClientCall.Listener<R> {
 
   /** How many responses of a stream may wait for their reader. */
   private static final int BACKLOG = 8;
+
+  /** Done when the call is over, on gRPC's own thread. */
+  final CompletableFuture<Void> closed = new CompletableFuture<>();
 
   private final ClientCall<?, R> call;
   private final Path socket;
@@ -87,6 +91,7 @@ final class Call<R> extends ClientCall.Listener<R> {
       failure = stated(trailers).orElseGet(() -> explain(status));
     }
     arrivals.release();
+    closed.complete(null);
   }
 
   static TensorLeaseException wentAway(Path socket, String detail) {

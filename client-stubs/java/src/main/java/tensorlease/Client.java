@@ -61,7 +61,7 @@ public final class Client implements AutoCloseable {
     // A wait without end is the longest that can be asked for, not 0.
     Supplier<ReadyRequest> timed =
         () -> request.setWaitUs(Deadline.micros(Duration.ofNanos(wait.nanosLeft()))).build();
-    ReadyResponse response = ask(getReadyMethod(), timed, Deadline.NEVER);
+    ReadyResponse response = ask(getReadyMethod(), timed, wait.plus(Keeper.LEAST_WAIT));
     if (!response.getReady()) {
       throw new TensorLeaseException(response.getObstacle());
     }
@@ -136,9 +136,11 @@ public final class Client implements AutoCloseable {
     }
 
     /**
-     * Runs {@code inferAsync} and {@code stepAsync}, each of which blocks a thread until it is
-     * done. By default there are as many threads as are needed. From Java 21 on, virtual threads
-     * suit this well.
+     * Runs {@link Model#inferAsync}, which blocks a thread until it is done. By default there are
+     * as many threads as are needed. From Java 21 on, virtual threads suit this well.
+     *
+     * <p>The requests of leases and sequences can wait for each other, so they never depend on it.
+     * They run on the library's threads, of which each lease or sequence takes one at a time.
      */
     public Builder executor(Executor executor) {
       this.executor = executor;
@@ -149,7 +151,7 @@ public final class Client implements AutoCloseable {
     public Client connect() {
       String given = Optional.ofNullable(socket).filter(it -> !it.isEmpty()).orElse(DEFAULT_SOCKET);
       Path path = Path.of(given.replaceFirst("^unix:", "")).toAbsolutePath();
-      Deadline deadline = Deadline.after(wait == null ? Duration.ZERO : wait);
+      Deadline deadline = wait == null ? null : Deadline.after(wait);
       Client client =
           new Client(new Keeper(Daemon.at(path, reconnectWait), name, deadline), executor);
       try {

@@ -15,7 +15,7 @@ import java.time.Duration;
 import java.util.concurrent.Executor;
 
 /** The way to the daemon's socket, whichever daemon is behind it. */
-record Daemon(ManagedChannel channel, Path socket, Duration reconnectWait) {
+record Daemon(ManagedChannel channel, Path socket, Duration reconnectWait, OpenCalls openCalls) {
   /** A {@link Call} only queues what it hears, which needs no other thread. */
   private static final CallOptions DIRECT =
       CallOptions.DEFAULT.withExecutor((Executor) Runnable::run);
@@ -31,7 +31,7 @@ record Daemon(ManagedChannel channel, Path socket, Duration reconnectWait) {
       // A Unix socket has no such option, and Netty would warn of that at every connection.
       netty.withOption(ChannelOption.SO_KEEPALIVE, null);
     }
-    return new Daemon(builder.build(), socket, reconnectWait);
+    return new Daemon(builder.build(), socket, reconnectWait, new OpenCalls());
   }
 
   <Q, R> Call<R> start(MethodDescriptor<Q, R> method, Q request) {

@@ -20,7 +20,7 @@ final class Deadline {
   static final Deadline NEVER = new Deadline(0, FOREVER);
 
   /** The daemon enforces timeouts, and knows whether the model ran. It gets this long to say so. */
-  private static final Duration GRACE = Duration.ofSeconds(1);
+  private static final Duration GRACE = Duration.ofMillis(250);
 
   private final long start;
   private final long nanos;
@@ -48,13 +48,25 @@ final class Deadline {
     return nanos == FOREVER ? FOREVER : nanos - (System.nanoTime() - start);
   }
 
+  boolean isLimited() {
+    return nanos != FOREVER;
+  }
+
   boolean hasPassed() {
     return nanosLeft() <= 0;
   }
 
   /** For a call that carries this deadline, in case the daemon is frozen. */
   Deadline withGrace() {
-    return new Deadline(start, nanos + GRACE.toNanos());
+    return plus(GRACE);
+  }
+
+  Deadline plus(Duration more) {
+    return new Deadline(start, nanos + more.toNanos());
+  }
+
+  void check(String what) {
+    await(what, left -> left > 0);
   }
 
   void await(String what, Wait wait) {
@@ -71,7 +83,9 @@ final class Deadline {
   }
 
   <T> T get(String what, Future<T> future) {
-    await(what, left -> isDoneWithin(future, left));
+    if (!future.isDone()) {
+      await(what, left -> isDoneWithin(future, left));
+    }
     try {
       return future.get();
     } catch (InterruptedException | ExecutionException e) {

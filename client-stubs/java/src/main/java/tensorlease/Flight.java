@@ -45,7 +45,8 @@ final class Flight {
   Result infer(Function<Slice, Content> find) {
     InferResponse response;
     try {
-      response = send(() -> session.daemon.start(getInferMethod(), message()).only(deadline));
+      response =
+          send(() -> session.start(getInferMethod(), this::message, deadline).only(deadline));
     } catch (TensorLeaseException e) {
       throw fail(e);
     }
@@ -83,14 +84,11 @@ final class Flight {
     } else {
       abandon();
     }
+    explained.requestNumber = request.getNumber();
     return explained;
   }
 
   void abandon() {
-    Threads.BACKGROUND.execute(
-        () -> {
-          session.settle(request.getNumber());
-          settled.complete(null);
-        });
+    session.settle(request.getNumber()).thenRun(() -> settled.complete(null));
   }
 }

@@ -22,6 +22,9 @@ final class Keeper {
   /** How long a daemon may take to open a session, as when systemd starts it on demand. */
   private static final Duration OPENING = Duration.ofSeconds(30);
 
+  /** How long a daemon has to answer a caller whose wait for it or for Triton is over. */
+  static final Duration LEAST_WAIT = Duration.ofSeconds(1);
+
   private static final Executor IN_A_SECOND = delayedExecutor(1, SECONDS, Threads.BACKGROUND);
 
   private final Daemon daemon;
@@ -29,11 +32,12 @@ final class Keeper {
   private volatile Session session;
   private volatile Call<OpenSessionResponse> events;
 
+  /** {@code wait} is null if the daemon must be up already. */
   Keeper(Daemon daemon, String name, Deadline wait) {
     this.daemon = daemon;
     this.name = name;
     try {
-      session = new Session(daemon, openFirst(wait));
+      session = new Session(daemon, wait == null ? open("", OPENING) : openWithin(wait));
     } catch (TensorLeaseException e) {
       daemon.channel().shutdownNow();
       throw e;
@@ -53,10 +57,10 @@ final class Keeper {
     session.stock.whenGpusAreFree(daemon.channel()::shutdown);
   }
 
-  private SessionOpened openFirst(Deadline wait) {
+  private SessionOpened openWithin(Deadline wait) {
     while (true) {
       try {
-        return open("");
+        return open("", Duration.ofNanos(Math.max(wait.nanosLeft(), LEAST_WAIT.toNanos())));
       } catch (TensorLeaseException e) {
         if (!e.isRetryable() || wait.hasPassed()) {
           throw e;
@@ -66,11 +70,11 @@ final class Keeper {
     }
   }
 
-  private SessionOpened open(String resume) {
+  private SessionOpened open(String resume, Duration most) {
     daemon.channel().resetConnectBackoff();
     var request = OpenSessionRequest.newBuilder().setName(name).setResume(resume).build();
     events = daemon.start(getOpenSessionMethod(), request);
-    return events.only(Deadline.after(OPENING)).getOpened();
+    return events.only(Deadline.after(most)).getOpened();
   }
 
   private void keep() {
@@ -112,7 +116,7 @@ final class Keeper {
         Deadline.NEVER.pause("the next daemon");
       }
       try {
-        goOnWith(open(resume), held);
+        goOnWith(open(resume, OPENING), held);
         return;
       } catch (TensorLeaseException e) {
         why = e;

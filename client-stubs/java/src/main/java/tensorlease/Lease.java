@@ -5,7 +5,6 @@ import java.nio.ByteBuffer;
 import java.util.Optional;
 import java.util.concurrent.CompletableFuture;
 import java.util.function.Function;
-import java.util.function.Supplier;
 import tensorlease.Turns.Turn;
 import tensorlease.v1.LeaseInfo;
 import tensorlease.v1.Reason;
@@ -14,16 +13,20 @@ import tensorlease.v1.Slice;
 /**
  * Shared memory that is laid out for a model, to fill and run in place.
  *
- * <p>It is not zeroed: it may hold this client's earlier data. Each method first waits for the
- * lease's earlier requests to settle, since Triton goes on with one that timed out or was
- * cancelled. After {@link #close} each throws.
+ * <p>It starts as zeros. Its calls run one at a time, in the order in which they are made. After
+ * {@link #close} each throws.
+ *
+ * <p>Triton goes on with a request that timed out or was cancelled. Until that has settled, inputs
+ * are written to private memory, so writing does not wait for Triton. The next request waits for
+ * the settling within its own timeout, and then copies them in.
  */
 public final class Lease implements AutoCloseable {
   final Model model;
   final Region region;
   final Draft draft;
 
-  private final Turns turns = new Turns();
+  private final Turns turns = new Turns(1);
+  private final LeaseMemory memory;
   private final Cleaner.Cleanable ownership;
   private volatile boolean isClosed;
 
@@ -35,6 +38,7 @@ public final class Lease implements AutoCloseable {
     this.model = model;
     this.region = region;
     this.draft = new Draft(plan, region.info().getId());
+    this.memory = new LeaseMemory(region, draft);
     this.ownership = Threads.CLEANER.register(this, region::letGo);
   }
 
@@ -62,33 +66,38 @@ public final class Lease implements AutoCloseable {
    * {@link java.nio.MappedByteBuffer}. A buffer cannot wait for a request to settle, so take it
    * anew for each.
    *
+   * <p>If an abandoned request has yet to settle, this gives private memory instead. From then on
+   * each request of this lease copies that input in. To avoid that, call {@link #settle} first.
+   *
    * <p>Nor can a buffer be taken back. So once a lease has given one out, its memory is never used
    * again after {@link #close}, and the buffer stays safe to touch. Keep such a lease for many
    * requests, since the next must be made from nothing. In a {@link Pool}, prefer {@link #write}.
    */
   public ByteBuffer input(String name) {
-    settle();
-    if (region.isOnGpu()) {
-      throw TensorLeaseException.ofTensor(
-          Reason.REASON_INVALID_REQUEST, name, "is on a GPU: use write, or the lease's handle");
-    }
-    return region.expose(draft.present(name));
+    return turns.run(
+        turn -> {
+          await(turn, Deadline.NEVER);
+          if (region.isOnGpu()) {
+            throw TensorLeaseException.ofTensor(
+                Reason.REASON_INVALID_REQUEST,
+                name,
+                "is on a GPU: use write, or the lease's handle");
+          }
+          return memory.expose(name);
+        });
   }
 
   /** Gives an input any shape that fits its room. This costs no call. */
   public void reshape(String name, long... shape) {
-    settle();
-    draft.reshape(name, shape);
+    inTurn(() -> draft.reshape(name, shape));
   }
 
-  /** Copies a tensor in, with its shape. This is how strings and GPU memory are filled. */
+  /**
+   * Copies a tensor in, with its shape. This is how strings and GPU memory are filled. The tensor
+   * may lie anywhere in this lease, even where it is to go.
+   */
   public void write(String name, Tensor tensor) {
-    turns.run(
-        turn -> {
-          awaitRest(turn.before, Deadline.NEVER);
-          draft.put(name, tensor).ifPresent(slice -> copyIn(slice, tensor, turn));
-          return null;
-        });
+    inTurn(() -> draft.put(name, tensor).ifPresent(slice -> memory.write(name, slice, tensor)));
   }
 
   /**
@@ -116,12 +125,12 @@ public final class Lease implements AutoCloseable {
   /** As {@link #infer(Options)}, without waiting. */
   public CompletableFuture<Result> inferAsync(Options options) {
     Deadline deadline = options.deadline();
-    return turns.runAsync(model.client.executor, turn -> run(turn, options, deadline));
+    return turns.runAsync(deadline, turn -> run(turn, options, deadline));
   }
 
-  /** Waits until no request can touch the memory. */
+  /** Waits until no request can touch the memory, and it holds all that was written. */
   public void settle() {
-    awaitRest(turns.last(), Deadline.NEVER);
+    inTurn(() -> memory.settle(Deadline.NEVER));
   }
 
   /** Gives the lease back, to its pool if it has one. A request in flight runs on. */
@@ -131,9 +140,31 @@ public final class Lease implements AutoCloseable {
     ownership.clean();
   }
 
-  private void awaitRest(CompletableFuture<Void> earlier, Deadline deadline) {
+  /** Makes a new lease fit to hand out. If that fails, it is closed. */
+  Lease zeroed(Deadline deadline) {
+    try {
+      if (region.isUsed) {
+        inTurn(() -> memory.zero(deadline));
+      }
+      return this;
+    } catch (RuntimeException e) {
+      close();
+      throw e;
+    }
+  }
+
+  private void inTurn(Runnable use) {
+    turns.run(
+        turn -> {
+          await(turn, Deadline.NEVER);
+          use.run();
+          return null;
+        });
+  }
+
+  private void await(Turn turn, Deadline deadline) {
     checkOpen();
-    region.session.await("an earlier request to finish with the lease", earlier, deadline);
+    deadline.get("an earlier request to finish with the lease", turn.come);
     checkOpen();
     region.check();
   }
@@ -144,31 +175,12 @@ public final class Lease implements AutoCloseable {
     }
   }
 
-  private void copyIn(Slice slice, Tensor tensor, Turn turn) {
-    if (!region.isOnGpu()) {
-      region.write(slice, tensor.content);
-      return;
-    }
-    ByteBuffer bytes = ByteBuffer.wrap(tensor.toBytes());
-    try {
-      copyThroughDaemon(turn, Deadline.NEVER, () -> region.upload(slice, bytes));
-    } catch (TensorLeaseException e) {
-      throw region.explain(e);
-    }
-  }
-
-  /** The daemon goes on with an abandoned copy, so that must end before the next use begins. */
-  private ByteBuffer copyThroughDaemon(Turn turn, Deadline deadline, Supplier<ByteBuffer> copy) {
-    region.hold();
-    var copying = CompletableFuture.supplyAsync(copy, Threads.BACKGROUND);
-    turn.extendUntil(copying.whenComplete((result, failure) -> region.letGo()));
-    return deadline.withGrace().get("a copy to or from the GPU", copying);
-  }
-
   private Result run(Turn turn, Options options, Deadline deadline) {
-    awaitRest(turn.before, deadline);
+    await(turn, deadline);
+    memory.settle(deadline);
+    checkOpen();
     Flight flight = new Flight(region.session, draft.request(model, options), region, deadline);
-    turn.extendUntil(flight.settled);
+    memory.keepOffUntil(flight.settled);
     Object request = new Object();
     latest = request;
     try {
@@ -178,9 +190,7 @@ public final class Lease implements AutoCloseable {
               return new Output(slice, request);
             }
             return new Content.InBuffer(
-                options.leavesOnGpu
-                    ? ByteBuffer.allocate(0)
-                    : copyThroughDaemon(turn, deadline, () -> region.copy(slice, Deadline.NEVER)));
+                options.leavesOnGpu ? ByteBuffer.allocate(0) : memory.download(slice, deadline));
           });
     } catch (TensorLeaseException e) {
       if (e.reason() == Reason.REASON_MODEL_CHANGED) {

@@ -81,7 +81,13 @@ public final class Model {
   /** As {@link #inferAsync(Map)}, with options. */
   public CompletableFuture<Result> inferAsync(Map<String, Tensor> inputs, Options options) {
     Deadline deadline = options.deadline();
-    return Threads.async(client.executor, () -> inferBy(inputs, options, deadline));
+    return Threads.async(
+        client.executor,
+        deadline,
+        () -> {
+          deadline.check("a thread of the executor");
+          return inferBy(inputs, options, deadline);
+        });
   }
 
   /** Runs a decoupled model, which answers any number of times. */
@@ -101,7 +107,7 @@ public final class Model {
 
   /** Leases memory for the largest request that will be made, to fill and run in place. */
   public Lease lease(Layout layout) {
-    return leaseBy(layout, Deadline.NEVER);
+    return leaseBy(layout, Deadline.NEVER).zeroed(Deadline.NEVER);
   }
 
   /** Leases {@code size} layouts, for concurrent callers to take turns with. */
@@ -150,6 +156,7 @@ public final class Model {
         });
   }
 
+  /** The lease has yet to be {@linkplain Lease#zeroed zeroed}. */
   Lease leaseBy(Layout layout, Deadline deadline) {
     return afresh(
         deadline,

@@ -28,7 +28,8 @@ public final class Options {
 
   /**
    * Fails with {@code TIMEOUT} after this long. The daemon knows of it, and does not send a request
-   * that is too late. One that Triton already has runs on.
+   * that is too late. One that Triton already has runs on. If the daemon is frozen, the call fails
+   * a quarter of a second late.
    */
   public Options timeout(Duration timeout) {
     return new Options(request, timeout, leavesOnGpu);

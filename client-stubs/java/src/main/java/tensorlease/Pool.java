@@ -32,7 +32,7 @@ public final class Pool implements AutoCloseable {
     this.turns = new Semaphore(size, true);
     try {
       for (int count = 0; count < size; count++) {
-        idle.add(model.lease(layout));
+        idle.add(model.leaseBy(layout, Deadline.NEVER));
       }
     } catch (TensorLeaseException e) {
       close();
@@ -40,7 +40,7 @@ public final class Pool implements AutoCloseable {
     }
   }
 
-  /** Waits for a lease, first come first served. Its inputs have their largest shapes again. */
+  /** Waits for a lease, first come first served. It is zeros, with its inputs' largest shapes. */
   public Lease acquire() {
     return acquireBy(Deadline.NEVER);
   }
@@ -53,7 +53,7 @@ public final class Pool implements AutoCloseable {
   /** As {@link #acquire()}, without waiting. */
   public CompletableFuture<Lease> acquireAsync() {
     // Waiters could fill the client's executor, which the holders need in order to finish.
-    return Threads.async(Threads.BACKGROUND, this::acquire);
+    return Threads.async(Threads.BACKGROUND, Deadline.NEVER, this::acquire);
   }
 
   /** Gives back the idle leases, and the others as they are closed. Waiting callers fail. */
@@ -69,6 +69,10 @@ public final class Pool implements AutoCloseable {
   }
 
   private Lease acquireBy(Deadline deadline) {
+    return take(deadline).zeroed(deadline);
+  }
+
+  private Lease take(Deadline deadline) {
     model.client.session().check();
     deadline.await("a lease of the pool", left -> turns.tryAcquire(left, TimeUnit.NANOSECONDS));
     try {

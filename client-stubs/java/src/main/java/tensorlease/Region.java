@@ -12,6 +12,7 @@ import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.function.Consumer;
 import java.util.function.Function;
+import java.util.function.Supplier;
 import tensorlease.v1.LayoutPart;
 import tensorlease.v1.LeaseInfo;
 import tensorlease.v1.LeaseRequest;
@@ -30,14 +31,21 @@ final class Region {
   /** The most that one Write or Read carries. */
   private static final int CHUNK = 4 << 20;
 
+  private static final byte[] ZEROS = new byte[16 << 10];
+
   final Session session;
+
+  /** Whether an earlier use may have left bytes in the memory. */
+  final boolean isUsed;
+
   private final Mapping mapping;
   private final boolean isReusable;
   private final AtomicInteger holders = new AtomicInteger(1);
   private volatile boolean isOutdated;
   private volatile Consumer<Optional<Region>> heir;
 
-  private Region(Session session, Mapping mapping, boolean isReusable) {
+  private Region(Session session, Mapping mapping, boolean isReusable, boolean isUsed) {
+    this.isUsed = isUsed;
     this.session = session;
     this.mapping = mapping;
     this.isReusable = isReusable;
@@ -48,7 +56,7 @@ final class Region {
     boolean isHost = part.getPlacement().getMemory() == MemoryKind.MEMORY_KIND_HOST;
     Optional<Mapping> idle = isHost ? session.stock.take(part.getByteSize()) : Optional.empty();
     if (idle.isPresent()) {
-      return new Region(session, idle.get(), true);
+      return new Region(session, idle.get(), true, true);
     }
     var request =
         LeaseRequest.newBuilder()
@@ -76,7 +84,7 @@ final class Region {
     try {
       Mapping mapping = new Mapping(info);
       session.stock.add(mapping);
-      return new Region(session, mapping, isReusable);
+      return new Region(session, mapping, isReusable, false);
     } catch (TensorLeaseException e) {
       session.release(info.getId());
       throw e;
@@ -139,7 +147,7 @@ final class Region {
     boolean isFit = isReusable && !isOutdated && !mapping.isExposed;
     Consumer<Optional<Region>> next = heir;
     if (next != null && isFit) {
-      next.accept(Optional.of(new Region(session, mapping, true)));
+      next.accept(Optional.of(new Region(session, mapping, true, true)));
       return;
     }
     if (isFit && !isOnGpu()) {
@@ -187,15 +195,35 @@ final class Region {
         });
   }
 
+  /** Fills all the memory with zeros, on a GPU through the daemon. */
+  Region zero() {
+    long size = info().getByteSize();
+    if (!isOnGpu()) {
+      return borrow(
+          Slice.newBuilder().setByteSize(size).build(),
+          all -> {
+            while (all.hasRemaining()) {
+              all.put(ZEROS, 0, Math.min(ZEROS.length, all.remaining()));
+            }
+            return this;
+          });
+    }
+    ByteBuffer zeros = ByteBuffer.allocate((int) Math.min(CHUNK, size));
+    for (long done = 0; done < size; done += CHUNK) {
+      upload(done, zeros.slice(0, (int) Math.min(CHUNK, size - done)));
+    }
+    return this;
+  }
+
   /** Copies bytes in through the daemon, and returns them. */
-  ByteBuffer upload(Slice slice, ByteBuffer bytes) {
+  ByteBuffer upload(long offset, ByteBuffer bytes) {
     for (int done = 0; done < bytes.limit(); done += Math.min(CHUNK, bytes.limit() - done)) {
       ByteBuffer chunk = bytes.slice(done, Math.min(CHUNK, bytes.limit() - done));
       var request =
           WriteRequest.newBuilder()
               .setSession(session.token)
-              .setLeaseId(slice.getLeaseId())
-              .setOffset(slice.getOffset() + done)
+              .setLeaseId(info().getId())
+              .setOffset(offset + done)
               .setData(UnsafeByteOperations.unsafeWrap(chunk))
               .build();
       session.call(getWriteMethod(), () -> request, Deadline.NEVER);
@@ -240,14 +268,16 @@ final class Region {
     int queueing = request.getWaitUs() > 0 ? 1 : 0;
     session.stock.countQueueing(queueing);
     try {
+      Supplier<LeaseRequest> timed =
+          () -> request.toBuilder().setTimeoutUs(deadline.micros()).build();
       // A late grant is heard out, so that it can be given back.
       LeaseInfo granted =
           session.insist(
-              () -> {
-                var timed = request.toBuilder().setTimeoutUs(deadline.micros()).build();
-                var call = session.daemon.start(getLeaseMethod(), timed);
-                return call.only(Deadline.NEVER).getLeases(0);
-              },
+              () ->
+                  session
+                      .start(getLeaseMethod(), timed, deadline)
+                      .only(Deadline.NEVER)
+                      .getLeases(0),
               deadline);
       return adopt(session, granted, true);
     } finally {

@@ -2,10 +2,15 @@ package tensorlease;
 
 import static tensorlease.v1.TensorLeaseServiceGrpc.getInferStreamMethod;
 
+import java.lang.ref.Cleaner;
+import java.lang.ref.Reference;
 import java.util.Iterator;
 import java.util.NoSuchElementException;
 import java.util.Optional;
 import java.util.concurrent.atomic.AtomicBoolean;
+import java.util.concurrent.atomic.AtomicReference;
+import java.util.function.Consumer;
+import java.util.function.Supplier;
 import tensorlease.v1.InferStreamRequest;
 import tensorlease.v1.InferStreamResponse;
 import tensorlease.v1.Reason;
@@ -14,13 +19,15 @@ import tensorlease.v1.Reason;
  * The answers of a decoupled model, for one thread to iterate over once.
  *
  * <p>An error is thrown after the answers that preceded it. Any thread may close the stream, which
- * stops the model.
+ * stops the model. So does interrupting its reader, or an exception out of {@link #forEach}. Java
+ * does not tell an iterator that a {@code for} loop was left, so put one in try-with-resources.
  */
 public final class ResultStream implements Iterable<Result>, Iterator<Result>, AutoCloseable {
   private final Flight flight;
   private final AtomicBoolean isOver = new AtomicBoolean();
+  private final AtomicReference<Call<InferStreamResponse>> call = new AtomicReference<>();
+  private final Cleaner.Cleanable stopping;
   private volatile boolean isClosed;
-  private volatile Call<InferStreamResponse> call;
   private boolean hasBegun;
   private Result next;
 
@@ -31,6 +38,7 @@ public final class ResultStream implements Iterable<Result>, Iterator<Result>, A
     } catch (TensorLeaseException e) {
       throw flight.fail(e);
     }
+    stopping = Threads.CLEANER.register(this, stopper(flight, isOver, call));
     if (flight.message().hasSequence()) {
       // Its sequence must know whether the step was refused.
       hasNext();
@@ -62,26 +70,53 @@ public final class ResultStream implements Iterable<Result>, Iterator<Result>, A
   }
 
   @Override
-  public void close() {
-    isClosed = true;
-    if (!isOver.getAndSet(true)) {
-      call.cancel();
-      flight.abandon();
+  public void forEach(Consumer<? super Result> action) {
+    forEachRemaining(action);
+  }
+
+  @Override
+  public void forEachRemaining(Consumer<? super Result> action) {
+    try {
+      Iterator.super.forEachRemaining(action);
+    } finally {
+      if (!isOver.get()) {
+        close();
+      }
     }
   }
 
+  @Override
+  public void close() {
+    isClosed = true;
+    stopping.clean();
+  }
+
+  /** It does not refer to the stream, so that it can also stop one that was dropped. */
+  private static Runnable stopper(
+      Flight flight, AtomicBoolean isOver, AtomicReference<Call<InferStreamResponse>> call) {
+    return () -> {
+      if (!isOver.getAndSet(true)) {
+        call.get().cancel();
+        flight.abandon();
+      }
+    };
+  }
+
   private Call<InferStreamResponse> start() {
-    var request = InferStreamRequest.newBuilder().setRequest(flight.message()).build();
-    call = flight.session.daemon.start(getInferStreamMethod(), request);
+    Supplier<InferStreamRequest> request =
+        () -> InferStreamRequest.newBuilder().setRequest(flight.message()).build();
+    var started = flight.session.start(getInferStreamMethod(), request, flight.deadline);
+    call.set(started);
     if (isClosed) {
-      call.cancel();
+      started.cancel();
     }
-    return call;
+    return started;
   }
 
   private Optional<InferStreamResponse> receive() {
     try {
-      Optional<InferStreamResponse> part = hasBegun ? call.next(flight.deadline) : receiveFirst();
+      Optional<InferStreamResponse> part =
+          hasBegun ? call.get().next(flight.deadline) : receiveFirst();
       hasBegun = true;
       if (part.isEmpty() && !isOver.getAndSet(true)) {
         flight.settled.complete(null);
@@ -90,13 +125,15 @@ public final class ResultStream implements Iterable<Result>, Iterator<Result>, A
     } catch (TensorLeaseException e) {
       checkOpen();
       throw isOver.getAndSet(true) ? e : flight.fail(e);
+    } finally {
+      Reference.reachabilityFence(this);
     }
   }
 
   /** A daemon that is going may refuse in place of the first answer. */
   private Optional<InferStreamResponse> receiveFirst() {
     try {
-      return call.next(flight.deadline);
+      return call.get().next(flight.deadline);
     } catch (TensorLeaseException e) {
       if (!e.isNotRun() || !Session.isSignOfGoing(e)) {
         throw e;

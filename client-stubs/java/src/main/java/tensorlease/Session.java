@@ -1,5 +1,7 @@
 package tensorlease;
 
+import static java.util.concurrent.CompletableFuture.delayedExecutor;
+import static java.util.concurrent.TimeUnit.MILLISECONDS;
 import static tensorlease.v1.TensorLeaseServiceGrpc.getReleaseMethod;
 import static tensorlease.v1.TensorLeaseServiceGrpc.getSettleMethod;
 
@@ -7,10 +9,13 @@ import io.grpc.MethodDescriptor;
 import java.util.EnumSet;
 import java.util.Set;
 import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.Executor;
 import java.util.concurrent.Future;
+import java.util.concurrent.atomic.AtomicInteger;
 import java.util.concurrent.atomic.AtomicLong;
 import java.util.function.Predicate;
 import java.util.function.Supplier;
+import tensorlease.Turns.Turn;
 import tensorlease.v1.Reason;
 import tensorlease.v1.ReleaseRequest;
 import tensorlease.v1.SessionOpened;
@@ -25,6 +30,11 @@ final class Session {
           Reason.REASON_SHUTTING_DOWN,
           Reason.REASON_SESSION_UNKNOWN);
 
+  private static final Executor IN_A_MOMENT = delayedExecutor(50, MILLISECONDS, Threads.BACKGROUND);
+
+  /** How long a Settle keeps its place among the open calls, if those are running short. */
+  private static final long CROWDED_SETTLE_MICROS = 500_000;
+
   /** A time without a daemon. It is over at the next one, or at the session's end. */
   private record Absence(TensorLeaseException why, CompletableFuture<Void> over) {}
 
@@ -34,6 +44,7 @@ final class Session {
   final Stock stock = new Stock(this::release);
 
   private final AtomicLong numbers = new AtomicLong();
+  private final AtomicInteger unsettled = new AtomicInteger();
   private volatile Absence absence;
   private volatile TensorLeaseException end;
 
@@ -84,9 +95,26 @@ final class Session {
     }
   }
 
+  /** Starts a call, once the connection has a place for it. */
+  <Q, R> Call<R> start(MethodDescriptor<Q, R> method, Supplier<Q> request, Deadline deadline) {
+    Q message = request.get();
+    Turn place = daemon.openCalls().join(message);
+    try {
+      if (place.wasQueued) {
+        deadline.get("a place among the connection's open calls", place.come);
+        reach(null, deadline);
+        message = request.get();
+      }
+      return startIn(place, method, message);
+    } catch (RuntimeException | Error e) {
+      place.end();
+      throw e;
+    }
+  }
+
   /** Makes a call that may be made twice, to the next daemon if this one is gone or going. */
   <Q, R> R call(MethodDescriptor<Q, R> method, Supplier<Q> request, Deadline deadline) {
-    return insist(() -> daemon.start(method, request.get()).only(deadline), deadline);
+    return insist(() -> start(method, request, deadline).only(deadline), deadline);
   }
 
   /** As {@link #persist}, for what runs no model: it is safe to repeat, however it fails. */
@@ -125,26 +153,51 @@ final class Session {
     }
   }
 
-  /** Waits until a request can touch no memory, or until no lease of this session can be used. */
-  void settle(long number) {
-    var request = SettleRequest.newBuilder().setSession(token).setNumber(number).build();
-    while (!hasEnded()) {
-      try {
+  /** Done when a request can touch no memory, or when no lease of this session can be used. */
+  CompletableFuture<Void> settle(long number) {
+    var request = SettleRequest.newBuilder().setSession(token).setNumber(number);
+    // Requests to a hung model must not take every place from those that will settle.
+    Supplier<SettleRequest> timed =
+        () -> {
+          boolean isCrowded = unsettled.get() > OpenCalls.MOST_SETTLES / 2;
+          return request.setTimeoutUs(isCrowded ? CROWDED_SETTLE_MICROS : 0).build();
+        };
+    unsettled.incrementAndGet();
+    return tell(getSettleMethod(), timed, error -> true)
         // These are for outputs whose response never reached us.
-        call(getSettleMethod(), () -> request, Deadline.NEVER)
-            .getLeaseIdsList()
-            .forEach(this::release);
-        return;
-      } catch (TensorLeaseException e) {
-        Deadline.NEVER.pause(NEXT_DAEMON);
-      }
-    }
+        .thenAccept(response -> response.getLeaseIdsList().forEach(this::release))
+        .handle((result, failure) -> unsettled.decrementAndGet())
+        .thenApply(count -> null);
   }
 
-  /** Gives a lease back without waiting. If that fails, resuming the session finds it. */
+  /** Gives a lease back without waiting. */
   void release(long leaseId) {
     var request = ReleaseRequest.newBuilder().setSession(token).setLeaseId(leaseId).build();
-    daemon.start(getReleaseMethod(), request);
+    tell(getReleaseMethod(), () -> request, Session::isPassing);
+  }
+
+  /** Whether a call that gives something back should be made again. */
+  static boolean isPassing(TensorLeaseException error) {
+    return isSignOfGoing(error) || error.reason() == Reason.REASON_LIMIT_EXCEEDED;
+  }
+
+  /**
+   * Makes a call that must reach a daemon, with no thread waiting for it. While the session lasts,
+   * it is made again after each error that {@code isPassing}.
+   */
+  <Q, R> CompletableFuture<R> tell(
+      MethodDescriptor<Q, R> method,
+      Supplier<Q> request,
+      Predicate<TensorLeaseException> isPassing) {
+    Message<Q, R> message = new Message<>(method, request, isPassing);
+    message.send();
+    return message.answer;
+  }
+
+  private <Q, R> Call<R> startIn(Turn place, MethodDescriptor<Q, R> method, Q request) {
+    Call<R> call = daemon.start(method, request);
+    call.closed.thenRun(place::end);
+    return call;
   }
 
   private void reach(Deadline since, Deadline deadline) {
@@ -162,6 +215,53 @@ final class Session {
     check();
     if (Thread.currentThread().isInterrupted()) {
       throw new TensorLeaseException(Reason.REASON_CANCELLED, "the call was cancelled");
+    }
+  }
+
+  /** The tries of one {@link #tell}. */
+  private final class Message<Q, R> {
+    private final CompletableFuture<R> answer = new CompletableFuture<>();
+    private final MethodDescriptor<Q, R> method;
+    private final Supplier<Q> request;
+    private final Predicate<TensorLeaseException> isPassing;
+
+    Message(
+        MethodDescriptor<Q, R> method,
+        Supplier<Q> request,
+        Predicate<TensorLeaseException> isPassing) {
+      this.method = method;
+      this.request = request;
+      this.isPassing = isPassing;
+    }
+
+    void send() {
+      Q message = request.get();
+      Turn place = daemon.openCalls().join(message);
+      Runnable start =
+          () -> {
+            Call<R> call = startIn(place, method, message);
+            call.closed.thenRunAsync(() -> hear(call), Threads.BACKGROUND);
+          };
+      if (place.wasQueued) {
+        place.come.thenRunAsync(start, Threads.BACKGROUND);
+      } else {
+        start.run();
+      }
+    }
+
+    private void hear(Call<R> call) {
+      try {
+        answer.complete(call.only(Deadline.NEVER));
+      } catch (TensorLeaseException e) {
+        Absence now = absence;
+        if (hasEnded() || !isPassing.test(e)) {
+          answer.completeExceptionally(e);
+        } else if (now == null) {
+          IN_A_MOMENT.execute(this::send);
+        } else {
+          now.over().thenRunAsync(this::send, Threads.BACKGROUND);
+        }
+      }
     }
   }
 }

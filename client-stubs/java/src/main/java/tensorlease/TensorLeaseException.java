@@ -12,6 +12,9 @@ public final class TensorLeaseException extends RuntimeException {
 
   private final Error error;
 
+  /** The number of the request that failed, or 0 if it got none. */
+  long requestNumber;
+
   TensorLeaseException(Error error) {
     super(error.getMessage());
     this.error = error;

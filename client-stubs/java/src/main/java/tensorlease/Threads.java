@@ -4,6 +4,7 @@ import java.lang.ref.Cleaner;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.Executor;
 import java.util.concurrent.Executors;
+import java.util.concurrent.TimeUnit;
 import java.util.function.Supplier;
 
 /** The library's own threads, none of which keeps the JVM alive. */
@@ -19,23 +20,46 @@ final class Threads {
     return thread;
   }
 
-  /** Makes a blocking call elsewhere. If the future is cancelled or times out, so is the call. */
-  static <T> CompletableFuture<T> async(Executor executor, Supplier<T> call) {
+  /**
+   * Makes a blocking call elsewhere. If the future is cancelled or times out, so is the call. If
+   * that happens or the deadline passes before the executor begins it, it runs on a thread of ours.
+   */
+  static <T> CompletableFuture<T> async(Executor executor, Deadline deadline, Supplier<T> call) {
     Interruptible<T> work = new Interruptible<>(call);
     CompletableFuture<T> future = new CompletableFuture<>();
-    future.whenComplete((result, failure) -> work.interrupt());
+    CompletableFuture<Boolean> isInTime = new CompletableFuture<>();
     executor.execute(
         () -> {
-          try {
-            T result = work.get();
-            if (!future.complete(result) && result instanceof Lease unclaimed) {
-              unclaimed.close();
-            }
-          } catch (RuntimeException | Error e) {
-            future.completeExceptionally(e);
+          if (isInTime.complete(true)) {
+            complete(future, work);
           }
         });
+    isInTime.thenAccept(
+        hasBegun -> {
+          if (!hasBegun) {
+            BACKGROUND.execute(() -> complete(future, work));
+          }
+        });
+    if (deadline.isLimited()) {
+      isInTime.completeOnTimeout(false, deadline.nanosLeft(), TimeUnit.NANOSECONDS);
+    }
+    future.whenComplete(
+        (result, failure) -> {
+          work.interrupt();
+          isInTime.complete(false);
+        });
     return future;
+  }
+
+  private static <T> void complete(CompletableFuture<T> future, Interruptible<T> work) {
+    try {
+      T result = work.get();
+      if (!future.complete(result) && result instanceof Lease unclaimed) {
+        unclaimed.close();
+      }
+    } catch (RuntimeException | Error e) {
+      future.completeExceptionally(e);
+    }
   }
 
   /** Unlike a {@code FutureTask}, it runs even if it is cancelled first, and so can clean up. */

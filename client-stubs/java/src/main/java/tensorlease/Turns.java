@@ -1,64 +1,86 @@
 package tensorlease;
 
+import java.util.LinkedHashSet;
+import java.util.Set;
 import java.util.concurrent.CompletableFuture;
-import java.util.concurrent.Executor;
 import java.util.function.Function;
 
-/** Puts the uses of one thing in the order of their calls, whichever thread then runs them. */
+/** Lets a fixed number of users at a time have something, in the order of their calls. */
 final class Turns {
-  private CompletableFuture<Void> last = CompletableFuture.completedFuture(null);
+  private final Set<Turn> waiting = new LinkedHashSet<>();
+  private int free;
 
-  /** Done when every turn that has been taken so far is over. */
-  synchronized CompletableFuture<Void> last() {
-    return last;
+  Turns(int count) {
+    free = count;
   }
 
-  <T> T run(Function<Turn, T> use) {
-    return take().run(use);
-  }
-
-  <T> CompletableFuture<T> runAsync(Executor executor, Function<Turn, T> use) {
-    Turn turn = take();
-    try {
-      return Threads.async(executor, () -> turn.run(use));
-    } catch (RuntimeException rejected) {
-      return turn.run(unused -> CompletableFuture.failedFuture(rejected));
+  /** Joins the queue without waiting. */
+  synchronized Turn join() {
+    Turn turn = new Turn(free == 0);
+    if (turn.wasQueued) {
+      waiting.add(turn);
+    } else {
+      free--;
+      turn.come.complete(null);
     }
-  }
-
-  private synchronized Turn take() {
-    Turn turn = new Turn(last);
-    last = turn.over;
     return turn;
   }
 
-  /** A place in the queue. It is over after the one before, even if its user stops waiting. */
-  static final class Turn {
-    final CompletableFuture<Void> before;
-    private final CompletableFuture<Void> over = new CompletableFuture<>();
-    private CompletableFuture<?> lastsUntil;
+  /** Joins the queue, and leaves it after {@code use}, which must itself wait for its turn. */
+  <T> T run(Function<Turn, T> use) {
+    return join().run(use);
+  }
 
-    private Turn(CompletableFuture<Void> before) {
-      this.before = before;
-      this.lastsUntil = before;
+  /**
+   * As {@link #run}, on a thread that is taken only once the turn has come or the call must end. It
+   * is the library's own, since in a caller's executor the turns that it waits for might get none.
+   */
+  <T> CompletableFuture<T> runAsync(Deadline deadline, Function<Turn, T> use) {
+    Turn turn = join();
+    return Threads.async(
+        work -> turn.come.thenRunAsync(work, Threads.BACKGROUND), deadline, () -> turn.run(use));
+  }
+
+  /** Returns the turn that comes because this one is over, or null. */
+  private synchronized Turn remove(Turn turn) {
+    boolean wasOver = turn.isOver;
+    turn.isOver = true;
+    if (wasOver || waiting.remove(turn)) {
+      return null;
+    }
+    if (waiting.isEmpty()) {
+      free++;
+      return null;
+    }
+    Turn next = waiting.iterator().next();
+    waiting.remove(next);
+    return next;
+  }
+
+  /** A place in the queue. */
+  final class Turn {
+    final CompletableFuture<Void> come = new CompletableFuture<>();
+    final boolean wasQueued;
+    private boolean isOver;
+
+    private Turn(boolean wasQueued) {
+      this.wasQueued = wasQueued;
     }
 
-    /** Makes a turn that has begun outlast its user. */
-    void extendUntil(CompletableFuture<?> done) {
-      lastsUntil = CompletableFuture.allOf(lastsUntil, done);
+    /** Ends the turn, or leaves the queue if it has yet to come. */
+    void end() {
+      Turn next = remove(this);
+      if (next != null) {
+        next.come.complete(null);
+      }
     }
 
-    private <T> T run(Function<Turn, T> use) {
+    /** Ends the turn after {@code use}. */
+    <T> T run(Function<Turn, T> use) {
       try {
         return use.apply(this);
       } finally {
-        if (lastsUntil.isDone()) {
-          over.complete(null);
-        } else {
-          // On another thread, or a long line of abandoned turns would overflow the stack.
-          lastsUntil.whenCompleteAsync(
-              (result, failure) -> over.complete(null), Threads.BACKGROUND);
-        }
+        end();
       }
     }
   }

@@ -3,8 +3,9 @@
  * tensorlease.Client}.
  *
  * <p>Calls block, and interrupting the thread cancels one. Each {@code Async} method makes the same
- * call on {@linkplain tensorlease.Client.Builder#executor an executor}, and cancelling its future
- * cancels the call. Every failure is a {@link tensorlease.TensorLeaseException}.
+ * call on another thread, and cancelling its future cancels the call. Every failure is a {@link
+ * tensorlease.TensorLeaseException}. Beyond about 3,000 calls at once, the rest wait their turn
+ * within their timeouts.
  *
  * <h2>When the daemon restarts</h2>
  *

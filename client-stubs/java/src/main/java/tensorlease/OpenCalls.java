@@ -1,0 +1,52 @@
+package tensorlease;
+
+import tensorlease.Turns.Turn;
+import tensorlease.v1.EndSequenceRequest;
+import tensorlease.v1.InferRequest;
+import tensorlease.v1.InferStreamRequest;
+import tensorlease.v1.LeaseRequest;
+import tensorlease.v1.ReadyRequest;
+import tensorlease.v1.ReleaseRequest;
+import tensorlease.v1.SettleRequest;
+
+/**
+ * Shares out the 4,096 calls that a connection may have open.
+ *
+ * <p>gRPC would keep further calls in one queue, where a call could wait behind those that wait for
+ * it. So each kind of call that waits for another kind has a share of its own.
+ */
+final class OpenCalls {
+  static final int MOST_SETTLES = 256;
+
+  private final Turns ordinary = new Turns(3072);
+  private final Turns sequenceStarts = new Turns(384);
+  private final Turns settles = new Turns(MOST_SETTLES);
+  private final Turns longWaits = new Turns(128);
+  private final Turns leases = new Turns(64);
+  private final Turns slowEnds = new Turns(128);
+
+  /** The daemon answers these at once, so gRPC can queue them for the places that are left. */
+  private final Turns quickEnds = new Turns(Integer.MAX_VALUE);
+
+  /** Joins the queue for a request's kind. */
+  Turn join(Object request) {
+    return shareOf(request).join();
+  }
+
+  private Turns shareOf(Object request) {
+    if (request instanceof InferRequest infer) {
+      return infer.getSequenceStart() ? sequenceStarts : ordinary;
+    } else if (request instanceof InferStreamRequest stream) {
+      return shareOf(stream.getRequest());
+    } else if (request instanceof LeaseRequest lease) {
+      return lease.getWaitUs() > 0 ? longWaits : leases;
+    } else if (request instanceof ReadyRequest) {
+      return longWaits;
+    } else if (request instanceof SettleRequest) {
+      return settles;
+    } else if (request instanceof EndSequenceRequest end) {
+      return end.getTimeoutUs() > 0 ? quickEnds : slowEnds;
+    }
+    return request instanceof ReleaseRequest ? quickEnds : ordinary;
+  }
+}

@@ -1,0 +1,108 @@
+import static org.junit.Assert.assertEquals;
+import static org.junit.Assert.assertTrue;
+import static tensorlease.v1.Reason.REASON_SEQUENCE_STEP_MISSED;
+import static tensorlease.v1.Reason.REASON_TENSOR_MISMATCH;
+import static tensorlease.v1.Reason.REASON_TIMEOUT;
+
+import java.util.Map;
+import java.util.concurrent.CompletableFuture;
+import java.util.stream.Stream;
+import org.junit.Test;
+import tensorlease.Model;
+import tensorlease.Result;
+import tensorlease.Sequence;
+import tensorlease.Tensor;
+
+/** No step is skipped, and closing is never held up by a step that was given up. */
+public final class SequenceTest extends WithClient {
+  private static final Map<String, Tensor> WRONG = Map.of("INPUT0", Tensor.of(new float[1]));
+
+  private final Model sums = client.model("running_sums");
+
+  @Test
+  public void thousandsOfStepsAtOnceAllRun() throws Exception {
+    try (Sequence sequence = sums.sequence();
+        Gate gate = new Gate()) {
+      int threads = Thread.activeCount();
+      sequence.stepAsync(ONE, gate.options());
+      var steps = Stream.generate(() -> sequence.stepAsync(ONE, PLAIN)).limit(2000).toList();
+      assertTrue("steps wait without threads", Thread.activeCount() < threads + 50);
+      gate.open();
+      assertEquals(2001, sum(steps.get(1999).get()));
+    }
+  }
+
+  @Test
+  public void refusedFuturesFailTheStepsAfterThem() throws Exception {
+    try (Sequence sequence = sums.sequence()) {
+      sequence.step(ONE);
+      assertFails(REASON_TENSOR_MISMATCH, sequence.stepAsync(WRONG, PLAIN));
+      assertFails(REASON_SEQUENCE_STEP_MISSED, sequence.stepAsync(ONE, PLAIN));
+      assertFails(REASON_SEQUENCE_STEP_MISSED, () -> sequence.step(ONE, PLAIN.lastStep()));
+    }
+    waitUntil(() -> session().getSequences() == 0);
+  }
+
+  @Test
+  public void stepsGivenUpInTheQueueFailOnlyThoseAfterThem() throws Exception {
+    for (boolean isCancelled : new boolean[] {false, true}) {
+      try (Sequence sequence = sums.sequence();
+          Gate gate = new Gate()) {
+        sequence.stepAsync(ONE, gate.options());
+        final var earlier = sequence.stepAsync(ONE, PLAIN);
+        if (isCancelled) {
+          sequence.stepAsync(ONE, PLAIN).cancel(true);
+        } else {
+          assertFails(REASON_TIMEOUT, () -> sequence.step(ONE, HASTY));
+        }
+        var later = sequence.stepAsync(ONE, PLAIN);
+        gate.open();
+        assertEquals(2, sum(earlier.get()));
+        assertFails(REASON_SEQUENCE_STEP_MISSED, later);
+      }
+    }
+  }
+
+  @Test
+  public void stepsGoOnAfterAnAbandonedOneOnlyIfItRan() throws Exception {
+    try (Sequence sequence = sums.sequence();
+        Gate gate = new Gate()) {
+      var running = sequence.stepAsync(ONE, gate.options());
+      gate.waitForArrival();
+      running.cancel(true);
+      gate.open();
+      assertEquals(2, sum(sequence.step(ONE)));
+    }
+    try (Sequence sequence = sums.sequence();
+        Gate gate = new Gate()) {
+      var running = sequence.stepAsync(ONE, gate.options());
+      gate.waitForArrival();
+      running.cancel(true);
+      // This one waits in the daemon, so the client cannot know that it will never run.
+      var queued = sequence.stepAsync(ONE, PLAIN);
+      waitUntil(() -> session().getInFlight() == 2);
+      queued.cancel(true);
+      waitUntil(() -> session().getInFlight() == 1);
+      gate.open();
+      assertFails(REASON_SEQUENCE_STEP_MISSED, () -> sequence.step(ONE));
+    }
+  }
+
+  @Test
+  public void closingDoesNotWaitBehindCancelledStarts() throws Exception {
+    Model oneSlot = client.model("running_sum");
+    try (Sequence holder = oneSlot.sequence()) {
+      holder.step(ONE);
+      try (Sequence late = oneSlot.sequence()) {
+        CompletableFuture<Result> start = late.stepAsync(ONE, PLAIN);
+        waitUntil(() -> session().getInFlight() == 1);
+        start.cancel(true);
+      }
+    }
+    waitUntil(() -> session().getSequences() == 0);
+  }
+
+  private static int sum(Result result) {
+    return result.get("OUTPUT0").toInts()[0];
+  }
+}
