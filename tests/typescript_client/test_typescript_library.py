@@ -1,4 +1,4 @@
-"""Runs each test of client-stubs/typescript/test/daemon.test.js against a daemon of its own."""
+"""Runs the tests in client-stubs/typescript/test that need a daemon, each against its own."""
 
 import contextlib
 import json
@@ -17,16 +17,20 @@ from cuda.harness.machine import Machine
 from support import ROOT
 from support.repository import identity_config
 
-TESTS = ROOT / "client-stubs/typescript/test/daemon.test.js"
-NAMES = re.findall(r'^test\("(.+?)"', TESTS.read_text(), re.MULTILINE)
+FOLDER = ROOT / "client-stubs/typescript/test"
+FILES = {
+    name: file
+    for file in (FOLDER / f"{topic}.test.js" for topic in ("daemon", "memory", "waiting"))
+    for name in re.findall(r'^test\("(.+?)"', file.read_text(), re.MULTILINE)
+}
 
 
 def run(name, daemon):
     gate = json.dumps(daemon.triton.gate().parameters)
     given = {"TENSORLEASE_SOCKET": daemon.socket, "CLOSED_GATE": gate}
     printed = subprocess.run(
-        ["node", "--test-reporter=tap", f"--test-name-pattern=^{name}$", TESTS],
-        cwd=TESTS.parent,
+        ["node", "--test-reporter=tap", f"--test-name-pattern=^{name}$", FILES[name]],
+        cwd=FOLDER,
         env=environment_of("typescript") | given,
         stdout=subprocess.PIPE,
         text=True,
@@ -35,14 +39,15 @@ def run(name, daemon):
     assert "\n# pass 1\n# fail 0\n" in printed, printed
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if "GPU" not in name])
+@pytest.mark.parametrize("name", [name for name in FILES if "GPU" not in name])
 def test_with_a_daemon(name, triton, make_daemon):
     triton.load("echo", "slow", "detector", "identity_uint64", "classifier", "running_sums")
+    triton.load("simple", "repeat", "running_sum")
     triton.add_model("changing", identity_config("INT32"))
     run(name, make_daemon(http=True, config={"models": {"slow": {"max_in_flight": 1}}}))
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if "GPU" in name])
+@pytest.mark.parametrize("name", [name for name in FILES if "GPU" in name])
 def test_with_an_emulated_gpu(name, make_daemon, tmp_path):
     machine = Machine(Emulation(tmp_path), stand_in=False)
     with contextlib.closing(machine), machine.upstream() as triton:

@@ -4,7 +4,7 @@ import { invalid, TensorLeaseError } from "./errors.js";
 export interface CallOptions {
   /** Rejects with the reason `"CANCELLED"`, or `"TIMEOUT"` for an `AbortSignal.timeout`. */
   signal?: AbortSignal;
-  /** In milliseconds. Rejects with `"TIMEOUT"`; half a second late if the daemon is frozen. */
+  /** In milliseconds. Rejects with `"TIMEOUT"`; a quarter of a second late if the daemon is frozen. */
   timeout?: number;
 }
 
@@ -39,6 +39,15 @@ function bellOf(signal: AbortSignal): Bell {
   signal.addEventListener("abort", () => bell.ring(), { once: true });
   bells.set(signal, bell);
   return bell;
+}
+
+/** Aborts `controller` when `signal` is aborted. Returns the function that stops that. */
+export function follow(signal: AbortSignal, controller: AbortController): () => void {
+  const abort = () => controller.abort(signal.reason);
+  if (signal.aborted) {
+    abort();
+  }
+  return bellOf(signal).listen(abort);
 }
 
 /** One call's bounds. Waiting under it is what keeps Node alive, since the connection does not. */

@@ -37,8 +37,9 @@ export interface Location {
 /**
  * The shared memory for one request to a model, to fill and run any number of times.
  *
- * Its calls run in the order in which they are made. After a timeout or an abort Triton may still
- * use the memory, and the next call first waits for that to end.
+ * It starts as zeros, and its calls run in the order in which they are made. After a timeout or an
+ * abort Triton may still use the memory. Until that ends, `write` keeps its inputs aside. The next
+ * `infer` waits for it within its own timeout, and then copies them in.
  */
 export class Lease {
   /** @internal */
@@ -49,6 +50,17 @@ export class Lease {
   constructor(workspace: Workspace, passOn?: (regions: Region[]) => void) {
     this.workspace = workspace;
     this.#passOn = passOn;
+  }
+
+  /** @internal Makes a new lease fit to hand out. If that fails, it is closed. */
+  async zeroed(deadline: Deadline): Promise<Lease> {
+    try {
+      await this.workspace.zero(deadline);
+      return this;
+    } catch (error) {
+      this.close();
+      throw error;
+    }
   }
 
   /** Where the tensors lie. One without room, which travels inline, is absent. */
@@ -74,7 +86,7 @@ export class Lease {
     );
   }
 
-  /** Waits until no request can touch the lease's memory. */
+  /** Waits until no request can touch the lease's memory, and it holds all that was written. */
   async settle(options?: CallOptions): Promise<void> {
     await this.workspace.settle(new Deadline(options));
   }

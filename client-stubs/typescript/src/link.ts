@@ -1,6 +1,7 @@
 import { Channel, RETRY_MILLISECONDS } from "./channel.js";
 import { Bell, Deadline } from "./deadline.js";
 import { after, errorFromWire, TensorLeaseError } from "./errors.js";
+import { OpenCalls } from "./open-calls.js";
 import { Session } from "./session.js";
 import { type Method, methods, type pb } from "./wire.js";
 
@@ -26,6 +27,7 @@ export function isForNextDaemon(error: unknown): error is TensorLeaseError {
 export class Link {
   readonly settings: Settings;
   readonly channel: Channel;
+  readonly openCalls = new OpenCalls();
   /** Rings when a daemon comes or goes, and at the end. */
   readonly changed = new Bell();
   #session: Session | undefined;
@@ -98,18 +100,23 @@ export class Link {
     }
   }
 
-  /** Makes a unary call that does no harm if it is made twice. */
+  /** Makes a unary call that does no harm if it is made twice. `patience` bounds its wait to go. */
   async ask<Request, Response>(
     method: Method<Request, Response>,
     request: Request,
     deadline: Deadline,
     owner?: Session,
+    patience = deadline,
   ): Promise<Response> {
+    const share = this.openCalls.of(method, request);
     const attempt = () => this.channel.unary(method, request, deadline);
+    await share.enter(patience);
     try {
-      return await this.call(deadline, attempt, { owner, repeatable: true });
+      return await this.call(patience, attempt, { owner, repeatable: true });
     } catch (error) {
       throw error instanceof TensorLeaseError ? after("NOT_RUN", error) : error;
+    } finally {
+      share.leave();
     }
   }
 

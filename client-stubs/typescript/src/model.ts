@@ -6,6 +6,7 @@ import { Pool } from "./pool.js";
 import type { Result } from "./result.js";
 import { Sequence, type SequenceOptions } from "./sequence.js";
 import { inferOnce, streamOnce } from "./staging.js";
+import { cancellable } from "./stream.js";
 import { type DataType, dataTypeOf, type Inputs } from "./tensor.js";
 import type { pb } from "./wire.js";
 import { Workspace } from "./workspace.js";
@@ -77,30 +78,23 @@ export class Model {
 
   /**
    * Runs a decoupled model, which answers any number of times. The request is sent when the loop
-   * begins, and leaving the loop cancels the model's work. `timeout` is for the whole stream.
+   * begins. Leaving the loop, the iterator's `return` and an abort each cancel the model's work at
+   * once. `timeout` is for the whole stream.
    */
-  async *stream(inputs: Inputs, options: InferOptions = {}): AsyncGenerator<Result, void> {
-    yield* await streamOnce(
-      this.#planner,
-      inputs,
-      encodeRequest(options),
-      options,
-      new Deadline(options),
+  stream(inputs: Inputs, options: InferOptions = {}): AsyncGenerator<Result, void> {
+    return cancellable(options, (deadline) =>
+      streamOnce(this.#planner, inputs, encodeRequest(options), options, deadline),
     );
   }
 
-  /**
-   * Leases memory for the largest request that will be made, to fill and run many times. It is not
-   * zeroed: it may hold this client's earlier data.
-   */
+  /** Leases zeroed memory for the largest request that will be made, to fill and run many times. */
   async lease(options: LayoutOptions & CallOptions = {}): Promise<Lease> {
     const planner = this.#planner;
     const deadline = new Deadline(options);
-    return new Lease(
-      await planner.withPlan(options, deadline, (plan) =>
-        Workspace.take(planner, plan, options, deadline),
-      ),
+    const workspace = await planner.withPlan(options, deadline, (plan) =>
+      Workspace.take(planner, plan, options, deadline),
     );
+    return new Lease(workspace).zeroed(deadline);
   }
 
   /** Leases `size` layouts for concurrent callers to acquire. */

@@ -47,18 +47,17 @@ export class Pool {
   }
 
   /**
-   * Waits for a lease that no caller and no request is using. Closing it gives it back. Its inputs
-   * have the layout's shapes, and hold whatever was last written there.
+   * Waits for a lease that no caller and no request is using. Closing it gives it back. It is
+   * zeros, and its inputs have the layout's shapes.
    */
   async acquire(options?: CallOptions): Promise<Lease> {
     const deadline = new Deadline(options);
     const spare = await this.#free.take(deadline);
-    try {
-      return new Lease(await this.#layOut(spare, deadline), (regions) => this.#free.put(regions));
-    } catch (error) {
+    const workspace = await this.#layOut(spare, deadline).catch((error) => {
       this.#free.put(spare);
       throw error;
-    }
+    });
+    return new Lease(workspace, (regions) => this.#free.put(regions)).zeroed(deadline);
   }
 
   /** Acquires a lease for as long as `work` runs. */

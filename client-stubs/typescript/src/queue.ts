@@ -21,6 +21,11 @@ export class Queue<T> {
     this.#items = items;
   }
 
+  /** Whether `take` would not wait. */
+  get hasItem(): boolean {
+    return this.#items.length > 0;
+  }
+
   /** An item may come back only with a daemon's answer, so this gives up when a call would. */
   async take(deadline: Deadline): Promise<T> {
     this.#check(deadline);

@@ -10,12 +10,16 @@ const MOST_SYNCHRONOUS_BYTES = 1 << 20;
 const GPU_CHUNK_BYTES = 4 << 20;
 const FILE_CHUNK_BYTES = 1 << 30;
 
+let zeros: Uint8Array | undefined;
+
 /** The memory of one of the daemon's leases. Node cannot map it, so bytes are copied in and out. */
 export class Region {
   readonly session: Session;
   readonly info: pb.LeaseInfo;
   /** Why it can be used no more, once that is so. */
   lost: TensorLeaseError | undefined;
+  /** Whether an earlier use may have left bytes in it. */
+  isUsed = false;
   /** Absent for GPU memory. */
   readonly #file: FileHandle | undefined;
 
@@ -68,6 +72,13 @@ export class Region {
         ? writeSync(this.#file.fd, chunk, 0, chunk.length, position)
         : (await this.#file.write(chunk, 0, chunk.length, position)).bytesWritten;
     });
+  }
+
+  async zero(): Promise<void> {
+    zeros ??= new Uint8Array(GPU_CHUNK_BYTES);
+    for (let done = 0; done < this.byteSize; done += zeros.length) {
+      await this.write(zeros.subarray(0, this.byteSize - done), done);
+    }
   }
 
   read(into: Uint8Array, offset: number): Promise<void> {

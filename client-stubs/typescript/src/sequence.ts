@@ -5,10 +5,11 @@ import type { InferOptions } from "./model.js";
 import { encodeRequest, whole } from "./options.js";
 import type { Planner } from "./planner.js";
 import { Queue } from "./queue.js";
-import type { Result } from "./result.js";
+import { Result } from "./result.js";
 import type { Session } from "./session.js";
 import { inferOnce, streamOnce } from "./staging.js";
 import { CLOSE_MILLISECONDS } from "./stock.js";
+import { cancellable } from "./stream.js";
 import type { Inputs } from "./tensor.js";
 import { methods, type pb } from "./wire.js";
 
@@ -28,9 +29,22 @@ export interface StepOptions extends InferOptions, LeaseInferOptions {
   end?: boolean;
 }
 
+/** A step that is ready for its turn. */
+interface Step<T> {
+  deadline: Deadline;
+  send(request: pb.InferRequest): Promise<T>;
+  end?(): void;
+}
+
 let lastHandle = 0n;
 
-/** Steps that a stateful model runs in the order of the calls. If the process dies, it is ended. */
+/**
+ * Steps that a stateful model runs in the order of the calls. If the process dies, it is ended.
+ *
+ * No step is skipped: after one that did not run, each fails with `"SEQUENCE_STEP_MISSED"`. But a
+ * step that rejects with the outcome `"NOT_RUN"` may be tried again, if no other step was called
+ * for while it was under way.
+ */
 export class Sequence {
   readonly #planner: Planner;
   readonly #key: pb.Sequence;
@@ -42,6 +56,15 @@ export class Sequence {
   #isOpen = false;
   /** Whether a last step was sent and not refused. */
   #isEnded = false;
+  /** How many steps were called for, and how many of them have yet to resolve or reject. */
+  #stepCount = 0;
+  #stepsUnderWay = 0;
+  /** The place in that count of the first step that did not run and may not be tried again. */
+  #firstMissed = Infinity;
+  /** The last request, if it may yet turn out not to have run. */
+  #unanswered: pb.InferRequest | undefined;
+  /** Whether the last step gave its result, so that nothing can hold the end up. */
+  #isAtRest = true;
   #closing: Promise<void> | undefined;
 
   /** @internal */
@@ -58,32 +81,38 @@ export class Sequence {
   /** Runs the next step, on inputs or on a filled lease of the same model. */
   async infer(step: Inputs | Lease, options: StepOptions = {}): Promise<Result> {
     const planner = this.#planner;
-    const deadline = new Deadline(options);
-    if (!(step instanceof Lease)) {
-      return this.#step(options, deadline, (request) =>
-        inferOnce(planner, step, request, options, deadline),
-      );
-    }
-    const { link, model, version } = step.workspace.planner;
-    if (link !== planner.link || model !== planner.model || version !== planner.version) {
-      throw invalid("a step's lease must be of the sequence's client, model and version");
-    }
-    const place = step.workspace.reserve(deadline);
-    const send = (request: pb.InferRequest) => place.infer(request, destinationOf(options));
-    return this.#step(options, deadline, send).finally(place.drop);
+    return this.#step(options, () => {
+      const deadline = new Deadline(options);
+      if (!(step instanceof Lease)) {
+        return {
+          deadline,
+          send: (request) => inferOnce(planner, step, request, options, deadline),
+        };
+      }
+      const { link, model, version } = step.workspace.planner;
+      if (link !== planner.link || model !== planner.model || version !== planner.version) {
+        throw invalid("a step's lease must be of the sequence's client, model and version");
+      }
+      const destination = destinationOf(options);
+      const { infer, end } = step.workspace.reserve(deadline);
+      return { deadline, send: (request) => infer(request, destination), end };
+    });
   }
 
   /** Runs the next step of a model that is decoupled too. */
-  async *stream(inputs: Inputs, options: StepOptions = {}): AsyncGenerator<Result, void> {
-    const deadline = new Deadline(options);
-    yield* await this.#step(options, deadline, (request) =>
-      streamOnce(this.#planner, inputs, request, options, deadline),
+  stream(inputs: Inputs, options: StepOptions = {}): AsyncGenerator<Result, void> {
+    return cancellable(options, (deadline) =>
+      this.#step(options, () => ({
+        deadline,
+        send: (request) => streamOnce(this.#planner, inputs, request, options, deadline),
+      })),
     );
   }
 
   /**
    * Ends a sequence that has had no last step, unless it is shared: the daemon sends the model one
-   * of zeros. Steps that are still waiting fail. If it takes two seconds, it goes on unawaited.
+   * of zeros. Steps that are still waiting fail. It waits for the end for up to two seconds, and not
+   * at all if the last step failed or was a stream, which may still be running.
    */
   async close(): Promise<void> {
     this.#closing ??= this.#end();
@@ -100,28 +129,56 @@ export class Sequence {
     return this.close();
   }
 
-  async #step<T>(
-    options: StepOptions,
-    deadline: Deadline,
-    send: (request: pb.InferRequest) => Promise<T>,
-  ): Promise<T> {
-    const request = encodeRequest(options);
-    await this.#turn.take(deadline);
+  /** Runs a step in its turn, and notes if it did not run, even if `prepare` is what failed. */
+  async #step<T>(options: StepOptions, prepare: () => Step<T>): Promise<T> {
+    const place = ++this.#stepCount;
+    const isAlone = ++this.#stepsUnderWay === 1;
+    let step: Step<T> | undefined;
+    let hasTurn = false;
     try {
-      this.#checkNotOver(await this.#planner.link.session(deadline));
-      request.sequence = this.#key;
-      request.sequenceStart = !this.#isStarted;
+      step = prepare();
+      const request = encodeRequest(options);
+      await this.#turn.take(step.deadline);
+      hasTurn = true;
+      this.#checkNotOver(await this.#planner.link.session(step.deadline));
+      if (place > this.#firstMissed) {
+        const message = "an earlier step of this sequence did not run. Close it and begin another";
+        throw new TensorLeaseError("SEQUENCE_STEP_MISSED", message);
+      }
       request.sequenceEnd = options.end ?? false;
-      const result = await send(request).catch((error) => {
-        this.#noteFailure(request, error);
-        throw error;
-      });
-      this.#noteSent(request);
-      this.#isOpen = !request.sequenceEnd;
-      return result;
+      return await this.#send(request, step);
+    } catch (error) {
+      if (place < this.#firstMissed && (isRefusal(error) || !(error instanceof TensorLeaseError))) {
+        this.#firstMissed = place;
+        await undefined; // A loop that submits steps without waiting goes on first.
+        this.#firstMissed = isAlone && place === this.#stepCount ? Infinity : this.#firstMissed;
+      }
+      throw error;
     } finally {
-      this.#turn.put(null);
+      this.#stepsUnderWay--;
+      step?.end?.();
+      if (hasTurn) {
+        this.#turn.put(null);
+      }
     }
+  }
+
+  async #send<T>(request: pb.InferRequest, step: Step<T>): Promise<T> {
+    const before = this.#unanswered;
+    // A shared sequence outlives a session, and the next knows none of its numbers.
+    const isKnown = before && before.session === this.#planner.link.latestSession?.token;
+    request.previousStep = isKnown ? before.number : 0n;
+    request.sequence = this.#key;
+    request.sequenceStart = !this.#isStarted;
+    this.#isAtRest = false;
+    const result = await step.send(request).catch((error) => {
+      this.#noteFailure(request, error);
+      throw error;
+    });
+    this.#noteSent(request);
+    this.#isOpen = !request.sequenceEnd;
+    this.#isAtRest = result instanceof Result;
+    return result;
   }
 
   #noteFailure(request: pb.InferRequest, error: unknown): void {
@@ -129,11 +186,13 @@ export class Sequence {
       this.#checkNotOver(this.#planner.link.latestSession);
     } else if (request.number > 0n) {
       this.#noteSent(request);
+      this.#unanswered = (error as TensorLeaseError).settled ? undefined : request;
     }
   }
 
   #noteSent(request: pb.InferRequest): void {
     this.#session ??= this.#planner.link.latestSession;
+    this.#unanswered = undefined;
     this.#isStarted = true;
     this.#isOpen = true;
     this.#isEnded = request.sequenceEnd;
@@ -153,8 +212,15 @@ export class Sequence {
   async #end(): Promise<void> {
     await new Promise((stepIsOver) => this.#turn.close(hasEnded(), stepIsOver));
     if (this.#isOpen && !this.#key.shared) {
-      const request = { model: this.#planner.model, sequence: this.#key, timeoutUs: 0n };
-      await this.#session?.tell(methods.endSequence, request);
+      // The daemon ends it whatever the timeout.
+      const timeoutUs = this.#isAtRest ? 0n : 1n;
+      const request = { model: this.#planner.model, sequence: this.#key, timeoutUs };
+      const ending = this.#session?.tell(methods.endSequence, request);
+      if (this.#isAtRest) {
+        await ending;
+      } else {
+        ending?.catch(() => {});
+      }
     }
   }
 }

@@ -1,9 +1,13 @@
 import { RETRY_MILLISECONDS } from "./channel.js";
 import { Deadline } from "./deadline.js";
-import { TensorLeaseError } from "./errors.js";
+import { isRefusal, TensorLeaseError } from "./errors.js";
 import { isForNextDaemon, type Link } from "./link.js";
+import { MOST_SETTLES } from "./open-calls.js";
 import { Stock } from "./stock.js";
 import { type Method, methods } from "./wire.js";
+
+/** How long a Settle keeps its place among the open calls, if those are running short. */
+const CROWDED_SETTLE_MICROSECONDS = 500_000n;
 
 /**
  * The token, leases and requests that go together. It may be resumed many times. Whatever names a
@@ -16,6 +20,7 @@ export class Session {
   /** Why its leases can be used no more, once that is so. */
   end: TensorLeaseError | undefined;
   #lastNumber = 0n;
+  #unsettled = 0;
 
   constructor(link: Link, token: string) {
     this.link = link;
@@ -36,21 +41,22 @@ export class Session {
     method: Method<Request, Response>,
     request: Omit<Request, "session">,
     deadline: Deadline,
+    patience?: Deadline,
   ): Promise<Response> {
-    return this.link.ask(method, { ...request, session: this.token } as Request, deadline, this);
+    const whole = { ...request, session: this.token } as Request;
+    return this.link.ask(method, whole, deadline, this, patience);
   }
 
   /** Makes a call that must reach a daemon, however long there is none, while the session lasts. */
   async tell<Request extends { session: string }, Response>(
     method: Method<Request, Response>,
     request: Omit<Request, "session">,
-    isPassing: (error: unknown) => boolean = isForNextDaemon,
   ): Promise<Response | undefined> {
     while (!this.end) {
       try {
         return await this.ask(method, request, Deadline.background);
       } catch (error) {
-        if (!this.end && !isPassing(error)) {
+        if (!this.end && !isForNextDaemon(error) && !isRefusal(error, "LIMIT_EXCEEDED")) {
           throw error;
         }
       }
@@ -69,10 +75,20 @@ export class Session {
     if (error instanceof TensorLeaseError && error.settled) {
       return;
     }
+    this.#unsettled++;
     // Only the daemon's word or the session's end makes the memory safe, so no error ends this.
-    const response = await this.tell(methods.settle, { number, timeoutUs: 0n }, () => true);
-    for (const leaseId of response?.leaseIds ?? []) {
-      this.release(leaseId);
+    while (!this.end) {
+      // Requests to a hung model must not take every place from those that will settle.
+      const timeoutUs = this.#unsettled > MOST_SETTLES / 2 ? CROWDED_SETTLE_MICROSECONDS : 0n;
+      const response = await this.tell(methods.settle, { number, timeoutUs }).catch(() => {});
+      if (response) {
+        for (const leaseId of response.leaseIds) {
+          this.release(leaseId);
+        }
+        break;
+      }
+      await Deadline.background.sleep([], RETRY_MILLISECONDS);
     }
+    this.#unsettled--;
   }
 }

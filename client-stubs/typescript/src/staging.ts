@@ -4,6 +4,7 @@ import type { Deadline } from "./deadline.js";
 import type { LayoutOptions } from "./options.js";
 import { encodeInputs, type Planner } from "./planner.js";
 import type { Result } from "./result.js";
+import type { Results } from "./stream.js";
 import type { Inputs } from "./tensor.js";
 import type { pb } from "./wire.js";
 import { Workspace } from "./workspace.js";
@@ -25,7 +26,7 @@ export function streamOnce(
   request: pb.InferRequest,
   options: LayoutOptions,
   deadline: Deadline,
-): Promise<AsyncGenerator<Result, void>> {
+): Promise<Results> {
   const send = (workspace: Workspace) => workspace.stream(request, deadline);
   return stage(planner, inputs, { ...options, streamed: true }, deadline, send);
 }

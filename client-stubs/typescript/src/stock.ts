@@ -169,7 +169,7 @@ export class Stock {
     return region;
   }
 
-  /** The call is never cancelled, or a lease might be granted unknown to us. */
+  /** Once it is sent, the call is never cancelled, or a lease might be granted unknown to us. */
   #lease(part: pb.LayoutPart, size: number, wait: number, deadline: Deadline): Promise<Region> {
     deadline.check();
     const request = {
@@ -179,13 +179,18 @@ export class Stock {
       timeoutUs: micros("timeout", Math.max(deadline.at - Date.now(), 0)),
       registerMeanwhile: true,
     };
-    return deadline.race(this.#ask(request), (region) => this.shelve(region));
+    return deadline.race(this.#ask(request, deadline), (region) => this.shelve(region));
   }
 
-  async #ask(request: Omit<pb.LeaseRequest, "session">): Promise<Region> {
+  async #ask(request: Omit<pb.LeaseRequest, "session">, patience: Deadline): Promise<Region> {
     this.#asking++;
     try {
-      const { leases } = await this.#session.ask(methods.lease, request, Deadline.background);
+      const { leases } = await this.#session.ask(
+        methods.lease,
+        request,
+        Deadline.background,
+        patience,
+      );
       return await this.adopt(leases[0] as pb.LeaseInfo);
     } finally {
       this.#isShort = --this.#asking > 0 && this.#isShort;

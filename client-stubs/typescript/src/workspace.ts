@@ -1,4 +1,3 @@
-import type { Replies } from "./channel.js";
 import type { Deadline } from "./deadline.js";
 import { after, isRefusal, mismatch, TensorLeaseError } from "./errors.js";
 import { type LayoutOptions, micros, whole } from "./options.js";
@@ -7,17 +6,18 @@ import { Queue } from "./queue.js";
 import type { Region } from "./region.js";
 import { Result } from "./result.js";
 import type { Session } from "./session.js";
+import { type Results, resultsOf } from "./stream.js";
 import type { Encoded } from "./tensor.js";
 import { methods, pb } from "./wire.js";
 
 /** How long the daemon has to report a request's timeout. Only it knows whether the model ran. */
-const TIMEOUT_GRACE_MILLISECONDS = 500;
+const TIMEOUT_GRACE_MILLISECONDS = 250;
 
 /** A place in the order of a workspace's calls. */
 export interface Reservation {
   infer(request: pb.InferRequest, destination: Destination): Promise<Result>;
-  /** Gives the place up, unless it was used. */
-  drop(): void;
+  /** Gives the place up, whether or not it was used. */
+  end(): void;
 }
 
 /** Gives the memory to read an output into, or nothing to leave it unread. */
@@ -35,8 +35,12 @@ export class Workspace {
   readonly #session: Session;
   readonly #inputs = new Map<string, pb.Tensor>();
   readonly #outputs: pb.RequestedOutput[];
-  /** Its one item is out while a method runs, or a request that one sent has yet to settle. */
+  /** Keeps calls in order. Its one item is out until the caller has its answer. */
   readonly #turn: Queue<null>;
+  /** Its one item is out while a request or a copy, even an abandoned one, can touch the regions. */
+  readonly #memory: Queue<null>;
+  /** Inputs that were written while that item was out, and have yet to be copied in. */
+  readonly #deferred = new Map<pb.LayoutTensor, Uint8Array>();
 
   private constructor(
     planner: Planner,
@@ -50,6 +54,7 @@ export class Workspace {
     this.regions = regions;
     this.#session = session;
     this.#turn = new Queue(planner.link, [null]);
+    this.#memory = new Queue(planner.link, [null]);
     const classes = new Map(Object.entries(options.classification ?? {}));
     this.#outputs = plan.layout.outputs.map((room) => ({
       name: room.name,
@@ -87,12 +92,29 @@ export class Workspace {
   /** Once no request can touch the regions, passes them on. */
   close(passOn: (regions: Region[]) => void = shelve): void {
     const closed = new TensorLeaseError("LEASE_UNKNOWN", "this lease is closed");
-    this.#turn.close(closed, () => passOn(this.regions));
+    for (const region of this.regions) {
+      region.isUsed = true;
+    }
+    this.#turn.close(closed, () => this.#memory.close(closed, () => passOn(this.regions)));
+  }
+
+  /** Wipes what earlier uses left. */
+  async zero(deadline: Deadline): Promise<void> {
+    const used = this.regions.filter((region) => region.isUsed);
+    if (used.length > 0) {
+      await this.#takeMemory(deadline);
+      await this.#copyEach(used, (region) => region.zero(), deadline);
+    }
   }
 
   async settle(deadline: Deadline): Promise<void> {
     await this.#beginTurn(deadline);
-    this.#endTurn();
+    try {
+      await this.#takeMemory(deadline);
+      this.#freeMemory();
+    } finally {
+      this.#endTurn();
+    }
   }
 
   async write(inputs: Map<string, Encoded>, deadline: Deadline): Promise<void> {
@@ -101,15 +123,27 @@ export class Workspace {
       input,
     }));
     await this.#beginTurn(deadline);
-    const copy = async () => {
+    try {
+      const isInPlace = this.#memory.hasItem;
+      if (isInPlace) {
+        await this.#takeMemory(deadline);
+      }
       for (const { room, input } of placed) {
         this.#setInput(room, input);
-        if (room.slice) {
-          await this.regions[room.part]?.write(input.bytes, Number(room.slice.offset));
+        if (room.slice && !isInPlace) {
+          this.#deferred.set(room, new Uint8Array(input.bytes));
         }
       }
-    };
-    await deadline.race(copy().finally(this.#endTurn));
+      if (isInPlace) {
+        await this.#copyEach(
+          placed,
+          ({ room, input }) => this.#copyIn(room, input.bytes),
+          deadline,
+        );
+      }
+    } finally {
+      this.#endTurn();
+    }
   }
 
   /** Completes `request` with this layout, sends it, and reads its outputs. */
@@ -119,41 +153,36 @@ export class Workspace {
     destination = newMemory,
   ): Promise<Result> {
     await this.#beginTurn(deadline);
-    return this.#infer(request, deadline, destination);
+    return this.#infer(request, deadline, destination).finally(this.#endTurn);
   }
 
   /** For an `infer` whose request is not ready yet, but which later calls must not overtake. */
   reserve(deadline: Deadline): Reservation {
     const turn = this.#beginTurn(deadline);
-    let isUsed = false;
     turn.catch(() => {}); // It is reported by `infer`, or not wanted.
     return {
       infer: async (request, destination) => {
-        isUsed = true;
         await turn;
         return this.#infer(request, deadline, destination);
       },
-      drop: () => {
-        if (!isUsed) {
-          turn.then(this.#endTurn, () => {});
-        }
-      },
+      end: () => void turn.then(this.#endTurn, () => {}),
     };
   }
 
-  /** As `infer`, for a decoupled model. It resolves when the first answer has come. */
-  async stream(
-    request: pb.InferRequest,
-    deadline: Deadline,
-  ): Promise<AsyncGenerator<Result, void>> {
-    await this.#beginTurn(deadline);
+  /**
+   * As `infer`, for a decoupled model, in a workspace that nothing else uses. It resolves when the
+   * first answer has come.
+   */
+  async stream(request: pb.InferRequest, deadline: Deadline): Promise<Results> {
+    const { channel, openCalls } = this.planner.link;
     const { replies, first } = await this.#send(request, deadline, async (lenient) => {
-      const replies = this.planner.link.channel.stream(methods.inferStream, { request }, lenient);
+      const replies = channel.stream(methods.inferStream, { request }, lenient);
       return { replies, first: await replies.next() };
     });
     replies.ended
+      .finally(() => openCalls.ofRequest(request).leave())
       .then((error) => error && this.#session.settle(request.number, error))
-      .then(this.#endTurn);
+      .then(this.#freeMemory);
     return resultsOf(first, replies, deadline);
   }
 
@@ -162,26 +191,36 @@ export class Workspace {
     deadline: Deadline,
     destination: Destination,
   ): Promise<Result> {
-    const { channel } = this.planner.link;
+    const { channel, openCalls } = this.planner.link;
     const response = await this.#send(request, deadline, (lenient) =>
       channel.unary(methods.infer, request, lenient),
     );
+    openCalls.ofRequest(request).leave();
     // Only reading from the daemon can be slow, so only that is given up on.
     const bound = this.regions.some((region) => region.isOnGpu) ? deadline : undefined;
     try {
-      const reading = this.#readOutputs(response, destination, bound).finally(this.#endTurn);
+      const reading = this.#readOutputs(response, destination, bound).finally(this.#freeMemory);
       return await (bound?.race(reading) ?? reading);
     } catch (error) {
       throw error instanceof TensorLeaseError ? after("RAN", error) : error;
     }
   }
 
-  /** If it fails, the turn ends once the request has settled. */
+  /**
+   * Takes the memory and a place among the open calls, which the caller must give back. If it
+   * fails, it gives them back itself, the memory once the request has settled.
+   */
   async #send<T>(
     request: pb.InferRequest,
     deadline: Deadline,
     rpc: (lenient: Deadline) => Promise<T>,
   ): Promise<T> {
+    const share = this.planner.link.openCalls.ofRequest(request);
+    await this.#takeMemory(deadline);
+    await share.enter(deadline)?.catch((error) => {
+      this.#freeMemory();
+      throw error;
+    });
     request.session = this.#session.token;
     request.number = this.#session.nextNumber();
     request.model = this.planner.model;
@@ -196,8 +235,9 @@ export class Workspace {
     try {
       return await this.planner.link.call(deadline, attempt, { owner: this.#session });
     } catch (error) {
+      share.leave();
       this.#noteFailure(error);
-      this.#session.settle(request.number, error).then(this.#endTurn);
+      this.#session.settle(request.number, error).then(this.#freeMemory);
       throw error;
     }
   }
@@ -244,14 +284,48 @@ export class Workspace {
 
   async #beginTurn(deadline: Deadline): Promise<void> {
     await this.#turn.take(deadline);
+    this.#checkSound(this.#endTurn);
+  }
+
+  readonly #endTurn = (): void => this.#turn.put(null);
+
+  /** Waits until nothing else can touch the regions, and copies in what was written meanwhile. */
+  async #takeMemory(deadline: Deadline): Promise<void> {
+    await this.#memory.take(deadline);
+    this.#checkSound(this.#freeMemory);
+    if (this.#deferred.size > 0) {
+      const deferred = [...this.#deferred];
+      this.#deferred.clear();
+      await this.#copyEach(deferred, ([room, bytes]) => this.#copyIn(room, bytes), deadline);
+      await this.#memory.take(deadline);
+    }
+  }
+
+  readonly #freeMemory = (): void => this.#memory.put(null);
+
+  #checkSound(giveUp: () => void): void {
     const problem = this.regions.find((region) => region.problem)?.problem;
     if (problem) {
-      this.#endTurn();
+      giveUp();
       throw after("NOT_RUN", problem);
     }
   }
 
-  readonly #endTurn = (): void => this.#turn.put(null);
+  /** Frees the memory after the last copy, even if the caller has stopped waiting by then. */
+  #copyEach<T>(items: T[], copy: (item: T) => Promise<void>, deadline: Deadline): Promise<void> {
+    const copyAll = async () => {
+      for (const item of items) {
+        await copy(item);
+      }
+    };
+    return deadline.race(copyAll().finally(this.#freeMemory));
+  }
+
+  async #copyIn({ slice, part }: pb.LayoutTensor, bytes: Uint8Array): Promise<void> {
+    if (slice) {
+      await this.regions[part]?.write(bytes, Number(slice.offset));
+    }
+  }
 
   #roomFor(name: string, { bytes }: Encoded): pb.LayoutTensor {
     const room = this.plan.layout.inputs.find((each) => each.name === name);
@@ -297,22 +371,5 @@ async function readWithin(
 function shelve(regions: Region[]): void {
   for (const region of regions) {
     region.session.stock.shelve(region);
-  }
-}
-
-async function* resultsOf(
-  first: IteratorResult<pb.InferStreamResponse>,
-  replies: Replies<pb.InferStreamResponse>,
-  deadline: Deadline,
-): AsyncGenerator<Result, void> {
-  try {
-    for (let reply = first; !reply.done; reply = await replies.next()) {
-      if (deadline.signal?.aborted) {
-        throw after("UNKNOWN", deadline.error() as TensorLeaseError);
-      }
-      yield new Result(reply.value.response as pb.InferResponse);
-    }
-  } finally {
-    replies.cancel();
   }
 }

@@ -5,26 +5,12 @@ import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
 import { readdirSync, rmSync, statSync, truncateSync } from "node:fs";
 import { test } from "node:test";
-import { setTimeout as sleep } from "node:timers/promises";
 import { promisify } from "node:util";
-import { credentials } from "@grpc/grpc-js";
 import { connect } from "tensorlease";
 import * as v1 from "tensorlease/v1";
+import { open, status, stub, until } from "./support.js";
 
-const target = `unix://${process.env.TENSORLEASE_SOCKET}`;
-const stub = new v1.TensorLeaseServiceClient(target, credentials.createInsecure());
-const status = () => promisify(stub.getStatus.bind(stub))({ brief: false });
 const shapes = { INPUT0: [4], OUTPUT0: [4] };
-
-async function open(name, options) {
-  return (await connect(options)).model(name);
-}
-
-async function until(condition) {
-  while (!(await condition())) {
-    await sleep(10);
-  }
-}
 
 async function echo(lease, value) {
   await lease.write({ INPUT0: Int32Array.of(value) });

@@ -53,7 +53,6 @@ function replyOf(result) {
 /** A loop over a stream. It begins at once, where a generator waits to be asked. */
 class Loop {
   constructor(model, command) {
-    this.controller = controllers.get(command.id);
     this.parts = model.stream(inputsOf(command), optionsOf(command));
     this.first = this.parts.next();
     this.first.catch(() => {});
@@ -67,9 +66,6 @@ class Loop {
   }
 
   async close() {
-    if (this.first) {
-      this.controller.abort(); // A loop that has had no part yet cannot be left otherwise.
-    }
     await this.parts.return();
   }
 }
@@ -108,7 +104,7 @@ const actions = {
     return { values: Array.from(new Int32Array(bytes.buffer)) };
   },
   step: (sequence, command) =>
-    sequence.infer(inputsOf(command), { end: command.end }).then(replyOf),
+    sequence.infer(inputsOf(command), { ...optionsOf(command), end: command.end }).then(replyOf),
   next: (loop) => loop.next(),
   close: (object) => object.close(),
   cancel: (_, { target }) => controllers.get(target)?.abort(),

@@ -1,0 +1,88 @@
+import { Bell, type Deadline } from "./deadline.js";
+import { methods, type pb } from "./wire.js";
+
+export const MOST_SETTLES = 256;
+
+/** A number of open calls. Callers beyond it wait, first come, first served. */
+export class Share {
+  #free: number;
+  readonly #waiters = new Set<Bell>();
+
+  constructor(count: number) {
+    this.#free = count;
+  }
+
+  /** Returns a promise only if the caller must wait. */
+  enter(deadline: Deadline): Promise<void> | undefined {
+    if (this.#free === 0) {
+      return this.#wait(deadline);
+    }
+    this.#free--;
+    return undefined;
+  }
+
+  leave(): void {
+    const [first] = this.#waiters;
+    if (first) {
+      this.#waiters.delete(first);
+      first.ring();
+    } else {
+      this.#free++;
+    }
+  }
+
+  async #wait(deadline: Deadline): Promise<void> {
+    const bell = new Bell();
+    this.#waiters.add(bell);
+    try {
+      while (this.#waiters.has(bell)) {
+        await deadline.sleep([bell]);
+      }
+      deadline.check();
+    } catch (error) {
+      if (!this.#waiters.delete(bell)) {
+        this.leave();
+      }
+      throw error;
+    }
+  }
+}
+
+/**
+ * Shares out the 4,096 calls that a connection may have open.
+ *
+ * gRPC would keep further calls in one queue, where a call could wait behind those that wait for
+ * it. So each kind of call that waits for another kind has a share of its own.
+ */
+export class OpenCalls {
+  readonly #ordinary = new Share(3072);
+  readonly #sequenceStarts = new Share(384);
+  readonly #settles = new Share(MOST_SETTLES);
+  readonly #longWaits = new Share(128);
+  readonly #slowEnds = new Share(128);
+  readonly #leases = new Share(64);
+  /** The daemon answers these at once, so gRPC can queue them for the places that are left. */
+  readonly #quickEnds = new Share(Infinity);
+
+  ofRequest(request: pb.InferRequest): Share {
+    return request.sequenceStart ? this.#sequenceStarts : this.#ordinary;
+  }
+
+  /** For any call but inference. */
+  of(method: unknown, request: unknown): Share {
+    switch (method) {
+      case methods.lease:
+        return (request as pb.LeaseRequest).waitUs > 0n ? this.#longWaits : this.#leases;
+      case methods.ready:
+        return (request as pb.ReadyRequest).waitUs > 0n ? this.#longWaits : this.#ordinary;
+      case methods.settle:
+        return this.#settles;
+      case methods.endSequence:
+        return (request as pb.EndSequenceRequest).timeoutUs > 0n ? this.#quickEnds : this.#slowEnds;
+      case methods.release:
+        return this.#quickEnds;
+      default:
+        return this.#ordinary;
+    }
+  }
+}
