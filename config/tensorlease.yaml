@@ -48,18 +48,22 @@ limits:
     leases: 65536
     # Inference requests in flight.
     requests: 65536
+    # Sequences that are open.
+    sequences: 131072
     sessions: 16384
   per_user:
     memory: ~
     gpu_memory: ~
     leases: ~
     requests: ~
+    sequences: ~
     sessions: ~
   per_session:
     memory: ~
     gpu_memory: ~
     leases: ~
     requests: ~
+    sequences: 32768
   # In place of per_user for single users, by name or number.
   users:
     # 1000:
@@ -67,6 +71,7 @@ limits:
     #   gpu_memory: ~
     #   leases: ~
     #   requests: ~
+    #   sequences: ~
     #   sessions: ~
   # In place of per_session for the sessions of one name.
   sessions:
@@ -75,6 +80,7 @@ limits:
     #   gpu_memory: ~
     #   leases: ~
     #   requests: ~
+    #   sequences: ~
 
 upstream:
   # Triton's gRPC port: HOST:PORT or unix:PATH.

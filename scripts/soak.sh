@@ -2,7 +2,7 @@
 # Part of ./dev: the checks that are too long for CI. docs/reliability.md describes them.
 
 command_soak() {
-  local parts=(simulation mutants chaos flatness threads fuzz) part
+  local parts=(simulation mutants chaos streams flatness threads fuzz) part
   if (($# == 0)); then
     for part in "${parts[@]}"; do
       "soak_$part"
@@ -45,6 +45,7 @@ soak_mutants() {
 }
 
 soak_chaos() { run_with_real_processes chaos "$@"; }
+soak_streams() { run_with_real_processes streams "$@"; }
 soak_flatness() { run_with_real_processes flatness "$@"; }
 
 run_with_real_processes() {

@@ -11,21 +11,34 @@ bool Call::End() {
   return !std::exchange(over_, true);
 }
 
-void Call::Respond(const Message& response) {
-  if (End()) {
-    WriteResponse(response);
-  }
-}
-
-void Call::Send(const Message& response, Task taken) {
-  if (!over_) {
-    WritePart(response, std::move(taken));
-  }
+void Call::EncodeOnWorker(std::unique_ptr<Message> response, EncodedResponse encoded,
+                          Function<void(EncodedResponse)> write) {
+  auto serialise = [response = std::move(response)]() mutable {
+    // The message is freed on the worker too.
+    return std::exchange(response, nullptr)->SerializeAsString();
+  };
+  auto finish = [this, encoded = std::move(encoded),
+                 write = std::move(write)](std::string bytes) mutable {
+    encoding_ = false;
+    encoded.bytes = std::move(bytes);
+    write(std::move(encoded));
+    while (!encoding_ && !later_writes_.empty()) {
+      Task next = std::move(later_writes_.front());
+      later_writes_.pop_front();
+      next();
+    }
+  };
+  InOrder([this, serialise = std::move(serialise), finish = std::move(finish)]() mutable {
+    encoding_ = true;
+    scheduler_.Offload(std::move(serialise),
+                       [self = shared_from_this(), finish = std::move(finish)](
+                           std::string bytes) mutable { finish(std::move(bytes)); });
+  });
 }
 
 void Call::EndStream() {
   if (End()) {
-    WriteEnd();
+    InOrder([this] { WriteEnd(); });
   }
 }
 
@@ -36,7 +49,7 @@ void Call::Fail(Error error) {
   if (End()) {
     error.set_message(Abridged(error.message(), kMostMessageBytes));
     error.set_upstream_message(Abridged(error.upstream_message(), kMostUpstreamBytes));
-    WriteError(error);
+    InOrder([this, error = std::move(error)] { WriteError(error); });
   }
 }
 

@@ -5,6 +5,7 @@
 #include <google/protobuf/message_lite.h>
 
 #include <cstdint>
+#include <list>
 #include <memory>
 #include <optional>
 #include <string_view>
@@ -17,6 +18,12 @@ namespace tensorlease::daemon {
 using Message = google::protobuf::MessageLite;
 
 enum class Abandonment : uint8_t { kTimedOut, kCancelled, kDisconnected };
+
+// A serialised response, which counts against its connection until it has been sent.
+struct EncodedResponse {
+  std::string bytes;
+  ReplyPacer::UnreadReply unread;
+};
 
 class Call : public std::enable_shared_from_this<Call> {
  public:
@@ -43,10 +50,22 @@ class Call : public std::enable_shared_from_this<Call> {
   void HoldOnly(uint64_t bytes) { held_ = Charge(*peer_.held_bytes, bytes); }
 
   // Ends a unary call.
-  void Respond(const Message& response);
+  template <typename Response>
+  void Respond(Response response) {
+    if (End()) {
+      Encode(std::move(response), [this](EncodedResponse last) { WriteResponse(std::move(last)); });
+    }
+  }
 
   // Sends one message of a stream. `taken` runs later, when the client is ready for another.
-  void Send(const Message& response, Task taken);
+  template <typename Response>
+  void Send(Response response, Task taken) {
+    if (!over_) {
+      Encode(std::move(response), [this, taken = std::move(taken)](EncodedResponse part) mutable {
+        WritePart(std::move(part), std::move(taken));
+      });
+    }
+  }
   void EndStream();
 
   void Fail(Error error);
@@ -65,18 +84,48 @@ class Call : public std::enable_shared_from_this<Call> {
   Call(Scheduler& scheduler, const Peer& peer) : scheduler_(scheduler), peer_(peer) {}
 
   // None of these may call back into a handler before it returns.
-  virtual void WriteResponse(const Message& response) = 0;
-  virtual void WritePart(const Message& response, Task taken) = 0;
+  virtual void WriteResponse(EncodedResponse response) = 0;
+  virtual void WritePart(EncodedResponse response, Task taken) = 0;
   virtual void WriteEnd() = 0;
   virtual void WriteError(const Error& error) = 0;
 
   // False if it had ended before.
   bool End();
 
+  // Runs `write` now, or after the response that a worker is serialising.
+  void InOrder(auto write) {
+    if (encoding_) {
+      later_writes_.emplace_back(std::move(write));
+    } else {
+      write();
+    }
+  }
+
   Scheduler& scheduler_;
   Peer peer_;
 
  private:
+  template <typename Response, typename Write>
+  void Encode(Response response, Write write) {
+    const size_t size = response.ByteSizeLong();
+    EncodedResponse encoded = {.unread = {peer_.replies, size}};
+    if (size > kLargeMessageBytes) {
+      EncodeOnWorker(std::make_unique<Response>(std::move(response)), std::move(encoded),
+                     std::move(write));
+      return;
+    }
+    encoded.bytes.resize(size);
+    response.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(encoded.bytes.data()));
+    InOrder([write = std::move(write), encoded = std::move(encoded)]() mutable {
+      write(std::move(encoded));
+    });
+  }
+
+  void EncodeOnWorker(std::unique_ptr<Message> response, EncodedResponse encoded,
+                      Function<void(EncodedResponse)> write);
+
+  bool encoding_ = false;
+  std::list<Task> later_writes_;
   Charge held_;
   bool over_ = false;
   Duration timeout_{0};
@@ -94,7 +143,7 @@ template <typename Response>
 Done<Response> RespondTo(CallPtr call) {
   return [call = std::move(call)](Result<Response>&& result) {
     if (result) {
-      call->Respond(*result);
+      call->Respond(std::move(*result));
     } else {
       call->Fail(std::move(result.error()));
     }

@@ -21,7 +21,7 @@ class DuplexCall : public Call {
 
   void FinishWith(const GrpcStatus& status) {
     if (End()) {
-      WriteStatus(status);
+      InOrder([this, status] { WriteStatus(status); });
     }
   }
 

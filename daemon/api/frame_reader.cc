@@ -63,27 +63,26 @@ Result<v1::Frame> ParseFrame(std::string_view bytes) {
   return frame;
 }
 
-void AppendFrame(const v1::Frame& frame, std::string& bytes) {
+std::string EncodeFrame(const v1::Frame& frame) {
   const auto length = static_cast<Length>(frame.ByteSizeLong());
-  bytes.append(reinterpret_cast<const char*>(&length), sizeof length);
+  std::string bytes(reinterpret_cast<const char*>(&length), sizeof length);
   frame.AppendToString(&bytes);
+  return bytes;
 }
 
-void AppendReply(uint64_t call, const google::protobuf::MessageLite& reply, std::string& bytes) {
+std::string EncodeReplyHeader(uint64_t call, size_t reply_size) {
   using Coder = google::protobuf::io::CodedOutputStream;
   // A field's number, and whether a number (0) or bytes (2) follow.
   constexpr uint8_t kCallTag = (v1::Frame::kCallFieldNumber << 3) | 0;
   constexpr uint8_t kReplyTag = (v1::Frame::kReplyFieldNumber << 3) | 2;
-  const size_t reply_size = reply.ByteSizeLong();
   const size_t length = sizeof kCallTag + Coder::VarintSize64(call) + sizeof kReplyTag +
                         Coder::VarintSize64(reply_size) + reply_size;
-  const size_t start = bytes.size();
-  bytes.resize(start + sizeof(Length) + length);
-  auto* next = reinterpret_cast<uint8_t*>(&bytes[start]);
+  std::string bytes(sizeof(Length) + length - reply_size, '\0');
+  auto* next = reinterpret_cast<uint8_t*>(bytes.data());
   next = Coder::WriteLittleEndian32ToArray(length, next);
   next = Coder::WriteVarint64ToArray(call, Coder::WriteTagToArray(kCallTag, next));
-  next = Coder::WriteVarint64ToArray(reply_size, Coder::WriteTagToArray(kReplyTag, next));
-  reply.SerializeWithCachedSizesToArray(next);
+  Coder::WriteVarint64ToArray(reply_size, Coder::WriteTagToArray(kReplyTag, next));
+  return bytes;
 }
 
 }  // namespace tensorlease::daemon

@@ -34,9 +34,9 @@ class FrameReader {
 
 Result<v1::Frame> ParseFrame(std::string_view bytes);
 
-// Adds a frame, with its length, to `bytes`.
-void AppendFrame(const v1::Frame& frame, std::string& bytes);
-// The same for a frame with a reply, which is serialised straight into its place.
-void AppendReply(uint64_t call, const google::protobuf::MessageLite& reply, std::string& bytes);
+// With its length.
+std::string EncodeFrame(const v1::Frame& frame);
+// The same for a frame with a reply, but without the reply's own bytes, which follow.
+std::string EncodeReplyHeader(uint64_t call, size_t reply_size);
 
 }  // namespace tensorlease::daemon

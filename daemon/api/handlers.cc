@@ -76,7 +76,7 @@ void Handlers::InferStream(const CallPtr& call, v1::InferStreamRequest& request)
   const auto part = [call](v1::InferResponse response, Task more) {
     v1::InferStreamResponse message;
     *message.mutable_response() = std::move(response);
-    call->Send(message, std::move(more));
+    call->Send(std::move(message), std::move(more));
   };
   const auto done = [call](Result<v1::InferResponse> ended) {
     if (ended) {
@@ -91,6 +91,7 @@ void Handlers::InferStream(const CallPtr& call, v1::InferStreamRequest& request)
 
 void Handlers::Submit(const CallPtr& call, v1::InferRequest&& request, Answer answer) {
   request.set_timeout_us(call->Timeout());
+  answer.pacer = call->From().replies;
   // Setting a string allocates, even if it is empty.
   if (const auto parent = call->Header("traceparent"); parent && request.traceparent().empty()) {
     request.set_traceparent(std::string(*parent));

@@ -1,9 +1,6 @@
 #include "api/inbox.h"
 
-#include <algorithm>
 #include <utility>
-
-#include "broker/api_limits.h"
 
 namespace tensorlease::daemon {
 
@@ -15,8 +12,8 @@ void Inbox::Append(std::string_view bytes) {
 void Inbox::MakeRoomFor(size_t size) {
   if (size > kLargeMessageBytes) {
     buffer_.erase(0, std::exchange(consumed_, 0));
-    // The size is only the client's word. The last read may bring the start of the next message.
-    buffer_.reserve(std::min<size_t>(size, kMaxRequestBytes) + kReadBytes);
+    // Pages are taken only as bytes arrive. The last read may bring the start of the next message.
+    buffer_.reserve(size + kReadBytes);
   }
 }
 

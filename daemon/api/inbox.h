@@ -4,10 +4,10 @@
 #include <string>
 #include <string_view>
 
+#include "base/scheduler.h"
+
 namespace tensorlease::daemon {
 
-// Copying or parsing more than this at once would keep other clients waiting for the loop.
-inline constexpr size_t kLargeMessageBytes = size_t{256} << 10;
 // An idle connection must not keep the room that its largest message needed.
 inline constexpr size_t kMostKeptBytes = size_t{64} << 10;
 // The most that is read from a client at a time.

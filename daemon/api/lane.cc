@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "api/frame_reader.h"
+#include "api/outbox.h"
 #include "broker/account.h"
 
 namespace tensorlease::daemon {
@@ -44,16 +45,18 @@ class Lane::Connection : public std::enable_shared_from_this<Connection> {
       : lane_(lane),
         socket_(std::move(socket)),
         peer_(peer),
+        unsent_(lane.loop_),
         watch_(lane.loop_.WatchDescriptor(socket_.Get(),
                                           std::bind_front(&Connection::OnReady, this))) {}
 
-  // `append` adds frames to the string that it is given.
-  void Send(const auto& append) {
+  // Sends one frame, of which `rest` is the end.
+  void Send(std::string_view start, EncodedResponse rest = {}) {
     if (broken_) {
       return;
     }
-    const bool was_empty = unsent_.empty();
-    append(unsent_);
+    const bool was_empty = unsent_.Size() == 0;
+    unsent_.Append(start);
+    unsent_.Append(std::move(rest));
     if (was_empty) {
       Flush();
     } else {
@@ -66,7 +69,7 @@ class Lane::Connection : public std::enable_shared_from_this<Connection> {
   Charge Announce(uint64_t bytes) { return {announced_, bytes}; }
   void Forget(uint64_t call) { calls_.erase(call); }
   void Seal();
-  bool IsFlushed() const { return broken_ || (read_to_end_ && !paused_ && unsent_.empty()); }
+  bool IsFlushed() const { return broken_ || (read_to_end_ && !paused_ && unsent_.Size() == 0); }
   void Close();
 
  private:
@@ -79,16 +82,15 @@ class Lane::Connection : public std::enable_shared_from_this<Connection> {
   Result<> StartCall(Parsed& parsed);
   void Flush();
   void Pace();
-  bool IsBehind() const { return unsent_.size() - sent_ + announced_.Used() > kBacklogBytes; }
+  bool IsBehind() const { return unsent_.Size() + announced_.Used() > kBacklogBytes; }
 
   Lane& lane_;
   Fd socket_;
   Peer peer_;
+  Outbox unsent_;
   // Null once closed.
   std::unique_ptr<Watch> watch_;
   FrameReader frames_;
-  std::string unsent_;
-  size_t sent_ = 0;
   Account announced_;
   // There may be frames that were read and not handled.
   bool paused_ = false;
@@ -122,7 +124,7 @@ class Lane::LaneCall final : public Call {
 
  private:
   struct Held {
-    std::string frame;
+    std::string reply;
     Task taken;
   };
 
@@ -132,13 +134,15 @@ class Lane::LaneCall final : public Call {
     return frame;
   }
 
-  void WriteResponse(const Message& response) override {
-    SendLast([&](std::string& bytes) { AppendReply(number_, response, bytes); });
+  void WriteResponse(EncodedResponse response) override {
+    const std::string header = EncodeReplyHeader(number_, response.bytes.size());
+    SendLast(header, std::move(response));
   }
 
-  void WritePart(const Message& response, Task taken) override {
-    held_.push_back({.taken = std::move(taken)});
-    AppendReply(number_, response, held_.back().frame);
+  // A reply that waits for credit does not count as unread. The client may be waiting for another
+  // call before it goes on with this one.
+  void WritePart(EncodedResponse response, Task taken) override {
+    held_.push_back({.reply = std::move(response.bytes), .taken = std::move(taken)});
     SendHeld();
   }
 
@@ -146,13 +150,13 @@ class Lane::LaneCall final : public Call {
   void WriteEnd() override {
     v1::Frame frame = NewFrame();
     frame.set_end(true);
-    SendLast(std::bind_front(AppendFrame, frame));
+    SendLast(EncodeFrame(frame));
   }
 
   void WriteError(const Error& error) override {
     v1::Frame frame = NewFrame();
     *frame.mutable_error() = error;
-    SendLast(std::bind_front(AppendFrame, frame));
+    SendLast(EncodeFrame(frame));
   }
 
   void SendHeld() {
@@ -160,17 +164,19 @@ class Lane::LaneCall final : public Call {
       if (credit_) {
         --*credit_;
       }
-      connection_->Send([this](std::string& bytes) { bytes += held_.front().frame; });
+      const size_t size = held_.front().reply.size();
+      connection_->Send(EncodeReplyHeader(number_, size),
+                        {.bytes = std::move(held_.front().reply), .unread = {peer_.replies, size}});
       connection_->WhenCaughtUp(std::move(held_.front().taken));
       held_.pop_front();
     }
   }
 
-  void SendLast(const auto& append) {
+  void SendLast(std::string_view start, EncodedResponse rest = {}) {
     held_.clear();
     announced_ = {};
     const std::shared_ptr<Connection> connection = std::move(connection_);
-    connection->Send(append);
+    connection->Send(start, std::move(rest));
     connection->Forget(number_);
   }
 
@@ -241,7 +247,7 @@ void Lane::Connection::Handle(Result<Parsed> parsed) {
   if (Result<> handled = parsed ? ActOn(*parsed) : Forward(parsed); !handled) {
     v1::Frame complaint;
     *complaint.mutable_error() = std::move(handled.error());
-    Send(std::bind_front(AppendFrame, complaint));
+    Send(EncodeFrame(complaint));
   }
 }
 
@@ -282,20 +288,18 @@ Result<> Lane::Connection::StartCall(Parsed& parsed) {
 }
 
 void Lane::Connection::Flush() {
-  const ssize_t size =
-      send(socket_.Get(), unsent_.data() + sent_, unsent_.size() - sent_, MSG_NOSIGNAL);
+  // A frame's start and its large reply go out in one turn.
+  ssize_t size = 0;
+  for (int pieces = 0; pieces < 2 && unsent_.Size() > 0 && size >= 0; ++pieces) {
+    const std::string_view bytes = unsent_.Front();
+    size = send(socket_.Get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    unsent_.Drop(std::max<ssize_t>(size, 0));
+  }
   if (size < 0 && errno != EAGAIN && errno != EINTR) {
     // Closing abandons calls, which must not happen in the middle of answering one.
     broken_ = true;
     lane_.loop_.Soon([self = shared_from_this()] { self->Close(); });
     return;
-  }
-  sent_ += std::max<ssize_t>(size, 0);
-  if (sent_ >= unsent_.size() - sent_) {
-    unsent_.erase(0, std::exchange(sent_, 0));
-    if (unsent_.empty() && unsent_.capacity() > kReadBytes) {
-      unsent_.shrink_to_fit();
-    }
   }
   Pace();
 }
@@ -306,7 +310,7 @@ void Lane::Connection::Pace() {
     return;
   }
   const bool must_wait = IsBehind() || parsing_;
-  watch_->Await({.readable = !must_wait && !read_to_end_, .writable = !unsent_.empty()});
+  watch_->Await({.readable = !must_wait && !read_to_end_, .writable = unsent_.Size() > 0});
   if (must_wait) {
     return;
   }

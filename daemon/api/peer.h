@@ -8,7 +8,9 @@
 #include "base/fd.h"
 #include "base/result.h"
 #include "broker/account.h"
+#include "broker/api_limits.h"
 #include "broker/ids.h"
+#include "broker/reply_pacer.h"
 
 namespace tensorlease::daemon {
 
@@ -18,6 +20,7 @@ struct Peer {
   int socket = -1;
   // The memory that the calls of this connection take up.
   std::shared_ptr<Account> held_bytes = std::make_shared<Account>();
+  std::shared_ptr<ReplyPacer> replies = std::make_shared<ReplyPacer>(kMaxReplyBytes);
   // The session that its calls of Triton's API last belonged to.
   std::shared_ptr<std::string> process_session = std::make_shared<std::string>();
 };

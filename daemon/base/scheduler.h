@@ -1,7 +1,8 @@
 // Time and threads, as the daemon's single-threaded parts see them. The real one is Loop; tests
-// hand in one that they step themselves. No method runs its task before it returns.
+// hand in one that they step themselves. No virtual method runs its task before it returns.
 #pragma once
 
+#include <cstddef>
 #include <memory>
 #include <optional>
 #include <type_traits>
@@ -13,6 +14,9 @@
 namespace tensorlease::daemon {
 
 using Task = Function<void()>;
+
+// Copying or parsing more than this at once would keep other clients waiting for the loop.
+inline constexpr size_t kLargeMessageBytes = size_t{256} << 10;
 
 // Something that goes on for as long as this object lives: a timer, a watch.
 class Subscription {
@@ -45,6 +49,26 @@ class Scheduler {
       then(std::move(**result));
     };
     RunOnWorker(std::move(produce), std::move(consume));
+  }
+
+  // Offload, for work on so many bytes. If they are few, both run before this returns.
+  template <typename Work, typename Then>
+  void OffloadIfLarge(size_t bytes, Work work, Then then) {
+    if (bytes > kLargeMessageBytes) {
+      Offload(std::move(work), std::move(then));
+    } else {
+      then(work());
+    }
+  }
+
+  // Destroys data of so many bytes, on a worker if giving its pages back would take long.
+  template <typename Data>
+  void Discard(size_t bytes, Data data) {
+    constexpr size_t kSlowToFree = size_t{8} << 20;
+    if (bytes > kSlowToFree) {
+      RunOnWorker([data = std::move(data)]() mutable { const Data taken = std::move(data); },
+                  [] {});
+    }
   }
 
   // Offload, for work that returns nothing.

@@ -68,10 +68,17 @@ Broker::Broker(const Parts& parts)
       loans_({.scheduler = scheduler_,
               .lessor = lessor_,
               .journal = journal_,
+              .kept = regions_.Kept(),
               .open_file = parts.open_clients_file,
               .seed = parts.seed}),
       queues_(scheduler_, parts.config),
-      sequences_(scheduler_, upstream_, journal_, parts.config, parts.seed),
+      sequences_({.scheduler = scheduler_,
+                  .upstream = upstream_,
+                  .journal = journal_,
+                  .config = config_,
+                  .sessions = sessions_,
+                  .quotas = quotas_,
+                  .seed = parts.seed}),
       inferences_{.scheduler = scheduler_,
                   .upstream = upstream_,
                   .quotas = quotas_,
@@ -106,8 +113,47 @@ void Broker::UpstreamChanged() {
   regions_.UpstreamChanged();
 }
 
+HeldCalls::Models Broker::ModelsInUse(TimePoint from, TimePoint to) const {
+  HeldCalls::Models models;
+  for (const Inference* request : inferences_.unsettled) {
+    if (request->Started() > to) {
+      break;
+    }
+    if (request->Started() >= from) {
+      HeldCalls::Scope& scope = models[request->Request().model()];
+      if (request->Request().sequence_start()) {
+        scope = HeldCalls::Scope::kAllButOpenSequences;
+      }
+    }
+  }
+  return models;
+}
+
+void Broker::StopStreams(TimePoint started_by) {
+  // Abandoning a request may remove it from the list.
+  for (Inference* request : std::list(inferences_.unsettled)) {
+    if (request->GoesAsStream() && request->Started() <= started_by) {
+      request->Abandon(MakeError(v1::REASON_SHUTTING_DOWN,
+                                 "the daemon is stopping, and the stream has outlasted its "
+                                 "shutdown_timeout"));
+    }
+  }
+}
+
+bool Broker::HasStreams(TimePoint started_by) const {
+  return std::ranges::any_of(inferences_.unsettled, [started_by](const Inference* request) {
+    return request->GoesAsStream() && request->Started() <= started_by;
+  });
+}
+
+void Broker::SaveForNextDaemon() {
+  sequences_.SaveLastSteps();
+  regions_.PrepareHandOver();
+}
+
 void Broker::RefuseNewWork() {
   stopping_ = true;
+  held_.HoldOnly({});
   waiting_room_.Close(CheckNotStopping().error());
 }
 
@@ -276,16 +322,13 @@ void Broker::Return(const Caller& caller, const std::string& token, v1::MemoryKi
 
 std::weak_ptr<Inference> Broker::Infer(const Caller& caller, v1::InferRequest&& request,
                                        Answer answer, Relaying relaying) {
-  auto session =
-      CheckNotStopping().and_then([&] { return AuthenticateIfGiven(caller, request.session()); });
-  const auto inference =
-      std::make_shared<Inference>(inferences_, session.value_or(nullptr), caller,
-                                  std::move(request), std::move(answer), std::move(relaying));
-  if (session) {
-    inference->Start();
-  } else {
-    inference->Abandon(std::move(session.error()));
-  }
+  const auto inference = std::make_shared<Inference>(inferences_, caller, std::move(request),
+                                                     std::move(answer), std::move(relaying));
+  const v1::InferRequest& taken = inference->Request();
+  held_.Start(taken, taken.has_sequence() && !taken.sequence_start(), [this, caller, inference] {
+    inference->Start(CheckNotStopping().and_then(
+        [&] { return AuthenticateIfGiven(caller, inference->Request().session()); }));
+  });
   return inference;
 }
 
@@ -317,6 +360,14 @@ void Broker::Settle(const Caller& caller, const v1::SettleRequest& request,
 }
 
 void Broker::EndSequence(const Caller& caller, const v1::EndSequenceRequest& request, Done<> done) {
+  held_.Start(request, /*continues_sequence=*/true,
+              [this, caller, request, done = std::move(done)]() mutable {
+                EndSequenceNow(caller, request, std::move(done));
+              });
+}
+
+void Broker::EndSequenceNow(const Caller& caller, const v1::EndSequenceRequest& request,
+                            Done<> done) {
   auto session = request.sequence().shared() ? AuthenticateIfGiven(caller, request.session())
                                              : Authenticate(caller, request.session());
   // Refused like a step, so that it cannot overtake one that is sent again to the next daemon.

@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "broker/held_calls.h"
 #include "broker/inference.h"
 #include "broker/lessor.h"
 #include "broker/loans.h"
@@ -104,16 +105,30 @@ class Broker {
   // The upstream came, went, or lost regions.
   void UpstreamChanged();
 
+  // The models of the requests that were started in this span of time and have not settled, and
+  // which of their calls may be held without keeping those from finishing.
+  HeldCalls::Models ModelsInUse(TimePoint from, TimePoint to) const;
+  // Requests that are held are started later, or else refused by RefuseNewWork.
+  HeldCalls& Held() { return held_; }
+  // The daemon's exit would cancel them at a moment that may crash the upstream.
+  void StopStreams(TimePoint started_by);
+  bool HasStreams(TimePoint started_by) const;
+
   // Stopping has three steps, with a wait after each: for each condition below in turn.
   void RefuseNewWork();
   void EndAllSessions();
   // In its place, to hand over: ends only what the next daemon cannot adopt.
   void EndGpuLeases() { regions_.LoseGpuLeases(kGpuMemoryEnds); }
+  // The last step of a hand-over.
+  void SaveForNextDaemon();
   // Gives up on fences and on clients' GPU mappings. The upstream must have been closed.
   void Exit() { regions_.Exit(); }
-  bool HasRequests() const { return inferences_.unsettled.Used() > 0; }
+  bool HasRequests() const { return !inferences_.unsettled.empty(); }
   bool NeedsUpstream() const { return !sequences_.Idle() || regions_.AnyToUnregister(); }
+  bool NeedsUpstreamToHandOver() const { return regions_.AnyToUnregisterBeforeHandOver(); }
   bool Idle() const;
+  // If so, the saved state must outlast a stop.
+  bool KeepsRegistrations() const { return !regions_.Kept().Empty(); }
 
  private:
   Result<std::shared_ptr<Session>> Authenticate(const Caller& caller, const std::string& token,
@@ -131,6 +146,7 @@ class Broker {
                        Access access);
   template <typename Work, typename T>
   void Copy(Region& region, Work copy, std::function<bool()> given_up, Done<T> done);
+  void EndSequenceNow(const Caller& caller, const v1::EndSequenceRequest& request, Done<> done);
   void PlanAfresh(const v1::LayoutSpec& spec, Done<v1::Layout> done);
 
   Scheduler& scheduler_;
@@ -150,6 +166,7 @@ class Broker {
   ModelQueues queues_;
   Sequences sequences_;
   InferenceContext inferences_;
+  HeldCalls held_;
   // Of sessions that were revoked while their clients were away.
   std::set<std::string> revoked_tokens_;
   std::optional<TimePoint> upstream_lost_at_;

@@ -127,6 +127,8 @@ std::vector<saved::Session> Broker::Adopt(const SavedItems& items) {
   for (const auto& [key, item] : items) {
     if (item.has_lease()) {
       AdoptLease(item.lease());
+    } else if (item.has_kept_registration()) {
+      regions_.Kept().Adopt(item.kept_registration());
     } else if (item.has_sequence()) {
       sequences_.Adopt(item.sequence());
       // The last daemon may have died while it was ending the session.
@@ -222,6 +224,7 @@ void Broker::ClientExited(SessionId id) {
   if (session == nullptr) {
     return;
   }
+  session->exited = true;
   if (config_.triton_api.unlink_files) {
     Loans::RemoveFiles(*session);
   }

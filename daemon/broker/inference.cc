@@ -5,15 +5,15 @@
 
 #include "base/text.h"
 #include "broker/model_checks.h"
+#include "broker/outputs.h"
 #include "broker/pinning.h"
 #include "broker/request_checks.h"
+#include "broker/tensor_size.h"
 
 namespace tensorlease::daemon {
-Inference::Inference(InferenceContext& context, std::shared_ptr<Session> session,
-                     const Caller& caller, v1::InferRequest&& request, Answer answer,
-                     Relaying relaying)
+Inference::Inference(InferenceContext& context, const Caller& caller, v1::InferRequest&& request,
+                     Answer answer, Relaying relaying)
     : context_(context),
-      session_(std::move(session)),
       uid_(caller.uid),
       request_(std::move(request)),
       answer_(std::move(answer)),
@@ -22,11 +22,18 @@ Inference::Inference(InferenceContext& context, std::shared_ptr<Session> session
       streaming_(answer_.part != nullptr),
       arrived_(context.scheduler.Now()),
       deadline_(request_.timeout_us() == 0 ? TimePoint::max()
-                                           : arrived_ + DurationFromMicros(request_.timeout_us())),
-      unsettled_(context.unsettled, 1) {}
+                                           : arrived_ + DurationFromMicros(request_.timeout_us())) {
+}
 
-void Inference::Start() {
-  if (Result<> admitted = Admit(); !admitted) {
+void Inference::Start(Result<std::shared_ptr<Session>> session) {
+  // Its caller may have given up while it was held.
+  if (IsAnswered()) {
+    return;
+  }
+  started_ = context_.scheduler.Now();
+  listed_ = context_.unsettled.insert(context_.unsettled.end(), this);
+  session_ = session.value_or(nullptr);
+  if (Result<> admitted = session ? Admit() : Forward(session); !admitted) {
     Abandon(std::move(admitted.error()));
   } else if (relay_ != nullptr) {
     FindModelToRelayTo();
@@ -52,8 +59,8 @@ Result<> Inference::Admit() {
     pins_ = std::move(*pins);
   }
   if (request_.has_sequence()) {
-    turn_ =
-        context_.sequences.Join(SequenceKey(Owner(), uid_, request_.model(), request_.sequence()));
+    turn_ = context_.sequences.Join(
+        SequenceKey(Owner(), uid_, request_.model(), request_.sequence()), Owner());
   }
   return {};
 }
@@ -170,13 +177,18 @@ void Inference::BeginStep() {
 
 void Inference::AwaitRegions() {
   queue_timer_.reset();
+  // Each of these waits can be long, and others may use the model meanwhile.
+  const Stage again = turn_ != nullptr ? &Inference::AwaitRegions : &Inference::AwaitTurn;
+  if (!HasRoomForReply()) {
+    ticket_.reset();
+    reply_slot_->WhenAdmitted(Resume(again));
+    return;
+  }
   for (const Pin& pin : pins_) {
     if (pin.In().IsReady() && !pin.IsHaunted()) {
       continue;
     }
-    // The wait can be long, and others may use the model meanwhile.
     ticket_.reset();
-    const Stage again = turn_ != nullptr ? &Inference::AwaitRegions : &Inference::AwaitTurn;
     if (pin.In().IsReady()) {
       pin.In().Borrowed()->AfterChange(Resume(again));
     } else {
@@ -188,6 +200,17 @@ void Inference::AwaitRegions() {
   }
   Continue(NameRegions().and_then([this] { return context_.upstream.Available(); }),
            &Inference::CopyIn);
+}
+
+bool Inference::HasRoomForReply() {
+  if (!reply_slot_ && answer_.pacer != nullptr && HasInlineOutputs(request_)) {
+    // Starts may be waiting in the upstream for the slot that this step's sequence holds.
+    const bool continues_sequence = turn_ != nullptr && !request_.sequence_start();
+    reply_slot_.emplace(answer_.pacer, context_.scheduler, model_->info.name(),
+                        ReplyPacer::Slot::Request{GuessInlineOutputBytes(request_, *model_),
+                                                  /*goes_first=*/continues_sequence});
+  }
+  return !reply_slot_ || reply_slot_->IsAdmitted();
 }
 
 Result<> Inference::NameRegions() {
@@ -288,8 +311,8 @@ void Inference::Abandon(Error cause, bool stop_model) {
     cause.set_settled(!in_use_);
     std::exchange(answer_, {}).done(Failure(std::move(cause)));
   }
-  // Cancelling one step would take the rest of its sequence with it.
-  if (cancel_upstream_ && (model_->info.decoupled() || (stop_model && turn_ == nullptr))) {
+  reply_slot_.reset();
+  if (cancel_upstream_ && (GoesAsStream() || (stop_model && MayCancelUpstream()))) {
     std::exchange(cancel_upstream_, nullptr)();
   }
   if (!in_use_) {
@@ -299,6 +322,15 @@ void Inference::Abandon(Error cause, bool stop_model) {
   for (const Pin& pin : pins_) {
     pin.SetAbandoned(context_.scheduler.Now());
   }
+}
+
+bool Inference::MayCancelUpstream() const {
+  // The fence that follows would unregister what an ensemble's steps may still read.
+  const bool needs_registration =
+      (model_->IsEnsemble() && context_.upstream.EnsemblesFailEarly()) ||
+      std::ranges::any_of(pins_, [](const Pin& pin) { return pin.In().IsKept(); });
+  // Cancelling one step would take the rest of its sequence with it.
+  return turn_ == nullptr && !needs_registration;
 }
 
 void Inference::Settle() {
@@ -312,12 +344,17 @@ void Inference::Settle() {
   queue_timer_.reset();
   ticket_.reset();
   turn_.reset();
-  unsettled_ = {};
+  reply_slot_.reset();
+  settled_ = true;
+  if (const auto listed = std::exchange(listed_, std::nullopt)) {
+    context_.unsettled.erase(*listed);
+  }
   charges_.clear();
   session_.reset();
   // A region that is fencing may hold this object for long.
   relay_.reset();
-  v1::InferRequest().Swap(&request_);
+  const uint64_t inline_bytes = InlineBytes(request_.inputs()) + InlineBytes(response_.outputs());
+  context_.scheduler.Discard(inline_bytes, std::pair(std::move(request_), std::move(response_)));
   for (Task& waiter : std::exchange(awaiting_settled_, {})) {
     context_.scheduler.Soon(std::move(waiter));
   }

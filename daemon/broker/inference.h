@@ -9,6 +9,7 @@
 #pragma once
 
 #include <cstdint>
+#include <list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -21,6 +22,7 @@
 #include "broker/model_queues.h"
 #include "broker/model_stats.h"
 #include "broker/region.h"
+#include "broker/reply_pacer.h"
 #include "broker/sequences.h"
 
 namespace tensorlease::daemon {
@@ -34,7 +36,8 @@ struct InferenceContext {
   Lessor& lessor;
   ModelQueues& queues;
   Sequences& sequences;
-  Account unsettled;
+  // The oldest comes first.
+  std::list<Inference*> unsettled;
   // The bytes of the copies that are under way.
   Account copying;
   ModelStats stats;
@@ -47,6 +50,8 @@ struct Answer {
   // Set for a stream, which gets its responses here, and then an empty one through `done`.
   ResponseSink part;
   Done<v1::InferResponse> done;
+  // That of the caller's connection, if it has one.
+  std::shared_ptr<ReplyPacer> pacer;
 };
 
 // Set for a request that is relayed.
@@ -58,14 +63,18 @@ struct Relaying {
 
 class Inference : public std::enable_shared_from_this<Inference> {
  public:
-  // `session` is null for a request that has none.
-  Inference(InferenceContext& context, std::shared_ptr<Session> session, const Caller& caller,
-            v1::InferRequest&& request, Answer answer, Relaying relaying);
+  Inference(InferenceContext& context, const Caller& caller, v1::InferRequest&& request,
+            Answer answer, Relaying relaying);
 
-  void Start();
+  // `session` is null for a request that has none, and an error for one that is turned away.
+  void Start(Result<std::shared_ptr<Session>> session);
+
+  const v1::InferRequest& Request() const { return request_; }
+  TimePoint Started() const { return started_; }
+  bool GoesAsStream() const { return streaming_ && model_ != nullptr && model_->info.decoupled(); }
 
   // Answers with `cause`, unless the request has been answered. `stop_model` also asks the
-  // upstream to cancel it, where that is safe; a stream is always cancelled.
+  // upstream to cancel it, where that is safe; a stream is always stopped.
   void Abandon(Error cause, bool stop_model = false);
 
   void WhenSettled(Task settled) { awaiting_settled_.push_back(std::move(settled)); }
@@ -84,6 +93,7 @@ class Inference : public std::enable_shared_from_this<Inference> {
   void ExpireInQueue();
   void BeginStep();
   void AwaitRegions();
+  bool HasRoomForReply();
   Result<> NameRegions();
   void CopyIn();
   void Send();
@@ -105,14 +115,15 @@ class Inference : public std::enable_shared_from_this<Inference> {
   void Inspect(Tensors& tensors, const TensorFilter& wanted, Stage next);
   // Runs `work` on a worker, which has the request meanwhile.
   void Offload(Scheduler& workers, Function<Result<>()> work, Stage next);
+  bool MayCancelUpstream() const;
+  void KeepRegionsForOtherSteps(const Error& error);
   void FenceRegions(Task fenced);
   void ForgetCopies();
   void Count(bool failed);
   void Settle();
 
   bool IsAnswered() const { return answer_.done == nullptr; }
-  bool HasSettled() const { return unsettled_.Amount() == 0; }
-  bool GoesAsStream() const { return streaming_ && model_->info.decoupled(); }
+  bool HasSettled() const { return settled_; }
   SessionId Owner() const { return session_ != nullptr ? session_->id : kNoSession; }
 
   InferenceContext& context_;
@@ -127,13 +138,15 @@ class Inference : public std::enable_shared_from_this<Inference> {
   const bool streaming_;
   const TimePoint arrived_;
   const TimePoint deadline_;
-  Charge unsettled_;
+  TimePoint started_;
+  std::optional<std::list<Inference*>::iterator> listed_;
   Charges charges_;
 
   std::vector<Pin> pins_;
   std::shared_ptr<const Model> model_;
   std::unique_ptr<ModelQueues::Ticket> ticket_;
   Timer queue_timer_;
+  std::optional<ReplyPacer::Slot> reply_slot_;
   std::unique_ptr<Sequences::Turn> turn_;
   std::optional<SequenceId> sequence_id_;
   // The names under which the regions were sent.
@@ -148,6 +161,7 @@ class Inference : public std::enable_shared_from_this<Inference> {
   // The upstream or a worker has the request, so it cannot settle yet.
   bool in_use_ = false;
   bool resent_ = false;
+  bool settled_ = false;
   std::vector<Task> awaiting_settled_;
 };
 

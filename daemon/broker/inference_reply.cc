@@ -3,6 +3,7 @@
 #include "broker/countdown.h"
 #include "broker/inference.h"
 #include "broker/outputs.h"
+#include "broker/tensor_size.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -18,6 +19,9 @@ bool SuggestsReload(const Error& error) {
 
 void Inference::OnPart(v1::InferResponse response, Task more) {
   outcome_ = v1::OUTCOME_RAN;
+  if (reply_slot_) {
+    reply_slot_->NoteReply(InlineBytes(response.outputs()));
+  }
   if (IsAnswered() || !copying_ || !copying_->HasAnOutputOf(request_)) {
     PassOn(std::move(response), std::move(more));
     return;
@@ -49,6 +53,8 @@ void Inference::PassOn(v1::InferResponse response, Task more) {
   }
   response.set_id(request_.id());
   answer_.part(std::move(response), std::move(more));
+  // From now on the stream goes at its reader's pace.
+  reply_slot_.reset();
 }
 
 void Inference::OnReply(Result<v1::InferResponse>&& reply) {
@@ -61,7 +67,7 @@ void Inference::OnReply(Result<v1::InferResponse>&& reply) {
     if (reply && !reply->version().empty()) {
       request_.set_version(reply->version());
     }
-    turn_->Record(request_, *model_, reply ? nullptr : &reply.error());
+    turn_->Record(request_, *model_, reply);
   }
   if (!reply) {
     OnFailure(std::move(reply.error()));
@@ -73,6 +79,12 @@ void Inference::OnReply(Result<v1::InferResponse>&& reply) {
     ticket->NoteReply();
   }
   response_ = std::move(*reply);
+  if (reply_slot_) {
+    reply_slot_->NoteReply(InlineBytes(response_.outputs()));
+  }
+  if (model_->IsEnsemble()) {
+    context_.regions.Kept().NoteSuccess(model_->info.name(), sent_);
+  }
   if (response_.id() != request_.id()) {
     response_.set_id(request_.id());
   }
@@ -109,6 +121,7 @@ void Inference::OnFailure(Error error) {
   }
   Count(/*failed=*/true);
   ticket_.reset();
+  KeepRegionsForOtherSteps(error);
   in_use_ = !error.settled() && !region_names_.empty();
   if (in_use_) {
     turn_.reset();
@@ -123,10 +136,31 @@ void Inference::OnFailure(Error error) {
   Abandon(std::move(error));
 }
 
+void Inference::KeepRegionsForOtherSteps(const Error& error) {
+  // Steps that follow each other have ended when one fails, unless that is an ensemble itself.
+  constexpr std::string_view kPrefix = "in ensemble '";
+  const std::string& text = error.upstream_message();
+  const bool has_other_steps =
+      model_->has_parallel_steps || text.find(kPrefix) != text.rfind(kPrefix);
+  if (!has_other_steps || outcome_ == v1::OUTCOME_NOT_RUN ||
+      !context_.upstream.EnsemblesFailEarly()) {
+    return;
+  }
+  for (const Pin& pin : pins_) {
+    const auto name = region_names_.find(pin.In().Id());
+    if (!pin.Writes() && name != region_names_.end()) {
+      pin.In().KeepRegistered(name->second, model_->info.name());
+    }
+  }
+}
+
 void Inference::FenceRegions(Task fenced) {
   const auto one_fenced = Countdown(pins_.size(), std::move(fenced));
   for (const Pin& pin : pins_) {
-    if (const auto name = region_names_.find(pin.In().Id()); name != region_names_.end()) {
+    const auto name = region_names_.find(pin.In().Id());
+    // A late read harms no one, and unregistering a region that is kept may crash the upstream.
+    const bool may_stay = !pin.Writes() && pin.In().IsKept() && outcome_ != v1::OUTCOME_NOT_RUN;
+    if (name != region_names_.end() && !may_stay) {
       pin.In().Fence(name->second, one_fenced);
     } else {
       context_.scheduler.Soon(one_fenced);

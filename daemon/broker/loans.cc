@@ -121,6 +121,7 @@ Loans::Loans(Parts parts)
     : scheduler_(parts.scheduler),
       lessor_(parts.lessor),
       journal_(parts.journal),
+      kept_(parts.kept),
       open_file_(std::move(parts.open_file)),
       spellings_(parts.seed) {}
 
@@ -152,7 +153,7 @@ Result<Loan> Loans::Open(const Session& owner, const saved::Alias& alias) {
   // own.
   constexpr uint64_t kSpellings = 512;
   std::string key = std::string(2 + (++spellings_ % kSpellings), '/') + file;
-  while (loan.twins->AnyHasKey(key)) {
+  while (loan.twins->AnyHasKey(key) || kept_.HasKey(key)) {
     key.insert(0, "/");
   }
   return open_file_(key, owner.caller.uid).map(keep);

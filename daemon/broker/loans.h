@@ -24,6 +24,7 @@ class Loans {
     Scheduler& scheduler;
     Lessor& lessor;
     Journal& journal;
+    const KeptRegistrations& kept;
     FileOpener open_file;
     uint64_t seed = 0;
   };
@@ -57,6 +58,7 @@ class Loans {
   Scheduler& scheduler_;
   Lessor& lessor_;
   Journal& journal_;
+  const KeptRegistrations& kept_;
   FileOpener open_file_;
   uint64_t spellings_;
   std::map<std::string, std::weak_ptr<Twins>> twins_;

@@ -57,6 +57,9 @@ class Backing {
   virtual Result<> Read(uint64_t offset, std::span<char> into) const = 0;
   virtual Result<> Write(uint64_t offset, std::span<const char> from) = 0;
 
+  // Gives the pages back though the upstream still maps them. It then reads zeros. Blocks.
+  virtual void DropPages() {}
+
   // Unlinks a file that is a client's own. The daemon's files go when this object does.
   virtual Result<> RemoveFile() { return {}; }
 };

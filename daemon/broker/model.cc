@@ -52,6 +52,12 @@ Failure OutputTooSmall(const std::string& tensor, uint64_t needed, uint64_t room
   return failure;
 }
 
+Failure OutputMisplaced(const std::string& tensor) {
+  return FailTensor(
+      v1::REASON_INTERNAL, tensor,
+      fmt::format("Triton did not put output {} where the request asked for it", Quoted(tensor)));
+}
+
 Result<const v1::TensorSpec*> Model::FindInput(const std::string& name) const {
   return Find(info, info.inputs(), "input", name);
 }

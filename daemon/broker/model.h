@@ -43,6 +43,8 @@ struct Model {
   uint64_t priority_levels = 0;
   uint64_t default_priority = 0;
   SeenIds seen_ids = SeenIds::kNone;
+  // For an ensemble: whether two of its steps can be under way at once.
+  bool has_parallel_steps = false;
   // After how long the upstream forgets an idle sequence; 0 if the configuration does not say.
   Duration sequence_idle_limit{0};
 };
@@ -54,5 +56,6 @@ ModelConfig SettingsFor(const Config& config, const std::string& model);
 [[gnu::cold]] Failure FailTensor(v1::Reason reason, const std::string& tensor, std::string message);
 
 [[gnu::cold]] Failure OutputTooSmall(const std::string& tensor, uint64_t needed, uint64_t room);
+[[gnu::cold]] Failure OutputMisplaced(const std::string& tensor);
 
 }  // namespace tensorlease::daemon

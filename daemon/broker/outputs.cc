@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "broker/api_limits.h"
 #include "broker/layout.h"
 #include "broker/tensor_size.h"
 
@@ -73,6 +74,30 @@ void SortOutputs(const v1::InferRequest& request, const Model& model, v1::InferR
       [&](const v1::Tensor* left, const v1::Tensor* right) { return rank(left) < rank(right); });
 }
 
+bool HasInlineOutputs(const v1::InferRequest& request) {
+  return request.outputs().empty() ||
+         !std::ranges::all_of(request.outputs(), &v1::RequestedOutput::has_slice);
+}
+
+uint64_t GuessInlineOutputBytes(const v1::InferRequest& request, const Model& model) {
+  // With no more to go by, 512 requests may be under way.
+  constexpr uint64_t kForOpenSize = kMaxReplyBytes / 512;
+  const bool has_batch = !request.inputs().empty() && !request.inputs(0).shape().empty();
+  const int64_t batch_size = has_batch ? request.inputs(0).shape(0) : 0;
+  uint64_t total = 0;
+  bool any_open = false;
+  for (const v1::TensorSpec& spec : model.info.outputs()) {
+    const auto asked =
+        std::ranges::find(request.outputs(), spec.name(), &v1::RequestedOutput::name);
+    if (request.outputs().empty() || (asked != request.outputs().end() && !asked->has_slice())) {
+      const auto size = FixedByteSize(spec.datatype(), ShapeInBatch(model, spec, batch_size));
+      total = Add(total, size.value_or(0));
+      any_open |= !size;
+    }
+  }
+  return any_open ? std::max(total, kForOpenSize) : total;
+}
+
 Result<> BindOutputs(const v1::InferRequest& request, v1::InferResponse& response) {
   for (v1::Tensor& output : *response.mutable_outputs()) {
     const auto asked =
@@ -85,6 +110,9 @@ Result<> BindOutputs(const v1::InferRequest& request, v1::InferResponse& respons
                               .value_or(std::max<uint64_t>(room, output.data().size()));
     if (size > room) {
       return OutputTooSmall(output.name(), size, room);
+    }
+    if (!output.data().empty()) {
+      return OutputMisplaced(output.name());
     }
     *output.mutable_slice() = asked->slice();
     output.mutable_slice()->set_byte_size(size);

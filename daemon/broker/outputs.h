@@ -10,6 +10,10 @@
 
 namespace tensorlease::daemon {
 
+bool HasInlineOutputs(const v1::InferRequest& request);
+// What the model declares is only a hint.
+uint64_t GuessInlineOutputBytes(const v1::InferRequest& request, const Model& model);
+
 // From the backend's order to the request's, or else the model's.
 void SortOutputs(const v1::InferRequest& request, const Model& model, v1::InferResponse& response);
 

@@ -25,6 +25,7 @@ const ResourceTraits& TraitsOf(Resource resource) {
       {&Quota::leases, "leases", "take another lease"},
       {&Quota::sessions, "sessions", "open another session"},
       {&Quota::requests, "requests", "take another request"},
+      {&Quota::sequences, "sequences", "start another sequence"},
   });
   return kTraits.at(static_cast<size_t>(resource));
 }

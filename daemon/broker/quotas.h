@@ -17,7 +17,7 @@ namespace tensorlease::daemon {
 
 struct Session;
 
-enum class Resource : uint8_t { kMemory, kGpuMemory, kLeases, kSessions, kRequests };
+enum class Resource : uint8_t { kMemory, kGpuMemory, kLeases, kSessions, kRequests, kSequences };
 
 // What one session, one user or everyone holds.
 class Usage {
@@ -28,7 +28,7 @@ class Usage {
   }
 
  private:
-  std::array<Account, 5> accounts_;
+  std::array<Account, 6> accounts_;
 };
 
 // An amount to be charged to one account.

@@ -9,6 +9,12 @@
 
 namespace tensorlease::daemon {
 
+namespace {
+
+constexpr uint64_t kMostRegistering = 8;
+
+}  // namespace
+
 Pin::~Pin() {
   if (region_ == nullptr) {
     return;
@@ -83,6 +89,7 @@ void Region::OnAllocated(Result<std::unique_ptr<Backing>> allocated) {
 
 void Region::Release() {
   open_in_client_ = false;
+  released_ = true;
   Evict();
 }
 
@@ -160,7 +167,27 @@ void Region::WhenReady(Done<> ready) {
   ReconcileSoon();
 }
 
+void Region::KeepRegistered(const std::string& name, const std::string& ensemble) {
+  // A client frees its own GPU memory whenever it likes, so keeping that would not help.
+  if (name != Name() || !IsRegistered() || (Borrowed() != nullptr && !OnHost())) {
+    return;
+  }
+  saved::KeptRegistration kept;
+  kept.set_name(kept_name_ = name);
+  kept.set_key(Address().key);
+  kept.set_ensemble(ensemble);
+  kept.set_holds_memory(Borrowed() != nullptr || !OnHost());
+  context_.kept.Keep(kept);
+}
+
+void Region::PrepareHandOver() {
+  if (IsKept() && std::ranges::count(pins_, Access::kWrite, &Held::access) == 0) {
+    context_.kept.SaveAsIdle(kept_name_);
+  }
+}
+
 void Region::Fence(const std::string& name, Task fenced) {
+  context_.kept.Forget(name);
   registration_.StartFence(name, std::move(fenced));
   ReconcileSoon();
 }
@@ -180,6 +207,13 @@ void Region::UpstreamChanged() {
 
 void Region::Listed(const RegionList& listed, const std::string& name_then) {
   registration_.FindInherited(listed);
+  if (IsInherited() && context_.kept.WasHandedOverIdle(Name())) {
+    kept_name_ = Name();
+    registration_.TakeOver();
+  } else if (IsInherited()) {
+    // Only a fence shows that the last daemon's requests no longer write.
+    context_.kept.Forget(Name());
+  }
   if (!name_then.empty() && name_then == Name() && !listed.contains(name_then)) {
     registration_.Drop();
   }
@@ -195,6 +229,9 @@ void Region::Reconcile() {
     return;
   }
   StepRegistration();
+  if (tenure_ == Tenure::kDraining && pins_.empty() && IsKept() && OnHost()) {
+    LeaveRegistered();
+  }
   WakeWaiters();
   if (terms_.twins != nullptr) {
     terms_.twins->NoteChange();
@@ -237,17 +274,38 @@ void Region::StepRegistration() {
     }
     return;
   }
-  if (IsAbsent() && NeedsRegistration() && !registration_.Refusal() && !IsCopied() &&
-      CheckAddress()) {
+  if (IsAbsent() && NeedsRegistration() && !registration_.Refusal() && !IsCopied()) {
+    RegisterInTurn();
+  }
+  if (IsRegistered() && !NeedsRegistration() && pins_.empty() && !IsKept()) {
+    registration_.StartFence(Name(), [] {});
+  }
+  registration_.TryFence(ReconcileLater());
+}
+
+// After a restart every region must be registered again. Triton does that on one thread, where its
+// health check and the regions that clients are waiting for must not queue behind all the others.
+void Region::RegisterInTurn() {
+  const bool is_awaited = granted_ || !pins_.empty() || !awaiting_ready_.empty();
+  if (!is_awaited && context_.registering >= kMostRegistering) {
+    if (!std::exchange(queued_to_register_, true)) {
+      context_.to_register.push_back(weak_from_this());
+    }
+  } else if (CheckAddress()) {
     ++context_.registrations;
     ++context_.registering;
     registration_.Register(backing_->Address(),
                            std::bind_front(&Region::OnRegistrationEnded, shared_from_this()));
   }
-  if (IsRegistered() && !NeedsRegistration() && pins_.empty()) {
-    registration_.StartFence(Name(), [] {});
+}
+
+// Its pages are dropped when it is freed, which a client that still maps them would see.
+void Region::LeaveRegistered() {
+  registration_.Drop();
+  if (!released_ && !Owner().exited && Borrowed() == nullptr) {
+    open_in_client_ = true;
+    terms_.owner->leases.emplace(id_, shared_from_this());
   }
-  registration_.TryFence(ReconcileLater());
 }
 
 void Region::OnRegistrationEnded() {
@@ -260,6 +318,14 @@ void Region::OnRegistrationEnded() {
     CheckAddress();
   }
   Reconcile();
+  while (!context_.to_register.empty() && context_.registering < kMostRegistering) {
+    const std::shared_ptr<Region> next = context_.to_register.front().lock();
+    context_.to_register.pop_front();
+    if (next != nullptr) {
+      next->queued_to_register_ = false;
+      next->Reconcile();
+    }
+  }
 }
 
 bool Region::CheckAddress() {
@@ -286,7 +352,6 @@ void Region::WakeWaiters() {
 
 // Triton answers all but inference on one thread, so clients must not run far ahead of it.
 bool Region::MayBeGrantedAhead() const {
-  constexpr uint64_t kMostRegistering = 8;
   return terms_.register_meanwhile && tenure_ == Tenure::kAllocating && !lost_ &&
          context_.upstream.SharesHostMemory() && context_.registering < kMostRegistering;
 }
@@ -346,7 +411,15 @@ void Region::Free() {
       waiter();
     }
   };
-  Workers().RunOnWorker([backing = std::move(backing_)]() mutable { backing.reset(); }, refund);
+  // At the daemon's exit, a client may still be reading its results.
+  const bool drops_pages = IsKept() && !context_.exiting;
+  auto free = [backing = std::move(backing_), drops_pages]() mutable {
+    if (drops_pages) {
+      backing->DropPages();
+    }
+    backing.reset();
+  };
+  Workers().RunOnWorker(std::move(free), refund);
 }
 
 v1::LeaseInfo Region::Info() const {

@@ -9,6 +9,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <list>
 #include <memory>
 #include <optional>
@@ -20,6 +21,7 @@
 #include "broker/arithmetic.h"
 #include "broker/events.h"
 #include "broker/journal.h"
+#include "broker/kept_registrations.h"
 #include "broker/memory.h"
 #include "broker/quotas.h"
 #include "broker/registration.h"
@@ -35,11 +37,14 @@ struct RegionContext {
   Upstream& upstream;
   Journal& journal;
   Events& events;
+  KeptRegistrations& kept;
   // Runs once the region's memory is freed and its charges are refunded.
   Function<void(const Region&)> on_gone;
   uint64_t registrations = 0;
   // Those that the upstream has yet to answer.
   uint64_t registering = 0;
+  // Regions that no one is waiting for, and that register once those are fewer.
+  std::deque<std::weak_ptr<Region>> to_register;
   // The daemon is about to exit, so nothing is waited for any more.
   bool exiting = false;
 };
@@ -109,6 +114,11 @@ class Region : public std::enable_shared_from_this<Region> {
   // For holders of a pin. Fails if the region cannot be registered now.
   void WhenReady(Done<> ready);
 
+  // An ensemble's steps may still read through this name. See KeptRegistrations.
+  void KeepRegistered(const std::string& name, const std::string& ensemble);
+  bool IsKept() const { return !kept_name_.empty() && context_.kept.Has(kept_name_); }
+  void PrepareHandOver();
+
   // Makes sure that nothing sent under this name can touch the region any more.
   void Fence(const std::string& name, Task fenced);
   // The same for all that the last daemon sent. It may run `fenced` at once.
@@ -164,6 +174,8 @@ class Region : public std::enable_shared_from_this<Region> {
   Task ReconcileLater();
   void ReconcileSoon() { context_.scheduler.Soon(ReconcileLater()); }
   void StepRegistration();
+  void RegisterInTurn();
+  void LeaveRegistered();
   void OnRegistrationEnded();
   bool CheckAddress();
   void WakeWaiters();
@@ -186,6 +198,9 @@ class Region : public std::enable_shared_from_this<Region> {
   Tenure tenure_ = Tenure::kAllocating;
   bool allocating_ = false;
   bool open_in_client_ = false;
+  bool released_ = false;
+  bool queued_to_register_ = false;
+  std::string kept_name_;
   std::unique_ptr<Backing> backing_;
   std::optional<Error> lost_;
   std::list<Held> pins_;
@@ -208,6 +223,7 @@ class Pin {
     return LeaseId{slice.lease_id()} == region_->Id() &&
            held_->range.Overlaps({slice.offset(), slice.byte_size()});
   }
+  bool Writes() const { return held_->access == Access::kWrite; }
   Backing& Bytes() const { return *region_->backing_; }
 
   // The upstream has the request, and from that time on its caller no longer waits for it.

@@ -7,11 +7,22 @@
 
 namespace tensorlease::daemon {
 
+namespace {
+
+bool IsToUnregister(const std::pair<const LeaseId, std::shared_ptr<Region>>& entry) {
+  const Region& region = *entry.second;
+  return !region.IsInService() && !region.IsAbsent() && !region.IsKept();
+}
+
+}  // namespace
+
 Regions::Regions(Parts parts)
-    : context_{.scheduler = parts.scheduler,
+    : kept_(parts.scheduler, parts.journal, [this] { UpstreamChanged(); }),
+      context_{.scheduler = parts.scheduler,
                .upstream = parts.upstream,
                .journal = parts.journal,
                .events = parts.events,
+               .kept = kept_,
                .on_gone = [this](const Region& region) { OnGone(region); }},
       name_prefix_(std::move(parts.name_prefix)),
       seed_(parts.seed),
@@ -65,13 +76,15 @@ void Regions::Audit() {
     }
   }
   ++sweeps_;
-  auto on_listed = [this, expected = std::move(expected)](Result<RegionList> reply) mutable {
+  auto on_listed = [this, expected = std::move(expected),
+                    asked = context_.scheduler.Now()](Result<RegionList> reply) mutable {
     --sweeps_;
     if (!reply && reply.error().reason() == v1::REASON_UPSTREAM_UNAVAILABLE) {
       return;
     }
     // An upstream that will not list regions takes none either.
     RegionList listed = std::move(reply).value_or(RegionList());
+    kept_.ForgetUnlisted(listed, asked);
     for (const auto& [id, region] : regions_) {
       region->Listed(listed, expected[id]);
     }
@@ -85,6 +98,7 @@ void Regions::Sweep(RegionList listed) {
   for (const auto& [id, region] : regions_) {
     listed.erase(region->Name());
   }
+  std::erase_if(listed, [this](const auto& entry) { return kept_.Has(entry.first); });
   if (!listed.empty()) {
     Log(Severity::kInfo, "unregistering {} leftover regions from Triton", listed.size());
   }
@@ -152,11 +166,21 @@ void Regions::Exit() {
   }
 }
 
+void Regions::PrepareHandOver() {
+  for (const auto& [id, region] : regions_) {
+    region->PrepareHandOver();
+  }
+}
+
 bool Regions::AnyToUnregister() const {
-  // The next daemon would not find a registration that is answered after it has looked.
-  return sweeps_ > 0 || context_.registering > 0 ||
-         std::ranges::any_of(regions_, [](const auto& entry) {
-           return !entry.second->IsInService() && !entry.second->IsAbsent();
+  return sweeps_ > 0 || context_.registering > 0 || std::ranges::any_of(regions_, IsToUnregister);
+}
+
+bool Regions::AnyToUnregisterBeforeHandOver() const {
+  // The next daemon would not find a registration that is answered after it has looked, and GPU
+  // memory ends with this process.
+  return context_.registering > 0 || std::ranges::any_of(regions_, [](const auto& entry) {
+           return !entry.second->OnHost() && IsToUnregister(entry);
          });
 }
 

@@ -47,8 +47,14 @@ class Regions {
   // From now on nothing is waited for.
   void Exit();
 
+  KeptRegistrations& Kept() { return kept_; }
+  const KeptRegistrations& Kept() const { return kept_; }
+  void PrepareHandOver();
+
   // Whether the upstream has, or may have, a region that is not in service.
   bool AnyToUnregister() const;
+  // The same for what the next daemon could not put right.
+  bool AnyToUnregisterBeforeHandOver() const;
   bool Idle() const { return regions_.empty() && sweeps_ == 0; }
 
   size_t Count() const { return regions_.size(); }
@@ -63,6 +69,7 @@ class Regions {
   void Audit();
   void Sweep(RegionList listed);
 
+  KeptRegistrations kept_;
   RegionContext context_;
   std::string name_prefix_;
   uint64_t seed_;

@@ -69,6 +69,13 @@ void Registration::Inherit(uint64_t generation) {
   generation_ = generation;
 }
 
+void Registration::TakeOver() {
+  std::string name = name_;
+  Drop();
+  name_ = std::move(name);
+  state_ = State::kReady;
+}
+
 void Registration::FindInherited(const RegionList& listed) {
   if (!inherited_ || !name_.empty()) {
     return;

@@ -45,6 +45,8 @@ class Registration {
 
   // Numbers go on from `generation`, which must be far from any that a daemon has used.
   void Inherit(uint64_t generation);
+  // In place of fencing it, goes on under the name that was found.
+  void TakeOver();
   bool IsInherited() const { return inherited_; }
   void FindInherited(const RegionList& listed);
 

@@ -2,26 +2,12 @@
 
 #include <algorithm>
 
-#include "base/text.h"
 #include "broker/api_limits.h"
 #include "broker/arithmetic.h"
 #include "broker/tensor_size.h"
 
 namespace tensorlease::daemon {
 namespace {
-
-uint64_t ZerosFor(const v1::Tensor& input) {
-  const uint64_t empty_strings = Multiply(ElementCount(ShapeOf(input)), sizeof(uint32_t));
-  return FixedByteSize(input.datatype(), ShapeOf(input)).value_or(empty_strings);
-}
-
-uint64_t ZerosFor(const v1::InferRequest& outline) {
-  uint64_t total = 0;
-  for (const v1::Tensor& input : outline.inputs()) {
-    total = Add(total, ZerosFor(input));
-  }
-  return total;
-}
 
 void ShrinkOpenDimensions(v1::InferRequest& outline, const Model& model) {
   for (v1::Tensor& input : *outline.mutable_inputs()) {
@@ -55,24 +41,24 @@ v1::InferRequest OutlineOf(const v1::InferRequest& step, const Model& model) {
       kept.set_data(input.data());
     }
   }
-  // The shapes that the model last took are the safest, but the zeros are made on the loop.
-  if (ZerosFor(outline) > kMaxChunkBytes) {
+  // The shapes that the model last took are the safest, but the zeros must fit in one message.
+  if (BytesOfZeros(outline.inputs()) > kMaxUpstreamBytes) {
     ShrinkOpenDimensions(outline, model);
   }
   return outline;
 }
 
-Result<> FillWithZeros(v1::InferRequest& outline) {
-  if (ZerosFor(outline) > kMaxRequestBytes) {
-    return Fail(v1::REASON_LIMIT_EXCEEDED, "its inputs take {}, which is too much to send inline",
-                FormatBytes(ZerosFor(outline)));
+uint64_t BytesOfZeros(const v1::Tensor& tensor) {
+  const uint64_t empty_strings = Multiply(ElementCount(ShapeOf(tensor)), sizeof(uint32_t));
+  return FixedByteSize(tensor.datatype(), ShapeOf(tensor)).value_or(empty_strings);
+}
+
+uint64_t BytesOfZeros(const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors) {
+  uint64_t total = 0;
+  for (const v1::Tensor& tensor : tensors) {
+    total = Add(total, BytesOfZeros(tensor));
   }
-  for (v1::Tensor& input : *outline.mutable_inputs()) {
-    if (!input.has_data()) {
-      input.mutable_data()->resize(ZerosFor(input));
-    }
-  }
-  return {};
+  return total;
 }
 
 }  // namespace tensorlease::daemon

@@ -9,7 +9,8 @@ namespace tensorlease::daemon {
 // What has to be kept of a step: its shapes, and the values of its shape tensors.
 v1::InferRequest OutlineOf(const v1::InferRequest& step, const Model& model);
 
-// Fails if the zeros would be too many to send inline.
-Result<> FillWithZeros(v1::InferRequest& outline);
+// The size of a tensor of zeros, or of empty strings.
+uint64_t BytesOfZeros(const v1::Tensor& tensor);
+uint64_t BytesOfZeros(const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors);
 
 }  // namespace tensorlease::daemon

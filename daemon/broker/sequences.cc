@@ -2,10 +2,13 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "broker/api_limits.h"
 #include "broker/sequence_end.h"
 
 namespace tensorlease::daemon {
 namespace {
+
+constexpr uint64_t kMostBytesOfEnds = uint64_t{32} << 20;
 
 std::string Describe(const SequenceKey& key) {
   if (key.anonymous) {
@@ -56,17 +59,35 @@ SequenceKey::SequenceKey(SessionId owner, uint32_t owner_uid, std::string model_
   }
 }
 
-Sequences::Turn::Turn(Sequences& sequences, Entry& entry)
+Sequences::Sequences(const Parts& parts)
+    : scheduler_(parts.scheduler),
+      upstream_(parts.upstream),
+      journal_(parts.journal),
+      config_(parts.config),
+      sessions_(parts.sessions),
+      quotas_(parts.quotas),
+      ends_(std::make_shared<ReplyPacer>(kMostBytesOfEnds)),
+      last_picked_(parts.seed) {}
+
+Sequences::Turn::Turn(Sequences& sequences, Entry& entry, SessionId caller)
     : sequences_(sequences),
       entry_(entry),
+      caller_(caller),
       place_(entry.second.line.insert(entry.second.line.end(), this)) {
   entry.second.expiry.reset();
   ++sequences_.turns_;
 }
 
 Sequences::Turn::~Turn() {
-  const bool was_first = place_ == entry_.second.line.begin();
-  entry_.second.line.erase(place_);
+  std::list<Turn*>& line = entry_.second.line;
+  const bool was_first = place_ == line.begin();
+  const auto rest = line.erase(place_);
+  if (fails_next_) {
+    if (const auto next = std::ranges::find(rest, line.end(), caller_, &Turn::caller_);
+        next != line.end()) {
+      (*next)->follows_missed_step_ = true;
+    }
+  }
   --sequences_.turns_;
   if (was_first) {
     sequences_.PassTurn(entry_);
@@ -89,6 +110,11 @@ Result<SequenceId> Sequences::Turn::Begin(v1::InferRequest& step, const Model& m
       return Fail(v1::REASON_SEQUENCE_IN_USE, "{} is open already: end it before starting again",
                   Describe(key));
     }
+    if (sequence.charges.empty()) {
+      Result<Charges> charges = PayIfItFits(sequences_.BillFor(entry_));
+      RETURN_IF_ERROR(charges);
+      sequence.charges = std::move(*charges);
+    }
     RETURN_IF_ERROR(sequences_.ClaimId(entry_, model));
     sequence.relayed = relayed;
     // Were the daemon to die now, the next one would have to end it.
@@ -98,6 +124,9 @@ Result<SequenceId> Sequences::Turn::Begin(v1::InferRequest& step, const Model& m
     sequences_.Save(entry_, /*lost=*/false);
   } else if (sequence.state == State::kLost) {
     return Fail(v1::REASON_SEQUENCE_LOST, "{} is lost: start a new one", Describe(key));
+  } else if (Result<> follows = CheckPreviousStepRan(step);
+             !follows && (sequence.state == State::kOpen || !relayed)) {
+    return Forward(follows);
   } else if (sequence.state == State::kClosed) {
     return Fail(v1::REASON_SEQUENCE_NOT_STARTED, "{} is not open: its first step must be a start",
                 Describe(key));
@@ -111,14 +140,41 @@ Result<SequenceId> Sequences::Turn::Begin(v1::InferRequest& step, const Model& m
   return sequence.id.value();
 }
 
-void Sequences::Turn::Record(const v1::InferRequest& step, const Model& model, const Error* error) {
+Result<> Sequences::Turn::CheckPreviousStepRan(const v1::InferRequest& step) const {
+  const auto& last_steps = entry_.second.last_steps;
+  const auto last = last_steps.find(caller_);
+  const uint64_t last_run = last != last_steps.end() ? last->second : 0;
+  if (follows_missed_step_ || (step.previous_step() != 0 && step.previous_step() != last_run)) {
+    return Fail(v1::REASON_SEQUENCE_STEP_MISSED,
+                "an earlier step of {} did not run, so this one was not sent. Its error says why",
+                Describe(entry_.first));
+  }
+  return {};
+}
+
+void Sequences::Turn::Record(const v1::InferRequest& step, const Model& model,
+                             const Result<v1::InferResponse>& reply) {
   Sequence& sequence = entry_.second;
+  const Error* error = reply ? nullptr : &reply.error();
+  // In the upstream's own API, the steps after one that the upstream refused go on.
+  fails_next_ = error != nullptr && error->outcome() == v1::OUTCOME_NOT_RUN &&
+                (!sequence.relayed || error->reason() == v1::REASON_UPSTREAM_UNAVAILABLE);
   const bool forgotten = error != nullptr && error->reason() == v1::REASON_SEQUENCE_LOST;
   if (error != nullptr && error->outcome() == v1::OUTCOME_NOT_RUN && !forgotten) {
     sequences_.Save(entry_, sequence.state == State::kLost);
     return;
   }
 
+  if (step.number() != 0) {
+    constexpr size_t kMostCallers = 1024;
+    sequence.last_steps[caller_] = step.number();
+    if (sequence.last_steps.size() > kMostCallers) {
+      sequence.last_steps.erase(sequence.last_steps.begin());
+    }
+  }
+  if (reply) {
+    sequence.output_bytes = BytesOfZeros(reply->outputs());
+  }
   // After a broken call no one knows which steps the model's state includes.
   if (forgotten || (error != nullptr && !error->settled())) {
     sequence.state = State::kLost;
@@ -135,7 +191,21 @@ void Sequences::Remember(Sequence& sequence, const v1::InferRequest& step, const
   sequence.idle_limit = model.sequence_idle_limit;
 }
 
-void Sequences::Save(const Entry& entry, bool lost) {
+void Sequences::SaveLastSteps() {
+  for (const Entry& entry : sequences_) {
+    if (entry.second.state == State::kOpen) {
+      Save(entry, /*lost=*/false, /*with_last_steps=*/true);
+    }
+  }
+}
+
+Bill Sequences::BillFor(Entry& entry) {
+  auto& [key, sequence] = entry;
+  sequence.owner = sessions_.Find(key.session);
+  return quotas_.ForOne(Resource::kSequences, key.uid, sequence.owner.get());
+}
+
+void Sequences::Save(const Entry& entry, bool lost, bool with_last_steps) {
   const auto& [key, sequence] = entry;
   saved::Item item;
   saved::Sequence& saved = *item.mutable_sequence();
@@ -147,6 +217,11 @@ void Sequences::Save(const Entry& entry, bool lost) {
   saved.set_relayed(sequence.relayed);
   saved.set_on_ensemble(sequence.held_on == HeldIds::kEveryModel);
   saved.set_idle_limit_us(sequence.idle_limit.count());
+  if (with_last_steps) {
+    for (const auto& [caller, number] : sequence.last_steps) {
+      (*saved.mutable_last_steps())[Number(caller)] = number;
+    }
+  }
   journal_.Put(JournalKey(saved.owner()), item);
 }
 
@@ -161,12 +236,16 @@ void Sequences::Adopt(const saved::Sequence& saved) {
                   .decoupled = saved.decoupled(),
                   .relayed = saved.relayed(),
                   .idle_limit = DurationFromMicros(saved.idle_limit_us())};
+  for (const auto& [caller, number] : saved.last_steps()) {
+    entry.second.last_steps[SessionId{caller}] = number;
+  }
+  entry.second.charges = Pay(BillFor(entry));
   held_ids_.Claim(*entry.second.id, entry.second.held_on);
   PassTurn(entry);
 }
 
-std::unique_ptr<Sequences::Turn> Sequences::Join(const SequenceKey& key) {
-  return std::make_unique<Turn>(*this, *sequences_.try_emplace(key).first);
+std::unique_ptr<Sequences::Turn> Sequences::Join(const SequenceKey& key, SessionId caller) {
+  return std::make_unique<Turn>(*this, *sequences_.try_emplace(key).first, caller);
 }
 
 Result<> Sequences::ClaimId(Entry& entry, const Model& model) {
@@ -201,20 +280,31 @@ Result<> Sequences::ClaimId(Entry& entry, const Model& model) {
 }
 
 void Sequences::End(const SequenceKey& key, Done<> done) {
-  std::unique_ptr<Turn> turn = Join(key);
+  std::unique_ptr<Turn> turn = Join(key, key.session);
   Turn& waiting = *turn;
+  waiting.fails_next_ = false;
   waiting.Await([this, turn = std::move(turn), done = std::move(done)]() mutable {
-    SendEnd(std::move(turn), std::move(done));
+    BeginEnd(std::move(turn), std::move(done));
   });
 }
 
-void Sequences::SendEnd(std::unique_ptr<Turn> turn, Done<> done) {
+void Sequences::BeginEnd(std::unique_ptr<Turn> turn, Done<> done) {
   auto& [key, sequence] = turn->entry_;
   sequence.state = State::kClosed;
   if (!sequence.id || !SettingsFor(config_, key.model).end_abandoned_sequences) {
     done({});
     return;
   }
+  const uint64_t bytes = Add(BytesOfZeros(sequence.outline.inputs()), sequence.output_bytes);
+  ReplyPacer::Slot& slot = turn->end_slot_.emplace(
+      ends_, scheduler_, key.model, ReplyPacer::Slot::Request{std::max(bytes, kCallBytes)});
+  slot.WhenAdmitted([this, turn = std::move(turn), done = std::move(done)]() mutable {
+    SendEnd(std::move(turn), std::move(done));
+  });
+}
+
+void Sequences::SendEnd(std::unique_ptr<Turn> turn, Done<> done) {
+  const Sequence& sequence = turn->entry_.second;
   // The turn, and with it the id, is held until the end has returned.
   Done<> ended = [turn = std::move(turn), done = std::move(done)](const Result<>& result) mutable {
     if (!result && result.error().reason() != v1::REASON_SEQUENCE_LOST) {
@@ -224,8 +314,9 @@ void Sequences::SendEnd(std::unique_ptr<Turn> turn, Done<> done) {
     turn.reset();
     done({});
   };
-  if (const Result<> filled = FillWithZeros(sequence.outline); !filled) {
-    ended(filled);
+  if (const uint64_t bytes = BytesOfZeros(sequence.outline.inputs()); bytes > kMaxUpstreamBytes) {
+    ended(Fail(v1::REASON_LIMIT_EXCEEDED, "its inputs take {}, which is more than Triton takes",
+               FormatBytes(bytes)));
     return;
   }
   const Submission end = {.request = sequence.outline, .sequence_id = sequence.id};

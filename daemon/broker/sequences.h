@@ -20,6 +20,9 @@
 #include "broker/held_ids.h"
 #include "broker/ids.h"
 #include "broker/journal.h"
+#include "broker/quotas.h"
+#include "broker/reply_pacer.h"
+#include "broker/session.h"
 #include "broker/upstream.h"
 #include "config/config.h"
 
@@ -46,19 +49,26 @@ class Sequences {
   // A step's place in its sequence's line. Destroying it lets the next step go.
   class Turn;
 
-  // `seed` keeps the ids that are picked apart from those of other daemons.
-  Sequences(Scheduler& scheduler, Upstream& upstream, Journal& journal, const Config& config,
-            uint64_t seed)
-      : scheduler_(scheduler),
-        upstream_(upstream),
-        journal_(journal),
-        config_(config),
-        last_picked_(seed) {}
+  struct Parts {
+    Scheduler& scheduler;
+    Upstream& upstream;
+    Journal& journal;
+    const Config& config;
+    const SessionIndex& sessions;
+    Quotas& quotas;
+    // Keeps the ids that are picked apart from those of other daemons.
+    uint64_t seed = 0;
+  };
+
+  explicit Sequences(const Parts& parts);
 
   // Goes on with a sequence of the last daemon.
   void Adopt(const saved::Sequence& saved);
+  // Saves what the next daemon needs for steps that were sent to this one and refused.
+  void SaveLastSteps();
 
-  std::unique_ptr<Turn> Join(const SequenceKey& key);
+  // `caller` sends the step. That is the sequence's owner, unless it is shared.
+  std::unique_ptr<Turn> Join(const SequenceKey& key, SessionId caller);
 
   // Ends a sequence for its owner, after the steps that are in its line.
   void End(const SequenceKey& key, Done<> done);
@@ -82,23 +92,36 @@ class Sequences {
     bool relayed = false;
     Duration idle_limit{0};
     Timer expiry;
+    // By session: the number of its last step that ran.
+    std::map<SessionId, uint64_t> last_steps;
+    // What the outputs of the last step took.
+    uint64_t output_bytes = 0;
+    // Null if it is shared, or its session was gone when it was adopted.
+    std::shared_ptr<Session> owner;
+    Charges charges;
   };
   using Map = std::map<SequenceKey, Sequence>;
   using Entry = Map::value_type;
 
   std::vector<SequenceKey> KeysOf(SessionId session) const;
   Result<> ClaimId(Entry& entry, const Model& model);
+  Bill BillFor(Entry& entry);
+  void BeginEnd(std::unique_ptr<Turn> turn, Done<> done);
   void SendEnd(std::unique_ptr<Turn> turn, Done<> done);
   void PassTurn(Entry& entry);
   void ExpireLater(Entry& entry);
   void ReleaseId(Entry& entry);
   static void Remember(Sequence& sequence, const v1::InferRequest& step, const Model& model);
-  void Save(const Entry& entry, bool lost);
+  void Save(const Entry& entry, bool lost, bool with_last_steps = false);
 
   Scheduler& scheduler_;
   Upstream& upstream_;
   Journal& journal_;
   const Config& config_;
+  const SessionIndex& sessions_;
+  Quotas& quotas_;
+  // A client that dies may leave many sequences, each with large inputs and outputs.
+  std::shared_ptr<ReplyPacer> ends_;
   Map sequences_;
   HeldIds held_ids_;
   uint64_t last_picked_;
@@ -107,7 +130,7 @@ class Sequences {
 
 class Sequences::Turn {
  public:
-  Turn(Sequences& sequences, Entry& entry);
+  Turn(Sequences& sequences, Entry& entry, SessionId caller);
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;
   ~Turn();
@@ -120,15 +143,23 @@ class Sequences::Turn {
   // and no one need end it.
   Result<SequenceId> Begin(v1::InferRequest& step, const Model& model, bool relayed);
 
-  // Records what became of a step that was sent. `error` is null if it succeeded.
-  void Record(const v1::InferRequest& step, const Model& model, const Error* error);
+  // Records what became of a step that was sent.
+  void Record(const v1::InferRequest& step, const Model& model,
+              const Result<v1::InferResponse>& reply);
 
  private:
   friend class Sequences;
+  Result<> CheckPreviousStepRan(const v1::InferRequest& step) const;
+
   Sequences& sequences_;
   Entry& entry_;
+  SessionId caller_;
   std::list<Turn*>::iterator place_;
   Task on_ready_;
+  // Until it has run, dropping this step fails its caller's next one.
+  bool fails_next_ = true;
+  bool follows_missed_step_ = false;
+  std::optional<ReplyPacer::Slot> end_slot_;
 };
 
 }  // namespace tensorlease::daemon

@@ -78,6 +78,8 @@ struct Session {
   uint64_t calls = 0;
   // Once it has ended, the error that its calls get.
   std::optional<Error> ended;
+  // Its process has exited, and so maps nothing any more.
+  bool exited = false;
   // It was the last daemon's, and its client has yet to come back.
   bool awaiting_resume = false;
   TimePoint next_trim;

@@ -18,6 +18,14 @@ uint64_t ElementCount(Shape shape);
 // Nothing if the size depends on an open dimension, or on the lengths of BYTES elements.
 std::optional<uint64_t> FixedByteSize(v1::DataType datatype, Shape shape);
 
+uint64_t InlineBytes(const auto& tensors) {
+  uint64_t total = 0;
+  for (const v1::Tensor& tensor : tensors) {
+    total += tensor.data().size();
+  }
+  return total;
+}
+
 // The shape that a tensor has in a batch of this size (0 if that is not known).
 std::vector<int64_t> ShapeInBatch(const Model& model, const v1::TensorSpec& spec,
                                   int64_t batch_size);

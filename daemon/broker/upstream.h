@@ -79,6 +79,10 @@ class Upstream {
   virtual void FetchModel(const std::string& name, const std::string& version,
                           Done<std::shared_ptr<const Model>> done) = 0;
 
+  // Whether it reports an ensemble's failure before all of its steps have ended.
+  virtual bool EnsemblesFailEarly() const = 0;
+
+  // An input with neither data nor a slice is sent as zeros, unless the request is relayed.
   // In a response, outputs that went to a region have empty data. An error has its outcome, and
   // `settled` is false if the call broke; REGISTRATION_FAILED means that a region was unknown.
   // Both return a task that cancels the call, or null where that cannot be done safely.

@@ -79,13 +79,15 @@ struct Quota {
   std::optional<uint64_t> sessions;
   // Inference requests that have not settled.
   std::optional<uint64_t> requests;
+  // Those that were started and have not ended.
+  std::optional<uint64_t> sequences;
 };
 
 struct LimitsConfig {
   // Unset, `memory` is what leaves Triton room in /dev/shm and fits the daemon's cgroup.
-  Quota total = {.leases = 65536, .sessions = 16384, .requests = 65536};
+  Quota total = {.leases = 65536, .sessions = 16384, .requests = 65536, .sequences = 131072};
   Quota per_user;
-  Quota per_session;
+  Quota per_session = {.sequences = 32768};
   // What is set here replaces `per_user` for one uid, in decimal, or `per_session` for the sessions
   // of one name.
   std::map<std::string, Quota> users;

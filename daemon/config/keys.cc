@@ -196,6 +196,7 @@ SectionKey SessionQuotaKeys(Quota& quota) {
       {"gpu_memory", Limit(quota.gpu_memory, ParseGpuMemory, ExactSize)},
       {"leases", Limit(quota.leases, ParseCount<0>, AsNumber)},
       {"requests", Limit(quota.requests, ParseCount<0>, AsNumber)},
+      {"sequences", Limit(quota.sequences, ParseCount<0>, AsNumber)},
   }};
 }
 

@@ -64,6 +64,11 @@ class HostBacking final : public Backing {
     return Transfer(pwrite, file_, offset, from);
   }
 
+  void DropPages() override {
+    fallocate(file_.Get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
+              static_cast<off_t>(address_.byte_size));
+  }
+
  private:
   Fd file_;
   RegionAddress address_;

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <fstream>
 #include <memory>
@@ -50,7 +51,13 @@ void TakeHugePages(const Fd& file, uint64_t byte_size) {
   std::align(page_bytes, whole_pages, aligned, left);
   if (Seed(file, whole_pages, page_bytes) &&
       mmap(aligned, whole_pages, PROT_READ, MAP_SHARED | MAP_FIXED, file.Get(), 0) != MAP_FAILED) {
-    madvise(aligned, whole_pages, kCollapse);
+    // Collapsing maps the pages, so they count as the daemon's memory until it lets go of them.
+    const uint64_t step = 16 * page_bytes;
+    for (uint64_t offset = 0; offset < whole_pages; offset += step) {
+      char* const part = static_cast<char*>(aligned) + offset;
+      madvise(part, std::min(step, whole_pages - offset), kCollapse);
+      madvise(part, std::min(step, whole_pages - offset), MADV_DONTNEED);
+    }
   }
   munmap(room, room_bytes);
 }

@@ -2,6 +2,7 @@
 
 #include <google/protobuf/stubs/logging.h>
 #include <grpc/support/log.h>
+#include <malloc.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -36,6 +37,8 @@ void PrepareProcess(const Config& config) {
   google::protobuf::SetLogHandler(nullptr);
   gpr_set_log_function(LogForGrpc);
   std::signal(SIGPIPE, SIG_IGN);
+  // Replies pass through several threads, and with a heap each, every one would keep its peak.
+  mallopt(M_ARENA_MAX, 1);
 
   // Each lease, connection and session takes a descriptor.
   rlimit open_files = {};
@@ -152,7 +155,7 @@ Result<> ServeAlone(Loop& loop, Signals& signals, LiveConfig& live_config,
     std::quick_exit(EXIT_SUCCESS);
   }
   service.Stop();
-  if (listening || saved.empty()) {
+  if ((listening || saved.empty()) && !service.KeepsRegistrations()) {
     state.Remove();
   }
   return listening;

@@ -101,41 +101,93 @@ v1::GetStatusResponse Service::BriefReport() const {
   return Report({.administrator = true}, /*brief=*/true);
 }
 
-void Service::Drain(std::string_view purpose) {
+void Service::AnnounceEnd(std::string_view purpose) {
   // Each later step is bounded, and together they take less than this.
   constexpr Duration kAfterDraining = 20s;
   supervisor_.Stopping(fmt::format("{}: requests in flight have {} to finish", purpose,
                                    FormatDuration(config_.shutdown_timeout)),
-                       config_.shutdown_timeout + kAfterDraining);
-  listeners_.clear();
-  broker_.RefuseNewWork();
-  if (!RunUntil([this] { return !broker_.HasRequests(); }, config_.shutdown_timeout)) {
+                       (2 * config_.shutdown_timeout) + kAfterDraining);
+}
+
+void Service::FinishRequests(TimePoint started_by) {
+  const auto have_finished = [&] {
+    return broker_.ModelsInUse(TimePoint::min(), started_by).empty();
+  };
+  if (!RunUntil(have_finished, config_.shutdown_timeout)) {
     Log(Severity::kWarning,
         "requests are still running after {}: Triton keeps their regions until the next start",
         FormatDuration(config_.shutdown_timeout));
+    StopStreams(started_by);
   }
 }
 
-// Each wait is for Triton to answer a few calls, and is bounded in case it hangs.
-void Service::TakeLeaveOfTriton() {
-  RunUntil([this] { return !broker_.NeedsUpstream() && !triton_.AnyRegionLingers(); }, 3s);
+void Service::StopStreams(TimePoint started_by) {
+  broker_.StopStreams(started_by);
+  RunUntil([&] { return !broker_.HasStreams(started_by); }, 3s);
+}
+
+// New requests wait until those in flight have finished. If that takes long, only the ones to the
+// slow models go on waiting, and the rest are served until the next try.
+void Service::PauseRequests(TimePoint started_after) {
+  constexpr Duration kLongestPause = 300ms;
+  const TimePoint deadline = loop_.Now() + config_.shutdown_timeout;
+  const auto have_finished = [&] {
+    return broker_.ModelsInUse(started_after, TimePoint::max()).empty();
+  };
+  HeldCalls::Models slow_models;
+  const auto only_quick_ones_run = [&] {
+    HeldCalls::Models slow = broker_.ModelsInUse(started_after, loop_.Now() - kLongestPause);
+    const bool none = slow.empty();
+    slow.merge(slow_models);
+    slow_models = std::move(slow);
+    broker_.Held().HoldOnly(slow_models);
+    return none;
+  };
+  while (loop_.Now() < deadline && RunUntil(only_quick_ones_run, deadline - loop_.Now())) {
+    broker_.Held().HoldAll();
+    if (RunUntil(have_finished, kLongestPause)) {
+      return;
+    }
+  }
+}
+
+void Service::RefuseNewWork() {
+  listeners_.clear();
+  broker_.RefuseNewWork();
+}
+
+// The wait is for Triton to answer a few calls, and is bounded in case it hangs.
+void Service::TakeCanaryBack() {
   triton_.Retire([this] { retired_ = true; });
   RunUntil([this] { return retired_; }, 2s);
 }
 
+// Clients wait from the first refusal until the next daemon serves, so it comes as late as it can.
 void Service::PrepareHandOver() {
-  Drain("Handing over");
+  AnnounceEnd("Handing over");
+  const TimePoint signalled = loop_.Now();
+  FinishRequests(signalled);
+  PauseRequests(signalled + Duration(1));
+  RefuseNewWork();
+  StopStreams(TimePoint::max());
   broker_.EndGpuLeases();
-  TakeLeaveOfTriton();
+  // What is not done in a moment, the next daemon does.
+  RunUntil([this] { return !broker_.NeedsUpstream(); }, 200ms);
+  RunUntil([this] { return !broker_.NeedsUpstreamToHandOver(); }, 3s);
+  TakeCanaryBack();
   lane_.Seal();
   // A client that does not read its answers is not waited for long.
   RunUntil([this] { return loop_.Idle() && lane_.IsFlushed() && grpc_.IsFlushed(); }, 2s);
+  broker_.SaveForNextDaemon();
 }
 
 void Service::Stop() {
-  Drain("Stopping");
+  AnnounceEnd("Stopping");
+  RefuseNewWork();
+  FinishRequests(TimePoint::max());
   broker_.EndAllSessions();
-  TakeLeaveOfTriton();
+  RunUntil([this] { return !broker_.NeedsUpstream(); }, 3s);
+  TakeCanaryBack();
 
   triton_.Close();
   broker_.Exit();

@@ -50,6 +50,8 @@ class Service {
 
   // Runs the loop until nothing is left. Call it before destroying the service.
   void Stop();
+  // Whether the next daemon needs the saved state even after Stop.
+  bool KeepsRegistrations() const { return broker_.KeepsRegistrations(); }
 
   // Runs the loop until the next daemon can take over. The process must then exit at once: any
   // destructor would undo what that daemon is to find.
@@ -57,8 +59,13 @@ class Service {
 
  private:
   void Accept(ListeningSocket listening, Function<void(Fd, const Peer&)> adopt);
-  void Drain(std::string_view purpose);
-  void TakeLeaveOfTriton();
+  void AnnounceEnd(std::string_view purpose);
+  // Gives them `shutdown_timeout`.
+  void FinishRequests(TimePoint started_by);
+  void StopStreams(TimePoint started_by);
+  void PauseRequests(TimePoint started_after);
+  void RefuseNewWork();
+  void TakeCanaryBack();
   v1::GetStatusResponse Report(const Caller& caller, bool brief) const;
   v1::GetStatusResponse BriefReport() const;
   // Runs the loop until the condition holds, and returns false if the limit passes first.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <set>
 
 #include "base/proto_json.h"
 #include "inference/inference.pb.h"
@@ -71,6 +72,30 @@ Model::SeenIds SeenIdsOf(const inference::ModelConfig& config) {
   return config.has_ensemble_scheduling() ? Model::SeenIds::kAny : Model::SeenIds::kNone;
 }
 
+// Whether two of an ensemble's steps can be under way at once.
+bool HasParallelSteps(const inference::ModelConfig& config) {
+  using Step = inference::ModelEnsembling::Step;
+  std::set<std::string> tensors;
+  for (const inference::ModelInput& input : config.input()) {
+    tensors.insert(input.name());
+  }
+  const auto is_ready = [&](const Step* step) {
+    return std::all_of(step->input_map().begin(), step->input_map().end(),
+                       [&](const auto& input) { return tensors.contains(input.second); });
+  };
+  const auto& steps = config.ensemble_scheduling().step();
+  std::vector<const Step*> waiting(steps.pointer_begin(), steps.pointer_end());
+  while (std::ranges::count_if(waiting, is_ready) == 1) {
+    const auto next = std::ranges::find_if(waiting, is_ready);
+    for (const auto& [name, tensor] : (*next)->output_map()) {
+      tensors.insert(tensor);
+    }
+    waiting.erase(next);
+  }
+  // A decoupled step goes on while the next one works on its first response.
+  return !waiting.empty() || (steps.size() > 0 && config.model_transaction_policy().decoupled());
+}
+
 std::shared_ptr<const Model> Describe(const inference::ModelConfig& config,
                                       const inference::ModelMetadataResponse& metadata) {
   Model model = {.info = DescribeInterface(config),
@@ -79,6 +104,7 @@ std::shared_ptr<const Model> Describe(const inference::ModelConfig& config,
                  .priority_levels = config.dynamic_batching().priority_levels(),
                  .default_priority = config.dynamic_batching().default_priority_level(),
                  .seen_ids = SeenIdsOf(config),
+                 .has_parallel_steps = HasParallelSteps(config),
                  .sequence_idle_limit = DurationFromMicros(
                      config.sequence_batching().max_sequence_idle_microseconds())};
   model.info.set_name(metadata.name());

@@ -2,8 +2,6 @@
 
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
-#include <grpcpp/impl/codegen/proto_utils.h>
-#include <malloc.h>
 
 #include <set>
 
@@ -12,8 +10,7 @@
 namespace tensorlease::daemon {
 namespace {
 
-using Message = GrpcClient::Message;
-using Stub = grpc::TemplatedGenericStub<Message, Message>;
+using Stub = grpc::GenericStub;
 
 enum class Flow : uint8_t { kFree, kBounded };
 
@@ -38,8 +35,11 @@ Stub Connect(const UpstreamConfig& config, Flow flow = Flow::kFree) {
   // Triton is dialled directly, whatever http_proxy says; and only the broker may send twice.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  // Probing grows the window, and with it what is buffered for a reader that has stalled.
-  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, flow == Flow::kFree ? 1 : 0);
+  if (flow == Flow::kBounded) {
+    // Probing would grow the window.
+    arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+    arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, GrpcStream::kWindowBytes);
+  }
   if (config.tls.enabled && !config.tls.server_name.empty()) {
     arguments.SetSslTargetNameOverride(config.tls.server_name);
   }
@@ -52,14 +52,6 @@ std::string PathOf(const char* method) {
 
 GrpcStatus StatusOf(const grpc::Status& status) {
   return {.code = status.error_code(), .text = status.error_message()};
-}
-
-// A large reply comes in many small pieces, which malloc would keep for good.
-void TrimHeapAfter(const Message& reply, Scheduler& scheduler) {
-  constexpr size_t kLargeBytes = size_t{32} << 20;
-  if (reply.ByteSizeLong() > kLargeBytes) {
-    scheduler.RunOnWorker([] { malloc_trim(0); }, [] {});
-  }
 }
 
 // The calls that are open, so that all can be cancelled.
@@ -96,6 +88,7 @@ struct OpenCall {
   OpenCalls& calls;
   grpc::ClientContext context;
   grpc::Status status;
+  grpc::ByteBuffer received;
 };
 
 class Stream final : public GrpcStream, public std::enable_shared_from_this<Stream> {
@@ -109,9 +102,9 @@ class Stream final : public GrpcStream, public std::enable_shared_from_this<Stre
     stream_->StartCall(nullptr);
   }
 
-  void Write(const Message& message, Function<void(bool)> done) override {
+  void Write(const GrpcMessage& message, Function<void(bool)> done) override {
     written_ = false;
-    stream_->Write(message,
+    stream_->Write(message.ToBuffer(),
                    Tag([self = shared_from_this(), done = std::move(done)](bool written) mutable {
                      self->written_ = true;
                      self->CloseWritesIfDue();
@@ -119,9 +112,11 @@ class Stream final : public GrpcStream, public std::enable_shared_from_this<Stre
                    }));
   }
 
-  void Read(Message& into, Function<void(bool)> done) override {
-    stream_->Read(&into, Tag([self = shared_from_this(),
-                              done = std::move(done)](bool read) mutable { done(read); }));
+  void Read(Function<void(std::optional<GrpcMessage>)> done) override {
+    auto on_read = [self = shared_from_this(), done = std::move(done)](bool read) mutable {
+      done(read ? std::optional(GrpcMessage(self->call_.received)) : std::nullopt);
+    };
+    stream_->Read(&call_.received, Tag(std::move(on_read)));
   }
 
   void CloseWrites() override {
@@ -145,7 +140,7 @@ class Stream final : public GrpcStream, public std::enable_shared_from_this<Stre
   }
 
   OpenCall call_;
-  std::unique_ptr<grpc::ClientAsyncReaderWriter<Message, Message>> stream_;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
   bool written_ = false;
   bool close_due_ = false;
 };
@@ -153,7 +148,6 @@ class Stream final : public GrpcStream, public std::enable_shared_from_this<Stre
 }  // namespace
 
 struct GrpcClient::State {
-  Scheduler& scheduler;
   UpstreamConfig config;
   Stub control = Connect(config);
   Stub inference = Connect(config);
@@ -163,24 +157,22 @@ struct GrpcClient::State {
 };
 
 GrpcClient::GrpcClient(Loop& loop, const UpstreamConfig& config)
-    : state_(
-          new State{.scheduler = loop, .config = config, .completions = CompletionThread(loop)}) {}
+    : scheduler_(loop),
+      state_(new State{.config = config, .completions = CompletionThread(loop)}) {}
 
 GrpcClient::~GrpcClient() = default;
 
-Task GrpcClient::Exchange(const char* method, const Message& request, Message& response,
-                          const Options& options, Function<void(GrpcStatus)> done) {
+Task GrpcClient::Exchange(const char* method, const GrpcMessage& request, const Options& options,
+                          Function<void(const GrpcStatus&, GrpcMessage)> done) {
   const auto call = std::make_shared<OpenCall>(state_->calls, options);
   Stub& stub = options.inference ? state_->inference : state_->control;
   // The reader lives in the call's own arena.
-  const auto reader =
-      stub.PrepareUnaryCall(&call->context, PathOf(method), request, state_->completions.Queue());
+  const auto reader = stub.PrepareUnaryCall(&call->context, PathOf(method), request.ToBuffer(),
+                                            state_->completions.Queue());
   reader->StartCall();
-  reader->Finish(&response, &call->status,
-                 Tag([this, call, &response, done = std::move(done)](bool) mutable {
-                   TrimHeapAfter(response, state_->scheduler);
-                   done(StatusOf(call->status));
-                 }));
+  reader->Finish(&call->received, &call->status, Tag([call, done = std::move(done)](bool) mutable {
+    done(StatusOf(call->status), GrpcMessage(call->received));
+  }));
   return [weak = std::weak_ptr(call)] {
     if (const auto open = weak.lock()) {
       open->context.TryCancel();

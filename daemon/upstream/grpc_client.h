@@ -1,4 +1,4 @@
-// Calls to Triton's gRPC port, from the loop. This is the only part of the layer that knows gRPC.
+// Calls to Triton's gRPC port, from the loop.
 #pragma once
 
 #include <google/protobuf/message_lite.h>
@@ -13,6 +13,7 @@
 #include "base/loop.h"
 #include "config/config.h"
 #include "upstream/classifier.h"
+#include "upstream/grpc_message.h"
 
 namespace tensorlease::daemon {
 
@@ -42,6 +43,10 @@ struct GrpcStatus {
     kUnauthenticated = 16,
   };
 
+  static GrpcStatus Unparsable() {
+    return {.code = kDataLoss, .text = "its reply cannot be parsed"};
+  }
+
   bool IsOk() const { return code == kOk; }
   Reply<> ToReply() const {
     return IsOk() ? Reply<>() : tl::unexpected(UpstreamFault::FromGrpc(code, text));
@@ -55,11 +60,14 @@ struct GrpcStatus {
 // under way.
 class GrpcStream {
  public:
+  // How far Triton may write ahead of the reader. Its next write then waits.
+  static constexpr int kWindowBytes = 4096;
+
   virtual ~GrpcStream() = default;
 
-  virtual void Write(const google::protobuf::MessageLite& message, Function<void(bool)> done) = 0;
-  // `done` learns whether there was another message. After the last, call Finish.
-  virtual void Read(google::protobuf::MessageLite& into, Function<void(bool)> done) = 0;
+  virtual void Write(const GrpcMessage& message, Function<void(bool)> done) = 0;
+  // `done` gets nothing after the last message. Then call Finish.
+  virtual void Read(Function<void(std::optional<GrpcMessage>)> done) = 0;
   virtual void CloseWrites() = 0;
   virtual void Cancel() = 0;
   virtual void Finish(Function<void(GrpcStatus)> done) = 0;
@@ -85,18 +93,24 @@ class GrpcClient {
   template <typename Response>
   Task Call(const char* method, const Message& request, const Options& options,
             Function<void(Reply<Response>)> done) {
-    auto response = std::make_unique<Response>();
-    Message& into = *response;
-    return Exchange(
-        method, request, into, options,
-        [response = std::move(response), done = std::move(done)](const GrpcStatus& status) mutable {
-          done(status.ToReply().map([&] { return std::move(*response); }));
+    auto on_reply = [this, done = std::move(done)](const GrpcStatus& status,
+                                                   GrpcMessage reply) mutable {
+      const size_t size = reply.Size();
+      auto parse = [status, reply = std::move(reply)]() mutable {
+        Response response;
+        const bool is_garbled = status.IsOk() && !reply.ParseInto(response);
+        return (is_garbled ? GrpcStatus::Unparsable() : status).ToReply().map([&] {
+          return std::move(response);
         });
+      };
+      scheduler_.OffloadIfLarge(size, std::move(parse), std::move(done));
+    };
+    return Exchange(method, GrpcMessage(request), options, std::move(on_reply));
   }
 
-  // The same, with the status as it came. `response` must outlive the call.
-  Task Exchange(const char* method, const Message& request, Message& response,
-                const Options& options, Function<void(GrpcStatus)> done);
+  // The same, with the status and the reply as they came.
+  Task Exchange(const char* method, const GrpcMessage& request, const Options& options,
+                Function<void(const GrpcStatus&, GrpcMessage)> done);
 
   std::shared_ptr<GrpcStream> OpenStream(const char* method, const Options& options);
 
@@ -109,6 +123,7 @@ class GrpcClient {
 
  private:
   struct State;
+  Scheduler& scheduler_;
   std::unique_ptr<State> state_;
 };
 

@@ -6,11 +6,12 @@
 
 namespace tensorlease::daemon {
 
-Task InferOverGrpc(GrpcClient& client, const Submission& submission, Done<v1::InferResponse> done);
+Task InferOverGrpc(Scheduler& scheduler, GrpcClient& client, const Submission& submission,
+                   Done<v1::InferResponse> done);
 
 // Each request has a stream of its own: on a shared one, it could be neither cancelled nor slowed
-// without the others.
-Task StreamOverGrpc(GrpcClient& client, const Submission& submission, ResponseSink sink,
-                    Done<> done);
+// without the others. It is cancelled only in a moment when that is safe.
+Task StreamOverGrpc(Scheduler& scheduler, GrpcClient& client, const Submission& submission,
+                    ResponseSink sink, Done<> done);
 
 }  // namespace tensorlease::daemon

@@ -2,6 +2,7 @@
 
 #include "base/datatype.h"
 #include "broker/request_checks.h"
+#include "broker/sequence_end.h"
 #include "upstream/relay.h"
 #include "upstream/wire.h"
 
@@ -50,8 +51,6 @@ inference::ModelInferRequest EncodeRelayed(const Submission& submission) {
     const v1::Tensor& input = request.inputs(index);
     if (input.has_slice()) {
       VisitSliceParameters(submission, input.slice(), AddTo(*encoded.mutable_inputs(index)));
-    } else if (input.has_data()) {
-      encoded.add_raw_input_contents(input.data());
     }
   }
   for (int index = 0; index < request.outputs_size(); ++index) {
@@ -62,12 +61,7 @@ inference::ModelInferRequest EncodeRelayed(const Submission& submission) {
   return encoded;
 }
 
-}  // namespace
-
-inference::ModelInferRequest EncodeForGrpc(const Submission& submission) {
-  if (submission.relay != nullptr) {
-    return EncodeRelayed(submission);
-  }
+inference::ModelInferRequest EncodeOurs(const Submission& submission) {
   const v1::InferRequest& request = submission.request;
   inference::ModelInferRequest encoded;
   encoded.set_model_name(request.model());
@@ -81,8 +75,6 @@ inference::ModelInferRequest EncodeForGrpc(const Submission& submission) {
     *tensor.mutable_shape() = input.shape();
     if (input.has_slice()) {
       VisitSliceParameters(submission, input.slice(), AddTo(tensor));
-    } else {
-      encoded.add_raw_input_contents(input.data());
     }
   }
   for (const v1::RequestedOutput& output : request.outputs()) {
@@ -91,6 +83,26 @@ inference::ModelInferRequest EncodeForGrpc(const Submission& submission) {
     VisitOutputParameters(submission, output, AddTo(tensor));
   }
   return encoded;
+}
+
+}  // namespace
+
+GrpcMessage EncodeForGrpc(const Submission& submission, bool for_stream) {
+  constexpr int kContents = inference::ModelInferRequest::kRawInputContentsFieldNumber;
+  const bool relayed = submission.relay != nullptr;
+  inference::ModelInferRequest head = relayed ? EncodeRelayed(submission) : EncodeOurs(submission);
+  if (for_stream) {
+    AddTo{head}(kAskForFinalFlag, true);
+  }
+  GrpcMessage message(head);
+  for (const v1::Tensor& input : submission.request.inputs()) {
+    if (input.has_data()) {
+      message.AddBytes(kContents, input.data());
+    } else if (!input.has_slice() && !relayed) {
+      message.AddZeros(kContents, BytesOfZeros(input));
+    }
+  }
+  return message;
 }
 
 v1::InferResponse DecodeFromGrpc(inference::ModelInferResponse& reply) {

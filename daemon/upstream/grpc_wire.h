@@ -3,10 +3,21 @@
 
 #include "broker/upstream.h"
 #include "inference/inference.pb.h"
+#include "upstream/grpc_message.h"
 
 namespace tensorlease::daemon {
 
-inference::ModelInferRequest EncodeForGrpc(const Submission& submission);
+// Without it, a model that ends a stream without a last response ends silently.
+inline constexpr const char* kAskForFinalFlag = "triton_enable_empty_final_response";
+
+// On each message of a stream that comes from the model: whether it is the request's last.
+inline constexpr const char* kFinalFlag = "triton_final_response";
+
+inline void AddFinalFlag(inference::ModelStreamInferResponse& message, bool is_final) {
+  (*message.mutable_infer_response()->mutable_parameters())[kFinalFlag].set_bool_param(is_final);
+}
+
+GrpcMessage EncodeForGrpc(const Submission& submission, bool for_stream = false);
 
 // Takes the raw contents out of the reply, and leaves the rest.
 v1::InferResponse DecodeFromGrpc(inference::ModelInferResponse& reply);

@@ -97,16 +97,13 @@ bool HttpRoute::Takes(const Submission& submission) const {
 
 void HttpRoute::Infer(const Submission& submission, Done<v1::InferResponse> done,
                       Function<void(Done<v1::InferResponse>)> otherwise) {
-  constexpr size_t kMostDecodedOnLoop = size_t{256} << 10;
-  auto on_reply = [this, done = std::move(done),
+  auto on_reply = [this, &request = submission.request, done = std::move(done),
                    otherwise = std::move(otherwise)](HttpResult&& reply) mutable {
-    if (reply && reply->body.size() <= kMostDecodedOnLoop) {
-      done(decoder_.Decode(*reply));
+    if (reply && reply->body.size() <= kLargeMessageBytes) {
+      done(decoder_.Decode(std::move(*reply), request));
     } else if (reply) {
-      // The body is freed on the worker too.
-      auto decode = [large = std::move(*reply)]() mutable {
-        const HttpReply taken = std::move(large);
-        return DecodeFromHttp(taken);
+      auto decode = [large = std::move(*reply), &request]() mutable {
+        return DecodeFromHttp(std::move(large), request);
       };
       loop_.Offload(std::move(decode), std::move(done));
     } else {

@@ -1,5 +1,6 @@
 #include "upstream/http_wire.h"
 
+#include <absl/container/inlined_vector.h>
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 
@@ -8,6 +9,7 @@
 
 #include "base/datatype.h"
 #include "broker/request_checks.h"
+#include "broker/tensor_size.h"
 #include "upstream/wire.h"
 
 namespace tensorlease::daemon {
@@ -20,14 +22,6 @@ struct Scratch {
   std::array<unsigned char, 4096> bytes;
   json::monotonic_resource resource{bytes.data(), bytes.size()};
 };
-
-uint64_t InlineBytes(const v1::InferRequest& request) {
-  uint64_t total = 0;
-  for (const v1::Tensor& input : request.inputs()) {
-    total += input.data().size();
-  }
-  return total;
-}
 
 // Writes JSON as it goes. Building a document first took a fifth of all that a request costs us.
 class JsonWriter {
@@ -180,8 +174,8 @@ v1::Parameter DecodeParameter(const json::value& value) {
   return parameter;
 }
 
-// Takes the tensor's bytes, if it has any, from the front of `binary`.
-void DecodeOutput(const json::value& tensor, std::string_view& binary, v1::Tensor& output) {
+// Returns how many of the bytes after the JSON are the tensor's.
+size_t DecodeOutput(const json::value& tensor, v1::Tensor& output) {
   output.set_name(std::string(tensor.at("name").as_string()));
   output.set_datatype(DataTypeFromName(tensor.at("datatype").as_string()));
   for (const json::value& dimension : tensor.at("shape").as_array()) {
@@ -189,18 +183,58 @@ void DecodeOutput(const json::value& tensor, std::string_view& binary, v1::Tenso
   }
   json::error_code absent;
   const json::value* size = tensor.find_pointer("/parameters/binary_data_size", absent);
-  const size_t byte_size = size != nullptr ? size->to_number<size_t>() : 0;
-  const std::string_view rest = binary.substr(byte_size);
-  output.set_data(binary.data(), byte_size);
-  binary = rest;
+  return size != nullptr ? size->to_number<size_t>() : 0;
 }
 
-v1::InferResponse DecodeSuccess(const HttpReply& reply) {
-  const std::string_view body = reply.body;
-  const size_t json_length = reply.json_length.value_or(body.size());
-  std::string_view binary = body.substr(json_length);
+// We never ask for an output as JSON. Triton falls back on that, and leaves the slice untouched,
+// once a cached output has not fitted there.
+Failure RefuseJsonData(const v1::Tensor& output, const json::array& elements,
+                       const v1::InferRequest& request) {
+  uint64_t size = FixedByteSize(output.datatype(), ShapeOf(output)).value_or(0);
+  if (output.datatype() == v1::DATA_TYPE_BYTES) {
+    for (const json::value& element : elements) {
+      size += sizeof(uint32_t) + element.as_string().size();
+    }
+  }
+  const auto asked =
+      std::ranges::find(request.outputs(), output.name(), &v1::RequestedOutput::name);
+  if (asked != request.outputs().end() && asked->has_slice() && size > asked->slice().byte_size()) {
+    return OutputTooSmall(output.name(), size, asked->slice().byte_size());
+  }
+  return OutputMisplaced(output.name());
+}
+
+// Deals out the end of the body. An output that is most of it takes over its buffer, to spare a
+// copy.
+void TakeOutputBytes(std::string body, size_t offset, std::span<const size_t> sizes,
+                     v1::InferResponse& response) {
+  const size_t half = body.size() / 2;
+  v1::Tensor* largest = nullptr;
+  std::string_view its_bytes;
+  for (size_t index = 0; index < sizes.size(); offset += sizes[index++]) {
+    const std::string_view bytes = std::string_view(body).substr(offset, sizes[index]);
+    v1::Tensor& output = *response.mutable_outputs(static_cast<int>(index));
+    if (bytes.size() < sizes[index]) {
+      throw std::out_of_range("it is shorter than its outputs");
+    }
+    if (bytes.size() > std::max(half, kLargeMessageBytes)) {
+      largest = &output;
+      its_bytes = bytes;
+    } else {
+      output.set_data(bytes.data(), bytes.size());
+    }
+  }
+  if (largest != nullptr) {
+    body.erase(0, its_bytes.data() - body.data()).resize(its_bytes.size());
+    largest->set_data(std::move(body));
+  }
+}
+
+Result<v1::InferResponse> DecodeSuccess(HttpReply reply, const v1::InferRequest& request) {
+  const size_t json_length = reply.json_length.value_or(reply.body.size());
   Scratch scratch;
-  const json::value parsed = json::parse(body.substr(0, json_length), &scratch.resource);
+  const json::value parsed = json::parse(std::string_view(reply.body).substr(0, json_length),
+                                         &scratch.resource, {.allow_invalid_utf8 = true});
   const json::object& root = parsed.as_object();
 
   v1::InferResponse response;
@@ -213,11 +247,23 @@ v1::InferResponse DecodeSuccess(const HttpReply& reply) {
       }
     }
   }
-  if (const json::value* outputs = root.if_contains("outputs")) {
-    for (const json::value& tensor : outputs->as_array()) {
-      DecodeOutput(tensor, binary, *response.add_outputs());
+  absl::InlinedVector<size_t, 4> sizes;
+  std::optional<Failure> misplaced;
+  const json::value* outputs = root.if_contains("outputs");
+  for (size_t index = 0; outputs != nullptr && index < outputs->as_array().size(); ++index) {
+    const json::value& tensor = outputs->at(index);
+    v1::Tensor& output = *response.add_outputs();
+    sizes.push_back(DecodeOutput(tensor, output));
+    const json::value* data = tensor.as_object().if_contains("data");
+    if (data != nullptr && !data->as_array().empty() &&
+        (!misplaced || misplaced->value().reason() != v1::REASON_OUTPUT_TOO_SMALL)) {
+      misplaced = RefuseJsonData(output, data->as_array(), request);
     }
   }
+  if (misplaced) {
+    return *misplaced;
+  }
+  TakeOutputBytes(std::move(reply.body), json_length, sizes, response);
   return response;
 }
 
@@ -242,7 +288,7 @@ bool SuitsHttp(const Submission& submission) {
   // Over HTTP, classifying an output that turns out empty kills Triton.
   const auto classifies = [](const auto& output) { return output.classification() > 0; };
   // A dropped HTTP request can keep a sequence's slot.
-  return !submission.sequence_id && InlineBytes(request) <= kMostInlineBytes &&
+  return !submission.sequence_id && InlineBytes(request.inputs()) <= kMostInlineBytes &&
          std::ranges::all_of(request.model(), needs_no_escape) &&
          std::ranges::none_of(request.outputs(), classifies) &&
          std::none_of(request.parameters().begin(), request.parameters().end(), is_double);
@@ -254,7 +300,7 @@ std::string EncodeForHttp(const Submission& submission) {
   std::string encoded = absl::StrCat(
       "POST /v2/models/", request.model(), request.version().empty() ? "" : "/versions/",
       request.version(), "/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: ",
-      json_part.size() + InlineBytes(request));
+      json_part.size() + InlineBytes(request.inputs()));
   if (!std::ranges::all_of(request.inputs(), &v1::Tensor::has_slice)) {
     absl::StrAppend(&encoded, "\r\nInference-Header-Content-Length: ", json_part.size());
   }
@@ -276,33 +322,37 @@ std::string EncodeRegistration(const std::string& name, const RegionAddress& add
                       "\r\n\r\n", body);
 }
 
-Result<v1::InferResponse> DecodeFromHttp(const HttpReply& reply) {
+Result<v1::InferResponse> DecodeFromHttp(HttpReply reply, const v1::InferRequest& request) {
   if (reply.status != 200) {
     return Failure(ClassifyInference(UpstreamFault::FromHttp(reply.status, ErrorText(reply.body))));
   }
+  Result<v1::InferResponse> decoded;
   try {
-    return DecodeSuccess(reply);
+    decoded = DecodeSuccess(std::move(reply), request);
   } catch (const std::exception& malformed) {
-    Failure failure =
+    decoded =
         Fail(v1::REASON_INTERNAL, "cannot understand Triton's HTTP reply: {}", malformed.what());
-    failure.value().set_outcome(v1::OUTCOME_RAN);
-    failure.value().set_settled(true);
-    return failure;
   }
+  if (!decoded) {
+    decoded.error().set_outcome(v1::OUTCOME_RAN);
+    decoded.error().set_settled(true);
+  }
+  return decoded;
 }
 
-Result<v1::InferResponse> RememberingDecoder::Decode(const HttpReply& reply) {
+Result<v1::InferResponse> RememberingDecoder::Decode(HttpReply reply,
+                                                     const v1::InferRequest& request) {
   constexpr size_t kLongestBody = 1024;
   constexpr size_t kMostBodies = 128;
   // Bytes of tensors, or a request's id, are unlikely to come twice.
   if (reply.status != 200 || reply.json_length || reply.body.size() > kLongestBody ||
       reply.body.starts_with(R"({"id":)")) {
-    return DecodeFromHttp(reply);
+    return DecodeFromHttp(std::move(reply), request);
   }
   if (const auto known = by_body_.find(reply.body); known != by_body_.end()) {
     return known->second;
   }
-  Result<v1::InferResponse> decoded = DecodeFromHttp(reply);
+  Result<v1::InferResponse> decoded = DecodeFromHttp(reply, request);
   if (decoded) {
     if (by_body_.size() == kMostBodies) {
       by_body_.clear();

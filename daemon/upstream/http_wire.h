@@ -17,13 +17,13 @@ std::string EncodeForHttp(const Submission& submission);
 
 std::string EncodeRegistration(const std::string& name, const RegionAddress& address);
 
-Result<v1::InferResponse> DecodeFromHttp(const HttpReply& reply);
+Result<v1::InferResponse> DecodeFromHttp(HttpReply reply, const v1::InferRequest& request);
 
 // A reply whose outputs are all in regions says only their shapes, so a loop gets the same few
 // again and again. This parses each of them once.
 class RememberingDecoder {
  public:
-  Result<v1::InferResponse> Decode(const HttpReply& reply);
+  Result<v1::InferResponse> Decode(HttpReply reply, const v1::InferRequest& request);
 
  private:
   std::unordered_map<std::string, v1::InferResponse> by_body_;

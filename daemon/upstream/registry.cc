@@ -105,12 +105,8 @@ void Registry::Unregister(const std::string& name, v1::MemoryKind kind, Done<> d
 }
 
 void Registry::TryFence(const std::shared_ptr<Fence>& fence) {
-  if (lingering_.contains(fence->name)) {
-    TryFenceLater(fence);
-  } else {
-    due_fences_.push_back(fence);
-    SendDueFences();
-  }
+  due_fences_.push_back(fence);
+  SendDueFences();
 }
 
 // Triton answers all but inference on one thread. After many clients have died, its health check
@@ -148,10 +144,6 @@ void Registry::SendFence(const std::shared_ptr<Fence>& fence) {
 void Registry::TryFenceLater(const std::shared_ptr<Fence>& fence) {
   fence->timer = scheduler_.After(fence->pause, [this, fence] { TryFence(fence); });
   fence->pause = std::min<Duration>(fence->pause * 2, 100ms);
-}
-
-void Registry::Linger(const std::string& name, Duration grace) {
-  lingering_[name] = scheduler_.After(grace, [this, name] { lingering_.erase(name); });
 }
 
 void Registry::Has(const std::string& name, v1::MemoryKind kind, std::optional<Duration> deadline,

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <deque>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -26,15 +25,12 @@ class Registry {
 
   void Register(const std::string& name, const RegionAddress& address, Done<> done);
   void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done);
-  // Puts off the region's unregistration, should one come within `grace`.
-  void Linger(const std::string& name, Duration grace);
   void List(const std::string& prefix, Done<RegionList> done);
 
   // Whether Triton has the region. An error is UPSTREAM_UNAVAILABLE, or a refusal to say.
   void Has(const std::string& name, v1::MemoryKind kind, std::optional<Duration> deadline,
            Done<bool> done);
 
-  bool AnyLingers() const { return !lingering_.empty(); }
   // A fence that is pausing has no call open, yet is not over.
   bool Idle() const { return fences_.Used() == 0; }
 
@@ -53,7 +49,6 @@ class Registry {
   GrpcClient& client_;
   HttpRoute& http_;
   Function<void(const Error&)> on_unavailable_;
-  std::map<std::string, Timer> lingering_;
   Account fences_;
   std::deque<std::shared_ptr<Fence>> due_fences_;
   int sent_fences_ = 0;

@@ -13,6 +13,8 @@ struct Relay {
   // sequences. Its tensors are in the same order as the broker's.
   inference::ModelInferRequest request;
   Headers headers;
+  // The size of the request as it came.
+  size_t bytes = 0;
   // Nothing is left in the two above that the broker's request does not say, so any route will do.
   bool is_plain = false;
   // Runs as the request is sent to a decoupled model. It must not call the broker.

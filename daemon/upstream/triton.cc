@@ -78,28 +78,12 @@ void Triton::FetchModel(const std::string& name, const std::string& version,
 
 template <typename T>
 Done<T> Triton::LearningFromErrors(const Submission& submission, Done<T> done) {
-  return [this, submission, done = std::move(done)](Result<T>&& result) mutable {
+  return [this, &request = submission.request, done = std::move(done)](Result<T>&& result) mutable {
     if (!result) {
-      OutlastSteps(submission, result.error());
-      DoubtWhatIsKnown(submission.request.model(), result.error());
+      DoubtWhatIsKnown(request.model(), result.error());
     }
     done(std::move(result));
   };
-}
-
-// Before 2.66, an ensemble reports a step's failure while its other steps may still be reading the
-// inputs. Nothing says when they have stopped, so the regions stay mapped for a while.
-void Triton::OutlastSteps(const Submission& submission, const Error& error) {
-  constexpr Duration kGrace = std::chrono::seconds(2);
-  if (!submission.to_ensemble || error.outcome() == v1::OUTCOME_NOT_RUN ||
-      monitor_.VersionIsAtLeast(2, 66)) {
-    return;
-  }
-  for (const v1::Tensor& input : submission.request.inputs()) {
-    if (input.has_slice()) {
-      registry_.Linger(submission.RegionOf(input.slice()), kGrace);
-    }
-  }
 }
 
 void Triton::DoubtWhatIsKnown(const std::string& model, const Error& error) {
@@ -140,7 +124,7 @@ Task Triton::Infer(const Submission& submission, Done<v1::InferResponse> done) {
 
 Task Triton::InferOverGrpc(const Submission& submission, Done<v1::InferResponse> done) {
   counters_.set_grpc_requests(counters_.grpc_requests() + 1);
-  Task cancel = daemon::InferOverGrpc(grpc_, submission, std::move(done));
+  Task cancel = daemon::InferOverGrpc(scheduler_, grpc_, submission, std::move(done));
   // Cancelling a unary call can crash an older Triton.
   return monitor_.VersionIsAtLeast(2, 59) ? std::move(cancel) : nullptr;
 }
@@ -150,7 +134,7 @@ Task Triton::Stream(const Submission& submission, ResponseSink sink, Done<> done
   if (submission.relay != nullptr && submission.relay->on_stream) {
     submission.relay->on_stream();
   }
-  return StreamOverGrpc(grpc_, submission, std::move(sink),
+  return StreamOverGrpc(scheduler_, grpc_, submission, std::move(sink),
                         LearningFromErrors(submission, std::move(done)));
 }
 

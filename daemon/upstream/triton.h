@@ -34,15 +34,13 @@ class Triton final : public Upstream {
                   Done<std::shared_ptr<const Model>> done) override;
   Task Infer(const Submission& submission, Done<v1::InferResponse> done) override;
   Task Stream(const Submission& submission, ResponseSink sink, Done<> done) override;
+  bool EnsemblesFailEarly() const override { return !monitor_.VersionIsAtLeast(2, 66); }
 
   ModelControl& Models() { return models_; }
   // For calls that are passed through.
   GrpcClient& Client() { return grpc_; }
   void ForgetModels() { catalogue_.ForgetAll(); }
   void Report(v1::GetStatusResponse& status) const;
-
-  // Whether a failed ensemble's steps may still be reading a region.
-  bool AnyRegionLingers() const { return registry_.AnyLingers(); }
 
   // Stopping: take the canary back, then break what is still open, then wait for Idle.
   void Retire(Task done) { monitor_.Retire(std::move(done)); }
@@ -54,7 +52,6 @@ class Triton final : public Upstream {
   Task InferOverGrpc(const Submission& submission, Done<v1::InferResponse> done);
   template <typename T>
   Done<T> LearningFromErrors(const Submission& submission, Done<T> done);
-  void OutlastSteps(const Submission& submission, const Error& error);
   void DoubtWhatIsKnown(const std::string& model, const Error& error);
 
   Scheduler& scheduler_;

@@ -85,6 +85,30 @@ def test_an_error_in_mid_stream_comes_after_the_responses_before_it(client, good
     wait_until(lambda: client.session_status().in_flight == 0)
 
 
+def test_a_stream_that_fails_and_then_ends_is_read_to_its_end(client):
+    lease = client.lease()
+    for _ in range(20):
+        with refused("MODEL_FAILED") as error:
+            list(client.stream("repeat", [lease.put("COUNT", [3]), lease.put("FAIL_AT", [1], 64)]))
+    # Had they been cancelled, each would have needed a fence. A slow host may cancel a few.
+    assert client.status().counters.registrations < 10
+    assert error.outcome == pb.OUTCOME_RAN
+
+
+@lane_only
+@pytest.mark.parametrize(
+    "pace",
+    [{"gap_us": 1}, {"gap_us": 3000}, {"gap_us": 40_000, "burst": 4}, {"gap_us": 400_000}],
+    ids=str,
+)
+def test_an_endless_stream_stops_whatever_its_pace(client, triton, pace):
+    stream = client.stream("repeat", ENDLESS, parameters=pace)
+    next(stream)
+    stream.cancel()
+    assert wait_for_end(triton)["event"] == "cancelled"
+    wait_until(lambda: client.session_status().in_flight == 0)
+
+
 def test_streams_interleave(client, gate):
     held = client.stream("repeat", {"COUNT": [2]}, parameters=gate.parameters)
     gate.wait_for_arrival()

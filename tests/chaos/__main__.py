@@ -5,7 +5,7 @@ import random
 import sys
 import time
 
-from chaos import flatness, kills
+from chaos import flatness, kills, streams
 from chaos.models import make_triton
 from demo.signals import exit_on_signals
 from support import Daemon
@@ -13,6 +13,7 @@ from support import Daemon
 LOG_LINES_SHOWN = 40
 PARTS = {
     "chaos": (kills, {"clients": 1000, "daemons": 50, "hand_overs": 25, "tritons": 20}),
+    "streams": (streams, {"streams": 50_000}),
     "flatness": (flatness, {"leases": 100_000, "sessions": 10_000}),
 }
 
@@ -31,7 +32,7 @@ def parse_arguments():
         for size, default in sizes.items():
             flag = f"--{size.replace('_', '-')}"
             part.add_argument(flag, type=count, default=default, help=f"default: {default}")
-        if module is kills:
+        if module is not flatness:
             seed = random.randrange(10**6)
             part.add_argument("--seed", type=count, default=seed, help="default: a new one")
     return vars(parser.parse_args())

@@ -23,6 +23,13 @@ def test_kills_at_random_instants_give_no_wrong_answer_and_leave_nothing():
         assert f"  {done}\n" in output
 
 
+def test_abandoned_streams_of_every_speed_stop_and_leave_triton_alive():
+    with run_program("chaos", "streams", "--seed=1", "--streams=1200") as program:
+        output = program.finish()
+
+    assert "streams passed" in output
+
+
 def test_leases_and_sessions_leave_every_process_flat():
     with run_program("chaos", "flatness", "--leases=1000", "--sessions=200") as program:
         output = program.finish()

@@ -70,7 +70,8 @@ void Encode(const v1::InferRequest& request) {
     regions[LeaseId{output.slice().lease_id()}] = "region";
   }
   const Submission submission = {.request = request, .region_names = &regions};
-  ExpectDeliverable(EncodeForGrpc(submission));
+  inference::ModelInferRequest parsed;
+  Expect(EncodeForGrpc(submission).ParseInto(parsed), "Triton can parse the request");
   if (SuitsHttp(submission)) {
     const std::string encoded = EncodeForHttp(submission);
     const std::string_view head = std::string_view(encoded).substr(0, encoded.find("\r\n\r\n"));
@@ -174,7 +175,7 @@ FuzzTarget FramesTarget() {
   std::string frames;
   for (const char* frame : {R"(call: 1 method: "Infer" window: 4 request: "\x12\x01m")",
                             "call: 1 credit: 2", "call: 300 cancel: true"}) {
-    AppendFrame(FromText<v1::Frame>(frame), frames);
+    frames += EncodeFrame(FromText<v1::Frame>(frame));
   }
   return {.run = RunFrames, .seeds = {frames}};
 }

@@ -42,7 +42,7 @@ bool RunHttpReplies(std::string_view input) {
       .status = kHttpStatuses[status % kHttpStatuses.size()],
       .json_length = json_length > 0 ? std::optional<size_t>(json_length) : std::nullopt,
       .body = std::string(input.substr(2))};
-  const Result<v1::InferResponse> response = DecodeFromHttp(reply);
+  const Result<v1::InferResponse> response = DecodeFromHttp(reply, {});
   return Accepted(response) ? Deliver(*response) : reply.status != 200;
 }
 

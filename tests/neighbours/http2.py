@@ -50,7 +50,7 @@ class DeafConnection:
         return self.start_raw(method, PREFIX.pack(0, len(message)) + message)
 
     def start_raw(self, method, body, *, end=True, headers=()):
-        stream = self._open(method, headers)
+        stream = self.open(method, headers)
         self._write(stream, body, END_STREAM if end else 0)
         return stream
 
@@ -78,7 +78,7 @@ class DeafConnection:
         return bytes(self._bodies[stream])
 
     def start_and_never_finish(self, method, byte_size):
-        stream = self._open(method)
+        stream = self.open(method)
         self._write(stream, PREFIX.pack(0, byte_size + 1))
         for _ in range(byte_size // LARGEST_FRAME):
             self._write(stream, bytes(LARGEST_FRAME))
@@ -103,7 +103,7 @@ class DeafConnection:
                 self.refused.add(stream)
         return kind, flags
 
-    def _open(self, method, more_headers=()):
+    def open(self, method, more_headers=()):
         headers = {
             ":method": "POST",
             ":scheme": "http",

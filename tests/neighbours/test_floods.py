@@ -1,8 +1,6 @@
 """A client that floods or never reads costs bounded memory, and the others are served."""
 
 import contextlib
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,21 +21,16 @@ def daemon_config():
     return {"models": {"matrix": {"max_in_flight": 1}}}
 
 
-def peak_bytes(daemon):
-    status = Path(f"/proc/{daemon.pid}/status").read_text()
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
-
-
 @grpc_only
 def test_responses_that_a_grpc_client_never_reads_do_not_pile_up(client, other, daemon):
     read = pb.ReadRequest(session=client.token, slice=client.lease(8 * MIB).slice())
-    before = peak_bytes(daemon)
+    before = daemon.peak_bytes()
     with contextlib.closing(DeafConnection(daemon.socket)) as deaf:
         streams = {deaf.start("Read", read) for _ in range(128)}
         while deaf.answered != streams:
             deaf.receive()
         other.assert_works()
-        assert peak_bytes(daemon) - before < MOST_GROWTH
+        assert daemon.peak_bytes() - before < MOST_GROWTH
         assert 64 < len(deaf.refused) < 128
     client.assert_works()
 
@@ -45,7 +38,7 @@ def test_responses_that_a_grpc_client_never_reads_do_not_pile_up(client, other, 
 def test_large_requests_do_not_pile_up_behind_a_stuck_model(client, other, daemon, triton):
     gate = triton.gate("matrix")
     request = client.request("matrix", {"INPUT0": np.zeros((2048, 1024), np.float32)})
-    before = peak_bytes(daemon)
+    before = daemon.peak_bytes()
 
     def in_flight():
         return find(other.status().sessions, client.opened.session_id).in_flight
@@ -57,7 +50,7 @@ def test_large_requests_do_not_pile_up_behind_a_stuck_model(client, other, daemo
         client.wire.start("Infer", request).result()
     assert (error.outcome, error.settled) == (pb.OUTCOME_NOT_RUN, True)
     other.assert_works()
-    assert peak_bytes(daemon) - before < MOST_GROWTH
+    assert daemon.peak_bytes() - before < MOST_GROWTH
 
     client.close()
     wait_until(lambda: in_flight() == 1)
@@ -70,7 +63,7 @@ def test_a_flood_of_small_requests_is_shed_and_every_one_is_answered(make_daemon
     request = flooder.request("slow", {"INPUT0": [1] * 4}, parameters=gate.parameters)
     taken = [flooder.wire.start("Infer", request) for _ in range(8)]
     wait_until(lambda: flooder.session_status().in_flight == 8)
-    before = peak_bytes(daemon)
+    before = daemon.peak_bytes()
 
     for _ in range(4):
         flood = [flooder.wire.start("Infer", request) for _ in range(500)]
@@ -78,7 +71,7 @@ def test_a_flood_of_small_requests_is_shed_and_every_one_is_answered(make_daemon
         for call in flood:
             with refused("QUOTA_EXCEEDED"):
                 call.result()
-    assert peak_bytes(daemon) - before < 64 * MIB
+    assert daemon.peak_bytes() - before < 64 * MIB
     gate.open()
     assert [call.result().model for call in taken] == ["slow"] * 8
 
@@ -93,7 +86,8 @@ def test_a_grpc_connection_has_at_most_4096_calls_open(other, daemon):
         other.assert_works()
         assert not deaf.refused
 
-        deaf.start("Ready", never)
+        # The daemon hangs up on seeing the headers, so writing a message could fail.
+        deaf.open("Ready")
         while deaf.receive() != (GOAWAY, 0):
             pass
     other.assert_works()
@@ -102,7 +96,7 @@ def test_a_grpc_connection_has_at_most_4096_calls_open(other, daemon):
 @grpc_only
 def test_half_sent_requests_cost_no_one_else_their_session(other, daemon):
     lease = other.lease()
-    before = peak_bytes(daemon)
+    before = daemon.peak_bytes()
     with contextlib.closing(DeafConnection(daemon.socket)) as deaf:
         # The daemon is free to stop reading.
         deaf.socket.settimeout(2)
@@ -110,5 +104,5 @@ def test_half_sent_requests_cost_no_one_else_their_session(other, daemon):
             for _ in range(20):
                 deaf.start_and_never_finish("Infer", 60 * MIB)
         other.assert_works(lease)
-        assert peak_bytes(daemon) - before < 128 * MIB
+        assert daemon.peak_bytes() - before < 128 * MIB
     other.assert_works(lease)

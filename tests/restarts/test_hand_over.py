@@ -4,34 +4,39 @@ import concurrent.futures
 import contextlib
 import signal
 import threading
+import time
 
 import pytest
 
-from api.client import Client, refused
+import tensorlease
+from api.client import SECOND_US, Client, refused
 from api.lane_wire import LaneWire
 from api.routes import both_framings, both_ports
+from api.sequences import Track
 from api.tensors import assert_same
 from api.unsettled import assert_unsettled
 from api.wire import Refusal
-from support import wait_until
+from support import DEADLINE, wait_until
 from tensorlease.v1 import tensorlease_pb2 as pb
 
-MODELS = ["slow", "running_sums"]
+MODELS = ["slow", "running_sum", "running_sums", "repeat"]
+
+
+def signal_hand_over(daemon):
+    daemon.send_signal(signal.SIGUSR2)
+    wait_until(lambda: "handing over" in daemon.log())
 
 
 @both_framings
-def test_a_hand_over_lets_requests_finish_and_takes_no_new_work(client, daemon, resume, gate):
+def test_a_hand_over_serves_on_until_requests_have_finished(client, daemon, connect, resume, gate):
     lease = client.lease()
     call = client.hold(gate, "slow", **lease.io(1))
     registrations = daemon.registrations()
-    daemon.send_signal(signal.SIGUSR2)
-    with refused("SHUTTING_DOWN") as error:
-        wait_until(lambda: not client.infer("echo", {"INPUT0": [1]}))
-    assert (error.outcome, error.settled, error.retryable) == (pb.OUTCOME_NOT_RUN, True, True)
-    with refused("SHUTTING_DOWN"):
-        client.lease()
-    with refused("SHUTTING_DOWN"):
-        next(client.start("OpenSession"))
+    signal_hand_over(daemon)
+    newcomer = connect(daemon)
+    newcomer.assert_works()
+    newcomer.close()
+    wait_until(lambda: daemon.registrations() == registrations)
 
     gate.open()
     assert_same(client.finish(call)["OUTPUT0"], [1] * 4)
@@ -39,6 +44,88 @@ def test_a_hand_over_lets_requests_finish_and_takes_no_new_work(client, daemon, 
     assert (daemon.files(), daemon.registrations()) == ([lease.path], registrations)
     daemon.start()
     resume(client).assert_works(lease)
+
+
+def test_a_slow_request_that_comes_later_holds_up_only_its_own_model(client, daemon, triton, gate):
+    first = client.hold(gate, "slow", {"INPUT0": [1] * 4})
+    signal_hand_over(daemon)
+    later_gate = triton.gate()
+    later = client.hold(later_gate, "slow", {"INPUT0": [2] * 4})
+    gate.open()
+    first.result()
+
+    def is_held():
+        try:
+            client.infer("slow", {"INPUT0": [3] * 4}, timeout_us=SECOND_US)
+        except Refusal as refusal:
+            return (refusal.reason, refusal.error.outcome) == ("TIMEOUT", pb.OUTCOME_NOT_RUN)
+        return False
+
+    wait_until(is_held)
+    held = client.start_infer("slow", {"INPUT0": [4] * 4})
+    client.assert_works()
+    later_gate.open()
+    assert_same(client.finish(later)["OUTPUT0"], [2] * 4)
+    with refused("SHUTTING_DOWN") as error:
+        held.result()
+    assert (error.outcome, error.settled, error.retryable) == (pb.OUTCOME_NOT_RUN, True, True)
+    assert daemon.wait() == 0
+
+
+def test_a_start_that_waits_for_a_slot_lets_the_slots_holder_go_on(client, daemon, gate):
+    holder, waiter = (Track(client, "running_sum", handle=handle) for handle in (1, 2))
+    holder.step(1, start=True)
+    first = client.hold(gate, "slow", {"INPUT0": [1] * 4})
+    signal_hand_over(daemon)
+    start = client.submit(**waiter.fields(5, start=True, end=True))
+    gate.open()
+    first.result()
+
+    # By now the daemon has found the start slow.
+    assert not client.call("Ready", model="absent", wait_us=SECOND_US).ready
+    assert holder.step(2, end=True) == 3
+    assert client.finish(start)["OUTPUT0"].item() == 5
+    assert daemon.wait() == 0
+
+
+@pytest.mark.parametrize("daemon_config", [{"shutdown_timeout": "3s"}])
+def test_a_long_stream_does_not_keep_the_others_waiting(client, daemon, triton):
+    stream = client.stream("repeat", {"COUNT": [-1]})
+    next(stream)
+    answered = []
+    stop = threading.Event()
+
+    def infer(model):
+        while not stop.is_set():
+            assert model.infer({"INPUT0": [len(answered)]})["OUTPUT0"] == len(answered)
+            answered.append(time.monotonic())
+
+    with (
+        tensorlease.connect(daemon.socket, reconnect_wait=DEADLINE) as other,
+        concurrent.futures.ThreadPoolExecutor() as threads,
+    ):
+        inferring = threads.submit(infer, other.model("echo"))
+        try:
+            signal_hand_over(daemon)
+            signalled = time.monotonic()
+            with refused("SHUTTING_DOWN", "shutdown_timeout"):
+                list(stream)
+            assert daemon.wait() == 0
+            restarted = time.monotonic()
+            daemon.start()
+            wait_until(lambda: inferring.done() or answered[-1] > restarted)
+        finally:
+            stop.set()
+    inferring.result()
+
+    assert any(signalled + 1.5 < moment < restarted for moment in answered)
+    wait_until(lambda: triton.journal("repeat")[-1]["event"] == "cancelled")
+
+
+def test_a_step_that_was_refused_at_a_hand_over_can_follow_the_one_that_ran(client, daemon, resume):
+    Track(client).step(1, start=True, number=1)
+    daemon.restart(signal.SIGUSR2)
+    assert Track(resume(client)).step(2, number=2, previous_step=1) == 3
 
 
 @pytest.mark.parametrize("daemon_config", [{"shutdown_timeout": "100ms"}])

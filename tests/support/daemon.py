@@ -153,6 +153,11 @@ class Daemon(Server):
         pages = int(Path(f"/proc/{self.pid}/statm").read_text().split()[1])
         return pages * os.sysconf("SC_PAGE_SIZE")
 
+    def peak_bytes(self) -> int:
+        """The most memory that it has had resident."""
+        fields = Path(f"/proc/{self.pid}/status").read_text().split()
+        return 1024 * int(fields[fields.index("VmHWM:") + 1])
+
     def wait_until_empty(self) -> None:
         """Waits until no session, lease, file or registration is left."""
         wait_until(lambda: not self.files(), "the leases' files to go")

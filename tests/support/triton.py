@@ -56,6 +56,7 @@ class Triton(Server):
             str(home / "bin/tritonserver"),
             f"--model-repository={self.repository.path}",
             f"--backend-directory={home / 'backends'}",
+            f"--cache-directory={home / 'caches'}",
             f"--backend-config=python,shm-region-prefix-name={self._shm_prefix}",
             "--model-control-mode=explicit",
             *(f"--load-model={name}" for name in self.models),

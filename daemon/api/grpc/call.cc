@@ -46,6 +46,7 @@ Headers GrpcCall::OwnHeaders() const {
 
 void GrpcCall::NoteClosed() {
   connection_ = nullptr;
+  parts_.clear();
   DiscardInput();
 }
 
@@ -175,16 +176,20 @@ void GrpcCall::Refuse(Error error) {
   Abandon(Abandonment::kCancelled, std::move(error));
 }
 
-void GrpcCall::WriteResponse(const Message& response) {
-  parts_.push_back({.bytes = EncodeGrpcMessage(response)});
+void GrpcCall::WriteResponse(EncodedResponse response) {
   // The call lives until its client has read this.
-  Hold(parts_.back().bytes.size());
+  Hold(response.bytes.size());
+  if (connection_ != nullptr) {
+    parts_.push_back({EncodeMessagePrefix(response.bytes.size()), std::move(response)});
+  }
   WriteEnd();
 }
 
-void GrpcCall::WritePart(const Message& response, Task taken) {
+void GrpcCall::WritePart(EncodedResponse response, Task taken) {
   if (connection_ != nullptr) {
-    parts_.push_back({.bytes = EncodeGrpcMessage(response), .taken = std::move(taken)});
+    parts_.push_back({.prefix = EncodeMessagePrefix(response.bytes.size()),
+                      .response = std::move(response),
+                      .taken = std::move(taken)});
     Transmit();
   }
 }
@@ -217,10 +222,15 @@ Http2Session::Output GrpcCall::Fill(std::span<char> room) {
   size_t filled = 0;
   while (!parts_.empty() && filled < room.size()) {
     Part& part = parts_.front();
-    const size_t copied = part.bytes.copy(&room[filled], room.size() - filled, part.sent);
+    std::string& bytes = part.response.bytes;
+    const size_t of_prefix = part.prefix.copy(room.data() + filled, room.size() - filled);
+    part.prefix.erase(0, of_prefix);
+    filled += of_prefix;
+    const size_t copied = bytes.copy(room.data() + filled, room.size() - filled, part.sent);
     filled += copied;
     part.sent += copied;
-    if (part.sent == part.bytes.size()) {
+    if (part.prefix.empty() && part.sent == bytes.size()) {
+      scheduler_.Discard(part.sent, std::move(bytes));
       if (part.taken != nullptr) {
         scheduler_.Soon(std::move(part.taken));
       }

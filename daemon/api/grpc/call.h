@@ -43,7 +43,9 @@ class GrpcCall final : public DuplexCall {
 
  private:
   struct Part {
-    std::string bytes;
+    // What is left of it.
+    std::string prefix;
+    EncodedResponse response;
     size_t sent = 0;
     Task taken;
   };
@@ -56,8 +58,8 @@ class GrpcCall final : public DuplexCall {
   void Refuse(Error error);
   void DiscardInput();
 
-  void WriteResponse(const Message& response) override;
-  void WritePart(const Message& response, Task taken) override;
+  void WriteResponse(EncodedResponse response) override;
+  void WritePart(EncodedResponse response, Task taken) override;
   void WriteEnd() override { WriteStatus({}); }
   void WriteError(const Error& error) override { WriteTrailers(TrailersFor(error)); }
   void WriteStatus(const GrpcStatus& status) override { WriteTrailers(TrailersFor(status)); }

@@ -137,13 +137,10 @@ std::optional<MessagePrefix> MessagePrefix::Read(std::string_view bytes) {
   return MessagePrefix{.compressed = bytes[0] != 0, .length = ntohl(big_endian)};
 }
 
-std::string EncodeGrpcMessage(const Message& message) {
-  const auto length = static_cast<uint32_t>(message.ByteSizeLong());
-  const uint32_t big_endian = htonl(length);
-  std::string bytes(MessagePrefix::kBytes + length, '\0');
+std::string EncodeMessagePrefix(size_t size) {
+  const uint32_t big_endian = htonl(size);
+  std::string bytes(MessagePrefix::kBytes, '\0');
   std::memcpy(&bytes[1], &big_endian, sizeof big_endian);
-  message.SerializeWithCachedSizesToArray(
-      reinterpret_cast<uint8_t*>(bytes.data() + MessagePrefix::kBytes));
   return bytes;
 }
 

@@ -21,8 +21,8 @@ struct MessagePrefix {
   uint32_t length = 0;
 };
 
-// With its prefix.
-std::string EncodeGrpcMessage(const Message& message);
+// What goes before a message of this size.
+std::string EncodeMessagePrefix(size_t size);
 
 // `encoding` is the call's grpc-encoding. Blocks, for as long as the result is large.
 Result<std::string> Decompress(std::string_view encoding, std::string_view bytes,

@@ -129,10 +129,14 @@ Result<> CheckRoom(const Call& call) {
   return {};
 }
 
+GrpcStatus UnparsableRequest() {
+  return {.code = GrpcStatus::kInternal, .text = "Unable to parse request"};
+}
+
 bool ParseOrFail(DuplexCall& call, std::string_view bytes, Message& into) {
   if (bytes.size() > std::numeric_limits<int>::max() ||
       !into.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
-    call.FinishWith({.code = GrpcStatus::kInternal, .text = "Unable to parse request"});
+    call.FinishWith(UnparsableRequest());
     return false;
   }
   return true;

@@ -25,6 +25,8 @@ GrpcStatus RegistrationStatus(const Error& error, const saved::Alias& alias);
 // Fails if the daemon holds too much for the call's connection.
 Result<> CheckRoom(const Call& call);
 
+GrpcStatus UnparsableRequest();
+
 // Fails the call, and returns false, if the bytes are no such message.
 bool ParseOrFail(DuplexCall& call, std::string_view bytes, Message& into);
 

@@ -4,19 +4,14 @@
 #include <map>
 #include <set>
 
-#include "api/session_anchor.h"
 #include "api/triton/translation.h"
 #include "broker/api_limits.h"
+#include "upstream/grpc_wire.h"
 
 namespace tensorlease::daemon {
 namespace {
 
 using inference::ModelStreamInferResponse;
-
-void MarkFinal(ModelStreamInferResponse& message) {
-  auto& parameters = *message.mutable_infer_response()->mutable_parameters();
-  parameters["triton_final_response"].set_bool_param(true);
-}
 
 class InferStream : public std::enable_shared_from_this<InferStream> {
  public:
@@ -58,29 +53,34 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     }
   }
 
-  void OnReceived(const std::optional<std::string>& bytes) {
-    receiving_ = false;
-    inference::ModelInferRequest request;
-    if (!bytes) {
-      client_finished_ = true;
-    } else if (ParseOrFail(*call_, *bytes, request)) {
-      const auto slot = std::make_shared<Slot>(Slot{.id = request.id()});
-      open_.insert(slot);
-      line_.push_back(slot);
-      if (Hold(*slot, kCallBytes + bytes->size())) {
-        Submit(std::move(request), slot);
-      }
+  void OnReceived(std::optional<std::string> bytes) {
+    if (bytes) {
+      ParseInferRequest(loop_, std::move(*bytes),
+                        std::bind_front(&InferStream::OnParsed, shared_from_this()));
     } else {
-      AbandonAllSoon();
+      client_finished_ = true;
+      Proceed();
     }
-    Proceed();
   }
 
-  void Submit(inference::ModelInferRequest request, const SlotPtr& slot) {
-    const Result<const Session*> session = SessionOfProcess(loop_, broker_, call_->From());
+  void OnParsed(InTritonsTerms<Relay> parsed) {
+    receiving_ = false;
+    if (!parsed) {
+      EndWith(parsed.error());
+    } else if (!call_->IsOver()) {
+      const auto slot = std::make_shared<Slot>(Slot{.id = parsed->request.id()});
+      open_.insert(slot);
+      line_.push_back(slot);
+      if (Hold(*slot, kCallBytes + parsed->bytes)) {
+        Submit(std::move(*parsed), slot);
+      }
+      Proceed();
+    }
+  }
+
+  void Submit(Relay relay, const SlotPtr& slot) {
     InTritonsTerms<Translation> translated =
-        session ? Translate(std::move(request), **session, *call_)
-                : tl::unexpected(InferenceStatus(session.error(), {}));
+        TranslateForCaller(loop_, broker_, *call_, std::move(relay));
     if (!translated) {
       RecordFailure(*slot, translated.error());
       Conclude(slot);
@@ -88,9 +88,9 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     }
     const std::shared_ptr<Asked> asked = translated->asked;
     asked->relay.on_stream = [self = shared_from_this(), slot] { self->LeaveLine(slot); };
-    Answer answer = {
-        .part = std::bind_front(&InferStream::OnPart, shared_from_this(), slot, asked),
-        .done = std::bind_front(&InferStream::OnDone, shared_from_this(), slot, asked)};
+    Answer answer = {.part = std::bind_front(&InferStream::OnPart, shared_from_this(), slot, asked),
+                     .done = std::bind_front(&InferStream::OnDone, shared_from_this(), slot, asked),
+                     .pacer = call_->From().replies};
     std::erase_if(latest_, [](const auto& entry) { return entry.second.expired(); });
     std::weak_ptr<Inference>& latest = latest_[translated->request.model()];
     slot->inference = broker_.Infer(call_->Who(), std::move(translated->request), std::move(answer),
@@ -110,14 +110,14 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
               Task more) {
     ModelStreamInferResponse message = TranslateBack(std::move(response), *asked);
     if (slot->keeps_order) {
-      MarkFinal(message);
+      AddFinalFlag(message, true);
       Hold(*slot, message.ByteSizeLong());
       slot->last_message = std::move(message);
     } else if (errors_end_it_ && !message.error_message().empty()) {
       // On a stream, Triton gave it no code.
       EndWith({.code = GrpcStatus::kInternal, .text = message.error_message()});
     } else {
-      call_->Send(message, std::move(more));
+      call_->Send(std::move(message), std::move(more));
     }
   }
 
@@ -130,7 +130,7 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
         slot->failure = status;
         slot->last_message->mutable_infer_response()->set_model_name(
             asked->relay.request.model_name());
-        MarkFinal(*slot->last_message);
+        AddFinalFlag(*slot->last_message, true);
       }
     }
     Conclude(slot);
@@ -166,8 +166,8 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     };
     if (slot->failure && errors_end_it_) {
       EndWith(*slot->failure);
-    } else if (const auto message = std::exchange(slot->last_message, std::nullopt)) {
-      call_->Send(*message, std::move(written));
+    } else if (auto message = std::exchange(slot->last_message, std::nullopt)) {
+      call_->Send(std::move(*message), std::move(written));
     } else {
       loop_.Soon(std::move(written));
     }

@@ -57,14 +57,14 @@ class Pipe : public std::enable_shared_from_this<Pipe> {
   Pipe(DuplexCallPtr call, std::shared_ptr<GrpcStream> upstream)
       : call_(std::move(call)), upstream_(std::move(upstream)) {}
 
-  void Start(const AnyMessage& first) {
+  void Start(const GrpcMessage& first) {
     call_->OnAbandoned([self = shared_from_this()](Abandonment, const Error&) { self->Break(); });
     SendUp(first);
     ReadDown();
   }
 
  private:
-  void SendUp(const AnyMessage& message) {
+  void SendUp(const GrpcMessage& message) {
     upstream_->Write(message, [self = shared_from_this()](bool written) {
       if (written) {
         self->call_->Receive(std::bind_front(&Pipe::OnReceived, self));
@@ -72,27 +72,25 @@ class Pipe : public std::enable_shared_from_this<Pipe> {
     });
   }
 
-  void OnReceived(const std::optional<std::string>& bytes) {
-    AnyMessage message;
-    if (!bytes) {
-      upstream_->CloseWrites();
-    } else if (ParseOrFail(*call_, *bytes, message)) {
-      SendUp(message);
+  void OnReceived(std::optional<std::string> bytes) {
+    if (bytes) {
+      SendUp(GrpcMessage(std::move(*bytes)));
     } else {
-      Break();
+      upstream_->CloseWrites();
     }
   }
 
-  void ReadDown() { upstream_->Read(reply_, std::bind_front(&Pipe::OnRead, shared_from_this())); }
+  void ReadDown() { upstream_->Read(std::bind_front(&Pipe::OnRead, shared_from_this())); }
 
-  void OnRead(bool has_message) {
-    if (!has_message) {
+  void OnRead(std::optional<GrpcMessage> bytes) {
+    AnyMessage reply;
+    if (!bytes) {
       upstream_->Finish([call = call_](const GrpcStatus& status) { call->FinishWith(status); });
-    } else if (call_->IsOver()) {
+    } else if (call_->IsOver() || !bytes->ParseInto(reply)) {
       ReadDown();
     } else {
       paused_ = true;
-      call_->Send(reply_, [weak = weak_from_this()] {
+      call_->Send(std::move(reply), [weak = weak_from_this()] {
         if (const auto self = weak.lock()) {
           self->Resume();
         }
@@ -113,14 +111,13 @@ class Pipe : public std::enable_shared_from_this<Pipe> {
 
   DuplexCallPtr call_;
   std::shared_ptr<GrpcStream> upstream_;
-  AnyMessage reply_;
   bool paused_ = false;
 };
 
 }  // namespace
 
 void PassThrough(Triton& triton, const std::string& method, const DuplexCallPtr& call,
-                 std::string_view first_message) {
+                 std::string first_message) {
   // Triton is not called ready before the daemon would send it a request.
   const Result<> allowed =
       CheckMayCall(*call, method, first_message).and_then([&] { return triton.Available(); });
@@ -128,10 +125,7 @@ void PassThrough(Triton& triton, const std::string& method, const DuplexCallPtr&
     call->Fail(allowed.error());
     return;
   }
-  AnyMessage request;
-  if (!ParseOrFail(*call, first_message, request)) {
-    return;
-  }
+  const GrpcMessage request(std::move(first_message));
   const Effect effect = EffectOf(method);
   const GrpcClient::Options options = {
       .inference = true,
@@ -143,18 +137,17 @@ void PassThrough(Triton& triton, const std::string& method, const DuplexCallPtr&
     return;
   }
 
-  const auto response = std::make_shared<AnyMessage>();
-  auto on_reply = [&triton, call, effect, response](const GrpcStatus& status) {
+  auto on_reply = [&triton, call, effect](const GrpcStatus& status, GrpcMessage bytes) {
     if (effect == Effect::kChangesModels) {
       triton.ForgetModels();
     }
-    if (status.IsOk()) {
-      call->Respond(*response);
+    if (AnyMessage response; status.IsOk() && bytes.ParseInto(response)) {
+      call->Respond(std::move(response));
     } else {
-      call->FinishWith(status);
+      call->FinishWith(status.IsOk() ? GrpcStatus::Unparsable() : status);
     }
   };
-  Task cancel = triton.Client().Exchange(method.c_str(), request, *response, options, on_reply);
+  Task cancel = triton.Client().Exchange(method.c_str(), request, options, on_reply);
   call->OnAbandoned([cancel = std::move(cancel)](Abandonment, const Error&) mutable { cancel(); });
 }
 

@@ -11,6 +11,6 @@ namespace tensorlease::daemon {
 // Sends a call on to Triton unchanged, and its answer back. Calls that change the server are for
 // administrators. A method that the daemon does not know may stream either way.
 void PassThrough(Triton& triton, const std::string& method, const DuplexCallPtr& call,
-                 std::string_view first_message);
+                 std::string first_message);
 
 }  // namespace tensorlease::daemon

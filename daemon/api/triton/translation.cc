@@ -6,6 +6,7 @@
 #include <cstring>
 #include <optional>
 
+#include "api/session_anchor.h"
 #include "base/datatype.h"
 #include "broker/api_limits.h"
 #include "broker/loans.h"
@@ -199,9 +200,35 @@ std::string Asked::NameOfLostRegion(const Error& error) const {
   return region_names.empty() ? "" : region_names.begin()->second;
 }
 
-InTritonsTerms<Translation> Translate(ModelInferRequest request, const Session& session,
-                                      const DuplexCall& call) {
-  if (request.ByteSizeLong() > kMaxUpstreamBytes) {
+void ParseInferRequest(Scheduler& scheduler, std::string bytes,
+                       Function<void(InTritonsTerms<Relay>)> parsed) {
+  const size_t size = bytes.size();
+  auto parse = [size, message = GrpcMessage(std::move(bytes))]() mutable -> InTritonsTerms<Relay> {
+    Relay relay = {.bytes = size};
+    // The bytes are freed on the worker too.
+    if (!GrpcMessage(std::move(message))
+             .ParseInto(relay.request, ModelInferRequest::kRawInputContentsFieldNumber,
+                        *relay.request.mutable_raw_input_contents())) {
+      return tl::unexpected(UnparsableRequest());
+    }
+    return relay;
+  };
+  scheduler.OffloadIfLarge(size, std::move(parse), std::move(parsed));
+}
+
+InTritonsTerms<Translation> TranslateForCaller(Loop& loop, Broker& broker, const DuplexCall& call,
+                                               InTritonsTerms<Relay> parsed) {
+  if (!parsed) {
+    return tl::unexpected(std::move(parsed.error()));
+  }
+  const Result<const Session*> found = SessionOfProcess(loop, broker, call.From());
+  if (!found) {
+    return tl::unexpected(InferenceStatus(found.error(), {}));
+  }
+  const Session& session = **found;
+  Relay& relay = *parsed;
+  ModelInferRequest& request = relay.request;
+  if (relay.bytes > kMaxUpstreamBytes) {
     return Refuse(GrpcStatus::kResourceExhausted,
                   fmt::format("a request may have at most {} bytes", kMaxUpstreamBytes));
   }
@@ -218,7 +245,7 @@ InTritonsTerms<Translation> Translate(ModelInferRequest request, const Session& 
   }
   TakeSequence(*request.mutable_parameters(), ours);
   asked.sequence = ours.sequence();
-  asked.relay.request = std::move(request);
+  asked.relay = std::move(relay);
   asked.relay.headers = call.OwnHeaders();
   // The stream's own handler acts on it: upstream, each request has a call of its own.
   std::erase_if(asked.relay.headers,

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "api/triton/errors.h"
-#include "broker/session.h"
+#include "broker/broker.h"
 #include "upstream/relay.h"
 
 namespace tensorlease::daemon {
@@ -30,9 +30,13 @@ struct Translation {
   std::shared_ptr<Asked> asked;
 };
 
+// Takes a worker for a large request. `parsed` gets the relay that the request is in.
+void ParseInferRequest(Scheduler& scheduler, std::string bytes,
+                       Function<void(InTritonsTerms<Relay>)> parsed);
+
 // Resolves the session's names for its regions. It judges only what Triton will no longer see.
-InTritonsTerms<Translation> Translate(inference::ModelInferRequest request, const Session& session,
-                                      const DuplexCall& call);
+InTritonsTerms<Translation> TranslateForCaller(Loop& loop, Broker& broker, const DuplexCall& call,
+                                               InTritonsTerms<Relay> parsed);
 
 inference::ModelStreamInferResponse TranslateBack(v1::InferResponse response, Asked& asked);
 

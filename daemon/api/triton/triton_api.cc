@@ -19,8 +19,7 @@ void TritonApi::Serve(const std::string& method, const DuplexCallPtr& call) {
   });
 }
 
-void TritonApi::Serve(const std::string& method, const DuplexCallPtr& call,
-                      std::string_view request) {
+void TritonApi::Serve(const std::string& method, const DuplexCallPtr& call, std::string request) {
   const Result<const Session*> session =
       CheckRoom(*call).and_then([&] { return SessionOfProcess(loop_, broker_, call->From()); });
   if (!session) {
@@ -29,32 +28,33 @@ void TritonApi::Serve(const std::string& method, const DuplexCallPtr& call,
   }
   call->Hold(kCallBytes + request.size());
   if (method == "ModelInfer") {
-    Infer(call, **session, request);
+    ParseInferRequest(loop_, std::move(request), std::bind_front(&TritonApi::Infer, this, call));
   } else if (!ServeRegionCall(broker_, **session, method, call, request)) {
-    PassThrough(triton_, method, call, request);
+    PassThrough(triton_, method, call, std::move(request));
   }
 }
 
-void TritonApi::Infer(const DuplexCallPtr& call, const Session& session, std::string_view bytes) {
-  inference::ModelInferRequest request;
-  if (!ParseOrFail(*call, bytes, request)) {
+void TritonApi::Infer(const DuplexCallPtr& call, InTritonsTerms<Relay> parsed) {
+  if (call->IsOver()) {
     return;
   }
-  InTritonsTerms<Translation> translated = Translate(std::move(request), session, *call);
+  InTritonsTerms<Translation> translated =
+      TranslateForCaller(loop_, broker_, *call, std::move(parsed));
   if (!translated) {
     call->FinishWith(translated.error());
     return;
   }
   auto done = [call, asked = translated->asked](Result<v1::InferResponse> response) {
     if (response) {
-      call->Respond(TranslateBack(std::move(*response), *asked).infer_response());
+      call->Respond(
+          std::move(*TranslateBack(std::move(*response), *asked).mutable_infer_response()));
     } else {
       call->FinishWith(InferenceStatus(response.error(), *asked));
     }
   };
-  const std::weak_ptr<Inference> submitted =
-      broker_.Infer(call->Who(), std::move(translated->request), {.done = done},
-                    {.relay = RelayOf(translated->asked)});
+  const std::weak_ptr<Inference> submitted = broker_.Infer(
+      call->Who(), std::move(translated->request), {.done = done, .pacer = call->From().replies},
+      {.relay = RelayOf(translated->asked)});
   call->OnAbandoned([submitted](Abandonment how, const Error& cause) {
     if (const std::shared_ptr<Inference> inference = submitted.lock()) {
       inference->Abandon(cause, /*stop_model=*/how == Abandonment::kCancelled);

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "api/duplex_call.h"
+#include "api/triton/translation.h"
 #include "base/loop.h"
 #include "broker/broker.h"
 #include "upstream/triton.h"
@@ -22,8 +22,8 @@ class TritonApi {
   void Serve(const std::string& method, const DuplexCallPtr& call);
 
  private:
-  void Serve(const std::string& method, const DuplexCallPtr& call, std::string_view request);
-  void Infer(const DuplexCallPtr& call, const Session& session, std::string_view bytes);
+  void Serve(const std::string& method, const DuplexCallPtr& call, std::string request);
+  void Infer(const DuplexCallPtr& call, InTritonsTerms<Relay> parsed);
 
   Loop& loop_;
   Broker& broker_;

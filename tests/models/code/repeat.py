@@ -1,6 +1,7 @@
 """A decoupled model that answers COUNT times, or until it is cancelled if COUNT is negative."""
 
 import itertools
+import json
 import threading
 import time
 
@@ -19,7 +20,7 @@ class TritonPythonModel(Scripted):
         sent = 0
         event = "finished"
         try:
-            for outputs in responses(self.admit(request)):
+            for outputs in responses(self.admit(request), json.loads(request.parameters() or "{}")):
                 if sender.is_cancelled():
                     event = "cancelled"
                     break
@@ -32,9 +33,10 @@ class TritonPythonModel(Scripted):
         sender.send(flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
 
-def responses(inputs):
+def responses(inputs, parameters):
     settings = {name: array.item() for name, array in inputs.items()}
     endless = settings["COUNT"] < 0
+    gap = parameters.get("gap_us", 10_000 if endless else 0) / 1e6
     for index in itertools.count() if endless else range(settings["COUNT"]):
         if index == settings.get("FAIL_AT"):
             raise ValueError(f"failed at response {index}")
@@ -42,5 +44,5 @@ def responses(inputs):
             "INDEX": np.array([index], np.int32),
             "PAYLOAD": np.full(settings.get("SIZE", 4), index % 256, np.uint8),
         }
-        if endless:
-            time.sleep(0.01)
+        if gap and (index + 1) % parameters.get("burst", 1) == 0:
+            time.sleep(gap)

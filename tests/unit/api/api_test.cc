@@ -11,7 +11,7 @@ TEST(FrameReader, FramesComeWholeHoweverTheirBytesArrive) {
     v1::Frame frame;
     frame.set_call(call);
     frame.set_request(std::string(call * 50, 'x'));
-    AppendFrame(frame, bytes);
+    bytes += EncodeFrame(frame);
   }
   for (size_t piece = 1; piece <= bytes.size(); ++piece) {
     FrameReader reader;
@@ -33,7 +33,7 @@ TEST(FrameReader, ALargeFrameIsTakenWholeAndLeavesItsNeighbours) {
   large.set_request(std::string(kLargeMessageBytes, 'x'));
   std::string bytes;
   for (const v1::Frame* frame : {&small, &large, &small}) {
-    AppendFrame(*frame, bytes);
+    bytes += EncodeFrame(*frame);
   }
   FrameReader reader;
   reader.Append(std::string_view(bytes).substr(0, 100));
@@ -55,8 +55,8 @@ TEST(FrameReader, AReplyIsWrittenAsProtobufWouldWriteItsFrame) {
     frame.set_reply(reply.SerializeAsString());
     std::string expected = "before";
     std::string written = "before";
-    AppendFrame(frame, expected);
-    AppendReply(frame.call(), reply, written);
+    expected += EncodeFrame(frame);
+    written += EncodeReplyHeader(frame.call(), reply.ByteSizeLong()) + reply.SerializeAsString();
     EXPECT_EQ(written, expected);
   }
 }

@@ -39,6 +39,7 @@ class SimulatedUpstream final : public Upstream {
 
   Copies CopyPolicy() const override { return copies; }
   bool SharesHostMemory() const override { return Available() && copies != Copies::kAll; }
+  bool EnsemblesFailEarly() const override { return true; }
   Result<> Available() const override;
   void Register(const std::string& name, const RegionAddress& address, Done<> done) override;
   void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) override;

@@ -58,7 +58,7 @@ TEST(HttpWire, AMalformedReplyIsAnError) {
   const std::string output = R"({"model_name": "m", "model_version": "1", "outputs": [
       {"name": "o", "datatype": "UINT8", "shape": [4], "parameters": {"binary_data_size": 4}}]})";
   const auto decode = [](size_t json_length, const std::string& body) {
-    return DecodeFromHttp({.status = 200, .json_length = json_length, .body = body});
+    return DecodeFromHttp({.status = 200, .json_length = json_length, .body = body}, {});
   };
 
   EXPECT_EQ(decode(output.size(), output + "four").value().outputs(0).data(), "four");

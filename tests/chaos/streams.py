@@ -1,0 +1,78 @@
+"""Abandons streams of every speed, and checks that each model stops and that Triton lives."""
+
+import collections
+import concurrent.futures
+import contextlib
+import random
+
+import tensorlease
+from support import wait_until
+
+MODEL = "repeat"
+CALLERS = 8
+# So that the model's threads leave the daemon and Triton some of the processor.
+MOST_RUNNING = 24
+ENDLESS = -1
+# How often each is drawn, its inputs, and its parameters.
+KINDS = {
+    "an error, then the final flag": (20, {"COUNT": [3], "FAIL_AT": [1]}, {}),
+    "5 responses at once": (50, {"COUNT": [5]}, {}),
+    "20 responses, 0.5 ms apart": (10, {"COUNT": [20]}, {"gap_us": 500}),
+    "endless, 0.5 ms apart": (2, {"COUNT": [ENDLESS]}, {"gap_us": 500}),
+    "endless, 3 ms apart": (2, {"COUNT": [ENDLESS]}, {"gap_us": 3000}),
+    "endless, 10 ms apart": (12, {"COUNT": [ENDLESS]}, {"gap_us": 10_000}),
+    "endless, 5 at once every 50 ms": (4, {"COUNT": [ENDLESS]}, {"gap_us": 50_000, "burst": 5}),
+}
+
+
+def abandon(model, kind, choices):
+    _, inputs, parameters = KINDS[kind]
+    timeout = choices.uniform(0.001, 0.02) if choices.random() < 0.25 else None
+    try:
+        with model.stream(inputs, parameters=parameters, timeout=timeout) as stream:
+            if "FAIL_AT" in inputs:
+                list(stream)
+                raise AssertionError("the model's error was lost")
+            next(stream)
+    except tensorlease.Error as error:
+        if error.reason != "TIMEOUT" and (
+            error.reason != "MODEL_FAILED" or "FAIL_AT" not in inputs
+        ):
+            raise
+
+
+def running(client):
+    return sum(session.in_flight for session in client.status().sessions)
+
+
+def call(socket, seed, count):
+    choices, done = random.Random(seed), collections.Counter()
+    weights = [weight for weight, _, _ in KINDS.values()]
+    with tensorlease.connect(socket) as client:
+        model = client.model(MODEL)
+        for kind in choices.choices(list(KINDS), weights, k=count):
+            wait_until(lambda: running(client) < MOST_RUNNING, "abandoned streams to stop")
+            abandon(model, kind, choices)
+            done[kind] += 1
+    return done
+
+
+def run(triton, daemon, streams, seed):
+    """Returns the figures of a run that passed."""
+    triton.load(MODEL)
+    with contextlib.ExitStack() as stack:
+        threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor(CALLERS))
+        calls = [
+            threads.submit(call, daemon.socket, f"{seed} {caller}", streams // CALLERS)
+            for caller in range(CALLERS)
+        ]
+    assert triton.running, f"Triton ended by itself, with status {triton.wait()}"
+    figures = dict(sorted(sum((call.result() for call in calls), collections.Counter()).items()))
+
+    def events():
+        return collections.Counter(entry["event"] for entry in triton.journal(MODEL))
+
+    wait_until(lambda: 2 * (seen := events())["request"] == seen.total(), "every model to stop")
+    daemon.wait_until_empty()
+    assert triton.running, f"Triton ended by itself, with status {triton.wait()}"
+    return figures | {"cancelled in Triton": events()["cancelled"]}
