@@ -49,6 +49,7 @@ def run_case(program, case, servant, env=None, wrapper=()):
                     ours.sendall(f"{getattr(servant, method)(*arguments)}\n".encode())
             process.wait(DEADLINE)
         finally:
+            servant.continue_daemon()
             if process.returncode is None:
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
@@ -91,6 +92,13 @@ class Servant:
         (session,) = self.daemon.status()["sessions"]
         return session["id"]
 
+    def sequences(self):
+        return sum(int(session["sequences"]) for session in self.daemon.status()["sessions"])
+
+    def sent_to_triton(self):
+        counters = self.daemon.status()["counters"]
+        return sum(int(counters[f"{route}_requests"]) for route in ("grpc", "http", "stream"))
+
     def waiting(self):
         return self.daemon.status()["memory"][0]["waiting"]
 
@@ -99,6 +107,13 @@ class Servant:
 
     def await_nothing_left(self):
         self.daemon.wait_until_empty()
+
+    def pause_daemon(self):
+        self.daemon.send_signal(signal.SIGSTOP)
+
+    def continue_daemon(self):
+        if self.daemon.running:
+            self.daemon.send_signal(signal.SIGCONT)
 
     def stop_daemon(self):
         self.daemon.stop()

@@ -57,7 +57,8 @@ TEST_F(Connecting, DeadDaemonFailsCallsAndLeavesMemoryMapped) {
   const Error error = Thrown([&] { future.Get(); });
   EXPECT_EQ(error.reason(), Reason::kDaemonUnavailable);
   EXPECT_EQ(error.outcome(), Outcome::kUnknown);
-  EXPECT_ERROR(kDaemonUnavailable, "may still be using", in_flight["INPUT0"]);
+  EXPECT_ERROR(kDaemonUnavailable, "may still be using", in_flight.Settle());
+  in_flight.Write("INPUT0", IntTensor(Ints(4, 7)));
   EXPECT_ERROR(kDaemonUnavailable, "reconnect_wait", io.Infer());
   EXPECT_ERROR(kDaemonUnavailable, "reconnect_wait", client_.Lease(1));
   EXPECT_EQ(Thrown([&] { model.Infer(Input0(Ints(4))); }).outcome(), Outcome::kNotRun);

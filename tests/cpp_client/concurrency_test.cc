@@ -108,7 +108,7 @@ TEST_F(Abandoned, TimeoutIsReportedAndTheLoopGoesOn) {
   EXPECT_EQ(Output0(io.Infer()), Ints(4, 2));
 }
 
-TEST_F(Abandoned, LeaseWaitsUntilTheRequestHasSettled) {
+TEST_F(Abandoned, NextRequestWaitsUntilTheLastHasSettled) {
   const Io io = Load("slow").Lease();
   const Gate gate;
   const Error error = gate.Abandon([&](const InferOptions& options) { io.Infer(options); });
@@ -123,7 +123,7 @@ TEST_F(Abandoned, LeaseWaitsUntilTheRequestHasSettled) {
     opened = true;
     gate.Open();
   });
-  io["INPUT0"];
+  io.Infer();
   EXPECT_TRUE(opened);
   EXPECT_TRUE(io.Settle(Duration(0)));
 }

@@ -139,6 +139,51 @@ TEST_F(Gpu, ReusedLeaseIsNotWrittenByItsLastUsersWork) {
   EXPECT_EQ(client_.ListLeases().size(), 1);
 }
 
+TEST_F(Gpu, ReusedLeaseAndRingSlotStartAsZeros) {
+  ExpectAddsAndSubtracts(simple_.Lease({.placement = kOnGpu}));
+  const Ring ring = simple_.LeaseRing(1, {.placement = kOnGpu});
+  for (int round = 0; round < 2; ++round) {
+    const Io slot = ring.Acquire();
+    EXPECT_EQ(Output0(slot.Infer()), Ints(16, 0));
+    ExpectAddsAndSubtracts(slot);
+  }
+  EXPECT_EQ(client_.ListLeases().size(), 1);
+}
+
+TEST_F(Gpu, SourceMayOverlapItsDestination) {
+  const RawLease lease = client_.Lease(64, kOnGpu);
+  lease.Slice(DataType::kInt32, {4}).CopyFrom(IntTensor({1, 2, 3, 4}));
+  lease.Slice(DataType::kInt32, {3}, 4).CopyFrom(lease.Slice(DataType::kInt32, {3}));
+  EXPECT_EQ(lease.Slice(DataType::kInt32, {4}).ToVector<int32_t>(), (Ints{1, 1, 2, 3}));
+
+  const Io io = simple_.Lease({.placement = kOnGpu});
+  io.Write("INPUT1", Sixteen(1));
+  io.Bind("INPUT0", io.Infer()["OUTPUT0"]);
+  EXPECT_EQ(Output0(io.Infer()), Ints(16, 2));
+}
+
+TEST_F(Gpu, PointerThatIsTakenAfterATimeoutReachesTheModel) {
+  const Io io = simple_.Lease({.placement = kOnGpu});
+  io.Write("INPUT0", Sixteen(5));
+  io.Write("INPUT1", Sixteen(3));
+  const auto in_lease = io["INPUT0"].DevicePointer<const int32_t>();
+  const Gate gate;
+  gate.Abandon([&](const InferOptions& options) { io.Infer(options); });
+  UseDevice(0);
+  void* stream = SideStream();
+  const auto kept = io["INPUT0"].DevicePointer<int32_t>();
+  Produce(kept.get(), 9, stream);
+  EXPECT_ERROR(kTimeout, "earlier request", io.Infer({.timeout = kBriefly}));
+  Cu("cuCtxSynchronize");
+  EXPECT_EQ(Tensor::FromDevice(DataType::kInt32, {16}, in_lease.get()).ToVector<int32_t>(),
+            Ints(16, 5));
+  gate.Open();
+  for (const unsigned char byte : {1, 2}) {
+    Produce(kept.get(), byte, stream);
+    EXPECT_EQ(Output0(io.Infer({.cuda_stream = stream})), Ints(16, (byte * 0x01010101) + 3));
+  }
+}
+
 TEST_F(Gpu, StringsWork) {
   const Io io = Load("strings").Lease({.shapes = {{"INPUT0", {2}}},
                                        .byte_sizes = {{"INPUT0", 64}, {"OUTPUT0", 64}},

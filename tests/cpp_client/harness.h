@@ -60,6 +60,15 @@ class Gate {
   std::filesystem::path path_;
 };
 
+// Keeps the daemon under SIGSTOP while it lives.
+class Pause {
+ public:
+  Pause() { Ask({"pause_daemon"}); }
+  Pause(const Pause&) = delete;
+  Pause& operator=(const Pause&) = delete;
+  ~Pause() { Ask({"continue_daemon"}); }
+};
+
 class WithClient : public testing::Test {
  protected:
   Model Load(const std::string& name) const;

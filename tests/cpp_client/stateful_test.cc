@@ -1,5 +1,7 @@
 // Sequences and streams.
 #include <algorithm>
+#include <future>
+#include <thread>
 
 #include "harness.h"
 
@@ -96,6 +98,89 @@ TEST_F(Sequences, RefusedStepChangesNothing) {
   EXPECT_EQ(Step(sum, 2, true), 3);
 }
 
+TEST_F(Sequences, SubmittedStepThatDidNotRunFailsThoseAfterIt) {
+  const Sequence sum = Load("running_sum").OpenSequence();
+  EXPECT_EQ(Step(sum, 1), 1);
+  const Gate gate;
+  const Future held = sum.InferAsync(Input0({2}), {.parameters = gate.parameters()});
+  const Future missed = sum.InferAsync(Input0({4}));
+  const Future sent_already = sum.InferAsync(Input0({8}));
+  gate.AwaitArrival();
+  missed.Cancel();
+  EXPECT_ERROR(kCancelled, "", missed.Get());
+  gate.Open();
+  EXPECT_EQ(Output0(held.Get()), Ints{3});
+  EXPECT_ERROR(kSequenceStepMissed, "", sent_already.Get());
+
+  const Error later = Thrown([&] { Step(sum, 16); });
+  EXPECT_EQ(later.reason(), Reason::kSequenceStepMissed);
+  EXPECT_EQ(later.outcome(), Outcome::kNotRun);
+  sum.End();
+  EXPECT_EQ(Ask({"journal", "running_sum", "end"}), "False False True");
+}
+
+TEST_F(Sequences, SubmittedStartThatWasRefusedIsNotMadeUpFor) {
+  const Model model = Load("running_sums");
+  const Sequence first = model.OpenSequence({.id = 9});
+  EXPECT_EQ(Step(first, 1), 1);
+  const Sequence second = model.OpenSequence({.id = 9});
+  EXPECT_ERROR(kSequenceInUse, "", second.InferAsync(Input0({10})).Get());
+  EXPECT_ERROR(kSequenceStepMissed, "open already", Step(second, 10));
+  second.End();
+  EXPECT_EQ(Step(first, 2, true), 3);
+}
+
+TEST_F(Sequences, StepBehindAnotherThreadsKeepsItsTimeoutAndFailsThoseAfterIt) {
+  const Sequence sum = Load("running_sum").OpenSequence();
+  const Gate gate;
+  auto held = std::async(std::launch::async,
+                         [&] { return sum.Infer(Input0({1}), {.parameters = gate.parameters()}); });
+  gate.AwaitArrival();
+  EXPECT_ERROR(kTimeout, "another thread", sum.Infer(Input0({2}), {.timeout = kBriefly}));
+  EXPECT_ERROR(kSequenceStepMissed, "", Step(sum, 4));
+  EXPECT_ERROR(kTimeout, "another thread", sum.End(kBriefly));
+  gate.Open();
+  EXPECT_EQ(Output0(held.get()), Ints{1});
+  EXPECT_TRUE(Eventually([] { return Ask({"journal", "running_sum", "end"}) == "False True"; }));
+}
+
+TEST_F(Sequences, StepThatWasGivenUpButRanFailsNoOther) {
+  const Sequence sum = Load("running_sum").OpenSequence();
+  const Gate gate;
+  gate.Abandon([&](const InferOptions& options) { sum.Infer(Input0({1}), options); });
+  gate.Open();
+  EXPECT_EQ(Step(sum, 2, true), 3);
+}
+
+TEST_F(Sequences, EndingDoesNotWaitForAStartThatWasGivenUp) {
+  const Model one_slot = Load("running_sum");
+  const Sequence holder = one_slot.OpenSequence();
+  EXPECT_EQ(Step(holder, 1), 1);
+  int64_t sent = 1;
+  const auto start = [&](const Sequence& sequence) {
+    Future future = sequence.InferAsync(Input0({10}));
+    ++sent;
+    EXPECT_TRUE(Eventually([&] { return AskNumber({"sent_to_triton"}) == sent; }));
+    return future;
+  };
+  const Sequence ended = one_slot.OpenSequence();
+  const Future first = start(ended);
+  auto ending = std::async(std::launch::async, [&] { ended.End(); });
+  EXPECT_EQ(ending.wait_for(kBriefly), std::future_status::timeout);
+  first.Cancel();
+  ending.get();
+
+  Sequence dropped = one_slot.OpenSequence({.id = 5});
+  start(dropped).Cancel();
+  const auto began = std::chrono::steady_clock::now();
+  dropped = {};
+  EXPECT_LT(std::chrono::steady_clock::now() - began, std::chrono::seconds(4));
+
+  EXPECT_EQ(Step(holder, 1, true), 2);
+  EXPECT_TRUE(Eventually([] { return AskNumber({"sequences"}) == 0; }));
+  EXPECT_EQ(Step(one_slot.OpenSequence(), 5, true), 5);
+}
+
 TEST_F(Sequences, SharedOneIsContinuedByAnotherClient) {
   const Model model = Load("running_sums");
   const auto turn = [](bool start, int32_t term) {
@@ -146,6 +231,21 @@ TEST_F(Streams, ErrorComesAfterTheResponsesBeforeIt) {
 
 TEST_F(Streams, DroppingOneStopsTheModel) {
   EXPECT_TRUE(Load("repeat").InferStream({{"COUNT", IntTensor({-1})}}).Next());
+  EXPECT_TRUE(
+      Eventually([] { return Ask({"journal", "repeat", "event"}) == "request cancelled"; }));
+}
+
+TEST_F(Streams, StoppingTheThreadThatReadsOneStopsTheModel) {
+  const Model model = Load("repeat");
+  std::promise<Stream> kept;
+  std::jthread reader([&](const std::stop_token& stop) {
+    const Stream stream = model.InferStream({{"COUNT", IntTensor({-1})}}, {.cancel = stop});
+    stream.Wait();
+    kept.set_value(stream);
+    EXPECT_ERROR(kCancelled, "", while (stream.Next()){});
+  });
+  const Stream stream = kept.get_future().get();
+  reader = {};
   EXPECT_TRUE(
       Eventually([] { return Ask({"journal", "repeat", "event"}) == "request cancelled"; }));
 }

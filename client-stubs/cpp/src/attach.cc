@@ -2,6 +2,7 @@
 //
 //     tensorlease-1 PATH OFFSET BYTE_SIZE DATATYPE DIMENSION...
 #include <algorithm>
+#include <array>
 #include <sstream>
 
 #include "messages.h"
@@ -71,6 +72,10 @@ std::string Tensor::Share() const {
   }
   state.AwaitAccess(/*writes=*/true);
   state.lease->reusable = false;
+  // The other process writes the lease itself, so nothing may be left that would overwrite that.
+  const std::array access{state.ToAccess(/*writes=*/true)};
+  state.lease->ledger->Await(access);
+  state.lease->private_copy.CopyToLease(access);
 
   std::ostringstream handle;
   handle.imbue(std::locale::classic());
@@ -97,6 +102,7 @@ Tensor Attach(std::string_view handle) {
                                .data = mapping.get() + offset,
                                .byte_size = byte_size,
                                .writable = true,
+                               .attached = true,
                                .owner = mapping});
 }
 

@@ -1,12 +1,19 @@
-// The calls of a lane that have not had their last frame, and which of them a daemon may have had.
+// The calls of a lane that have not had their last frame, and whose turn it is to be sent.
+//
+// The daemon allows a connection 4,096 open calls, so further ones wait here. Some calls end only
+// after another was sent: a sequence's start may need the slot that another's last step frees. So
+// each kind of call has places that the kinds which may wait for it cannot take.
 #pragma once
 
+#include <array>
+#include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <iterator>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "deadline.h"
@@ -17,37 +24,103 @@ namespace tensorlease::internal {
 // Gets each frame of a call, and always a last one. It must neither block nor throw.
 using Handler = std::function<void(v1::Frame&)>;
 
+// In the order in which waiting calls are served.
+enum class CallKind : std::uint8_t {
+  kRelease,
+  kSettle,
+  kEndSequence,
+  kOther,
+  kStep,  // A request whose sequence has its slot in the model.
+  kRequest,
+};
+
+inline constexpr std::size_t kMostOpenSettles = 384;
+
 // What becomes of a call when its daemon goes.
 enum class Delivery : std::uint8_t {
-  kAtMostOnce,   // It fails if the daemon may have had it. Else it waits a while for the next.
-  kAtLeastOnce,  // It does no harm twice, so it goes to each daemon until one answers.
-  kNowOrNever,   // It fails.
+  kAtMostOnce,     // It fails if the daemon may have had it. Else it waits a while for the next.
+  kAtLeastOnce,    // It does no harm twice, so it goes to each daemon until one answers.
+  kEvenIfGivenUp,  // The same, but its handler waits only as long as that of kAtMostOnce.
+  kNowOrNever,     // It fails.
+};
+
+// The calls of one sequence, which are sent in order and a few at a time.
+struct CallOrder {
+  void NoteAnswer(const v1::Frame& frame) {
+    if (frame.has_reply() || frame.error().outcome() == v1::OUTCOME_RAN) {
+      has_slot = true;
+    }
+  }
+
+  // Whether a step has run. Until then the next call waits for the answer to the last.
+  std::atomic<bool> has_slot = false;
+
+  // These are the backlog's.
+  std::set<std::uint64_t> unsent;
+  std::uint64_t queued = 0;
+  std::size_t open = 0;
+};
+
+struct CallOptions {
+  CallKind kind = CallKind::kOther;
+  Delivery delivery = Delivery::kAtMostOnce;
+  std::shared_ptr<CallOrder> order{};
+  // Gets the daemon's last frame if the handler was told of a timeout before it came.
+  Handler on_late{};
 };
 
 struct Call {
+  std::uint64_t number = 0;
   Request request;
   // Null if nobody wants its frames.
   std::shared_ptr<Handler> handler;
-  Delivery delivery = Delivery::kAtMostOnce;
-  // Where its bytes end among all those of the connection. None while it waits for a daemon.
+  CallOptions options;
+  // Where its bytes end among all those of the connection. None while it is unsent.
   std::optional<std::uint64_t> sent_up_to{};
-  // When it stops waiting for one.
-  Deadline patience{};
+  // When its handler stops waiting for the next daemon, and for an answer.
+  Deadline daemon_by{};
+  Deadline answer_by{};
   bool cancelled = false;
   bool heard_from = false;
 };
 
-// By number, which is the order that they must reach a daemon in.
-using Backlog = std::map<std::uint64_t, Call>;
+class Backlog {
+ public:
+  bool empty() const { return calls_.empty(); }
+  // Sent or not. Steps count as requests.
+  std::size_t Count(CallKind kind) const;
 
-// Visits the calls in order, and drops those for which `visit` says true. It may change the rest.
-inline void Sift(Backlog& calls, const std::function<bool(std::uint64_t, Call&)>& visit) {
-  for (auto call = calls.begin(); call != calls.end();) {
-    call = visit(call->first, call->second) ? calls.erase(call) : std::next(call);
-  }
-}
+  // Numbers give the order in which the calls of one kind are sent.
+  Call& Add(Call call);
+  Call* Find(std::uint64_t number);
+  void Remove(Call& call);
+  // Visits the calls in order, and removes those for which `visit` says true.
+  void Sift(const std::function<bool(Call&)>& visit);
 
-// Calls that were taken out of a backlog, to be told so once no lock is held.
+  // The call to send now, of the kinds up to `last`. Null if there is none, or no place for it.
+  Call* Next(CallKind last);
+  void MarkSent(Call& call, std::uint64_t up_to);
+  void MarkUnsent(Call& call);
+
+ private:
+  static constexpr std::size_t kKinds = static_cast<std::size_t>(CallKind::kRequest) + 1;
+
+  bool HasPlace(CallKind kind) const;
+  void Enter(const Call& call);
+  void Leave(const Call& call);
+  void Dequeue(std::uint64_t number);
+  void QueueFirstOf(CallOrder& order);
+
+  std::map<std::uint64_t, Call> calls_;
+  // By kind: the calls that wait only for a place, and how many calls there are in all.
+  std::array<std::set<std::uint64_t>, kKinds> queues_;
+  std::array<std::size_t, kKinds> counts_{};
+  std::size_t open_settles_ = 0;
+  std::size_t open_others_ = 0;
+  std::size_t open_bytes_ = 0;
+};
+
+// Handlers that were taken from their calls, to be told so once no lock is held.
 class Failures {
  public:
   void Add(Call& call, v1::Frame last) {

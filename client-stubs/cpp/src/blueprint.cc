@@ -48,9 +48,9 @@ Blueprint::Blueprint(std::shared_ptr<const ModelState> model, std::shared_ptr<Se
 std::vector<Hold> Blueprint::LeaseParts(Deadline deadline, Deadline room_by) const {
   std::vector<Hold> parts;
   for (const v1::LayoutPart& part : layout->parts()) {
-    parts.push_back(session->leases().Acquire(std::max<std::size_t>(part.byte_size(), 1),
-                                              part.placement(), Fit::kSnug, deadline,
-                                              room_by.remaining()));
+    parts.push_back(session->leases().AcquireZeroed(std::max<std::size_t>(part.byte_size(), 1),
+                                                    part.placement(), deadline,
+                                                    room_by.remaining()));
   }
   return parts;
 }

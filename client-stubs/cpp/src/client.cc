@@ -53,7 +53,9 @@ v1::ReadyResponse AskReady(const Client& client, const std::string& model,
   request.set_model(model);
   request.set_version(options.version);
   request.set_wait_us(Deadline::Microseconds(options.wait));
-  return Call<v1::ReadyResponse>(client, "Ready", request);
+  const Deadline deadline = internal::DeadlineForWait(options.wait);
+  return StateOf(client)->InSession(
+      deadline, [&](const auto& session) { return session->AskReady(request, deadline); });
 }
 
 // To the daemon, no name means Triton itself.
@@ -91,7 +93,7 @@ Model Client::GetModel(const std::string& name, const ModelOptions& options) con
   Model model(
       std::make_shared<const ModelState>(ModelState{StateOf(*this), name, options.version}));
   // Drops the plans that were made for an earlier model of this name.
-  model.Describe();
+  model.Describe(internal::DeadlineForWait(options.wait).remaining());
   return model;
 }
 

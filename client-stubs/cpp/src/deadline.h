@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <cstdint>
 
 #include "messages.h"
@@ -10,6 +11,10 @@
 namespace tensorlease::internal {
 
 using Clock = std::chrono::steady_clock;
+
+// How long past a timeout or a cancel the library still waits for the daemon's own answer, which
+// says whether the model ran.
+inline constexpr Duration kGrace = std::chrono::milliseconds(200);
 
 // The end of a wait, which may be never.
 class Deadline {
@@ -27,6 +32,21 @@ class Deadline {
   bool passed() const { return !never() && Clock::now() >= time_; }
   Duration remaining() const {
     return never() ? kForever : std::max<Duration>(time_ - Clock::now(), Duration::zero());
+  }
+
+  Deadline WithGrace() const {
+    Deadline later = *this;
+    if (!never()) {
+      later.time_ += std::chrono::ceil<Clock::duration>(kGrace);
+    }
+    return later;
+  }
+
+  // In milliseconds, as poll() takes it.
+  int PollTimeout() const {
+    constexpr double kLongestMs = 3'600'000;
+    return never() ? -1
+                   : static_cast<int>(std::min(std::ceil(remaining().count() * 1000), kLongestMs));
   }
 
   // For a request's `timeout_us`, where 0 means none. Throws if there is no time left to send it.
@@ -48,6 +68,11 @@ class Deadline {
 
   Clock::time_point time_ = Clock::time_point::max();
 };
+
+// For a call that waits until Triton is ready, whose last check may take the daemon 2 s more.
+inline Deadline DeadlineForWait(Duration wait) {
+  return wait > Duration::zero() ? Deadline(wait + std::chrono::seconds(3)) : Deadline();
+}
 
 inline Deadline Earlier(Deadline one, Deadline other) {
   return one.time() < other.time() ? one : other;

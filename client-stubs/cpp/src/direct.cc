@@ -1,5 +1,7 @@
 #include "direct.h"
 
+#include <poll.h>
+
 #include <algorithm>
 #include <memory>
 #include <optional>
@@ -12,15 +14,58 @@ namespace {
 // Each costs the daemon descriptors, and with this many callers a wake-up no longer matters.
 constexpr std::size_t kMostLines = 8;
 
-std::optional<v1::Frame> AwaitReply(Socket& line, std::uint64_t call,
-                                    const std::stop_token& cancel) {
-  const std::stop_callback on_cancel(cancel, [&line, call, origin = Origin()] {
-    if (!origin.inherited()) {
-      line.SendAll(CancelFrame(call));
+// One call on a line. It blocks no longer than the grace after its deadline or its cancel.
+class Exchange {
+ public:
+  Exchange(Socket* line, Deadline deadline, const std::stop_token* cancel)
+      : line_(line), until_(deadline.WithGrace()), cancel_(cancel) {}
+
+  bool gave_up() const { return gave_up_; }
+
+  // Both fail if the daemon is gone, or on giving up.
+  bool Send(std::string_view bytes) {
+    while (const std::optional<std::size_t> sent = line_->Send(bytes)) {
+      bytes.remove_prefix(*sent);
+      if (bytes.empty() || !Await(POLLOUT)) {
+        break;
+      }
     }
-  });
-  return line.AwaitFrame();
-}
+    return bytes.empty();
+  }
+
+  std::optional<v1::Frame> AwaitReply(std::uint64_t call) {
+    const std::stop_callback on_cancel(*cancel_, [line = line_, call, origin = Origin()] {
+      if (!origin.inherited()) {
+        line->Send(CancelFrame(call));
+      }
+    });
+    std::optional<v1::Frame> frame;
+    while (!frame && Await(POLLIN) && line_->Receive()) {
+      frame = line_->TakeFrame();
+    }
+    return frame;
+  }
+
+ private:
+  // Only the daemon's answer to a cancel wakes this thread, so it looks at the token now and then.
+  bool Await(short events) {
+    if (until_.passed()) {
+      gave_up_ = true;
+      return false;
+    }
+    const Deadline next = cancel_->stop_possible() ? Earlier(until_, Deadline(kGrace)) : until_;
+    if (cancel_->stop_requested()) {
+      until_ = next;
+    }
+    line_->Await(events, next);
+    return true;
+  }
+
+  Socket* line_;
+  Deadline until_;
+  const std::stop_token* cancel_;
+  bool gave_up_ = false;
+};
 
 }  // namespace
 
@@ -31,11 +76,21 @@ bool DirectLines::Call(Request request, const std::stop_token& cancel, const Han
   if (line == nullptr) {
     return false;
   }
-  if (!line->SendAll(bytes)) {
+  Exchange exchange(line, request.deadline(), &cancel);
+  if (!exchange.Send(bytes)) {
+    // The daemon drops a frame that it has only in part.
     Discard(line, DaemonGone());
+    if (exchange.gave_up()) {
+      throw Unanswered(cancel.stop_requested());
+    }
     return false;
   }
-  std::optional<v1::Frame> frame = AwaitReply(*line, call, cancel);
+  std::optional<v1::Frame> frame = exchange.AwaitReply(call);
+  if (exchange.gave_up()) {
+    v1::Frame last = Discard(line, Unanswered(cancel.stop_requested()));
+    handler(last);
+    return true;
+  }
   if (!frame || frame->call() != call) {
     // After a cancel, that may be all that was left unread.
     const bool arrived = !line->left_unread() || cancel.stop_requested();

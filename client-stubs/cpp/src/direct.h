@@ -22,7 +22,7 @@ class DirectLines {
   explicit DirectLines(std::string path) : path_(std::move(path)) {}
 
   // Makes a unary call and hands over its last frame. False if no line was to be had, or no daemon
-  // took the call: the lane must carry it.
+  // took the call: the lane must carry it. If it throws, the daemon has not had the call.
   bool Call(Request request, const std::stop_token& cancel, const Handler& handler);
 
   // Makes no calls until Resume. Those in progress end with their daemon.

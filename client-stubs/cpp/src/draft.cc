@@ -68,8 +68,7 @@ void Draft::AddInput(const std::string& name, const Tensor& tensor) {
     Use(state.lease, state.ToAccess(/*writes=*/false), *input.mutable_slice());
     footprint.inputs_in_place.push_back(tensor);
   } else {
-    state.AwaitAccess(/*writes=*/false);
-    input.set_data(BytesOf(state));
+    input.set_data(BytesOf(state.Reach(/*writes=*/false, deadline, cancel)));
   }
 }
 
@@ -110,6 +109,45 @@ void Draft::AddOutput(const RequestedOutput& wanted, const v1::LayoutTensor* pla
          .writes = true},
         *output.mutable_slice());
   }
+}
+
+bool Draft::CopyOverwrittenInputs() {
+  bool copied = false;
+  // The inputs that have slices come first among the accesses, in the same order.
+  std::size_t next = 0;
+  for (v1::Tensor& input : *message.mutable_inputs()) {
+    if (!input.has_slice()) {
+      continue;
+    }
+    Tensor& tensor = footprint.inputs_in_place.at(next);
+    Access& read = footprint.accesses.at(next++);
+    if (std::ranges::none_of(footprint.accesses, [&read](const Access& other) {
+          return other.lease == read.lease && Conflict(other, read);
+        })) {
+      continue;
+    }
+    const TensorState& state = *StateOf(tensor);
+    const Placement where =
+        state.gpu != nullptr ? Placement{Memory::kCuda, state.gpu->uuid()} : Placement{};
+    const Hold lease = session->leases().AcquireScratch(state.byte_size, ToWire(where), deadline);
+    tensor = CopyInto(lease, 0, state);
+    read = StateOf(tensor)->ToAccess(/*writes=*/false);
+    input.mutable_slice()->set_lease_id(read.lease);
+    input.mutable_slice()->set_offset(read.offset);
+    footprint.holds.push_back(lease);
+    copied = true;
+  }
+  return copied;
+}
+
+Tensor Draft::CopyInto(const Hold& lease, std::uint64_t offset, const TensorState& input) const {
+  const Extent elements = input.Reach(/*writes=*/false, deadline, cancel);
+  if (input.gpu != nullptr) {
+    input.gpu->AwaitStream(cuda_stream);
+  }
+  TensorState staged = InLease(lease, offset, input.byte_size, input.datatype, input.shape);
+  CopyBytes(staged.extent(), elements);
+  return MakeTensor(std::move(staged));
 }
 
 void Draft::DropPlan() {

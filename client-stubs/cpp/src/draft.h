@@ -28,6 +28,10 @@ struct Draft {
   // or else in its room in `parts`, if it has any.
   void AddOutputs(const std::vector<RequestedOutput>& wanted, const v1::Layout& layout,
                   const std::vector<Hold>& parts);
+  // Moves each input that an output would overwrite to a pooled lease. Says whether there was one.
+  bool CopyOverwrittenInputs();
+  // Copies a tensor into a lease that nothing else uses.
+  Tensor CopyInto(const Hold& lease, std::uint64_t offset, const TensorState& input) const;
   // For a model that has changed: keeps the inputs as they lie and drops all else that came from
   // the layout, so that the request can be sent again at once, from any thread.
   void DropPlan();
@@ -54,9 +58,12 @@ struct Draft {
   RoundCounter rounds;
   std::uint64_t round = 0;
 
-  // For a step of a sequence: whether earlier steps may still be on their way to the daemon.
+  // For a step of a sequence: its place among the others, whether some may still be on their way to
+  // the daemon, and who is told the number that it is sent with, and its end.
+  std::shared_ptr<CallOrder> order;
   bool in_order = false;
-  std::function<void(const std::optional<Error>&)> on_finish;
+  std::function<void(std::uint64_t number)> on_send;
+  std::function<void(std::uint64_t number, const std::optional<Error>&)> on_finish;
 
  private:
   void Use(const Hold& hold, const Access& access, v1::Slice& slice);

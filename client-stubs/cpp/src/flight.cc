@@ -1,11 +1,14 @@
 #include "flight.h"
 
 #include <algorithm>
+#include <iterator>
+#include <set>
 #include <utility>
 #include <vector>
 
 #include "messages.h"
 #include "reply.h"
+#include "settle.h"
 
 namespace tensorlease::internal {
 namespace {
@@ -23,6 +26,28 @@ void AwaitProducers(const Draft& draft) {
       awaited.push_back(hold->gpu);
     }
   }
+}
+
+// An input that lies in a private copy is written to its lease before the request reads it.
+std::vector<Access> WithCopyingIn(const Footprint& footprint) {
+  std::vector<Access> accesses = footprint.accesses;
+  for (Access& access : accesses) {
+    access.writes |= std::ranges::any_of(footprint.holds, [&access](const Hold& hold) {
+      return hold->private_copy.Overlaps(access);
+    });
+  }
+  return accesses;
+}
+
+// Each lease once, though it may be held for several tensors.
+std::set<Region*> WithPrivateCopies(const Footprint& footprint) {
+  std::set<Region*> regions;
+  for (const Hold& hold : footprint.holds) {
+    if (hold->private_copy.in_use()) {
+      regions.insert(hold.get());
+    }
+  }
+  return regions;
 }
 
 }  // namespace
@@ -65,11 +90,23 @@ void Flight::Launch(bool directly) {
 void Flight::Claim() {
   session().lane().AwaitAdmission(draft_.deadline, draft_.cancel);
   ticket_ = session().NextNumber();
-  session().ledger().Pin(ticket_, draft_.footprint.accesses, draft_.deadline, draft_.cancel);
-  for (const Tensor& input : std::exchange(draft_.footprint.inputs_in_place, {})) {
+  Footprint& footprint = draft_.footprint;
+  const std::set<Region*> copied = WithPrivateCopies(footprint);
+  const std::vector<Access> awaited =
+      copied.empty() ? std::vector<Access>() : WithCopyingIn(footprint);
+  session().ledger().Pin(ticket_, footprint.accesses, copied.empty() ? footprint.accesses : awaited,
+                         draft_.deadline, draft_.cancel);
+  for (const Tensor& input : std::exchange(footprint.inputs_in_place, {})) {
     StateOf(input)->CheckCurrent();
   }
   AwaitProducers(draft_);
+  if (!copied.empty()) {
+    std::vector<Access> cleared;
+    std::ranges::copy_if(awaited, std::back_inserter(cleared), &Access::writes);
+    for (Region* region : copied) {
+      region->private_copy.CopyToLease(cleared);
+    }
+  }
   if (draft_.rounds) {
     draft_.round = ++*draft_.rounds;
   }
@@ -82,6 +119,9 @@ Request Flight::Stamp() {
   }
   draft_.message.set_timeout_us(draft_.deadline.TimeoutUs());
   draft_.message.set_number(session().NextNumber());
+  if (draft_.on_send) {
+    draft_.on_send(draft_.message.number());
+  }
   if (streaming()) {
     return Request::InferStream(draft_.message, window_);
   }
@@ -90,8 +130,12 @@ Request Flight::Stamp() {
 }
 
 bool Flight::SendDirectly() {
-  return session().direct().Call(Stamp(), draft_.cancel,
-                                 [this](v1::Frame& frame) { OnFrame(frame); });
+  return session().direct().Call(Stamp(), draft_.cancel, [this](v1::Frame& frame) {
+    if (draft_.order) {
+      draft_.order->NoteAnswer(frame);
+    }
+    OnFrame(frame);
+  });
 }
 
 void Flight::Send() {
@@ -100,7 +144,8 @@ void Flight::Send() {
     throw CancelledEarly();
   }
   call_ = session().lane().Start(
-      Stamp(), [self = shared_from_this()](v1::Frame& frame) { self->OnFrame(frame); });
+      Stamp(), [self = shared_from_this()](v1::Frame& frame) { self->OnFrame(frame); },
+      {.kind = CallKind::kRequest, .order = draft_.order});
 }
 
 void Flight::OnFrame(v1::Frame& frame) {
@@ -119,6 +164,9 @@ void Flight::OnReply(const std::string& bytes) {
   std::optional<Error> failure;
   try {
     result = ReadReply(bytes);
+    for (Region* region : WithPrivateCopies(draft_.footprint)) {
+      region->private_copy.CopyFromLease(draft_.footprint.accesses);
+    }
   } catch (const Error& error) {
     failure = WithOutcome(error, Outcome::kRan);
   }
@@ -161,7 +209,8 @@ void Flight::OnError(const v1::Error& error) {
   if (error.settled()) {
     Unpin();
   } else {
-    UnpinOnceSettled();
+    UnpinOnceSettled(session(), ticket_, draft_.message.number(),
+                     std::exchange(draft_.footprint, {}));
   }
   Finish(std::nullopt, FromWire(error));
 }
@@ -183,34 +232,9 @@ void Flight::Unpin() {
   draft_.footprint.holds.clear();
 }
 
-void Flight::UnpinOnceSettled() {
-  if (draft_.footprint.accesses.empty()) {
-    Unpin();
-    return;
-  }
-  const auto on_answer = [&ledger = session().ledger(), ticket = ticket_,
-                          accesses = std::exchange(draft_.footprint.accesses, {}),
-                          holds =
-                              std::exchange(draft_.footprint.holds, {})](const v1::Frame& frame) {
-    if (frame.has_error()) {
-      ledger.Strand(ticket, accesses, FromWire(frame.error()));
-    } else {
-      ledger.Unpin(ticket, accesses);
-    }
-  };
-  v1::SettleRequest request;
-  request.set_session(session().token());
-  request.set_number(draft_.message.number());
-  try {
-    session().lane().Start({"Settle", request}, on_answer, Delivery::kAtLeastOnce);
-  } catch (const Error& error) {
-    on_answer(BrokenFrame(error));
-  }
-}
-
 void Flight::Finish(std::optional<Result> result, std::optional<Error> error) {
   if (draft_.on_finish) {
-    draft_.on_finish(error);
+    draft_.on_finish(draft_.message.number(), error);
   }
   const std::scoped_lock lock(mutex_);
   if (result) {

@@ -53,7 +53,6 @@ class Flight : public std::enable_shared_from_this<Flight> {
   void OnError(const v1::Error& error);
   void Resend();
   void Unpin();
-  void UnpinOnceSettled();
   void Finish(std::optional<Result> result, std::optional<Error> error);
 
   // Used by one thread at a time: the caller's until the request is sent, then the reader's.

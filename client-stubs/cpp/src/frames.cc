@@ -46,6 +46,11 @@ void Request::SetTimeout(std::uint64_t timeout_us, Patch patch) {
   }
 }
 
+void Request::LeaveTimeoutToDaemon() {
+  deadline_ = Deadline();
+  patch_ = nullptr;
+}
+
 void Request::Restamp() {
   if (patch_ != nullptr) {
     *frame_.mutable_request() += patch_(Deadline::Microseconds(deadline_.remaining()) + 1);
@@ -95,15 +100,21 @@ bool WasTurnedAway(const v1::Frame& frame, v1::Reason reason) {
 }
 
 Error GaveUpWaiting(bool cancelled, Deadline deadline) {
-  if (cancelled) {
-    return Refusal(Reason::kCancelled, "cancelled while the tensorlease daemon was away");
-  }
-  if (deadline.passed()) {
-    return Refusal(Reason::kTimeout, "timed out while the tensorlease daemon was away");
+  if (cancelled || deadline.passed()) {
+    return GaveUp(cancelled, "while the tensorlease daemon was away");
   }
   return Refusal(Reason::kDaemonUnavailable,
                  "the tensorlease daemon is away, and none came within `reconnect_wait`. Start "
                  "`tensorlease serve`: the client reconnects by itself.");
+}
+
+Error GaveUp(bool cancelled, std::string_view when) {
+  return Refusal(cancelled ? Reason::kCancelled : Reason::kTimeout,
+                 std::string(cancelled ? "cancelled " : "timed out ").append(when));
+}
+
+Error Unanswered(bool cancelled) {
+  return GaveUp(cancelled, "with no answer from the tensorlease daemon. Is it stopped or hung?");
 }
 
 Error DaemonGone(const std::string& why) {

@@ -1,6 +1,7 @@
 // The frames that a client sends, and those that it makes up when the daemon cannot answer.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -31,8 +32,13 @@ class Request {
   static Request InferStream(const v1::InferRequest& message, std::uint32_t window);
 
   bool streaming() const { return streaming_; }
+  std::size_t byte_size() const { return frame_.request().size(); }
   Deadline deadline() const { return deadline_; }
+  // For a message that has no timeout of its own.
+  void set_deadline(Deadline deadline) { deadline_ = deadline; }
 
+  // Has its timeout count from when the daemon gets it, and the library keep no deadline.
+  void LeaveTimeoutToDaemon();
   // Lowers its timeout to the time that is left.
   void Restamp();
   std::string Encode(std::uint64_t call);
@@ -62,6 +68,10 @@ bool WasTurnedAway(const v1::Frame& frame, v1::Reason reason);
 
 // For one who waited for the next daemon in vain.
 Error GaveUpWaiting(bool cancelled, Deadline deadline);
+// For one who was cancelled, or else timed out, `when` something was so.
+Error GaveUp(bool cancelled, std::string_view when);
+// For one whom the daemon did not answer by the end of the grace.
+Error Unanswered(bool cancelled);
 Error DaemonGone(const std::string& why = "it closed the connection");
 Error ClientClosed();
 Error ClosedMidCall();

@@ -56,6 +56,9 @@ struct Driver {
   Status (*stream_synchronize)(void*);
   Status (*ipc_open)(DeviceAddress*, IpcHandle, unsigned);
   Status (*ipc_close)(DeviceAddress);
+  Status (*allocate)(DeviceAddress*, std::size_t);
+  Status (*deallocate)(DeviceAddress);
+  Status (*fill)(DeviceAddress, unsigned char, std::size_t);
   Status (*copy_to_device)(DeviceAddress, const void*, std::size_t);
   Status (*copy_to_host)(void*, DeviceAddress, std::size_t);
   Status (*copy_on_device)(DeviceAddress, DeviceAddress, std::size_t);
@@ -102,6 +105,9 @@ void BindSymbols(Driver& driver) {
   bind(driver.stream_synchronize, "cuStreamSynchronize");
   bind(driver.ipc_open, "cuIpcOpenMemHandle_v2");
   bind(driver.ipc_close, "cuIpcCloseMemHandle");
+  bind(driver.allocate, "cuMemAlloc_v2");
+  bind(driver.deallocate, "cuMemFree_v2");
+  bind(driver.fill, "cuMemsetD8_v2");
   bind(driver.copy_to_device, "cuMemcpyHtoD_v2");
   bind(driver.copy_to_host, "cuMemcpyDtoH_v2");
   bind(driver.copy_on_device, "cuMemcpyDtoD_v2");
@@ -197,22 +203,32 @@ std::shared_ptr<std::byte> Gpu::Import(std::string_view ipc_handle) const {
   DeviceAddress address = 0;
   Cuda().Check(Cuda().ipc_open(&address, handle, kLazyEnablePeerAccess),
                "open the daemon's memory, for which both must share PID and IPC namespaces");
-  return {std::bit_cast<std::byte*>(address), [this, origin = Origin()](std::byte* imported) {
-            if (!origin.inherited()) {
-              CloseImport(imported);
-            }
-          }};
+  return Own(address, Cuda().ipc_close);
 }
 
-void Gpu::CloseImport(std::byte* address) const {
-  try {
-    const Current current(*this);
-    // A kernel that still used the memory would fault, and that breaks the whole context.
-    Cuda().context_synchronize();
-    Cuda().ipc_close(AddressOf(address));
-  } catch (const Error&) {
-    return;  // The context is gone, as at exit, and its imports with it.
-  }
+std::shared_ptr<std::byte> Gpu::Allocate(std::size_t size) const {
+  const Current current(*this);
+  DeviceAddress address = 0;
+  Cuda().Check(Cuda().allocate(&address, size),
+               "allocate " + std::to_string(size) + " bytes on " + uuid_);
+  return Own(address, Cuda().deallocate);
+}
+
+std::shared_ptr<std::byte> Gpu::Own(std::uint64_t address, int (*dispose)(std::uint64_t)) const {
+  const auto let_go = [this, dispose, origin = Origin()](const std::byte* owned) {
+    if (origin.inherited()) {
+      return;
+    }
+    try {
+      const Current current(*this);
+      // A kernel that still used the memory would fault, and that breaks the whole context.
+      Cuda().context_synchronize();
+      dispose(AddressOf(owned));
+    } catch (const Error&) {
+      return;  // The context is gone, as at exit, and its memory with it.
+    }
+  };
+  return {std::bit_cast<std::byte*>(address), let_go};
 }
 
 void Gpu::AwaitStream(void* stream) const {
@@ -239,6 +255,12 @@ void Gpu::Download(std::byte* to, const std::byte* from, std::size_t size) const
 void Gpu::CopyWithin(std::byte* to, const std::byte* from, std::size_t size) const {
   const Current current(*this);
   Cuda().Check(Cuda().copy_on_device(AddressOf(to), AddressOf(from), size), "copy on a GPU");
+  AwaitStream(nullptr);
+}
+
+void Gpu::Zero(std::byte* to, std::size_t size) const {
+  const Current current(*this);
+  Cuda().Check(Cuda().fill(AddressOf(to), 0, size), "zero memory on a GPU");
   AwaitStream(nullptr);
 }
 

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -26,6 +27,8 @@ class Gpu {
 
   // Opens an IPC handle. The last copy of the pointer closes it.
   std::shared_ptr<std::byte> Import(std::string_view ipc_handle) const;
+  // Memory of this process alone. The last copy of the pointer frees it.
+  std::shared_ptr<std::byte> Allocate(std::size_t size) const;
 
   // Waits for the work on one stream, or on the default stream if that is null.
   void AwaitStream(void* stream) const;
@@ -35,12 +38,14 @@ class Gpu {
   void Upload(std::byte* to, const std::byte* from, std::size_t size) const;
   void Download(std::byte* to, const std::byte* from, std::size_t size) const;
   void CopyWithin(std::byte* to, const std::byte* from, std::size_t size) const;
+  void Zero(std::byte* to, std::size_t size) const;
 
  private:
   class Current;
 
   void* Context() const;
-  void CloseImport(std::byte* address) const;
+  // `dispose` is the driver's function that closes or frees the address.
+  std::shared_ptr<std::byte> Own(std::uint64_t address, int (*dispose)(std::uint64_t)) const;
 
   int ordinal_;
   int device_;

@@ -137,12 +137,12 @@ void IoState::CheckType(const Slot& slot, const Tensor& source) const {
 
 void IoState::Write(std::string_view name, const Tensor& source) {
   const TensorState& from = *StateOf(source);
-  from.AwaitAccess(/*writes=*/false);
+  const Extent elements = from.Reach(/*writes=*/false);
   std::unique_lock lock = Lock();
   Slot& slot = Find(inputs_, name);
   CheckType(slot, source);
   if (!HasRoom(*slot.planned)) {
-    slot.tensor = MakeTensor(OnHeap(BytesOf(from), from.datatype, from.shape));
+    slot.tensor = MakeTensor(OnHeap(BytesOf(elements), from.datatype, from.shape));
     slot.elsewhere = true;
     BreakRoutine();
     return;
@@ -179,9 +179,9 @@ void IoState::Bind(std::string_view name, const Tensor& source) {
   BreakRoutine();
 }
 
-Draft IoState::MakeDraft(const InferOptions& options) {
-  const std::unique_lock lock = Lock();
-  Draft draft(blueprint_.session, *blueprint_.model, options, Deadline(options.timeout));
+Draft IoState::MakeDraft(const InferOptions& options, Deadline deadline) {
+  std::unique_lock lock = Lock();
+  Draft draft(blueprint_.session, *blueprint_.model, options, deadline);
   draft.message.set_model_revision(blueprint_.layout->model_revision());
   draft.rounds = rounds_;
   for (const Hold& part : parts_) {
@@ -190,29 +190,33 @@ Draft IoState::MakeDraft(const InferOptions& options) {
   if (routine_ && options.outputs.empty()) {
     draft.routine = routine_;
     draft.footprint = footprint_;
-  } else {
-    AddTensors(options, draft);
+    return draft;
   }
-  return draft;
-}
-
-void IoState::AddTensors(const InferOptions& options, Draft& draft) {
   draft.footprint.holds = parts_;
-  for (const auto& [name, slot] : inputs_) {
+  const std::vector<Hold> parts = parts_;
+  const Slots inputs = inputs_;
+  const std::uint64_t changes = changes_;
+  // Adding tensors may wait, and other threads on this lease have their own timeouts to keep.
+  lock.unlock();
+  for (const auto& [name, slot] : inputs) {
     if (slot.tensor) {
       draft.AddInput(name, slot.tensor);
     }
   }
-  draft.AddOutputs(options.outputs, *blueprint_.layout, parts_);
-  // The bytes of an inline input are part of the message, and may be others next time.
-  if (options.outputs.empty() &&
+  draft.AddOutputs(options.outputs, *blueprint_.layout, parts);
+  const bool copied = draft.CopyOverwrittenInputs();
+  lock.lock();
+  // The bytes of an input that is inline or was copied may be others next time.
+  if (changes == changes_ && options.outputs.empty() && !copied &&
       std::ranges::all_of(draft.message.inputs(), &v1::Tensor::has_slice)) {
     draft.routine = routine_ = std::make_shared<Routine>(draft.message);
     footprint_ = draft.footprint;
   }
+  return draft;
 }
 
 void IoState::BreakRoutine() {
+  ++changes_;
   routine_.reset();
   footprint_ = {};
 }
@@ -252,12 +256,14 @@ void Io::Bind(std::string_view name, const Tensor& source) const {
 }
 
 Result Io::Infer(const InferOptions& options) const {
-  return internal::Flight::Run(StateOf(*this)->MakeDraft(options));
+  return internal::Flight::Run(
+      StateOf(*this)->MakeDraft(options, internal::Deadline(options.timeout)));
 }
 
 Future Io::InferAsync(const InferOptions& options) const {
   internal::IoState& state = *StateOf(*this);
-  return internal::Flight::Start(state.blueprint().model->connection, state.MakeDraft(options));
+  return internal::Flight::Start(state.blueprint().model->connection,
+                                 state.MakeDraft(options, internal::Deadline(options.timeout)));
 }
 
 bool Io::Settle(Duration timeout) const {
@@ -268,7 +274,19 @@ bool Io::Settle(Duration timeout) const {
     everything.push_back(
         {.lease = part->info.id, .byte_size = part->info.byte_size, .writes = true});
   }
-  return parts.front()->ledger->Await(everything, internal::Deadline(timeout));
+  if (!parts.front()->ledger->Await(everything, internal::Deadline(timeout))) {
+    return false;
+  }
+  // From here on the caller may write through older views, or have another process write.
+  for (const internal::Hold& part : parts) {
+    if (part->private_copy.in_use()) {
+      if (part->gpu != nullptr) {
+        part->gpu->AwaitAllStreams();
+      }
+      part->private_copy.CopyToLease(everything);
+    }
+  }
+  return true;
 }
 
 std::vector<LeaseInfo> Io::leases() const {

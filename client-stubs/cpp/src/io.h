@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
@@ -41,7 +42,7 @@ class IoState {
   void Reshape(const Shapes& shapes);
   void Write(std::string_view name, const Tensor& source);
   void Bind(std::string_view name, const Tensor& source);
-  Draft MakeDraft(const InferOptions& options);
+  Draft MakeDraft(const InferOptions& options, Deadline deadline);
   std::vector<Hold> Parts();
   void Release();
 
@@ -63,7 +64,6 @@ class IoState {
   void ReshapeLocked(const Shapes& shapes);
   bool IsInRoomAs(const Slot& slot, const Shape& shape) const;
   void CheckType(const Slot& slot, const Tensor& source) const;
-  void AddTensors(const InferOptions& options, Draft& draft);
   void BreakRoutine();
 
   const Blueprint blueprint_;
@@ -76,6 +76,8 @@ class IoState {
   // Those of the last request, until an input is given another shape or place.
   std::shared_ptr<Routine> routine_;
   Footprint footprint_;
+  // How often that has happened.
+  std::uint64_t changes_ = 0;
 };
 
 }  // namespace tensorlease::internal

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <csignal>
 #include <utility>
 
@@ -20,14 +19,6 @@ constexpr Duration kDrainLimit = std::chrono::seconds(2);
 constexpr int kPausesPerAbsence = 10;
 constexpr Duration kShortestPause = std::chrono::milliseconds(5);
 constexpr Duration kLongestPause = std::chrono::milliseconds(250);
-
-int PollTimeout(Deadline until) {
-  constexpr double kLongestMs = 3'600'000;
-  if (until.never()) {
-    return -1;
-  }
-  return static_cast<int>(std::min(std::ceil(until.remaining().count() * 1000), kLongestMs));
-}
 
 // A thread inherits its signal mask, and the app's signals are for the app's threads.
 std::thread StartWithoutSignals(const std::function<void()>& body) {
@@ -61,35 +52,44 @@ Lane::~Lane() {
   Stop();
 }
 
-std::uint64_t Lane::Start(Request request, Handler handler, Delivery delivery) {
+std::uint64_t Lane::Start(Request request, Handler handler, CallOptions options) {
   const std::uint64_t number = next_call_++;
   const std::string bytes = request.Encode(number);
-  Call fresh{.request = std::move(request),
+  if (options.delivery == Delivery::kAtLeastOnce) {
+    request.LeaveTimeoutToDaemon();
+  }
+  const Deadline deadline = request.deadline();
+  Call fresh{.number = number,
+             .request = std::move(request),
              .handler = std::make_shared<Handler>(std::move(handler)),
-             .delivery = delivery};
+             .options = std::move(options),
+             .answer_by = deadline.WithGrace()};
   const std::scoped_lock lock(mutex_);
   if (refusal_) {
     throw Error(*refusal_);
   }
-  Call& call = calls_.emplace(number, std::move(fresh)).first->second;
-  if (admitted_ || delivery == Delivery::kNowOrNever) {
+  Call& call = calls_.Add(std::move(fresh));
+  if (NextToSend() == &call || call.options.delivery == Delivery::kNowOrNever) {
     Send(call, bytes);
-  } else {
+  } else if (!admitted_) {
     Shelve(call);
   }
+  CheckBy(call.sent_up_to ? call.answer_by : deadline);
   return number;
 }
 
-void Lane::Notify(Request request) {
+void Lane::Release(Request request) {
   const std::uint64_t number = next_call_++;
   const std::string bytes = request.Encode(number);
-  Call fresh{.request = std::move(request), .delivery = Delivery::kAtLeastOnce};
   std::unique_lock lock(mutex_);
   if (refusal_ && !socket_) {
     return;
   }
-  Call& call = calls_.emplace(number, std::move(fresh)).first->second;
-  if (socket_) {
+  Call& call =
+      calls_.Add({.number = number,
+                  .request = std::move(request),
+                  .options = {.kind = CallKind::kRelease, .delivery = Delivery::kAtLeastOnce}});
+  if (NextToSend() == &call) {
     Send(call, bytes);
   }
   if (stopped_) {
@@ -100,23 +100,27 @@ void Lane::Notify(Request request) {
 
 void Lane::Cancel(std::uint64_t number) {
   const std::scoped_lock lock(mutex_);
-  const auto call = calls_.find(number);
-  if (call == calls_.end()) {
+  Call* const call = calls_.Find(number);
+  if (call == nullptr || std::exchange(call->cancelled, true)) {
     return;
   }
-  call->second.cancelled = true;
-  if (call->second.sent_up_to) {
+  call->answer_by = Earlier(call->answer_by, Deadline(kGrace));
+  if (call->sent_up_to) {
     Post(CancelFrame(number));
-  } else {
-    Wake();
   }
+  CheckBy(call->sent_up_to ? call->answer_by : Deadline(Duration::zero()));
 }
 
 void Lane::Credit(std::uint64_t number, std::uint32_t credit) {
   const std::scoped_lock lock(mutex_);
-  if (const auto call = calls_.find(number); call != calls_.end() && call->second.sent_up_to) {
+  if (const Call* call = calls_.Find(number); call != nullptr && call->sent_up_to) {
     Post(CreditFrame(number, credit));
   }
+}
+
+std::size_t Lane::Count(CallKind kind) {
+  const std::scoped_lock lock(mutex_);
+  return calls_.Count(kind);
 }
 
 void Lane::AwaitAdmission(Deadline deadline, const std::stop_token& cancel) {
@@ -133,37 +137,17 @@ void Lane::AwaitAdmission(Deadline deadline, const std::stop_token& cancel) {
   }
 }
 
-void Lane::SetAlarm(Deadline time, std::function<void()> ring) {
-  const std::scoped_lock lock(mutex_);
-  alarm_ = time;
-  ring_ = std::move(ring);
-  Wake();
-}
-
 void Lane::Admit() {
-  Failures failures;
   {
     const std::scoped_lock lock(mutex_);
     admitted_ = ever_admitted_ = true;
-    Sift(calls_, [&](std::uint64_t number, Call& call) {
-      if (call.sent_up_to) {
-        return false;
-      }
-      try {
-        if (call.cancelled || call.request.deadline().passed()) {
-          throw GaveUpWaiting(call.cancelled, call.request.deadline());
-        }
-        call.request.Restamp();
-        Send(call, call.request.Encode(number));
-        return false;
-      } catch (const Error& error) {
-        failures.Add(call, RefusedFrame(error));
-        return true;
-      }
+    calls_.Sift([](Call& call) {
+      call.daemon_by = Deadline();
+      return false;
     });
   }
+  SendWaiting();
   admission_.notify_all();
-  failures.Tell();
 }
 
 void Lane::Hold() {
@@ -176,6 +160,7 @@ void Lane::End(const Error& cause) {
     const std::scoped_lock lock(mutex_);
     admitted_ = false;
     refusal_ = refusal_.value_or(cause);
+    next_check_ = Deadline(Duration::zero());
   }
   admission_.notify_all();
   GiveUpOverdue();
@@ -188,9 +173,20 @@ void Lane::HangUp() {
   }
 }
 
+// A Release needs no admission: a daemon that is leaving or has ended the session still takes it.
+Call* Lane::NextToSend() {
+  if (!socket_ || !outbox_.empty()) {
+    return nullptr;
+  }
+  return calls_.Next(admitted_ ? CallKind::kRequest : CallKind::kRelease);
+}
+
 void Lane::Send(Call& call, std::string_view bytes) {
   Post(bytes);
-  call.sent_up_to = posted_;
+  calls_.MarkSent(call, posted_);
+  if (call.cancelled) {
+    Post(CancelFrame(call.number));
+  }
 }
 
 // If the daemon is gone, Post and Flush drop the bytes. The reader finds out, and `written_` then
@@ -223,30 +219,23 @@ void Lane::Flush() {
 // Later calls are held too, or they would overtake this one.
 void Lane::Shelve(Call& call) {
   admitted_ = false;
-  call.sent_up_to.reset();
-  if (call.delivery == Delivery::kAtMostOnce && call.patience.never()) {
-    call.patience = Deadline(reconnect_wait_);
+  calls_.MarkUnsent(call);
+  if (call.options.delivery != Delivery::kAtLeastOnce && call.daemon_by.never()) {
+    call.daemon_by = Deadline(reconnect_wait_);
   }
-  Wake();
+  CheckBy(WhyGiveUp(call) ? Deadline(Duration::zero())
+                          : Earlier(call.daemon_by, call.request.deadline()));
 }
 
 bool Lane::IsForNextDaemon(const Call& call, const v1::Frame& frame) const {
-  if (!call.handler || call.heard_from || call.delivery == Delivery::kNowOrNever) {
+  const bool wanted =
+      call.handler || (call.options.delivery == Delivery::kEvenIfGivenUp && !refusal_);
+  if (!wanted || call.heard_from || call.options.delivery == Delivery::kNowOrNever) {
     return false;
   }
   // A daemon ends a session's stream, with the cause, before it forgets the session.
   return WasTurnedAway(frame, v1::REASON_SHUTTING_DOWN) ||
          (!admitted_ && WasTurnedAway(frame, v1::REASON_SESSION_UNKNOWN));
-}
-
-std::optional<Error> Lane::WhyGiveUp(const Call& call) const {
-  if (refusal_) {
-    return refusal_;
-  }
-  if (call.cancelled || call.request.deadline().passed() || call.patience.passed()) {
-    return GaveUpWaiting(call.cancelled, call.request.deadline());
-  }
-  return std::nullopt;
 }
 
 void Lane::Wake() {
@@ -258,40 +247,10 @@ void Lane::Serve() {
   while (!stopping_) {
     Deadline due = RingAlarm();
     due = Earlier(due, Redial());
-    Turn(Earlier(due, GiveUpOverdue()));
+    due = Earlier(due, GiveUpOverdue());
+    SendWaiting();
+    Turn(due);
   }
-}
-
-Deadline Lane::RingAlarm() {
-  std::unique_lock lock(mutex_);
-  if (!alarm_.passed()) {
-    return alarm_;
-  }
-  alarm_ = Deadline();
-  const std::function<void()> ring = std::move(ring_);
-  lock.unlock();
-  ring();
-  return {};
-}
-
-Deadline Lane::GiveUpOverdue() {
-  Deadline due;
-  Failures failures;
-  if (const std::scoped_lock lock(mutex_); !admitted_) {
-    Sift(calls_, [&](std::uint64_t /*number*/, Call& call) {
-      if (call.sent_up_to) {
-        return false;
-      }
-      if (const std::optional<Error> why = WhyGiveUp(call)) {
-        failures.Add(call, RefusedFrame(*why));
-        return true;
-      }
-      due = Earlier(due, Earlier(call.patience, call.request.deadline()));
-      return false;
-    });
-  }
-  failures.Tell();
-  return due;
 }
 
 Deadline Lane::Redial() {
@@ -320,6 +279,27 @@ Deadline Lane::Redial() {
   return {};
 }
 
+// Only the reader frees places, so it is the one that fills them.
+void Lane::SendWaiting() {
+  Failures failures;
+  std::unique_lock lock(mutex_);
+  while (Call* const call = NextToSend()) {
+    if (GiveUpIfOverdue(*call, failures)) {
+      calls_.Remove(*call);
+      continue;
+    }
+    try {
+      call->request.Restamp();
+      Send(*call, call->request.Encode(call->number));
+    } catch (const Error& error) {
+      failures.Add(*call, RefusedFrame(error));
+      calls_.Remove(*call);
+    }
+  }
+  lock.unlock();
+  failures.Tell();
+}
+
 // Waits for the socket once, and does what it then allows.
 void Lane::Turn(Deadline until) {
   std::array<pollfd, 2> watched{{{.fd = socket_ ? socket_->descriptor() : -1, .events = POLLIN},
@@ -328,7 +308,7 @@ void Lane::Turn(Deadline until) {
   if (const std::scoped_lock lock(mutex_); !outbox_.empty()) {
     connection.events |= POLLOUT;
   }
-  poll(watched.data(), watched.size(), PollTimeout(until));
+  poll(watched.data(), watched.size(), until.PollTimeout());
 
   if (wakeup.revents != 0) {
     eventfd_t ignored = 0;
@@ -359,19 +339,24 @@ void Lane::Dispatch(v1::Frame& frame) {
   std::shared_ptr<Handler> handler;
   {
     const std::scoped_lock lock(mutex_);
-    const auto found = calls_.find(frame.call());
-    if (found == calls_.end()) {
+    Call* const call = calls_.Find(frame.call());
+    if (call == nullptr) {
       return;
     }
-    Call& call = found->second;
-    if (IsForNextDaemon(call, frame)) {
-      Shelve(call);
+    if (IsForNextDaemon(*call, frame)) {
+      Shelve(*call);
       return;
     }
-    handler = call.handler;
-    call.heard_from = true;
-    if (!(call.request.streaming() && frame.has_reply())) {
-      calls_.erase(found);
+    handler = call->handler;
+    if (!handler && call->options.on_late && !stopped_) {
+      handler = std::make_shared<Handler>(std::move(call->options.on_late));
+    }
+    call->heard_from = true;
+    if (call->options.order) {
+      call->options.order->NoteAnswer(frame);
+    }
+    if (!(call->request.streaming() && frame.has_reply())) {
+      calls_.Remove(*call);
     }
   }
   if (handler) {
@@ -383,10 +368,10 @@ void Lane::Break(const Error& cause) {
   Failures failures;
   {
     const std::scoped_lock lock(mutex_);
-    Sift(calls_, [&](std::uint64_t /*number*/, Call& call) {
+    calls_.Sift([&](Call& call) {
+      const Delivery delivery = call.options.delivery;
       const bool left = call.sent_up_to && *call.sent_up_to <= written_;
-      if (call.delivery == Delivery::kNowOrNever ||
-          (call.delivery == Delivery::kAtMostOnce && left)) {
+      if (delivery == Delivery::kNowOrNever || (delivery == Delivery::kAtMostOnce && left)) {
         failures.Add(call, BrokenFrame(cause));
         return true;
       }
@@ -397,6 +382,7 @@ void Lane::Break(const Error& cause) {
     outbox_ = {};
     posted_ = written_ = outbox_sent_ = 0;
     admitted_ = false;
+    next_check_ = Deadline(Duration::zero());
     if (!ever_admitted_) {
       refusal_ = refusal_.value_or(cause);
     }
@@ -420,12 +406,13 @@ void Lane::Stop() {
   {
     const std::scoped_lock lock(mutex_);
     stopped_ = true;
-    for (auto& [number, call] : calls_) {
-      if (call.handler) {
-        abandoned.Add(call, BrokenFrame(ClosedMidCall()));
-        Post(CancelFrame(number));
+    calls_.Sift([&](Call& call) {
+      if (call.handler && call.sent_up_to) {
+        Post(CancelFrame(call.number));
       }
-    }
+      abandoned.Add(call, BrokenFrame(ClosedMidCall()));
+      return false;
+    });
   }
   abandoned.Tell();
   Drain();
@@ -439,6 +426,7 @@ void Lane::Drain() {
   };
   const std::scoped_lock my_turn(drain_mutex_);
   for (const Deadline deadline(kDrainLimit); !all_answered() && !deadline.passed();) {
+    SendWaiting();
     Turn(deadline);
   }
 }

@@ -1,9 +1,12 @@
 // The connection that a session lives on, through one daemon after another, and its thread.
 //
-// Any thread starts calls, and they reach the daemon in that order. The lane's thread gives each
-// frame to its call's handler, so futures complete and events are heard while the app is idle.
-// Sending never blocks: what the socket will not take waits in an outbox. Otherwise the thread
-// could wait for a daemon that has stopped reading because the thread has.
+// Any thread starts calls, which are sent when the backlog says so. The lane's thread gives each
+// frame to its call's handler, so futures complete and events are heard while the app is idle. It
+// also keeps each call's deadline, whatever the daemon does.
+//
+// Sending never blocks: what the socket will not take waits in an outbox, and further calls in the
+// backlog. Otherwise the thread could wait for a daemon that has stopped reading because the thread
+// has.
 //
 // Calls go out from Admit until the daemon leaves or turns one away. Then they are held, while the
 // thread dials the next daemon and the lane's owner asks that for the session.
@@ -44,11 +47,13 @@ class Lane {
   ~Lane();
 
   // Returns the call's number. If it throws, nothing was sent.
-  std::uint64_t Start(Request request, Handler handler, Delivery delivery = Delivery::kAtMostOnce);
-  // Makes a call that nobody awaits, at least once. It works after End too, and after Stop blocks.
-  void Notify(Request request);
+  std::uint64_t Start(Request request, Handler handler, CallOptions options = {});
+  // Sends a Release, at least once. It works after End too, and after Stop blocks.
+  void Release(Request request);
   void Cancel(std::uint64_t number);
   void Credit(std::uint64_t number, std::uint32_t credit);
+  // How many calls of that kind have not had their last frame.
+  std::size_t Count(CallKind kind);
 
   // Returns once calls go out. Throws what a call would get that was held until then.
   void AwaitAdmission(Deadline deadline, const std::stop_token& cancel);
@@ -69,18 +74,22 @@ class Lane {
 
  private:
   // These need `mutex_`.
+  Call* NextToSend();
   void Send(Call& call, std::string_view bytes);
   void Post(std::string_view bytes);
   void Flush();
   void Shelve(Call& call);
+  void CheckBy(Deadline time);
   bool IsForNextDaemon(const Call& call, const v1::Frame& frame) const;
   std::optional<Error> WhyGiveUp(const Call& call) const;
+  bool GiveUpIfOverdue(Call& call, Failures& failures);
 
   void Wake();
   void Serve();
   Deadline RingAlarm();
   Deadline GiveUpOverdue();
   Deadline Redial();
+  void SendWaiting();
   void Turn(Deadline until);
   void Dispatch(v1::Frame& frame);
   void Break(const Error& cause);
@@ -100,6 +109,8 @@ class Lane {
   // Null between daemons. Only the reader changes it, so it may use it without the mutex.
   std::unique_ptr<Socket> socket_;
   Backlog calls_;
+  // No call is overdue before this. It is left early when calls end, which saves waking the thread.
+  Deadline next_check_;
   std::string outbox_;
   std::size_t outbox_sent_ = 0;
   // The bytes that this connection was given, and those that its socket took.

@@ -1,5 +1,6 @@
 #include "leases.h"
 
+#include <algorithm>
 #include <memory>
 #include <utility>
 
@@ -13,23 +14,44 @@ std::string PoolKey(const v1::Placement& placement) {
   return placement.memory() <= v1::MEMORY_KIND_HOST ? "" : placement.SerializeAsString();
 }
 
+std::vector<v1::LeaseInfo> LeasesIn(const v1::Frame& frame) {
+  v1::LeaseResponse response;
+  if (!response.ParseFromString(frame.reply())) {
+    return {};
+  }
+  return {response.leases().begin(), response.leases().end()};
+}
+
 }  // namespace
 
-Hold Leases::Acquire(std::size_t byte_size, const v1::Placement& placement, Fit fit,
-                     Deadline deadline, Duration wait) {
-  std::string pool_key = PoolKey(placement);
-  if (std::unique_ptr<Region> pooled = pool_.Take(byte_size, pool_key)) {
-    Hold hold = Lend(std::move(pooled));
-    // Kernels of its last user may still be running, on streams that we know nothing of.
-    if (hold->exposed.exchange(false)) {
-      hold->gpu->AwaitAllStreams();
-    }
-    return hold;
+Hold Leases::AcquireZeroed(std::size_t byte_size, const v1::Placement& placement, Deadline deadline,
+                           Duration wait) {
+  if (Hold reused = Reuse(byte_size, placement)) {
+    reused->Zero();
+    return reused;
   }
-  std::unique_ptr<Region> region = LeaseAnew(byte_size, placement, fit, deadline, wait);
-  region->pool_key = std::move(pool_key);
-  region->reusable = true;
-  return Lend(std::move(region));
+  return LeaseAnew(byte_size, placement, Fit::kSnug, deadline, wait);
+}
+
+Hold Leases::AcquireScratch(std::size_t byte_size, const v1::Placement& placement,
+                            Deadline deadline) {
+  Hold reused = Reuse(byte_size, placement);
+  return reused ? reused : LeaseAnew(byte_size, placement, Fit::kRoomy, deadline, {});
+}
+
+Hold Leases::Reuse(std::size_t byte_size, const v1::Placement& placement) {
+  std::unique_ptr<Region> pooled = pool_.Take(byte_size, PoolKey(placement));
+  if (!pooled) {
+    return nullptr;
+  }
+  pooled->asked_size = byte_size;
+  pooled->dirty_size = std::max(pooled->dirty_size, byte_size);
+  Hold hold = Lend(std::move(pooled));
+  // Kernels of its last user may still be running, on streams that we know nothing of.
+  if (hold->exposed.exchange(false)) {
+    hold->gpu->AwaitAllStreams();
+  }
+  return hold;
 }
 
 Hold Leases::Adopt(const v1::LeaseInfo& info) {
@@ -37,20 +59,24 @@ Hold Leases::Adopt(const v1::LeaseInfo& info) {
   return Lend(Map(info));
 }
 
-std::unique_ptr<Region> Leases::LeaseAnew(std::size_t byte_size, const v1::Placement& placement,
-                                          Fit fit, Deadline deadline, Duration wait) {
+Hold Leases::LeaseAnew(std::size_t byte_size, const v1::Placement& placement, Fit fit,
+                       Deadline deadline, Duration wait) {
   const v1::LeaseInfo info = AskForRoom(byte_size, placement, fit, deadline, wait);
+  std::unique_ptr<Region> region;
   try {
-    return Map(info);
+    region = Map(info);
   } catch (const Error& error) {
     if (placement.memory() != v1::MEMORY_KIND_AUTO || info.memory() != v1::MEMORY_KIND_CUDA) {
       throw;
     }
     // The daemon and Triton can share that GPU, but this process cannot.
-    std::unique_ptr<Region> region = Map(AskForRoom(byte_size, {}, fit, deadline, wait));
+    region = Map(AskForRoom(byte_size, {}, fit, deadline, wait));
     region->info.fallback_reason = error.what();
-    return region;
   }
+  region->pool_key = PoolKey(placement);
+  region->reusable = true;
+  region->asked_size = region->dirty_size = byte_size;
+  return Lend(std::move(region));
 }
 
 // A size is rounded up only if that costs neither a refusal nor a wait.
@@ -83,13 +109,17 @@ v1::LeaseInfo Leases::Ask(std::size_t byte_size, const v1::Placement& placement,
   request.set_register_meanwhile(true);
   // On the lane's thread, so that a resumption cannot take the lease for one whose reply was lost.
   const auto enter = [this](const v1::Frame& frame) {
-    if (v1::LeaseResponse arrived; arrived.ParseFromString(frame.reply())) {
-      for (const v1::LeaseInfo& lease : arrived.leases()) {
-        Enter(lease);
-      }
+    for (const v1::LeaseInfo& lease : LeasesIn(frame)) {
+      Enter(lease);
     }
   };
-  const auto response = Parse<v1::LeaseResponse>(session_.CallForBytes({"Lease", request}, enter));
+  const auto release = [this](const v1::Frame& frame) {
+    for (const v1::LeaseInfo& lease : LeasesIn(frame)) {
+      SendRelease(lease.id());
+    }
+  };
+  const auto response =
+      Parse<v1::LeaseResponse>(session_.CallForBytes({"Lease", request}, enter, release));
   if (response.leases().empty()) {
     throw Refusal(Reason::kInternal, "the daemon answered Lease with no lease");
   }
@@ -149,6 +179,7 @@ void Leases::GiveBack(std::unique_ptr<Region> region, bool forked_meanwhile) {
     Release(std::move(region));
     return;
   }
+  region->private_copy.Drop();
   Release(pool_.Put(std::move(region)));
   ScheduleExpiry();
 }
@@ -181,7 +212,7 @@ void Leases::SendRelease(std::uint64_t id) {
   v1::ReleaseRequest request;
   request.set_session(session_.token());
   request.set_lease_id(id);
-  session_.lane().Notify({"Release", request});
+  session_.lane().Release({"Release", request});
 }
 
 // Sets the alarm at most once for each idle period, so that a busy loop never wakes the thread.

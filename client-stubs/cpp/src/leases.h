@@ -24,11 +24,15 @@ class Leases {
   Leases(Session& session, const ConnectOptions& options)
       : session_(session), pool_(options.pool_bytes, options.pool_idle) {}
 
-  // Queues for room for up to `wait`.
-  Hold Acquire(std::size_t byte_size, const v1::Placement& placement, Fit fit, Deadline deadline,
-               Duration wait = {});
+  // For the caller: all zeros. Queues for room for up to `wait`.
+  Hold AcquireZeroed(std::size_t byte_size, const v1::Placement& placement, Deadline deadline,
+                     Duration wait);
+  // For one request, which overwrites whatever of it the caller gets to see.
+  Hold AcquireScratch(std::size_t byte_size, const v1::Placement& placement, Deadline deadline);
   // Takes charge of a lease that the daemon made for an output. If that fails, it is released.
   Hold Adopt(const v1::LeaseInfo& info);
+  // For a lease that is not mapped.
+  void SendRelease(std::uint64_t id);
 
   void Trim();
   void Lose(const v1::LeasesLost& event);
@@ -44,12 +48,13 @@ class Leases {
  private:
   using Granted = std::map<std::uint64_t, v1::MemoryKind>;
 
+  Hold Reuse(std::size_t byte_size, const v1::Placement& placement);
   v1::LeaseInfo Ask(std::size_t byte_size, const v1::Placement& placement, Deadline deadline,
                     Duration wait);
   v1::LeaseInfo AskForRoom(std::size_t byte_size, const v1::Placement& placement, Fit fit,
                            Deadline deadline, Duration wait);
-  std::unique_ptr<Region> LeaseAnew(std::size_t byte_size, const v1::Placement& placement, Fit fit,
-                                    Deadline deadline, Duration wait);
+  Hold LeaseAnew(std::size_t byte_size, const v1::Placement& placement, Fit fit, Deadline deadline,
+                 Duration wait);
   void Enter(const v1::LeaseInfo& info);
   void Strike(std::uint64_t id);
   Granted granted();
@@ -59,7 +64,6 @@ class Leases {
   void GiveBack(std::unique_ptr<Region> region, bool forked_meanwhile);
   void Release(std::unique_ptr<Region> region);
   void Release(Regions regions);
-  void SendRelease(std::uint64_t id);
   void ScheduleExpiry();
 
   Session& session_;

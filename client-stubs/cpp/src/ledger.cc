@@ -9,21 +9,26 @@
 namespace tensorlease::internal {
 namespace {
 
+Error Stranded(const Error& cause) {
+  return Refusal(cause.reason(),
+                 std::string("an earlier request may still be using this memory: ") + cause.what());
+}
+
+Error StillInUse(const std::stop_token& cancel) {
+  return GaveUp(cancel.stop_requested(),
+                "while an earlier request was still using the same memory");
+}
+
+}  // namespace
+
 bool Conflict(const Access& one, const Access& other) {
   const std::uint64_t start = std::max(one.offset, other.offset);
   const std::uint64_t end = std::min(one.offset + one.byte_size, other.offset + other.byte_size);
   return start < end && (one.writes || other.writes);
 }
 
-Error Stranded(const Error& cause) {
-  return Refusal(cause.reason(),
-                 std::string("an earlier request may still be using this memory: ") + cause.what());
-}
-
-}  // namespace
-
-bool Ledger::AreClear(std::span<const Access> accesses) const {
-  bool clear = true;
+Obstacle Ledger::WorstObstacle(std::span<const Access> accesses) const {
+  Obstacle worst = Obstacle::kNone;
   for (const Access& access : accesses) {
     if (why_ended_ && access.writes) {
       throw Error(*why_ended_);
@@ -43,46 +48,66 @@ bool Ledger::AreClear(std::span<const Access> accesses) const {
       if (pin.stranded && entry.why_stranded) {
         throw Error(*entry.why_stranded);
       }
-      clear = false;
+      worst = std::max(worst, pin.abandoned ? Obstacle::kAbandonedRequest : Obstacle::kRequest);
     }
   }
-  return clear;
+  return worst;
 }
 
-bool Ledger::Wait(std::unique_lock<std::mutex>& lock, std::span<const Access> accesses,
-                  Deadline deadline, const std::stop_token& cancel) {
-  while (!AreClear(accesses)) {
+// Returns what is in the way in the end, which is worse than `tolerated` if it gave up.
+Obstacle Ledger::Wait(std::unique_lock<std::mutex>& lock, Obstacle tolerated,
+                      std::span<const Access> accesses, Deadline deadline,
+                      const std::stop_token& cancel) {
+  Obstacle obstacle = WorstObstacle(accesses);
+  while (obstacle > tolerated && !deadline.passed() && !cancel.stop_requested()) {
     const bool away = daemon_away_;
     const Deadline until = away ? Earlier(deadline, Deadline(reconnect_wait_)) : deadline;
-    if (changed_.wait_until(lock, cancel, until.time(),
-                            [&] { return daemon_away_ != away || AreClear(accesses); })) {
-      continue;
+    const bool changed = changed_.wait_until(lock, cancel, until.time(), [&] {
+      obstacle = WorstObstacle(accesses);
+      return daemon_away_ != away || obstacle <= tolerated;
+    });
+    if (!changed && !deadline.passed() && !cancel.stop_requested()) {
+      throw Stranded(GaveUpWaiting(/*cancelled=*/false, deadline));
     }
-    if (deadline.passed() || cancel.stop_requested()) {
-      return false;
-    }
-    throw Stranded(GaveUpWaiting(/*cancelled=*/false, deadline));
   }
-  return true;
+  return obstacle;
 }
 
 bool Ledger::Await(std::span<const Access> accesses, Deadline deadline) {
   std::unique_lock lock(mutex_);
-  return Wait(lock, accesses, deadline, {});
+  return Wait(lock, Obstacle::kNone, accesses, deadline, {}) == Obstacle::kNone;
 }
 
-void Ledger::Pin(std::uint64_t request, std::span<const Access> accesses, Deadline deadline,
+Obstacle Ledger::AwaitAtMost(Obstacle tolerated, const Access& access, Deadline deadline,
+                             const std::stop_token& cancel) {
+  std::unique_lock lock(mutex_);
+  const Obstacle obstacle = Wait(lock, tolerated, {&access, 1}, deadline, cancel);
+  if (obstacle > tolerated) {
+    throw StillInUse(cancel);
+  }
+  return obstacle;
+}
+
+void Ledger::Pin(std::uint64_t request, std::span<const Access> accesses,
+                 std::span<const Access> awaited, Deadline deadline,
                  const std::stop_token& cancel) {
   std::unique_lock lock(mutex_);
-  if (!Wait(lock, accesses, deadline, cancel)) {
-    const bool cancelled = cancel.stop_requested();
-    throw Refusal(cancelled ? Reason::kCancelled : Reason::kTimeout,
-                  std::string(cancelled ? "cancelled" : "timed out") +
-                      " while an earlier request was still using the same memory");
+  if (Wait(lock, Obstacle::kNone, awaited, deadline, cancel) != Obstacle::kNone) {
+    throw StillInUse(cancel);
   }
   for (const Access& access : accesses) {
     leases_[access.lease].pins.push_back({.request = request, .access = access});
   }
+}
+
+void Ledger::Abandon(std::uint64_t request, std::span<const Access> accesses) {
+  const std::scoped_lock lock(mutex_);
+  for (const Access& access : accesses) {
+    for (Pinned& pin : leases_[access.lease].pins) {
+      pin.abandoned |= pin.request == request;
+    }
+  }
+  changed_.notify_all();
 }
 
 void Ledger::Unpin(std::uint64_t request, std::span<const Access> accesses) {

@@ -1,8 +1,9 @@
 // Which bytes of a session's leases may be touched now.
 //
-// A request pins the ranges that it names, from before it is sent until it has settled. Whoever
-// would conflict with a pin, be it the caller or a later request, waits for it. If a request can
-// never be known to have settled, its pins are stranded, and a conflict is an error instead.
+// A request pins the ranges that it names, from before it is sent until it has settled. A later
+// request that would conflict with a pin waits for it, and so does the caller, unless the request
+// was abandoned. If a request can never be known to have settled, its pins are stranded, and a
+// conflict is an error instead.
 #pragma once
 
 #include <condition_variable>
@@ -26,6 +27,12 @@ struct Access {
   bool writes = false;
 };
 
+// Whether two accesses to one lease overlap, and at least one of them writes.
+bool Conflict(const Access& one, const Access& other);
+
+// What is in the way of an access, from the least to the worst.
+enum class Obstacle : std::uint8_t { kNone, kAbandonedRequest, kRequest };
+
 class Ledger {
  public:
   explicit Ledger(Duration reconnect_wait) : reconnect_wait_(reconnect_wait) {}
@@ -33,9 +40,15 @@ class Ledger {
   // Says whether the accesses came clear by the deadline. Throws if they never will.
   bool Await(std::span<const Access> accesses, Deadline deadline = {});
 
-  // Waits likewise and then pins them all at once. Throws kTimeout or kCancelled.
-  void Pin(std::uint64_t request, std::span<const Access> accesses, Deadline deadline,
-           const std::stop_token& cancel);
+  // Waits until nothing worse than `tolerated` is in the way, and returns what is. Throws kTimeout
+  // or kCancelled.
+  Obstacle AwaitAtMost(Obstacle tolerated, const Access& access, Deadline deadline,
+                       const std::stop_token& cancel);
+
+  // Waits likewise until `awaited` are clear, which must include `accesses`, and pins those.
+  void Pin(std::uint64_t request, std::span<const Access> accesses, std::span<const Access> awaited,
+           Deadline deadline, const std::stop_token& cancel);
+  void Abandon(std::uint64_t request, std::span<const Access> accesses);
   void Unpin(std::uint64_t request, std::span<const Access> accesses);
   void Strand(std::uint64_t request, std::span<const Access> accesses, const Error& cause);
 
@@ -53,6 +66,7 @@ class Ledger {
   struct Pinned {
     std::uint64_t request = 0;
     Access access;
+    bool abandoned = false;
     bool stranded = false;
   };
   struct Entry {
@@ -61,9 +75,9 @@ class Ledger {
     std::optional<Error> why_lost;
   };
 
-  bool AreClear(std::span<const Access> accesses) const;
-  bool Wait(std::unique_lock<std::mutex>& lock, std::span<const Access> accesses, Deadline deadline,
-            const std::stop_token& cancel);
+  Obstacle WorstObstacle(std::span<const Access> accesses) const;
+  Obstacle Wait(std::unique_lock<std::mutex>& lock, Obstacle tolerated,
+                std::span<const Access> accesses, Deadline deadline, const std::stop_token& cancel);
 
   const Duration reconnect_wait_;
   std::mutex mutex_;

@@ -52,8 +52,7 @@ RawLease Client::Lease(std::size_t byte_size, const Placement& placement, Durati
   const auto& connection = StateOf(*this);
   const internal::Deadline deadline(timeout);
   internal::Hold hold = connection->InSession(deadline, [&](const auto& session) {
-    return session->leases().Acquire(byte_size, internal::ToWire(placement), internal::Fit::kSnug,
-                                     deadline, wait);
+    return session->leases().AcquireZeroed(byte_size, internal::ToWire(placement), deadline, wait);
   });
   return RawLease(
       std::make_shared<internal::RawLeaseState>(connection, std::move(hold), byte_size));

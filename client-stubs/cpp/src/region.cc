@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstring>
 #include <utility>
 
 #include "messages.h"
@@ -53,6 +54,16 @@ void* MapAligned(int file, std::size_t byte_size) {
 }
 
 }  // namespace
+
+void Region::Zero() {
+  private_copy.Drop();
+  if (gpu != nullptr) {
+    gpu->Zero(memory.get(), dirty_size);
+  } else {
+    std::memset(memory.get(), 0, dirty_size);
+  }
+  dirty_size = asked_size;
+}
 
 std::shared_ptr<std::byte> MapFile(const std::string& path, std::size_t byte_size, Whose lease) {
   const int file = open(path.c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW);

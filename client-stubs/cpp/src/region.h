@@ -9,6 +9,7 @@
 #include "fork.h"
 #include "gpu.h"
 #include "ledger.h"
+#include "private_copy.h"
 #include "tensorlease/lease.h"
 
 namespace tensorlease::internal {
@@ -27,6 +28,13 @@ struct Region {
   std::atomic<bool> reusable = false;
   // Whether the caller has had a device pointer into it, and so may have work queued on it.
   std::atomic<bool> exposed = false;
+  // How many bytes its present user asked for, and beyond how many all are known to be zero.
+  std::size_t asked_size = 0;
+  std::size_t dirty_size = 0;
+  PrivateCopy private_copy{*this};
+
+  // Removes what earlier users left. No request and no view may be using it.
+  void Zero();
 };
 
 // Keeps a region mapped and out of the pool, and its session's memory valid. Handles, tensors,

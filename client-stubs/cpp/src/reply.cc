@@ -72,7 +72,7 @@ TensorState ReadOutput(const Draft& draft, const std::vector<Hold>& adopted, aut
   TensorState tensor =
       InLease(std::move(lease), slice.offset(), slice.byte_size(), datatype, std::move(shape));
   if (slice.lease_id() == draft.scratch_lease && tensor.byte_size < draft.copy_below) {
-    return OnHeap(BytesOf(tensor), datatype, std::move(tensor.shape));
+    return OnHeap(BytesOf(tensor.extent()), datatype, std::move(tensor.shape));
   }
   const auto& parts = draft.overwritten_leases;
   if (std::ranges::find(parts, slice.lease_id()) != parts.end()) {

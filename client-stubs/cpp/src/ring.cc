@@ -28,12 +28,16 @@ struct RingState {
 
 namespace {
 
-// Leases anew for a slot that is lost. If that fails, the slot is left empty, for the next try.
+// Zeroes a slot, or leases anew if it is lost. If that fails, it is left empty, for the next try.
 void Renew(Slot& slot, const Blueprint& blueprint, Deadline deadline) {
   const auto is_clean = [](const Hold& part) { return part->ledger->IsClean(part->info.id); };
   if (slot.empty() || !std::ranges::all_of(slot, is_clean)) {
     slot.clear();
     slot = blueprint.LeaseParts(deadline, Deadline(Duration::zero()));
+    return;
+  }
+  for (const Hold& part : slot) {
+    part->Zero();
   }
 }
 

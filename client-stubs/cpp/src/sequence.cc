@@ -2,12 +2,14 @@
 
 #include <atomic>
 #include <mutex>
+#include <optional>
 #include <type_traits>
 #include <utility>
 
 #include "flight.h"
 #include "io.h"
 #include "messages.h"
+#include "sequence_progress.h"
 #include "tensorlease/model.h"
 
 namespace tensorlease {
@@ -46,21 +48,20 @@ v1::Sequence KeyFor(const SequenceOptions& options) {
 class SequenceState {
  public:
   SequenceState(std::shared_ptr<const ModelState> model, const SequenceOptions& options)
-      : model_(std::move(model)), key_(KeyFor(options)), session_(model_->connection->session()) {
-    progress_->started = !options.start;
-  }
+      : model_(std::move(model)),
+        key_(KeyFor(options)),
+        progress_(std::make_shared<SequenceProgress>(options)),
+        route_{.session = model_->connection->session()} {}
   SequenceState(const SequenceState&) = delete;
   SequenceState& operator=(const SequenceState&) = delete;
 
   ~SequenceState() {
-    if (key_.shared() || origin_.inherited() || session_->forgotten() || !MayBeOpen()) {
+    if (key_.shared() || origin_.inherited() || route_.session->forgotten()) {
       return;
     }
     try {
       if (key_.has_handle()) {
-        session_->lane().Start(
-            {"EndSequence", EndRequest(Deadline())}, [](const v1::Frame&) {},
-            Delivery::kAtLeastOnce);
+        EndWithoutWaiting();
       } else {
         End(Deadline(kEndLimit));
       }
@@ -72,54 +73,62 @@ class SequenceState {
   // `source` is an Io, or Tensors.
   template <typename Source>
   Result Run(const Source& source, const InferOptions& options) {
-    return Step(source, options, /*pipelined=*/false, Flight::Run);
+    return Step(source, options, /*blocking=*/true, Flight::Run);
   }
 
   template <typename Source>
   Future Start(const Source& source, const InferOptions& options) {
-    return Step(source, options, /*pipelined=*/true,
+    return Step(source, options, /*blocking=*/false,
                 [this](Draft step) { return Flight::Start(model_->connection, std::move(step)); });
   }
 
   void End(Deadline deadline) {
     origin_.Check("sequence");
-    const std::scoped_lock lock(order_);
-    // Once it is over, its id may be another's.
-    const bool needed = MayBeOpen() || (key_.shared() && !progress_->ended);
-    progress_->ended = true;
-    if (!needed) {
+    if (!progress_->Close(deadline, [this] { EndWithoutWaiting(); })) {
+      throw GaveUp(/*cancelled=*/false, "behind another thread's step, after which it is ended");
+    }
+    if (!progress_->NeedsEnd()) {
       return;
     }
     model_->connection->InSession(deadline, [&](const std::shared_ptr<Session>& session) {
-      if (Follow(session)) {
-        session->Call<v1::EndSequenceResponse>("EndSequence", EndRequest(deadline));
+      const std::optional<Route> route = Follow(session);
+      if (!route || !progress_->ClaimEnd()) {
+        return;
+      }
+      const std::uint64_t call = SendEnd(*route, deadline);
+      if (std::optional<v1::Frame> answer = progress_->AwaitEnd()) {
+        ReplyOf(std::move(*answer));
+      } else {
+        route->session->lane().Cancel(call);
       }
     });
   }
 
  private:
-  // Set as a step is sent, and taken back if it turns out not to have run.
-  struct Progress {
-    std::atomic<bool> started = false;
-    std::atomic<bool> ended = false;
-    std::atomic<int> in_flight = 0;
+  // A session, and the order of the sequence's calls on its lane.
+  struct Route {
+    std::shared_ptr<Session> session;
+    std::shared_ptr<CallOrder> order = std::make_shared<CallOrder>();
   };
 
   template <typename Source, typename Launch>
   std::invoke_result_t<const Launch&, Draft> Step(const Source& source, const InferOptions& options,
-                                                  bool pipelined, const Launch& launch) {
+                                                  bool blocking, const Launch& launch) {
     origin_.Check("sequence");
     const Deadline deadline(options.timeout);
-    return model_->connection->InSession(deadline, [&](const std::shared_ptr<Session>& session) {
-      Draft draft = MakeDraft(session, source, options, deadline);
-      const std::scoped_lock lock(order_);
-      if (!Follow(session)) {
-        throw Refusal(
-            Reason::kSequenceLost,
-            "the daemon was stopped and started, which ended this sequence. Open another.");
+    SequenceProgress::Turn turn(*progress_, deadline, options.cancel);
+    try {
+      auto launched = model_->connection->InSession(deadline, [&](const auto& session) {
+        return launch(AsStep(MakeDraft(session, source, options, deadline), session, blocking));
+      });
+      if (!blocking) {
+        turn.LeaveInFlight();
       }
-      return launch(AsStep(std::move(draft), pipelined));
-    });
+      return launched;
+    } catch (const Error& error) {
+      turn.Fail(error);
+      throw;
+    }
   }
 
   Draft MakeDraft(const std::shared_ptr<Session>& session, const Tensors& inputs,
@@ -128,73 +137,81 @@ class SequenceState {
   }
 
   Draft MakeDraft(const std::shared_ptr<Session>& /*session*/, const Io& io,
-                  const InferOptions& options, Deadline /*deadline*/) const {
+                  const InferOptions& options, Deadline deadline) const {
     const ModelState& leased_for = *StateOf(io)->blueprint().model;
     if (leased_for.connection != model_->connection || leased_for.name != model_->name ||
         leased_for.version != model_->version) {
       throw Refusal(Reason::kInvalidRequest, "a step of this sequence needs a lease for " +
                                                  Quoted(model_->name) + " from the same client");
     }
-    return StateOf(io)->MakeDraft(options);
+    return StateOf(io)->MakeDraft(options, deadline);
   }
 
-  // Moves on to the client's session. False if the sequence ended with an earlier one.
-  bool Follow(const std::shared_ptr<Session>& session) {
-    if (session_->forgotten() && (key_.shared() || !progress_->started)) {
-      session_ = session;
+  Draft AsStep(Draft draft, const std::shared_ptr<Session>& session, bool blocking) {
+    std::optional<Route> route = Follow(session);
+    if (!route) {
+      throw Refusal(Reason::kSequenceLost,
+                    "the daemon was stopped and started, which ended this sequence. Open another.");
     }
-    return session_ == session || !session_->forgotten();
+    *draft.message.mutable_sequence() = key_;
+    draft.order = std::move(route->order);
+    // A step that was sent again would come after those that followed it.
+    draft.may_resend &= blocking;
+    progress_->AddStep(draft);
+    // The end of the last sequence with this id may still be on its way too.
+    draft.in_order |= draft.message.sequence_start() && !key_.has_handle();
+    return draft;
   }
 
-  bool MayBeOpen() const {
-    return progress_->in_flight > 0 || (progress_->started && !progress_->ended);
+  // Moves on to the client's session. None if the sequence ended with an earlier one.
+  std::optional<Route> Follow(const std::shared_ptr<Session>& session) {
+    const std::scoped_lock lock(route_mutex_);
+    if (route_.session != session && route_.session->forgotten()) {
+      if (!key_.shared() && progress_->HasBegun()) {
+        return std::nullopt;
+      }
+      route_ = {.session = session};
+    }
+    return route_;
   }
 
-  v1::EndSequenceRequest EndRequest(Deadline deadline) const {
+  // Its answer goes to `progress_`. The daemon ends the sequence even if the call is cancelled.
+  std::uint64_t SendEnd(const Route& route, Deadline deadline) {
     v1::EndSequenceRequest request;
-    request.set_session(session_->token());
+    request.set_session(route.session->token());
     request.set_model(model_->name);
     *request.mutable_sequence() = key_;
     if (!deadline.never()) {
       request.set_timeout_us(Deadline::Microseconds(deadline.remaining()) + 1);
     }
-    return request;
+    const auto on_answer = [progress = progress_](const v1::Frame& frame) {
+      progress->NoteEndAnswered(frame);
+    };
+    try {
+      return route.session->lane().Start({"EndSequence", request}, on_answer,
+                                         {.kind = CallKind::kEndSequence,
+                                          .delivery = Delivery::kEvenIfGivenUp,
+                                          .order = route.order});
+    } catch (const Error& error) {
+      on_answer(RefusedFrame(error));
+      return 0;
+    }
   }
 
-  Draft AsStep(Draft draft, bool pipelined) {
-    if (progress_->ended) {
-      throw Refusal(Reason::kSequenceNotStarted, "this sequence has ended. Open another.");
+  // The call is cancelled so that it holds no place while the daemon waits for earlier steps.
+  void EndWithoutWaiting() {
+    if (progress_->ClaimEnd()) {
+      const std::scoped_lock lock(route_mutex_);
+      route_.session->lane().Cancel(SendEnd(route_, Deadline()));
     }
-    const bool first = !progress_->started.exchange(true);
-    const bool last = draft.message.sequence_end();
-    progress_->ended = last;
-    *draft.message.mutable_sequence() = key_;
-    draft.message.set_sequence_start(first);
-    draft.in_order = progress_->in_flight++ > 0;
-    // A step that was sent again would come after those that followed it.
-    draft.may_resend &= !pipelined;
-    draft.on_finish = [progress = progress_, first, last](const std::optional<Error>& error) {
-      if (error && error->outcome() == Outcome::kNotRun) {
-        if (first) {
-          progress->started = false;
-        }
-        if (last) {
-          progress->ended = false;
-        }
-      }
-      --progress->in_flight;
-    };
-    return draft;
   }
 
   const std::shared_ptr<const ModelState> model_;
   const Origin origin_;
   const v1::Sequence key_;
-  const std::shared_ptr<Progress> progress_ = std::make_shared<Progress>();
-  // Held while a step is sent, so that steps reach the daemon in the order of their flags.
-  std::mutex order_;
-  // Guarded by `order_`.
-  std::shared_ptr<Session> session_;
+  const std::shared_ptr<SequenceProgress> progress_;
+  std::mutex route_mutex_;
+  Route route_;
 };
 
 }  // namespace internal

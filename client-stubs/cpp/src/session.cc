@@ -14,6 +14,45 @@ namespace {
 constexpr Duration kHandshakeLimit = std::chrono::seconds(30);
 constexpr Duration kRedialPause = std::chrono::milliseconds(20);
 
+// Dials until `dial_by`. `deadline` is that of the call which needs the session.
+std::shared_ptr<Session> OpenWhenThere(const ConnectOptions& options, Deadline dial_by,
+                                       Deadline deadline) {
+  dial_by = Earlier(dial_by, deadline);
+  while (true) {
+    try {
+      return Session::Open(options, deadline);
+    } catch (const Error& error) {
+      const bool absent =
+          error.reason() == Reason::kDaemonUnavailable || error.reason() == Reason::kShuttingDown;
+      if (absent && deadline.passed()) {
+        throw GaveUpWaiting(/*cancelled=*/false, deadline);
+      }
+      if (!absent || dial_by.passed()) {
+        throw WithOutcome(error, Outcome::kNotRun);
+      }
+    }
+    std::this_thread::sleep_for(std::min(kRedialPause, dial_by.remaining()));
+  }
+}
+
+std::shared_ptr<Session> OpenWhenReady(const ConnectOptions& options, Duration least_wait,
+                                       Deadline deadline) {
+  const Deadline ready_by(options.wait);
+  std::shared_ptr<Session> session =
+      OpenWhenThere(options, Deadline(std::max(options.wait, least_wait)), deadline);
+  if (options.wait > Duration::zero()) {
+    v1::ReadyRequest message;
+    message.set_wait_us(Deadline::Microseconds(ready_by.remaining()));
+    const v1::ReadyResponse response = session->AskReady(message, deadline);
+    if (!response.ready()) {
+      throw FromWire(response.obstacle());
+    }
+  }
+  return session;
+}
+
+}  // namespace
+
 std::string ReplyOf(v1::Frame frame) {
   if (frame.has_error()) {
     // The daemon gives an outcome only to a request to a model.
@@ -23,38 +62,6 @@ std::string ReplyOf(v1::Frame frame) {
   }
   return std::move(*frame.mutable_reply());
 }
-
-std::shared_ptr<Session> OpenWhenThere(const ConnectOptions& options, Deadline deadline) {
-  while (true) {
-    try {
-      return Session::Open(options);
-    } catch (const Error& error) {
-      const bool absent =
-          error.reason() == Reason::kDaemonUnavailable || error.reason() == Reason::kShuttingDown;
-      if (!absent || deadline.passed()) {
-        throw WithOutcome(error, Outcome::kNotRun);
-      }
-    }
-    std::this_thread::sleep_for(std::min(kRedialPause, deadline.remaining()));
-  }
-}
-
-std::shared_ptr<Session> OpenWhenReady(const ConnectOptions& options, Deadline patience) {
-  const Deadline deadline(options.wait);
-  std::shared_ptr<Session> session =
-      OpenWhenThere(options, options.wait > patience.remaining() ? deadline : patience);
-  if (options.wait > Duration::zero()) {
-    v1::ReadyRequest request;
-    request.set_wait_us(Deadline::Microseconds(deadline.remaining()));
-    const auto response = session->Call<v1::ReadyResponse>("Ready", request);
-    if (!response.ready()) {
-      throw FromWire(response.obstacle());
-    }
-  }
-  return session;
-}
-
-}  // namespace
 
 Session::Session(const ConnectOptions& options)
     : name_(options.name),
@@ -68,21 +75,24 @@ Session::Session(const ConnectOptions& options)
              .may_redial = [this] { return direct_.IsQuiet(); },
              .reconnected = [this] { Greet(); }}) {}
 
-std::shared_ptr<Session> Session::Open(const ConnectOptions& options) {
+std::shared_ptr<Session> Session::Open(const ConnectOptions& options, Deadline deadline) {
   // A child leaks its parent's session, whose thread it lacks and whose mutexes it cannot trust.
   const std::shared_ptr<Session> session(new Session(options), [](Session* unused) {
     if (!unused->origin_.inherited()) {
       delete unused;
     }
   });
-  session->Handshake(options.socket);
+  session->Handshake(options.socket, deadline);
   return session;
 }
 
-void Session::Handshake(const std::string& socket) {
+void Session::Handshake(const std::string& socket, Deadline deadline) {
   std::future<v1::Frame> answer = handshake_.emplace().get_future();
   Greet();
-  if (answer.wait_until(Deadline(kHandshakeLimit).time()) == std::future_status::timeout) {
+  const Deadline until = Earlier(deadline.WithGrace(), Deadline(kHandshakeLimit));
+  if (answer.wait_until(until.time()) == std::future_status::timeout) {
+    // Otherwise stopping the lane would wait for this daemon too.
+    lane_.HangUp();
     throw Refusal(Reason::kDaemonUnavailable, "the tensorlease daemon at " + Quoted(socket) +
                                                   " does not answer. Is it stopped or hung?");
   }
@@ -93,9 +103,8 @@ void Session::Greet() {
   v1::OpenSessionRequest request;
   request.set_name(name_);
   request.set_resume(token());
-  lane_.Start(
-      Request::OpenSession(request), [this](v1::Frame& frame) { OnFrame(frame); },
-      Delivery::kNowOrNever);
+  lane_.Start(Request::OpenSession(request), [this](v1::Frame& frame) { OnFrame(frame); },
+              {.delivery = Delivery::kNowOrNever});
 }
 
 void Session::OnFrame(v1::Frame& frame) {
@@ -162,16 +171,24 @@ void Session::End(const Error& cause) {
   lane_.End(cause);
 }
 
-std::string Session::CallForBytes(Request request, const Handler& on_arrival) {
+std::string Session::CallForBytes(Request request, const Handler& on_arrival, Handler on_late) {
   auto last = std::make_shared<std::promise<v1::Frame>>();
   std::future<v1::Frame> answer = last->get_future();
-  lane_.Start(std::move(request), [last, on_arrival](v1::Frame& frame) {
-    if (on_arrival) {
-      on_arrival(frame);
-    }
-    last->set_value(std::move(frame));
-  });
+  lane_.Start(std::move(request),
+              [last, on_arrival](v1::Frame& frame) {
+                if (on_arrival) {
+                  on_arrival(frame);
+                }
+                last->set_value(std::move(frame));
+              },
+              {.on_late = std::move(on_late)});
   return ReplyOf(answer.get());
+}
+
+v1::ReadyResponse Session::AskReady(const v1::ReadyRequest& message, Deadline deadline) {
+  Request request("Ready", message);
+  request.set_deadline(deadline);
+  return Parse<v1::ReadyResponse>(CallForBytes(std::move(request)));
 }
 
 void Session::Close() {
@@ -188,7 +205,8 @@ void Session::Close() {
 }
 
 Connection::Connection(ConnectOptions options)
-    : options_(std::move(options)), session_(OpenWhenReady(options_, Deadline(Duration::zero()))) {}
+    : options_(std::move(options)),
+      session_(OpenWhenReady(options_, Duration::zero(), DeadlineForWait(options_.wait))) {}
 
 std::shared_ptr<Session> Connection::session(Deadline deadline) {
   std::shared_ptr<Session> last = Current();
@@ -196,11 +214,17 @@ std::shared_ptr<Session> Connection::session(Deadline deadline) {
   if (!inherited && !last->forgotten()) {
     return last;
   }
-  const Deadline patience = Earlier(deadline, Deadline(options_.reconnect_wait));
   if (inherited) {
-    Replace(last, OpenWhenReady(options_, patience));
-  } else if (const std::scoped_lock lock(last->succession()); Current() == last) {
-    Replace(last, OpenWhenThere(options_, patience));
+    Replace(last, OpenWhenReady(options_, options_.reconnect_wait, deadline));
+    return Current();
+  }
+  const Deadline dial_by(options_.reconnect_wait);
+  const std::unique_lock lock(last->succession(), deadline.time());
+  if (!lock) {
+    throw GaveUpWaiting(/*cancelled=*/false, deadline);
+  }
+  if (Current() == last) {
+    Replace(last, OpenWhenThere(options_, dial_by, deadline));
   }
   return Current();
 }

@@ -28,24 +28,31 @@
 
 namespace tensorlease::internal {
 
+// The reply in the last frame of a call that is no request to a model. Throws its error.
+std::string ReplyOf(v1::Frame frame);
+
 class Session : public std::enable_shared_from_this<Session> {
  public:
   // One attempt. `options.socket` must be set.
-  static std::shared_ptr<Session> Open(const ConnectOptions& options);
+  static std::shared_ptr<Session> Open(const ConnectOptions& options, Deadline deadline);
   void Close();
 
-  // Makes a unary call on the lane, after all earlier ones, and waits for its reply.
+  // Makes a unary call on the lane, and waits for its reply.
   template <typename Response, typename Message>
   Response Call(std::string_view method, const Message& request) {
     return Parse<Response>(CallForBytes({method, request}));
   }
-  // The lane's thread shows the last frame to `on_arrival` first.
-  std::string CallForBytes(Request request, const Handler& on_arrival = {});
+  // The lane's thread shows the last frame to `on_arrival` first, or to `on_late` alone if the call
+  // has timed out by then.
+  std::string CallForBytes(Request request, const Handler& on_arrival = {}, Handler on_late = {});
+
+  // Ready has no timeout of its own, so only the library keeps this deadline.
+  v1::ReadyResponse AskReady(const v1::ReadyRequest& message, Deadline deadline);
 
   // Whether a daemon has said that it does not know this session, which another may then replace.
   bool forgotten() const { return forgotten_; }
   // Held by whoever does that.
-  std::mutex& succession() { return succession_; }
+  std::timed_mutex& succession() { return succession_; }
 
   const Origin& origin() const { return origin_; }
   const std::string& token() const { return opened_.session(); }
@@ -62,7 +69,7 @@ class Session : public std::enable_shared_from_this<Session> {
  private:
   explicit Session(const ConnectOptions& options);
 
-  void Handshake(const std::string& socket);
+  void Handshake(const std::string& socket, Deadline deadline);
   void Greet();
   void OnFrame(v1::Frame& frame);
   void OnOpened(const v1::SessionOpened& opened);
@@ -77,7 +84,7 @@ class Session : public std::enable_shared_from_this<Session> {
   v1::SessionOpened opened_;
   std::atomic<bool> closing_ = false;
   std::atomic<bool> forgotten_ = false;
-  std::mutex succession_;
+  std::timed_mutex succession_;
   std::atomic<std::uint64_t> next_number_ = 1;
   Ledger ledger_;
   Catalogue catalogue_;

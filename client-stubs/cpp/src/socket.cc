@@ -120,32 +120,9 @@ std::optional<v1::Frame> Socket::TakeFrame() {
 }
 
 // A thread that slept in recv instead would also be woken, for nothing, when the daemon reads.
-void Socket::Await(short events) const {
+void Socket::Await(short events, Deadline until) const {
   pollfd watched{.fd = descriptor(), .events = events};
-  poll(&watched, 1, -1);
-}
-
-bool Socket::SendAll(std::string_view bytes) {
-  while (const std::optional<std::size_t> sent = Send(bytes)) {
-    bytes.remove_prefix(*sent);
-    if (bytes.empty()) {
-      return true;
-    }
-    Await(POLLOUT);
-  }
-  return false;
-}
-
-std::optional<v1::Frame> Socket::AwaitFrame() {
-  while (true) {
-    if (std::optional<v1::Frame> frame = TakeFrame()) {
-      return frame;
-    }
-    Await(POLLIN);
-    if (!Receive()) {
-      return std::nullopt;
-    }
-  }
+  poll(&watched, 1, until.PollTimeout());
 }
 
 void Socket::Shutdown() {

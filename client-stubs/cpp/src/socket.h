@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "deadline.h"
 #include "fork.h"
 #include "tensorlease/v1/lane.pb.h"
 
@@ -31,9 +32,8 @@ class Socket {
   // The next whole frame that was received. One that is malformed reads as an error for call 0.
   std::optional<v1::Frame> TakeFrame();
 
-  // Both block, and fail if the daemon is gone.
-  bool SendAll(std::string_view bytes);
-  std::optional<v1::Frame> AwaitFrame();
+  // Blocks until one of poll()'s `events`, the deadline or a signal.
+  void Await(short events, Deadline until) const;
 
   // Whether the daemon is known to have gone without reading all that was sent.
   bool left_unread() const { return left_unread_; }
@@ -42,7 +42,6 @@ class Socket {
   void Shutdown();
 
  private:
-  void Await(short events) const;
   std::size_t NextFrameSize() const;
 
   Descriptor descriptor_;

@@ -13,6 +13,9 @@ constexpr std::size_t kAlwaysCopied = std::size_t{64} << 10U;
 // A result may keep a lease of up to this many times its size.
 constexpr std::size_t kWorstWaste = 4;
 constexpr std::size_t kLeastStringRoom = 4096;
+// Beyond this many requests in flight, a small one is not worth a lease of its own.
+constexpr std::size_t kManyRequests = 256;
+constexpr std::size_t kSmallRequest = std::size_t{16} << 10U;
 
 v1::LayoutSpec SpecFor(Session& session, const ModelState& model, const Tensors& inputs,
                        const InferOptions& options) {
@@ -86,8 +89,8 @@ std::vector<Hold> LeaseParts(Draft& draft, const v1::Layout& layout, bool with_o
   const auto lease_for = [&](const v1::LayoutTensor& tensor) {
     if (HasRoom(tensor) && !parts.at(tensor.part())) {
       const v1::LayoutPart& part = layout.parts(static_cast<int>(tensor.part()));
-      parts[tensor.part()] = draft.session->leases().Acquire(part.byte_size(), part.placement(),
-                                                             Fit::kRoomy, draft.deadline);
+      parts[tensor.part()] = draft.session->leases().AcquireScratch(
+          part.byte_size(), part.placement(), draft.deadline);
     }
   };
   std::ranges::for_each(layout.inputs(), lease_for);
@@ -102,14 +105,13 @@ std::vector<Hold> LeaseParts(Draft& draft, const v1::Layout& layout, bool with_o
   return parts;
 }
 
-Tensor CopyInto(const Hold& part, const v1::Slice& room, const TensorState& input, void* stream) {
-  input.AwaitAccess(/*writes=*/false);
-  if (input.gpu != nullptr) {
-    input.gpu->AwaitStream(stream);
-  }
-  TensorState staged = InLease(part, room.offset(), input.byte_size, input.datatype, input.shape);
-  CopyBytes(staged, input);
-  return MakeTensor(std::move(staged));
+// Thousands of waiting requests would otherwise use up the daemon's memory and descriptors.
+bool ShouldTravelInline(Session& session, const v1::Layout& layout) {
+  const auto is_small = [](const v1::LayoutPart& part) {
+    return part.byte_size() <= kSmallRequest && part.placement().memory() <= v1::MEMORY_KIND_HOST;
+  };
+  return std::ranges::all_of(layout.parts(), is_small) &&
+         session.lane().Count(CallKind::kRequest) >= kManyRequests;
 }
 
 }  // namespace
@@ -121,17 +123,22 @@ Draft Stage(const std::shared_ptr<Session>& session, const ModelState& model, co
   draft.message.set_model_revision(layout->model_revision());
   draft.may_resend = true;
 
-  const std::vector<Hold> parts = LeaseParts(draft, *layout, /*with_outputs=*/!streaming);
+  const v1::Layout& nothing = v1::Layout::default_instance();
+  const v1::Layout& rooms = ShouldTravelInline(*session, *layout) ? nothing : *layout;
+  const std::vector<Hold> parts = LeaseParts(draft, rooms, /*with_outputs=*/!streaming);
   for (const auto& [name, tensor] : inputs) {
-    const v1::LayoutTensor* planned = FindInput(*layout, name);
+    const v1::LayoutTensor* planned = FindInput(rooms, name);
     // What does not fit its room cannot be right, and the daemon will say why.
     const bool fits = planned != nullptr && HasRoom(*planned) &&
                       tensor.byte_size() <= planned->slice().byte_size();
-    draft.AddInput(name, fits ? CopyInto(parts[planned->part()], planned->slice(), *StateOf(tensor),
-                                         options.cuda_stream)
+    draft.AddInput(name, fits ? draft.CopyInto(parts[planned->part()], planned->slice().offset(),
+                                               *StateOf(tensor))
                               : tensor);
   }
-  draft.AddOutputs(options.outputs, streaming ? v1::Layout::default_instance() : *layout, parts);
+  draft.AddOutputs(options.outputs, streaming ? nothing : rooms, parts);
+  if (!options.outputs.empty()) {
+    draft.CopyOverwrittenInputs();
+  }
   return draft;
 }
 

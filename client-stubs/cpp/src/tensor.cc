@@ -21,6 +21,17 @@ static_assert(std::endian::native == std::endian::little, "tensors are little-en
 // What precedes each string of a BYTES tensor.
 using Length = std::uint32_t;
 
+// What a view of a lease's private copy keeps.
+struct PrivateView {
+  std::shared_ptr<const TensorState> tensor;
+  std::shared_ptr<const void> use;
+};
+
+// Whether they may be the same bytes at different addresses, so that no copy could tell.
+bool MayBeMappedTwice(const TensorState& one, const TensorState& other) {
+  return (one.attached && (other.attached || other.lease)) || (other.attached && one.lease);
+}
+
 Error WrongCount(DataType datatype, const Shape& shape, std::size_t expected, std::size_t given,
                  const std::string& unit) {
   return Refusal(Reason::kTensorMismatch, Describe(datatype, shape) + " takes " +
@@ -134,11 +145,15 @@ std::shared_ptr<void> Tensor::Reach(Side side, std::optional<DataType> datatype,
   if (side == Side::kDevice && state->gpu == nullptr) {
     throw Refusal(Reason::kInvalidRequest, "this tensor lies in host memory. Use Values.");
   }
-  state->AwaitAccess(writes);
+  internal::Extent elements = state->Reach(writes);
   if (side == Side::kDevice && state->lease) {
     state->lease->exposed = true;
   }
-  return {state, state->data};
+  if (elements.private_use) {
+    return {std::make_shared<PrivateView>(PrivateView{state, std::move(elements.private_use)}),
+            elements.data};
+  }
+  return {state, elements.data};
 }
 
 Tensor Tensor::OnHost() const {
@@ -146,8 +161,8 @@ Tensor Tensor::OnHost() const {
   if (state.gpu == nullptr) {
     return *this;
   }
-  state.AwaitAccess(/*writes=*/false);
-  return MakeTensor(internal::OnHeap(internal::BytesOf(state), state.datatype, state.shape));
+  return MakeTensor(
+      internal::OnHeap(BytesOf(state.Reach(/*writes=*/false)), state.datatype, state.shape));
 }
 
 std::vector<std::string> Tensor::ToStrings() const {
@@ -185,9 +200,14 @@ void Tensor::CopyFrom(const Tensor& source) const {
                                                 " bytes of strings into room for " +
                                                 std::to_string(to.byte_size));
   }
-  from.AwaitAccess(/*writes=*/false);
-  to.AwaitAccess(/*writes=*/true);
-  internal::CopyBytes(to, from);
+  const internal::Extent read = from.Reach(/*writes=*/false);
+  const internal::Extent written = to.Reach(/*writes=*/true);
+  if (MayBeMappedTwice(to, from)) {
+    std::string staged = BytesOf(read);
+    CopyBytes(written, internal::ExtentOf(staged));
+  } else {
+    CopyBytes(written, read);
+  }
 }
 
 Tensor Result::operator[](std::string_view name) const {

@@ -1,7 +1,6 @@
 #include "tensor_state.h"
 
 #include <array>
-#include <cstring>
 #include <string_view>
 #include <utility>
 
@@ -88,22 +87,33 @@ void TensorState::CheckCurrent() const {
   }
 }
 
-void TensorState::AwaitAccess(bool writes) const {
+bool TensorState::AwaitAccess(bool writes, Deadline deadline, const std::stop_token& cancel) const {
   if (writes && !writable) {
     throw Refusal(Reason::kInvalidRequest, "this tensor is a read-only view of the caller's data");
   }
   if (!lease) {
-    return;
+    return false;
   }
   // A child may read the results that it inherited: their leases are never reused.
   if (writes || gpu != nullptr) {
     lease->origin.Check("lease");
   }
   CheckCurrent();
-  if (!lease->origin.inherited()) {
-    lease->ledger->Await(std::array{ToAccess(writes)});
-    CheckCurrent();
+  if (lease->origin.inherited()) {
+    return false;
   }
+  const Access access = ToAccess(writes);
+  // To read what an abandoned request writes is to ask for its output, which is worth the wait.
+  const bool can_go_around = writes || lease->private_copy.Overlaps(access);
+  const Obstacle obstacle = lease->ledger->AwaitAtMost(
+      can_go_around ? Obstacle::kAbandonedRequest : Obstacle::kNone, access, deadline, cancel);
+  CheckCurrent();
+  return obstacle != Obstacle::kNone || lease->private_copy.Overlaps(access);
+}
+
+Extent TensorState::Reach(bool writes, Deadline deadline, const std::stop_token& cancel) const {
+  return AwaitAccess(writes, deadline, cancel) ? lease->private_copy.Take(ToAccess(writes))
+                                               : extent();
 }
 
 Tensor MakeTensor(TensorState state) {
@@ -125,36 +135,10 @@ TensorState OnHeap(std::string bytes, DataType datatype, Shape shape) {
   auto kept = std::make_shared<std::string>(std::move(bytes));
   return {.datatype = datatype,
           .shape = std::move(shape),
-          .data = std::as_writable_bytes(std::span(*kept)).data(),
+          .data = ExtentOf(*kept).data,
           .byte_size = kept->size(),
           .writable = true,
           .owner = std::move(kept)};
-}
-
-void CopyBytes(const TensorState& to, const TensorState& from) {
-  const std::size_t size = from.byte_size;
-  if (size == 0) {
-    return;
-  }
-  if (from.gpu == nullptr && to.gpu == nullptr) {
-    std::memmove(to.data, from.data, size);
-  } else if (from.gpu == nullptr) {
-    to.gpu->Upload(to.data, from.data, size);
-  } else if (to.gpu == nullptr) {
-    from.gpu->Download(to.data, from.data, size);
-  } else if (to.gpu == from.gpu) {
-    to.gpu->CopyWithin(to.data, from.data, size);
-  } else {
-    std::vector<std::byte> staged(size);
-    from.gpu->Download(staged.data(), from.data, size);
-    to.gpu->Upload(to.data, staged.data(), size);
-  }
-}
-
-std::string BytesOf(const TensorState& tensor) {
-  std::string bytes(tensor.byte_size, '\0');
-  CopyBytes({.data = std::as_writable_bytes(std::span(bytes)).data()}, tensor);
-  return bytes;
 }
 
 }  // namespace internal

@@ -4,8 +4,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <stop_token>
 #include <string>
 
+#include "deadline.h"
+#include "extent.h"
 #include "gpu.h"
 #include "ledger.h"
 #include "region.h"
@@ -25,6 +28,8 @@ struct TensorState {
   // Null for host memory.
   const Gpu* gpu = nullptr;
   bool writable = false;
+  // Whether it is a mapping of its own of some lease, from Attach.
+  bool attached = false;
 
   // What keeps `data` valid: one of these, or neither if it is borrowed.
   Hold lease;
@@ -39,8 +44,13 @@ struct TensorState {
   Access ToAccess(bool writes) const;
   // Throws if it is an output that a later request has overwritten.
   void CheckCurrent() const;
-  // Waits until the caller may touch the elements, or throws.
-  void AwaitAccess(bool writes) const;
+  // Waits for the requests in the way of touching the elements, or throws. Says whether they must
+  // be touched in the lease's private copy.
+  bool AwaitAccess(bool writes, Deadline deadline = {}, const std::stop_token& cancel = {}) const;
+  // Waits likewise, and gives the elements where the caller may touch them.
+  Extent Reach(bool writes, Deadline deadline = {}, const std::stop_token& cancel = {}) const;
+  // The elements at `data`, whatever else uses them.
+  Extent extent() const { return {.data = data, .size = byte_size, .gpu = gpu}; }
 };
 
 // Both throw if a dimension is negative or the product overflows.
@@ -51,9 +61,5 @@ Tensor MakeTensor(TensorState state);
 TensorState InLease(Hold lease, std::size_t offset, std::size_t byte_size, DataType datatype,
                     Shape shape);
 TensorState OnHeap(std::string bytes, DataType datatype, Shape shape);
-
-// Both copy wherever the tensors lie, and wait for nothing but the copy.
-void CopyBytes(const TensorState& to, const TensorState& from);
-std::string BytesOf(const TensorState& tensor);
 
 }  // namespace tensorlease::internal

@@ -46,6 +46,7 @@ enum class Reason : std::int32_t {
   kSequenceNotStarted = 40,
   kSequenceInUse = 41,
   kSequenceLost = 42,
+  kSequenceStepMissed = 43,
 
   kRevoked = 50,
 };

@@ -1,8 +1,8 @@
 // Memory that the daemon owns and shares with Triton.
 //
 // A lease is given back when its handle, every Tensor and View of it, and every request that uses
-// it are gone, in whatever order. It then waits in the client's pool for reuse, so a new lease may
-// hold bytes that this client left there, though never another's.
+// it are gone, in whatever order. It then waits in the client's pool for reuse. Every lease
+// starts as zeros, whether it is new or not.
 #pragma once
 
 #include <cstddef>
@@ -92,7 +92,8 @@ class Io : public internal::Handle<internal::IoState> {
  public:
   using Handle::Handle;
 
-  // An input, to fill in place. Waits until no request can still read it.
+  // An input, to fill in place. Waits for requests in flight that read it, but not for those
+  // that timed out or were cancelled.
   Tensor operator[](std::string_view name) const;
 
   // Gives inputs smaller shapes, packed at the start of their room, without a call. If the model
@@ -125,9 +126,9 @@ class Ring : public internal::Handle<internal::RingState> {
  public:
   using Handle::Handle;
 
-  // Waits for a slot that both you and Triton have finished with, or throws kTimeout. A slot comes
-  // back when its Io, Results, Tensors and Views are gone and its requests have settled. One whose
-  // lease was lost is leased anew.
+  // Waits for a slot that both you and Triton have finished with, and zeroes it, or throws
+  // kTimeout. A slot comes back when its Io, Results, Tensors and Views are gone and its requests
+  // have settled. One whose lease was lost is leased anew.
   Io Acquire(Duration timeout = kForever) const;
 };
 

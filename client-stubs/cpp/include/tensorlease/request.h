@@ -32,7 +32,8 @@ struct RequestedOutput {
   std::string name{};
   // Returns this many top classes, as strings "score:index[:label]", in place of the tensor.
   std::uint32_t classification = 0;
-  // Has Triton write it here: a tensor in one of this client's leases, at least as large.
+  // Has Triton write it here: a tensor in one of this client's leases, at least as large. It may
+  // overlap an input, which then costs a copy.
   Tensor into{};
 };
 

@@ -23,6 +23,9 @@ struct SequenceOptions {
 // Requests to a stateful model, which run in the order in which they are made, however many are in
 // flight. InferOptions::sequence_end marks the last. Failing that, a sequence that is not shared is
 // ended when its handle goes, or by the daemon when the process dies.
+//
+// After a step that did not run, later ones throw kSequenceStepMissed. Only a step that threw
+// straight to its caller, while no other thread was making one, may be made again.
 class Sequence : public internal::Handle<internal::SequenceState> {
  public:
   using Handle::Handle;
@@ -33,7 +36,7 @@ class Sequence : public internal::Handle<internal::SequenceState> {
   Future InferAsync(const Io& io, const InferOptions& options = {}) const;
 
   // Ends it after the steps already made, with one request of zeros from the daemon. `timeout`
-  // bounds only the wait.
+  // bounds only the wait. It does not wait behind a step that timed out or was cancelled.
   void End(Duration timeout = kForever) const;
 };
 

@@ -52,7 +52,9 @@ class View {
 // Copying a Tensor does not copy its elements.
 //
 // Whatever reaches the elements of a tensor in a lease first waits until no request can conflict:
-// reading waits for requests that write them, and writing for those that read them too.
+// reading waits for requests that write them, and writing for those that read them too. Writing
+// does not wait for a request that timed out or was cancelled: it goes to private memory, from
+// which the next request copies it.
 class Tensor : public internal::Handle<const internal::TensorState> {
  public:
   using Handle::Handle;
@@ -115,6 +117,7 @@ class Tensor : public internal::Handle<const internal::TensorState> {
   std::vector<std::string> ToStrings() const;
 
   // Overwrites the elements with those of a tensor of the same type and shape, wherever each lies.
+  // The two may overlap.
   void CopyFrom(const Tensor& source) const;
 
   // One line of text that lets another process of this user Attach to a tensor in a host lease.

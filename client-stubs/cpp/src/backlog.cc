@@ -1,0 +1,140 @@
+#include "backlog.h"
+
+#include <utility>
+
+namespace tensorlease::internal {
+namespace {
+
+constexpr std::size_t kMostOpenCalls = 4096;
+constexpr std::size_t kMostOpenRequests = 3072;
+// Each kind before kRequest has this many places more than the kind after it.
+constexpr std::size_t kPlacesKept = 128;
+// The daemon also refuses every call while it holds 256 MiB for a connection. The calls
+// themselves may count for 64 MiB of that, and one more request may add as much.
+constexpr std::size_t kMostBytesForRequests = std::size_t{64} << 20U;
+constexpr std::size_t kMostBytesForSteps = std::size_t{112} << 20U;
+constexpr std::size_t kMostOpenOfOneSequence = 64;
+
+std::size_t IndexOf(CallKind kind) {
+  return static_cast<std::size_t>(kind);
+}
+
+}  // namespace
+
+std::size_t Backlog::Count(CallKind kind) const {
+  return counts_.at(IndexOf(kind));
+}
+
+Call& Backlog::Add(Call call) {
+  const std::uint64_t number = call.number;
+  Call& added = calls_.emplace(number, std::move(call)).first->second;
+  ++counts_.at(IndexOf(added.options.kind));
+  Enter(added);
+  return added;
+}
+
+Call* Backlog::Find(std::uint64_t number) {
+  const auto found = calls_.find(number);
+  return found == calls_.end() ? nullptr : &found->second;
+}
+
+void Backlog::Remove(Call& call) {
+  Leave(call);
+  --counts_.at(IndexOf(call.options.kind));
+  calls_.erase(calls_.find(call.number));
+}
+
+void Backlog::Sift(const std::function<bool(Call&)>& visit) {
+  for (auto next = calls_.begin(); next != calls_.end();) {
+    if (Call& call = next++->second; visit(call)) {
+      Remove(call);
+    }
+  }
+}
+
+Call* Backlog::Next(CallKind last) {
+  for (std::size_t kind = 0; kind <= IndexOf(last); ++kind) {
+    if (!queues_.at(kind).empty() && HasPlace(static_cast<CallKind>(kind))) {
+      return Find(*queues_.at(kind).begin());
+    }
+  }
+  return nullptr;
+}
+
+void Backlog::MarkSent(Call& call, std::uint64_t up_to) {
+  Leave(call);
+  call.sent_up_to = up_to;
+  Enter(call);
+}
+
+void Backlog::MarkUnsent(Call& call) {
+  Leave(call);
+  call.sent_up_to.reset();
+  Enter(call);
+}
+
+// Settles last as long as a hung model does, so they are counted apart and crowd out no other kind.
+bool Backlog::HasPlace(CallKind kind) const {
+  constexpr std::size_t kMostOpenReleases = kMostOpenRequests + ((kKinds - 1) * kPlacesKept);
+  static_assert(kMostOpenReleases + kMostOpenSettles <= kMostOpenCalls);
+  if ((kind == CallKind::kRequest && open_bytes_ >= kMostBytesForRequests) ||
+      (kind == CallKind::kStep && open_bytes_ >= kMostBytesForSteps)) {
+    return false;
+  }
+  return kind == CallKind::kSettle
+             ? open_settles_ < kMostOpenSettles
+             : open_others_ < kMostOpenReleases - (IndexOf(kind) * kPlacesKept);
+}
+
+// Counts a call as open or queues it, whichever it is. Leave undoes that.
+void Backlog::Enter(const Call& call) {
+  CallOrder* const order = call.options.order.get();
+  if (call.sent_up_to) {
+    ++(call.options.kind == CallKind::kSettle ? open_settles_ : open_others_);
+    open_bytes_ += call.request.byte_size();
+  } else if (order == nullptr) {
+    queues_.at(IndexOf(call.options.kind)).insert(call.number);
+  }
+  if (order != nullptr) {
+    if (call.sent_up_to) {
+      ++order->open;
+    } else {
+      order->unsent.insert(call.number);
+    }
+    QueueFirstOf(*order);
+  }
+}
+
+void Backlog::Leave(const Call& call) {
+  if (call.sent_up_to) {
+    --(call.options.kind == CallKind::kSettle ? open_settles_ : open_others_);
+    open_bytes_ -= call.request.byte_size();
+  } else {
+    Dequeue(call.number);
+  }
+  if (CallOrder* const order = call.options.order.get()) {
+    order->open -= call.sent_up_to ? 1 : 0;
+    order->unsent.erase(call.number);
+    QueueFirstOf(*order);
+  }
+}
+
+void Backlog::Dequeue(std::uint64_t number) {
+  for (std::set<std::uint64_t>& queue : queues_) {
+    queue.erase(number);
+  }
+}
+
+void Backlog::QueueFirstOf(CallOrder& order) {
+  Dequeue(std::exchange(order.queued, 0));
+  const bool has_slot = order.has_slot;
+  if (order.unsent.empty() || order.open >= (has_slot ? kMostOpenOfOneSequence : 1)) {
+    return;
+  }
+  order.queued = *order.unsent.begin();
+  const CallKind kind = calls_.at(order.queued).options.kind;
+  queues_.at(IndexOf(kind == CallKind::kRequest && has_slot ? CallKind::kStep : kind))
+      .insert(order.queued);
+}
+
+}  // namespace tensorlease::internal

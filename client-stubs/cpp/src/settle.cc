@@ -1,0 +1,68 @@
+#include "settle.h"
+
+#include <memory>
+#include <utility>
+
+#include "session.h"
+#include "wire.h"
+
+namespace tensorlease::internal {
+namespace {
+
+// With more Settles than places, they take turns of this length, so that those of a hung model do
+// not keep the rest from being sent.
+constexpr Duration kSettleTurn = std::chrono::milliseconds(500);
+
+struct Unsettled {
+  // Its lane runs the handler that owns this.
+  Session* session;
+  std::uint64_t ticket;
+  std::uint64_t number;
+  Footprint footprint;
+};
+
+void AskToSettle(const std::shared_ptr<const Unsettled>& request);
+
+void OnSettleAnswer(const std::shared_ptr<const Unsettled>& request, const v1::Frame& frame) {
+  Session& session = *request->session;
+  if (frame.error().reason() == v1::REASON_TIMEOUT) {
+    AskToSettle(request);
+  } else if (frame.has_error()) {
+    session.ledger().Strand(request->ticket, request->footprint.accesses, FromWire(frame.error()));
+  } else {
+    session.ledger().Unpin(request->ticket, request->footprint.accesses);
+    if (v1::SettleResponse response; response.ParseFromString(frame.reply())) {
+      for (const std::uint64_t id : response.lease_ids()) {
+        session.leases().SendRelease(id);
+      }
+    }
+  }
+}
+
+void AskToSettle(const std::shared_ptr<const Unsettled>& request) {
+  Lane& lane = request->session->lane();
+  v1::SettleRequest message;
+  message.set_session(request->session->token());
+  message.set_number(request->number);
+  if (lane.Count(CallKind::kSettle) >= kMostOpenSettles / 2) {
+    message.set_timeout_us(Deadline::Microseconds(kSettleTurn));
+  }
+  try {
+    lane.Start({"Settle", message},
+               [request](const v1::Frame& frame) { OnSettleAnswer(request, frame); },
+               {.kind = CallKind::kSettle, .delivery = Delivery::kAtLeastOnce});
+  } catch (const Error& error) {
+    request->session->ledger().Strand(request->ticket, request->footprint.accesses, error);
+  }
+}
+
+}  // namespace
+
+void UnpinOnceSettled(Session& session, std::uint64_t ticket, std::uint64_t number,
+                      Footprint footprint) {
+  session.ledger().Abandon(ticket, footprint.accesses);
+  AskToSettle(
+      std::make_shared<const Unsettled>(Unsettled{&session, ticket, number, std::move(footprint)}));
+}
+
+}  // namespace tensorlease::internal
