@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "broker/arithmetic.h"
+
 namespace tensorlease::daemon {
 
 void WaitingRoom::Enter(std::shared_ptr<Session> owner, Function<Bill()> draw_up_bill,
@@ -15,7 +17,7 @@ void WaitingRoom::Enter(std::shared_ptr<Session> owner, Function<Bill()> draw_up
     return;
   }
   waiters_.push_back({std::move(owner), std::move(draw_up_bill), std::move(bill),
-                      std::move(patience), std::move(done)});
+                      std::move(patience), std::move(done), scheduler_.Now()});
   Review();
 }
 
@@ -34,9 +36,9 @@ void WaitingRoom::Close(const Error& cause) {
 void WaitingRoom::Review() {
   // Answering may bring new waiters, so it is put off until the list has been gone through.
   std::vector<std::pair<Waiter, Result<Charges>>> decided;
-  std::set<const Account*> contended;
+  Lines lines;
   for (auto waiter = waiters_.begin(); waiter != waiters_.end();) {
-    if (std::optional<Result<Charges>> verdict = Judge(*waiter, contended)) {
+    if (std::optional<Result<Charges>> verdict = Judge(*waiter, lines)) {
       decided.emplace_back(std::move(*waiter), std::move(*verdict));
       waiter = waiters_.erase(waiter);
     } else {
@@ -54,8 +56,7 @@ void WaitingRoom::Review() {
   }
 }
 
-std::optional<Result<Charges>> WaitingRoom::Judge(const Waiter& waiter,
-                                                  std::set<const Account*>& contended) {
+std::optional<Result<Charges>> WaitingRoom::Judge(Waiter& waiter, Lines& lines) {
   if (waiter.owner->ended) {
     return Failure(*waiter.owner->ended);
   }
@@ -63,10 +64,17 @@ std::optional<Result<Charges>> WaitingRoom::Judge(const Waiter& waiter,
     return Fail(v1::REASON_CANCELLED, "the client went before its lease was granted");
   }
   const auto obstacle = std::ranges::find_if(waiter.bill, [&](const Demand& demand) {
-    return !demand.Fits() || contended.contains(demand.account);
+    const auto line = lines.find(demand.account);
+    return !demand.Fits() || (line != lines.end() && !MayPass(waiter, demand, line->second));
   });
   if (obstacle == waiter.bill.end()) {
-    return Pay(waiter.bill);
+    Charges charges = Pay(waiter.bill);
+    for (const Demand& demand : waiter.bill) {
+      if (const auto line = lines.find(demand.account); line != lines.end()) {
+        charges.emplace_back(line->second.passed_by, demand.amount);
+      }
+    }
+    return charges;
   }
   if (closed_) {
     return Failure(*closed_);
@@ -78,10 +86,41 @@ std::optional<Result<Charges>> WaitingRoom::Judge(const Waiter& waiter,
     }
     return Failure(std::move(refusal));
   }
-  if (contended.insert(obstacle->account).second) {
+  if (!lines.contains(obstacle->account)) {
+    lines.emplace(obstacle->account,
+                  FirstInLine{obstacle->amount, PassedBy(waiter, obstacle->account)});
     AskForTrim(*waiter.owner, obstacle->scope);
   }
   return std::nullopt;
+}
+
+bool WaitingRoom::MayPass(const Waiter& waiter, const Demand& demand,
+                          const FirstInLine& first) const {
+  constexpr uint64_t kSmallPerLimit = 64;
+  constexpr Duration kLongestDelay = std::chrono::milliseconds(100);
+  const uint64_t limit = demand.limit.value_or(kTooLarge);
+  const uint64_t passed = first.passed_by.Used();
+  if (first.amount + passed + demand.amount <= limit) {
+    return true;
+  }
+  if (demand.amount > limit / kSmallPerLimit) {
+    return false;
+  }
+  // Once only later leases are in the first one's way, a delay lets a stream of small ones run dry.
+  const bool delay_helps = first.amount + demand.account->Used() <= limit + passed;
+  return !delay_helps ||
+         scheduler_.Now() >= std::min(waiter.arrived + kLongestDelay, waiter.patience.deadline);
+}
+
+Account& WaitingRoom::PassedBy(Waiter& waiter, const Account* account) {
+  std::shared_ptr<Account>& passed_by = waiter.passed_by[account];
+  if (passed_by == nullptr) {
+    std::erase_if(passing_accounts_, [](const std::shared_ptr<Account>& old) {
+      return old.use_count() == 1 && old->Used() == 0;
+    });
+    passed_by = passing_accounts_.emplace_back(std::make_shared<Account>());
+  }
+  return *passed_by;
 }
 
 void WaitingRoom::AskForTrim(const Session& needy, Demand::Scope scope) {

@@ -1,13 +1,16 @@
 // Where a lease waits until it fits its quotas.
 //
-// Leases that are held up by the same limit are granted in order, so that small ones cannot starve
-// a large one. One that waits for its own session's or user's limit holds up no one else.
+// The first lease that waits for a limit is owed its turn, so later ones pass it only while they
+// leave it room: together they may hold what it does not need. Beyond that they wait behind it,
+// except that a small one is never refused on its account, and is delayed for a moment at most.
+// A lease that waits for its own session's or user's limit holds up no one else.
 #pragma once
 
 #include <functional>
 #include <list>
+#include <map>
 #include <memory>
-#include <set>
+#include <vector>
 
 #include "base/scheduler.h"
 #include "broker/quotas.h"
@@ -57,14 +60,27 @@ class WaitingRoom {
     Bill bill;
     Patience patience;
     Done<Charges> done;
+    TimePoint arrived;
+    // For each account that it has been first in line for, what later leases hold of it.
+    std::map<const Account*, std::shared_ptr<Account>> passed_by;
   };
+  // The first waiter for one account.
+  struct FirstInLine {
+    uint64_t amount = 0;
+    Account& passed_by;
+  };
+  using Lines = std::map<const Account*, FirstInLine>;
 
-  // Nothing if it must wait on. `contended` has the accounts that earlier waiters wait for.
-  std::optional<Result<Charges>> Judge(const Waiter& waiter, std::set<const Account*>& contended);
+  // Nothing if it must wait on. `lines` has the accounts that earlier waiters wait for.
+  std::optional<Result<Charges>> Judge(Waiter& waiter, Lines& lines);
+  bool MayPass(const Waiter& waiter, const Demand& demand, const FirstInLine& first) const;
+  Account& PassedBy(Waiter& waiter, const Account* account);
 
   Scheduler& scheduler_;
   const SessionIndex& sessions_;
   std::list<Waiter> waiters_;
+  // Keeps each account of `passed_by` for the charges that outlast its waiter.
+  std::vector<std::shared_ptr<Account>> passing_accounts_;
   Timer next_review_;
   std::optional<Error> closed_;
 };

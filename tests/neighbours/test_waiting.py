@@ -2,10 +2,14 @@
 
 import re
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
+import tensorlease
 from api.client import KIB, MIB, SECOND_US, refused
 from api.routes import lane_only
 from support import wait_until
@@ -64,20 +68,74 @@ def test_a_lease_that_could_never_fit_does_not_wait(client):
         client.call("Lease", byte_size=4 * MIB + 1, wait_us=FOREVER_US)
 
 
-def test_a_small_lease_does_not_overtake_a_large_one(client, other, connect, daemon):
-    holder = connect(daemon)
-    held = [holder.lease(MIB) for _ in range(3)]
-    large = start_waiting(client, 4 * MIB)
-    small = start_waiting(other, 4 * KIB)
+@pytest.mark.parametrize("large_size", [2 * MIB, 4 * MIB])
+def test_a_small_lease_that_fits_is_not_refused_for_a_large_one(client, other, daemon, large_size):
+    held = other.lease(2 * MIB + 200 * KIB)
+    large = start_waiting(client, large_size)
+    with tensorlease.connect(socket=daemon.socket) as third:
+        values = np.arange(2 * KIB, dtype=np.int32)
+        assert (third.model("echo").infer({"INPUT0": values})["OUTPUT0"] == values).all()
+    other.release(held)
+    client.assert_works(granted(client, large))
 
-    for lease in held:
-        assert waiting(holder) == 2
-        holder.release(lease)
-        wait_until(lambda lease=lease: not holder.lease_status(lease))
+
+def test_later_leases_pass_only_while_they_leave_room_for_the_first(client, other, connect, daemon):
+    holder = connect(daemon)
+    held = holder.lease(2 * MIB)
+    large = start_waiting(client, 3 * MIB)
+    passed = other.lease(MIB)
+    with refused("OUT_OF_MEMORY", "kept for an earlier lease"):
+        other.lease(MIB)
+    other.release(passed)
+    wait_until(lambda: not other.lease_status(passed))
+    other.lease(MIB)
+    behind = start_waiting(other, MIB)
+
+    holder.release(held)
     whole = granted(client, large)
     assert waiting(holder) == 1
     client.release(whole)
-    other.assert_works(granted(other, small))
+    other.assert_works(granted(other, behind))
+
+
+@lane_only
+def test_a_stream_of_small_leases_neither_fails_nor_starves_a_large_one(client, connect, daemon):
+    held = client.lease(MIB)
+    large = start_waiting(client, 4 * MIB)
+    done = threading.Event()
+    passed = []
+
+    def churn(small):
+        while not done.is_set():
+            (info,) = small.call("Lease", byte_size=4 * KIB, wait_us=FOREVER_US).leases
+            passed.append(info.id)
+            # So that at any instant several are held.
+            time.sleep(0.02)
+            small.call("Release", lease_id=info.id)
+
+    with ThreadPoolExecutor(12) as threads:
+        streams = [threads.submit(churn, connect(daemon)) for _ in range(12)]
+        try:
+            wait_until(lambda: len(passed) > 30, "small leases to pass")
+            client.release(held)
+            whole = granted(client, large)
+            done.set()
+            client.release(whole)
+        finally:
+            done.set()
+            large.cancel()
+    for stream in streams:
+        stream.result()
+
+
+@lane_only
+def test_a_small_lease_is_not_refused_behind_one_that_passed_and_stays(client, other):
+    held = client.lease(MIB)
+    start_waiting(client, 4 * MIB)
+    other.lease()
+    client.release(held)
+    wait_until(lambda: not client.lease_status(held))
+    other.assert_works()
 
 
 @pytest.mark.parametrize("how", ["cancelled", "session ended", "disconnected"])
