@@ -56,7 +56,7 @@ Broker::Broker(const Parts& parts)
                 .journal = journal_,
                 .events = events_,
                 .name_prefix = parts.name_prefix,
-                .seed = parts.seed,
+                .new_secret = parts.new_secret,
                 .on_refund = [this] { waiting_room_.Review(); }}),
       lessor_({.scheduler = scheduler_,
                .host = parts.host_memory,

@@ -36,6 +36,7 @@ class Broker {
     // Starts the name of each region. No other run of any daemon has had it.
     std::string name_prefix;
     uint64_t seed = 0;
+    SecretSource new_secret;
     FileOpener open_clients_file;
   };
 

@@ -65,10 +65,10 @@ void Region::Open(std::unique_ptr<Backing> borrowed, Done<> granted) {
   }
 }
 
-void Region::Adopt(std::unique_ptr<Backing> backing, uint64_t generation) {
+void Region::Adopt(std::unique_ptr<Backing> backing) {
   backing_ = std::move(backing);
   tenure_ = Tenure::kLeased;
-  registration_.Inherit(generation);
+  registration_.Inherit();
   if (terms_.twins != nullptr) {
     terms_.twins->Add(*this);
   }
@@ -294,7 +294,7 @@ void Region::RegisterInTurn() {
   } else if (CheckAddress()) {
     ++context_.registrations;
     ++context_.registering;
-    registration_.Register(backing_->Address(),
+    registration_.Register(backing_->Address(), context_.new_secret(),
                            std::bind_front(&Region::OnRegistrationEnded, shared_from_this()));
   }
 }

@@ -38,6 +38,7 @@ struct RegionContext {
   Journal& journal;
   Events& events;
   KeptRegistrations& kept;
+  SecretSource new_secret;
   // Runs once the region's memory is freed and its charges are refunded.
   Function<void(const Region&)> on_gone;
   uint64_t registrations = 0;
@@ -83,7 +84,7 @@ class Region : public std::enable_shared_from_this<Region> {
   // Borrowed memory is given, and only registered.
   void Open(std::unique_ptr<Backing> borrowed, Done<> granted);
   // In place of Open, for memory that the last daemon left.
-  void Adopt(std::unique_ptr<Backing> backing, uint64_t generation);
+  void Adopt(std::unique_ptr<Backing> backing);
 
   // The client has let go. The memory goes once no request can touch it.
   void Release();

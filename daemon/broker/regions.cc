@@ -23,9 +23,9 @@ Regions::Regions(Parts parts)
                .journal = parts.journal,
                .events = parts.events,
                .kept = kept_,
+               .new_secret = std::move(parts.new_secret),
                .on_gone = [this](const Region& region) { OnGone(region); }},
       name_prefix_(std::move(parts.name_prefix)),
-      seed_(parts.seed),
       on_refund_(std::move(parts.on_refund)),
       ids_(parts.journal, "lease ids", &saved::Item::set_lease_ids_up_to) {}
 
@@ -53,9 +53,8 @@ void Regions::Open(LeaseTerms terms, Charges charges, std::unique_ptr<Backing> b
 
 void Regions::Adopt(const saved::Lease& lease, LeaseTerms terms, Charges charges,
                     std::unique_ptr<Backing> backing) {
-  // Halved, the seed leaves room to count on.
   Add(LeaseId{lease.id()}, lease.file(), std::move(terms), std::move(charges))
-      ->Adopt(std::move(backing), seed_ / 2);
+      ->Adopt(std::move(backing));
 }
 
 void Regions::UpstreamChanged() {

@@ -18,7 +18,7 @@ class Regions {
     Events& events;
     // Starts each new region's name. No other run of any daemon has had it.
     std::string name_prefix;
-    uint64_t seed = 0;
+    SecretSource new_secret;
     // Runs when a region has given its charges back.
     Task on_refund;
   };
@@ -72,7 +72,6 @@ class Regions {
   KeptRegistrations kept_;
   RegionContext context_;
   std::string name_prefix_;
-  uint64_t seed_;
   Task on_refund_;
   IdCounter ids_;
   std::map<LeaseId, std::shared_ptr<Region>> regions_;

@@ -1,6 +1,9 @@
 #include "broker/registration.h"
 
+#include <algorithm>
 #include <array>
+
+#include "base/region_name.h"
 
 namespace tensorlease::daemon {
 
@@ -9,9 +12,9 @@ const char* Registration::StateName() const {
   return kNames.at(static_cast<size_t>(state_));
 }
 
-void Registration::Register(const RegionAddress& address, Task then) {
+void Registration::Register(const RegionAddress& address, uint64_t secret, Task then) {
   state_ = State::kRegistering;
-  name_ = fmt::format("{}.{}", stem_, ++generation_);
+  name_ = WithSecret(stem_, secret);
   auto on_reply = [this, name = name_, then = std::move(then)](const Result<>& registered) mutable {
     if (name != name_) {
       // The region gave up on an upstream that hung, which has now answered after all.
@@ -63,10 +66,9 @@ void Registration::Drop() {
   }
 }
 
-void Registration::Inherit(uint64_t generation) {
+void Registration::Inherit() {
   state_ = State::kFencing;
   inherited_ = true;
-  generation_ = generation;
 }
 
 void Registration::TakeOver() {
@@ -80,12 +82,18 @@ void Registration::FindInherited(const RegionList& listed) {
   if (!inherited_ || !name_.empty()) {
     return;
   }
-  const auto found = listed.lower_bound(stem_ + ".");
-  if (found != listed.end() && found->first.starts_with(stem_ + ".")) {
-    name_ = found->first;
-  } else {
-    Drop();
+  // The instance may have had another name then, so each prefix in the list is tried.
+  const std::string ending = stem_.substr(InstancePrefixOf(stem_).size()) + ".";
+  for (auto first = listed.begin(); first != listed.end();) {
+    const std::string prefix = InstancePrefixOf(first->first);
+    const auto found = listed.lower_bound(prefix + ending);
+    if (found != listed.end() && found->first.starts_with(prefix + ending)) {
+      name_ = found->first;
+      return;
+    }
+    first = listed.upper_bound(std::max(first->first, prefix + '\xff'));
   }
+  Drop();
 }
 
 }  // namespace tensorlease::daemon

@@ -3,11 +3,12 @@
 //   absent -> registering -> ready -> fencing -> absent -> ...
 //
 // Each registration has a new name, taken only once the last is gone upstream, since a late request
-// finds its region by name. A region that was adopted starts out fencing, under whatever name the
-// last daemon gave it. The region decides when to take each step.
+// finds its region by name. The name cannot be guessed. A region that was adopted starts out
+// fencing, under whatever name the last daemon gave it. The region decides when to take each step.
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,11 +17,14 @@
 
 namespace tensorlease::daemon {
 
+// Gives a number that no one else can know.
+using SecretSource = std::function<uint64_t()>;
+
 class Registration {
  public:
   enum class State : uint8_t { kAbsent, kRegistering, kReady, kFencing };
 
-  // Its names are `stem`, a dot and a number.
+  // Its names are `stem`, a dot and a secret.
   Registration(Scheduler& scheduler, Upstream& upstream, std::string stem, v1::MemoryKind kind)
       : scheduler_(scheduler), upstream_(upstream), stem_(std::move(stem)), kind_(kind) {}
 
@@ -34,7 +38,7 @@ class Registration {
   void ForgetRefusal() { refusal_.reset(); }
 
   // `then` runs when the upstream has answered, and must keep this object alive.
-  void Register(const RegionAddress& address, Task then);
+  void Register(const RegionAddress& address, uint64_t secret, Task then);
   // Does nothing unless it is fencing, and is not already waiting for the upstream.
   void TryFence(Task then);
 
@@ -43,8 +47,7 @@ class Registration {
   // The name is gone upstream, or no longer matters.
   void Drop();
 
-  // Numbers go on from `generation`, which must be far from any that a daemon has used.
-  void Inherit(uint64_t generation);
+  void Inherit();
   // In place of fencing it, goes on under the name that was found.
   void TakeOver();
   bool IsInherited() const { return inherited_; }
@@ -58,7 +61,6 @@ class Registration {
 
   State state_ = State::kAbsent;
   std::string name_;
-  uint64_t generation_ = 0;
   bool inherited_ = false;
   bool unregistering_ = false;
   std::optional<Error> refusal_;

@@ -32,6 +32,7 @@ Service::Service(const Parts& parts)
                .config = config_,
                .name_prefix = parts.run_prefix,
                .seed = RandomNumber(),
+               .new_secret = RandomNumber,
                .open_clients_file = OpenClientsFile}),
       handlers_(router_, loop_, broker_, std::bind_front(&Service::Report, this)),
       model_handlers_(router_, loop_, triton_),

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string_view>
 
+#include "base/region_name.h"
 #include "base/text.h"
 #include "broker/model.h"
 
@@ -131,8 +132,10 @@ std::string Explain(v1::Reason reason, std::string_view text) {
 }
 
 Error Make(v1::Reason reason, v1::Outcome outcome, const UpstreamFault& fault) {
-  Error error = MakeError(reason, Explain(reason, fault.text));
-  error.set_upstream_message(ValidUtf8(fault.text));
+  // An error may reach a log, or the status that any user can read.
+  const std::string text = WithoutSecrets(fault.text);
+  Error error = MakeError(reason, Explain(reason, text));
+  error.set_upstream_message(ValidUtf8(text));
   error.set_outcome(outcome);
   error.set_settled(outcome == v1::OUTCOME_NOT_RUN || fault.kind != Kind::kBroken);
   return error;

@@ -11,6 +11,8 @@
 #include <span>
 
 #include "base/fd.h"
+#include "base/random.h"
+#include "base/region_name.h"
 #include "inference/inference.pb.h"
 #include "upstream/http_client.h"
 
@@ -79,21 +81,21 @@ std::string ExplainRefusal(const std::string& text, const RegionAddress& address
         "differs (set cuda.devices.UUID.upstream_ordinal)",
         address.upstream_ordinal);
   }
-  return "Triton refused to register the memory: " + WithHeaderAdvice(text);
+  return "Triton refused to register the memory: " + WithHeaderAdvice(WithoutSecrets(text));
 }
 
 // What Triton made of a file that anyone may open.
 enum class Sight : uint8_t { kSees, kBlind, kUnknown };
 
-std::string ExplainCannotOpen(Sight sight, const std::string& name, const RegionAddress& address) {
+std::string ExplainCannotOpen(Sight sight, const RegionAddress& address) {
   if (sight == Sight::kBlind) {
     return fmt::format(
         "Triton does not see the daemon's /dev/shm. Share it: --ipc=container:NAME or --ipc=host "
         "in Docker, one memory-backed emptyDir at /dev/shm in a pod{}",
         kCopyAdvice);
   }
-  // A region of the daemon's own is named after its file.
-  if (!fmt::format("/{}.", name).starts_with(address.key + ".")) {
+  // No client may register a file with such a name.
+  if (!address.key.starts_with(fmt::format("/{}", kNameStart))) {
     return fmt::format("Triton cannot open {}. Its user must be allowed to read and write it",
                        address.path);
   }
@@ -198,10 +200,11 @@ void DiagnoseRefusal(GrpcClient& client, const std::string& text, const std::str
     done(ExplainRefusal(text, address));
     return;
   }
-  // The region's name is unique, and has the prefix by which the next daemon would sweep it.
-  const auto probe = std::filesystem::path(address.path).replace_filename(name + ".probe");
-  TestSight(client, probe, [name, address, done = std::move(done)](Sight sight) mutable {
-    done(ExplainCannotOpen(sight, name, address));
+  // It has the prefix by which the next daemon would sweep it, but not the region's secret.
+  const std::string file = fmt::format("{}{:016x}.probe", RunPrefixOf(name), RandomNumber());
+  const auto probe = std::filesystem::path(address.path).replace_filename(file);
+  TestSight(client, probe, [address, done = std::move(done)](Sight sight) mutable {
+    done(ExplainCannotOpen(sight, address));
   });
 }
 

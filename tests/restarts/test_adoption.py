@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -238,6 +239,30 @@ def test_a_request_is_still_fenced_two_daemons_later(client, daemon, resume, gat
     gate.open()
     client.call("Settle", number=1)
     assert lease.holds_output(1)
+
+
+def test_a_region_under_the_first_releases_kind_of_name_is_fenced_too(
+    client, daemon, resume, triton, gate
+):
+    lease = client.lease()
+    daemon.kill()
+    (secret,) = daemon.registrations()
+    numbered = f"{lease.path.name}.1"
+    triton.call(f"systemsharedmemory/region/{secret}/unregister", {})
+    region = {"key": f"/{lease.path.name}", "byte_size": lease.info.byte_size}
+    triton.call(f"systemsharedmemory/region/{numbered}/register", region)
+    where = {"shared_memory_region": numbered, "shared_memory_byte_size": 16}
+    tensor = {"name": "INPUT0", "datatype": "INT32", "shape": [4], "parameters": where}
+    with ThreadPoolExecutor() as threads, gate:
+        request = {"inputs": [tensor], "parameters": gate.parameters}
+        threads.submit(triton.call, "models/slow/infer", request)
+        gate.wait_for_arrival()
+        daemon.start()
+        client = resume(client)
+        assert_unsettled(client, 1)
+
+    client.assert_works(lease)
+    assert numbered not in daemon.registrations()
 
 
 def test_one_sessions_late_request_holds_up_no_other(client, daemon, connect, resume, gate):

@@ -182,9 +182,11 @@ class Lenders {
                   .cuda_memory = memory_,
                   .journal = journal_,
                   .config = config_,
-                  .open_clients_file = [](const std::string& key, uint32_t /*uid*/) {
-                    return Result<std::unique_ptr<Backing>>(std::make_unique<TheOneFile>(key));
-                  }}};
+                  .new_secret = [last = uint64_t{0}]() mutable { return ++last; },
+                  .open_clients_file =
+                      [](const std::string& key, uint32_t /*uid*/) {
+                        return Result<std::unique_ptr<Backing>>(std::make_unique<TheOneFile>(key));
+                      }}};
 };
 
 TEST(Loans, NoLateOutputLandsInANewerResultAndNothingOutlivesItsOwner) {

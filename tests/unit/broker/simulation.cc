@@ -316,7 +316,8 @@ class World {
                   .host_memory = host_,
                   .cuda_memory = gpu_,
                   .journal = journal_,
-                  .config = config_}};
+                  .config = config_,
+                  .new_secret = [this] { return random_(); }}};
 };
 
 }  // namespace
