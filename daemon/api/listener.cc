@@ -1,5 +1,6 @@
 #include "api/listener.h"
 
+#include <fcntl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -70,7 +71,8 @@ Result<LockFile> ClaimSocket(const std::string& path) {
                         fmt::format("another daemon is already running on {}", path));
 }
 
-Result<ListeningSocket> BindSocket(const std::string& path, std::optional<uint32_t> group) {
+Result<ListeningSocket> ListeningSocket::Bind(const std::string& path,
+                                              std::optional<uint32_t> group) {
   sockaddr_un address = {.sun_family = AF_UNIX};
   if (path.size() >= sizeof address.sun_path) {
     return Fail(v1::REASON_INTERNAL, "cannot listen on {}: a socket's path has at most {} bytes",
@@ -87,44 +89,67 @@ Result<ListeningSocket> BindSocket(const std::string& path, std::optional<uint32
     unlink(path.c_str());
     return Forward(opened);
   }
-  return ListeningSocket(path, std::move(socket), ListeningSocket::Owner::kDaemon);
+  ListeningSocket bound(path, std::move(socket));
+  bound.file_ = Fd(open(path.c_str(), O_PATH | O_NOFOLLOW | O_CLOEXEC));
+  bound.group_ = group;
+  if (!bound.file_) {
+    return CannotListen(path);
+  }
+  return bound;
 }
 
 ListeningSocket::~ListeningSocket() {
-  if (descriptor_ && owner_ == Owner::kDaemon) {
+  if (PathLeadsTo(path_, file_)) {
     unlink(path_.c_str());
   }
 }
 
-Listener::Listener(Loop& loop, ListeningSocket socket, Function<void(Fd)> accepted)
-    : loop_(loop),
-      socket_(std::move(socket)),
-      accepted_(std::move(accepted)),
-      watch_(loop.WatchDescriptor(socket_.Descriptor(), [this](Watch::Events) { Accept(); })) {}
-
-void Listener::Accept() {
-  Fd connection = UnlessInReserve(
-      Fd(accept4(socket_.Descriptor(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)));
-  if (connection) {
-    accepted_(std::move(connection));
-  } else if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {
-    Log(Severity::kWarning, "turning connections to {} away: {}", socket_.Path(), ErrnoText(errno));
-    TurnAway();
+std::optional<ListeningSocket> ListeningSocket::Replacement() const {
+  struct stat file = {};
+  if (!file_ || lstat(path_.c_str(), &file) == 0) {
+    return std::nullopt;
   }
+  Result<ListeningSocket> bound = Bind(path_, group_);
+  return bound ? std::optional(std::move(*bound)) : std::nullopt;
 }
 
-// Left in the backlog, clients would hang, and the loop would spin.
-void Listener::TurnAway() {
-  constexpr int kMostAtOnce = 256;
+Listener::Listener(Loop& loop, ListeningSocket socket, Function<void(Fd)> accepted)
+    : loop_(loop), socket_(std::move(socket)), accepted_(std::move(accepted)), brief_(loop) {
+  WatchSocket();
+  CheckSocketLater();
+}
 
-  int count = 0;
-  while (count < kMostAtOnce && Fd(accept4(socket_.Descriptor(), nullptr, nullptr, SOCK_CLOEXEC))) {
-    ++count;
+void Listener::WatchSocket() {
+  watch_ = loop_.WatchDescriptor(socket_.Descriptor(), [this](Watch::Events) { Accept(); });
+}
+
+void Listener::CheckSocketLater() {
+  next_check_ = loop_.After(std::chrono::seconds(1), [this] {
+    if (std::optional<ListeningSocket> replacement = socket_.Replacement()) {
+      Log(Severity::kWarning, "{} was deleted, and has been made anew", socket_.Path());
+      watch_.reset();
+      socket_ = std::move(*replacement);
+      WatchSocket();
+    }
+    CheckSocketLater();
+  });
+}
+
+void Listener::Accept() {
+  Fd connection(accept4(socket_.Descriptor(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  if (connection) {
+    if (IsInReserve(connection.Get(), DescriptorUse::kSession)) {
+      brief_.Add(connection);
+    }
+    accepted_(std::move(connection));
+  } else if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {
+    Log(Severity::kWarning, "cannot accept connections to {}: {}", socket_.Path(),
+        ErrnoText(errno));
+    // The loop would spin.
+    watch_->Await({});
+    pause_ =
+        loop_.After(std::chrono::milliseconds(100), [this] { watch_->Await({.readable = true}); });
   }
-
-  watch_->Await({});
-  pause_ =
-      loop_.After(std::chrono::milliseconds(100), [this] { watch_->Await({.readable = true}); });
 }
 
 }  // namespace tensorlease::daemon

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "api/brief_connections.h"
 #include "base/fd.h"
 #include "base/lock_file.h"
 #include "base/loop.h"
@@ -15,27 +16,32 @@ Result<LockFile> ClaimSocket(const std::string& path);
 
 class ListeningSocket {
  public:
-  // Our socket's file is removed with it. In systemd's, connections wait while no daemon runs.
-  enum class Owner : uint8_t { kDaemon, kSystemd };
+  // One of systemd's. Connections wait in it while no daemon runs.
+  ListeningSocket(std::string path, Fd descriptor)
+      : path_(std::move(path)), descriptor_(std::move(descriptor)) {}
+  // Makes one that is open to its owner and group, in place of any that a crash left. Its file is
+  // removed with it.
+  static Result<ListeningSocket> Bind(const std::string& path, std::optional<uint32_t> group);
 
-  ListeningSocket(std::string path, Fd descriptor, Owner owner)
-      : path_(std::move(path)), descriptor_(std::move(descriptor)), owner_(owner) {}
   ListeningSocket(ListeningSocket&&) = default;
+  ListeningSocket& operator=(ListeningSocket&&) = default;
   ~ListeningSocket();
 
   const std::string& Path() const { return path_; }
   int Descriptor() const { return descriptor_.Get(); }
 
+  // A new one like it, if the daemon made this one, its file was deleted, and it can make another.
+  std::optional<ListeningSocket> Replacement() const;
+
  private:
   std::string path_;
   Fd descriptor_;
-  Owner owner_;
+  // Both are set only if the daemon made it. The descriptor tells its file from a later one.
+  Fd file_;
+  std::optional<uint32_t> group_;
 };
 
-// Makes a Unix socket that is open to its owner and group. Replaces one that a crash left.
-Result<ListeningSocket> BindSocket(const std::string& path, std::optional<uint32_t> group);
-
-// Accepts connections.
+// Accepts connections, and puts its socket back if that is deleted.
 class Listener {
  public:
   // `accepted` gets non-blocking connections.
@@ -44,14 +50,17 @@ class Listener {
   Listener& operator=(const Listener&) = delete;
 
  private:
+  void WatchSocket();
+  void CheckSocketLater();
   void Accept();
-  void TurnAway();
 
   Loop& loop_;
   ListeningSocket socket_;
   Function<void(Fd)> accepted_;
+  BriefConnections brief_;
   std::unique_ptr<Watch> watch_;
   Timer pause_;
+  Timer next_check_;
 };
 
 }  // namespace tensorlease::daemon

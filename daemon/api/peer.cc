@@ -50,6 +50,12 @@ int AskKernelForPidfd(const Peer& peer) {
   return static_cast<int>(syscall(SYS_pidfd_open, peer.caller.pid, 0));
 }
 
+Failure NoDescriptorForSession() {
+  return Fail(v1::REASON_LIMIT_EXCEEDED,
+              "cannot open a session: the daemon has no file descriptors left. Close connections "
+              "or release leases, and connect anew; or raise its limit on open files");
+}
+
 }  // namespace
 
 Result<Peer> IdentifyPeer(const Fd& socket, std::optional<uint32_t> admin_group) {
@@ -65,7 +71,11 @@ Result<Peer> IdentifyPeer(const Fd& socket, std::optional<uint32_t> admin_group)
 }
 
 Result<Fd> OpenPidfd(const Peer& peer) {
-  Fd pidfd = UnlessInReserve(Fd(AskKernelForPidfd(peer)));
+  // The listener will soon close such a connection.
+  if (IsInReserve(peer.socket, DescriptorUse::kSession)) {
+    return NoDescriptorForSession();
+  }
+  Fd pidfd = UnlessInReserve(Fd(AskKernelForPidfd(peer)), DescriptorUse::kSession);
   const int error = errno;
   // ENOSYS and EPERM are what old kernels and container sandboxes say.
   if (pidfd || error == ENOPROTOOPT || error == ENOSYS || error == EPERM) {
@@ -75,17 +85,20 @@ Result<Fd> OpenPidfd(const Peer& peer) {
     return Fail(v1::REASON_INVALID_REQUEST,
                 "the process that made this connection has exited: after a fork, connect anew");
   }
-  return Fail(error == EMFILE || error == ENFILE ? v1::REASON_LIMIT_EXCEEDED : v1::REASON_INTERNAL,
-              "cannot watch the client's process: {}", ErrnoText(error));
+  if (error == EMFILE || error == ENFILE) {
+    return NoDescriptorForSession();
+  }
+  return Fail(v1::REASON_INTERNAL, "cannot watch the client's process: {}", ErrnoText(error));
 }
 
 Result<HangUpWatch> WatchForHangUp(const Peer& peer) {
-  HangUpWatch watch = {.socket = UnlessInReserve(Fd(fcntl(peer.socket, F_DUPFD_CLOEXEC, 0))),
-                       .signal = UnlessInReserve(Fd(epoll_create1(EPOLL_CLOEXEC)))};
+  HangUpWatch watch = {
+      .socket =
+          UnlessInReserve(Fd(fcntl(peer.socket, F_DUPFD_CLOEXEC, 0)), DescriptorUse::kSession),
+      .signal = UnlessInReserve(Fd(epoll_create1(EPOLL_CLOEXEC)), DescriptorUse::kSession)};
   epoll_event hang_up = {.events = EPOLLRDHUP};
   if (epoll_ctl(watch.signal.Get(), EPOLL_CTL_ADD, watch.socket.Get(), &hang_up) != 0) {
-    return Fail(v1::REASON_LIMIT_EXCEEDED,
-                "cannot watch the connection: the daemon has no file descriptors left");
+    return NoDescriptorForSession();
   }
   return watch;
 }

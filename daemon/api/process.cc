@@ -10,6 +10,7 @@
 #include <fstream>
 #include <sstream>
 
+#include "base/descriptor_reserve.h"
 #include "base/text.h"
 
 namespace tensorlease::daemon {
@@ -95,7 +96,8 @@ FoundProcess FindProcess(uint32_t pid, const std::string& mark) {
   if (!mark.starts_with(OurViewpoint())) {
     return {};
   }
-  Fd pidfd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0)));
+  Fd pidfd = UnlessInReserve(Fd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0))),
+                             DescriptorUse::kSession);
   if (!pidfd) {
     return {.has_exited = errno == ESRCH || errno == EINVAL || errno == ENOENT};
   }

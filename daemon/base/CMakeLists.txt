@@ -6,7 +6,7 @@ pkg_check_modules(libuv REQUIRED IMPORTED_TARGET libuv)
 
 tensorlease_layer(base
   SOURCES
-    datatype.cc fd.cc lock_file.cc log.cc loop.cc proto_json.cc
+    datatype.cc descriptor_reserve.cc fd.cc lock_file.cc log.cc loop.cc proto_json.cc
     region_name.cc result.cc text.cc
   PUBLIC tensorlease_proto absl::any_invocable spdlog::spdlog tl::expected
   PRIVATE PkgConfig::libuv Boost::json Threads::Threads)

@@ -9,6 +9,7 @@
 
 #include "base/descriptor_reserve.h"
 #include "base/fd.h"
+#include "base/region_name.h"
 #include "base/text.h"
 #include "memory/file_transfer.h"
 #include "memory/host_memory.h"
@@ -35,7 +36,8 @@ class ClientsFile final : public Backing {
 
   Result<> VerifyAddress() const override {
     if (!IsAtItsPath()) {
-      return Fail(v1::REASON_LEASE_LOST, "its file {} was deleted or replaced",
+      return Fail(v1::REASON_LEASE_LOST,
+                  "its file {} was deleted or replaced, so Triton cannot map it again",
                   Quoted(address_.path));
     }
     return Verify();
@@ -105,7 +107,7 @@ Result<> CheckOwner(const std::string& name, const struct stat& file, uint32_t u
 
 Result<std::unique_ptr<Backing>> OpenClientsFile(const std::string& key, uint32_t uid) {
   const std::string name = key.substr(std::min(key.find_first_not_of('/'), key.size()));
-  if (name.starts_with("tensorlease.")) {
+  if (name.starts_with(kNameStart)) {
     return NotYours(name, "such names are the daemon's own");
   }
   if (name.starts_with("triton_python_backend_shm_region_")) {
@@ -117,13 +119,18 @@ Result<std::unique_ptr<Backing>> OpenClientsFile(const std::string& key, uint32_
   }
 
   const std::string path = fmt::format("{}/{}", kShmDirectory, name);
-  Fd file = UnlessInReserve(Fd(open(path.c_str(), O_PATH | O_NOFOLLOW | O_CLOEXEC)));
+  Fd file = UnlessInReserve(Fd(open(path.c_str(), O_PATH | O_NOFOLLOW | O_CLOEXEC)),
+                            DescriptorUse::kLease);
   struct stat facts = {};
   if (!file || fstat(file.Get(), &facts) != 0) {
     const int error = errno;
-    return Fail(
-        error == EMFILE || error == ENFILE ? v1::REASON_LIMIT_EXCEEDED : v1::REASON_LEASE_UNKNOWN,
-        "cannot open {}: {}", Quoted(path), ErrnoText(error));
+    if (error == EMFILE || error == ENFILE) {
+      return Fail(v1::REASON_LIMIT_EXCEEDED,
+                  "cannot open {}: the daemon has no file descriptors left. Unregister regions, or "
+                  "raise its limit on open files",
+                  Quoted(path));
+    }
+    return Fail(v1::REASON_LEASE_UNKNOWN, "cannot open {}: {}", Quoted(path), ErrnoText(error));
   }
   RETURN_IF_ERROR(CheckOwner(name, facts, uid));
   return std::make_unique<ClientsFile>(

@@ -34,14 +34,13 @@ class HostBacking final : public Backing {
   const Fd& File() const { return file_; }
   const RegionAddress& Address() const override { return address_; }
 
+  // Deleting the file is no harm for as long as its client and Triton have it mapped.
   Result<> Verify() const override {
     constexpr uint64_t kBlockBytes = 512;
     struct stat file = {};
-    if (fstat(file_.Get(), &file) != 0 || file.st_nlink == 0) {
-      return Fail(v1::REASON_LEASE_LOST, "its file {} was deleted or replaced", address_.path);
-    }
     // A file that was truncated and grown again has its size, but not its pages.
-    if (std::min<uint64_t>(file.st_size, file.st_blocks * kBlockBytes) < address_.byte_size) {
+    if (fstat(file_.Get(), &file) != 0 ||
+        std::min<uint64_t>(file.st_size, file.st_blocks * kBlockBytes) < address_.byte_size) {
       return Fail(v1::REASON_LEASE_LOST,
                   "its file {} was truncated. Open it with O_RDWR or mode \"r+\", never \"w\"",
                   address_.path);
@@ -51,7 +50,9 @@ class HostBacking final : public Backing {
 
   Result<> VerifyAddress() const override {
     if (!PathLeadsTo(address_.path, file_)) {
-      return Fail(v1::REASON_LEASE_LOST, "its file {} was deleted or replaced", address_.path);
+      return Fail(v1::REASON_LEASE_LOST,
+                  "its file {} was deleted or replaced, so Triton cannot map it again",
+                  address_.path);
     }
     return Verify();
   }
@@ -94,7 +95,8 @@ Failure CannotLease(uint64_t byte_size, int error) {
     case EMFILE:
     case ENFILE:
       return Fail(v1::REASON_LIMIT_EXCEEDED,
-                  "cannot lease {}: the daemon has no file descriptors left. Raise its limit",
+                  "cannot lease {}: the daemon has no file descriptors left. Release leases, or "
+                  "raise its limit on open files",
                   size);
     default:
       RETURN_IF_ERROR(CheckShmIsWritable());
@@ -204,7 +206,7 @@ Result<std::unique_ptr<Backing>> HostMemory::Allocate(const Allocation& allocati
   if (!file) {
     return CannotLease(allocation.byte_size, errno);
   }
-  file = UnlessInReserve(std::move(file));
+  file = UnlessInReserve(std::move(file), DescriptorUse::kLease);
   if (!file) {
     unlink(address.path.c_str());
     return CannotLease(allocation.byte_size, EMFILE);
@@ -219,7 +221,14 @@ Result<std::unique_ptr<Backing>> HostMemory::Allocate(const Allocation& allocati
 
 Result<std::unique_ptr<Backing>> HostMemory::Adopt(const Allocation& allocation, uint64_t inode) {
   RegionAddress address = AddressOf(allocation.name, allocation.byte_size);
-  Fd file(open(address.path.c_str(), O_RDWR | O_NOFOLLOW | O_CLOEXEC));
+  // It was granted under the same limit, as a rule, and must not be lost for a few descriptors.
+  Fd file =
+      UnlessInReserve(Fd(open(address.path.c_str(), O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC)),
+                      DescriptorUse::kSession);
+  if (!file && errno == ENOENT) {
+    return Fail(v1::REASON_LEASE_LOST, "its file {} was deleted, and the daemon has restarted",
+                address.path);
+  }
   if (!file) {
     const std::string cause = ErrnoText(errno);
     unlink(address.path.c_str());

@@ -104,14 +104,13 @@ void ServeUntilSignal(Loop& loop, Signals& signals, Service& service) {
 Result<ListeningSocket> TakeOrBind(const std::string& path, ActivatedSockets& activated,
                                    const Config& config) {
   if (activated.contains(path)) {
-    return ListeningSocket(path, std::move(activated.at(path)), ListeningSocket::Owner::kSystemd);
+    return ListeningSocket(path, std::move(activated.at(path)));
   }
-  return BindSocket(path, config.socket_group);
+  return ListeningSocket::Bind(path, config.socket_group);
 }
 
-// The daemon has the locks on its socket and its prefix.
 Result<> ServeAlone(Loop& loop, Signals& signals, LiveConfig& live_config,
-                    ActivatedSockets activated, const std::string& prefix) {
+                    ActivatedSockets activated, const std::string& prefix, Locks locks) {
   const Config& config = live_config.Get();
   // The saved state is not ours until the sockets are: systemd may hold them for a daemon that is
   // between two runs. The lane first, so that whoever sees the main socket may use either.

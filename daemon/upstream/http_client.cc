@@ -11,6 +11,7 @@
 #include <cstring>
 #include <functional>
 
+#include "base/descriptor_reserve.h"
 #include "base/fd.h"
 
 namespace tensorlease::daemon {
@@ -64,7 +65,9 @@ class ReplyParser {
 
 // Starts to connect; a failure shows at the first write. On failure, errno says why.
 Fd Dial(const Endpoint& endpoint) {
-  Fd socket(::socket(endpoint.address.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  Fd socket = UnlessInReserve(
+      Fd(::socket(endpoint.address.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)),
+      DescriptorUse::kHttpToTriton);
   if (!socket) {
     return socket;
   }

@@ -2,16 +2,10 @@
 
 import os
 
-import pytest
-
 from api.client import refused
 from api.routes import both_ports, lane_only
 from support import wait_until
 from tensorlease.v1 import tensorlease_pb2 as pb
-
-
-def delete(path):
-    path.unlink()
 
 
 def shorten(path):
@@ -26,16 +20,23 @@ def replace(path):
 
 
 @both_ports
-@pytest.mark.parametrize(
-    ("damage", "cause"), [(delete, "deleted"), (shorten, "truncated"), (replace, "replaced")]
-)
-def test_only_the_damaged_lease_is_lost(client, other, daemon, damage, cause):
+def test_a_lease_goes_on_in_its_own_memory_when_its_file_is_replaced(client, daemon):
+    lease = client.lease()
+    replace(lease.path)
+    client.assert_works(lease)
+    assert not any(lease.path.read_bytes())
+    client.release(lease)
+    wait_until(lambda: not daemon.files() and not daemon.registrations())
+
+
+@both_ports
+def test_only_the_damaged_lease_is_lost(client, other, daemon):
     damaged, sound, theirs = client.lease(), client.lease(), other.lease()
     client.assert_works(damaged)
     io = {"inputs": sound.io(1)["inputs"], "outputs": damaged.io(1)["outputs"]}
-    damage(damaged.path)
+    shorten(damaged.path)
 
-    with refused("LEASE_LOST", cause, damaged.path) as error:
+    with refused("LEASE_LOST", "truncated", damaged.path) as error:
         client.infer("echo", **io)
     assert (error.outcome, error.settled) == (pb.OUTCOME_NOT_RUN, True)
     assert list(next(client.events).leases_lost.lease_ids) == [damaged.id]

@@ -64,7 +64,7 @@ def test_a_lease_that_was_lost_meanwhile_is_no_survivor(daemon, connect):
     earlier = connect(daemon)
     lease = earlier.lease()
     daemon.restart()
-    lease.path.unlink()
+    lease.path.write_bytes(b"")
     with refused("LEASE_LOST"):
         connect(daemon, session=False).call("Write", session=earlier.token, lease_id=lease.id)
 
