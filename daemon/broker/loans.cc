@@ -117,6 +117,17 @@ const saved::Alias* FindAlias(const Session& session, const std::string& name) {
   return lease != session.leases.end() && lease->second->IsInService() ? &alias->second : nullptr;
 }
 
+std::string WhyAliasIsLost(const Session& session, const std::string& name) {
+  const auto alias = session.aliases.find(name);
+  if (alias == session.aliases.end()) {
+    return {};
+  }
+  const Result<> whole =
+      session.FindLease(alias->second.lease_id())
+          .and_then([](const std::shared_ptr<Region>& region) { return region->Verify(); });
+  return whole ? "" : whole.error().message();
+}
+
 Loans::Loans(Parts parts)
     : scheduler_(parts.scheduler),
       lessor_(parts.lessor),
@@ -227,6 +238,10 @@ void Loans::Return(Session& owner, v1::MemoryKind kind, const std::optional<std:
 
 Result<> Loans::Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease) {
   auto backing = open_file_(lease.borrowed_key(), owner->caller.uid);
+  if (!backing && backing.error().reason() == v1::REASON_LEASE_UNKNOWN) {
+    return Fail(v1::REASON_LEASE_LOST, "its file {} was deleted, and the daemon has restarted",
+                Quoted(WithoutSlashes(lease.borrowed_key())));
+  }
   RETURN_IF_ERROR(backing);
   const RegionAddress& address = (*backing)->Address();
   if (address.inode != lease.inode() || address.byte_size < lease.byte_size()) {
@@ -239,7 +254,9 @@ Result<> Loans::Adopt(const std::shared_ptr<Session>& owner, const saved::Lease&
 }
 
 void Loans::Adopt(Session* owner, const saved::Alias& alias) {
-  if (owner != nullptr && owner->leases.contains(LeaseId{alias.lease_id()})) {
+  const LeaseId lease{alias.lease_id()};
+  // The name of a lease that is lost stays, so that its next use is told why.
+  if (owner != nullptr && (owner->leases.contains(lease) || owner->lost_leases.contains(lease))) {
     owner->aliases[alias.name()] = alias;
   } else {
     journal_.Erase(JournalKey(alias));

@@ -17,6 +17,8 @@ namespace tensorlease::daemon {
 
 // Null if the session has no such name, or its memory is lost.
 const saved::Alias* FindAlias(const Session& session, const std::string& name);
+// Why the memory with that name is lost; empty if it is not, or if there is no such name.
+std::string WhyAliasIsLost(const Session& session, const std::string& name);
 
 class Loans {
  public:

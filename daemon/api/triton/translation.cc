@@ -67,8 +67,10 @@ InTritonsTerms<v1::Slice> TakeSlice(auto& tensor, const Session& session, Asked&
 
   const saved::Alias* alias = FindAlias(session, name);
   if (alias == nullptr) {
+    const std::string cause = WhyAliasIsLost(session, name);
     return Refuse(GrpcStatus::kNotFound,
-                  fmt::format("Unable to find shared memory region: '{}'", name));
+                  fmt::format("Unable to find shared memory region: '{}'{}{}", name,
+                              cause.empty() ? "" : ": ", cause));
   }
   if (range.End() > alias->byte_size()) {
     return Refuse(GrpcStatus::kInvalidArgument,
