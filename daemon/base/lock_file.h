@@ -1,3 +1,8 @@
+// An exclusive lock that a crash cannot leave held. Its file is removed with it.
+//
+// In a folder that anyone may write to, such as /dev/shm, another user can take any name that can
+// be guessed. So there the lock excludes only processes of our own user: if its name is taken, it
+// gets a random suffix, and each taker looks for the others' files after it has made its own.
 #pragma once
 
 #include <string>
@@ -7,7 +12,6 @@
 
 namespace tensorlease::daemon {
 
-// An exclusive lock that a crash cannot leave held. Its file is removed with it.
 class LockFile {
  public:
   // `if_held` is the error's message if another process holds it.
@@ -17,10 +21,25 @@ class LockFile {
   LockFile& operator=(LockFile&&) = delete;
   ~LockFile();
 
+  // Takes the lock anew if its file was deleted. Fails if another process was quicker.
+  Result<> Restore();
+
+  // Whether a process of another user holds the same lock, or that cannot be ruled out.
+  bool MayBeHeldByAnotherUser() const;
+
  private:
-  LockFile(std::string path, Fd file) : path_(std::move(path)), file_(std::move(file)) {}
+  LockFile(std::string path, std::string if_held)
+      : path_(std::move(path)), if_held_(std::move(if_held)) {}
+
+  Result<> Acquire();
+  // On failure, errno says why.
+  bool Create(const std::string& path);
+  void Remove();
 
   std::string path_;
+  std::string if_held_;
+  // `path_`, or that with a suffix.
+  std::string file_path_;
   Fd file_;
 };
 

@@ -12,10 +12,15 @@ namespace tensorlease::daemon {
 // daemon's prefix starts with another's.
 std::string RegionPrefix(const std::string& instance, const std::string& socket);
 
-// Takes the lock that makes the names with this prefix ours.
+// Takes the lock that keeps our user's other daemons off the names with this prefix.
 Result<LockFile> ClaimPrefix(const std::string& prefix);
 
-// Removes the files with this prefix that an earlier run left, but for the lock and those named.
-void RemoveLeftovers(const std::string& prefix, const std::set<std::string>& kept);
+enum class Owners : uint8_t { kOurUser, kAny };
+
+// The names in /dev/shm that have this prefix, but for those of its lock.
+std::set<std::string> ListFiles(const std::string& prefix, Owners owners);
+
+void RemoveLeftovers(const std::set<std::string>& names);
+bool RenameFile(const std::string& old_name, const std::string& new_name);
 
 }  // namespace tensorlease::daemon

@@ -4,19 +4,20 @@
 #include <grpc/support/log.h>
 #include <malloc.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
 #include <array>
 #include <csignal>
 #include <cstdlib>
-#include <set>
 #include <vector>
 
 #include "base/log.h"
 #include "base/random.h"
+#include "memory/canary_file.h"
 #include "memory/cuda/cuda_memory.h"
 #include "memory/host_memory.h"
 #include "memory/shm_claim.h"
+#include "service/earlier_runs.h"
+#include "service/file_keeper.h"
 #include "service/service.h"
 #include "state/state_file.h"
 
@@ -46,23 +47,6 @@ void PrepareProcess(const Config& config) {
     open_files.rlim_cur = open_files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &open_files);
   }
-}
-
-Result<std::unique_ptr<Backing>> AllocateCanary(HostMemory& memory, const std::string& name) {
-  return memory.Locate("").and_then([&](const Pool& pool) {
-    return memory.Allocate(
-        {.pool = pool, .name = name, .byte_size = pool.granularity, .uid = geteuid()});
-  });
-}
-
-std::set<std::string> FilesOf(const SavedItems& items) {
-  std::set<std::string> files;
-  for (const auto& [key, item] : items) {
-    if (item.has_lease() && items.contains(JournalKey(SessionId{item.lease().session_id()}))) {
-      files.insert(item.lease().file());
-    }
-  }
-  return files;
 }
 
 // Turns signals into events of the loop, so that none skips the cleanup.
@@ -119,19 +103,27 @@ Result<> ServeAlone(Loop& loop, Signals& signals, LiveConfig& live_config,
   Result<ListeningSocket> main = TakeOrBind(config.socket, activated, config);
   RETURN_IF_ERROR(main);
 
-  const std::string state_path = config.socket + ".state";
-  const SavedItems saved = StateFile::Load(state_path, prefix);
-  RemoveLeftovers(prefix, FilesOf(saved));
-
   // A late request finds its region by name, so no run may use the names of another.
   const std::string run_prefix = fmt::format("{}{:016x}.", prefix, RandomNumber());
-  const std::string canary_name = run_prefix + "canary";
+  const std::string state_path = config.socket + ".state";
+  const SavedItems left = StateFile::Load(state_path);
+  EarlierRuns earlier_runs(run_prefix, locks.prefix);
+  const SavedItems saved = earlier_runs.TakeOver(left);
+
   HostMemory host_memory(config.upstream.user);
   const std::unique_ptr<Memory> cuda_memory = MakeCudaMemory(config.cuda);
-  Result<std::unique_ptr<Backing>> canary = AllocateCanary(host_memory, canary_name);
-  RETURN_IF_ERROR(canary);
+  CanaryFile canary(host_memory, run_prefix);
+  // Any user can fill /dev/shm. The daemon then starts, and says so until there is room.
+  if (const auto made = canary.Address();
+      !made && made.error().reason() != v1::REASON_OUT_OF_MEMORY) {
+    return Forward(made);
+  }
 
-  StateFile state(state_path, prefix, saved);
+  StateFile state(state_path, saved);
+  FileKeeper keeper(loop, config.socket, locks, state);
+  const auto select_own = [&](RegionList listed) {
+    return earlier_runs.SelectOwn(std::move(listed), state);
+  };
   Service service({.loop = loop,
                    .config = live_config,
                    .host_memory = host_memory,
@@ -139,7 +131,8 @@ Result<> ServeAlone(Loop& loop, Signals& signals, LiveConfig& live_config,
                    .journal = state,
                    .prefix = prefix,
                    .run_prefix = run_prefix,
-                   .canary = {.name = canary_name, .address = (*canary)->Address()}});
+                   .select_own_regions = select_own,
+                   .canary = {canary.RegionName(), [&] { return canary.Address(); }}});
   // Listening comes first: a daemon that cannot must leave the saved leases to one that can.
   Result<> listening = service.Listen(std::move(*main), std::move(*lane));
   if (listening) {
@@ -150,11 +143,12 @@ Result<> ServeAlone(Loop& loop, Signals& signals, LiveConfig& live_config,
   }
   if (signals.AskForHandOver(config)) {
     service.PrepareHandOver();
-    canary->reset();
+    keeper.Restore();
+    canary.Remove();
     std::quick_exit(EXIT_SUCCESS);
   }
   service.Stop();
-  if ((listening || saved.empty()) && !service.KeepsRegistrations()) {
+  if ((listening || left.empty()) && !service.KeepsRegistrations()) {
     state.Remove();
   }
   return listening;
@@ -169,14 +163,15 @@ Result<> Serve(const Config& config, ConfigSource reload) {
   Loop loop(config.busy_poll);
   Signals signals(loop);
 
-  const Result<LockFile> socket_lock = ClaimSocket(config.socket);
+  Result<LockFile> socket_lock = ClaimSocket(config.socket);
   RETURN_IF_ERROR(socket_lock);
   const std::string prefix = RegionPrefix(config.instance, config.socket);
-  const Result<LockFile> prefix_lock = ClaimPrefix(prefix);
+  Result<LockFile> prefix_lock = ClaimPrefix(prefix);
   RETURN_IF_ERROR(prefix_lock);
 
   LiveConfig live_config(loop, config, std::move(reload));
-  return ServeAlone(loop, signals, live_config, std::move(*activated), prefix);
+  return ServeAlone(loop, signals, live_config, std::move(*activated), prefix,
+                    {.socket = *socket_lock, .prefix = *prefix_lock});
 }
 
 }  // namespace tensorlease::daemon

@@ -22,7 +22,7 @@ Service::Service(const Parts& parts)
       config_(live_config_.Get()),
       prefix_(parts.prefix),
       started_(loop_.Now()),
-      triton_(loop_, config_.upstream, prefix_, parts.canary,
+      triton_(loop_, config_.upstream, parts.select_own_regions, parts.canary,
               [this] { broker_.UpstreamChanged(); }),
       broker_({.scheduler = loop_,
                .upstream = triton_,

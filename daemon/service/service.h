@@ -32,6 +32,7 @@ class Service {
     // Of this daemon's regions in any run, and in this run alone.
     std::string prefix;
     std::string run_prefix;
+    Triton::SelectOwn select_own_regions;
     Canary canary;
   };
 

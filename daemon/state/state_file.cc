@@ -13,8 +13,6 @@
 namespace tensorlease::daemon {
 namespace {
 
-constexpr const char* kPrefixKey = "region prefix";
-
 Result<std::string> ReadOwnFile(const Fd& file) {
   struct stat status = {};
   if (!file || fstat(file.Get(), &status) != 0) {
@@ -43,22 +41,14 @@ bool WriteWhole(const Fd& file, std::string_view bytes) {
   return true;
 }
 
-void WarnUnsaved(const std::string& path, int error) {
-  Log(Severity::kWarning, "cannot write the saved state {}: {}. Leases may not survive a restart",
-      path, ErrnoText(error));
-}
-
 }  // namespace
 
-SavedItems StateFile::Load(const std::string& path, const std::string& region_prefix) {
+SavedItems StateFile::Load(const std::string& path) {
   const Fd file(open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
   if (!file && errno == ENOENT) {
     return {};
   }
   Result<SavedItems> items = ReadOwnFile(file).and_then(ParseState);
-  if (items && (*items)[kPrefixKey].region_prefix() != region_prefix) {
-    items = Fail(v1::REASON_INTERNAL, "it is another instance's");
-  }
   if (!items) {
     Log(Severity::kWarning, "ignoring the saved state {}, and sweeping all leases: {}", path,
         items.error().message());
@@ -66,14 +56,10 @@ SavedItems StateFile::Load(const std::string& path, const std::string& region_pr
   return std::move(items).value_or(SavedItems());
 }
 
-StateFile::StateFile(std::string path, const std::string& region_prefix, const SavedItems& items)
-    : path_(std::move(path)) {
+StateFile::StateFile(std::string path, const SavedItems& items) : path_(std::move(path)) {
   for (const auto& [key, item] : items) {
     records_[key] = StateRecord(key, &item);
   }
-  saved::Item prefix;
-  prefix.set_region_prefix(region_prefix);
-  records_[kPrefixKey] = StateRecord(kPrefixKey, &prefix);
   Rewrite();
 }
 
@@ -94,9 +80,7 @@ void StateFile::Erase(const std::string& key) {
 
 void StateFile::Append(const std::string& record) {
   if (file_ && !WriteWhole(file_, record)) {
-    WarnUnsaved(path_, errno);
-    // No state is safe, and one that misses a change is not.
-    Remove();
+    GiveUp(errno);
   }
   if (--changes_until_rewrite_ == 0) {
     Rewrite();
@@ -116,14 +100,34 @@ void StateFile::Rewrite() {
   Fd file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0600));
   if (file && WriteWhole(file, bytes) && std::rename(draft.c_str(), path_.c_str()) == 0) {
     file_ = std::move(file);
+    if (std::exchange(warned_, false)) {
+      Log(Severity::kInfo, "the saved state {} is written again", path_);
+    }
     return;
   }
   // If there is a file still, it goes on growing.
   if (!file_) {
-    WarnUnsaved(path_, errno);
-    Remove();
+    GiveUp(errno);
   }
   unlink(draft.c_str());
+}
+
+void StateFile::Restore() {
+  if (!PathLeadsTo(path_, file_)) {
+    file_ = {};
+    Rewrite();
+  }
+}
+
+void StateFile::GiveUp(int error) {
+  if (!std::exchange(warned_, true)) {
+    Log(Severity::kWarning,
+        "cannot write the saved state {}: {}. Until it can be written, leases do not survive a "
+        "restart",
+        path_, ErrnoText(error));
+  }
+  // No state is safe, and one that misses a change is not.
+  Remove();
 }
 
 void StateFile::Remove() {

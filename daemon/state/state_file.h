@@ -14,14 +14,17 @@ namespace tensorlease::daemon {
 
 class StateFile final : public Journal {
  public:
-  // What the last daemon with this prefix saved. If that cannot be used: nothing, and a warning.
-  static SavedItems Load(const std::string& path, const std::string& region_prefix);
+  // What the last daemon saved. If that cannot be used: nothing, and a warning.
+  static SavedItems Load(const std::string& path);
 
   // Starts the file anew, with these items.
-  StateFile(std::string path, const std::string& region_prefix, const SavedItems& items);
+  StateFile(std::string path, const SavedItems& items);
 
   void Put(const std::string& key, const saved::Item& item) override;
   void Erase(const std::string& key) override;
+
+  // Writes the file anew if a write has failed, or if it was deleted.
+  void Restore();
 
   // There is nothing for a next daemon to take over.
   void Remove();
@@ -29,10 +32,12 @@ class StateFile final : public Journal {
  private:
   void Append(const std::string& record);
   void Rewrite();
+  void GiveUp(int error);
 
   std::string path_;
   // Empty while the state cannot be saved.
   Fd file_;
+  bool warned_ = false;
   // The record that holds each key's item.
   std::map<std::string, std::string> records_;
   uint64_t changes_until_rewrite_ = 0;

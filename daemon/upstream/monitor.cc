@@ -1,6 +1,5 @@
 #include "upstream/monitor.h"
 
-#include <functional>
 #include <sstream>
 
 #include "base/log.h"
@@ -97,9 +96,23 @@ void Monitor::Greet(bool has_canary) {
 void Monitor::OfferCanary(bool has_canary) {
   if (has_canary) {
     OnGreeted({});
-  } else {
-    registry_.Register(canary_.name, canary_.address, std::bind_front(&Monitor::OnGreeted, this));
+    return;
   }
+  const Result<RegionAddress> address = canary_.address();
+  if (!address) {
+    OnGreeted(Fail(address.error().reason(), "the daemon cannot make a page to offer Triton: {}",
+                   address.error().message()));
+    return;
+  }
+  registry_.Register(canary_.name, *address, [this, key = address->key](const Result<>& taken) {
+    // Triton refuses a file that was deleted meanwhile as it does one that it cannot see.
+    const bool refused = !taken && taken.error().reason() == v1::REASON_REGISTRATION_FAILED;
+    if (refused && canary_.address().value_or(RegionAddress()).key != key) {
+      ProbeLater();
+    } else {
+      OnGreeted(taken);
+    }
+  });
 }
 
 void Monitor::OnGreeted(const Result<>& canary) {

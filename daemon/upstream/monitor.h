@@ -4,6 +4,7 @@
 // that is missing, Triton has restarted or someone has unregistered everything.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <set>
 #include <string>
@@ -16,7 +17,8 @@ namespace tensorlease::daemon {
 
 struct Canary {
   std::string name;
-  RegionAddress address;
+  // Makes its file anew, if that was deleted.
+  std::function<Result<RegionAddress>()> address;
 };
 
 class Monitor {

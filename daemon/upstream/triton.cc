@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "base/region_name.h"
 #include "upstream/grpc_inference.h"
 #include "upstream/relay.h"
 
@@ -17,10 +18,10 @@ bool NeedsGrpc(const Submission& submission) {
 
 }  // namespace
 
-Triton::Triton(Loop& loop, const UpstreamConfig& config, std::string prefix, const Canary& canary,
+Triton::Triton(Loop& loop, const UpstreamConfig& config, SelectOwn select_own, const Canary& canary,
                Task on_change)
     : scheduler_(loop),
-      prefix_(std::move(prefix)),
+      select_own_(std::move(select_own)),
       canary_name_(canary.name),
       may_copy_(config.copy_fallback),
       on_change_(std::move(on_change)),
@@ -54,12 +55,13 @@ void Triton::Unregister(const std::string& name, v1::MemoryKind kind, Done<> don
 }
 
 void Triton::ListRegions(Done<RegionList> done) {
-  registry_.List(prefix_, [this, done = std::move(done)](Result<RegionList> regions) mutable {
+  auto on_listed = [this, done = std::move(done)](Result<RegionList> regions) mutable {
     if (regions) {
       regions->erase(canary_name_);
     }
-    done(std::move(regions));
-  });
+    done(std::move(regions).map(select_own_));
+  };
+  registry_.List(std::string(kNameStart), std::move(on_listed));
 }
 
 std::shared_ptr<const Model> Triton::KnownModel(const std::string& name,

@@ -1,6 +1,7 @@
 // The real upstream. It joins the parts of this layer, and picks each request's route.
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "base/loop.h"
@@ -17,9 +18,11 @@ namespace tensorlease::daemon {
 
 class Triton final : public Upstream {
  public:
-  // Regions whose names start with `prefix` are this daemon's or its predecessors'. `on_change`
-  // runs when Triton comes, goes, or may have lost regions.
-  Triton(Loop& loop, const UpstreamConfig& config, std::string prefix, const Canary& canary,
+  // Keeps, of the regions of all daemons, those of this one and its predecessors.
+  using SelectOwn = std::function<RegionList(RegionList)>;
+
+  // `on_change` runs when Triton comes, goes, or may have lost regions.
+  Triton(Loop& loop, const UpstreamConfig& config, SelectOwn select_own, const Canary& canary,
          Task on_change);
 
   Result<> Available() const override { return monitor_.Available(); }
@@ -55,7 +58,7 @@ class Triton final : public Upstream {
   void DoubtWhatIsKnown(const std::string& model, const Error& error);
 
   Scheduler& scheduler_;
-  std::string prefix_;
+  SelectOwn select_own_;
   std::string canary_name_;
   bool may_copy_;
   Task on_change_;

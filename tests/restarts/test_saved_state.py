@@ -5,12 +5,15 @@ import os
 import random
 import signal
 import stat
+import subprocess
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
 from api.client import refused
+from api.namespaces import with_own_mounts
 from api.routes import both_framings
 from support import wait_until
 
@@ -98,7 +101,7 @@ def test_without_its_state_a_daemon_sweeps(client, daemon, connect, resume):
     assert_swept_and_sound(daemon, client, connect, resume)
 
 
-def test_the_state_of_another_instance_adopts_nothing(client, daemon, make_daemon, connect):
+def test_a_copy_of_a_running_daemons_state_adopts_nothing(client, daemon, make_daemon, connect):
     lease = client.lease()
     other = make_daemon(start=False)
     other.state_path.write_bytes(daemon.state_path.read_bytes())
@@ -129,6 +132,45 @@ def test_a_torn_last_record_loses_only_what_it_was_about(client, daemon, resume,
     client = resume(client)
     assert sorted(client.opened.lease_ids) == [kept.id, added.id]
     assert not warnings_of_state(daemon)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """Ask for it before `make_daemon`. It is mounted only for a process that waits."""
+    mounted = with_own_mounts(f"mount -t tmpfs -o size=64k tmpfs {tmp_path}", f"cd {tmp_path}")
+    with subprocess.Popen([*mounted, "cat"], stdin=subprocess.PIPE) as holder:
+        folder = Path(f"/proc/{holder.pid}/cwd")
+        wait_until(lambda: folder.readlink() == tmp_path, "the mount")
+        yield folder
+
+
+@pytest.mark.parametrize("then", ["a hand-over at once", "a kill later"])
+def test_the_state_is_written_again_after_the_disk_was_full(small_disk, make_daemon, connect, then):
+    daemon = make_daemon(http=True, start=False)
+    daemon.move_socket(small_disk)
+    client = connect(daemon.start())
+    filler = small_disk / "filler"
+
+    def fill():
+        with contextlib.suppress(OSError), filler.open("ab", buffering=0) as file:
+            while True:
+                file.write(bytes(4096))
+
+    fill()
+    while not warnings_of_state(daemon):
+        client.lease()
+    fill()
+    client.lease()
+    filler.unlink()
+
+    if then == "a kill later":
+        wait_until(daemon.state_path.exists, "the state to be written again")
+        client.lease()
+    daemon.restart(signal.SIGKILL if then == "a kill later" else signal.SIGUSR2)
+    client = connect(daemon, session=False).resume(client)
+    assert sorted(client.opened.lease_ids) == sorted(client.leases)
+    for lease in client.leases.values():
+        client.assert_works(lease)
 
 
 def lease_and_release_until_the_kill(client, chance):

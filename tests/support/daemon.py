@@ -36,10 +36,7 @@ class Daemon(Server):
     ) -> None:
         super().__init__("daemon")
         self.triton = upstream if isinstance(upstream, Triton) else None
-        self.socket = str(self.directory / "tensorlease.sock")
-        self.lane = f"{self.socket}.lane"
-        self.state_path = Path(f"{self.socket}.state")
-        self.target = f"unix://{self.socket}"
+        self._place_socket(self.directory)
         self.env = dict(env or {})
         self.region_prefix = ""
         self.binary = daemon_binary()
@@ -61,6 +58,11 @@ class Daemon(Server):
             # The build may lie where that user cannot reach.
             self.binary = Path(shutil.copy(self.binary, self.directory))
             self._wrapper += as_user(uid)
+
+    def move_socket(self, folder: Path) -> None:
+        """Has the next start put the socket, and the files beside it, in another folder."""
+        self._place_socket(folder)
+        self.arguments[self.arguments.index("--socket") + 1] = self.socket
 
     def start(self, *, wait_for_upstream: bool = True) -> Self:
         """Returns once the daemon answers and, if its Triton runs, has found it on every route."""
@@ -164,6 +166,12 @@ class Daemon(Server):
         wait_until(lambda: not self.registrations(), "the leases' registrations to go")
         wait_until(lambda: not self.status().get("leases"), "the leases to go")
         wait_until(lambda: not self.status().get("sessions"), "the sessions to go")
+
+    def _place_socket(self, folder: Path) -> None:
+        self.socket = str(folder / "tensorlease.sock")
+        self.lane = f"{self.socket}.lane"
+        self.state_path = Path(f"{self.socket}.state")
+        self.target = f"unix://{self.socket}"
 
     def _ready(self, status: Mapping[str, Any]) -> bool:
         upstream = status["upstream"]

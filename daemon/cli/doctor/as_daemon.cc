@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <csignal>
 #include <filesystem>
+#include <functional>
 
 #include "api/listener.h"
 #include "base/log.h"
@@ -13,6 +14,7 @@
 #include "cli/dial.h"
 #include "cli/doctor/checks.h"
 #include "config/values.h"
+#include "memory/canary_file.h"
 #include "memory/cuda/cuda_memory.h"
 #include "memory/host_limit.h"
 #include "memory/host_memory.h"
@@ -100,8 +102,8 @@ void CheckLimits(Checklist& list, const Config& config) {
 // Runs the daemon's own client of Triton until that has an opinion.
 class TritonTrial {
  public:
-  TritonTrial(const UpstreamConfig& config, const std::string& prefix, const Canary& canary)
-      : triton_(loop_, config, prefix, canary, [] {}) {}
+  TritonTrial(const UpstreamConfig& config, const Canary& canary)
+      : triton_(loop_, config, std::identity(), canary, [] {}) {}
 
   Result<v1::UpstreamStatus> Run() {
     bool interrupted = false;
@@ -141,21 +143,18 @@ class TritonTrial {
 
 void CheckMemoryAndTriton(Checklist& list, const Config& config) {
   const std::string prefix = RegionPrefix(fmt::format("doctor-{:016x}", RandomNumber()), "");
-  const std::string name = prefix + "canary";
   HostMemory memory(config.upstream.user);
-  const auto page = memory.Locate("").and_then([&](const Pool& pool) {
-    return memory.Allocate(
-        {.pool = pool, .name = name, .byte_size = pool.granularity, .uid = geteuid()});
-  });
-  if (!list.Require("memory", page)) {
+  CanaryFile page(memory, prefix + "0.");
+  if (!list.Require("memory", page.Address())) {
     return;
   }
   list.Pass("memory", fmt::format("a region can be made in {}", kShmDirectory));
   CheckLimits(list, config);
-  const Canary canary = {.name = name, .address = (*page)->Address()};
-  const Result<v1::UpstreamStatus> upstream = TritonTrial(config.upstream, prefix, canary).Run();
+  const Canary canary = {page.RegionName(), [&] { return page.Address(); }};
+  const Result<v1::UpstreamStatus> upstream = TritonTrial(config.upstream, canary).Run();
   if (list.Require("triton", upstream)) {
     CheckUpstream(list, *upstream);
+    CheckRegionList(list, *upstream, config.upstream.tls);
   }
 }
 

@@ -70,7 +70,7 @@ TEST(StateFormat, AnyFlippedBitIsNoticed) {
 
 TEST(StateFile, StaysSmallAndRightThroughManyChanges) {
   const std::string path = fmt::format("{}tensorlease-{}.state", testing::TempDir(), getpid());
-  StateFile state(path, "prefix.", {});
+  StateFile state(path, {});
   state.Put("kept", LeaseItem(1));
   for (uint64_t id = 2; id < 10'000; ++id) {
     state.Put(JournalKey(LeaseId{id}), LeaseItem(id));
@@ -78,10 +78,9 @@ TEST(StateFile, StaysSmallAndRightThroughManyChanges) {
   }
 
   EXPECT_LT(std::filesystem::file_size(path), 50'000);
-  const SavedItems items = StateFile::Load(path, "prefix.");
-  EXPECT_EQ(items.size(), 2);
+  const SavedItems items = StateFile::Load(path);
+  EXPECT_EQ(items.size(), 1);
   EXPECT_EQ(items.at("kept").lease().id(), 1);
-  EXPECT_TRUE(StateFile::Load(path, "another.").empty());
   state.Remove();
 }
 

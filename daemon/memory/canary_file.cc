@@ -1,0 +1,34 @@
+#include "memory/canary_file.h"
+
+#include <unistd.h>
+
+#include "base/random.h"
+#include "base/region_name.h"
+
+namespace tensorlease::daemon {
+
+CanaryFile::CanaryFile(Memory& memory, const std::string& run_prefix)
+    : memory_(memory),
+      file_name_(run_prefix + "canary"),
+      region_name_(WithSecret(file_name_, RandomNumber())) {}
+
+Result<RegionAddress> CanaryFile::Address() {
+  if (backing_ != nullptr && backing_->VerifyAddress()) {
+    return backing_->Address();
+  }
+  // This frees a descriptor for the new file, should clients have taken all others.
+  backing_.reset();
+  // Another user may have taken a name that has been seen.
+  const std::string name = std::exchange(file_name_used_, true)
+                               ? fmt::format("{}-{:016x}", file_name_, RandomNumber())
+                               : file_name_;
+  auto allocated = memory_.Locate("").and_then([&](const Pool& pool) {
+    return memory_.Allocate(
+        {.pool = pool, .name = name, .byte_size = pool.granularity, .uid = geteuid()});
+  });
+  RETURN_IF_ERROR(allocated);
+  backing_ = std::move(*allocated);
+  return backing_->Address();
+}
+
+}  // namespace tensorlease::daemon
