@@ -144,3 +144,34 @@ def test_a_missing_header(make_triton, make_daemon, vacant, group):
     triton = make_triton(args=[f"--grpc-restricted-protocol={group}:admin=sesame"])
     diagnosis, _ = agreed_diagnosis(make_daemon, vacant, triton.grpc_address, "access")
     assert "'triton-grpc-protocol-admin'. Add it, with its value, to upstream.headers" in diagnosis
+
+
+def test_an_open_region_list_is_named_with_the_flags_that_close_it(triton, daemon, vacant):
+    report = doctor(daemon.socket)
+    advice = report.marked("note")["privacy"]
+    assert f"region list is open on {triton.grpc_address} and {triton.http_address}," in advice
+    assert "--grpc-restricted-protocol=shared-memory:KEY=VALUE" in advice
+    assert "--http-restricted-api=shared-memory:KEY=VALUE" in advice
+    ports = ["--upstream", triton.grpc_address, "--upstream-http", triton.http_address]
+    assert doctor(vacant, *ports).marked("note")["privacy"] == advice
+
+
+@pytest.mark.parametrize("still_open", ["grpc", "http", None])
+def test_each_ports_region_list_is_tried_without_the_daemons_headers(
+    make_triton, make_daemon, still_open
+):
+    flags = {"grpc": "--grpc-restricted-protocol", "http": "--http-restricted-api"}
+    triton = make_triton(
+        args=[f"{flags[port]}=shared-memory:key=sesame" for port in flags if port != still_open]
+    )
+    config = {"upstream": {"headers": {"triton-grpc-protocol-key": "sesame", "key": "sesame"}}}
+    daemon = make_daemon(triton.grpc_address, http=triton.http_address, config=config)
+    report = doctor(daemon.socket, "--config", daemon.directory / "config.yaml")
+    assert (report.status, "http" in report.marked("ok")) == (WELL, True)
+    if still_open:
+        address = getattr(triton, f"{still_open}_address")
+        assert f"region list is open on {address}," in report.marked("note")["privacy"]
+    else:
+        assert "privacy" not in report.marked("note")
+        grpc_only = make_daemon(triton.grpc_address, config=config)
+        assert "HTTP port is not known" in doctor(grpc_only.socket).marked("note")["privacy"]

@@ -211,8 +211,8 @@ uint64_t UnusedHostBytes(const Status& status) {
 
 }  // namespace
 
-void CheckAsClient(Checklist& list, Connection& connection, const std::string& socket, bool gpu) {
-  CheckLane(list, socket);
+void CheckAsClient(Checklist& list, Connection& connection, const Config& config, bool gpu) {
+  CheckLane(list, config.socket);
   const Result<Status> status = AwaitSettledStatus(connection);
   if (!list.Require("daemon", status)) {
     return;
@@ -220,6 +220,7 @@ void CheckAsClient(Checklist& list, Connection& connection, const std::string& s
   CheckDaemon(list, *status);
   const v1::UpstreamStatus upstream = Confirmed(connection, status->upstream());
   CheckUpstream(list, upstream);
+  CheckRegionList(list, upstream, config.upstream.tls);
 
   const Result<std::string> session = connection.OpenSession("tensorlease doctor");
   if (!list.Require("session", session)) {

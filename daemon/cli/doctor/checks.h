@@ -11,7 +11,7 @@
 namespace tensorlease::daemon {
 
 // Does what a client does: opens a session, leases, maps, and has the lease registered.
-void CheckAsClient(Checklist& list, Connection& connection, const std::string& socket, bool gpu);
+void CheckAsClient(Checklist& list, Connection& connection, const Config& config, bool gpu);
 
 // Does what a daemon does when it starts, under names of its own, and leaves nothing behind.
 void CheckAsDaemon(Checklist& list, const Config& config, bool gpu);
@@ -21,6 +21,8 @@ void CheckAsDaemon(Checklist& list, const Config& config, bool gpu);
 // Whether the daemon has found out all that CheckUpstream reports.
 bool IsSettled(const v1::UpstreamStatus& upstream);
 void CheckUpstream(Checklist& list, const v1::UpstreamStatus& upstream);
+// Whether others can learn the names of the regions from Triton. `tls` says how to trust it.
+void CheckRegionList(Checklist& list, const v1::UpstreamStatus& upstream, const TlsConfig& tls);
 // `unused` is what the limit on host memory still allows.
 void CheckFreeShm(Checklist& list, uint64_t unused);
 // For when --gpu was not given. `problem` is why there are no GPU leases, if that is known.

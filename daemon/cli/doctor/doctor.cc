@@ -88,7 +88,7 @@ class Doctor {
     }
     CheckFile(config);
 
-    const Result<> reached = CheckRunningDaemon(config.value_or(*fallback).socket);
+    const Result<> reached = CheckRunningDaemon(config.value_or(*fallback));
     // Where only the permission is lacking, a daemon may well be running.
     if (!reached && reached.error().retryable() && config) {
       CheckWhetherOneCouldStart(*config);
@@ -118,7 +118,8 @@ class Doctor {
     }
   }
 
-  Result<> CheckRunningDaemon(const std::string& socket) {
+  Result<> CheckRunningDaemon(const Config& config) {
+    const std::string& socket = config.socket;
     auto connection = Connection::Open(socket);
     if (!list_.Require("socket", connection)) {
       return Forward(connection);
@@ -137,7 +138,7 @@ class Doctor {
         list_.Note("daemon", flag + " is ignored: the running daemon has settings of its own");
       }
     }
-    CheckAsClient(list_, *connection, socket, options_.gpu);
+    CheckAsClient(list_, *connection, config, options_.gpu);
     return {};
   }
 
