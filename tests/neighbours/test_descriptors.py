@@ -25,6 +25,13 @@ def assert_answers(daemon):
     assert daemon.status()["pid"] == daemon.pid
 
 
+def assert_newcomers_are_told(connect, daemon):
+    """A few may get the descriptors of idle connections to Triton, which the daemon closes."""
+    with refused("LIMIT_EXCEEDED", "no file descriptors left"):
+        for _ in range(5):
+            connect(daemon)
+
+
 def hoard_leases(client):
     with refused("LIMIT_EXCEEDED", "no file descriptors left"):
         while True:
@@ -82,8 +89,7 @@ def test_sessions_that_take_every_descriptor_are_told_so_and_can_be_revoked(
         while True:
             sessions.append(client.start("OpenSession"))
             last = next(sessions[-1]).opened.session_id
-    with refused("LIMIT_EXCEEDED", "no file descriptors left"):
-        connect(daemon)
+    assert_newcomers_are_told(connect, daemon)
     assert_answers(daemon)
     assert daemon.run("revoke", "--session", str(last)).returncode == 0
     client.assert_works(lease)
@@ -96,10 +102,8 @@ def test_idle_connections_on_both_sockets_keep_no_one_from_asking(client, connec
         for path in [daemon.lane, daemon.socket] * MOST:
             idlers.enter_context(socket.socket(socket.AF_UNIX)).connect(path)
         assert_answers(daemon)
-        with refused("LIMIT_EXCEEDED", "no file descriptors left"):
-            connect(daemon)
-        with refused("LIMIT_EXCEEDED", "no file descriptors left"):
-            client.lease()
+        assert_newcomers_are_told(connect, daemon)
+        hoard_leases(client)
         client.assert_works(lease)
 
     wait_until(lambda: len(daemon.descriptors()) < MOST // 2)

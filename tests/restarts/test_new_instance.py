@@ -1,6 +1,5 @@
 """A daemon that starts on the same socket under another instance takes over all the same."""
 
-import signal
 import uuid
 
 import pytest
@@ -116,6 +115,7 @@ def test_regions_are_swept_from_a_triton_that_the_old_names_daemon_does_not_fron
 def test_the_state_forgets_the_runs_of_which_nothing_is_left(daemon):
     sizes = []
     for _ in range(4):
-        daemon.restart(signal.SIGUSR2)
+        daemon.hand_over()
         sizes.append(daemon.state_path.stat().st_size)
-    assert sizes[-1] <= max(sizes[:2])
+        daemon.start()
+    assert sizes[1] == sizes[2] == sizes[3]
