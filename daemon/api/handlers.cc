@@ -109,7 +109,8 @@ void Handlers::Submit(const CallPtr& call, v1::InferRequest&& request, Answer an
 }
 
 void Handlers::Settle(const CallPtr& call, const v1::SettleRequest& request) {
-  broker_.Settle(call->Who(), request, RespondTo<v1::SettleResponse>(call));
+  broker_.Settle(
+      call->Who(), request, [call] { return call->IsOver(); }, RespondTo<v1::SettleResponse>(call));
 }
 
 void Handlers::EndSequence(const CallPtr& call, const v1::EndSequenceRequest& request) {

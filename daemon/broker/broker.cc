@@ -333,7 +333,7 @@ std::weak_ptr<Inference> Broker::Infer(const Caller& caller, v1::InferRequest&& 
 }
 
 void Broker::Settle(const Caller& caller, const v1::SettleRequest& request,
-                    Done<v1::SettleResponse> done) {
+                    std::function<bool()> given_up, Done<v1::SettleResponse> done) {
   auto session = Authenticate(caller, request.session());
   if (Refused(session, done)) {
     return;
@@ -353,7 +353,7 @@ void Broker::Settle(const Caller& caller, const v1::SettleRequest& request,
     region->FenceInherited(one_over);
   }
   if (Inference* inference = (*session)->requests.Bar(request.number())) {
-    inference->WhenSettled(one_over);
+    inference->WhenSettled(one_over, std::move(given_up));
   } else {
     one_over();
   }

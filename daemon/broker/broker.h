@@ -91,7 +91,7 @@ class Broker {
   std::weak_ptr<Inference> Infer(const Caller& caller, v1::InferRequest&& request, Answer answer,
                                  Relaying relaying = {});
   void Settle(const Caller& caller, const v1::SettleRequest& request,
-              Done<v1::SettleResponse> done);
+              std::function<bool()> given_up, Done<v1::SettleResponse> done);
   void EndSequence(const Caller& caller, const v1::EndSequenceRequest& request, Done<> done);
 
   // Fills in the broker's part of the status.

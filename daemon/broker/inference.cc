@@ -324,6 +324,13 @@ void Inference::Abandon(Error cause, bool stop_model) {
   }
 }
 
+void Inference::WhenSettled(Task settled, std::function<bool()> given_up) {
+  // A loop that times out on a hung model asks again for each frame.
+  std::erase_if(awaiting_settled_,
+                [](const auto& entry) { return entry.second && entry.second(); });
+  awaiting_settled_.emplace_back(std::move(settled), std::move(given_up));
+}
+
 bool Inference::MayCancelUpstream() const {
   // The fence that follows would unregister what an ensemble's steps may still read.
   const bool needs_registration =
@@ -355,7 +362,7 @@ void Inference::Settle() {
   relay_.reset();
   const uint64_t inline_bytes = InlineBytes(request_.inputs()) + InlineBytes(response_.outputs());
   context_.scheduler.Discard(inline_bytes, std::pair(std::move(request_), std::move(response_)));
-  for (Task& waiter : std::exchange(awaiting_settled_, {})) {
+  for (auto& [waiter, given_up] : std::exchange(awaiting_settled_, {})) {
     context_.scheduler.Soon(std::move(waiter));
   }
 }

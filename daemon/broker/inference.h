@@ -77,7 +77,8 @@ class Inference : public std::enable_shared_from_this<Inference> {
   // upstream to cancel it, where that is safe; a stream is always stopped.
   void Abandon(Error cause, bool stop_model = false);
 
-  void WhenSettled(Task settled) { awaiting_settled_.push_back(std::move(settled)); }
+  // `settled` may be dropped once `given_up` is true.
+  void WhenSettled(Task settled, std::function<bool()> given_up = nullptr);
 
  private:
   using Stage = void (Inference::*)();
@@ -118,6 +119,7 @@ class Inference : public std::enable_shared_from_this<Inference> {
   bool MayCancelUpstream() const;
   void KeepRegionsForOtherSteps(const Error& error);
   void FenceRegions(Task fenced);
+  void OnFenced();
   void ForgetCopies();
   void Count(bool failed);
   void Settle();
@@ -162,7 +164,7 @@ class Inference : public std::enable_shared_from_this<Inference> {
   bool in_use_ = false;
   bool resent_ = false;
   bool settled_ = false;
-  std::vector<Task> awaiting_settled_;
+  std::vector<std::pair<Task, std::function<bool()>>> awaiting_settled_;
 };
 
 }  // namespace tensorlease::daemon

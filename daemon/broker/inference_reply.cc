@@ -125,7 +125,7 @@ void Inference::OnFailure(Error error) {
   in_use_ = !error.settled() && !region_names_.empty();
   if (in_use_) {
     turn_.reset();
-    FenceRegions([self = shared_from_this()] { self->Settle(); });
+    FenceRegions([self = shared_from_this()] { self->OnFenced(); });
   } else if (SuggestsReload(error) && !IsAnswered() && relay_ == nullptr) {
     // Our own check can say what changed, and so whether the client must lay the model out anew.
     CheckAfresh([self = shared_from_this(), error](const Result<>& checked) {
@@ -165,6 +165,14 @@ void Inference::FenceRegions(Task fenced) {
     } else {
       context_.scheduler.Soon(one_fenced);
     }
+  }
+}
+
+void Inference::OnFenced() {
+  if (std::ranges::any_of(pins_, &Pin::Writes)) {
+    context_.upstream.ConfirmFence(sent_, [self = shared_from_this()] { self->Settle(); });
+  } else {
+    Settle();
   }
 }
 

@@ -57,6 +57,9 @@ class Backing {
   virtual Result<> Read(uint64_t offset, std::span<char> into) const = 0;
   virtual Result<> Write(uint64_t offset, std::span<const char> from) = 0;
 
+  // Whether another process has it open or mapped. False where the kernel does not say.
+  virtual bool IsOpenElsewhere() const { return false; }
+
   // Gives the pages back though the upstream still maps them. It then reads zeros. Blocks.
   virtual void DropPages() {}
 

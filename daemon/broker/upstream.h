@@ -70,6 +70,10 @@ class Upstream {
   // in use, and fails only when the upstream has been found unavailable.
   virtual void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) = 0;
 
+  // For after a fence: a server that has replaced the one that got a request at `sent` cannot vouch
+  // for its end. `confirmed` runs once that one can no longer write either.
+  virtual void ConfirmFence(TimePoint sent, Task confirmed) = 0;
+
   // Lists the regions of this daemon and of its predecessors.
   virtual void ListRegions(Done<RegionList> done) = 0;
 

@@ -13,6 +13,10 @@ CanaryFile::CanaryFile(Memory& memory, const std::string& run_prefix)
       region_name_(WithSecret(file_name_, RandomNumber())) {}
 
 Result<RegionAddress> CanaryFile::Address() {
+  if (IsMapped()) {
+    const auto now = std::chrono::time_point_cast<Duration>(std::chrono::steady_clock::now());
+    replaced_.emplace(now, std::move(backing_));
+  }
   if (backing_ != nullptr && backing_->VerifyAddress()) {
     return backing_->Address();
   }
@@ -29,6 +33,16 @@ Result<RegionAddress> CanaryFile::Address() {
   RETURN_IF_ERROR(allocated);
   backing_ = std::move(*allocated);
   return backing_->Address();
+}
+
+bool CanaryFile::IsMappedByUpstreamReplacedSince(TimePoint time) {
+  std::erase_if(replaced_, [](const auto& entry) { return !entry.second->IsOpenElsewhere(); });
+  return replaced_.lower_bound(time) != replaced_.end();
+}
+
+void CanaryFile::Remove() {
+  backing_.reset();
+  replaced_.clear();
 }
 
 }  // namespace tensorlease::daemon

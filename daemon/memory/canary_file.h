@@ -1,24 +1,23 @@
-// The page that the daemon registers with Triton, to find out whether Triton still has its regions.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 
-#include "broker/memory.h"
+#include "broker/canary.h"
 
 namespace tensorlease::daemon {
 
-class CanaryFile {
+class CanaryFile final : public Canary {
  public:
   CanaryFile(Memory& memory, const std::string& run_prefix);
 
-  // What to register it as.
-  const std::string& RegionName() const { return region_name_; }
+  const std::string& RegionName() const override { return region_name_; }
+  Result<RegionAddress> Address() override;
+  bool IsMapped() const override { return backing_ != nullptr && backing_->IsOpenElsewhere(); }
+  bool IsMappedByUpstreamReplacedSince(TimePoint time) override;
 
-  // Makes the file if it is not there, or not whole.
-  Result<RegionAddress> Address();
-
-  void Remove() { backing_.reset(); }
+  void Remove();
 
  private:
   Memory& memory_;
@@ -26,6 +25,8 @@ class CanaryFile {
   std::string region_name_;
   bool file_name_used_ = false;
   std::unique_ptr<Backing> backing_;
+  // By when they were replaced.
+  std::multimap<TimePoint, std::unique_ptr<Backing>> replaced_;
 };
 
 }  // namespace tensorlease::daemon

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <csignal>
 #include <set>
 
 #include "base/descriptor_reserve.h"
@@ -63,6 +64,17 @@ class HostBacking final : public Backing {
 
   Result<> Write(uint64_t offset, std::span<const char> from) override {
     return Transfer(pwrite, file_, offset, from);
+  }
+
+  // The kernel grants a write lease only on a file that no one else has open.
+  bool IsOpenElsewhere() const override {
+    // Were someone to open it now, the usual signal would end the daemon. This one is ignored.
+    fcntl(file_.Get(), F_SETSIG, SIGURG);
+    if (fcntl(file_.Get(), F_SETLEASE, F_WRLCK) != 0) {
+      return errno == EAGAIN;
+    }
+    fcntl(file_.Get(), F_SETLEASE, F_UNLCK);
+    return false;
   }
 
   void DropPages() override {

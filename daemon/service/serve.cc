@@ -132,7 +132,7 @@ Result<> ServeAlone(Loop& loop, Signals& signals, LiveConfig& live_config,
                    .prefix = prefix,
                    .run_prefix = run_prefix,
                    .select_own_regions = select_own,
-                   .canary = {canary.RegionName(), [&] { return canary.Address(); }}});
+                   .canary = canary});
   // Listening comes first: a daemon that cannot must leave the saved leases to one that can.
   Result<> listening = service.Listen(std::move(*main), std::move(*lane));
   if (listening) {

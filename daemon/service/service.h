@@ -33,7 +33,7 @@ class Service {
     std::string prefix;
     std::string run_prefix;
     Triton::SelectOwn select_own_regions;
-    Canary canary;
+    Canary& canary;
   };
 
   explicit Service(const Parts& parts);

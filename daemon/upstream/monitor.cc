@@ -24,12 +24,12 @@ std::pair<int, int> ParseRelease(const std::string& version) {
 }  // namespace
 
 Monitor::Monitor(Scheduler& scheduler, GrpcClient& client, Registry& registry,
-                 UpstreamConfig config, Canary canary, Task on_change)
+                 UpstreamConfig config, Canary& canary, Task on_change)
     : scheduler_(scheduler),
       client_(client),
       registry_(registry),
       config_(std::move(config)),
-      canary_(std::move(canary)),
+      canary_(canary),
       on_change_(std::move(on_change)),
       next_probe_(scheduler.After({}, [this] { Probe(); })) {}
 
@@ -65,15 +65,16 @@ void Monitor::OnProbeFailed(const Error& cause) {
 }
 
 void Monitor::CheckCanary() {
-  registry_.Has(canary_.name, v1::MEMORY_KIND_HOST, kProbeDeadline, [this](Result<bool> present) {
-    const bool unreachable =
-        !present && present.error().reason() == v1::REASON_UPSTREAM_UNAVAILABLE;
-    if (unreachable || (up_ && present == true)) {
-      ProbeLater();
-    } else {
-      Greet(present == true);
-    }
-  });
+  registry_.Has(canary_.RegionName(), v1::MEMORY_KIND_HOST, kProbeDeadline,
+                [this](Result<bool> present) {
+                  const bool unreachable =
+                      !present && present.error().reason() == v1::REASON_UPSTREAM_UNAVAILABLE;
+                  if (unreachable || (up_ && present == true)) {
+                    ProbeLater();
+                  } else {
+                    Greet(present == true);
+                  }
+                });
 }
 
 void Monitor::Greet(bool has_canary) {
@@ -98,21 +99,22 @@ void Monitor::OfferCanary(bool has_canary) {
     OnGreeted({});
     return;
   }
-  const Result<RegionAddress> address = canary_.address();
+  const Result<RegionAddress> address = canary_.Address();
   if (!address) {
     OnGreeted(Fail(address.error().reason(), "the daemon cannot make a page to offer Triton: {}",
                    address.error().message()));
     return;
   }
-  registry_.Register(canary_.name, *address, [this, key = address->key](const Result<>& taken) {
-    // Triton refuses a file that was deleted meanwhile as it does one that it cannot see.
-    const bool refused = !taken && taken.error().reason() == v1::REASON_REGISTRATION_FAILED;
-    if (refused && canary_.address().value_or(RegionAddress()).key != key) {
-      ProbeLater();
-    } else {
-      OnGreeted(taken);
-    }
-  });
+  registry_.Register(
+      canary_.RegionName(), *address, [this, key = address->key](const Result<>& taken) {
+        // Triton refuses a file that was deleted meanwhile as it does one that it cannot see.
+        const bool refused = !taken && taken.error().reason() == v1::REASON_REGISTRATION_FAILED;
+        if (refused && canary_.Address().value_or(RegionAddress()).key != key) {
+          ProbeLater();
+        } else {
+          OnGreeted(taken);
+        }
+      });
 }
 
 void Monitor::OnGreeted(const Result<>& canary) {
@@ -206,7 +208,7 @@ void Monitor::TakeCanaryBack() {
     scheduler_.Soon([this] { on_retired_(); });
     return;
   }
-  registry_.Unregister(canary_.name, v1::MEMORY_KIND_HOST,
+  registry_.Unregister(canary_.RegionName(), v1::MEMORY_KIND_HOST,
                        [this](const Result<>&) { on_retired_(); });
 }
 

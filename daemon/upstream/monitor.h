@@ -4,28 +4,22 @@
 // that is missing, Triton has restarted or someone has unregistered everything.
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <set>
 #include <string>
 #include <utility>
 
+#include "broker/canary.h"
 #include "config/config.h"
 #include "upstream/registry.h"
 
 namespace tensorlease::daemon {
 
-struct Canary {
-  std::string name;
-  // Makes its file anew, if that was deleted.
-  std::function<Result<RegionAddress>()> address;
-};
-
 class Monitor {
  public:
   // `on_change` runs when Triton comes, goes, or may have lost regions.
   Monitor(Scheduler& scheduler, GrpcClient& client, Registry& registry, UpstreamConfig config,
-          Canary canary, Task on_change);
+          Canary& canary, Task on_change);
 
   // Succeeds until the first probe fails, so that the first clients need not wait for it.
   Result<> Available() const { return outage_ ? Failure(*outage_) : Result<>(); }
@@ -63,7 +57,7 @@ class Monitor {
   GrpcClient& client_;
   Registry& registry_;
   UpstreamConfig config_;
-  Canary canary_;
+  Canary& canary_;
   Task on_change_;
 
   bool up_ = false;

@@ -18,16 +18,17 @@ bool NeedsGrpc(const Submission& submission) {
 
 }  // namespace
 
-Triton::Triton(Loop& loop, const UpstreamConfig& config, SelectOwn select_own, const Canary& canary,
+Triton::Triton(Loop& loop, const UpstreamConfig& config, SelectOwn select_own, Canary& canary,
                Task on_change)
     : scheduler_(loop),
       select_own_(std::move(select_own)),
-      canary_name_(canary.name),
+      canary_name_(canary.RegionName()),
       may_copy_(config.copy_fallback),
       on_change_(std::move(on_change)),
       grpc_(loop, config),
-      http_(loop, config, canary.name),
+      http_(loop, config, canary.RegionName()),
       registry_(loop, grpc_, http_, [this](const Error& cause) { monitor_.MarkDown(cause); }),
+      replaced_(loop, registry_, canary),
       monitor_(loop, grpc_, registry_, config, canary, [this] { OnChange(); }),
       catalogue_(loop, grpc_),
       models_(grpc_, catalogue_) {}
@@ -52,6 +53,10 @@ void Triton::Register(const std::string& name, const RegionAddress& address, Don
 
 void Triton::Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) {
   registry_.Unregister(name, kind, std::move(done));
+}
+
+void Triton::ConfirmFence(TimePoint sent, Task confirmed) {
+  replaced_.WhenAccountedFor(sent, std::move(confirmed));
 }
 
 void Triton::ListRegions(Done<RegionList> done) {
@@ -141,6 +146,7 @@ Task Triton::Stream(const Submission& submission, ResponseSink sink, Done<> done
 }
 
 void Triton::Close() {
+  replaced_.Close();
   grpc_.Close();
   http_.Close();
   monitor_.MarkDown(ClassifyControl({UpstreamFault::Kind::kBroken, "the daemon is stopping"}));

@@ -13,6 +13,7 @@
 #include "upstream/model_control.h"
 #include "upstream/monitor.h"
 #include "upstream/registry.h"
+#include "upstream/replaced_tritons.h"
 
 namespace tensorlease::daemon {
 
@@ -22,7 +23,7 @@ class Triton final : public Upstream {
   using SelectOwn = std::function<RegionList(RegionList)>;
 
   // `on_change` runs when Triton comes, goes, or may have lost regions.
-  Triton(Loop& loop, const UpstreamConfig& config, SelectOwn select_own, const Canary& canary,
+  Triton(Loop& loop, const UpstreamConfig& config, SelectOwn select_own, Canary& canary,
          Task on_change);
 
   Result<> Available() const override { return monitor_.Available(); }
@@ -30,6 +31,7 @@ class Triton final : public Upstream {
   bool SharesHostMemory() const override { return monitor_.CanaryRegistered(); }
   void Register(const std::string& name, const RegionAddress& address, Done<> done) override;
   void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) override;
+  void ConfirmFence(TimePoint sent, Task confirmed) override;
   void ListRegions(Done<RegionList> done) override;
   std::shared_ptr<const Model> KnownModel(const std::string& name,
                                           const std::string& version) override;
@@ -48,7 +50,7 @@ class Triton final : public Upstream {
   // Stopping: take the canary back, then break what is still open, then wait for Idle.
   void Retire(Task done) { monitor_.Retire(std::move(done)); }
   void Close();
-  bool Idle() const { return grpc_.Idle() && registry_.Idle(); }
+  bool Idle() const { return grpc_.Idle() && registry_.Idle() && replaced_.Idle(); }
 
  private:
   void OnChange();
@@ -65,6 +67,7 @@ class Triton final : public Upstream {
   GrpcClient grpc_;
   HttpRoute http_;
   Registry registry_;
+  ReplacedTritons replaced_;
   Monitor monitor_;
   Catalogue catalogue_;
   ModelControl models_;

@@ -3,7 +3,7 @@
 import pytest
 
 from api.client import refused
-from api.routes import both_ports, every_route
+from api.routes import both_ports, every_route, lane_only
 from api.tensors import assert_same, describe
 from api.unsettled import assert_unsettled, time_out
 from api.wire import Refusal
@@ -152,3 +152,15 @@ def test_a_loop_that_gives_up_at_any_instant_never_sees_a_stale_answer(client, g
         client.infer("echo", **lease.io(number), number=number + 1)
         assert lease.holds_output(number)
     assert client.lease_status(lease).pins == 0
+
+
+@lane_only
+def test_settles_that_time_out_do_not_pile_up(client, gate):
+    client.hold(gate, "slow", **client.lease().io(1), number=1)
+    # Together they would be more than the daemon holds for one connection.
+    for _ in range(9):
+        for call in [client.start("Settle", number=1, timeout_us=1) for _ in range(2000)]:
+            with refused("TIMEOUT"):
+                call.result()
+    gate.open()
+    client.call("Settle", number=1)

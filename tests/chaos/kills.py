@@ -2,6 +2,10 @@
 
 The seed decides the faults, their order and each client's work, but not how the kernel schedules
 them. Faults overlap: a server stays down while others strike, and may be hit as it recovers.
+
+There are two storms. The first has every kind of work, and every fault but SIGKILL of the daemon:
+that cancels streams and ensembles at a random instant, which Triton does not survive from any
+client. The second has every fault, and no decoupled streams or ensembles.
 """
 
 import collections
@@ -13,7 +17,7 @@ import time
 
 from chaos import footprint
 from chaos.load import EXCUSES, Board, run_client
-from chaos.models import check_every_slot_is_free
+from chaos.models import DECOUPLED, check_every_slot_is_free
 from support import DEADLINE, wait_until
 
 # Veterans are never killed, so they keep their session and leases through every restart.
@@ -26,7 +30,8 @@ MOST_FAULTS_WHILE_DOWN = 3
 class Crowd:
     """The clients. They are forks of this process, so a new one costs no imports."""
 
-    def __init__(self, socket, seed):
+    def __init__(self, socket, seed, with_cancels=False):
+        self._with_cancels = with_cancels
         self.board = Board(VETERANS + MORTALS)
         self._socket = socket
         self._random = random.Random(f"clients {seed}")
@@ -62,6 +67,7 @@ class Crowd:
 
     def _fork(self, seat):
         arguments = self._socket, self.board, seat, self._random.getrandbits(64)
+        arguments += (self._with_cancels,)
         process = multiprocessing.get_context("fork").Process(target=run_client, args=arguments)
         process.start()
         return process
@@ -85,6 +91,7 @@ class Storm:
         self._random.shuffle(faults)
         for fault in faults:
             time.sleep(self._random.expovariate(1 / MEAN_GAP_SECONDS))
+            self._check_servers()
             fault()
             for server in list(self._down):
                 self._down[server] -= 1
@@ -93,11 +100,17 @@ class Storm:
                     if not self._down and self._random.random() < 0.7:
                         self.calm_down()
         self.calm_down()
+        self._check_servers()
+
+    def _check_servers(self):
+        for server in self._triton, self._daemon:
+            assert server in self._down or server.running, f"{server.name} ended by itself"
 
     def calm_down(self):
         """From when this returns until the next server falls, no request may fail."""
         for server in list(self._down):
             self._revive(server)
+        self._check_servers()
         self._daemon.wait_for_upstream()
         self._crowd.wait_until_all_are_served()
         self._crowd.board.calm = 1 + self.done.total()
@@ -129,7 +142,7 @@ class Storm:
     def _doom(self, server):
         if server in self._down:
             self._revive(server)
-        assert server.running, f"{server.name} ended by itself"
+        self._check_servers()
         self._crowd.board.calm = 0
         self._down[server] = self._random.randint(0, MOST_FAULTS_WHILE_DOWN)
 
@@ -141,29 +154,47 @@ class Storm:
             server.start()
 
 
-def run(triton, daemon, seed, **faults):
-    """Returns the figures of a run that passed."""
-    with contextlib.closing(Crowd(daemon.socket, seed)) as crowd:
-        crowd.board.calm = 1
-        crowd.wait_until_all_are_served(rounds=8)
-    daemon.wait_until_empty()
-    baseline = footprint.at_rest({server: server.pid for server in (daemon, triton)})
-
-    with contextlib.closing(Crowd(daemon.socket, seed)) as crowd:
+def weather(triton, daemon, seed, with_cancels, **faults):
+    """One storm. Afterwards no session, lease, file or sequence may be left."""
+    with contextlib.closing(Crowd(daemon.socket, seed, with_cancels)) as crowd:
         storm = Storm(triton, daemon, crowd, seed)
         storm.calm_down()
         storm.blow(**faults)
-        crowd.wait_until_all_are_served(rounds=8)
+        crowd.wait_until_all_are_served(rounds=14)
     assert not crowd.board.read("failures").any(), "a client failed at the very end"
 
-    daemon.wait_until_empty()
+    wait_until(lambda: not daemon.status().get("sessions"), "the sessions to go")
+    assert not daemon.files()
     check_every_slot_is_free(daemon.socket)
+    assert triton.running, "triton ended by itself"
+    figures = storm.done + collections.Counter(
+        {"answers checked": crowd.board.read("answers").sum()}
+    )
+    figures.update({f"errors, {reason}": crowd.board.read(reason).sum() for reason in EXCUSES})
+    return figures
+
+
+def run(triton, daemon, seed, daemons, **faults):
+    """Returns the figures of a run that passed."""
+    with contextlib.closing(Crowd(daemon.socket, seed)) as crowd:
+        crowd.board.calm = 1
+        crowd.wait_until_all_are_served(rounds=9)
+    daemon.wait_until_empty()
+    baseline = footprint.at_rest({server: server.pid for server in (daemon, triton)})
+    half = {name: count // 2 for name, count in faults.items()}
+    rest = {name: count - half[name] for name, count in faults.items()}
+
+    triton.load(DECOUPLED)
+    figures = weather(triton, daemon, seed, with_cancels=True, daemons=0, **rest)
+    # The regions that failed ensembles have read stay registered for as long as this Triton lives.
+    triton.models.remove(DECOUPLED)
+    triton.restart()
+    figures.update(weather(triton, daemon, seed, with_cancels=False, daemons=daemons, **half))
+
     daemon.wait_until_empty()
     assert len(triton.registrations()) == 1, "Triton should have only this daemon's canary"
     assert "saved state" not in daemon.log(), "a daemon could not use the last one's state"
-    figures = dict(sorted(storm.done.items()))
-    figures["answers checked"] = crowd.board.read("answers").sum()
-    figures |= {f"errors, {reason}": crowd.board.read(reason).sum() for reason in EXCUSES}
+    figures = dict(sorted(figures.items()))
     for server, before in baseline.items():
         after = footprint.back_at(before, server.name, server.pid)
         figures[f"{server.name}, descriptors"] = f"{before.descriptors} -> {after.descriptors}"

@@ -12,7 +12,7 @@ import time
 import numpy as np
 
 import tensorlease
-from chaos.models import PLAIN, STATEFUL, check_answer, check_equal, question
+from chaos.models import BRANCHES, DECOUPLED, PLAIN, STATEFUL, check_answer, check_equal, question
 from support import DEADLINE
 
 # What a client may be told while a server is away. Never that its session or a lease is gone.
@@ -22,10 +22,10 @@ EXCUSES = (
     "UPSTREAM_UNAVAILABLE",
     "MODEL_UNAVAILABLE",
     "SEQUENCE_LOST",
+    "SEQUENCE_STEP_MISSED",
 )
 COUNTERS = ("answers", "rounds", "failures", *EXCUSES)
 LONGEST = 20_000
-# No other lease here is near this size, so the pool offers none in its place.
 RAW_BYTES = 280_000
 # The longest outlasts a restart of the daemon, so that its output comes when the next one serves.
 DELAYS = {0.0: 84, 0.002: 10, 0.02: 5, 0.3: 1}
@@ -55,12 +55,12 @@ class Board:
         return self._rows[:, COUNTERS.index(counter)].copy()
 
 
-def run_client(socket, board, seat, seed):
+def run_client(socket, board, seat, seed, with_cancels):
     """Runs until it is killed or orphaned. A hang ends it with the stacks of its threads."""
     parent = os.getppid()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     faulthandler.register(signal.SIGALRM, chain=True)
-    load = Load(socket, board, seat, seed)
+    load = Load(socket, board, seat, seed, with_cancels)
     try:
         while os.getppid() == parent:
             signal.alarm(int(DEADLINE))
@@ -71,15 +71,20 @@ def run_client(socket, board, seat, seed):
 
 
 class Load:
-    def __init__(self, socket, board, seat, seed):
+    """`with_cancels` adds the work that Triton 2.51 survives only if the daemon ends it with care."""
+
+    def __init__(self, socket, board, seat, seed, with_cancels=False):
         self._socket, self._board, self._seat = socket, board, seat
         self._random = random.Random(seed)
-        self._raw_leases = set()
         self._client = self._io = self._keepsake = None
         rounds = [
             *(self._use_arrays, self._use_kept_lease, self._use_new_lease, self._give_up),
             *(self._overlap_requests, self._run_sequence, self._stream, self._lease_raw_memory),
+            self._pipeline_sequence,
         ]
+        if with_cancels:
+            rounds += [self._read_stream, self._abandon_stream, self._run_ensemble]
+            rounds += [self._fail_ensemble]
         self._rounds = itertools.cycle(self._random.sample(rounds, len(rounds)))
 
     def attempt_a_round(self):
@@ -168,12 +173,51 @@ class Load:
         [part] = self._model.stream({"INPUT0": values})
         self._check(part, values)
 
+    def _pipeline_sequence(self):
+        """If one step fails, none after it may give an answer that leaves it out."""
+        asked, carry = [self._question() for _ in range(5)], 0
+        with self._stateful.sequence() as sequence:
+            futures = [sequence.submit({"INPUT0": values}) for values in asked]
+            concurrent.futures.wait(futures)
+        for future, values in zip(futures, asked, strict=True):
+            if not future.exception():
+                self._check(future.result(), values, carry)
+            carry += int(values[-1])
+        for future in futures:
+            future.result()
+
+    def _read_stream(self):
+        count = self._random.randint(0, 20)
+        parts = self._client.model(DECOUPLED).stream({"COUNT": [count]})
+        check_equal([part["INDEX"].item() for part in parts], list(range(count)), "a stream")
+
+    def _abandon_stream(self):
+        count, gap_us = self._random.choice([(5, 0), (-1, 500), (-1, 10_000)])
+        model = self._client.model(DECOUPLED)
+        with model.stream({"COUNT": [count]}, parameters={"gap_us": gap_us}) as stream:
+            check_equal(next(stream)["INDEX"], [0], "a stream's first part")
+
+    def _run_ensemble(self):
+        values = self._question()
+        inputs = {"FIRST": self._question(), "INPUT0": values}
+        self._check(self._client.model(BRANCHES).infer(inputs, **self._any_route()), values)
+
+    def _fail_ensemble(self):
+        """The model refuses an empty input. The lease goes while the other step may be queued."""
+        inputs = {"FIRST": np.zeros(0, np.uint32), "INPUT0": self._question(LONGEST, delay=0.02)}
+        try:
+            self._client.model(BRANCHES).infer(inputs, **self._any_route())
+        except tensorlease.Error as error:
+            if "the input is empty" not in str(error):
+                raise
+        else:
+            raise AssertionError("an ensemble's failure was lost")
+        self._client.trim()
+
     def _lease_raw_memory(self):
         with self._client.lease(RAW_BYTES) as lease:
             memory = lease.array(np.uint8, (RAW_BYTES,), 0)
-            if lease.id not in self._raw_leases:
-                check_equal(memory, np.zeros_like(memory), "a new lease")
-            self._raw_leases.add(lease.id)
+            check_equal(memory, np.zeros_like(memory), "a new lease")
             memory[:] = 0xA5
 
     def _run_frame(self, io):

@@ -1,4 +1,4 @@
-"""The two models of tardy.c, and the check of their answers."""
+"""The models, most of them of tardy.c, and the check of their answers."""
 
 import contextlib
 import shutil
@@ -10,6 +10,9 @@ from support import BUILD, DEADLINE, Triton
 
 PLAIN = "tardy"
 STATEFUL = "tardy_sum"
+NARROW = "tardy_narrow"
+BRANCHES = "tardy_branches"
+DECOUPLED = "repeat"
 INSTANCES = 12
 
 CONFIG = f"""
@@ -20,6 +23,22 @@ CONFIG = f"""
 """
 # Triton alone would keep an abandoned sequence's slot for an hour.
 SEQUENCES = "sequence_batching { max_sequence_idle_microseconds: 3600000000 }"
+# Its second branch has one instance, so that step is often still queued when the first has failed.
+ENSEMBLE = f"""
+    platform: "ensemble"
+    input {{ name: "FIRST" data_type: TYPE_UINT32 dims: [-1] }}
+    input {{ name: "INPUT0" data_type: TYPE_UINT32 dims: [-1] }}
+    output {{ name: "OF_FIRST" data_type: TYPE_UINT32 dims: [-1] }}
+    output {{ name: "OUTPUT0" data_type: TYPE_UINT32 dims: [-1] }}
+    ensemble_scheduling {{
+      step {{ model_name: "{NARROW}" model_version: -1
+        input_map {{ key: "INPUT0" value: "INPUT0" }}
+        output_map {{ key: "OUTPUT0" value: "OUTPUT0" }} }}
+      step {{ model_name: "{PLAIN}" model_version: -1
+        input_map {{ key: "INPUT0" value: "FIRST" }}
+        output_map {{ key: "OUTPUT0" value: "OF_FIRST" }} }}
+    }}
+"""
 
 
 class WrongAnswer(AssertionError):
@@ -27,8 +46,10 @@ class WrongAnswer(AssertionError):
 
 
 def make_triton():
-    triton = Triton([PLAIN, STATEFUL])
-    for name, config in [(PLAIN, CONFIG), (STATEFUL, CONFIG + SEQUENCES)]:
+    triton = Triton([PLAIN, STATEFUL, BRANCHES])
+    triton.repository.write(BRANCHES, ENSEMBLE)
+    narrow = CONFIG.replace(f"count: {INSTANCES}", "count: 1")
+    for name, config in [(PLAIN, CONFIG), (STATEFUL, CONFIG + SEQUENCES), (NARROW, narrow)]:
         triton.repository.write(name, config)
         shutil.copy(BUILD / "tests/chaos/libtriton_tardy.so", triton.repository.path / name)
     return triton

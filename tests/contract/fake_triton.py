@@ -51,7 +51,9 @@ class FakeTriton(grpc.GenericRpcHandler):
     """`args` are Triton's flags. With `misses_marks`, a marked region stays until it is
     unregistered again, as it does when the last request and the unregister race."""
 
-    def __init__(self, real_address, version, args=(), *, misses_marks=False):
+    def __init__(
+        self, real_address, version, args=(), *, misses_marks=False, address="127.0.0.1:0"
+    ):
         self.version = version
         self.calls = collections.Counter()
         self.cancelled = threading.Event()
@@ -66,16 +68,20 @@ class FakeTriton(grpc.GenericRpcHandler):
         self._real = GRPCInferenceServiceStub(self._channel)
         self._threads = concurrent.futures.ThreadPoolExecutor(16)
         self._server = grpc.server(self._threads, handlers=[self], options=GRPC_OPTIONS)
-        self.grpc_address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        self.grpc_address = f"127.0.0.1:{self._server.add_insecure_port(address)}"
         self._server.start()
         if not misses_marks:
             self._threads.submit(self._drop_marked_regions)
 
     def close(self):
         self._closed.set()
-        self._server.stop(None).wait()
+        self.stop_listening()
         self._channel.close()
         self._threads.shutdown()
+
+    def stop_listening(self):
+        """Gives up the port, as a stopping Triton does. The requests that it has run on."""
+        self._server.stop(None).wait()
 
     def service(self, details):
         method = details.method.rpartition("/")[2]

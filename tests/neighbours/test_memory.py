@@ -122,7 +122,7 @@ def open_sequences(client, name, shape, count):
 @lane_only
 @pytest.mark.parametrize(
     ("shape", "count", "most_growth"),
-    [((1080, 1920, 3), 480, 96 * MIB), ((95 * MIB,), 1, 128 * MIB)],
+    [((1080, 1920, 3), 480, 96 * MIB), ((95 * MIB,), 1, 160 * MIB)],
     ids=["many", "large"],
 )
 def test_a_dead_clients_sequences_are_all_ended_in_little_memory(

@@ -102,7 +102,7 @@ void CheckLimits(Checklist& list, const Config& config) {
 // Runs the daemon's own client of Triton until that has an opinion.
 class TritonTrial {
  public:
-  TritonTrial(const UpstreamConfig& config, const Canary& canary)
+  TritonTrial(const UpstreamConfig& config, Canary& canary)
       : triton_(loop_, config, std::identity(), canary, [] {}) {}
 
   Result<v1::UpstreamStatus> Run() {
@@ -150,8 +150,7 @@ void CheckMemoryAndTriton(Checklist& list, const Config& config) {
   }
   list.Pass("memory", fmt::format("a region can be made in {}", kShmDirectory));
   CheckLimits(list, config);
-  const Canary canary = {page.RegionName(), [&] { return page.Address(); }};
-  const Result<v1::UpstreamStatus> upstream = TritonTrial(config.upstream, canary).Run();
+  const Result<v1::UpstreamStatus> upstream = TritonTrial(config.upstream, page).Run();
   if (list.Require("triton", upstream)) {
     CheckUpstream(list, *upstream);
     CheckRegionList(list, *upstream, config.upstream.tls);

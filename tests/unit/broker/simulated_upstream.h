@@ -43,6 +43,9 @@ class SimulatedUpstream final : public Upstream {
   Result<> Available() const override;
   void Register(const std::string& name, const RegionAddress& address, Done<> done) override;
   void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) override;
+  void ConfirmFence(TimePoint /*sent*/, Task confirmed) override {
+    scheduler_.events.push_back(std::move(confirmed));
+  }
   void ListRegions(Done<RegionList> done) override;
   std::shared_ptr<const Model> KnownModel(const std::string& name,
                                           const std::string& version) override;

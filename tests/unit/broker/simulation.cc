@@ -213,7 +213,8 @@ class World {
     v1::SettleRequest settle;
     settle.set_session(record.client->token);
     settle.set_number(number);
-    broker_.Settle(kCaller, settle, [&record](const auto& done) { record.settled |= !!done; });
+    broker_.Settle(kCaller, settle, nullptr,
+                   [&record](const auto& done) { record.settled |= !!done; });
   }
 
   // It goes on holding its GPU memory, which cannot be taken from it.
