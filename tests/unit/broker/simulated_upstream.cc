@@ -30,10 +30,14 @@ std::shared_ptr<const Model> ModelNamed(const std::string& name) {
   return std::make_shared<const Model>(std::move(model));
 }
 
-v1::InferResponse Response() {
+v1::InferResponse Response(bool in_region) {
   static const auto kResponse = FromText<v1::InferResponse>(
       R"(outputs { name: "out" datatype: DATA_TYPE_UINT8 shape: 4 data: "four" })");
-  return kResponse;
+  v1::InferResponse response = kResponse;
+  if (in_region) {
+    response.mutable_outputs(0)->clear_data();
+  }
+  return response;
 }
 
 }  // namespace
@@ -153,7 +157,9 @@ void SimulatedUpstream::Parse(const std::shared_ptr<Request>& request) {
     }
   }
   request->running = true;
-  scheduler_.events.emplace_back([this, request] { Finish(request, Response()); });
+  scheduler_.events.emplace_back([this, request] {
+    Finish(request, Response(std::ranges::any_of(request->touches, &Touch::writes)));
+  });
 }
 
 void SimulatedUpstream::Finish(const std::shared_ptr<Request>& request,
