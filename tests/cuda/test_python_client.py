@@ -1,5 +1,6 @@
 """The Python client with GPU memory."""
 
+import asyncio
 import contextlib
 import os
 import subprocess
@@ -12,6 +13,7 @@ import tensorlease
 from cuda.harness.emulation import Status
 from cuda.harness.python_app import ByDlpack, ByInterface, Consumer, in_app
 from support import DEADLINE, wait_until
+from tensorlease import aio
 
 ROW = np.arange(16, dtype=np.int32).reshape(1, 16)
 PAIR = {"INPUT0": ROW, "INPUT1": np.ones_like(ROW)}
@@ -179,6 +181,69 @@ def test_work_queued_on_a_dropped_view_never_hits_the_next_user(client, driver):
         assert second.read() == b"mine"
         driver.queue_write(second.array().pointer, b"late", side)
     client.trim()  # The emulation objects if a handle is closed under queued work.
+
+
+@in_app("simple")
+def test_gpu_sources_may_lie_in_their_destinations(client):
+    for memory in ("cuda", {"INPUT0": "cuda"}):
+        with client.model("simple").lease(memory=memory) as io:
+            io["INPUT0"] = np.full_like(ROW, 10)
+            result = io.infer({"INPUT0": np.full_like(ROW, 100), "INPUT1": io["INPUT0"]})
+            assert np.asarray(result["OUTPUT1"]).tolist() == [[90] * 16]
+            result = io.infer({"INPUT0": io["INPUT1"], "INPUT1": io["INPUT0"]})
+            assert np.asarray(result["OUTPUT1"]).tolist() == [[-90] * 16]
+
+    raw = client.lease(8, memory="cuda")
+    raw.write(b"abcdefgh")
+    raw.array(shape=6, offset=2).copy_from(raw.array(shape=6))
+    assert raw.read() == b"ababcdef"
+
+
+@in_app("simple")
+def test_a_swap_under_asyncio_is_made_once(socket):
+    async def main():
+        async with aio.connect(socket) as client:
+            simple = await client.model("simple")
+            async with simple.lease(memory={"OUTPUT0": "cuda"}) as io:
+                io["INPUT0"][:], io["INPUT1"][:] = 10, 100
+                result = await io.infer({"INPUT0": io["INPUT1"], "INPUT1": io["INPUT0"]})
+                assert result["OUTPUT1"].tolist() == [[90] * 16]
+
+    asyncio.run(main())
+
+
+@in_app()
+def test_a_pooled_gpu_lease_is_zeroed(client):
+    with client.lease(4, memory="cuda") as first:
+        first.write(b"mine")
+    with client.lease(4, memory="cuda") as second:
+        assert (second.id, second.read()) == (first.id, bytes(4))
+
+
+@in_app("simple")
+def test_the_camera_loop_goes_on_while_a_gpu_lease_is_unsettled(client, driver, gate):
+    driver.use(0)
+    with client.model("simple").lease(memory="cuda") as io:
+        io.infer(PAIR)
+        in_lease = io["INPUT0"].pointer
+        abandoned = io.submit(parameters=gate.parameters)
+        gate.wait_for_arrival()
+        abandoned.cancel()
+        for frame in range(3):
+            io["INPUT0"].copy_from(ROW + frame)
+            with pytest.raises(tensorlease.TimedOutError):
+                io.infer(timeout=0.01)
+        assert driver.read(in_lease, ROW.nbytes) == ROW.tobytes()
+
+        kept = io["INPUT0"]
+        gate.open()
+        assert_add_sub(io.infer(), ROW + 2)
+        kept.copy_from(ROW * 5)
+        assert_add_sub(io.infer(), ROW * 5)
+        io["INPUT0"] = ROW * 6
+        del kept
+        assert_add_sub(io.infer(), ROW * 6)
+        assert io["INPUT0"].pointer == in_lease
 
 
 @in_app("simple", "matrix")

@@ -1,11 +1,12 @@
 import contextlib
+import functools
 import subprocess
 import sys
 
 import pytest
 
 import tensorlease
-from python_client.helpers import environment
+from python_client.helpers import environment, run_async
 
 
 @pytest.fixture
@@ -29,6 +30,11 @@ def model(client, triton):
         return client.model(name, **options)
 
     return load
+
+
+@pytest.fixture
+def run(daemon):
+    return functools.partial(run_async, daemon)
 
 
 @pytest.fixture

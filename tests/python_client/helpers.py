@@ -1,9 +1,12 @@
 """What the tests of the Python client share."""
 
+import asyncio
 import contextlib
 import os
+import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +14,7 @@ import pytest
 
 import tensorlease
 from support import DEADLINE, ROOT
+from tensorlease import aio
 
 PACKAGE = ROOT / "client-stubs/python"
 PROGRAMS = Path(__file__).parent / "programs"
@@ -47,6 +51,25 @@ def refused(reason, *words):
         assert word in str(caught.value), f"no {word!r} in: {caught.value}"
 
 
+@contextlib.contextmanager
+def interrupt_when(wait):
+    """Sends this thread a real SIGINT once `wait` has returned, and expects it."""
+
+    def send():
+        wait()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    sender = threading.Thread(target=send)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt) as caught:
+            sender.start()
+            yield caught
+    finally:
+        sender.join()
+        signal.signal(signal.SIGINT, handler)
+
+
 def ints(size, start=0):
     return np.arange(start, start + size, dtype=np.int32)
 
@@ -80,9 +103,31 @@ def time_out(infer, gate, *arguments):
     while gate.arrivals == arrivals:  # On a loaded machine it may expire before it is sent.
         with refused("TIMEOUT") as caught:
             infer(*arguments, timeout=timeout, parameters=gate.parameters)
-        if caught.value.outcome == "UNKNOWN":
+        if caught.value.outcome == "UNKNOWN" and "did not answer" not in str(caught.value):
             gate.wait_for_arrival(arrivals + 1)
         timeout *= 2
+
+
+def abandon(io, gate):
+    """Cancels a lease's request while the model holds it at the gate."""
+    arrivals = gate.arrivals
+    future = io.submit(parameters=gate.parameters)
+    gate.wait_for_arrival(arrivals + 1)
+    assert future.cancel()
+
+
+def run_async(daemon, test, *names):
+    """Runs `await test(client, *models)` on a new loop, on which nothing may go wrong unseen."""
+
+    async def main():
+        asyncio.get_running_loop().set_exception_handler(lambda _, what: unseen.append(what))
+        async with aio.connect(daemon.socket) as client:
+            await test(client, *[await client.model(name) for name in names])
+
+    unseen = []
+    daemon.triton.load(*names)
+    asyncio.run(main())
+    assert unseen == []
 
 
 def readme_example():

@@ -17,24 +17,6 @@ from support.repository import identity_config
 from tensorlease import aio
 
 
-@pytest.fixture
-def run(daemon, triton):
-    """Runs `await test(client, *models)` on a new loop, on which nothing may go wrong unseen."""
-
-    def run(test, *names):
-        async def main():
-            asyncio.get_running_loop().set_exception_handler(lambda _, what: unseen.append(what))
-            async with aio.connect(daemon.socket) as client:
-                await test(client, *[await client.model(name) for name in names])
-
-        unseen = []
-        triton.load(*names)
-        asyncio.run(main())
-        assert unseen == []
-
-    return run
-
-
 def test_hundreds_of_tasks_get_their_own_answers(run):
     async def test(_, identity):
         sent = [ints(1 + 37 * (task % 50), task) for task in range(200)]
@@ -78,15 +60,15 @@ def test_a_cancelled_task_leaves_its_lease_pinned_until_it_settles(run, triton):
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-            for touch in (lambda: io["INPUT0"], raw.read):
-                with refused("SLICE_BUSY", "settle()"):
-                    touch()
+            assert (io["INPUT0"].tolist(), raw.read()) == ([1] * 4, bytes(16))
+            with refused("SLICE_BUSY", "settle()"):
+                io.handle("INPUT0")
             with refused("TIMEOUT"):
                 await io.infer(timeout=0.01)
             gate.open()
             assert (await io.infer(four(2)))["OUTPUT0"].tolist() == [2] * 4
             await raw.settle()
-            assert raw.array(np.int32).tolist() == [3] * 4
+            assert raw.read() == bytes(16)
 
     run(test, "slow")
 
@@ -174,10 +156,12 @@ def test_each_class_mirrors_the_blocking_one(name):
     assert methods(getattr(aio, name)) == methods(getattr(tensorlease, name))
 
 
-def test_a_task_cancelled_before_its_request_went_never_sends_it(run, daemon, triton):
+def test_a_task_cancelled_before_its_request_went_never_sends_it(run, daemon, triton, monkeypatch):
+    thread = concurrent.futures.ThreadPoolExecutor(1)
+    monkeypatch.setattr(aio._bridge, "_threads", lambda *_: thread)
+
     async def test(client, slow):
         loop = asyncio.get_running_loop()
-        loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(1))
         raw = await client.lease(16)
         with triton.gate() as gate:
             daemon.send_signal(signal.SIGSTOP)
@@ -188,9 +172,33 @@ def test_a_task_cancelled_before_its_request_went_never_sends_it(run, daemon, tr
                 )
             await raw.settle()
             daemon.send_signal(signal.SIGCONT)
-            await loop.run_in_executor(None, int)  # By now that thread has finished.
+            await loop.run_in_executor(thread, int)  # By now that thread has finished.
             assert (await client.status()).counters.http_requests == 0
         await raw.settle()
         assert raw.read() == bytes(16)
 
     run(test, "slow")
+
+
+def test_nothing_waits_for_the_loops_executor(run):
+    """Its one thread is the application's, and waits for the loop."""
+
+    async def test(client, one_slot):
+        async def hand_the_slot_on():
+            first, second = one_slot.sequence(), one_slot.sequence()
+            await first.infer(step(1))
+            waiting = asyncio.create_task(second.infer(step(5)))
+            closing = asyncio.create_task(second.close())
+            assert await client.ready()
+            await first.close()
+            await closing
+            return (await waiting)["OUTPUT0"].item()
+
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(1))
+        answer = await asyncio.to_thread(
+            lambda: asyncio.run_coroutine_threadsafe(hand_the_slot_on(), loop).result(DEADLINE)
+        )
+        assert answer == 5
+
+    run(test, "running_sum")

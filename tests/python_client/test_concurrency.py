@@ -7,7 +7,6 @@ import numpy as np
 
 from python_client.helpers import MIB, four, held, ints, refused, registrations, step, time_out
 from support import DEADLINE
-from tensorlease.v1 import tensorlease_pb2 as pb
 
 
 def test_one_client_is_safe_from_many_threads(model):
@@ -151,16 +150,3 @@ def test_closing_wakes_those_who_wait_for_a_slot(client, model, wait_until):
         wait_until(lambda: ring._free._takers, "the thread to wait")
         client.close()
         assert waiting.exception().reason == "SESSION_UNKNOWN"
-
-
-def test_a_release_that_a_full_connection_refuses_is_repeated(client, daemon, wait_until):
-    lease, lane, refusals = client.lease(1), client._link.session().lane, []
-    request = pb.ReadyRequest(model="none", wait_us=int(DEADLINE * 1e6)).SerializeToString()
-    calls = [lane.start("Ready", request, refusals.append) for _ in range(4096)]
-    lease.release()
-    client.trim()
-    with refused("LIMIT_EXCEEDED"):
-        client.status()
-    assert daemon.files()
-    lane.cancel(calls[0])
-    wait_until(lambda: not daemon.files(), "the lease to go")

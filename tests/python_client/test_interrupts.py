@@ -1,10 +1,10 @@
 """A KeyboardInterrupt, wherever it lands, corrupts nothing and frees no slice early."""
 
+import concurrent.futures
 import contextlib
 import itertools
 import os
 import queue
-import signal
 import sys
 import threading
 import time
@@ -13,30 +13,28 @@ import numpy as np
 import pytest
 
 import tensorlease
-from python_client.helpers import four, held, ints, refused
+from python_client.helpers import (
+    PROGRAMS,
+    four,
+    held,
+    interrupt_when,
+    ints,
+    refused,
+    run_python,
+    step,
+)
 from support import DEADLINE
 from tensorlease._lane import Lane
 
 SOURCE = os.path.dirname(tensorlease.__file__)
 
 
-@contextlib.contextmanager
-def interrupt_when(wait):
-    """Sends this thread a real SIGINT once `wait` has returned, and expects it."""
-
-    def send():
-        wait()
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
-    sender = threading.Thread(target=send)
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            sender.start()
-            yield
-    finally:
-        sender.join()
-        signal.signal(signal.SIGINT, handler)
+def is_ours(frame):
+    """Whether it is the library's code, or the standard library's on its behalf."""
+    name = frame.f_code.co_filename
+    if name.startswith(SOURCE) or name == concurrent.futures._base.__file__:
+        return True
+    return name == threading.__file__ and is_ours(frame.f_back)
 
 
 def interrupted_at(point, action):
@@ -44,7 +42,7 @@ def interrupted_at(point, action):
     points = itertools.count()
 
     def profile(frame, event, _):
-        ours = frame.f_code.co_filename.startswith(SOURCE)
+        ours = is_ours(frame)
         is_generator = frame.f_code.co_name == "<genexpr>"  # Also entered when it is collected.
         if ours and not is_generator and event in ("call", "c_return") and next(points) == point:
             raise KeyboardInterrupt
@@ -93,9 +91,9 @@ def test_an_interrupt_at_any_point_spoils_no_later_answer(client, model, wait_un
     io = identity.lease(shapes={"INPUT0": [2000], **bound})
     run = {
         "io.infer": lambda inputs: io.infer(inputs, timeout=DEADLINE),
-        "io.submit": lambda inputs: io.submit(inputs, timeout=DEADLINE).result(),
+        "io.submit": lambda inputs: io.submit(inputs, timeout=DEADLINE).result(DEADLINE),
         "model.infer": lambda inputs: identity.infer(inputs, shapes=bound),
-        "model.submit": lambda inputs: identity.submit(inputs, shapes=bound).result(),
+        "model.submit": lambda inputs: identity.submit(inputs, shapes=bound).result(DEADLINE),
     }[way]
     for point in itertools.count():
         np.testing.assert_array_equal(
@@ -106,6 +104,55 @@ def test_an_interrupt_at_any_point_spoils_no_later_answer(client, model, wait_un
     assert point > 20
     io.release()
     wait_until(lambda: not held(client), "every lease to return to the pool")
+
+
+def test_an_interrupt_while_a_result_is_awaited_leaves_the_future_usable(model, triton):
+    slow, gate = model("slow"), triton.gate()
+
+    def wait_a_moment():
+        with contextlib.suppress(concurrent.futures.TimeoutError):
+            future.result(0.001)
+
+    for point in itertools.count():
+        gate.close()
+        future = slow.submit(four(point), parameters=gate.parameters)
+        was_interrupted = interrupted_at(point, wait_a_moment)
+        gate.open()
+        assert future.result(DEADLINE)["OUTPUT0"][0] == point
+        if not was_interrupted:
+            break
+    assert point > 3
+
+
+def test_an_interrupt_at_any_point_loses_no_slot_of_a_ring(model):
+    ring = model("echo").ring(1, shapes={"INPUT0": [4]})
+    for point in itertools.count():
+        if not interrupted_at(point, lambda: ring.acquire(DEADLINE).release()):
+            break
+    with ring.acquire(DEADLINE), refused("TIMEOUT"):
+        ring.acquire(0.05)
+    assert point > 20
+
+
+@pytest.mark.parametrize("way", ["infer", "submit"])
+def test_an_interrupt_at_any_point_of_a_step_leaves_no_sequence_open(model, way):
+    one_slot = model("running_sum")
+
+    def take_a_step():
+        outcome = getattr(track, way)(step(1))
+        return outcome.result(DEADLINE) if way == "submit" else outcome
+
+    for point in itertools.count():
+        with one_slot.sequence() as track:
+            assert track.infer(step(10), timeout=DEADLINE)["OUTPUT0"].item() == 10
+            if not interrupted_at(point, take_a_step):
+                break
+    assert point > 20
+
+
+def test_real_signals_at_random_instants_deadlock_nothing(daemon, triton):
+    triton.load("echo")
+    assert run_python(daemon, PROGRAMS / "interrupted.py") == ["whole"]
 
 
 def test_an_interrupt_just_before_the_greeting_logs_nothing(daemon, monkeypatch, caplog):

@@ -1,6 +1,5 @@
 """`model.lease`: views, shapes, settling and pipelines."""
 
-import concurrent.futures
 import pickle
 
 import numpy as np
@@ -112,17 +111,14 @@ def test_unbounded_outputs_of_a_lease_are_whole_each_time(model):
 
 def test_after_a_timeout_the_lease_waits_and_then_goes_on(model, triton):
     gate = triton.gate()
-    with model("slow").lease() as io, concurrent.futures.ThreadPoolExecutor() as threads, gate:
+    with model("slow").lease() as io, gate:
         io["INPUT0"][:] = 1
         time_out(io.infer, gate)
         with refused("TIMEOUT", "earlier request") as caught:
             io.infer(timeout=0.01)
         assert caught.value.outcome == "NOT_RUN"
-        view = threads.submit(lambda: io["INPUT0"])
-        assert concurrent.futures.wait([view], timeout=0.05).not_done
-
+        io["INPUT0"][:] = 2
         gate.open()
-        view.result(DEADLINE)[:] = 2
         assert io.infer()["OUTPUT0"].tolist() == [2] * 4
     assert len(triton.journal("slow")) == 2
 

@@ -1,8 +1,10 @@
 """Leases by size, and the pool behind all leases."""
 
 import os
+from pathlib import Path
 
 import numpy as np
+import pytest
 
 from python_client.helpers import MIB, four, held, ints, refused, run_python, session_of, time_out
 
@@ -56,6 +58,7 @@ def test_out_waits_for_the_request_that_timed_out(client, model, triton):
     with refused("TIMEOUT", "earlier request"):
         slow.infer(four(2), out=out, timeout=0.01)
     gate.open()
+    lease.settle()
     assert lease.array(np.int32).tolist() == [1] * 4
     assert slow.infer(four(2), out=out)["OUTPUT0"].tolist() == [2] * 4
 
@@ -66,14 +69,15 @@ def test_another_clients_view_is_copied(connect, model):
     assert model("slow").infer({"INPUT0": theirs})["OUTPUT0"].tolist() == [7] * 4
 
 
-def test_a_pooled_lease_costs_no_call_and_is_not_zeroed(client, model):
+def test_a_pooled_lease_costs_no_call_and_is_zeroed(client, model):
     slow = model("slow")
     with slow.lease(), client.lease(MIB) as first:
         first.write(b"old")
     before = session_of(client).calls
     for size in (MIB, MIB - 1, MIB // 2):
         with slow.lease(), client.lease(size) as again:
-            assert (again.id, again.read(3)) == (first.id, b"old")
+            assert (again.id, again.read(3)) == (first.id, bytes(3))
+            again.write(b"new")
     assert session_of(client).calls == before
 
 
@@ -153,3 +157,26 @@ def test_without_a_gpu_cuda_says_why_and_auto_falls_back(daemon, triton):
     """
     expected = ["MEMORY_UNAVAILABLE True", "[1, 2, 3, 4]", "[('host', True)]"]
     assert run_python(daemon, "-c", script) == expected
+
+
+@pytest.mark.parametrize("kind", ["lease", "ring"])
+def test_one_callers_tokens_do_not_reach_the_next(client, model, run, kind):
+    def handle(io, count):
+        io["IMAGES"][0, 0, :count, 0] = 1
+
+    async def with_asyncio(_, sums):
+        ring = await sums.ring(1, shapes=shapes)
+        for count in (400, 3, 3):
+            async with sums.lease(shapes=shapes) if kind == "lease" else ring.acquire() as io:
+                handle(io, count)
+                assert (await io.infer())["SUM"].item() == count
+
+    sums, shapes = model("image_sum"), {"IMAGES": (1, 1, 512, 3)}
+    take = sums.ring(1, shapes=shapes).acquire if kind == "ring" else None
+    for count in (400, 3, 3):
+        with take() if take else sums.lease(shapes=shapes) as io:
+            assert not any(Path(io.leases[0].path).read_bytes())
+            handle(io, count)
+            assert io.infer()["SUM"].item() == count
+    assert len(client.leases()) == 1
+    run(with_asyncio, "image_sum")

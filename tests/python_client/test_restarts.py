@@ -26,7 +26,7 @@ def threads(client):
 
 
 def wait_until_held(client, count):
-    wait_until(lambda: len(client._link.session().lane._held) >= count, "calls to be held")
+    wait_until(lambda: len(list(client._link.session().lane._held)) >= count, "calls to be held")
 
 
 def wait_until_missed(client):
@@ -99,14 +99,16 @@ def test_calls_made_meanwhile_are_sent_in_order_unless_cancelled(client, daemon,
     daemon.hand_over()
     for io, value in zip(leases, (10, 100, 1000), strict=True):
         io["INPUT0"] = [value]
-    first, cancelled, last = map(track.submit, leases)
+    first, second, cancelled = map(track.submit, leases)
     blocking = threads.submit(slow.infer, four(1))
     wait_until_held(client, 4)
     assert cancelled.cancel()
     daemon.start()
-    assert [each.result(DEADLINE)["OUTPUT0"].item() for each in (first, last)] == [11, 1011]
+    assert [each.result(DEADLINE)["OUTPUT0"].item() for each in (first, second)] == [11, 111]
     assert blocking.result(DEADLINE)["OUTPUT0"].tolist() == [1] * 4
-    leases[1].settle(DEADLINE)
+    leases[2].settle(DEADLINE)
+    with refused("SEQUENCE_STEP_MISSED", "cancelled"):
+        total(track, 1)
 
 
 def test_calls_that_a_leaving_daemon_turns_away_go_to_the_next(
@@ -230,9 +232,11 @@ def test_a_client_under_gevent_resumes(daemon, spawn, triton):
     assert app.communicate("\n", DEADLINE)[0] == "[1, 2, 3, 4]\n"
 
 
-def test_tasks_wait_out_a_restart_without_a_thread_each(daemon, triton):
+def test_tasks_wait_out_a_restart_without_a_thread_each(daemon, triton, monkeypatch):
+    thread = concurrent.futures.ThreadPoolExecutor(1)
+    monkeypatch.setattr(aio._bridge, "_threads", lambda *_: thread)
+
     async def main():
-        asyncio.get_running_loop().set_default_executor(concurrent.futures.ThreadPoolExecutor(1))
         async with aio.connect(daemon.socket, reconnect_wait=DEADLINE) as client:
             slow = await client.model("slow")
             io = await slow.lease(wait=1)

@@ -1,4 +1,4 @@
-"""A call on the shared connection, and what becomes of it when no daemon is there to take it."""
+"""A call on the shared connection, and what becomes of it when it cannot be sent at once."""
 
 from __future__ import annotations
 
@@ -8,8 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorlease._line import encode
+from tensorlease._waiting import Deadline
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
+
+GRACE_SECONDS = 0.05
+"""How long after a deadline we wait for the daemon's own TIMEOUT, which knows the outcome."""
 
 _MAY_HAVE_RUN = (pb.OUTCOME_RAN, pb.OUTCOME_UNKNOWN)
 
@@ -24,54 +28,60 @@ def parse_request(method: str, request: bytes) -> Any:
     return getattr(pb, f"{method}Request").FromString(request)
 
 
+def unanswered(path: str) -> Frame:
+    """The last frame of a call that was sent, and whose deadline has passed on our own clock."""
+    message = f"timed out: the tensorlease daemon at {path} did not answer"
+    error = pb.Error(reason=pb.REASON_TIMEOUT, message=message, retryable=True)
+    error.outcome = pb.OUTCOME_UNKNOWN
+    return Frame(error=error)
+
+
 class Call:
-    __slots__ = ("expires_at", "frame", "handler", "is_cancelled", "made_at", "patience")
+    __slots__ = ("deadline", "frame", "handler", "is_cancelled", "is_chore", "is_urgent", "made_at")
 
     def __init__(
-        self, frame: Frame, handler: Callable[[Frame], None], made_at: float, patience: float
+        self,
+        frame: Frame,
+        handler: Callable[[Frame], None],
+        made_at: float,
+        deadline: Deadline,
+        *,
+        is_chore: bool,
     ) -> None:
         self.frame = frame
         self.handler = handler
         self.made_at = made_at
         """The instant from which the request's own durations count."""
-        self.patience = patience
-        """How many seconds it may wait for a daemon."""
-        self.expires_at = math.inf
+        self.deadline = math.inf if deadline is None else deadline
+        self.is_chore = is_chore
+        """No caller waits for a chore, so it is held for as long as it takes."""
+        self.is_urgent = False
         self.is_cancelled = False
 
-    def begin_waiting(self) -> None:
-        self.expires_at = min(self.expires_at, time.monotonic() + self.patience, self._deadline())
-
-    def encode_late(self) -> bytes:
+    def encode_late(self, timeout_us: int = 0) -> bytes:
         """The frame, with the time that has passed taken off the request's durations."""
         frame = self.frame
-        request, timed = self._parse()
+        request = parse_request(frame.method, frame.request)
+        timed = getattr(request, "request", request)
         passed = int((time.monotonic() - self.made_at) * 1e6)
         for name in ("timeout_us", "wait_us"):
             if micros := getattr(timed, name, 0):
                 setattr(timed, name, max(micros - passed, 1))
+        if timeout_us and hasattr(timed, "timeout_us"):
+            timed.timeout_us = timeout_us
         late = request.SerializeToString()
         return encode(
             Frame(call=frame.call, method=frame.method, request=late, window=frame.window)
         )
 
-    def given_up(self, unavailable: pb.Error) -> Frame:
+    def given_up(self, unavailable: pb.Error, obstacle: str) -> Frame:
         """Its last frame, if it was never sent."""
         error = unavailable
         if self.is_cancelled:
             error = pb.Error(reason=pb.REASON_CANCELLED, message="the call was cancelled")
-        elif self._deadline() <= time.monotonic():
-            message = f"timed out: {unavailable.message}"
+        elif self.deadline <= time.monotonic():
+            message = f"timed out: {obstacle}"
             error = pb.Error(reason=pb.REASON_TIMEOUT, message=message, retryable=True)
         last = Frame(error=error)
         last.error.outcome, last.error.settled = pb.OUTCOME_NOT_RUN, True
         return last
-
-    def _deadline(self) -> float:
-        micros: int = getattr(self._parse()[1], "timeout_us", 0)
-        return self.made_at + micros / 1e6 if micros else math.inf
-
-    def _parse(self) -> tuple[Any, Any]:
-        """The request, and the part of it that has its durations."""
-        request = parse_request(self.frame.method, self.frame.request)
-        return request, getattr(request, "request", request)

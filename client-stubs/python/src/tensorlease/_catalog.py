@@ -76,6 +76,10 @@ class Plan:
         self.shapes = {tensor.name: tuple(tensor.shape) for tensor in layout.inputs}
         self.inputs = _rooms(layout.inputs)
         self.outputs = _rooms(layout.outputs)
+        self.ends_of_inputs = [0] * len(self.parts)
+        """For each part, the offset from which it has no inputs."""
+        for part, offset, byte_size in self.inputs.values():
+            self.ends_of_inputs[part] = max(self.ends_of_inputs[part], offset + byte_size)
         self.output_names = [tensor.name for tensor in layout.outputs]
         self.encoded: tuple[object, bytes] | None = None
         """The leases and shapes that `model.infer` last used this with, and the request it made."""
@@ -97,7 +101,7 @@ class Catalog:
         request = pb.DescribeModelRequest(
             model=model.name, version=model.version, timeout_us=micros_left(deadline)
         )
-        response = session.call("DescribeModel", request, pb.DescribeModelResponse)
+        response = session.call("DescribeModel", request, pb.DescribeModelResponse, deadline)
         info = self._infos[model] = _model_info(response.model)
         self._described_at[model] = time.monotonic()
         return info, response.config_json
@@ -127,7 +131,7 @@ class Catalog:
             model=model.name, version=model.version, tensors=map(_bound, spec[0]), outputs=spec[1]
         )
         request = pb.PlanLayoutRequest(layout=wanted, timeout_us=micros_left(deadline))
-        layout = session.call("PlanLayout", request, pb.PlanLayoutResponse).layout
+        layout = session.call("PlanLayout", request, pb.PlanLayoutResponse, deadline).layout
         if layout.model_revision != revision:
             raise failure(Reason.MODEL_CHANGED, f"model {model.name!r} has just been reloaded")
         if len(self._plans) >= _MOST_PLANS:

@@ -17,8 +17,9 @@ from tensorlease._link import Link
 from tensorlease._model import Model
 from tensorlease._options import Memory, patience_of, placement_of, whole_number
 from tensorlease._pool import PoolLimits
+from tensorlease._session import M
 from tensorlease._target import Target
-from tensorlease._waiting import Deadline, deadline_after, micros_left, seconds
+from tensorlease._waiting import Deadline, deadline_after, deadline_for_wait, micros_left, seconds
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 if TYPE_CHECKING:
@@ -137,14 +138,14 @@ class Client:
     ) -> Lease:
         """Leases memory to lay out by hand, waiting up to `wait` seconds for room.
 
-        It may come from the pool, and is then not zeroed.
+        It starts as zeros.
         """
         byte_size = whole_number("byte_size", byte_size, 1)
         placement, patience = placement_of(memory, device), patience_of(timeout, wait)
         while True:
-            session = self._link.session()
+            session = self._link.session(patience.deadline)
             try:
-                hold = session.pool.take(placement, byte_size, patience)
+                hold = session.pool.take(placement, byte_size, patience, for_caller=True)
                 return Lease(self._link, session, hold, byte_size)
             except Error:
                 if not session.is_superseded():
@@ -171,12 +172,11 @@ class Client:
         session = self._link.session()
         in_order = not session.lane.is_own_thread()  # So that it comes after our releases.
         request = pb.GetStatusRequest()
-        return session.call("GetStatus", request, pb.GetStatusResponse, in_order=in_order)
+        return session.call("GetStatus", request, pb.GetStatusResponse, None, in_order=in_order)
 
     def models(self, *, timeout: float | None = None) -> list[ModelEntry]:
         """The models of Triton's repository, loaded or not."""
-        request = pb.ListModelsRequest(timeout_us=_micros(timeout))
-        response = self._link.session().call("ListModels", request, pb.ListModelsResponse)
+        response = self._call("ListModels", pb.ListModelsRequest(), pb.ListModelsResponse, timeout)
         return [
             ModelEntry(entry.name, entry.version, entry.ready, entry.state, entry.reason)
             for entry in response.models
@@ -187,11 +187,8 @@ class Client:
     ) -> list[dict[str, Any]]:
         """Triton's statistics, for each version of one model or of all."""
         named = _model_name(model, version)
-        request = pb.GetModelStatisticsRequest(
-            model=named.name, version=named.version, timeout_us=_micros(timeout)
-        )
-        session = self._link.session()
-        response = session.call("GetModelStatistics", request, pb.GetModelStatisticsResponse)
+        request = pb.GetModelStatisticsRequest(model=named.name, version=named.version)
+        response = self._call("GetModelStatistics", request, pb.GetModelStatisticsResponse, timeout)
         return list(json.loads(response.statistics_json).get("model_stats", []))
 
     def load_model(
@@ -203,29 +200,24 @@ class Client:
     ) -> None:
         """Loads or reloads a model, with `config` in place of its own. For administrators."""
         config_json = json.dumps(dict(config)) if isinstance(config, Mapping) else config
-        request = pb.LoadModelRequest(
-            model=name, config_json=config_json, timeout_us=_micros(timeout)
-        )
-        self._link.session().call("LoadModel", request, pb.LoadModelResponse)
+        request = pb.LoadModelRequest(model=name, config_json=config_json)
+        self._call("LoadModel", request, pb.LoadModelResponse, timeout)
         self._link.catalog.forget()
 
     def unload_model(
         self, name: str, *, dependents: bool = False, timeout: float | None = None
     ) -> None:
         """Unloads a model, and with `dependents` those loaded only for it. For administrators."""
-        request = pb.UnloadModelRequest(
-            model=name, unload_dependents=dependents, timeout_us=_micros(timeout)
-        )
-        self._link.session().call("UnloadModel", request, pb.UnloadModelResponse)
+        request = pb.UnloadModelRequest(model=name, unload_dependents=dependents)
+        self._call("UnloadModel", request, pb.UnloadModelResponse, timeout)
         self._link.catalog.forget()
 
     def trace_settings(
         self, model: str = "", *, timeout: float | None = None
     ) -> dict[str, list[str]]:
         """Triton's trace settings, or one model's."""
-        request = pb.GetTraceSettingsRequest(model=model, timeout_us=_micros(timeout))
-        session = self._link.session()
-        response = session.call("GetTraceSettings", request, pb.GetTraceSettingsResponse)
+        request = pb.GetTraceSettingsRequest(model=model)
+        response = self._call("GetTraceSettings", request, pb.GetTraceSettingsResponse, timeout)
         return _trace_settings(response.settings)
 
     def update_trace_settings(
@@ -235,10 +227,10 @@ class Client:
         request = pb.UpdateTraceSettingsRequest(
             model=model,
             settings={name: _trace_setting(value) for name, value in settings.items()},
-            timeout_us=_micros(timeout),
         )
-        session = self._link.session()
-        response = session.call("UpdateTraceSettings", request, pb.UpdateTraceSettingsResponse)
+        response = self._call(
+            "UpdateTraceSettings", request, pb.UpdateTraceSettingsResponse, timeout
+        )
         return _trace_settings(response.settings)
 
     def close(self) -> None:
@@ -254,11 +246,18 @@ class Client:
     def __repr__(self) -> str:
         return f"<tensorlease client {self._link.settings.name!r} of {self._link.settings.path}>"
 
+    def _call(self, method: str, request: Any, response: type[M], timeout: float | None) -> M:
+        deadline = deadline_after(timeout)
+        session = self._link.session(deadline)
+        request.timeout_us = micros_left(deadline)
+        return session.call(method, request, response, deadline)
+
     def _ask_ready(self, model: ModelName, deadline: Deadline) -> pb.ReadyResponse:
         request = pb.ReadyRequest(
             model=model.name, version=model.version, wait_us=micros_left(deadline)
         )
-        return self._link.session().call("Ready", request, pb.ReadyResponse)
+        limit = deadline_for_wait(deadline)
+        return self._link.session(limit).call("Ready", request, pb.ReadyResponse, limit)
 
     def _require_ready(self, model: ModelName, deadline: Deadline) -> None:
         if not (response := self._ask_ready(model, deadline)).ready:
@@ -269,10 +268,6 @@ def _model_name(name: object, version: int | str | None) -> ModelName:
     if not isinstance(name, str):
         raise invalid(f"a model's name must be text, not {name!r}")
     return ModelName(name, "" if version is None else str(version))
-
-
-def _micros(timeout: float | None) -> int:
-    return micros_left(deadline_after(timeout))
 
 
 def _trace_setting(value: TraceValue) -> pb.TraceSetting:

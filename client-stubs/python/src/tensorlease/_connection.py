@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tensorlease._line import Line, UndeliveredError, dial, hang_up, pop_frame
+from tensorlease._waiting import Deadline
 from tensorlease.v1.lane_pb2 import Frame
 
 _MAX_LINES = 16
@@ -29,8 +30,7 @@ class Parcel(NamedTuple):
 
 class Connection:
     def __init__(self, path: str) -> None:
-        self.socket = dial(path)
-        self.socket.setblocking(False)
+        self.socket = dial(path, wait=True)
         self.outbox: deque[Parcel] = deque()
         self.is_broken = False
         self._path = path
@@ -42,15 +42,15 @@ class Connection:
         self._idle_lines: list[Line] = []
 
     def exchange(
-        self, encoded: bytes, unclaimed: Callable[[Frame], None], *, urgent: bool
+        self, encoded: bytes, deadline: Deadline, unclaimed: Callable[[Frame], None], urgent: bool
     ) -> Frame:
-        """Makes a call on a line. Raises UndeliveredError, or EOFError if it was cut off."""
+        """Makes a call on a line. Raises UndeliveredError, UnansweredError or EOFError."""
         try:
             line = self._idle_lines.pop()
         except IndexError:
             line = self._add_line(urgent)
         try:
-            answer = line.exchange(encoded)
+            answer = line.exchange(encoded, deadline)
         except (UndeliveredError, EOFError):
             self._discard(line)
             raise

@@ -42,6 +42,9 @@ _SIGNATURES: dict[str, list[Any]] = {
     "cuStreamSynchronize": [c_void_p],
     "cuIpcOpenMemHandle_v2": [POINTER(c_uint64), _IpcHandle, c_uint],
     "cuIpcCloseMemHandle": [c_uint64],
+    "cuMemAlloc_v2": [POINTER(c_uint64), c_size_t],
+    "cuMemFree_v2": [c_uint64],
+    "cuMemsetD8_v2": [c_uint64, ctypes.c_ubyte, c_size_t],
     "cuMemcpyHtoD_v2": [c_uint64, c_void_p, c_size_t],
     "cuMemcpyDtoH_v2": [c_void_p, c_uint64, c_size_t],
     "cuMemcpyDtoD_v2": [c_uint64, c_uint64, c_size_t],
@@ -95,6 +98,22 @@ class Device:
     def close(self, pointer: int) -> None:
         with self._current():
             _call("cuIpcCloseMemHandle", pointer)
+
+    def allocate(self, byte_size: int) -> int:
+        pointer = c_uint64()
+        with self._current():
+            _call("cuMemAlloc_v2", byref(pointer), byte_size)
+        return pointer.value
+
+    def free(self, pointer: int) -> None:
+        with self._current():
+            _call("cuCtxSynchronize")
+            _call("cuMemFree_v2", pointer)
+
+    def zero(self, pointer: int, byte_size: int) -> None:
+        with self._current():
+            _call("cuMemsetD8_v2", pointer, 0, byte_size)
+            _call("cuStreamSynchronize", None)
 
     def copy(self, direction: str, target: int, source: int, byte_size: int) -> None:
         """Copies "HtoD", "DtoH" or "DtoD", and returns when the bytes have arrived."""

@@ -114,7 +114,21 @@ def location(array: DeviceArray) -> tuple[_cuda.Device, int]:
     return array._gpu, array._address
 
 
+def overlap(one: object, other: object) -> bool:
+    """Whether two arrays may have bytes in common."""
+    if isinstance(one, DeviceArray) and isinstance(other, DeviceArray):
+        return -other.nbytes < other._address - one._address < one.nbytes
+    both_on_host = isinstance(one, np.ndarray) and isinstance(other, np.ndarray)
+    return both_on_host and np.may_share_memory(one, other)
+
+
+def copy_to_host(array: Array | DeviceArray) -> Array:
+    return array.numpy() if isinstance(array, DeviceArray) else array.copy()
+
+
 def upload(gpu: _cuda.Device, address: int, source: Array | DeviceArray, dtype: DType) -> None:
+    if isinstance(source, DeviceArray) and abs(source._address - address) < source.nbytes:
+        source = source.numpy()  # CUDA does not say what an overlapping copy gives.
     if isinstance(source, DeviceArray):
         gpu.copy("DtoD", address, location(source)[1], source.nbytes)
     else:

@@ -10,15 +10,15 @@ import contextlib
 import os
 import time
 import weakref
-from concurrent.futures import Future
 from typing import NamedTuple
 
 from tensorlease._call import parse_request
 from tensorlease._errors import TimedOutError, from_wire
+from tensorlease._future import Future
 from tensorlease._lane import Lane
 from tensorlease._pool import PoolLimits
 from tensorlease._session import Session
-from tensorlease._waiting import deadline_after, resolve
+from tensorlease._waiting import Deadline, deadline_after, earliest
 from tensorlease._worker import TICK_SECONDS
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
@@ -48,7 +48,7 @@ class Keeper:
     session: Session
     """The latest."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, deadline: Deadline) -> None:
         self.lane = Lane(settings.path, settings.reconnect_wait)
         self._settings = settings
         self._sessions: dict[str, Session] = {}
@@ -60,7 +60,7 @@ class Keeper:
         _keepers.add(self)
         try:
             self.lane.serve(self)
-            deadline = deadline_after(_OPENING_SECONDS)
+            deadline = earliest(deadline, deadline_after(_OPENING_SECONDS))
             self.lane.wait(self._opened, deadline, f"the daemon at {settings.path}")
         except BaseException:
             self.hang_up()
@@ -106,7 +106,7 @@ class Keeper:
             if self._sessions:
                 self.session.finish(why, is_lost=why.reason == pb.REASON_REVOKED)
         finally:
-            resolve(self._finished, None)
+            self._finished.resolve(None)
         # The daemon keeps GPU memory until we release it, which must wait for its last view.
         while self.lane.pid == os.getpid():
             self.tick()
@@ -146,12 +146,12 @@ class Keeper:
             for session in earlier:
                 session.finish(_FORGOTTEN, is_lost=True)
         self.lane.admit()
-        resolve(self._opened, None)
+        self._opened.resolve(None)
 
     def _on_stream_end(self, error: pb.Error) -> None:
         if not self._opened.done() or error.reason == pb.REASON_REVOKED:
             self.lane.close(error)
-            resolve(self._opened, from_wire(error))
+            self._opened.resolve(from_wire(error))
         elif error.reason in (pb.REASON_SHUTTING_DOWN, pb.REASON_DAEMON_UNAVAILABLE):
             self.lane.hold_calls()
         elif error.reason == pb.REASON_SESSION_UNKNOWN and self._token:

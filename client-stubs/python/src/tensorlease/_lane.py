@@ -8,29 +8,31 @@ Everything else (the session's events, futures, streams) shares one socket, whic
 thread reads. Sending on it never blocks, so that thread can always go on reading. It also runs
 the chores and dials the next daemon, which keeps both going while the application is idle.
 
-A call that no daemon has had is held, until the owner has a session again and admits it. A call
-that a daemon may have had is never sent again.
+A call that no daemon has had is held in the backlog, until the owner has a session and the
+connection has room. A call that a daemon may have had is never sent again. Deadlines are kept here
+too, since the daemon may be frozen.
 """
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import functools
 import itertools
 import math
-import os
 import select
 import threading
 import time
 from collections.abc import Callable
 from typing import Protocol
 
-from tensorlease._call import Call, is_for_next_daemon
+from tensorlease._backlog import CROWDED, Backlog
+from tensorlease._call import GRACE_SECONDS, Call, is_for_next_daemon, unanswered
 from tensorlease._connection import Connection, Parcel
 from tensorlease._errors import Error, UnavailableError, from_wire
-from tensorlease._line import UndeliveredError, encode, hang_up
-from tensorlease._waiting import about_to_block, resolve
+from tensorlease._future import Future
+from tensorlease._line import UnansweredError, UndeliveredError, encode, hang_up
+from tensorlease._locking import locked
+from tensorlease._waiting import Deadline, about_to_block
 from tensorlease._worker import Worker, guarded
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
@@ -38,6 +40,8 @@ from tensorlease.v1.lane_pb2 import Frame
 REDIAL_SECONDS = 0.05
 _GREETING = "OpenSession"
 _ENDLESS_WINDOW = 2**32 - 1
+_CROWDED_CHORE_MICROS = 100_000
+_BUSY = "the daemon was still busy with this client's earlier calls"
 
 
 class Owner(Protocol):
@@ -71,43 +75,52 @@ class Lane(Worker):
         self._lock = threading.RLock()
         self._numbers = itertools.count(1)
         self._sent: dict[int, Call] = {}
-        self._held: dict[int, Call] = {}
+        self._held = Backlog()
+        self._next_expiry = math.inf
+        """No call expires before this."""
         self._obstacle = ""
 
     def serve(self, owner: Owner) -> None:
         self._owner = owner
         self._start_thread()
 
-    def exchange(self, method: str, request: bytes) -> Frame:
+    def exchange(self, method: str, request: bytes, deadline: Deadline) -> Frame:
         """Makes a unary call and returns its last frame."""
         about_to_block()
         made_at, is_own_thread = time.monotonic(), self.is_own_thread()
         if self.away_since is None and self.end is None:
             encoded = encode(Frame(call=1, method=method, request=request))
             unclaimed = functools.partial(self._owner.unclaimed, method, request)
+            until = None if deadline is None else deadline + GRACE_SECONDS
             try:
-                answer = self._connection.exchange(encoded, unclaimed, urgent=is_own_thread)
+                answer = self._connection.exchange(encoded, until, unclaimed, is_own_thread)
                 if not (answer.HasField("error") and is_for_next_daemon(answer)):
                     return answer
             except UndeliveredError:
                 pass
+            except UnansweredError:
+                return unanswered(self.path)
             except EOFError:
                 return self._cut_off()
         if is_own_thread:
             raise from_wire(self.unavailable())
-        return self.exchange_in_order(method, request, made_at)
+        return self.exchange_in_order(method, request, deadline, made_at)
 
-    def exchange_in_order(self, method: str, request: bytes, made_at: float | None = None) -> Frame:
-        """As `exchange`, but the call arrives after all that were started before it."""
+    def exchange_in_order(
+        self, method: str, request: bytes, deadline: Deadline, made_at: float | None = None
+    ) -> Frame:
+        """As `exchange`, but the call arrives after the chores that were started before it."""
         about_to_block()
-        answer: concurrent.futures.Future[Frame] = concurrent.futures.Future()
+        answer: Future[Frame] = Future()
 
         def hand_over(frame: Frame) -> None:
-            if not resolve(answer, frame):
+            if not answer.resolve(frame):
                 self._owner.unclaimed(method, request, frame)
 
-        call = self.start(method, request, hand_over, made_at=made_at)
+        call = 0
         try:
+            call = self.start(method, request, hand_over, deadline=deadline, made_at=made_at)
+            self.hurry(call)  # Each has a thread, so these are few.
             return self.wait(answer, None, method)
         except BaseException:
             if not answer.cancel():
@@ -122,28 +135,16 @@ class Lane(Worker):
         handler: Callable[[Frame], None],
         window: int = 0,
         *,
+        deadline: Deadline = None,
         made_at: float | None = None,
         is_chore: bool = False,
     ) -> int:
-        """Starts a call, a stream if it has a window. The lane's thread hands it its frames.
-
-        No caller waits for a chore, so it is held for as long as it takes.
-        """
+        """Starts a call, a stream if it has a window. The lane's thread hands it its frames."""
         number = next(self._numbers)
         frame = Frame(call=number, method=method, request=request, window=window)
-        parcel = Parcel(number, encode(frame), [])
-        patience = math.inf if is_chore else self.patience
-        call = Call(frame, handler, made_at or time.monotonic(), patience)
-        with self._lock:
-            if self.end is not None:
-                raise from_wire(self.end)
-            if self.away_since is None or method == _GREETING:
-                # No interrupt can come between these two, so the handler is sure to be called.
-                self._sent[number] = call
-                self._connection.outbox.append(parcel)
-            else:
-                self._hold(call)
-        self._push()
+        call = Call(frame, handler, made_at or time.monotonic(), deadline, is_chore=is_chore)
+        if self._send_or_hold(call, Parcel(number, encode(frame), [])):
+            self._ring()
         return number
 
     def tell(self, method: str, request: bytes) -> None:
@@ -158,20 +159,23 @@ class Lane(Worker):
 
         self.start(method, request, answered, is_chore=True)
 
+    def hurry(self, number: int) -> None:
+        """Lets an inference that is held pass the others, since they may be waiting for it."""
+        if self._held:
+            self._hurry(number)
+            self._ring()
+
     def cancel(self, number: int) -> None:
-        if self.pid == os.getpid():
-            with self._lock:
-                if call := self._sent.get(number) or self._held.get(number):
-                    call.is_cancelled, call.expires_at = True, 0.0
-            self.steer(Frame(call=number, cancel=True))
+        if self._is_running():
+            self._cancel(number)
+            self._ring()
 
     def steer(self, frame: Frame) -> None:
-        """Sends a cancel or a credit, if the daemon has that call."""
+        """Sends a credit, if the daemon has that call."""
         if self._is_running():
-            with self._lock:
-                if frame.call in self._sent:
-                    self._connection.outbox.append(Parcel(0, encode(frame), []))
-            self._push()
+            self._steer(frame)
+            if self._connection.outbox:
+                self._ring()
 
     def unavailable(self) -> pb.Error:
         """Why a call cannot be made now."""
@@ -185,23 +189,15 @@ class Lane(Worker):
             self.start(_GREETING, request.SerializeToString(), handler, _ENDLESS_WINDOW)
 
     def admit(self) -> None:
-        """Sends the calls that were held, in their order, and from now on all others."""
+        """Lets the calls that were held go, in their order, and from now on all others."""
         self._give_up_expired()
-        with self._lock:
-            for number in sorted(self._held):
-                call = self._sent[number] = self._held.pop(number)
-                self._connection.outbox.append(Parcel(number, call.encode_late(), []))
-                if call.is_cancelled:
-                    self.steer(Frame(call=number, cancel=True))
-                else:
-                    call.expires_at = math.inf
-            self._connection.flush()
-            self.away_since, self._obstacle = None, ""
+        self._admit()
 
+    @locked
     def hold_calls(self) -> None:
         """This daemon is leaving, though it may yet answer the calls that it has."""
-        with self._lock:
-            self.away_since = self.away_since or time.monotonic()
+        if self.away_since is None:
+            self.away_since, self._next_expiry = time.monotonic(), 0.0
 
     def redial(self, refusal: pb.Error) -> None:
         """This daemon gives no session, so it is asked again later."""
@@ -226,17 +222,71 @@ class Lane(Worker):
         frame.error.outcome = pb.OUTCOME_UNKNOWN
         return frame
 
-    def _hold(self, call: Call) -> None:
-        with self._lock:
-            self.hold_calls()
-            call.begin_waiting()
-            self._held[call.frame.call] = call
+    @locked
+    def _send_or_hold(self, call: Call, parcel: Parcel) -> bool:
+        """Says whether the lane's thread has something to do about it."""
+        if self.end is not None:
+            raise from_wire(self.end)
+        connection, expiry = self._connection, self._next_expiry
+        is_clear = self.away_since is None and not (connection.outbox or self._held)
+        if not ((is_clear and len(self._sent) < CROWDED) or call.frame.method == _GREETING):
+            self._hold(call)
+            return True
+        self._next_expiry = min(expiry, call.deadline + GRACE_SECONDS)
+        # No interrupt can come between these two, so the handler is sure to be called.
+        self._sent[parcel.call] = call
+        connection.outbox.append(parcel)
+        connection.flush()
+        return bool(connection.outbox) or self._next_expiry < expiry
 
-    def _push(self) -> None:
-        with self._lock:
+    def _hold(self, call: Call) -> None:
+        self._next_expiry = min(self._next_expiry, self._expiry_of_held(call))
+        self._held.add(call)
+
+    @locked
+    def _take_back(self, number: int) -> None:
+        self.hold_calls()
+        self._hold(self._sent.pop(number))
+
+    @locked
+    def _send_held(self) -> None:
+        """A call stays in the backlog until the socket has room, so that it can still expire."""
+        connection = self._connection
+        connection.flush()
+        while self.away_since is None and not connection.outbox:
+            if (call := self._held.take_next(len(self._sent))) is None:
+                return
+            is_brief = call.is_chore and len(self._sent) >= CROWDED
+            encoded = call.encode_late(_CROWDED_CHORE_MICROS if is_brief else 0)
+            self._sent[call.frame.call] = call
+            connection.outbox.append(Parcel(call.frame.call, encoded, []))
+            if call.is_cancelled:
+                self._cancel(call.frame.call)
+            connection.flush()
+
+    @locked
+    def _admit(self) -> None:
+        self._held.sort()
+        self.away_since, self._obstacle = None, ""
+        self._send_held()
+
+    @locked
+    def _hurry(self, number: int) -> None:
+        self._held.hurry(number)
+
+    @locked
+    def _cancel(self, number: int) -> None:
+        if call := self._sent.get(number):
+            call.is_cancelled = True
+            self._steer(Frame(call=number, cancel=True))
+        elif call := self._held.get(number):
+            call.is_cancelled, self._next_expiry = True, 0.0
+
+    @locked
+    def _steer(self, frame: Frame) -> None:
+        if frame.call in self._sent:
+            self._connection.outbox.append(Parcel(0, encode(frame), []))
             self._connection.flush()
-        if self._connection.outbox or self._held:
-            self._ring()
 
     def _work(self) -> None:
         self._serve_one_daemon()
@@ -249,13 +299,12 @@ class Lane(Worker):
         connection = self._connection
         guarded(self._owner.connected)
         while self._is_running() and not connection.is_broken:
-            next_expiry = self._give_up_expired()
+            self._give_up_expired()
+            self._send_held()
             events = select.POLLIN | (select.POLLOUT if connection.outbox else 0)
-            if self._sleep(next_expiry, connection.socket, events):
+            if self._sleep(self._next_expiry, connection.socket, events):
                 for frame in connection.read():
                     self._dispatch(frame)
-                with self._lock:
-                    connection.flush()
             self._run_errands()
         if self._is_running():
             self._drop_connection()
@@ -270,45 +319,72 @@ class Lane(Worker):
                     self._connection = Connection(self.path)
                     return
                 next_dial = time.monotonic() + REDIAL_SECONDS
-            self._sleep(min(next_dial, self._give_up_expired()))
+            self._give_up_expired()
+            self._sleep(min(next_dial, self._next_expiry))
             self._run_errands()
 
     def _dispatch(self, frame: Frame) -> None:
         if (call := self._sent.get(frame.call)) is None:
             return
         if frame.HasField("error") and is_for_next_daemon(frame) and call.frame.method != _GREETING:
-            with self._lock:
-                self._hold(self._sent.pop(frame.call))
+            self._take_back(frame.call)
             return
         if not (call.frame.window and frame.HasField("reply")):
             del self._sent[frame.call]
         guarded(call.handler, frame)
 
-    def _give_up_expired(self) -> float:
-        """Fails the held calls that may wait no longer. Returns when the next one expires."""
-        if not self._held:
-            return math.inf
+    def _give_up_expired(self) -> None:
+        if time.monotonic() >= self._next_expiry:
+            for handler, last in self._take_expired():
+                guarded(handler, last)
+
+    @locked
+    def _take_expired(self) -> list[tuple[Callable[[Frame], None], Frame]]:
         now = time.monotonic() if self.end is None else math.inf
-        with self._lock:
-            expired = [number for number, call in self._held.items() if call.expires_at <= now]
-            calls = list(map(self._held.pop, sorted(expired)))
-            following = min((call.expires_at for call in self._held.values()), default=math.inf)
-        for call in calls:
-            guarded(call.handler, call.given_up(self.unavailable()))
-        return following
+        expired, following = [], math.inf
+        for call in self._sent.copy().values():
+            if (expiry := call.deadline + GRACE_SECONDS) > now:
+                following = min(following, expiry)
+                continue
+            expired.append((call.handler, unanswered(self.path)))
+            # It keeps its place until the daemon answers, perhaps with a lease.
+            frame, call.deadline = call.frame, math.inf
+            call.handler = functools.partial(self._owner.unclaimed, frame.method, frame.request)
+            self._cancel(frame.call)
+        unavailable = self.unavailable()
+        obstacle = _BUSY if self.away_since is None else unavailable.message
+        for call in self._held:
+            if (expiry := self._expiry_of_held(call)) > now:
+                following = min(following, expiry)
+                continue
+            self._held.remove(call)
+            expired.append((call.handler, call.given_up(unavailable, obstacle)))
+        self._next_expiry = following
+        return expired
+
+    def _expiry_of_held(self, call: Call) -> float:
+        if call.is_cancelled:
+            return 0.0
+        if self.away_since is None or call.is_chore:
+            return call.deadline
+        return min(call.deadline, max(self.away_since, call.made_at) + self.patience)
 
     def _drop_connection(self) -> None:
-        with self._lock:
-            self.hold_calls()
-            self._connection.close()
-            undelivered = self._connection.undelivered()
-            self._connection.outbox.clear()
-            calls, self._sent = self._sent, {}
-            for number in undelivered & calls.keys():
-                if calls[number].frame.method != _GREETING:
-                    self._hold(calls.pop(number))
-        for call in calls.values():
+        for call in self._close_connection():
             guarded(call.handler, self._cut_off())
+
+    @locked
+    def _close_connection(self) -> list[Call]:
+        """Returns the calls that the daemon may have had."""
+        self.hold_calls()
+        self._connection.close()
+        undelivered = self._connection.undelivered()
+        self._connection.outbox.clear()
+        calls, self._sent = self._sent, {}
+        for number in undelivered & calls.keys():
+            if calls[number].frame.method != _GREETING:
+                self._hold(calls.pop(number))
+        return list(calls.values())
 
     def _wind_up(self) -> None:
         why = self.unavailable()
@@ -316,6 +392,7 @@ class Lane(Worker):
         hang_up(self._connection.socket)
         self._connection.hang_up_lines()
         self._drop_connection()
+        self._next_expiry = 0.0
         self._give_up_expired()
         self._close_bell()
         self._owner.ended(why)

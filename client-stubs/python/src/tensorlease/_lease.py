@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from tensorlease._datatypes import BYTE, Array, DType, Shape, as_shape, byte_size_of
 from tensorlease._errors import Reason, failure, invalid
+from tensorlease._future import Future
 from tensorlease._link import Link
 from tensorlease._options import whole_number
 from tensorlease._region import Hold, Region, map_file
@@ -58,6 +58,7 @@ def give_handle(region: Region, offset: int, shape: Shape, dtype: DType) -> Hand
     if region.gpu is not None:
         raise invalid("a GPU lease cannot be attached to: only host memory has handles")
     region.reusable = False  # A mapping cannot be taken back.
+    region.has_handle = True
     return Handle(region.path, offset, shape, dtype)
 
 
@@ -94,10 +95,12 @@ class LeaseInfo:
 
 
 class Lease(LeaseInfo, Releasable):
-    """Memory to lay out by hand, from `client.lease`. One that was pooled is not zeroed.
+    """Memory to lay out by hand, from `client.lease`. It starts as zeros.
 
-    Its arrays go to `model.infer` without a copy, as inputs or in `out=`. After a timeout or a
-    cancellation, its methods first wait until that request can touch the memory no more.
+    Its arrays go to `model.infer` without a copy, as inputs or in `out=`. While a request that was
+    abandoned may still touch host memory, its methods work on a private copy, which later takes
+    the lease's place. `handle` waits for that request, as do all methods of a lease that is on a
+    GPU or that several threads have used.
     """
 
     def __init__(self, link: Link, session: Session, hold: Hold, byte_size: int) -> None:
@@ -111,7 +114,7 @@ class Lease(LeaseInfo, Releasable):
         self, dtype: DTypeLike = BYTE, shape: int | Sequence[int] | None = None, offset: int = 0
     ) -> Any:
         """A view: a NumPy array, or a `DeviceArray`. By default, of all from `offset` on."""
-        return self._settled().view(*self._locate(dtype, shape, offset))
+        return self._writable().view(*self._locate(dtype, shape, offset))
 
     def handle(
         self, dtype: DTypeLike = BYTE, shape: int | Sequence[int] | None = None, offset: int = 0
@@ -123,11 +126,14 @@ class Lease(LeaseInfo, Releasable):
         """Copies bytes, or an array's elements in row-major order, into the lease."""
         source = data if isinstance(data, np.ndarray) else np.frombuffer(bytes(data), BYTE)
         offset, _, dtype = self._locate(source.dtype.newbyteorder("="), source.shape, offset)
-        self._settled().region.write(offset, source, dtype)
+        region = self._writable().region
+        if region.may_hold(source, offset + source.nbytes):
+            source = source.copy()
+        region.write(offset, source, dtype)
 
     def read(self, byte_size: int | None = None, offset: int = 0) -> bytes:
         """Copies bytes out of the lease. By default, all from `offset` on."""
-        return self._settled().region.read(*self._locate(BYTE, byte_size, offset)).tobytes()
+        return self._writable().region.read(*self._locate(BYTE, byte_size, offset)).tobytes()
 
     def settle(self, timeout: float | None = None) -> None:
         """Waits until no request can touch this memory."""
@@ -150,9 +156,19 @@ class Lease(LeaseInfo, Releasable):
         self._session.settle(holds, None, abandoned_only=True)
         return holds[0]
 
-    def _watch(self, *, abandoned_only: bool = False) -> Future[None]:
-        holds = self._session.check_holds(self._holds)
-        return self._session.pins.watch(holds, abandoned_only=abandoned_only)
+    def _writable(self) -> Hold:
+        (hold,) = self._session.check_holds(self._holds)
+        region = hold.region
+        region.note_thread()
+        # What another thread wrote while the copy was being made would be lost.
+        may_copy = region.gpu is None and region.thread != 0
+        if not (may_copy and self._session.pins.has_abandoned(hold)):
+            return self._settled()
+        self._session.make_writable(hold)
+        return hold
+
+    def _watch(self) -> Future[None]:
+        return self._session.pins.watch(self._session.check_holds(self._holds))
 
     def _locate(
         self, dtype: DTypeLike, shape: int | Sequence[int] | None, offset: int

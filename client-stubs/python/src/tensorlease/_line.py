@@ -6,13 +6,17 @@ import contextlib
 import select
 import socket
 import struct
+import time
 
 from tensorlease._errors import Reason, failure
+from tensorlease._waiting import Deadline
 from tensorlease.v1.lane_pb2 import Frame
 
 LENGTH = struct.Struct("<I")
 _MAX_FRAME_BYTES = 64 << 20
 _ONE_READ = (64 << 10,)
+_LONGEST_POLL = 86400.0
+"""In seconds. Its milliseconds must fit an int."""
 
 _HINTS: dict[type[OSError], str] = {
     FileNotFoundError: "Start `tensorlease serve`, or set TENSORLEASE_SOCKET to its socket.",
@@ -23,6 +27,10 @@ _HINTS: dict[type[OSError], str] = {
 
 class UndeliveredError(Exception):
     """The daemon provably never had a request."""
+
+
+class UnansweredError(Exception):
+    """A deadline passed in mid-exchange."""
 
 
 def encode(frame: Frame) -> bytes:
@@ -48,13 +56,14 @@ def pop_frame(received: bytearray) -> Frame | None:
     return frame
 
 
-def dial(path: str) -> socket.socket:
-    """Connects to the lane of the daemon whose socket is at `path`."""
+def dial(path: str, *, wait: bool) -> socket.socket:
+    """Connects to the lane of the daemon whose socket is at `path`, which may have a backlog."""
     connection = None
     try:
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
-        connection.settimeout(None)
+        connection.setblocking(wait)
         connection.connect(path + ".lane")
+        connection.setblocking(False)
     except OSError as error:
         if connection is not None:
             connection.close()
@@ -76,29 +85,26 @@ class Line:
     """A connection on which the calling thread sends a request and reads the answer itself."""
 
     def __init__(self, path: str) -> None:
-        self.socket = dial(path)
+        self.socket = dial(path, wait=False)
         self._received: list[bytes] = []
         self._poller = select.poll()
         self._poller.register(self.socket, select.POLLIN)
 
-    def exchange(self, request: bytes) -> Frame:
+    def exchange(self, request: bytes, deadline: Deadline = None) -> Frame:
         """Sends an encoded frame and returns the answer. Raises EOFError if it is cut off."""
         try:
-            self.socket.sendall(request, socket.MSG_NOSIGNAL)
-        except ConnectionError:
-            raise UndeliveredError from None
-        # A thread that slept in recv would also be woken, for nothing, when the daemon reads.
-        self._poller.poll()
-        try:
-            data = self._receive()
-        except ConnectionResetError:  # The daemon closed with some of the request unread.
+            sent = self.socket.send(request, socket.MSG_NOSIGNAL)
+            if sent < len(request):
+                self._send_rest(memoryview(request)[sent:], deadline)
+            data = self._receive(deadline)
+        except ConnectionError:  # The daemon closed with some of the request unread.
             raise UndeliveredError from None
         while len(data) < LENGTH.size:
-            data += self._receive()
+            data += self._receive(deadline)
         missing = LENGTH.size + LENGTH.unpack_from(data)[0] - len(data)
         if missing:
             while missing > 0:
-                missing -= len(self._receive())
+                missing -= len(self._receive(deadline))
             data = b"".join(self._received)
         answer = Frame.FromString(data[LENGTH.size :])
         self._received.clear()
@@ -108,12 +114,30 @@ class Line:
         """Reads an abandoned exchange to its end, and returns the answer if one had been sent."""
         with contextlib.suppress(OSError, EOFError):
             while True:
-                self._receive()
+                self._receive(None)
         return pop_frame(bytearray().join(self._received))
 
-    def _receive(self) -> bytes:
+    def _send_rest(self, rest: memoryview, deadline: Deadline) -> None:
+        writable = select.poll()
+        writable.register(self.socket, select.POLLOUT)
+        while rest:
+            _wait(writable, deadline)
+            with contextlib.suppress(BlockingIOError):
+                rest = rest[self.socket.send(rest, socket.MSG_NOSIGNAL) :]
+
+    def _receive(self, deadline: Deadline) -> bytes:
+        _wait(self._poller, deadline)
         # Reading and storing are one step in C, so that a KeyboardInterrupt cannot lose the bytes.
         self._received.extend(map(self.socket.recv, _ONE_READ))
         if not self._received[-1]:
             raise EOFError
         return self._received[-1]
+
+
+def _wait(poller: select.poll, deadline: Deadline) -> None:
+    if deadline is None:
+        poller.poll()
+        return
+    while not poller.poll(min(max(deadline - time.monotonic(), 0.0), _LONGEST_POLL) * 1000):
+        if time.monotonic() >= deadline:
+            raise UnansweredError

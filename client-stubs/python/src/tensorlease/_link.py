@@ -12,7 +12,15 @@ from tensorlease._errors import UnavailableError, from_wire
 from tensorlease._keeper import CLOSED, Keeper, Settings
 from tensorlease._lane import REDIAL_SECONDS
 from tensorlease._session import Session
-from tensorlease._waiting import Deadline, about_to_block, deadline_after, seconds_left
+from tensorlease._waiting import (
+    Deadline,
+    about_to_block,
+    deadline_after,
+    deadline_for_wait,
+    earliest,
+    seconds_left,
+    timed_out,
+)
 
 
 class Link:
@@ -20,21 +28,13 @@ class Link:
         self.settings = settings
         self.catalog = Catalog()
         self._closed = False
-        self._locks: dict[int, threading.Lock] = {}
-        self._keeper = self._open(wait_until)
+        self._locks: dict[int, threading.RLock] = {}
+        self._keeper = self._open(wait_until, deadline_for_wait(wait_until))
 
-    def session(self) -> Session:
+    def session(self, deadline: Deadline = None) -> Session:
         """This process's latest session. A forked child opens its own when it first needs one."""
         if self._keeper.lane.pid != os.getpid():
-            about_to_block()
-            wait_until = deadline_after(self.settings.reconnect_wait)
-            # Made only now, since gevent may have patched `threading` after the fork.
-            with self._locks.setdefault(os.getpid(), threading.Lock()):
-                if self._closed:
-                    raise from_wire(CLOSED)
-                if self._keeper.lane.pid != os.getpid():
-                    self.catalog = Catalog()
-                    self._keeper = self._open(wait_until)
+            self._open_in_child(deadline)
         if (end := self._keeper.lane.end) is not None:
             raise from_wire(end)
         return self._keeper.session
@@ -43,12 +43,33 @@ class Link:
         self._closed = True
         self._keeper.close()
 
-    def _open(self, wait_until: Deadline) -> Keeper:
+    def _open_in_child(self, deadline: Deadline) -> None:
+        about_to_block()
+        wait_until = earliest(deadline, deadline_after(self.settings.reconnect_wait))
+        # Made only now, since gevent may have patched `threading` after the fork.
+        lock, left = self._locks.setdefault(os.getpid(), threading.RLock()), seconds_left(deadline)
+        try:
+            if not lock.acquire(timeout=-1 if left is None else left):
+                raise timed_out("another thread to connect")
+            if self._closed:
+                raise from_wire(CLOSED)
+            if self._keeper.lane.pid != os.getpid():
+                self.catalog = Catalog()
+                self._keeper = self._open(wait_until, deadline)
+        finally:
+            try:  # noqa: SIM105 (As in `locked`.)
+                lock.release()
+            except RuntimeError:
+                pass
+
+    def _open(self, wait_until: Deadline, deadline: Deadline) -> Keeper:
         while True:
             try:
-                keeper = Keeper(self.settings)
+                keeper = Keeper(self.settings, deadline)
                 break
             except UnavailableError:
+                if seconds_left(deadline) == 0:
+                    raise timed_out(f"the daemon at {self.settings.path}") from None
                 if not seconds_left(wait_until):
                     raise
                 time.sleep(REDIAL_SECONDS)

@@ -91,7 +91,7 @@ class Model:
         def attempt(info: ModelInfo) -> Future[Result]:
             request = self._target.stage(info, inputs, options, deadline)
             retry = functools.partial(for_changed_model, request, options)
-            return request.submit(request.finish(options), deadline, on_error=retry)
+            return request.submit(request.finish(options), deadline, on_end=retry)
 
         return self._target.with_fresh_info(attempt, deadline)
 

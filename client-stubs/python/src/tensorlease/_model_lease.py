@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import concurrent.futures
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorlease import _cuda
 from tensorlease._catalog import ModelInfo, ModelName, Plan, Room, TensorSpec
 from tensorlease._datatypes import STRINGS, Shape, as_shape, byte_size_of
-from tensorlease._errors import mismatch
+from tensorlease._errors import Error, mismatch
+from tensorlease._future import Future
 from tensorlease._lease import Handle, LeaseInfo, Releasable, give_handle
 from tensorlease._link import Link
 from tensorlease._options import REQUEST_KEYS, LayoutOptions, RequestOptions, Wishes, check_keys
 from tensorlease._pool import Patience
+from tensorlease._private_memory import PrivateGpuInput
 from tensorlease._region import Hold
 from tensorlease._request import Request
 from tensorlease._result import Decoder, Result
@@ -28,7 +31,7 @@ from tensorlease._tensors import (
     input_spec,
     slice_of,
 )
-from tensorlease._waiting import Deadline, deadline_after
+from tensorlease._waiting import Deadline, about_to_block, deadline_after
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 if TYPE_CHECKING:
@@ -49,7 +52,7 @@ class Blueprint(NamedTuple):
     def draw(
         link: Link, model: ModelName, info: ModelInfo, options: LayoutOptions, deadline: Deadline
     ) -> Blueprint:
-        session = link.session()
+        session = link.session(deadline)
         wishes = Wishes(info, options, with_inputs=True)
         spec = (*wishes.input_bounds(), *wishes.output_bounds()), wishes.outputs
         plan = link.catalog.plan(session, model, info.revision, spec, deadline)
@@ -57,15 +60,18 @@ class Blueprint(NamedTuple):
 
     def take_memory(self, patience: Patience) -> tuple[Hold, ...]:
         pool = self.session.pool
-        return tuple(pool.take(where, max(size, 1), patience) for where, size in self.plan.parts)
+        return tuple(
+            pool.take(where, max(size, 1), patience, for_caller=True)
+            for where, size in self.plan.parts
+        )
 
 
 class ModelLease(Releasable):
     """A model's inputs and outputs in shared memory, from `model.lease` or a ring.
 
-    Fill the inputs and call `infer`, again and again. Memory that was pooled is not zeroed.
-    Whatever touches the memory first waits for the requests that still use it, such as one that
-    timed out. A lease is for one thread at a time.
+    It starts as zeros. Fill the inputs and call `infer`, again and again. While a request that
+    timed out or was cancelled may still use the memory, writes go to a private copy, and `infer`
+    waits for that request and copies them in. A lease is for one thread at a time.
     """
 
     def __init__(
@@ -84,6 +90,7 @@ class ModelLease(Releasable):
         self._encoded_inputs: dict[str, bytes] = {}
         self._shapes: dict[str, Shape] = {}
         self._views: dict[str, Any] = {}
+        self._private_on_gpu: dict[str, PrivateGpuInput] = {}
         self._request: Request | None = None
         self._decoder = Decoder(self._session.pool, holds, holds)
         for name in plan.inputs:
@@ -99,7 +106,7 @@ class ModelLease(Releasable):
 
     def __getitem__(self, name: str) -> Any:
         """A view of an input, to write to, or else an output of the latest result."""
-        holds = self._settled(None)
+        holds = self._writable(name)
         if (view := self._views.get(name)) is not None:
             return view
         info, latest = self._blueprint.info, self._decoder.latest
@@ -110,15 +117,17 @@ class ModelLease(Releasable):
         spec, room = self._room_of(name)
         if name not in self._shapes:
             raise mismatch(name, "has been left out. Assign or reshape it to put it back.")
-        view = self._views[name] = holds[room.part].view(
-            room.offset, self._shapes[name], spec.dtype
-        )
+        if (private := self._private_on_gpu.get(name)) is not None:
+            view = private.view(self._shapes[name], spec.dtype)
+        else:
+            view = holds[room.part].view(room.offset, self._shapes[name], spec.dtype)
+        self._views[name] = view
         return view
 
     def __setitem__(self, name: str, value: Any) -> None:
         """Copies in an input, which takes the value's shape. This is how strings are set."""
-        holds = self._settled(None)
-        self._assign(Input(self._blueprint.info, name, value, _cuda.LEGACY_STREAM), holds)
+        holds = self._writable(name)
+        self._assign([Input(self._blueprint.info, name, value, _cuda.LEGACY_STREAM)], holds)
 
     def __delitem__(self, name: str) -> None:
         """Leaves an optional input out, until it is assigned or reshaped."""
@@ -156,6 +165,9 @@ class ModelLease(Releasable):
         request = self._prepare(inputs, options, deadline)
         try:
             return request.run(request.finish(options), deadline)
+        except BaseException:
+            self._shield_abandoned_request()
+            raise
         finally:
             del request  # As in `Request.run`.
 
@@ -165,7 +177,7 @@ class ModelLease(Releasable):
         *,
         timeout: float | None = None,
         **options: Unpack[RequestOptions],
-    ) -> Future[Result]:
+    ) -> concurrent.futures.Future[Result]:
         """As `infer`, but returns once the request is sent."""
         deadline = deadline_after(timeout)
         request = self._prepare(inputs, options, deadline)
@@ -184,11 +196,10 @@ class ModelLease(Releasable):
 
     def release(self) -> None:
         """Gives the lease up. Its views stay good, and the memory goes with the last of them."""
-        if self._holds is RELEASED:
-            return
+        on_release, self._on_release = self._on_release, None
         self._let_go(RELEASED)
-        if self._on_release is not None:
-            self._on_release()
+        if on_release is not None:
+            on_release()
         self._session.tidy()
 
     def __reduce__(self) -> Any:
@@ -200,13 +211,42 @@ class ModelLease(Releasable):
 
     def _let_go(self, why: pb.Error) -> None:
         self._holds, self._request = why, None
-        self._views = {}
+        self._views, self._private_on_gpu = {}, {}
         self._decoder = Decoder(self._session.pool, (), ())
 
     def _settled(self, deadline: Deadline) -> tuple[Hold, ...]:
         holds = self._session.check_holds(self._holds)
         self._session.settle(holds, deadline)
         return holds
+
+    def _writable(self, name: str) -> tuple[Hold, ...]:
+        holds = self._session.check_holds(self._holds)
+        for hold in holds:
+            is_plain = not hold.region.pins and hold.region.private is None
+            if not (is_plain or self._session.make_writable(hold)):
+                self._make_private_on_gpu(name, hold, holds)
+        return holds
+
+    def _make_private_on_gpu(self, name: str, busy: Hold, holds: tuple[Hold, ...]) -> None:
+        room, region = self._blueprint.plan.inputs.get(name), busy.region
+        if room and holds[room.part] is busy and region.gpu and name not in self._private_on_gpu:
+            private = PrivateGpuInput(region.gpu, region.address + room.offset, room.byte_size)
+            self._views.pop(name, None)
+            self._private_on_gpu[name] = private
+
+    def _shield_abandoned_request(self) -> None:
+        """Its inputs must not change, not even through a view that the caller has kept."""
+        with contextlib.suppress(Error):
+            for hold in self._session.check_holds(self._holds):
+                if not self._session.pins.has_awaited(hold):
+                    self._session.make_writable(hold)
+
+    def _copy_in_on_gpu(self, options: RequestOptions) -> None:
+        for name, private in self._private_on_gpu.copy().items():
+            private.copy_in(_cuda.stream_handle(options.get("cuda_stream")))
+            self._views.pop(name, None)
+            if not private.has_views():
+                del self._private_on_gpu[name]
 
     def _watch(self) -> Future[None]:
         return self._session.pins.watch(self._session.check_holds(self._holds))
@@ -218,9 +258,12 @@ class ModelLease(Releasable):
             check_keys(options, REQUEST_KEYS)
         holds = self._settled(deadline)
         if inputs is not None:
-            return self._prepare_with(inputs, options, holds)
-        if (request := self._request) is None:
-            request = self._request = self._make_request(self._encoded_inputs, holds)
+            request = self._prepare_with(inputs, options, holds)
+        else:
+            request = self._request or self._make_request(self._encoded_inputs, holds)
+            self._request = request
+        if self._private_on_gpu:
+            self._copy_in_on_gpu(options)
         return request
 
     def _prepare_with(
@@ -229,14 +272,18 @@ class ModelLease(Releasable):
         check_is_mapping(inputs)
         stream = _cuda.stream_handle(options.get("cuda_stream"))
         borrowed: dict[str, tuple[Hold, bytes]] = {}
+        assigned = []
         for name, value in inputs.items():
             tensor = Input(self._blueprint.info, name, value, stream)
             found = tensor.borrow(self._session.pool)
             # An output of this very lease, fed back in, is about to be overwritten.
             if found is None or any(found[0].region is hold.region for hold in holds):
-                self._assign(tensor, holds)
+                assigned.append(tensor)
             else:
                 borrowed[name] = found
+        if any(hold.region.gpu for hold in holds):
+            about_to_block()  # Now, since a swap must not be made again on a thread.
+        self._assign(assigned, holds)
         encoded = self._encoded_inputs | {name: found[1] for name, found in borrowed.items()}
         return self._make_request(encoded, (*holds, *(found[0] for found in borrowed.values())))
 
@@ -244,14 +291,36 @@ class ModelLease(Releasable):
         encoded = self._encoded_rest + b"".join(encoded_inputs.values())
         return Request(self._blueprint.link, self._session, encoded, holds, self._decoder)
 
-    def _assign(self, tensor: Input, holds: tuple[Hold, ...]) -> None:
+    def _assign(self, tensors: list[Input], holds: tuple[Hold, ...]) -> None:
+        """Any source may lie in any destination, so those that might are read first."""
+        rooms, changed = self._blueprint.plan.inputs, []
+        for tensor in tensors:
+            if (room := rooms.get(tensor.spec.name)) is not None:
+                _check_fit(tensor.spec, tensor.shape, tensor.byte_size, room)
+            if tensor.data is not self._views.get(tensor.spec.name):
+                if self._may_be_among_inputs(tensor, holds):
+                    tensor.detach()
+                changed.append(tensor)
+        for tensor in changed:
+            self._write(tensor, holds)
+
+    def _may_be_among_inputs(self, tensor: Input, holds: tuple[Hold, ...]) -> bool:
+        for hold, end in zip(holds, self._blueprint.plan.ends_of_inputs, strict=True):
+            if hold.region.may_hold(tensor.data, end):
+                return True
+        private = self._private_on_gpu
+        return bool(private) and any(each.may_hold(tensor.data) for each in private.values())
+
+    def _write(self, tensor: Input, holds: tuple[Hold, ...]) -> None:
         name = tensor.spec.name
         if (room := self._blueprint.plan.inputs.get(name)) is None:
             self._forget(name)
             self._encoded_inputs[name] = tensor.encode_inline()
             return
-        _check_fit(tensor.spec, tensor.shape, tensor.byte_size, room)
-        holds[room.part].region.write(room.offset, tensor.data, tensor.dtype)
+        if (private := self._private_on_gpu.get(name)) is not None:
+            private.write(tensor.data, tensor.dtype)
+        else:
+            holds[room.part].region.write(room.offset, tensor.data, tensor.dtype)
         if tensor.shape != self._shapes.get(name):
             self._set_shape(tensor.spec, tensor.shape, holds)
 

@@ -19,6 +19,7 @@ from tensorlease._device_array import DeviceArray, location
 from tensorlease._errors import Error, Reason, from_wire
 from tensorlease._lane import Lane
 from tensorlease._line import Line, UndeliveredError, encode
+from tensorlease._locking import locked
 from tensorlease._region import HOST, Hold, Placement, Region, Tenancy, hold_under
 from tensorlease._waiting import Deadline, about_to_block, micros_left
 from tensorlease.v1 import tensorlease_pb2 as pb
@@ -70,23 +71,30 @@ class Pool:
         self._returned: deque[Tenancy] = deque()
         self._strays: dict[int, float] = {}
         """Leases that we have only by the daemon's account, and when to give each back."""
-        self._askers: dict[object, bool] = {}
-        """The calls for a lease that are under way, and whether memory ran short during each."""
+        self._askers: set[object] = set()
+        """The calls for a lease that are under way."""
+        self._short_of_room: set[object] = set()
+        """Those during which memory ran short."""
 
     def take(
-        self, placement: Placement, byte_size: int, patience: Patience, *, roomy: bool = False
+        self, placement: Placement, byte_size: int, patience: Patience, *, for_caller: bool
     ) -> Hold:
-        """Holds an idle lease that fits, or else a new one."""
+        """Holds an idle lease that fits, or else a new one.
+
+        One for the caller is all zeros. One for `model.infer` is not, and is roomier.
+        """
         if placement != HOST:
             about_to_block()
         # While the daemon is away, the pool may be that of a session that is gone.
         if self._lane.away_since is None and (hold := self._take_idle(placement, byte_size)):
-            hold.region.finish_foreign_work()
+            hold.region.reclaim()
+            if for_caller:
+                hold.region.zero()
             return hold
         about_to_block()
         if self._idle or self._returned or self._strays:
             self.tidy()
-        hold = self._take_new(placement, byte_size, patience, roomy=roomy)
+        hold = self._take_new(placement, byte_size, patience, roomy=not for_caller)
         hold.region.warm_up(byte_size)
         return hold
 
@@ -98,10 +106,7 @@ class Pool:
         except BaseException:
             self.release(info.id)
             raise
-        with self._lock:
-            self._regions[region.id] = region
-            self._strays.pop(region.id, None)  # The session may have been resumed meanwhile.
-            return self._hold(region)
+        return self._add(region)
 
     def locate(self, array: Array | DeviceArray) -> tuple[Hold, int] | None:
         """The hold and offset of an array that lies, packed, in a lease of this session."""
@@ -115,15 +120,16 @@ class Pool:
             address = array.ctypes.data
         if hold is None or self._regions.get(hold.region.id) is not hold.region:
             return None
+        hold.region.note_thread()
         return hold, address - hold.region.address
 
+    @locked
     def lend(self, region: Region) -> bool:
         """Whether a result may stay in this lease. A caller who keeps many gets copies."""
-        with self._lock:
-            self._shelve_returned()
-            if sum(other.lent for other in self._regions.values()) < _MOST_LENT:
-                region.lent = True
-            return region.lent
+        self._shelve_returned()
+        if sum(other.lent for other in self._regions.values()) < _MOST_LENT:
+            region.lent = True
+        return region.lent
 
     def trim(self) -> bool:
         """Gives back every idle lease. Says whether there was one."""
@@ -131,13 +137,13 @@ class Pool:
 
     def make_room(self) -> None:
         """Memory is short. Nothing is pooled until our own calls for more are answered."""
-        with self._lock:
-            self._askers = dict.fromkeys(self._askers, True)
+        self._short_of_room.update(self._askers)
         self.trim()
 
     def tidy(self) -> None:
         """Gives back the idle leases that are too old, too many or unfit for reuse."""
-        self._keep_only(0 if any(self._askers.copy().values()) else self._limits.byte_size)
+        self._short_of_room.intersection_update(self._askers)
+        self._keep_only(0 if self._short_of_room else self._limits.byte_size)
 
     def release(self, lease_id: int, *, on_gpu: bool = False) -> None:
         request = pb.ReleaseRequest(session=self._token, lease_id=lease_id).SerializeToString()
@@ -156,11 +162,11 @@ class Pool:
                 region.lost = why
                 region.reusable = False
 
+    @locked
     def note_strays(self, lease_ids: Iterable[int]) -> None:
         """Of these leases, those that we do not know had their reply or their Release lost."""
-        with self._lock:
-            unknown = set(lease_ids) - self._regions.keys()
-            self._strays = dict.fromkeys(unknown, time.monotonic() + _STRAY_SECONDS)
+        unknown = set(lease_ids) - self._regions.keys()
+        self._strays = dict.fromkeys(unknown, time.monotonic() + _STRAY_SECONDS)
 
     def is_idle(self, lease_id: int) -> bool:
         return lease_id in self._idle
@@ -185,20 +191,16 @@ class Pool:
                 self._regions.pop(region.id, None)
                 self._idle.pop(region.id, None)
 
+    @locked
+    def _add(self, region: Region) -> Hold:
+        self._regions[region.id] = region
+        self._strays.pop(region.id, None)  # The session may have been resumed meanwhile.
+        return self._hold(region)
+
     def _keep_only(self, room: int) -> bool:
         now = time.monotonic()
-        expired = now - self._limits.idle_seconds
-        unwanted = []
-        with self._lock:
-            strays = [each for each, due in self._strays.copy().items() if due < now or not room]
-            self._shelve_returned()
-            for region in reversed(list(self._idle.values())):
-                if region.reusable and region.idle_since > expired and region.byte_size <= room:
-                    room -= region.byte_size
-                else:
-                    del self._idle[region.id], self._regions[region.id]
-                    region.tenancy = None
-                    unwanted.append(region)
+        strays = [each for each, due in self._strays.copy().items() if due < now or not room]
+        unwanted = self._take_unwanted(room, now - self._limits.idle_seconds)
         for lease_id in strays:
             if self._strays.pop(lease_id, None):
                 self.release(lease_id)
@@ -208,20 +210,33 @@ class Pool:
             self.release(region.id, on_gpu=region.gpu is not None)
         return bool(strays or unwanted)
 
+    @locked
+    def _take_unwanted(self, room: int, expired: float) -> list[Region]:
+        unwanted = []
+        self._shelve_returned()
+        for region in reversed(list(self._idle.values())):
+            if region.reusable and region.idle_since > expired and region.byte_size <= room:
+                room -= region.byte_size
+            else:
+                del self._idle[region.id], self._regions[region.id]
+                region.tenancy = None
+                unwanted.append(region)
+        return unwanted
+
+    @locked
     def _take_idle(self, placement: Placement, byte_size: int) -> Hold | None:
         limit = max(byte_size * _MOST_SLACK, SMALLEST_ROOMY_CLASS)
         best = None
-        with self._lock:
-            self._shelve_returned()
-            for region in self._idle.values():
-                fits = byte_size <= region.byte_size <= limit
-                if fits and region.reusable and region.placement == placement:
-                    best, limit = region, region.byte_size
-            if best is None:
-                return None
-            hold = self._hold(best)
-            del self._idle[best.id]
-            return hold
+        self._shelve_returned()
+        for region in self._idle.values():
+            fits = byte_size <= region.byte_size <= limit
+            if fits and region.reusable and region.placement == placement:
+                best, limit = region, region.byte_size
+        if best is None:
+            return None
+        hold = self._hold(best)
+        del self._idle[best.id]
+        return hold
 
     def _take_new(
         self, placement: Placement, byte_size: int, patience: Patience, *, roomy: bool
@@ -271,12 +286,10 @@ class Pool:
             request.timeout_us, request.wait_us = map(micros_left, patience)
         asker = object()
         try:
-            with self._lock:
-                self._askers[asker] = False
-            answer = self._lane.exchange("Lease", request.SerializeToString())
+            self._askers.add(asker)
+            answer = self._lane.exchange("Lease", request.SerializeToString(), patience.deadline)
         finally:
-            with self._lock:
-                self._askers.pop(asker, None)
+            self._askers.discard(asker)
         if answer.HasField("error"):
             raise from_wire(self._explain(answer.error))
         return pb.LeaseResponse.FromString(answer.reply).leases[0]

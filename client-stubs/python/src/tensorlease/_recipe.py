@@ -36,7 +36,9 @@ def signature_of(inputs: Mapping[str, Any]) -> Hashable:
 
 def take_parts(pool: Pool, plan: Plan, deadline: Deadline) -> list[Hold]:
     patience = Patience(deadline)
-    return [pool.take(where, max(size, 1), patience, roomy=True) for where, size in plan.parts]
+    return [
+        pool.take(where, max(size, 1), patience, for_caller=False) for where, size in plan.parts
+    ]
 
 
 class Recipe:

@@ -10,15 +10,18 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import threading
 import weakref
 from typing import Any
 
 import numpy as np
 
 from tensorlease import _cuda
-from tensorlease._datatypes import Array, DType, Shape
-from tensorlease._device_array import DeviceArray, upload
+from tensorlease._datatypes import BYTE, Array, DType, Shape
+from tensorlease._device_array import DeviceArray, overlap, upload
 from tensorlease._errors import Reason, failure
+from tensorlease._private_memory import PrivateMapping
+from tensorlease._waiting import given_up
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 Placement = tuple[pb.MemoryKind, str]
@@ -71,6 +74,12 @@ class Region:
         """Whether a result of `model.infer` lies in it."""
         self.exported = False
         """Whether others have had its device address, and so may have work on it queued."""
+        self.has_handle = False
+        """Whether it may have been mapped again, by `attach`."""
+        self.private: PrivateMapping | None = None
+        """Set while its views show a private copy, which no request may be sent to read."""
+        self.thread: int | None = None
+        """The thread that has used it, or 0 if several have."""
         self.idle_since = 0.0
         self.tenancy: Tenancy | None = None
 
@@ -98,6 +107,49 @@ class Region:
             return DeviceArray(self.gpu, self.address + offset, shape, dtype, self).numpy()
         return np.ndarray(shape, dtype, self.mapping, offset).copy()
 
+    def may_hold(self, array: Array | DeviceArray, end: int) -> bool:
+        """Whether any of an array may lie in this region's bytes before `end`."""
+        if self.gpu is not None:
+            return overlap(array, DeviceArray(self.gpu, self.address, (end,), BYTE, self))
+        if not isinstance(array, np.ndarray) or array.base is None:
+            return False
+        return self.has_handle or overlap(array, np.ndarray(end, BYTE, self.mapping))
+
+    def note_thread(self) -> None:
+        if given_up.get() is None:  # A thread that works for a task stands for the loop's.
+            thread = threading.get_ident()
+            self.thread = thread if self.thread in (None, thread) else 0
+
+    def make_private(self) -> None:
+        """Keeps what is written to the views of a host region from Triton, until `share`."""
+        if self.private is None:
+            private = PrivateMapping(self.address, self.byte_size, self.has_handle)
+            try:
+                self.private = private
+                private.begin()
+            except BaseException:
+                private.cancel()
+                self.private = None
+                raise
+
+    def share(self) -> None:
+        """No request may be using the region."""
+        if self.private is not None:
+            self.private.end()
+            self.private = None
+
+    def reclaim(self) -> None:
+        """Ends what the last user left unfinished."""
+        self.thread = None
+        self.share()
+        self.finish_foreign_work()
+
+    def zero(self) -> None:
+        if self.gpu is not None:
+            self.gpu.zero(self.address, self.byte_size)
+        else:
+            ctypes.memset(self.address, 0, self.byte_size)
+
     def note_export(self) -> None:
         self.exported = True
 
@@ -108,7 +160,7 @@ class Region:
             self.exported = False
 
     def close(self) -> None:
-        self.mapping = None
+        self.mapping = self.private = None
         if self.gpu is not None:
             try:
                 self.finish_foreign_work()

@@ -6,20 +6,19 @@ of bytes, and a loop serialises only what changes: the number and the timeout.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import NamedTuple
 
 from tensorlease import _cuda
-from tensorlease._errors import Error, from_wire
+from tensorlease._errors import Error, Reason, failure, from_wire
+from tensorlease._future import Future
 from tensorlease._link import Link
 from tensorlease._options import RequestOptions, encode_options
 from tensorlease._pins import Pin
 from tensorlease._region import Hold
 from tensorlease._result import Decoder, Result
 from tensorlease._session import Session
-from tensorlease._waiting import Deadline, about_to_touch_a_lease, micros_left, resolve
+from tensorlease._waiting import Deadline, about_to_touch_a_lease, given_up, micros_left
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
 
@@ -51,13 +50,20 @@ class Request:
             _cuda.wait_for_stream(list(dict.fromkeys(self.gpus)), stream)
         return encode_options(options) if options else b""
 
-    def run(self, extra: bytes, deadline: Deadline) -> Result:
+    def new_pin(self) -> Pin:
+        """Numbers one sending of this request."""
+        self.decoder.latest = None
+        return Pin(next(self.session.pins.numbers), self.holds)
+
+    def run(self, extra: bytes, deadline: Deadline, pin: Pin | None = None) -> Result:
         """Sends the request, with some more encoded fields, and waits for its result."""
         pins = self.session.pins
-        pin, encoded = self._number(extra, deadline)
+        pin = pin or self.new_pin()
         try:
             pins.add(pin)
-            answer = self.session.lane.exchange("Infer", encoded)
+            answer = self.session.lane.exchange(
+                "Infer", self._encode(pin, extra, deadline), deadline
+            )
             if not answer.HasField("error"):
                 return self._succeeded(pin, answer.reply)
         except BaseException:
@@ -75,47 +81,58 @@ class Request:
         extra: bytes,
         deadline: Deadline,
         *,
-        on_error: Callable[[Error], Request | None] = lambda _: None,
+        pin: Pin | None = None,
+        on_end: Callable[[Error | None], Request | None] = lambda _: None,
         future: Future[Result] | None = None,
     ) -> Future[Result]:
-        """Sends the request. `on_error` hears of a failure first, and may name one to send next."""
+        """Sends the request. `on_end` hears of its end first, and may name one to send next."""
         promised = Future() if future is None else future
+        flight = Flight(self.session, pin or self.new_pin())
 
-        def answered(pin: Pin, frame: Frame) -> None:
+        def answered(frame: Frame) -> None:
             try:
                 if not frame.HasField("error"):
-                    resolve(promised, self._succeeded(pin, frame.reply))
+                    on_end(None)
+                    if not promised.resolve(self._succeeded(flight.pin, frame.reply)):
+                        self.decoder.latest = None
                     return
-                error = self.failed(pin, frame.error)
-                if (retry := on_error(error)) is not None and not promised.cancelled():
+                error = self.failed(flight.pin, frame.error)
+                if (retry := on_end(error)) is not None and not promised.cancelled():
                     retry.submit(extra, deadline, future=promised)
                 else:
-                    resolve(promised, error)
+                    promised.resolve(error)
             except Exception as error:
-                resolve(promised, error)
+                promised.resolve(error)
 
-        flight = self.start(extra, deadline, answered, window=0)
+        self.start(flight.pin, extra, deadline, answered, window=0)
         promised.add_done_callback(lambda done: flight.cancel() if done.cancelled() else None)
         return promised
 
     def start(
-        self, extra: bytes, deadline: Deadline, handler: Callable[[Pin, Frame], None], window: int
-    ) -> Flight:
+        self,
+        pin: Pin,
+        extra: bytes,
+        deadline: Deadline,
+        handler: Callable[[Frame], None],
+        window: int,
+    ) -> None:
         """Starts the call, as a stream if it has a window. `handler` sees to the pin."""
-        pin, encoded = self._number(extra, deadline)
+        encoded = self._encode(pin, extra, deadline)
         if window:
             request = pb.InferRequest.FromString(encoded)
             encoded = pb.InferStreamRequest(request=request).SerializeToString()
         method = "InferStream" if window else "Infer"
+        pin.given_up = given_up.get()
         try:
             self.session.pins.add(pin)
+            if pin.given_up is not None and any(hold.region.private for hold in self.holds):
+                raise failure(Reason.SLICE_BUSY, "another task abandoned a request on this lease")
             about_to_touch_a_lease()  # After the pin, so that a later `settle` sees one of the two.
-            call = self.session.lane.start(method, encoded, functools.partial(handler, pin), window)
+            pin.call = self.session.lane.start(method, encoded, handler, window, deadline=deadline)
         except BaseException:
             pin.awaited = False
             self.session.pins.abandon(pin)
             raise
-        return Flight(self.session, call, pin)
 
     def failed(self, pin: Pin, wire: pb.Error) -> Error:
         wire = self.session.explain(wire)
@@ -130,13 +147,11 @@ class Request:
             self.session.pins.abandon(pin)
         return from_wire(wire)
 
-    def _number(self, extra: bytes, deadline: Deadline) -> tuple[Pin, bytes]:
-        self.decoder.latest = None
-        pin = Pin(next(self.session.pins.numbers), self.holds)
+    def _encode(self, pin: Pin, extra: bytes, deadline: Deadline) -> bytes:
         last = pb.InferRequest(
             session=self.session.token, number=pin.number, timeout_us=micros_left(deadline)
         )
-        return pin, self.encoded + extra + last.SerializeToString()
+        return self.encoded + extra + last.SerializeToString()
 
     def _succeeded(self, pin: Pin, reply: bytes) -> Result:
         try:
@@ -149,10 +164,10 @@ class Flight(NamedTuple):
     """A request on the shared connection. Once it has settled, this keeps no lease."""
 
     session: Session
-    call: int
     pin: Pin
 
     def cancel(self) -> None:
         if not self.session.is_inherited():
-            self.session.lane.cancel(self.call)
-            self.session.pins.abandon(self.pin)
+            # The call's last frame says whether it must be settled.
+            self.session.pins.give_up(self.pin)
+            self.session.lane.cancel(self.pin.call)

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
+import concurrent.futures
 import functools
 import itertools
-import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorlease._catalog import ModelInfo
-from tensorlease._errors import Error, Outcome, Reason, failure, invalid
-from tensorlease._link import Link
+from tensorlease._errors import Error, Reason, invalid
+from tensorlease._future import Future
 from tensorlease._model_lease import ModelLease
 from tensorlease._options import INFER_KEYS, InferOptions, check_keys, whole_number
 from tensorlease._request import Request
 from tensorlease._result import Result
+from tensorlease._steps import EARLIER_STEP, Steps
 from tensorlease._stream import Stream
 from tensorlease._target import Target
-from tensorlease._waiting import Deadline, about_to_block, deadline_after, micros_left
+from tensorlease._waiting import Deadline, about_to_block, deadline_after
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 if TYPE_CHECKING:
@@ -32,86 +31,11 @@ Step = Mapping[str, Any] | ModelLease
 _handles = itertools.count(1)
 
 
-class _State:
-    """How far a sequence has got. It is apart from `Sequence`, so as to outlive a dropped one."""
-
-    def __init__(self, link: Link, model: str, key: pb.Sequence, started: bool) -> None:
-        self.link = link
-        self.session = link.session()
-        self.model = model
-        self.key = key
-        self.started = started
-        self.ended = False
-        self.closed = False
-
-    @contextlib.contextmanager
-    def advance(self, end: bool) -> Iterator[tuple[bytes, Callable[[Error], None]]]:
-        """Gives the next step's encoded fields, and what to call if that step fails later."""
-        self.check()
-        start = not self.started
-        self.started, self.ended = True, end
-
-        def on_error(error: Error) -> None:
-            if error.outcome == Outcome.NOT_RUN:
-                self.started &= not start
-                self.ended &= not end
-            elif end:
-                self.make_sure_of_end(error)
-
-        fields = pb.InferRequest(sequence=self.key, sequence_start=start, sequence_end=end)
-        try:
-            yield fields.SerializeToString(), on_error
-        except Error as error:
-            on_error(error)
-            raise
-
-    def check(self) -> None:
-        if self.session.is_superseded():
-            if self.started and not self.key.shared:
-                message = "the daemon was stopped and started, which ended this sequence"
-                raise failure(Reason.SEQUENCE_LOST, f"{message}. Begin another.")
-            self.session = self.link.session()
-        self.session.check("sequence")
-        if self.ended or self.closed:
-            message = "this sequence has ended. Begin another with model.sequence()."
-            raise failure(Reason.SEQUENCE_NOT_STARTED, message)
-
-    def end_request(self, deadline: Deadline) -> pb.EndSequenceRequest:
-        return pb.EndSequenceRequest(
-            session=self.session.token,
-            model=self.model,
-            sequence=self.key,
-            timeout_us=micros_left(deadline),
-        )
-
-    def needs_ending(self) -> bool:
-        return self._is_ours_to_end() and self.started and not (self.ended or self.closed)
-
-    def end_in_background(self) -> None:
-        if self.needs_ending():
-            self._tell_end()
-        self.closed = True
-
-    def make_sure_of_end(self, error: Error) -> None:
-        """An end that went with its daemon would leave the sequence open in the next."""
-        is_away = self.session.lane.away_since is not None
-        if self._is_ours_to_end() and (is_away or error.reason == Reason.DAEMON_UNAVAILABLE):
-            self._tell_end()
-
-    def _is_ours_to_end(self) -> bool:
-        session = self.session
-        usable = session.end is None and session.lane.end is None and not session.is_inherited()
-        return usable and not self.key.shared
-
-    def _tell_end(self) -> None:
-        with contextlib.suppress(Error):  # It was closed meanwhile, which ends the sequence too.
-            self.session.lane.tell("EndSequence", self.end_request(None).SerializeToString())
-
-
 class Sequence:
     """Steps that a stateful model runs in order, from `model.sequence`.
 
-    A step's inputs are arrays, as for `model.infer`, or a filled `ModelLease`.
+    A step's inputs are arrays, as for `model.infer`, or a filled `ModelLease`. If one does not
+    run, those after it fail with SEQUENCE_STEP_MISSED, unless its caller was told first.
     """
 
     def __init__(self, target: Target, id: int | str | None, shared: bool, start: bool) -> None:
@@ -126,11 +50,9 @@ class Sequence:
         else:
             key = pb.Sequence(id=whole_number("a sequence's id", id, 1, bits=63), shared=shared)
         self._target = target
-        self._state = _State(target.link, target.model.name, key, started=not start)
-        self._lane = self._state.session.lane
-        self._order = threading.RLock()
-        self._is_pipelined = False
-        when_dropped = weakref.finalize(self, self._lane.soon, self._state.end_in_background)
+        self._steps = Steps(target.link, target.model.name, key, started=not start)
+        self._lane = self._steps.session.lane
+        when_dropped = weakref.finalize(self, self._lane.soon, self._steps.close)
         when_dropped.atexit = False
 
     def infer(
@@ -143,19 +65,14 @@ class Sequence:
     ) -> Result:
         """Runs the next step, and with `end` the last."""
         deadline = deadline_after(timeout)
-
-        def run(request: Request, extra: bytes) -> Result:
-            # Steps keep their order only on one connection.
-            if self._is_pipelined:
-                future = self._submit(request, extra, end, deadline)
-                try:
-                    return self._lane.wait(future, None, "a step of a sequence")
-                finally:
-                    future.cancel()
-            with self._order, self._state.advance(end) as (fields, _):
-                return request.run(extra + fields, deadline)
-
-        return self._step(inputs, options, deadline, run)
+        run = functools.partial(self._steps.run, end=end, deadline=deadline)
+        try:
+            with self._steps.calling():
+                return self._step(inputs, options, deadline, run)
+        except BaseException:
+            if isinstance(inputs, ModelLease):
+                inputs._shield_abandoned_request()
+            raise
 
     def submit(
         self,
@@ -164,12 +81,19 @@ class Sequence:
         end: bool = False,
         timeout: float | None = None,
         **options: Unpack[InferOptions],
-    ) -> Future[Result]:
+    ) -> concurrent.futures.Future[Result]:
         """As `infer`, but returns once the step is sent. Steps run in the order of these calls."""
         deadline = deadline_after(timeout)
-        submit = functools.partial(self._submit, end=end, deadline=deadline)
-        self._refresh_before_start(deadline)
-        return self._step(inputs, options, deadline, submit)
+        try:
+            with self._steps.calling():
+                return self._submit(inputs, end, deadline, options, is_awaited=False)
+        except Error as error:
+            if error.reason != Reason.SEQUENCE_STEP_MISSED:
+                raise
+            # Whether we or the daemon knew first is chance, so it must make no difference.
+            missed: Future[Result] = Future()
+            missed.resolve(error.with_traceback(None))
+            return missed
 
     def stream(
         self,
@@ -181,38 +105,29 @@ class Sequence:
     ) -> Stream:
         """Runs the next step of a model that is decoupled too."""
         deadline = deadline_after(timeout)
-
-        def start(request: Request, extra: bytes) -> Stream:
-            with self._order, self._state.advance(end) as (fields, on_error):
-                self._is_pipelined = True
-                return Stream(request, extra + fields, deadline, on_error)
-
-        self._refresh_before_start(deadline)
-        return self._step(inputs, options, deadline, start, streamed=True)
+        with self._steps.calling():
+            return self._stream(inputs, end, deadline, options)
 
     def end(self, timeout: float | None = None) -> None:
         """Ends the sequence, a shared one too, with a last step of zeros that the daemon sends."""
-        state = self._state
-        if state.started and not (state.ended or state.closed):
-            state.check()
+        deadline = deadline_after(timeout)
+        if self._steps.is_open():
             about_to_block()
-            request = state.end_request(deadline_after(timeout))
-            state.closed = True
-            in_order = self._is_pipelined
-            try:
-                state.session.call(
-                    "EndSequence", request, pb.EndSequenceResponse, in_order=in_order
-                )
-            except Error as error:
-                state.make_sure_of_end(error)
-                raise
-        state.closed = True
+            self._steps.end(deadline)
+        self._steps.close()
 
     def close(self) -> None:
-        """Ends the sequence if it is still open. A shared one stays open for the next process."""
-        if self._state.needs_ending():
-            self.end()
-        self._state.closed = True
+        """Ends the sequence if it is still open. A shared one stays open for the next process.
+
+        It waits for that, unless a step has timed out or been cancelled.
+        """
+        try:
+            if self._should_wait_for_end():
+                self._lane.wait(self._steps.when_answered(or_held_up=True), None, EARLIER_STEP)
+            if self._should_wait_for_end():
+                self.end()
+        finally:
+            self._steps.close()
 
     def __enter__(self) -> Self:
         return self
@@ -221,11 +136,37 @@ class Sequence:
         if error_type is None:
             self.close()
         else:
-            self._state.end_in_background()  # A stuck step must not hold the exception up.
+            self._steps.close()  # A stuck step must not hold the exception up.
+
+    def _should_wait_for_end(self) -> bool:
+        steps = self._steps
+        return steps.needs_ending() and not (steps.is_held_up() or self._lane.is_own_thread())
+
+    def _submit(
+        self,
+        inputs: Step,
+        end: bool,
+        deadline: Deadline,
+        options: InferOptions,
+        *,
+        is_awaited: bool,
+    ) -> Future[Result]:
+        submit = functools.partial(
+            self._steps.submit, end=end, deadline=deadline, is_awaited=is_awaited
+        )
+        self._refresh_before_start(deadline)
+        return self._step(inputs, options, deadline, submit)
+
+    def _stream(
+        self, inputs: Mapping[str, Any], end: bool, deadline: Deadline, options: InferOptions
+    ) -> Stream:
+        start = functools.partial(self._steps.stream, end=end, deadline=deadline)
+        self._refresh_before_start(deadline)
+        return self._step(inputs, options, deadline, start, streamed=True)
 
     def _refresh_before_start(self, deadline: Deadline) -> None:
         """A step that is not waited for cannot be sent again without overtaking the next."""
-        if not self._state.started:
+        if not self._steps.started:
             self._target.describe(deadline)
 
     def _step(
@@ -237,11 +178,11 @@ class Sequence:
         *,
         streamed: bool = False,
     ) -> T:
-        self._state.check()
+        self._steps.check()
         if isinstance(inputs, ModelLease):
             inputs._session.check("lease")
             if (
-                inputs._session is not self._state.session
+                inputs._session is not self._steps.session
                 or inputs._blueprint.model != self._target.model
             ):
                 raise invalid("a step's lease must be of the sequence's client, model and version")
@@ -254,10 +195,3 @@ class Sequence:
 
         check_keys(options, INFER_KEYS)
         return self._target.with_fresh_info(attempt, deadline)
-
-    def _submit(
-        self, request: Request, extra: bytes, end: bool, deadline: Deadline
-    ) -> Future[Result]:
-        with self._order, self._state.advance(end) as (fields, on_error):
-            self._is_pipelined = True
-            return request.submit(extra + fields, deadline, on_error=on_error)

@@ -14,11 +14,12 @@ from typing import Protocol, TypeVar
 from google.protobuf.message import Message
 
 from tensorlease._errors import Reason, failure, from_wire
+from tensorlease._future import Future
 from tensorlease._lane import Lane
 from tensorlease._pins import SETTLING, Pins
 from tensorlease._pool import Pool, PoolLimits
 from tensorlease._region import Hold
-from tensorlease._waiting import Deadline
+from tensorlease._waiting import Deadline, may_wait_for_lease
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 M = TypeVar("M", bound=Message)
@@ -57,10 +58,16 @@ class Session:
         self._tenants: weakref.WeakValueDictionary[int, Tenant] = weakref.WeakValueDictionary()
 
     def call(
-        self, method: str, request: Message, response: type[M], *, in_order: bool = False
+        self,
+        method: str,
+        request: Message,
+        response: type[M],
+        deadline: Deadline,
+        *,
+        in_order: bool = False,
     ) -> M:
         exchange = self.lane.exchange_in_order if in_order else self.lane.exchange
-        answer = exchange(method, request.SerializeToString())
+        answer = exchange(method, request.SerializeToString(), deadline)
         if answer.HasField("error"):
             raise from_wire(self.explain(answer.error))
         return response.FromString(answer.reply)
@@ -105,11 +112,26 @@ class Session:
         """Waits until the requests that use these leases can touch them no more."""
         for hold in holds:
             if hold.region.pins:
-                settled = self.pins.watch([hold], abandoned_only=abandoned_only)
-                try:
-                    self.lane.wait(settled, deadline, SETTLING)
-                finally:
-                    settled.cancel()
+                self._wait(self.pins.watch([hold], abandoned_only=abandoned_only), deadline)
+            if hold.region.private is not None:
+                hold.region.share()
+
+    def make_writable(self, hold: Hold) -> bool:
+        """Readies a lease for the caller, without waiting for a request that was abandoned.
+
+        It does wait for those that are still expected, whose outputs the views must show.
+        Returns False for a GPU lease that Triton may still use, since it cannot be made private.
+        """
+        region = hold.region
+        if region.pins:
+            self._wait(self.pins.watch_callers(hold), None)
+        if not region.pins:
+            region.share()
+        elif region.gpu is None:
+            region.make_private()
+        else:
+            return False
+        return True
 
     def tidy(self) -> None:
         if not self.is_inherited():
@@ -141,3 +163,12 @@ class Session:
         self.lose(self.pool.ids() if is_lost else (), why)
         self.pool.trim()
         self.pool.disown()
+
+    def _wait(self, watch: Future[None], deadline: Deadline) -> None:
+        try:
+            if not (watch.done() or may_wait_for_lease.get()):
+                message = "an earlier request may still touch this lease. Await its settle() first."
+                raise failure(Reason.SLICE_BUSY, message)
+            self.lane.wait(watch, deadline, SETTLING)
+        finally:
+            watch.cancel()

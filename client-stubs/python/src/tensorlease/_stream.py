@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from tensorlease._errors import Error
 from tensorlease._pins import Pin
-from tensorlease._request import Request
+from tensorlease._request import Flight, Request
 from tensorlease._result import Decoder, Result
 from tensorlease._waiting import Deadline, Inbox
 from tensorlease.v1.lane_pb2 import Frame
@@ -33,24 +33,31 @@ class Stream(Iterator[Result]):
         request: Request,
         extra: bytes,
         deadline: Deadline,
-        on_error: Callable[[Error], None] = lambda _: None,
+        *,
+        pin: Pin | None = None,
+        on_end: Callable[[Error | None], None] = lambda _: None,
     ) -> None:
         self._session = request.session
         self._decoder = Decoder(self._session.pool, (), ())
         self._events: Inbox[Event] = Inbox()
         self._unacknowledged = 0
         self._is_over = self._is_closed = False
-        receive = functools.partial(_receive, request, self._events, on_error)
-        self._flight = request.start(extra, deadline, receive, _WINDOW)
+        pin = pin or request.new_pin()
+        self._flight = Flight(self._session, pin)
         self._when_dropped = weakref.finalize(self, self._session.lane.soon, self._flight.cancel)
         self._when_dropped.atexit = False
+        receive = functools.partial(_receive, request, self._events, on_end, pin)
+        request.start(pin, extra, deadline, receive, _WINDOW)
 
     def __next__(self) -> Result:
-        if self._may_have_more():
-            event = self._session.lane.take(self._events, None, NEXT_RESPONSE)
-            if (result := self._accept(event)) is not None:
-                return result
-        raise StopIteration
+        try:
+            if self._may_have_more():
+                event = self._session.lane.take(self._events, None, NEXT_RESPONSE)
+                if (result := self._accept(event)) is not None:
+                    return result
+            raise StopIteration
+        finally:
+            del self  # Or an interrupt that is kept would keep the model going, by its traceback.
 
     def close(self) -> None:
         """Stops the model, and drops the responses that were not read."""
@@ -64,6 +71,11 @@ class Stream(Iterator[Result]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _close_soon(self) -> None:
+        """As `close`, but takes no lock."""
+        self._is_over = self._is_closed = True
+        self._session.lane.soon(self.close)
 
     def _may_have_more(self) -> bool:
         if self._session.is_inherited():
@@ -80,7 +92,7 @@ class Stream(Iterator[Result]):
             return None
         self._unacknowledged += 1
         if self._unacknowledged >= _WINDOW // 2:
-            self._session.lane.steer(Frame(call=self._flight.call, credit=self._unacknowledged))
+            self._session.lane.steer(Frame(call=self._flight.pin.call, credit=self._unacknowledged))
             self._unacknowledged = 0
         return self._decoder.decode_streamed(event)
 
@@ -88,7 +100,7 @@ class Stream(Iterator[Result]):
 def _receive(
     request: Request,
     events: Inbox[Event],
-    on_error: Callable[[Error], None],
+    on_end: Callable[[Error | None], None],
     pin: Pin,
     frame: Frame,
 ) -> None:
@@ -97,8 +109,9 @@ def _receive(
         events.put(frame.reply)
     elif frame.HasField("error"):
         error = request.failed(pin, frame.error)
-        on_error(error)
+        on_end(error)
         events.put(error)
     else:
         request.session.pins.remove(pin)
+        on_end(None)
         events.put(None)

@@ -7,7 +7,6 @@ are copied into a pooled lease, by a layout that the daemon works out once for e
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,8 +14,9 @@ import numpy as np
 from tensorlease import _cuda
 from tensorlease._catalog import Bound, ModelInfo, ModelName, Plan
 from tensorlease._datatypes import STRINGS
-from tensorlease._device_array import DeviceArray
+from tensorlease._device_array import DeviceArray, overlap
 from tensorlease._errors import Error, Outcome, Reason, from_wire, mismatch
+from tensorlease._future import Future
 from tensorlease._link import Link
 from tensorlease._options import REQUEST_KEYS, InferOptions, Wishes
 from tensorlease._pool import SMALLEST_ROOMY_CLASS, size_class
@@ -33,7 +33,7 @@ from tensorlease._tensors import (
     encode_outputs,
     slice_of,
 )
-from tensorlease._waiting import Deadline, micros_left, resolve
+from tensorlease._waiting import Deadline, micros_left
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
 
@@ -55,7 +55,7 @@ class Target:
         self._recipes: dict[Hashable, Recipe] = {}
 
     def info(self, deadline: Deadline) -> ModelInfo:
-        session = self.link.session()
+        session = self.link.session(deadline)
         if session.lane.away_since is not None:
             # Waits for the next daemon before memory is taken from a session that may be gone.
             return self.describe(deadline)[0]
@@ -63,22 +63,22 @@ class Target:
 
     def watch_daemon(self, deadline: Deadline) -> Future[None] | None:
         """If the daemon is away, the wait that `info` would make, as a future."""
-        lane = self.link.session().lane
+        lane = self.link.session(deadline).lane
         if lane.away_since is None:
             return None
         back: Future[None] = Future()
 
         def answered(frame: Frame) -> None:
-            resolve(back, from_wire(frame.error) if frame.HasField("error") else None)
+            back.resolve(from_wire(frame.error) if frame.HasField("error") else None)
 
         request = pb.DescribeModelRequest(
             model=self.model.name, version=self.model.version, timeout_us=micros_left(deadline)
         )
-        lane.start("DescribeModel", request.SerializeToString(), answered)
+        lane.start("DescribeModel", request.SerializeToString(), answered, deadline=deadline)
         return back
 
     def describe(self, deadline: Deadline) -> tuple[ModelInfo, str]:
-        session = self.link.session()
+        session = self.link.session(deadline)
         return self.link.catalog.describe(session, self.model, deadline)
 
     def with_fresh_info(self, attempt: Callable[[ModelInfo], T], deadline: Deadline) -> T:
@@ -111,7 +111,7 @@ class Target:
         recipe = self._recipes.get(signature)
         if recipe is None or recipe.info is not info:
             staging = _Staging(self.link, self.link.session(), self.model, info)
-            staging.add_inputs(inputs, _cuda.stream_handle(options.get("cuda_stream")))
+            staging.add_inputs(inputs, options)
             if chooses_outputs:
                 staging.choose_outputs(options, deadline, streamed=streamed)
             if signature is None or (recipe := staging.recipe(deadline)) is None:
@@ -139,12 +139,16 @@ class _Staging:
         self._out: dict[str, pb.Slice] = {}
         self._is_bounded = False
 
-    def add_inputs(self, inputs: Mapping[str, Any], cuda_stream: int) -> None:
+    def add_inputs(self, inputs: Mapping[str, Any], options: InferOptions) -> None:
         check_is_mapping(inputs)
+        cuda_stream, out = _cuda.stream_handle(options.get("cuda_stream")), options.get("out")
+        written = out.values() if isinstance(out, Mapping) else ()
         for name, value in inputs.items():
             tensor = Input(self._info, name, value, cuda_stream)
             self._is_verbatim &= tensor.data is value and value.dtype == tensor.spec.dtype
-            self._add_input(tensor)
+            self._add_input(
+                tensor, may_borrow=not any(overlap(tensor.data, each) for each in written)
+            )
         if len(inputs) < len(self._info.inputs):
             for name, spec in self._info.inputs.items():
                 if name not in inputs and not spec.optional:
@@ -188,10 +192,10 @@ class _Staging:
     def _needs_lease(self, plan: Plan) -> bool:
         return bool(self._to_copy or (self._is_bounded and plan.outputs) or _is_worth_a_lease(plan))
 
-    def _add_input(self, tensor: Input) -> None:
+    def _add_input(self, tensor: Input, *, may_borrow: bool) -> None:
         self._inputs.append(tensor)
         placement = None
-        if borrowed := tensor.borrow(self._session.pool):
+        if may_borrow and (borrowed := tensor.borrow(self._session.pool)):
             self._borrowed.append(borrowed[0])
             self._encoded_inputs.append(borrowed[1])
         elif isinstance(tensor.data, DeviceArray) and tensor.byte_size:
@@ -247,9 +251,11 @@ def _is_worth_a_lease(plan: Plan) -> bool:
     return any(size > _MOST_INLINE_BYTES or where != HOST for where, size in plan.parts)
 
 
-def for_changed_model(request: Request, options: InferOptions, error: Error) -> Request | None:
+def for_changed_model(
+    request: Request, options: InferOptions, error: Error | None
+) -> Request | None:
     """After MODEL_CHANGED, the same inputs with no layout. This needs no call and no caller."""
-    if error.reason != Reason.MODEL_CHANGED or error.outcome != Outcome.NOT_RUN:
+    if error is None or error.reason != Reason.MODEL_CHANGED or error.outcome != Outcome.NOT_RUN:
         return None
     message = pb.InferRequest.FromString(request.encoded)
     message.model_revision = 0

@@ -10,7 +10,7 @@ import numpy as np
 from tensorlease._catalog import ModelInfo, ModelName, Plan, Room, TensorSpec, unknown_tensor
 from tensorlease._convert import as_numbers, as_strings
 from tensorlease._datatypes import BYTE, STRINGS, WIRE_TYPES, Array, Shape, encode_strings
-from tensorlease._device_array import DeviceArray, from_gpu
+from tensorlease._device_array import DeviceArray, copy_to_host, from_gpu
 from tensorlease._errors import invalid, mismatch
 from tensorlease._pool import Pool
 from tensorlease._region import Hold
@@ -48,12 +48,18 @@ class Input:
     def encode_inline(self) -> bytes:
         return encode_input(self.spec, self.shape, np.asarray(self.data, self.dtype).tobytes())
 
+    def detach(self) -> None:
+        """Reads the value now, since it is about to be overwritten."""
+        self.data = copy_to_host(self.data)
+
     def borrow(self, pool: Pool) -> tuple[Hold, bytes] | None:
         """Names the value where it lies, if that is in one of the session's leases."""
         usable = self.byte_size and self.data.dtype == self.dtype
         if not usable or (found := pool.locate(self.data)) is None:
             return None
         hold, offset = found
+        if hold.region.private is not None:
+            return None
         room = pb.Slice(lease_id=hold.region.id, offset=offset, byte_size=self.byte_size)
         return hold, encode_input(self.spec, self.shape, room)
 

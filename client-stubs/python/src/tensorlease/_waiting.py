@@ -9,10 +9,11 @@ import numbers
 import threading
 import time
 from collections import deque
-from concurrent.futures import Future, InvalidStateError
 from typing import Generic, TypeVar
 
 from tensorlease._errors import Error, Reason, failure, invalid
+from tensorlease._future import Future
+from tensorlease._locking import locked
 
 T = TypeVar("T")
 
@@ -20,8 +21,11 @@ Deadline = float | None
 """An instant on the monotonic clock, or None for never."""
 
 _A_YEAR = 365 * 24 * 3600.0
+_SECONDS_TO_ANSWER = 2.0
 
 may_block = contextvars.ContextVar("tensorlease_may_block", default=True)
+may_wait_for_lease = contextvars.ContextVar("tensorlease_may_wait_for_lease", default=True)
+"""False on an event loop, in the methods of a lease that cannot be awaited."""
 given_up: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar(
     "tensorlease_given_up", default=None
 )
@@ -54,6 +58,15 @@ def deadline_after(timeout: float | None, name: str = "timeout") -> Deadline:
     return None if timeout is None else time.monotonic() + seconds(timeout, name)
 
 
+def deadline_for_wait(wait_until: Deadline) -> Deadline:
+    """When to stop expecting the answer of a daemon that was asked to wait until then."""
+    return None if wait_until is None else wait_until + _SECONDS_TO_ANSWER
+
+
+def earliest(*deadlines: Deadline) -> Deadline:
+    return min((each for each in deadlines if each is not None), default=None)
+
+
 def seconds_left(deadline: Deadline) -> float | None:
     return None if deadline is None else max(deadline - time.monotonic(), 0.0)
 
@@ -67,18 +80,6 @@ def timed_out(awaited: str) -> Error:
     return failure(Reason.TIMEOUT, f"timed out waiting for {awaited}")
 
 
-def resolve(future: Future[T], outcome: T | BaseException) -> bool:
-    """Completes a future, unless it is cancelled or complete. Says whether it did."""
-    try:
-        if isinstance(outcome, BaseException):
-            future.set_exception(outcome)
-        else:
-            future.set_result(outcome)
-    except InvalidStateError:
-        return False
-    return True
-
-
 class Inbox(Generic[T]):
     """A first-come, first-served queue that threads and event loops can both wait on."""
 
@@ -88,29 +89,32 @@ class Inbox(Generic[T]):
         self._takers: deque[Future[T]] = deque()
 
     def put(self, item: T, *, first: bool = False) -> None:
-        while True:
-            with self._lock:
-                if not self._takers:
-                    self._items.insert(0 if first else len(self._items), item)
-                    return
-                taker = self._takers.popleft()
-            with contextlib.suppress(InvalidStateError):  # It has been withdrawn.
-                taker.set_result(item)
+        while (taker := self._store_or_find_taker(item, first)) is not None:
+            if taker.offer(item):  # Unless it has been withdrawn.
                 return
 
-    def take(self) -> Future[T]:
+    @locked
+    def take(self, taker: Future[T]) -> None:
         """Promises the next item. Whoever stops waiting for it must call `withdraw`."""
-        taker: Future[T] = Future()
-        with self._lock:
-            if self._items:
-                taker.set_result(self._items.popleft())
-            else:
-                self._takers.append(taker)
-        return taker
+        if self._items:
+            taker.offer(self._items.popleft())
+        else:
+            self._takers.append(taker)
 
     def withdraw(self, taker: Future[T]) -> None:
         if taker.cancel():
-            with self._lock, contextlib.suppress(ValueError):
-                self._takers.remove(taker)
+            self._forget(taker)
         else:
             self.put(taker.result(), first=True)
+
+    @locked
+    def _store_or_find_taker(self, item: T, first: bool) -> Future[T] | None:
+        if self._takers:
+            return self._takers.popleft()
+        self._items.insert(0 if first else len(self._items), item)
+        return None
+
+    @locked
+    def _forget(self, taker: Future[T]) -> None:
+        with contextlib.suppress(ValueError):
+            self._takers.remove(taker)

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import abc
-import concurrent.futures
 import contextlib
 import logging
 import os
@@ -19,6 +18,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from tensorlease._errors import invalid
+from tensorlease._future import Future
 from tensorlease._waiting import Deadline, Inbox, about_to_block, seconds_left, timed_out
 from tensorlease.v1 import tensorlease_pb2 as pb
 
@@ -55,21 +55,20 @@ class Worker(abc.ABC):
             self._errands.append(errand)
             self._ring()
 
-    def wait(self, future: concurrent.futures.Future[T], deadline: Deadline, awaited: str) -> T:
+    def wait(self, future: Future[T], deadline: Deadline, awaited: str) -> T:
         """Waits for something that the thread brings about."""
         if not future.done():
             about_to_block()
             if self.is_own_thread():
                 raise invalid(f"a future's callback cannot wait for {awaited}: use another thread")
-            with contextlib.suppress(concurrent.futures.TimeoutError):
-                future.exception(seconds_left(deadline))
-            if not future.done():
+            if not future.wait(seconds_left(deadline)):
                 raise timed_out(awaited)
         return future.result()
 
     def take(self, inbox: Inbox[T], deadline: Deadline, awaited: str) -> T:
-        taker = inbox.take()
+        taker: Future[T] = Future()
         try:
+            inbox.take(taker)
             return self.wait(taker, deadline, awaited)
         except BaseException:
             inbox.withdraw(taker)

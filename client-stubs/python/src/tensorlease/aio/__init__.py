@@ -5,6 +5,8 @@ Nothing here blocks the event loop on the daemon. Cancelling a task cancels its 
 
 from tensorlease.aio._client import Client, connect
 from tensorlease.aio._leases import Lease, ModelLease, Ring
-from tensorlease.aio._model import Model, Sequence, Stream
+from tensorlease.aio._model import Model
+from tensorlease.aio._sequence import Sequence
+from tensorlease.aio._stream import Stream
 
 __all__ = ["Client", "Lease", "Model", "ModelLease", "Ring", "Sequence", "Stream", "connect"]

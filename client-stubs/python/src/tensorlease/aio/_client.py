@@ -1,12 +1,11 @@
-"""The session, for asyncio. Calls that are not inference run on the loop's default executor."""
+"""The session, for asyncio. Each call that is not inference has a thread."""
 
 from __future__ import annotations
 
 import functools
 import os
-from asyncio import to_thread
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import tensorlease
 from tensorlease._client import (
@@ -17,12 +16,18 @@ from tensorlease._client import (
 )
 from tensorlease._options import Memory
 from tensorlease.aio import _bridge
-from tensorlease.aio._leases import Lease
+from tensorlease.aio._leases import Lease, take_memory
 from tensorlease.aio._model import Model
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+T = TypeVar("T")
+
+
+async def _on_thread(function: Callable[..., T], *arguments: object, **options: object) -> T:
+    return await _bridge.on_thread(functools.partial(function, *arguments, **options))
 
 
 def connect(
@@ -43,7 +48,7 @@ def connect(
     )
 
     async def connecting() -> Client:
-        return Client(await to_thread(dial, socket, name=name, wait=wait))
+        return Client(await _on_thread(dial, socket, name=name, wait=wait))
 
     return _bridge.Opening(connecting)
 
@@ -59,12 +64,12 @@ class Client:
     async def model(
         self, name: str, version: int | str | None = None, *, wait: float | None = None
     ) -> Model:
-        return Model(await to_thread(self._blocking.model, name, version, wait=wait))
+        return Model(await _on_thread(self._blocking.model, name, version, wait=wait))
 
     async def ready(
         self, model: str = "", version: int | str | None = None, *, wait: float | None = None
     ) -> bool:
-        return await to_thread(self._blocking.ready, model, version, wait=wait)
+        return await _on_thread(self._blocking.ready, model, version, wait=wait)
 
     def lease(
         self,
@@ -78,26 +83,26 @@ class Client:
         lease = functools.partial(self._blocking.lease, memory=memory, device=device, wait=wait)
 
         async def leasing() -> Lease:
-            return Lease(await _bridge.call(lambda: lease(byte_size, timeout=timeout)))
+            return Lease(await take_memory(functools.partial(lease, byte_size), timeout, wait))
 
         return _bridge.Opening(leasing)
 
     async def leases(self) -> list[tensorlease.LeaseStatus]:
-        return await to_thread(self._blocking.leases)
+        return await _on_thread(self._blocking.leases)
 
     def trim(self) -> None:
         self._blocking.trim()
 
     async def status(self) -> pb.GetStatusResponse:
-        return await to_thread(self._blocking.status)
+        return await _on_thread(self._blocking.status)
 
     async def models(self, *, timeout: float | None = None) -> list[tensorlease.ModelEntry]:
-        return await to_thread(self._blocking.models, timeout=timeout)
+        return await _on_thread(self._blocking.models, timeout=timeout)
 
     async def statistics(
         self, model: str = "", version: int | str | None = None, *, timeout: float | None = None
     ) -> list[dict[str, Any]]:
-        return await to_thread(self._blocking.statistics, model, version, timeout=timeout)
+        return await _on_thread(self._blocking.statistics, model, version, timeout=timeout)
 
     async def load_model(
         self,
@@ -106,26 +111,26 @@ class Client:
         *,
         timeout: float | None = None,
     ) -> None:
-        await to_thread(self._blocking.load_model, name, config, timeout=timeout)
+        await _on_thread(self._blocking.load_model, name, config, timeout=timeout)
 
     async def unload_model(
         self, name: str, *, dependents: bool = False, timeout: float | None = None
     ) -> None:
-        await to_thread(self._blocking.unload_model, name, dependents=dependents, timeout=timeout)
+        await _on_thread(self._blocking.unload_model, name, dependents=dependents, timeout=timeout)
 
     async def trace_settings(
         self, model: str = "", *, timeout: float | None = None
     ) -> dict[str, list[str]]:
-        return await to_thread(self._blocking.trace_settings, model, timeout=timeout)
+        return await _on_thread(self._blocking.trace_settings, model, timeout=timeout)
 
     async def update_trace_settings(
         self, settings: Mapping[str, TraceValue], model: str = "", *, timeout: float | None = None
     ) -> dict[str, list[str]]:
         update = self._blocking.update_trace_settings
-        return await to_thread(update, settings, model, timeout=timeout)
+        return await _on_thread(update, settings, model, timeout=timeout)
 
     async def close(self) -> None:
-        await _bridge.call(self._blocking.close)
+        await _bridge.on_thread(self._blocking.close)
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,29 +1,36 @@
 """Leases and rings for asyncio.
 
-Where the blocking client would wait before touching memory, these raise SLICE_BUSY, since an
-index cannot be awaited. After a timeout or a cancellation, `await settle()` first.
+An index cannot be awaited. So in the few cases where the blocking client waits before it touches
+memory, these raise SLICE_BUSY.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from numpy.typing import DTypeLike
 
 import tensorlease
 from tensorlease._datatypes import BYTE, Array
-from tensorlease._errors import Reason, failure
 from tensorlease._options import RequestOptions
 from tensorlease._pins import SETTLING
 from tensorlease._ring import FREE_SLOT
-from tensorlease._waiting import deadline_after, seconds_left
+from tensorlease._waiting import deadline_after, may_wait_for_lease, seconds_left
 from tensorlease.aio import _bridge
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
+
+T = TypeVar("T")
+
+
+async def take_memory(take: Callable[..., T], timeout: float | None, wait: float | None) -> T:
+    deadline = deadline_after(timeout)
+    return await _bridge.call(
+        lambda: take(timeout=seconds_left(deadline)), deadline, may_queue=not wait
+    )
 
 
 class _Releasable:
@@ -39,41 +46,39 @@ class _Releasable:
         self.release()
 
 
-def _require(settled: Future[None]) -> None:
-    if settled.cancel():
-        message = "an earlier request may still touch this lease. Await its settle() first."
-        raise failure(Reason.SLICE_BUSY, message)
+def _touch(method: Callable[..., T], *arguments: object) -> T:
+    token = may_wait_for_lease.set(False)
+    try:
+        return method(*arguments)
+    finally:
+        may_wait_for_lease.reset(token)
 
 
 class Lease(_Releasable, tensorlease.LeaseInfo):
     _blocking: tensorlease.Lease
 
     def __init__(self, blocking: tensorlease.Lease) -> None:
-        super().__init__(blocking._settled().region, blocking.byte_size)
+        super().__init__(blocking._writable().region, blocking.byte_size)
         self._blocking = blocking
 
     def array(
         self, dtype: DTypeLike = BYTE, shape: int | Sequence[int] | None = None, offset: int = 0
     ) -> Any:
-        return self._settled().array(dtype, shape, offset)
+        return _touch(self._blocking.array, dtype, shape, offset)
 
     def handle(
         self, dtype: DTypeLike = BYTE, shape: int | Sequence[int] | None = None, offset: int = 0
     ) -> tensorlease.Handle:
-        return self._settled().handle(dtype, shape, offset)
+        return _touch(self._blocking.handle, dtype, shape, offset)
 
     def write(self, data: bytes | bytearray | memoryview | Array, offset: int = 0) -> None:
-        self._settled().write(data, offset)
+        _touch(self._blocking.write, data, offset)
 
     def read(self, byte_size: int | None = None, offset: int = 0) -> bytes:
-        return self._settled().read(byte_size, offset)
+        return _touch(self._blocking.read, byte_size, offset)
 
     async def settle(self, timeout: float | None = None) -> None:
         await _bridge.wait(self._blocking._watch(), deadline_after(timeout), SETTLING)
-
-    def _settled(self) -> tensorlease.Lease:
-        _require(self._blocking._watch(abandoned_only=True))
-        return self._blocking
 
 
 class ModelLease(_Releasable):
@@ -87,10 +92,10 @@ class ModelLease(_Releasable):
         return self._blocking.leases
 
     def __getitem__(self, name: str) -> Any:
-        return self._settled()[name]
+        return _touch(self._blocking.__getitem__, name)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self._settled()[name] = value
+        _touch(self._blocking.__setitem__, name, value)
 
     def __delitem__(self, name: str) -> None:
         del self._blocking[name]
@@ -99,7 +104,7 @@ class ModelLease(_Releasable):
         self._blocking.reshape(shapes)
 
     def handle(self, name: str) -> tensorlease.Handle:
-        return self._settled().handle(name)
+        return _touch(self._blocking.handle, name)
 
     async def infer(
         self,
@@ -111,16 +116,14 @@ class ModelLease(_Releasable):
         deadline = deadline_after(timeout)
         await self.settle(timeout)
         submit = functools.partial(self._blocking.submit, inputs, **options)
-        return await _bridge.wait(
-            await _bridge.send(lambda: submit(timeout=seconds_left(deadline)))
-        )
+        try:
+            return await _bridge.send(lambda: submit(timeout=seconds_left(deadline)), deadline)
+        except BaseException:
+            self._blocking._shield_abandoned_request()
+            raise
 
     async def settle(self, timeout: float | None = None) -> None:
         await _bridge.wait(self._blocking._watch(), deadline_after(timeout), SETTLING)
-
-    def _settled(self) -> tensorlease.ModelLease:
-        _require(self._blocking._watch())
-        return self._blocking
 
 
 class Ring(_Releasable):
@@ -136,8 +139,9 @@ class Ring(_Releasable):
         async def acquiring() -> ModelLease:
             ring, deadline = self._blocking, deadline_after(timeout)
             ring._check()
-            slot = await _bridge.take(ring._free, deadline, FREE_SLOT)
-            hand_out = functools.partial(ring._hand_out, slot, deadline)
-            return ModelLease(await _bridge.call(hand_out, tensorlease.ModelLease.release))
+            ticket = await _bridge.take(ring._free, deadline, FREE_SLOT)
+            hand_out = functools.partial(ring._hand_out, ticket, deadline)
+            release = tensorlease.ModelLease.release
+            return ModelLease(await _bridge.call(hand_out, None, release, may_queue=False))
 
         return _bridge.Opening(acquiring)

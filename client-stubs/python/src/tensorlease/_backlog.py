@@ -1,0 +1,69 @@
+"""The calls that wait in the library: for a daemon, for the socket, or for a place.
+
+A connection has at most 4,096 calls open. Each rank of call may take more of those places than
+the next, and goes first, so that no call waits behind those that wait for it.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from tensorlease._call import Call
+
+CROWDED = 2048
+"""With this many calls open, a chore gives its place up after a moment."""
+
+_RELEASE, _CHORE, _OTHER, _URGENT, _INFERENCE = range(5)
+_MOST_OPEN = (4090, 4032, 3840, 3712, 3456)
+"""By rank: it is sent while fewer calls than this are open."""
+
+
+def _rank(call: Call) -> int:
+    if call.is_chore:
+        return _RELEASE if call.frame.method == "Release" else _CHORE
+    if call.frame.method not in ("Infer", "InferStream"):
+        return _OTHER
+    return _URGENT if call.is_urgent else _INFERENCE
+
+
+class Backlog:
+    """It is used under the lane's lock."""
+
+    def __init__(self) -> None:
+        self._queues: list[OrderedDict[int, Call]] = [OrderedDict() for _ in _MOST_OPEN]
+
+    def __bool__(self) -> bool:
+        return any(self._queues)
+
+    def __iter__(self) -> Iterator[Call]:
+        return iter([call for queue in self._queues for call in queue.values()])
+
+    def get(self, number: int) -> Call | None:
+        return next((queue[number] for queue in self._queues if number in queue), None)
+
+    def add(self, call: Call) -> None:
+        self._queues[_rank(call)][call.frame.call] = call
+
+    def remove(self, call: Call) -> None:
+        for queue in self._queues:
+            queue.pop(call.frame.call, None)
+
+    def hurry(self, number: int) -> None:
+        if (call := self._queues[_INFERENCE].get(number)) is not None:
+            call.is_urgent = True
+            # No interrupt can come between these two.
+            self._queues[_URGENT][number] = call
+            del self._queues[_INFERENCE][number]
+
+    def sort(self) -> None:
+        """Puts calls that came back from a daemon before those that were made after them."""
+        for queue in self._queues:
+            for number in sorted(queue):
+                queue.move_to_end(number)
+
+    def take_next(self, open_calls: int) -> Call | None:
+        for queue, most_open in zip(self._queues, _MOST_OPEN, strict=True):
+            if queue and open_calls < most_open:
+                return queue.popitem(last=False)[1]
+        return None

@@ -1,0 +1,317 @@
+"""How far a sequence has got, and the sending of its steps in order.
+
+No step may run unless all before it did. A step that is sent while the one before is in doubt
+names it, so that the daemon can refuse. Once we know of one that did not run, we refuse ourselves,
+unless its caller was told before anyone took a later step, and so can try it again.
+
+A step goes on a line only when no other is in doubt. Others go on the shared connection, which
+keeps their order.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from tensorlease._errors import Error, Outcome, Reason, failure
+from tensorlease._future import Future
+from tensorlease._link import Link
+from tensorlease._locking import locked
+from tensorlease._pins import Pin
+from tensorlease._request import Request
+from tensorlease._result import Result
+from tensorlease._stream import Stream
+from tensorlease._waiting import Deadline, micros_left
+from tensorlease.v1 import tensorlease_pb2 as pb
+
+T = TypeVar("T")
+
+EARLIER_STEP = "an earlier step of the sequence"
+
+
+@dataclasses.dataclass(slots=True)
+class _Step:
+    pin: Pin
+    end: bool
+    caller: object = None
+    """Whoever waits for it, if no one else was taking a step."""
+    start: bool = False
+    previous: int = 0
+
+
+class Steps:
+    """It is apart from `Sequence`, so as to outlive a dropped one."""
+
+    def __init__(self, link: Link, model: str, key: pb.Sequence, started: bool) -> None:
+        self.link = link
+        self.session = link.session()
+        self._model = model
+        self._key = key
+        self._lock = threading.RLock()
+        self.started = started
+        self._has_slot = started
+        self._has_last_step = self._is_closed = self._owes_end = self._is_ended = False
+        self._missed = ""
+        """Why a step did not run, once later ones must fail."""
+        self._unanswered: OrderedDict[int, _Step] = OrderedDict()
+        self._on_line: _Step | None = None
+        self._in_doubt = 0
+        """The number of the latest step, unless it is known to have run."""
+        self._was_given_up = False
+        """Whether a step timed out or was cancelled, and none has succeeded since."""
+        self._callers: set[object] = set()
+        self._lone_caller: object = None
+        self._watchers: dict[Future[None], Callable[[], bool]] = {}
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        """Surrounds the call of a method that takes a step."""
+        caller = object()
+        try:
+            self._callers.add(caller)
+            self._lone_caller = caller if len(self._callers) == 1 else None
+            yield
+        except Exception as error:
+            is_open = not (self._has_last_step or self._is_closed)
+            has_not_run = getattr(error, "outcome", Outcome.NOT_RUN) == Outcome.NOT_RUN
+            if is_open and has_not_run and self._lone_caller is not caller:
+                self.miss(str(error))
+            raise
+        finally:
+            self._lone_caller = None
+            self._callers.discard(caller)
+
+    def miss(self, why: str) -> None:
+        self._missed = self._missed or why
+
+    def check(self) -> None:
+        """Raises unless another step can be taken."""
+        self._check_session()
+        if self._missed:
+            raise failure(
+                Reason.SEQUENCE_STEP_MISSED,
+                "an earlier step of this sequence did not run, so no later one can. Close it and "
+                f"begin another. The cause: {self._missed}",
+            )
+        if self._has_last_step or self._is_closed:
+            message = "this sequence has ended. Begin another with model.sequence()."
+            raise failure(Reason.SEQUENCE_NOT_STARTED, message)
+
+    def run(self, request: Request, extra: bytes, end: bool, deadline: Deadline) -> Result:
+        step = _Step(request.new_pin(), end, self._lone_caller)
+        try:
+            if (fields := self._begin_on_line(step)) is not None:
+                result = request.run(extra + fields, deadline, step.pin)
+                self._finish(step, None)
+                return result
+        except BaseException as error:
+            self._finish(step, error)
+            raise
+        future = self.submit(request, extra, end, deadline, is_awaited=True)
+        try:
+            return self.session.lane.wait(future, None, "a step of a sequence")
+        finally:
+            future.cancel()
+
+    def submit(
+        self, request: Request, extra: bytes, end: bool, deadline: Deadline, *, is_awaited: bool
+    ) -> Future[Result]:
+        def send(step: _Step, fields: bytes) -> Future[Result]:
+            finish = functools.partial(self._finish, step)
+            return request.submit(extra + fields, deadline, pin=step.pin, on_end=finish)
+
+        step = _Step(request.new_pin(), end, self._lone_caller if is_awaited else None)
+        return self._send_in_turn(step, send, deadline)
+
+    def stream(self, request: Request, extra: bytes, end: bool, deadline: Deadline) -> Stream:
+        def send(step: _Step, fields: bytes) -> Stream:
+            finish = functools.partial(self._finish, step)
+            return Stream(request, extra + fields, deadline, pin=step.pin, on_end=finish)
+
+        return self._send_in_turn(_Step(request.new_pin(), end), send, deadline)
+
+    def is_open(self) -> bool:
+        return self.started and not (self._has_last_step or self._is_closed)
+
+    def needs_ending(self) -> bool:
+        return self.is_open() and self._is_usable() and not self._key.shared
+
+    def is_held_up(self) -> bool:
+        """Whether an end would wait behind a step that no one waits for any more."""
+        steps = list(self._unanswered.values())
+        return self._was_given_up or not all(step.pin.awaited for step in steps)
+
+    def when_answered(self, *, or_held_up: bool) -> Future[None]:
+        """A future for the answers to the steps that someone waits for."""
+        return self._watch(lambda: (or_held_up and self._was_given_up) or not self._has_awaited())
+
+    def end(self, deadline: Deadline) -> None:
+        """Ends the sequence and waits for that. It is ended even if the wait fails."""
+        self._check_session()
+        self._is_closed, in_order = True, self.is_held_up()
+        try:
+            self._wait(self.when_answered(or_held_up=False), deadline)
+        except BaseException:
+            self.close(even_if_shared=True)
+            raise
+        try:
+            if self.started:
+                request = self._end_request(deadline)
+                self.session.call(
+                    "EndSequence", request, pb.EndSequenceResponse, deadline, in_order=in_order
+                )
+            self._is_ended = True
+        finally:
+            self.close()
+
+    def close(self, *, even_if_shared: bool = False) -> None:
+        """Has the sequence ended in the background, after its steps."""
+        self._is_closed = True
+        if self._is_usable() and (even_if_shared or not self._key.shared):
+            self._owes_end = True
+            self._end_if_due()
+
+    def _check_session(self) -> None:
+        if self.session.is_superseded():
+            if self.started and not self._key.shared:
+                message = "the daemon was stopped and started, which ended this sequence"
+                raise failure(Reason.SEQUENCE_LOST, f"{message}. Begin another.")
+            self.session, self._in_doubt = self.link.session(), 0
+        self.session.check("sequence")
+
+    def _is_usable(self) -> bool:
+        session = self.session
+        return session.end is None and session.lane.end is None and not session.is_inherited()
+
+    def _has_awaited(self) -> bool:
+        return any(step.pin.awaited or step is self._on_line for step in self._unanswered.values())
+
+    def _wait(self, watch: Future[None], deadline: Deadline) -> None:
+        try:
+            self.session.lane.wait(watch, deadline, EARLIER_STEP)
+        finally:
+            watch.cancel()
+
+    @locked
+    def _watch(self, condition: Callable[[], bool]) -> Future[None]:
+        future: Future[None] = Future()
+        self._watchers[future] = condition
+        self._notify()
+        return future
+
+    def _notify(self) -> None:
+        for future, condition in self._watchers.copy().items():
+            if future.done() or condition():
+                future.resolve(None)
+                self._watchers.pop(future, None)
+
+    @locked
+    def _begin_on_line(self, step: _Step) -> bytes | None:
+        # A start must not overtake the end of an earlier sequence that had its id.
+        may_overtake = not (self.started or self._key.handle or self.session.lane.is_own_thread())
+        if self._unanswered or self._in_doubt or may_overtake:
+            return None
+        self._on_line = step
+        return self._begin(step)
+
+    def _send_in_turn(
+        self, step: _Step, send: Callable[[_Step, bytes], T], deadline: Deadline
+    ) -> T:
+        while (sent := self._send_unless_on_line(step, send)) is None:
+            self._wait(self._watch(lambda: self._on_line is None), deadline)
+        return sent
+
+    @locked
+    def _send_unless_on_line(self, step: _Step, send: Callable[[_Step, bytes], T]) -> T | None:
+        if self._on_line is not None:
+            return None
+        try:
+            sent = send(step, self._begin(step))
+        except BaseException as error:
+            step.caller = self._lone_caller
+            self._finish(step, error)
+            raise
+        self._hurry_oldest()
+        return sent
+
+    def _begin(self, step: _Step) -> bytes:
+        self.check()
+        step.start, step.previous, step.pin.is_step = not self.started, self._in_doubt, True
+        self._unanswered[step.pin.number] = step
+        self.started, self._has_last_step, self._in_doubt = True, step.end, step.pin.number
+        fields = pb.InferRequest(
+            sequence=self._key,
+            sequence_start=step.start,
+            sequence_end=step.end,
+            previous_step=step.previous,
+        )
+        return fields.SerializeToString()
+
+    @locked
+    def _finish(self, step: _Step, error: BaseException | None) -> None:
+        """Interrupted, it can be run again."""
+        if step.pin.number in self._unanswered:
+            if error is None or isinstance(error, Error):
+                self._note(step, error)
+            else:
+                self._note_unknown(step, was_given_up=True)
+            del self._unanswered[step.pin.number]
+        if self._on_line is step:
+            self._on_line = None
+        self._hurry_oldest()
+        self._end_if_due()
+        self._notify()
+
+    def _note(self, step: _Step, error: Error | None) -> None:
+        if error is None or error.outcome == Outcome.RAN:
+            self._has_slot, self._was_given_up = True, False
+            self._is_ended |= step.end
+            if self._in_doubt == step.pin.number:
+                self._in_doubt = 0
+            return
+        was_given_up = error.reason in (Reason.TIMEOUT, Reason.CANCELLED)
+        if error.outcome == Outcome.UNKNOWN:
+            self._note_unknown(step, was_given_up=was_given_up)
+            return
+        self._was_given_up |= was_given_up
+        self.started &= not step.start
+        self._has_last_step &= not step.end
+        is_told = step.caller is not None and step.caller is self._lone_caller
+        if is_told and error.reason not in (Reason.SEQUENCE_STEP_MISSED, Reason.CANCELLED):
+            self._in_doubt = step.previous
+        else:
+            self.miss(str(error))
+            if step.end:
+                self.close()
+
+    def _note_unknown(self, step: _Step, *, was_given_up: bool) -> None:
+        self._was_given_up |= was_given_up
+        if step.end:
+            self.close()
+
+    def _hurry_oldest(self) -> None:
+        """The calls that fill the connection may be waiting for this sequence's slot."""
+        if self._has_slot and self._unanswered:
+            self.session.lane.hurry(next(iter(self._unanswered.values())).pin.call)
+
+    @locked
+    def _end_if_due(self) -> None:
+        if self._owes_end and not self._is_ended and not self._has_awaited():
+            if self.started and self._is_usable():
+                with contextlib.suppress(Error):  # Closing the client ends the sequence too.
+                    request = self._end_request(None).SerializeToString()
+                    self.session.lane.tell("EndSequence", request)
+            self._is_ended = True
+
+    def _end_request(self, deadline: Deadline) -> pb.EndSequenceRequest:
+        return pb.EndSequenceRequest(
+            session=self.session.token,
+            model=self._model,
+            sequence=self._key,
+            timeout_us=micros_left(deadline),
+        )
