@@ -115,20 +115,29 @@ def test_calls_that_a_leaving_daemon_turns_away_go_to_the_next(
     client, daemon, model, threads, triton
 ):
     slow, gate = model("slow"), triton.gate()
-    ios = [slow.lease() for _ in range(3)]
-    running = ios[0].submit(four(1), parameters=gate.parameters)
+    running = slow.submit(four(1), parameters=gate.parameters)
     gate.wait_for_arrival()
-    client.ready()
-    daemon.send_signal(signal.SIGUSR2)
+    daemon.send_signal(signal.SIGTERM)
     wait_until(lambda: daemon.run("status").returncode == 2, "the daemon to stop listening")
-    blocking = threads.submit(ios[1].infer, four(2), timeout=DEADLINE)
+    blocking = threads.submit(slow.infer, four(2), timeout=DEADLINE)
     wait_until_held(client, 1)
-    future = ios[2].submit(four(3))
     gate.open()
     assert daemon.wait() == 0
     daemon.start()
-    answers = [call.result(DEADLINE)["OUTPUT0"][0] for call in (running, blocking, future)]
-    assert (answers, len(triton.journal("slow"))) == ([1, 2, 3], 3)
+    answers = [call.result(DEADLINE)["OUTPUT0"][0] for call in (running, blocking)]
+    assert (answers, len(triton.journal("slow"))) == ([1, 2], 2)
+
+
+def test_steps_in_flight_across_a_hand_over_each_run_once(daemon, model, threads):
+    with model("running_sums").sequence() as track:
+        futures = [track.submit(step(1)) for _ in range(20)]
+        restart = threads.submit(daemon.restart, signal.SIGUSR2)
+        while not restart.done():
+            futures.append(track.submit(step(1)))
+            concurrent.futures.wait(futures[-3:-2], timeout=0.01)
+        restart.result()
+    sums = [each.result(0)["OUTPUT0"].item() for each in futures]
+    assert sums == list(range(1, len(futures) + 1))
 
 
 def test_a_request_that_the_daemon_never_read_goes_to_the_next(client, daemon, model):
