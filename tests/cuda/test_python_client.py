@@ -79,8 +79,8 @@ def test_ten_thousand_frames_open_one_handle(client, emulation):
     for frame in range(10_000):
         with simple.lease(memory="cuda") as io:
             result = io.infer({"INPUT0": ROW + frame, "INPUT1": ROW} if frame % 100 == 0 else None)
-            if frame % 100 == 99:
-                assert result["OUTPUT1"].numpy()[0, 0] == frame - 99
+            if frame % 100 < 2:  # The lease after one that was filled is zeros again.
+                assert result["OUTPUT1"].numpy()[0, 0] == (0 if frame % 100 else frame)
             del result
     assert emulation.count("cuIpcOpenMemHandle", os.getpid()) == 1
     assert client.status().counters.registrations == 1
