@@ -36,7 +36,14 @@ def run_case(program, case, servant, env=None, wrapper=()):
     command = [*wrapper, BUILD / "bin" / program, f"--gtest_filter={case}"]
     env = {**os.environ, **(env or {}), "TENSORLEASE_SOCKET": servant.daemon.socket}
     ours, theirs = socket.socketpair()
-    with ours, theirs, tempfile.TemporaryFile("w+", errors="replace") as log:
+    with (
+        ours,
+        theirs,
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        tempfile.TemporaryDirectory() as gates,
+    ):
+        # A gate that a killed case left closed would hold a model of the shared Triton for good.
+        env["TMPDIR"] = gates
         process = subprocess.Popen(
             command, env=env, stdin=theirs, stdout=log, stderr=log, start_new_session=True
         )
