@@ -7,21 +7,17 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kPeriod = 100ms;
-// With so many in a period, the gaps are too short for a timer to hit.
-constexpr int kManyResponses = 15;
+constexpr Duration kTimeToEnd = 100ms;
+// Long enough for a cancellation to reach Triton before the next response does.
+constexpr Duration kLongGap = 6ms;
 // A model that is silent for so long is queued or slow, and any moment is as good as another.
-constexpr Duration kLongSilence = 250ms;
+constexpr Duration kLongSilence = 500ms;
 
 }  // namespace
 
 QuietCancel::QuietCancel(Scheduler& scheduler, size_t window_bytes, Task cancel)
-    : scheduler_(scheduler),
-      window_bytes_(window_bytes),
-      cancel_(std::move(cancel)),
-      last_response_(scheduler.Now()),
-      period_timer_(scheduler.After(kPeriod, [this] { EndPeriod(); })) {
-  AwaitLongSilence();
+    : scheduler_(scheduler), window_bytes_(window_bytes), cancel_(std::move(cancel)) {
+  CancelAfter(kLongSilence);
 }
 
 void QuietCancel::NoteResponse(size_t bytes) {
@@ -29,48 +25,52 @@ void QuietCancel::NoteResponse(size_t bytes) {
     return;
   }
   const TimePoint now = scheduler_.Now();
-  ++period_.responses;
-  period_.bytes += bytes;
-  period_.longest_gap = std::max(period_.longest_gap, now - std::exchange(last_response_, now));
-  AwaitGap();
+  if (first_response_) {
+    const bool is_long = now - last_response_ >= kLongGap;
+    long_gaps_in_a_row_ = is_long ? long_gaps_in_a_row_ + 1 : 0;
+    had_short_gap_ |= !is_long;
+  }
+  first_response_ = first_response_.value_or(now);
+  last_response_ = now;
+  bytes_ += bytes;
+
+  const Duration watched = now - *first_response_;
+  if (watched >= kTimeToEnd && long_gaps_in_a_row_ >= (had_short_gap_ ? 8 : 2)) {
+    CancelInGap();
+  } else if (watched >= 3 * kTimeToEnd && had_short_gap_) {
+    CancelBehindFullWindow(now);
+  } else {
+    CancelAfter(kLongSilence);
+  }
 }
 
-void QuietCancel::EndPeriod() {
-  last_period_ = std::exchange(period_, {});
-  if (last_period_->responses < kManyResponses) {
-    period_timer_ = scheduler_.After(kPeriod, [this] { EndPeriod(); });
-    return;
-  }
-  // The model may slow down meanwhile, so it gets several times as long as it should need.
-  constexpr int kMargin = 3;
-  const Duration time_to_fill = kPeriod * window_bytes_ / std::max<size_t>(last_period_->bytes, 1);
-  filling_window_ = true;
-  cancel_timer_ = scheduler_.After(kPeriod + (kMargin * time_to_fill), [this] { Cancel(); });
-}
-
-void QuietCancel::AwaitGap() {
-  if (!last_period_) {
-    AwaitLongSilence();
-    return;
-  }
-  // By a quarter of a gap, a burst or the stream's end has had time to come.
-  const Duration gap = std::max(period_.longest_gap, last_period_->longest_gap);
-  cancel_timer_ = scheduler_.After(std::min(gap / 4, kLongSilence), [this, gap] {
+void QuietCancel::CancelInGap() {
+  // If that was the last response, the final flag follows at once.
+  timer_ = scheduler_.After(1ms, [this] {
     // On a busy host the timer can be late, and the next response near.
-    if (scheduler_.Now() - last_response_ < gap * 2 / 3) {
+    if (scheduler_.Now() - last_response_ <= kLongGap / 2) {
       Cancel();
     } else {
-      AwaitLongSilence();
+      had_short_gap_ = true;
+      CancelAfter(kLongSilence);
     }
   });
 }
 
-void QuietCancel::AwaitLongSilence() {
-  cancel_timer_ = scheduler_.After(kLongSilence, [this] { Cancel(); });
+void QuietCancel::CancelBehindFullWindow(TimePoint now) {
+  // The model may slow down meanwhile, so it gets several times as long as it should need.
+  constexpr int kMargin = 3;
+  const Duration time_to_fill =
+      (now - *first_response_) * window_bytes_ / std::max<size_t>(bytes_, 1);
+  filling_window_ = true;
+  CancelAfter(std::min<Duration>(kTimeToEnd + (kMargin * time_to_fill), 2s));
+}
+
+void QuietCancel::CancelAfter(Duration delay) {
+  timer_ = scheduler_.After(delay, [this] { Cancel(); });
 }
 
 void QuietCancel::Cancel() {
-  period_timer_.reset();
   filling_window_ = false;
   std::exchange(cancel_, nullptr)();
 }

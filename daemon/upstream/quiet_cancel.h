@@ -3,8 +3,8 @@
 // Triton crashes if a cancellation reaches it just as it starts to write a response. So the stream
 // is first read on for a while, and a short one ends by itself. If it goes on, there are two cases:
 //
-// - Its responses are far apart. It is cancelled in a gap, soon after a response.
-// - They are not. Then it is no longer read, so that its window fills and Triton's write waits.
+// - Its responses are all far apart. It is cancelled just after one of them.
+// - Some are not. Then it is no longer read, so that its window fills and Triton's write waits.
 //   Triton only queues further responses, and the stream is cancelled in that state.
 #pragma once
 
@@ -23,28 +23,22 @@ class QuietCancel {
   bool MayRead() const { return !filling_window_; }
 
  private:
-  // What came in one period of watching.
-  struct Period {
-    int responses = 0;
-    size_t bytes = 0;
-    Duration longest_gap{0};
-  };
-
-  void EndPeriod();
-  void AwaitGap();
-  void AwaitLongSilence();
+  void CancelInGap();
+  void CancelBehindFullWindow(TimePoint now);
+  void CancelAfter(Duration delay);
   void Cancel();
 
   Scheduler& scheduler_;
   size_t window_bytes_;
   Task cancel_;
+  // Of the responses since the stream was abandoned.
+  std::optional<TimePoint> first_response_;
   TimePoint last_response_;
-  Period period_;
-  // Set once a whole period has passed.
-  std::optional<Period> last_period_;
+  size_t bytes_ = 0;
+  int long_gaps_in_a_row_ = 0;
+  bool had_short_gap_ = false;
   bool filling_window_ = false;
-  Timer period_timer_;
-  Timer cancel_timer_;
+  Timer timer_;
 };
 
 }  // namespace tensorlease::daemon

@@ -2,8 +2,8 @@
 
 import collections
 import concurrent.futures
-import contextlib
 import random
+import signal
 
 import tensorlease
 from support import wait_until
@@ -60,12 +60,15 @@ def call(socket, seed, count):
 def run(triton, daemon, streams, seed):
     """Returns the figures of a run that passed."""
     triton.load(MODEL)
-    with contextlib.ExitStack() as stack:
-        threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor(CALLERS))
+    with concurrent.futures.ThreadPoolExecutor(CALLERS) as threads:
         calls = [
             threads.submit(call, daemon.socket, f"{seed} {caller}", streams // CALLERS)
             for caller in range(CALLERS)
         ]
+        # A Triton that crashes can hang in its signal handler, and its callers with it.
+        while concurrent.futures.wait(calls, timeout=1).not_done:
+            if ") received." in triton.log()[-4096:]:
+                triton.send_signal(signal.SIGKILL)
     assert triton.running, f"Triton ended by itself, with status {triton.wait()}"
     figures = dict(sorted(sum((call.result() for call in calls), collections.Counter()).items()))
 
