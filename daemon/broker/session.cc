@@ -25,14 +25,16 @@ void OpenRequests::Remove(Inference* request, uint64_t number) {
 
 Inference* OpenRequests::Bar(uint64_t number) {
   constexpr size_t kMostKept = 4096;
+  if (const auto request = by_number_.find(number); request != by_number_.end()) {
+    return request->second;
+  }
   if (number > barred_up_to_) {
     barred_.insert(number);
   }
   if (barred_.size() > kMostKept) {
     barred_up_to_ = barred_.extract(barred_.begin()).value();
   }
-  const auto request = by_number_.find(number);
-  return request == by_number_.end() ? nullptr : request->second;
+  return nullptr;
 }
 
 Result<std::shared_ptr<Region>> Session::FindLease(uint64_t lease_id) const {

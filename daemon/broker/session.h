@@ -37,7 +37,7 @@ class OpenRequests {
   Result<> Add(Inference* request, uint64_t number);
   void Remove(Inference* request, uint64_t number);
 
-  // Bars the number, and returns the request that has it, if one does.
+  // Returns the request that has the number. If none does, bars it.
   Inference* Bar(uint64_t number);
 
   const std::set<Inference*>& All() const { return all_; }

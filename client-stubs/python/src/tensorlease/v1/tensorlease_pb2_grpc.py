@@ -183,8 +183,8 @@ class TensorLeaseServiceServicer(object):
 
     def InferStream(self, request, context):
         """Runs a decoupled model, which answers any number of times; another model answers once.
-        Outputs are always inline. Cancelling the call cancels the model's work. Errors: as Infer,
-        possibly after some responses.
+        Outputs are always inline. Cancelling the call stops the model, within seconds at most.
+        Errors: as Infer, possibly after some responses.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
