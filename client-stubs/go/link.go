@@ -124,7 +124,7 @@ func (l *link) keep(lifetime context.Context) {
 	}
 	l.end(current, closedError(ErrSessionUnknown, "client"))
 	if current != nil {
-		current.stock.releaseGPUMemory()
+		current.stock.releaseAtClose()
 	}
 }
 

@@ -23,6 +23,8 @@ type region struct {
 	lost    atomic.Pointer[Error] // why it can be used no more
 	expiry  *time.Timer           // runs while it is idle
 	used    uint64                // the bytes from its start that may not be zeros
+	// discarded says that it only awaits its Release. The stock's mutex guards it.
+	discarded bool
 }
 
 func openRegion(s *session, info *pb.LeaseInfo) (*region, error) {

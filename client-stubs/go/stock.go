@@ -163,17 +163,15 @@ func (s *stock) discard(r *region) {
 }
 
 func (s *stock) discardLocked(r *region) {
-	if r.onGPU() {
-		go s.discardGPUMemory(r.info.Id)
-		return
+	if !r.onGPU() {
+		r.window.Close()
 	}
-	delete(s.regions, r.info.Id)
-	r.window.Close()
-	s.session.release(r.info.Id)
+	r.discarded = true
+	go s.release(r.info.Id)
 }
 
-// discardGPUMemory keeps a region on the books until it is released, for a Close that comes first.
-func (s *stock) discardGPUMemory(id uint64) {
+// release keeps a region on the books until it is released, for a Close that comes first.
+func (s *stock) release(id uint64) {
 	session := s.session
 	_ = tell(session, session.link.stub.Release, &pb.ReleaseRequest{Session: session.token, LeaseId: id})
 	if session.ended() != nil {
@@ -245,10 +243,11 @@ func (s *stock) reconcile(surviving []uint64) {
 	})
 }
 
-// releaseGPUMemory is for a session that has ended: the daemon frees that only on our word.
-func (s *stock) releaseGPUMemory() {
+// releaseAtClose is for a session that has ended. The daemon frees GPU memory, and the inputs of an
+// ensemble that failed, only on our word.
+func (s *stock) releaseAtClose() {
 	var releases sync.WaitGroup
-	for _, id := range s.ids((*region).onGPU) {
+	for _, id := range s.ids(func(r *region) bool { return r.onGPU() || r.discarded }) {
 		releases.Go(func() { s.releaseAfterEnd(id) })
 	}
 	releases.Wait()

@@ -81,7 +81,7 @@ std::uint64_t Lane::Start(Request request, Handler handler, CallOptions options)
 void Lane::Release(Request request) {
   const std::uint64_t number = next_call_++;
   const std::string bytes = request.Encode(number);
-  std::unique_lock lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (refusal_ && !socket_) {
     return;
   }
@@ -92,7 +92,10 @@ void Lane::Release(Request request) {
   if (NextToSend() == &call) {
     Send(call, bytes);
   }
-  if (stopped_) {
+}
+
+void Lane::DrainIfStopped() {
+  if (std::unique_lock lock(mutex_); stopped_) {
     lock.unlock();
     Drain();
   }

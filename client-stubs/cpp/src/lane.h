@@ -48,8 +48,10 @@ class Lane {
 
   // Returns the call's number. If it throws, nothing was sent.
   std::uint64_t Start(Request request, Handler handler, CallOptions options = {});
-  // Sends a Release, at least once. It works after End too, and after Stop blocks.
+  // Sends a Release, at least once. It works after End and Stop too.
   void Release(Request request);
+  // After Stop no thread reads, so this briefly waits for the daemon to answer the Releases.
+  void DrainIfStopped();
   void Cancel(std::uint64_t number);
   void Credit(std::uint64_t number, std::uint32_t credit);
   // How many calls of that kind have not had their last frame.

@@ -189,11 +189,12 @@ void Leases::Release(std::unique_ptr<Region> region) {
   const bool imported = region->gpu != nullptr;
   region.reset();
   Strike(id);
-  // Host memory goes with the session. GPU memory waits for us, even then.
-  if (imported || !session_over_) {
-    SendRelease(id);
+  // GPU memory, and the inputs of an ensemble that failed, wait for this even after the session.
+  SendRelease(id);
+  if (imported) {
+    session_.lane().DrainIfStopped();
+    --imports_;
   }
-  imports_ -= imported ? 1 : 0;
 }
 
 void Leases::Release(Regions regions) {
@@ -271,7 +272,6 @@ void Leases::End(const Error& cause) {
 }
 
 void Leases::Close() {
-  session_over_ = true;
   Release(pool_.Close());
 }
 

@@ -69,7 +69,6 @@ class Leases {
   Session& session_;
   Pool pool_;
   std::atomic<bool> expiry_scheduled_ = false;
-  std::atomic<bool> session_over_ = false;
   std::atomic<int> imports_ = 0;
   // While a lease waits for room, the pool must not keep what would make some.
   std::atomic<int> waiting_ = 0;

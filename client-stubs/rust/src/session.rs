@@ -58,15 +58,14 @@ impl Session {
     }
 
     /// Moves to another state, unless the session has ended.
-    pub fn enter(&self, next: State) {
-        if matches!(next, State::Ended(_)) {
-            lock(&self.stock).close();
-        }
+    pub fn enter(self: &Arc<Self>, next: State) {
+        let unmapped = matches!(next, State::Ended(_)).then(|| lock(&self.stock).close());
         self.state.send_modify(|state| {
             if !matches!(state, State::Ended(_)) {
                 *state = next;
             }
         });
+        self.release(unmapped.unwrap_or_default());
     }
 
     /// Fails if the session has ended.
@@ -169,7 +168,7 @@ impl Session {
                 if session.check().is_ok() {
                     let _ = session.insist(send).await;
                 }
-                // GPU memory outlasts its session, until it is released.
+                // GPU memory and a failed ensemble's inputs outlast the session, until released.
                 if session.check().is_err() {
                     let _ = send(session.daemon.stub.clone()).await;
                 }

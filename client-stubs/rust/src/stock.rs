@@ -57,15 +57,13 @@ impl Stock {
     }
 
     pub fn keep(&mut self, info: v1::LeaseInfo, map: Mapping, used: usize) {
-        if !self.is_closed {
-            let since = Instant::now();
-            self.idle.push_back(Idle {
-                info,
-                map,
-                used,
-                since,
-            });
-        }
+        let since = Instant::now();
+        self.idle.push_back(Idle {
+            info,
+            map,
+            used,
+            since,
+        });
     }
 
     /// The smallest idle lease that fits.
@@ -86,7 +84,7 @@ impl Stock {
     /// Unmaps the idle leases that are too old, too many or lost, and says which to release.
     pub fn surplus(&mut self) -> Vec<u64> {
         let is_short = (self.last_shortage).is_some_and(|when| when.elapsed() < SHORTAGE);
-        let may_keep = !is_short && self.queueing == 0;
+        let may_keep = !self.is_closed && !is_short && self.queueing == 0;
         let mut total: u64 = self.idle.iter().map(|idle| idle.info.byte_size).sum();
         let mut surplus = Vec::new();
         self.idle.retain(|idle| {
@@ -103,10 +101,10 @@ impl Stock {
         surplus
     }
 
-    /// The session has ended, and its host leases with it.
-    pub fn close(&mut self) {
+    /// Keeps nothing from now on. Unmaps the idle leases, and says which to release.
+    pub fn close(&mut self) -> Vec<u64> {
         self.is_closed = true;
-        self.idle.clear();
+        self.surplus()
     }
 }
 

@@ -128,7 +128,7 @@ export class Link {
   async #close(): Promise<void> {
     const why = new TensorLeaseError("SESSION_UNKNOWN", "this client is closed");
     this.#finish(why);
-    await this.#session?.stock.releaseGpuMemory();
+    await this.#session?.stock.releaseAtClose();
     this.channel.close(why);
   }
 

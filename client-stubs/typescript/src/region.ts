@@ -100,8 +100,8 @@ export class Region {
   }
 
   /** A copy that is under way finishes first, and later ones fail. */
-  close(): void {
-    this.#file?.close().catch(() => {});
+  async close(): Promise<void> {
+    await this.#file?.close().catch(() => {});
   }
 
   async #copy(

@@ -28,6 +28,8 @@ export class Stock {
   readonly #regions = new Map<bigint, Region>();
   /** Oldest first, each with the timer that discards it. */
   readonly #idle = new Map<Region, NodeJS.Timeout>();
+  /** Those whose Release is under way, which a `close` that comes first must see through. */
+  readonly #releasing = new Set<Region>();
   /** Calls for a lease that are under way, and whether memory ran short during them. */
   #asking = 0;
   #isShort = false;
@@ -80,11 +82,9 @@ export class Stock {
   /** Gives a region back to the daemon, unless that has been done. */
   discard(region: Region): void {
     this.#wake(region);
-    if (region.isOnGpu) {
-      void this.#discardGpuMemory(region);
-    } else if (this.#regions.delete(region.info.id)) {
-      region.close();
-      this.#session.release(region.info.id);
+    if (this.#regions.delete(region.info.id)) {
+      void region.close();
+      void this.#release(region);
     }
   }
 
@@ -130,21 +130,23 @@ export class Stock {
     }
   }
 
-  /** For a session that has ended: the daemon frees GPU memory only on our word. */
-  async releaseGpuMemory(): Promise<void> {
-    await Promise.all([...this.#regions.values()].map((region) => this.#releaseAfterEnd(region)));
+  /** The daemon frees GPU memory, and the inputs of an ensemble that failed, only on our word. */
+  async releaseAtClose(): Promise<void> {
+    const regions = [...this.#regions.values(), ...this.#releasing];
+    await Promise.all(regions.map((region) => this.#releaseAfterEnd(region)));
   }
 
-  /** Keeps a region on the books until it is released, for a `close` that comes first. */
-  async #discardGpuMemory(region: Region): Promise<void> {
+  async #release(region: Region): Promise<void> {
+    this.#releasing.add(region);
     await this.#session.tell(methods.release, { leaseId: region.info.id }).catch(() => {});
     if (this.#session.end) {
       await this.#releaseAfterEnd(region);
     }
-    this.#regions.delete(region.info.id);
+    this.#releasing.delete(region);
   }
 
   async #releaseAfterEnd(region: Region): Promise<void> {
+    await region.close(); // A copy that is under way still needs the pages.
     const { link, token } = this.#session;
     const request = { session: token, leaseId: region.info.id };
     const deadline = new Deadline({ timeout: CLOSE_MILLISECONDS });

@@ -90,6 +90,7 @@ class Keeper:
                 session.pool.tidy()
             else:
                 session.pool.trim()
+                session.pool.finish_releasing()
                 if not session.pool.gpu_ids():
                     del self._sessions[session.token]
 

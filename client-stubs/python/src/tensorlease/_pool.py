@@ -71,6 +71,8 @@ class Pool:
         self._returned: deque[Tenancy] = deque()
         self._strays: dict[int, float] = {}
         """Leases that we have only by the daemon's account, and when to give each back."""
+        self._unreleased: deque[int] = deque()
+        """Host leases that were unmapped after the lane had closed."""
         self._askers: set[object] = set()
         """The calls for a lease that are under way."""
         self._short_of_room: set[object] = set()
@@ -146,15 +148,19 @@ class Pool:
         self._keep_only(0 if self._short_of_room else self._limits.byte_size)
 
     def release(self, lease_id: int, *, on_gpu: bool = False) -> None:
-        request = pb.ReleaseRequest(session=self._token, lease_id=lease_id).SerializeToString()
         try:
-            self._lane.tell("Release", request)
+            self._lane.tell("Release", self._release_request(lease_id))
         except Error:
-            # Host leases went with the session, but GPU memory waits for our word.
+            # GPU memory and a failed ensemble's inputs wait for our word, even after the session.
             if on_gpu:
-                gone = contextlib.suppress(OSError, EOFError, UndeliveredError)
-                with gone, (line := Line(self._lane.path)).socket:
-                    line.exchange(encode(Frame(call=1, method="Release", request=request)))
+                self._release_on_a_line(lease_id)
+            else:
+                self._unreleased.append(lease_id)
+
+    def finish_releasing(self) -> None:
+        """Gives back the host leases that closing unmapped. It blocks, so `close` does not wait."""
+        while self._unreleased:
+            self._release_on_a_line(self._unreleased.popleft())
 
     def mark_lost(self, lease_ids: Iterable[int], why: pb.Error) -> None:
         for lease_id in lease_ids:
@@ -190,6 +196,15 @@ class Pool:
                 region.tenancy = None
                 self._regions.pop(region.id, None)
                 self._idle.pop(region.id, None)
+
+    def _release_request(self, lease_id: int) -> bytes:
+        return pb.ReleaseRequest(session=self._token, lease_id=lease_id).SerializeToString()
+
+    def _release_on_a_line(self, lease_id: int) -> None:
+        frame = Frame(call=1, method="Release", request=self._release_request(lease_id))
+        gone = contextlib.suppress(OSError, EOFError, UndeliveredError)
+        with gone, (line := Line(self._lane.path)).socket:
+            line.exchange(encode(frame))
 
     @locked
     def _add(self, region: Region) -> Hold:

@@ -160,7 +160,8 @@ class Session:
     def finish(self, why: pb.Error, *, is_lost: bool) -> None:
         self.end = why
         self.pins.close(why)
-        self.lose(self.pool.ids() if is_lost else (), why)
+        # No host lease can be used any more, so only views may keep one mapped.
+        self.lose(self.pool.ids() - (set() if is_lost else self.pool.gpu_ids()), why)
         self.pool.trim()
         self.pool.disown()
 
