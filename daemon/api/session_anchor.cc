@@ -24,7 +24,7 @@ class Anchor final : public SessionObserver {
     if (pidfd_) {
       watch_ = loop_.WatchDescriptor(pidfd_.Get(), [this, id](Watch::Events) {
         watch_.reset();
-        broker_.ClientExited(id);
+        broker_.ClientExited(id, watched_socket_ ? ClientExit::kPresumed : ClientExit::kSeen);
       });
     }
   }
@@ -36,7 +36,7 @@ class Anchor final : public SessionObserver {
           broker.EndSession(id, cause);
           // Where the process cannot be seen, its stream stands for it.
           if (!sees_process) {
-            broker.ClientExited(id);
+            broker.ClientExited(id, ClientExit::kPresumed);
           }
         });
   }
@@ -45,6 +45,7 @@ class Anchor final : public SessionObserver {
     watch_ = loop_.After(grace, [&broker = broker_, id] {
       broker.EndSession(id,
                         MakeError(v1::REASON_CANCELLED, "its client did not resume it in time"));
+      broker.ClientExited(id, ClientExit::kPresumed);
     });
   }
 
@@ -65,8 +66,9 @@ class Anchor final : public SessionObserver {
       call->Fail(cause);
       // With neither a stream nor a process to watch, only time can take back its GPU memory.
       if (!pidfd_) {
-        watch_ = loop_.After(std::chrono::seconds(30),
-                             [&broker = broker_, id = id_] { broker.ClientExited(id); });
+        watch_ = loop_.After(std::chrono::seconds(30), [&broker = broker_, id = id_] {
+          broker.ClientExited(id, ClientExit::kPresumed);
+        });
       }
     }
   }
@@ -180,6 +182,9 @@ void AnchorAdoptedSession(Loop& loop, Broker& broker, const saved::Session& sess
     anchor->ExpireAfter(id, grace);
   }
   broker.Observe(id, std::move(anchor));
+  if (session.ended()) {
+    broker.EndSession(id, MakeError(v1::REASON_CANCELLED, "it had ended before the hand-over"));
+  }
 }
 
 }  // namespace tensorlease::daemon

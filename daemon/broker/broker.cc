@@ -148,6 +148,7 @@ bool Broker::HasStreams(TimePoint started_by) const {
 
 void Broker::SaveForNextDaemon() {
   sequences_.SaveLastSteps();
+  SaveEndedSessions();
   regions_.PrepareHandOver();
 }
 
@@ -220,7 +221,9 @@ Result<> Broker::Release(const Caller& caller, const std::string& token, uint64_
   if (!session) {
     return Forward(session);
   }
-  if ((*session)->lost_leases.erase(LeaseId{lease_id}) > 0) {
+  // A lease that was revoked is still there if it stays registered.
+  if ((*session)->lost_leases.erase(LeaseId{lease_id}) > 0 &&
+      !(*session)->leases.contains(LeaseId{lease_id})) {
     return {};
   }
   return (*session)->FindLease(lease_id).map([](const auto& lease) { lease->Release(); });

@@ -48,9 +48,8 @@ class Broker {
     // Secret and unique, unless `resuming`.
     std::string token;
     bool resuming = false;
-    // Saved, for the next daemon to recognise the process by.
-    std::string process_mark;
     // As in Session.
+    std::string process_mark;
     std::string unit;
     std::string process_key;
   };
@@ -64,8 +63,8 @@ class Broker {
   Result<SessionId> OpenSession(const Opening& opening, std::unique_ptr<SessionObserver> observer);
   // Ends a session, whatever the cause, unless it has ended.
   void EndSession(SessionId id, const Error& cause);
-  // Ends it too. Only now is it certain that the client has no GPU memory open.
-  void ClientExited(SessionId id);
+  // Ends it too, and takes back even the GPU memory that the client had open.
+  void ClientExited(SessionId id, ClientExit exit = ClientExit::kSeen);
 
   // Sessions that have not ended; null if there is none.
   const Session* FindSession(const std::string& token) const;
@@ -120,13 +119,17 @@ class Broker {
   void EndAllSessions();
   // In its place, to hand over: ends only what the next daemon cannot adopt.
   void EndGpuLeases() { regions_.LoseGpuLeases(kGpuMemoryEnds); }
+  // The next daemon ends the sequences whose ends are still waiting.
+  void SendNoMoreEnds() { sequences_.SendNoMoreEnds(); }
   // The last step of a hand-over.
   void SaveForNextDaemon();
   // Gives up on fences and on clients' GPU mappings. The upstream must have been closed.
   void Exit() { regions_.Exit(); }
   bool HasRequests() const { return !inferences_.unsettled.empty(); }
   bool NeedsUpstream() const { return !sequences_.Idle() || regions_.AnyToUnregister(); }
-  bool NeedsUpstreamToHandOver() const { return regions_.AnyToUnregisterBeforeHandOver(); }
+  bool NeedsUpstreamToHandOver() const {
+    return sequences_.HasSentEnds() || regions_.AnyToUnregisterBeforeHandOver();
+  }
   bool Idle() const;
   // If so, the saved state must outlast a stop.
   bool KeepsRegistrations() const { return !regions_.Kept().Empty(); }
@@ -142,6 +145,7 @@ class Broker {
   Result<std::shared_ptr<Session>> NewSession(const Opening& opening);
   Result<std::shared_ptr<Session>> ResumeSession(const Opening& opening);
   void AdoptLease(const saved::Lease& lease);
+  void SaveEndedSessions();
   void AdoptAliases(const SavedItems& items);
   Result<Pin> PinChunk(const Caller& caller, const std::string& token, const v1::Slice& slice,
                        Access access);

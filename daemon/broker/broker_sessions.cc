@@ -1,4 +1,5 @@
 // The broker's calls by which sessions come and go: opened, adopted, resumed and ended.
+#include <algorithm>
 #include <vector>
 
 #include "base/log.h"
@@ -23,7 +24,7 @@ std::vector<std::shared_ptr<Region>> LeasesOf(const Session& session) {
   return leases;
 }
 
-saved::Item ToSaved(const Session& session, const std::string& process_mark) {
+saved::Item ToSaved(const Session& session) {
   saved::Item item;
   saved::Session& saved = *item.mutable_session();
   saved.set_id(Number(session.id));
@@ -31,7 +32,8 @@ saved::Item ToSaved(const Session& session, const std::string& process_mark) {
   saved.set_name(session.name);
   saved.set_uid(session.caller.uid);
   saved.set_pid(session.caller.pid);
-  saved.set_process_mark(process_mark);
+  saved.set_process_mark(session.process_mark);
+  saved.set_ended(session.ended.has_value());
   saved.set_process_key(session.process_key);
   saved.set_unit(session.unit);
   return item;
@@ -66,6 +68,7 @@ std::shared_ptr<Session> Broker::AddSession(SessionId id, const Opening& opening
   session->name = opening.name;
   session->caller = opening.caller;
   session->unit = opening.unit;
+  session->process_mark = opening.process_mark;
   session->process_key = opening.process_key;
   session->observer = std::make_unique<NoObserver>();
   session->charges = std::move(charges);
@@ -82,7 +85,8 @@ Result<SessionId> Broker::OpenSession(const Opening& opening,
   RETURN_IF_ERROR(opened);
   Session& session = **opened;
   session.observer = std::move(observer);
-  journal_.Put(JournalKey(session.id), ToSaved(session, opening.process_mark));
+  session.process_mark = opening.process_mark;
+  journal_.Put(JournalKey(session.id), ToSaved(session));
   Log(Severity::kDebug, "{} {}", session.Describe(), opening.resuming ? "resumed" : "opened");
   Welcome(session);
   return session.id;
@@ -118,6 +122,7 @@ std::vector<saved::Session> Broker::Adopt(const SavedItems& items) {
       const Opening opening = {.caller = {.pid = saved.pid(), .uid = saved.uid()},
                                .name = saved.name(),
                                .token = saved.token(),
+                               .process_mark = saved.process_mark(),
                                .unit = saved.unit(),
                                .process_key = saved.process_key()};
       Charges charges = Pay(quotas_.ForOne(Resource::kSessions, saved.uid(), nullptr));
@@ -144,6 +149,16 @@ std::vector<saved::Session> Broker::Adopt(const SavedItems& items) {
                             adopted.size(), regions_.Count()));
   }
   return adopted;
+}
+
+// The next daemon goes on waiting for the clients of leases that stay registered.
+void Broker::SaveEndedSessions() {
+  const auto on_host = [](const auto& lease) { return lease.second->OnHost(); };
+  for (const std::shared_ptr<Session>& session : sessions_.All()) {
+    if (session->ended && std::ranges::any_of(session->leases, on_host)) {
+      journal_.Put(JournalKey(session->id), ToSaved(*session));
+    }
+  }
 }
 
 void Broker::AdoptAliases(const SavedItems& items) {
@@ -219,18 +234,18 @@ void Broker::EndSession(SessionId id, const Error& cause) {
   }
 }
 
-void Broker::ClientExited(SessionId id) {
+void Broker::ClientExited(SessionId id, ClientExit exit) {
   const std::shared_ptr<Session> session = sessions_.Find(id);
   if (session == nullptr) {
     return;
   }
-  session->exited = true;
+  session->exit = exit;
   if (config_.triton_api.unlink_files) {
     Loans::RemoveFiles(*session);
   }
   EndSession(id, MakeError(v1::REASON_CANCELLED, "its process exited"));
   for (const std::shared_ptr<Region>& lease : LeasesOf(*session)) {
-    lease->Release();
+    lease->TakeBack();
   }
 }
 

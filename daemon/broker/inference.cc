@@ -248,6 +248,9 @@ void Inference::Send() {
   sent_ = context_.scheduler.Now();
   for (const Pin& pin : pins_) {
     pin.SetAbandoned(deadline_);
+    if (model_->IsEnsemble() && context_.upstream.EnsemblesFailEarly()) {
+      pin.SetSentToEnsemble();
+    }
   }
   const Submission submission = {.request = copying_ ? copying_->ToSend() : request_,
                                  .region_names = &region_names_,
@@ -335,7 +338,7 @@ bool Inference::MayCancelUpstream() const {
   // The fence that follows would unregister what an ensemble's steps may still read.
   const bool needs_registration =
       (model_->IsEnsemble() && context_.upstream.EnsemblesFailEarly()) ||
-      std::ranges::any_of(pins_, [](const Pin& pin) { return pin.In().IsKept(); });
+      std::ranges::any_of(pins_, [](const Pin& pin) { return pin.In().MustStayRegistered(); });
   // Cancelling one step would take the rest of its sequence with it.
   return turn_ == nullptr && !needs_registration;
 }

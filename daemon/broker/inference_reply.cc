@@ -52,9 +52,13 @@ void Inference::PassOn(v1::InferResponse response, Task more) {
     SortOutputs(request_, *model_, response);
   }
   response.set_id(request_.id());
-  answer_.part(std::move(response), std::move(more));
-  // From now on the stream goes at its reader's pace.
-  reply_slot_.reset();
+  answer_.part(std::move(response), [weak = weak_from_this(), more = std::move(more)]() mutable {
+    const std::shared_ptr<Inference> self = weak.lock();
+    self != nullptr && self->reply_slot_ ? self->reply_slot_->Renew(std::move(more)) : more();
+  });
+  if (reply_slot_) {
+    reply_slot_->Pause();
+  }
 }
 
 void Inference::OnReply(Result<v1::InferResponse>&& reply) {
@@ -158,8 +162,9 @@ void Inference::FenceRegions(Task fenced) {
   const auto one_fenced = Countdown(pins_.size(), std::move(fenced));
   for (const Pin& pin : pins_) {
     const auto name = region_names_.find(pin.In().Id());
-    // A late read harms no one, and unregistering a region that is kept may crash the upstream.
-    const bool may_stay = !pin.Writes() && pin.In().IsKept() && outcome_ != v1::OUTCOME_NOT_RUN;
+    // A late read harms no one, and unregistering what an ensemble reads may crash the upstream.
+    const bool may_stay =
+        !pin.Writes() && pin.In().MustStayRegistered() && outcome_ != v1::OUTCOME_NOT_RUN;
     if (name != region_names_.end() && !may_stay) {
       pin.In().Fence(name->second, one_fenced);
     } else {

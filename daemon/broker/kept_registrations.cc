@@ -29,6 +29,12 @@ void KeptRegistrations::Forget(const std::string& name) {
   }
 }
 
+void KeptRegistrations::NoteHoldsMemory(const std::string& name) {
+  saved::KeptRegistration& registration = entries_.at(name).saved;
+  registration.set_holds_memory(true);
+  Save(registration);
+}
+
 void KeptRegistrations::ForgetUnlisted(const RegionList& listed, TimePoint asked) {
   for (auto next = entries_.begin(); next != entries_.end();) {
     const auto entry = next++;
@@ -99,6 +105,13 @@ void KeptRegistrations::Adopt(const saved::KeptRegistration& registration) {
 bool KeptRegistrations::WasHandedOverIdle(const std::string& name) const {
   const auto entry = entries_.find(name);
   return entry != entries_.end() && entry->second.was_idle;
+}
+
+std::string KeptRegistrations::FindIdle(const std::string& key) const {
+  const auto found = std::ranges::find_if(entries_, [&](const auto& entry) {
+    return entry.second.was_idle && entry.second.saved.key() == key;
+  });
+  return found != entries_.end() ? found->first : std::string();
 }
 
 }  // namespace tensorlease::daemon

@@ -26,6 +26,8 @@ class KeptRegistrations {
 
   void Keep(const saved::KeptRegistration& registration);
   void Forget(const std::string& name);
+  // Its pages will not be given back, so the lower limit applies to it.
+  void NoteHoldsMemory(const std::string& name);
   // Forgets those that the upstream, when it was asked, no longer had.
   void ForgetUnlisted(const RegionList& listed, TimePoint asked);
 
@@ -39,6 +41,8 @@ class KeptRegistrations {
   void SaveAsIdle(const std::string& name);
   void Adopt(const saved::KeptRegistration& registration);
   bool WasHandedOverIdle(const std::string& name) const;
+  // The name under which that file was handed over idle; empty if there is none.
+  std::string FindIdle(const std::string& key) const;
 
  private:
   struct Entry {

@@ -71,6 +71,9 @@ void Region::Adopt(std::unique_ptr<Backing> backing) {
   registration_.Inherit();
   if (terms_.twins != nullptr) {
     terms_.twins->Add(*this);
+  } else {
+    // Its client may be found to have exited before the upstream has listed its regions.
+    kept_name_ = context_.kept.FindIdle(Address().key);
   }
 }
 
@@ -88,8 +91,12 @@ void Region::OnAllocated(Result<std::unique_ptr<Backing>> allocated) {
 }
 
 void Region::Release() {
-  open_in_client_ = false;
   released_ = true;
+  TakeBack();
+}
+
+void Region::TakeBack() {
+  open_in_client_ = false;
   Evict();
 }
 
@@ -180,8 +187,22 @@ void Region::KeepRegistered(const std::string& name, const std::string& ensemble
   context_.kept.Keep(kept);
 }
 
+bool Region::MustStayRegistered() const {
+  return IsKept() || std::ranges::any_of(pins_, [](const Held& held) {
+           return held.for_ensemble && held.access == Access::kRead;
+         });
+}
+
 void Region::PrepareHandOver() {
-  if (IsKept() && std::ranges::count(pins_, Access::kWrite, &Held::access) == 0) {
+  if (!IsKept() || tenure_ == Tenure::kGone) {
+    return;
+  }
+  if (OnHost() && open_in_client_ && Owner().ended) {
+    Save();
+  } else if (tenure_ == Tenure::kDraining) {
+    context_.kept.NoteHoldsMemory(kept_name_);
+  }
+  if (std::ranges::count(pins_, Access::kWrite, &Held::access) == 0) {
     context_.kept.SaveAsIdle(kept_name_);
   }
 }
@@ -229,8 +250,8 @@ void Region::Reconcile() {
     return;
   }
   StepRegistration();
-  if (tenure_ == Tenure::kDraining && pins_.empty() && IsKept() && OnHost()) {
-    LeaveRegistered();
+  if (tenure_ == Tenure::kDraining && pins_.empty() && !kept_name_.empty() && OnHost()) {
+    DrainKept();
   }
   WakeWaiters();
   if (terms_.twins != nullptr) {
@@ -299,12 +320,17 @@ void Region::RegisterInTurn() {
   }
 }
 
-// Its pages are dropped when it is freed, which a client that still maps them would see.
-void Region::LeaveRegistered() {
-  registration_.Drop();
-  if (!released_ && !Owner().exited && Borrowed() == nullptr) {
-    open_in_client_ = true;
+// While it is kept, its pages can only be given back by dropping them, which a client that still
+// maps them would see. So it waits for that client.
+void Region::DrainKept() {
+  if (IsKept()) {
+    registration_.Drop();
+  }
+  open_in_client_ = IsKept() && !released_ && !Owner().exit && Borrowed() == nullptr;
+  if (open_in_client_) {
     terms_.owner->leases.emplace(id_, shared_from_this());
+  } else {
+    terms_.owner->leases.erase(id_);
   }
 }
 
@@ -411,8 +437,12 @@ void Region::Free() {
       waiter();
     }
   };
-  // At the daemon's exit, a client may still be reading its results.
-  const bool drops_pages = IsKept() && !context_.exiting;
+  // Otherwise a client may still be reading its results.
+  const bool is_unmapped = (released_ && !context_.exiting) || Owner().exit == ClientExit::kSeen;
+  const bool drops_pages = IsKept() && is_unmapped;
+  if (IsKept() && !is_unmapped) {
+    context_.kept.NoteHoldsMemory(kept_name_);
+  }
   auto free = [backing = std::move(backing_), drops_pages]() mutable {
     if (drops_pages) {
       backing->DropPages();

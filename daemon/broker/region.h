@@ -88,6 +88,8 @@ class Region : public std::enable_shared_from_this<Region> {
 
   // The client has let go. The memory goes once no request can touch it.
   void Release();
+  // The client has exited, or is presumed to have, so its Release is not waited for.
+  void TakeBack();
   // The session has ended. Unlike a file's pages, GPU memory cannot be taken from under a client
   // that has it open, so a granted GPU lease drains but stays until Release.
   void Evict();
@@ -118,6 +120,8 @@ class Region : public std::enable_shared_from_this<Region> {
   // An ensemble's steps may still read through this name. See KeptRegistrations.
   void KeepRegistered(const std::string& name, const std::string& ensemble);
   bool IsKept() const { return !kept_name_.empty() && context_.kept.Has(kept_name_); }
+  // Whether it is kept, or will be if an ensemble that is reading it fails.
+  bool MustStayRegistered() const;
   void PrepareHandOver();
 
   // Makes sure that nothing sent under this name can touch the region any more.
@@ -167,6 +171,7 @@ class Region : public std::enable_shared_from_this<Region> {
     ByteRange range;
     Access access;
     TimePoint abandoned = TimePoint::max();
+    bool for_ensemble = false;
   };
 
   void OnAllocated(Result<std::unique_ptr<Backing>> allocated);
@@ -176,7 +181,7 @@ class Region : public std::enable_shared_from_this<Region> {
   void ReconcileSoon() { context_.scheduler.Soon(ReconcileLater()); }
   void StepRegistration();
   void RegisterInTurn();
-  void LeaveRegistered();
+  void DrainKept();
   void OnRegistrationEnded();
   bool CheckAddress();
   void WakeWaiters();
@@ -229,7 +234,9 @@ class Pin {
 
   // The upstream has the request, and from that time on its caller no longer waits for it.
   void SetAbandoned(TimePoint time) const { held_->abandoned = time; }
-  // Whether such a request may still touch this slice of borrowed memory.
+  // The upstream has the request, and may report its failure before all of its steps have ended.
+  void SetSentToEnsemble() const { held_->for_ensemble = true; }
+  // Whether an abandoned request may still touch this slice of borrowed memory.
   bool IsHaunted() const {
     return In().Borrowed() != nullptr &&
            In().Borrowed()->AreHaunted(In(), held_->range, held_->access);

@@ -16,14 +16,11 @@ bool ReplyPacer::HasRoom(const PerModel& model, const Slot& slot) const {
 }
 
 void ReplyPacer::AdmitWaiting(PerModel& model) {
+  if (!model.streams.empty()) {
+    model.streams.begin()->second->Admit();
+  }
   while (!model.waiting.empty() && HasRoom(model, *model.waiting.front())) {
-    Slot& slot = *model.waiting.front();
-    model.waiting.pop_front();
-    ++model.expected;
-    slot.place_.reset();
-    if (slot.on_admitted_) {
-      slot.scheduler_.Soon(std::exchange(slot.on_admitted_, nullptr));
-    }
+    model.waiting.front()->Admit();
   }
 }
 
@@ -32,22 +29,60 @@ ReplyPacer::Slot::Slot(std::shared_ptr<ReplyPacer> pacer, Scheduler& scheduler,
     : pacer_(std::move(pacer)),
       scheduler_(scheduler),
       model_(pacer_->models_[model]),
-      request_(request) {
+      request_(request),
+      number_(++pacer_->slots_made_) {
+  Enter();
+}
+
+void ReplyPacer::Slot::Enter() {
   std::list<Slot*>& waiting = model_.waiting;
-  if ((waiting.empty() || request.goes_first) && pacer_->HasRoom(model_, *this)) {
+  const bool is_oldest_stream = !model_.streams.empty() && model_.streams.begin()->second == this;
+  if (is_oldest_stream ||
+      ((waiting.empty() || request_.goes_first) && pacer_->HasRoom(model_, *this))) {
     ++model_.expected;
   } else {
-    place_ = waiting.insert(request.goes_first ? waiting.begin() : waiting.end(), this);
+    place_ = waiting.insert(request_.goes_first ? waiting.begin() : waiting.end(), this);
+  }
+}
+
+// Does nothing unless it is waiting.
+void ReplyPacer::Slot::Admit() {
+  if (const auto place = std::exchange(place_, std::nullopt)) {
+    model_.waiting.erase(*place);
+    ++model_.expected;
+    if (on_admitted_) {
+      scheduler_.Soon(std::exchange(on_admitted_, nullptr));
+    }
   }
 }
 
 ReplyPacer::Slot::~Slot() {
   if (place_) {
     model_.waiting.erase(*place_);
-  } else {
+  } else if (!paused_) {
     --model_.expected;
   }
+  model_.streams.erase(number_);
   pacer_->AdmitWaiting(model_);
+}
+
+void ReplyPacer::Slot::Pause() {
+  if (IsAdmitted() && !std::exchange(paused_, true)) {
+    --model_.expected;
+    model_.streams.emplace(number_, this);
+    pacer_->AdmitWaiting(model_);
+  }
+}
+
+void ReplyPacer::Slot::Renew(Task admitted) {
+  if (std::exchange(paused_, false)) {
+    Enter();
+  }
+  if (IsAdmitted()) {
+    admitted();
+  } else {
+    on_admitted_ = std::move(admitted);
+  }
 }
 
 void ReplyPacer::Slot::WhenAdmitted(Task admitted) {

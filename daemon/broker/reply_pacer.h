@@ -1,6 +1,7 @@
 // Bounds the memory that replies to one connection take up in the daemon. A reply cannot be refused
 // once its request has been sent, so a request waits while the replies that are expected from its
-// model, and those that the client has yet to read, would exceed the limit.
+// model, and those that the client has yet to read, would exceed the limit. A stream waits in
+// the same way before each further response.
 #pragma once
 
 #include <cstdint>
@@ -30,12 +31,16 @@ class ReplyPacer {
     std::optional<uint64_t> reply_bytes;
     uint64_t expected = 0;
     std::list<Slot*> waiting;
+    // Streams that have had a response, by age. The oldest never waits: a client that reads them
+    // one after another leaves the responses of the others unread meanwhile.
+    std::map<uint64_t, Slot*> streams;
   };
 
   bool HasRoom(const PerModel& model, const Slot& slot) const;
   void AdmitWaiting(PerModel& model);
 
   uint64_t limit_;
+  uint64_t slots_made_ = 0;
   Account unread_;
   // Each model has the whole limit, so that one that hangs does not hold up the others.
   std::map<std::string, PerModel> models_;
@@ -60,12 +65,22 @@ class ReplyPacer::Slot {
   void WhenAdmitted(Task admitted);
   void NoteReply(uint64_t bytes);
 
+  // A stream's response has been passed on, and none is expected until Renew.
+  void Pause();
+  // `admitted` asks for the next response. It may run at once.
+  void Renew(Task admitted);
+
  private:
   friend class ReplyPacer;
+  void Enter();
+  void Admit();
+
   std::shared_ptr<ReplyPacer> pacer_;
   Scheduler& scheduler_;
   PerModel& model_;
   Request request_;
+  uint64_t number_;
+  bool paused_ = false;
   std::optional<std::list<Slot*>::iterator> place_;
   Task on_admitted_;
 };

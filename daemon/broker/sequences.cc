@@ -9,6 +9,7 @@ namespace tensorlease::daemon {
 namespace {
 
 constexpr uint64_t kMostBytesOfEnds = uint64_t{32} << 20;
+constexpr size_t kMostLost = 16384;
 
 std::string Describe(const SequenceKey& key) {
   if (key.anonymous) {
@@ -75,6 +76,7 @@ Sequences::Turn::Turn(Sequences& sequences, Entry& entry, SessionId caller)
       caller_(caller),
       place_(entry.second.line.insert(entry.second.line.end(), this)) {
   entry.second.expiry.reset();
+  sequences_.LeaveLost(entry.second);
   ++sequences_.turns_;
 }
 
@@ -304,9 +306,16 @@ void Sequences::BeginEnd(std::unique_ptr<Turn> turn, Done<> done) {
 }
 
 void Sequences::SendEnd(std::unique_ptr<Turn> turn, Done<> done) {
+  if (!sends_ends_) {
+    unsent_ends_.emplace_back(std::move(turn), std::move(done));
+    return;
+  }
+  ++sent_ends_;
   const Sequence& sequence = turn->entry_.second;
   // The turn, and with it the id, is held until the end has returned.
-  Done<> ended = [turn = std::move(turn), done = std::move(done)](const Result<>& result) mutable {
+  Done<> ended = [this, turn = std::move(turn),
+                  done = std::move(done)](const Result<>& result) mutable {
+    --sent_ends_;
     if (!result && result.error().reason() != v1::REASON_SEQUENCE_LOST) {
       Log(Severity::kWarning, "ending {} with zeros: {}", Describe(turn->entry_.first),
           result.error().message());
@@ -335,6 +344,9 @@ void Sequences::PassTurn(Entry& entry) {
   if (sequence.state == State::kClosed) {
     ReleaseId(entry);
   }
+  if (!sequence.id) {
+    sequence.charges.clear();
+  }
   if (!sequence.line.empty()) {
     if (Task& ready = sequence.line.front()->on_ready_) {
       scheduler_.Soon(std::exchange(ready, nullptr));
@@ -355,10 +367,24 @@ void Sequences::ExpireLater(Entry& entry) {
   const Duration limit = sequence.idle_limit;
   const Duration delay = sequence.id && limit > 0us ? limit + 1s : kLongWhile;
   sequence.expiry = scheduler_.After(delay, [this, &entry] {
+    LeaveLost(entry.second);
     entry.second.state = entry.second.id && entry.first.IsShared() ? State::kLost : State::kClosed;
     ReleaseId(entry);
     PassTurn(entry);
   });
+  if (!sequence.id) {
+    sequence.place_among_lost = lost_.insert(lost_.end(), &entry);
+  }
+  if (lost_.size() > kMostLost) {
+    sequences_.erase(sequences_.find(lost_.front()->first));
+    lost_.pop_front();
+  }
+}
+
+void Sequences::LeaveLost(Sequence& sequence) {
+  if (const auto place = std::exchange(sequence.place_among_lost, std::nullopt)) {
+    lost_.erase(*place);
+  }
 }
 
 void Sequences::ReleaseId(Entry& entry) {

@@ -73,6 +73,8 @@ class Sequences {
   // Ends a sequence for its owner, after the steps that are in its line.
   void End(const SequenceKey& key, Done<> done);
   void EndAll(SessionId session);
+  void SendNoMoreEnds() { sends_ends_ = false; }
+  bool HasSentEnds() const { return sent_ends_ > 0; }
 
   size_t Count(SessionId session) const { return KeysOf(session).size(); }
   // Shared sequences that are merely open do not count.
@@ -80,6 +82,9 @@ class Sequences {
 
  private:
   enum class State : uint8_t { kClosed, kOpen, kLost };
+
+  struct Sequence;
+  using Entry = std::pair<const SequenceKey, Sequence>;
 
   struct Sequence {
     State state = State::kClosed;
@@ -98,10 +103,10 @@ class Sequences {
     uint64_t output_bytes = 0;
     // Null if it is shared, or its session was gone when it was adopted.
     std::shared_ptr<Session> owner;
+    // Paid for as long as it has an id.
     Charges charges;
+    std::optional<std::list<Entry*>::iterator> place_among_lost;
   };
-  using Map = std::map<SequenceKey, Sequence>;
-  using Entry = Map::value_type;
 
   std::vector<SequenceKey> KeysOf(SessionId session) const;
   Result<> ClaimId(Entry& entry, const Model& model);
@@ -110,6 +115,7 @@ class Sequences {
   void SendEnd(std::unique_ptr<Turn> turn, Done<> done);
   void PassTurn(Entry& entry);
   void ExpireLater(Entry& entry);
+  void LeaveLost(Sequence& sequence);
   void ReleaseId(Entry& entry);
   static void Remember(Sequence& sequence, const v1::InferRequest& step, const Model& model);
   void Save(const Entry& entry, bool lost, bool with_last_steps = false);
@@ -122,10 +128,16 @@ class Sequences {
   Quotas& quotas_;
   // A client that dies may leave many sequences, each with large inputs and outputs.
   std::shared_ptr<ReplyPacer> ends_;
-  Map sequences_;
+  std::map<SequenceKey, Sequence> sequences_;
+  // Those that remain only to be reported as lost, oldest first.
+  std::list<Entry*> lost_;
   HeldIds held_ids_;
   uint64_t last_picked_;
   uint64_t turns_ = 0;
+  uint64_t sent_ends_ = 0;
+  bool sends_ends_ = true;
+  // They keep their turns, so that their sequences stay in the saved state.
+  std::vector<std::pair<std::unique_ptr<Turn>, Done<>>> unsent_ends_;
 };
 
 class Sequences::Turn {

@@ -50,6 +50,13 @@ class OpenRequests {
   uint64_t barred_up_to_ = 0;
 };
 
+enum class ClientExit : uint8_t {
+  // The kernel has reported it, so the process maps nothing any more.
+  kSeen,
+  // The process cannot be watched, and its connection has gone. It may still be running.
+  kPresumed,
+};
+
 Error LeaseLost(LeaseId id, const std::string& cause);
 
 struct Session {
@@ -71,6 +78,8 @@ struct Session {
   std::string unit;
   // Set if it stands for a process that calls the upstream's API: what that process is known by.
   std::string process_key;
+  // Saved, for the next daemon to recognise the process by.
+  std::string process_mark;
   // Destroyed with the session, which tells its owner that nothing is left to watch.
   std::unique_ptr<SessionObserver> observer;
   TimePoint opened;
@@ -78,8 +87,7 @@ struct Session {
   uint64_t calls = 0;
   // Once it has ended, the error that its calls get.
   std::optional<Error> ended;
-  // Its process has exited, and so maps nothing any more.
-  bool exited = false;
+  std::optional<ClientExit> exit;
   // It was the last daemon's, and its client has yet to come back.
   bool awaiting_resume = false;
   TimePoint next_trim;

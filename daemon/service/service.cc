@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <functional>
 
 #include "api/session_anchor.h"
@@ -124,7 +125,7 @@ void Service::FinishRequests(TimePoint started_by) {
 
 void Service::StopStreams(TimePoint started_by) {
   broker_.StopStreams(started_by);
-  RunUntil([&] { return !broker_.HasStreams(started_by); }, 3s);
+  RunUntil([&] { return !broker_.HasStreams(started_by); }, 4s);
 }
 
 // New requests wait until those in flight have finished. If that takes long, only the ones to the
@@ -152,6 +153,16 @@ void Service::PauseRequests(TimePoint started_after) {
   }
 }
 
+// If the pause ran out of time, requests to the models that are not slow have only just started.
+void Service::FinishRecentRequests(TimePoint started_after) {
+  constexpr Duration kRecent = 1s;
+  const auto have_finished = [&] {
+    const TimePoint from = std::max<TimePoint>(started_after, loop_.Now() - kRecent);
+    return broker_.ModelsInUse(from, TimePoint::max()).empty();
+  };
+  RunUntil(have_finished, kRecent);
+}
+
 void Service::RefuseNewWork() {
   listeners_.clear();
   broker_.RefuseNewWork();
@@ -170,10 +181,12 @@ void Service::PrepareHandOver() {
   FinishRequests(signalled);
   PauseRequests(signalled + Duration(1));
   RefuseNewWork();
+  FinishRecentRequests(signalled + Duration(1));
   StopStreams(TimePoint::max());
   broker_.EndGpuLeases();
   // What is not done in a moment, the next daemon does.
   RunUntil([this] { return !broker_.NeedsUpstream(); }, 200ms);
+  broker_.SendNoMoreEnds();
   RunUntil([this] { return !broker_.NeedsUpstreamToHandOver(); }, 3s);
   TakeCanaryBack();
   lane_.Seal();

@@ -65,6 +65,7 @@ class Service {
   void FinishRequests(TimePoint started_by);
   void StopStreams(TimePoint started_by);
   void PauseRequests(TimePoint started_after);
+  void FinishRecentRequests(TimePoint started_after);
   void RefuseNewWork();
   void TakeCanaryBack();
   v1::GetStatusResponse Report(const Caller& caller, bool brief) const;

@@ -103,6 +103,18 @@ std::optional<v1::Reason> FindRefusal(const UpstreamFault& fault) {
   return reason;
 }
 
+// What a step said, if the text is an ensemble's reply. Ensembles may be nested.
+std::optional<std::string_view> FindStepError(std::string_view text) {
+  constexpr std::string_view kOpening = "in ensemble '";
+  constexpr std::string_view kClosing = "', ";
+  const bool follows_id = text.starts_with("[request id: ") && Contains(text, "] in ensemble '");
+  if (!text.starts_with(kOpening) && !follows_id) {
+    return std::nullopt;
+  }
+  const size_t end = text.find(kClosing, text.rfind(kOpening));
+  return end == std::string_view::npos ? std::string_view() : text.substr(end + kClosing.size());
+}
+
 std::optional<Error> FindShortOutput(std::string_view text) {
   const auto number = [&](std::string_view before, std::string_view after, uint64_t& value) {
     return absl::SimpleAtoi(std::string(Between(text, before, after)), &value);
@@ -200,6 +212,16 @@ std::string WithHeaderAdvice(std::string_view text) {
 Error ClassifyInference(const UpstreamFault& fault) {
   if (const std::optional<v1::Reason> reason = FindRefusal(fault)) {
     return Make(*reason, v1::OUTCOME_NOT_RUN, fault);
+  }
+  if (const std::optional<std::string_view> step = FindStepError(fault.text)) {
+    // Triton has answered, whatever the step's code. The other steps may have run.
+    const UpstreamFault answered = {.kind = Kind::kUnavailable, .text = fault.text};
+    if (FindRefusal({.kind = fault.kind, .text = std::string(*step)}) == v1::REASON_OVERLOADED) {
+      return Make(v1::REASON_OVERLOADED, v1::OUTCOME_UNKNOWN, answered);
+    }
+    if (fault.kind == Kind::kBroken) {
+      return Make(v1::REASON_UPSTREAM_UNAVAILABLE, v1::OUTCOME_UNKNOWN, answered);
+    }
   }
   if (fault.kind == Kind::kBroken || fault.kind == Kind::kUnavailable) {
     return Make(v1::REASON_UPSTREAM_UNAVAILABLE, v1::OUTCOME_UNKNOWN, fault);

@@ -120,6 +120,8 @@ class ResponseStream : public std::enable_shared_from_this<ResponseStream> {
     if (is_error && (relay_ == nullptr || !from_backend)) {
       NoteError(message.error_message(), from_backend);
       Stop();
+    } else if (is_error && !passed_on_) {
+      passed_on_ = ClassifyInference({UpstreamFault::Kind::kUncoded, message.error_message()});
     }
     v1::InferResponse response = DecodeFromGrpc(*message.mutable_infer_response());
     const bool only_the_flag =
@@ -154,6 +156,9 @@ class ResponseStream : public std::enable_shared_from_this<ResponseStream> {
            .text = status.IsOk() ? "the stream ended before its last response" : status.text});
     } else if (error_) {
       error_->set_settled(complete_);
+    } else if (passed_on_) {
+      error_ = std::move(passed_on_);
+      relay_->error_was_passed_on = true;
     }
     done_(error_ ? Failure(std::move(*error_)) : Result<>());
   }
@@ -168,6 +173,8 @@ class ResponseStream : public std::enable_shared_from_this<ResponseStream> {
   bool complete_ = false;
   // The first, which is the request's.
   std::optional<Error> error_;
+  // The first that was relayed as a response. The broker must still learn of it.
+  std::optional<Error> passed_on_;
   bool unwanted_ = false;
   std::optional<QuietCancel> stopping_;
   // Keeps this alive while no Read does.

@@ -24,6 +24,8 @@ struct Relay {
   std::optional<inference::ModelStreamInferResponse> reply;
   // Triton's gRPC code for the latest error; 0 if it gave none.
   int code = 0;
+  // The request's error has already gone to its caller, as one response of a stream.
+  bool error_was_passed_on = false;
 };
 
 }  // namespace tensorlease::daemon

@@ -2,16 +2,23 @@
 
 import os
 import signal
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from api.client import MIB, refused
+from api.namespaces import with_own_pids
 from api.routes import both_ports, lane_only
 from api.tensors import assert_same
 from dropin.app import App, fails
 from dropin.memory import Files
+from neighbours import no_peer_pidfd
 from support import wait_until
+from support.repository import MODELS as MODEL_FOLDER
+from support.repository import identity_config
+from tensorlease.v1 import tensorlease_pb2 as pb
 
 MATRIX = np.ones((1024, 1024), np.float32)
 # One step, which is an ensemble with branches.
@@ -28,6 +35,32 @@ NESTED = """
       output_map { key: "SAME_MATRIX" value: "SAME_MATRIX" }
     } }
 """
+# A decoupled model follows the branches.
+DECOUPLED = """
+    platform: "ensemble"
+    input { name: "NUMBER" data_type: TYPE_INT32 dims: [1] }
+    input { name: "MATRIX" data_type: TYPE_FP32 dims: [-1, -1] }
+    output { name: "INDEX" data_type: TYPE_INT32 dims: [1] }
+    ensemble_scheduling {
+      step {
+        model_name: "branches" model_version: -1
+        input_map { key: "NUMBER" value: "NUMBER" } input_map { key: "MATRIX" value: "MATRIX" }
+        output_map { key: "SAME_NUMBER" value: "n" } output_map { key: "SAME_MATRIX" value: "m" }
+      }
+      step {
+        model_name: "repeat_matrix" model_version: -1
+        input_map { key: "COUNT" value: "n" } input_map { key: "MATRIX" value: "m" }
+        output_map { key: "INDEX" value: "INDEX" }
+      }
+    }
+"""
+# It waits for a batch for longer than its requests may.
+IMPATIENT = """
+    dynamic_batching {
+      preferred_batch_size: [2] max_queue_delay_microseconds: 10000000
+      default_queue_policy { default_timeout_microseconds: 1000 }
+    }
+"""
 
 
 @pytest.fixture
@@ -37,8 +70,22 @@ def triton(make_triton):
 
 
 @pytest.fixture
-def daemon(make_daemon, triton, http, daemon_config):
-    daemon = make_daemon(triton, http=http, config=daemon_config)
+def sees_processes():
+    return True
+
+
+@pytest.fixture
+def daemon(make_daemon, triton, http, daemon_config, sees_processes):
+    wrapper = []
+    if not sees_processes:
+        wrapper = [*with_own_pids("--mount-proc"), sys.executable, no_peer_pidfd.__file__]
+    daemon = make_daemon(triton, http=http, config=daemon_config, wrapper=wrapper)
+    if not sees_processes:
+        # unshare does not pass signals on.
+        def signal_child(number):
+            os.kill(int(Path(f"/proc/{daemon.pid}/task/{daemon.pid}/children").read_text()), number)
+
+        daemon.send_signal = signal_child
     yield daemon
     # With a new Triton nothing is left to keep, and the daemon must stop without a trace.
     assert triton.running
@@ -60,6 +107,10 @@ def queued(triton, connect, daemon):
         assert triton.running, "Triton has crashed"
 
     return work_through
+
+
+def config_of(model):
+    return (MODEL_FOLDER / model / "config.pbtxt").read_text()
 
 
 def fail_a_branch(client, lease, model="branches"):
@@ -88,12 +139,138 @@ def test_releasing_the_lease_frees_its_memory_and_the_queued_step_still_runs(
 def test_a_client_that_has_closed_its_session_can_still_read_what_it_maps(client, daemon, queued):
     lease = client.lease(5 * MIB)
     fail_a_branch(client, lease)
-    client.events.cancel()
-    wait_until(lambda: daemon.status()["leases"][0]["registration"] == "absent")
-    assert lease.memory[64 : 64 + MATRIX.nbytes] == MATRIX.tobytes()
+    end_session(client, daemon)
+    assert_intact(lease)
     client.release(lease)
     wait_until(lambda: not daemon.files())
     queued()
+
+
+def end_session(client, daemon):
+    client.events.cancel()
+    wait_until(lambda: daemon.status()["leases"][0]["registration"] == "absent")
+
+
+def assert_intact(lease):
+    assert lease.memory[64 : 64 + MATRIX.nbytes] == MATRIX.tobytes()
+
+
+@lane_only
+def test_its_lease_goes_once_triton_has_restarted(client, daemon, triton):
+    lease = client.lease(5 * MIB)
+    fail_a_branch(client, lease)
+    end_session(client, daemon)
+    triton.models = []
+    triton.restart()
+    daemon.wait_until_empty()
+    assert_intact(lease)
+
+
+@lane_only
+@pytest.mark.parametrize("daemon_config", [{"shutdown_timeout": "100ms"}])
+def test_its_lease_is_handed_over_and_its_pages_go_when_it_is_released(
+    client, connect, daemon, queued
+):
+    lease = client.lease(5 * MIB)
+    fail_a_branch(client, lease)
+    end_session(client, daemon)
+    with lease.path.open("rb") as file:
+        daemon.restart(signal.SIGUSR2)
+        assert_intact(lease)
+        connect(daemon, session=False).call("Release", session=client.token, lease_id=lease.id)
+        wait_until(lambda: os.fstat(file.fileno()).st_blocks == 0, "the pages to go")
+    wait_until(lambda: not daemon.status().get("leases"), "the lease to go")
+    queued()
+
+
+@lane_only
+def test_the_pages_of_a_lease_that_was_revoked_go_when_it_is_released(client, daemon):
+    lease = client.lease(5 * MIB)
+    fail_a_branch(client, lease)
+    client.call("Revoke", lease_id=lease.id)
+    wait_until(lambda: daemon.status()["leases"][0]["registration"] == "absent")
+    with lease.path.open("rb") as file:
+        client.release(lease)
+        wait_until(lambda: os.fstat(file.fileno()).st_blocks == 0, "the pages to go")
+
+
+@lane_only
+@pytest.mark.parametrize("sees_processes", [False])
+@pytest.mark.parametrize("daemon_config", [{"resume_grace": "100ms"}])
+@pytest.mark.parametrize("ending", ["its stream closes", "it is not resumed"])
+def test_a_client_whose_exit_is_only_presumed_is_refunded_and_keeps_its_bytes(
+    client, daemon, ending
+):
+    lease = client.lease(5 * MIB)
+    fail_a_branch(client, lease)
+    if ending == "its stream closes":
+        client.events.cancel()
+    else:
+        daemon.restart(signal.SIGUSR2)
+    wait_until(lambda: not daemon.status().get("sessions"), "the session to go")
+    assert not daemon.files()
+    assert len(daemon.registrations()) == 1
+    assert_intact(lease)
+
+
+@both_ports
+def test_a_timeout_in_a_branchs_queue_is_an_overload_and_the_queued_step_still_runs(
+    client, daemon, triton, queued
+):
+    triton.add_model("impatient", identity_config("INT32", (1,), max_batch_size=2) + IMPATIENT)
+    config = config_of("branches").replace("dims: [1]", "dims: [-1, 1]")
+    triton.add_model("crowded", config.replace('"moody"', '"impatient"'))
+    lease = client.lease(5 * MIB)
+    with refused("OVERLOADED", "in ensemble 'crowded'", "timeout expired") as error:
+        client.infer("crowded", [lease.put("NUMBER", [[1]]), lease.put("MATRIX", MATRIX, 64)])
+    assert (error.outcome, error.settled) == (pb.OUTCOME_UNKNOWN, True)
+    registered = daemon.registrations()
+    client.release(lease)
+    wait_until(lambda: not daemon.files())
+    assert daemon.registrations() == registered
+    queued()
+
+
+@lane_only
+def test_a_stream_that_is_cancelled_meanwhile_does_not_unregister_the_region(
+    client, daemon, triton, queued
+):
+    triton.load("repeat")
+    lease = client.lease(5 * MIB)
+    registered = daemon.registrations()
+    stream = client.stream("repeat", [lease.put("COUNT", [-1], 32)])
+    next(stream)
+    with triton.gate("moody") as gate:
+        inputs = [lease.put("NUMBER", [-1]), lease.put("MATRIX", MATRIX, 64)]
+        call = client.start_infer("branches", inputs)
+        gate.wait_for_arrival()
+        stream.cancel()
+        wait_until(lambda: client.session_status().in_flight == 1, "the stream to settle")
+    with refused("MODEL_FAILED"):
+        call.result()
+    client.assert_works()
+    assert set(registered) <= set(daemon.registrations())
+    queued()
+
+
+@lane_only
+def test_a_program_for_triton_may_unregister_after_a_stream_has_failed(daemon, triton, queued):
+    matrix = 'input { name: "MATRIX" data_type: TYPE_FP32 dims: [-1, -1] }'
+    triton.add_model("repeat_matrix", config_of("repeat") + matrix)
+    triton.add_model("decoupled", DECOUPLED)
+    files = Files()
+    app = App(daemon.target, files)
+    try:
+        region, stream = app.region(size=5 * MIB), app.stream()
+        stream.send("decoupled", [region.put("NUMBER", [-1]), region.put("MATRIX", MATRIX, 64)])
+        (error,) = stream.finish()
+        assert "in ensemble 'decoupled'" in str(error)
+        app.unregister()
+        assert len(daemon.registrations()) == 1
+        queued()
+    finally:
+        app.close()
+        files.clear()
 
 
 @lane_only

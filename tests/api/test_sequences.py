@@ -7,6 +7,7 @@ from api.client import refused
 from api.routes import every_route, lane_only
 from api.sequences import Track, assert_slot_is_free, steps_seen
 from api.tensors import inline
+from api.wire import Refusal
 from support import wait_until
 from tensorlease.v1 import tensorlease_pb2 as pb
 
@@ -300,6 +301,22 @@ class TestShared:
         shared = Track(client, "forgetful_sum", id=7, shared=True)
         shared.step(1, start=True)
         Track(other, "forgetful_sum").step(2, start=True, end=True)
+        with refused("SEQUENCE_LOST"):
+            shared.step(3)
+
+    @pytest.mark.parametrize("daemon_config", [{"limits": {"total": {"sequences": 1}}}])
+    def test_once_it_is_lost_it_counts_against_no_quota(self, client, other):
+        shared = Track(client, "forgetful_sum", id=7, shared=True)
+        shared.step(1, start=True)
+
+        def start_another():
+            try:
+                return Track(other).step(2, start=True, end=True)
+            except Refusal as refusal:
+                assert refusal.reason == "QUOTA_EXCEEDED"
+                return None
+
+        assert wait_until(start_another, "the quota to be refunded") == 2
         with refused("SEQUENCE_LOST"):
             shared.step(3)
 

@@ -95,6 +95,27 @@ def test_so_is_one_with_many_streams(client, other, triton, growth):
     assert growth() < 2 * PER_CONNECTION
 
 
+@lane_only
+def test_so_is_one_that_stops_in_the_middle_of_its_streams(client, other, daemon, triton, growth):
+    count, size = 96, 8 * MIB
+    inputs = {"COUNT": [2], "SIZE": [size]}
+    assert len(list(client.stream("repeat", inputs))) == 2
+    first_gate, second_gate = triton.gate("repeat"), triton.gate()
+    parameters = {"second_gate": str(second_gate.path)}
+    streams = [client.stream("repeat", inputs, parameters=parameters) for _ in range(count)]
+    wait_until(lambda: client.session_status().in_flight == count)
+    first_gate.open()
+    for stream in streams:
+        next(stream)
+    second_gate.open()
+    wait_until(lambda: sum(it["event"] == "finished" for it in triton.journal("repeat")) > count)
+    wait_until(lambda: daemon.resident_bytes() > PER_CONNECTION / 2, "replies to pile up")
+    other.infer("matrix", {"INPUT0": ANSWER})
+
+    assert [len(list(stream)) for stream in streams] == [1] * count
+    assert growth() < 2 * PER_CONNECTION
+
+
 @both_ports
 def test_a_large_output_of_open_size_is_in_memory_once(client, growth):
     size = 600 * MIB

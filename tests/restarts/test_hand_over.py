@@ -1,18 +1,21 @@
 """SIGUSR2: the daemon finishes what it has begun, and leaves the rest to its successor."""
 
+import collections
 import concurrent.futures
 import contextlib
 import signal
+import subprocess
 import threading
 import time
 
+import numpy as np
 import pytest
 
 import tensorlease
 from api.client import SECOND_US, Client, refused
 from api.lane_wire import LaneWire
 from api.routes import both_framings, both_ports
-from api.sequences import Track
+from api.sequences import Track, steps_seen
 from api.tensors import assert_same
 from api.unsettled import assert_unsettled
 from api.wire import Refusal
@@ -120,6 +123,44 @@ def test_a_long_stream_does_not_keep_the_others_waiting(client, daemon, triton):
 
     assert any(signalled + 1.5 < moment < restarted for moment in answered)
     wait_until(lambda: triton.journal("repeat")[-1]["event"] == "cancelled")
+
+
+@pytest.mark.parametrize("daemon_config", [{"shutdown_timeout": "2s"}])
+def test_a_model_that_hangs_does_not_cost_the_others_their_requests(
+    client, connect, daemon, triton, gate
+):
+    triton.load("matrix")
+    first = client.hold(gate, "slow", {"INPUT0": [1] * 4})
+    signal_hand_over(daemon)
+    triton.gate("matrix")
+    client.submit("matrix", {"INPUT0": np.ones((1, 1), np.float32)})
+    gate.open()
+    first.result()
+
+    # A stream is open at all times, and so also when the daemon gives up on the hung request.
+    other = connect(daemon)
+    streams = collections.deque()
+    with refused("SHUTTING_DOWN") as error:
+        while True:
+            streams.append(other.stream("repeat", {"COUNT": [1]}, parameters={"delay_ms": 100}))
+            if len(streams) == 2:
+                assert len(list(streams.popleft())) == 1
+    assert error.outcome == pb.OUTCOME_NOT_RUN
+    assert daemon.wait() == 0
+
+
+def test_a_hand_over_waits_for_the_end_of_a_sequence_that_triton_has(client, daemon, triton):
+    Track(client, "running_sum").step(1, start=True)
+    with triton.gate("running_sum") as gate:
+        client.close()
+        gate.wait_for_arrival()
+        signal_hand_over(daemon)
+        with pytest.raises(subprocess.TimeoutExpired):
+            daemon.process.wait(1)
+    assert daemon.wait() == 0
+    daemon.start()
+    daemon.wait_until_empty()
+    assert steps_seen(triton, "running_sum") == [(1, True, False), (0, False, True)]
 
 
 def test_a_step_that_was_refused_at_a_hand_over_can_follow_the_one_that_ran(client, daemon, resume):

@@ -123,7 +123,7 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
 
   void OnDone(const SlotPtr& slot, const std::shared_ptr<Asked>& asked,
               const Result<v1::InferResponse>& ended) {
-    if (!ended) {
+    if (!ended && !asked->relay.error_was_passed_on) {
       const GrpcStatus status = InferenceStatus(ended.error(), *asked);
       RecordFailure(*slot, status);
       if (ended.error().outcome() != v1::OUTCOME_NOT_RUN) {

@@ -4,10 +4,11 @@ import itertools
 import json
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import triton_python_backend_utils as triton
-from scripted import Scripted, failure, response
+from scripted import Scripted, failure, pass_gate, response
 
 
 class TritonPythonModel(Scripted):
@@ -40,6 +41,8 @@ def responses(inputs, parameters):
     for index in itertools.count() if endless else range(settings["COUNT"]):
         if index == settings.get("FAIL_AT"):
             raise ValueError(f"failed at response {index}")
+        if index == 1 and "second_gate" in parameters:
+            pass_gate(Path(parameters["second_gate"]))
         yield {
             "INDEX": np.array([index], np.int32),
             "PAYLOAD": np.full(settings.get("SIZE", 4), index % 256, np.uint8),

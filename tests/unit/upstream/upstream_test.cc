@@ -42,6 +42,24 @@ TEST(Classifier, AFullQueueIsNoOutage) {
   }
 }
 
+TEST(Classifier, AnEnsemblesReplyHasSettledWhateverItsStepsCode) {
+  for (const auto& [text, reason] :
+       {std::pair("in ensemble 'a', Exceeds maximum queue size", v1::REASON_OVERLOADED),
+        std::pair("in ensemble 'a', in ensemble 'b', [request id: 7] Request timeout expired",
+                  v1::REASON_OVERLOADED),
+        std::pair("[request id: 7] in ensemble 'a', Request timeout expired",
+                  v1::REASON_OVERLOADED),
+        std::pair("in ensemble 'a', the database is away", v1::REASON_UPSTREAM_UNAVAILABLE)}) {
+    for (const UpstreamFault& fault :
+         {UpstreamFault::FromGrpc(kUnavailable, text), UpstreamFault::FromHttp(503, text)}) {
+      const Error error = ClassifyInference(fault);
+      EXPECT_EQ(error.reason(), reason) << text;
+      EXPECT_EQ(error.outcome(), v1::OUTCOME_UNKNOWN) << text;
+      EXPECT_TRUE(error.settled()) << text;
+    }
+  }
+}
+
 TEST(Classifier, AModelThatQuotesARefusalStillRan) {
   const Error error = ClassifyInference(UpstreamFault::FromGrpc(
       kInternal, "Failed to process the request(s): Unable to find shared memory region: 'x'"));
