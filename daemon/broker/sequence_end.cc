@@ -41,8 +41,8 @@ v1::InferRequest OutlineOf(const v1::InferRequest& step, const Model& model) {
       kept.set_data(input.data());
     }
   }
-  // The shapes that the model last took are the safest, but the zeros must fit in one message.
-  if (BytesOfZeros(outline.inputs()) > kMaxUpstreamBytes) {
+  // The shapes that the model last took are the safest, but large zeros get a large answer.
+  if (BytesOfZeros(outline.inputs()) > kMaxRequestBytes) {
     ShrinkOpenDimensions(outline, model);
   }
   return outline;
