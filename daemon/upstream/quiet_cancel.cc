@@ -10,8 +10,11 @@ using namespace std::chrono_literals;
 constexpr Duration kTimeToEnd = 100ms;
 // Long enough for a cancellation to reach Triton before the next response does.
 constexpr Duration kLongGap = 6ms;
-// A model that is silent for so long is queued or slow, and any moment is as good as another.
-constexpr Duration kLongSilence = 500ms;
+// A model that is silent for so long is queued or slow, and any moment is as good as another. A
+// round number would be the very moment at which many a model sends its next response.
+constexpr Duration kLongSilence = 617ms;
+// A response that follows a silence may be the first of a burst, whose rest comes within this time.
+constexpr Duration kBurst = 13ms;
 
 }  // namespace
 
@@ -25,6 +28,7 @@ void QuietCancel::NoteResponse(size_t bytes) {
     return;
   }
   const TimePoint now = scheduler_.Now();
+  const bool follows_silence = first_response_ && now - last_response_ >= kTimeToEnd;
   if (first_response_) {
     const bool is_long = now - last_response_ >= kLongGap;
     long_gaps_in_a_row_ = is_long ? long_gaps_in_a_row_ + 1 : 0;
@@ -35,8 +39,10 @@ void QuietCancel::NoteResponse(size_t bytes) {
   bytes_ += bytes;
 
   const Duration watched = now - *first_response_;
-  if (watched >= kTimeToEnd && long_gaps_in_a_row_ >= (had_short_gap_ ? 8 : 2)) {
-    CancelInGap();
+  if (follows_silence) {
+    CancelInGap(kBurst, kTimeToEnd / 2);
+  } else if (watched >= kTimeToEnd && long_gaps_in_a_row_ >= (had_short_gap_ ? 8 : 2)) {
+    CancelInGap(1ms, kLongGap / 2);
   } else if (watched >= 3 * kTimeToEnd && had_short_gap_) {
     CancelBehindFullWindow(now);
   } else {
@@ -44,11 +50,11 @@ void QuietCancel::NoteResponse(size_t bytes) {
   }
 }
 
-void QuietCancel::CancelInGap() {
+void QuietCancel::CancelInGap(Duration earliest, Duration latest) {
   // If that was the last response, the final flag follows at once.
-  timer_ = scheduler_.After(1ms, [this] {
+  timer_ = scheduler_.After(earliest, [this, latest] {
     // On a busy host the timer can be late, and the next response near.
-    if (scheduler_.Now() - last_response_ <= kLongGap / 2) {
+    if (scheduler_.Now() - last_response_ <= latest) {
       Cancel();
     } else {
       had_short_gap_ = true;

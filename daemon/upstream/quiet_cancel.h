@@ -3,7 +3,7 @@
 // Triton crashes if a cancellation reaches it just as it starts to write a response. So the stream
 // is first read on for a while, and a short one ends by itself. If it goes on, there are two cases:
 //
-// - Its responses are all far apart. It is cancelled just after one of them.
+// - Its responses are all far apart, or the last two were very far. It is cancelled just after one.
 // - Some are not. Then it is no longer read, so that its window fills and Triton's write waits.
 //   Triton only queues further responses, and the stream is cancelled in that state.
 #pragma once
@@ -23,7 +23,8 @@ class QuietCancel {
   bool MayRead() const { return !filling_window_; }
 
  private:
-  void CancelInGap();
+  // Both times count from the last response.
+  void CancelInGap(Duration earliest, Duration latest);
   void CancelBehindFullWindow(TimePoint now);
   void CancelAfter(Duration delay);
   void Cancel();

@@ -98,7 +98,7 @@ def test_a_stream_that_fails_and_then_ends_is_read_to_its_end(client):
 @lane_only
 @pytest.mark.parametrize(
     "pace",
-    [{"gap_us": 1}, {"gap_us": 3000}, {"gap_us": 40_000, "burst": 4}, {"gap_us": 400_000}],
+    [{"gap_us": 1}, {"gap_us": 3000}, {"gap_us": 40_000, "burst": 4}, {"gap_us": 500_000}],
     ids=str,
 )
 def test_an_endless_stream_stops_whatever_its_pace(client, triton, pace):
