@@ -71,7 +71,7 @@ def run_client(socket, board, seat, seed, with_cancels):
 
 
 class Load:
-    """`with_cancels` adds the work that Triton 2.51 survives only if the daemon ends it with care."""
+    """`with_cancels` adds work that Triton 2.51 survives only if the daemon ends it with care."""
 
     def __init__(self, socket, board, seat, seed, with_cancels=False):
         self._socket, self._board, self._seat = socket, board, seat

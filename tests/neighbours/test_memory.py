@@ -151,7 +151,8 @@ def test_a_dead_clients_sequences_are_all_ended_in_little_memory(
 ):
     name = f"frames_{count}"
     batching = f"""sequence_batching {{
-        max_sequence_idle_microseconds: 3600000000 oldest {{ max_candidate_sequences: {count} }} }}"""
+        max_sequence_idle_microseconds: 3600000000
+        oldest {{ max_candidate_sequences: {count} }} }}"""
     triton.add_model(name, identity_config("UINT8", shape, max_batch_size=1) + batching)
     open_sequences(client, name, shape, count)
     client.close()
