@@ -69,7 +69,8 @@ def run(triton, daemon, streams, seed):
         while concurrent.futures.wait(calls, timeout=1).not_done:
             if ") received." in triton.log()[-4096:]:
                 triton.send_signal(signal.SIGKILL)
-    assert triton.running, f"Triton ended by itself, with status {triton.wait()}"
+    begun = sum(entry["event"] == "request" for entry in triton.journal(MODEL))
+    assert triton.running, f"Triton ended by itself after {begun} streams: status {triton.wait()}"
     figures = dict(sorted(sum((call.result() for call in calls), collections.Counter()).items()))
 
     def events():
