@@ -25,7 +25,7 @@ Inference::Inference(InferenceContext& context, const Caller& caller, v1::InferR
                                            : arrived_ + DurationFromMicros(request_.timeout_us())) {
 }
 
-void Inference::Start(Result<std::shared_ptr<Session>> session) {
+void Inference::Start(const Result<std::shared_ptr<Session>>& session) {
   // Its caller may have given up while it was held.
   if (IsAnswered()) {
     return;

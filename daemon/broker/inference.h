@@ -67,7 +67,7 @@ class Inference : public std::enable_shared_from_this<Inference> {
             Answer answer, Relaying relaying);
 
   // `session` is null for a request that has none, and an error for one that is turned away.
-  void Start(Result<std::shared_ptr<Session>> session);
+  void Start(const Result<std::shared_ptr<Session>>& session);
 
   const v1::InferRequest& Request() const { return request_; }
   TimePoint Started() const { return started_; }

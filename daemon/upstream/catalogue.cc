@@ -93,7 +93,7 @@ bool HasParallelSteps(const inference::ModelConfig& config) {
     waiting.erase(next);
   }
   // A decoupled step goes on while the next one works on its first response.
-  return !waiting.empty() || (steps.size() > 0 && config.model_transaction_policy().decoupled());
+  return !waiting.empty() || (!steps.empty() && config.model_transaction_policy().decoupled());
 }
 
 std::shared_ptr<const Model> Describe(const inference::ModelConfig& config,
