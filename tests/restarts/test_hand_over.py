@@ -140,13 +140,18 @@ def test_a_model_that_hangs_does_not_cost_the_others_their_requests(
     # A stream is open at all times, and so also when the daemon gives up on the hung request.
     other = connect(daemon)
     streams = collections.deque()
-    with refused("SHUTTING_DOWN") as error:
+    finished = 0
+    # The last ones are refused, or find the daemon gone.
+    with contextlib.suppress(Refusal, ConnectionError):
         while True:
             streams.append(other.stream("repeat", {"COUNT": [1]}, parameters={"delay_ms": 100}))
             if len(streams) == 2:
-                assert len(list(streams.popleft())) == 1
-    assert error.outcome == pb.OUTCOME_NOT_RUN
+                finished += len(list(streams.popleft()))
+    for stream in streams:
+        with contextlib.suppress(Refusal, ConnectionError):
+            finished += len(list(stream))
     assert daemon.wait() == 0
+    assert finished == sum(it["event"] == "request" for it in triton.journal("repeat")) > 0
 
 
 def test_a_hand_over_waits_for_the_end_of_a_sequence_that_triton_has(client, daemon, triton):
