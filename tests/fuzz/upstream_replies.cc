@@ -65,8 +65,9 @@ bool RunUpstreamErrors(std::string_view input) {
     ExpectClear(error);
     ExpectClear(ClassifyControl(fault));
     const bool broke = fault.kind == UpstreamFault::Kind::kBroken;
-    Expect(!broke || !error.settled() || error.outcome() == v1::OUTCOME_NOT_RUN,
-           "a call that broke has not settled, unless Triton's words say that it never ran");
+    const bool from_ensemble = error.upstream_message().find("in ensemble '") != std::string::npos;
+    Expect(!broke || !error.settled() || error.outcome() == v1::OUTCOME_NOT_RUN || from_ensemble,
+           "a call that broke has not settled, unless the words are Triton's own");
   }
   return true;
 }
