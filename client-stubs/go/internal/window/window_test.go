@@ -119,10 +119,12 @@ func TestMovingForEverUsesNoMoreMemory(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
+	// How much garbage piles up depends on the load of the host, so only live memory counts.
+	runtime.GC()
 	var stats runtime.MemStats
 	runtime.ReadMemStats(&stats)
-	if grown := mappings(t, "\n") - before; grown > 500 || stats.HeapSys > 2500*size {
-		t.Errorf("there are %d more mappings, and the heap has %d bytes", grown, stats.HeapSys)
+	if grown := mappings(t, "\n") - before; grown > 500 || stats.HeapAlloc > 100*size {
+		t.Errorf("there are %d more mappings, and the heap has %d bytes", grown, stats.HeapAlloc)
 	}
 }
 
