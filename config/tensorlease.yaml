@@ -128,7 +128,6 @@ cuda:
 # Settings for single models, by name.
 models:
   # detector:
-  #   max_in_flight: ~               # Requests in Triton at once. Unset, it follows from the
-  #                                  # model's instances and batch size.
-  #   max_queued: 4096               # Requests that may wait in the daemon. More are refused.
+  #   max_in_flight: ~               # Requests in Triton at once. Unset, there is no cap.
+  #   max_queued: ~                  # Requests that may wait in the daemon. More are refused.
   #   end_abandoned_sequences: true  # Whether a sequence left open is ended with zeros.

@@ -2,7 +2,7 @@
 # Part of ./dev: the checks that are too long for CI. docs/reliability.md describes them.
 
 command_soak() {
-  local parts=(simulation mutants chaos streams flatness threads fuzz) part
+  local parts=(simulation mutants differential chaos streams flatness threads fuzz) part
   if (($# == 0)); then
     for part in "${parts[@]}"; do
       "soak_$part"
@@ -42,6 +42,14 @@ soak_mutants() {
   configure_with_tests
   build bin/broker_tests
   /usr/bin/python3 tests/unit/broker/mutants.py
+}
+
+soak_differential() {
+  setup_triton
+  configure_with_tests
+  build_daemon
+  build triton_echo
+  (run_module differential "$@")
 }
 
 soak_chaos() { run_with_real_processes chaos "$@"; }

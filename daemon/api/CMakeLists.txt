@@ -4,12 +4,18 @@ pkg_check_modules(nghttp2 REQUIRED IMPORTED_TARGET libnghttp2)
 
 tensorlease_layer(api
   SOURCES
-    brief_connections.cc call.cc frame_reader.cc handlers.cc inbox.cc lane.cc listener.cc
-    model_handlers.cc outbox.cc peer.cc process.cc router.cc session_anchor.cc
-    grpc/call.cc grpc/connection.cc grpc/health.cc grpc/http2.cc grpc/reflection.cc grpc/server.cc
-    grpc/wire.cc
+    copying.cc inference.cc model_checks.cc outputs.cc request_checks.cc
+    native/handlers.cc native/inspection.cc native/layout.cc native/model_handlers.cc
+    native/native_inference.cc native/placing.cc native/spill.cc
+    transport/brief_connections.cc transport/call.cc transport/inbox.cc transport/listener.cc
+    transport/outbox.cc transport/peer.cc transport/process.cc transport/router.cc
+    transport/session_anchor.cc
+    transport/grpc/call.cc transport/grpc/connection.cc transport/grpc/health.cc
+    transport/grpc/http2.cc transport/grpc/reflection.cc transport/grpc/server.cc
+    transport/grpc/wire.cc
+    transport/lane/frame_reader.cc transport/lane/lane.cc
     triton/errors.cc triton/infer_stream.cc triton/pass_through.cc triton/region_calls.cc
-    triton/translation.cc triton/triton_api.cc
+    triton/relayed_inference.cc triton/translation.cc triton/triton_api.cc
   PUBLIC tensorlease_upstream
   PRIVATE
-    tensorlease_standard_proto absl::inlined_vector absl::strings PkgConfig::nghttp2 ZLIB::ZLIB)
+    tensorlease_standard_proto absl::hash absl::inlined_vector absl::strings PkgConfig::nghttp2 ZLIB::ZLIB)

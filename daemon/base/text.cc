@@ -15,7 +15,8 @@ bool IsControl(utf::code_point code) {
   const bool terminal_control = code < 0x20 || (code >= 0x7f && code <= 0x9f);
   const bool line_break_or_override = code >= 0x2028 && code <= 0x202e;
   const bool direction_isolate = code >= 0x2066 && code <= 0x2069;
-  return terminal_control || line_break_or_override || direction_isolate;
+  const bool unusual_space = code == 0xa0 || code == 0x200b || code == 0x202f || code == 0xfeff;
+  return terminal_control || line_break_or_override || direction_isolate || unusual_space;
 }
 
 std::string Escape(std::string_view text, bool escape_controls) {

@@ -19,8 +19,8 @@ std::string FormatDuration(Duration duration);
 // "[1, 3, 224, 224]".
 std::string FormatShape(std::span<const int64_t> shape);
 
-// Someone else's text, safe for a terminal or a log: control characters, direction overrides and
-// invalid UTF-8 are written as escapes.
+// Someone else's text, safe for a terminal or a log: control characters, direction overrides,
+// unusual spaces and invalid UTF-8 are written as escapes.
 std::string Printable(std::string_view text);
 
 // Printable, in quotes, and cut short if it is long. For names in messages.

@@ -1,7 +1,12 @@
 tensorlease_layer(broker
   SOURCES
-    broker.cc broker_sessions.cc copying.cc events.cc inference.cc inference_reply.cc inspection.cc
-    kept_registrations.cc reply_pacer.cc layout.cc lessor.cc loans.cc model.cc model_checks.cc model_queues.cc model_stats.cc outputs.cc
-    pinning.cc quotas.cc region.cc regions.cc registration.cc request_checks.cc sequence_end.cc
-    sequences.cc session.cc tensor_size.cc twins.cc waiting_room.cc
+    api_limits.cc broker.cc broker_sessions.cc events.cc model.cc
+    client_memory/client_regions.cc client_memory/same_file_regions.cc
+    lease/kept_registrations.cc lease/lease_allocator.cc lease/region.cc lease/regions.cc
+    lease/registration.cc
+    quota/quotas.cc quota/waiting_room.cc
+    request/backoff.cc request/model_queues.cc request/model_stats.cc request/pinning.cc
+    request/reply_pacer.cc request/request.cc request/request_reply.cc
+    sequence/sequence_key.cc sequence/sequences.cc sequence/turn.cc
+    session/session.cc
   PUBLIC tensorlease_base tensorlease_saved_proto)

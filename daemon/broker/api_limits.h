@@ -3,6 +3,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
+
+#include "base/result.h"
 
 namespace tensorlease::daemon {
 
@@ -13,14 +16,20 @@ inline constexpr uint64_t kMaxReplyBytes = uint64_t{192} << 20;
 // Triton takes just under 2 GiB. The rest is room for the parameters that the daemon adds.
 inline constexpr uint64_t kMaxUpstreamBytes = (uint64_t{2} << 30) - (uint64_t{1} << 20);
 // Even an empty call takes up about this much.
-inline constexpr uint64_t kCallBytes = uint64_t{16} << 10;
+inline constexpr uint64_t kCallBytes = uint64_t{4} << 10;
 inline constexpr uint64_t kMaxChunkBytes = uint64_t{16} << 20;
 inline constexpr uint64_t kDefaultInlineLimit = uint64_t{1} << 20;
-inline constexpr int kMaxOpenCalls = 4096;
+// On a gRPC connection. The client keeps further calls waiting.
+inline constexpr int kMaxOpenCalls = 32768;
 inline constexpr int kMaxListLength = 1024;
 inline constexpr int kMaxDimensions = 32;
 inline constexpr size_t kMaxAliases = 16384;
 inline constexpr size_t kMaxNameBytes = 1024;
 inline constexpr size_t kMaxSequenceIdBytes = 128;
+
+// `what` words the error: "a tensor's name".
+Result<> CheckName(std::string_view what, std::string_view name);
+// Triton would cut the text short at a NUL.
+Result<> CheckNoNul(std::string_view what, std::string_view text);
 
 }  // namespace tensorlease::daemon

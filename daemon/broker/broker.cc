@@ -3,9 +3,7 @@
 #include "base/text.h"
 #include "broker/api_limits.h"
 #include "broker/countdown.h"
-#include "broker/layout.h"
-#include "broker/pinning.h"
-#include "broker/request_checks.h"
+#include "broker/request/pinning.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -17,17 +15,6 @@ bool Refused(Result<T>& result, Done<U>& done) {
     done(Forward(result));
   }
   return !result;
-}
-
-Result<> CheckLeaseRequest(const v1::LeaseRequest& request) {
-  if (!request.has_layout() && request.byte_size() == 0) {
-    return Fail(v1::REASON_INVALID_REQUEST, "a lease needs a layout, or a size of at least 1 byte");
-  }
-  if (request.has_layout() && request.placement().ByteSizeLong() > 0) {
-    return Fail(v1::REASON_INVALID_REQUEST, "give a layout's placement in the layout itself");
-  }
-  return request.has_layout() ? CheckLayoutSpec(request.layout())
-                              : CheckPlacement(request.placement());
 }
 
 v1::SettleResponse LeasesMadeFor(const Session& session, uint64_t request) {
@@ -58,20 +45,19 @@ Broker::Broker(const Parts& parts)
                 .name_prefix = parts.name_prefix,
                 .new_secret = parts.new_secret,
                 .on_refund = [this] { waiting_room_.Review(); }}),
-      lessor_({.scheduler = scheduler_,
-               .host = parts.host_memory,
-               .cuda = parts.cuda_memory,
-               .regions = regions_,
-               .quotas = quotas_,
-               .waiting_room = waiting_room_,
-               .events = events_}),
-      loans_({.scheduler = scheduler_,
-              .lessor = lessor_,
-              .journal = journal_,
-              .kept = regions_.Kept(),
-              .open_file = parts.open_clients_file,
-              .seed = parts.seed}),
-      queues_(scheduler_, parts.config),
+      allocator_({.scheduler = scheduler_,
+                  .host = parts.host_memory,
+                  .cuda = parts.cuda_memory,
+                  .regions = regions_,
+                  .quotas = quotas_,
+                  .waiting_room = waiting_room_,
+                  .events = events_}),
+      client_regions_({.scheduler = scheduler_,
+                       .allocator = allocator_,
+                       .journal = journal_,
+                       .kept = regions_.Kept(),
+                       .open_file = parts.open_clients_file,
+                       .seed = parts.seed}),
       sequences_({.scheduler = scheduler_,
                   .upstream = upstream_,
                   .journal = journal_,
@@ -79,13 +65,12 @@ Broker::Broker(const Parts& parts)
                   .sessions = sessions_,
                   .quotas = quotas_,
                   .seed = parts.seed}),
-      inferences_{.scheduler = scheduler_,
-                  .upstream = upstream_,
-                  .quotas = quotas_,
-                  .regions = regions_,
-                  .lessor = lessor_,
-                  .queues = queues_,
-                  .sequences = sequences_} {}
+      requests_{.scheduler = scheduler_,
+                .upstream = upstream_,
+                .quotas = quotas_,
+                .regions = regions_,
+                .sequences = sequences_,
+                .queues = {scheduler_, config_}} {}
 
 bool Broker::Idle() const {
   return sessions_.Empty() && regions_.Idle() && sequences_.Idle() && !HasRequests();
@@ -115,13 +100,14 @@ void Broker::UpstreamChanged() {
 
 HeldCalls::Models Broker::ModelsInUse(TimePoint from, TimePoint to) const {
   HeldCalls::Models models;
-  for (const Inference* request : inferences_.unsettled) {
+  for (const std::shared_ptr<Request>& request : requests_.unsettled) {
     if (request->Started() > to) {
       break;
     }
     if (request->Started() >= from) {
-      HeldCalls::Scope& scope = models[request->Request().model()];
-      if (request->Request().sequence_start()) {
+      const Job& job = request->GetJob();
+      HeldCalls::Scope& scope = models[job.model];
+      if (job.step && (job.step->start || job.step->start_if_closed || request->IsStream())) {
         scope = HeldCalls::Scope::kAllButOpenSequences;
       }
     }
@@ -131,8 +117,8 @@ HeldCalls::Models Broker::ModelsInUse(TimePoint from, TimePoint to) const {
 
 void Broker::StopStreams(TimePoint started_by) {
   // Abandoning a request may remove it from the list.
-  for (Inference* request : std::list(inferences_.unsettled)) {
-    if (request->GoesAsStream() && request->Started() <= started_by) {
+  for (const std::shared_ptr<Request>& request : std::list(requests_.unsettled)) {
+    if (request->IsStream() && request->Started() <= started_by) {
       request->Abandon(MakeError(v1::REASON_SHUTTING_DOWN,
                                  "the daemon is stopping, and the stream has outlasted its "
                                  "shutdown_timeout"));
@@ -141,8 +127,8 @@ void Broker::StopStreams(TimePoint started_by) {
 }
 
 bool Broker::HasStreams(TimePoint started_by) const {
-  return std::ranges::any_of(inferences_.unsettled, [started_by](const Inference* request) {
-    return request->GoesAsStream() && request->Started() <= started_by;
+  return std::ranges::any_of(requests_.unsettled, [started_by](const auto& request) {
+    return request->IsStream() && request->Started() <= started_by;
   });
 }
 
@@ -163,56 +149,29 @@ Result<> Broker::CheckNotStopping() const {
 }
 
 void Broker::Lease(const Caller& caller, const v1::LeaseRequest& request,
-                   std::function<bool()> given_up, Done<v1::LeaseResponse> done) {
+                   std::function<bool()> given_up, Done<v1::LeaseResponse> done,
+                   std::optional<v1::Layout> layout) {
   auto session =
       CheckNotStopping().and_then([&] { return Authenticate(caller, request.session()); });
-  Result<> checked = CheckLeaseRequest(request);
-  if (Refused(session, done) || Refused(checked, done)) {
+  if (Refused(session, done)) {
     return;
   }
-  const Lessor::Applicant applicant = {
+  const LeaseAllocator::Requester requester = {
       .session = std::move(*session),
-      .patience = lessor_.Waiting(DurationFromMicros(request.wait_us()), std::move(given_up)),
+      .wait_limit = allocator_.Waiting(DurationFromMicros(request.wait_us()), std::move(given_up)),
       .register_meanwhile = request.register_meanwhile()};
-  if (request.has_layout()) {
-    PlanAfresh(request.layout(),
-               [this, applicant, done = std::move(done)](Result<v1::Layout> layout) mutable {
-                 if (!Refused(layout, done)) {
-                   lessor_.Lease(applicant, std::move(*layout), std::move(done));
-                 }
-               });
+  if (layout) {
+    allocator_.Lease(requester, std::move(*layout), std::move(done));
     return;
   }
-  lessor_.Lease(applicant, request.placement(), request.byte_size(),
-                [done = std::move(done)](Result<std::shared_ptr<Region>> region) mutable {
-                  if (!Refused(region, done)) {
-                    v1::LeaseResponse response;
-                    *response.add_leases() = (*region)->Info();
-                    done(std::move(response));
-                  }
-                });
-}
-
-void Broker::PlanLayout(const v1::LayoutSpec& spec, Done<v1::Layout> done) {
-  Result<> checked = CheckLayoutSpec(spec);
-  if (Refused(checked, done)) {
-    return;
-  }
-  if (const auto model = upstream_.KnownModel(spec.model(), spec.version())) {
-    if (Result<v1::Layout> layout = daemon::PlanLayout(spec, *model)) {
-      done(std::move(layout));
-      return;
-    }
-  }
-  PlanAfresh(spec, std::move(done));
-}
-
-void Broker::PlanAfresh(const v1::LayoutSpec& spec, Done<v1::Layout> done) {
-  upstream_.FetchModel(
-      spec.model(), spec.version(),
-      [spec, done = std::move(done)](Result<std::shared_ptr<const Model>> model) mutable {
-        done(model ? daemon::PlanLayout(spec, **model) : Forward(model));
-      });
+  allocator_.Lease(requester, request.placement(), request.byte_size(),
+                   [done = std::move(done)](Result<std::shared_ptr<Region>> region) mutable {
+                     if (!Refused(region, done)) {
+                       v1::LeaseResponse response;
+                       *response.add_leases() = (*region)->Info();
+                       done(std::move(response));
+                     }
+                   });
 }
 
 Result<> Broker::Release(const Caller& caller, const std::string& token, uint64_t lease_id) {
@@ -311,7 +270,7 @@ void Broker::Borrow(const Caller& caller, const std::string& token, saved::Alias
                     Done<> done) {
   auto session = CheckNotStopping().and_then([&] { return Authenticate(caller, token); });
   if (!Refused(session, done)) {
-    loans_.Borrow(*session, std::move(alias), std::move(done));
+    client_regions_.Borrow(*session, std::move(alias), std::move(done));
   }
 }
 
@@ -319,20 +278,22 @@ void Broker::Return(const Caller& caller, const std::string& token, v1::MemoryKi
                     const std::optional<std::string>& name, Done<> done) {
   auto session = Authenticate(caller, token);
   if (!Refused(session, done)) {
-    loans_.Return(**session, kind, name, std::bind_front(std::move(done), Result<>()));
+    client_regions_.Return(**session, kind, name, std::bind_front(std::move(done), Result<>()));
   }
 }
 
-std::weak_ptr<Inference> Broker::Infer(const Caller& caller, v1::InferRequest&& request,
-                                       Answer answer, Relaying relaying) {
-  const auto inference = std::make_shared<Inference>(inferences_, caller, std::move(request),
-                                                     std::move(answer), std::move(relaying));
-  const v1::InferRequest& taken = inference->Request();
-  held_.Start(taken, taken.has_sequence() && !taken.sequence_start(), [this, caller, inference] {
-    inference->Start(CheckNotStopping().and_then(
-        [&] { return AuthenticateIfGiven(caller, inference->Request().session()); }));
-  });
-  return inference;
+std::weak_ptr<Request> Broker::Submit(const Caller& caller, Job job,
+                                      std::shared_ptr<Payload> payload) {
+  const auto request =
+      std::make_shared<Request>(requests_, caller.uid, std::move(job), std::move(payload));
+  const Job& taken = request->GetJob();
+  held_.Start(taken.model, taken.session,
+              taken.step ? taken.step->sequence : v1::Sequence::default_instance(),
+              /*continues_sequence=*/taken.step && !taken.step->start, [this, caller, request] {
+                request->Start(CheckNotStopping().and_then(
+                    [&] { return AuthenticateIfGiven(caller, request->GetJob().session); }));
+              });
+  return request;
 }
 
 void Broker::Settle(const Caller& caller, const v1::SettleRequest& request,
@@ -355,15 +316,15 @@ void Broker::Settle(const Caller& caller, const v1::SettleRequest& request,
   for (const auto& [id, region] : leases) {
     region->FenceInherited(one_over);
   }
-  if (Inference* inference = (*session)->requests.Bar(request.number())) {
-    inference->WhenSettled(one_over, std::move(given_up));
+  if (Request* open = (*session)->requests.Bar(request.number())) {
+    open->WhenSettled(one_over, std::move(given_up));
   } else {
     one_over();
   }
 }
 
 void Broker::EndSequence(const Caller& caller, const v1::EndSequenceRequest& request, Done<> done) {
-  held_.Start(request, /*continues_sequence=*/true,
+  held_.Start(request.model(), request.session(), request.sequence(), /*continues_sequence=*/true,
               [this, caller, request, done = std::move(done)]() mutable {
                 EndSequenceNow(caller, request, std::move(done));
               });
@@ -374,9 +335,7 @@ void Broker::EndSequenceNow(const Caller& caller, const v1::EndSequenceRequest& 
   auto session = request.sequence().shared() ? AuthenticateIfGiven(caller, request.session())
                                              : Authenticate(caller, request.session());
   // Refused like a step, so that it cannot overtake one that is sent again to the next daemon.
-  Result<> checked = CheckNotStopping()
-                         .and_then([&] { return CheckModelName(request.model(), ""); })
-                         .and_then([&] { return CheckSequence(request.sequence()); });
+  Result<> checked = CheckNotStopping();
   if (Refused(session, done) || Refused(checked, done)) {
     return;
   }
@@ -398,10 +357,9 @@ void Broker::Report(const Caller& caller, v1::GetStatusResponse& status, bool br
     events_.Report(caller, unix_time_ms, status);
   }
   status.set_session_count(sessions_.Count());
-  lessor_.Report(caller, brief, status);
-  inferences_.stats.Report(scheduler_.Now(), status);
-  status.mutable_counters()->set_shed_requests(inferences_.shed);
-  status.mutable_counters()->set_copied_bytes(inferences_.copied_bytes);
+  allocator_.Report(caller, brief, status);
+  requests_.stats.Report(scheduler_.Now(), status);
+  status.mutable_counters()->set_shed_requests(requests_.shed);
 }
 
 }  // namespace tensorlease::daemon

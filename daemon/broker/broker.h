@@ -12,14 +12,13 @@
 #include <string>
 #include <vector>
 
-#include "broker/held_calls.h"
-#include "broker/inference.h"
-#include "broker/lessor.h"
-#include "broker/loans.h"
-#include "broker/model_queues.h"
-#include "broker/regions.h"
-#include "broker/sequences.h"
-#include "broker/session.h"
+#include "broker/client_memory/client_regions.h"
+#include "broker/lease/lease_allocator.h"
+#include "broker/lease/regions.h"
+#include "broker/request/held_calls.h"
+#include "broker/request/request.h"
+#include "broker/sequence/sequences.h"
+#include "broker/session/session.h"
 #include "config/config.h"
 
 namespace tensorlease::daemon {
@@ -48,6 +47,8 @@ class Broker {
     // Secret and unique, unless `resuming`.
     std::string token;
     bool resuming = false;
+    // If set, the rest of what a resumed session holds is freed.
+    const v1::Holdings* keep = nullptr;
     // As in Session.
     std::string process_mark;
     std::string unit;
@@ -73,22 +74,23 @@ class Broker {
   Result<> Revoke(const v1::RevokeRequest& request);
 
   // `given_up` tells a call that is waiting, for room or for a fence, that it need not.
+  // With a layout, the request's own size and placement are not read.
   void Lease(const Caller& caller, const v1::LeaseRequest& request, std::function<bool()> given_up,
-             Done<v1::LeaseResponse> done);
-  void PlanLayout(const v1::LayoutSpec& spec, Done<v1::Layout> done);
+             Done<v1::LeaseResponse> done, std::optional<v1::Layout> layout = {});
+  // For the leases that a payload makes for its outputs.
+  LeaseAllocator& Allocator() { return allocator_; }
   Result<> Release(const Caller& caller, const std::string& token, uint64_t lease_id);
   void Write(const Caller& caller, v1::WriteRequest request, std::function<bool()> given_up,
              Done<> done);
   void Read(const Caller& caller, const v1::ReadRequest& request, Done<std::string> done);
 
-  // See Loans.
+  // See ClientRegions.
   void Borrow(const Caller& caller, const std::string& token, saved::Alias alias, Done<> done);
   void Return(const Caller& caller, const std::string& token, v1::MemoryKind kind,
               const std::optional<std::string>& name, Done<> done);
 
   // The result serves to abandon the request.
-  std::weak_ptr<Inference> Infer(const Caller& caller, v1::InferRequest&& request, Answer answer,
-                                 Relaying relaying = {});
+  std::weak_ptr<Request> Submit(const Caller& caller, Job job, std::shared_ptr<Payload> payload);
   void Settle(const Caller& caller, const v1::SettleRequest& request,
               std::function<bool()> given_up, Done<v1::SettleResponse> done);
   void EndSequence(const Caller& caller, const v1::EndSequenceRequest& request, Done<> done);
@@ -125,7 +127,7 @@ class Broker {
   void SaveForNextDaemon();
   // Gives up on fences and on clients' GPU mappings. The upstream must have been closed.
   void Exit() { regions_.Exit(); }
-  bool HasRequests() const { return !inferences_.unsettled.empty(); }
+  bool HasRequests() const { return !requests_.unsettled.empty(); }
   bool NeedsUpstream() const { return !sequences_.Idle() || regions_.AnyToUnregister(); }
   bool NeedsUpstreamToHandOver() const {
     return sequences_.HasSentEnds() || regions_.AnyToUnregisterBeforeHandOver();
@@ -144,6 +146,7 @@ class Broker {
   std::shared_ptr<Session> AddSession(SessionId id, const Opening& opening, Charges charges);
   Result<std::shared_ptr<Session>> NewSession(const Opening& opening);
   Result<std::shared_ptr<Session>> ResumeSession(const Opening& opening);
+  void KeepOnly(Session& session, const v1::Holdings& keep);
   void AdoptLease(const saved::Lease& lease);
   void SaveEndedSessions();
   void AdoptAliases(const SavedItems& items);
@@ -152,7 +155,6 @@ class Broker {
   template <typename Work, typename T>
   void Copy(Region& region, Work copy, std::function<bool()> given_up, Done<T> done);
   void EndSequenceNow(const Caller& caller, const v1::EndSequenceRequest& request, Done<> done);
-  void PlanAfresh(const v1::LayoutSpec& spec, Done<v1::Layout> done);
 
   Scheduler& scheduler_;
   Upstream& upstream_;
@@ -166,11 +168,10 @@ class Broker {
   std::map<SessionId, std::shared_ptr<Session>> open_sessions_;
   WaitingRoom waiting_room_;
   Regions regions_;
-  Lessor lessor_;
-  Loans loans_;
-  ModelQueues queues_;
+  LeaseAllocator allocator_;
+  ClientRegions client_regions_;
   Sequences sequences_;
-  InferenceContext inferences_;
+  RequestContext requests_;
   HeldCalls held_;
   // Of sessions that were revoked while their clients were away.
   std::set<std::string> revoked_tokens_;

@@ -4,8 +4,8 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "broker/api_limits.h"
 #include "broker/broker.h"
-#include "broker/request_checks.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -109,7 +109,26 @@ Result<std::shared_ptr<Session>> Broker::ResumeSession(const Opening& opening) {
     return Fail(v1::REASON_INVALID_REQUEST, "the session cannot be resumed: its stream is open");
   }
   (*session)->caller = opening.caller;
+  if (opening.keep != nullptr) {
+    KeepOnly(**session, *opening.keep);
+  }
   return session;
+}
+
+void Broker::KeepOnly(Session& session, const v1::Holdings& keep) {
+  const std::set<uint64_t> leases(keep.lease_ids().begin(), keep.lease_ids().end());
+  for (const std::shared_ptr<Region>& lease : LeasesOf(session)) {
+    if (!leases.contains(Number(lease->Id()))) {
+      lease->Release();
+    }
+  }
+  std::erase_if(session.lost_leases,
+                [&](const auto& lost) { return !leases.contains(Number(lost.first)); });
+  std::set<SequenceKey> sequences;
+  for (const v1::Holdings::OpenSequence& open : keep.sequences()) {
+    sequences.emplace(session.id, session.caller.uid, open.model(), open.sequence());
+  }
+  sequences_.EndAll(session.id, /*except=*/sequences);
 }
 
 std::vector<saved::Session> Broker::Adopt(const SavedItems& items) {
@@ -164,12 +183,13 @@ void Broker::SaveEndedSessions() {
 void Broker::AdoptAliases(const SavedItems& items) {
   for (const auto& [key, item] : items) {
     if (item.has_alias()) {
-      loans_.Adopt(sessions_.Find(SessionId{item.alias().session_id()}).get(), item.alias());
+      client_regions_.Adopt(sessions_.Find(SessionId{item.alias().session_id()}).get(),
+                            item.alias());
     }
   }
   // The last daemon may have died between saving a borrowed lease and its name.
   for (const auto& [id, session] : open_sessions_) {
-    Loans::ReleaseNameless(*session);
+    ClientRegions::ReleaseNameless(*session);
   }
 }
 
@@ -180,8 +200,8 @@ void Broker::AdoptLease(const saved::Lease& lease) {
     journal_.Erase(JournalKey(id));
     return;
   }
-  const Result<> adopted =
-      lease.borrowed_key().empty() ? lessor_.Adopt(owner, lease) : loans_.Adopt(owner, lease);
+  const Result<> adopted = lease.borrowed_key().empty() ? allocator_.Adopt(owner, lease)
+                                                        : client_regions_.Adopt(owner, lease);
   if (!adopted) {
     journal_.Erase(JournalKey(id));
     const Error& lost = owner->lost_leases[id] = LeaseLost(id, adopted.error().message());
@@ -222,10 +242,10 @@ void Broker::EndSession(SessionId id, const Error& cause) {
                                      FormatBytes(session.HeldBytes())));
   }
   session.observer->Ended(cause);
-  loans_.ForgetNames(session);
+  client_regions_.ForgetNames(session);
 
   // Abandoning a request removes it from the list.
-  for (Inference* request : std::set(session.requests.All())) {
+  for (Request* request : std::set(session.requests.All())) {
     request->Abandon(*session.ended);
   }
   sequences_.EndAll(id);
@@ -241,7 +261,7 @@ void Broker::ClientExited(SessionId id, ClientExit exit) {
   }
   session->exit = exit;
   if (config_.triton_api.unlink_files) {
-    Loans::RemoveFiles(*session);
+    ClientRegions::RemoveFiles(*session);
   }
   EndSession(id, MakeError(v1::REASON_CANCELLED, "its process exited"));
   for (const std::shared_ptr<Region>& lease : LeasesOf(*session)) {

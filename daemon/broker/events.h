@@ -5,7 +5,7 @@
 #include <deque>
 #include <string>
 
-#include "broker/session.h"
+#include "broker/session/session.h"
 
 namespace tensorlease::daemon {
 

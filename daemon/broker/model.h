@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <span>
 #include <string>
 
@@ -21,6 +22,9 @@ struct Model {
   // Whether the model is given the id of a sequence, and so may compute with it.
   enum class SeenIds : uint8_t { kNone, kNumbers, kText, kAny };
 
+  // Stands among `stateful_models` for the steps that could not be looked into.
+  static constexpr const char* kAnyModel = "";
+
   Result<const v1::TensorSpec*> FindInput(const std::string& name) const;
   Result<const v1::TensorSpec*> FindOutput(const std::string& name) const;
 
@@ -37,14 +41,19 @@ struct Model {
 
   v1::ModelInfo info;
   std::string config_json;
-  // How many requests it can work on at once; 0 if its configuration does not say.
+  // Its instances times its batch size, which is only a guess at what it can work on at once.
   uint32_t capacity = 0;
   // 0 if it has no priorities.
   uint64_t priority_levels = 0;
   uint64_t default_priority = 0;
   SeenIds seen_ids = SeenIds::kNone;
+  // The models that keep state by a request's sequence id: itself, or an ensemble's steps.
+  std::set<std::string> stateful_models;
+  // Inputs that the backend takes padded, in a size that their shape does not tell.
+  std::set<std::string> padded_inputs;
   // For an ensemble: whether two of its steps can be under way at once.
   bool has_parallel_steps = false;
+  bool is_cached = false;
   // After how long the upstream forgets an idle sequence; 0 if the configuration does not say.
   Duration sequence_idle_limit{0};
 };

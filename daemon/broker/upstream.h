@@ -3,49 +3,19 @@
 #pragma once
 
 #include <map>
-#include <memory>
-#include <optional>
 #include <string>
-#include <vector>
 
 #include "base/result.h"
 #include "base/scheduler.h"
 #include "broker/ids.h"
 #include "broker/memory.h"
-#include "broker/model.h"
 
 namespace tensorlease::daemon {
 
 // The upstream's regions, by name.
 using RegionList = std::map<std::string, v1::MemoryKind>;
 
-// A request that came in the upstream's own API is relayed: the broker sees to its memory, its
-// sequence and its turn, and leaves the rest for the upstream to judge and to answer in its own
-// words. That rest travels in here, unread.
-struct Relay;
-
-// A checked request, ready to go. What it refers to stays as it is until the call is done.
-struct Submission {
-  // Older Tritons refuse an empty slice, so an output that has one is asked for inline.
-  static bool InRegion(const v1::RequestedOutput& output) { return output.slice().byte_size() > 0; }
-
-  const std::string& RegionOf(const v1::Slice& slice) const {
-    return region_names->at(LeaseId{slice.lease_id()});
-  }
-
-  const v1::InferRequest& request;
-  const std::map<LeaseId, std::string>* region_names = nullptr;
-  std::optional<SequenceId> sequence_id;
-  bool to_ensemble = false;
-  // The model may choose the code of an error freely.
-  bool to_python = false;
-  Relay* relay = nullptr;
-  // False for a relayed request that fails our checks, and so is likely to be refused.
-  bool conforms = true;
-};
-
-// Takes one response of a stream. The next comes only after `more` has been called.
-using ResponseSink = Function<void(v1::InferResponse response, Task more)>;
+struct Dispatch;
 
 class Upstream {
  public:
@@ -77,21 +47,14 @@ class Upstream {
   // Lists the regions of this daemon and of its predecessors.
   virtual void ListRegions(Done<RegionList> done) = 0;
 
-  // A recent description, or null.
-  virtual std::shared_ptr<const Model> KnownModel(const std::string& name,
-                                                  const std::string& version) = 0;
-  virtual void FetchModel(const std::string& name, const std::string& version,
-                          Done<std::shared_ptr<const Model>> done) = 0;
-
   // Whether it reports an ensemble's failure before all of its steps have ended.
   virtual bool EnsemblesFailEarly() const = 0;
 
-  // An input with neither data nor a slice is sent as zeros, unless the request is relayed.
-  // In a response, outputs that went to a region have empty data. An error has its outcome, and
-  // `settled` is false if the call broke; REGISTRATION_FAILED means that a region was unknown.
-  // Both return a task that cancels the call, or null where that cannot be done safely.
-  virtual Task Infer(const Submission& submission, Done<v1::InferResponse> done) = 0;
-  virtual Task Stream(const Submission& submission, ResponseSink sink, Done<> done) = 0;
+  // Ends a sequence with `ending`, which is a Plan's and stays as it is until `done`.
+  virtual void EndSequence(const v1::InferRequest& ending, const Dispatch& dispatch, bool streams,
+                           Done<> done) = 0;
+  // How many bytes that sends.
+  virtual uint64_t SizeOfEnding(const v1::InferRequest& ending) const = 0;
 };
 
 }  // namespace tensorlease::daemon

@@ -20,7 +20,8 @@ void GiveUpAfter(grpc::ClientContext& context, Duration wait) {
 }
 
 std::optional<Duration> LongestWait(uint64_t timeout_us) {
-  return timeout_us == 0 ? std::nullopt : std::optional(DurationFromMicros(timeout_us) + kPatience);
+  return timeout_us == 0 ? std::nullopt
+                         : std::optional(DurationFromMicros(timeout_us) + kCallTimeout);
 }
 
 }  // namespace
@@ -123,12 +124,12 @@ Result<> Connection::AskTriton(Duration timeout) {
 }
 
 Result<v1::RevokeResponse> Connection::Revoke(const v1::RevokeRequest& request) {
-  return channel_->Call(&Stub::Revoke, request, kPatience);
+  return channel_->Call(&Stub::Revoke, request, kCallTimeout);
 }
 
 Result<v1::ListModelsResponse> Connection::ListModels() {
   v1::ListModelsRequest request;
-  request.set_timeout_us(kPatience.count());
+  request.set_timeout_us(kCallTimeout.count());
   return channel_->Call(&Stub::ListModels, request, LongestWait(request.timeout_us()));
 }
 
@@ -147,15 +148,15 @@ Result<v1::LeaseResponse> Connection::Lease(const v1::LeaseRequest& request) {
 }
 
 Result<v1::ReleaseResponse> Connection::Release(const v1::ReleaseRequest& request) {
-  return channel_->Call(&Stub::Release, request, kPatience);
+  return channel_->Call(&Stub::Release, request, kCallTimeout);
 }
 
 Result<v1::WriteResponse> Connection::Write(const v1::WriteRequest& request) {
-  return channel_->Call(&Stub::Write, request, kPatience);
+  return channel_->Call(&Stub::Write, request, kCallTimeout);
 }
 
 Result<v1::ReadResponse> Connection::Read(const v1::ReadRequest& request) {
-  return channel_->Call(&Stub::Read, request, kPatience);
+  return channel_->Call(&Stub::Read, request, kCallTimeout);
 }
 
 Result<v1::InferResponse> Connection::Infer(const v1::InferRequest& request) {

@@ -11,7 +11,7 @@
 namespace tensorlease::daemon {
 
 // How long a command waits for an answer that takes no real work.
-inline constexpr Duration kPatience = std::chrono::seconds(10);
+inline constexpr Duration kCallTimeout = std::chrono::seconds(10);
 
 // A brief status has no sessions, leases or events.
 enum class Detail : uint8_t { kBrief, kFull };

@@ -91,7 +91,7 @@ Result<Exit> RunInfer(const InferOptions& options) {
   RETURN_IF_ERROR(connection);
   auto described = connection->DescribeModel(
       options.model, options.version,
-      *timeout == Duration::zero() ? kPatience : std::min(*timeout, kPatience));
+      *timeout == Duration::zero() ? kCallTimeout : std::min(*timeout, kCallTimeout));
   RETURN_IF_ERROR(described);
   auto request = BuildRequest(options, described->model());
   RETURN_IF_ERROR(request);

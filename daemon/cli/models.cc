@@ -65,7 +65,7 @@ Result<std::string> List(Connection& connection, const ModelsOptions& options) {
 }
 
 Result<std::string> Describe(Connection& connection, const ModelsOptions& options) {
-  auto described = connection.DescribeModel(*options.model, options.version, kPatience);
+  auto described = connection.DescribeModel(*options.model, options.version, kCallTimeout);
   RETURN_IF_ERROR(described);
   if (!options.json) {
     return FormatModel(described->model());

@@ -46,11 +46,10 @@ struct UpstreamConfig {
 };
 
 struct ModelConfig {
-  // Requests sent to Triton at once; the rest wait. Unset, it follows from the model's instances
-  // and batch size.
+  // Requests sent to Triton at once; the rest wait.
   std::optional<uint32_t> max_in_flight;
-  // Requests that may wait; the rest are refused.
-  uint32_t max_queued = 4096;
+  // Requests that may wait; the rest are refused. Alone, it asks for a cap that suits the model.
+  std::optional<uint32_t> max_queued;
   // Whether a sequence that its client left open is ended with a request of zeros.
   bool end_abandoned_sequences = true;
 };

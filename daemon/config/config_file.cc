@@ -126,9 +126,6 @@ Result<> Read(const ValueKey& value, const Place& place) {
                              : "expected one value, not a list.");
   }
   const std::string text = Trimmed(place.node.Scalar());
-  if (text.starts_with("“") || text.starts_with("‘")) {
-    return place.Problem("typographic quotes are not quotes in YAML. Use plain ones, or none.");
-  }
   if (value.is_secret && text == kHidden) {
     return place.Problem(
         "this is what check-config prints in place of a secret. Write the secret.");

@@ -1,6 +1,7 @@
 #include "config/credentials.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/strip.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
 
@@ -10,7 +11,6 @@
 #include <memory>
 
 #include "base/text.h"
-#include "config/plain_text.h"
 #include "config/read_file.h"
 #include "config/spelling.h"
 
@@ -38,12 +38,11 @@ Result<std::string> ReadText(const std::string& path, std::string_view kind) {
   }
   auto bytes = ReadFile(file, IsLargerThan<kLargestBundle>);
   RETURN_IF_ERROR(bytes);
-  auto text = ToPlainText(*bytes, path);
-  if (!text || bytes->size() > kLargestBundle) {
-    return Fail(v1::REASON_INVALID_REQUEST, "'{}' does not hold {} as text.", Printable(path),
-                kind);
+  if (bytes->find('\0') != std::string::npos || bytes->size() > kLargestBundle) {
+    return Fail(v1::REASON_INVALID_REQUEST, "'{}' does not hold {} as text in UTF-8.",
+                Printable(path), kind);
   }
-  return text;
+  return std::string(absl::StripPrefix(*bytes, "\ufeff"));
 }
 
 // The first certificate or key in the text, read as gRPC will read it, or null.

@@ -1,13 +1,13 @@
 #include "config/quantity.h"
 
-#include <absl/strings/ascii.h>
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <cmath>
 #include <limits>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -16,9 +16,6 @@
 
 namespace tensorlease::daemon {
 namespace {
-
-// Its mantissa holds every 64-bit integer.
-using Amount = long double;
 
 struct Unit {
   uint64_t factor;
@@ -53,44 +50,13 @@ std::vector<std::string> Spellings(const Unit& unit) {
   return absl::StrSplit(unit.spellings, ' ');
 }
 
-bool IsDigit(std::string_view text, size_t index) {
-  return index < text.size() && absl::ascii_isdigit(text[index]);
-}
-
-void SkipSpaces(std::string_view& text) {
-  text.remove_prefix(std::min(text.find_first_not_of(" \t"), text.size()));
-}
-
-// Takes "12", "1.5", ".5" or "4_096" off the front.
-std::optional<Amount> TakeNumber(std::string_view& text) {
-  Amount digits = 0;
-  Amount divisor = 1;
-  bool in_fraction = false;
-  size_t length = 0;
-  for (; length < text.size(); ++length) {
-    if (IsDigit(text, length)) {
-      digits = (digits * 10) + (text[length] - '0');
-      divisor *= in_fraction ? 10 : 1;
-    } else if (text[length] == '.' && !in_fraction && IsDigit(text, length + 1)) {
-      in_fraction = true;
-    } else if (text[length] != '_' || length == 0 || !IsDigit(text, length + 1)) {
-      break;
-    }
-  }
-  text.remove_prefix(length);
-  SkipSpaces(text);
-  return length == 0 ? std::nullopt : std::optional(digits / divisor);
-}
-
-std::string_view TakeWord(std::string_view& text) {
-  const std::string_view word = text.substr(0, text.find_first_of("0123456789., \t"));
-  text.remove_prefix(word.size());
-  SkipSpaces(text);
-  return word;
+// Takes `length` bytes off the front, and the spaces after them.
+void Skip(std::string_view& text, size_t length) {
+  text.remove_prefix(std::min(text.find_first_not_of(" \t", length), text.size()));
 }
 
 Failure NotA(std::string_view kind, std::string_view text, std::string_view advice) {
-  if (text.starts_with('-') && IsDigit(text, 1)) {
+  if (text.starts_with('-')) {
     advice = "It cannot be negative.";
   } else if (text.find(',') != std::string_view::npos) {
     advice = "A comma is ambiguous: write 4096 or 1.5.";
@@ -126,20 +92,25 @@ Result<uint64_t> FindFactor(const Measure& measure, std::string_view word, std::
 
 Result<uint64_t> ParseMeasure(const Measure& measure, std::string_view text) {
   std::string_view rest = text;
-  Amount total = 0;
+  // Its mantissa holds every 64-bit integer.
+  long double total = 0;
   for (bool first = true; first || !rest.empty(); first = false) {
-    const std::optional<Amount> number = TakeNumber(rest);
-    if (!number || (!first && !measure.adds_terms)) {
+    long double number = 0;
+    const auto read = std::from_chars(rest.begin(), rest.end(), number, std::chars_format::fixed);
+    if (read.ec != std::errc() || !std::isfinite(number) || number < 0 ||
+        (!first && !measure.adds_terms)) {
       return NotA(measure.kind, text, measure.examples);
     }
-    const bool bare = first && rest.empty();
-    auto factor = bare ? measure.bare_factor : FindFactor(measure, TakeWord(rest), text);
+    Skip(rest, read.ptr - rest.begin());
+    const std::string_view word = rest.substr(0, rest.find_first_of("0123456789., \t"));
+    auto factor = first && rest.empty() ? measure.bare_factor : FindFactor(measure, word, text);
     RETURN_IF_ERROR(factor);
-    total += *number * *factor;
+    Skip(rest, word.size());
+    total += number * *factor;
   }
   // Rounding down to 0 would change the meaning: it often stands for "no limit".
   total = total > 0 && total < 1 ? 1 : std::round(total);
-  if (total > measure.most || std::isnan(total)) {
+  if (total > measure.most) {
     return Fail(v1::REASON_INVALID_REQUEST, "{} is too large for {}.", Quoted(text), measure.kind);
   }
   return static_cast<uint64_t>(total);
@@ -157,14 +128,12 @@ std::string InLargestWholeUnit(uint64_t amount, std::span<const Unit> units) {
 }  // namespace
 
 Result<uint64_t> ParseWholeNumber(std::string_view text, uint64_t least, uint64_t most) {
-  std::string_view rest = text;
-  const std::optional<Amount> number = TakeNumber(rest);
-  if (!number || !rest.empty() || *number != std::floor(*number) || *number < least ||
-      *number > most) {
+  uint64_t number = 0;
+  if (!absl::SimpleAtoi(std::string(text), &number) || number < least || number > most) {
     return NotA(fmt::format("a whole number from {} to {}", least, most), text,
                 "Write one in digits.");
   }
-  return static_cast<uint64_t>(*number);
+  return number;
 }
 
 Result<uint64_t> ParseSize(std::string_view text) {
@@ -178,12 +147,12 @@ Result<uint64_t> ParseSize(std::string_view text) {
 }
 
 Result<uint64_t> ParsePercentage(std::string_view text, uint64_t whole) {
-  std::string_view rest = text;
-  const std::optional<Amount> number = TakeNumber(rest);
-  if (!number || rest != "%" || std::isnan(*number) || *number > 100) {
+  double number = 0;
+  if (!text.ends_with('%') || !absl::SimpleAtod(std::string(text, 0, text.size() - 1), &number) ||
+      std::isnan(number) || number < 0 || number > 100) {
     return NotA("a percentage", text, "Write one from 0% to 100%.");
   }
-  return static_cast<uint64_t>(*number * whole / 100);
+  return static_cast<uint64_t>(number * static_cast<double>(whole) / 100);
 }
 
 Result<Duration> ParseDuration(std::string_view text) {

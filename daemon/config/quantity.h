@@ -10,7 +10,6 @@
 
 namespace tensorlease::daemon {
 
-// "4096", "4_096".
 Result<uint64_t> ParseWholeNumber(std::string_view text, uint64_t least, uint64_t most);
 
 // Bytes: "512MiB", "1.5 GB", "2G", "4096". kB, MB, GB and TB are powers of 1,000; the rest of

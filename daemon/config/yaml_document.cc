@@ -1,6 +1,5 @@
 #include "config/yaml_document.h"
 
-#include <absl/strings/str_split.h>
 #include <yaml-cpp/eventhandler.h>
 
 #include <algorithm>
@@ -8,7 +7,6 @@
 #include <vector>
 
 #include "base/text.h"
-#include "config/plain_text.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -39,12 +37,24 @@ class ProgressCheck : public YAML::EventHandler {
   int position_ = -1;
 };
 
+// yaml-cpp overlooks a quote that is never closed if the text ends in white space.
+void CheckQuotes(const std::string& text) {
+  try {
+    YAML::LoadAll(text + "##");
+  } catch (const YAML::Exception& error) {
+    if (error.msg == YAML::ErrorMsg::EOF_IN_SCALAR) {
+      throw;
+    }
+  }
+}
+
 std::vector<YAML::Node> LoadDocuments(const std::string& text) {
   std::istringstream stream(text);
   YAML::Parser parser(stream);
   ProgressCheck check;
   while (parser.HandleNextDocument(check)) {
   }
+  CheckQuotes(text);
   std::vector<YAML::Node> documents;
   // A stray "---" makes an empty one.
   std::ranges::copy_if(YAML::LoadAll(text), std::back_inserter(documents),
@@ -52,32 +62,21 @@ std::vector<YAML::Node> LoadDocuments(const std::string& text) {
   return documents;
 }
 
-std::string_view AdviceOnLine(std::string_view line) {
-  if (line.find('\t') < line.find_first_not_of(" \t")) {
-    return "Indent with spaces, not tabs.";
-  }
-  if (line.starts_with("```")) {
-    return "Remove the lines of backticks, which are Markdown.";
-  }
-  return "Check the indentation, colons and quotes here and on the line before.";
-}
-
-Failure SyntaxError(const YAML::Exception& error, const std::string& text, std::string_view file) {
-  const std::vector<std::string> lines = absl::StrSplit(text, '\n');
-  const size_t index = std::min<size_t>(std::max(error.mark.line, 0), lines.size() - 1);
-  return Fail(v1::REASON_INVALID_REQUEST, "{}:{}: not valid YAML: {}. {}", Printable(file),
-              index + 1, Printable(error.msg), AdviceOnLine(lines[index]));
-}
-
 }  // namespace
 
 Result<YAML::Node> ParseYamlDocument(std::string_view bytes, std::string_view file) {
-  auto text = ToPlainText(bytes, file);
-  RETURN_IF_ERROR(text);
-  // yaml-cpp overlooks a quote that is never closed if the text ends in white space.
-  text->erase(text->find_last_not_of(" \t\n") + 1);
+  std::string text(bytes);
+  // yaml-cpp does not take a lone CR for the end of a line, so a comment would hide all the rest.
+  if (text.find('\n') == std::string::npos) {
+    std::ranges::replace(text, '\r', '\n');
+  }
+  // It takes a Ctrl-D for the end of the file. After a NUL, that byte is part of UTF-16.
+  if (const size_t at = text.find_first_of({'\0', '\x04'}); at < text.size() && text[at] != '\0') {
+    return Fail(v1::REASON_INVALID_REQUEST, "{}:{}: found the control character Ctrl-D. Remove it.",
+                Printable(file), std::ranges::count(bytes.substr(0, at), '\n') + 1);
+  }
   try {
-    const std::vector<YAML::Node> documents = LoadDocuments(*text);
+    const std::vector<YAML::Node> documents = LoadDocuments(text);
     if (documents.size() > 1) {
       return Fail(v1::REASON_INVALID_REQUEST,
                   "{}:{}: a second YAML document starts here. Look above for a '---', or for a "
@@ -86,7 +85,10 @@ Result<YAML::Node> ParseYamlDocument(std::string_view bytes, std::string_view fi
     }
     return documents.empty() ? YAML::Node() : documents.front();
   } catch (const YAML::Exception& error) {
-    return SyntaxError(error, *text, file);
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "{}:{}: not valid YAML: {}. Check the colons, quotes and indentation here and "
+                "above. Use plain spaces, not tabs or no-break spaces.",
+                Printable(file), error.mark.line + 1, Printable(error.msg));
   }
 }
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "api/session_anchor.h"
+#include "api/transport/session_anchor.h"
 #include "base/log.h"
 #include "base/random.h"
 #include "base/text.h"
@@ -35,9 +35,10 @@ Service::Service(const Parts& parts)
                .seed = RandomNumber(),
                .new_secret = RandomNumber,
                .open_clients_file = OpenClientsFile}),
-      handlers_(router_, loop_, broker_, std::bind_front(&Service::Report, this)),
+      inferences_{.loop = loop_, .triton = triton_, .broker = broker_},
+      handlers_(router_, inferences_, std::bind_front(&Service::Report, this)),
       model_handlers_(router_, loop_, triton_),
-      triton_api_(loop_, broker_, triton_),
+      triton_api_(inferences_),
       lane_(loop_, router_),
       grpc_(loop_, router_, triton_api_),
       supervisor_(loop_, [this] { return StatusLine(BriefReport()); }) {}
@@ -94,6 +95,7 @@ v1::GetStatusResponse Service::Report(const Caller& caller, bool brief) const {
     status.add_warnings(ValidUtf8(warning));
   }
   triton_.Report(status);
+  status.mutable_counters()->set_copied_bytes(inferences_.copies.copied_bytes);
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   broker_.Report(caller, status, brief, Milliseconds(std::chrono::duration_cast<Duration>(now)));
   return status;

@@ -5,11 +5,11 @@
 #include <string>
 #include <vector>
 
-#include "api/grpc/server.h"
-#include "api/handlers.h"
-#include "api/lane.h"
-#include "api/listener.h"
-#include "api/model_handlers.h"
+#include "api/native/handlers.h"
+#include "api/native/model_handlers.h"
+#include "api/transport/grpc/server.h"
+#include "api/transport/lane/lane.h"
+#include "api/transport/listener.h"
 #include "broker/broker.h"
 #include "service/live_config.h"
 #include "service/systemd.h"
@@ -80,6 +80,7 @@ class Service {
   TimePoint started_;
   Triton triton_;
   Broker broker_;
+  InferenceContext inferences_;
   Router router_;
   Handlers handlers_;
   ModelHandlers model_handlers_;

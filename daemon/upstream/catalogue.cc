@@ -1,138 +1,83 @@
 #include "upstream/catalogue.h"
 
-#include <algorithm>
 #include <functional>
 #include <set>
 
-#include "base/proto_json.h"
-#include "inference/inference.pb.h"
-#include "inference/model_control.pb.h"
+#include "upstream/model_description.h"
 
 namespace tensorlease::daemon {
 namespace {
 
 using namespace std::chrono_literals;
+using inference::ModelConfigResponse;
+using inference::ModelMetadataResponse;
 
 constexpr Duration kRefreshInterval = 1s;
 constexpr Duration kKeptUnused = 30s;
 constexpr Duration kFetchDeadline = 30s;
 
-v1::TensorSpec DescribeTensor(const auto& tensor, bool batched) {
-  v1::TensorSpec spec;
-  spec.set_name(tensor.name());
-  // The two enums have the same numbers.
-  spec.set_datatype(static_cast<v1::DataType>(tensor.data_type()));
-  spec.set_is_shape_tensor(tensor.is_shape_tensor());
-  if (batched) {
-    spec.add_shape(-1);
-  }
-  spec.mutable_shape()->MergeFrom(tensor.dims());
-  return spec;
-}
+// Asks Triton for a model's configuration and metadata, and then for those of its steps.
+class Lookup : public std::enable_shared_from_this<Lookup> {
+ public:
+  Lookup(GrpcClient& client, Catalogue::Fetched done) : client_(client), done_(std::move(done)) {}
 
-v1::ModelInfo DescribeInterface(const inference::ModelConfig& config) {
-  const bool batches = config.max_batch_size() > 0;
-  v1::ModelInfo info;
-  for (const inference::ModelInput& input : config.input()) {
-    v1::TensorSpec& spec = *info.add_inputs();
-    spec = DescribeTensor(input, batches && !input.is_shape_tensor());
-    spec.set_optional(input.optional());
-  }
-  for (const inference::ModelOutput& output : config.output()) {
-    *info.add_outputs() = DescribeTensor(output, batches);
-  }
-  info.set_max_batch_size(config.max_batch_size());
-  info.set_decoupled(config.model_transaction_policy().decoupled());
-  info.set_stateful(config.has_sequence_batching());
-  // Never 0, and small enough for JavaScript's numbers.
-  info.set_revision((std::hash<std::string>()(info.SerializeAsString()) >> 12) + 1);
-  return info;
-}
-
-// An ensemble has no instances of its own, so its capacity is not known.
-uint32_t CapacityOf(const inference::ModelConfig& config) {
-  uint32_t instances = 0;
-  for (const inference::ModelInstanceGroup& group : config.instance_group()) {
-    instances += group.count() * std::max(group.gpus_size(), 1);
-  }
-  return instances * (config.has_dynamic_batching() ? std::max(config.max_batch_size(), 1) : 1);
-}
-
-Model::SeenIds SeenIdsOf(const inference::ModelConfig& config) {
-  using Control = inference::ModelSequenceBatching::Control;
-  for (const auto& input : config.sequence_batching().control_input()) {
-    for (const Control& control : input.control()) {
-      if (control.kind() == Control::CONTROL_SEQUENCE_CORRID) {
-        return control.data_type() == inference::TYPE_STRING ? Model::SeenIds::kText
-                                                             : Model::SeenIds::kNumbers;
+  void Start(const std::string& name, const std::string& version) {
+    Ask<ModelConfigResponse>("ModelConfig", {name, version}, [this, name, version](auto config) {
+      if (!config) {
+        done_(Failure(ClassifyControl(config.error())));
+        return;
       }
-    }
+      Ask<ModelMetadataResponse>("ModelMetadata", {name, version},
+                                 std::bind_front(&Lookup::OnMetadata, this, std::move(*config)));
+    });
   }
-  // Any of an ensemble's steps may see them.
-  return config.has_ensemble_scheduling() ? Model::SeenIds::kAny : Model::SeenIds::kNone;
-}
 
-// Whether two of an ensemble's steps can be under way at once.
-bool HasParallelSteps(const inference::ModelConfig& config) {
-  using Step = inference::ModelEnsembling::Step;
-  std::set<std::string> tensors;
-  for (const inference::ModelInput& input : config.input()) {
-    tensors.insert(input.name());
+ private:
+  using Name = std::pair<std::string, std::string>;
+
+  template <typename Response>
+  void Ask(const char* method, const Name& model, Function<void(Reply<Response>)> then) {
+    inference::ModelName request;
+    request.set_name(model.first);
+    request.set_version(model.second);
+    client_.Call<Response>(method, request, {.deadline = kFetchDeadline},
+                           [self = shared_from_this(), then = std::move(then)](
+                               Reply<Response> reply) mutable { then(std::move(reply)); });
   }
-  const auto is_ready = [&](const Step* step) {
-    return std::all_of(step->input_map().begin(), step->input_map().end(),
-                       [&](const auto& input) { return tensors.contains(input.second); });
-  };
-  const auto& steps = config.ensemble_scheduling().step();
-  std::vector<const Step*> waiting(steps.pointer_begin(), steps.pointer_end());
-  while (std::ranges::count_if(waiting, is_ready) == 1) {
-    const auto next = std::ranges::find_if(waiting, is_ready);
-    for (const auto& [name, tensor] : (*next)->output_map()) {
-      tensors.insert(tensor);
-    }
-    waiting.erase(next);
-  }
-  // A decoupled step goes on while the next one works on its first response.
-  return !waiting.empty() || (!steps.empty() && config.model_transaction_policy().decoupled());
-}
 
-std::shared_ptr<const Model> Describe(const inference::ModelConfig& config,
-                                      const inference::ModelMetadataResponse& metadata) {
-  Model model = {.info = DescribeInterface(config),
-                 .config_json = ToJson(config),
-                 .capacity = CapacityOf(config),
-                 .priority_levels = config.dynamic_batching().priority_levels(),
-                 .default_priority = config.dynamic_batching().default_priority_level(),
-                 .seen_ids = SeenIdsOf(config),
-                 .has_parallel_steps = HasParallelSteps(config),
-                 .sequence_idle_limit = DurationFromMicros(
-                     config.sequence_batching().max_sequence_idle_microseconds())};
-  model.info.set_name(metadata.name());
-  model.info.set_platform(metadata.platform());
-  *model.info.mutable_versions() = metadata.versions();
-  return std::make_shared<const Model>(std::move(model));
-}
-
-void FetchFromTriton(GrpcClient& client, const inference::ModelName& name,
-                     Catalogue::Fetched done) {
-  using inference::ModelConfigResponse;
-  using inference::ModelMetadataResponse;
-  const GrpcClient::Options options = {.deadline = kFetchDeadline};
-  auto on_config = [&client, name, options,
-                    done = std::move(done)](Reply<ModelConfigResponse> config) mutable {
-    if (!config) {
-      done(Failure(ClassifyControl(config.error())));
+  void OnMetadata(const ModelConfigResponse& config, const Reply<ModelMetadataResponse>& metadata) {
+    if (!metadata) {
+      done_(Failure(ClassifyControl(metadata.error())));
       return;
     }
-    auto on_metadata = [config = std::move(*config),
-                        done = std::move(done)](const Reply<ModelMetadataResponse>& reply) mutable {
-      done(reply.map(std::bind_front(Describe, std::cref(config.config())))
-               .map_error(ClassifyControl));
-    };
-    client.Call<ModelMetadataResponse>("ModelMetadata", name, options, std::move(on_metadata));
-  };
-  client.Call<ModelConfigResponse>("ModelConfig", name, options, std::move(on_config));
-}
+    model_ = DescribeModel(config.config(), *metadata);
+    AskForSteps(config.config());
+  }
+
+  void AskForSteps(const inference::ModelConfig& config) {
+    for (const auto& step : config.ensemble_scheduling().step()) {
+      const Name name = {step.model_name(),
+                         step.model_version() < 0 ? "" : std::to_string(step.model_version())};
+      if (!asked_.insert(name).second) {
+        continue;
+      }
+      Ask<ModelConfigResponse>("ModelConfig", name, [this](const auto& reply) {
+        ++answered_;
+        AddStep(reply ? &reply->config() : nullptr, model_);
+        AskForSteps(reply ? reply->config() : inference::ModelConfig::default_instance());
+      });
+    }
+    if (answered_ == asked_.size()) {
+      done_(std::make_shared<const Model>(std::move(model_)));
+    }
+  }
+
+  GrpcClient& client_;
+  Catalogue::Fetched done_;
+  Model model_;
+  std::set<Name> asked_;
+  size_t answered_ = 0;
+};
 
 }  // namespace
 
@@ -159,12 +104,9 @@ void Catalogue::StartFetch(const Key& key) {
   Entry& entry = entries_.at(key);
   entry.fetching = true;
   entry.refresh.reset();
-  inference::ModelName name;
-  name.set_name(key.first);
-  name.set_version(key.second);
-  FetchFromTriton(client_, name,
-                  [this, key, waiters = std::exchange(entry.waiting, {})](
-                      const auto& model) mutable { OnFetched(key, std::move(waiters), model); });
+  auto on_fetched = [this, key, waiters = std::exchange(entry.waiting, {})](
+                        const auto& model) mutable { OnFetched(key, std::move(waiters), model); };
+  std::make_shared<Lookup>(client_, std::move(on_fetched))->Start(key.first, key.second);
 }
 
 void Catalogue::OnFetched(const Key& key, std::vector<Fetched> waiters,

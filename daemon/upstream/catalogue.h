@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "broker/model.h"
-#include "upstream/grpc_client.h"
+#include "upstream/grpc/client.h"
 
 namespace tensorlease::daemon {
 

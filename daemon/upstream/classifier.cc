@@ -1,5 +1,6 @@
 #include "upstream/classifier.h"
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
 
 #include <algorithm>
@@ -49,6 +50,8 @@ constexpr auto kRefusals = std::to_array<Refusal>({
     {kRestricted, v1::REASON_UPSTREAM_REJECTED},
     {"explicit model load / unload is not allowed", v1::REASON_UPSTREAM_REJECTED},
     {"Server not ready", v1::REASON_UPSTREAM_UNAVAILABLE},
+    {"Server exiting", v1::REASON_UPSTREAM_UNAVAILABLE},
+    {"Server is stopping", v1::REASON_UPSTREAM_UNAVAILABLE},
     {"GRPC server is shutting down", v1::REASON_UPSTREAM_UNAVAILABLE},
     // From our own gRPC library.
     {"failed to connect to all addresses", v1::REASON_UPSTREAM_UNAVAILABLE},
@@ -57,6 +60,17 @@ constexpr auto kRefusals = std::to_array<Refusal>({
 
 bool Contains(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
+}
+
+// The state of a connection can lag, and a proxy keeps its own up.
+bool MentionsLostConnection(std::string_view text) {
+  constexpr auto kWords = std::to_array<std::string_view>(
+      {"socket", "connect", "recvmsg", "sendmsg", "broken pipe", "transport", "endpoint",
+       "keepalive", "ping", "goaway", "os error", "secure ", "cancelling all calls", "shutdown",
+       "no healthy upstream", "reset", "http2"});
+  const std::string lower = absl::AsciiStrToLower(std::string(text));
+  return text.empty() ||
+         std::ranges::any_of(kWords, [&](std::string_view word) { return Contains(lower, word); });
 }
 
 // What lies between two markers, or nothing.
@@ -155,7 +169,7 @@ Error Make(v1::Reason reason, v1::Outcome outcome, const UpstreamFault& fault) {
 
 }  // namespace
 
-UpstreamFault UpstreamFault::FromGrpc(int code, std::string text) {
+UpstreamFault UpstreamFault::FromGrpc(int code, std::string text, bool is_connected) {
   // Those of grpc::StatusCode that Triton uses and gRPC itself seldom does.
   enum : uint8_t {
     kUnknown = 2,
@@ -163,7 +177,8 @@ UpstreamFault UpstreamFault::FromGrpc(int code, std::string text) {
     kNotFound = 5,
     kAlreadyExists = 6,
     kUnimplemented = 12,
-    kInternal = 13
+    kInternal = 13,
+    kUnavailable = 14
   };
   // Only the opening counts: Triton quotes the names and keys that clients choose.
   constexpr auto kTransportOpenings =
@@ -181,6 +196,11 @@ UpstreamFault UpstreamFault::FromGrpc(int code, std::string text) {
       return {.kind = Kind::kNotFound, .text = std::move(text)};
     case kInternal:
       return {.kind = Kind::kFailed, .text = std::move(text)};
+    case kUnavailable:
+      if (is_connected && !MentionsLostConnection(text)) {
+        return {.kind = Kind::kUnavailable, .text = std::move(text)};
+      }
+      [[fallthrough]];
     default:
       return {.kind = Kind::kBroken, .text = std::move(text)};
   }
@@ -216,14 +236,17 @@ Error ClassifyInference(const UpstreamFault& fault) {
   if (const std::optional<std::string_view> step = FindStepError(fault.text)) {
     // Triton has answered, whatever the step's code. The other steps may have run.
     const UpstreamFault answered = {.kind = Kind::kUnavailable, .text = fault.text};
-    if (FindRefusal({.kind = fault.kind, .text = std::string(*step)}) == v1::REASON_OVERLOADED) {
-      return Make(v1::REASON_OVERLOADED, v1::OUTCOME_UNKNOWN, answered);
+    const Kind kind = fault.kind == Kind::kUncoded ? Kind::kRefused : fault.kind;
+    const auto reason = FindRefusal({.kind = kind, .text = std::string(*step)});
+    if (reason == v1::REASON_OVERLOADED || reason == v1::REASON_SEQUENCE_LOST ||
+        reason == v1::REASON_UPSTREAM_UNAVAILABLE) {
+      return Make(*reason, v1::OUTCOME_UNKNOWN, answered);
     }
     if (fault.kind == Kind::kBroken) {
-      return Make(v1::REASON_UPSTREAM_UNAVAILABLE, v1::OUTCOME_UNKNOWN, answered);
+      return Make(v1::REASON_MODEL_FAILED, v1::OUTCOME_RAN, answered);
     }
   }
-  if (fault.kind == Kind::kBroken || fault.kind == Kind::kUnavailable) {
+  if (fault.kind == Kind::kBroken) {
     return Make(v1::REASON_UPSTREAM_UNAVAILABLE, v1::OUTCOME_UNKNOWN, fault);
   }
   if (const std::optional<Error> short_output = FindShortOutput(fault.text)) {
@@ -232,14 +255,15 @@ Error ClassifyInference(const UpstreamFault& fault) {
     return error;
   }
   // A model can refuse too, so a refusal in unknown words proves nothing.
-  return fault.kind == Kind::kFailed || fault.kind == Kind::kUncoded
+  return fault.kind != Kind::kRefused && fault.kind != Kind::kNotFound
              ? Make(v1::REASON_MODEL_FAILED, v1::OUTCOME_RAN, fault)
              : Make(v1::REASON_UPSTREAM_REJECTED, v1::OUTCOME_UNKNOWN, fault);
 }
 
 Error ClassifyControl(const UpstreamFault& fault) {
+  const Kind kind = fault.kind == Kind::kUnavailable ? Kind::kBroken : fault.kind;
   Error error = ClassifyInference(
-      {.kind = fault.kind == Kind::kFailed ? Kind::kRefused : fault.kind, .text = fault.text});
+      {.kind = kind == Kind::kFailed ? Kind::kRefused : kind, .text = fault.text});
   error.clear_outcome();
   error.clear_settled();
   return error;

@@ -25,7 +25,8 @@ struct UpstreamFault {
     kBroken,
   };
 
-  static UpstreamFault FromGrpc(int code, std::string text);
+  // gRPC itself says "unavailable" only when the connection is lost.
+  static UpstreamFault FromGrpc(int code, std::string text, bool is_connected = false);
   static UpstreamFault FromHttp(unsigned status, std::string text);
 
   Kind kind;

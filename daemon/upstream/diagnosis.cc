@@ -14,7 +14,7 @@
 #include "base/random.h"
 #include "base/region_name.h"
 #include "inference/inference.pb.h"
-#include "upstream/http_client.h"
+#include "upstream/http/client.h"
 
 namespace tensorlease::daemon {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "broker/memory.h"
 #include "config/config.h"
-#include "upstream/grpc_client.h"
+#include "upstream/grpc/client.h"
 
 namespace tensorlease::daemon {
 

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "upstream/catalogue.h"
-#include "upstream/grpc_client.h"
+#include "upstream/grpc/client.h"
 
 namespace tensorlease::daemon {
 

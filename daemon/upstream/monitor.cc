@@ -143,7 +143,7 @@ void Monitor::OnGreeted(const Result<>& canary) {
 }
 
 void Monitor::LogProblems() const {
-  for (const std::string& problem : {Antiquity(), header_problem_}) {
+  for (const std::string& problem : {TooOldWarning(), header_problem_}) {
     if (!problem.empty()) {
       Log(Severity::kWarning, "{}", problem);
     }
@@ -212,7 +212,7 @@ void Monitor::TakeCanaryBack() {
                        [this](const Result<>&) { on_retired_(); });
 }
 
-std::string Monitor::Antiquity() const {
+std::string Monitor::TooOldWarning() const {
   if (release_.first == 0 || VersionIsAtLeast(2, 50)) {
     return {};
   }
@@ -237,7 +237,7 @@ void Monitor::Report(v1::UpstreamStatus& status) const {
     status.set_problem(outage_->message());
   } else if (up_) {
     // Not in the middle of a greeting, when a problem would read as the cause of an outage.
-    status.set_problem(refusal.empty() ? Antiquity() : refusal);
+    status.set_problem(refusal.empty() ? TooOldWarning() : refusal);
   }
 }
 

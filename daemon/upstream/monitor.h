@@ -51,7 +51,7 @@ class Monitor {
   void ProbeLater();
   void TakeCanaryBack();
   // The warning for a Triton that is too old; empty for others.
-  std::string Antiquity() const;
+  std::string TooOldWarning() const;
 
   Scheduler& scheduler_;
   GrpcClient& client_;

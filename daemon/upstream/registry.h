@@ -6,10 +6,10 @@
 #include <optional>
 #include <string>
 
-#include "broker/account.h"
+#include "broker/quota/account.h"
 #include "broker/upstream.h"
-#include "upstream/grpc_client.h"
-#include "upstream/http_route.h"
+#include "upstream/grpc/client.h"
+#include "upstream/http/route.h"
 
 namespace tensorlease::daemon {
 

@@ -3,20 +3,12 @@
 #include <functional>
 
 #include "base/region_name.h"
-#include "upstream/grpc_inference.h"
-#include "upstream/relay.h"
+#include "base/text.h"
+#include "broker/api_limits.h"
+#include "upstream/grpc/unary.h"
+#include "upstream/sequence_end.h"
 
 namespace tensorlease::daemon {
-namespace {
-
-// A relayed request must get the answer that gRPC would give. HTTP has no room for what we do not
-// understand, and gives several of the codes that a Python model can choose the same status.
-bool NeedsGrpc(const Submission& submission) {
-  return submission.relay != nullptr && (!submission.relay->is_plain || !submission.conforms ||
-                                         submission.to_python || submission.to_ensemble);
-}
-
-}  // namespace
 
 Triton::Triton(Loop& loop, const UpstreamConfig& config, SelectOwn select_own, Canary& canary,
                Task on_change)
@@ -26,6 +18,7 @@ Triton::Triton(Loop& loop, const UpstreamConfig& config, SelectOwn select_own, C
       may_copy_(config.copy_fallback),
       on_change_(std::move(on_change)),
       grpc_(loop, config),
+      channels_(loop, grpc_),
       http_(loop, config, canary.RegionName()),
       registry_(loop, grpc_, http_, [this](const Error& cause) { monitor_.MarkDown(cause); }),
       replaced_(loop, registry_, canary),
@@ -83,16 +76,6 @@ void Triton::FetchModel(const std::string& name, const std::string& version,
   }
 }
 
-template <typename T>
-Done<T> Triton::LearningFromErrors(const Submission& submission, Done<T> done) {
-  return [this, &request = submission.request, done = std::move(done)](Result<T>&& result) mutable {
-    if (!result) {
-      DoubtWhatIsKnown(request.model(), result.error());
-    }
-    done(std::move(result));
-  };
-}
-
 void Triton::DoubtWhatIsKnown(const std::string& model, const Error& error) {
   switch (error.reason()) {
     case v1::REASON_UPSTREAM_UNAVAILABLE:
@@ -112,37 +95,68 @@ void Triton::DoubtWhatIsKnown(const std::string& model, const Error& error) {
   }
 }
 
-Task Triton::Infer(const Submission& submission, Done<v1::InferResponse> done) {
-  done = LearningFromErrors(submission, std::move(done));
-  if (submission.relay != nullptr) {
-    submission.relay->reply.reset();
-    submission.relay->code = 0;
-  }
-  if (NeedsGrpc(submission) || !http_.Takes(submission)) {
-    return InferOverGrpc(submission, std::move(done));
-  }
-  counters_.set_http_requests(counters_.http_requests() + 1);
-  http_.Infer(submission, std::move(done), [this, submission](Done<v1::InferResponse> unsent) {
-    InferOverGrpc(submission, std::move(unsent));
-  });
-  // Closing the connection would cancel nothing.
-  return nullptr;
+Task Triton::Submit(const Submission& submission, ReplySink sink) {
+  sink.done = [this, &request = submission.request,
+               done = std::move(sink.done)](TritonReply&& reply) mutable {
+    if (!reply.response) {
+      DoubtWhatIsKnown(request.model(), reply.response.error());
+    }
+    done(std::move(reply));
+  };
+  return Route(submission, std::move(sink));
 }
 
-Task Triton::InferOverGrpc(const Submission& submission, Done<v1::InferResponse> done) {
+Task Triton::Route(const Submission& submission, ReplySink sink) {
+  if (sink.part != nullptr) {
+    counters_.set_stream_requests(counters_.stream_requests() + 1);
+    return channels_.Submit(submission, std::move(sink));
+  }
+  const bool is_in_order = submission.dispatch.channel != 0;
+  if (!is_in_order && !submission.needs_grpc && http_.Takes(submission)) {
+    counters_.set_http_requests(counters_.http_requests() + 1);
+    auto otherwise = [this, again = submission](Function<void(TritonReply)> done) mutable {
+      again.needs_grpc = true;
+      Route(again, {.done = std::move(done)});
+    };
+    http_.Infer(submission, std::move(sink.done), std::move(otherwise));
+    // Closing the connection would cancel nothing.
+    return nullptr;
+  }
   counters_.set_grpc_requests(counters_.grpc_requests() + 1);
-  Task cancel = daemon::InferOverGrpc(scheduler_, grpc_, submission, std::move(done));
-  // Cancelling a unary call can crash an older Triton.
+  Task cancel = is_in_order ? channels_.Submit(submission, std::move(sink))
+                            : InferOverGrpc(scheduler_, grpc_, submission, std::move(sink.done));
+  // Cancelling a plain request can crash an older Triton.
   return monitor_.VersionIsAtLeast(2, 59) ? std::move(cancel) : nullptr;
 }
 
-Task Triton::Stream(const Submission& submission, ResponseSink sink, Done<> done) {
-  counters_.set_stream_requests(counters_.stream_requests() + 1);
-  if (submission.relay != nullptr && submission.relay->on_stream) {
-    submission.relay->on_stream();
+void Triton::EndSequence(const v1::InferRequest& ending, const Dispatch& dispatch, bool streams,
+                         Done<> done) {
+  if (const uint64_t bytes = SizeOfEnding(ending); bytes > kMaxUpstreamBytes) {
+    scheduler_.Soon(std::bind_front(
+        std::move(done),
+        Fail(v1::REASON_LIMIT_EXCEEDED, "its inputs take {}, which is more than Triton takes",
+             FormatBytes(bytes))));
+    return;
   }
-  return StreamOverGrpc(scheduler_, grpc_, submission, std::move(sink),
-                        LearningFromErrors(submission, std::move(done)));
+  auto kept = std::make_unique<Dispatch>(dispatch);
+  const Submission submission = {.request = ending, .dispatch = *kept};
+  ReplySink sink = {
+      .done = [kept = std::move(kept), done = std::move(done)](TritonReply reply) mutable {
+        done(reply.response ? Result<>() : Forward(reply.response));
+      }};
+  if (streams) {
+    sink.part = [](const TritonReply&, Task more) { more(); };
+  }
+  Submit(submission, std::move(sink));
+}
+
+uint64_t Triton::SizeOfEnding(const v1::InferRequest& ending) const {
+  return BytesOfZeros(ending.inputs());
+}
+
+void Triton::Retire(Task done) {
+  channels_.CloseIdle();
+  monitor_.Retire(std::move(done));
 }
 
 void Triton::Close() {

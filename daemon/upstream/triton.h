@@ -8,8 +8,8 @@
 #include "broker/upstream.h"
 #include "config/config.h"
 #include "upstream/catalogue.h"
-#include "upstream/grpc_client.h"
-#include "upstream/http_route.h"
+#include "upstream/grpc/channel.h"
+#include "upstream/http/route.h"
 #include "upstream/model_control.h"
 #include "upstream/monitor.h"
 #include "upstream/registry.h"
@@ -33,13 +33,19 @@ class Triton final : public Upstream {
   void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) override;
   void ConfirmFence(TimePoint sent, Task confirmed) override;
   void ListRegions(Done<RegionList> done) override;
-  std::shared_ptr<const Model> KnownModel(const std::string& name,
-                                          const std::string& version) override;
-  void FetchModel(const std::string& name, const std::string& version,
-                  Done<std::shared_ptr<const Model>> done) override;
-  Task Infer(const Submission& submission, Done<v1::InferResponse> done) override;
-  Task Stream(const Submission& submission, ResponseSink sink, Done<> done) override;
+  void EndSequence(const v1::InferRequest& ending, const Dispatch& dispatch, bool streams,
+                   Done<> done) override;
+  uint64_t SizeOfEnding(const v1::InferRequest& ending) const override;
   bool EnsemblesFailEarly() const override { return !monitor_.VersionIsAtLeast(2, 66); }
+
+  // A recent description, or null.
+  std::shared_ptr<const Model> KnownModel(const std::string& name, const std::string& version);
+  void FetchModel(const std::string& name, const std::string& version,
+                  Done<std::shared_ptr<const Model>> done);
+
+  // Calls back only after it has returned. Returns a task that cancels the request, or null where
+  // that cannot be done safely.
+  Task Submit(const Submission& submission, ReplySink sink);
 
   ModelControl& Models() { return models_; }
   // For calls that are passed through.
@@ -48,15 +54,13 @@ class Triton final : public Upstream {
   void Report(v1::GetStatusResponse& status) const;
 
   // Stopping: take the canary back, then break what is still open, then wait for Idle.
-  void Retire(Task done) { monitor_.Retire(std::move(done)); }
+  void Retire(Task done);
   void Close();
   bool Idle() const { return grpc_.Idle() && registry_.Idle() && replaced_.Idle(); }
 
  private:
   void OnChange();
-  Task InferOverGrpc(const Submission& submission, Done<v1::InferResponse> done);
-  template <typename T>
-  Done<T> LearningFromErrors(const Submission& submission, Done<T> done);
+  Task Route(const Submission& submission, ReplySink sink);
   void DoubtWhatIsKnown(const std::string& model, const Error& error);
 
   Scheduler& scheduler_;
@@ -65,6 +69,7 @@ class Triton final : public Upstream {
   bool may_copy_;
   Task on_change_;
   GrpcClient grpc_;
+  Channels channels_;
   HttpRoute http_;
   Registry registry_;
   ReplacedTritons replaced_;

@@ -3,15 +3,23 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <limits>
 #include <string>
 #include <string_view>
 
-#include "broker/upstream.h"
-#include "upstream/grpc_client.h"
+#include "upstream/submission.h"
 
 namespace tensorlease::daemon {
+
+// Whether a parameter is Triton's own, rather than the caller's or the model's.
+inline bool IsReservedParameter(std::string_view name) {
+  constexpr auto kReserved =
+      std::to_array<std::string_view>({"priority", "timeout", "headers", "binary_data_output",
+                                       "sequence_id", "sequence_start", "sequence_end"});
+  return name.starts_with("triton_") || std::ranges::count(kReserved, name) > 0;
+}
 
 // Triton takes few parameters unsigned.
 inline int64_t Signed(uint64_t value) {
@@ -36,15 +44,15 @@ void VisitOutputParameters(const Submission& submission, const v1::RequestedOutp
 }
 
 void VisitSequenceParameters(const Submission& submission, auto visit) {
-  const v1::InferRequest& request = submission.request;
-  if (submission.sequence_id) {
-    if (const auto* text = std::get_if<std::string>(&*submission.sequence_id)) {
+  if (const std::optional<SequenceId>& id = submission.dispatch.sequence_id) {
+    if (const auto* text = std::get_if<std::string>(&*id)) {
       visit("sequence_id", *text);
     } else {
-      visit("sequence_id", Signed(std::get<uint64_t>(*submission.sequence_id)));
+      // Triton takes the id signed, and casts it back.
+      visit("sequence_id", static_cast<int64_t>(std::get<uint64_t>(*id)));
     }
-    visit("sequence_start", request.sequence_start());
-    visit("sequence_end", request.sequence_end());
+    visit("sequence_start", submission.dispatch.sequence_start);
+    visit("sequence_end", submission.request.sequence_end());
   }
 }
 

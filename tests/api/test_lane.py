@@ -111,11 +111,10 @@ def test_every_call_gets_exactly_one_last_frame(client, gate):
     assert_nothing_more(client)
 
 
-def test_a_connection_has_at_most_4096_calls_open(client, gate):
+def test_a_connection_may_have_tens_of_thousands_of_calls_open(client, gate):
     client.hold(gate, "slow", FOUR, number=1)
-    waiting = [client.start("Settle", number=1) for _ in range(4096 - 2)]
-    with refused("LIMIT_EXCEEDED"):
-        client.status()
+    waiting = [client.start("Settle", number=1) for _ in range(20_000)]
+    assert client.session_status().in_flight == 1
     gate.open()
     for call in waiting:
         call.result()

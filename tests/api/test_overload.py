@@ -127,14 +127,23 @@ def test_a_slow_request_holds_up_no_other_model_or_session(client, other, gate):
 
 
 @lane_only
-def test_without_configuration_the_cap_keeps_all_instances_busy_and_the_rest_back(client, gate):
+def test_without_configuration_every_request_goes_to_triton_at_once(client, gate):
     calls = [client.start_infer("slow", FOUR, parameters=gate.parameters) for _ in range(200)]
-    gate.wait_for_arrival(2)
-    wait_until(lambda: client.session_status().in_flight == 200)
-    assert client.sent_upstream() < 100
+    wait_until(lambda: client.sent_upstream() == 200)
     gate.open()
     for call in calls:
         assert_same(client.finish(call)["OUTPUT0"], [1] * 4)
+
+
+def test_a_queue_timeout_sheds_what_a_model_without_a_cap_cannot_take_on(client, gate):
+    fields = {"parameters": gate.parameters, "queue_timeout_us": 50_000}
+    calls = [client.start_infer("slow", FOUR, **fields) for _ in range(200)]
+    with refused("OVERLOADED") as error:
+        calls[-1].result()
+    assert error.outcome == pb.OUTCOME_NOT_RUN
+    assert client.sent_upstream() < 100
+    gate.open()
+    assert_same(client.finish(calls[0])["OUTPUT0"], [1] * 4)
 
 
 def test_a_lease_released_while_its_request_waits_serves_it_still(client, daemon, gate):

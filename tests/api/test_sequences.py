@@ -329,3 +329,26 @@ class TestShared:
         shared, private = Track(client, id=7, shared=True), Track(other, id=7)
         assert [shared.step(1, start=True), private.step(100, start=True)] == [1, 100]
         assert [shared.step(2, end=True), private.step(200, end=True)] == [3, 300]
+
+
+def test_the_daemon_works_out_which_step_is_the_start(client):
+    fields = {"sequence": {"handle": 1}, "sequence_start_if_closed": True}
+    calls = [
+        client.start_infer("running_sums", {"INPUT0": [value]}, sequence_end=value == 3, **fields)
+        for value in (1, 2, 3, 4, 5)
+    ]
+
+    assert [client.finish(call)["OUTPUT0"][0] for call in calls] == [1, 3, 6, 4, 9]
+
+
+def test_steps_go_to_triton_without_waiting_for_each_others_answers(client, triton, gate):
+    fields = {"inputs": {"INPUT0": [1]}, "sequence": {"id": 7}}
+    first = triton.gate()
+    calls = [client.hold(first, "running_sums", sequence_start=True, **fields)]
+    calls.append(client.submit("running_sums", parameters=gate.parameters, **fields))
+    calls += [client.submit("running_sums", **fields) for _ in range(8)]
+    first.open()
+    wait_until(lambda: client.sent_upstream() == 10, "all steps to be sent")
+    gate.open()
+
+    assert [client.finish(call)["OUTPUT0"][0] for call in calls] == list(range(1, 11))

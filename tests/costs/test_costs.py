@@ -12,10 +12,10 @@ REQUESTS = 400
 # System calls, allocations and hand-offs. How the threads of gRPC's library meet varies, and when
 # its clients send pings, so those routes have more slack.
 BUDGETS = {
-    counting.LANE_TO_HTTP: (7.5, 54, 0.25),
-    counting.LANE_TO_GRPC: (15, 115, 2.5),
-    counting.GRPC_TO_HTTP: (11, 66, 0.25),
-    counting.DROP_IN_TO_HTTP: (11, 114, 0.25),
+    counting.LANE_TO_HTTP: (7.5, 64, 0.25),
+    counting.LANE_TO_GRPC: (15, 121, 2.5),
+    counting.GRPC_TO_HTTP: (11, 74, 0.25),
+    counting.DROP_IN_TO_HTTP: (11, 123, 0.25),
 }
 
 

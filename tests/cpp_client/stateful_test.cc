@@ -74,6 +74,11 @@ TEST_F(Sequences, CallersIdReachesTheModel) {
   EXPECT_EQ(Step(Load("adds_id").OpenSequence({.id = 1000}), 1, true), 1001);
   EXPECT_EQ(Step(Load("adds_text_id").OpenSequence({.id = "2000"}), 1, true), 2001);
   EXPECT_ERROR(kInvalidRequest, "positive", Load("adds_id").OpenSequence({.id = 0}));
+  EXPECT_ERROR(kInvalidRequest, "positive", Load("adds_id").OpenSequence({.id = -1}));
+}
+
+TEST_F(Sequences, IdMayHave64Bits) {
+  EXPECT_EQ(Step(Load("running_sum").OpenSequence({.id = UINT64_MAX}), 3, true), 3);
 }
 
 TEST_F(Sequences, DroppedOneIsEndedAndFreesItsSlotAndId) {

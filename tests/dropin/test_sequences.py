@@ -183,12 +183,13 @@ def test_an_id_with_a_nul_does_not_reach_anothers_sequence(app, spawn, daemon):
 
 
 def test_two_processes_with_one_id_do_not_meet(app, spawn, daemon):
-    other = spawn(daemon)
+    other, third = spawn(daemon), spawn(daemon)
     for sequence_id in 1000, "lobby":
         app.step("running_sums", sequence_id, 1, start=True)
-        with fails("INVALID_ARGUMENT", "START flag", sequence_id):
-            other.step("running_sums", sequence_id, 100)
         other.step("running_sums", sequence_id, 100, start=True)
+        # Either could be meant.
+        with fails("INVALID_ARGUMENT", "START flag", sequence_id):
+            third.step("running_sums", sequence_id, 10)
         assert app.step("running_sums", sequence_id, 1, end=True) == 2
         assert other.step("running_sums", sequence_id, 100, end=True) == 200
 

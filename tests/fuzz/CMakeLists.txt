@@ -12,11 +12,11 @@ tensorlease_warnings(fuzz)
 # libFuzzer is steered by the code that it covers, so only the parsers report to it.
 if(TENSORLEASE_SANITIZE STREQUAL "address")
   set(parsers
-    api/frame_reader api/grpc/call api/grpc/connection api/grpc/http2 api/grpc/wire api/inbox
-    base/datatype base/text broker/layout broker/model broker/model_checks
-    broker/outputs broker/request_checks broker/tensor_size cli/elements cli/npy_format
-    cli/npy_header cli/npy_parse state/state_format upstream/classifier upstream/grpc_wire
-    upstream/http_wire)
+    api/model_checks api/native/layout api/outputs api/request_checks api/transport/grpc/call
+    api/transport/grpc/connection api/transport/grpc/http2 api/transport/grpc/wire
+    api/transport/inbox api/transport/lane/frame_reader base/datatype base/text broker/api_limits
+    broker/model cli/elements cli/npy_format cli/npy_header cli/npy_parse state/state_format
+    upstream/classifier upstream/grpc/wire upstream/http/wire upstream/tensor_size)
   foreach(parser IN LISTS parsers)
     set(source ${PROJECT_SOURCE_DIR}/daemon/${parser}.cc)
     if(NOT EXISTS ${source})

@@ -3,17 +3,18 @@
 #include <algorithm>
 #include <map>
 
-#include "api/frame_reader.h"
+#include "api/model_checks.h"
+#include "api/native/layout.h"
+#include "api/request_checks.h"
+#include "api/transport/lane/frame_reader.h"
 #include "broker/arithmetic.h"
 #include "broker/fake_memory.h"
-#include "broker/layout.h"
-#include "broker/model_checks.h"
 #include "broker/models.h"
-#include "broker/request_checks.h"
-#include "broker/tensor_size.h"
 #include "target.h"
-#include "upstream/grpc_wire.h"
-#include "upstream/http_wire.h"
+#include "upstream/grpc/wire.h"
+#include "upstream/http/wire.h"
+#include "upstream/tensor_size.h"
+#include "upstream/wire.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -62,14 +63,16 @@ bool RunFrames(std::string_view input) {
 }
 
 void Encode(const v1::InferRequest& request) {
-  std::map<LeaseId, std::string> regions;
+  Dispatch dispatch;
+  std::map<LeaseId, std::string>& regions = dispatch.region_names;
   for (const v1::Tensor& input : request.inputs()) {
     regions[LeaseId{input.slice().lease_id()}] = "region";
   }
   for (const v1::RequestedOutput& output : request.outputs()) {
     regions[LeaseId{output.slice().lease_id()}] = "region";
   }
-  const Submission submission = {.request = request, .region_names = &regions};
+  const Submission submission = {
+      .request = request, .dispatch = dispatch, .headers = TraceHeaders(request)};
   inference::ModelInferRequest parsed;
   Expect(EncodeForGrpc(submission).ParseInto(parsed), "Triton can parse the request");
   if (SuitsHttp(submission)) {
@@ -102,7 +105,6 @@ bool RunRequests(std::string_view input) {
   if (!Parse(input, request) || !Accepted(CheckRequest(request))) {
     return false;
   }
-  Accepted(CheckNeedsNoSession(request));
   bool accepted = false;
   for (const Model& model : Models()) {
     accepted |= RunRequest(request, model, /*streaming=*/false);

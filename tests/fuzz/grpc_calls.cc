@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "api/grpc/connection.h"
+#include "api/transport/grpc/connection.h"
 #include "target.h"
 
 namespace tensorlease::daemon {

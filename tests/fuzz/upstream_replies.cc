@@ -2,12 +2,13 @@
 
 #include <array>
 
+#include "api/native/placing.h"
+#include "api/outputs.h"
 #include "broker/models.h"
-#include "broker/outputs.h"
 #include "target.h"
 #include "upstream/classifier.h"
-#include "upstream/grpc_wire.h"
-#include "upstream/http_wire.h"
+#include "upstream/grpc/wire.h"
+#include "upstream/http/wire.h"
 
 namespace tensorlease::daemon {
 namespace {

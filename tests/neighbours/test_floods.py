@@ -77,12 +77,11 @@ def test_a_flood_of_small_requests_is_shed_and_every_one_is_answered(make_daemon
 
 
 @grpc_only
-def test_a_grpc_connection_has_at_most_4096_calls_open(other, daemon):
-    never = pb.ReadyRequest(model="absent", wait_us=3600 * SECOND_US)
+def test_a_grpc_connection_has_at_most_32768_calls_open(other, daemon):
     with contextlib.closing(DeafConnection(daemon.socket)) as deaf:
-        assert deaf.settings[MAX_CONCURRENT_STREAMS] == 4096
-        for _ in range(4096):
-            deaf.start("Ready", never)
+        assert deaf.settings[MAX_CONCURRENT_STREAMS] == 32768
+        for _ in range(32768):
+            deaf.open("Ready")
         other.assert_works()
         assert not deaf.refused
 

@@ -1,4 +1,4 @@
-"""More calls at once than the 4,096 that a connection may have open."""
+"""More calls at once than the 4,096 that a client keeps open."""
 
 from conformance.test_promises import stopped
 from python_client.helpers import MIB, four, session_of, step

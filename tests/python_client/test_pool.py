@@ -54,6 +54,8 @@ def test_raw_leases_serve_as_inputs_and_outputs(client, model):
 def test_out_waits_for_the_request_that_timed_out(client, model, triton):
     slow, gate, lease = model("slow"), triton.gate(), client.lease(16)
     out = {"OUTPUT0": lease.array(np.int32)}
+    # Triton writes an output itself only once the model has kept to its declared size.
+    slow.infer(four(0), out=out)
     time_out(lambda **options: slow.infer(four(1), out=out, **options), gate)
     with refused("TIMEOUT", "earlier request"):
         slow.infer(four(2), out=out, timeout=0.01)

@@ -309,3 +309,24 @@ def test_leases_outlive_the_daemon_and_triton_together(make_triton, make_daemon,
     daemon.wait_for_upstream()
     assert kept.holds_output(1)
     client.assert_works(kept)
+
+
+def test_resuming_frees_what_the_client_no_longer_lists(client, daemon, connect, triton):
+    triton.load("running_sums")
+    kept, dropped = client.lease(), client.lease()
+    step = {"model": "running_sums", "inputs": {"INPUT0": [2]}}
+    for handle in 1, 2:
+        client.infer(sequence={"handle": handle}, sequence_start=True, **step)
+    daemon.restart(signal.SIGUSR2)
+
+    resumed = connect(daemon, session=False)
+    sequences = [{"model": "running_sums", "sequence": {"handle": 1}}]
+    keep = {"lease_ids": [kept.id], "sequences": sequences}
+    events = resumed.start("OpenSession", resume=client.token, keep=keep)
+    resumed.token, resumed.opened = client.token, next(events).opened
+
+    assert list(resumed.opened.lease_ids) == [kept.id]
+    wait_until(lambda: not dropped.path.exists(), "the lease to go")
+    wait_until(lambda: resumed.session_status().sequences == 1, "the sequence to end")
+    assert resumed.infer(sequence={"handle": 1}, **step)["OUTPUT0"][0] == 4
+    assert kept.path.exists()

@@ -21,6 +21,7 @@ endforeach()
 target_compile_definitions(state_tests PRIVATE SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/state")
 # The soak runs these a million times. A quick build has one precompiled header, for -O0.
 if(NOT TENSORLEASE_SANITIZE AND NOT TENSORLEASE_QUICK)
-  set_source_files_properties(broker/simulated_upstream.cc broker/simulation.cc
+  set_source_files_properties(
+    broker/simulated_payload.cc broker/simulated_upstream.cc broker/simulation.cc
     PROPERTIES COMPILE_OPTIONS -O2)
 endif()

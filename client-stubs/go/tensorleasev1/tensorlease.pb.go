@@ -121,7 +121,8 @@ const (
 	Reason_REASON_SEQUENCE_IN_USE Reason = 41
 	// DATA_LOSS. Triton forgot the sequence: it was idle too long, or Triton restarted.
 	Reason_REASON_SEQUENCE_LOST Reason = 42
-	// ABORTED. The step was not run, because one that was sent before it did not run.
+	// ABORTED. A step that was sent before this one did not run.
+	// If this one did, the sequence is lost.
 	Reason_REASON_SEQUENCE_STEP_MISSED Reason = 43
 	// PERMISSION_DENIED. An administrator ended the session. Client libraries do not open another.
 	Reason_REASON_REVOKED Reason = 50
@@ -538,7 +539,10 @@ type OpenSessionRequest struct {
 	// The token of a session that the last daemon had, to go on with its host leases and sequences.
 	// A daemon keeps such a session for as long as its process lives, or for `resume_grace` if it
 	// cannot see the process. On SESSION_UNKNOWN the session is gone: open a new one.
-	Resume        string `protobuf:"bytes,2,opt,name=resume,proto3" json:"resume,omitempty"`
+	Resume string `protobuf:"bytes,2,opt,name=resume,proto3" json:"resume,omitempty"`
+	// With `resume`: all that the client still has. The session's other leases are released, and its
+	// other sequences ended. Default: everything is kept.
+	Keep          *Holdings `protobuf:"bytes,3,opt,name=keep,proto3" json:"keep,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -587,6 +591,65 @@ func (x *OpenSessionRequest) GetResume() string {
 	return ""
 }
 
+func (x *OpenSessionRequest) GetKeep() *Holdings {
+	if x != nil {
+		return x.Keep
+	}
+	return nil
+}
+
+type Holdings struct {
+	state         protoimpl.MessageState   `protogen:"open.v1"`
+	LeaseIds      []uint64                 `protobuf:"varint,1,rep,packed,name=lease_ids,json=leaseIds,proto3" json:"lease_ids,omitempty"`
+	Sequences     []*Holdings_OpenSequence `protobuf:"bytes,2,rep,name=sequences,proto3" json:"sequences,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Holdings) Reset() {
+	*x = Holdings{}
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Holdings) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Holdings) ProtoMessage() {}
+
+func (x *Holdings) ProtoReflect() protoreflect.Message {
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Holdings.ProtoReflect.Descriptor instead.
+func (*Holdings) Descriptor() ([]byte, []int) {
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Holdings) GetLeaseIds() []uint64 {
+	if x != nil {
+		return x.LeaseIds
+	}
+	return nil
+}
+
+func (x *Holdings) GetSequences() []*Holdings_OpenSequence {
+	if x != nil {
+		return x.Sequences
+	}
+	return nil
+}
+
 // The first message is `opened`. Ignore events that you do not know.
 type OpenSessionResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -602,7 +665,7 @@ type OpenSessionResponse struct {
 
 func (x *OpenSessionResponse) Reset() {
 	*x = OpenSessionResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[2]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -614,7 +677,7 @@ func (x *OpenSessionResponse) String() string {
 func (*OpenSessionResponse) ProtoMessage() {}
 
 func (x *OpenSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[2]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -627,7 +690,7 @@ func (x *OpenSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenSessionResponse.ProtoReflect.Descriptor instead.
 func (*OpenSessionResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{2}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *OpenSessionResponse) GetEvent() isOpenSessionResponse_Event {
@@ -703,7 +766,7 @@ type SessionOpened struct {
 
 func (x *SessionOpened) Reset() {
 	*x = SessionOpened{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[3]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -715,7 +778,7 @@ func (x *SessionOpened) String() string {
 func (*SessionOpened) ProtoMessage() {}
 
 func (x *SessionOpened) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[3]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -728,7 +791,7 @@ func (x *SessionOpened) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SessionOpened.ProtoReflect.Descriptor instead.
 func (*SessionOpened) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{3}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *SessionOpened) GetSession() string {
@@ -768,7 +831,7 @@ type Trim struct {
 
 func (x *Trim) Reset() {
 	*x = Trim{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[4]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -780,7 +843,7 @@ func (x *Trim) String() string {
 func (*Trim) ProtoMessage() {}
 
 func (x *Trim) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[4]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -793,7 +856,7 @@ func (x *Trim) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Trim.ProtoReflect.Descriptor instead.
 func (*Trim) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{4}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{5}
 }
 
 // These leases can no longer be used. Release them.
@@ -807,7 +870,7 @@ type LeasesLost struct {
 
 func (x *LeasesLost) Reset() {
 	*x = LeasesLost{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[5]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -819,7 +882,7 @@ func (x *LeasesLost) String() string {
 func (*LeasesLost) ProtoMessage() {}
 
 func (x *LeasesLost) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[5]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -832,7 +895,7 @@ func (x *LeasesLost) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeasesLost.ProtoReflect.Descriptor instead.
 func (*LeasesLost) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{5}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *LeasesLost) GetLeaseIds() []uint64 {
@@ -861,7 +924,7 @@ type Placement struct {
 
 func (x *Placement) Reset() {
 	*x = Placement{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[6]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -873,7 +936,7 @@ func (x *Placement) String() string {
 func (*Placement) ProtoMessage() {}
 
 func (x *Placement) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[6]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -886,7 +949,7 @@ func (x *Placement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Placement.ProtoReflect.Descriptor instead.
 func (*Placement) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{6}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Placement) GetMemory() MemoryKind {
@@ -927,7 +990,7 @@ type LeaseInfo struct {
 
 func (x *LeaseInfo) Reset() {
 	*x = LeaseInfo{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[7]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -939,7 +1002,7 @@ func (x *LeaseInfo) String() string {
 func (*LeaseInfo) ProtoMessage() {}
 
 func (x *LeaseInfo) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[7]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -952,7 +1015,7 @@ func (x *LeaseInfo) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaseInfo.ProtoReflect.Descriptor instead.
 func (*LeaseInfo) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{7}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *LeaseInfo) GetId() uint64 {
@@ -1016,7 +1079,7 @@ type Slice struct {
 
 func (x *Slice) Reset() {
 	*x = Slice{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[8]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1028,7 +1091,7 @@ func (x *Slice) String() string {
 func (*Slice) ProtoMessage() {}
 
 func (x *Slice) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[8]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1041,7 +1104,7 @@ func (x *Slice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Slice.ProtoReflect.Descriptor instead.
 func (*Slice) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{8}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Slice) GetLeaseId() uint64 {
@@ -1091,7 +1154,7 @@ type LeaseRequest struct {
 
 func (x *LeaseRequest) Reset() {
 	*x = LeaseRequest{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[9]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1103,7 +1166,7 @@ func (x *LeaseRequest) String() string {
 func (*LeaseRequest) ProtoMessage() {}
 
 func (x *LeaseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[9]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1116,7 +1179,7 @@ func (x *LeaseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaseRequest.ProtoReflect.Descriptor instead.
 func (*LeaseRequest) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{9}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *LeaseRequest) GetSession() string {
@@ -1208,7 +1271,7 @@ type LeaseResponse struct {
 
 func (x *LeaseResponse) Reset() {
 	*x = LeaseResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[10]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1220,7 +1283,7 @@ func (x *LeaseResponse) String() string {
 func (*LeaseResponse) ProtoMessage() {}
 
 func (x *LeaseResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[10]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1233,7 +1296,7 @@ func (x *LeaseResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaseResponse.ProtoReflect.Descriptor instead.
 func (*LeaseResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{10}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *LeaseResponse) GetLeases() []*LeaseInfo {
@@ -1269,7 +1332,7 @@ type LayoutSpec struct {
 
 func (x *LayoutSpec) Reset() {
 	*x = LayoutSpec{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[11]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1281,7 +1344,7 @@ func (x *LayoutSpec) String() string {
 func (*LayoutSpec) ProtoMessage() {}
 
 func (x *LayoutSpec) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[11]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1294,7 +1357,7 @@ func (x *LayoutSpec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LayoutSpec.ProtoReflect.Descriptor instead.
 func (*LayoutSpec) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{11}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *LayoutSpec) GetModel() string {
@@ -1351,7 +1414,7 @@ type TensorBound struct {
 
 func (x *TensorBound) Reset() {
 	*x = TensorBound{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[12]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1363,7 +1426,7 @@ func (x *TensorBound) String() string {
 func (*TensorBound) ProtoMessage() {}
 
 func (x *TensorBound) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[12]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1376,7 +1439,7 @@ func (x *TensorBound) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TensorBound.ProtoReflect.Descriptor instead.
 func (*TensorBound) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{12}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *TensorBound) GetName() string {
@@ -1436,7 +1499,7 @@ type Layout struct {
 
 func (x *Layout) Reset() {
 	*x = Layout{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[13]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1448,7 +1511,7 @@ func (x *Layout) String() string {
 func (*Layout) ProtoMessage() {}
 
 func (x *Layout) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[13]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1461,7 +1524,7 @@ func (x *Layout) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Layout.ProtoReflect.Descriptor instead.
 func (*Layout) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{13}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Layout) GetParts() []*LayoutPart {
@@ -1502,7 +1565,7 @@ type LayoutPart struct {
 
 func (x *LayoutPart) Reset() {
 	*x = LayoutPart{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[14]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1514,7 +1577,7 @@ func (x *LayoutPart) String() string {
 func (*LayoutPart) ProtoMessage() {}
 
 func (x *LayoutPart) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[14]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1527,7 +1590,7 @@ func (x *LayoutPart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LayoutPart.ProtoReflect.Descriptor instead.
 func (*LayoutPart) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{14}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *LayoutPart) GetPlacement() *Placement {
@@ -1561,7 +1624,7 @@ type LayoutTensor struct {
 
 func (x *LayoutTensor) Reset() {
 	*x = LayoutTensor{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[15]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1573,7 +1636,7 @@ func (x *LayoutTensor) String() string {
 func (*LayoutTensor) ProtoMessage() {}
 
 func (x *LayoutTensor) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[15]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1586,7 +1649,7 @@ func (x *LayoutTensor) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LayoutTensor.ProtoReflect.Descriptor instead.
 func (*LayoutTensor) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{15}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *LayoutTensor) GetName() string {
@@ -1634,7 +1697,7 @@ type PlanLayoutRequest struct {
 
 func (x *PlanLayoutRequest) Reset() {
 	*x = PlanLayoutRequest{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[16]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1646,7 +1709,7 @@ func (x *PlanLayoutRequest) String() string {
 func (*PlanLayoutRequest) ProtoMessage() {}
 
 func (x *PlanLayoutRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[16]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1659,7 +1722,7 @@ func (x *PlanLayoutRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlanLayoutRequest.ProtoReflect.Descriptor instead.
 func (*PlanLayoutRequest) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{16}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *PlanLayoutRequest) GetLayout() *LayoutSpec {
@@ -1685,7 +1748,7 @@ type PlanLayoutResponse struct {
 
 func (x *PlanLayoutResponse) Reset() {
 	*x = PlanLayoutResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[17]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1697,7 +1760,7 @@ func (x *PlanLayoutResponse) String() string {
 func (*PlanLayoutResponse) ProtoMessage() {}
 
 func (x *PlanLayoutResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[17]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1710,7 +1773,7 @@ func (x *PlanLayoutResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlanLayoutResponse.ProtoReflect.Descriptor instead.
 func (*PlanLayoutResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{17}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *PlanLayoutResponse) GetLayout() *Layout {
@@ -1730,7 +1793,7 @@ type ReleaseRequest struct {
 
 func (x *ReleaseRequest) Reset() {
 	*x = ReleaseRequest{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[18]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1742,7 +1805,7 @@ func (x *ReleaseRequest) String() string {
 func (*ReleaseRequest) ProtoMessage() {}
 
 func (x *ReleaseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[18]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1755,7 +1818,7 @@ func (x *ReleaseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseRequest.ProtoReflect.Descriptor instead.
 func (*ReleaseRequest) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{18}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ReleaseRequest) GetSession() string {
@@ -1780,7 +1843,7 @@ type ReleaseResponse struct {
 
 func (x *ReleaseResponse) Reset() {
 	*x = ReleaseResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[19]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1792,7 +1855,7 @@ func (x *ReleaseResponse) String() string {
 func (*ReleaseResponse) ProtoMessage() {}
 
 func (x *ReleaseResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[19]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1805,7 +1868,7 @@ func (x *ReleaseResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseResponse.ProtoReflect.Descriptor instead.
 func (*ReleaseResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{19}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{20}
 }
 
 type WriteRequest struct {
@@ -1821,7 +1884,7 @@ type WriteRequest struct {
 
 func (x *WriteRequest) Reset() {
 	*x = WriteRequest{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[20]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1833,7 +1896,7 @@ func (x *WriteRequest) String() string {
 func (*WriteRequest) ProtoMessage() {}
 
 func (x *WriteRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[20]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1846,7 +1909,7 @@ func (x *WriteRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteRequest.ProtoReflect.Descriptor instead.
 func (*WriteRequest) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{20}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *WriteRequest) GetSession() string {
@@ -1885,7 +1948,7 @@ type WriteResponse struct {
 
 func (x *WriteResponse) Reset() {
 	*x = WriteResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[21]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1897,7 +1960,7 @@ func (x *WriteResponse) String() string {
 func (*WriteResponse) ProtoMessage() {}
 
 func (x *WriteResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[21]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1910,7 +1973,7 @@ func (x *WriteResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteResponse.ProtoReflect.Descriptor instead.
 func (*WriteResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{21}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{22}
 }
 
 type ReadRequest struct {
@@ -1924,7 +1987,7 @@ type ReadRequest struct {
 
 func (x *ReadRequest) Reset() {
 	*x = ReadRequest{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[22]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1936,7 +1999,7 @@ func (x *ReadRequest) String() string {
 func (*ReadRequest) ProtoMessage() {}
 
 func (x *ReadRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[22]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1949,7 +2012,7 @@ func (x *ReadRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadRequest.ProtoReflect.Descriptor instead.
 func (*ReadRequest) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{22}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ReadRequest) GetSession() string {
@@ -1975,7 +2038,7 @@ type ReadResponse struct {
 
 func (x *ReadResponse) Reset() {
 	*x = ReadResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[23]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1987,7 +2050,7 @@ func (x *ReadResponse) String() string {
 func (*ReadResponse) ProtoMessage() {}
 
 func (x *ReadResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[23]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2000,7 +2063,7 @@ func (x *ReadResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadResponse.ProtoReflect.Descriptor instead.
 func (*ReadResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{23}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ReadResponse) GetData() []byte {
@@ -2030,7 +2093,7 @@ type Tensor struct {
 
 func (x *Tensor) Reset() {
 	*x = Tensor{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[24]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2042,7 +2105,7 @@ func (x *Tensor) String() string {
 func (*Tensor) ProtoMessage() {}
 
 func (x *Tensor) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[24]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2055,7 +2118,7 @@ func (x *Tensor) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tensor.ProtoReflect.Descriptor instead.
 func (*Tensor) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{24}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Tensor) GetName() string {
@@ -2137,7 +2200,7 @@ type RequestedOutput struct {
 
 func (x *RequestedOutput) Reset() {
 	*x = RequestedOutput{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[25]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2149,7 +2212,7 @@ func (x *RequestedOutput) String() string {
 func (*RequestedOutput) ProtoMessage() {}
 
 func (x *RequestedOutput) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[25]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2162,7 +2225,7 @@ func (x *RequestedOutput) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RequestedOutput.ProtoReflect.Descriptor instead.
 func (*RequestedOutput) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{25}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *RequestedOutput) GetName() string {
@@ -2201,7 +2264,7 @@ type Parameter struct {
 
 func (x *Parameter) Reset() {
 	*x = Parameter{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[26]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2213,7 +2276,7 @@ func (x *Parameter) String() string {
 func (*Parameter) ProtoMessage() {}
 
 func (x *Parameter) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[26]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2226,7 +2289,7 @@ func (x *Parameter) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Parameter.ProtoReflect.Descriptor instead.
 func (*Parameter) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{26}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Parameter) GetValue() isParameter_Value {
@@ -2300,8 +2363,8 @@ func (*Parameter_DoubleValue) isParameter_Value() {}
 
 func (*Parameter_StringValue) isParameter_Value() {}
 
-// Names a sequence of requests to a stateful model. Its steps go to Triton one at a time, in the
-// order of their arrival, and one that is dropped fails its caller's steps that wait behind it.
+// Names a sequence of requests to a stateful model. Its steps go to Triton in the order of their
+// arrival, and one that is dropped fails its caller's steps that follow it.
 // It is ended when its session ends, unless it is shared.
 type Sequence struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2320,7 +2383,7 @@ type Sequence struct {
 
 func (x *Sequence) Reset() {
 	*x = Sequence{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[27]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2332,7 +2395,7 @@ func (x *Sequence) String() string {
 func (*Sequence) ProtoMessage() {}
 
 func (x *Sequence) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[27]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2345,7 +2408,7 @@ func (x *Sequence) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sequence.ProtoReflect.Descriptor instead.
 func (*Sequence) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{27}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *Sequence) GetKey() isSequence_Key {
@@ -2394,7 +2457,7 @@ type isSequence_Key interface {
 }
 
 type Sequence_Id struct {
-	// The id that Triton gets: 1 to 2^63-1. If another session holds it on this model, the daemon
+	// The id that Triton gets: 1 to 2^64-1. If another session holds it on this model, the daemon
 	// uses another, unless the model sees ids or the sequence is shared: then SEQUENCE_IN_USE.
 	Id uint64 `protobuf:"varint,1,opt,name=id,proto3,oneof"`
 }
@@ -2455,14 +2518,20 @@ type InferRequest struct {
 	SequenceEnd   bool `protobuf:"varint,18,opt,name=sequence_end,json=sequenceEnd,proto3" json:"sequence_end,omitempty"`
 	// The `number` of the step before this one, if the caller does not know yet whether that
 	// ran. Unless it did, this one fails with SEQUENCE_STEP_MISSED. Default: none.
-	PreviousStep  uint64 `protobuf:"varint,19,opt,name=previous_step,json=previousStep,proto3" json:"previous_step,omitempty"`
+	PreviousStep uint64 `protobuf:"varint,19,opt,name=previous_step,json=previousStep,proto3" json:"previous_step,omitempty"`
+	// Makes the step a start unless the sequence is open, or lost, or `previous_step` is set.
+	SequenceStartIfClosed bool `protobuf:"varint,20,opt,name=sequence_start_if_closed,json=sequenceStartIfClosed,proto3" json:"sequence_start_if_closed,omitempty"`
+	// Room for the outputs that have no slice of their own. The daemon lays them out in it, each
+	// aligned as in a layout, and those that do not fit come back as they would without it. Not in a
+	// stream.
+	OutputRoom    *Slice `protobuf:"bytes,21,opt,name=output_room,json=outputRoom,proto3" json:"output_room,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *InferRequest) Reset() {
 	*x = InferRequest{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[28]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2474,7 +2543,7 @@ func (x *InferRequest) String() string {
 func (*InferRequest) ProtoMessage() {}
 
 func (x *InferRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[28]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2487,7 +2556,7 @@ func (x *InferRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InferRequest.ProtoReflect.Descriptor instead.
 func (*InferRequest) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{28}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *InferRequest) GetSession() string {
@@ -2623,6 +2692,20 @@ func (x *InferRequest) GetPreviousStep() uint64 {
 	return 0
 }
 
+func (x *InferRequest) GetSequenceStartIfClosed() bool {
+	if x != nil {
+		return x.SequenceStartIfClosed
+	}
+	return false
+}
+
+func (x *InferRequest) GetOutputRoom() *Slice {
+	if x != nil {
+		return x.OutputRoom
+	}
+	return nil
+}
+
 type InferResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Model string                 `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
@@ -2634,14 +2717,16 @@ type InferResponse struct {
 	// From the model.
 	Parameters map[string]*Parameter `protobuf:"bytes,5,rep,name=parameters,proto3" json:"parameters,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Host leases made for outputs above `inline_limit`. They are the session's: release them.
-	Leases        []*LeaseInfo `protobuf:"bytes,6,rep,name=leases,proto3" json:"leases,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Leases []*LeaseInfo `protobuf:"bytes,6,rep,name=leases,proto3" json:"leases,omitempty"`
+	// The `output_room` that would have held all outputs that have no slice of their own.
+	OutputRoomWanted uint64 `protobuf:"varint,7,opt,name=output_room_wanted,json=outputRoomWanted,proto3" json:"output_room_wanted,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *InferResponse) Reset() {
 	*x = InferResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[29]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2653,7 +2738,7 @@ func (x *InferResponse) String() string {
 func (*InferResponse) ProtoMessage() {}
 
 func (x *InferResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[29]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2666,7 +2751,7 @@ func (x *InferResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InferResponse.ProtoReflect.Descriptor instead.
 func (*InferResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{29}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *InferResponse) GetModel() string {
@@ -2711,6 +2796,13 @@ func (x *InferResponse) GetLeases() []*LeaseInfo {
 	return nil
 }
 
+func (x *InferResponse) GetOutputRoomWanted() uint64 {
+	if x != nil {
+		return x.OutputRoomWanted
+	}
+	return 0
+}
+
 type InferStreamRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Request       *InferRequest          `protobuf:"bytes,1,opt,name=request,proto3" json:"request,omitempty"`
@@ -2720,7 +2812,7 @@ type InferStreamRequest struct {
 
 func (x *InferStreamRequest) Reset() {
 	*x = InferStreamRequest{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[30]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2732,7 +2824,7 @@ func (x *InferStreamRequest) String() string {
 func (*InferStreamRequest) ProtoMessage() {}
 
 func (x *InferStreamRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[30]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2745,7 +2837,7 @@ func (x *InferStreamRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InferStreamRequest.ProtoReflect.Descriptor instead.
 func (*InferStreamRequest) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{30}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *InferStreamRequest) GetRequest() *InferRequest {
@@ -2764,7 +2856,7 @@ type InferStreamResponse struct {
 
 func (x *InferStreamResponse) Reset() {
 	*x = InferStreamResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[31]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2776,7 +2868,7 @@ func (x *InferStreamResponse) String() string {
 func (*InferStreamResponse) ProtoMessage() {}
 
 func (x *InferStreamResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[31]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2789,7 +2881,7 @@ func (x *InferStreamResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InferStreamResponse.ProtoReflect.Descriptor instead.
 func (*InferStreamResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{31}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *InferStreamResponse) GetResponse() *InferResponse {
@@ -2811,7 +2903,7 @@ type SettleRequest struct {
 
 func (x *SettleRequest) Reset() {
 	*x = SettleRequest{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[32]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2823,7 +2915,7 @@ func (x *SettleRequest) String() string {
 func (*SettleRequest) ProtoMessage() {}
 
 func (x *SettleRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[32]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2836,7 +2928,7 @@ func (x *SettleRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SettleRequest.ProtoReflect.Descriptor instead.
 func (*SettleRequest) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{32}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *SettleRequest) GetSession() string {
@@ -2871,7 +2963,7 @@ type SettleResponse struct {
 
 func (x *SettleResponse) Reset() {
 	*x = SettleResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[33]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2883,7 +2975,7 @@ func (x *SettleResponse) String() string {
 func (*SettleResponse) ProtoMessage() {}
 
 func (x *SettleResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[33]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2896,7 +2988,7 @@ func (x *SettleResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SettleResponse.ProtoReflect.Descriptor instead.
 func (*SettleResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{33}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *SettleResponse) GetLeaseIds() []uint64 {
@@ -2919,7 +3011,7 @@ type EndSequenceRequest struct {
 
 func (x *EndSequenceRequest) Reset() {
 	*x = EndSequenceRequest{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[34]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2931,7 +3023,7 @@ func (x *EndSequenceRequest) String() string {
 func (*EndSequenceRequest) ProtoMessage() {}
 
 func (x *EndSequenceRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[34]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2944,7 +3036,7 @@ func (x *EndSequenceRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EndSequenceRequest.ProtoReflect.Descriptor instead.
 func (*EndSequenceRequest) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{34}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *EndSequenceRequest) GetSession() string {
@@ -2983,7 +3075,7 @@ type EndSequenceResponse struct {
 
 func (x *EndSequenceResponse) Reset() {
 	*x = EndSequenceResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[35]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2995,7 +3087,7 @@ func (x *EndSequenceResponse) String() string {
 func (*EndSequenceResponse) ProtoMessage() {}
 
 func (x *EndSequenceResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[35]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3008,7 +3100,7 @@ func (x *EndSequenceResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EndSequenceResponse.ProtoReflect.Descriptor instead.
 func (*EndSequenceResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{35}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{36}
 }
 
 type ReadyRequest struct {
@@ -3024,7 +3116,7 @@ type ReadyRequest struct {
 
 func (x *ReadyRequest) Reset() {
 	*x = ReadyRequest{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[36]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3036,7 +3128,7 @@ func (x *ReadyRequest) String() string {
 func (*ReadyRequest) ProtoMessage() {}
 
 func (x *ReadyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[36]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3049,7 +3141,7 @@ func (x *ReadyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadyRequest.ProtoReflect.Descriptor instead.
 func (*ReadyRequest) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{36}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *ReadyRequest) GetModel() string {
@@ -3084,7 +3176,7 @@ type ReadyResponse struct {
 
 func (x *ReadyResponse) Reset() {
 	*x = ReadyResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[37]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3096,7 +3188,7 @@ func (x *ReadyResponse) String() string {
 func (*ReadyResponse) ProtoMessage() {}
 
 func (x *ReadyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[37]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3109,7 +3201,7 @@ func (x *ReadyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadyResponse.ProtoReflect.Descriptor instead.
 func (*ReadyResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{37}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *ReadyResponse) GetReady() bool {
@@ -3135,7 +3227,7 @@ type ListModelsRequest struct {
 
 func (x *ListModelsRequest) Reset() {
 	*x = ListModelsRequest{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[38]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3147,7 +3239,7 @@ func (x *ListModelsRequest) String() string {
 func (*ListModelsRequest) ProtoMessage() {}
 
 func (x *ListModelsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[38]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3160,7 +3252,7 @@ func (x *ListModelsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListModelsRequest.ProtoReflect.Descriptor instead.
 func (*ListModelsRequest) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{38}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *ListModelsRequest) GetTimeoutUs() uint64 {
@@ -3180,7 +3272,7 @@ type ListModelsResponse struct {
 
 func (x *ListModelsResponse) Reset() {
 	*x = ListModelsResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[39]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3192,7 +3284,7 @@ func (x *ListModelsResponse) String() string {
 func (*ListModelsResponse) ProtoMessage() {}
 
 func (x *ListModelsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[39]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3205,7 +3297,7 @@ func (x *ListModelsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListModelsResponse.ProtoReflect.Descriptor instead.
 func (*ListModelsResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{39}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *ListModelsResponse) GetModels() []*ModelEntry {
@@ -3231,7 +3323,7 @@ type ModelEntry struct {
 
 func (x *ModelEntry) Reset() {
 	*x = ModelEntry{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[40]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3243,7 +3335,7 @@ func (x *ModelEntry) String() string {
 func (*ModelEntry) ProtoMessage() {}
 
 func (x *ModelEntry) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[40]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3256,7 +3348,7 @@ func (x *ModelEntry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ModelEntry.ProtoReflect.Descriptor instead.
 func (*ModelEntry) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{40}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *ModelEntry) GetName() string {
@@ -3305,7 +3397,7 @@ type DescribeModelRequest struct {
 
 func (x *DescribeModelRequest) Reset() {
 	*x = DescribeModelRequest{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[41]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3317,7 +3409,7 @@ func (x *DescribeModelRequest) String() string {
 func (*DescribeModelRequest) ProtoMessage() {}
 
 func (x *DescribeModelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[41]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3330,7 +3422,7 @@ func (x *DescribeModelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeModelRequest.ProtoReflect.Descriptor instead.
 func (*DescribeModelRequest) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{41}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *DescribeModelRequest) GetModel() string {
@@ -3365,7 +3457,7 @@ type DescribeModelResponse struct {
 
 func (x *DescribeModelResponse) Reset() {
 	*x = DescribeModelResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[42]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3377,7 +3469,7 @@ func (x *DescribeModelResponse) String() string {
 func (*DescribeModelResponse) ProtoMessage() {}
 
 func (x *DescribeModelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[42]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3390,7 +3482,7 @@ func (x *DescribeModelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeModelResponse.ProtoReflect.Descriptor instead.
 func (*DescribeModelResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{42}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *DescribeModelResponse) GetModel() *ModelInfo {
@@ -3429,7 +3521,7 @@ type ModelInfo struct {
 
 func (x *ModelInfo) Reset() {
 	*x = ModelInfo{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[43]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3441,7 +3533,7 @@ func (x *ModelInfo) String() string {
 func (*ModelInfo) ProtoMessage() {}
 
 func (x *ModelInfo) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[43]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3454,7 +3546,7 @@ func (x *ModelInfo) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ModelInfo.ProtoReflect.Descriptor instead.
 func (*ModelInfo) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{43}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *ModelInfo) GetName() string {
@@ -3536,7 +3628,7 @@ type TensorSpec struct {
 
 func (x *TensorSpec) Reset() {
 	*x = TensorSpec{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[44]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3548,7 +3640,7 @@ func (x *TensorSpec) String() string {
 func (*TensorSpec) ProtoMessage() {}
 
 func (x *TensorSpec) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[44]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3561,7 +3653,7 @@ func (x *TensorSpec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TensorSpec.ProtoReflect.Descriptor instead.
 func (*TensorSpec) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{44}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *TensorSpec) GetName() string {
@@ -3611,7 +3703,7 @@ type GetModelStatisticsRequest struct {
 
 func (x *GetModelStatisticsRequest) Reset() {
 	*x = GetModelStatisticsRequest{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[45]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3623,7 +3715,7 @@ func (x *GetModelStatisticsRequest) String() string {
 func (*GetModelStatisticsRequest) ProtoMessage() {}
 
 func (x *GetModelStatisticsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[45]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3636,7 +3728,7 @@ func (x *GetModelStatisticsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelStatisticsRequest.ProtoReflect.Descriptor instead.
 func (*GetModelStatisticsRequest) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{45}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *GetModelStatisticsRequest) GetModel() string {
@@ -3670,7 +3762,7 @@ type GetModelStatisticsResponse struct {
 
 func (x *GetModelStatisticsResponse) Reset() {
 	*x = GetModelStatisticsResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[46]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3682,7 +3774,7 @@ func (x *GetModelStatisticsResponse) String() string {
 func (*GetModelStatisticsResponse) ProtoMessage() {}
 
 func (x *GetModelStatisticsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[46]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3695,7 +3787,7 @@ func (x *GetModelStatisticsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelStatisticsResponse.ProtoReflect.Descriptor instead.
 func (*GetModelStatisticsResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{46}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *GetModelStatisticsResponse) GetStatisticsJson() string {
@@ -3717,7 +3809,7 @@ type LoadModelRequest struct {
 
 func (x *LoadModelRequest) Reset() {
 	*x = LoadModelRequest{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[47]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3729,7 +3821,7 @@ func (x *LoadModelRequest) String() string {
 func (*LoadModelRequest) ProtoMessage() {}
 
 func (x *LoadModelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[47]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3742,7 +3834,7 @@ func (x *LoadModelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadModelRequest.ProtoReflect.Descriptor instead.
 func (*LoadModelRequest) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{47}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *LoadModelRequest) GetModel() string {
@@ -3774,7 +3866,7 @@ type LoadModelResponse struct {
 
 func (x *LoadModelResponse) Reset() {
 	*x = LoadModelResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[48]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3786,7 +3878,7 @@ func (x *LoadModelResponse) String() string {
 func (*LoadModelResponse) ProtoMessage() {}
 
 func (x *LoadModelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[48]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3799,7 +3891,7 @@ func (x *LoadModelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadModelResponse.ProtoReflect.Descriptor instead.
 func (*LoadModelResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{48}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{49}
 }
 
 type UnloadModelRequest struct {
@@ -3814,7 +3906,7 @@ type UnloadModelRequest struct {
 
 func (x *UnloadModelRequest) Reset() {
 	*x = UnloadModelRequest{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[49]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3826,7 +3918,7 @@ func (x *UnloadModelRequest) String() string {
 func (*UnloadModelRequest) ProtoMessage() {}
 
 func (x *UnloadModelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[49]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3839,7 +3931,7 @@ func (x *UnloadModelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnloadModelRequest.ProtoReflect.Descriptor instead.
 func (*UnloadModelRequest) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{49}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *UnloadModelRequest) GetModel() string {
@@ -3871,7 +3963,7 @@ type UnloadModelResponse struct {
 
 func (x *UnloadModelResponse) Reset() {
 	*x = UnloadModelResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[50]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3883,7 +3975,7 @@ func (x *UnloadModelResponse) String() string {
 func (*UnloadModelResponse) ProtoMessage() {}
 
 func (x *UnloadModelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[50]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3896,7 +3988,7 @@ func (x *UnloadModelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnloadModelResponse.ProtoReflect.Descriptor instead.
 func (*UnloadModelResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{50}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{51}
 }
 
 type TraceSetting struct {
@@ -3908,7 +4000,7 @@ type TraceSetting struct {
 
 func (x *TraceSetting) Reset() {
 	*x = TraceSetting{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[51]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3920,7 +4012,7 @@ func (x *TraceSetting) String() string {
 func (*TraceSetting) ProtoMessage() {}
 
 func (x *TraceSetting) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[51]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3933,7 +4025,7 @@ func (x *TraceSetting) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TraceSetting.ProtoReflect.Descriptor instead.
 func (*TraceSetting) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{51}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *TraceSetting) GetValues() []string {
@@ -3954,7 +4046,7 @@ type GetTraceSettingsRequest struct {
 
 func (x *GetTraceSettingsRequest) Reset() {
 	*x = GetTraceSettingsRequest{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[52]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3966,7 +4058,7 @@ func (x *GetTraceSettingsRequest) String() string {
 func (*GetTraceSettingsRequest) ProtoMessage() {}
 
 func (x *GetTraceSettingsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[52]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3979,7 +4071,7 @@ func (x *GetTraceSettingsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTraceSettingsRequest.ProtoReflect.Descriptor instead.
 func (*GetTraceSettingsRequest) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{52}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{53}
 }
 
 func (x *GetTraceSettingsRequest) GetModel() string {
@@ -4005,7 +4097,7 @@ type GetTraceSettingsResponse struct {
 
 func (x *GetTraceSettingsResponse) Reset() {
 	*x = GetTraceSettingsResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[53]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4017,7 +4109,7 @@ func (x *GetTraceSettingsResponse) String() string {
 func (*GetTraceSettingsResponse) ProtoMessage() {}
 
 func (x *GetTraceSettingsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[53]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4030,7 +4122,7 @@ func (x *GetTraceSettingsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTraceSettingsResponse.ProtoReflect.Descriptor instead.
 func (*GetTraceSettingsResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{53}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *GetTraceSettingsResponse) GetSettings() map[string]*TraceSetting {
@@ -4053,7 +4145,7 @@ type UpdateTraceSettingsRequest struct {
 
 func (x *UpdateTraceSettingsRequest) Reset() {
 	*x = UpdateTraceSettingsRequest{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[54]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4065,7 +4157,7 @@ func (x *UpdateTraceSettingsRequest) String() string {
 func (*UpdateTraceSettingsRequest) ProtoMessage() {}
 
 func (x *UpdateTraceSettingsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[54]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4078,7 +4170,7 @@ func (x *UpdateTraceSettingsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateTraceSettingsRequest.ProtoReflect.Descriptor instead.
 func (*UpdateTraceSettingsRequest) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{54}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{55}
 }
 
 func (x *UpdateTraceSettingsRequest) GetModel() string {
@@ -4112,7 +4204,7 @@ type UpdateTraceSettingsResponse struct {
 
 func (x *UpdateTraceSettingsResponse) Reset() {
 	*x = UpdateTraceSettingsResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[55]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4124,7 +4216,7 @@ func (x *UpdateTraceSettingsResponse) String() string {
 func (*UpdateTraceSettingsResponse) ProtoMessage() {}
 
 func (x *UpdateTraceSettingsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[55]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4137,7 +4229,7 @@ func (x *UpdateTraceSettingsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateTraceSettingsResponse.ProtoReflect.Descriptor instead.
 func (*UpdateTraceSettingsResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{55}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{56}
 }
 
 func (x *UpdateTraceSettingsResponse) GetSettings() map[string]*TraceSetting {
@@ -4162,7 +4254,7 @@ type RevokeRequest struct {
 
 func (x *RevokeRequest) Reset() {
 	*x = RevokeRequest{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[56]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4174,7 +4266,7 @@ func (x *RevokeRequest) String() string {
 func (*RevokeRequest) ProtoMessage() {}
 
 func (x *RevokeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[56]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4187,7 +4279,7 @@ func (x *RevokeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeRequest.ProtoReflect.Descriptor instead.
 func (*RevokeRequest) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{56}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{57}
 }
 
 func (x *RevokeRequest) GetTarget() isRevokeRequest_Target {
@@ -4239,7 +4331,7 @@ type RevokeResponse struct {
 
 func (x *RevokeResponse) Reset() {
 	*x = RevokeResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[57]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[58]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4251,7 +4343,7 @@ func (x *RevokeResponse) String() string {
 func (*RevokeResponse) ProtoMessage() {}
 
 func (x *RevokeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[57]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[58]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4264,7 +4356,7 @@ func (x *RevokeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeResponse.ProtoReflect.Descriptor instead.
 func (*RevokeResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{57}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{58}
 }
 
 type GetStatusRequest struct {
@@ -4277,7 +4369,7 @@ type GetStatusRequest struct {
 
 func (x *GetStatusRequest) Reset() {
 	*x = GetStatusRequest{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[58]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[59]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4289,7 +4381,7 @@ func (x *GetStatusRequest) String() string {
 func (*GetStatusRequest) ProtoMessage() {}
 
 func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[58]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[59]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4302,7 +4394,7 @@ func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusRequest.ProtoReflect.Descriptor instead.
 func (*GetStatusRequest) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{58}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{59}
 }
 
 func (x *GetStatusRequest) GetBrief() bool {
@@ -4344,7 +4436,7 @@ type GetStatusResponse struct {
 
 func (x *GetStatusResponse) Reset() {
 	*x = GetStatusResponse{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[59]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[60]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4356,7 +4448,7 @@ func (x *GetStatusResponse) String() string {
 func (*GetStatusResponse) ProtoMessage() {}
 
 func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[59]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[60]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4369,7 +4461,7 @@ func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusResponse.ProtoReflect.Descriptor instead.
 func (*GetStatusResponse) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{59}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{60}
 }
 
 func (x *GetStatusResponse) GetVersion() string {
@@ -4500,7 +4592,7 @@ type UpstreamStatus struct {
 
 func (x *UpstreamStatus) Reset() {
 	*x = UpstreamStatus{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[60]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[61]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4512,7 +4604,7 @@ func (x *UpstreamStatus) String() string {
 func (*UpstreamStatus) ProtoMessage() {}
 
 func (x *UpstreamStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[60]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[61]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4525,7 +4617,7 @@ func (x *UpstreamStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpstreamStatus.ProtoReflect.Descriptor instead.
 func (*UpstreamStatus) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{60}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{61}
 }
 
 func (x *UpstreamStatus) GetAddress() string {
@@ -4618,7 +4710,7 @@ type MemoryStatus struct {
 
 func (x *MemoryStatus) Reset() {
 	*x = MemoryStatus{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[61]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[62]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4630,7 +4722,7 @@ func (x *MemoryStatus) String() string {
 func (*MemoryStatus) ProtoMessage() {}
 
 func (x *MemoryStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[61]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[62]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4643,7 +4735,7 @@ func (x *MemoryStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemoryStatus.ProtoReflect.Descriptor instead.
 func (*MemoryStatus) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{61}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{62}
 }
 
 func (x *MemoryStatus) GetName() string {
@@ -4709,7 +4801,7 @@ type Refusal struct {
 
 func (x *Refusal) Reset() {
 	*x = Refusal{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[62]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[63]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4721,7 +4813,7 @@ func (x *Refusal) String() string {
 func (*Refusal) ProtoMessage() {}
 
 func (x *Refusal) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[62]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[63]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4734,7 +4826,7 @@ func (x *Refusal) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Refusal.ProtoReflect.Descriptor instead.
 func (*Refusal) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{62}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{63}
 }
 
 func (x *Refusal) GetAgeMs() uint64 {
@@ -4795,7 +4887,7 @@ type SessionStatus struct {
 
 func (x *SessionStatus) Reset() {
 	*x = SessionStatus{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[63]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[64]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4807,7 +4899,7 @@ func (x *SessionStatus) String() string {
 func (*SessionStatus) ProtoMessage() {}
 
 func (x *SessionStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[63]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[64]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4820,7 +4912,7 @@ func (x *SessionStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SessionStatus.ProtoReflect.Descriptor instead.
 func (*SessionStatus) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{63}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{64}
 }
 
 func (x *SessionStatus) GetId() uint64 {
@@ -4954,7 +5046,7 @@ type LeaseStatus struct {
 
 func (x *LeaseStatus) Reset() {
 	*x = LeaseStatus{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[64]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[65]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4966,7 +5058,7 @@ func (x *LeaseStatus) String() string {
 func (*LeaseStatus) ProtoMessage() {}
 
 func (x *LeaseStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[64]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[65]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4979,7 +5071,7 @@ func (x *LeaseStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaseStatus.ProtoReflect.Descriptor instead.
 func (*LeaseStatus) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{64}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{65}
 }
 
 func (x *LeaseStatus) GetId() uint64 {
@@ -5085,7 +5177,7 @@ type ModelStatus struct {
 
 func (x *ModelStatus) Reset() {
 	*x = ModelStatus{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[65]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[66]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5097,7 +5189,7 @@ func (x *ModelStatus) String() string {
 func (*ModelStatus) ProtoMessage() {}
 
 func (x *ModelStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[65]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[66]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5110,7 +5202,7 @@ func (x *ModelStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ModelStatus.ProtoReflect.Descriptor instead.
 func (*ModelStatus) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{65}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{66}
 }
 
 func (x *ModelStatus) GetName() string {
@@ -5170,7 +5262,7 @@ type Latency struct {
 
 func (x *Latency) Reset() {
 	*x = Latency{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[66]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[67]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5182,7 +5274,7 @@ func (x *Latency) String() string {
 func (*Latency) ProtoMessage() {}
 
 func (x *Latency) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[66]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[67]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5195,7 +5287,7 @@ func (x *Latency) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Latency.ProtoReflect.Descriptor instead.
 func (*Latency) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{66}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{67}
 }
 
 func (x *Latency) GetP50Us() uint64 {
@@ -5237,7 +5329,7 @@ type LatencyBucket struct {
 
 func (x *LatencyBucket) Reset() {
 	*x = LatencyBucket{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[67]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[68]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5249,7 +5341,7 @@ func (x *LatencyBucket) String() string {
 func (*LatencyBucket) ProtoMessage() {}
 
 func (x *LatencyBucket) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[67]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[68]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5262,7 +5354,7 @@ func (x *LatencyBucket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LatencyBucket.ProtoReflect.Descriptor instead.
 func (*LatencyBucket) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{67}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{68}
 }
 
 func (x *LatencyBucket) GetBelowUs() uint64 {
@@ -5294,7 +5386,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[68]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[69]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5306,7 +5398,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[68]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[69]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5319,7 +5411,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{68}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{69}
 }
 
 func (x *Event) GetUnixTimeMs() uint64 {
@@ -5376,7 +5468,7 @@ type Counters struct {
 
 func (x *Counters) Reset() {
 	*x = Counters{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[69]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[70]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5388,7 +5480,7 @@ func (x *Counters) String() string {
 func (*Counters) ProtoMessage() {}
 
 func (x *Counters) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[69]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[70]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5401,7 +5493,7 @@ func (x *Counters) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Counters.ProtoReflect.Descriptor instead.
 func (*Counters) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{69}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{70}
 }
 
 func (x *Counters) GetRegistrations() uint64 {
@@ -5446,6 +5538,58 @@ func (x *Counters) GetCopiedBytes() uint64 {
 	return 0
 }
 
+type Holdings_OpenSequence struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Model         string                 `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
+	Sequence      *Sequence              `protobuf:"bytes,2,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Holdings_OpenSequence) Reset() {
+	*x = Holdings_OpenSequence{}
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[71]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Holdings_OpenSequence) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Holdings_OpenSequence) ProtoMessage() {}
+
+func (x *Holdings_OpenSequence) ProtoReflect() protoreflect.Message {
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[71]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Holdings_OpenSequence.ProtoReflect.Descriptor instead.
+func (*Holdings_OpenSequence) Descriptor() ([]byte, []int) {
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{2, 0}
+}
+
+func (x *Holdings_OpenSequence) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
+func (x *Holdings_OpenSequence) GetSequence() *Sequence {
+	if x != nil {
+		return x.Sequence
+	}
+	return nil
+}
+
 var File_tensorlease_v1_tensorlease_proto protoreflect.FileDescriptor
 
 const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
@@ -5459,10 +5603,17 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\tretryable\x18\x05 \x01(\bR\tretryable\x12\x18\n" +
 	"\asettled\x18\x06 \x01(\bR\asettled\x12\x16\n" +
 	"\x06tensor\x18\a \x01(\tR\x06tensor\x12(\n" +
-	"\x10needed_byte_size\x18\b \x01(\x04R\x0eneededByteSize\"@\n" +
+	"\x10needed_byte_size\x18\b \x01(\x04R\x0eneededByteSize\"n\n" +
 	"\x12OpenSessionRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
-	"\x06resume\x18\x02 \x01(\tR\x06resume\"\xc2\x01\n" +
+	"\x06resume\x18\x02 \x01(\tR\x06resume\x12,\n" +
+	"\x04keep\x18\x03 \x01(\v2\x18.tensorlease.v1.HoldingsR\x04keep\"\xc8\x01\n" +
+	"\bHoldings\x12\x1b\n" +
+	"\tlease_ids\x18\x01 \x03(\x04R\bleaseIds\x12C\n" +
+	"\tsequences\x18\x02 \x03(\v2%.tensorlease.v1.Holdings.OpenSequenceR\tsequences\x1aZ\n" +
+	"\fOpenSequence\x12\x14\n" +
+	"\x05model\x18\x01 \x01(\tR\x05model\x124\n" +
+	"\bsequence\x18\x02 \x01(\v2\x18.tensorlease.v1.SequenceR\bsequence\"\xc2\x01\n" +
 	"\x13OpenSessionResponse\x127\n" +
 	"\x06opened\x18\x01 \x01(\v2\x1d.tensorlease.v1.SessionOpenedH\x00R\x06opened\x12*\n" +
 	"\x04trim\x18\x02 \x01(\v2\x14.tensorlease.v1.TrimH\x00R\x04trim\x12=\n" +
@@ -5582,7 +5733,7 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\atext_id\x18\x02 \x01(\tH\x00R\x06textId\x12\x18\n" +
 	"\x06handle\x18\x03 \x01(\x04H\x00R\x06handle\x12\x16\n" +
 	"\x06shared\x18\x04 \x01(\bR\x06sharedB\x05\n" +
-	"\x03key\"\xbf\x06\n" +
+	"\x03key\"\xb0\a\n" +
 	"\fInferRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x14\n" +
 	"\x05model\x18\x02 \x01(\tR\x05model\x12\x18\n" +
@@ -5608,11 +5759,14 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\bsequence\x18\x10 \x01(\v2\x18.tensorlease.v1.SequenceR\bsequence\x12%\n" +
 	"\x0esequence_start\x18\x11 \x01(\bR\rsequenceStart\x12!\n" +
 	"\fsequence_end\x18\x12 \x01(\bR\vsequenceEnd\x12#\n" +
-	"\rprevious_step\x18\x13 \x01(\x04R\fpreviousStep\x1aX\n" +
+	"\rprevious_step\x18\x13 \x01(\x04R\fpreviousStep\x127\n" +
+	"\x18sequence_start_if_closed\x18\x14 \x01(\bR\x15sequenceStartIfClosed\x126\n" +
+	"\voutput_room\x18\x15 \x01(\v2\x15.tensorlease.v1.SliceR\n" +
+	"outputRoom\x1aX\n" +
 	"\x0fParametersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
 	"\x05value\x18\x02 \x01(\v2\x19.tensorlease.v1.ParameterR\x05value:\x028\x01B\x0f\n" +
-	"\r_inline_limit\"\xdd\x02\n" +
+	"\r_inline_limit\"\x8b\x03\n" +
 	"\rInferResponse\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\tR\aversion\x12\x0e\n" +
@@ -5621,7 +5775,8 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\n" +
 	"parameters\x18\x05 \x03(\v2-.tensorlease.v1.InferResponse.ParametersEntryR\n" +
 	"parameters\x121\n" +
-	"\x06leases\x18\x06 \x03(\v2\x19.tensorlease.v1.LeaseInfoR\x06leases\x1aX\n" +
+	"\x06leases\x18\x06 \x03(\v2\x19.tensorlease.v1.LeaseInfoR\x06leases\x12,\n" +
+	"\x12output_room_wanted\x18\a \x01(\x04R\x10outputRoomWanted\x1aX\n" +
 	"\x0fParametersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
 	"\x05value\x18\x02 \x01(\v2\x19.tensorlease.v1.ParameterR\x05value:\x028\x01\"L\n" +
@@ -5953,7 +6108,7 @@ func file_tensorlease_v1_tensorlease_proto_rawDescGZIP() []byte {
 }
 
 var file_tensorlease_v1_tensorlease_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_tensorlease_v1_tensorlease_proto_msgTypes = make([]protoimpl.MessageInfo, 75)
+var file_tensorlease_v1_tensorlease_proto_msgTypes = make([]protoimpl.MessageInfo, 77)
 var file_tensorlease_v1_tensorlease_proto_goTypes = []any{
 	(Reason)(0),                         // 0: tensorlease.v1.Reason
 	(Outcome)(0),                        // 1: tensorlease.v1.Outcome
@@ -5961,188 +6116,194 @@ var file_tensorlease_v1_tensorlease_proto_goTypes = []any{
 	(DataType)(0),                       // 3: tensorlease.v1.DataType
 	(*Error)(nil),                       // 4: tensorlease.v1.Error
 	(*OpenSessionRequest)(nil),          // 5: tensorlease.v1.OpenSessionRequest
-	(*OpenSessionResponse)(nil),         // 6: tensorlease.v1.OpenSessionResponse
-	(*SessionOpened)(nil),               // 7: tensorlease.v1.SessionOpened
-	(*Trim)(nil),                        // 8: tensorlease.v1.Trim
-	(*LeasesLost)(nil),                  // 9: tensorlease.v1.LeasesLost
-	(*Placement)(nil),                   // 10: tensorlease.v1.Placement
-	(*LeaseInfo)(nil),                   // 11: tensorlease.v1.LeaseInfo
-	(*Slice)(nil),                       // 12: tensorlease.v1.Slice
-	(*LeaseRequest)(nil),                // 13: tensorlease.v1.LeaseRequest
-	(*LeaseResponse)(nil),               // 14: tensorlease.v1.LeaseResponse
-	(*LayoutSpec)(nil),                  // 15: tensorlease.v1.LayoutSpec
-	(*TensorBound)(nil),                 // 16: tensorlease.v1.TensorBound
-	(*Layout)(nil),                      // 17: tensorlease.v1.Layout
-	(*LayoutPart)(nil),                  // 18: tensorlease.v1.LayoutPart
-	(*LayoutTensor)(nil),                // 19: tensorlease.v1.LayoutTensor
-	(*PlanLayoutRequest)(nil),           // 20: tensorlease.v1.PlanLayoutRequest
-	(*PlanLayoutResponse)(nil),          // 21: tensorlease.v1.PlanLayoutResponse
-	(*ReleaseRequest)(nil),              // 22: tensorlease.v1.ReleaseRequest
-	(*ReleaseResponse)(nil),             // 23: tensorlease.v1.ReleaseResponse
-	(*WriteRequest)(nil),                // 24: tensorlease.v1.WriteRequest
-	(*WriteResponse)(nil),               // 25: tensorlease.v1.WriteResponse
-	(*ReadRequest)(nil),                 // 26: tensorlease.v1.ReadRequest
-	(*ReadResponse)(nil),                // 27: tensorlease.v1.ReadResponse
-	(*Tensor)(nil),                      // 28: tensorlease.v1.Tensor
-	(*RequestedOutput)(nil),             // 29: tensorlease.v1.RequestedOutput
-	(*Parameter)(nil),                   // 30: tensorlease.v1.Parameter
-	(*Sequence)(nil),                    // 31: tensorlease.v1.Sequence
-	(*InferRequest)(nil),                // 32: tensorlease.v1.InferRequest
-	(*InferResponse)(nil),               // 33: tensorlease.v1.InferResponse
-	(*InferStreamRequest)(nil),          // 34: tensorlease.v1.InferStreamRequest
-	(*InferStreamResponse)(nil),         // 35: tensorlease.v1.InferStreamResponse
-	(*SettleRequest)(nil),               // 36: tensorlease.v1.SettleRequest
-	(*SettleResponse)(nil),              // 37: tensorlease.v1.SettleResponse
-	(*EndSequenceRequest)(nil),          // 38: tensorlease.v1.EndSequenceRequest
-	(*EndSequenceResponse)(nil),         // 39: tensorlease.v1.EndSequenceResponse
-	(*ReadyRequest)(nil),                // 40: tensorlease.v1.ReadyRequest
-	(*ReadyResponse)(nil),               // 41: tensorlease.v1.ReadyResponse
-	(*ListModelsRequest)(nil),           // 42: tensorlease.v1.ListModelsRequest
-	(*ListModelsResponse)(nil),          // 43: tensorlease.v1.ListModelsResponse
-	(*ModelEntry)(nil),                  // 44: tensorlease.v1.ModelEntry
-	(*DescribeModelRequest)(nil),        // 45: tensorlease.v1.DescribeModelRequest
-	(*DescribeModelResponse)(nil),       // 46: tensorlease.v1.DescribeModelResponse
-	(*ModelInfo)(nil),                   // 47: tensorlease.v1.ModelInfo
-	(*TensorSpec)(nil),                  // 48: tensorlease.v1.TensorSpec
-	(*GetModelStatisticsRequest)(nil),   // 49: tensorlease.v1.GetModelStatisticsRequest
-	(*GetModelStatisticsResponse)(nil),  // 50: tensorlease.v1.GetModelStatisticsResponse
-	(*LoadModelRequest)(nil),            // 51: tensorlease.v1.LoadModelRequest
-	(*LoadModelResponse)(nil),           // 52: tensorlease.v1.LoadModelResponse
-	(*UnloadModelRequest)(nil),          // 53: tensorlease.v1.UnloadModelRequest
-	(*UnloadModelResponse)(nil),         // 54: tensorlease.v1.UnloadModelResponse
-	(*TraceSetting)(nil),                // 55: tensorlease.v1.TraceSetting
-	(*GetTraceSettingsRequest)(nil),     // 56: tensorlease.v1.GetTraceSettingsRequest
-	(*GetTraceSettingsResponse)(nil),    // 57: tensorlease.v1.GetTraceSettingsResponse
-	(*UpdateTraceSettingsRequest)(nil),  // 58: tensorlease.v1.UpdateTraceSettingsRequest
-	(*UpdateTraceSettingsResponse)(nil), // 59: tensorlease.v1.UpdateTraceSettingsResponse
-	(*RevokeRequest)(nil),               // 60: tensorlease.v1.RevokeRequest
-	(*RevokeResponse)(nil),              // 61: tensorlease.v1.RevokeResponse
-	(*GetStatusRequest)(nil),            // 62: tensorlease.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),           // 63: tensorlease.v1.GetStatusResponse
-	(*UpstreamStatus)(nil),              // 64: tensorlease.v1.UpstreamStatus
-	(*MemoryStatus)(nil),                // 65: tensorlease.v1.MemoryStatus
-	(*Refusal)(nil),                     // 66: tensorlease.v1.Refusal
-	(*SessionStatus)(nil),               // 67: tensorlease.v1.SessionStatus
-	(*LeaseStatus)(nil),                 // 68: tensorlease.v1.LeaseStatus
-	(*ModelStatus)(nil),                 // 69: tensorlease.v1.ModelStatus
-	(*Latency)(nil),                     // 70: tensorlease.v1.Latency
-	(*LatencyBucket)(nil),               // 71: tensorlease.v1.LatencyBucket
-	(*Event)(nil),                       // 72: tensorlease.v1.Event
-	(*Counters)(nil),                    // 73: tensorlease.v1.Counters
-	nil,                                 // 74: tensorlease.v1.InferRequest.ParametersEntry
-	nil,                                 // 75: tensorlease.v1.InferResponse.ParametersEntry
-	nil,                                 // 76: tensorlease.v1.GetTraceSettingsResponse.SettingsEntry
-	nil,                                 // 77: tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry
-	nil,                                 // 78: tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry
+	(*Holdings)(nil),                    // 6: tensorlease.v1.Holdings
+	(*OpenSessionResponse)(nil),         // 7: tensorlease.v1.OpenSessionResponse
+	(*SessionOpened)(nil),               // 8: tensorlease.v1.SessionOpened
+	(*Trim)(nil),                        // 9: tensorlease.v1.Trim
+	(*LeasesLost)(nil),                  // 10: tensorlease.v1.LeasesLost
+	(*Placement)(nil),                   // 11: tensorlease.v1.Placement
+	(*LeaseInfo)(nil),                   // 12: tensorlease.v1.LeaseInfo
+	(*Slice)(nil),                       // 13: tensorlease.v1.Slice
+	(*LeaseRequest)(nil),                // 14: tensorlease.v1.LeaseRequest
+	(*LeaseResponse)(nil),               // 15: tensorlease.v1.LeaseResponse
+	(*LayoutSpec)(nil),                  // 16: tensorlease.v1.LayoutSpec
+	(*TensorBound)(nil),                 // 17: tensorlease.v1.TensorBound
+	(*Layout)(nil),                      // 18: tensorlease.v1.Layout
+	(*LayoutPart)(nil),                  // 19: tensorlease.v1.LayoutPart
+	(*LayoutTensor)(nil),                // 20: tensorlease.v1.LayoutTensor
+	(*PlanLayoutRequest)(nil),           // 21: tensorlease.v1.PlanLayoutRequest
+	(*PlanLayoutResponse)(nil),          // 22: tensorlease.v1.PlanLayoutResponse
+	(*ReleaseRequest)(nil),              // 23: tensorlease.v1.ReleaseRequest
+	(*ReleaseResponse)(nil),             // 24: tensorlease.v1.ReleaseResponse
+	(*WriteRequest)(nil),                // 25: tensorlease.v1.WriteRequest
+	(*WriteResponse)(nil),               // 26: tensorlease.v1.WriteResponse
+	(*ReadRequest)(nil),                 // 27: tensorlease.v1.ReadRequest
+	(*ReadResponse)(nil),                // 28: tensorlease.v1.ReadResponse
+	(*Tensor)(nil),                      // 29: tensorlease.v1.Tensor
+	(*RequestedOutput)(nil),             // 30: tensorlease.v1.RequestedOutput
+	(*Parameter)(nil),                   // 31: tensorlease.v1.Parameter
+	(*Sequence)(nil),                    // 32: tensorlease.v1.Sequence
+	(*InferRequest)(nil),                // 33: tensorlease.v1.InferRequest
+	(*InferResponse)(nil),               // 34: tensorlease.v1.InferResponse
+	(*InferStreamRequest)(nil),          // 35: tensorlease.v1.InferStreamRequest
+	(*InferStreamResponse)(nil),         // 36: tensorlease.v1.InferStreamResponse
+	(*SettleRequest)(nil),               // 37: tensorlease.v1.SettleRequest
+	(*SettleResponse)(nil),              // 38: tensorlease.v1.SettleResponse
+	(*EndSequenceRequest)(nil),          // 39: tensorlease.v1.EndSequenceRequest
+	(*EndSequenceResponse)(nil),         // 40: tensorlease.v1.EndSequenceResponse
+	(*ReadyRequest)(nil),                // 41: tensorlease.v1.ReadyRequest
+	(*ReadyResponse)(nil),               // 42: tensorlease.v1.ReadyResponse
+	(*ListModelsRequest)(nil),           // 43: tensorlease.v1.ListModelsRequest
+	(*ListModelsResponse)(nil),          // 44: tensorlease.v1.ListModelsResponse
+	(*ModelEntry)(nil),                  // 45: tensorlease.v1.ModelEntry
+	(*DescribeModelRequest)(nil),        // 46: tensorlease.v1.DescribeModelRequest
+	(*DescribeModelResponse)(nil),       // 47: tensorlease.v1.DescribeModelResponse
+	(*ModelInfo)(nil),                   // 48: tensorlease.v1.ModelInfo
+	(*TensorSpec)(nil),                  // 49: tensorlease.v1.TensorSpec
+	(*GetModelStatisticsRequest)(nil),   // 50: tensorlease.v1.GetModelStatisticsRequest
+	(*GetModelStatisticsResponse)(nil),  // 51: tensorlease.v1.GetModelStatisticsResponse
+	(*LoadModelRequest)(nil),            // 52: tensorlease.v1.LoadModelRequest
+	(*LoadModelResponse)(nil),           // 53: tensorlease.v1.LoadModelResponse
+	(*UnloadModelRequest)(nil),          // 54: tensorlease.v1.UnloadModelRequest
+	(*UnloadModelResponse)(nil),         // 55: tensorlease.v1.UnloadModelResponse
+	(*TraceSetting)(nil),                // 56: tensorlease.v1.TraceSetting
+	(*GetTraceSettingsRequest)(nil),     // 57: tensorlease.v1.GetTraceSettingsRequest
+	(*GetTraceSettingsResponse)(nil),    // 58: tensorlease.v1.GetTraceSettingsResponse
+	(*UpdateTraceSettingsRequest)(nil),  // 59: tensorlease.v1.UpdateTraceSettingsRequest
+	(*UpdateTraceSettingsResponse)(nil), // 60: tensorlease.v1.UpdateTraceSettingsResponse
+	(*RevokeRequest)(nil),               // 61: tensorlease.v1.RevokeRequest
+	(*RevokeResponse)(nil),              // 62: tensorlease.v1.RevokeResponse
+	(*GetStatusRequest)(nil),            // 63: tensorlease.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),           // 64: tensorlease.v1.GetStatusResponse
+	(*UpstreamStatus)(nil),              // 65: tensorlease.v1.UpstreamStatus
+	(*MemoryStatus)(nil),                // 66: tensorlease.v1.MemoryStatus
+	(*Refusal)(nil),                     // 67: tensorlease.v1.Refusal
+	(*SessionStatus)(nil),               // 68: tensorlease.v1.SessionStatus
+	(*LeaseStatus)(nil),                 // 69: tensorlease.v1.LeaseStatus
+	(*ModelStatus)(nil),                 // 70: tensorlease.v1.ModelStatus
+	(*Latency)(nil),                     // 71: tensorlease.v1.Latency
+	(*LatencyBucket)(nil),               // 72: tensorlease.v1.LatencyBucket
+	(*Event)(nil),                       // 73: tensorlease.v1.Event
+	(*Counters)(nil),                    // 74: tensorlease.v1.Counters
+	(*Holdings_OpenSequence)(nil),       // 75: tensorlease.v1.Holdings.OpenSequence
+	nil,                                 // 76: tensorlease.v1.InferRequest.ParametersEntry
+	nil,                                 // 77: tensorlease.v1.InferResponse.ParametersEntry
+	nil,                                 // 78: tensorlease.v1.GetTraceSettingsResponse.SettingsEntry
+	nil,                                 // 79: tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry
+	nil,                                 // 80: tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry
 }
 var file_tensorlease_v1_tensorlease_proto_depIdxs = []int32{
 	0,  // 0: tensorlease.v1.Error.reason:type_name -> tensorlease.v1.Reason
 	1,  // 1: tensorlease.v1.Error.outcome:type_name -> tensorlease.v1.Outcome
-	7,  // 2: tensorlease.v1.OpenSessionResponse.opened:type_name -> tensorlease.v1.SessionOpened
-	8,  // 3: tensorlease.v1.OpenSessionResponse.trim:type_name -> tensorlease.v1.Trim
-	9,  // 4: tensorlease.v1.OpenSessionResponse.leases_lost:type_name -> tensorlease.v1.LeasesLost
-	4,  // 5: tensorlease.v1.LeasesLost.error:type_name -> tensorlease.v1.Error
-	2,  // 6: tensorlease.v1.Placement.memory:type_name -> tensorlease.v1.MemoryKind
-	2,  // 7: tensorlease.v1.LeaseInfo.memory:type_name -> tensorlease.v1.MemoryKind
-	15, // 8: tensorlease.v1.LeaseRequest.layout:type_name -> tensorlease.v1.LayoutSpec
-	10, // 9: tensorlease.v1.LeaseRequest.placement:type_name -> tensorlease.v1.Placement
-	11, // 10: tensorlease.v1.LeaseResponse.leases:type_name -> tensorlease.v1.LeaseInfo
-	17, // 11: tensorlease.v1.LeaseResponse.layout:type_name -> tensorlease.v1.Layout
-	16, // 12: tensorlease.v1.LayoutSpec.tensors:type_name -> tensorlease.v1.TensorBound
-	10, // 13: tensorlease.v1.LayoutSpec.placement:type_name -> tensorlease.v1.Placement
-	10, // 14: tensorlease.v1.TensorBound.placement:type_name -> tensorlease.v1.Placement
-	18, // 15: tensorlease.v1.Layout.parts:type_name -> tensorlease.v1.LayoutPart
-	19, // 16: tensorlease.v1.Layout.inputs:type_name -> tensorlease.v1.LayoutTensor
-	19, // 17: tensorlease.v1.Layout.outputs:type_name -> tensorlease.v1.LayoutTensor
-	10, // 18: tensorlease.v1.LayoutPart.placement:type_name -> tensorlease.v1.Placement
-	3,  // 19: tensorlease.v1.LayoutTensor.datatype:type_name -> tensorlease.v1.DataType
-	12, // 20: tensorlease.v1.LayoutTensor.slice:type_name -> tensorlease.v1.Slice
-	15, // 21: tensorlease.v1.PlanLayoutRequest.layout:type_name -> tensorlease.v1.LayoutSpec
-	17, // 22: tensorlease.v1.PlanLayoutResponse.layout:type_name -> tensorlease.v1.Layout
-	12, // 23: tensorlease.v1.ReadRequest.slice:type_name -> tensorlease.v1.Slice
-	3,  // 24: tensorlease.v1.Tensor.datatype:type_name -> tensorlease.v1.DataType
-	12, // 25: tensorlease.v1.Tensor.slice:type_name -> tensorlease.v1.Slice
-	12, // 26: tensorlease.v1.RequestedOutput.slice:type_name -> tensorlease.v1.Slice
-	28, // 27: tensorlease.v1.InferRequest.inputs:type_name -> tensorlease.v1.Tensor
-	29, // 28: tensorlease.v1.InferRequest.outputs:type_name -> tensorlease.v1.RequestedOutput
-	74, // 29: tensorlease.v1.InferRequest.parameters:type_name -> tensorlease.v1.InferRequest.ParametersEntry
-	31, // 30: tensorlease.v1.InferRequest.sequence:type_name -> tensorlease.v1.Sequence
-	28, // 31: tensorlease.v1.InferResponse.outputs:type_name -> tensorlease.v1.Tensor
-	75, // 32: tensorlease.v1.InferResponse.parameters:type_name -> tensorlease.v1.InferResponse.ParametersEntry
-	11, // 33: tensorlease.v1.InferResponse.leases:type_name -> tensorlease.v1.LeaseInfo
-	32, // 34: tensorlease.v1.InferStreamRequest.request:type_name -> tensorlease.v1.InferRequest
-	33, // 35: tensorlease.v1.InferStreamResponse.response:type_name -> tensorlease.v1.InferResponse
-	31, // 36: tensorlease.v1.EndSequenceRequest.sequence:type_name -> tensorlease.v1.Sequence
-	4,  // 37: tensorlease.v1.ReadyResponse.obstacle:type_name -> tensorlease.v1.Error
-	44, // 38: tensorlease.v1.ListModelsResponse.models:type_name -> tensorlease.v1.ModelEntry
-	47, // 39: tensorlease.v1.DescribeModelResponse.model:type_name -> tensorlease.v1.ModelInfo
-	48, // 40: tensorlease.v1.ModelInfo.inputs:type_name -> tensorlease.v1.TensorSpec
-	48, // 41: tensorlease.v1.ModelInfo.outputs:type_name -> tensorlease.v1.TensorSpec
-	3,  // 42: tensorlease.v1.TensorSpec.datatype:type_name -> tensorlease.v1.DataType
-	76, // 43: tensorlease.v1.GetTraceSettingsResponse.settings:type_name -> tensorlease.v1.GetTraceSettingsResponse.SettingsEntry
-	77, // 44: tensorlease.v1.UpdateTraceSettingsRequest.settings:type_name -> tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry
-	78, // 45: tensorlease.v1.UpdateTraceSettingsResponse.settings:type_name -> tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry
-	64, // 46: tensorlease.v1.GetStatusResponse.upstream:type_name -> tensorlease.v1.UpstreamStatus
-	65, // 47: tensorlease.v1.GetStatusResponse.memory:type_name -> tensorlease.v1.MemoryStatus
-	67, // 48: tensorlease.v1.GetStatusResponse.sessions:type_name -> tensorlease.v1.SessionStatus
-	68, // 49: tensorlease.v1.GetStatusResponse.leases:type_name -> tensorlease.v1.LeaseStatus
-	73, // 50: tensorlease.v1.GetStatusResponse.counters:type_name -> tensorlease.v1.Counters
-	69, // 51: tensorlease.v1.GetStatusResponse.models:type_name -> tensorlease.v1.ModelStatus
-	72, // 52: tensorlease.v1.GetStatusResponse.events:type_name -> tensorlease.v1.Event
-	66, // 53: tensorlease.v1.MemoryStatus.last_refusal:type_name -> tensorlease.v1.Refusal
-	70, // 54: tensorlease.v1.ModelStatus.daemon_time:type_name -> tensorlease.v1.Latency
-	70, // 55: tensorlease.v1.ModelStatus.upstream_time:type_name -> tensorlease.v1.Latency
-	71, // 56: tensorlease.v1.Latency.buckets:type_name -> tensorlease.v1.LatencyBucket
-	30, // 57: tensorlease.v1.InferRequest.ParametersEntry.value:type_name -> tensorlease.v1.Parameter
-	30, // 58: tensorlease.v1.InferResponse.ParametersEntry.value:type_name -> tensorlease.v1.Parameter
-	55, // 59: tensorlease.v1.GetTraceSettingsResponse.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
-	55, // 60: tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
-	55, // 61: tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
-	5,  // 62: tensorlease.v1.TensorLeaseService.OpenSession:input_type -> tensorlease.v1.OpenSessionRequest
-	13, // 63: tensorlease.v1.TensorLeaseService.Lease:input_type -> tensorlease.v1.LeaseRequest
-	20, // 64: tensorlease.v1.TensorLeaseService.PlanLayout:input_type -> tensorlease.v1.PlanLayoutRequest
-	22, // 65: tensorlease.v1.TensorLeaseService.Release:input_type -> tensorlease.v1.ReleaseRequest
-	24, // 66: tensorlease.v1.TensorLeaseService.Write:input_type -> tensorlease.v1.WriteRequest
-	26, // 67: tensorlease.v1.TensorLeaseService.Read:input_type -> tensorlease.v1.ReadRequest
-	32, // 68: tensorlease.v1.TensorLeaseService.Infer:input_type -> tensorlease.v1.InferRequest
-	34, // 69: tensorlease.v1.TensorLeaseService.InferStream:input_type -> tensorlease.v1.InferStreamRequest
-	36, // 70: tensorlease.v1.TensorLeaseService.Settle:input_type -> tensorlease.v1.SettleRequest
-	38, // 71: tensorlease.v1.TensorLeaseService.EndSequence:input_type -> tensorlease.v1.EndSequenceRequest
-	40, // 72: tensorlease.v1.TensorLeaseService.Ready:input_type -> tensorlease.v1.ReadyRequest
-	42, // 73: tensorlease.v1.TensorLeaseService.ListModels:input_type -> tensorlease.v1.ListModelsRequest
-	45, // 74: tensorlease.v1.TensorLeaseService.DescribeModel:input_type -> tensorlease.v1.DescribeModelRequest
-	49, // 75: tensorlease.v1.TensorLeaseService.GetModelStatistics:input_type -> tensorlease.v1.GetModelStatisticsRequest
-	51, // 76: tensorlease.v1.TensorLeaseService.LoadModel:input_type -> tensorlease.v1.LoadModelRequest
-	53, // 77: tensorlease.v1.TensorLeaseService.UnloadModel:input_type -> tensorlease.v1.UnloadModelRequest
-	56, // 78: tensorlease.v1.TensorLeaseService.GetTraceSettings:input_type -> tensorlease.v1.GetTraceSettingsRequest
-	58, // 79: tensorlease.v1.TensorLeaseService.UpdateTraceSettings:input_type -> tensorlease.v1.UpdateTraceSettingsRequest
-	62, // 80: tensorlease.v1.TensorLeaseService.GetStatus:input_type -> tensorlease.v1.GetStatusRequest
-	60, // 81: tensorlease.v1.TensorLeaseService.Revoke:input_type -> tensorlease.v1.RevokeRequest
-	6,  // 82: tensorlease.v1.TensorLeaseService.OpenSession:output_type -> tensorlease.v1.OpenSessionResponse
-	14, // 83: tensorlease.v1.TensorLeaseService.Lease:output_type -> tensorlease.v1.LeaseResponse
-	21, // 84: tensorlease.v1.TensorLeaseService.PlanLayout:output_type -> tensorlease.v1.PlanLayoutResponse
-	23, // 85: tensorlease.v1.TensorLeaseService.Release:output_type -> tensorlease.v1.ReleaseResponse
-	25, // 86: tensorlease.v1.TensorLeaseService.Write:output_type -> tensorlease.v1.WriteResponse
-	27, // 87: tensorlease.v1.TensorLeaseService.Read:output_type -> tensorlease.v1.ReadResponse
-	33, // 88: tensorlease.v1.TensorLeaseService.Infer:output_type -> tensorlease.v1.InferResponse
-	35, // 89: tensorlease.v1.TensorLeaseService.InferStream:output_type -> tensorlease.v1.InferStreamResponse
-	37, // 90: tensorlease.v1.TensorLeaseService.Settle:output_type -> tensorlease.v1.SettleResponse
-	39, // 91: tensorlease.v1.TensorLeaseService.EndSequence:output_type -> tensorlease.v1.EndSequenceResponse
-	41, // 92: tensorlease.v1.TensorLeaseService.Ready:output_type -> tensorlease.v1.ReadyResponse
-	43, // 93: tensorlease.v1.TensorLeaseService.ListModels:output_type -> tensorlease.v1.ListModelsResponse
-	46, // 94: tensorlease.v1.TensorLeaseService.DescribeModel:output_type -> tensorlease.v1.DescribeModelResponse
-	50, // 95: tensorlease.v1.TensorLeaseService.GetModelStatistics:output_type -> tensorlease.v1.GetModelStatisticsResponse
-	52, // 96: tensorlease.v1.TensorLeaseService.LoadModel:output_type -> tensorlease.v1.LoadModelResponse
-	54, // 97: tensorlease.v1.TensorLeaseService.UnloadModel:output_type -> tensorlease.v1.UnloadModelResponse
-	57, // 98: tensorlease.v1.TensorLeaseService.GetTraceSettings:output_type -> tensorlease.v1.GetTraceSettingsResponse
-	59, // 99: tensorlease.v1.TensorLeaseService.UpdateTraceSettings:output_type -> tensorlease.v1.UpdateTraceSettingsResponse
-	63, // 100: tensorlease.v1.TensorLeaseService.GetStatus:output_type -> tensorlease.v1.GetStatusResponse
-	61, // 101: tensorlease.v1.TensorLeaseService.Revoke:output_type -> tensorlease.v1.RevokeResponse
-	82, // [82:102] is the sub-list for method output_type
-	62, // [62:82] is the sub-list for method input_type
-	62, // [62:62] is the sub-list for extension type_name
-	62, // [62:62] is the sub-list for extension extendee
-	0,  // [0:62] is the sub-list for field type_name
+	6,  // 2: tensorlease.v1.OpenSessionRequest.keep:type_name -> tensorlease.v1.Holdings
+	75, // 3: tensorlease.v1.Holdings.sequences:type_name -> tensorlease.v1.Holdings.OpenSequence
+	8,  // 4: tensorlease.v1.OpenSessionResponse.opened:type_name -> tensorlease.v1.SessionOpened
+	9,  // 5: tensorlease.v1.OpenSessionResponse.trim:type_name -> tensorlease.v1.Trim
+	10, // 6: tensorlease.v1.OpenSessionResponse.leases_lost:type_name -> tensorlease.v1.LeasesLost
+	4,  // 7: tensorlease.v1.LeasesLost.error:type_name -> tensorlease.v1.Error
+	2,  // 8: tensorlease.v1.Placement.memory:type_name -> tensorlease.v1.MemoryKind
+	2,  // 9: tensorlease.v1.LeaseInfo.memory:type_name -> tensorlease.v1.MemoryKind
+	16, // 10: tensorlease.v1.LeaseRequest.layout:type_name -> tensorlease.v1.LayoutSpec
+	11, // 11: tensorlease.v1.LeaseRequest.placement:type_name -> tensorlease.v1.Placement
+	12, // 12: tensorlease.v1.LeaseResponse.leases:type_name -> tensorlease.v1.LeaseInfo
+	18, // 13: tensorlease.v1.LeaseResponse.layout:type_name -> tensorlease.v1.Layout
+	17, // 14: tensorlease.v1.LayoutSpec.tensors:type_name -> tensorlease.v1.TensorBound
+	11, // 15: tensorlease.v1.LayoutSpec.placement:type_name -> tensorlease.v1.Placement
+	11, // 16: tensorlease.v1.TensorBound.placement:type_name -> tensorlease.v1.Placement
+	19, // 17: tensorlease.v1.Layout.parts:type_name -> tensorlease.v1.LayoutPart
+	20, // 18: tensorlease.v1.Layout.inputs:type_name -> tensorlease.v1.LayoutTensor
+	20, // 19: tensorlease.v1.Layout.outputs:type_name -> tensorlease.v1.LayoutTensor
+	11, // 20: tensorlease.v1.LayoutPart.placement:type_name -> tensorlease.v1.Placement
+	3,  // 21: tensorlease.v1.LayoutTensor.datatype:type_name -> tensorlease.v1.DataType
+	13, // 22: tensorlease.v1.LayoutTensor.slice:type_name -> tensorlease.v1.Slice
+	16, // 23: tensorlease.v1.PlanLayoutRequest.layout:type_name -> tensorlease.v1.LayoutSpec
+	18, // 24: tensorlease.v1.PlanLayoutResponse.layout:type_name -> tensorlease.v1.Layout
+	13, // 25: tensorlease.v1.ReadRequest.slice:type_name -> tensorlease.v1.Slice
+	3,  // 26: tensorlease.v1.Tensor.datatype:type_name -> tensorlease.v1.DataType
+	13, // 27: tensorlease.v1.Tensor.slice:type_name -> tensorlease.v1.Slice
+	13, // 28: tensorlease.v1.RequestedOutput.slice:type_name -> tensorlease.v1.Slice
+	29, // 29: tensorlease.v1.InferRequest.inputs:type_name -> tensorlease.v1.Tensor
+	30, // 30: tensorlease.v1.InferRequest.outputs:type_name -> tensorlease.v1.RequestedOutput
+	76, // 31: tensorlease.v1.InferRequest.parameters:type_name -> tensorlease.v1.InferRequest.ParametersEntry
+	32, // 32: tensorlease.v1.InferRequest.sequence:type_name -> tensorlease.v1.Sequence
+	13, // 33: tensorlease.v1.InferRequest.output_room:type_name -> tensorlease.v1.Slice
+	29, // 34: tensorlease.v1.InferResponse.outputs:type_name -> tensorlease.v1.Tensor
+	77, // 35: tensorlease.v1.InferResponse.parameters:type_name -> tensorlease.v1.InferResponse.ParametersEntry
+	12, // 36: tensorlease.v1.InferResponse.leases:type_name -> tensorlease.v1.LeaseInfo
+	33, // 37: tensorlease.v1.InferStreamRequest.request:type_name -> tensorlease.v1.InferRequest
+	34, // 38: tensorlease.v1.InferStreamResponse.response:type_name -> tensorlease.v1.InferResponse
+	32, // 39: tensorlease.v1.EndSequenceRequest.sequence:type_name -> tensorlease.v1.Sequence
+	4,  // 40: tensorlease.v1.ReadyResponse.obstacle:type_name -> tensorlease.v1.Error
+	45, // 41: tensorlease.v1.ListModelsResponse.models:type_name -> tensorlease.v1.ModelEntry
+	48, // 42: tensorlease.v1.DescribeModelResponse.model:type_name -> tensorlease.v1.ModelInfo
+	49, // 43: tensorlease.v1.ModelInfo.inputs:type_name -> tensorlease.v1.TensorSpec
+	49, // 44: tensorlease.v1.ModelInfo.outputs:type_name -> tensorlease.v1.TensorSpec
+	3,  // 45: tensorlease.v1.TensorSpec.datatype:type_name -> tensorlease.v1.DataType
+	78, // 46: tensorlease.v1.GetTraceSettingsResponse.settings:type_name -> tensorlease.v1.GetTraceSettingsResponse.SettingsEntry
+	79, // 47: tensorlease.v1.UpdateTraceSettingsRequest.settings:type_name -> tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry
+	80, // 48: tensorlease.v1.UpdateTraceSettingsResponse.settings:type_name -> tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry
+	65, // 49: tensorlease.v1.GetStatusResponse.upstream:type_name -> tensorlease.v1.UpstreamStatus
+	66, // 50: tensorlease.v1.GetStatusResponse.memory:type_name -> tensorlease.v1.MemoryStatus
+	68, // 51: tensorlease.v1.GetStatusResponse.sessions:type_name -> tensorlease.v1.SessionStatus
+	69, // 52: tensorlease.v1.GetStatusResponse.leases:type_name -> tensorlease.v1.LeaseStatus
+	74, // 53: tensorlease.v1.GetStatusResponse.counters:type_name -> tensorlease.v1.Counters
+	70, // 54: tensorlease.v1.GetStatusResponse.models:type_name -> tensorlease.v1.ModelStatus
+	73, // 55: tensorlease.v1.GetStatusResponse.events:type_name -> tensorlease.v1.Event
+	67, // 56: tensorlease.v1.MemoryStatus.last_refusal:type_name -> tensorlease.v1.Refusal
+	71, // 57: tensorlease.v1.ModelStatus.daemon_time:type_name -> tensorlease.v1.Latency
+	71, // 58: tensorlease.v1.ModelStatus.upstream_time:type_name -> tensorlease.v1.Latency
+	72, // 59: tensorlease.v1.Latency.buckets:type_name -> tensorlease.v1.LatencyBucket
+	32, // 60: tensorlease.v1.Holdings.OpenSequence.sequence:type_name -> tensorlease.v1.Sequence
+	31, // 61: tensorlease.v1.InferRequest.ParametersEntry.value:type_name -> tensorlease.v1.Parameter
+	31, // 62: tensorlease.v1.InferResponse.ParametersEntry.value:type_name -> tensorlease.v1.Parameter
+	56, // 63: tensorlease.v1.GetTraceSettingsResponse.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
+	56, // 64: tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
+	56, // 65: tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
+	5,  // 66: tensorlease.v1.TensorLeaseService.OpenSession:input_type -> tensorlease.v1.OpenSessionRequest
+	14, // 67: tensorlease.v1.TensorLeaseService.Lease:input_type -> tensorlease.v1.LeaseRequest
+	21, // 68: tensorlease.v1.TensorLeaseService.PlanLayout:input_type -> tensorlease.v1.PlanLayoutRequest
+	23, // 69: tensorlease.v1.TensorLeaseService.Release:input_type -> tensorlease.v1.ReleaseRequest
+	25, // 70: tensorlease.v1.TensorLeaseService.Write:input_type -> tensorlease.v1.WriteRequest
+	27, // 71: tensorlease.v1.TensorLeaseService.Read:input_type -> tensorlease.v1.ReadRequest
+	33, // 72: tensorlease.v1.TensorLeaseService.Infer:input_type -> tensorlease.v1.InferRequest
+	35, // 73: tensorlease.v1.TensorLeaseService.InferStream:input_type -> tensorlease.v1.InferStreamRequest
+	37, // 74: tensorlease.v1.TensorLeaseService.Settle:input_type -> tensorlease.v1.SettleRequest
+	39, // 75: tensorlease.v1.TensorLeaseService.EndSequence:input_type -> tensorlease.v1.EndSequenceRequest
+	41, // 76: tensorlease.v1.TensorLeaseService.Ready:input_type -> tensorlease.v1.ReadyRequest
+	43, // 77: tensorlease.v1.TensorLeaseService.ListModels:input_type -> tensorlease.v1.ListModelsRequest
+	46, // 78: tensorlease.v1.TensorLeaseService.DescribeModel:input_type -> tensorlease.v1.DescribeModelRequest
+	50, // 79: tensorlease.v1.TensorLeaseService.GetModelStatistics:input_type -> tensorlease.v1.GetModelStatisticsRequest
+	52, // 80: tensorlease.v1.TensorLeaseService.LoadModel:input_type -> tensorlease.v1.LoadModelRequest
+	54, // 81: tensorlease.v1.TensorLeaseService.UnloadModel:input_type -> tensorlease.v1.UnloadModelRequest
+	57, // 82: tensorlease.v1.TensorLeaseService.GetTraceSettings:input_type -> tensorlease.v1.GetTraceSettingsRequest
+	59, // 83: tensorlease.v1.TensorLeaseService.UpdateTraceSettings:input_type -> tensorlease.v1.UpdateTraceSettingsRequest
+	63, // 84: tensorlease.v1.TensorLeaseService.GetStatus:input_type -> tensorlease.v1.GetStatusRequest
+	61, // 85: tensorlease.v1.TensorLeaseService.Revoke:input_type -> tensorlease.v1.RevokeRequest
+	7,  // 86: tensorlease.v1.TensorLeaseService.OpenSession:output_type -> tensorlease.v1.OpenSessionResponse
+	15, // 87: tensorlease.v1.TensorLeaseService.Lease:output_type -> tensorlease.v1.LeaseResponse
+	22, // 88: tensorlease.v1.TensorLeaseService.PlanLayout:output_type -> tensorlease.v1.PlanLayoutResponse
+	24, // 89: tensorlease.v1.TensorLeaseService.Release:output_type -> tensorlease.v1.ReleaseResponse
+	26, // 90: tensorlease.v1.TensorLeaseService.Write:output_type -> tensorlease.v1.WriteResponse
+	28, // 91: tensorlease.v1.TensorLeaseService.Read:output_type -> tensorlease.v1.ReadResponse
+	34, // 92: tensorlease.v1.TensorLeaseService.Infer:output_type -> tensorlease.v1.InferResponse
+	36, // 93: tensorlease.v1.TensorLeaseService.InferStream:output_type -> tensorlease.v1.InferStreamResponse
+	38, // 94: tensorlease.v1.TensorLeaseService.Settle:output_type -> tensorlease.v1.SettleResponse
+	40, // 95: tensorlease.v1.TensorLeaseService.EndSequence:output_type -> tensorlease.v1.EndSequenceResponse
+	42, // 96: tensorlease.v1.TensorLeaseService.Ready:output_type -> tensorlease.v1.ReadyResponse
+	44, // 97: tensorlease.v1.TensorLeaseService.ListModels:output_type -> tensorlease.v1.ListModelsResponse
+	47, // 98: tensorlease.v1.TensorLeaseService.DescribeModel:output_type -> tensorlease.v1.DescribeModelResponse
+	51, // 99: tensorlease.v1.TensorLeaseService.GetModelStatistics:output_type -> tensorlease.v1.GetModelStatisticsResponse
+	53, // 100: tensorlease.v1.TensorLeaseService.LoadModel:output_type -> tensorlease.v1.LoadModelResponse
+	55, // 101: tensorlease.v1.TensorLeaseService.UnloadModel:output_type -> tensorlease.v1.UnloadModelResponse
+	58, // 102: tensorlease.v1.TensorLeaseService.GetTraceSettings:output_type -> tensorlease.v1.GetTraceSettingsResponse
+	60, // 103: tensorlease.v1.TensorLeaseService.UpdateTraceSettings:output_type -> tensorlease.v1.UpdateTraceSettingsResponse
+	64, // 104: tensorlease.v1.TensorLeaseService.GetStatus:output_type -> tensorlease.v1.GetStatusResponse
+	62, // 105: tensorlease.v1.TensorLeaseService.Revoke:output_type -> tensorlease.v1.RevokeResponse
+	86, // [86:106] is the sub-list for method output_type
+	66, // [66:86] is the sub-list for method input_type
+	66, // [66:66] is the sub-list for extension type_name
+	66, // [66:66] is the sub-list for extension extendee
+	0,  // [0:66] is the sub-list for field type_name
 }
 
 func init() { file_tensorlease_v1_tensorlease_proto_init() }
@@ -6150,32 +6311,32 @@ func file_tensorlease_v1_tensorlease_proto_init() {
 	if File_tensorlease_v1_tensorlease_proto != nil {
 		return
 	}
-	file_tensorlease_v1_tensorlease_proto_msgTypes[2].OneofWrappers = []any{
+	file_tensorlease_v1_tensorlease_proto_msgTypes[3].OneofWrappers = []any{
 		(*OpenSessionResponse_Opened)(nil),
 		(*OpenSessionResponse_Trim)(nil),
 		(*OpenSessionResponse_LeasesLost)(nil),
 	}
-	file_tensorlease_v1_tensorlease_proto_msgTypes[9].OneofWrappers = []any{
+	file_tensorlease_v1_tensorlease_proto_msgTypes[10].OneofWrappers = []any{
 		(*LeaseRequest_ByteSize)(nil),
 		(*LeaseRequest_Layout)(nil),
 	}
-	file_tensorlease_v1_tensorlease_proto_msgTypes[24].OneofWrappers = []any{
+	file_tensorlease_v1_tensorlease_proto_msgTypes[25].OneofWrappers = []any{
 		(*Tensor_Data)(nil),
 		(*Tensor_Slice)(nil),
 	}
-	file_tensorlease_v1_tensorlease_proto_msgTypes[26].OneofWrappers = []any{
+	file_tensorlease_v1_tensorlease_proto_msgTypes[27].OneofWrappers = []any{
 		(*Parameter_BoolValue)(nil),
 		(*Parameter_IntValue)(nil),
 		(*Parameter_DoubleValue)(nil),
 		(*Parameter_StringValue)(nil),
 	}
-	file_tensorlease_v1_tensorlease_proto_msgTypes[27].OneofWrappers = []any{
+	file_tensorlease_v1_tensorlease_proto_msgTypes[28].OneofWrappers = []any{
 		(*Sequence_Id)(nil),
 		(*Sequence_TextId)(nil),
 		(*Sequence_Handle)(nil),
 	}
-	file_tensorlease_v1_tensorlease_proto_msgTypes[28].OneofWrappers = []any{}
-	file_tensorlease_v1_tensorlease_proto_msgTypes[56].OneofWrappers = []any{
+	file_tensorlease_v1_tensorlease_proto_msgTypes[29].OneofWrappers = []any{}
+	file_tensorlease_v1_tensorlease_proto_msgTypes[57].OneofWrappers = []any{
 		(*RevokeRequest_LeaseId)(nil),
 		(*RevokeRequest_SessionId)(nil),
 	}
@@ -6185,7 +6346,7 @@ func file_tensorlease_v1_tensorlease_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tensorlease_v1_tensorlease_proto_rawDesc), len(file_tensorlease_v1_tensorlease_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   75,
+			NumMessages:   77,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

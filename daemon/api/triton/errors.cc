@@ -37,7 +37,7 @@ GrpcStatus NotStarted(const Asked& asked) {
               "inference request for sequence {} to model '{}' must specify the START flag on the "
               "first request of the sequence",
               sequence.has_text_id() ? sequence.text_id() : std::to_string(sequence.id()),
-              asked.relay.request.model_name())};
+              asked.original.request.model_name())};
 }
 
 GrpcStatus TooSmall(const Error& error, const Asked& asked) {
@@ -74,9 +74,10 @@ GrpcStatus TritonsRefusal(std::string text, const saved::Alias& alias) {
 
 }  // namespace
 
-GrpcStatus InferenceStatus(const Error& error, const Asked& asked) {
+GrpcStatus InferenceStatus(const Error& error, const Asked& asked, int tritons_code) {
   const v1::Reason reason = error.reason();
-  if (reason == v1::REASON_SEQUENCE_NOT_STARTED || reason == v1::REASON_SEQUENCE_LOST) {
+  if (reason == v1::REASON_SEQUENCE_NOT_STARTED ||
+      (reason == v1::REASON_SEQUENCE_LOST && error.upstream_message().empty())) {
     return NotStarted(asked);
   }
   // Triton's words for these two would hold the daemon's name for a region.
@@ -86,7 +87,7 @@ GrpcStatus InferenceStatus(const Error& error, const Asked& asked) {
                                 asked.NameOfLostRegion(error), error.message())};
   }
   if (!error.upstream_message().empty()) {
-    return {.code = asked.relay.code != 0 ? asked.relay.code : TritonsCodeFor(reason),
+    return {.code = tritons_code != 0 ? tritons_code : TritonsCodeFor(reason),
             .text = error.upstream_message()};
   }
   if (reason == v1::REASON_OUTPUT_TOO_SMALL && asked.rooms.contains(error.tensor())) {
@@ -102,12 +103,18 @@ GrpcStatus RegistrationStatus(const Error& error, const saved::Alias& alias) {
               .text = fmt::format("shared memory region '{}' already in manager", alias.name())};
     case v1::REASON_LEASE_UNKNOWN:
     case v1::REASON_LEASE_LOST:
+      if (alias.key().find_first_not_of('/') == std::string::npos) {
+        return {
+            .code = GrpcStatus::kInvalidArgument,
+            .text = fmt::format("cannot register shared memory region '{}' - invalid shm key '{}'",
+                                alias.name(), alias.key())};
+      }
       return {.code = GrpcStatus::kInternal,
               .text = fmt::format("Unable to open shared memory region: '{}'", alias.key())};
     case v1::REASON_SLICE_OUT_OF_RANGE:
       return {.code = GrpcStatus::kInvalidArgument,
               .text = fmt::format("failed to register shared memory region '{}': {}", alias.name(),
-                                  alias.byte_size() == 0
+                                  error.needed_byte_size() == 0
                                       ? "unable to process address spaceInvalid argument"
                                       : "invalid args")};
     case v1::REASON_REGISTRATION_FAILED:

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "api/duplex_call.h"
+#include "api/transport/duplex_call.h"
 #include "tensorlease/saved/saved.pb.h"
 
 namespace tensorlease::daemon {
@@ -19,7 +19,7 @@ inline tl::unexpected<GrpcStatus> Refuse(GrpcStatus::Code code, std::string text
   return tl::unexpected(GrpcStatus{.code = code, .text = std::move(text)});
 }
 
-GrpcStatus InferenceStatus(const Error& error, const Asked& asked);
+GrpcStatus InferenceStatus(const Error& error, const Asked& asked, int tritons_code = 0);
 GrpcStatus RegistrationStatus(const Error& error, const saved::Alias& alias);
 
 // Fails if the daemon holds too much for the call's connection.

@@ -4,9 +4,9 @@
 #include <map>
 #include <set>
 
-#include "api/triton/translation.h"
+#include "api/triton/relayed_inference.h"
 #include "broker/api_limits.h"
-#include "upstream/grpc_wire.h"
+#include "upstream/grpc/wire.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -15,9 +15,9 @@ using inference::ModelStreamInferResponse;
 
 class InferStream : public std::enable_shared_from_this<InferStream> {
  public:
-  InferStream(Loop& loop, Broker& broker, DuplexCallPtr call)
-      : loop_(loop),
-        broker_(broker),
+  InferStream(InferenceContext& context, DuplexCallPtr call)
+      : context_(context),
+        loop_(context.loop),
         call_(std::move(call)),
         errors_end_it_(call_->Header("triton_grpc_error") == "true") {}
 
@@ -32,7 +32,9 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
   // One request, until its last message has been written.
   struct Slot {
     std::string id;
-    std::weak_ptr<Inference> inference;
+    std::string model;
+    bool starts_sequence = false;
+    std::weak_ptr<Request> inference;
     uint64_t bytes = 0;
     bool keeps_order = true;
     bool answered = false;
@@ -47,7 +49,9 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     if (client_finished_ && open_.empty()) {
       call_->EndStream();
     }
-    const bool has_room = open_.size() < kMaxOpenCalls && held_bytes_ < kMaxConnectionBytes;
+    // All replies may be waiting for a start, and that for a slot that only an unread end frees.
+    const bool may_be_stuck = !line_.empty() && line_.front()->starts_sequence;
+    const bool has_room = held_bytes_ < kMaxConnectionBytes || may_be_stuck;
     if (!client_finished_ && has_room && !std::exchange(receiving_, true)) {
       call_->Receive(std::bind_front(&InferStream::OnReceived, shared_from_this()));
     }
@@ -63,12 +67,13 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     }
   }
 
-  void OnParsed(InTritonsTerms<Relay> parsed) {
+  void OnParsed(InTritonsTerms<ParsedRequest> parsed) {
     receiving_ = false;
     if (!parsed) {
       EndWith(parsed.error());
     } else if (!call_->IsOver()) {
-      const auto slot = std::make_shared<Slot>(Slot{.id = parsed->request.id()});
+      const auto slot = std::make_shared<Slot>(
+          Slot{.id = parsed->request.id(), .model = parsed->request.model_name()});
       open_.insert(slot);
       line_.push_back(slot);
       if (Hold(*slot, kCallBytes + parsed->bytes)) {
@@ -78,26 +83,31 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     }
   }
 
-  void Submit(Relay relay, const SlotPtr& slot) {
+  void Submit(ParsedRequest parsed, const SlotPtr& slot) {
     InTritonsTerms<Translation> translated =
-        TranslateForCaller(loop_, broker_, *call_, std::move(relay));
+        TranslateForCaller(loop_, context_.broker, *call_, std::move(parsed));
     if (!translated) {
       RecordFailure(*slot, translated.error());
       Conclude(slot);
       return;
     }
-    const std::shared_ptr<Asked> asked = translated->asked;
-    asked->relay.on_stream = [self = shared_from_this(), slot] { self->LeaveLine(slot); };
-    Answer answer = {.part = std::bind_front(&InferStream::OnPart, shared_from_this(), slot, asked),
-                     .done = std::bind_front(&InferStream::OnDone, shared_from_this(), slot, asked),
-                     .pacer = call_->From().replies};
-    std::erase_if(latest_, [](const auto& entry) { return entry.second.expired(); });
-    std::weak_ptr<Inference>& latest = latest_[translated->request.model()];
-    slot->inference = broker_.Infer(call_->Who(), std::move(translated->request), std::move(answer),
-                                    {.relay = RelayOf(asked), .after = latest});
-    if (!slot->answered) {
-      latest = slot->inference;
+    slot->starts_sequence = translated->request.sequence_start();
+    const std::shared_ptr<InferStream> self = shared_from_this();
+    RelayAnswer answer = {.on_decoupled = std::bind_front(&InferStream::LeaveLine, self, slot),
+                          .part = std::bind_front(&InferStream::OnPart, self),
+                          .done = std::bind_front(&InferStream::OnDone, self, slot)};
+    slot->inference = SubmitRelayed(context_, *call_, std::move(*translated), std::move(answer),
+                                    {.order = OrderFor(slot->model), .channel = channel_});
+  }
+
+  std::shared_ptr<SendOrder> OrderFor(const std::string& model) {
+    std::erase_if(orders_, [](const auto& entry) { return entry.second.expired(); });
+    std::shared_ptr<SendOrder> order = orders_[model].lock();
+    if (order == nullptr) {
+      order = std::make_shared<SendOrder>();
+      orders_[model] = order;
     }
+    return order;
   }
 
   void LeaveLine(const SlotPtr& slot) {
@@ -106,14 +116,8 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     WriteInOrder();
   }
 
-  void OnPart(const SlotPtr& slot, const std::shared_ptr<Asked>& asked, v1::InferResponse response,
-              Task more) {
-    ModelStreamInferResponse message = TranslateBack(std::move(response), *asked);
-    if (slot->keeps_order) {
-      AddFinalFlag(message, true);
-      Hold(*slot, message.ByteSizeLong());
-      slot->last_message = std::move(message);
-    } else if (errors_end_it_ && !message.error_message().empty()) {
+  void OnPart(ModelStreamInferResponse message, Task more) {
+    if (errors_end_it_ && !message.error_message().empty()) {
       // On a stream, Triton gave it no code.
       EndWith({.code = GrpcStatus::kInternal, .text = message.error_message()});
     } else {
@@ -121,24 +125,28 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     }
   }
 
-  void OnDone(const SlotPtr& slot, const std::shared_ptr<Asked>& asked,
-              const Result<v1::InferResponse>& ended) {
-    if (!ended && !asked->relay.error_was_passed_on) {
-      const GrpcStatus status = InferenceStatus(ended.error(), *asked);
-      RecordFailure(*slot, status);
-      if (ended.error().outcome() != v1::OUTCOME_NOT_RUN) {
-        slot->failure = status;
-        slot->last_message->mutable_infer_response()->set_model_name(
-            asked->relay.request.model_name());
-        AddFinalFlag(*slot->last_message, true);
+  void OnDone(const SlotPtr& slot,
+              tl::expected<std::optional<ModelStreamInferResponse>, RelayFailure> answer) {
+    if (!answer) {
+      ModelStreamInferResponse& message = RecordFailure(*slot, answer.error().status);
+      if (answer.error().reached_model) {
+        slot->failure = answer.error().status;
+        message.mutable_infer_response()->set_model_name(slot->model);
+        AddFinalFlag(message, true);
       }
+    } else if (std::optional<ModelStreamInferResponse>& message = *answer) {
+      AddFinalFlag(*message, true);
+      Hold(*slot, kCallBytes + message->ByteSizeLong());
+      slot->last_message = std::move(message);
     }
     Conclude(slot);
   }
 
-  static void RecordFailure(Slot& slot, const GrpcStatus& status) {
-    slot.last_message.emplace().set_error_message(status.text);
-    slot.last_message->mutable_infer_response()->set_id(slot.id);
+  static ModelStreamInferResponse& RecordFailure(Slot& slot, const GrpcStatus& status) {
+    ModelStreamInferResponse& message = slot.last_message.emplace();
+    message.set_error_message(status.text);
+    message.mutable_infer_response()->set_id(slot.id);
+    return message;
   }
 
   void Conclude(const SlotPtr& slot) {
@@ -207,14 +215,14 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     // The stream's status is for its deadline or cancellation to set, and not for a request.
     call_->Fail(cause);
     for (const SlotPtr& slot : std::exchange(open_, {})) {
-      if (const std::shared_ptr<Inference> inference = slot->inference.lock()) {
+      if (const std::shared_ptr<Request> inference = slot->inference.lock()) {
         inference->Abandon(cause, stop_models);
       }
     }
   }
 
+  InferenceContext& context_;
   Loop& loop_;
-  Broker& broker_;
   DuplexCallPtr call_;
   const bool errors_end_it_;
   // Of the open slots.
@@ -223,15 +231,17 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
   // Those that keep their order, and have yet to be written.
   std::list<SlotPtr> line_;
   // By model.
-  std::map<std::string, std::weak_ptr<Inference>> latest_;
+  std::map<std::string, std::weak_ptr<SendOrder>> orders_;
+  // No channel of a sequence has an even number.
+  const uint64_t channel_ = 2 * ++context_.streams_opened;
   bool receiving_ = false;
   bool client_finished_ = false;
 };
 
 }  // namespace
 
-void ServeInferStream(Loop& loop, Broker& broker, const DuplexCallPtr& call) {
-  std::make_shared<InferStream>(loop, broker, call)->Start();
+void ServeInferStream(InferenceContext& context, const DuplexCallPtr& call) {
+  std::make_shared<InferStream>(context, call)->Start();
 }
 
 }  // namespace tensorlease::daemon

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "api/duplex_call.h"
+#include "api/transport/duplex_call.h"
 #include "upstream/triton.h"
 
 namespace tensorlease::daemon {

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "api/duplex_call.h"
+#include "api/transport/duplex_call.h"
 #include "broker/broker.h"
 
 namespace tensorlease::daemon {

@@ -6,11 +6,11 @@
 #include <cstring>
 #include <optional>
 
-#include "api/session_anchor.h"
+#include "api/request_checks.h"
+#include "api/transport/session_anchor.h"
 #include "base/datatype.h"
 #include "broker/api_limits.h"
-#include "broker/loans.h"
-#include "upstream/grpc_wire.h"
+#include "broker/client_memory/client_regions.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -86,7 +86,7 @@ InTritonsTerms<v1::Slice> TakeSlice(auto& tensor, const Session& session, Asked&
 }
 
 InTritonsTerms<> TakeInputs(const Session& session, Asked& asked, v1::InferRequest& request) {
-  ModelInferRequest& rest = asked.relay.request;
+  ModelInferRequest& rest = asked.original.request;
   auto raw = rest.mutable_raw_input_contents()->begin();
   for (auto& tensor : *rest.mutable_inputs()) {
     v1::Tensor& input = *request.add_inputs();
@@ -116,7 +116,7 @@ InTritonsTerms<> TakeInputs(const Session& session, Asked& asked, v1::InferReque
 }
 
 InTritonsTerms<> TakeOutputs(const Session& session, Asked& asked, v1::InferRequest& request) {
-  for (auto& tensor : *asked.relay.request.mutable_outputs()) {
+  for (auto& tensor : *asked.original.request.mutable_outputs()) {
     v1::RequestedOutput& output = *request.add_outputs();
     output.set_name(tensor.name());
     if (const InferParameter* classes = Find(tensor.parameters(), "classification")) {
@@ -177,18 +177,19 @@ bool SaysNothingMore(const auto& message) {
   return message.parameters().empty() && message.GetReflection()->GetUnknownFields(message).empty();
 }
 
-bool IsPlain(const Relay& relay, const v1::InferRequest& request) {
+bool IsPlain(const Asked& asked, const v1::InferRequest& request) {
+  const ParsedRequest& original = asked.original;
   const auto has_type = [](const v1::Tensor& input) {
     return input.datatype() != v1::DATA_TYPE_UNSPECIFIED &&
            input.content_case() != v1::Tensor::CONTENT_NOT_SET;
   };
   const auto says_nothing_more = [](const auto& tensor) { return SaysNothingMore(tensor); };
-  return relay.headers.empty() && SaysNothingMore(relay.request) &&
+  return asked.headers.empty() && SaysNothingMore(original.request) &&
          std::ranges::all_of(request.inputs(), has_type) &&
-         std::ranges::none_of(relay.request.inputs(),
+         std::ranges::none_of(original.request.inputs(),
                               &ModelInferRequest::InferInputTensor::has_contents) &&
-         std::ranges::all_of(relay.request.inputs(), says_nothing_more) &&
-         std::ranges::all_of(relay.request.outputs(), says_nothing_more);
+         std::ranges::all_of(original.request.inputs(), says_nothing_more) &&
+         std::ranges::all_of(original.request.outputs(), says_nothing_more);
 }
 
 }  // namespace
@@ -203,23 +204,24 @@ std::string Asked::NameOfLostRegion(const Error& error) const {
 }
 
 void ParseInferRequest(Scheduler& scheduler, std::string bytes,
-                       Function<void(InTritonsTerms<Relay>)> parsed) {
+                       Function<void(InTritonsTerms<ParsedRequest>)> parsed) {
   const size_t size = bytes.size();
-  auto parse = [size, message = GrpcMessage(std::move(bytes))]() mutable -> InTritonsTerms<Relay> {
-    Relay relay = {.bytes = size};
+  auto parse =
+      [size, message = GrpcMessage(std::move(bytes))]() mutable -> InTritonsTerms<ParsedRequest> {
+    ParsedRequest original = {.bytes = size};
     // The bytes are freed on the worker too.
     if (!GrpcMessage(std::move(message))
-             .ParseInto(relay.request, ModelInferRequest::kRawInputContentsFieldNumber,
-                        *relay.request.mutable_raw_input_contents())) {
+             .ParseInto(original.request, ModelInferRequest::kRawInputContentsFieldNumber,
+                        *original.request.mutable_raw_input_contents())) {
       return tl::unexpected(UnparsableRequest());
     }
-    return relay;
+    return original;
   };
   scheduler.OffloadIfLarge(size, std::move(parse), std::move(parsed));
 }
 
 InTritonsTerms<Translation> TranslateForCaller(Loop& loop, Broker& broker, const DuplexCall& call,
-                                               InTritonsTerms<Relay> parsed) {
+                                               InTritonsTerms<ParsedRequest> parsed) {
   if (!parsed) {
     return tl::unexpected(std::move(parsed.error()));
   }
@@ -228,50 +230,39 @@ InTritonsTerms<Translation> TranslateForCaller(Loop& loop, Broker& broker, const
     return tl::unexpected(InferenceStatus(found.error(), {}));
   }
   const Session& session = **found;
-  Relay& relay = *parsed;
-  ModelInferRequest& request = relay.request;
-  if (relay.bytes > kMaxUpstreamBytes) {
+  ParsedRequest& original = *parsed;
+  ModelInferRequest& request = original.request;
+  if (original.bytes > kMaxUpstreamBytes) {
     return Refuse(GrpcStatus::kResourceExhausted,
                   fmt::format("a request may have at most {} bytes", kMaxUpstreamBytes));
   }
-  Translation translation = {.asked = std::make_shared<Asked>()};
-  Asked& asked = *translation.asked;
+  Translation translation;
+  Asked& asked = translation.asked;
   v1::InferRequest& ours = translation.request;
   ours.set_session(session.token);
   ours.set_model(request.model_name());
   ours.set_version(AsTritonReads(request.model_version()));
   ours.set_id(request.id());
-  ours.set_timeout_us(call.Timeout());
   if (const InferParameter* priority = Find(request.parameters(), "priority")) {
     ours.set_priority(std::max<uint64_t>(priority->int64_param(), priority->uint64_param()));
   }
   TakeSequence(*request.mutable_parameters(), ours);
   asked.sequence = ours.sequence();
-  asked.relay = std::move(relay);
-  asked.relay.headers = call.OwnHeaders();
-  // The stream's own handler acts on it: upstream, each request has a call of its own.
-  std::erase_if(asked.relay.headers,
+  asked.original = std::move(original);
+  asked.headers = call.OwnHeaders();
+  // The stream's own handler acts on it, since it can crash Triton before 2.68.
+  std::erase_if(asked.headers,
                 [](const auto& header) { return header.first == "triton_grpc_error"; });
   return TakeInputs(session, asked, ours)
       .and_then([&] { return TakeOutputs(session, asked, ours); })
+      .and_then([&] {
+        return CheckRelayedRequest(ours).map_error(
+            [&](const Error& error) { return InferenceStatus(error, asked); });
+      })
       .map([&] {
-        asked.relay.is_plain = IsPlain(asked.relay, ours);
+        asked.is_plain = IsPlain(asked, ours);
         return std::move(translation);
       });
-}
-
-inference::ModelStreamInferResponse TranslateBack(v1::InferResponse response, Asked& asked) {
-  inference::ModelStreamInferResponse message;
-  if (asked.relay.reply) {
-    message = *std::exchange(asked.relay.reply, std::nullopt);
-  } else {
-    *message.mutable_infer_response() = OutlineForGrpc(response);
-  }
-  for (v1::Tensor& output : *response.mutable_outputs()) {
-    message.mutable_infer_response()->add_raw_output_contents(
-        output.has_data() ? std::move(*output.mutable_data()) : "");
-  }
-  return message;
 }
 
 }  // namespace tensorlease::daemon

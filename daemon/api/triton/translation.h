@@ -1,23 +1,31 @@
-// From a request in Triton's API to the broker's, and from the broker's response back.
+// From a request in Triton's API to one whose slices and sequence the daemon can see.
 #pragma once
 
 #include <cstdint>
 #include <map>
-#include <memory>
 #include <string>
 
 #include "api/triton/errors.h"
 #include "broker/broker.h"
-#include "upstream/relay.h"
+#include "inference/inference.pb.h"
 
 namespace tensorlease::daemon {
 
-// What it takes to answer a request in the caller's own terms.
+struct ParsedRequest {
+  inference::ModelInferRequest request;
+  size_t bytes = 0;
+};
+
+// What it takes to send a request on, and to answer it in the caller's own terms.
 struct Asked {
   // The caller's name for the region that the error is about, or else for any of the request's.
   std::string NameOfLostRegion(const Error& error) const;
 
-  Relay relay;
+  // As in Submission.
+  ParsedRequest original;
+  Headers headers;
+  // Nothing is left in the two above that the translated request does not say.
+  bool is_plain = false;
   v1::Sequence sequence;
   // By lease.
   std::map<uint64_t, std::string> region_names;
@@ -27,21 +35,15 @@ struct Asked {
 
 struct Translation {
   v1::InferRequest request;
-  std::shared_ptr<Asked> asked;
+  Asked asked;
 };
 
-// Takes a worker for a large request. `parsed` gets the relay that the request is in.
+// Takes a worker for a large request.
 void ParseInferRequest(Scheduler& scheduler, std::string bytes,
-                       Function<void(InTritonsTerms<Relay>)> parsed);
+                       Function<void(InTritonsTerms<ParsedRequest>)> parsed);
 
 // Resolves the session's names for its regions. It judges only what Triton will no longer see.
 InTritonsTerms<Translation> TranslateForCaller(Loop& loop, Broker& broker, const DuplexCall& call,
-                                               InTritonsTerms<Relay> parsed);
-
-inference::ModelStreamInferResponse TranslateBack(v1::InferResponse response, Asked& asked);
-
-inline std::shared_ptr<Relay> RelayOf(const std::shared_ptr<Asked>& asked) {
-  return {asked, &asked->relay};
-}
+                                               InTritonsTerms<ParsedRequest> parsed);
 
 }  // namespace tensorlease::daemon

@@ -6,28 +6,23 @@
 #include <string>
 #include <string_view>
 
+#include "api/inference.h"
 #include "api/triton/translation.h"
-#include "base/loop.h"
-#include "broker/broker.h"
-#include "upstream/triton.h"
 
 namespace tensorlease::daemon {
 
 class TritonApi {
  public:
-  TritonApi(Loop& loop, Broker& broker, Triton& triton)
-      : loop_(loop), broker_(broker), triton_(triton) {}
+  explicit TritonApi(InferenceContext& context) : context_(context) {}
 
   // `method` is the bare name. Nothing has been received on the call yet.
   void Serve(const std::string& method, const DuplexCallPtr& call);
 
  private:
   void Serve(const std::string& method, const DuplexCallPtr& call, std::string request);
-  void Infer(const DuplexCallPtr& call, InTritonsTerms<Relay> parsed);
+  void Infer(const DuplexCallPtr& call, InTritonsTerms<ParsedRequest> parsed);
 
-  Loop& loop_;
-  Broker& broker_;
-  Triton& triton_;
+  InferenceContext& context_;
 };
 
 }  // namespace tensorlease::daemon

@@ -21,9 +21,9 @@ constexpr uint64_t kTrialBytes = 4096;
 
 // A daemon that has just started needs a moment to try Triton.
 Result<Status> AwaitSettledStatus(Connection& connection) {
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  const auto deadline = std::chrono::steady_clock::now() + kCallTimeout;
   while (true) {
-    Result<Status> status = connection.GetStatus(Detail::kBrief, kPatience);
+    Result<Status> status = connection.GetStatus(Detail::kBrief, kCallTimeout);
     if (!status || IsSettled(status->upstream()) || std::chrono::steady_clock::now() > deadline) {
       return status;
     }
@@ -92,7 +92,7 @@ class Trial {
     request.set_session(session_);
     request.set_byte_size(kTrialBytes);
     request.mutable_placement()->set_memory(kind);
-    request.set_timeout_us(kPatience.count());
+    request.set_timeout_us(kCallTimeout.count());
     return connection_.Lease(request).map([](const auto& leased) { return leased.leases().at(0); });
   }
 
@@ -141,7 +141,7 @@ class Trial {
   }
 
   void CheckRegistration(const v1::LeaseInfo& lease) {
-    const Result<Status> status = connection_.GetStatus(Detail::kFull, kPatience);
+    const Result<Status> status = connection_.GetStatus(Detail::kFull, kCallTimeout);
     if (!list_.Require("registration", status)) {
       return;
     }
@@ -193,7 +193,7 @@ v1::UpstreamStatus Confirmed(Connection& connection, v1::UpstreamStatus upstream
   if (!upstream.ready()) {
     return upstream;
   }
-  if (const Result<> answered = connection.AskTriton(kPatience); !answered) {
+  if (const Result<> answered = connection.AskTriton(kCallTimeout); !answered) {
     upstream.set_ready(false);
     upstream.set_problem(answered.error().message());
   }

@@ -7,7 +7,7 @@
 #include <filesystem>
 #include <functional>
 
-#include "api/listener.h"
+#include "api/transport/listener.h"
 #include "base/log.h"
 #include "base/random.h"
 #include "base/text.h"
@@ -109,7 +109,7 @@ class TritonTrial {
     bool interrupted = false;
     const auto on_interrupt = loop_.WatchSignal(SIGINT, [&] { interrupted = true; });
     const auto on_terminate = loop_.WatchSignal(SIGTERM, [&] { interrupted = true; });
-    RunUntil([&] { return interrupted || IsSettled(Upstream()); }, kPatience);
+    RunUntil([&] { return interrupted || IsSettled(Upstream()); }, kCallTimeout);
     v1::UpstreamStatus verdict = Upstream();
 
     bool retired = false;

@@ -125,7 +125,7 @@ class Doctor {
       return Forward(connection);
     }
     list_.Pass("socket", fmt::format("connected to {} as {}", socket, UserName(geteuid())));
-    const auto status = connection->GetStatus(Detail::kBrief, kPatience);
+    const auto status = connection->GetStatus(Detail::kBrief, kCallTimeout);
     if (!list_.Require("daemon", status)) {
       return Forward(status);
     }

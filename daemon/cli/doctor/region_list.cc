@@ -5,8 +5,8 @@
 
 #include "cli/doctor/checks.h"
 #include "inference/inference.pb.h"
-#include "upstream/grpc_client.h"
-#include "upstream/http_client.h"
+#include "upstream/grpc/client.h"
+#include "upstream/http/client.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -20,7 +20,8 @@ Listing ListOverGrpc(Loop& loop, const std::string& address, const TlsConfig& tl
   GrpcClient client(loop, {.address = address, .tls = tls});
   Listing listing = Listing::kNoAnswer;
   client.Call<inference::Empty>("SystemSharedMemoryStatus", inference::Empty(),
-                                {.deadline = kPatience}, [&](const Reply<inference::Empty>& reply) {
+                                {.deadline = kCallTimeout},
+                                [&](const Reply<inference::Empty>& reply) {
                                   if (reply) {
                                     listing = Listing::kOpen;
                                   } else if (IsRestricted(reply.error())) {

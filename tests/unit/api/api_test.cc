@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "api/frame_reader.h"
+#include "api/transport/lane/frame_reader.h"
 
 namespace tensorlease::daemon {
 namespace {

@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "api/grpc/wire.h"
+#include "api/transport/grpc/wire.h"
 
 namespace tensorlease::daemon {
 namespace {

@@ -2,18 +2,17 @@
 // processes seldom produce, and the edges of the arithmetic.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstdlib>
+#include <list>
 
 #include "base/log.h"
 #include "broker/arithmetic.h"
-#include "broker/layout.h"
-#include "broker/model_queues.h"
-#include "broker/session.h"
-#include "broker/tensor_size.h"
-#include "broker/throttle.h"
-#include "fake_memory.h"
+#include "broker/lease/throttle.h"
+#include "broker/request/backoff.h"
+#include "broker/request/model_queues.h"
+#include "broker/session/session.h"
 #include "manual_scheduler.h"
-#include "models.h"
 #include "simulation.h"
 
 namespace tensorlease::daemon {
@@ -62,45 +61,6 @@ TEST(Arithmetic, NeighboursAndEmptyRangesDoNotOverlap) {
   EXPECT_FALSE(range.Overlaps({10, 0}));
 }
 
-TEST(Layout, TensorsAreAlignedForTheirMemory) {
-  const Model model = ModelFromText(R"(
-      max_batch_size: 4
-      inputs { name: "a" datatype: DATA_TYPE_UINT8 shape: [-1, 5] }
-      inputs { name: "b" datatype: DATA_TYPE_UINT8 shape: [-1, 5] }
-      outputs { name: "c" datatype: DATA_TYPE_FP32 shape: [-1, 1] }
-      outputs { name: "d" datatype: DATA_TYPE_FP32 shape: [-1, 1] })");
-  const auto spec = FromText<v1::LayoutSpec>(R"(
-      tensors { name: "a" shape: [3, 5] placement { memory: MEMORY_KIND_CUDA } }
-      tensors { name: "b" placement { memory: MEMORY_KIND_CUDA } })");
-
-  const v1::Layout layout = PlanLayout(spec, model).value();
-
-  EXPECT_EQ(layout.inputs(1).slice().offset(), 256);
-  EXPECT_EQ(layout.parts(0).byte_size(), 256 + 15);
-  EXPECT_EQ(layout.outputs(1).part(), 1);
-  EXPECT_EQ(layout.outputs(1).slice().offset(), 64);
-  EXPECT_EQ(layout.parts(1).byte_size(), 64 + 12);
-}
-
-TEST(Strings, PrefixesAreFoundAcrossReadWindows) {
-  std::string packed;
-  constexpr uint32_t kCount = 500;
-  for (uint32_t length = 0; length < kCount; ++length) {
-    packed.append(reinterpret_cast<const char*>(&length), sizeof length).append(length, '\xff');
-  }
-  FakeMemory memory({});
-  const auto backing = memory.Allocate({.byte_size = packed.size() + 100}).value();
-  ASSERT_TRUE(backing->Write(7, packed));
-  v1::Tensor tensor;
-  tensor.add_shape(kCount);
-  tensor.mutable_slice()->set_offset(7);
-
-  tensor.mutable_slice()->set_byte_size(packed.size() + 50);
-  EXPECT_EQ(MeasureStrings(tensor, *backing).value(), packed.size());
-  tensor.mutable_slice()->set_byte_size(packed.size() - 1);
-  EXPECT_EQ(MeasureStrings(tensor, *backing).error().reason(), v1::REASON_TENSOR_MISMATCH);
-}
-
 TEST(OpenRequests, ANumberStaysBarredHoweverManyFollow) {
   OpenRequests requests;
   for (uint64_t number = 2; number <= 100'000; number += 2) {
@@ -118,10 +78,9 @@ TEST(ModelQueues, ARequestThatCannotBeAnsweredInTimeGivesWay) {
   ModelQueues queues(scheduler, config);
   std::string admitted;
   const auto join = [&](const char* name, Duration time_left) {
-    return queues
-        .Join(Model(), {.deadline = scheduler.Now() + time_left},
-              [&admitted, name] { admitted += name; })
-        .value();
+    auto ticket = queues.Join(Model(), {.deadline = scheduler.Now() + time_left}).value();
+    ticket->WhenAdmitted([&admitted, name] { admitted += name; });
+    return ticket;
   };
   for (int request = 0; request < 50; ++request) {
     const auto ticket = join("", 1h);
@@ -144,16 +103,54 @@ TEST(ModelQueues, AHigherPriorityGoesFirst) {
   const Config config = {.models = {{"", {.max_in_flight = 1}}}};
   ModelQueues queues(scheduler, config);
   const Model model = {.priority_levels = 3, .default_priority = 2};
-  auto running = queues.Join(model, {}, [] {}).value();
-  const auto low = queues.Join(model, {.priority = 3}, [] {}).value();
-  auto usual = queues.Join(model, {}, [] {}).value();
-  auto urgent = queues.Join(model, {.priority = 1}, [] {}).value();
+  auto running = queues.Join(model, {}).value();
+  const auto low = queues.Join(model, {.priority = 3}).value();
+  auto usual = queues.Join(model, {}).value();
+  auto urgent = queues.Join(model, {.priority = 1}).value();
 
   running.reset();
   EXPECT_TRUE(urgent->IsAdmitted());
   urgent.reset();
   EXPECT_TRUE(usual->IsAdmitted());
   EXPECT_FALSE(low->IsAdmitted());
+}
+
+TEST(ModelQueues, RequestsWithoutACapDoNotStarveOneThatWaits) {
+  ManualScheduler scheduler;
+  const Config config;
+  ModelQueues queues(scheduler, config);
+  std::vector<std::unique_ptr<ModelQueues::Ticket>> running(100);
+  std::ranges::generate(running, [&] { return queues.Join(Model(), {}).value(); });
+  EXPECT_TRUE(running.back()->IsAdmitted());
+  const auto waiting = queues.Join(Model(), {.may_expire = true}).value();
+  const auto later = queues.Join(Model(), {}).value();
+
+  running.front()->NoteReply();
+  EXPECT_FALSE(waiting->IsAdmitted());
+  later->NoteReply();
+  EXPECT_TRUE(waiting->IsAdmitted());
+}
+
+TEST(Backoff, LateRequestsLetFewerAndFewerThroughUntilOneIsAnsweredInTime) {
+  using namespace std::chrono_literals;
+  constexpr SessionId kLoop{1};
+  ManualScheduler scheduler;
+  Backoff backoff(scheduler);
+  std::list<Backoff::LateRequest> late;
+  for (int tenth = 0; tenth < 600; ++tenth) {
+    if (backoff.Admits(kLoop, "hung")) {
+      late.emplace_back(backoff, kLoop, "hung");
+    }
+    scheduler.Advance(100ms);
+    scheduler.Settle();
+  }
+  // Eight at once, and one each after 1, 3, 7, 15 and 31 s.
+  EXPECT_EQ(late.size(), 13);
+  EXPECT_TRUE(backoff.Admits(SessionId{2}, "hung"));
+  EXPECT_TRUE(backoff.Admits(kLoop, "other"));
+  EXPECT_FALSE(backoff.Admits(kLoop, "hung"));
+  backoff.NoteReplyInTime(kLoop, "hung");
+  EXPECT_TRUE(backoff.Admits(kLoop, "hung"));
 }
 
 TEST(Throttle, LeavesTheOtherWorkersFree) {

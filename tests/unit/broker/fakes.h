@@ -2,7 +2,7 @@
 #pragma once
 
 #include "broker/journal.h"
-#include "broker/session.h"
+#include "broker/session/session.h"
 
 namespace tensorlease::daemon {
 

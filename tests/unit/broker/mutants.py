@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[3]
 BUILD = ROOT / "build"
+BROKER = ROOT / "daemon/broker"
 
 
 class Mutant(NamedTuple):
@@ -27,28 +28,35 @@ class Mutant(NamedTuple):
 MUTANTS = [
     Mutant(
         "the pin",
-        "region.cc",
+        "lease/region.cc",
         "held.ConflictsWith(range, access) &&",
         "false &&",
         "no request writes what another uses",
     ),
     Mutant(
         "the fence",
-        "inference_reply.cc",
-        "in_use_ = !error.settled() && !region_names_.empty();",
-        "in_use_ = false;",
+        "request/request_reply.cc",
+        "has_regions && !error.settled()",
+        "false",
         "a request that has settled touches no memory",
     ),
     Mutant(
         "the wait in borrowed memory",
-        "inference.cc",
-        "pin.In().IsReady() && !pin.IsHaunted()",
+        "request/request.cc",
+        "pin.In().IsReady() && !pin.OverlapsAbandonedRequest()",
         "pin.In().IsReady()",
         "may overwrite the answer",
     ),
     Mutant(
+        "the channel of a sequence",
+        "sequence/turn.cc",
+        "last.channel_ != 0 && last.channel_ == ChannelFor(plan)",
+        "true",
+        "the steps of a sequence run in order",
+    ),
+    Mutant(
         "a refund",
-        "region.cc",
+        "lease/region.cc",
         "self->charges_.clear();",
         "new Charges(std::move(self->charges_));",
         "every charge is refunded",
@@ -62,14 +70,14 @@ def with_output(command, output):
 
 
 def build(mutant, folder):
-    source = ROOT / "daemon/broker" / mutant.file
+    source = BROKER / mutant.file
     text = source.read_text()
     if text.count(mutant.original) != 1:
         sys.exit(f"{source} no longer has this once: {mutant.original}")
-    changed = folder / mutant.file
+    changed = folder / source.name
     changed.write_text(text.replace(mutant.original, mutant.changed))
 
-    sources = [changed if file == source else file for file in sorted(source.parent.glob("*.cc"))]
+    sources = [changed if file == source else file for file in sorted(BROKER.rglob("*.cc"))]
     whole = folder / "whole.cc"
     whole.write_text("".join(f'#include "{file}"\n' for file in sources))
 
@@ -90,7 +98,10 @@ def build(mutant, folder):
 def main():
     for mutant in MUTANTS:
         with tempfile.TemporaryDirectory() as folder:
-            command = [build(mutant, Path(folder)), "--gtest_filter=*.PromisesHold*:Loans.*"]
+            command = [
+                build(mutant, Path(folder)),
+                "--gtest_filter=*.PromisesHold*:ClientRegions.*",
+            ]
             run = subprocess.run(command, capture_output=True, text=True, check=False)
         output = run.stdout + run.stderr
         if run.returncode == 0 or mutant.complaint not in output:

@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "broker/events.h"
-#include "broker/model_stats.h"
+#include "broker/request/model_stats.h"
 #include "manual_scheduler.h"
 
 namespace tensorlease::daemon {

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <functional>
 
-#include "models.h"
-
 namespace tensorlease::daemon {
 namespace {
 
@@ -20,24 +18,12 @@ Failure Unreachable() {
 }
 
 std::shared_ptr<const Model> ModelNamed(const std::string& name) {
-  static const Model kPlain = ModelFromText(R"(
-      inputs { name: "in" datatype: DATA_TYPE_UINT8 shape: -1 }
-      outputs { name: "out" datatype: DATA_TYPE_UINT8 shape: -1 })");
-  Model model = kPlain;
+  Model model;
   model.info.set_name(name);
-  model.info.set_stateful(name == "stateful");
-  model.info.set_decoupled(name == "decoupled");
-  return std::make_shared<const Model>(std::move(model));
-}
-
-v1::InferResponse Response(bool in_region) {
-  static const auto kResponse = FromText<v1::InferResponse>(
-      R"(outputs { name: "out" datatype: DATA_TYPE_UINT8 shape: 4 data: "four" })");
-  v1::InferResponse response = kResponse;
-  if (in_region) {
-    response.mutable_outputs(0)->clear_data();
+  if (name == "stateful") {
+    model.stateful_models = {name};
   }
-  return response;
+  return std::make_shared<const Model>(std::move(model));
 }
 
 }  // namespace
@@ -84,50 +70,52 @@ void SimulatedUpstream::ListRegions(Done<RegionList> done) {
   });
 }
 
-std::shared_ptr<const Model> SimulatedUpstream::KnownModel(const std::string& name,
-                                                           const std::string& /*version*/) {
-  return known_models_[name];
-}
-
-void SimulatedUpstream::FetchModel(const std::string& name, const std::string& /*version*/,
-                                   Done<std::shared_ptr<const Model>> done) {
+void SimulatedUpstream::FindModel(const std::string& name,
+                                  Done<std::shared_ptr<const Model>> done) {
+  if (known_models_[name] != nullptr) {
+    done(known_models_[name]);
+    return;
+  }
   scheduler_.events.emplace_back([this, name, done = std::move(done)]() mutable {
     done(Available().map([&] { return known_models_[name] = ModelNamed(name); }));
   });
 }
 
-Task SimulatedUpstream::Infer(const Submission& submission, Done<v1::InferResponse> done) {
-  const auto request =
-      std::make_shared<Request>(Request{.id = submission.request.id(),
-                                        .sequence_id = submission.sequence_id,
-                                        .starts = submission.request.sequence_start(),
-                                        .ends = submission.request.sequence_end(),
-                                        .done = std::move(done)});
-  const auto note_touches = [&](const auto& tensors, bool writes) {
-    for (const auto& tensor : tensors) {
-      if (tensor.has_slice()) {
-        request->touches.push_back({.region_name = submission.RegionOf(tensor.slice()),
-                                    .range = {tensor.slice().offset(), tensor.slice().byte_size()},
-                                    .writes = writes});
-      }
-    }
-  };
-  note_touches(submission.request.inputs(), false);
-  note_touches(submission.request.outputs(), true);
-  requests.push_back(request);
-  scheduler_.events.emplace_back([this, request] { Parse(request); });
-  return [this, request] { scheduler_.events.emplace_back([this, request] { Break(*request); }); };
+void SimulatedUpstream::EndSequence(const v1::InferRequest& /*ending*/, const Dispatch& dispatch,
+                                    bool /*streams*/, Done<> done) {
+  Infer({.ends = true, .done = std::move(done)}, dispatch);
 }
 
-Task SimulatedUpstream::Stream(const Submission& submission, ResponseSink sink, Done<> done) {
-  return Infer(submission, [sink = std::move(sink),
-                            done = std::move(done)](Result<v1::InferResponse> reply) mutable {
-    done(reply.map([&](const v1::InferResponse& response) { sink(response, [] {}); }));
+Task SimulatedUpstream::Infer(Request sent, const Dispatch& dispatch) {
+  const auto request = std::make_shared<Request>(std::move(sent));
+  request->sequence_id = dispatch.sequence_id;
+  request->starts = dispatch.sequence_start;
+  request->channel = dispatch.channel;
+  requests.push_back(request);
+  scheduler_.events.emplace_back([this, request] { Parse(request); });
+  return [this, weak = std::weak_ptr(request)] {
+    scheduler_.events.emplace_back([this, weak] {
+      if (const auto open = weak.lock()) {
+        Break(*open);
+      }
+    });
+  };
+}
+
+// Only a channel keeps requests in order.
+bool SimulatedUpstream::FollowsAnother(const Request& request) const {
+  const auto first = std::ranges::find_if(requests, [&](const auto& other) {
+    return other->channel == request.channel && other->sequence_id == request.sequence_id;
   });
+  return request.channel != 0 && first->get() != &request;
 }
 
 void SimulatedUpstream::Parse(const std::shared_ptr<Request>& request) {
   if (std::ranges::count(requests, request) == 0) {
+    return;
+  }
+  if (FollowsAnother(*request)) {
+    scheduler_.events.emplace_back([this, request] { Parse(request); });
     return;
   }
   if (!reachable_) {
@@ -152,18 +140,20 @@ void SimulatedUpstream::Parse(const std::shared_ptr<Request>& request) {
     }
     const bool was_live = !live_sequences.insert(*id).second;
     sequence_taken_over |= request->starts && was_live && !unreachable_sequences.contains(*id);
+    if (!request->id.empty() && !unreachable_sequences.contains(*id)) {
+      const uint64_t number = std::stoull(request->id);
+      step_overtook |= !request->starts && number < last_steps_[*id];
+      last_steps_[*id] = number;
+    }
     if (request->ends) {
       live_sequences.erase(*id);
     }
   }
   request->running = true;
-  scheduler_.events.emplace_back([this, request] {
-    Finish(request, Response(std::ranges::any_of(request->touches, &Touch::writes)));
-  });
+  scheduler_.events.emplace_back([this, request] { Finish(request, {}); });
 }
 
-void SimulatedUpstream::Finish(const std::shared_ptr<Request>& request,
-                               Result<v1::InferResponse> reply) {
+void SimulatedUpstream::Finish(const std::shared_ptr<Request>& request, Result<> reply) {
   requests.remove(request);
   if (request->done) {
     std::exchange(request->done, nullptr)(std::move(reply));

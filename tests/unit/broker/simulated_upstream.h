@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "broker/arithmetic.h"
+#include "broker/request/job.h"
 #include "broker/upstream.h"
 #include "manual_scheduler.h"
 
@@ -28,11 +29,12 @@ class SimulatedUpstream final : public Upstream {
     std::string id;
     std::vector<Touch> touches;
     std::optional<SequenceId> sequence_id;
+    uint64_t channel = 0;
     bool starts = false;
     bool ends = false;
     bool running = false;
     // Null once the call has broken.
-    Done<v1::InferResponse> done;
+    Done<> done;
   };
 
   explicit SimulatedUpstream(ManualScheduler& scheduler) : scheduler_(scheduler) {}
@@ -47,12 +49,15 @@ class SimulatedUpstream final : public Upstream {
     scheduler_.events.push_back(std::move(confirmed));
   }
   void ListRegions(Done<RegionList> done) override;
-  std::shared_ptr<const Model> KnownModel(const std::string& name,
-                                          const std::string& version) override;
-  void FetchModel(const std::string& name, const std::string& version,
-                  Done<std::shared_ptr<const Model>> done) override;
-  Task Infer(const Submission& submission, Done<v1::InferResponse> done) override;
-  Task Stream(const Submission& submission, ResponseSink sink, Done<> done) override;
+  void EndSequence(const v1::InferRequest& ending, const Dispatch& dispatch, bool streams,
+                   Done<> done) override;
+  uint64_t SizeOfEnding(const v1::InferRequest& /*ending*/) const override { return 0; }
+
+  // For payloads.
+  auto& Events() { return scheduler_.events; }
+  void FindModel(const std::string& name, Done<std::shared_ptr<const Model>> done);
+  // Returns a task that cancels the call.
+  Task Infer(Request sent, const Dispatch& dispatch);
 
   // Faults.
   void BreakCall(size_t which);
@@ -72,15 +77,18 @@ class SimulatedUpstream final : public Upstream {
   // Sequences whose end the daemon had no way to deliver.
   std::set<SequenceId> unreachable_sequences;
   bool sequence_taken_over = false;
+  bool step_overtook = false;
 
  private:
   void Parse(const std::shared_ptr<Request>& request);
-  void Finish(const std::shared_ptr<Request>& request, Result<v1::InferResponse> reply);
+  void Finish(const std::shared_ptr<Request>& request, Result<> reply);
+  bool FollowsAnother(const Request& request) const;
   void Break(Request& request);
   bool InUse(const std::string& name) const;
 
   ManualScheduler& scheduler_;
   bool reachable_ = true;
+  std::map<SequenceId, uint64_t> last_steps_;
   std::set<std::string> names_ever_used_;
   std::map<std::string, std::shared_ptr<const Model>> known_models_;
 };

@@ -7,7 +7,7 @@
 #include "broker/broker.h"
 #include "fake_memory.h"
 #include "fakes.h"
-#include "simulated_upstream.h"
+#include "simulated_payload.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -40,9 +40,9 @@ struct Client {
   std::map<uint64_t, HeldLease> leases;
 };
 
-struct Request {
+struct Record {
   Client* client = nullptr;
-  std::weak_ptr<Inference> inference;
+  std::weak_ptr<Request> inference;
   int answers = 0;
   // The client has been told that it may use the slices again.
   bool settled = false;
@@ -163,50 +163,42 @@ class World {
     return slice;
   }
 
-  v1::InferRequest AnyRequest(Client& client) {
-    v1::InferRequest request;
-    request.set_session(client.token);
-    request.set_number(requests_.size());
-    request.set_id(std::to_string(requests_.size()));
-    request.set_model(OneIn(4) ? "stateful" : (OneIn(6) ? "decoupled" : "plain"));
-    request.set_inline_limit(OneIn(4) ? 0 : kSliceBytes);
-    request.set_queue_timeout_us(Below(2) * 1000);
-    v1::Tensor& input = *request.add_inputs();
-    input.set_name("in");
-    input.add_shape(kSliceBytes);
-    input.set_data(std::string(kSliceBytes, 'x'));
-    if (!client.leases.empty()) {
-      *input.mutable_slice() = AnySlice(client);
+  Job AnyJob(const Client& client) {
+    Job job = {.session = client.token,
+               .model = OneIn(4) ? "stateful" : (OneIn(6) ? "decoupled" : "plain"),
+               .number = requests_.size(),
+               .queue_timeout_us = Below(2) * 1000};
+    if (job.model == "stateful") {
+      job.step = {.start = OneIn(3), .start_if_closed = OneIn(2), .end = OneIn(5)};
+      job.step->sequence.set_id(1);
     }
-    if (!client.leases.empty() && request.model() != "decoupled" && !OneIn(4)) {
-      request.add_outputs()->set_name("out");
-      *request.mutable_outputs(0)->mutable_slice() = AnySlice(client);
-    }
-    if (request.model() == "stateful") {
-      request.mutable_sequence()->set_id(1);
-      request.set_sequence_start(OneIn(2));
-      request.set_sequence_end(OneIn(4));
-    }
-    return request;
+    return job;
   }
 
   // A request's number is its place in `requests_`, from 1.
   void Infer(Client& client) {
-    Request& record = requests_.emplace_back(Request{.client = &client});
-    v1::InferRequest request = AnyRequest(client);
-    Answer answer = {.done = [this, &record](const Result<v1::InferResponse>& result) {
+    Record& record = requests_.emplace_back(Record{.client = &client});
+    Job job = AnyJob(client);
+    SimulatedPayload::Script script = {.id = std::to_string(job.number),
+                                       .channel = job.step && !OneIn(4) ? 1U : 0U,
+                                       .takes_workers = OneIn(4)};
+    if (!client.leases.empty()) {
+      script.slices.emplace_back(AnySlice(client), Access::kRead);
+    }
+    if (!client.leases.empty() && job.model != "decoupled" && !OneIn(4)) {
+      script.slices.emplace_back(AnySlice(client), Access::kWrite);
+    }
+    auto answer = [this, &record](const Result<>& result) {
       ++record.answers;
       record.settled = result || result.error().settled();
       report_.requests_served += result ? 1 : 0;
-    }};
-    if (request.model() == "decoupled") {
-      answer.part = [](const v1::InferResponse&, Task more) { more(); };
-    }
-    record.inference = broker_.Infer(kCaller, std::move(request), std::move(answer));
+    };
+    record.inference = SimulatedPayload::Submit(broker_, upstream_, kCaller, std::move(job),
+                                                std::move(script), std::move(answer));
   }
 
   void GiveUp(uint64_t number) {
-    Request& record = requests_.at(number - 1);
+    Record& record = requests_.at(number - 1);
     if (const auto inference = record.inference.lock()) {
       inference->Abandon(MakeError(v1::REASON_TIMEOUT, "it took too long"), OneIn(2));
     }
@@ -260,10 +252,11 @@ class World {
     }
     Require(allocated <= config_.limits.total.memory, "no more is allocated than the quota allows");
     Require(!upstream_.sequence_taken_over, "no start takes over a live sequence");
+    Require(!upstream_.step_overtook, "the steps of a sequence run in order");
   }
 
   void CheckTouches(const SimulatedUpstream::Request& running, std::vector<Touch>& touched) {
-    const Request& record = requests_.at(std::stoul(running.id) - 1);
+    const Record& record = requests_.at(std::stoul(running.id) - 1);
     for (const Touch& touch : running.touches) {
       if (!Holds(*record.client, touch.key)) {
         continue;
@@ -297,7 +290,7 @@ class World {
     Require(std::ranges::includes(upstream_.unreachable_sequences, upstream_.live_sequences),
             "no sequence outlives its owner");
     Require(journal_.items.size() <= 2, "nothing but the two counters stays saved");
-    for (const Request& request : requests_) {
+    for (const Record& request : requests_) {
       Require(request.answers == 1, "each request is answered once");
     }
   }
@@ -305,7 +298,7 @@ class World {
   std::mt19937_64 random_;
   SimulationReport report_;
   std::deque<Client> clients_;
-  std::deque<Request> requests_;
+  std::deque<Record> requests_;
   Config config_ = TightLimits();
   FakeJournal journal_;
   ManualScheduler scheduler_;

@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <bit>
 #include <chrono>
 #include <initializer_list>
 #include <string>
@@ -16,7 +17,6 @@ namespace tensorlease::daemon {
 namespace {
 
 using namespace std::chrono_literals;
-using namespace std::string_literals;
 using testing::HasSubstr;
 
 template <typename Expected>
@@ -45,13 +45,24 @@ Result<std::string> Effective(std::string_view text) {
   return ParseConfig(text, "a.yaml").map(FormatConfig);
 }
 
+// With a BOM, as Windows saves it.
+std::string Utf16(const std::u16string& text, std::endian order) {
+  std::string bytes;
+  for (const char16_t unit : u'\ufeff' + text) {
+    const auto high = static_cast<char>(unit >> 8);
+    const auto low = static_cast<char>(unit);
+    bytes += order == std::endian::big ? std::string{high, low} : std::string{low, high};
+  }
+  return bytes;
+}
+
 constexpr uint64_t kMiB = 1 << 20;
 constexpr const char* kGpu = "GPU-3f2a5c1e-8d47-4b90-a6f3-0c9e71d2b584";
 
 TEST(Values, SizesAreReadAsPeopleWriteThem) {
   ExpectReads(ParseSize, {{"0", 0},
                           {"4096", 4096},
-                          {"4_096 bytes", 4096},
+                          {"4096 bytes", 4096},
                           {"512MiB", 512 * kMiB},
                           {"512 mib", 512 * kMiB},
                           {"512Mi", 512 * kMiB},
@@ -69,7 +80,10 @@ TEST(Values, SizesAreReadAsPeopleWriteThem) {
                             {"2GiBs", "Did you mean 'GiB'?"},
                             {"50%", "'%' is not a unit"},
                             {"9223372036854775808", "too large"},
-                            {std::string(6000, '9'), "too large"}});
+                            {"inf", "not a size"},
+                            {"nan", "not a size"},
+                            {"4_096", "'_' is not a unit"},
+                            {std::string(6000, '9'), "not a size"}});
 }
 
 TEST(Values, PercentagesAreOfHostMemoryAlone) {
@@ -79,6 +93,7 @@ TEST(Values, PercentagesAreOfHostMemoryAlone) {
                                 {"-5%", "negative"},
                                 {"12,5%", "comma"},
                                 {"%", "not a percentage"},
+                                {"nan%", "not a percentage"},
                                 {"5G%", "not a percentage"}});
   EXPECT_GT(ParseHostMemory("100%").value(), ParseHostMemory("50%").value());
   ExpectRefuses(Effective, {{"cuda: {limit: 50%}", "only host memory"},
@@ -93,6 +108,7 @@ TEST(Values, TimesAreReadAsPeopleWriteThem) {
                               {"5µs", 5us},
                               {"1.5 S", 1500ms},
                               {"1m30s", 90s},
+                              {"1d12h", 36h},
                               {"1 hour 2 minutes", 62min}});
   ExpectRefuses(ParseDuration, {{"soon", "like 250ms"},
                                 {"1m30", "not a time"},
@@ -319,20 +335,14 @@ TEST(File, EmptyFilesSectionsAndValuesGiveTheDefaults) {
 
 TEST(File, ReadsTheSameHoweverItWasSaved) {
   const std::string clean = FormatConfig({.upstream = {.user = 7}});
-  std::string little_endian = "\xff\xfe";
-  std::string big_endian = "\xfe\xff";
-  for (const char letter : "upstream:\r\n  user: 7\r\n"s) {
-    little_endian += {letter, '\0'};
-    big_endian += {'\0', letter};
-  }
-  ExpectReads(Effective, {{"\ufeffupstream:\r\n  user: 7\r\n", clean},
-                          {"# note\rupstream:\r  user: 7\r", clean},
-                          {"upstream:\n\u00a0\u00a0user:\u00a07\u200b", clean},
-                          {"# caf\xe9\nupstream:\n    user: \" 7 \"  # note\n", clean},
-                          {"---\nupstream:\n  user:\t7\n---\n", clean},
-                          {R"({"upstream": {"user": 7}})", clean},
-                          {little_endian, clean},
-                          {big_endian, clean}});
+  ExpectReads(Effective,
+              {{"\ufeffupstream:\r\n  user: 7\r\n", clean},
+               {"# note\rupstream:\r  user: 7\r", clean},
+               {"# caf\xe9\nupstream:\n    user: \" 7 \"  # note\n", clean},
+               {"---\nupstream:\n  user:\t7\n---\n", clean},
+               {R"({"upstream": {"user": 7}})", clean},
+               {Utf16(u"# \u0416\r\nupstream:\r\n  user: 7\r\n", std::endian::little), clean},
+               {Utf16(u"upstream:\r\n  user: 7\r\n", std::endian::big), clean}});
 }
 
 TEST(File, MistakenKeysGiveFileLineAndTheRightSpelling) {
@@ -343,6 +353,7 @@ TEST(File, MistakenKeysGiveFileLineAndTheRightSpelling) {
        {"upstream:\r\n  adress: a", "a.yaml:2: upstream: unknown key 'adress'. Did you mean"},
        {"upstream:\n  zzz: a", "The choices are: address, http_address, user, "},
        {"upstream:\naddress: a", "a.yaml:2: unknown key 'address'. Write 'address' indented"},
+       {"upstream:\n\u00a0\u00a0user: 7", "a.yaml:2: unknown key '\\u00a0\\u00a0user'"},
        {"upstream.user: 7", "Write 'user' indented under 'upstream'."},
        {"cuda:\n  socket: /a", "Write 'socket' without indentation."},
        {"max_queued: 1", "Write 'max_queued' indented under 'models.NAME'."},
@@ -361,24 +372,27 @@ TEST(File, BadValuesGiveFileLineAndKey) {
        {"models:\n  m:\n    max_in_flight: 0", "a.yaml:3: models.m.max_in_flight: '0' is not a"},
        {"models: {m: {max_queued: 1.5}}", "'1.5' is not a whole number"},
        {"models: {m: {end_abandoned_sequences: ture}}", "Did you mean 'true'?"},
-       {"socket: “/a”", "a.yaml:1: socket: typographic quotes"},
+       {"log_level: “info”", "'“info”' is not a log level"},
+       {"upstream:\n  user: 7\u200b", "a.yaml:2: upstream.user: this host has no user '7\\u200b'"},
        {"socket: [a]", "expected one value, not a list"},
        {"socket:\n  instance: a", "expected one value, not keys"},
        {"models:\n  - m:", "a.yaml:1: models: expected lines of 'key: value', not a list"}});
 }
 
 TEST(File, BrokenYamlIsRefusedAndNeverHalfRead) {
-  ExpectRefuses(Effective, {{"log_level=info", "a.yaml:1: expected lines of 'key: value'"},
-                            {"upstream:\n\tuser: 7", "a.yaml:2: not valid YAML"},
-                            {"upstream:\n\tuser: 7", "spaces, not tabs"},
-                            {"```yaml\ninstance: a\n```", "Markdown"},
-                            {"socket: \"/a\ninstance: b\n", "not valid YAML"},
-                            {"{instance: a},", "a.yaml:1: not valid YAML: stray punctuation"},
-                            {"instance: a\n---\ninstance: b", "a.yaml:3: a second YAML document"},
-                            {"instance: a\n\x04socket: /b", "a.yaml:2: found the control"},
-                            {"&a {upstream: *a}", "unknown key 'upstream'"},
-                            {std::string(5000, '['), "not valid YAML"},
-                            {std::string(2 * kMiB, '#'), "not a configuration file"}});
+  ExpectRefuses(Effective,
+                {{"log_level=info", "a.yaml:1: expected lines of 'key: value'"},
+                 {"upstream:\n\tuser: 7", "a.yaml:2: not valid YAML"},
+                 {"upstream:\n\tuser: 7", "spaces, not tabs"},
+                 {"```yaml\ninstance: a\n```", "a.yaml:1: not valid YAML"},
+                 {"socket: \"/a\ninstance: b\n", "not valid YAML"},
+                 {Utf16(u"socket: '/a\r\ninstance: b\r\n", std::endian::little), "not valid YAML"},
+                 {"{instance: a},", "a.yaml:1: not valid YAML: stray punctuation"},
+                 {"instance: a\n---\ninstance: b", "a.yaml:3: a second YAML document"},
+                 {"instance: a\n\x04socket: /b", "a.yaml:2: found the control"},
+                 {"&a {upstream: *a}", "unknown key 'upstream'"},
+                 {std::string(5000, '['), "not valid YAML"},
+                 {std::string(2 * kMiB, '#'), "not a configuration file"}});
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "upstream/quiet_cancel.h"
+#include "upstream/grpc/quiet_cancel.h"
 
 #include <gtest/gtest.h>
 

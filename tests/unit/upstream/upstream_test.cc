@@ -2,7 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "upstream/classifier.h"
-#include "upstream/http_wire.h"
+#include "upstream/http/wire.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -49,15 +49,25 @@ TEST(Classifier, AnEnsemblesReplyHasSettledWhateverItsStepsCode) {
                   v1::REASON_OVERLOADED),
         std::pair("[request id: 7] in ensemble 'a', Request timeout expired",
                   v1::REASON_OVERLOADED),
-        std::pair("in ensemble 'a', the database is away", v1::REASON_UPSTREAM_UNAVAILABLE)}) {
+        std::pair("in ensemble 'a', the database is away", v1::REASON_MODEL_FAILED)}) {
     for (const UpstreamFault& fault :
          {UpstreamFault::FromGrpc(kUnavailable, text), UpstreamFault::FromHttp(503, text)}) {
       const Error error = ClassifyInference(fault);
       EXPECT_EQ(error.reason(), reason) << text;
-      EXPECT_EQ(error.outcome(), v1::OUTCOME_UNKNOWN) << text;
+      EXPECT_NE(error.outcome(), v1::OUTCOME_NOT_RUN) << text;
       EXPECT_TRUE(error.settled()) << text;
     }
   }
+}
+
+TEST(Classifier, UnavailableIsTheModelsOnlyIfTheConnectionHeld) {
+  const auto classify = [](const char* text, bool is_connected) {
+    return ClassifyInference(UpstreamFault::FromGrpc(kUnavailable, text, is_connected));
+  };
+  EXPECT_EQ(classify("the database is away", true).reason(), v1::REASON_MODEL_FAILED);
+  EXPECT_TRUE(classify("the database is away", true).settled());
+  EXPECT_FALSE(classify("the database is away", false).settled());
+  EXPECT_FALSE(classify("recvmsg:Connection reset by peer", true).settled());
 }
 
 TEST(Classifier, AModelThatQuotesARefusalStillRan) {

@@ -226,8 +226,23 @@ class GetTraceSettingsResponse(_message.Message):
     settings: _containers.MessageMap[str, TraceSetting]
     def __init__(self, settings: _Optional[_Mapping[str, TraceSetting]] = ...) -> None: ...
 
+class Holdings(_message.Message):
+    __slots__ = ["lease_ids", "sequences"]
+    class OpenSequence(_message.Message):
+        __slots__ = ["model", "sequence"]
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+        model: str
+        sequence: Sequence
+        def __init__(self, model: _Optional[str] = ..., sequence: _Optional[_Union[Sequence, _Mapping]] = ...) -> None: ...
+    LEASE_IDS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    lease_ids: _containers.RepeatedScalarFieldContainer[int]
+    sequences: _containers.RepeatedCompositeFieldContainer[Holdings.OpenSequence]
+    def __init__(self, lease_ids: _Optional[_Iterable[int]] = ..., sequences: _Optional[_Iterable[_Union[Holdings.OpenSequence, _Mapping]]] = ...) -> None: ...
+
 class InferRequest(_message.Message):
-    __slots__ = ["id", "inline_limit", "inputs", "model", "model_revision", "number", "outputs", "parameters", "previous_step", "priority", "queue_timeout_us", "sequence", "sequence_end", "sequence_start", "session", "timeout_us", "traceparent", "tracestate", "version"]
+    __slots__ = ["id", "inline_limit", "inputs", "model", "model_revision", "number", "output_room", "outputs", "parameters", "previous_step", "priority", "queue_timeout_us", "sequence", "sequence_end", "sequence_start", "sequence_start_if_closed", "session", "timeout_us", "traceparent", "tracestate", "version"]
     class ParametersEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -242,6 +257,7 @@ class InferRequest(_message.Message):
     MODEL_REVISION_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_ROOM_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     PREVIOUS_STEP_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
@@ -249,6 +265,7 @@ class InferRequest(_message.Message):
     SEQUENCE_END_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_START_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_START_IF_CLOSED_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_US_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
@@ -260,6 +277,7 @@ class InferRequest(_message.Message):
     model: str
     model_revision: int
     number: int
+    output_room: Slice
     outputs: _containers.RepeatedCompositeFieldContainer[RequestedOutput]
     parameters: _containers.MessageMap[str, Parameter]
     previous_step: int
@@ -268,15 +286,16 @@ class InferRequest(_message.Message):
     sequence: Sequence
     sequence_end: bool
     sequence_start: bool
+    sequence_start_if_closed: bool
     session: str
     timeout_us: int
     traceparent: str
     tracestate: str
     version: str
-    def __init__(self, session: _Optional[str] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[RequestedOutput, _Mapping]]] = ..., number: _Optional[int] = ..., timeout_us: _Optional[int] = ..., model_revision: _Optional[int] = ..., inline_limit: _Optional[int] = ..., id: _Optional[str] = ..., priority: _Optional[int] = ..., queue_timeout_us: _Optional[int] = ..., parameters: _Optional[_Mapping[str, Parameter]] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ..., sequence: _Optional[_Union[Sequence, _Mapping]] = ..., sequence_start: bool = ..., sequence_end: bool = ..., previous_step: _Optional[int] = ...) -> None: ...
+    def __init__(self, session: _Optional[str] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[RequestedOutput, _Mapping]]] = ..., number: _Optional[int] = ..., timeout_us: _Optional[int] = ..., model_revision: _Optional[int] = ..., inline_limit: _Optional[int] = ..., id: _Optional[str] = ..., priority: _Optional[int] = ..., queue_timeout_us: _Optional[int] = ..., parameters: _Optional[_Mapping[str, Parameter]] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ..., sequence: _Optional[_Union[Sequence, _Mapping]] = ..., sequence_start: bool = ..., sequence_end: bool = ..., previous_step: _Optional[int] = ..., sequence_start_if_closed: bool = ..., output_room: _Optional[_Union[Slice, _Mapping]] = ...) -> None: ...
 
 class InferResponse(_message.Message):
-    __slots__ = ["id", "leases", "model", "outputs", "parameters", "version"]
+    __slots__ = ["id", "leases", "model", "output_room_wanted", "outputs", "parameters", "version"]
     class ParametersEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -288,15 +307,17 @@ class InferResponse(_message.Message):
     LEASES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_ROOM_WANTED_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     id: str
     leases: _containers.RepeatedCompositeFieldContainer[LeaseInfo]
     model: str
+    output_room_wanted: int
     outputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     parameters: _containers.MessageMap[str, Parameter]
     version: str
-    def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., id: _Optional[str] = ..., outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., parameters: _Optional[_Mapping[str, Parameter]] = ..., leases: _Optional[_Iterable[_Union[LeaseInfo, _Mapping]]] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., id: _Optional[str] = ..., outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., parameters: _Optional[_Mapping[str, Parameter]] = ..., leases: _Optional[_Iterable[_Union[LeaseInfo, _Mapping]]] = ..., output_room_wanted: _Optional[int] = ...) -> None: ...
 
 class InferStreamRequest(_message.Message):
     __slots__ = ["request"]
@@ -555,12 +576,14 @@ class ModelStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., requests: _Optional[int] = ..., failures: _Optional[int] = ..., requests_per_second: _Optional[float] = ..., daemon_time: _Optional[_Union[Latency, _Mapping]] = ..., upstream_time: _Optional[_Union[Latency, _Mapping]] = ...) -> None: ...
 
 class OpenSessionRequest(_message.Message):
-    __slots__ = ["name", "resume"]
+    __slots__ = ["keep", "name", "resume"]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
+    keep: Holdings
     name: str
     resume: str
-    def __init__(self, name: _Optional[str] = ..., resume: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., resume: _Optional[str] = ..., keep: _Optional[_Union[Holdings, _Mapping]] = ...) -> None: ...
 
 class OpenSessionResponse(_message.Message):
     __slots__ = ["leases_lost", "opened", "trim"]

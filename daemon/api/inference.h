@@ -1,0 +1,81 @@
+// What the payloads of both APIs share: a request's way to Triton and back, once the broker has let
+// it go. Each API adds how it checks a request, and how it answers.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "api/copying.h"
+#include "api/transport/call.h"
+#include "broker/broker.h"
+#include "upstream/triton.h"
+
+namespace tensorlease::daemon {
+
+struct InferenceContext {
+  Loop& loop;
+  Triton& triton;
+  Broker& broker;
+  CopyTotals copies;
+  uint64_t streams_opened = 0;
+};
+
+class Inference : public Payload, public std::enable_shared_from_this<Inference> {
+ public:
+  Inference(const Inference&) = delete;
+  Inference& operator=(const Inference&) = delete;
+  ~Inference() override;
+
+  void Send(const Pins& pins, const Dispatch& dispatch,
+            std::shared_ptr<SendObserver> observer) final;
+  void Finish(const Pins& pins, const std::shared_ptr<Session>& session, Done<> done) final;
+  void Fail(Error error) final;
+  void Stop() final;
+
+ protected:
+  Inference(InferenceContext& context, v1::InferRequest&& request)
+      : context_(context), request_(std::move(request)) {}
+
+  // With all that `request_` says.
+  Job MakeJob(const Call& call) const;
+  Plan MakePlan() const;
+
+  // Adds what only this API knows.
+  virtual void CompleteSubmission(Submission& submission) = 0;
+  virtual void AnswerPart(TritonReply part, Task more) = 0;
+  // With `reply_`, whose outputs have their slices. It does not call `done` before the answer.
+  virtual void Answer(const Pins& pins, const std::shared_ptr<Session>& session, Done<> done) = 0;
+  virtual void AnswerError(Error error) = 0;
+  // May correct the outcome.
+  virtual void NoteError(Error& /*error*/) {}
+
+  InferenceContext& context_;
+  v1::InferRequest request_;
+  std::shared_ptr<const Model> model_;
+  // It goes to a decoupled model, as a stream.
+  bool streams_ = false;
+  TritonReply reply_;
+  // The broker has answered the caller with an error.
+  bool has_failed_ = false;
+
+ private:
+  void Submit(const Dispatch& dispatch);
+  void OnPart(TritonReply part, Task more);
+  void OnDone(TritonReply reply);
+  void Report();
+
+  std::shared_ptr<SendObserver> observer_;
+  std::optional<Copying> copying_;
+  Task cancel_;
+  // Of the latest response.
+  std::string version_;
+  // A worker has a response of the stream, so the request is not over even if Triton has finished.
+  bool is_copying_part_ = false;
+  bool is_done_ = false;
+  std::optional<Error> copy_error_;
+};
+
+// Gives up the request when its call is given up.
+void AbandonWith(Call& call, std::weak_ptr<Request> request);
+
+}  // namespace tensorlease::daemon

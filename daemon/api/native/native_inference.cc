@@ -1,0 +1,238 @@
+#include "api/native/native_inference.h"
+
+#include <functional>
+
+#include "api/model_checks.h"
+#include "api/native/inspection.h"
+#include "api/native/spill.h"
+#include "api/outputs.h"
+#include "api/request_checks.h"
+#include "upstream/grpc/wire.h"
+#include "upstream/wire.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+// Triton has found a fault that our checks would have, had they known the model as it is now.
+bool SuggestsReload(const Error& error) {
+  return !error.upstream_message().empty() && error.settled() &&
+         (error.reason() == v1::REASON_TENSOR_UNKNOWN ||
+          error.reason() == v1::REASON_TENSOR_MISMATCH ||
+          error.reason() == v1::REASON_MODEL_DECOUPLED);
+}
+
+bool IsBytes(const v1::Tensor& tensor) {
+  return tensor.datatype() == v1::DATA_TYPE_BYTES;
+}
+
+class NativeInference final : public Inference {
+ public:
+  NativeInference(InferenceContext& context, Declarations& declarations, CallPtr call,
+                  v1::InferRequest&& request, bool as_stream)
+      : Inference(context, std::move(request)),
+        declarations_(declarations),
+        call_(std::move(call)),
+        as_stream_(as_stream) {}
+
+  void Start() {
+    static const std::string kRoom = "output_room";
+    Job job = MakeJob(*call_);
+    if (request_.has_output_room()) {
+      job.slices.push_back({&kRoom, &request_.output_room(), Access::kWrite});
+    }
+    const CallPtr call = call_;
+    AbandonWith(*call, context_.broker.Submit(call->Who(), std::move(job), shared_from_this()));
+  }
+
+ private:
+  void Check(Done<std::shared_ptr<const Model>> done) override {
+    model_ = context_.triton.KnownModel(request_.model(), request_.version());
+    if (model_ != nullptr && CheckAgainstModel(request_, *model_, as_stream_)) {
+      done(model_);
+    } else {
+      // The model may have been reloaded, so only a fresh description is grounds for a refusal.
+      CheckAfresh(std::move(done));
+    }
+  }
+
+  void CheckAfresh(Done<std::shared_ptr<const Model>> done) {
+    auto on_fetched = [this, self = shared_from_this(), done = std::move(done)](
+                          const Result<std::shared_ptr<const Model>>& fetched) mutable {
+      done(fetched.and_then([this](const std::shared_ptr<const Model>& model) {
+        return CheckAgainstModel(request_, *model, as_stream_).map([&] { return model_ = model; });
+      }));
+    };
+    context_.triton.FetchModel(request_.model(), request_.version(), std::move(on_fetched));
+  }
+
+  void Prepare(const Pins& pins, Done<Plan> done) override {
+    streams_ = model_->info.decoupled();
+    NormaliseRequest(request_, *model_);
+    placing_.Plan(request_, *model_, declarations_, pins);
+    // If the client dies, the sequence is ended with its last shape tensors, so keep their values.
+    const auto wanted = [this](const v1::Tensor& input) {
+      return IsBytes(input) || (request_.has_sequence() &&
+                                model_->FindInput(input.name()).value()->is_shape_tensor());
+    };
+    Inspect(*request_.mutable_inputs(), wanted, pins,
+            [this, done = std::move(done)](const Result<>& read) mutable {
+              done(read.map([this] { return PlanWithChannel(); }));
+            });
+  }
+
+  Plan PlanWithChannel() const {
+    Plan plan = MakePlan();
+    // A stream has one set of headers, and gives errors no code.
+    if (request_.has_sequence() && (streams_ || request_.traceparent().empty())) {
+      plan.channel = 1;
+      plan.channel_is_optional = !streams_;
+    }
+    return plan;
+  }
+
+  void CompleteSubmission(Submission& submission) override {
+    submission.headers = TraceHeaders(request_);
+  }
+
+  void AnswerPart(TritonReply part, Task more) override {
+    if (!part.response) {
+      // The stream's end reports it.
+      Stop();
+    } else if (IsOnlyTheFinalFlag(part)) {
+      more();
+    } else {
+      SortOutputs(request_, *model_, *part.response);
+      part.response->set_id(request_.id());
+      SendPart(std::move(*part.response), std::move(more));
+    }
+  }
+
+  void SendPart(v1::InferResponse response, Task more) {
+    v1::InferStreamResponse message;
+    *message.mutable_response() = std::move(response);
+    call_->Send(std::move(message), std::move(more));
+  }
+
+  void Answer(const Pins& pins, const std::shared_ptr<Session>& session, Done<> done) override {
+    v1::InferResponse& response = *reply_.response;
+    SortOutputs(request_, *model_, response);
+    if (as_stream_) {
+      if (!streams_) {
+        SendPart(std::move(response), [] {});
+      }
+      call_->EndStream();
+      done({});
+      return;
+    }
+    Inspect(*response.mutable_outputs(), IsBytes, pins,
+            [this, &pins, &session, done = std::move(done)](const Result<>& measured) mutable {
+              measured ? Place(pins, session, std::move(done)) : done(measured);
+            });
+  }
+
+  void Place(const Pins& pins, const std::shared_ptr<Session>& session, Done<> done) {
+    placing_.Place(request_, *model_, declarations_, *reply_.response);
+    if (Scheduler* workers = placing_.Workers(pins)) {
+      context_.copies.copied_bytes += placing_.BytesToCopiedRegions(pins);
+      workers->Offload([this, &pins] { return placing_.Copy(pins); },
+                       [this, &session, done = std::move(done)](const Result<>& copied) mutable {
+                         copied ? Spill(session, std::move(done)) : done(copied);
+                       });
+    } else {
+      Spill(session, std::move(done));
+    }
+  }
+
+  void Spill(const std::shared_ptr<Session>& session, Done<> done) {
+    v1::InferResponse& response = *reply_.response;
+    response.set_output_room_wanted(placing_.RoomWanted(request_, response));
+    auto respond = [this, &session, done = std::move(done)]() mutable {
+      Respond(session.get());
+      done({});
+    };
+    if (session == nullptr || has_failed_) {
+      respond();
+      return;
+    }
+    const uint64_t limit =
+        request_.has_inline_limit() ? request_.inline_limit() : kDefaultInlineLimit;
+    SpillOutputs(context_.broker.Allocator(), session, limit, response, std::move(respond));
+  }
+
+  void Respond(const Session* session) {
+    v1::InferResponse& response = *reply_.response;
+    if (has_failed_) {
+      // Only a copy or a spill can outlast the caller, and both need a session.
+      TakeBack(*session, response.leases());
+      return;
+    }
+    for (const v1::LeaseInfo& lease : response.leases()) {
+      session->FindLease(lease.id()).map([this](const auto& made) {
+        made->SetMadeFor(request_.number());
+      });
+    }
+    call_->Respond(std::move(response));
+  }
+
+  void NoteError(Error& error) override {
+    if (error.reason() == v1::REASON_OUTPUT_TOO_SMALL && model_->FindOutput(error.tensor())) {
+      const v1::TensorSpec& spec = *model_->FindOutput(error.tensor()).value();
+      if (error.needed_byte_size() >
+          DeclaredByteSize(request_, *model_, spec).value_or(kTooLarge)) {
+        declarations_.Note(*model_, error.tensor(), /*kept=*/false);
+      }
+    }
+  }
+
+  void AnswerError(Error error) override {
+    if (!SuggestsReload(error)) {
+      std::exchange(call_, nullptr)->Fail(std::move(error));
+      return;
+    }
+    // Our own check can say what changed, and so whether the client must lay the model out anew.
+    CheckAfresh([call = std::exchange(call_, nullptr), error](const auto& checked) {
+      Error cause = checked ? error : checked.error();
+      cause.set_outcome(error.outcome());
+      cause.set_settled(true);
+      call->Fail(std::move(cause));
+    });
+  }
+
+  // Looks, on a worker, into those of the tensors in slices that are wanted.
+  static void Inspect(Tensors& tensors, const TensorFilter& wanted, const Pins& pins, auto then) {
+    Inspection inspection(tensors, wanted, pins);
+    if (inspection.IsEmpty()) {
+      then(Result<>());
+      return;
+    }
+    Scheduler& workers = inspection.Workers();
+    workers.Offload(std::bind_front(&Inspection::Run, std::move(inspection)), std::move(then));
+  }
+
+  Declarations& declarations_;
+  // Null once it has failed, since it counts against its connection for as long as it lives.
+  CallPtr call_;
+  const bool as_stream_;
+  Placing placing_;
+};
+
+}  // namespace
+
+void SubmitNative(InferenceContext& context, Declarations& declarations, const CallPtr& call,
+                  v1::InferRequest&& request, bool as_stream) {
+  // Setting a string allocates, even if it is empty.
+  if (const auto parent = call->Header("traceparent"); parent && request.traceparent().empty()) {
+    request.set_traceparent(std::string(*parent));
+  }
+  if (const auto state = call->Header("tracestate"); state && request.tracestate().empty()) {
+    request.set_tracestate(std::string(*state));
+  }
+  if (Result<> checked = CheckRequest(request); !checked) {
+    call->TurnAway(std::move(checked.error()));
+    return;
+  }
+  std::make_shared<NativeInference>(context, declarations, call, std::move(request), as_stream)
+      ->Start();
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,168 @@
+#include "api/native/placing.h"
+
+#include <algorithm>
+
+#include "api/outputs.h"
+#include "broker/request/pinning.h"
+#include "upstream/tensor_size.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+// A larger output is too costly to fetch inline, so its declaration is taken on trust.
+constexpr uint64_t kMostBytesOnTrial = uint64_t{64} << 20;
+
+auto IndexOf(const auto& tensors, const std::string& name) {
+  const auto named = [&](const auto& tensor) { return tensor.name() == name; };
+  return std::ranges::find_if(tensors, named) - tensors.begin();
+}
+
+bool HasSlice(const v1::InferRequest& request, const std::string& output) {
+  const auto asked = std::ranges::find(request.outputs(), output, &v1::RequestedOutput::name);
+  return asked != request.outputs().end() && asked->has_slice();
+}
+
+}  // namespace
+
+bool Declarations::AreConfirmed(const Model& model, const std::string& output) const {
+  const auto record = by_model_.find(model.info.name());
+  if (record == by_model_.end() || record->second.revision != model.info.revision()) {
+    return false;
+  }
+  const auto kept = record->second.kept.find(output);
+  return kept != record->second.kept.end() && kept->second;
+}
+
+void Declarations::Note(const Model& model, const std::string& output, bool kept) {
+  Record& record = by_model_[model.info.name()];
+  if (record.revision != model.info.revision()) {
+    record = {.revision = model.info.revision()};
+  }
+  record.kept.try_emplace(output, true).first->second &= kept;
+}
+
+void Placing::Plan(v1::InferRequest& request, const Model& model, const Declarations& declarations,
+                   const std::vector<Pin>& pins) {
+  if (request.has_output_room()) {
+    room_ = request.output_room();
+    alignment_ = PinOf(pins, room_).In().OnHost() ? kHostAlignment : kDeviceAlignment;
+  }
+  if (request.has_output_room() && request.outputs().empty()) {
+    for (const v1::TensorSpec& spec : model.info.outputs()) {
+      request.add_outputs()->set_name(spec.name());
+    }
+  }
+  for (v1::RequestedOutput& output : *request.mutable_outputs()) {
+    // Only a layout sets the revision, and only a layout sizes slices by declarations.
+    const bool is_laid_out = output.has_slice() && request.model_revision() != 0;
+    const bool wants_room =
+        !output.has_slice() && output.classification() == 0 && request.has_output_room();
+    const bool is_confirmed = declarations.AreConfirmed(model, output.name());
+    if (!wants_room && (!is_laid_out || is_confirmed)) {
+      continue;
+    }
+    const auto declared =
+        DeclaredByteSize(request, model, *model.FindOutput(output.name()).value());
+    if (!declared) {
+      continue;
+    }
+    const bool is_trusted = is_confirmed || *declared > kMostBytesOnTrial;
+    if (is_laid_out && !is_trusted) {
+      withheld_.emplace(output.name(), output.slice());
+      output.clear_slice();
+    } else if (const auto slice = wants_room && is_trusted ? TakeRoom(*declared) : std::nullopt) {
+      in_room_.insert(output.name());
+      *output.mutable_slice() = *slice;
+    }
+  }
+}
+
+std::optional<v1::Slice> Placing::TakeRoom(uint64_t bytes) {
+  const uint64_t end = room_.offset() + room_.byte_size();
+  const uint64_t offset = RoundUp(room_.offset(), alignment_);
+  if (bytes == 0 || Add(offset, bytes) > end) {
+    return std::nullopt;
+  }
+  v1::Slice slice = room_;
+  slice.set_offset(offset);
+  slice.set_byte_size(bytes);
+  room_.set_offset(offset + bytes);
+  room_.set_byte_size(end - room_.offset());
+  return slice;
+}
+
+void Placing::Place(const v1::InferRequest& request, const Model& model, Declarations& declarations,
+                    v1::InferResponse& response) {
+  for (v1::Tensor& output : *response.mutable_outputs()) {
+    if (output.has_slice()) {
+      continue;
+    }
+    const uint64_t size = output.data().size();
+    const auto spec = model.FindOutput(output.name());
+    if (spec && (*spec)->datatype() == output.datatype()) {
+      declarations.Note(model, output.name(),
+                        size <= DeclaredByteSize(request, model, **spec).value_or(size));
+    }
+    const auto withheld = withheld_.find(output.name());
+    if (withheld != withheld_.end() && size <= withheld->second.byte_size()) {
+      moves_.push_back({.output = &output, .slice = withheld->second});
+      moves_.back().slice.set_byte_size(size);
+    } else if (const std::optional<v1::Slice> slice = TakeRoom(size)) {
+      moves_.push_back({.output = &output, .slice = *slice});
+    }
+  }
+}
+
+Scheduler* Placing::Workers(const std::vector<Pin>& pins) const {
+  Scheduler* workers = nullptr;
+  for (const Move& move : moves_) {
+    Region& region = PinOf(pins, move.slice).In();
+    workers = workers == nullptr || !region.OnHost() ? &region.Workers() : workers;
+  }
+  return workers;
+}
+
+uint64_t Placing::BytesToCopiedRegions(const std::vector<Pin>& pins) const {
+  uint64_t total = 0;
+  for (const Move& move : moves_) {
+    total += PinOf(pins, move.slice).In().IsCopied() ? move.slice.byte_size() : 0;
+  }
+  return total;
+}
+
+Result<> Placing::Copy(const std::vector<Pin>& pins) const {
+  for (const auto& [output, slice] : moves_) {
+    RETURN_IF_ERROR(PinOf(pins, slice).Bytes().Write(slice.offset(), output->data()));
+    *output->mutable_slice() = slice;
+  }
+  return {};
+}
+
+uint64_t Placing::RoomWanted(const v1::InferRequest& request,
+                             const v1::InferResponse& response) const {
+  uint64_t total = 0;
+  for (const v1::Tensor& output : response.outputs()) {
+    const std::string& name = output.name();
+    if (in_room_.contains(name) || (!withheld_.contains(name) && !HasSlice(request, name))) {
+      // Each is rounded up, since the order in which they are placed may change.
+      total += RoundUp(output.slice().byte_size() + output.data().size(), alignment_);
+    }
+  }
+  return total;
+}
+
+void SortOutputs(const v1::InferRequest& request, const Model& model, v1::InferResponse& response) {
+  auto& outputs = *response.mutable_outputs();
+  if (outputs.size() < 2) {
+    return;
+  }
+  const auto rank = [&](const v1::Tensor* output) {
+    return request.outputs().empty() ? IndexOf(model.info.outputs(), output->name())
+                                     : IndexOf(request.outputs(), output->name());
+  };
+  std::sort(
+      outputs.pointer_begin(), outputs.pointer_end(),
+      [&](const v1::Tensor* left, const v1::Tensor* right) { return rank(left) < rank(right); });
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,70 @@
+#include "api/outputs.h"
+
+#include <algorithm>
+
+#include "broker/api_limits.h"
+#include "broker/arithmetic.h"
+#include "upstream/tensor_size.h"
+
+namespace tensorlease::daemon {
+
+bool HasInlineOutputs(const v1::InferRequest& request) {
+  return request.outputs().empty() ||
+         !std::ranges::all_of(request.outputs(), &v1::RequestedOutput::has_slice);
+}
+
+std::optional<uint64_t> DeclaredByteSize(const v1::InferRequest& request, const Model& model,
+                                         const v1::TensorSpec& output) {
+  const bool has_batch = !request.inputs().empty() && !request.inputs(0).shape().empty();
+  const int64_t batch_size = has_batch ? request.inputs(0).shape(0) : 0;
+  return FixedByteSize(output.datatype(), ShapeInBatch(model, output, batch_size));
+}
+
+uint64_t GuessInlineOutputBytes(const v1::InferRequest& request, const Model& model) {
+  // With no more to go by, 512 requests may be under way.
+  constexpr uint64_t kForOpenSize = kMaxReplyBytes / 512;
+  uint64_t total = 0;
+  bool any_open = false;
+  for (const v1::TensorSpec& spec : model.info.outputs()) {
+    const auto asked =
+        std::ranges::find(request.outputs(), spec.name(), &v1::RequestedOutput::name);
+    if (request.outputs().empty() || (asked != request.outputs().end() && !asked->has_slice())) {
+      const auto size = DeclaredByteSize(request, model, spec);
+      total = Add(total, size.value_or(0));
+      any_open |= !size;
+    }
+  }
+  if (!any_open) {
+    return total;
+  }
+  // An output of open size is often as large as the inputs.
+  uint64_t input_bytes = 0;
+  for (const v1::Tensor& input : request.inputs()) {
+    input_bytes = Add(input_bytes, Add(input.slice().byte_size(), input.data().size()));
+  }
+  return std::max({total, input_bytes, kForOpenSize});
+}
+
+Result<> BindOutputs(const v1::InferRequest& request, v1::InferResponse& response) {
+  for (v1::Tensor& output : *response.mutable_outputs()) {
+    const auto asked =
+        std::ranges::find(request.outputs(), output.name(), &v1::RequestedOutput::name);
+    if (asked == request.outputs().end() || !asked->has_slice()) {
+      continue;
+    }
+    const uint64_t room = asked->slice().byte_size();
+    const uint64_t size = FixedByteSize(output.datatype(), ShapeOf(output))
+                              .value_or(std::max<uint64_t>(room, output.data().size()));
+    if (size > room) {
+      return OutputTooSmall(output.name(), size, room);
+    }
+    if (!output.data().empty()) {
+      return OutputMisplaced(output.name());
+    }
+    *output.mutable_slice() = asked->slice();
+    output.mutable_slice()->set_byte_size(size);
+  }
+  return {};
+}
+
+}  // namespace tensorlease::daemon

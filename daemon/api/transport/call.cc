@@ -1,0 +1,109 @@
+#include "api/transport/call.h"
+
+#include "base/text.h"
+
+namespace tensorlease::daemon {
+
+bool Call::End() {
+  // Without its hook, a call that the broker fails cannot call back into the broker.
+  expiry_.reset();
+  on_abandoned_ = nullptr;
+  return !std::exchange(over_, true);
+}
+
+void Call::EncodeOnWorker(std::unique_ptr<Message> response, EncodedResponse encoded,
+                          Function<void(EncodedResponse)> write) {
+  auto serialise = [response = std::move(response)]() mutable {
+    // The message is freed on the worker too.
+    return std::exchange(response, nullptr)->SerializeAsString();
+  };
+  auto finish = [this, encoded = std::move(encoded),
+                 write = std::move(write)](std::string bytes) mutable {
+    encoding_ = false;
+    encoded.bytes = std::move(bytes);
+    write(std::move(encoded));
+    while (!encoding_ && !later_writes_.empty()) {
+      Task next = std::move(later_writes_.front());
+      later_writes_.pop_front();
+      next();
+    }
+  };
+  InOrder([this, serialise = std::move(serialise), finish = std::move(finish)]() mutable {
+    encoding_ = true;
+    scheduler_.Offload(std::move(serialise),
+                       [self = shared_from_this(), finish = std::move(finish)](
+                           std::string bytes) mutable { finish(std::move(bytes)); });
+  });
+}
+
+void Call::EndStream() {
+  if (End()) {
+    InOrder([this] { WriteEnd(); });
+  }
+}
+
+void Call::Fail(Error error) {
+  // gRPC clients drop trailers above 8 KiB, and every framing gives the same error.
+  constexpr size_t kMostMessageBytes = 1024;
+  constexpr size_t kMostUpstreamBytes = 2048;
+  if (End()) {
+    error.set_message(Abridged(error.message(), kMostMessageBytes));
+    error.set_upstream_message(Abridged(error.upstream_message(), kMostUpstreamBytes));
+    InOrder([this, error = std::move(error)] { WriteError(error); });
+  }
+}
+
+void Call::TurnAway(Error error) {
+  error.set_outcome(v1::OUTCOME_NOT_RUN);
+  error.set_settled(true);
+  Fail(std::move(error));
+}
+
+void Call::ExpireAfter(uint64_t timeout_us) {
+  const Duration timeout = DurationFromMicros(timeout_us);
+  if (timeout_us == 0 || over_ || (expiry_ != nullptr && timeout >= timeout_)) {
+    return;
+  }
+  timeout_ = timeout;
+  expiry_ = scheduler_.After(
+      timeout, [self = shared_from_this()] { self->Abandon(Abandonment::kTimedOut); });
+}
+
+void Call::OnAbandoned(Function<void(Abandonment, const Error&)> hook) {
+  if (!over_) {
+    on_abandoned_ = std::move(hook);
+  }
+}
+
+void Call::Abandon(Abandonment how) {
+  Error cause;
+  if (how == Abandonment::kTimedOut) {
+    cause = MakeError(v1::REASON_TIMEOUT,
+                      fmt::format("the timeout of {} passed", FormatDuration(timeout_)));
+  } else {
+    cause = MakeError(v1::REASON_CANCELLED, how == Abandonment::kCancelled
+                                                ? "the client cancelled the call"
+                                                : "the client's connection closed");
+  }
+  Abandon(how, std::move(cause));
+}
+
+void Call::Abandon(Abandonment how, Error cause) {
+  const CallPtr self = shared_from_this();
+  if (auto hook = std::exchange(on_abandoned_, nullptr)) {
+    hook(how, cause);
+  }
+  Fail(std::move(cause));
+}
+
+Result<> CheckAdministrator(const Call& call, const char* action) {
+  if (call.Who().administrator) {
+    return {};
+  }
+  return Fail(v1::REASON_PERMISSION_DENIED,
+              "uid {} may not {}: that is for root, the daemon's user, and the group named as "
+              "admin_group in its configuration",
+              call.Who().uid, action);
+}
+
+}  // namespace tensorlease::daemon

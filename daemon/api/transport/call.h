@@ -1,0 +1,173 @@
+// One call, whatever its framing. It ends exactly once: whatever is said to it afterwards is
+// dropped, so that no handler has to know whether its caller is still there.
+#pragma once
+
+#include <google/protobuf/message_lite.h>
+
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include "api/transport/peer.h"
+#include "base/scheduler.h"
+
+namespace tensorlease::daemon {
+
+using Message = google::protobuf::MessageLite;
+
+enum class Abandonment : uint8_t { kTimedOut, kCancelled, kDisconnected };
+
+// A serialised response, which counts against its connection until it has been sent.
+struct EncodedResponse {
+  std::string bytes;
+  ReplyPacer::UnreadReply unread;
+};
+
+class Call : public std::enable_shared_from_this<Call> {
+ public:
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  virtual ~Call() = default;
+
+  const Peer& From() const { return peer_; }
+  const Caller& Who() const { return peer_.caller; }
+  bool IsOver() const { return over_; }
+
+  // Nothing if the framing has no headers, or the call not this one.
+  virtual std::optional<std::string_view> Header(std::string_view /*name*/) const { return {}; }
+
+  // In microseconds, from the request or from the framing; 0 if there is none.
+  uint64_t Timeout() const { return timeout_.count(); }
+
+  // Warns of a large response, so that a client cannot order more than it collects.
+  virtual void AnnounceResponse(uint64_t bytes) { Hold(bytes); }
+
+  // Counts memory against the call's connection, for as long as the call lives.
+  void Hold(uint64_t bytes) { HoldOnly(held_.Amount() + bytes); }
+  // The same, in place of all that was counted before.
+  void HoldOnly(uint64_t bytes) { held_ = Charge(*peer_.held_bytes, bytes); }
+
+  // Ends a unary call.
+  template <typename Response>
+  void Respond(Response response) {
+    if (End()) {
+      Encode(std::move(response), [this](EncodedResponse last) { WriteResponse(std::move(last)); });
+    }
+  }
+
+  // Sends one message of a stream. `taken` runs later, when the client is ready for another.
+  template <typename Response>
+  void Send(Response response, Task taken) {
+    if (!over_) {
+      Encode(std::move(response), [this, taken = std::move(taken)](EncodedResponse part) mutable {
+        WritePart(std::move(part), std::move(taken));
+      });
+    }
+  }
+  void EndStream();
+
+  void Fail(Error error);
+  // Fails a call that no handler has seen, so that its client knows that nothing ran.
+  void TurnAway(Error error);
+
+  // Abandons the call when the timeout has passed; 0 means never.
+  void ExpireAfter(uint64_t timeout_us);
+
+  // If the call is abandoned, `hook` runs first, and may fail it with a fuller error.
+  void OnAbandoned(Function<void(Abandonment, const Error&)> hook);
+  void Abandon(Abandonment how);
+  void Abandon(Abandonment how, Error cause);
+
+ protected:
+  Call(Scheduler& scheduler, const Peer& peer) : scheduler_(scheduler), peer_(peer) {}
+
+  // None of these may call back into a handler before it returns.
+  virtual void WriteResponse(EncodedResponse response) = 0;
+  virtual void WritePart(EncodedResponse response, Task taken) = 0;
+  virtual void WriteEnd() = 0;
+  virtual void WriteError(const Error& error) = 0;
+
+  // False if it had ended before.
+  bool End();
+
+  // Runs `write` now, or after the response that a worker is serialising.
+  void InOrder(auto write) {
+    if (encoding_) {
+      later_writes_.emplace_back(std::move(write));
+    } else {
+      write();
+    }
+  }
+
+  Scheduler& scheduler_;
+  Peer peer_;
+
+ private:
+  template <typename Response, typename Write>
+  void Encode(Response response, Write write) {
+    const size_t size = response.ByteSizeLong();
+    EncodedResponse encoded = {.unread = {peer_.replies, size}};
+    if (size > kLargeMessageBytes) {
+      EncodeOnWorker(std::make_unique<Response>(std::move(response)), std::move(encoded),
+                     std::move(write));
+      return;
+    }
+    encoded.bytes.resize(size);
+    response.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(encoded.bytes.data()));
+    InOrder([write = std::move(write), encoded = std::move(encoded)]() mutable {
+      write(std::move(encoded));
+    });
+  }
+
+  void EncodeOnWorker(std::unique_ptr<Message> response, EncodedResponse encoded,
+                      Function<void(EncodedResponse)> write);
+
+  bool encoding_ = false;
+  std::list<Task> later_writes_;
+  Charge held_;
+  bool over_ = false;
+  Duration timeout_{0};
+  Timer expiry_;
+  Function<void(Abandonment, const Error&)> on_abandoned_;
+};
+
+using CallPtr = std::shared_ptr<Call>;
+
+// `action` completes "may not".
+Result<> CheckAdministrator(const Call& call, const char* action);
+
+// Ends the call with the response, or with the error.
+template <typename Response>
+Done<Response> RespondTo(CallPtr call) {
+  return [call = std::move(call)](Result<Response>&& result) {
+    if (result) {
+      call->Respond(std::move(*result));
+    } else {
+      call->Fail(std::move(result.error()));
+    }
+  };
+}
+
+// The same for a result that `wrap` has to put in a response first.
+template <typename Response, typename T, typename Wrap>
+Done<T> RespondTo(CallPtr call, Wrap wrap) {
+  return [done = RespondTo<Response>(std::move(call)), wrap](Result<T> result) mutable {
+    done(std::move(result).map([&](T&& value) {
+      Response response;
+      wrap(response, std::move(value));
+      return response;
+    }));
+  };
+}
+
+// The same for a response that has no fields.
+template <typename Response>
+Done<> Acknowledge(CallPtr call) {
+  return [done = RespondTo<Response>(std::move(call))](const Result<>& result) mutable {
+    done(result.map([] { return Response(); }));
+  };
+}
+
+}  // namespace tensorlease::daemon

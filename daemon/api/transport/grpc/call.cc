@@ -1,0 +1,243 @@
+#include "api/transport/grpc/call.h"
+
+#include <algorithm>
+
+#include "api/transport/grpc/connection.h"
+#include "api/transport/router.h"
+#include "base/text.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+constexpr size_t kMostHeaderBytes = size_t{16} << 10;
+// What HTTP/2 lets a client send on a new stream.
+constexpr size_t kUsualWindow = 65535;
+
+}  // namespace
+
+void GrpcCall::NoteHeader(std::string_view name, std::string_view value) {
+  // As HTTP/2 counts it.
+  constexpr size_t kOverhead = 32;
+  header_bytes_ += name.size() + value.size() + kOverhead;
+  if (header_bytes_ > kMostHeaderBytes) {
+    return;
+  }
+  if (name == ":path") {
+    path_ = value;
+  } else if (!IsRoutineHeader(name)) {
+    headers_.emplace_back(name, value);
+  }
+}
+
+std::optional<std::string_view> GrpcCall::Header(std::string_view name) const {
+  const auto header = std::ranges::find(headers_, name, &Headers::value_type::first);
+  return header == headers_.end() ? std::nullopt : std::optional<std::string_view>(header->second);
+}
+
+Headers GrpcCall::OwnHeaders() const {
+  Headers own;
+  for (const auto& [name, value] : headers_) {
+    if (std::optional<std::string> plain = ValueToSendOn(name, value)) {
+      own.emplace_back(name, std::move(*plain));
+    }
+  }
+  return own;
+}
+
+void GrpcCall::NoteClosed() {
+  connection_ = nullptr;
+  parts_.clear();
+  DiscardInput();
+}
+
+void GrpcCall::DiscardInput() {
+  inbox_.Drop(inbox_.Unread().size());
+  room_ = {};
+}
+
+void GrpcCall::Advance(const Server& serve) {
+  using namespace std::chrono_literals;
+  if (connection_ == nullptr) {
+    // A client's deadline reaches us as a cancellation, at about the time that ours passes.
+    const bool is_due = deadline_ && *deadline_ - scheduler_.Now() < 20ms;
+    Abandon(is_due ? Abandonment::kTimedOut : Abandonment::kCancelled);
+    return;
+  }
+  if (!std::exchange(begun_, true)) {
+    delivering_ = true;
+    Begin(serve);
+  }
+  Deliver();
+}
+
+void GrpcCall::Begin(const Server& serve) {
+  if (header_bytes_ > kMostHeaderBytes) {
+    Refuse(MakeError(v1::REASON_LIMIT_EXCEEDED,
+                     fmt::format("a call's headers may take {}", FormatBytes(kMostHeaderBytes))));
+    return;
+  }
+  if (const auto timeout_us = ParseTimeoutMicros(Header("grpc-timeout").value_or(""))) {
+    deadline_ = scheduler_.Now() + DurationFromMicros(*timeout_us);
+    ExpireAfter(std::max<uint64_t>(*timeout_us, 1));
+  }
+  serve(Self());
+}
+
+void GrpcCall::Receive(Function<void(std::optional<std::string>)> received) {
+  if (IsOver()) {
+    return;
+  }
+  received_ = std::move(received);
+  if (!delivering_) {
+    scheduler_.Soon([self = Self()] { self->Deliver(); });
+  }
+}
+
+void GrpcCall::Deliver() {
+  delivering_ = true;
+  while (received_ != nullptr && connection_ != nullptr && DeliverNext()) {
+  }
+  delivering_ = false;
+}
+
+// A client gets room to send only while a message of its is wanted.
+bool GrpcCall::DeliverNext() {
+  if (!prefix_ && (prefix_ = MessagePrefix::Read(inbox_.Unread()))) {
+    inbox_.Drop(MessagePrefix::kBytes);
+  }
+  if (prefix_ && prefix_->length > most_message_bytes_) {
+    Refuse(TooLarge(prefix_->length, most_message_bytes_));
+    return false;
+  }
+  if (prefix_ && !FindRoomFor(*prefix_)) {
+    return false;
+  }
+  const size_t present = inbox_.Unread().size();
+  if (prefix_ && prefix_->length <= present) {
+    const auto [compressed, length] = *std::exchange(prefix_, std::nullopt);
+    asked_for_room_ = false;
+    if (compressed) {
+      DeliverDecompressed(inbox_.Take(length));
+    } else {
+      room_ = {};
+      std::exchange(received_, nullptr)(inbox_.Take(length));
+    }
+    return true;
+  }
+  if (!input_ended_) {
+    connection_->Allow(stream_, kUsualWindow + (prefix_ ? prefix_->length - present : 0));
+  } else if (prefix_ || present > 0) {
+    Refuse(MakeError(v1::REASON_INVALID_REQUEST, "the call ends in the middle of a message"));
+  } else {
+    std::exchange(received_, nullptr)(std::nullopt);
+  }
+  return false;
+}
+
+bool GrpcCall::FindRoomFor(const MessagePrefix& prefix) {
+  constexpr uint64_t kBestCompression = 1032;
+  const uint64_t needed =
+      std::min(prefix.length * (prefix.compressed ? kBestCompression : 1), most_message_bytes_);
+  if (needed <= kUsualWindow) {
+    return true;
+  }
+  if (!std::exchange(asked_for_room_, true)) {
+    connection_->AskForRoom(stream_, needed);
+  }
+  if (room_.Amount() > 0) {
+    inbox_.MakeRoomFor(prefix.length);
+  }
+  return room_.Amount() > 0;
+}
+
+void GrpcCall::DeliverDecompressed(std::string compressed) {
+  auto decompress = [encoding = std::string(Header("grpc-encoding").value_or("")),
+                     compressed = std::move(compressed),
+                     most = most_message_bytes_] { return Decompress(encoding, compressed, most); };
+  // A worker cannot be stopped, so the room stays taken even if the stream closes meanwhile. Its
+  // account is the connection's, which must therefore stay too.
+  auto deliver = [self = Self(), connection = connection_->shared_from_this(),
+                  room = std::make_unique<Charge>(std::exchange(room_, {})),
+                  received = std::exchange(received_, nullptr)](Result<std::string> plain) mutable {
+    room.reset();
+    if (!plain) {
+      self->Refuse(std::move(plain.error()));
+    } else if (!self->IsOver()) {
+      received(std::move(*plain));
+    }
+    connection->Proceed();
+  };
+  scheduler_.Offload(std::move(decompress), std::move(deliver));
+}
+
+void GrpcCall::Refuse(Error error) {
+  error.set_outcome(v1::OUTCOME_NOT_RUN);
+  error.set_settled(true);
+  Abandon(Abandonment::kCancelled, std::move(error));
+}
+
+void GrpcCall::WriteResponse(EncodedResponse response) {
+  // The call lives until its client has read this.
+  Hold(response.bytes.size());
+  if (connection_ != nullptr) {
+    parts_.push_back({EncodeMessagePrefix(response.bytes.size()), std::move(response)});
+  }
+  WriteEnd();
+}
+
+void GrpcCall::WritePart(EncodedResponse response, Task taken) {
+  if (connection_ != nullptr) {
+    parts_.push_back({.prefix = EncodeMessagePrefix(response.bytes.size()),
+                      .response = std::move(response),
+                      .taken = std::move(taken)});
+    Transmit();
+  }
+}
+
+void GrpcCall::WriteTrailers(Headers trailers) {
+  DiscardInput();
+  if (received_ != nullptr) {
+    // It may be all that keeps alive the handler that is ending the call.
+    scheduler_.Soon([unused = std::exchange(received_, nullptr)] {});
+  }
+  if (connection_ != nullptr) {
+    trailers_ = std::move(trailers);
+    Transmit();
+  }
+}
+
+void GrpcCall::Transmit() {
+  Http2Session& session = connection_->Session();
+  if (std::exchange(responding_, true)) {
+    session.Resume(stream_);
+  } else if (parts_.empty() && trailers_) {
+    session.RespondWithoutBody(stream_, *trailers_);
+  } else {
+    session.Respond(stream_);
+  }
+  connection_->Flush();
+}
+
+Http2Session::Output GrpcCall::Fill(std::span<char> room) {
+  size_t filled = 0;
+  while (!parts_.empty() && filled < room.size()) {
+    Part& part = parts_.front();
+    std::string& bytes = part.response.bytes;
+    const size_t of_prefix = part.prefix.copy(room.data() + filled, room.size() - filled);
+    part.prefix.erase(0, of_prefix);
+    filled += of_prefix;
+    const size_t copied = bytes.copy(room.data() + filled, room.size() - filled, part.sent);
+    filled += copied;
+    part.sent += copied;
+    if (part.prefix.empty() && part.sent == bytes.size()) {
+      scheduler_.Discard(part.sent, std::move(bytes));
+      if (part.taken != nullptr) {
+        scheduler_.Soon(std::move(part.taken));
+      }
+      parts_.pop_front();
+    }
+  }
+  return {.bytes = filled, .trailers = parts_.empty() && trailers_ ? &*trailers_ : nullptr};
+}
+
+}  // namespace tensorlease::daemon

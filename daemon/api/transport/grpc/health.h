@@ -1,0 +1,14 @@
+// gRPC's standard health service. It says whether the daemon serves; Ready says whether Triton
+// does.
+#pragma once
+
+#include <string_view>
+
+#include "api/transport/duplex_call.h"
+
+namespace tensorlease::daemon {
+
+// `method` is "Check" or "Watch".
+void ServeHealth(std::string_view method, const DuplexCallPtr& call);
+
+}  // namespace tensorlease::daemon

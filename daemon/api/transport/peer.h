@@ -1,0 +1,41 @@
+// Who is at the other end of a connection. It comes from the kernel, never from the client.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "base/fd.h"
+#include "base/result.h"
+#include "broker/api_limits.h"
+#include "broker/ids.h"
+#include "broker/quota/account.h"
+#include "broker/request/reply_pacer.h"
+
+namespace tensorlease::daemon {
+
+struct Peer {
+  Caller caller;
+  // Open for as long as one of the connection's calls is not over.
+  int socket = -1;
+  // The memory that the calls of this connection take up.
+  std::shared_ptr<Account> held_bytes = std::make_shared<Account>();
+  std::shared_ptr<ReplyPacer> replies = std::make_shared<ReplyPacer>(kMaxReplyBytes);
+  // The session that its calls of Triton's API last belonged to.
+  std::shared_ptr<std::string> process_session = std::make_shared<std::string>();
+};
+
+Result<Peer> IdentifyPeer(const Fd& socket, std::optional<uint32_t> admin_group);
+
+// A descriptor that turns readable when the peer's process exits. It is empty where the kernel
+// cannot name that process: before Linux 6.5, for a peer in another PID namespace.
+Result<Fd> OpenPidfd(const Peer& peer);
+
+// Stands in for a pidfd: its descriptor turns readable when the connection closes.
+struct HangUpWatch {
+  Fd socket;
+  Fd signal;
+};
+Result<HangUpWatch> WatchForHangUp(const Peer& peer);
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,111 @@
+#include "api/transport/process.h"
+
+#include <fmt/core.h>
+#include <sys/stat.h>
+#include <sys/statfs.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <fstream>
+#include <sstream>
+
+#include "base/descriptor_reserve.h"
+#include "base/text.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+std::string ReadProc(uint32_t pid, const char* file) {
+  std::string text;
+  std::getline(std::ifstream(fmt::format("/proc/{}/{}", pid, file)), text, '\0');
+  return text;
+}
+
+const std::string& BootId() {
+  static const std::string kBoot = [] {
+    std::string boot;
+    std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+    return boot;
+  }();
+  return kBoot;
+}
+
+// In ticks since the boot; empty if the process cannot be seen.
+std::string StartTime(uint32_t pid) {
+  const std::string line = ReadProc(pid, "stat");
+  // The second field is the program's name, which may hold anything.
+  constexpr int kFieldsAfterName = 20;
+  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  std::string field;
+  for (int index = 0; index < kFieldsAfterName; ++index) {
+    fields >> field;
+  }
+  return field;
+}
+
+// A pid means something only in one PID namespace of one boot. A namespace's number is reused, as
+// when a container restarts, so the start of its first process goes with it.
+const std::string& OurViewpoint() {
+  static const std::string kViewpoint = [] {
+    struct stat pid_namespace = {};
+    stat("/proc/self/ns/pid", &pid_namespace);
+    return fmt::format("{} {} {} ", BootId(), pid_namespace.st_ino, StartTime(1));
+  }();
+  return kViewpoint;
+}
+
+}  // namespace
+
+std::string MarkOfProcess(uint32_t pid) {
+  const std::string started = StartTime(pid);
+  return started.empty() ? "" : OurViewpoint() + started;
+}
+
+std::string MarkOfPidfd(const Fd& pidfd) {
+  // Only in this file system has each process an inode of its own.
+  constexpr int64_t kPidfsMagic = 0x50494446;
+  struct statfs file_system = {};
+  if (fstatfs(pidfd.Get(), &file_system) != 0 || file_system.f_type != kPidfsMagic) {
+    return {};
+  }
+  return fmt::format("{} pidfd {}", BootId(), InodeOf(pidfd.Get()));
+}
+
+std::string CommandOf(uint32_t pid) {
+  const std::string line = ReadProc(pid, "comm");
+  return ValidUtf8(line.substr(0, line.rfind('\n')));
+}
+
+std::string UnitOf(uint32_t pid) {
+  // The innermost unit of "0::/system.slice/cam-dock.service/worker".
+  std::string unit;
+  std::istringstream lines(ReadProc(pid, "cgroup"));
+  for (std::string line; std::getline(lines, line) && unit.empty();) {
+    std::istringstream path(line);
+    for (std::string part; std::getline(path, part, '/');) {
+      if (part.ends_with(".service") || part.ends_with(".scope")) {
+        unit = part;
+      }
+    }
+  }
+  return ValidUtf8(unit);
+}
+
+FoundProcess FindProcess(uint32_t pid, const std::string& mark) {
+  if (!mark.starts_with(OurViewpoint())) {
+    return {};
+  }
+  Fd pidfd = UnlessInReserve(Fd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0))),
+                             DescriptorUse::kSession);
+  if (!pidfd) {
+    return {.has_exited = errno == ESRCH || errno == EINVAL || errno == ENOENT};
+  }
+  // Read after the pidfd was opened, the mark is of the same process or of none.
+  if (MarkOfProcess(pid) != mark) {
+    return {.has_exited = true};
+  }
+  return {.pidfd = std::move(pidfd)};
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,56 @@
+#include "api/transport/router.h"
+
+#include "base/text.h"
+
+namespace tensorlease::daemon {
+
+Error TooLarge(uint64_t bytes, uint64_t limit) {
+  return MakeError(v1::REASON_LIMIT_EXCEEDED,
+                   fmt::format("a request of {} bytes is above the limit of {}: put large tensors "
+                               "in a lease",
+                               bytes, FormatBytes(limit)));
+}
+
+Error UnknownMethod(std::string_view name) {
+  return MakeError(v1::REASON_METHOD_UNKNOWN, fmt::format("there is no method {}", Quoted(name)));
+}
+
+bool Router::Admit(Call& call, uint64_t request_bytes) {
+  if (request_bytes > kMaxRequestBytes) {
+    call.TurnAway(TooLarge(request_bytes));
+    return false;
+  }
+  if (call.From().held_bytes->Used() > kMaxConnectionBytes) {
+    call.TurnAway(Fail(v1::REASON_LIMIT_EXCEEDED,
+                       "the daemon holds over {} for this connection: read its responses, and send "
+                       "fewer calls at once",
+                       FormatBytes(kMaxConnectionBytes))
+                      .value());
+    return false;
+  }
+  call.Hold(kCallBytes + request_bytes);
+  return true;
+}
+
+Result<Router::Request> Router::Parse(std::string_view method, std::string_view bytes) const {
+  const auto known = methods_.find(method);
+  if (known == methods_.end()) {
+    return Failure(UnknownMethod(method));
+  }
+  std::unique_ptr<Message> message(known->second.prototype->New());
+  if (!message->ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
+    return Fail(v1::REASON_INVALID_REQUEST, "the request is not a valid {}",
+                message->GetTypeName());
+  }
+  return Request{.method = &known->second, .message = std::move(message)};
+}
+
+void Router::Run(const CallPtr& call, Result<Request> request) {
+  if (request) {
+    request->method->handle(call, *request->message);
+  } else {
+    call->TurnAway(std::move(request.error()));
+  }
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "api/transport/call.h"
+#include "broker/api_limits.h"
+
+namespace tensorlease::daemon {
+
+Error TooLarge(uint64_t bytes, uint64_t limit = kMaxRequestBytes);
+Error UnknownMethod(std::string_view name);
+
+// The methods of the service, by name. Every framing admits, parses and runs its calls through the
+// same router.
+class Router {
+ public:
+  struct Method {
+    const Message* prototype;
+    std::function<void(const CallPtr&, Message&)> handle;
+  };
+  struct Request {
+    const Method* method;
+    std::unique_ptr<Message> message;
+  };
+
+  template <typename Owner, typename Taken>
+  void Add(const std::string& name, Owner* owner, void (Owner::*handler)(const CallPtr&, Taken&)) {
+    const auto handle = [owner, handler](const CallPtr& call, Message& message) {
+      auto& request = static_cast<Taken&>(message);
+      if constexpr (requires { request.timeout_us(); }) {
+        call->ExpireAfter(request.timeout_us());
+      }
+      (owner->*handler)(call, request);
+    };
+    methods_[name] = {.prototype = &Taken::default_instance(), .handle = handle};
+  }
+
+  // Counts the request against its connection, or else turns the call away.
+  static bool Admit(Call& call, uint64_t request_bytes);
+  // From any thread.
+  Result<Request> Parse(std::string_view method, std::string_view bytes) const;
+  static void Run(const CallPtr& call, Result<Request> request);
+
+ private:
+  std::map<std::string, Method, std::less<>> methods_;
+};
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,191 @@
+#include "api/transport/session_anchor.h"
+
+#include "api/transport/process.h"
+#include "base/random.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+// Owned by its session, which may outlive the call.
+class Anchor final : public SessionObserver {
+ public:
+  // `call` is null for a session that has no stream, and `pidfd` may be empty.
+  Anchor(Loop& loop, Broker& broker, CallPtr call, Fd pidfd)
+      : loop_(loop), broker_(broker), call_(std::move(call)), pidfd_(std::move(pidfd)) {}
+
+  // Takes the connection's end for the process's.
+  Anchor(Loop& loop, Broker& broker, HangUpWatch watch)
+      : loop_(loop),
+        broker_(broker),
+        watched_socket_(std::move(watch.socket)),
+        pidfd_(std::move(watch.signal)) {}
+
+  void WatchProcess(SessionId id) {
+    if (pidfd_) {
+      watch_ = loop_.WatchDescriptor(pidfd_.Get(), [this, id](Watch::Events) {
+        watch_.reset();
+        broker_.ClientExited(id, watched_socket_ ? ClientExit::kPresumed : ClientExit::kSeen);
+      });
+    }
+  }
+
+  void WatchCall(SessionId id) {
+    id_ = id;
+    call_->OnAbandoned(
+        [&broker = broker_, id, sees_process = !!pidfd_](Abandonment, const Error& cause) {
+          broker.EndSession(id, cause);
+          // Where the process cannot be seen, its stream stands for it.
+          if (!sees_process) {
+            broker.ClientExited(id, ClientExit::kPresumed);
+          }
+        });
+  }
+
+  void ExpireAfter(SessionId id, Duration grace) {
+    watch_ = loop_.After(grace, [&broker = broker_, id] {
+      broker.EndSession(id,
+                        MakeError(v1::REASON_CANCELLED, "its client did not resume it in time"));
+      broker.ClientExited(id, ClientExit::kPresumed);
+    });
+  }
+
+  void Notify(const v1::OpenSessionResponse& event) override {
+    if (call_ == nullptr) {
+      return;
+    }
+    if (!event.has_trim()) {
+      call_->Send(event, [] {});
+    } else if (!std::exchange(*trim_unread_, true)) {
+      // One is enough for a client that is not reading.
+      call_->Send(event, [unread = trim_unread_] { *unread = false; });
+    }
+  }
+
+  void Ended(const Error& cause) override {
+    if (const CallPtr call = std::exchange(call_, nullptr)) {
+      call->Fail(cause);
+      // With neither a stream nor a process to watch, only time can take back its GPU memory.
+      if (!pidfd_) {
+        watch_ = loop_.After(std::chrono::seconds(30), [&broker = broker_, id = id_] {
+          broker.ClientExited(id, ClientExit::kPresumed);
+        });
+      }
+    }
+  }
+
+ private:
+  Loop& loop_;
+  Broker& broker_;
+  SessionId id_{};
+  CallPtr call_;
+  Fd watched_socket_;
+  Fd pidfd_;
+  std::unique_ptr<Subscription> watch_;
+  std::shared_ptr<bool> trim_unread_ = std::make_shared<bool>(false);
+};
+
+std::string NewToken() {
+  return fmt::format("{:016x}{:016x}", RandomNumber(), RandomNumber());
+}
+
+// Empty if the kernel cannot name the process.
+std::string KeyOfProcess(uint32_t pid, const Fd& pidfd) {
+  if (!pidfd) {
+    return {};
+  }
+  return pid == 0 ? MarkOfPidfd(pidfd) : fmt::format("{} pid {}", MarkOfProcess(pid), pid);
+}
+
+// `adopted` is the last daemon's session for the process, or null.
+Result<const Session*> OpenForProcess(Loop& loop, Broker& broker, const Peer& peer,
+                                      const std::string& key, Fd pidfd, const Session* adopted) {
+  std::unique_ptr<Anchor> owned;
+  if (key.empty()) {
+    Result<HangUpWatch> watch = WatchForHangUp(peer);
+    RETURN_IF_ERROR(watch);
+    owned = std::make_unique<Anchor>(loop, broker, std::move(*watch));
+  } else {
+    owned = std::make_unique<Anchor>(loop, broker, nullptr, std::move(pidfd));
+  }
+  const uint32_t pid = peer.caller.pid;
+  const Broker::Opening opening = {.caller = peer.caller,
+                                   .name = CommandOf(pid),
+                                   .token = adopted != nullptr ? adopted->token : NewToken(),
+                                   .resuming = adopted != nullptr,
+                                   .process_mark = MarkOfProcess(pid),
+                                   .unit = UnitOf(pid),
+                                   .process_key = key.empty() ? "a connection" : key};
+  Anchor& anchor = *owned;
+  return broker.OpenSession(opening, std::move(owned)).map([&](SessionId id) {
+    anchor.WatchProcess(id);
+    return broker.FindSession(opening.token);
+  });
+}
+
+}  // namespace
+
+Result<const Session*> SessionOfProcess(Loop& loop, Broker& broker, const Peer& peer) {
+  if (const Session* known = broker.FindSession(*peer.process_session)) {
+    return known;
+  }
+  Result<Fd> pidfd = OpenPidfd(peer);
+  RETURN_IF_ERROR(pidfd);
+  const std::string key = KeyOfProcess(peer.caller.pid, *pidfd);
+  const Session* found = key.empty() ? nullptr : broker.FindSessionOf(peer.caller, key);
+  Result<const Session*> session =
+      found != nullptr && !found->awaiting_resume
+          ? found
+          : OpenForProcess(loop, broker, peer, key, std::move(*pidfd), found);
+  if (session) {
+    *peer.process_session = (*session)->token;
+  }
+  return session;
+}
+
+void AnchorSession(Loop& loop, Broker& broker, const CallPtr& call,
+                   const v1::OpenSessionRequest& request) {
+  Result<Fd> pidfd = OpenPidfd(call->From());
+  if (!pidfd) {
+    call->Fail(std::move(pidfd.error()));
+    return;
+  }
+  const bool resuming = !request.resume().empty();
+  const Broker::Opening opening = {.caller = call->Who(),
+                                   .name = request.name(),
+                                   .token = resuming ? request.resume() : NewToken(),
+                                   .resuming = resuming,
+                                   .keep = request.has_keep() ? &request.keep() : nullptr,
+                                   .process_mark = MarkOfProcess(call->Who().pid),
+                                   .unit = UnitOf(call->Who().pid)};
+  auto owned = std::make_unique<Anchor>(loop, broker, call, std::move(*pidfd));
+  Anchor& anchor = *owned;
+  if (Result<SessionId> id = broker.OpenSession(opening, std::move(owned))) {
+    anchor.WatchCall(*id);
+    anchor.WatchProcess(*id);
+  } else {
+    call->Fail(std::move(id.error()));
+  }
+}
+
+void AnchorAdoptedSession(Loop& loop, Broker& broker, const saved::Session& session,
+                          Duration grace) {
+  const SessionId id{session.id()};
+  FoundProcess process = FindProcess(session.pid(), session.process_mark());
+  if (process.has_exited) {
+    broker.ClientExited(id);
+    return;
+  }
+  const bool seen = !!process.pidfd;
+  auto anchor = std::make_unique<Anchor>(loop, broker, nullptr, std::move(process.pidfd));
+  if (seen) {
+    anchor->WatchProcess(id);
+  } else {
+    anchor->ExpireAfter(id, grace);
+  }
+  broker.Observe(id, std::move(anchor));
+  if (session.ended()) {
+    broker.EndSession(id, MakeError(v1::REASON_CANCELLED, "it had ended before the hand-over"));
+  }
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,155 @@
+#include "api/triton/relayed_inference.h"
+
+#include <absl/hash/hash.h>
+#include <absl/strings/str_replace.h>
+
+#include "api/model_checks.h"
+#include "api/request_checks.h"
+#include "upstream/grpc/wire.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+RelayAnswer::Message TranslateBack(TritonReply reply) {
+  RelayAnswer::Message message;
+  if (reply.original) {
+    message = std::move(*reply.original);
+  } else {
+    *message.mutable_infer_response() = OutlineForGrpc(*reply.response);
+  }
+  if (reply.response) {
+    for (v1::Tensor& output : *reply.response->mutable_outputs()) {
+      message.mutable_infer_response()->add_raw_output_contents(
+          output.has_data() ? std::move(*output.mutable_data()) : "");
+    }
+  }
+  return message;
+}
+
+std::string AsInErrors(const SequenceId& id) {
+  const auto* text = std::get_if<std::string>(&id);
+  return fmt::format("sequence {} ",
+                     text != nullptr ? *text : std::to_string(std::get<uint64_t>(id)));
+}
+
+class RelayedInference final : public Inference {
+ public:
+  RelayedInference(InferenceContext& context, Translation translation, RelayAnswer answer)
+      : Inference(context, std::move(translation.request)),
+        asked_(std::move(translation.asked)),
+        answer_(std::move(answer)) {}
+
+  std::weak_ptr<Request> Start(const Call& call, StreamOrder stream) {
+    channel_ = stream.channel;
+    Job job = MakeJob(call);
+    job.order = std::move(stream.order);
+    if (job.step) {
+      job.step->lenient = true;
+    }
+    return context_.broker.Submit(call.Who(), std::move(job), shared_from_this());
+  }
+
+ private:
+  void Check(Done<std::shared_ptr<const Model>> done) override {
+    model_ = context_.triton.KnownModel(request_.model(), request_.version());
+    if (model_ != nullptr) {
+      done(model_);
+      return;
+    }
+    auto on_fetched = [this, self = shared_from_this(),
+                       done = std::move(done)](Result<std::shared_ptr<const Model>> model) mutable {
+      // Triton will say in its own words why there is no such model.
+      if (!model && model.error().reason() == v1::REASON_MODEL_UNAVAILABLE) {
+        model = std::make_shared<const Model>();
+      }
+      model_ = model.value_or(nullptr);
+      done(std::move(model));
+    };
+    context_.triton.FetchModel(request_.model(), request_.version(), std::move(on_fetched));
+  }
+
+  void Prepare(const Pins& /*pins*/, Done<Plan> done) override {
+    streams_ = answer_.part != nullptr && model_->info.decoupled();
+    conforms_ = CheckRequest(request_) && CheckAgainstModel(request_, *model_, streams_);
+    Plan plan = MakePlan();
+    plan.channel = channel_;
+    if (channel_ != 0 && request_.has_sequence() && !model_->stateful_models.empty()) {
+      // A sequence's steps share a channel whichever stream they come on, unless headers differ.
+      plan.channel = absl::Hash<Headers>()(asked_.headers) | 1;
+    }
+    done(CheckClassifications(request_, *model_).map([&] { return std::move(plan); }));
+  }
+
+  void CompleteSubmission(Submission& submission) override {
+    submission.original = &asked_.original.request;
+    submission.original_bytes = asked_.original.bytes;
+    submission.headers = asked_.headers;
+    // HTTP has no room for what we do not understand, and gives the same status for several of the
+    // codes that a Python model can choose.
+    submission.needs_grpc |= !asked_.is_plain || !conforms_ || model_->IsEnsemble() ||
+                             model_->info.platform() == "python";
+    sent_id_ = submission.dispatch.sequence_id;
+    if (streams_) {
+      answer_.on_decoupled();
+    }
+  }
+
+  void AnswerPart(TritonReply part, Task more) override {
+    const auto& parameters = asked_.original.request.parameters();
+    const auto asks = parameters.find(kAskForFinalFlag);
+    if (IsOnlyTheFinalFlag(part) && (asks == parameters.end() || !asks->second.bool_param())) {
+      more();
+      return;
+    }
+    // Here a model's error is one response among others.
+    has_sent_error_ |= !part.response;
+    answer_.part(TranslateBack(std::move(part)), std::move(more));
+  }
+
+  void Answer(const Pins& /*pins*/, const std::shared_ptr<Session>& /*session*/,
+              Done<> done) override {
+    std::exchange(answer_, {})
+        .done(streams_ ? std::nullopt : std::optional(TranslateBack(std::move(reply_))));
+    done({});
+  }
+
+  void NoteError(Error& error) override {
+    if (!conforms_ && error.reason() == v1::REASON_UPSTREAM_REJECTED) {
+      error.set_outcome(v1::OUTCOME_NOT_RUN);
+    }
+    if (sent_id_ && *sent_id_ != NameOf(asked_.sequence)) {
+      absl::StrReplaceAll({{AsInErrors(*sent_id_), AsInErrors(NameOf(asked_.sequence))}},
+                          error.mutable_upstream_message());
+    }
+  }
+
+  void AnswerError(Error error) override {
+    RelayAnswer answer = std::exchange(answer_, {});
+    if (has_sent_error_ && error.settled() && !error.upstream_message().empty()) {
+      answer.done(std::nullopt);
+    } else {
+      answer.done(
+          tl::unexpected(RelayFailure{.status = InferenceStatus(error, asked_, reply_.code),
+                                      .reached_model = error.outcome() != v1::OUTCOME_NOT_RUN}));
+    }
+  }
+
+  Asked asked_;
+  RelayAnswer answer_;
+  uint64_t channel_ = 0;
+  // If it fails the checks of the native API, Triton is likely to refuse it.
+  bool conforms_ = true;
+  bool has_sent_error_ = false;
+  std::optional<SequenceId> sent_id_;
+};
+
+}  // namespace
+
+std::weak_ptr<Request> SubmitRelayed(InferenceContext& context, const Call& call,
+                                     Translation translation, RelayAnswer answer,
+                                     StreamOrder stream) {
+  return std::make_shared<RelayedInference>(context, std::move(translation), std::move(answer))
+      ->Start(call, std::move(stream));
+}
+
+}  // namespace tensorlease::daemon

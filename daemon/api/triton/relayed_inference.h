@@ -1,0 +1,41 @@
+// A request that came in Triton's own API is relayed: the daemon sees to its memory and its
+// sequence, and leaves the rest for Triton to judge and to answer in its own words.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "api/inference.h"
+#include "api/triton/translation.h"
+
+namespace tensorlease::daemon {
+
+struct RelayFailure {
+  GrpcStatus status;
+  // If not, it was refused.
+  bool reached_model = false;
+};
+
+// Where the answer goes. None of these may call the broker.
+struct RelayAnswer {
+  using Message = inference::ModelStreamInferResponse;
+
+  // These two are set for a request on a caller's stream. If the model is decoupled, the first runs
+  // as the request is sent, and the second gets its responses.
+  Task on_decoupled;
+  Function<void(Message, Task more)> part;
+  // Gets no message if `part` has had them all.
+  Function<void(tl::expected<std::optional<Message>, RelayFailure>)> done;
+};
+
+// What keeps the requests on a caller's stream to one model in order.
+struct StreamOrder {
+  std::shared_ptr<SendOrder> order;
+  uint64_t channel = 0;
+};
+
+std::weak_ptr<Request> SubmitRelayed(InferenceContext& context, const Call& call,
+                                     Translation translation, RelayAnswer answer,
+                                     StreamOrder stream = {});
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,46 @@
+// The borrowed regions that go by one file name, or one CUDA handle, in any session. Their bytes
+// may be the same: a worker that is restarted registers the file that its predecessor's last
+// request is still writing.
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/scheduler.h"
+#include "broker/arithmetic.h"
+#include "broker/ids.h"
+
+namespace tensorlease::daemon {
+
+class Region;
+enum class Access : uint8_t;
+
+class SameFileRegions {
+ public:
+  explicit SameFileRegions(Scheduler& scheduler) : scheduler_(scheduler) {}
+
+  void Add(const Region& region);
+  void Remove(const Region& region);
+
+  // Whether a request that no one waits for any more may still write these bytes of the region, or
+  // read what is to be written.
+  bool OverlapAbandonedRequest(const Region& region, ByteRange range, Access access) const;
+  // `task` runs when that may have changed.
+  void AfterChange(Task task) { waiting_.push_back(std::move(task)); }
+  void NoteChange();
+
+  // How many live sessions besides the region's own have the same bytes.
+  uint32_t CountOtherOwners(const Region& region) const;
+  bool AnyHasKey(const std::string& key) const;
+
+ private:
+  Scheduler& scheduler_;
+  // By owner.
+  std::set<std::pair<SessionId, const Region*>> regions_;
+  std::vector<Task> waiting_;
+};
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,297 @@
+#include "broker/lease/lease_allocator.h"
+
+#include <functional>
+
+#include "base/text.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+// Half of libuv's pool.
+constexpr int kMostGpuWorkers = 2;
+
+using Leased = Result<std::shared_ptr<Region>>;
+
+// As opposed to a GPU that is merely full.
+bool CannotShareGpu(const Leased& leased) {
+  return !leased && (leased.error().reason() == v1::REASON_MEMORY_UNAVAILABLE ||
+                     leased.error().reason() == v1::REASON_REGISTRATION_FAILED);
+}
+
+void NameLeases(const v1::LeaseResponse& response,
+                google::protobuf::RepeatedPtrField<v1::LayoutTensor>& tensors) {
+  for (v1::LayoutTensor& tensor : tensors) {
+    if (tensor.has_slice()) {
+      tensor.mutable_slice()->set_lease_id(response.leases(static_cast<int>(tensor.part())).id());
+    }
+  }
+}
+
+v1::Refusal Describe(const Quotas::Refused& refused, const Caller& caller, TimePoint now) {
+  v1::Refusal refusal;
+  refusal.set_age_ms(Milliseconds(now - refused.when));
+  refusal.set_byte_size(refused.byte_size);
+  if (caller.MaySee(refused.caller)) {
+    refusal.set_session_id(Number(refused.session));
+    refusal.set_session_name(refused.name);
+  }
+  return refusal;
+}
+
+}  // namespace
+
+void TakeBack(const Session& owner,
+              const google::protobuf::RepeatedPtrField<v1::LeaseInfo>& leases) {
+  for (const v1::LeaseInfo& lease : leases) {
+    if (auto region = owner.FindLease(lease.id())) {
+      (*region)->Release();
+    }
+  }
+}
+
+// One lease's way into one pool.
+struct LeaseAllocator::Attempt {
+  LeaseTerms terms;
+  WaitLimit wait_limit;
+  Granted granted;
+  std::unique_ptr<Backing> borrowed;
+  Timer retry;
+};
+
+LeaseAllocator::LeaseAllocator(const Parts& parts)
+    : scheduler_(parts.scheduler),
+      gpu_workers_(scheduler_, kMostGpuWorkers),
+      host_{.memory = parts.host, .workers = scheduler_},
+      cuda_{.memory = parts.cuda, .workers = gpu_workers_},
+      regions_(parts.regions),
+      quotas_(parts.quotas),
+      waiting_room_(parts.waiting_room),
+      events_(parts.events) {}
+
+WaitLimit LeaseAllocator::Waiting(Duration wait, std::function<bool()> given_up) const {
+  constexpr Duration kTimeToTrim = std::chrono::milliseconds(250);
+  return {.deadline = scheduler_.Now() + std::max(wait, kTimeToTrim),
+          .given_up = std::move(given_up)};
+}
+
+void LeaseAllocator::Lease(const Requester& requester, const v1::Placement& placement,
+                           uint64_t byte_size, Granted granted) {
+  if (placement.memory() == v1::MEMORY_KIND_CUDA) {
+    LeaseOnGpu(requester, placement.device(), byte_size, std::move(granted));
+  } else if (placement.memory() == v1::MEMORY_KIND_AUTO) {
+    LeaseOnGpu(requester, placement.device(), byte_size,
+               [this, requester, byte_size, granted = std::move(granted)](Leased leased) mutable {
+                 if (CannotShareGpu(leased)) {
+                   LeaseOnHost(requester, byte_size, leased.error().message(), std::move(granted));
+                 } else {
+                   granted(std::move(leased));
+                 }
+               });
+  } else {
+    LeaseOnHost(requester, byte_size, "", std::move(granted));
+  }
+}
+
+void LeaseAllocator::LeaseOnHost(const Requester& requester, uint64_t byte_size,
+                                 std::string fallback_reason, Granted granted) {
+  LeaseTerms terms = {.owner = requester.session,
+                      .source = &host_,
+                      .pool = host_.memory.Locate("").value(),
+                      .byte_size = byte_size,
+                      .fallback_reason = std::move(fallback_reason),
+                      .register_meanwhile = requester.register_meanwhile};
+  Try(std::make_shared<Attempt>(
+      Attempt{std::move(terms), requester.wait_limit, std::move(granted)}));
+}
+
+void LeaseAllocator::LeaseOnGpu(const Requester& requester, const std::string& device,
+                                uint64_t byte_size, Granted granted) {
+  Granted opened = [this, granted = std::move(granted)](Leased leased) mutable {
+    if (leased) {
+      cuda_problem_.clear();
+    } else if (leased.error().reason() == v1::REASON_REGISTRATION_FAILED) {
+      cuda_problem_ = leased.error().message();
+    } else {
+      regions_.NoteFault(leased.error());
+    }
+    granted(std::move(leased));
+  };
+  auto on_located = [this, requester, byte_size,
+                     opened = std::move(opened)](Result<Pool> pool) mutable {
+    if (!pool) {
+      opened(Forward(pool));
+      return;
+    }
+    LeaseTerms terms = {
+        .owner = requester.session, .source = &cuda_, .pool = *pool, .byte_size = byte_size};
+    Try(std::make_shared<Attempt>(
+        Attempt{std::move(terms), requester.wait_limit, std::move(opened)}));
+  };
+  cuda_.workers.Offload([this, device] { return cuda_.memory.Locate(device); },
+                        std::move(on_located));
+}
+
+LeaseTerms LeaseAllocator::TermsOf(const std::shared_ptr<Session>& owner,
+                                   const ClientMemory& memory) const {
+  const RegionAddress& address = memory.backing->Address();
+  // The daemon knows a borrowed GPU only by the upstream's number for it.
+  const Pool pool =
+      address.kind == v1::MEMORY_KIND_HOST
+          ? host_.memory.Locate("").value()
+          : Pool{.kind = address.kind, .name = fmt::format("cuda:{}", address.upstream_ordinal)};
+  return {.owner = owner,
+          .source = &host_,
+          .pool = pool,
+          .byte_size = address.byte_size,
+          .same_file = memory.same_file};
+}
+
+void LeaseAllocator::Borrow(const std::shared_ptr<Session>& owner, ClientMemory memory,
+                            Granted granted) {
+  if (const std::string& handle = memory.backing->Address().ipc_handle; !handle.empty()) {
+    if (Result<> allowed = regions_.CheckMayLend(handle, owner->caller.uid); !allowed) {
+      granted(Forward(allowed));
+      return;
+    }
+  }
+  Try(std::make_shared<Attempt>(Attempt{.terms = TermsOf(owner, memory),
+                                        .wait_limit = Waiting({}, nullptr),
+                                        .granted = std::move(granted),
+                                        .borrowed = std::move(memory.backing)}));
+}
+
+Bill LeaseAllocator::BillFor(const LeaseTerms& terms) {
+  return terms.same_file != nullptr
+             ? quotas_.ForClientMemory(*terms.owner, terms.pool, terms.AllocatedBytes())
+             : quotas_.ForLease(*terms.owner, terms.pool, terms.AllocatedBytes());
+}
+
+void LeaseAllocator::Try(const std::shared_ptr<Attempt>& attempt) {
+  // No machine has as much, and below this the accounts cannot overflow.
+  constexpr uint64_t kAbsurdSize = uint64_t{1} << 48;
+  const LeaseTerms& terms = attempt->terms;
+  if (terms.AllocatedBytes() > kAbsurdSize) {
+    Refuse(*attempt,
+           Fail(v1::REASON_OUT_OF_MEMORY, "cannot lease {}: no {} has that much",
+                FormatBytes(terms.byte_size), terms.pool.name == kHostPool ? "/dev/shm" : "GPU")
+               .value());
+    return;
+  }
+  auto on_room = [this, attempt](Result<Charges> charges) {
+    if (charges) {
+      regions_.Open(attempt->terms, std::move(*charges), std::move(attempt->borrowed),
+                    std::bind_front(&LeaseAllocator::OnOpened, this, attempt));
+    } else {
+      Refuse(*attempt, charges.error());
+    }
+  };
+  const auto draw_up_bill = [this, &terms] { return BillFor(terms); };
+  waiting_room_.Enter(terms.owner, draw_up_bill, attempt->wait_limit, std::move(on_room));
+}
+
+void LeaseAllocator::OnOpened(const std::shared_ptr<Attempt>& attempt, Leased opened) {
+  if (opened) {
+    attempt->granted(std::move(opened));
+  } else if (opened.error().reason() == v1::REASON_OUT_OF_MEMORY &&
+             scheduler_.Now() < attempt->wait_limit.deadline) {
+    // The quotas allow it, but others than our clients have filled the device.
+    waiting_room_.AskForTrim(*attempt->terms.owner, Demand::Scope::kTotal);
+    attempt->retry =
+        scheduler_.After(2 * WaitingRoom::kPollInterval, [this, attempt] { Try(attempt); });
+  } else {
+    Refuse(*attempt, opened.error());
+  }
+}
+
+void LeaseAllocator::Refuse(Attempt& attempt, const Error& refusal) {
+  if (refusal.reason() == v1::REASON_OUT_OF_MEMORY ||
+      refusal.reason() == v1::REASON_QUOTA_EXCEEDED) {
+    quotas_.CountRefusal(attempt.terms.pool, *attempt.terms.owner, attempt.terms.AllocatedBytes(),
+                         scheduler_.Now());
+    events_.Add(*attempt.terms.owner, "was refused: " + refusal.message());
+  }
+  attempt.granted(Failure(refusal));
+}
+
+void LeaseAllocator::Lease(const Requester& requester, v1::Layout layout,
+                           Done<v1::LeaseResponse> done) {
+  v1::LeaseResponse response;
+  *response.mutable_layout() = std::move(layout);
+  LeaseNextPart(requester, std::move(response), std::move(done));
+}
+
+void LeaseAllocator::LeaseNextPart(const Requester& requester, v1::LeaseResponse response,
+                                   Done<v1::LeaseResponse> done) {
+  v1::Layout& layout = *response.mutable_layout();
+  if (response.leases_size() == layout.parts_size()) {
+    NameLeases(response, *layout.mutable_inputs());
+    NameLeases(response, *layout.mutable_outputs());
+    done(std::move(response));
+    return;
+  }
+  const v1::LayoutPart part = layout.parts(response.leases_size());
+  auto on_leased = [this, requester, response = std::move(response),
+                    done = std::move(done)](Leased leased) mutable {
+    if (!leased) {
+      TakeBack(*requester.session, response.leases());
+      done(Forward(leased));
+      return;
+    }
+    *response.add_leases() = (*leased)->Info();
+    LeaseNextPart(requester, std::move(response), std::move(done));
+  };
+  Lease(requester, part.placement(), part.byte_size(), std::move(on_leased));
+}
+
+Result<> LeaseAllocator::Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease) {
+  if (lease.file().empty()) {
+    return Fail(v1::REASON_LEASE_LOST, "{}", kGpuMemoryEnds);
+  }
+  LeaseTerms terms = {.owner = owner,
+                      .source = &host_,
+                      .pool = host_.memory.Locate("").value(),
+                      .byte_size = lease.byte_size(),
+                      .fallback_reason = lease.fallback_reason()};
+  auto backing = host_.memory.Adopt({.pool = terms.pool,
+                                     .name = lease.file(),
+                                     .byte_size = terms.AllocatedBytes(),
+                                     .uid = owner->caller.uid},
+                                    lease.inode());
+  RETURN_IF_ERROR(backing);
+  Charges charges = Pay(BillFor(terms));
+  regions_.Adopt(lease, std::move(terms), std::move(charges), std::move(*backing));
+  return {};
+}
+
+void LeaseAllocator::Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease,
+                           ClientMemory memory) {
+  LeaseTerms terms = TermsOf(owner, memory);
+  Charges charges = Pay(BillFor(terms));
+  regions_.Adopt(lease, std::move(terms), std::move(charges), std::move(memory.backing));
+}
+
+void LeaseAllocator::Report(const Caller& caller, bool brief, v1::GetStatusResponse& status) const {
+  std::map<std::string, uint64_t> draining = regions_.Report(caller, brief, status);
+  const auto report_pool = [&](const std::string& name, const Quotas::PoolUse& use) {
+    v1::MemoryStatus& memory = *status.add_memory();
+    memory.set_name(name);
+    memory.set_limit_bytes(use.limit.value_or(0));
+    memory.set_leased_bytes(use.bytes.Used() - draining[name]);
+    memory.set_draining_bytes(draining[name]);
+    memory.set_refused(use.refused);
+    memory.set_waiting(waiting_room_.CountWaitingFor(use.bytes));
+    if (use.last_refused) {
+      *memory.mutable_last_refusal() = Describe(*use.last_refused, caller, scheduler_.Now());
+    }
+  };
+  report_pool(kHostPool, quotas_.Pools().at(kHostPool));
+  for (const auto& [name, use] : quotas_.Pools()) {
+    if (name != kHostPool) {
+      report_pool(name, use);
+    }
+  }
+  const std::string problem = cuda_.memory.Problem();
+  status.set_cuda_unavailable(problem.empty() ? cuda_problem_ : problem);
+}
+
+}  // namespace tensorlease::daemon

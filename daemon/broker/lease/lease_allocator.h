@@ -1,0 +1,92 @@
+// Turns a wish for memory into regions: finds the pool, waits for room, falls back from GPU to
+// host, and grants the parts of a layout together or not at all.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "broker/lease/regions.h"
+#include "broker/lease/throttle.h"
+#include "broker/quota/waiting_room.h"
+
+namespace tensorlease::daemon {
+
+inline constexpr const char* kGpuMemoryEnds = "GPU memory does not survive a restart of the daemon";
+
+// Memory that a client owns.
+struct ClientMemory {
+  std::unique_ptr<Backing> backing;
+  std::shared_ptr<SameFileRegions> same_file;
+};
+
+class LeaseAllocator {
+ public:
+  using Granted = Done<std::shared_ptr<Region>>;
+
+  struct Parts {
+    Scheduler& scheduler;
+    Memory& host;
+    Memory& cuda;
+    Regions& regions;
+    Quotas& quotas;
+    WaitingRoom& waiting_room;
+    Events& events;
+  };
+
+  // Who wants memory, and how long they wait for it.
+  struct Requester {
+    std::shared_ptr<Session> session;
+    WaitLimit wait_limit;
+    bool register_meanwhile = false;
+  };
+
+  explicit LeaseAllocator(const Parts& parts);
+
+  // However short the wait, there is time for clients to trim their pools.
+  WaitLimit Waiting(Duration wait, std::function<bool()> given_up) const;
+
+  void Lease(const Requester& requester, const v1::Placement& placement, uint64_t byte_size,
+             Granted granted);
+  void Lease(const Requester& requester, v1::Layout layout, Done<v1::LeaseResponse> done);
+  // It counts against its owner's quotas like a lease.
+  void Borrow(const std::shared_ptr<Session>& owner, ClientMemory memory, Granted granted);
+
+  // Takes over a lease of the last daemon, even beyond today's quotas. Blocks.
+  Result<> Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease);
+  void Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease, ClientMemory memory);
+
+  // Fills in the memory and its leases.
+  void Report(const Caller& caller, bool brief, v1::GetStatusResponse& status) const;
+
+ private:
+  struct Attempt;
+
+  void LeaseOnHost(const Requester& requester, uint64_t byte_size, std::string fallback_reason,
+                   Granted granted);
+  void LeaseOnGpu(const Requester& requester, const std::string& device, uint64_t byte_size,
+                  Granted granted);
+  LeaseTerms TermsOf(const std::shared_ptr<Session>& owner, const ClientMemory& memory) const;
+  Bill BillFor(const LeaseTerms& terms);
+  void Try(const std::shared_ptr<Attempt>& attempt);
+  void OnOpened(const std::shared_ptr<Attempt>& attempt, Result<std::shared_ptr<Region>> opened);
+  void Refuse(Attempt& attempt, const Error& refusal);
+  void LeaseNextPart(const Requester& requester, v1::LeaseResponse response,
+                     Done<v1::LeaseResponse> done);
+
+  Scheduler& scheduler_;
+  Throttle gpu_workers_;
+  Source host_;
+  Source cuda_;
+  Regions& regions_;
+  Quotas& quotas_;
+  WaitingRoom& waiting_room_;
+  Events& events_;
+  // From the latest attempt.
+  std::string cuda_problem_;
+};
+
+// Takes back leases that their client will never hear of.
+void TakeBack(const Session& owner,
+              const google::protobuf::RepeatedPtrField<v1::LeaseInfo>& leases);
+
+}  // namespace tensorlease::daemon

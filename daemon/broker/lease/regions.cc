@@ -1,0 +1,200 @@
+#include "broker/lease/regions.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "base/log.h"
+
+namespace tensorlease::daemon {
+
+namespace {
+
+bool IsToUnregister(const std::pair<const LeaseId, std::shared_ptr<Region>>& entry) {
+  const Region& region = *entry.second;
+  return !region.IsInService() && !region.IsAbsent() && !region.IsKept();
+}
+
+}  // namespace
+
+Regions::Regions(Parts parts)
+    : kept_(parts.scheduler, parts.journal, [this] { UpstreamChanged(); }),
+      context_{.scheduler = parts.scheduler,
+               .upstream = parts.upstream,
+               .journal = parts.journal,
+               .events = parts.events,
+               .kept = kept_,
+               .new_secret = std::move(parts.new_secret),
+               .on_gone = [this](const Region& region) { OnGone(region); }},
+      name_prefix_(std::move(parts.name_prefix)),
+      on_refund_(std::move(parts.on_refund)),
+      ids_(parts.journal, "lease ids", &saved::Item::set_lease_ids_up_to) {}
+
+std::shared_ptr<Region> Regions::Add(LeaseId id, std::string file_name, LeaseTerms terms,
+                                     Charges charges) {
+  Session& owner = *terms.owner;
+  auto region = std::make_shared<Region>(context_, id, std::move(file_name), std::move(terms),
+                                         std::move(charges));
+  regions_.emplace(id, region);
+  owner.leases.emplace(id, region);
+  return region;
+}
+
+void Regions::Open(LeaseTerms terms, Charges charges, std::unique_ptr<Backing> borrowed,
+                   Done<std::shared_ptr<Region>> done) {
+  const uint64_t id = ids_.Next();
+  // The owner is recorded first, so that its death during the allocation leaks nothing.
+  std::shared_ptr<Region> region =
+      Add(LeaseId{id}, name_prefix_ + std::to_string(id), std::move(terms), std::move(charges));
+  region->Open(std::move(borrowed),
+               [region, done = std::move(done)](const Result<>& granted) mutable {
+                 done(granted ? Result<std::shared_ptr<Region>>(region) : Forward(granted));
+               });
+}
+
+void Regions::Adopt(const saved::Lease& lease, LeaseTerms terms, Charges charges,
+                    std::unique_ptr<Backing> backing) {
+  Add(LeaseId{lease.id()}, lease.file(), std::move(terms), std::move(charges))
+      ->Adopt(std::move(backing));
+}
+
+void Regions::UpstreamChanged() {
+  for (const auto& [id, region] : regions_) {
+    region->UpstreamChanged();
+  }
+  if (context_.upstream.Available()) {
+    Audit();
+  }
+}
+
+void Regions::Audit() {
+  // The list says nothing of a registration that finishes after it was asked for.
+  std::map<LeaseId, std::string> expected;
+  for (const auto& [id, region] : regions_) {
+    if (region->IsRegistered()) {
+      expected.emplace(id, region->Name());
+    }
+  }
+  ++sweeps_;
+  auto on_listed = [this, expected = std::move(expected),
+                    asked = context_.scheduler.Now()](Result<RegionList> reply) mutable {
+    --sweeps_;
+    if (!reply && reply.error().reason() == v1::REASON_UPSTREAM_UNAVAILABLE) {
+      return;
+    }
+    // An upstream that will not list regions takes none either.
+    RegionList listed = std::move(reply).value_or(RegionList());
+    kept_.ForgetUnlisted(listed, asked);
+    for (const auto& [id, region] : regions_) {
+      region->Listed(listed, expected[id]);
+    }
+    Sweep(std::move(listed));
+  };
+  context_.upstream.ListRegions(std::move(on_listed));
+}
+
+// Unregisters what a predecessor left, or what we dropped while the upstream was away.
+void Regions::Sweep(RegionList listed) {
+  for (const auto& [id, region] : regions_) {
+    listed.erase(region->Name());
+  }
+  std::erase_if(listed, [this](const auto& entry) { return kept_.Has(entry.first); });
+  if (!listed.empty()) {
+    Log(Severity::kInfo, "unregistering {} leftover regions from Triton", listed.size());
+  }
+  for (const auto& [name, kind] : listed) {
+    ++sweeps_;
+    context_.upstream.Unregister(name, kind, [this](const Result<>&) { --sweeps_; });
+  }
+}
+
+void Regions::OnGone(const Region& region) {
+  regions_.erase(region.Id());
+  on_refund_();
+  // Freeing may be the first call to meet a GPU's failure.
+  if (!region.OnHost()) {
+    VerifyGpuLeases();
+  }
+}
+
+void Regions::NoteFault(const Error& error) {
+  if (error.reason() == v1::REASON_LEASE_LOST || error.reason() == v1::REASON_MEMORY_UNAVAILABLE) {
+    VerifyGpuLeases();
+  }
+}
+
+void Regions::VerifyGpuLeases() {
+  for (const auto& [id, region] : regions_) {
+    if (!region->OnHost()) {
+      std::ignore = region->Verify();
+    }
+  }
+}
+
+Result<> Regions::CheckMayLend(const std::string& ipc_handle, uint32_t uid) const {
+  for (const auto& [id, region] : regions_) {
+    if (region->HasHandle(ipc_handle) &&
+        (region->Borrowed() == nullptr || region->Owner().caller.uid != uid)) {
+      return Fail(v1::REASON_PERMISSION_DENIED,
+                  "the CUDA handle cannot be registered: its memory is a lease, or another user's");
+    }
+  }
+  return {};
+}
+
+Result<> Regions::Revoke(LeaseId id) {
+  const auto region = regions_.find(id);
+  if (region == regions_.end() || !region->second->IsLeased()) {
+    return Fail(v1::REASON_LEASE_UNKNOWN, "no session holds a lease {}", Number(id));
+  }
+  region->second->Revoke("an administrator revoked it");
+  return {};
+}
+
+void Regions::LoseGpuLeases(const std::string& cause) {
+  for (const auto& [id, region] : regions_) {
+    if (!region->OnHost() && region->IsLeased()) {
+      region->Lose(cause);
+    }
+  }
+}
+
+void Regions::Exit() {
+  context_.exiting = true;
+  for (const auto& [id, region] : regions_) {
+    region->Release();
+  }
+}
+
+void Regions::PrepareHandOver() {
+  for (const auto& [id, region] : regions_) {
+    region->PrepareHandOver();
+  }
+}
+
+bool Regions::AnyToUnregister() const {
+  return sweeps_ > 0 || context_.registering > 0 || std::ranges::any_of(regions_, IsToUnregister);
+}
+
+bool Regions::AnyToUnregisterBeforeHandOver() const {
+  // The next daemon would not find a registration that is answered after it has looked, and GPU
+  // memory ends with this process.
+  return context_.registering > 0 || std::ranges::any_of(regions_, [](const auto& entry) {
+           return !entry.second->OnHost() && IsToUnregister(entry);
+         });
+}
+
+std::map<std::string, uint64_t> Regions::Report(const Caller& caller, bool brief,
+                                                v1::GetStatusResponse& status) const {
+  std::map<std::string, uint64_t> draining;
+  for (const auto& [id, region] : regions_) {
+    draining[region->InPool().name] += region->DrainingBytes();
+    if (!brief && caller.MaySee(region->Owner().caller)) {
+      *status.add_leases() = region->Status();
+    }
+  }
+  status.set_lease_count(Count());
+  status.mutable_counters()->set_registrations(context_.registrations);
+  return draining;
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,100 @@
+// Limits on what is held at once: by a session, by a user, and in total.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "broker/ids.h"
+#include "broker/memory.h"
+#include "broker/quota/account.h"
+#include "config/config.h"
+
+namespace tensorlease::daemon {
+
+struct Session;
+
+enum class Resource : uint8_t { kMemory, kGpuMemory, kLeases, kSessions, kRequests, kSequences };
+
+// What one session, one user or everyone holds.
+class Usage {
+ public:
+  Account& Of(Resource resource) { return accounts_.at(static_cast<size_t>(resource)); }
+  uint64_t Used(Resource resource) const {
+    return accounts_.at(static_cast<size_t>(resource)).Used();
+  }
+
+ private:
+  std::array<Account, 6> accounts_;
+};
+
+// An amount to be charged to one account.
+struct Demand {
+  enum class Scope : uint8_t { kSession, kUser, kGpu, kTotal };
+
+  bool Fits() const;
+  bool CouldEverFit() const { return !limit || amount <= *limit; }
+  // Names the limit, its key in the configuration, and the usage.
+  Error Refusal() const;
+
+  Account* account = nullptr;
+  Resource resource = Resource::kMemory;
+  uint64_t amount = 0;
+  std::optional<uint64_t> limit;
+  Scope scope = Scope::kTotal;
+  // The name of the override that the limit comes from, or of the GPU.
+  std::optional<std::string> name;
+};
+
+// Demands that are met together or not at all, the narrowest scope first.
+using Bill = std::vector<Demand>;
+using Charges = std::vector<Charge>;
+
+// Whether or not the bill fits.
+Charges Pay(const Bill& bill);
+Result<Charges> PayIfItFits(const Bill& bill);
+
+class Quotas {
+ public:
+  struct Refused {
+    TimePoint when;
+    SessionId session = kNoSession;
+    std::string name;
+    Caller caller;
+    uint64_t byte_size = 0;
+  };
+  struct PoolUse {
+    std::optional<uint64_t> limit;
+    Account bytes;
+    uint64_t refused = 0;
+    // The last that the pool itself had no room for.
+    std::optional<Refused> last_refused;
+  };
+
+  explicit Quotas(const LimitsConfig& limits);
+
+  // `session` is null where there is none.
+  Bill ForOne(Resource resource, uint32_t uid, Session* session);
+  Bill ForLease(Session& owner, const Pool& pool, uint64_t allocated_bytes);
+  // Borrowed bytes count only against their owner. The daemon did not allocate them, and many
+  // sessions may lend the same file.
+  Bill ForClientMemory(Session& owner, const Pool& pool, uint64_t bytes);
+
+  void LimitsChanged() { pools_[kHostPool].limit = limits_.total.memory; }
+
+  void CountRefusal(const Pool& pool, Session& session, uint64_t bytes, TimePoint now);
+  const std::map<std::string, PoolUse>& Pools() const { return pools_; }
+
+ private:
+  void AddDemands(Resource resource, uint64_t amount, uint32_t uid, Session* session, Bill& bill);
+
+  const LimitsConfig& limits_;
+  Usage total_;
+  std::map<uint32_t, Usage> users_;
+  std::map<std::string, PoolUse> pools_;
+};
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,150 @@
+#include "broker/quota/waiting_room.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "broker/arithmetic.h"
+
+namespace tensorlease::daemon {
+
+void WaitingRoom::Enter(std::shared_ptr<Session> owner, Function<Bill()> draw_up_bill,
+                        WaitLimit wait_limit, Done<Charges> done) {
+  Bill bill = draw_up_bill();
+  const auto hopeless = std::ranges::find_if_not(bill, &Demand::CouldEverFit);
+  if (hopeless != bill.end()) {
+    AskForTrim(*owner, hopeless->scope);
+    done(Failure(hopeless->Refusal()));
+    return;
+  }
+  waiters_.push_back({std::move(owner), std::move(draw_up_bill), std::move(bill),
+                      std::move(wait_limit), std::move(done), scheduler_.Now()});
+  Review();
+}
+
+void WaitingRoom::LimitsChanged() {
+  for (Waiter& waiter : waiters_) {
+    waiter.bill = waiter.draw_up_bill();
+  }
+  Review();
+}
+
+void WaitingRoom::Close(const Error& cause) {
+  closed_ = cause;
+  Review();
+}
+
+void WaitingRoom::Review() {
+  // Answering may bring new waiters, so it is put off until the list has been gone through.
+  std::vector<std::pair<Waiter, Result<Charges>>> decided;
+  Lines lines;
+  for (auto waiter = waiters_.begin(); waiter != waiters_.end();) {
+    if (std::optional<Result<Charges>> verdict = Judge(*waiter, lines)) {
+      decided.emplace_back(std::move(*waiter), std::move(*verdict));
+      waiter = waiters_.erase(waiter);
+    } else {
+      ++waiter;
+    }
+  }
+  if (!waiters_.empty() && next_review_ == nullptr) {
+    next_review_ = scheduler_.After(kPollInterval, [this] {
+      next_review_.reset();
+      Review();
+    });
+  }
+  for (auto& [waiter, verdict] : decided) {
+    waiter.done(std::move(verdict));
+  }
+}
+
+std::optional<Result<Charges>> WaitingRoom::Judge(Waiter& waiter, Lines& lines) {
+  if (waiter.owner->ended) {
+    return Failure(*waiter.owner->ended);
+  }
+  if (waiter.wait_limit.HasGivenUp()) {
+    return Fail(v1::REASON_CANCELLED, "the client went before its lease was granted");
+  }
+  const auto obstacle = std::ranges::find_if(waiter.bill, [&](const Demand& demand) {
+    const auto line = lines.find(demand.account);
+    return !demand.Fits() || (line != lines.end() && !MayPass(waiter, demand, line->second));
+  });
+  if (obstacle == waiter.bill.end()) {
+    Charges charges = Pay(waiter.bill);
+    for (const Demand& demand : waiter.bill) {
+      if (const auto line = lines.find(demand.account); line != lines.end()) {
+        charges.emplace_back(line->second.passed_by, demand.amount);
+      }
+    }
+    return charges;
+  }
+  if (closed_) {
+    return Failure(*closed_);
+  }
+  if (scheduler_.Now() >= waiter.wait_limit.deadline) {
+    Error refusal = obstacle->Refusal();
+    if (obstacle->Fits()) {
+      refusal.mutable_message()->append(". The room that is left is kept for an earlier lease");
+    }
+    return Failure(std::move(refusal));
+  }
+  if (!lines.contains(obstacle->account)) {
+    lines.emplace(obstacle->account,
+                  FirstInLine{obstacle->amount, PassedBy(waiter, obstacle->account)});
+    AskForTrim(*waiter.owner, obstacle->scope);
+  }
+  return std::nullopt;
+}
+
+bool WaitingRoom::MayPass(const Waiter& waiter, const Demand& demand,
+                          const FirstInLine& first) const {
+  constexpr uint64_t kSmallPerLimit = 64;
+  constexpr Duration kLongestDelay = std::chrono::milliseconds(100);
+  const uint64_t limit = demand.limit.value_or(kTooLarge);
+  const uint64_t passed = first.passed_by.Used();
+  if (first.amount + passed + demand.amount <= limit) {
+    return true;
+  }
+  if (demand.amount > limit / kSmallPerLimit) {
+    return false;
+  }
+  // Once only later leases are in the first one's way, a delay lets a stream of small ones run dry.
+  const bool delay_helps = first.amount + demand.account->Used() <= limit + passed;
+  return !delay_helps ||
+         scheduler_.Now() >= std::min(waiter.arrived + kLongestDelay, waiter.wait_limit.deadline);
+}
+
+Account& WaitingRoom::PassedBy(Waiter& waiter, const Account* account) {
+  std::shared_ptr<Account>& passed_by = waiter.passed_by[account];
+  if (passed_by == nullptr) {
+    std::erase_if(passing_accounts_, [](const std::shared_ptr<Account>& old) {
+      return old.use_count() == 1 && old->Used() == 0;
+    });
+    passed_by = passing_accounts_.emplace_back(std::make_shared<Account>());
+  }
+  return *passed_by;
+}
+
+void WaitingRoom::AskForTrim(const Session& needy, Demand::Scope scope) {
+  // A client that keeps asking for too much must not keep everyone busy.
+  constexpr Duration kLeastInterval = std::chrono::milliseconds(100);
+  v1::OpenSessionResponse event;
+  event.mutable_trim();
+  const TimePoint now = scheduler_.Now();
+  for (const std::shared_ptr<Session>& session : sessions_.All()) {
+    const bool counts =
+        scope == Demand::Scope::kSession
+            ? session.get() == &needy
+            : scope != Demand::Scope::kUser || session->caller.uid == needy.caller.uid;
+    if (counts && !session->ended && !session->leases.empty() && now >= session->next_trim) {
+      session->next_trim = now + kLeastInterval;
+      session->observer->Notify(event);
+    }
+  }
+}
+
+uint32_t WaitingRoom::CountWaitingFor(const Account& account) const {
+  return std::ranges::count_if(waiters_, [&](const Waiter& waiter) {
+    return std::ranges::count(waiter.bill, &account, &Demand::account) > 0;
+  });
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,128 @@
+// What an API hands to the broker. The job says what a request holds and how long it may wait. The
+// payload is the request itself, which the broker does not read.
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "broker/lease/region.h"
+#include "broker/model.h"
+#include "broker/request/reply_pacer.h"
+
+namespace tensorlease::daemon {
+
+class Request;
+
+// Requests that reach the upstream in the order in which they arrived.
+using SendOrder = std::list<Request*>;
+
+struct Job {
+  // Both point into the payload.
+  struct Slice {
+    const std::string* tensor;
+    const v1::Slice* slice;
+    Access access;
+  };
+
+  struct Step {
+    v1::Sequence sequence;
+    bool start = false;
+    bool start_if_closed = false;
+    bool end = false;
+    // The number of a request that must have run.
+    uint64_t previous = 0;
+    // The upstream's own rules hold: a start begins an open sequence anew, steps go on after one
+    // that was refused, no one need end it, and a stateless model ignores it.
+    bool lenient = false;
+  };
+
+  std::string session;
+  std::string model;
+  std::string version;
+  // As in v1::InferRequest.
+  uint64_t number = 0;
+  uint64_t priority = 0;
+  uint64_t timeout_us = 0;
+  uint64_t queue_timeout_us = 0;
+  std::vector<Slice> slices;
+  std::optional<Step> step;
+  std::shared_ptr<SendOrder> order;
+  // That of the caller's connection.
+  std::shared_ptr<ReplyPacer> pacer;
+};
+
+// What the broker must know of a request that has been checked against its model.
+struct Plan {
+  // The model may answer any number of times.
+  bool streams = false;
+  // Roughly what the reply holds inline. Unset if all outputs go to slices.
+  std::optional<uint64_t> reply_bytes;
+  // Requests on one channel reach the upstream in order, without waiting for each other's answers.
+  // With 0, the request has a call of its own.
+  uint64_t channel = 0;
+  // A call of its own is better, as long as the steps of its sequence have not overlapped.
+  bool channel_is_optional = false;
+  // For a step: the request that would end the sequence after it.
+  v1::InferRequest ending;
+};
+
+// What the broker has decided by the time that a request goes.
+struct Dispatch {
+  std::map<LeaseId, std::string> region_names;
+  std::optional<SequenceId> sequence_id;
+  bool sequence_start = false;
+  // Set if the request's sequence keeps it to a version.
+  std::string version;
+  uint64_t channel = 0;
+  // Each sequence has channels of its own. To a stateless model an id is only a parameter.
+  bool is_step = false;
+};
+
+// What the broker learns from a reply.
+struct Receipt {
+  std::string version;
+  uint64_t inline_bytes = 0;
+  // With those in slices.
+  uint64_t output_bytes = 0;
+};
+
+class SendObserver {
+ public:
+  virtual ~SendObserver() = default;
+  // The upstream has the request.
+  virtual void OnSent() = 0;
+  // A stream's response has come. The result stands in for `more`, which asks for the next.
+  virtual Task OnPart(uint64_t inline_bytes, Task more) = 0;
+  // An error has its outcome, and `settled` is false if the call broke. REGISTRATION_FAILED means
+  // that the upstream did not know a region.
+  virtual void OnReply(Result<Receipt> reply) = 0;
+};
+
+// The broker calls the first four in order, and Send a second time if a region was unknown. Each
+// may call back before it returns. The pins and the dispatch stay as they are until it has.
+class Payload {
+ public:
+  using Pins = std::vector<Pin>;
+
+  virtual ~Payload() = default;
+
+  // Finds the model. It touches no memory, so the broker need not wait for it.
+  virtual void Check(Done<std::shared_ptr<const Model>> done) = 0;
+  virtual void Prepare(const Pins& pins, Done<Plan> done) = 0;
+  virtual void Send(const Pins& pins, const Dispatch& dispatch,
+                    std::shared_ptr<SendObserver> observer) = 0;
+  // Places the outputs and answers the caller, unless that fails. `session` may be null.
+  virtual void Finish(const Pins& pins, const std::shared_ptr<Session>& session, Done<> done) = 0;
+
+  // Answers the caller in place of Finish. It may come at any time, once.
+  virtual void Fail(Error error) = 0;
+  // Cancels the upstream's call, where that is safe.
+  virtual void Stop() = 0;
+};
+
+}  // namespace tensorlease::daemon

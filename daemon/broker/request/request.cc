@@ -1,0 +1,279 @@
+// A request's way to the upstream.
+#include "broker/request/request.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "base/text.h"
+#include "broker/request/pinning.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+Result<> CheckNeedsNoSession(const Job& job) {
+  if (job.number != 0 || (job.step && !job.step->sequence.shared()) || !job.slices.empty()) {
+    return Fail(v1::REASON_SESSION_UNKNOWN,
+                "slices, request numbers and sequences that are not shared need a session: call "
+                "OpenSession, and present its token");
+  }
+  return {};
+}
+
+Error QueueTimeout(const Job& job) {
+  return MakeError(
+      v1::REASON_OVERLOADED,
+      fmt::format("model {} was busy for longer than the queue timeout of {}", Quoted(job.model),
+                  FormatDuration(DurationFromMicros(job.queue_timeout_us))));
+}
+
+}  // namespace
+
+Request::Request(RequestContext& context, uint32_t uid, Job job, std::shared_ptr<Payload> payload)
+    : context_(context),
+      uid_(uid),
+      job_(std::move(job)),
+      payload_(std::move(payload)),
+      arrived_(context.scheduler.Now()),
+      deadline_(job_.timeout_us == 0 ? TimePoint::max()
+                                     : arrived_ + DurationFromMicros(job_.timeout_us)) {}
+
+void Request::Start(const Result<std::shared_ptr<Session>>& session) {
+  // Its caller may have given up while it was held.
+  if (state_ != State::kHeld) {
+    return;
+  }
+  state_ = State::kChecking;
+  started_ = context_.scheduler.Now();
+  place_in_context_ = context_.unsettled.insert(context_.unsettled.end(), shared_from_this());
+  session_ = session.value_or(nullptr);
+  if (MayGoOn(session ? Admit() : Forward(session))) {
+    // Each call to the payload holds it, since the request may settle before the call returns.
+    std::shared_ptr(payload_)->Check(std::bind_front(&Request::OnChecked, shared_from_this()));
+  }
+}
+
+// Everything whose order matters is taken on arrival: the number, the pins, the place in line.
+Result<> Request::Admit() {
+  auto paid = PayIfItFits(context_.quotas.ForOne(Resource::kRequests, uid_, session_.get()));
+  RETURN_IF_ERROR(paid);
+  charges_ = std::move(*paid);
+  if (session_ == nullptr) {
+    RETURN_IF_ERROR(CheckNeedsNoSession(job_));
+  } else {
+    RETURN_IF_ERROR(session_->requests.Add(this, job_.number));
+    auto pinned = PinSlices(*session_, job_.slices);
+    if (!pinned) {
+      return Forward(pinned);
+    }
+    pins_ = std::move(*pinned);
+  }
+  if (job_.step) {
+    turn_ = context_.sequences.Join(Owner(), uid_, job_.model, *job_.step);
+  }
+  if (job_.order != nullptr) {
+    place_in_order_ = job_.order->insert(job_.order->end(), this);
+  }
+  return {};
+}
+
+void Request::OnChecked(Result<std::shared_ptr<const Model>> model) {
+  if (MayGoOn(model ? Result<>() : Forward(model))) {
+    model_ = std::move(*model);
+    state_ = State::kPreparing;
+    std::shared_ptr(payload_)->Prepare(pins_,
+                                       std::bind_front(&Request::OnPrepared, shared_from_this()));
+  }
+}
+
+void Request::OnPrepared(Result<Plan> plan) {
+  if (!MayGoOn(plan ? Result<>() : Forward(plan))) {
+    return;
+  }
+  plan_ = std::move(*plan);
+  dispatch_.channel = plan_.channel;
+  if (job_.step && job_.step->lenient && model_->stateful_models.empty()) {
+    // To such a model the id is a parameter like any other.
+    turn_.reset();
+  } else if (job_.step) {
+    // A start may wait for a slot that only the later steps of other sequences can free.
+    LeaveOrder();
+  }
+  Proceed();
+}
+
+void Request::Proceed() {
+  if (state_ != State::kWaiting) {
+    return;
+  }
+  if (!HasTurn()) {
+    if (state_ == State::kWaiting && job_.queue_timeout_us > 0 && !queue_timer_) {
+      queue_timer_ = context_.scheduler.After(DurationFromMicros(job_.queue_timeout_us),
+                                              [this] { Abandon(QueueTimeout(job_)); });
+    }
+    return;
+  }
+  queue_timer_.reset();
+  if (!HasRoomForReply() || !HasRegions()) {
+    // These waits can be long, and others may use the model meanwhile.
+    ticket_.reset();
+  } else if (MayGoOn(FillInDispatch())) {
+    state_ = State::kLeaving;
+    std::shared_ptr(payload_)->Send(pins_, dispatch_, shared_from_this());
+  }
+}
+
+bool Request::HasTurn() {
+  if (turn_ != nullptr) {
+    if (!turn_->MayGo(plan_)) {
+      turn_->WhenChanged(ProceedLater());
+      return false;
+    }
+    return true;
+  }
+  if (place_in_order_ && job_.order->front() != this) {
+    return false;
+  }
+  // Sequences and streams hold a model for as long as they like, so a cap could deadlock them.
+  return plan_.streams || HasTicket();
+}
+
+bool Request::HasTicket() {
+  if (ticket_ != nullptr) {
+    return ticket_->IsAdmitted();
+  }
+  if (!context_.backoff.Admits(Owner(), job_.model)) {
+    context_.backoff.WhenChanged(Owner(), job_.model, ProceedLater());
+    return false;
+  }
+  const ModelQueues::Claim claim = {.session = Owner(),
+                                    .priority = job_.priority,
+                                    .deadline = deadline_,
+                                    .may_expire = job_.queue_timeout_us > 0};
+  auto joined = context_.queues.Join(*model_, claim);
+  if (!joined) {
+    ++context_.shed;
+    Abandon(std::move(joined.error()));
+    return false;
+  }
+  ticket_ = std::move(*joined);
+  if (!ticket_->IsAdmitted()) {
+    ticket_->WhenAdmitted(ProceedLater());
+  }
+  return ticket_->IsAdmitted();
+}
+
+bool Request::HasRoomForReply() {
+  if (!reply_slot_ && job_.pacer != nullptr && plan_.reply_bytes) {
+    // Starts may be waiting in the upstream for the slot that this step's sequence holds.
+    const bool continues_sequence = turn_ != nullptr && turn_->IsOpen();
+    reply_slot_.emplace(job_.pacer, context_.scheduler, model_->info.name(),
+                        ReplyPacer::Slot::Request{*plan_.reply_bytes, continues_sequence});
+  }
+  if (reply_slot_ && !reply_slot_->IsAdmitted()) {
+    reply_slot_->WhenAdmitted(ProceedLater());
+    return false;
+  }
+  return true;
+}
+
+bool Request::HasRegions() {
+  const auto pin = std::ranges::find_if_not(
+      pins_, [](const Pin& pin) { return pin.In().IsReady() && !pin.OverlapsAbandonedRequest(); });
+  if (pin == pins_.end()) {
+    return true;
+  }
+  if (pin->In().IsReady()) {
+    pin->In().Borrowed()->AfterChange(ProceedLater());
+    return false;
+  }
+  pin->In().WhenReady([weak = weak_from_this()](const Result<>& ready) {
+    const std::shared_ptr<Request> self = weak.lock();
+    if (self != nullptr && self->state_ == State::kWaiting && self->MayGoOn(ready)) {
+      self->Proceed();
+    }
+  });
+  return false;
+}
+
+Result<> Request::FillInDispatch() {
+  dispatch_.region_names.clear();
+  for (const Pin& pin : pins_) {
+    Region& region = pin.In();
+    if (region.IsCopied() || dispatch_.region_names.emplace(region.Id(), region.Name()).second) {
+      // A file that has been truncated would kill the upstream with a bus error.
+      RETURN_IF_ERROR(region.Verify());
+    }
+  }
+  RETURN_IF_ERROR(context_.upstream.Available());
+  return job_.step ? BeginStep(*job_.step) : Result<>();
+}
+
+Result<> Request::BeginStep(const Job::Step& step) {
+  if (turn_ == nullptr) {
+    dispatch_.sequence_id = dispatch_.sequence_id.value_or(NameOf(step.sequence));
+    dispatch_.sequence_start = step.start;
+    return {};
+  }
+  Result<> begun = turn_->Begin(job_, *model_, plan_, dispatch_);
+  if (!begun && begun.error().reason() == v1::REASON_SEQUENCE_NOT_STARTED && step.lenient &&
+      model_->IsEnsemble()) {
+    // Only the upstream knows which step objects. Under this id, it can join no one's sequence.
+    turn_.reset();
+    dispatch_ = {.region_names = std::move(dispatch_.region_names),
+                 .sequence_id = context_.sequences.PickId(step.sequence.has_text_id())};
+    return {};
+  }
+  return begun;
+}
+
+void Request::OnSent() {
+  state_ = State::kSent;
+  outcome_ = v1::OUTCOME_UNKNOWN;
+  sent_ = context_.scheduler.Now();
+  for (const Pin& pin : pins_) {
+    pin.SetAbandoned(deadline_);
+    if (model_->IsEnsemble() && context_.upstream.EnsemblesFailEarly()) {
+      pin.SetSentToEnsemble();
+    }
+  }
+  if (turn_ != nullptr) {
+    turn_->NoteSent();
+  }
+  LeaveOrder();
+}
+
+bool Request::MayGoOn(const Result<>& so_far) {
+  if (state_ == State::kSettled) {
+    return false;
+  }
+  if (state_ != State::kChecking) {
+    state_ = State::kWaiting;
+  }
+  if (answered_) {
+    Settle();
+  } else if (!so_far) {
+    context_.regions.NoteFault(so_far.error());
+    Count(/*failed=*/true);
+    Abandon(so_far.error());
+  }
+  return !answered_;
+}
+
+Task Request::ProceedLater() {
+  return [weak = weak_from_this()] {
+    if (const std::shared_ptr<Request> self = weak.lock()) {
+      self->Proceed();
+    }
+  };
+}
+
+void Request::LeaveOrder() {
+  if (const auto place = std::exchange(place_in_order_, std::nullopt)) {
+    job_.order->erase(*place);
+    if (!job_.order->empty()) {
+      context_.scheduler.Soon(job_.order->front()->ProceedLater());
+    }
+  }
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,144 @@
+// One request, from its arrival until it has settled. request.cc has its way to the upstream, and
+// request_reply.cc its way back.
+//
+// Answering and settling are separate. A caller that gives up is answered at once, but the request
+// keeps its pins for as long as the upstream, or a worker, may touch its memory.
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "broker/lease/regions.h"
+#include "broker/request/backoff.h"
+#include "broker/request/job.h"
+#include "broker/request/model_queues.h"
+#include "broker/request/model_stats.h"
+#include "broker/sequence/sequences.h"
+
+namespace tensorlease::daemon {
+
+// What all requests share.
+struct RequestContext {
+  Scheduler& scheduler;
+  Upstream& upstream;
+  Quotas& quotas;
+  Regions& regions;
+  Sequences& sequences;
+  ModelQueues queues;
+  Backoff backoff{scheduler};
+  // The oldest comes first.
+  std::list<std::shared_ptr<Request>> unsettled;
+  ModelStats stats;
+  uint64_t shed = 0;
+};
+
+class Request final : public SendObserver, public std::enable_shared_from_this<Request> {
+ public:
+  Request(RequestContext& context, uint32_t uid, Job job, std::shared_ptr<Payload> payload);
+
+  // `session` is null for a request that has none, and an error for one that is turned away.
+  void Start(const Result<std::shared_ptr<Session>>& session);
+
+  // Answers with `cause`, unless the request has been answered. `stop_model` also asks the
+  // upstream to cancel it, where that is safe; a stream is always stopped.
+  void Abandon(Error cause, bool stop_model = false);
+
+  // `settled` may be dropped once `given_up` is true.
+  void WhenSettled(Task settled, std::function<bool()> given_up = nullptr);
+
+  const Job& GetJob() const { return job_; }
+  TimePoint Started() const { return started_; }
+  bool IsStream() const { return plan_.streams; }
+
+ private:
+  // In order. Only a request whose region the upstream has lost goes back, once, to kWaiting.
+  enum class State : uint8_t {
+    kHeld,
+    kChecking,
+    kPreparing,
+    // For its place in line, its turn, room for its reply, and its regions.
+    kWaiting,
+    // Its inputs may have to be copied.
+    kLeaving,
+    kSent,
+    // Its call broke, so the upstream may still be at work on it.
+    kFencing,
+    kFinishing,
+    kSettled,
+  };
+
+  Result<> Admit();
+  void OnChecked(Result<std::shared_ptr<const Model>> model);
+  void OnPrepared(Result<Plan> plan);
+  void Proceed();
+  // Each of these is true, or else sees to it that Proceed runs again.
+  bool HasTurn();
+  bool HasTicket();
+  bool HasRoomForReply();
+  bool HasRegions();
+  Result<> FillInDispatch();
+  Result<> BeginStep(const Job::Step& step);
+
+  void OnSent() override;
+  Task OnPart(uint64_t inline_bytes, Task more) override;
+  void OnReply(Result<Receipt> reply) override;
+  bool MayResend(const Error& error) const;
+  void OnFailure(Error error);
+  void KeepRegionsForOtherSteps(const Error& error);
+  void FenceRegions(Task fenced);
+  void OnFenced();
+  void OnFinished(const Result<>& finished);
+
+  // Ends a state. False if something has failed, or the caller has gone meanwhile.
+  bool MayGoOn(const Result<>& so_far);
+  Task ProceedLater();
+  void LeaveOrder();
+  bool MayCancelUpstream() const;
+  void Count(bool failed);
+  void Settle();
+
+  bool UsesMemory() const {
+    return state_ == State::kPreparing || (state_ > State::kWaiting && state_ < State::kSettled);
+  }
+  SessionId Owner() const { return session_ != nullptr ? session_->id : kNoSession; }
+
+  RequestContext& context_;
+  const uint32_t uid_;
+  Job job_;
+  // Null once it has settled.
+  std::shared_ptr<Payload> payload_;
+  State state_ = State::kHeld;
+  bool answered_ = false;
+  bool resent_ = false;
+  v1::Outcome outcome_ = v1::OUTCOME_NOT_RUN;
+
+  const TimePoint arrived_;
+  const TimePoint deadline_;
+  TimePoint started_;
+  TimePoint sent_;
+  // Set from the upstream's reply until the request is counted.
+  std::optional<Duration> upstream_time_;
+
+  std::shared_ptr<const Model> model_;
+  Plan plan_;
+  Dispatch dispatch_;
+
+  // What it holds until it settles.
+  std::shared_ptr<Session> session_;
+  Charges charges_;
+  std::vector<Pin> pins_;
+  std::unique_ptr<Sequences::Turn> turn_;
+  std::unique_ptr<ModelQueues::Ticket> ticket_;
+  std::optional<ReplyPacer::Slot> reply_slot_;
+  std::optional<Backoff::LateRequest> late_;
+  Timer queue_timer_;
+  std::optional<SendOrder::iterator> place_in_order_;
+  std::optional<std::list<std::shared_ptr<Request>>::iterator> place_in_context_;
+
+  std::vector<std::pair<Task, std::function<bool()>>> awaiting_settled_;
+};
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,232 @@
+// A request's way back: from the upstream's reply, or its caller's giving up, until it has settled.
+#include <algorithm>
+#include <functional>
+
+#include "broker/countdown.h"
+#include "broker/request/request.h"
+
+namespace tensorlease::daemon {
+
+Task Request::OnPart(uint64_t inline_bytes, Task more) {
+  outcome_ = v1::OUTCOME_RAN;
+  if (reply_slot_) {
+    reply_slot_->NoteReply(inline_bytes);
+    reply_slot_->Pause();
+  }
+  if (dispatch_.channel != 0) {
+    // To hold back this stream would be to hold back the others that share its channel.
+    reply_slot_.reset();
+  }
+  return [weak = weak_from_this(), more = std::move(more)]() mutable {
+    const std::shared_ptr<Request> self = weak.lock();
+    if (self != nullptr && self->reply_slot_) {
+      self->reply_slot_->Renew(std::move(more));
+    } else {
+      more();
+    }
+  };
+}
+
+void Request::OnReply(Result<Receipt> reply) {
+  if (state_ == State::kSent) {
+    upstream_time_ = context_.scheduler.Now() - sent_;
+  }
+  const bool resends = !reply && MayResend(reply.error());
+  if (turn_ != nullptr && resends) {
+    turn_->NoteUnsent();
+  } else if (turn_ != nullptr) {
+    turn_->Record(job_, *model_, plan_, dispatch_, reply);
+  }
+  if (resends) {
+    resent_ = true;
+    outcome_ = v1::OUTCOME_NOT_RUN;
+    upstream_time_.reset();
+    FenceRegions([] {});
+    if (MayGoOn({})) {
+      Proceed();
+    }
+    return;
+  }
+  if (!reply) {
+    OnFailure(std::move(reply.error()));
+    return;
+  }
+  outcome_ = v1::OUTCOME_RAN;
+  if (const auto used = std::move(ticket_)) {
+    used->NoteReply();
+  }
+  if (reply_slot_) {
+    reply_slot_->NoteReply(reply->inline_bytes);
+  }
+  if (model_->IsEnsemble()) {
+    context_.regions.Kept().NoteSuccess(model_->info.name(), sent_);
+  }
+  if (MayGoOn({})) {
+    context_.backoff.NoteReplyInTime(Owner(), job_.model);
+    state_ = State::kFinishing;
+    std::shared_ptr(payload_)->Finish(pins_, session_,
+                                      std::bind_front(&Request::OnFinished, shared_from_this()));
+  }
+}
+
+// The upstream lost a region before we noticed, so the request provably never ran.
+bool Request::MayResend(const Error& error) const {
+  return error.reason() == v1::REASON_REGISTRATION_FAILED && !dispatch_.region_names.empty() &&
+         !resent_ && (turn_ == nullptr || turn_->IsLastBegun());
+}
+
+void Request::OnFailure(Error error) {
+  if (outcome_ != v1::OUTCOME_RAN) {
+    outcome_ = error.outcome();
+  }
+  Count(/*failed=*/true);
+  ticket_.reset();
+  KeepRegionsForOtherSteps(error);
+  const bool has_regions = !dispatch_.region_names.empty();
+  if (has_regions && error.reason() == v1::REASON_REGISTRATION_FAILED) {
+    FenceRegions([] {});
+    error = MakeError(v1::REASON_UPSTREAM_UNAVAILABLE, "Triton lost the request's regions");
+  } else if (has_regions && !error.settled()) {
+    state_ = State::kFencing;
+    turn_.reset();
+    FenceRegions(std::bind_front(&Request::OnFenced, shared_from_this()));
+    Abandon(std::move(error));
+    return;
+  }
+  MayGoOn(Failure(std::move(error)));
+}
+
+void Request::KeepRegionsForOtherSteps(const Error& error) {
+  // Steps that follow each other have ended when one fails, unless that is an ensemble itself.
+  constexpr std::string_view kPrefix = "in ensemble '";
+  const std::string& text = error.upstream_message();
+  const bool has_other_steps =
+      model_->has_parallel_steps || text.find(kPrefix) != text.rfind(kPrefix);
+  if (!has_other_steps || outcome_ == v1::OUTCOME_NOT_RUN ||
+      !context_.upstream.EnsemblesFailEarly()) {
+    return;
+  }
+  for (const Pin& pin : pins_) {
+    const auto name = dispatch_.region_names.find(pin.In().Id());
+    if (!pin.Writes() && name != dispatch_.region_names.end()) {
+      pin.In().KeepRegistered(name->second, model_->info.name());
+    }
+  }
+}
+
+void Request::FenceRegions(Task fenced) {
+  const auto one_fenced = Countdown(pins_.size(), std::move(fenced));
+  for (const Pin& pin : pins_) {
+    const auto name = dispatch_.region_names.find(pin.In().Id());
+    // A late read harms no one, and unregistering what an ensemble reads may crash the upstream.
+    const bool may_stay =
+        !pin.Writes() && pin.In().MustStayRegistered() && outcome_ != v1::OUTCOME_NOT_RUN;
+    if (name != dispatch_.region_names.end() && !may_stay) {
+      pin.In().Fence(name->second, one_fenced);
+    } else {
+      context_.scheduler.Soon(one_fenced);
+    }
+  }
+}
+
+void Request::OnFenced() {
+  if (std::ranges::any_of(pins_, &Pin::Writes)) {
+    context_.upstream.ConfirmFence(sent_, std::bind_front(&Request::Settle, shared_from_this()));
+  } else {
+    Settle();
+  }
+}
+
+void Request::OnFinished(const Result<>& finished) {
+  answered_ |= finished.has_value();
+  MayGoOn(finished);
+}
+
+void Request::Abandon(Error cause, bool stop_model) {
+  const std::shared_ptr<Request> self = shared_from_this();
+  if (!std::exchange(answered_, true)) {
+    const bool was_queued = ticket_ != nullptr && !ticket_->IsAdmitted();
+    context_.shed += was_queued && cause.reason() != v1::REASON_CANCELLED ? 1 : 0;
+    cause.set_outcome(outcome_);
+    cause.set_settled(!UsesMemory());
+    payload_->Fail(std::move(cause));
+  }
+  if (!UsesMemory()) {
+    Settle();
+    return;
+  }
+  reply_slot_.reset();
+  for (const Pin& pin : pins_) {
+    pin.SetAbandoned(context_.scheduler.Now());
+  }
+  if (turn_ != nullptr) {
+    turn_->NoteAbandoned();
+  }
+  if (state_ != State::kSent) {
+    return;
+  }
+  if (ticket_ != nullptr && !late_) {
+    ticket_->NoteAbandoned();
+    late_.emplace(context_.backoff, Owner(), job_.model);
+  }
+  if (plan_.streams || (stop_model && MayCancelUpstream())) {
+    payload_->Stop();
+  }
+}
+
+bool Request::MayCancelUpstream() const {
+  // The fence that follows would unregister what an ensemble's steps may still read.
+  const bool needs_registration =
+      (model_->IsEnsemble() && context_.upstream.EnsemblesFailEarly()) ||
+      std::ranges::any_of(pins_, [](const Pin& pin) { return pin.In().MustStayRegistered(); });
+  // Cancelling one step would take the rest of its sequence with it.
+  return turn_ == nullptr && !needs_registration;
+}
+
+void Request::WhenSettled(Task settled, std::function<bool()> given_up) {
+  // A loop that times out on a hung model asks again for each frame.
+  std::erase_if(awaiting_settled_,
+                [](const auto& entry) { return entry.second && entry.second(); });
+  awaiting_settled_.emplace_back(std::move(settled), std::move(given_up));
+}
+
+void Request::Count(bool failed) {
+  const std::optional<Duration> upstream = std::exchange(upstream_time_, std::nullopt);
+  // Names that are no model's would fill the table.
+  if (upstream && !model_->info.name().empty()) {
+    const TimePoint now = context_.scheduler.Now();
+    const auto in_all = now - arrived_;
+    context_.stats.Add(model_->info.name(),
+                       {.in_daemon = in_all - *upstream, .upstream = *upstream, .failed = failed},
+                       now);
+  }
+}
+
+void Request::Settle() {
+  const std::shared_ptr<Request> self = shared_from_this();
+  if (std::exchange(state_, State::kSettled) == State::kSettled) {
+    return;
+  }
+  Count(/*failed=*/false);
+  if (session_ != nullptr) {
+    session_->requests.Remove(this, job_.number);
+  }
+  LeaveOrder();
+  if (place_in_context_) {
+    context_.unsettled.erase(*place_in_context_);
+  }
+  payload_.reset();
+  pins_.clear();
+  queue_timer_.reset();
+  late_.reset();
+  ticket_.reset();
+  turn_.reset();
+  reply_slot_.reset();
+  charges_.clear();
+  session_.reset();
+  for (auto& [waiter, given_up] : std::exchange(awaiting_settled_, {})) {
+    context_.scheduler.Soon(std::move(waiter));
+  }
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,219 @@
+// One step of a sequence: when it may go, whether it is allowed, and what it leaves behind.
+#include <algorithm>
+
+#include "base/text.h"
+#include "broker/sequence/sequences.h"
+
+namespace tensorlease::daemon {
+
+Sequences::Turn::Turn(Sequences& sequences, Entry& entry, SessionId caller)
+    : sequences_(sequences), entry_(entry), caller_(caller), serial_(++sequences.last_serial_) {
+  Sequence& sequence = entry.second;
+  sequence.has_overlapped |= !sequence.begun.empty() || !sequence.waiting.empty();
+  place_ = sequence.waiting.insert(sequence.waiting.end(), this);
+  sequence.expiry.reset();
+  sequences_.LeaveLost(sequence);
+  ++sequences_.turns_;
+}
+
+Sequences::Turn::~Turn() {
+  Sequence& sequence = entry_.second;
+  if (fails_next_ && has_begun_) {
+    sequence.last_steps[caller_] = step_before_;
+  }
+  if (fails_next_) {
+    FailNext();
+  }
+  (has_begun_ ? sequence.begun : sequence.waiting).erase(place_);
+  sequence.abandoned -= is_abandoned_ ? 1 : 0;
+  --sequences_.turns_;
+  sequences_.Review(entry_);
+}
+
+void Sequences::Turn::FailNext() {
+  fails_next_ = false;
+  const auto fail_first = [this](auto from, std::list<Turn*>& part) {
+    const auto next = std::ranges::find(from, part.end(), caller_, &Turn::caller_);
+    if (next != part.end()) {
+      (*next)->follows_missed_step_ = true;
+    }
+    return next != part.end();
+  };
+  std::list<Turn*>& waiting = entry_.second.waiting;
+  if (!has_begun_) {
+    fail_first(std::next(place_), waiting);
+  } else if (!fail_first(std::next(place_), entry_.second.begun)) {
+    fail_first(waiting.begin(), waiting);
+  }
+}
+
+uint64_t Sequences::Turn::ChannelFor(const Plan& plan) const {
+  return plan.channel_is_optional && !entry_.second.has_overlapped ? 0 : plan.channel;
+}
+
+bool Sequences::Turn::MayGo(const Plan& plan) const {
+  const Sequence& sequence = entry_.second;
+  if (has_begun_ || sequence.waiting.front() != this) {
+    return has_begun_;
+  }
+  if (sequence.begun.empty()) {
+    return true;
+  }
+  // Replies cannot be refused, so few large ones may be due. A stream goes at its reader's pace.
+  constexpr uint64_t kMostBytesDue = uint64_t{2} << 20;
+  const uint64_t each = std::max(plan.reply_bytes.value_or(0), sequence.last_reply.inline_bytes);
+  const bool has_room =
+      plan.streams || sequence.begun.size() < 2 || sequence.begun.size() * each < kMostBytesDue;
+  // Behind a step that has timed out, the steps of a loop would pile up.
+  const Turn& last = *sequence.begun.back();
+  return has_room && sequence.abandoned == 0 && last.is_sent_ && !last.ends_ &&
+         last.channel_ != 0 && last.channel_ == ChannelFor(plan);
+}
+
+bool Sequences::Turn::IsOpen() const {
+  const Sequence& sequence = entry_.second;
+  return sequence.state == State::kOpen ||
+         (!sequence.begun.empty() && sequence.begun.back()->serial_ > sequence.state_serial);
+}
+
+Result<> Sequences::Turn::Begin(const Job& job, const Model& model, const Plan& plan,
+                                Dispatch& dispatch) {
+  if (has_begun_) {
+    return {};
+  }
+  auto& [key, sequence] = entry_;
+  const Job::Step& step = job.step.value();
+  dispatch.sequence_start =
+      step.start || (step.start_if_closed && !IsOpen() && sequence.state == State::kClosed &&
+                     !follows_missed_step_ && step.previous == 0);
+  if (!dispatch.sequence_start) {
+    RETURN_IF_ERROR(CheckContinues(job, dispatch));
+  } else if (IsOpen() && !key.IsShared() && !step.lenient) {
+    return Fail(v1::REASON_SEQUENCE_IN_USE, "{} is open already: end it before starting again",
+                key.Describe());
+  } else {
+    RETURN_IF_ERROR(sequences_.Open(entry_, model));
+    sequence.lenient = step.lenient;
+    // Were the daemon to die now, the next one would have to end it.
+    if (!IsOpen()) {
+      Remember(job, model, plan, job.version);
+    }
+    sequences_.Save(entry_, /*lost=*/false);
+  }
+  follows_missed_step_ = false;
+  dispatch.is_step = true;
+  dispatch.sequence_id = sequence.id;
+  dispatch.channel = ChannelFor(plan);
+  MoveToBegun(dispatch.channel, step.end);
+
+  constexpr size_t kMostCallers = 1024;
+  if (sequence.last_steps.size() >= kMostCallers) {
+    sequence.last_steps.erase(sequence.last_steps.begin());
+  }
+  uint64_t& last_step = sequence.last_steps[caller_];
+  step_before_ = std::exchange(last_step, job.number != 0 ? job.number : last_step);
+  return {};
+}
+
+Result<> Sequences::Turn::CheckContinues(const Job& job, Dispatch& dispatch) const {
+  const auto& [key, sequence] = entry_;
+  const Job::Step& step = job.step.value();
+  if (sequence.state == State::kLost && !IsOpen()) {
+    return Fail(v1::REASON_SEQUENCE_LOST, "{} is lost: start a new one", key.Describe());
+  }
+  const auto last = sequence.last_steps.find(caller_);
+  const uint64_t last_run = last != sequence.last_steps.end() ? last->second : 0;
+  const bool missed = follows_missed_step_ || (step.previous != 0 && step.previous != last_run);
+  if (missed && (IsOpen() || !step.lenient)) {
+    return Fail(v1::REASON_SEQUENCE_STEP_MISSED,
+                "an earlier step of {} did not run, so this one was not sent. Its error says why",
+                key.Describe());
+  }
+  if (!IsOpen()) {
+    return Fail(v1::REASON_SEQUENCE_NOT_STARTED, "{} is not open: its first step must be a start",
+                key.Describe());
+  }
+  // Each version has slots of its own, and the latest may change in mid-sequence.
+  dispatch.version = sequence.ending.version();
+  if (!job.version.empty() && !dispatch.version.empty() && job.version != dispatch.version) {
+    return Fail(v1::REASON_INVALID_REQUEST, "{} runs on version {}, not {}", key.Describe(),
+                dispatch.version, job.version);
+  }
+  return {};
+}
+
+void Sequences::Turn::MoveToBegun(uint64_t channel, bool ends) {
+  Sequence& sequence = entry_.second;
+  sequence.begun.splice(sequence.begun.end(), sequence.waiting, place_);
+  has_begun_ = true;
+  channel_ = channel;
+  ends_ = ends;
+}
+
+void Sequences::Turn::NoteSent() {
+  is_sent_ = true;
+  sequences_.Review(entry_);
+}
+
+void Sequences::Turn::NoteAbandoned() {
+  if (has_begun_ && !std::exchange(is_abandoned_, true)) {
+    ++entry_.second.abandoned;
+  }
+}
+
+void Sequences::Turn::Record(const Job& job, const Model& model, const Plan& plan,
+                             const Dispatch& dispatch, Result<Receipt>& reply) {
+  auto& [key, sequence] = entry_;
+  const v1::Reason reason = reply ? v1::REASON_UNSPECIFIED : reply.error().reason();
+  const bool ran = reply || (reply.error().outcome() != v1::OUTCOME_NOT_RUN &&
+                             reason != v1::REASON_SEQUENCE_LOST);
+  // After a broken call no one knows which steps the model's state includes.
+  const bool broke = !reply && !reply.error().settled();
+  const bool is_our_failure = !is_sent_ || reason == v1::REASON_UPSTREAM_UNAVAILABLE ||
+                              reason == v1::REASON_REGISTRATION_FAILED;
+  if (follows_missed_step_ || (!ran && (!sequence.lenient || is_our_failure))) {
+    FailNext();
+  }
+  fails_next_ = false;
+  if (!ran && sequence.last_steps[caller_] == job.number) {
+    sequence.last_steps[caller_] = step_before_;
+  }
+
+  if (serial_ > sequence.state_serial && ran) {
+    sequence.state_serial = serial_;
+    const bool stays_lost = sequence.state == State::kLost && !dispatch.sequence_start;
+    if (!broke && ends_) {
+      sequence.state = State::kClosed;
+    } else {
+      sequence.state = broke || stays_lost || follows_missed_step_ ? State::kLost : State::kOpen;
+    }
+    sequence.last_reply = reply.value_or(sequence.last_reply);
+    Remember(job, model, plan,
+             reply && !reply->version.empty() ? reply->version
+                                              : std::max(dispatch.version, job.version));
+  } else if (reason == v1::REASON_SEQUENCE_LOST && sequence.state == State::kOpen) {
+    sequence.state = sequence.lenient ? State::kClosed : State::kLost;
+  }
+  sequences_.Save(entry_, sequence.state == State::kLost);
+
+  if (follows_missed_step_ && !broke) {
+    Error missed = MakeError(
+        v1::REASON_SEQUENCE_STEP_MISSED,
+        fmt::format("an earlier step of {} did not run. Its error says why", key.Describe()));
+    missed.set_outcome(ran ? v1::OUTCOME_RAN : v1::OUTCOME_NOT_RUN);
+    missed.set_settled(true);
+    reply = Failure(std::move(missed));
+  }
+}
+
+void Sequences::Turn::Remember(const Job& job, const Model& model, const Plan& plan,
+                               const std::string& version) {
+  Sequence& sequence = entry_.second;
+  sequence.ending = plan.ending;
+  sequence.ending.set_model(job.model);
+  sequence.ending.set_version(version);
+  sequence.streams = model.info.decoupled();
+  sequence.idle_limit = model.sequence_idle_limit;
+}
+
+}  // namespace tensorlease::daemon

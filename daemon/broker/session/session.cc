@@ -1,0 +1,118 @@
+#include "broker/session/session.h"
+
+#include "base/text.h"
+
+namespace tensorlease::daemon {
+
+Result<> OpenRequests::Add(Request* request, uint64_t number) {
+  if (number != 0 && (number <= barred_up_to_ || barred_.contains(number))) {
+    return Fail(v1::REASON_REQUEST_BARRED, "request {} came after Settle was called for it",
+                number);
+  }
+  if (number != 0 && !by_number_.emplace(number, request).second) {
+    return Fail(v1::REASON_INVALID_REQUEST, "another request with the number {} has not settled",
+                number);
+  }
+  all_.insert(request);
+  return {};
+}
+
+void OpenRequests::Remove(Request* request, uint64_t number) {
+  if (all_.erase(request) > 0) {
+    by_number_.erase(number);
+  }
+}
+
+Request* OpenRequests::Bar(uint64_t number) {
+  constexpr size_t kMostKept = 4096;
+  if (const auto request = by_number_.find(number); request != by_number_.end()) {
+    return request->second;
+  }
+  if (number > barred_up_to_) {
+    barred_.insert(number);
+  }
+  if (barred_.size() > kMostKept) {
+    barred_up_to_ = barred_.extract(barred_.begin()).value();
+  }
+  return nullptr;
+}
+
+Result<std::shared_ptr<Region>> Session::FindLease(uint64_t lease_id) const {
+  const auto lease = leases.find(LeaseId{lease_id});
+  if (lease == leases.end()) {
+    if (const auto lost = lost_leases.find(LeaseId{lease_id}); lost != lost_leases.end()) {
+      return Failure(lost->second);
+    }
+    return Fail(v1::REASON_LEASE_UNKNOWN,
+                "this session holds no lease {}: it was released, or is another session's",
+                lease_id);
+  }
+  return lease->second;
+}
+
+Error LeaseLost(LeaseId id, const std::string& cause) {
+  return MakeError(v1::REASON_LEASE_LOST, fmt::format("lease {} is lost: {}", Number(id), cause));
+}
+
+void Session::ReportLost(LeaseId lease, const Error& error) const {
+  v1::OpenSessionResponse event;
+  event.mutable_leases_lost()->add_lease_ids(Number(lease));
+  *event.mutable_leases_lost()->mutable_error() = error;
+  observer->Notify(event);
+}
+
+std::string Session::Describe() const {
+  return fmt::format("session {} ({}, pid {})", Number(id), Quoted(name), caller.pid);
+}
+
+v1::SessionStatus Session::Status(TimePoint now) const {
+  v1::SessionStatus status;
+  status.set_id(Number(id));
+  status.set_name(name);
+  status.set_pid(caller.pid);
+  status.set_uid(caller.uid);
+  status.set_ended(ended.has_value());
+  status.set_leases(usage.Used(Resource::kLeases));
+  status.set_held_bytes(HeldBytes());
+  status.set_in_flight(requests.All().size());
+  status.set_age_ms(Milliseconds(now - opened));
+  status.set_idle_ms(Milliseconds(now - last_call));
+  status.set_calls(calls);
+  status.set_unit(unit);
+  status.set_triton_api(!process_key.empty());
+  status.set_awaiting_resume(awaiting_resume && !ended);
+  return status;
+}
+
+std::shared_ptr<Session> SessionIndex::Add(SessionId id, std::string token) {
+  const auto remove = [this](const Session* gone) {
+    by_id_.erase(gone->id);
+    by_token_.erase(gone->token);
+    delete gone;
+  };
+  const std::shared_ptr<Session> session(new Session{.id = id, .token = std::move(token)}, remove);
+  by_id_.emplace(session->id, session);
+  Expect(by_token_.emplace(session->token, session).second, "tokens are unique");
+  return session;
+}
+
+std::shared_ptr<Session> SessionIndex::Find(SessionId id) const {
+  const auto found = by_id_.find(id);
+  return found == by_id_.end() ? nullptr : found->second.lock();
+}
+
+std::shared_ptr<Session> SessionIndex::Find(const std::string& token) const {
+  const auto found = by_token_.find(token);
+  return found == by_token_.end() ? nullptr : found->second.lock();
+}
+
+std::vector<std::shared_ptr<Session>> SessionIndex::All() const {
+  std::vector<std::shared_ptr<Session>> sessions;
+  sessions.reserve(by_id_.size());
+  for (const auto& [id, session] : by_id_) {
+    sessions.push_back(session.lock());
+  }
+  return sessions;
+}
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,132 @@
+// A session is one client's stay. Its leases and requests each hold it, so it lives, and shows in
+// status, until the last of them is gone.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "base/result.h"
+#include "base/scheduler.h"
+#include "broker/ids.h"
+#include "broker/journal.h"
+#include "broker/quota/quotas.h"
+
+namespace tensorlease::daemon {
+
+class Request;
+class Region;
+
+// Hears of a session's fate. It must not call the broker from within these calls.
+class SessionObserver {
+ public:
+  virtual ~SessionObserver() = default;
+  virtual void Notify(const v1::OpenSessionResponse& event) = 0;
+  virtual void Ended(const Error& cause) = 0;
+};
+
+// A session's requests that have not settled, and the numbers that Settle has barred.
+class OpenRequests {
+ public:
+  // Number 0 stands for none.
+  Result<> Add(Request* request, uint64_t number);
+  void Remove(Request* request, uint64_t number);
+
+  // Returns the request that has the number. If none does, bars it.
+  Request* Bar(uint64_t number);
+
+  const std::set<Request*>& All() const { return all_; }
+
+ private:
+  std::set<Request*> all_;
+  std::unordered_map<uint64_t, Request*> by_number_;
+  std::set<uint64_t> barred_;
+  // Clients count upwards, so when `barred_` is full its oldest can stand for all below it.
+  uint64_t barred_up_to_ = 0;
+};
+
+enum class ClientExit : uint8_t {
+  // The kernel has reported it, so the process maps nothing any more.
+  kSeen,
+  // The process cannot be watched, and its connection has gone. It may still be running.
+  kPresumed,
+};
+
+Error LeaseLost(LeaseId id, const std::string& cause);
+
+struct Session {
+  Result<std::shared_ptr<Region>> FindLease(uint64_t lease_id) const;
+
+  // "session 3 ('cam-dock', pid 4121)".
+  std::string Describe() const;
+  uint64_t HeldBytes() const {
+    return usage.Used(Resource::kMemory) + usage.Used(Resource::kGpuMemory);
+  }
+  v1::SessionStatus Status(TimePoint now) const;
+  void ReportLost(LeaseId lease, const Error& error) const;
+
+  SessionId id;
+  std::string token;
+  std::string name;
+  Caller caller;
+  // Its process's systemd unit, if known.
+  std::string unit;
+  // Set if it stands for a process that calls the upstream's API: what that process is known by.
+  std::string process_key;
+  // Saved, for the next daemon to recognise the process by.
+  std::string process_mark;
+  // Destroyed with the session, which tells its owner that nothing is left to watch.
+  std::unique_ptr<SessionObserver> observer;
+  TimePoint opened;
+  TimePoint last_call;
+  uint64_t calls = 0;
+  // Once it has ended, the error that its calls get.
+  std::optional<Error> ended;
+  std::optional<ClientExit> exit;
+  // It was the last daemon's, and its client has yet to come back.
+  bool awaiting_resume = false;
+  TimePoint next_trim;
+
+  // Those that the client has not released.
+  std::map<LeaseId, std::shared_ptr<Region>> leases;
+  // Those that are gone though the client has not released them, and why.
+  std::map<LeaseId, Error> lost_leases;
+  // The client's names for its borrowed leases.
+  std::map<std::string, saved::Alias> aliases;
+  // It counts draining regions too.
+  Usage usage;
+  // For the session itself.
+  Charges charges;
+
+  OpenRequests requests;
+};
+
+// Finds sessions, ended or not, for as long as they live.
+class SessionIndex {
+ public:
+  SessionIndex() = default;
+  SessionIndex(const SessionIndex&) = delete;
+  SessionIndex& operator=(const SessionIndex&) = delete;
+  ~SessionIndex() { Expect(by_id_.empty(), "no session outlives the broker"); }
+
+  std::shared_ptr<Session> Add(SessionId id, std::string token);
+
+  // Null if there is none.
+  std::shared_ptr<Session> Find(SessionId id) const;
+  std::shared_ptr<Session> Find(const std::string& token) const;
+
+  std::vector<std::shared_ptr<Session>> All() const;
+  size_t Count() const { return by_id_.size(); }
+  bool Empty() const { return by_id_.empty(); }
+
+ private:
+  std::map<SessionId, std::weak_ptr<Session>> by_id_;
+  std::unordered_map<std::string, std::weak_ptr<Session>> by_token_;
+};
+
+}  // namespace tensorlease::daemon

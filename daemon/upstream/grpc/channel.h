@@ -1,0 +1,106 @@
+// One stream to Triton, and the requests on it. Triton submits them in order, which separate calls
+// do not promise. They are to one model, since Triton cannot mix decoupled and plain replies.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+
+#include "upstream/grpc/quiet_cancel.h"
+#include "upstream/submission.h"
+
+namespace tensorlease::daemon {
+
+class Channel : public std::enable_shared_from_this<Channel> {
+ public:
+  // It closes once it has had no request for `linger`. `on_closed` runs when it takes no more.
+  Channel(Scheduler& scheduler, std::shared_ptr<GrpcStream> stream, Duration linger,
+          Task on_closed);
+
+  bool HasRequest(const std::string& id) const { return by_id_.contains(id); }
+
+  // Returns a task that drops the request's further responses, and cancels the stream in a moment
+  // when that is safe, unless the request ends first. For a decoupled model, that breaks the
+  // others.
+  Task Submit(const Submission& submission, ReplySink sink);
+
+  void CloseIfIdle();
+
+ private:
+  struct Call {
+    uint64_t number = 0;
+    std::string callers_id;
+    std::string id;
+    ReplySink sink;
+    // Unset while a worker is encoding it, and once it has been written.
+    std::optional<GrpcMessage> message;
+    bool is_written = false;
+    bool is_stopped = false;
+    // Its last response has come, and has yet to be taken.
+    bool has_ended = false;
+    bool ends_sequence = false;
+    std::optional<Error> first_error;
+  };
+  using CallPtr = std::shared_ptr<Call>;
+
+  void Write();
+  void Read();
+  void Resume();
+  void OnRead(std::optional<GrpcMessage> bytes);
+  CallPtr FindCall(const std::string& id) const;
+  void OnMessage(inference::ModelStreamInferResponse message);
+  void ConcludeSoon(const CallPtr& call);
+  void Conclude(const CallPtr& call, TritonReply reply);
+  void Stop(const CallPtr& call);
+  void ReviewStop();
+  void TakeNoMore();
+  void FailAll();
+
+  Scheduler& scheduler_;
+  std::shared_ptr<GrpcStream> stream_;
+  Duration linger_;
+  // Null once it takes no more.
+  Task on_closed_;
+  // The open calls. Those with one id are in order.
+  std::multimap<std::string, CallPtr> by_id_;
+  std::deque<CallPtr> unwritten_;
+  // Workers that are reading a request, and the wait for the status. No call may fail before them.
+  size_t unfinished_ = 0;
+  size_t stopped_ = 0;
+  uint64_t calls_made_ = 0;
+  bool is_decoupled_ = false;
+  bool has_begun_ = false;
+  bool is_writing_ = false;
+  // Keeps this alive while no Read does.
+  std::shared_ptr<Channel> paused_;
+  uint64_t pauses_ = 0;
+  std::optional<QuietCancel> stopping_;
+  Timer idle_timer_;
+  std::optional<GrpcStatus> ended_;
+};
+
+// The channels that requests share: one for each sequence, and one for each caller's stream and
+// model.
+class Channels {
+ public:
+  Channels(Scheduler& scheduler, GrpcClient& client) : scheduler_(scheduler), client_(client) {}
+
+  // As in Channel. With channel 0, the request has a stream of its own.
+  Task Submit(const Submission& submission, ReplySink sink);
+  void CloseIdle();
+
+ private:
+  // The dispatch's channel and sequence, the model, and whether that is decoupled.
+  using Key = std::tuple<uint64_t, std::optional<SequenceId>, std::string, bool>;
+
+  std::shared_ptr<Channel> Open(const Submission& submission, Duration linger, Task on_closed);
+
+  Scheduler& scheduler_;
+  GrpcClient& client_;
+  std::map<Key, std::shared_ptr<Channel>> channels_;
+};
+
+}  // namespace tensorlease::daemon

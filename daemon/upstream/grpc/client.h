@@ -1,0 +1,132 @@
+// Calls to Triton's gRPC port, from the loop.
+#pragma once
+
+#include <google/protobuf/message_lite.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/loop.h"
+#include "config/config.h"
+#include "upstream/classifier.h"
+#include "upstream/grpc/message.h"
+
+namespace tensorlease::daemon {
+
+using Headers = std::vector<std::pair<std::string, std::string>>;
+
+template <typename T = void>
+using Reply = tl::expected<T, UpstreamFault>;
+
+// How a gRPC call ended.
+struct GrpcStatus {
+  enum Code : uint8_t {
+    kOk = 0,
+    kCancelled = 1,
+    kInvalidArgument = 3,
+    kDeadlineExceeded = 4,
+    kNotFound = 5,
+    kAlreadyExists = 6,
+    kPermissionDenied = 7,
+    kResourceExhausted = 8,
+    kFailedPrecondition = 9,
+    kAborted = 10,
+    kOutOfRange = 11,
+    kUnimplemented = 12,
+    kInternal = 13,
+    kUnavailable = 14,
+    kDataLoss = 15,
+    kUnauthenticated = 16,
+  };
+
+  static GrpcStatus Unparsable() {
+    return {.code = kDataLoss, .text = "its reply cannot be parsed"};
+  }
+
+  bool IsOk() const { return code == kOk; }
+  Reply<> ToReply() const {
+    return IsOk() ? Reply<>() : tl::unexpected(UpstreamFault::FromGrpc(code, text, is_connected));
+  }
+
+  int code = kOk;
+  std::string text;
+  // Set only for a unary inference that has failed.
+  bool is_connected = false;
+};
+
+// A call that streams both ways. It begins with a Write. At most one Write and one Read may be
+// under way.
+class GrpcStream {
+ public:
+  // How far Triton may write ahead of the reader. Its next write then waits.
+  static constexpr int kWindowBytes = 4096;
+
+  virtual ~GrpcStream() = default;
+
+  virtual void Write(const GrpcMessage& message, Function<void(bool)> done) = 0;
+  // `done` gets nothing after the last message. Then call Finish.
+  virtual void Read(Function<void(std::optional<GrpcMessage>)> done) = 0;
+  virtual void CloseWrites() = 0;
+  virtual void Cancel() = 0;
+  virtual void Finish(Function<void(GrpcStatus)> done) = 0;
+};
+
+class GrpcClient {
+ public:
+  using Message = google::protobuf::MessageLite;
+
+  struct Options {
+    // Inference has a connection of its own, so that a large reply cannot delay a health check.
+    bool inference = false;
+    std::optional<Duration> deadline;
+    Headers headers;
+    bool with_configured_headers = true;
+  };
+
+  GrpcClient(Loop& loop, const UpstreamConfig& config);
+  // No call may be open.
+  ~GrpcClient();
+
+  // Calls a method of inference.GRPCInferenceService. Returns a task that cancels the call.
+  template <typename Response>
+  Task Call(const char* method, const Message& request, const Options& options,
+            Function<void(Reply<Response>)> done) {
+    auto on_reply = [this, done = std::move(done)](const GrpcStatus& status,
+                                                   GrpcMessage reply) mutable {
+      const size_t size = reply.Size();
+      auto parse = [status, reply = std::move(reply)]() mutable {
+        Response response;
+        const bool is_garbled = status.IsOk() && !reply.ParseInto(response);
+        return (is_garbled ? GrpcStatus::Unparsable() : status).ToReply().map([&] {
+          return std::move(response);
+        });
+      };
+      scheduler_.OffloadIfLarge(size, std::move(parse), std::move(done));
+    };
+    return Exchange(method, GrpcMessage(request), options, std::move(on_reply));
+  }
+
+  // The same, with the status and the reply as they came.
+  Task Exchange(const char* method, const GrpcMessage& request, const Options& options,
+                Function<void(const GrpcStatus&, GrpcMessage)> done);
+
+  std::shared_ptr<GrpcStream> OpenStream(const char* method, const Options& options);
+
+  // Makes later inference connect afresh, rather than wait out the back-off from an outage.
+  void Reconnect();
+
+  // Cancels every call, and each later one.
+  void Close();
+  bool Idle() const;
+
+ private:
+  struct State;
+  Scheduler& scheduler_;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace tensorlease::daemon

@@ -1,0 +1,18 @@
+// What a model's configuration says, as far as the daemon relies on it.
+#pragma once
+
+#include "broker/model.h"
+#include "inference/inference.pb.h"
+#include "inference/model_control.pb.h"
+
+namespace tensorlease::daemon {
+
+// For an ensemble, without its steps.
+Model DescribeModel(const inference::ModelConfig& config,
+                    const inference::ModelMetadataResponse& metadata);
+
+// Adds the state that one of an ensemble's steps keeps. Null is a step that could not be looked
+// into.
+void AddStep(const inference::ModelConfig* step, Model& ensemble);
+
+}  // namespace tensorlease::daemon

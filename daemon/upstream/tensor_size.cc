@@ -1,0 +1,104 @@
+#include "upstream/tensor_size.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "base/datatype.h"
+#include "base/text.h"
+#include "broker/arithmetic.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "tensors are little-endian");
+
+constexpr uint64_t kPrefixBytes = sizeof(uint32_t);
+
+uint32_t LengthAt(const char* prefix) {
+  uint32_t length = 0;
+  std::memcpy(&length, prefix, sizeof length);
+  return length;
+}
+
+template <typename ReadLength>
+Result<uint64_t> WalkStrings(const v1::Tensor& tensor, uint64_t room, ReadLength read_length) {
+  const uint64_t count = ElementCount(ShapeOf(tensor));
+  const auto malformed = [&](const std::string& fault) {
+    return FailTensor(v1::REASON_TENSOR_MISMATCH, tensor.name(),
+                      fmt::format("BYTES tensor {} of shape {}: {}", Quoted(tensor.name()),
+                                  FormatShape(ShapeOf(tensor)), fault));
+  };
+  uint64_t position = 0;
+  for (uint64_t element = 0; element < count; ++element) {
+    if (room - position < kPrefixBytes) {
+      return malformed(
+          fmt::format("its {} bytes end before the length prefix of element {}", room, element));
+    }
+    Result<uint32_t> length = read_length(position);
+    if (!length) {
+      return Forward(length);
+    }
+    position += kPrefixBytes;
+    if (*length > room - position) {
+      return malformed(fmt::format("the length prefix of element {} says {} bytes, but {} are left",
+                                   element, *length, room - position));
+    }
+    position += *length;
+  }
+  return position;
+}
+
+}  // namespace
+
+uint64_t ElementCount(Shape shape) {
+  uint64_t count = 1;
+  for (const int64_t dimension : shape) {
+    count = Multiply(count, static_cast<uint64_t>(dimension));
+  }
+  return count;
+}
+
+std::optional<uint64_t> FixedByteSize(v1::DataType datatype, Shape shape) {
+  if (std::ranges::any_of(shape, [](int64_t dimension) { return dimension < 0; })) {
+    return std::nullopt;
+  }
+  const uint64_t count = ElementCount(shape);
+  if (ElementSize(datatype) == 0 && count > 0) {
+    return std::nullopt;
+  }
+  return Multiply(count, ElementSize(datatype));
+}
+
+std::vector<int64_t> ShapeInBatch(const Model& model, const v1::TensorSpec& spec,
+                                  int64_t batch_size) {
+  std::vector<int64_t> shape(spec.shape().begin(), spec.shape().end());
+  if (model.IsBatched(spec) && batch_size > 0) {
+    shape.front() = batch_size;
+  }
+  return shape;
+}
+
+Result<uint64_t> MeasureStrings(const v1::Tensor& tensor, std::string_view data) {
+  return WalkStrings(tensor, data.size(), [&](uint64_t position) -> Result<uint32_t> {
+    return LengthAt(&data[position]);
+  });
+}
+
+Result<uint64_t> MeasureStrings(const v1::Tensor& tensor, const Backing& backing) {
+  // One read serves many short strings, and skips the middle of long ones.
+  constexpr uint64_t kWindowBytes = uint64_t{16} << 10;
+  const v1::Slice& slice = tensor.slice();
+  std::string window;
+  uint64_t window_start = 0;
+  return WalkStrings(tensor, slice.byte_size(), [&](uint64_t position) -> Result<uint32_t> {
+    if (position + kPrefixBytes > window_start + window.size()) {
+      window_start = position;
+      window.resize(std::min(kWindowBytes, slice.byte_size() - position));
+      RETURN_IF_ERROR(backing.Read(slice.offset() + position, window));
+    }
+    return LengthAt(&window[position - window_start]);
+  });
+}
+
+}  // namespace tensorlease::daemon
