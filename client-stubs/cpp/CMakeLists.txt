@@ -7,7 +7,7 @@ add_library(tensorlease_client STATIC
   src/draft.cc src/extent.cc src/flight.cc src/fork.cc src/frames.cc src/future.cc src/gpu.cc
   src/io.cc src/lane.cc src/lane_deadlines.cc src/leases.cc src/ledger.cc src/messages.cc
   src/model.cc src/pool.cc src/private_copy.cc src/raw_lease.cc src/region.cc src/reply.cc
-  src/ring.cc src/routine.cc src/sequence.cc src/sequence_progress.cc src/session.cc src/settle.cc
+  src/ring.cc src/sequence.cc src/sequence_progress.cc src/session.cc src/settle.cc
   src/socket.cc src/stage.cc src/tensor.cc src/tensor_state.cc src/wire.cc)
 target_compile_features(tensorlease_client PUBLIC cxx_std_20)
 target_include_directories(tensorlease_client

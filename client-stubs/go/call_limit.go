@@ -1,6 +1,6 @@
 package tensorlease
 
-// The daemon allows 4,096 open calls on a connection, and gRPC queues the rest. If calls that wait
+// The client keeps at most 4,096 calls open, which any daemon allows. If calls that wait
 // took every place, the call that they wait for could never be sent. So they queue here instead,
 // which leaves room for those that the daemon answers at once, such as Release.
 

@@ -48,7 +48,7 @@ type step struct {
 // A SequenceOption names a sequence.
 type SequenceOption func(*Sequence)
 
-// WithSequenceID gives the id that Triton gets, from 1 to 2^63-1. By default the daemon picks one.
+// WithSequenceID gives the id that Triton gets, from 1 to 2^64-1. By default the daemon picks one.
 func WithSequenceID(id uint64) SequenceOption {
 	return func(s *Sequence) { s.key.Key = &pb.Sequence_Id{Id: id} }
 }

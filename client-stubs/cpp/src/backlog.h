@@ -1,6 +1,6 @@
 // The calls of a lane that have not had their last frame, and whose turn it is to be sent.
 //
-// The daemon allows a connection 4,096 open calls, so further ones wait here. Some calls end only
+// The client keeps at most 4,096 calls open, and further ones wait here. Some calls end only
 // after another was sent: a sequence's start may need the slot that another's last step frees. So
 // each kind of call has places that the kinds which may wait for it cannot take.
 #pragma once

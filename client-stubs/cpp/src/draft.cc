@@ -111,8 +111,7 @@ void Draft::AddOutput(const RequestedOutput& wanted, const v1::LayoutTensor* pla
   }
 }
 
-bool Draft::CopyOverwrittenInputs() {
-  bool copied = false;
+void Draft::CopyOverwrittenInputs() {
   // The inputs that have slices come first among the accesses, in the same order.
   std::size_t next = 0;
   for (v1::Tensor& input : *message.mutable_inputs()) {
@@ -135,9 +134,7 @@ bool Draft::CopyOverwrittenInputs() {
     input.mutable_slice()->set_lease_id(read.lease);
     input.mutable_slice()->set_offset(read.offset);
     footprint.holds.push_back(lease);
-    copied = true;
   }
-  return copied;
 }
 
 Tensor Draft::CopyInto(const Hold& lease, std::uint64_t offset, const TensorState& input) const {

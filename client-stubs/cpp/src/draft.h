@@ -11,12 +11,19 @@
 #include <vector>
 
 #include "deadline.h"
-#include "routine.h"
+#include "ledger.h"
 #include "session.h"
 #include "tensor_state.h"
 #include "tensorlease/request.h"
 
 namespace tensorlease::internal {
+
+// The memory that a request names.
+struct Footprint {
+  std::vector<Hold> holds;
+  std::vector<Access> accesses;
+  std::vector<Tensor> inputs_in_place;
+};
 
 struct Draft {
   Draft(std::shared_ptr<Session> session, const ModelState& model, const InferOptions& options,
@@ -28,8 +35,8 @@ struct Draft {
   // or else in its room in `parts`, if it has any.
   void AddOutputs(const std::vector<RequestedOutput>& wanted, const v1::Layout& layout,
                   const std::vector<Hold>& parts);
-  // Moves each input that an output would overwrite to a pooled lease. Says whether there was one.
-  bool CopyOverwrittenInputs();
+  // Moves each input that an output would overwrite to a pooled lease.
+  void CopyOverwrittenInputs();
   // Copies a tensor into a lease that nothing else uses.
   Tensor CopyInto(const Hold& lease, std::uint64_t offset, const TensorState& input) const;
   // For a model that has changed: keeps the inputs as they lie and drops all else that came from
@@ -43,8 +50,6 @@ struct Draft {
   void* cuda_stream = nullptr;
 
   Footprint footprint;
-  // If it is set, it has the tensors, and `message` has none.
-  std::shared_ptr<Routine> routine;
 
   // For Model::Infer: the pooled lease that outputs are written to. Those below `copy_below` bytes
   // are copied out, so that a small result which the caller keeps does not keep a large lease.

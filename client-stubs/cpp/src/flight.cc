@@ -125,8 +125,7 @@ Request Flight::Stamp() {
   if (streaming()) {
     return Request::InferStream(draft_.message, window_);
   }
-  return Request::Infer(draft_.message,
-                        draft_.routine ? draft_.routine->tensors() : std::string_view());
+  return {"Infer", draft_.message};
 }
 
 bool Flight::SendDirectly() {
@@ -189,8 +188,7 @@ Result Flight::ReadReply(const std::string& bytes) {
   if (streaming()) {
     return ReadResult(draft_, std::move(*Parse<v1::InferStreamResponse>(bytes).mutable_response()));
   }
-  const auto known = draft_.routine ? draft_.routine->Recognise(bytes) : nullptr;
-  return known ? ReadResult(draft_, *known) : ReadResult(draft_, Parse<v1::InferResponse>(bytes));
+  return ReadResult(draft_, Parse<v1::InferResponse>(bytes));
 }
 
 void Flight::OnError(const v1::Error& error) {

@@ -11,12 +11,6 @@ Request Request::OpenSession(const v1::OpenSessionRequest& message) {
   return request;
 }
 
-Request Request::Infer(const v1::InferRequest& message, std::string_view more) {
-  Request request("Infer", message);
-  *request.frame_.mutable_request() += more;
-  return request;
-}
-
 Request Request::InferStream(const v1::InferRequest& message, std::uint32_t window) {
   v1::InferStreamRequest wrapped;
   *wrapped.mutable_request() = message;

@@ -27,8 +27,6 @@ class Request {
     }
   }
   static Request OpenSession(const v1::OpenSessionRequest& message);
-  // `more` is another request, serialised, whose fields are added.
-  static Request Infer(const v1::InferRequest& message, std::string_view more);
   static Request InferStream(const v1::InferRequest& message, std::uint32_t window);
 
   bool streaming() const { return streaming_; }

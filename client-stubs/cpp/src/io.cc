@@ -115,7 +115,6 @@ void IoState::ReshapeLocked(const Shapes& shapes) {
     }
   }
   inputs_ = std::move(reshaped);
-  BreakRoutine();
 }
 
 // Whether reshaping it would change nothing, for it or for the batch of the others.
@@ -144,7 +143,6 @@ void IoState::Write(std::string_view name, const Tensor& source) {
   if (!HasRoom(*slot.planned)) {
     slot.tensor = MakeTensor(OnHeap(BytesOf(elements), from.datatype, from.shape));
     slot.elsewhere = true;
-    BreakRoutine();
     return;
   }
   if (from.datatype == DataType::kBytes && from.byte_size > slot.planned->slice().byte_size()) {
@@ -176,7 +174,6 @@ void IoState::Bind(std::string_view name, const Tensor& source) {
   }
   slot.tensor = source;
   slot.elsewhere = true;
-  BreakRoutine();
 }
 
 Draft IoState::MakeDraft(const InferOptions& options, Deadline deadline) {
@@ -187,15 +184,9 @@ Draft IoState::MakeDraft(const InferOptions& options, Deadline deadline) {
   for (const Hold& part : parts_) {
     draft.overwritten_leases.push_back(part->info.id);
   }
-  if (routine_ && options.outputs.empty()) {
-    draft.routine = routine_;
-    draft.footprint = footprint_;
-    return draft;
-  }
   draft.footprint.holds = parts_;
   const std::vector<Hold> parts = parts_;
   const Slots inputs = inputs_;
-  const std::uint64_t changes = changes_;
   // Adding tensors may wait, and other threads on this lease have their own timeouts to keep.
   lock.unlock();
   for (const auto& [name, slot] : inputs) {
@@ -204,21 +195,8 @@ Draft IoState::MakeDraft(const InferOptions& options, Deadline deadline) {
     }
   }
   draft.AddOutputs(options.outputs, *blueprint_.layout, parts);
-  const bool copied = draft.CopyOverwrittenInputs();
-  lock.lock();
-  // The bytes of an input that is inline or was copied may be others next time.
-  if (changes == changes_ && options.outputs.empty() && !copied &&
-      std::ranges::all_of(draft.message.inputs(), &v1::Tensor::has_slice)) {
-    draft.routine = routine_ = std::make_shared<Routine>(draft.message);
-    footprint_ = draft.footprint;
-  }
+  draft.CopyOverwrittenInputs();
   return draft;
-}
-
-void IoState::BreakRoutine() {
-  ++changes_;
-  routine_.reset();
-  footprint_ = {};
 }
 
 std::vector<Hold> IoState::Parts() {
@@ -231,7 +209,6 @@ void IoState::Release() {
     const std::scoped_lock lock(mutex_);
     inputs_.clear();
     parts_.clear();
-    BreakRoutine();
   }
 }
 

@@ -64,7 +64,6 @@ class IoState {
   void ReshapeLocked(const Shapes& shapes);
   bool IsInRoomAs(const Slot& slot, const Shape& shape) const;
   void CheckType(const Slot& slot, const Tensor& source) const;
-  void BreakRoutine();
 
   const Blueprint blueprint_;
   const RoundCounter rounds_;
@@ -73,11 +72,6 @@ class IoState {
   // Empty once released.
   std::vector<Hold> parts_;
   Slots inputs_;
-  // Those of the last request, until an input is given another shape or place.
-  std::shared_ptr<Routine> routine_;
-  Footprint footprint_;
-  // How often that has happened.
-  std::uint64_t changes_ = 0;
 };
 
 }  // namespace tensorlease::internal

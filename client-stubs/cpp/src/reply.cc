@@ -47,19 +47,11 @@ Hold FindLease(const std::vector<Hold>& holds, const v1::Slice& slice) {
   return found == holds.end() ? nullptr : *found;
 }
 
-std::string TakeData(v1::Tensor& output) {
-  return std::move(*output.mutable_data());
-}
-
-std::string TakeData(const v1::Tensor& output) {
-  return output.data();
-}
-
-TensorState ReadOutput(const Draft& draft, const std::vector<Hold>& adopted, auto& output) {
+TensorState ReadOutput(const Draft& draft, const std::vector<Hold>& adopted, v1::Tensor& output) {
   const DataType datatype = FromWire(output.datatype());
   Shape shape = FromWire(output.shape());
   if (!output.has_slice()) {
-    return OnHeap(TakeData(output), datatype, std::move(shape));
+    return OnHeap(std::move(*output.mutable_data()), datatype, std::move(shape));
   }
   const v1::Slice& slice = output.slice();
   if (Hold lease = FindLease(adopted, slice)) {
@@ -82,27 +74,18 @@ TensorState ReadOutput(const Draft& draft, const std::vector<Hold>& adopted, aut
   return tensor;
 }
 
-// `outputs` are the response's.
-Result ReadOutputs(const Draft& draft, const v1::InferResponse& response, auto& outputs) {
+}  // namespace
+
+Result ReadResult(const Draft& draft, v1::InferResponse response) {
   const std::vector<Hold> adopted = AdoptAll(*draft.session, response);
   Result result{.id = response.id(), .version = response.version()};
-  for (auto& output : outputs) {
+  for (v1::Tensor& output : *response.mutable_outputs()) {
     result.outputs.emplace(output.name(), MakeTensor(ReadOutput(draft, adopted, output)));
   }
   for (const auto& [name, parameter] : response.parameters()) {
     result.parameters.emplace(name, ReadParameter(parameter));
   }
   return result;
-}
-
-}  // namespace
-
-Result ReadResult(const Draft& draft, v1::InferResponse&& response) {
-  return ReadOutputs(draft, response, *response.mutable_outputs());
-}
-
-Result ReadResult(const Draft& draft, const v1::InferResponse& response) {
-  return ReadOutputs(draft, response, response.outputs());
 }
 
 }  // namespace tensorlease::internal

@@ -6,7 +6,6 @@
 namespace tensorlease::internal {
 
 // Turns a response into tensors, which take over any leases that came with it.
-Result ReadResult(const Draft& draft, v1::InferResponse&& response);
-Result ReadResult(const Draft& draft, const v1::InferResponse& response);
+Result ReadResult(const Draft& draft, v1::InferResponse response);
 
 }  // namespace tensorlease::internal

@@ -24,12 +24,11 @@ v1::Sequence KeyFor(const SequenceOptions& options) {
   static std::atomic<std::uint64_t> next_handle = 1;
   v1::Sequence key;
   key.set_shared(options.shared);
-  if (const auto* number = std::get_if<std::int64_t>(&options.id)) {
-    if (*number <= 0) {
-      throw Refusal(Reason::kInvalidRequest,
-                    "a sequence's id must be positive, not " + std::to_string(*number));
+  if (const auto* number = std::get_if<SequenceNumber>(&options.id)) {
+    if (number->value == 0) {
+      throw Refusal(Reason::kInvalidRequest, "a sequence's id must be positive");
     }
-    key.set_id(*number);
+    key.set_id(number->value);
   } else if (const auto* text = std::get_if<std::string>(&options.id)) {
     key.set_text_id(*text);
   } else if (options.shared) {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "routine.h"
+#include "draft.h"
 
 namespace tensorlease::internal {
 

@@ -49,7 +49,7 @@ export class Share {
 }
 
 /**
- * Shares out the 4,096 calls that a connection may have open.
+ * Shares out the 4,096 calls that the client keeps open at most.
  *
  * gRPC would keep further calls in one queue, where a call could wait behind those that wait for
  * it. So each kind of call that waits for another kind has a share of its own.

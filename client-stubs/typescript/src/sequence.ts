@@ -15,7 +15,7 @@ import { methods, type pb } from "./wire.js";
 
 /** What names a sequence. */
 export interface SequenceOptions {
-  /** The id that Triton gets: 1 to 2^63-1, or text. By default the daemon picks one. */
+  /** The id that Triton gets: 1 to 2^64-1, or text. By default the daemon picks one. */
   id?: number | bigint | string;
   /** It belongs to the user, so that processes can take turns. It needs an `id`. */
   shared?: boolean;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <string>
 #include <variant>
@@ -10,9 +11,17 @@
 
 namespace tensorlease {
 
+// Takes any type of integer. A negative one becomes 0, which is refused as an id.
+struct SequenceNumber {
+  SequenceNumber(std::integral auto number)
+      : value(number > 0 ? static_cast<std::uint64_t>(number) : 0) {}
+
+  std::uint64_t value;
+};
+
 struct SequenceOptions {
-  // The id that the model sees: a positive number, or text. Default: the daemon picks one.
-  std::variant<std::monostate, std::int64_t, std::string> id{};
+  // The id that the model sees: 1 to 2^64-1, or text. Default: the daemon picks one.
+  std::variant<std::monostate, SequenceNumber, std::string> id{};
   // The sequence belongs to the user, so that its processes can take turns, and only a last step
   // or End ends it. Needs an id.
   bool shared = false;

@@ -1,6 +1,6 @@
 """The calls that wait in the library: for a daemon, for the socket, or for a place.
 
-A connection has at most 4,096 calls open. Each rank of call may take more of those places than
+The client keeps at most 4,096 calls open. Each rank of call may take more of those places than
 the next, and goes first, so that no call waits behind those that wait for it.
 """
 

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from tensorlease._catalog import ModelInfo, ModelName, Plan
-from tensorlease._copy import LEAST_SHARED_BYTES, copy_large
 from tensorlease._link import Link
 from tensorlease._pool import Patience, Pool
 from tensorlease._region import Hold, hold_under
@@ -69,12 +68,9 @@ class Recipe:
     def follow(self, link: Link, inputs: Mapping[str, Any], deadline: Deadline) -> Request:
         session = link.session()
         own = tuple(take_parts(session.pool, self._plan, deadline)) if self._needs_lease else ()
-        for spec, shape in self._copied:
-            part, offset, _ = self._plan.inputs[spec.name]
-            if (source := inputs[spec.name]).nbytes < LEAST_SHARED_BYTES:
-                own[part].region.write(offset, source, spec.dtype)
-            else:
-                copy_large(own[part].view(offset, shape, spec.dtype), source)
+        for spec, _ in self._copied:
+            room = self._plan.inputs[spec.name]
+            own[room.part].region.write(room.offset, inputs[spec.name], spec.dtype)
         encoded = self._encode_layout(own)
         for name, head in self._inline_heads.items():
             encoded += head + inputs[name].tobytes()

@@ -48,7 +48,7 @@ class Sequence:
         elif isinstance(id, str):
             key = pb.Sequence(text_id=id, shared=shared)
         else:
-            key = pb.Sequence(id=whole_number("a sequence's id", id, 1, bits=63), shared=shared)
+            key = pb.Sequence(id=whole_number("a sequence's id", id, 1, bits=64), shared=shared)
         self._target = target
         self._steps = Steps(target.link, target.model.name, key, started=not start)
         self._lane = self._steps.session.lane

@@ -121,7 +121,7 @@ public final class Model {
     return new Sequence(this, tensorlease.v1.Sequence.newBuilder().setHandle(handle));
   }
 
-  /** Begins a sequence with an id of the caller's. */
+  /** Begins a sequence with an id of the caller's, which is read as unsigned: 1 to 2^64-1. */
   public Sequence sequence(long id) {
     return new Sequence(this, tensorlease.v1.Sequence.newBuilder().setId(id));
   }
