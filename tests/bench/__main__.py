@@ -19,7 +19,7 @@ from support import BUILD, ROOT
 # such a model is a process that stays.
 PARTS = (
     *("round_trips", "large_output", "polling", "costs", "many_clients", "leases", "scale"),
-    *("neighbour", "idle", "triton_restart", "kills", "overload", "trained"),
+    *("neighbour", "idle", "triton_restart", "kills", "overload", "concurrency", "trained"),
 )
 DOCS = ROOT / "docs"
 

@@ -39,7 +39,7 @@ def test_bench_measures_every_contender_and_target_and_leaves_nothing(tmp_path):
             assert trip["cpu_us"] > 0
             assert output.count(f"| {name} ") >= 3
             assert f" {trip['p50_us']:,.0f} (" in output
-    assert len(results["targets"]) == 25
+    assert len(results["targets"]) == 27
     assert all(f"| {target['what']} " in output for target in results["targets"])
 
     calls = results["leases"]["calls"]
@@ -50,6 +50,10 @@ def test_bench_measures_every_contender_and_target_and_leaves_nothing(tmp_path):
     assert (restart["kills"], restart["bound_ms"]) == (1, 1000)
     assert f" {restart['p50_ms']:.1f} |" in output
     assert list(results["overload"]["phases"]) == ["before", "burst", "just after", "after"]
+    assert len(results["concurrency"]) == 6
+    for rates in results["concurrency"].values():
+        assert list(rates) == ["Triton alone", "Triton's API", "native API"]
+        assert all(rate > 0 for rate in rates.values())
 
 
 @pytest.mark.parametrize(
