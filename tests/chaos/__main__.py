@@ -13,7 +13,7 @@ from support import Daemon
 LOG_LINES_SHOWN = 40
 PARTS = {
     "chaos": (kills, {"clients": 1000, "daemons": 50, "hand_overs": 25, "tritons": 20}),
-    "streams": (streams, {"streams": 50_000}),
+    "streams": (streams, {"streams": 50_000, "never_pausing": 0}),
     "flatness": (flatness, {"leases": 100_000, "sessions": 10_000}),
 }
 

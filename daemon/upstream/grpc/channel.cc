@@ -104,12 +104,8 @@ void Channel::Write() {
 
 void Channel::Read() {
   const std::shared_ptr<Channel> self = shared_from_this();
-  if (stopping_ && !stopping_->MayRead()) {
-    paused_ = self;
-  } else {
-    paused_.reset();
-    stream_->Read(std::bind_front(&Channel::OnRead, self));
-  }
+  paused_.reset();
+  stream_->Read(std::bind_front(&Channel::OnRead, self));
 }
 
 void Channel::Resume() {
@@ -134,7 +130,7 @@ void Channel::OnRead(std::optional<GrpcMessage> bytes) {
   }
   const size_t size = bytes->Size();
   if (stopping_) {
-    stopping_->NoteResponse(size);
+    stopping_->NoteResponse();
   }
   scheduler_.OffloadIfLarge(
       size, [bytes = std::move(*bytes)]() mutable { return Parse(std::move(bytes)); },
@@ -244,13 +240,9 @@ void Channel::Stop(const CallPtr& call) {
 
 void Channel::ReviewStop() {
   if (stopped_ == 0 || (!is_decoupled_ && stopped_ < by_id_.size())) {
-    const bool was_filling_window = stopping_ && !stopping_->MayRead();
     stopping_.reset();
-    if (was_filling_window) {
-      Resume();
-    }
   } else if (!stopping_) {
-    stopping_.emplace(scheduler_, GrpcStream::kWindowBytes, [this] {
+    stopping_.emplace(scheduler_, [this] {
       const std::shared_ptr<Channel> self = shared_from_this();
       TakeNoMore();
       stream_->Cancel();

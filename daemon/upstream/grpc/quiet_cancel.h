@@ -1,14 +1,16 @@
 // Picks the moment at which to cancel a stream that no one reads any more.
 //
-// Triton crashes if a cancellation reaches it just as it starts to write a response. So the stream
-// is first read on for a while, and a short one ends by itself. If it goes on, there are two cases:
+// Triton can crash if a cancellation reaches it while it writes a response. So the stream is read
+// on, and a quick one ends by itself. For a longer one, the latest gaps between responses show a
+// quiet span: a range of times after a response in which the next one has never come. A model that
+// answers every 10 ms is quiet from 0 to 10 ms, and one that sends bursts is quiet between them.
+// The stream is cancelled early in that span.
 //
-// - Its responses are all far apart, or the last two were very far. It is cancelled just after one.
-// - Some are not. Then it is no longer read, so that its window fills and Triton's write waits.
-//   Triton only queues further responses, and the stream is cancelled in that state.
+// Some streams neither end nor pause. They must stop too, so ever shorter spans will do as time
+// passes, and in the end none is needed. That is not safe, which is why it comes so late.
 #pragma once
 
-#include <cstddef>
+#include <deque>
 
 #include "base/scheduler.h"
 
@@ -17,28 +19,20 @@ namespace tensorlease::daemon {
 class QuietCancel {
  public:
   // `cancel` runs once, unless this is destroyed first.
-  QuietCancel(Scheduler& scheduler, size_t window_bytes, Task cancel);
+  QuietCancel(Scheduler& scheduler, Task cancel);
 
-  void NoteResponse(size_t bytes);
-  bool MayRead() const { return !filling_window_; }
+  void NoteResponse();
 
  private:
-  // Both times count from the last response.
-  void CancelInGap(Duration earliest, Duration latest);
-  void CancelBehindFullWindow(TimePoint now);
+  // Both times count from the last response. If it is too late, this waits for a long silence.
+  void CancelBetween(Duration earliest, Duration latest);
   void CancelAfter(Duration delay);
-  void Cancel();
 
   Scheduler& scheduler_;
-  size_t window_bytes_;
   Task cancel_;
-  // Of the responses since the stream was abandoned.
-  std::optional<TimePoint> first_response_;
-  TimePoint last_response_;
-  size_t bytes_ = 0;
-  int long_gaps_in_a_row_ = 0;
-  bool had_short_gap_ = false;
-  bool filling_window_ = false;
+  TimePoint abandoned_;
+  std::optional<TimePoint> last_response_;
+  std::deque<Duration> gaps_;
   Timer timer_;
 };
 
