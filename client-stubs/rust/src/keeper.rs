@@ -87,6 +87,7 @@ async fn open(daemon: &Daemon, name: &str, resume: &str) -> Result<(v1::SessionO
     let request = v1::OpenSessionRequest {
         name: name.to_owned(),
         resume: resume.to_owned(),
+        keep: None,
     };
     let opening = async {
         let response = daemon.stub.clone().open_session(request).await;
