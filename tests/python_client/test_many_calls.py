@@ -2,13 +2,15 @@
 
 from conformance.test_promises import stopped
 from python_client.helpers import MIB, four, session_of, step
-from support import DEADLINE
+from support import DEADLINE, identity_config
 
 MANY = 5000
 
 
-def test_calls_beyond_the_limit_wait_their_turn(daemon, model):
-    echo = model("echo")
+def test_calls_beyond_the_limit_wait_their_turn(daemon, client, triton):
+    # With a dynamic batcher that cannot batch, Triton itself stalls on such a backlog.
+    triton.add_model("unbatched", identity_config("INT32"))
+    echo = client.model("unbatched")
     echo.infer(step(0))
     with stopped(daemon):
         futures = [echo.submit(step(number)) for number in range(MANY)]
