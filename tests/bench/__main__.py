@@ -61,12 +61,17 @@ def parse_arguments() -> argparse.Namespace:
     add("--kills", type=whole, default=20, help="clients killed for each time bound")
     add("--restarts", type=whole, default=10, help="times that Triton is killed")
     add("--burst", type=positive(float), default=3.0, help="seconds of overload")
+    add("--against", type=Path, help="instead, compare round trips with this other checkout's")
     add("--json", type=Path, default=BUILD / "bench.json", help="where the results go as JSON")
     add("--plot", type=Path, help="where the plot of the round trips goes, as .svg or .png")
     add("--docs", action="store_true", help="write the results and the plot into docs/")
     add("--print-needs", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
 
+    if arguments.against:
+        if not (arguments.against / "build/bench/cpp").exists():
+            parser.error(f"run ./dev bench --languages cpp in {arguments.against} first")
+        arguments.parts = ["against"]
     for flag, file in [("--json", arguments.json), ("--plot", arguments.plot)]:
         if file and (file.is_dir() or not file.parent.is_dir()):
             parser.error(f"{flag} needs a file in a folder that exists, not {file}")
@@ -93,6 +98,8 @@ def needs(arguments: argparse.Namespace) -> list[str]:
     found = [part for part in ("costs", "trained") if part in arguments.parts]
     if "round_trips" in arguments.parts:
         found += arguments.languages
+    if arguments.against:
+        found.append("cpp")
     if arguments.plot or arguments.docs:
         found.append("plot")
     return found

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from bench.by_hand import remove_regions_of
 from bench.rig import Rig
-from support import BUILD, DEADLINE, Daemon, Triton
+from support import BUILD, DEADLINE, Daemon
 
 CPP_LIBRARY = "C++ library"
 CPP_STUBS = "C++ generated stubs"
@@ -47,10 +47,10 @@ class Program:
 
 
 @contextlib.contextmanager
-def start_program(language: str, word: str, daemon: Daemon, triton: Triton) -> Iterator[Program]:
-    addresses = daemon.socket, triton.grpc_address, triton.http_address
+def start_program(command: list[str], daemon: Daemon, rig: Rig) -> Iterator[Program]:
+    addresses = daemon.socket, rig.triton.grpc_address, rig.triton.http_address
     with subprocess.Popen(
-        [BUILD / "bench" / language, word, *addresses],
+        [*command, *addresses],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -72,7 +72,7 @@ def start_programs(rig: Rig, languages: list[str], turn: float) -> Iterator[dict
         programs = {}
         for language in languages:
             for name, word in CONTENDERS[language].items():
-                started = start_program(language, word, rig.daemon, rig.triton)
+                started = start_program([str(BUILD / "bench" / language), word], rig.daemon, rig)
                 programs[name] = stack.enter_context(started)
                 programs[name].take_turn(64, JIT_TURNS.get(language, 1) * turn)
         yield programs

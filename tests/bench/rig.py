@@ -5,6 +5,7 @@ import functools
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from bench.by_hand import Port
@@ -27,6 +28,7 @@ class Settings:
     kills: int
     restarts: int
     burst: float
+    against: Path | None
 
 
 class Rig:

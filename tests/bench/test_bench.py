@@ -10,7 +10,7 @@ from bench.contenders import REFERENCE
 from bench.findings import Findings, Target
 from bench.workloads import SIZES, probe
 from demo.program import run_program
-from support import ROOT
+from support import BUILD, ROOT
 
 TINY = [
     *("--languages=cpp", "--rounds=2", "--turn=0.001", "--clients=2", "--sessions=10"),
@@ -56,12 +56,24 @@ def test_bench_measures_every_contender_and_target_and_leaves_nothing(tmp_path):
         assert all(rate > 0 for rate in rates.values())
 
 
+def test_bench_compares_round_trips_with_another_checkout(tmp_path):
+    (tmp_path / "build").symlink_to(BUILD)
+    (tmp_path / "client-stubs").symlink_to(ROOT / "client-stubs")
+    file = tmp_path / "bench.json"
+    with run_program("bench", *TINY, f"--against={tmp_path}", f"--json={file}") as bench:
+        assert "| tritonclient on a stream " in bench.finish()
+
+    ratios = json.loads(file.read_text())["against"]
+    assert [len(ratios[size]) for size in SIZES] == [7] * len(SIZES)
+
+
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
         (["--parts=idle,speed"], "'speed' is none of round_trips, "),
         (["--parts=idle", "--docs"], "--docs replaces all of the results"),
         (["--languages=cpp", "--docs"], "it needs every language"),
+        (["--against=/nowhere"], "run ./dev bench --languages cpp in /nowhere first"),
     ],
 )
 def test_bad_flags_are_refused_before_anything_runs(flags, complaint):
