@@ -56,9 +56,7 @@ Job Inference::MakeJob(const Call& call) const {
 
 Plan Inference::MakePlan() const {
   Plan plan;
-  if (HasInlineOutputs(request_)) {
-    plan.reply_bytes = GuessInlineOutputBytes(request_, *model_);
-  }
+  GuessReplySize(request_, *model_, plan);
   if (request_.has_sequence()) {
     plan.ending = OutlineOf(request_, *model_);
   }
@@ -98,6 +96,10 @@ void Inference::Submit(const Dispatch& dispatch) {
   ReplySink sink = {.done = std::bind_front(&Inference::OnDone, shared_from_this())};
   if (streams_) {
     sink.part = std::bind_front(&Inference::OnPart, shared_from_this());
+  }
+  if (dispatch.defers_reply) {
+    submission.needs_grpc = true;
+    sink.ready = std::bind_front(&SendObserver::OnReplyReady, observer_);
   }
   cancel_ = context_.triton.Submit(submission, std::move(sink));
   observer_->OnSent();

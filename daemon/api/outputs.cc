@@ -8,11 +8,6 @@
 
 namespace tensorlease::daemon {
 
-bool HasInlineOutputs(const v1::InferRequest& request) {
-  return request.outputs().empty() ||
-         !std::ranges::all_of(request.outputs(), &v1::RequestedOutput::has_slice);
-}
-
 std::optional<uint64_t> DeclaredByteSize(const v1::InferRequest& request, const Model& model,
                                          const v1::TensorSpec& output) {
   const bool has_batch = !request.inputs().empty() && !request.inputs(0).shape().empty();
@@ -20,29 +15,29 @@ std::optional<uint64_t> DeclaredByteSize(const v1::InferRequest& request, const 
   return FixedByteSize(output.datatype(), ShapeInBatch(model, output, batch_size));
 }
 
-uint64_t GuessInlineOutputBytes(const v1::InferRequest& request, const Model& model) {
-  // With no more to go by, 512 requests may be under way.
+void GuessReplySize(const v1::InferRequest& request, const Model& model, Plan& plan) {
+  if (!request.outputs().empty() &&
+      std::ranges::all_of(request.outputs(), &v1::RequestedOutput::has_slice)) {
+    return;
+  }
+  // With no more to go by, 512 streams or steps may be under way.
   constexpr uint64_t kForOpenSize = kMaxReplyBytes / 512;
   uint64_t total = 0;
-  bool any_open = false;
   for (const v1::TensorSpec& spec : model.info.outputs()) {
     const auto asked =
         std::ranges::find(request.outputs(), spec.name(), &v1::RequestedOutput::name);
     if (request.outputs().empty() || (asked != request.outputs().end() && !asked->has_slice())) {
       const auto size = DeclaredByteSize(request, model, spec);
       total = Add(total, size.value_or(0));
-      any_open |= !size;
+      plan.reply_size_is_open |= !size;
     }
-  }
-  if (!any_open) {
-    return total;
   }
   // An output of open size is often as large as the inputs.
   uint64_t input_bytes = 0;
   for (const v1::Tensor& input : request.inputs()) {
     input_bytes = Add(input_bytes, Add(input.slice().byte_size(), input.data().size()));
   }
-  return std::max({total, input_bytes, kForOpenSize});
+  plan.reply_bytes = plan.reply_size_is_open ? std::max({total, input_bytes, kForOpenSize}) : total;
 }
 
 Result<> BindOutputs(const v1::InferRequest& request, v1::InferResponse& response) {

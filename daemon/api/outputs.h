@@ -3,13 +3,12 @@
 #include <cstdint>
 
 #include "base/result.h"
-#include "broker/model.h"
+#include "broker/request/job.h"
 
 namespace tensorlease::daemon {
 
-bool HasInlineOutputs(const v1::InferRequest& request);
-// What the model declares is only a hint.
-uint64_t GuessInlineOutputBytes(const v1::InferRequest& request, const Model& model);
+// Fills in the size of the reply. What the model declares is only a hint.
+void GuessReplySize(const v1::InferRequest& request, const Model& model, Plan& plan);
 
 // Unset if the declaration leaves it open.
 std::optional<uint64_t> DeclaredByteSize(const v1::InferRequest& request, const Model& model,

@@ -47,6 +47,8 @@ struct ReplySink {
   // Set for a decoupled model. It gets each message of the model's, and the next comes only after
   // `more` has been called. `done` then gets an empty response, or the first error.
   Function<void(TritonReply part, Task more)> part;
+  // Set if the reply is deferred, which needs a gRPC call of its own.
+  Function<void(Task read)> ready;
   Function<void(TritonReply)> done;
 };
 

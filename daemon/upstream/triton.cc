@@ -124,7 +124,7 @@ Task Triton::Route(const Submission& submission, ReplySink sink) {
   }
   counters_.set_grpc_requests(counters_.grpc_requests() + 1);
   Task cancel = is_in_order ? channels_.Submit(submission, std::move(sink))
-                            : InferOverGrpc(scheduler_, grpc_, submission, std::move(sink.done));
+                            : InferOverGrpc(scheduler_, grpc_, submission, std::move(sink));
   // Cancelling a plain request can crash an older Triton.
   return monitor_.VersionIsAtLeast(2, 59) ? std::move(cancel) : nullptr;
 }

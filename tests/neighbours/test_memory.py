@@ -21,7 +21,7 @@ from support import wait_until
 from support.repository import identity_config
 from tensorlease.v1 import tensorlease_pb2 as pb
 
-MODELS = ["matrix", "repeat", "identity_uint8"]
+MODELS = ["detector", "matrix", "repeat", "identity_uint8"]
 PER_CONNECTION = 256 * MIB
 # Threads' stacks count towards it, though they are mostly untouched.
 DATA_LIMIT = 1536 * MIB
@@ -62,6 +62,25 @@ def test_a_client_that_stops_reading_large_answers_is_slowed(client, other, trit
 
     for call in calls[:1500]:
         assert len(call.result().outputs[0].data) == ANSWER.nbytes
+    assert growth() < PER_CONNECTION
+
+
+@lane_only
+@pytest.mark.parametrize("leaves", [False, True])
+def test_so_is_one_whose_first_requests_do_not_show_the_size(client, other, triton, growth, leaves):
+    count, boxes = 800, ANSWER.nbytes // 20
+    gate = triton.gate("detector")
+    request = client.request("detector", {"COUNT": [boxes]})
+    calls = [client.wire.start("Infer", request) for _ in range(count)]
+    wait_until(lambda: other.sent_upstream() == count, "Triton to have every request")
+    gate.open()
+    wait_until(lambda: len(triton.journal("detector")) == count, "the model to have run")
+
+    if leaves:
+        client.close()
+    else:
+        assert {call.result().outputs[0].shape[0] for call in calls} == {boxes}
+    wait_until(lambda: not any(it.in_flight for it in other.status().sessions))
     assert growth() < PER_CONNECTION
 
 

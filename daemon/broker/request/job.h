@@ -62,6 +62,8 @@ struct Plan {
   bool streams = false;
   // Roughly what the reply holds inline. Unset if all outputs go to slices.
   std::optional<uint64_t> reply_bytes;
+  // The model's declaration does not bound it.
+  bool reply_size_is_open = false;
   // Requests on one channel reach the upstream in order, without waiting for each other's answers.
   // With 0, the request has a call of its own.
   uint64_t channel = 0;
@@ -81,6 +83,8 @@ struct Dispatch {
   uint64_t channel = 0;
   // Each sequence has channels of its own. To a stateless model an id is only a parameter.
   bool is_step = false;
+  // The reply is left with the upstream until OnReplyReady asks for it.
+  bool defers_reply = false;
 };
 
 // What the broker learns from a reply.
@@ -96,6 +100,7 @@ class SendObserver {
   virtual ~SendObserver() = default;
   // The upstream has the request.
   virtual void OnSent() = 0;
+  virtual void OnReplyReady(Task read) = 0;
   // A stream's response has come. The result stands in for `more`, which asks for the next.
   virtual Task OnPart(uint64_t inline_bytes, Task more) = 0;
   // An error has its outcome, and `settled` is false if the call broke. REGISTRATION_FAILED means

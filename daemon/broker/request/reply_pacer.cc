@@ -6,6 +6,13 @@
 
 namespace tensorlease::daemon {
 
+bool ReplyPacer::MustDefer(const std::string& model) const {
+  // The other half is for deferred replies, in case these hang.
+  const auto found = models_.find(model);
+  return found != models_.end() && !found->second.reply_bytes &&
+         found->second.expected >= kMostOfUnknownSize / 2;
+}
+
 bool ReplyPacer::HasRoom(const PerModel& model, const Slot& slot) const {
   if (unread_.Used() >= limit_) {
     return false;

@@ -2,6 +2,9 @@
 // once its request has been sent, so a request waits while the replies that are expected from its
 // model, and those that the client has yet to read, would exceed the limit. A stream waits in
 // the same way before each further response.
+//
+// Until a model's first reply shows its size, only a few replies are expected. Further requests go
+// all the same, but their replies are deferred: they stay in the upstream until there is room.
 #pragma once
 
 #include <cstdint>
@@ -25,7 +28,12 @@ class ReplyPacer {
 
   explicit ReplyPacer(uint64_t limit) : limit_(limit) {}
 
+  bool MustDefer(const std::string& model) const;
+  uint64_t GuessForDeferredReply() const { return limit_ / kMostOfUnknownSize; }
+
  private:
+  static constexpr uint64_t kMostOfUnknownSize = 8;
+
   struct PerModel {
     // How large its replies have been of late.
     std::optional<uint64_t> reply_bytes;

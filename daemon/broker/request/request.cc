@@ -164,6 +164,11 @@ bool Request::HasTicket() {
 
 bool Request::HasRoomForReply() {
   if (!reply_slot_ && job_.pacer != nullptr && plan_.reply_bytes) {
+    dispatch_.defers_reply = plan_.reply_size_is_open && !plan_.streams && turn_ == nullptr &&
+                             plan_.channel == 0 && job_.pacer->MustDefer(model_->info.name());
+    if (dispatch_.defers_reply) {
+      return true;
+    }
     // Starts may be waiting in the upstream for the slot that this step's sequence holds.
     const bool continues_sequence = turn_ != nullptr && turn_->IsOpen();
     reply_slot_.emplace(job_.pacer, context_.scheduler, model_->info.name(),

@@ -11,6 +11,7 @@
 #include <optional>
 #include <vector>
 
+#include "broker/api_limits.h"
 #include "broker/lease/regions.h"
 #include "broker/request/backoff.h"
 #include "broker/request/job.h"
@@ -32,6 +33,8 @@ struct RequestContext {
   // The oldest comes first.
   std::list<std::shared_ptr<Request>> unsettled;
   ModelStats stats;
+  // For the deferred replies that no one waits for.
+  std::shared_ptr<ReplyPacer> abandoned = std::make_shared<ReplyPacer>(kMaxReplyBytes);
   uint64_t shed = 0;
 };
 
@@ -83,6 +86,8 @@ class Request final : public SendObserver, public std::enable_shared_from_this<R
   Result<> BeginStep(const Job::Step& step);
 
   void OnSent() override;
+  void OnReplyReady(Task read) override;
+  void ReadReplyWhenRoom();
   Task OnPart(uint64_t inline_bytes, Task more) override;
   void OnReply(Result<Receipt> reply) override;
   bool MayResend(const Error& error) const;
@@ -133,6 +138,7 @@ class Request final : public SendObserver, public std::enable_shared_from_this<R
   std::unique_ptr<Sequences::Turn> turn_;
   std::unique_ptr<ModelQueues::Ticket> ticket_;
   std::optional<ReplyPacer::Slot> reply_slot_;
+  Task read_reply_;
   std::optional<Backoff::LateRequest> late_;
   Timer queue_timer_;
   std::optional<SendOrder::iterator> place_in_order_;

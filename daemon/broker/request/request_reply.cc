@@ -7,6 +7,22 @@
 
 namespace tensorlease::daemon {
 
+void Request::OnReplyReady(Task read) {
+  read_reply_ = std::move(read);
+  ReadReplyWhenRoom();
+}
+
+void Request::ReadReplyWhenRoom() {
+  const std::shared_ptr<ReplyPacer>& pacer = answered_ ? context_.abandoned : job_.pacer;
+  reply_slot_.emplace(pacer, context_.scheduler, model_->info.name(), 
+                      ReplyPacer::Slot::Request{pacer->GuessForDeferredReply()});
+  reply_slot_->WhenAdmitted([self = shared_from_this()] {
+    if (self->read_reply_) {
+      std::exchange(self->read_reply_, nullptr)();
+    }
+  });
+}
+
 Task Request::OnPart(uint64_t inline_bytes, Task more) {
   outcome_ = v1::OUTCOME_RAN;
   if (reply_slot_) {
@@ -155,7 +171,8 @@ void Request::Abandon(Error cause, bool stop_model) {
     Settle();
     return;
   }
-  reply_slot_.reset();
+  // Its client may never make room now.
+  read_reply_ ? ReadReplyWhenRoom() : reply_slot_.reset();
   for (const Pin& pin : pins_) {
     pin.SetAbandoned(context_.scheduler.Now());
   }

@@ -95,7 +95,7 @@ class Stream final : public GrpcStream, public std::enable_shared_from_this<Stre
  public:
   Stream(OpenCalls& calls, const GrpcClient::Options& options) : call_(calls, options) {}
 
-  void Start(Stub& stub, const char* method, grpc::CompletionQueue* queue) {
+  void Start(Stub stub, const char* method, grpc::CompletionQueue* queue) {
     // Corked, the headers go out with the message, and starting needs no completion of its own.
     call_.context.set_initial_metadata_corked(true);
     stream_ = stub.PrepareCall(&call_.context, PathOf(method), queue);
@@ -149,10 +149,9 @@ class Stream final : public GrpcStream, public std::enable_shared_from_this<Stre
 
 struct GrpcClient::State {
   UpstreamConfig config;
-  Stub control{Connect(config)};
-  std::shared_ptr<grpc::Channel> inference_channel = Connect(config);
-  Stub inference{inference_channel};
-  Stub streams{Connect(config, Flow::kBounded)};
+  std::shared_ptr<grpc::Channel> control = Connect(config);
+  std::shared_ptr<grpc::Channel> inference = Connect(config);
+  std::shared_ptr<grpc::Channel> bounded = Connect(config, Flow::kBounded);
   OpenCalls calls = {.config = config};
   CompletionThread completions;
 };
@@ -164,21 +163,30 @@ GrpcClient::GrpcClient(Loop& loop, const UpstreamConfig& config)
 GrpcClient::~GrpcClient() = default;
 
 Task GrpcClient::Exchange(const char* method, const GrpcMessage& request, const Options& options,
-                          Function<void(const GrpcStatus&, GrpcMessage)> done) {
+                          Function<void(const GrpcStatus&, GrpcMessage)> done, Function<void(Task read)> ready) {
   const auto call = std::make_shared<OpenCall>(state_->calls, options);
-  Stub& stub = options.inference ? state_->inference : state_->control;
+  const auto& for_inference = ready ? state_->bounded : state_->inference;
+  const auto& channel = options.inference ? for_inference : state_->control;
   // The reader lives in the call's own arena.
-  const auto reader = stub.PrepareUnaryCall(&call->context, PathOf(method), request.ToBuffer(),
-                                            state_->completions.Queue());
+  auto* reader = Stub(channel).PrepareUnaryCall(&call->context, PathOf(method), request.ToBuffer(),
+                                            state_->completions.Queue()).release();
   reader->StartCall();
-  auto finished = [call, channel = options.inference ? state_->inference_channel : nullptr,
+  auto finished = [call, channel = options.inference ? channel : nullptr,
                    done = std::move(done)](bool) mutable {
     GrpcStatus status = StatusOf(call->status);
     status.is_connected = !status.IsOk() && channel != nullptr &&
                           channel->GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_READY;
     done(status, GrpcMessage(call->received));
   };
-  reader->Finish(&call->received, &call->status, Tag(std::move(finished)));
+  auto read = [call, reader, finished = std::move(finished)]() mutable {
+    reader->Finish(&call->received, &call->status, Tag(std::move(finished)));
+  };
+  if (ready) {
+    // Triton sends the headers together with the reply.
+    reader->ReadInitialMetadata(Tag([ready = std::move(ready), read = std::move(read)](bool) mutable { ready(std::move(read)); }));
+  } else {
+    read();
+  }
   return [weak = std::weak_ptr(call)] {
     if (const auto open = weak.lock()) {
       open->context.TryCancel();
@@ -188,14 +196,13 @@ Task GrpcClient::Exchange(const char* method, const GrpcMessage& request, const 
 
 std::shared_ptr<GrpcStream> GrpcClient::OpenStream(const char* method, const Options& options) {
   const auto stream = std::make_shared<Stream>(state_->calls, options);
-  stream->Start(state_->streams, method, state_->completions.Queue());
+  stream->Start(Stub(state_->bounded), method, state_->completions.Queue());
   return stream;
 }
 
 void GrpcClient::Reconnect() {
-  state_->inference_channel = Connect(state_->config);
-  state_->inference = Stub(state_->inference_channel);
-  state_->streams = Stub(Connect(state_->config, Flow::kBounded));
+  state_->inference = Connect(state_->config);
+  state_->bounded = Connect(state_->config, Flow::kBounded);
 }
 
 void GrpcClient::Close() {

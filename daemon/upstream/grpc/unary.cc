@@ -21,8 +21,8 @@ TritonReply Decode(const GrpcStatus& status, GrpcMessage bytes) {
 }  // namespace
 
 Task InferOverGrpc(Scheduler& scheduler, GrpcClient& client, const Submission& submission,
-                   Function<void(TritonReply)> done) {
-  auto on_reply = [&scheduler, done = std::move(done)](const GrpcStatus& status,
+                   ReplySink sink) {
+  auto on_reply = [&scheduler, done = std::move(sink.done)](const GrpcStatus& status,
                                                        GrpcMessage bytes) mutable {
     const size_t size = bytes.Size();
     scheduler.OffloadIfLarge(
@@ -31,11 +31,11 @@ Task InferOverGrpc(Scheduler& scheduler, GrpcClient& client, const Submission& s
         std::move(done));
   };
   const auto cancel = std::make_shared<Task>([] {});
-  auto send = [&client, cancel, headers = submission.headers,
+  auto send = [&client, cancel, headers = submission.headers, ready = std::move(sink.ready),
                on_reply = std::move(on_reply)](const GrpcMessage& request) mutable {
     *cancel =
         client.Exchange("ModelInfer", request, {.inference = true, .headers = std::move(headers)},
-                        std::move(on_reply));
+                        std::move(on_reply), std::move(ready));
   };
   scheduler.OffloadIfLarge(
       BytesToEncode(submission), [submission] { return EncodeForGrpc(submission); },

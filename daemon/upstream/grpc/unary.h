@@ -6,6 +6,6 @@ namespace tensorlease::daemon {
 
 // Sends a request as a gRPC call of its own. Returns a task that cancels the call.
 Task InferOverGrpc(Scheduler& scheduler, GrpcClient& client, const Submission& submission,
-                   Function<void(TritonReply)> done);
+                   ReplySink sink);
 
 }  // namespace tensorlease::daemon
