@@ -4,7 +4,7 @@ find_package(yaml-cpp REQUIRED)
 
 tensorlease_layer(config
   SOURCES
-    address.cc changes.cc config_file.cc credentials.cc keys.cc quantity.cc
+    address.cc config_file.cc credentials.cc keys.cc quantity.cc
     read_file.cc spelling.cc values.cc yaml_document.cc
   PUBLIC tensorlease_base
   PRIVATE absl::strings OpenSSL::Crypto yaml-cpp)

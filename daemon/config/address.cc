@@ -23,6 +23,8 @@ constexpr uint64_t kMetricsPort = 9464;
 struct Protocol {
   std::vector<std::string> schemes;
   uint64_t default_port;
+  // Why it cannot be a Unix socket.
+  std::string_view only_tcp;
   // What to do about a scheme of TLS that is not among `schemes`.
   std::string_view instead_of_tls;
 };
@@ -34,10 +36,7 @@ bool IsUnix(std::string_view text) {
 Result<std::string> ParseUnixPath(std::string_view text, size_t longest) {
   std::string_view path = text;
   if (path.starts_with(kUnix)) {
-    path.remove_prefix(kUnix.size());
-    if (path.starts_with("//")) {
-      path.remove_prefix(2);
-    }
+    path.remove_prefix(kUnix.size() + (path.starts_with("unix://") ? 2 : 0));
   }
   if (path.empty() || path.ends_with('/') || path.find('\0') != kNone ||
       path.find("://") != kNone) {
@@ -90,6 +89,11 @@ Result<std::string> ParseHostAndPort(std::string_view text, const Protocol& prot
                 "an address cannot hold a user or a password. Credentials for Triton go in "
                 "upstream.headers.");
   }
+  if (IsUnix(text)) {
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "{} is a Unix socket, but {}. Write one like localhost:{}.", Quoted(text),
+                protocol.only_tcp, protocol.default_port);
+  }
   auto authority = Authority(text, protocol);
   RETURN_IF_ERROR(authority);
   std::string_view host = *authority;
@@ -118,9 +122,9 @@ Result<std::string> ParseSocketPath(std::string_view text) {
 
 Result<std::string> ParseGrpcAddress(std::string_view text) {
   if (IsUnix(text)) {
-    auto path = ParseUnixPath(text, kLongestUnixPath);
-    RETURN_IF_ERROR(path);
-    return fmt::format("{}{}", kUnix, *path);
+    return ParseUnixPath(text, kLongestUnixPath).map([](const auto& path) {
+      return "unix:" + path;
+    });
   }
   return ParseHostAndPort(
       text, {.schemes = {"grpc", "grpcs", "http", "https", "dns", "tcp"}, .default_port = 8001});
@@ -135,14 +139,9 @@ Result<std::string> ParseHttpAddress(std::string_view text) {
   if (text.empty()) {
     return "";
   }
-  if (IsUnix(text)) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "{} is a Unix socket, but Triton serves HTTP only on TCP. Write one like "
-                "localhost:8000.",
-                Quoted(text));
-  }
   return ParseHostAndPort(text, {.schemes = {"http", "tcp"},
                                  .default_port = 8000,
+                                 .only_tcp = "Triton serves HTTP only on TCP",
                                  .instead_of_tls = "Leave it out, and all goes through gRPC."});
 }
 
@@ -151,17 +150,12 @@ Result<std::string> ParseMetricsAddress(std::string_view text) {
   if (const Result<bool> on = ParseBool(text); text.empty() || on) {
     return on.value_or(false) ? fmt::format("localhost:{}", kMetricsPort) : "";
   }
-  if (IsUnix(text)) {
-    return Fail(
-        v1::REASON_INVALID_REQUEST,
-        "{} is a Unix socket, but Prometheus scrapes only TCP. Write one like localhost:{}.",
-        Quoted(text), kMetricsPort);
-  }
   if (text.ends_with("/metrics")) {
     text.remove_suffix(std::string_view("/metrics").size());
   }
   return ParseHostAndPort(text, {.schemes = {"http", "tcp"},
                                  .default_port = kMetricsPort,
+                                 .only_tcp = "Prometheus scrapes only TCP",
                                  .instead_of_tls = "Put a proxy in front of it."});
 }
 

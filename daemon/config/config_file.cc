@@ -17,46 +17,25 @@ namespace tensorlease::daemon {
 namespace {
 
 constexpr size_t kLargestFile = 1 << 20;
-
-std::string Trimmed(const std::string& text) {
-  return std::string(absl::StripAsciiWhitespace(text));
-}
-
-std::string Join(const std::string& path, const std::string& name) {
-  return path.empty() ? name : path + "." + name;
-}
-
-std::vector<std::string> Names(const SectionKey& section) {
-  std::vector<std::string> names(section.keys.size());
-  std::ranges::transform(section.keys, names.begin(), &Key::name);
-  return names;
-}
+// What is printed in place of a secret.
+constexpr std::string_view kHidden = "(hidden)";
 
 // Where a key belongs that is spelled right but indented wrong, or written as a dotted path.
-std::optional<std::string> FindHome(const std::string& name, const SectionKey& section,
+std::optional<std::string> FindHome(const std::string& name, const Key& section,
                                     const std::string& path) {
+  if (section.entry) {
+    return FindHome(name, section.entry("NAME"), KeyPath(path, "NAME"));
+  }
   for (const Key& key : section.keys) {
-    const std::string key_path = Join(path, key.name);
-    if (name == key.name || name == key_path) {
+    if (name == key.name || name == KeyPath(path, key.name)) {
       return path.empty() ? fmt::format("Write '{}' without indentation.", key.name)
                           : fmt::format("Write '{}' indented under '{}'.", key.name, path);
     }
-    std::optional<std::string> home;
-    if (const auto* inner = std::get_if<SectionKey>(&key.content)) {
-      home = FindHome(name, *inner, key_path);
-    } else if (const auto* table = std::get_if<TableKey>(&key.content)) {
-      home = FindHome(name, table->entry("NAME"), Join(key_path, "NAME"));
-    }
-    if (home) {
+    if (auto home = FindHome(name, key, KeyPath(path, key.name))) {
       return home;
     }
   }
   return std::nullopt;
-}
-
-std::string AdviceOnUnknownKey(const std::string& name, const SectionKey& section) {
-  Config scratch;
-  return FindHome(name, KeysOf(scratch), "").value_or(SuggestSpelling(name, Names(section)));
 }
 
 // A node of the file, with where it is.
@@ -79,44 +58,23 @@ struct Place {
   }
 };
 
-using ParseName = std::function<Result<std::string>(std::string_view)>;
-using Entries = std::vector<std::pair<std::string, Place>>;
-
-// The entries of a mapping, in order, each under the name that `parse_name` gives it.
-Result<Entries> ListEntries(const Place& mapping, const ParseName& parse_name) {
-  if (mapping.node.IsSequence()) {
-    return mapping.Problem("expected lines of 'key: value', not a list. Remove the dashes.");
+Result<Key> FindKey(const Key& section, const std::string& name, const Place& place) {
+  if (section.entry) {
+    return section.parse_name(name).map(section.entry);
   }
-  if (mapping.node.IsScalar() && !mapping.node.Scalar().empty()) {
-    return mapping.Problem(
-        fmt::format("expected lines of 'key: value', with a space after the colon, but found {}.",
-                    mapping.Quote(mapping.node.Scalar())));
+  std::vector<std::string> names;
+  for (const Key& key : section.keys) {
+    if (key.name == name) {
+      return key;
+    }
+    names.push_back(key.name);
   }
-  Entries entries;
-  std::map<std::string, int> first_lines;
-  for (const auto& pair : mapping.node) {
-    Place place = {pair.second, mapping.file, pair.first.Mark().line + 1, mapping.path,
-                   mapping.may_hold_secret};
-    if (!pair.first.IsScalar()) {
-      return place.Problem("a key must be plain text. Put it in quotes.");
-    }
-    const Result<std::string> name = parse_name(pair.first.Scalar());
-    if (!name) {
-      return place.Problem(name.error().message());
-    }
-    if (const auto [first, is_new] = first_lines.emplace(*name, place.line); !is_new) {
-      return place.Problem(fmt::format("{} is given twice, here and on line {}. Keep one.",
-                                       Quoted(*name), first->second));
-    }
-    place.path = Join(mapping.path, *name);
-    entries.emplace_back(*name, place);
-  }
-  return entries;
+  Config scratch;
+  return Fail(v1::REASON_INVALID_REQUEST, "unknown key {}. {}", place.Quote(name),
+              FindHome(name, KeysOf(scratch), "").value_or(SuggestSpelling(name, names)));
 }
 
-Result<> Read(const SectionKey& section, const Place& place);
-
-Result<> Read(const ValueKey& value, const Place& place) {
+Result<> ReadValue(const Key& value, const Place& place) {
   if (place.node.IsNull()) {
     return {};
   }
@@ -125,7 +83,7 @@ Result<> Read(const ValueKey& value, const Place& place) {
                              ? "expected one value, not keys. Check the next line's indentation."
                              : "expected one value, not a list.");
   }
-  const std::string text = Trimmed(place.node.Scalar());
+  const std::string text(absl::StripAsciiWhitespace(place.node.Scalar()));
   if (value.is_secret && text == kHidden) {
     return place.Problem(
         "this is what check-config prints in place of a secret. Write the secret.");
@@ -136,80 +94,56 @@ Result<> Read(const ValueKey& value, const Place& place) {
   return {};
 }
 
-Result<> Read(const TableKey& table, Place place) {
-  place.may_hold_secret |= table.holds_secrets;
-  auto entries = ListEntries(place, table.parse_name);
-  RETURN_IF_ERROR(entries);
-  for (const auto& [name, entry] : *entries) {
-    RETURN_IF_ERROR(Read(table.entry(name), entry));
+Result<> ReadSection(const Key& section, const Place& mapping) {
+  const std::string& scalar = mapping.node.Scalar();
+  // "file:/a" is a key that lacks its space, and no value.
+  const auto starts_it = [&](const Key& key) { return scalar.starts_with(key.name + ":"); };
+  if (mapping.node.IsSequence()) {
+    return mapping.Problem("expected lines of 'key: value', not a list. Remove the dashes.");
   }
-  return {};
-}
-
-const Key& KeyNamed(const SectionKey& section, const std::string& name) {
-  return *std::ranges::find(section.keys, name, &Key::name);
-}
-
-// "file:/a" is a key that lacks its space, and no value.
-bool UsesShorthand(const SectionKey& section, const YAML::Node& node) {
-  const auto starts_it = [&](const Key& key) { return node.Scalar().starts_with(key.name + ":"); };
-  return !section.shorthand.empty() && node.IsScalar() &&
-         std::ranges::none_of(section.keys, starts_it);
-}
-
-Result<> ReadKeys(const SectionKey& section, const Place& place) {
-  if (UsesShorthand(section, place.node)) {
-    return Read(std::get<ValueKey>(KeyNamed(section, section.shorthand).content), place);
+  if (!scalar.empty() && section.has_shorthand && std::ranges::none_of(section.keys, starts_it)) {
+    RETURN_IF_ERROR(ReadValue(section.keys.front(), mapping));
+  } else if (!scalar.empty()) {
+    return mapping.Problem(
+        fmt::format("expected lines of 'key: value', with a space after the colon, but found {}.",
+                    mapping.Quote(scalar)));
   }
-  auto entries = ListEntries(place, [&](std::string_view text) -> Result<std::string> {
-    std::string name(text);
-    if (std::ranges::count(section.keys, name, &Key::name) == 0) {
-      return Fail(v1::REASON_INVALID_REQUEST, "unknown key {}. {}", place.Quote(name),
-                  AdviceOnUnknownKey(name, section));
+  std::map<std::string, int> first_lines;
+  for (const auto& pair : mapping.node) {
+    Place place = {pair.second, mapping.file, pair.first.Mark().line + 1, mapping.path,
+                   mapping.may_hold_secret};
+    if (!pair.first.IsScalar()) {
+      return place.Problem("a key must be plain text. Put it in quotes.");
     }
-    return name;
-  });
-  RETURN_IF_ERROR(entries);
-  for (const auto& entry : *entries) {
-    const auto read = [&](const auto& content) { return Read(content, entry.second); };
-    RETURN_IF_ERROR(std::visit(read, KeyNamed(section, entry.first).content));
+    const Result<Key> key = FindKey(section, pair.first.Scalar(), place);
+    if (!key) {
+      return place.Problem(key.error().message());
+    }
+    if (const auto [first, is_new] = first_lines.emplace(key->name, place.line); !is_new) {
+      return place.Problem(fmt::format("{} is given twice, here and on line {}. Keep one.",
+                                       Quoted(key->name), first->second));
+    }
+    place.path = KeyPath(mapping.path, key->name);
+    place.may_hold_secret |= key->is_secret;
+    RETURN_IF_ERROR(key->set ? ReadValue(*key, place) : ReadSection(*key, place));
   }
-  return {};
-}
-
-Result<> Read(const SectionKey& section, const Place& place) {
-  RETURN_IF_ERROR(ReadKeys(section, place));
   if (const Result<> checked = section.check ? section.check() : Result<>(); !checked) {
-    return place.Problem(checked.error().message());
+    return mapping.Problem(checked.error().message());
   }
   return {};
 }
 
-void Write(const SectionKey& section, YAML::Emitter& out);
-
-void Write(const ValueKey& value, YAML::Emitter& out) {
-  if (const auto text = value.get()) {
-    out << (value.is_secret ? std::string(kHidden) : *text);
-  } else {
-    out << YAML::Null;
-  }
-}
-
-void Write(const TableKey& table, YAML::Emitter& out) {
-  const std::vector<std::string> names = table.names();
-  out << (names.empty() ? YAML::Flow : YAML::Block) << YAML::BeginMap;
-  for (const std::string& name : names) {
-    out << YAML::Key << name << YAML::Value;
-    Write(table.entry(name), out);
-  }
-  out << YAML::EndMap;
-}
-
-void Write(const SectionKey& section, YAML::Emitter& out) {
-  out << YAML::BeginMap;
+void WriteSection(const Key& section, YAML::Emitter& out) {
+  out << (section.keys.empty() ? YAML::Flow : YAML::Block) << YAML::BeginMap;
   for (const Key& key : section.keys) {
     out << YAML::Key << key.name << YAML::Value;
-    std::visit([&](const auto& content) { Write(content, out); }, key.content);
+    if (!key.set) {
+      WriteSection(key, out);
+    } else if (key.text) {
+      out << (key.is_secret ? std::string(kHidden) : *key.text);
+    } else {
+      out << YAML::Null;
+    }
   }
   out << YAML::EndMap;
 }
@@ -223,7 +157,7 @@ Result<Config> ParseConfig(std::string_view text, std::string_view file, Config 
   }
   auto document = ParseYamlDocument(text, file);
   RETURN_IF_ERROR(document);
-  RETURN_IF_ERROR(Read(KeysOf(config), {*document, file, document->Mark().line + 1, ""}));
+  RETURN_IF_ERROR(ReadSection(KeysOf(config), {*document, file, document->Mark().line + 1, ""}));
   return config;
 }
 
@@ -235,7 +169,7 @@ Result<Config> LoadConfig(const std::string& file, Config config) {
 
 std::string FormatConfig(Config config) {
   YAML::Emitter out;
-  Write(KeysOf(config), out);
+  WriteSection(KeysOf(config), out);
   return fmt::format("{}\n", out.c_str());
 }
 

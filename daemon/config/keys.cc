@@ -1,6 +1,7 @@
 #include "config/keys.h"
 
-#include <algorithm>
+#include <fmt/format.h>
+
 #include <limits>
 #include <map>
 
@@ -12,14 +13,9 @@
 namespace tensorlease::daemon {
 namespace {
 
-std::string AsText(const std::string& text) {
-  return text;
-}
-std::string AsNumber(uint64_t number) {
-  return std::to_string(number);
-}
-std::string AsBool(bool flag) {
-  return flag ? "true" : "false";
+template <typename T>
+std::string AsText(const T& value) {
+  return fmt::format("{}", value);
 }
 
 std::string AsAction(OnSigterm action) {
@@ -36,92 +32,69 @@ Result<std::string> AnyName(std::string_view text) {
 }
 
 Result<std::string> UidInDecimal(std::string_view text) {
-  return ParseUser(text).map(AsNumber);
+  return ParseUser(text).map(AsText<uint32_t>);
 }
 
-template <typename T, typename Parse, typename Show>
-ValueKey Value(T& member, Parse parse, Show show) {
-  return {.set = [&member, parse](std::string_view text) -> Result<> {
-            auto value = parse(text);
-            RETURN_IF_ERROR(value);
-            member = static_cast<T>(*value);
-            return {};
-          },
-          .get = [&member, show] { return std::optional(show(member)); }};
-}
-
-// Empty text unsets it.
-template <typename T, typename Parse, typename Show>
-ValueKey Value(std::optional<T>& member, Parse parse, Show show) {
-  return {.set = [&member, parse, show](std::string_view text) -> Result<> {
-            member.reset();
-            return text.empty() ? Result<>() : Value(member.emplace(), parse, show).set(text);
-          },
-          .get = [&member, show] { return member ? std::optional(show(*member)) : std::nullopt; }};
+template <typename T, typename Parse, typename Show = std::string (*)(const T&)>
+Key Value(const char* name, T& member, Parse parse, Show show = AsText<T>) {
+  const auto set = [&member, parse](std::string_view text) {
+    return parse(text).map([&](const T& value) { member = value; });
+  };
+  return {.name = name, .set = set, .text = show(member)};
 }
 
 // Empty text keeps the default, as `~` does, so that a limit is never lifted by accident.
-template <typename Parse, typename Show>
-ValueKey Limit(std::optional<uint64_t>& member, Parse parse, Show show) {
-  ValueKey key = Value(member, parse, show);
-  key.set = [set = key.set](std::string_view text) {
-    return text.empty() ? Result<>() : set(text);
+template <typename T, typename Parse, typename Show = std::string (*)(const T&)>
+Key Optional(const char* name, std::optional<T>& member, Parse parse, Show show = AsText<T>) {
+  const auto set = [&member, parse](std::string_view text) {
+    return text.empty() ? Result<>() : parse(text).map([&](auto value) { member = value; });
   };
-  return key;
+  return {.name = name, .set = set, .text = member ? std::optional(show(*member)) : std::nullopt};
 }
 
 // A path, whose file is read at once. Empty text names none.
-ValueKey File(std::string& path, std::string& contents,
-              Result<std::string> (*read)(const std::string&)) {
+Key File(const char* name, std::string& path, std::string& contents,
+         Result<std::string> (*read)(const std::string&)) {
   const auto set = [&path, &contents, read](std::string_view text) -> Result<> {
     path = text;
     return path.empty() ? Result<>()
                         : read(path).map([&](const std::string& held) { contents = held; });
   };
-  return {.set = set, .get = [&path] { return std::optional(path); }, .contents = &contents};
+  return {.name = name, .set = set, .text = path, .contents = path.empty() ? "" : contents};
 }
 
 template <typename Entry>
-TableKey Table(std::map<std::string, Entry>& entries,
-               Result<std::string> (*parse_name)(std::string_view), SectionKey (*keys_of)(Entry&)) {
-  const auto entry = [&entries, keys_of](const std::string& name) {
-    return keys_of(entries[name]);
-  };
-  const auto names = [&entries] {
-    std::vector<std::string> all;
-    all.reserve(entries.size());
-    for (const auto& named : entries) {
-      all.push_back(named.first);
-    }
-    return all;
-  };
-  return {.parse_name = parse_name, .entry = entry, .names = names};
+Key Table(const char* name, std::map<std::string, Entry>& entries,
+          Result<std::string> (*parse_name)(std::string_view),
+          Key (*keys_of)(const std::string&, Entry&)) {
+  Key table = {.name = name, .parse_name = parse_name};
+  table.entry = [&entries, keys_of](const std::string& key) { return keys_of(key, entries[key]); };
+  for (auto& [key, entry] : entries) {
+    table.keys.push_back(keys_of(key, entry));
+  }
+  return table;
 }
 
-SectionKey TlsKeys(TlsConfig& tls) {
+Key TlsKeys(TlsConfig& tls) {
   // An address that asks for TLS gets it, whichever of the two is written first.
   const auto parse_enabled = [&tls](std::string_view text) {
     return ParseBool(text).map([&](bool enabled) { return enabled || tls.enabled; });
   };
-  return {{
-      {"enabled", Value(tls.enabled, parse_enabled, AsBool)},
-      {"ca_file", File(tls.ca_file, tls.ca_pem, ReadCertificates)},
-      {"cert_file", File(tls.cert_file, tls.cert_pem, ReadCertificates)},
-      {"key_file", File(tls.key_file, tls.key_pem, ReadPrivateKey)},
-      {"server_name", Value(tls.server_name, ParseServerName, AsText)},
-  }};
+  return {.name = "tls",
+          .keys = {Value("enabled", tls.enabled, parse_enabled),
+                   File("ca_file", tls.ca_file, tls.ca_pem, ReadCertificates),
+                   File("cert_file", tls.cert_file, tls.cert_pem, ReadCertificates),
+                   File("key_file", tls.key_file, tls.key_pem, ReadPrivateKey),
+                   Value("server_name", tls.server_name, ParseServerName)}};
 }
 
-SectionKey HeaderKeys(HeaderConfig& header) {
-  const auto once = [&header](ValueKey key) {
+Key HeaderKeys(const std::string& name, HeaderConfig& header) {
+  const auto once = [&header](Key key) {
     key.set = [&header, set = key.set](std::string_view text) -> Result<> {
-      if (text.empty()) {
-        return {};
-      }
-      if (!header.value.empty()) {
+      if (!text.empty() && !header.value.empty()) {
         return Fail(v1::REASON_INVALID_REQUEST, "give a header a value or a file, not both.");
       }
-      return set(text);
+      return text.empty() ? Result<>() : set(text);
     };
     return key;
   };
@@ -131,125 +104,129 @@ SectionKey HeaderKeys(HeaderConfig& header) {
     }
     return {};
   };
-  ValueKey value = Value(header.value, ParseHeaderValue, AsText);
-  value.get = [&header] {
-    return header.file.empty() ? std::optional(header.value) : std::nullopt;
-  };
+  Key value = once(Value("value", header.value, ParseHeaderValue));
+  value.text = header.file.empty() ? value.text : std::nullopt;
   value.is_secret = true;
-  const ValueKey file = File(header.file, header.value, ReadHeaderValue);
-  return {
-      .keys = {{"value", once(value)}, {"file", once(file)}}, .check = check, .shorthand = "value"};
+  const Key file = once(File("file", header.file, header.value, ReadHeaderValue));
+  return {.name = name, .keys = {value, file}, .check = check, .has_shorthand = true};
 }
 
-SectionKey UpstreamKeys(UpstreamConfig& upstream) {
+Key UpstreamKeys(UpstreamConfig& upstream) {
   const auto parse_address = [&upstream](std::string_view text) {
     upstream.tls.enabled |= AsksForTls(text);
     return ParseGrpcAddress(text);
   };
-  TableKey headers = Table(upstream.headers, ParseHeaderName, HeaderKeys);
-  headers.holds_secrets = true;
-  SectionKey section = {{
-      {"address", Value(upstream.address, parse_address, AsText)},
-      {"http_address", Value(upstream.http_address, ParseHttpAddress, AsText)},
-      {"user", Value(upstream.user, ParseUser, AsNumber)},
-      {"copy_fallback", Value(upstream.copy_fallback, ParseBool, AsBool)},
-      {"tls", TlsKeys(upstream.tls)},
-      {"headers", headers},
-  }};
-  section.check = [&upstream] { return CheckTls(upstream.tls); };
+  // An empty flag takes back the file's user.
+  Key user = Optional("user", upstream.user, ParseUser);
+  user.set = [&upstream, set = user.set](std::string_view text) {
+    upstream.user.reset();
+    return set(text);
+  };
+  Key headers = Table("headers", upstream.headers, ParseHeaderName, HeaderKeys);
+  headers.is_secret = true;
+  return {.name = "upstream",
+          .keys = {Value("address", upstream.address, parse_address),
+                   Value("http_address", upstream.http_address, ParseHttpAddress), user,
+                   Value("copy_fallback", upstream.copy_fallback, ParseBool), TlsKeys(upstream.tls),
+                   headers},
+          .check = [&upstream] { return CheckTls(upstream.tls); }};
+}
+
+Key DeviceKeys(const std::string& name, CudaDeviceConfig& device) {
+  return {.name = name,
+          .keys = {Optional("limit", device.limit, ParseGpuMemory, ExactSize),
+                   Optional("upstream_ordinal", device.upstream_ordinal, ParseCount<0>)}};
+}
+
+Key ModelKeys(const std::string& name, ModelConfig& model) {
+  return {.name = name,
+          .keys = {Optional("max_in_flight", model.max_in_flight, ParseCount<1>),
+                   Optional("max_queued", model.max_queued, ParseCount<0>),
+                   Value("end_abandoned_sequences", model.end_abandoned_sequences, ParseBool)}};
+}
+
+Key SessionQuotaKeys(const std::string& name, Quota& quota) {
+  return {.name = name,
+          .keys = {Optional("memory", quota.memory, ParseHostMemory, ExactSize),
+                   Optional("gpu_memory", quota.gpu_memory, ParseGpuMemory, ExactSize),
+                   Optional("leases", quota.leases, ParseCount<0>),
+                   Optional("requests", quota.requests, ParseCount<0>),
+                   Optional("sequences", quota.sequences, ParseCount<0>)}};
+}
+
+Key QuotaKeys(const std::string& name, Quota& quota) {
+  Key section = SessionQuotaKeys(name, quota);
+  section.keys.push_back(Optional("sessions", quota.sessions, ParseCount<0>));
   return section;
 }
 
-SectionKey TritonApiKeys(TritonApiConfig& api) {
-  return {{{"unlink_files", Value(api.unlink_files, ParseBool, AsBool)}}};
+Key LimitsKeys(LimitsConfig& limits) {
+  return {.name = "limits",
+          .keys = {QuotaKeys("total", limits.total), QuotaKeys("per_user", limits.per_user),
+                   SessionQuotaKeys("per_session", limits.per_session),
+                   Table("users", limits.users, UidInDecimal, QuotaKeys),
+                   Table("sessions", limits.sessions, AnyName, SessionQuotaKeys)}};
 }
 
-SectionKey MetricsKeys(MetricsConfig& metrics) {
-  return {{{"address", Value(metrics.address, ParseMetricsAddress, AsText)}}};
-}
-
-SectionKey DeviceKeys(CudaDeviceConfig& device) {
-  return {{
-      {"limit", Value(device.limit, ParseGpuMemory, ExactSize)},
-      {"upstream_ordinal", Value(device.upstream_ordinal, ParseCount<0>, AsNumber)},
-  }};
-}
-
-SectionKey CudaKeys(CudaConfig& cuda) {
-  return {{
-      {"limit", Value(cuda.limit, ParseGpuMemory, ExactSize)},
-      {"devices", Table(cuda.devices, ParseGpuUuid, DeviceKeys)},
-  }};
-}
-
-SectionKey ModelKeys(ModelConfig& model) {
-  return {{
-      {"max_in_flight", Value(model.max_in_flight, ParseCount<1>, AsNumber)},
-      {"max_queued", Value(model.max_queued, ParseCount<0>, AsNumber)},
-      {"end_abandoned_sequences", Value(model.end_abandoned_sequences, ParseBool, AsBool)},
-  }};
-}
-
-SectionKey SessionQuotaKeys(Quota& quota) {
-  return {{
-      {"memory", Limit(quota.memory, ParseHostMemory, ExactSize)},
-      {"gpu_memory", Limit(quota.gpu_memory, ParseGpuMemory, ExactSize)},
-      {"leases", Limit(quota.leases, ParseCount<0>, AsNumber)},
-      {"requests", Limit(quota.requests, ParseCount<0>, AsNumber)},
-      {"sequences", Limit(quota.sequences, ParseCount<0>, AsNumber)},
-  }};
-}
-
-SectionKey QuotaKeys(Quota& quota) {
-  SectionKey section = SessionQuotaKeys(quota);
-  section.keys.push_back({"sessions", Limit(quota.sessions, ParseCount<0>, AsNumber)});
-  return section;
-}
-
-SectionKey LimitsKeys(LimitsConfig& limits) {
-  return {{
-      {"total", QuotaKeys(limits.total)},
-      {"per_user", QuotaKeys(limits.per_user)},
-      {"per_session", SessionQuotaKeys(limits.per_session)},
-      {"users", Table(limits.users, UidInDecimal, QuotaKeys)},
-      {"sessions", Table(limits.sessions, AnyName, SessionQuotaKeys)},
-  }};
-}
-
-Result<> SetValueIn(const SectionKey& section, std::string_view path, std::string_view text) {
-  const size_t dot = path.find('.');
-  const auto key = std::ranges::find(section.keys, path.substr(0, dot), &Key::name);
-  Expect(key != section.keys.end(), "the path names a key");
-  if (dot == std::string_view::npos) {
-    return std::get<ValueKey>(key->content).set(text);
+std::map<std::string, Key> ValuesByPath(const Key& section, const std::string& path = "") {
+  std::map<std::string, Key> values;
+  for (const Key& key : section.keys) {
+    if (key.set) {
+      values[KeyPath(path, key.name)] = key;
+    }
+    values.merge(ValuesByPath(key, KeyPath(path, key.name)));
   }
-  return SetValueIn(std::get<SectionKey>(key->content), path.substr(dot + 1), text);
+  return values;
 }
 
 }  // namespace
 
-SectionKey KeysOf(Config& config) {
-  return {{
-      {"socket", Value(config.socket, ParseSocketPath, AsText)},
-      {"socket_group", Value(config.socket_group, ParseGroup, AsNumber)},
-      {"instance", Value(config.instance, ParseInstance, AsText)},
-      {"admin_group", Value(config.admin_group, ParseGroup, AsNumber)},
-      {"log_level", Value(config.log_level, ParseLogLevel, AsText)},
-      {"on_sigterm", Value(config.on_sigterm, ParseOnSigterm, AsAction)},
-      {"shutdown_timeout", Value(config.shutdown_timeout, ParseDuration, ExactDuration)},
-      {"resume_grace", Value(config.resume_grace, ParseDuration, ExactDuration)},
-      {"busy_poll", Value(config.busy_poll, ParseDuration, ExactDuration)},
-      {"limits", LimitsKeys(config.limits)},
-      {"upstream", UpstreamKeys(config.upstream)},
-      {"triton_api", TritonApiKeys(config.triton_api)},
-      {"metrics", MetricsKeys(config.metrics)},
-      {"cuda", CudaKeys(config.cuda)},
-      {"models", Table(config.models, AnyName, ModelKeys)},
-  }};
+Key KeysOf(Config& config) {
+  return {.keys = {
+              Value("socket", config.socket, ParseSocketPath),
+              Optional("socket_group", config.socket_group, ParseGroup),
+              Value("instance", config.instance, ParseInstance),
+              Optional("admin_group", config.admin_group, ParseGroup),
+              Value("log_level", config.log_level, ParseLogLevel),
+              Value("on_sigterm", config.on_sigterm, ParseOnSigterm, AsAction),
+              Value("shutdown_timeout", config.shutdown_timeout, ParseDuration, ExactDuration),
+              Value("resume_grace", config.resume_grace, ParseDuration, ExactDuration),
+              Value("busy_poll", config.busy_poll, ParseDuration, ExactDuration),
+              LimitsKeys(config.limits),
+              UpstreamKeys(config.upstream),
+              {.name = "triton_api",
+               .keys = {Value("unlink_files", config.triton_api.unlink_files, ParseBool)}},
+              {.name = "metrics",
+               .keys = {Value("address", config.metrics.address, ParseMetricsAddress)}},
+              {.name = "cuda",
+               .keys = {Value("limit", config.cuda.limit, ParseGpuMemory, ExactSize),
+                        Table("devices", config.cuda.devices, ParseGpuUuid, DeviceKeys)}},
+              Table("models", config.models, AnyName, ModelKeys),
+          }};
 }
 
-Result<> SetValue(Config& config, std::string_view path, std::string_view text) {
-  return SetValueIn(KeysOf(config), path, text);
+std::string KeyPath(const std::string& section, const std::string& name) {
+  return section.empty() ? name : section + "." + name;
+}
+
+Result<> SetValue(Config& config, const std::string& path, std::string_view text) {
+  return ValuesByPath(KeysOf(config)).at(path).set(text);
+}
+
+std::vector<std::string> ChangedKeys(Config before, Config after) {
+  auto old_values = ValuesByPath(KeysOf(before));
+  auto new_values = ValuesByPath(KeysOf(after));
+  // A table's entry may be on one side only.
+  for (const auto& [path, key] : old_values) {
+    new_values.try_emplace(path);
+  }
+  std::vector<std::string> paths;
+  for (const auto& [path, key] : new_values) {
+    if (key.text != old_values[path].text || key.contents != old_values[path].contents) {
+      paths.push_back(path);
+    }
+  }
+  return paths;
 }
 
 }  // namespace tensorlease::daemon

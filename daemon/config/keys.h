@@ -1,12 +1,11 @@
 // The tree of settings. Each key is declared once, bound to its member of a Config, and the file's
-// reader, the flags and `check-config` all walk that tree.
+// reader, the flags, `check-config` and a reload all walk that tree.
 #pragma once
 
 #include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <variant>
 #include <vector>
 
 #include "base/result.h"
@@ -14,49 +13,42 @@
 
 namespace tensorlease::daemon {
 
-// What is printed in place of a secret.
-inline constexpr std::string_view kHidden = "(hidden)";
+// A value, a section of fixed keys, or a table of like sections under names that the user picks.
+struct Key {
+  std::string name;
 
-struct Key;
-
-struct ValueKey {
+  // Only a value has this.
   std::function<Result<>(std::string_view text)> set;
-  // Text that `set` reads back the same, or nothing if the value is unset.
-  std::function<std::optional<std::string>()> get;
-  // Whether the value must never be printed.
-  bool is_secret = false;
-  // What the file that the value names held, for a value that is a path.
-  const std::string* contents = nullptr;
-};
+  // The value when the tree was made, as `set` reads it. Nothing if it was unset.
+  std::optional<std::string> text;
+  // What the file held, for a value that is a path.
+  std::string contents;
 
-struct SectionKey {
+  // A section's keys, or a table's entries.
   std::vector<Key> keys;
   // If set, checks the keys against each other once all are read.
   std::function<Result<>()> check;
-  // If set, one value may stand in place of the section, and goes to the key of this name.
-  std::string shorthand;
-};
+  // Whether one value may stand in place of the section, and goes to its first key.
+  bool has_shorthand = false;
 
-// Sections of one form under names that the user picks, such as those of models.
-struct TableKey {
-  // Checks a name, and gives its usual spelling.
+  // Only a table has these. One gives a name's usual spelling, and one adds the entry if it is new.
   std::function<Result<std::string>(std::string_view text)> parse_name;
-  // Adds the entry if it is new.
-  std::function<SectionKey(const std::string& name)> entry;
-  std::function<std::vector<std::string>()> names;
-  // Whether errors must not quote what is written in it.
-  bool holds_secrets = false;
-};
+  std::function<Key(const std::string& name)> entry;
 
-struct Key {
-  std::string name;
-  std::variant<ValueKey, SectionKey, TableKey> content;
+  // Such a value is never printed, and errors quote nothing that is written in such a table.
+  bool is_secret = false;
 };
 
 // `config` must outlive the result.
-SectionKey KeysOf(Config& config);
+Key KeysOf(Config& config);
 
-// Sets the value at a path such as "upstream.address", which must exist.
-Result<> SetValue(Config& config, std::string_view path, std::string_view text);
+// The path of a key, such as "upstream.address", given that of its section.
+std::string KeyPath(const std::string& section, const std::string& name);
+
+// The path must exist.
+Result<> SetValue(Config& config, const std::string& path, std::string_view text);
+
+// The paths of the keys whose values differ, or whose files do.
+std::vector<std::string> ChangedKeys(Config before, Config after);
 
 }  // namespace tensorlease::daemon

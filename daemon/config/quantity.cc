@@ -64,6 +64,8 @@ Failure NotA(std::string_view kind, std::string_view text, std::string_view advi
   return Fail(v1::REASON_INVALID_REQUEST, "{} is not {}. {}", Quoted(text), kind, advice);
 }
 
+// Sizes and times share one reader. CLI11's rounds a size with a fraction to six digits, and absl's
+// knows no days, spaces or spelled-out units.
 struct Measure {
   std::string_view kind;
   std::string_view examples;

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "base/log.h"
-#include "config/changes.h"
+#include "config/keys.h"
 #include "memory/host_limit.h"
 
 namespace tensorlease::daemon {

@@ -68,6 +68,10 @@ def test_flags_override_the_file(effective):
     """)
 
 
+def test_an_empty_flag_takes_back_the_files_user(effective):
+    assert effective("upstream: {user: 7}", "--upstream-user", "") == effective("")
+
+
 @pytest.mark.parametrize(
     ("flags", "file", "variable", "expected"),
     [

@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "config/address.h"
-#include "config/changes.h"
 #include "config/config_file.h"
+#include "config/keys.h"
 #include "config/quantity.h"
 #include "config/values.h"
 
