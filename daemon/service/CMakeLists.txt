@@ -5,7 +5,7 @@ pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
 tensorlease_layer(service
   SOURCES
     earlier_runs.cc file_keeper.cc live_config.cc metrics.cc metrics_server.cc serve.cc service.cc
-    status_line.cc systemd.cc
+    systemd.cc
   PUBLIC tensorlease_base
   PRIVATE
     tensorlease_api tensorlease_cuda tensorlease_memory tensorlease_state

@@ -78,13 +78,6 @@ class Signals {
   int last_ = 0;
 };
 
-void ServeUntilSignal(Loop& loop, Signals& signals, Service& service) {
-  signals.OnHangUp([&service] { service.Reload(); });
-  service.AnnounceReady();
-  loop.Run();
-  signals.OnHangUp(nullptr);
-}
-
 Result<ListeningSocket> TakeOrBind(const std::string& path, ActivatedSockets& activated,
                                    const Config& config) {
   if (activated.contains(path)) {
@@ -138,7 +131,10 @@ Result<> ServeAlone(Loop& loop, Signals& signals, LiveConfig& live_config,
   if (listening) {
     service.Adopt(saved);
     Log(Severity::kInfo, "tensorlease {} serves {}", TENSORLEASE_VERSION, config.socket);
-    ServeUntilSignal(loop, signals, service);
+    signals.OnHangUp([&service] { service.Reload(); });
+    service.AnnounceReady();
+    loop.Run();
+    signals.OnHangUp(nullptr);
     Log(Severity::kInfo, "{}", signals.AskForHandOver(config) ? "handing over" : "stopping");
   }
   if (signals.AskForHandOver(config)) {

@@ -11,7 +11,6 @@
 #include "base/text.h"
 #include "memory/clients_file.h"
 #include "service/metrics_server.h"
-#include "service/status_line.h"
 
 namespace tensorlease::daemon {
 
@@ -41,7 +40,7 @@ Service::Service(const Parts& parts)
       triton_api_(inferences_),
       lane_(loop_, router_),
       grpc_(loop_, router_, triton_api_),
-      supervisor_(loop_, [this] { return StatusLine(BriefReport()); }) {}
+      supervisor_(loop_, [this] { return BriefReport(); }) {}
 
 void Service::Adopt(const SavedItems& items) {
   const std::vector<saved::Session> sessions = broker_.Adopt(items);
@@ -117,7 +116,7 @@ void Service::FinishRequests(TimePoint started_by) {
   const auto have_finished = [&] {
     return broker_.ModelsInUse(TimePoint::min(), started_by).empty();
   };
-  if (!RunUntil(have_finished, config_.shutdown_timeout)) {
+  if (!RunUntil(loop_, have_finished, config_.shutdown_timeout)) {
     Log(Severity::kWarning,
         "requests are still running after {}: Triton keeps their regions until the next start",
         FormatDuration(config_.shutdown_timeout));
@@ -127,7 +126,7 @@ void Service::FinishRequests(TimePoint started_by) {
 
 void Service::StopStreams(TimePoint started_by) {
   broker_.StopStreams(started_by);
-  RunUntil([&] { return !broker_.HasStreams(started_by); }, 4s);
+  RunUntil(loop_, [&] { return !broker_.HasStreams(started_by); }, 4s);
 }
 
 // New requests wait until those in flight have finished. If that takes long, only the ones to the
@@ -147,9 +146,9 @@ void Service::PauseRequests(TimePoint started_after) {
     broker_.Held().HoldOnly(slow_models);
     return none;
   };
-  while (loop_.Now() < deadline && RunUntil(only_quick_ones_run, deadline - loop_.Now())) {
+  while (loop_.Now() < deadline && RunUntil(loop_, only_quick_ones_run, deadline - loop_.Now())) {
     broker_.Held().HoldAll();
-    if (RunUntil(have_finished, kLongestPause)) {
+    if (RunUntil(loop_, have_finished, kLongestPause)) {
       return;
     }
   }
@@ -162,7 +161,7 @@ void Service::FinishRecentRequests(TimePoint started_after) {
     const TimePoint from = std::max<TimePoint>(started_after, loop_.Now() - kRecent);
     return broker_.ModelsInUse(from, TimePoint::max()).empty();
   };
-  RunUntil(have_finished, kRecent);
+  RunUntil(loop_, have_finished, kRecent);
 }
 
 void Service::RefuseNewWork() {
@@ -173,7 +172,7 @@ void Service::RefuseNewWork() {
 // The wait is for Triton to answer a few calls, and is bounded in case it hangs.
 void Service::TakeCanaryBack() {
   triton_.Retire([this] { retired_ = true; });
-  RunUntil([this] { return retired_; }, 2s);
+  RunUntil(loop_, [this] { return retired_; }, 2s);
 }
 
 // Clients wait from the first refusal until the next daemon serves, so it comes as late as it can.
@@ -187,13 +186,13 @@ void Service::PrepareHandOver() {
   StopStreams(TimePoint::max());
   broker_.EndGpuLeases();
   // What is not done in a moment, the next daemon does.
-  RunUntil([this] { return !broker_.NeedsUpstream(); }, 200ms);
+  RunUntil(loop_, [this] { return !broker_.NeedsUpstream(); }, 200ms);
   broker_.SendNoMoreEnds();
-  RunUntil([this] { return !broker_.NeedsUpstreamToHandOver(); }, 3s);
+  RunUntil(loop_, [this] { return !broker_.NeedsUpstreamToHandOver(); }, 3s);
   TakeCanaryBack();
   lane_.Seal();
   // A client that does not read its answers is not waited for long.
-  RunUntil([this] { return loop_.Idle() && lane_.IsFlushed() && grpc_.IsFlushed(); }, 2s);
+  RunUntil(loop_, [this] { return loop_.Idle() && lane_.IsFlushed() && grpc_.IsFlushed(); }, 2s);
   broker_.SaveForNextDaemon();
 }
 
@@ -202,29 +201,29 @@ void Service::Stop() {
   RefuseNewWork();
   FinishRequests(TimePoint::max());
   broker_.EndAllSessions();
-  RunUntil([this] { return !broker_.NeedsUpstream(); }, 3s);
+  RunUntil(loop_, [this] { return !broker_.NeedsUpstream(); }, 3s);
   TakeCanaryBack();
 
   triton_.Close();
   broker_.Exit();
   // The last answers get a moment to go out.
-  RunUntil([this] { return !grpc_.HasCalls() && grpc_.IsFlushed(); }, 200ms);
+  RunUntil(loop_, [this] { return !grpc_.HasCalls() && grpc_.IsFlushed(); }, 200ms);
   lane_.Close();
   grpc_.Close();
   const auto all_closed = [this] {
     return retired_ && broker_.Idle() && triton_.Idle() && loop_.Idle();
   };
-  Expect(RunUntil(all_closed, 60s), "with every call broken, nothing is left to wait for");
+  Expect(RunUntil(loop_, all_closed, 60s), "with every call broken, nothing is left to wait for");
 }
 
-bool Service::RunUntil(Function<bool()> condition, Duration limit) {
-  const TimePoint deadline = loop_.Now() + limit;
+bool RunUntil(Loop& loop, Function<bool()> condition, Duration limit) {
+  const TimePoint deadline = loop.Now() + limit;
   while (!condition()) {
-    if (loop_.Now() >= deadline) {
+    if (loop.Now() >= deadline) {
       return false;
     }
-    const Timer pause = loop_.After(std::chrono::milliseconds(2), [this] { loop_.Stop(); });
-    loop_.Run();
+    const Timer pause = loop.After(std::chrono::milliseconds(2), [&loop] { loop.Stop(); });
+    loop.Run();
   }
   return true;
 }

@@ -21,6 +21,9 @@ inline std::string LanePath(const Config& config) {
   return config.socket + ".lane";
 }
 
+// Runs the loop until the condition holds, and returns false if the limit passes first.
+bool RunUntil(Loop& loop, Function<bool()> condition, Duration limit);
+
 class Service {
  public:
   struct Parts {
@@ -70,8 +73,6 @@ class Service {
   void TakeCanaryBack();
   v1::GetStatusResponse Report(const Caller& caller, bool brief) const;
   v1::GetStatusResponse BriefReport() const;
-  // Runs the loop until the condition holds, and returns false if the limit passes first.
-  bool RunUntil(Function<bool()> condition, Duration limit);
 
   Loop& loop_;
   LiveConfig& live_config_;

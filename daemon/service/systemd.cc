@@ -1,5 +1,6 @@
 #include "service/systemd.h"
 
+#include <fmt/format.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <systemd/sd-daemon.h>
@@ -42,6 +43,36 @@ std::filesystem::path Resolved(const std::string& path) {
   return error ? std::filesystem::path(path) : resolved;
 }
 
+std::string Counted(uint64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string Describe(const v1::UpstreamStatus& upstream) {
+  if (!upstream.problem().empty()) {
+    return upstream.problem();
+  }
+  return upstream.ready() ? fmt::format("Triton at {} is ready", upstream.address())
+                          : fmt::format("Waiting for Triton at {}", upstream.address());
+}
+
+// "Triton at localhost:8001 is ready; 3 sessions, 12 leases, 96 MiB of 2 GiB".
+std::string StatusLine(const v1::GetStatusResponse& status) {
+  std::string line = fmt::format("{}; {}, {}", Describe(status.upstream()),
+                                 Counted(status.session_count(), "session"),
+                                 Counted(status.lease_count(), "lease"));
+  for (const v1::MemoryStatus& memory : status.memory()) {
+    if (memory.name() == "host") {
+      line +=
+          fmt::format(", {} of {}", FormatBytes(memory.leased_bytes() + memory.draining_bytes()),
+                      FormatBytes(memory.limit_bytes()));
+    }
+  }
+  if (!status.warnings().empty()) {
+    line += fmt::format("; {}: see tensorlease status", Counted(status.warnings_size(), "warning"));
+  }
+  return line;
+}
+
 }  // namespace
 
 Result<ActivatedSockets> TakeActivatedSockets(std::span<const std::string> paths) {
@@ -67,9 +98,9 @@ Result<ActivatedSockets> TakeActivatedSockets(std::span<const std::string> paths
   return sockets;
 }
 
-Supervisor::Supervisor(Scheduler& scheduler, Function<std::string()> describe)
+Supervisor::Supervisor(Scheduler& scheduler, Function<v1::GetStatusResponse()> report)
     : scheduler_(scheduler),
-      describe_(std::move(describe)),
+      report_(std::move(report)),
       reporting_(std::getenv("NOTIFY_SOCKET") != nullptr),
       watchdog_period_(WatchdogPeriod()) {
   if (watchdog_period_ > Duration::zero()) {
@@ -106,7 +137,7 @@ void Supervisor::FeedWatchdog() {
 void Supervisor::RefreshStatus() {
   // systemd drops a message of over 4 KiB, and a line break would start another assignment.
   constexpr size_t kLongest = 1024;
-  const std::string status = Abridged(Printable(describe_()), kLongest);
+  const std::string status = Abridged(Printable(StatusLine(report_())), kLongest);
   if (status != std::exchange(status_, status)) {
     Notify("STATUS=" + status);
   }

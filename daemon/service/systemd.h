@@ -20,8 +20,8 @@ Result<ActivatedSockets> TakeActivatedSockets(std::span<const std::string> paths
 // Reports the daemon's state. The watchdog is fed from the scheduler, so it bites when that hangs.
 class Supervisor {
  public:
-  // `describe` gives the line that `systemctl status` shows.
-  Supervisor(Scheduler& scheduler, Function<std::string()> describe);
+  // `report` gives the figures for the line that `systemctl status` shows.
+  Supervisor(Scheduler& scheduler, Function<v1::GetStatusResponse()> report);
 
   // Started, or done reloading.
   void Ready();
@@ -34,7 +34,7 @@ class Supervisor {
   void RefreshStatus();
 
   Scheduler& scheduler_;
-  Function<std::string()> describe_;
+  Function<v1::GetStatusResponse()> report_;
   // Whether anyone listens, and the daemon is not stopping.
   bool reporting_;
   Duration watchdog_period_;
