@@ -1,7 +1,7 @@
 #include <cstdio>
 
 #include "cli/commands.h"
-#include "cli/output_files.h"
+#include "cli/terminal.h"
 #include "config/config_file.h"
 #include "memory/host_limit.h"
 

@@ -7,6 +7,7 @@
 
 #include "base/result.h"
 #include "cli/settings.h"
+#include "cli/status_screen.h"
 
 namespace tensorlease::daemon {
 
@@ -25,31 +26,28 @@ inline Exit ExitFor(const Error& error) {
   return down ? Exit::kUnreachable : Exit::kFailure;
 }
 
-inline constexpr const char* kStatusTimeout = "5s";
+inline constexpr Duration kStatusTimeout = std::chrono::seconds(5);
 
 struct StatusOptions {
   std::optional<std::string> socket;
   bool json = false;
-  bool all = false;
   bool watch = false;
-  std::string interval = "1s";
-  std::string timeout = kStatusTimeout;
-  std::vector<std::string> pids;
-  std::vector<std::string> users;
-  std::vector<std::string> sessions;
+  Duration interval = std::chrono::seconds(1);
+  Duration timeout = kStatusTimeout;
+  StatusView view;
 };
 
 struct HealthOptions {
   std::optional<std::string> socket;
   // Otherwise it asks whether the daemon is ready.
   bool live = false;
-  std::string timeout = kStatusTimeout;
+  Duration timeout = kStatusTimeout;
 };
 
 struct DoctorOptions {
   SettingFlags settings;
   // Who to run the checks as.
-  std::optional<std::string> user;
+  std::optional<uint32_t> user;
   bool gpu = false;
 };
 
@@ -76,7 +74,8 @@ struct InferOptions {
   std::vector<std::string> inputs;
   // Empty, all of them.
   std::vector<std::string> outputs;
-  std::optional<std::string> timeout;
+  // Zero is never.
+  Duration timeout = {};
   // Without it, the outputs are printed.
   std::optional<std::string> save_folder;
 };

@@ -14,14 +14,18 @@ namespace {
 
 using Stub = v1::TensorLeaseService::Stub;
 
-// The daemon enforces a request's timeout. This deadline is for a daemon that has hung.
+constexpr uint64_t kChunkSize = uint64_t{2} << 20;
+
+// Zero is for ever.
 void GiveUpAfter(grpc::ClientContext& context, Duration wait) {
-  context.set_deadline(std::chrono::system_clock::now() + wait);
+  if (wait != Duration::zero()) {
+    context.set_deadline(std::chrono::system_clock::now() + wait);
+  }
 }
 
-std::optional<Duration> LongestWait(uint64_t timeout_us) {
-  return timeout_us == 0 ? std::nullopt
-                         : std::optional(DurationFromMicros(timeout_us) + kCallTimeout);
+// The daemon enforces a request's timeout. This wait is for a daemon that has hung.
+Duration LongestWait(uint64_t timeout_us) {
+  return timeout_us == 0 ? Duration::zero() : DurationFromMicros(timeout_us) + kCallTimeout;
 }
 
 }  // namespace
@@ -32,6 +36,7 @@ struct Connection::Channel {
   std::unique_ptr<Stub> stub;
   grpc::ClientContext session_context;
   std::unique_ptr<grpc::ClientReader<v1::OpenSessionResponse>> session;
+  std::string token;
 
   ~Channel() { session_context.TryCancel(); }
 
@@ -63,11 +68,9 @@ struct Connection::Channel {
   template <typename Request, typename Response>
   Result<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                      Response*),
-                        const Request& request, std::optional<Duration> wait) const {
+                        const Request& request, Duration wait = kCallTimeout) const {
     grpc::ClientContext context;
-    if (wait) {
-      GiveUpAfter(context, *wait);
-    }
+    GiveUpAfter(context, wait);
     Response response;
     const grpc::Status status = (*stub.*method)(&context, request, &response);
     if (!status.ok()) {
@@ -94,17 +97,6 @@ Result<Connection> Connection::Open(const std::optional<std::string>& socket_fla
   return Connection(std::move(channel));
 }
 
-Result<std::string> Connection::OpenSession(const std::string& name) {
-  v1::OpenSessionRequest request;
-  request.set_name(name);
-  channel_->session = channel_->stub->OpenSession(&channel_->session_context, request);
-  v1::OpenSessionResponse first;
-  if (!channel_->session->Read(&first)) {
-    return channel_->Explain(channel_->session->Finish(), channel_->session_context);
-  }
-  return first.opened().session();
-}
-
 Result<v1::GetStatusResponse> Connection::GetStatus(Detail detail, Duration timeout) {
   constexpr Duration kForAStoppedDaemon = std::chrono::milliseconds(500);
   v1::GetStatusRequest request;
@@ -124,7 +116,7 @@ Result<> Connection::AskTriton(Duration timeout) {
 }
 
 Result<v1::RevokeResponse> Connection::Revoke(const v1::RevokeRequest& request) {
-  return channel_->Call(&Stub::Revoke, request, kCallTimeout);
+  return channel_->Call(&Stub::Revoke, request);
 }
 
 Result<v1::ListModelsResponse> Connection::ListModels() {
@@ -143,46 +135,85 @@ Result<v1::DescribeModelResponse> Connection::DescribeModel(const std::string& m
   return channel_->Call(&Stub::DescribeModel, request, LongestWait(request.timeout_us()));
 }
 
-Result<v1::LeaseResponse> Connection::Lease(const v1::LeaseRequest& request) {
-  return channel_->Call(&Stub::Lease, request, LongestWait(request.timeout_us()));
-}
-
-Result<v1::ReleaseResponse> Connection::Release(const v1::ReleaseRequest& request) {
-  return channel_->Call(&Stub::Release, request, kCallTimeout);
-}
-
-Result<v1::WriteResponse> Connection::Write(const v1::WriteRequest& request) {
-  return channel_->Call(&Stub::Write, request, kCallTimeout);
-}
-
-Result<v1::ReadResponse> Connection::Read(const v1::ReadRequest& request) {
-  return channel_->Call(&Stub::Read, request, kCallTimeout);
-}
-
-Result<v1::InferResponse> Connection::Infer(const v1::InferRequest& request) {
-  return channel_->Call(&Stub::Infer, request, LongestWait(request.timeout_us()));
-}
-
-Result<> Connection::InferStream(v1::InferRequest request,
-                                 const std::function<Result<>(const v1::InferResponse&)>& receive) {
-  grpc::ClientContext context;
-  if (const auto wait = LongestWait(request.timeout_us())) {
-    GiveUpAfter(context, *wait);
+Result<> Connection::OpenSession(const std::string& name) {
+  v1::OpenSessionRequest request;
+  request.set_name(name);
+  channel_->session = channel_->stub->OpenSession(&channel_->session_context, request);
+  v1::OpenSessionResponse first;
+  if (!channel_->session->Read(&first)) {
+    return channel_->Explain(channel_->session->Finish(), channel_->session_context);
   }
+  channel_->token = first.opened().session();
+  return {};
+}
+
+Result<v1::LeaseInfo> Connection::Lease(uint64_t byte_size, v1::MemoryKind kind, Duration timeout) {
+  v1::LeaseRequest request;
+  request.set_session(channel_->token);
+  request.set_byte_size(byte_size);
+  request.mutable_placement()->set_memory(kind);
+  request.set_timeout_us(timeout.count());
+  const auto leased = channel_->Call(&Stub::Lease, request, LongestWait(request.timeout_us()));
+  RETURN_IF_ERROR(leased);
+  return leased->leases().at(0);
+}
+
+Result<v1::ReleaseResponse> Connection::Release(uint64_t lease_id) {
+  v1::ReleaseRequest request;
+  request.set_session(channel_->token);
+  request.set_lease_id(lease_id);
+  return channel_->Call(&Stub::Release, request);
+}
+
+Result<> Connection::Write(uint64_t lease_id, std::string_view bytes) {
+  v1::WriteRequest request;
+  request.set_session(channel_->token);
+  request.set_lease_id(lease_id);
+  for (uint64_t offset = 0; offset < bytes.size(); offset += kChunkSize) {
+    request.set_offset(offset);
+    request.set_data(std::string(bytes.substr(offset, kChunkSize)));
+    RETURN_IF_ERROR(channel_->Call(&Stub::Write, request));
+  }
+  return {};
+}
+
+Result<std::string> Connection::Read(const v1::Slice& slice) {
+  v1::ReadRequest request;
+  request.set_session(channel_->token);
+  request.mutable_slice()->set_lease_id(slice.lease_id());
+  std::string bytes;
+  bytes.reserve(slice.byte_size());
+  for (uint64_t offset = 0; offset < slice.byte_size(); offset += kChunkSize) {
+    request.mutable_slice()->set_offset(slice.offset() + offset);
+    request.mutable_slice()->set_byte_size(std::min(kChunkSize, slice.byte_size() - offset));
+    const auto chunk = channel_->Call(&Stub::Read, request);
+    RETURN_IF_ERROR(chunk);
+    bytes += chunk->data();
+  }
+  return bytes;
+}
+
+Result<> Connection::Infer(v1::InferRequest request, bool decoupled,
+                           const std::function<Result<>(v1::InferResponse&)>& receive) {
+  request.set_session(channel_->token);
+  const Duration wait = LongestWait(request.timeout_us());
+  if (!decoupled) {
+    auto response = channel_->Call(&Stub::Infer, request, wait);
+    return response.and_then(receive);
+  }
+  grpc::ClientContext context;
+  GiveUpAfter(context, wait);
   v1::InferStreamRequest wrapped;
   *wrapped.mutable_request() = std::move(request);
   const auto stream = channel_->stub->InferStream(&context, wrapped);
-  v1::InferStreamResponse next;
-  while (stream->Read(&next)) {
-    if (Result<> received = receive(next.response()); !received) {
+  for (v1::InferStreamResponse next; stream->Read(&next);) {
+    if (Result<> received = receive(*next.mutable_response()); !received) {
       context.TryCancel();
       return received;
     }
   }
-  if (const grpc::Status status = stream->Finish(); !status.ok()) {
-    return channel_->Explain(status, context);
-  }
-  return {};
+  const grpc::Status status = stream->Finish();
+  return status.ok() ? Result<>() : channel_->Explain(status, context);
 }
 
 }  // namespace tensorlease::daemon

@@ -23,9 +23,6 @@ class Connection {
   // Finds the socket as FindSocket does.
   static Result<Connection> Open(const std::optional<std::string>& socket_flag);
 
-  // Gives the token of a session that lasts as long as this connection. Call it at most once.
-  Result<std::string> OpenSession(const std::string& name);
-
   Result<v1::GetStatusResponse> GetStatus(Detail detail, Duration timeout);
   // Has the daemon ask Triton whether it is there. The error says why it is not.
   Result<> AskTriton(Duration timeout);
@@ -33,15 +30,19 @@ class Connection {
   Result<v1::ListModelsResponse> ListModels();
   Result<v1::DescribeModelResponse> DescribeModel(const std::string& model,
                                                   const std::string& version, Duration timeout);
-  Result<v1::LeaseResponse> Lease(const v1::LeaseRequest& request);
-  Result<v1::ReleaseResponse> Release(const v1::ReleaseRequest& request);
-  Result<v1::WriteResponse> Write(const v1::WriteRequest& request);
-  Result<v1::ReadResponse> Read(const v1::ReadRequest& request);
-  Result<v1::InferResponse> Infer(const v1::InferRequest& request);
+
+  // The calls below need it. The session and its leases last as long as this connection.
+  Result<> OpenSession(const std::string& name);
+
+  Result<v1::LeaseInfo> Lease(uint64_t byte_size, v1::MemoryKind kind, Duration timeout = {});
+  Result<v1::ReleaseResponse> Release(uint64_t lease_id);
+  // These two go through the socket, so they need no access to the daemon's /dev/shm.
+  Result<> Write(uint64_t lease_id, std::string_view bytes);
+  Result<std::string> Read(const v1::Slice& slice);
 
   // Hands over each response as it arrives. If `receive` fails, the request is cancelled.
-  Result<> InferStream(v1::InferRequest request,
-                       const std::function<Result<>(const v1::InferResponse&)>& receive);
+  Result<> Infer(v1::InferRequest request, bool decoupled,
+                 const std::function<Result<>(v1::InferResponse&)>& receive);
 
  private:
   // Keeps gRPC's headers, which are slow to compile, out of this one.

@@ -43,11 +43,6 @@ std::string ExplainNoPermission(const std::string& socket_path) {
                      Quoted(name), name, UserName(geteuid()));
 }
 
-std::string UnitOf(const std::string& socket_path) {
-  const auto instance = PackagedInstance::OfSocket(socket_path);
-  return instance ? instance->Unit() : "tensorlease";
-}
-
 Failure CannotConnect(const std::string& path, int error) {
   switch (error) {
     case ENOENT:
@@ -57,7 +52,7 @@ Failure CannotConnect(const std::string& path, int error) {
                   "{}` or `tensorlease serve`, or name its socket with --socket or "
                   "TENSORLEASE_SOCKET.",
                   error == ENOENT ? "there is no socket at" : "nothing listens on", Quoted(path),
-                  UnitOf(path));
+                  PackagedInstance::OfSocket(path).value_or(PackagedInstance()).Unit());
     case EACCES:
     case EPERM: {
       Failure failure = Fail(kUnavailable, "no permission to connect to {} as user {}. {}",

@@ -23,18 +23,16 @@ std::optional<std::string> FindObstacle(Connection& connection, const v1::Upstre
 }  // namespace
 
 Result<Exit> RunHealth(const HealthOptions& options) {
-  auto timeout = ParseWait(options.timeout);
-  RETURN_IF_ERROR(timeout);
   auto connection = Connection::Open(options.socket);
   RETURN_IF_ERROR(connection);
   // gRPC's own health service would not do: its threads answer even when the loop is stuck.
-  auto status = connection->GetStatus(Detail::kBrief, *timeout);
+  auto status = connection->GetStatus(Detail::kBrief, options.timeout);
   RETURN_IF_ERROR(status);
   if (options.live) {
     fmt::print("live\n");
     return Exit::kSuccess;
   }
-  if (const auto obstacle = FindObstacle(*connection, status->upstream(), *timeout)) {
+  if (const auto obstacle = FindObstacle(*connection, status->upstream(), options.timeout)) {
     fmt::print("not ready: {}\n", Printable(*obstacle));
     return Exit::kFailure;
   }

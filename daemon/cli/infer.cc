@@ -5,11 +5,8 @@
 #include "cli/connection.h"
 #include "cli/elements.h"
 #include "cli/inputs.h"
-#include "cli/npy.h"
-#include "cli/output_files.h"
-#include "cli/tensor_text.h"
-#include "cli/transfer.h"
-#include "config/quantity.h"
+#include "cli/outputs.h"
+#include "cli/terminal.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -18,6 +15,7 @@ Result<v1::InferRequest> BuildRequest(const InferOptions& options, const v1::Mod
   v1::InferRequest request;
   request.set_model(model.name());
   request.set_version(ValidUtf8(options.version));
+  request.set_timeout_us(options.timeout.count());
   auto inputs = MatchInputs(options.inputs, model);
   RETURN_IF_ERROR(inputs);
   for (const InputFile& input : *inputs) {
@@ -36,62 +34,56 @@ Result<v1::InferRequest> BuildRequest(const InferOptions& options, const v1::Mod
   return request;
 }
 
-Result<> Save(const v1::Tensor& output, const std::filesystem::path& path) {
-  const NpyFile file = FormatNpy(output);
-  RETURN_IF_ERROR(SaveFile(path, file.bytes));
-  fmt::print("{}  {}{}\n", FormatHeading(output), Printable(path.string()),
-             file.pickled ? "  (load it with allow_pickle=True)" : "");
-  return {};
-}
-
-// Prints or saves an output. `suffix` tells apart the files of a decoupled model's responses.
-Result<> Deliver(const InferOptions& options, const v1::Tensor& output, std::string_view suffix) {
-  RETURN_IF_ERROR(CheckElements(output));
-  if (!options.save_folder) {
-    fmt::print("{}\n{}\n", FormatHeading(output), FormatElements(output));
-    return {};
-  }
-  const std::string name = fmt::format("{}{}.npy", FileStem(output.name()), suffix);
-  return Save(output, std::filesystem::path(*options.save_folder) / name);
-}
-
-Result<> InferOnce(Connection& connection, const v1::InferRequest& request,
-                   const InferOptions& options) {
-  auto response = connection.Infer(request);
-  RETURN_IF_ERROR(response);
-  for (v1::Tensor& output : *response->mutable_outputs()) {
-    RETURN_IF_ERROR(FetchOutput(connection, request.session(), output));
-    RETURN_IF_ERROR(Deliver(options, output, ""));
+// Moves inputs into leases until the rest fit inline, where they need no room in /dev/shm.
+Result<> LeaseLargeInputs(Connection& connection, v1::InferRequest& request) {
+  // Well below the API's limit on a request.
+  uint64_t room = uint64_t{16} << 20;
+  for (v1::Tensor& input : *request.mutable_inputs()) {
+    const uint64_t size = input.data().size();
+    if (size <= room) {
+      room -= size;
+      continue;
+    }
+    const auto lease = connection.Lease(size, v1::MEMORY_KIND_HOST);
+    RETURN_IF_ERROR(lease);
+    RETURN_IF_ERROR(connection.Write(lease->id(), input.data()));
+    input.mutable_slice()->set_lease_id(lease->id());
+    input.mutable_slice()->set_byte_size(size);
   }
   return {};
 }
 
-Result<> InferMany(Connection& connection, v1::InferRequest request, const InferOptions& options) {
-  uint64_t number = 0;
-  const auto receive = [&](const v1::InferResponse& response) -> Result<> {
-    if (!options.save_folder) {
-      fmt::print("# response {}\n", number);
+// `number` tells apart the responses of a decoupled model, and is empty for any other.
+Result<> Deliver(Connection& connection, v1::InferResponse& response, const std::string& number,
+                 const std::optional<std::string>& folder) {
+  if (!number.empty() && !folder) {
+    fmt::print("# response {}\n", number);
+  }
+  for (v1::Tensor& output : *response.mutable_outputs()) {
+    if (output.has_slice()) {
+      auto bytes = connection.Read(output.slice());
+      RETURN_IF_ERROR(bytes);
+      output.set_data(std::move(*bytes));
     }
-    for (const v1::Tensor& output : response.outputs()) {
-      RETURN_IF_ERROR(Deliver(options, output, fmt::format(".{}", number)));
+    RETURN_IF_ERROR(CheckElements(output));
+    if (folder) {
+      RETURN_IF_ERROR(SaveOutput(output, *folder, number.empty() ? "" : "." + number));
+    } else {
+      fmt::print("{}\n{}\n", FormatHeading(output), FormatElements(output));
     }
-    ++number;
-    // Whoever reads from a pipe should see each response as it comes.
-    return FlushOutput();
-  };
-  return connection.InferStream(std::move(request), receive);
+  }
+  // Whoever reads from a pipe should see each response as it comes.
+  return FlushOutput();
 }
 
 }  // namespace
 
 Result<Exit> RunInfer(const InferOptions& options) {
-  const Result<Duration> timeout = ParseDuration(options.timeout.value_or("0"));
-  RETURN_IF_ERROR(timeout);
   auto connection = Connection::Open(options.socket);
   RETURN_IF_ERROR(connection);
   auto described = connection->DescribeModel(
       options.model, options.version,
-      *timeout == Duration::zero() ? kCallTimeout : std::min(*timeout, kCallTimeout));
+      options.timeout == Duration::zero() ? kCallTimeout : std::min(options.timeout, kCallTimeout));
   RETURN_IF_ERROR(described);
   auto request = BuildRequest(options, described->model());
   RETURN_IF_ERROR(request);
@@ -99,14 +91,15 @@ Result<Exit> RunInfer(const InferOptions& options) {
     RETURN_IF_ERROR(PrepareFolder(*options.save_folder));
   }
 
-  auto session = connection->OpenSession("tensorlease infer");
-  RETURN_IF_ERROR(session);
-  request->set_session(*session);
-  request->set_timeout_us(timeout->count());
+  RETURN_IF_ERROR(connection->OpenSession("tensorlease infer"));
   RETURN_IF_ERROR(LeaseLargeInputs(*connection, *request));
-  RETURN_IF_ERROR(described->model().decoupled()
-                      ? InferMany(*connection, std::move(*request), options)
-                      : InferOnce(*connection, *request, options));
+  const bool decoupled = described->model().decoupled();
+  uint64_t count = 0;
+  const auto deliver = [&](v1::InferResponse& response) {
+    const std::string number = decoupled ? std::to_string(count++) : "";
+    return Deliver(*connection, response, number, options.save_folder);
+  };
+  RETURN_IF_ERROR(connection->Infer(std::move(*request), decoupled, deliver));
   return Exit::kSuccess;
 }
 

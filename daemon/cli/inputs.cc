@@ -4,10 +4,8 @@
 
 #include "base/datatype.h"
 #include "base/text.h"
-#include "cli/convert.h"
 #include "cli/elements.h"
 #include "cli/npy.h"
-#include "cli/npy_header.h"
 #include "cli/settings.h"
 #include "config/read_file.h"
 #include "config/spelling.h"
@@ -49,6 +47,28 @@ void FitScalar(v1::Tensor& tensor, const v1::TensorSpec& spec) {
   }
 }
 
+// Refuses the pairs of types for which a conversion would be a guess.
+Result<> CheckConvertible(const NumberType* from, const NumberType* to, v1::DataType wanted) {
+  if (from == nullptr || to == nullptr) {
+    return Fail(v1::REASON_TENSOR_MISMATCH, "it holds {}, but the model takes {}.",
+                from == nullptr ? "strings" : from->numpy_name, DataTypeName(wanted));
+  }
+  if (from->datatype == v1::DATA_TYPE_BF16) {
+    return Fail(v1::REASON_TENSOR_MISMATCH,
+                "it holds raw bytes ('V2'), but the model takes {}. Save it as {}.",
+                DataTypeName(wanted), to->numpy_name);
+  }
+  const bool may_be_bits =
+      from->datatype == v1::DATA_TYPE_UINT16 || from->datatype == v1::DATA_TYPE_INT16;
+  if (wanted == v1::DATA_TYPE_BF16 && may_be_bits) {
+    return Fail(v1::REASON_TENSOR_MISMATCH,
+                "it holds {}, which for BF16 may mean values or bit patterns. Save values as "
+                "float32, and bit patterns as array.view('V2').",
+                from->numpy_name);
+  }
+  return {};
+}
+
 }  // namespace
 
 Result<std::vector<InputFile>> MatchInputs(const std::vector<std::string>& arguments,
@@ -77,13 +97,40 @@ Result<std::vector<InputFile>> MatchInputs(const std::vector<std::string>& argum
   return inputs;
 }
 
+Result<> ConvertExactly(v1::Tensor& tensor, v1::DataType wanted) {
+  if (tensor.datatype() == wanted || tensor.data().empty()) {
+    tensor.set_datatype(wanted);
+    return {};
+  }
+  const NumberType* from = FindNumberType(tensor.datatype());
+  const NumberType* to = FindNumberType(wanted);
+  RETURN_IF_ERROR(CheckConvertible(from, to, wanted));
+  const uint64_t from_size = ElementSize(from->datatype);
+  const uint64_t to_size = ElementSize(wanted);
+  const uint64_t count = tensor.data().size() / from_size;
+  std::string data(count * to_size, '\0');
+  for (uint64_t position = 0; position < count; ++position) {
+    const ExactNumber value = from->load(&tensor.data()[position * from_size]);
+    if (!to->store(value, &data[position * to_size])) {
+      return Fail(v1::REASON_TENSOR_MISMATCH,
+                  "it holds {}, and the model takes {}, which cannot hold {} (element {}) exactly. "
+                  "If values may change, convert it to {} first.",
+                  from->numpy_name, DataTypeName(wanted), from->format(value),
+                  FormatIndex(Dimensions(tensor), position), to->numpy_name);
+    }
+  }
+  tensor.set_data(std::move(data));
+  tensor.set_datatype(wanted);
+  return {};
+}
+
 Result<v1::Tensor> LoadInput(const InputFile& input) {
   Result<v1::Tensor> tensor = ReadFile(input.path, IsNotNpy).and_then(ParseNpy);
-  if (tensor) {
-    tensor = ConvertExactly(std::move(*tensor), input.spec.datatype());
-  }
-  if (!tensor) {
-    return Blame(input.spec.name() + '=' + input.path, tensor.error());
+  const auto convert = [&](v1::Tensor& read) {
+    return ConvertExactly(read, input.spec.datatype());
+  };
+  if (const Result<> converted = tensor.and_then(convert); !converted) {
+    return Blame(input.spec.name() + '=' + input.path, converted.error());
   }
   tensor->set_name(input.spec.name());
   FitScalar(*tensor, input.spec);

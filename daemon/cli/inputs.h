@@ -18,6 +18,9 @@ struct InputFile {
 Result<std::vector<InputFile>> MatchInputs(const std::vector<std::string>& arguments,
                                            const v1::ModelInfo& model);
 
+// Gives a tensor from ParseNpy the type that a model takes, unless that would change a value.
+Result<> ConvertExactly(v1::Tensor& tensor, v1::DataType wanted);
+
 // The file's array, in the model's type.
 Result<v1::Tensor> LoadInput(const InputFile& input);
 

@@ -2,12 +2,14 @@
 #include <CLI/CLI.hpp>
 #include <cstdio>
 #include <functional>
+#include <limits>
 #include <map>
+#include <set>
 #include <sstream>
 
 #include "base/text.h"
 #include "cli/commands.h"
-#include "cli/output_files.h"
+#include "cli/terminal.h"
 #include "config/address.h"
 #include "config/keys.h"
 #include "config/quantity.h"
@@ -25,49 +27,64 @@ void Complain(std::string_view message) {
   std::fputs(line.c_str(), stderr);
 }
 
-// Makes a value that `parse` refuses a misuse, so that a typo never exits as "degraded" does.
-template <typename Parser>
-std::function<std::string(const std::string&)> ParsesWith(Parser parse) {
-  return [parse](const std::string& text) {
+Result<Duration> ParseWait(std::string_view text) {
+  Result<Duration> wait = ParseDuration(text);
+  if (wait == Duration::zero()) {
+    wait =
+        Fail(v1::REASON_INVALID_REQUEST, "{} is no time at all. Give one like 2s.", Quoted(text));
+  }
+  return wait;
+}
+
+Result<uint64_t> ParsePid(std::string_view text) {
+  return ParseWholeNumber(text, 0, std::numeric_limits<uint32_t>::max());
+}
+
+template <typename T>
+void Store(T& target, auto value) {
+  target = std::move(value);
+}
+
+template <typename T>
+void Store(std::set<T>& target, auto value) {
+  target.insert(std::move(value));
+}
+
+// A value that `parse` refuses is a misuse, so that a typo never exits as "degraded" does.
+CLI::Option* AddParsed(CLI::App& command, const char* name, const char* placeholder, auto& target,
+                       auto parse, const std::string& help) {
+  const auto store = [&target, parse](const std::string& text) {
     const auto value = parse(text);
-    return value ? std::string() : value.error().message();
+    if (!value) {
+      throw CLI::ValidationError(value.error().message());
+    }
+    Store(target, *value);
   };
+  return command.add_option(name)->description(help)->type_name(placeholder)->each(store);
 }
 
 void AddSettingFlags(CLI::App& command, const char* file_names, SettingFlags& flags) {
   command.add_option(file_names, flags.file, "A YAML file of settings, which flags override")
       ->type_name("FILE");
   for (const Override& entry : kOverrides) {
-    const auto set = [key = entry.key](const std::string& text) {
+    const auto check = [key = entry.key](const std::string& text) {
       Config scratch;
-      return SetValue(scratch, key, text);
+      return SetValue(scratch, key, text).map([&] { return text; });
     };
-    command.add_option(entry.flag, flags.overrides[entry.flag], entry.help)
-        ->type_name(entry.placeholder)
-        ->check(ParsesWith(set));
+    AddParsed(command, entry.flag, entry.placeholder, flags.overrides[entry.flag], check,
+              entry.help);
   }
 }
 
 void AddSocketFlag(CLI::App& command, std::optional<std::string>& socket) {
-  const std::string help =
-      fmt::format("The daemon's socket. Default: $TENSORLEASE_SOCKET, else\n{}", kDefaultSocket);
-  command.add_option("--socket", socket, help)
-      ->type_name("PATH")
-      ->check(ParsesWith(ParseSocketPath));
+  AddParsed(
+      command, "--socket", "PATH", socket, ParseSocketPath,
+      fmt::format("The daemon's socket. Default: $TENSORLEASE_SOCKET, else\n{}", kDefaultSocket));
 }
 
-void AddTimeoutFlag(CLI::App& command, std::string& timeout) {
-  command
-      .add_option("--timeout", timeout, "How long the daemon has to answer. Default: " + timeout)
-      ->type_name("TIME")
-      ->check(ParsesWith(ParseWait));
-}
-
-CLI::Option* AddRepeatable(CLI::App& command, const char* name, const char* placeholder,
-                           std::vector<std::string>& values, const std::string& help) {
-  return command.add_option(name, values, help + "; repeatable")
-      ->allow_extra_args(false)
-      ->type_name(placeholder);
+void AddTimeoutFlag(CLI::App& command, Duration& timeout) {
+  AddParsed(command, "--timeout", "TIME", timeout, ParseWait,
+            "How long the daemon has to answer. Default: " + FormatDuration(timeout));
 }
 
 CLI::Option* AddVersionFlag(CLI::App& command, std::string& version) {
@@ -143,17 +160,21 @@ class CommandLine {
     CLI::App& command = Add("status", "Show whether all is well, and who holds which leases",
                             [this] { return RunStatus(status_); });
     command.add_flag("--json", status_.json, "Print JSON");
-    command.add_flag("--all", status_.all, "Show every row of long tables");
+    command.add_flag("--all", status_.view.all_rows, "Show every row of long tables");
     CLI::Option* watch = command.add_flag("--watch", status_.watch, "Repeat until interrupted");
-    command.add_option("--interval", status_.interval, "Between repeats. Default: 1s")
-        ->type_name("TIME")
-        ->check(ParsesWith(ParseWait))
+    AddParsed(command, "--interval", "TIME", status_.interval, ParseWait,
+              "Between repeats. Default: 1s")
         ->needs(watch);
-    AddRepeatable(command, "--pid", "N", status_.pids, "Only the sessions of this process")
-        ->check(ParsesWith(ParsePid));
-    AddRepeatable(command, "--user", "USER", status_.users, "Only the sessions of this user")
-        ->check(ParsesWith(ParseUser));
-    AddRepeatable(command, "--session", "N|NAME", status_.sessions, "Only this session");
+    SessionFilter& filter = status_.view.filter;
+    AddParsed(command, "--pid", "N", filter.pids, ParsePid,
+              "Only the sessions of this process; repeatable")
+        ->take_all();
+    AddParsed(command, "--user", "USER", filter.uids, ParseUser,
+              "Only the sessions of this user; repeatable")
+        ->take_all();
+    command.add_option("--session", filter.sessions, "Only this session; repeatable")
+        ->allow_extra_args(false)
+        ->type_name("N|NAME");
     AddTimeoutFlag(command, status_.timeout);
     AddSocketFlag(command, status_.socket);
     command.footer("Exits with 0 if healthy, 1 if degraded, 2 if the daemon cannot be reached.");
@@ -175,9 +196,7 @@ class CommandLine {
   void AddDoctor() {
     CLI::App& command = Add("doctor", "Try each step from socket to Triton, and say what to fix",
                             [this] { return RunDoctor(doctor_); });
-    command.add_option("--as", doctor_.user, "Try as this user; needs root")
-        ->type_name("USER")
-        ->check(ParsesWith(ParseUser));
+    AddParsed(command, "--as", "USER", doctor_.user, ParseUser, "Try as this user; needs root");
     command.add_flag("--gpu", doctor_.gpu, "Try GPU memory too, and count its lack as a fault");
     AddSettingFlags(command, "--config", doctor_.settings);
     command.footer(
@@ -220,11 +239,12 @@ class CommandLine {
         ->type_name("");
     command.add_option("--save", infer_.save_folder, "Save each output there, as NAME.npy")
         ->type_name("FOLDER");
-    AddRepeatable(command, "--output", "NAME", infer_.outputs, "Ask only for this output");
+    command.add_option("--output", infer_.outputs, "Ask only for this output; repeatable")
+        ->allow_extra_args(false)
+        ->type_name("NAME");
     AddVersionFlag(command, infer_.version);
-    command.add_option("--timeout", infer_.timeout, "Give up after this long, such as 500ms or 2m")
-        ->type_name("TIME")
-        ->check(ParsesWith(ParseDuration));
+    AddParsed(command, "--timeout", "TIME", infer_.timeout, ParseDuration,
+              "Give up after this long, such as 500ms or 2m");
     AddSocketFlag(command, infer_.socket);
     command.footer("Example: tensorlease infer detector images=batch.npy --save results");
   }

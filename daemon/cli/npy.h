@@ -1,12 +1,16 @@
-// NumPy's .npy format. Both functions are pure.
+// NumPy's .npy format: a magic string, a version, a length, a Python literal of that length such as
+// {'descr': '<f4', 'fortran_order': False, 'shape': (1, 16), }, and the elements.
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 
 #include "base/result.h"
 
 namespace tensorlease::daemon {
+
+inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
 
 // Gives the array as an unnamed tensor, its bytes inline and as Triton takes them. Strings become
 // BYTES, those of Unicode as UTF-8, and raw pairs of bytes ('V2') become BF16. Safe on any input.
@@ -21,5 +25,8 @@ struct NpyFile {
 
 // For a tensor that passed CheckElements. BF16, which NumPy lacks, is widened to float32.
 NpyFile FormatNpy(const v1::Tensor& tensor);
+
+// All that precedes the elements. `descr` is their byte order, kind and size: "<f4".
+std::string FormatNpyHeader(std::string_view descr, std::span<const int64_t> shape);
 
 }  // namespace tensorlease::daemon

@@ -1,19 +1,15 @@
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <vector>
 
 #include "cli/elements.h"
 #include "cli/npy.h"
-#include "cli/npy_header.h"
 
 namespace tensorlease::daemon {
 namespace {
 
 using Strings = std::vector<std::string_view>;
-
-std::string Header(const v1::Tensor& tensor, std::string descr) {
-  return FormatNpyHeader(
-      {.descr = std::move(descr), .shape = {tensor.shape().begin(), tensor.shape().end()}});
-}
 
 // A pickle of the call numpy.reshape(numpy.array(strings, "O"), shape). The comments name its
 // opcodes, as Python's pickletools does.
@@ -41,9 +37,11 @@ NpyFile FormatStrings(const v1::Tensor& tensor) {
     ends_in_nul = ends_in_nul || string.ends_with('\0');
   }
   if (ends_in_nul || strings.size() > (tensor.data().size() + kMostPadding) / width) {
-    return {.bytes = Header(tensor, "|O") + Pickle(strings, Dimensions(tensor)), .pickled = true};
+    return {
+        .bytes = FormatNpyHeader("|O", Dimensions(tensor)) + Pickle(strings, Dimensions(tensor)),
+        .pickled = true};
   }
-  std::string bytes = Header(tensor, fmt::format("|S{}", width));
+  std::string bytes = FormatNpyHeader(fmt::format("|S{}", width), Dimensions(tensor));
   for (const std::string_view string : strings) {
     bytes += string;
     bytes.append(width - string.size(), '\0');
@@ -53,7 +51,7 @@ NpyFile FormatStrings(const v1::Tensor& tensor) {
 
 // A BF16 is the upper half of an FP32.
 NpyFile FormatWidened(const v1::Tensor& tensor) {
-  std::string bytes = Header(tensor, "<f4");
+  std::string bytes = FormatNpyHeader("<f4", Dimensions(tensor));
   for (size_t offset = 0; offset < tensor.data().size(); offset += 2) {
     bytes.append(2, '\0');
     bytes.append(tensor.data(), offset, 2);
@@ -73,7 +71,21 @@ NpyFile FormatNpy(const v1::Tensor& tensor) {
   const std::string_view code = FindNumberType(tensor.datatype())->npy_code;
   // Single bytes have no order.
   const char order = code.ends_with('1') ? '|' : '<';
-  return {Header(tensor, fmt::format("{}{}", order, code)) + tensor.data()};
+  return {FormatNpyHeader(fmt::format("{}{}", order, code), Dimensions(tensor)) + tensor.data()};
+}
+
+std::string FormatNpyHeader(std::string_view descr, std::span<const int64_t> shape) {
+  std::string text = fmt::format("{{'descr': '{}', 'fortran_order': False, 'shape': ({}{}), }}",
+                                 descr, fmt::join(shape, ", "), shape.size() == 1 ? "," : "");
+  std::string bytes(kNpyMagic);
+  bytes += {1, 0};
+  // The elements start at a multiple of 64, so that the file can be mapped.
+  constexpr size_t kAlignment = 64;
+  constexpr size_t kLengthSize = 2;
+  text.append(kAlignment - 1 - ((bytes.size() + kLengthSize + text.size()) % kAlignment), ' ');
+  text += '\n';
+  AppendUnsigned(text.size(), kLengthSize, bytes);
+  return bytes + text;
 }
 
 }  // namespace tensorlease::daemon

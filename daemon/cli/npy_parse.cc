@@ -1,6 +1,9 @@
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_replace.h>
+
 #include <algorithm>
+#include <boost/json.hpp>
 #include <boost/locale/utf.hpp>
-#include <charconv>
 #include <iterator>
 #include <vector>
 
@@ -8,14 +11,20 @@
 #include "base/text.h"
 #include "cli/elements.h"
 #include "cli/npy.h"
-#include "cli/npy_header.h"
 
 namespace tensorlease::daemon {
 namespace {
 
 namespace utf = boost::locale::utf;
 
+constexpr v1::Reason kBadFile = v1::REASON_INVALID_REQUEST;
 constexpr size_t kCodePointSize = 4;
+
+struct NpyHeader {
+  std::string descr;
+  bool fortran_order;
+  std::vector<int64_t> shape;
+};
 
 // How the file stores one element.
 struct Item {
@@ -25,6 +34,80 @@ struct Item {
   size_t word_size;
   bool big_endian;
 };
+
+std::optional<NpyHeader> ParseLiteral(std::string_view literal) {
+  namespace json = boost::json;
+  // Respelled, it is JSON. Python 2 wrote an L after a long integer.
+  const std::string text = absl::StrReplaceAll(
+      std::string(literal),
+      {{"'", "\""}, {"(", "["}, {")", "]"}, {"True", "true"}, {"False", "false"}, {"L", ""}});
+  try {
+    const json::value fields = json::parse(text, {}, {.allow_trailing_commas = true});
+    const NpyHeader header = {json::value_to<std::string>(fields.at("descr")),
+                              fields.at("fortran_order").as_bool(),
+                              json::value_to<std::vector<int64_t>>(fields.at("shape"))};
+    // NumPy's own limit.
+    constexpr size_t kMostDimensions = 64;
+    const bool is_valid = fields.as_object().size() == 3 &&
+                          header.shape.size() <= kMostDimensions &&
+                          std::ranges::all_of(header.shape, [](int64_t size) { return size >= 0; });
+    return is_valid ? std::optional(header) : std::nullopt;
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
+
+Failure NotNpy(std::string_view file) {
+  if (file.empty()) {
+    return Fail(kBadFile, "it is empty. Save an array there with numpy.save.");
+  }
+  if (file.starts_with("PK\x03\x04") || file.starts_with("PK\x05\x06")) {
+    return Fail(kBadFile,
+                "it is a zip archive, such as .npz, not a .npy file. Take one array out of it with "
+                "`unzip FILE NAME.npy`.");
+  }
+  if (file.starts_with("\x1f\x8b")) {
+    return Fail(kBadFile, "it is compressed with gzip. Unpack it with gunzip.");
+  }
+  return Fail(kBadFile, "it is not a .npy file: it starts with {}. Write one with numpy.save.",
+              Quoted(file.substr(0, 16)));
+}
+
+// Takes the header off the front of `file`.
+Result<NpyHeader> TakeHeader(std::string_view& file) {
+  if (file.empty() || !kNpyMagic.starts_with(file.substr(0, kNpyMagic.size()))) {
+    return NotNpy(file);
+  }
+  const Failure truncated =
+      Fail(kBadFile, "it is truncated: it ends within its header. Copy or save it again.");
+  if (file.size() < kNpyMagic.size() + 2) {
+    return truncated;
+  }
+  const auto major = static_cast<uint8_t>(file[kNpyMagic.size()]);
+  const auto minor = static_cast<uint8_t>(file[kNpyMagic.size() + 1]);
+  if (major < 1 || major > 3 || minor != 0) {
+    return Fail(kBadFile, "it has version {}.{} of the .npy format; 1.0, 2.0 and 3.0 are known.",
+                major, minor);
+  }
+  file.remove_prefix(kNpyMagic.size() + 2);
+  const size_t length_size = major == 1 ? 2 : 4;
+  const size_t length = LoadUnsigned(file.substr(0, length_size));
+  if (file.size() < length_size + length) {
+    return truncated;
+  }
+  const std::string_view literal = file.substr(length_size, length);
+  file.remove_prefix(length_size + length);
+  if (literal.find("'descr': [") != std::string_view::npos) {
+    return Fail(kBadFile,
+                "it holds a structured array, and a tensor has one type. Save each field to a "
+                "file of its own, as array['field'].");
+  }
+  if (const std::optional<NpyHeader> header = ParseLiteral(literal)) {
+    return *header;
+  }
+  return Fail(kBadFile, "its header is damaged: {}. Save it again with numpy.save.",
+              Quoted(literal.substr(0, literal.find_last_not_of(" \n") + 1)));
+}
 
 std::string_view AdviceOnKind(char kind) {
   switch (kind) {
@@ -51,14 +134,11 @@ Result<Item> ParseDescr(std::string_view descr) {
     return Item{type->datatype, size, size, big_endian};
   }
   const char kind = code.empty() ? '\0' : code.front();
-  if (kind == 'S' || kind == 'U') {
-    int32_t length = 0;
-    const auto parsed = std::from_chars(code.begin() + 1, code.end(), length);
-    const size_t word_size = kind == 'U' ? kCodePointSize : 1;
-    if (parsed.ec == std::errc() && parsed.ptr == code.end() && length >= 0 &&
-        length * word_size <= INT32_MAX) {
-      return Item{v1::DATA_TYPE_BYTES, length * word_size, word_size, big_endian};
-    }
+  const size_t word_size = kind == 'U' ? kCodePointSize : 1;
+  uint32_t length = 0;
+  if ((kind == 'S' || kind == 'U') && absl::SimpleAtoi(std::string(code.substr(1)), &length) &&
+      length <= INT32_MAX / word_size) {
+    return Item{v1::DATA_TYPE_BYTES, length * word_size, word_size, big_endian};
   }
   return Fail(kBadFile, "its type is {}: {}", Quoted(descr), AdviceOnKind(kind));
 }
@@ -86,26 +166,15 @@ Result<uint64_t> CountElements(const NpyHeader& header, const Item& item, size_t
 }
 
 std::string ToRowMajor(std::string_view items, const std::vector<int64_t>& shape, size_t size) {
-  // In Fortran order the first axis varies fastest.
-  std::vector<size_t> strides;
-  for (size_t stride = size; const int64_t dimension : shape) {
-    strides.push_back(stride);
-    stride *= dimension;
-  }
   std::string ordered;
   ordered.reserve(items.size());
-  std::vector<int64_t> index(shape.size());
-  size_t offset = 0;
-  while (ordered.size() < items.size()) {
-    ordered += items.substr(offset, size);
-    for (size_t axis = shape.size(); axis-- > 0;) {
-      offset += strides[axis];
-      if (++index[axis] < shape[axis]) {
-        break;
-      }
-      offset -= strides[axis] * shape[axis];
-      index[axis] = 0;
+  for (uint64_t position = 0; ordered.size() < items.size(); ++position) {
+    // In Fortran order the first axis varies fastest, and here the last.
+    uint64_t source = 0;
+    for (uint64_t rest = position, axis = shape.size(); axis-- > 0; rest /= shape[axis]) {
+      source = (source * shape[axis]) + (rest % shape[axis]);
     }
+    ordered += items.substr(source * size, size);
   }
   return ordered;
 }
@@ -148,7 +217,7 @@ Result<std::string> ToStrings(std::string_view items, uint64_t count, const Item
 }  // namespace
 
 Result<v1::Tensor> ParseNpy(std::string_view file) {
-  auto header = TakeNpyHeader(file);
+  auto header = TakeHeader(file);
   RETURN_IF_ERROR(header);
   auto item = ParseDescr(header->descr);
   RETURN_IF_ERROR(item);

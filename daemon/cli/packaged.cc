@@ -32,9 +32,4 @@ std::optional<PackagedInstance> PackagedInstance::OfSocket(const std::string& pa
   return InstanceAt(path, &PackagedInstance::Socket);
 }
 
-bool SystemdRuns() {
-  std::error_code error;
-  return std::filesystem::is_directory("/run/systemd/system", error);
-}
-
 }  // namespace tensorlease::daemon

@@ -7,10 +7,8 @@
 
 namespace tensorlease::daemon {
 
-inline constexpr const char* kPackagedUser = "tensorlease";
-
 struct PackagedInstance {
-  std::string name;
+  std::string name = "tensorlease";
 
   static std::optional<PackagedInstance> OfFile(const std::string& path);
   static std::optional<PackagedInstance> OfSocket(const std::string& path);
@@ -19,8 +17,5 @@ struct PackagedInstance {
   std::string Socket() const { return "/run/tensorlease/" + name + ".sock"; }
   std::string Unit() const { return name == "tensorlease" ? name : "tensorlease@" + name; }
 };
-
-// False in a container, which may have the package but never runs its units.
-bool SystemdRuns();
 
 }  // namespace tensorlease::daemon

@@ -2,25 +2,13 @@
 
 #include <cstdlib>
 #include <filesystem>
-#include <limits>
 
 #include "base/text.h"
 #include "config/address.h"
 #include "config/config_file.h"
 #include "config/keys.h"
-#include "config/quantity.h"
 
 namespace tensorlease::daemon {
-namespace {
-
-constexpr const char* kSocketVariable = "TENSORLEASE_SOCKET";
-
-Result<std::string> SocketFrom(std::string_view source, std::string_view text) {
-  auto path = ParseSocketPath(text);
-  return path ? path : Blame(source, path.error());
-}
-
-}  // namespace
 
 Result<Config> EffectiveConfig(const SettingFlags& flags) {
   // No flag or file can set an empty socket, so one that stays empty was not given.
@@ -52,27 +40,12 @@ bool ReadsOnlyOnce(const SettingFlags& flags) {
 }
 
 Result<std::string> FindSocket(const std::optional<std::string>& flag) {
-  if (flag) {
-    return SocketFrom("--socket", *flag);
+  const char* variable = std::getenv("TENSORLEASE_SOCKET");
+  if (!flag && (variable == nullptr || *variable == '\0')) {
+    return kDefaultSocket;
   }
-  const char* variable = std::getenv(kSocketVariable);
-  if (variable != nullptr && *variable != '\0') {
-    return SocketFrom(kSocketVariable, variable);
-  }
-  return kDefaultSocket;
-}
-
-Result<Duration> ParseWait(std::string_view text) {
-  Result<Duration> wait = ParseDuration(text);
-  if (wait == Duration::zero()) {
-    wait =
-        Fail(v1::REASON_INVALID_REQUEST, "{} is no time at all. Give one like 2s.", Quoted(text));
-  }
-  return wait;
-}
-
-Result<uint64_t> ParsePid(std::string_view text) {
-  return ParseWholeNumber(text, 0, std::numeric_limits<uint32_t>::max());
+  auto path = ParseSocketPath(flag ? *flag : variable);
+  return path ? path : Blame(flag ? "--socket" : "TENSORLEASE_SOCKET", path.error());
 }
 
 Failure Blame(std::string_view source, Error error) {

@@ -47,11 +47,6 @@ bool ReadsOnlyOnce(const SettingFlags& flags);
 // The socket that a command talks to, given its --socket.
 Result<std::string> FindSocket(const std::optional<std::string>& flag);
 
-// The value of a flag that says how long to wait.
-Result<Duration> ParseWait(std::string_view text);
-
-Result<uint64_t> ParsePid(std::string_view text);
-
 // Starts the message with the flag, variable or file that it is about.
 Failure Blame(std::string_view source, Error error);
 

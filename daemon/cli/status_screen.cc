@@ -1,13 +1,19 @@
 #include "cli/status_screen.h"
 
+#include <fmt/chrono.h>
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <climits>
+#include <ctime>
+#include <functional>
+#include <map>
 #include <vector>
 
-#include "cli/status_tables.h"
 #include "cli/status_verdict.h"
 #include "cli/status_words.h"
+#include "cli/table.h"
+#include "config/values.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -77,6 +83,139 @@ std::string Summary(const Status& status) {
   return fmt::format("{}\n", fmt::join(lines, "\n"));
 }
 
+std::string Size(uint64_t bytes) {
+  return bytes == 0 ? "0" : FormatBytes(bytes);
+}
+
+std::string Percentiles(const v1::Latency& latency) {
+  if (latency.p99_us() == 0) {
+    return "-";
+  }
+  return fmt::format("{} / {}", FormatDuration(DurationFromMicros(latency.p50_us())),
+                     FormatDuration(DurationFromMicros(latency.p99_us())));
+}
+
+std::string LastCall(const v1::SessionStatus& session) {
+  if (session.ended()) {
+    return "ended, draining";
+  }
+  if (session.awaiting_resume()) {
+    return "awaiting resume";
+  }
+  return session.idle_ms() < 1000 ? "now" : Age(session.idle_ms()) + " ago";
+}
+
+std::string Remark(const v1::LeaseStatus& lease) {
+  if (lease.shared_with() > 0) {
+    return fmt::format("borrowed {}, SHARED with {}", lease.path(),
+                       Count(lease.shared_with(), "other session"));
+  }
+  if (lease.borrowed()) {
+    return lease.path().empty() ? "borrowed" : "borrowed " + lease.path();
+  }
+  return lease.fallback_reason().empty() ? "" : "in place of a GPU: " + lease.fallback_reason();
+}
+
+// In local time, with the date if it was over half a day ago.
+std::string TimeOf(const v1::Event& event) {
+  constexpr std::time_t kHalfADay = 12 * 60 * 60;
+  const auto then = static_cast<std::time_t>(event.unix_time_ms() / 1000);
+  return std::time(nullptr) - then < kHalfADay ? fmt::format("{:%T}", fmt::localtime(then))
+                                               : fmt::format("{:%F %T}", fmt::localtime(then));
+}
+
+// Adds at most `most` rows to the heading, in falling order of weight; equals stay as they came.
+template <typename Row>
+std::string RankedTable(std::vector<Cells> table,
+                        const google::protobuf::RepeatedPtrField<Row>& rows, int most, auto weight,
+                        auto cells) {
+  std::multimap<decltype(weight(Row())), const Row*, std::greater<>> ranking;
+  for (const Row& row : rows) {
+    ranking.emplace(weight(row), &row);
+  }
+  for (int shown = 0; shown < most && !ranking.empty(); ++shown) {
+    table.push_back(cells(*ranking.extract(ranking.begin()).mapped()));
+  }
+  const std::string rest = fmt::format("... and {} more, which --all shows\n", ranking.size());
+  return rows.empty() ? "" : FormatTable(std::move(table)) + (ranking.empty() ? "" : rest);
+}
+
+std::string MemoryTable(const Status& status) {
+  std::vector<Cells> rows = {{"MEMORY", "LIMIT", "LEASED", "DRAINING", "WAITING", "REFUSED"}};
+  for (const v1::MemoryStatus& memory : status.memory()) {
+    rows.push_back({memory.name(), memory.limit_bytes() == 0 ? "none" : Size(memory.limit_bytes()),
+                    Size(memory.leased_bytes()), Size(memory.draining_bytes()),
+                    std::to_string(memory.waiting()), std::to_string(memory.refused())});
+  }
+  return status.memory().empty() ? "" : FormatTable(rows);
+}
+
+std::string ModelTable(const Status& status, int most) {
+  const auto weight = [](const v1::ModelStatus& model) {
+    return std::pair(model.requests_per_second(), model.requests());
+  };
+  const auto cells = [](const v1::ModelStatus& model) {
+    const double rate = model.requests_per_second();
+    return Cells({model.name().empty() ? "(others)" : model.name(),
+                  std::to_string(model.requests()), std::to_string(model.failures()),
+                  fmt::format("{:.{}f}/s", rate, rate > 0 && rate < 10 ? 1 : 0),
+                  Percentiles(model.daemon_time()), Percentiles(model.upstream_time())});
+  };
+  return RankedTable(
+      {{"MODEL", "REQUESTS", "FAILED", "RATE", "DAEMON P50 / P99", "TRITON P50 / P99"}},
+      status.models(), most, weight, cells);
+}
+
+std::string SessionTable(const Status& status, int most) {
+  const bool any_unit = std::ranges::any_of(
+      status.sessions(), [](const v1::SessionStatus& session) { return !session.unit().empty(); });
+  // A look-up may go over the network, and a thousand sessions may share one user.
+  std::map<uint32_t, std::string> users;
+  const auto cells = [&](const v1::SessionStatus& session) {
+    if (!users.contains(session.uid())) {
+      users[session.uid()] = UserName(session.uid());
+    }
+    return Cells({SessionLabel(session.id(), session.name()),
+                  session.pid() == 0 ? "?" : std::to_string(session.pid()), users[session.uid()],
+                  any_unit && session.unit().empty() ? "-" : session.unit(),
+                  std::to_string(session.leases()), Size(session.held_bytes()),
+                  std::to_string(session.in_flight()), std::to_string(session.sequences()),
+                  Age(session.age_ms()), LastCall(session),
+                  session.triton_api() ? "Triton API" : ""});
+  };
+  return RankedTable({{"SESSION", "PID", "USER", any_unit ? "UNIT" : "", "LEASES", "HELD",
+                       "IN FLIGHT", "SEQUENCES", "AGE", "LAST CALL"}},
+                     status.sessions(), most, std::mem_fn(&v1::SessionStatus::held_bytes), cells);
+}
+
+std::string LeaseTable(const Status& status, int most) {
+  std::map<uint64_t, std::string> session_names;
+  for (const v1::SessionStatus& session : status.sessions()) {
+    session_names[session.id()] = session.name();
+  }
+  const auto weight = [](const v1::LeaseStatus& lease) {
+    const bool unusual = lease.shared_with() > 0 || lease.state() != "leased";
+    return std::pair(unusual, lease.byte_size());
+  };
+  const auto cells = [&](const v1::LeaseStatus& lease) {
+    return Cells({std::to_string(lease.id()),
+                  SessionLabel(lease.session_id(), session_names[lease.session_id()]),
+                  ShortMemoryName(lease.memory()), Size(lease.byte_size()), lease.state(),
+                  lease.registration(), std::to_string(lease.pins()), Age(lease.age_ms()),
+                  Remark(lease)});
+  };
+  return RankedTable(
+      {{"LEASE", "SESSION", "MEMORY", "SIZE", "STATE", "REGISTRATION", "PINS", "AGE"}},
+      status.leases(), most, weight, cells);
+}
+
+std::string EventTable(const Status& status, int most) {
+  // They come newest first, whatever the wall clock did between them.
+  const auto weight = [](const v1::Event& /*event*/) { return 0; };
+  const auto cells = [](const v1::Event& event) { return Cells{TimeOf(event), event.text()}; };
+  return RankedTable({}, status.events(), most, weight, cells);
+}
+
 // Says why sessions are missing from the screen, if any are.
 std::string Omissions(const Status& status, const Status& picked, const SessionFilter& filter) {
   std::string text = !filter.PicksAll() && picked.sessions().empty() ? "No session matches.\n" : "";
@@ -92,13 +231,15 @@ std::string Omissions(const Status& status, const Status& picked, const SessionF
 
 std::string FormatStatus(const Status& status, const StatusView& view) {
   const Status picked = view.filter.Apply(status);
+  const int most_rows = view.all_rows ? INT_MAX : 20;
+  const int most_events = view.all_rows ? INT_MAX : 10;
   std::vector<std::string> blocks = {
       Summary(status),
       MemoryTable(status),
-      ModelTable(status, view.all_rows),
-      SessionTable(picked, view.all_rows) + Omissions(status, picked, view.filter),
-      LeaseTable(picked, view.all_rows),
-      EventTable(picked, view.all_rows)};
+      ModelTable(status, most_rows),
+      SessionTable(picked, most_rows) + Omissions(status, picked, view.filter),
+      LeaseTable(picked, most_rows),
+      EventTable(picked, most_events)};
   std::erase(blocks, "");
   return fmt::format("{}", fmt::join(blocks, "\n"));
 }

@@ -21,25 +21,21 @@ size_t Width(const std::string& cell) {
 
 }  // namespace
 
-void Table::AddRow(std::vector<std::string> cells) {
-  std::ranges::transform(cells, cells.begin(), Printable);
-  rows_.push_back(std::move(cells));
-}
-
-std::string Table::Format() const {
+std::string FormatTable(std::vector<Cells> rows) {
   std::vector<size_t> widths;
-  for (const auto& row : rows_) {
+  for (Cells& row : rows) {
+    std::ranges::transform(row, row.begin(), Printable);
     widths.resize(std::max(widths.size(), row.size()));
     for (size_t column = 0; column < row.size(); ++column) {
       widths[column] = std::max(widths[column], Width(row[column]));
     }
   }
   std::string text;
-  for (const auto& row : rows_) {
+  for (const Cells& row : rows) {
     std::string line;
     for (size_t column = 0; column < row.size(); ++column) {
       line += row[column];
-      line.append(widths[column] - Width(row[column]) + kGap, ' ');
+      line.append(widths[column] - Width(row[column]) + (widths[column] > 0 ? kGap : 0), ' ');
     }
     line.erase(line.find_last_not_of(' ') + 1);
     text += line + '\n';

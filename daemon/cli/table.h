@@ -5,14 +5,10 @@
 
 namespace tensorlease::daemon {
 
-// Rows of text in columns that line up. Cells may hold anyone's text: they are made printable.
-class Table {
- public:
-  void AddRow(std::vector<std::string> cells);
-  std::string Format() const;
+using Cells = std::vector<std::string>;
 
- private:
-  std::vector<std::vector<std::string>> rows_;
-};
+// In columns that line up, without those that are empty. Cells may hold anyone's text: they are
+// made printable.
+std::string FormatTable(std::vector<Cells> rows);
 
 }  // namespace tensorlease::daemon

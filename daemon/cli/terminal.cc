@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
+#include <cstdio>
 #include <cstdlib>
 
 namespace tensorlease::daemon {
@@ -50,6 +52,13 @@ std::string Redrawn(std::string_view screen) {
     end += length + 1;
   }
   return fmt::format("\x1b[H\x1b[J{}", screen.substr(0, end));
+}
+
+Result<> FlushOutput() {
+  if (std::fflush(stdout) != 0) {
+    return Fail(v1::REASON_INTERNAL, "cannot write to standard output: {}", ErrnoText(errno));
+  }
+  return {};
 }
 
 }  // namespace tensorlease::daemon

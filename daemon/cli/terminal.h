@@ -1,9 +1,11 @@
-// What the commands do differently when standard output is a terminal.
+// Standard output, and what the commands do differently when it is a terminal.
 #pragma once
 
 #include <cstdint>
 #include <string>
 #include <string_view>
+
+#include "base/result.h"
 
 namespace tensorlease::daemon {
 
@@ -17,5 +19,8 @@ std::string Highlighted(std::string_view text, Colour colour);
 
 // What replaces the terminal's content with as much of `screen` as fits.
 std::string Redrawn(std::string_view screen);
+
+// Fails if standard output does not take what was printed: a full disk, or a reader that left.
+Result<> FlushOutput();
 
 }  // namespace tensorlease::daemon

@@ -3,7 +3,6 @@
 #include "cli/npy.h"
 
 #include "cli/elements.h"
-#include "cli/npy_header.h"
 #include "target.h"
 
 namespace tensorlease::daemon {
@@ -28,14 +27,15 @@ bool RunNpy(std::string_view input) {
 
 FuzzTarget NpyTarget() {
   using std::string_literals::operator""s;
+  const auto header = [](const char* descr, const std::vector<int64_t>& shape) {
+    return FormatNpyHeader(descr, shape);
+  };
+  std::string fortran = header(">i2", {2, 3});
+  fortran.replace(fortran.find("False"), 5, "True ");
   return {.run = RunNpy,
-          .seeds = {FormatNpyHeader({.descr = "<f4", .shape = {}}) + "1234",
-                    FormatNpyHeader({.descr = "|b1", .shape = {2}}) + "\0\1"s,
-                    FormatNpyHeader({.descr = "|V2", .shape = {1}}) + "12",
-                    FormatNpyHeader({.descr = "|S2", .shape = {2}}) + "a\0bc"s,
-                    FormatNpyHeader({.descr = "<U1", .shape = {1}}) + "\xE9\0\0\0"s,
-                    FormatNpyHeader({.descr = ">i2", .fortran_order = true, .shape = {2, 3}}) +
-                        "aabbccddeeff"}};
+          .seeds = {header("<f4", {}) + "1234", header("|b1", {2}) + "\0\1"s,
+                    header("|V2", {1}) + "12", header("|S2", {2}) + "a\0bc"s,
+                    header("<U1", {1}) + "\xE9\0\0\0"s, fortran + "aabbccddeeff"}};
 }
 
 }  // namespace tensorlease::daemon

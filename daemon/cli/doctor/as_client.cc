@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <memory>
 #include <thread>
 
 #include "base/random.h"
@@ -45,123 +46,83 @@ Failure CannotMap(const std::string& path, int error) {
   return Fail(v1::REASON_MEMORY_UNAVAILABLE, "cannot map {}: {}", path, cause);
 }
 
-// One session, which takes a lease through each step.
-class Trial {
- public:
-  Trial(Checklist& list, Connection& connection, std::string session, v1::UpstreamStatus upstream)
-      : list_(list),
-        connection_(connection),
-        session_(std::move(session)),
-        upstream_(std::move(upstream)) {}
-
-  // Returns whether this process shares /dev/shm with the daemon.
-  bool TryHostMemory() {
-    const Result<v1::LeaseInfo> lease = Lease(v1::MEMORY_KIND_HOST);
-    if (!lease && upstream_.refusing() && lease.error().message().ends_with(upstream_.problem())) {
-      list_.Note("lease", "refused, for the same cause");
-      return false;
-    }
-    if (!list_.Require("lease", lease)) {
-      return false;
-    }
-    list_.Pass("lease", fmt::format("{} in {}", FormatBytes(lease->byte_size()), lease->path()));
-    const bool mapped = list_.Require("mapping", RoundTrip(*lease));
-    if (mapped) {
-      list_.Pass("mapping", "this process and the daemon read what the other wrote");
-    }
-    if (upstream_.ready()) {
-      CheckRegistration(*lease);
-    }
-    // The session's end would free it too, but would be reported as a leak.
-    list_.Require("release", Release(*lease));
-    return mapped;
+// Each side reads what the other wrote.
+Result<> Exchange(Connection& connection, const v1::LeaseInfo& lease) {
+  const Fd file(open(lease.path().c_str(), O_RDWR | O_CLOEXEC));
+  void* address =
+      file ? mmap(nullptr, kTrialBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.Get(), 0)
+           : MAP_FAILED;
+  if (address == MAP_FAILED) {
+    return CannotMap(lease.path(), errno);
   }
-
-  void TryGpuMemory() {
-    const Result<v1::LeaseInfo> lease = Lease(v1::MEMORY_KIND_CUDA);
-    if (list_.Require("gpu", lease)) {
-      list_.Pass("gpu",
-                 fmt::format("leased {} on {}", FormatBytes(lease->byte_size()), lease->device()));
-      list_.Require("release", Release(*lease));
-    }
+  const std::shared_ptr<char> mapping(static_cast<char*>(address),
+                                      [](char* start) { munmap(start, kTrialBytes); });
+  const std::string ours = fmt::format("{:016x}", RandomNumber());
+  const std::string theirs = fmt::format("{:016x}", RandomNumber());
+  std::ranges::copy(ours, mapping.get());
+  v1::Slice slice;
+  slice.set_lease_id(lease.id());
+  slice.set_byte_size(ours.size());
+  const Result<std::string> seen = connection.Read(slice);
+  RETURN_IF_ERROR(seen);
+  RETURN_IF_ERROR(connection.Write(lease.id(), theirs));
+  if (*seen != ours || std::string_view(mapping.get(), theirs.size()) != theirs) {
+    return Fail(v1::REASON_MEMORY_UNAVAILABLE,
+                "{} is another file here than in the daemon. Share /dev/shm itself, not a copy "
+                "or an overlay",
+                lease.path());
   }
+  return {};
+}
 
- private:
-  Result<v1::LeaseInfo> Lease(v1::MemoryKind kind) {
-    v1::LeaseRequest request;
-    request.set_session(session_);
-    request.set_byte_size(kTrialBytes);
-    request.mutable_placement()->set_memory(kind);
-    request.set_timeout_us(kCallTimeout.count());
-    return connection_.Lease(request).map([](const auto& leased) { return leased.leases().at(0); });
+void CheckRegistration(Checklist& list, Connection& connection, uint64_t lease_id) {
+  const Result<Status> status = connection.GetStatus(Detail::kFull, kCallTimeout);
+  if (!list.Require("registration", status)) {
+    return;
   }
-
-  Result<v1::ReleaseResponse> Release(const v1::LeaseInfo& lease) {
-    v1::ReleaseRequest request;
-    request.set_session(session_);
-    request.set_lease_id(lease.id());
-    return connection_.Release(request);
+  const auto found = std::ranges::find(status->leases(), lease_id, &v1::LeaseStatus::id);
+  const std::string state = found == status->leases().end() ? "" : found->registration();
+  if (state == "ready") {
+    list.Pass("registration", "Triton has the lease");
+  } else if (state == "copied" || !status->upstream().copying_reason().empty()) {
+    list.Note("registration", "none: the daemon copies the lease's tensors");
+  } else {
+    list.Fault("registration",
+               "Triton has not taken the lease. It is restarting, stopped or overloaded");
   }
+}
 
-  Result<> RoundTrip(const v1::LeaseInfo& lease) {
-    const Fd file(open(lease.path().c_str(), O_RDWR | O_CLOEXEC));
-    void* mapping =
-        file ? mmap(nullptr, kTrialBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.Get(), 0)
-             : MAP_FAILED;
-    if (mapping == MAP_FAILED) {
-      return CannotMap(lease.path(), errno);
-    }
-    Result<> exchanged = Exchange(lease, static_cast<char*>(mapping));
-    munmap(mapping, kTrialBytes);
-    return exchanged;
+// Returns whether this process shares /dev/shm with the daemon.
+bool CheckHostLease(Checklist& list, Connection& connection, const v1::UpstreamStatus& upstream) {
+  const auto lease = connection.Lease(kTrialBytes, v1::MEMORY_KIND_HOST, kCallTimeout);
+  if (!lease && upstream.refusing() && lease.error().message().ends_with(upstream.problem())) {
+    list.Note("lease", "refused, for the same cause");
+    return false;
   }
-
-  Result<> Exchange(const v1::LeaseInfo& lease, char* mapping) {
-    const std::string ours = fmt::format("{:016x}", RandomNumber());
-    std::ranges::copy(ours, mapping);
-    v1::ReadRequest read;
-    read.set_session(session_);
-    read.mutable_slice()->set_lease_id(lease.id());
-    read.mutable_slice()->set_byte_size(ours.size());
-    const auto seen = connection_.Read(read);
-    RETURN_IF_ERROR(seen);
-
-    v1::WriteRequest write;
-    write.set_session(session_);
-    write.set_lease_id(lease.id());
-    write.set_data(fmt::format("{:016x}", RandomNumber()));
-    RETURN_IF_ERROR(connection_.Write(write));
-    if (seen->data() != ours || std::string_view(mapping, ours.size()) != write.data()) {
-      return Fail(v1::REASON_MEMORY_UNAVAILABLE,
-                  "{} is another file here than in the daemon. Share /dev/shm itself, not a copy "
-                  "or an overlay",
-                  lease.path());
-    }
-    return {};
+  if (!list.Require("lease", lease)) {
+    return false;
   }
-
-  void CheckRegistration(const v1::LeaseInfo& lease) {
-    const Result<Status> status = connection_.GetStatus(Detail::kFull, kCallTimeout);
-    if (!list_.Require("registration", status)) {
-      return;
-    }
-    const auto found = std::ranges::find(status->leases(), lease.id(), &v1::LeaseStatus::id);
-    const std::string state = found == status->leases().end() ? "" : found->registration();
-    if (state == "ready") {
-      list_.Pass("registration", "Triton has the lease");
-    } else if (state == "copied" || !upstream_.copying_reason().empty()) {
-      list_.Note("registration", "none: the daemon copies the lease's tensors");
-    } else {
-      list_.Fault("registration",
-                  "Triton has not taken the lease. It is restarting, stopped or overloaded");
-    }
+  list.Pass("lease", fmt::format("{} in {}", FormatBytes(lease->byte_size()), lease->path()));
+  const bool mapped = list.Require("mapping", Exchange(connection, *lease));
+  if (mapped) {
+    list.Pass("mapping", "this process and the daemon read what the other wrote");
   }
+  if (upstream.ready()) {
+    CheckRegistration(list, connection, lease->id());
+  }
+  // The session's end would free it too, but would be reported as a leak.
+  list.Require("release", connection.Release(lease->id()));
+  return mapped;
+}
 
-  Checklist& list_;
-  Connection& connection_;
-  std::string session_;
-  v1::UpstreamStatus upstream_;
-};
+void CheckGpuLease(Checklist& list, Connection& connection) {
+  const auto lease = connection.Lease(kTrialBytes, v1::MEMORY_KIND_CUDA, kCallTimeout);
+  if (list.Require("gpu", lease)) {
+    list.Pass("gpu",
+              fmt::format("leased {} on {}", FormatBytes(lease->byte_size()), lease->device()));
+    list.Require("release", connection.Release(lease->id()));
+  }
+}
 
 void CheckLane(Checklist& list, const std::string& socket) {
   const std::string path = socket + ".lane";
@@ -222,16 +183,14 @@ void CheckAsClient(Checklist& list, Connection& connection, const Config& config
   CheckUpstream(list, upstream);
   CheckRegionList(list, upstream, config.upstream.tls);
 
-  const Result<std::string> session = connection.OpenSession("tensorlease doctor");
-  if (!list.Require("session", session)) {
+  if (!list.Require("session", connection.OpenSession("tensorlease doctor"))) {
     return;
   }
-  Trial trial(list, connection, *session, upstream);
-  if (trial.TryHostMemory() && status->warnings().empty()) {
+  if (CheckHostLease(list, connection, upstream) && status->warnings().empty()) {
     CheckFreeShm(list, UnusedHostBytes(*status));
   }
   if (gpu) {
-    trial.TryGpuMemory();
+    CheckGpuLease(list, connection);
   } else {
     MentionGpu(list, status->cuda_unavailable());
   }

@@ -20,6 +20,7 @@
 #include "memory/host_memory.h"
 #include "memory/shm_claim.h"
 #include "service/metrics_server.h"
+#include "service/service.h"
 #include "upstream/triton.h"
 
 namespace tensorlease::daemon {
@@ -100,46 +101,30 @@ void CheckLimits(Checklist& list, const Config& config) {
 }
 
 // Runs the daemon's own client of Triton until that has an opinion.
-class TritonTrial {
- public:
-  TritonTrial(const UpstreamConfig& config, Canary& canary)
-      : triton_(loop_, config, std::identity(), canary, [] {}) {}
-
-  Result<v1::UpstreamStatus> Run() {
-    bool interrupted = false;
-    const auto on_interrupt = loop_.WatchSignal(SIGINT, [&] { interrupted = true; });
-    const auto on_terminate = loop_.WatchSignal(SIGTERM, [&] { interrupted = true; });
-    RunUntil([&] { return interrupted || IsSettled(Upstream()); }, kCallTimeout);
-    v1::UpstreamStatus verdict = Upstream();
-
-    bool retired = false;
-    triton_.Retire([&] { retired = true; });
-    RunUntil([&] { return retired; }, 2s);
-    triton_.Close();
-    RunUntil([&] { return retired && triton_.Idle() && loop_.Idle(); }, 60s);
-    if (interrupted) {
-      return Fail(v1::REASON_CANCELLED, "interrupted before Triton had answered");
-    }
-    return verdict;
-  }
-
- private:
-  v1::UpstreamStatus Upstream() const {
+Result<v1::UpstreamStatus> TryTriton(const UpstreamConfig& config, Canary& canary) {
+  Loop loop;
+  Triton triton(loop, config, std::identity(), canary, [] {});
+  const auto upstream = [&] {
     v1::GetStatusResponse status;
-    triton_.Report(status);
+    triton.Report(status);
     return status.upstream();
-  }
+  };
+  bool interrupted = false;
+  const auto on_interrupt = loop.WatchSignal(SIGINT, [&] { interrupted = true; });
+  const auto on_terminate = loop.WatchSignal(SIGTERM, [&] { interrupted = true; });
+  RunUntil(loop, [&] { return interrupted || IsSettled(upstream()); }, kCallTimeout);
+  v1::UpstreamStatus verdict = upstream();
 
-  void RunUntil(Function<bool()> condition, Duration limit) {
-    for (const TimePoint end = loop_.Now() + limit; !condition() && loop_.Now() < end;) {
-      const Timer pause = loop_.After(5ms, [this] { loop_.Stop(); });
-      loop_.Run();
-    }
+  bool retired = false;
+  triton.Retire([&] { retired = true; });
+  RunUntil(loop, [&] { return retired; }, 2s);
+  triton.Close();
+  RunUntil(loop, [&] { return retired && triton.Idle() && loop.Idle(); }, 60s);
+  if (interrupted) {
+    return Fail(v1::REASON_CANCELLED, "interrupted before Triton had answered");
   }
-
-  Loop loop_;
-  Triton triton_;
-};
+  return verdict;
+}
 
 void CheckMemoryAndTriton(Checklist& list, const Config& config) {
   const std::string prefix = RegionPrefix(fmt::format("doctor-{:016x}", RandomNumber()), "");
@@ -150,7 +135,7 @@ void CheckMemoryAndTriton(Checklist& list, const Config& config) {
   }
   list.Pass("memory", fmt::format("a region can be made in {}", kShmDirectory));
   CheckLimits(list, config);
-  const Result<v1::UpstreamStatus> upstream = TritonTrial(config.upstream, page).Run();
+  const Result<v1::UpstreamStatus> upstream = TryTriton(config.upstream, page);
   if (list.Require("triton", upstream)) {
     CheckUpstream(list, *upstream);
     CheckRegionList(list, *upstream, config.upstream.tls);

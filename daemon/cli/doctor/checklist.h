@@ -1,19 +1,28 @@
 #pragma once
 
-#include <string>
+#include <cstdio>
 #include <string_view>
 
 #include "base/result.h"
+#include "base/text.h"
+#include "cli/terminal.h"
 
 namespace tensorlease::daemon {
 
 // Prints the outcome of each of doctor's steps as soon as it is known, since the next may hang.
 class Checklist {
  public:
-  void Pass(std::string_view step, std::string_view text);
+  void Pass(std::string_view step, std::string_view text) {
+    Print("ok", Colour::kGreen, step, text);
+  }
   // Worth knowing, but no fault.
-  void Note(std::string_view step, std::string_view text);
-  void Fault(std::string_view step, std::string_view cause_and_fix);
+  void Note(std::string_view step, std::string_view text) {
+    Print("note", Colour::kYellow, step, text);
+  }
+  void Fault(std::string_view step, std::string_view cause_and_fix) {
+    ++faults_;
+    Print("FAIL", Colour::kRed, step, cause_and_fix);
+  }
 
   // Records a failed result as a fault, and returns whether the result is good.
   template <typename T>
@@ -27,6 +36,12 @@ class Checklist {
   int Faults() const { return faults_; }
 
  private:
+  static void Print(const char* mark, Colour colour, std::string_view step, std::string_view text) {
+    const std::string line = fmt::format("{:4}  {:12}  {}\n", mark, step, Printable(text));
+    fmt::print("{}", Highlighted(line, colour));
+    std::fflush(stdout);
+  }
+
   int faults_ = 0;
 };
 

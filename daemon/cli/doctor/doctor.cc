@@ -18,18 +18,23 @@
 namespace tensorlease::daemon {
 namespace {
 
-Result<> Become(const std::string& user) {
-  const Result<uint32_t> uid = ParseUser(user);
-  RETURN_IF_ERROR(uid);
-  if (*uid == geteuid()) {
+// False in a container, which may have the package but never runs its units.
+bool SystemdRuns() {
+  std::error_code error;
+  return std::filesystem::is_directory("/run/systemd/system", error);
+}
+
+Result<> Become(uint32_t uid) {
+  if (uid == geteuid()) {
     return {};
   }
+  const std::string name = UserName(uid);
   // A number need have no entry, as in a container.
-  const passwd* entry = getpwuid(*uid);
-  const gid_t gid = entry != nullptr ? entry->pw_gid : *uid;
+  const passwd* entry = getpwuid(uid);
+  const gid_t gid = entry != nullptr ? entry->pw_gid : uid;
   const int grouped = entry != nullptr ? initgroups(entry->pw_name, gid) : setgroups(0, nullptr);
-  if (grouped != 0 || setgid(gid) != 0 || setuid(*uid) != 0) {
-    return Fail(v1::REASON_PERMISSION_DENIED, "cannot become {}: {}. Only root can.", Quoted(user),
+  if (grouped != 0 || setgid(gid) != 0 || setuid(uid) != 0) {
+    return Fail(v1::REASON_PERMISSION_DENIED, "cannot become {}: {}. Only root can.", Quoted(name),
                 ErrnoText(errno));
   }
   return {};
@@ -155,8 +160,9 @@ class Doctor {
     CheckUnitHasItsFile(first_read.socket);
     // Root would pass checks that the service's user fails, and make files that it does not.
     const bool packaged = flags_.file && PackagedInstance::OfFile(*flags_.file);
-    if (!options_.user && packaged && geteuid() == 0 && ParseUser(kPackagedUser) &&
-        !list_.Require("user", Become(kPackagedUser))) {
+    const Result<uint32_t> user = ParseUser("tensorlease");
+    if (!options_.user && packaged && geteuid() == 0 && user &&
+        !list_.Require("user", Become(*user))) {
       return;
     }
     list_.Note("user", fmt::format("trying what a daemon would, as {}. --as names another user",

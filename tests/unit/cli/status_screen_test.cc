@@ -164,13 +164,11 @@ TEST(StatusScreen, ALongTableKeepsItsLargestAndItsUnusualRows) {
 
 TEST(Table, LinesUpWideEscapedAndOverlongCells) {
   const std::string overlong(100, 'x');
-  Table table;
-  table.AddRow({"模型", "1"});
-  table.AddRow({"é\n", "2"});
-  EXPECT_EQ(table.Format(), "模型   1\né\\x0a  2\n");
-  table.AddRow({overlong, "3"});
-  EXPECT_THAT(table.Format(), HasSubstr("模型" + std::string(62, ' ') + "1\n"));
-  EXPECT_THAT(table.Format(), HasSubstr(overlong + "  3\n"));
+  std::vector<Cells> rows = {{"模型", "1"}, {"é\n", "2"}};
+  EXPECT_EQ(FormatTable(rows), "模型   1\né\\x0a  2\n");
+  rows.push_back({overlong, "3"});
+  EXPECT_THAT(FormatTable(rows), HasSubstr("模型" + std::string(62, ' ') + "1\n"));
+  EXPECT_THAT(FormatTable(rows), HasSubstr(overlong + "  3\n"));
 }
 
 }  // namespace

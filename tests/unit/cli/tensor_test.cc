@@ -7,13 +7,10 @@
 #include <random>
 #include <vector>
 
-#include "cli/convert.h"
 #include "cli/elements.h"
 #include "cli/inputs.h"
 #include "cli/npy.h"
-#include "cli/npy_header.h"
-#include "cli/output_files.h"
-#include "cli/tensor_text.h"
+#include "cli/outputs.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -50,7 +47,8 @@ template <typename T>
 bool Converts(T value, v1::DataType from, v1::DataType to) {
   std::string data(sizeof(value), '\0');
   std::memcpy(data.data(), &value, sizeof(value));
-  return ConvertExactly(MakeTensor(from, {1}, data), to).has_value();
+  v1::Tensor tensor = MakeTensor(from, {1}, data);
+  return ConvertExactly(tensor, to).has_value();
 }
 
 TEST(Npy, ReadsHeadersOfOtherWriters) {
@@ -70,6 +68,10 @@ TEST(Npy, RefusesDamagedHeaders) {
                              "{'descr': '<i1', 'fortran_order': 0, 'shape': ()}",
                              "{'descr': '<i1', 'fortran_order': False, 'shape': (-1,)}",
                              "{'descr': '<i1', 'fortran_order': False, 'shape': (1 1)}",
+                             "{'descr': '<i1', 'fortran_order': False, 'shape': (0.5,)}",
+                             "{'descr': '<i1', 'fortran_order': False, 'shape': ((1,),)}",
+                             "{'descr': '<i1', 'fortran_order': False, 'shape': (1e30,)}",
+                             "{'descr': '<i1', 'fortran_order': False, 'shape': (), 'x': 1}",
                              "{'descr': '<i1', 'fortran_order': False, 'shape': ()} x"}) {
     EXPECT_THAT(Complaint(ParseNpy(Npy(header, "a"))), HasSubstr("header is damaged")) << header;
   }
@@ -111,8 +113,8 @@ TEST(Npy, AMutatedFileIsRefusedOrGivesAWholeTensor) {
 }
 
 TEST(Npy, WrittenElementsStartAtAMultipleOf64) {
-  for (NpyHeader header = {.descr = "<f4"}; header.shape.size() < 32; header.shape.push_back(10)) {
-    EXPECT_EQ(FormatNpyHeader(header).size() % 64, 0U);
+  for (std::vector<int64_t> shape; shape.size() < 32; shape.push_back(10)) {
+    EXPECT_EQ(FormatNpyHeader("<f4", shape).size() % 64, 0U);
   }
 }
 
