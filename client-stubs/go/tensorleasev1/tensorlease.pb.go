@@ -1325,7 +1325,9 @@ type LayoutSpec struct {
 	// The outputs to lay out. Default: all.
 	Outputs []string `protobuf:"bytes,4,rep,name=outputs,proto3" json:"outputs,omitempty"`
 	// For tensors with no placement of their own. Default: host memory.
-	Placement     *Placement `protobuf:"bytes,5,opt,name=placement,proto3" json:"placement,omitempty"`
+	Placement *Placement `protobuf:"bytes,5,opt,name=placement,proto3" json:"placement,omitempty"`
+	// Allows more rows than the model's `max_batch_size`, for requests with `split`.
+	Split         bool `protobuf:"varint,6,opt,name=split,proto3" json:"split,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1393,6 +1395,13 @@ func (x *LayoutSpec) GetPlacement() *Placement {
 		return x.Placement
 	}
 	return nil
+}
+
+func (x *LayoutSpec) GetSplit() bool {
+	if x != nil {
+		return x.Split
+	}
+	return false
 }
 
 type TensorBound struct {
@@ -2524,7 +2533,18 @@ type InferRequest struct {
 	// Room for the outputs that have no slice of their own. The daemon lays them out in it, each
 	// aligned as in a layout, and those that do not fit come back as they would without it. Not in a
 	// stream.
-	OutputRoom    *Slice `protobuf:"bytes,21,opt,name=output_room,json=outputRoom,proto3" json:"output_room,omitempty"`
+	OutputRoom *Slice `protobuf:"bytes,21,opt,name=output_room,json=outputRoom,proto3" json:"output_room,omitempty"`
+	// Takes any number of rows, which must be independent of each other. The daemon sends them as
+	// batches of the model's `max_batch_size`, up to 64 at once, and joins the outputs in order. With
+	// no rows, the outputs are empty and Triton is not asked. If a batch fails, so does the request.
+	// A model with no batch dimension gets the request whole. Refused with INVALID_REQUEST for a
+	// sequence, a stream, or a model that is stateful or decoupled or has shape tensors. Fails with
+	// TENSOR_MISMATCH if an output does not have a row of one shape for each row of input.
+	Split bool `protobuf:"varint,22,opt,name=split,proto3" json:"split,omitempty"`
+	// Sent to Triton as HTTP or gRPC headers. A name has letters, digits, `-`, `_` and `.`, in any
+	// case, and a value printable ASCII. They may take 4 KiB in all. The names that HTTP, gRPC and
+	// Triton's protocol use themselves are refused, and so are those in `upstream.headers`.
+	Headers       map[string]string `protobuf:"bytes,23,rep,name=headers,proto3" json:"headers,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2702,6 +2722,20 @@ func (x *InferRequest) GetSequenceStartIfClosed() bool {
 func (x *InferRequest) GetOutputRoom() *Slice {
 	if x != nil {
 		return x.OutputRoom
+	}
+	return nil
+}
+
+func (x *InferRequest) GetSplit() bool {
+	if x != nil {
+		return x.Split
+	}
+	return false
+}
+
+func (x *InferRequest) GetHeaders() map[string]string {
+	if x != nil {
+		return x.Headers
 	}
 	return nil
 }
@@ -5658,14 +5692,15 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\x06extent\"r\n" +
 	"\rLeaseResponse\x121\n" +
 	"\x06leases\x18\x01 \x03(\v2\x19.tensorlease.v1.LeaseInfoR\x06leases\x12.\n" +
-	"\x06layout\x18\x02 \x01(\v2\x16.tensorlease.v1.LayoutR\x06layout\"\xc6\x01\n" +
+	"\x06layout\x18\x02 \x01(\v2\x16.tensorlease.v1.LayoutR\x06layout\"\xdc\x01\n" +
 	"\n" +
 	"LayoutSpec\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\tR\aversion\x125\n" +
 	"\atensors\x18\x03 \x03(\v2\x1b.tensorlease.v1.TensorBoundR\atensors\x12\x18\n" +
 	"\aoutputs\x18\x04 \x03(\tR\aoutputs\x127\n" +
-	"\tplacement\x18\x05 \x01(\v2\x19.tensorlease.v1.PlacementR\tplacement\"\xcb\x01\n" +
+	"\tplacement\x18\x05 \x01(\v2\x19.tensorlease.v1.PlacementR\tplacement\x12\x14\n" +
+	"\x05split\x18\x06 \x01(\bR\x05split\"\xcb\x01\n" +
 	"\vTensorBound\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05shape\x18\x02 \x03(\x03R\x05shape\x12\x1b\n" +
@@ -5733,7 +5768,7 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\atext_id\x18\x02 \x01(\tH\x00R\x06textId\x12\x18\n" +
 	"\x06handle\x18\x03 \x01(\x04H\x00R\x06handle\x12\x16\n" +
 	"\x06shared\x18\x04 \x01(\bR\x06sharedB\x05\n" +
-	"\x03key\"\xb0\a\n" +
+	"\x03key\"\xc7\b\n" +
 	"\fInferRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x14\n" +
 	"\x05model\x18\x02 \x01(\tR\x05model\x12\x18\n" +
@@ -5762,10 +5797,15 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\rprevious_step\x18\x13 \x01(\x04R\fpreviousStep\x127\n" +
 	"\x18sequence_start_if_closed\x18\x14 \x01(\bR\x15sequenceStartIfClosed\x126\n" +
 	"\voutput_room\x18\x15 \x01(\v2\x15.tensorlease.v1.SliceR\n" +
-	"outputRoom\x1aX\n" +
+	"outputRoom\x12\x14\n" +
+	"\x05split\x18\x16 \x01(\bR\x05split\x12C\n" +
+	"\aheaders\x18\x17 \x03(\v2).tensorlease.v1.InferRequest.HeadersEntryR\aheaders\x1aX\n" +
 	"\x0fParametersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
-	"\x05value\x18\x02 \x01(\v2\x19.tensorlease.v1.ParameterR\x05value:\x028\x01B\x0f\n" +
+	"\x05value\x18\x02 \x01(\v2\x19.tensorlease.v1.ParameterR\x05value:\x028\x01\x1a:\n" +
+	"\fHeadersEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x0f\n" +
 	"\r_inline_limit\"\x8b\x03\n" +
 	"\rInferResponse\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x18\n" +
@@ -6108,7 +6148,7 @@ func file_tensorlease_v1_tensorlease_proto_rawDescGZIP() []byte {
 }
 
 var file_tensorlease_v1_tensorlease_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_tensorlease_v1_tensorlease_proto_msgTypes = make([]protoimpl.MessageInfo, 77)
+var file_tensorlease_v1_tensorlease_proto_msgTypes = make([]protoimpl.MessageInfo, 78)
 var file_tensorlease_v1_tensorlease_proto_goTypes = []any{
 	(Reason)(0),                         // 0: tensorlease.v1.Reason
 	(Outcome)(0),                        // 1: tensorlease.v1.Outcome
@@ -6187,10 +6227,11 @@ var file_tensorlease_v1_tensorlease_proto_goTypes = []any{
 	(*Counters)(nil),                    // 74: tensorlease.v1.Counters
 	(*Holdings_OpenSequence)(nil),       // 75: tensorlease.v1.Holdings.OpenSequence
 	nil,                                 // 76: tensorlease.v1.InferRequest.ParametersEntry
-	nil,                                 // 77: tensorlease.v1.InferResponse.ParametersEntry
-	nil,                                 // 78: tensorlease.v1.GetTraceSettingsResponse.SettingsEntry
-	nil,                                 // 79: tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry
-	nil,                                 // 80: tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry
+	nil,                                 // 77: tensorlease.v1.InferRequest.HeadersEntry
+	nil,                                 // 78: tensorlease.v1.InferResponse.ParametersEntry
+	nil,                                 // 79: tensorlease.v1.GetTraceSettingsResponse.SettingsEntry
+	nil,                                 // 80: tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry
+	nil,                                 // 81: tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry
 }
 var file_tensorlease_v1_tensorlease_proto_depIdxs = []int32{
 	0,  // 0: tensorlease.v1.Error.reason:type_name -> tensorlease.v1.Reason
@@ -6227,83 +6268,84 @@ var file_tensorlease_v1_tensorlease_proto_depIdxs = []int32{
 	76, // 31: tensorlease.v1.InferRequest.parameters:type_name -> tensorlease.v1.InferRequest.ParametersEntry
 	32, // 32: tensorlease.v1.InferRequest.sequence:type_name -> tensorlease.v1.Sequence
 	13, // 33: tensorlease.v1.InferRequest.output_room:type_name -> tensorlease.v1.Slice
-	29, // 34: tensorlease.v1.InferResponse.outputs:type_name -> tensorlease.v1.Tensor
-	77, // 35: tensorlease.v1.InferResponse.parameters:type_name -> tensorlease.v1.InferResponse.ParametersEntry
-	12, // 36: tensorlease.v1.InferResponse.leases:type_name -> tensorlease.v1.LeaseInfo
-	33, // 37: tensorlease.v1.InferStreamRequest.request:type_name -> tensorlease.v1.InferRequest
-	34, // 38: tensorlease.v1.InferStreamResponse.response:type_name -> tensorlease.v1.InferResponse
-	32, // 39: tensorlease.v1.EndSequenceRequest.sequence:type_name -> tensorlease.v1.Sequence
-	4,  // 40: tensorlease.v1.ReadyResponse.obstacle:type_name -> tensorlease.v1.Error
-	45, // 41: tensorlease.v1.ListModelsResponse.models:type_name -> tensorlease.v1.ModelEntry
-	48, // 42: tensorlease.v1.DescribeModelResponse.model:type_name -> tensorlease.v1.ModelInfo
-	49, // 43: tensorlease.v1.ModelInfo.inputs:type_name -> tensorlease.v1.TensorSpec
-	49, // 44: tensorlease.v1.ModelInfo.outputs:type_name -> tensorlease.v1.TensorSpec
-	3,  // 45: tensorlease.v1.TensorSpec.datatype:type_name -> tensorlease.v1.DataType
-	78, // 46: tensorlease.v1.GetTraceSettingsResponse.settings:type_name -> tensorlease.v1.GetTraceSettingsResponse.SettingsEntry
-	79, // 47: tensorlease.v1.UpdateTraceSettingsRequest.settings:type_name -> tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry
-	80, // 48: tensorlease.v1.UpdateTraceSettingsResponse.settings:type_name -> tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry
-	65, // 49: tensorlease.v1.GetStatusResponse.upstream:type_name -> tensorlease.v1.UpstreamStatus
-	66, // 50: tensorlease.v1.GetStatusResponse.memory:type_name -> tensorlease.v1.MemoryStatus
-	68, // 51: tensorlease.v1.GetStatusResponse.sessions:type_name -> tensorlease.v1.SessionStatus
-	69, // 52: tensorlease.v1.GetStatusResponse.leases:type_name -> tensorlease.v1.LeaseStatus
-	74, // 53: tensorlease.v1.GetStatusResponse.counters:type_name -> tensorlease.v1.Counters
-	70, // 54: tensorlease.v1.GetStatusResponse.models:type_name -> tensorlease.v1.ModelStatus
-	73, // 55: tensorlease.v1.GetStatusResponse.events:type_name -> tensorlease.v1.Event
-	67, // 56: tensorlease.v1.MemoryStatus.last_refusal:type_name -> tensorlease.v1.Refusal
-	71, // 57: tensorlease.v1.ModelStatus.daemon_time:type_name -> tensorlease.v1.Latency
-	71, // 58: tensorlease.v1.ModelStatus.upstream_time:type_name -> tensorlease.v1.Latency
-	72, // 59: tensorlease.v1.Latency.buckets:type_name -> tensorlease.v1.LatencyBucket
-	32, // 60: tensorlease.v1.Holdings.OpenSequence.sequence:type_name -> tensorlease.v1.Sequence
-	31, // 61: tensorlease.v1.InferRequest.ParametersEntry.value:type_name -> tensorlease.v1.Parameter
-	31, // 62: tensorlease.v1.InferResponse.ParametersEntry.value:type_name -> tensorlease.v1.Parameter
-	56, // 63: tensorlease.v1.GetTraceSettingsResponse.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
-	56, // 64: tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
-	56, // 65: tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
-	5,  // 66: tensorlease.v1.TensorLeaseService.OpenSession:input_type -> tensorlease.v1.OpenSessionRequest
-	14, // 67: tensorlease.v1.TensorLeaseService.Lease:input_type -> tensorlease.v1.LeaseRequest
-	21, // 68: tensorlease.v1.TensorLeaseService.PlanLayout:input_type -> tensorlease.v1.PlanLayoutRequest
-	23, // 69: tensorlease.v1.TensorLeaseService.Release:input_type -> tensorlease.v1.ReleaseRequest
-	25, // 70: tensorlease.v1.TensorLeaseService.Write:input_type -> tensorlease.v1.WriteRequest
-	27, // 71: tensorlease.v1.TensorLeaseService.Read:input_type -> tensorlease.v1.ReadRequest
-	33, // 72: tensorlease.v1.TensorLeaseService.Infer:input_type -> tensorlease.v1.InferRequest
-	35, // 73: tensorlease.v1.TensorLeaseService.InferStream:input_type -> tensorlease.v1.InferStreamRequest
-	37, // 74: tensorlease.v1.TensorLeaseService.Settle:input_type -> tensorlease.v1.SettleRequest
-	39, // 75: tensorlease.v1.TensorLeaseService.EndSequence:input_type -> tensorlease.v1.EndSequenceRequest
-	41, // 76: tensorlease.v1.TensorLeaseService.Ready:input_type -> tensorlease.v1.ReadyRequest
-	43, // 77: tensorlease.v1.TensorLeaseService.ListModels:input_type -> tensorlease.v1.ListModelsRequest
-	46, // 78: tensorlease.v1.TensorLeaseService.DescribeModel:input_type -> tensorlease.v1.DescribeModelRequest
-	50, // 79: tensorlease.v1.TensorLeaseService.GetModelStatistics:input_type -> tensorlease.v1.GetModelStatisticsRequest
-	52, // 80: tensorlease.v1.TensorLeaseService.LoadModel:input_type -> tensorlease.v1.LoadModelRequest
-	54, // 81: tensorlease.v1.TensorLeaseService.UnloadModel:input_type -> tensorlease.v1.UnloadModelRequest
-	57, // 82: tensorlease.v1.TensorLeaseService.GetTraceSettings:input_type -> tensorlease.v1.GetTraceSettingsRequest
-	59, // 83: tensorlease.v1.TensorLeaseService.UpdateTraceSettings:input_type -> tensorlease.v1.UpdateTraceSettingsRequest
-	63, // 84: tensorlease.v1.TensorLeaseService.GetStatus:input_type -> tensorlease.v1.GetStatusRequest
-	61, // 85: tensorlease.v1.TensorLeaseService.Revoke:input_type -> tensorlease.v1.RevokeRequest
-	7,  // 86: tensorlease.v1.TensorLeaseService.OpenSession:output_type -> tensorlease.v1.OpenSessionResponse
-	15, // 87: tensorlease.v1.TensorLeaseService.Lease:output_type -> tensorlease.v1.LeaseResponse
-	22, // 88: tensorlease.v1.TensorLeaseService.PlanLayout:output_type -> tensorlease.v1.PlanLayoutResponse
-	24, // 89: tensorlease.v1.TensorLeaseService.Release:output_type -> tensorlease.v1.ReleaseResponse
-	26, // 90: tensorlease.v1.TensorLeaseService.Write:output_type -> tensorlease.v1.WriteResponse
-	28, // 91: tensorlease.v1.TensorLeaseService.Read:output_type -> tensorlease.v1.ReadResponse
-	34, // 92: tensorlease.v1.TensorLeaseService.Infer:output_type -> tensorlease.v1.InferResponse
-	36, // 93: tensorlease.v1.TensorLeaseService.InferStream:output_type -> tensorlease.v1.InferStreamResponse
-	38, // 94: tensorlease.v1.TensorLeaseService.Settle:output_type -> tensorlease.v1.SettleResponse
-	40, // 95: tensorlease.v1.TensorLeaseService.EndSequence:output_type -> tensorlease.v1.EndSequenceResponse
-	42, // 96: tensorlease.v1.TensorLeaseService.Ready:output_type -> tensorlease.v1.ReadyResponse
-	44, // 97: tensorlease.v1.TensorLeaseService.ListModels:output_type -> tensorlease.v1.ListModelsResponse
-	47, // 98: tensorlease.v1.TensorLeaseService.DescribeModel:output_type -> tensorlease.v1.DescribeModelResponse
-	51, // 99: tensorlease.v1.TensorLeaseService.GetModelStatistics:output_type -> tensorlease.v1.GetModelStatisticsResponse
-	53, // 100: tensorlease.v1.TensorLeaseService.LoadModel:output_type -> tensorlease.v1.LoadModelResponse
-	55, // 101: tensorlease.v1.TensorLeaseService.UnloadModel:output_type -> tensorlease.v1.UnloadModelResponse
-	58, // 102: tensorlease.v1.TensorLeaseService.GetTraceSettings:output_type -> tensorlease.v1.GetTraceSettingsResponse
-	60, // 103: tensorlease.v1.TensorLeaseService.UpdateTraceSettings:output_type -> tensorlease.v1.UpdateTraceSettingsResponse
-	64, // 104: tensorlease.v1.TensorLeaseService.GetStatus:output_type -> tensorlease.v1.GetStatusResponse
-	62, // 105: tensorlease.v1.TensorLeaseService.Revoke:output_type -> tensorlease.v1.RevokeResponse
-	86, // [86:106] is the sub-list for method output_type
-	66, // [66:86] is the sub-list for method input_type
-	66, // [66:66] is the sub-list for extension type_name
-	66, // [66:66] is the sub-list for extension extendee
-	0,  // [0:66] is the sub-list for field type_name
+	77, // 34: tensorlease.v1.InferRequest.headers:type_name -> tensorlease.v1.InferRequest.HeadersEntry
+	29, // 35: tensorlease.v1.InferResponse.outputs:type_name -> tensorlease.v1.Tensor
+	78, // 36: tensorlease.v1.InferResponse.parameters:type_name -> tensorlease.v1.InferResponse.ParametersEntry
+	12, // 37: tensorlease.v1.InferResponse.leases:type_name -> tensorlease.v1.LeaseInfo
+	33, // 38: tensorlease.v1.InferStreamRequest.request:type_name -> tensorlease.v1.InferRequest
+	34, // 39: tensorlease.v1.InferStreamResponse.response:type_name -> tensorlease.v1.InferResponse
+	32, // 40: tensorlease.v1.EndSequenceRequest.sequence:type_name -> tensorlease.v1.Sequence
+	4,  // 41: tensorlease.v1.ReadyResponse.obstacle:type_name -> tensorlease.v1.Error
+	45, // 42: tensorlease.v1.ListModelsResponse.models:type_name -> tensorlease.v1.ModelEntry
+	48, // 43: tensorlease.v1.DescribeModelResponse.model:type_name -> tensorlease.v1.ModelInfo
+	49, // 44: tensorlease.v1.ModelInfo.inputs:type_name -> tensorlease.v1.TensorSpec
+	49, // 45: tensorlease.v1.ModelInfo.outputs:type_name -> tensorlease.v1.TensorSpec
+	3,  // 46: tensorlease.v1.TensorSpec.datatype:type_name -> tensorlease.v1.DataType
+	79, // 47: tensorlease.v1.GetTraceSettingsResponse.settings:type_name -> tensorlease.v1.GetTraceSettingsResponse.SettingsEntry
+	80, // 48: tensorlease.v1.UpdateTraceSettingsRequest.settings:type_name -> tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry
+	81, // 49: tensorlease.v1.UpdateTraceSettingsResponse.settings:type_name -> tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry
+	65, // 50: tensorlease.v1.GetStatusResponse.upstream:type_name -> tensorlease.v1.UpstreamStatus
+	66, // 51: tensorlease.v1.GetStatusResponse.memory:type_name -> tensorlease.v1.MemoryStatus
+	68, // 52: tensorlease.v1.GetStatusResponse.sessions:type_name -> tensorlease.v1.SessionStatus
+	69, // 53: tensorlease.v1.GetStatusResponse.leases:type_name -> tensorlease.v1.LeaseStatus
+	74, // 54: tensorlease.v1.GetStatusResponse.counters:type_name -> tensorlease.v1.Counters
+	70, // 55: tensorlease.v1.GetStatusResponse.models:type_name -> tensorlease.v1.ModelStatus
+	73, // 56: tensorlease.v1.GetStatusResponse.events:type_name -> tensorlease.v1.Event
+	67, // 57: tensorlease.v1.MemoryStatus.last_refusal:type_name -> tensorlease.v1.Refusal
+	71, // 58: tensorlease.v1.ModelStatus.daemon_time:type_name -> tensorlease.v1.Latency
+	71, // 59: tensorlease.v1.ModelStatus.upstream_time:type_name -> tensorlease.v1.Latency
+	72, // 60: tensorlease.v1.Latency.buckets:type_name -> tensorlease.v1.LatencyBucket
+	32, // 61: tensorlease.v1.Holdings.OpenSequence.sequence:type_name -> tensorlease.v1.Sequence
+	31, // 62: tensorlease.v1.InferRequest.ParametersEntry.value:type_name -> tensorlease.v1.Parameter
+	31, // 63: tensorlease.v1.InferResponse.ParametersEntry.value:type_name -> tensorlease.v1.Parameter
+	56, // 64: tensorlease.v1.GetTraceSettingsResponse.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
+	56, // 65: tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
+	56, // 66: tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
+	5,  // 67: tensorlease.v1.TensorLeaseService.OpenSession:input_type -> tensorlease.v1.OpenSessionRequest
+	14, // 68: tensorlease.v1.TensorLeaseService.Lease:input_type -> tensorlease.v1.LeaseRequest
+	21, // 69: tensorlease.v1.TensorLeaseService.PlanLayout:input_type -> tensorlease.v1.PlanLayoutRequest
+	23, // 70: tensorlease.v1.TensorLeaseService.Release:input_type -> tensorlease.v1.ReleaseRequest
+	25, // 71: tensorlease.v1.TensorLeaseService.Write:input_type -> tensorlease.v1.WriteRequest
+	27, // 72: tensorlease.v1.TensorLeaseService.Read:input_type -> tensorlease.v1.ReadRequest
+	33, // 73: tensorlease.v1.TensorLeaseService.Infer:input_type -> tensorlease.v1.InferRequest
+	35, // 74: tensorlease.v1.TensorLeaseService.InferStream:input_type -> tensorlease.v1.InferStreamRequest
+	37, // 75: tensorlease.v1.TensorLeaseService.Settle:input_type -> tensorlease.v1.SettleRequest
+	39, // 76: tensorlease.v1.TensorLeaseService.EndSequence:input_type -> tensorlease.v1.EndSequenceRequest
+	41, // 77: tensorlease.v1.TensorLeaseService.Ready:input_type -> tensorlease.v1.ReadyRequest
+	43, // 78: tensorlease.v1.TensorLeaseService.ListModels:input_type -> tensorlease.v1.ListModelsRequest
+	46, // 79: tensorlease.v1.TensorLeaseService.DescribeModel:input_type -> tensorlease.v1.DescribeModelRequest
+	50, // 80: tensorlease.v1.TensorLeaseService.GetModelStatistics:input_type -> tensorlease.v1.GetModelStatisticsRequest
+	52, // 81: tensorlease.v1.TensorLeaseService.LoadModel:input_type -> tensorlease.v1.LoadModelRequest
+	54, // 82: tensorlease.v1.TensorLeaseService.UnloadModel:input_type -> tensorlease.v1.UnloadModelRequest
+	57, // 83: tensorlease.v1.TensorLeaseService.GetTraceSettings:input_type -> tensorlease.v1.GetTraceSettingsRequest
+	59, // 84: tensorlease.v1.TensorLeaseService.UpdateTraceSettings:input_type -> tensorlease.v1.UpdateTraceSettingsRequest
+	63, // 85: tensorlease.v1.TensorLeaseService.GetStatus:input_type -> tensorlease.v1.GetStatusRequest
+	61, // 86: tensorlease.v1.TensorLeaseService.Revoke:input_type -> tensorlease.v1.RevokeRequest
+	7,  // 87: tensorlease.v1.TensorLeaseService.OpenSession:output_type -> tensorlease.v1.OpenSessionResponse
+	15, // 88: tensorlease.v1.TensorLeaseService.Lease:output_type -> tensorlease.v1.LeaseResponse
+	22, // 89: tensorlease.v1.TensorLeaseService.PlanLayout:output_type -> tensorlease.v1.PlanLayoutResponse
+	24, // 90: tensorlease.v1.TensorLeaseService.Release:output_type -> tensorlease.v1.ReleaseResponse
+	26, // 91: tensorlease.v1.TensorLeaseService.Write:output_type -> tensorlease.v1.WriteResponse
+	28, // 92: tensorlease.v1.TensorLeaseService.Read:output_type -> tensorlease.v1.ReadResponse
+	34, // 93: tensorlease.v1.TensorLeaseService.Infer:output_type -> tensorlease.v1.InferResponse
+	36, // 94: tensorlease.v1.TensorLeaseService.InferStream:output_type -> tensorlease.v1.InferStreamResponse
+	38, // 95: tensorlease.v1.TensorLeaseService.Settle:output_type -> tensorlease.v1.SettleResponse
+	40, // 96: tensorlease.v1.TensorLeaseService.EndSequence:output_type -> tensorlease.v1.EndSequenceResponse
+	42, // 97: tensorlease.v1.TensorLeaseService.Ready:output_type -> tensorlease.v1.ReadyResponse
+	44, // 98: tensorlease.v1.TensorLeaseService.ListModels:output_type -> tensorlease.v1.ListModelsResponse
+	47, // 99: tensorlease.v1.TensorLeaseService.DescribeModel:output_type -> tensorlease.v1.DescribeModelResponse
+	51, // 100: tensorlease.v1.TensorLeaseService.GetModelStatistics:output_type -> tensorlease.v1.GetModelStatisticsResponse
+	53, // 101: tensorlease.v1.TensorLeaseService.LoadModel:output_type -> tensorlease.v1.LoadModelResponse
+	55, // 102: tensorlease.v1.TensorLeaseService.UnloadModel:output_type -> tensorlease.v1.UnloadModelResponse
+	58, // 103: tensorlease.v1.TensorLeaseService.GetTraceSettings:output_type -> tensorlease.v1.GetTraceSettingsResponse
+	60, // 104: tensorlease.v1.TensorLeaseService.UpdateTraceSettings:output_type -> tensorlease.v1.UpdateTraceSettingsResponse
+	64, // 105: tensorlease.v1.TensorLeaseService.GetStatus:output_type -> tensorlease.v1.GetStatusResponse
+	62, // 106: tensorlease.v1.TensorLeaseService.Revoke:output_type -> tensorlease.v1.RevokeResponse
+	87, // [87:107] is the sub-list for method output_type
+	67, // [67:87] is the sub-list for method input_type
+	67, // [67:67] is the sub-list for extension type_name
+	67, // [67:67] is the sub-list for extension extendee
+	0,  // [0:67] is the sub-list for field type_name
 }
 
 func init() { file_tensorlease_v1_tensorlease_proto_init() }
@@ -6346,7 +6388,7 @@ func file_tensorlease_v1_tensorlease_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tensorlease_v1_tensorlease_proto_rawDesc), len(file_tensorlease_v1_tensorlease_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   77,
+			NumMessages:   78,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -242,7 +242,14 @@ class Holdings(_message.Message):
     def __init__(self, lease_ids: _Optional[_Iterable[int]] = ..., sequences: _Optional[_Iterable[_Union[Holdings.OpenSequence, _Mapping]]] = ...) -> None: ...
 
 class InferRequest(_message.Message):
-    __slots__ = ["id", "inline_limit", "inputs", "model", "model_revision", "number", "output_room", "outputs", "parameters", "previous_step", "priority", "queue_timeout_us", "sequence", "sequence_end", "sequence_start", "sequence_start_if_closed", "session", "timeout_us", "traceparent", "tracestate", "version"]
+    __slots__ = ["headers", "id", "inline_limit", "inputs", "model", "model_revision", "number", "output_room", "outputs", "parameters", "previous_step", "priority", "queue_timeout_us", "sequence", "sequence_end", "sequence_start", "sequence_start_if_closed", "session", "split", "timeout_us", "traceparent", "tracestate", "version"]
+    class HeadersEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     class ParametersEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -250,6 +257,7 @@ class InferRequest(_message.Message):
         key: str
         value: Parameter
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Parameter, _Mapping]] = ...) -> None: ...
+    HEADERS_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     INLINE_LIMIT_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -267,10 +275,12 @@ class InferRequest(_message.Message):
     SEQUENCE_START_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_START_IF_CLOSED_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_US_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     TRACESTATE_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    headers: _containers.ScalarMap[str, str]
     id: str
     inline_limit: int
     inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
@@ -288,11 +298,12 @@ class InferRequest(_message.Message):
     sequence_start: bool
     sequence_start_if_closed: bool
     session: str
+    split: bool
     timeout_us: int
     traceparent: str
     tracestate: str
     version: str
-    def __init__(self, session: _Optional[str] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[RequestedOutput, _Mapping]]] = ..., number: _Optional[int] = ..., timeout_us: _Optional[int] = ..., model_revision: _Optional[int] = ..., inline_limit: _Optional[int] = ..., id: _Optional[str] = ..., priority: _Optional[int] = ..., queue_timeout_us: _Optional[int] = ..., parameters: _Optional[_Mapping[str, Parameter]] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ..., sequence: _Optional[_Union[Sequence, _Mapping]] = ..., sequence_start: bool = ..., sequence_end: bool = ..., previous_step: _Optional[int] = ..., sequence_start_if_closed: bool = ..., output_room: _Optional[_Union[Slice, _Mapping]] = ...) -> None: ...
+    def __init__(self, session: _Optional[str] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[RequestedOutput, _Mapping]]] = ..., number: _Optional[int] = ..., timeout_us: _Optional[int] = ..., model_revision: _Optional[int] = ..., inline_limit: _Optional[int] = ..., id: _Optional[str] = ..., priority: _Optional[int] = ..., queue_timeout_us: _Optional[int] = ..., parameters: _Optional[_Mapping[str, Parameter]] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ..., sequence: _Optional[_Union[Sequence, _Mapping]] = ..., sequence_start: bool = ..., sequence_end: bool = ..., previous_step: _Optional[int] = ..., sequence_start_if_closed: bool = ..., output_room: _Optional[_Union[Slice, _Mapping]] = ..., split: bool = ..., headers: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class InferResponse(_message.Message):
     __slots__ = ["id", "leases", "model", "output_room_wanted", "outputs", "parameters", "version"]
@@ -372,18 +383,20 @@ class LayoutPart(_message.Message):
     def __init__(self, placement: _Optional[_Union[Placement, _Mapping]] = ..., byte_size: _Optional[int] = ...) -> None: ...
 
 class LayoutSpec(_message.Message):
-    __slots__ = ["model", "outputs", "placement", "tensors", "version"]
+    __slots__ = ["model", "outputs", "placement", "split", "tensors", "version"]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     model: str
     outputs: _containers.RepeatedScalarFieldContainer[str]
     placement: Placement
+    split: bool
     tensors: _containers.RepeatedCompositeFieldContainer[TensorBound]
     version: str
-    def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorBound, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorBound, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., split: bool = ...) -> None: ...
 
 class LayoutTensor(_message.Message):
     __slots__ = ["datatype", "name", "part", "shape", "slice"]
