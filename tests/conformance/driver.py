@@ -39,6 +39,12 @@ def refused(reason, *words, **attributes):
     assert all(word in failure.message for word in words), failure
 
 
+def _unless_failed(reply):
+    if reply.get("error"):
+        raise Failure(reply["error"])
+    return reply
+
+
 class Result(dict):
     """A model's outputs by name."""
 
@@ -59,13 +65,15 @@ class Call(concurrent.futures.Future):
         self.number = number
 
     def reply(self):
-        reply = self.result(2 * DEADLINE)
-        if reply.get("error"):
-            raise Failure(reply["error"])
-        return reply
+        return _unless_failed(self.result(2 * DEADLINE))
 
     def outputs(self):
         return Result(self.reply(), self.driver.folder)
+
+    def results(self):
+        """Those of a command with `times`, none of which may have failed."""
+        replies = self.reply()["results"]
+        return [Result(_unless_failed(each), self.driver.folder) for each in replies]
 
     def give_up(self):
         self.driver.send("cancel", target=self.number).reply()

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from conformance.checks import assert_echo, cancel
 from conformance.driver import Failure, refused
 from conformance.tensors import four, noise, same
 from support import wait_until
@@ -22,18 +23,6 @@ def time_out(lease, gate):
         with refused("TIMEOUT"):
             lease.run(timeout_ms=timeout_ms, parameters=gate.parameters)
         timeout_ms *= 2
-
-
-def cancel(lease, gate):
-    running = lease.start("run", options={"parameters": gate.parameters})
-    gate.wait_for_arrival()
-    running.give_up()
-    with refused("CANCELLED"):
-        running.reply()
-
-
-def assert_echo(result, value):
-    assert same(result["OUTPUT0"], four(value)["INPUT0"]), (value, result)
 
 
 @pytest.mark.parametrize("abandon", [time_out, cancel])
@@ -67,11 +56,10 @@ def test_simple_inference_goes_on_after_a_timeout(load, triton):
     assert_echo(model.infer(four(3)), 3)
 
 
-def test_a_cancellation_that_crosses_the_answer_leaks_no_lease(load, daemon):
-    """Each answer brings a lease. The cancellations come ever later, to meet some on their way."""
+def test_a_cancellation_that_crosses_the_answer_spoils_no_later_one(load, daemon):
+    """The cancellations come ever later, to meet some of the large answers on their way."""
     sent = noise(1_100_000)
     lease = load("identity_uint8").make("lease", shapes={"INPUT0": sent.shape})
-    before = daemon.files()
     lease.call("write", inputs={"INPUT0": sent})
     for attempt in range(40):
         running = lease.start("run")
@@ -81,19 +69,26 @@ def test_a_cancellation_that_crosses_the_answer_leaks_no_lease(load, daemon):
             assert same(running.outputs()["OUTPUT0"], sent)
         except Failure as failure:
             assert failure.reason == "CANCELLED"
-    lease.close()
-    wait_until(lambda: set(daemon.files()) <= set(before), "the outputs' leases to go")
+    assert same(lease.run({"INPUT0": sent[::-1]})["OUTPUT0"], sent[::-1])
+    assert len(daemon.files()) <= 4
 
 
-def test_an_empty_pool_makes_callers_wait(load):
-    pool = load("slow").make("pool", size=2)
-    first, _ = pool.make("acquire"), pool.make("acquire")
-    with refused("TIMEOUT"):
-        pool.make("acquire", timeout_ms=100)
-    with concurrent.futures.ThreadPoolExecutor() as threads:
-        waiting = threads.submit(pool.make, "acquire")
-        first.close()
-        assert_echo(waiting.result().run(four(5)), 5)
+def test_a_request_that_expires_in_the_daemons_queue_has_not_run(connect, make_daemon, triton):
+    triton.load("slow")
+    daemon = make_daemon(config={"models": {"slow": {"max_in_flight": 1}}})
+    model, gate = connect(daemon).model("slow"), triton.gate()
+    model.start("infer", inputs=four(1), options={"parameters": gate.parameters})
+    gate.wait_for_arrival()
+    outcomes = []
+
+    def is_known_three_times_in_a_row():
+        """A starved daemon may answer too late now and then."""
+        with pytest.raises(Failure, match="TIMEOUT") as caught:
+            model.infer(four(2), timeout_ms=50)
+        outcomes.append(caught.value.outcome)
+        return outcomes[-3:] == ["NOT_RUN"] * 3
+
+    wait_until(is_known_three_times_in_a_row, "the library to wait for the daemon's verdict")
 
 
 def run_callers(triton, borrow):

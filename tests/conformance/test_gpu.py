@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from conformance.checks import cancel
 from conformance.driver import refused
 from conformance.tensors import noise, same
 from cuda.harness.driver import Driver as Cuda
-from cuda.harness.emulation import Emulation
+from cuda.harness.emulation import Emulation, Status
 from cuda.harness.machine import Machine
 from cuda.harness.remote import Remote
 from support import wait_until
@@ -43,6 +44,12 @@ def driver_env(machine):
 def daemon(machine, triton, make_daemon):
     yield make_daemon(triton, env=machine.env())
     assert not machine.emulation.take_violations()
+
+
+@pytest.fixture
+def copies_through_the_daemon(language):
+    if language in ("python", "cpp"):
+        pytest.skip("this library opens GPU memory itself")
 
 
 def lease_on_gpu(model, size):
@@ -105,3 +112,41 @@ def test_without_a_gpu_the_lease_is_refused(connect, make_daemon, triton):
     model = connect(make_daemon(triton, env={"CUDA_VISIBLE_DEVICES": ""})).model(MODEL)
     with refused("MEMORY_UNAVAILABLE", retryable=False):
         lease_on_gpu(model, 64)
+
+
+def test_a_gpu_lease_is_written_without_waiting_for_an_abandoned_request(load, triton):
+    lease = lease_on_gpu(load(MODEL), 64)
+    with triton.gate() as gate:
+        cancel(lease, gate)
+        for size in (64, 63, 62):
+            lease.call("write", inputs={"INPUT0": noise(size)})
+            with refused("TIMEOUT", outcome="NOT_RUN"):
+                lease.run(timeout_ms=50)
+    assert same(lease.run()["OUTPUT0"], noise(62))
+    lease.close()
+
+
+@pytest.mark.usefixtures("copies_through_the_daemon")
+def test_a_request_waits_for_an_abandoned_copy_from_the_gpu(load, daemon, machine):
+    lease, sent = lease_on_gpu(load(MODEL), 64), noise(64)
+    lease.call("write", inputs={"INPUT0": sent})
+    with machine.emulation.stalling("cuMemcpyDtoH", daemon.pid) as wait_for_stall:
+        abandoned = lease.start("run")
+        wait_for_stall()
+        abandoned.give_up()
+        with refused("TIMEOUT", outcome="NOT_RUN"):
+            lease.run(timeout_ms=300)
+    assert same(lease.run()["OUTPUT0"], sent)
+    lease.close()
+
+
+@pytest.mark.usefixtures("copies_through_the_daemon")
+def test_a_lease_that_is_lost_after_its_run_says_which_request_ran(load, daemon, machine):
+    lease = lease_on_gpu(load(MODEL), 64)
+    fault = Status.ECC_UNCORRECTABLE
+    with machine.emulation.failing("cuMemcpyDtoH", daemon.pid, fault, sticky=True):
+        with refused("LEASE_LOST", outcome="UNKNOWN"):
+            lease.run({"INPUT0": noise(64)})
+    with refused("LEASE_LOST", outcome="NOT_RUN"):
+        lease.run()
+    lease.close()

@@ -3,13 +3,21 @@
 import numpy as np
 import pytest
 
+from conformance.checks import assert_echoes
 from conformance.driver import refused
-from conformance.tensors import DTYPES, ints, noise, same
-from support import wait_until
+from conformance.tensors import DTYPES, four, ints, noise, same
 from support.repository import identity_config
 
 TWENTY_MB = 20_000_000
 TRACEPARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
+INTEGERS = {"INPUT0": np.arange(600, dtype=np.int32)}
+FRACTIONS = {"INPUT0": np.arange(600, dtype=np.float32) / 4}
+FORWARD_TENANT = [f"--{route}-header-forward-pattern=^x-tenant$" for route in ("grpc", "http")]
+DECLARES_LESS = """
+    backend: "python" default_model_filename: "identity.py"
+    input { name: "INPUT0" data_type: TYPE_FP32 dims: [30, 1, 37] }
+    output { name: "OUTPUT0" data_type: TYPE_FP32 dims: [1, 37] }
+"""
 
 
 def operands(start):
@@ -97,21 +105,12 @@ def test_strings_come_back_unchanged(load):
 def test_an_output_of_unknown_size_needs_no_bound_and_one_run(load, triton, leased):
     model = load("detector")
     infer = model.make("lease").run if leased else model.infer
-    counts = [3, 0, 70_000, 1]  # The third is above the limit for inline outputs.
+    counts = [3, 0, 70_000, 1]
     for count in counts:
         result = infer({"COUNT": ints(count)})
         assert same(result["BOXES"], np.arange(4 * count, dtype=np.float32).reshape(count, 4))
         assert same(result["LABELS"], np.arange(count, dtype=np.int32))
     assert len(triton.journal("detector")) == len(counts)
-
-
-def test_the_leases_of_large_outputs_are_given_back(load, daemon):
-    model, sent = load("identity_uint8"), noise(2 << 20)
-    lease = model.make("lease", shapes={"INPUT0": sent.shape})
-    for _ in range(6):
-        assert same(model.infer({"INPUT0": sent})["OUTPUT0"], sent)
-        assert same(lease.run({"INPUT0": sent})["OUTPUT0"], sent)
-    wait_until(lambda: len(daemon.files()) < 6, "the outputs' leases to be given back")
 
 
 @pytest.mark.parametrize("leased", [False, True], ids=["simple", "leased"])
@@ -131,6 +130,63 @@ def test_options_reach_the_model(load, leased):
     assert {name: result.parameters.get(name) for name in expected} == expected
     assert result.parameters["flag"] is True
     assert result.request_id == "frame-7"
+
+
+def test_headers_reach_triton(connect, make_daemon, make_triton):
+    triton = make_triton(["echo"], args=FORWARD_TENANT)
+    model = connect(make_daemon(triton, http=True)).model("echo")
+    lease, headers = model.make("lease", shapes={"INPUT0": [4]}), {"x-tenant": "blue"}
+    for infer in (model.infer, lease.run):
+        assert infer(four(1), headers=headers).parameters["x-tenant"] == "blue"
+        assert "x-tenant" not in infer(four(1)).parameters
+    (part,) = model.make("stream", inputs=four(1), options={"headers": headers}).parts()
+    assert part.parameters["x-tenant"] == "blue"
+
+
+@pytest.mark.parametrize("leased", [False, True], ids=["simple", "leased"])
+def test_an_output_that_breaks_its_declaration_is_returned(client, triton, leased):
+    model = client.model(triton.add_model("declares_less", DECLARES_LESS))
+    infer = model.make("lease").run if leased else model.infer
+    for start in range(3):
+        frames = np.arange(start, start + 30 * 37, dtype=np.float32).reshape(30, 1, 37)
+        assert_echoes(infer, {"INPUT0": frames})
+
+
+@pytest.mark.parametrize("leased", [False, True], ids=["simple", "leased"])
+def test_an_output_that_was_left_out_is_absent(load, leased):
+    model = load("moody")
+    infer = model.make("lease").run if leased else model.infer
+    for value in (1, 2, 3, 3, 4):
+        result = {name: array.item() for name, array in infer({"INPUT0": ints(value)}).items()}
+        assert result == {"OUTPUT0": value} | ({"ODD": value} if value % 2 else {})
+
+
+def test_an_optional_input_may_be_left_out(load):
+    model = load("optional")
+    assert_echoes(model.infer, four(3))
+    assert same(model.infer(four(3) | {"INPUT1": ints(1, 2, 3, 4)})["OUTPUT0"], ints(4, 5, 6, 7))
+
+
+def test_names_may_be_odd_and_shared_by_an_input_and_an_output(load):
+    model, shared = load("odd_names"), 'same "name" é'
+    inputs = {"INPUT/image:0": ints(1, 2, 3, 4), shared: ints(5, 6, 7, 8)}
+    for infer in (model.infer, model.make("lease").run):
+        result = infer(inputs)
+        assert same(result["OUTPUT/image:0"], ints(1, 2, 3, 4))
+        assert same(result[shared], ints(5, 6, 7, 8))
+
+
+def test_a_shape_tensor_has_no_batch_dimension(load):
+    model, sent = load("shape_tensor"), np.ones((3, 500), np.float32)
+    for infer in (model.infer, model.make("lease", shapes={"INPUT0": [4, 500]}).run):
+        result = infer({"INPUT0": sent, "SHAPE": ints(7, 9)})
+        assert same(result["OUTPUT0"], sent)
+        assert result.parameters["seen_shape"] == 7
+
+
+def test_an_ensemble_is_right(load):
+    inputs = operands(5)
+    assert same(load("ensemble").infer(inputs)["OUTPUT0"], 2 * inputs["INPUT0"])
 
 
 def test_outputs_can_be_chosen(load):
@@ -158,3 +214,23 @@ def test_a_model_reloaded_with_other_shapes_is_noticed(client, triton):
     assert same(model.infer({"INPUT0": long})["OUTPUT0"], long)
     with refused("MODEL_CHANGED"):
         lease.run({"INPUT0": short})
+
+
+def test_a_model_reloaded_with_another_type_is_noticed(client, triton):
+    model = client.model(triton.add_model("reloaded", identity_config("INT32", [600])))
+    assert_echoes(model.infer, INTEGERS)
+    triton.add_model("reloaded", identity_config("FP32", [600]))
+    assert_echoes(model.infer, FRACTIONS)
+
+
+def test_a_pool_follows_a_reloaded_model(client, triton):
+    model = client.model(triton.add_model("reloaded", identity_config("INT32", [600])))
+    idle, busy = model.make("pool", size=1), model.make("pool", size=1)
+    outdated = busy.make("acquire")
+    triton.add_model("reloaded", identity_config("FP32", [600]))
+    with refused("MODEL_CHANGED"):
+        outdated.run(INTEGERS)
+    outdated.close()
+    assert_echoes(busy.make("acquire").run, FRACTIONS)
+    assert_echoes(idle.make("acquire").run, FRACTIONS)
+    assert_echoes(model.make("lease").run, FRACTIONS)

@@ -89,6 +89,13 @@ def test_a_closed_lease_makes_room_for_the_next(connect, make_daemon, triton):
     wait_until(lease_again, "the closed lease's memory")
 
 
+def test_a_client_beyond_the_quota_of_sessions_is_refused(connect, driver, make_daemon):
+    daemon = make_daemon(config={"limits": {"total": {"sessions": 1}}})
+    connect(daemon)
+    with refused("QUOTA_EXCEEDED", "limits.total.sessions"):
+        driver.connect(socket=daemon.socket)
+
+
 def test_what_is_closed_refuses_to_be_used(load):
     model = load("slow")
     lease, pool = model.make("lease"), model.make("pool", size=1)
@@ -144,17 +151,6 @@ def test_a_view_of_a_closed_lease_does_not_crash(client, load, daemon):
     assert view.driver.alive
 
 
-def test_a_revoked_lease_is_lost(load, daemon):
-    model = load("slow")
-    lease = model.make("lease")
-    (granted,) = daemon.status()["leases"]
-    assert daemon.run("revoke", "--lease", str(granted["id"])).returncode == 0
-    with refused("LEASE_LOST"):
-        lease.run(four(1))
-    lease.close()
-    assert same(model.make("lease").run(four(2))["OUTPUT0"], ints(2, 2, 2, 2))
-
-
 def test_a_revoked_client_does_not_come_back(load, daemon):
     model = load("slow")
     (session,) = daemon.status()["sessions"]
@@ -166,6 +162,8 @@ def test_a_revoked_client_does_not_come_back(load, daemon):
         return caught.value.reason == "REVOKED"
 
     wait_until(is_told, "the client to learn that it was revoked")
+    with refused("REVOKED"):
+        model.infer(four(1))
     daemon.wait_until_empty()
 
 

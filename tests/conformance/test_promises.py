@@ -7,6 +7,7 @@ import time
 import numpy as np
 import pytest
 
+from conformance.checks import cancel
 from conformance.driver import Failure, refused
 from conformance.tensors import four, ints, same
 
@@ -21,8 +22,10 @@ FAILED_FRAMES = 6
 @contextlib.contextmanager
 def promptly():
     began = time.monotonic()
-    yield
-    assert time.monotonic() - began < MOST_SECONDS
+    try:
+        yield
+    finally:
+        assert time.monotonic() - began < MOST_SECONDS
 
 
 @contextlib.contextmanager
@@ -126,11 +129,7 @@ def test_the_camera_loop_keeps_its_pace(connect, make_daemon, make_triton, trito
 def test_taking_a_view_does_not_wait_for_an_abandoned_request(load, triton):
     lease, gate = load("slow").make("lease"), triton.gate()
     lease.call("write", inputs=four(1))
-    running = lease.start("run", options={"parameters": gate.parameters})
-    gate.wait_for_arrival()
-    running.give_up()
-    with refused("CANCELLED"):
-        running.reply()
+    cancel(lease, gate)
     with promptly():
         assert lease.make("view", name="INPUT0").call("peek")["values"] == [1] * 4
 
@@ -158,6 +157,12 @@ def test_simple_inference_keeps_its_timeout_while_the_daemon_is_stopped(load, da
     assert same(model.infer(tokens(16_384, 2))["OUTPUT0"], np.full(16_384, 2, np.int32))
 
 
+def test_a_request_that_times_out_while_it_waits_for_its_lease_has_not_run(load, daemon):
+    model = load("identity_int32")
+    with stopped(daemon), refused("TIMEOUT", outcome="NOT_RUN"):
+        model.infer(tokens(16_384, 1), timeout_ms=50)
+
+
 def test_a_timeout_holds_when_the_socket_is_full(load, daemon):
     model = load("slow")
     model.infer(four(1))
@@ -180,31 +185,9 @@ def test_a_stream_keeps_its_timeout_while_the_daemon_is_stopped(load, daemon):
     assert len(list(model.make("stream", inputs=inputs).parts())) == 2
 
 
-def test_a_step_keeps_its_timeout_while_the_daemon_is_stopped(load, daemon):
-    sequence = load("running_sums").make("sequence")
-    sequence.step(1)
-    with stopped(daemon), promptly():
-        with refused("TIMEOUT"):
-            sequence.step(1, options={"timeout_ms": TIMEOUT_MS})
-        sequence.close()
-
-
-def test_closing_a_sequence_does_not_wait_for_a_start_that_timed_out(load):
-    one_slot = load("running_sum")
-    holder, waiter = one_slot.make("sequence"), one_slot.make("sequence")
-    assert holder.step(1) == 1
-    with promptly():
-        with refused("TIMEOUT"):
-            waiter.step(10, options={"timeout_ms": TIMEOUT_MS})
-        waiter.close()
-    assert holder.step(1, end=True) == 2
-    # The abandoned start takes the slot first, so this step shows that it was ended.
-    assert one_slot.make("sequence").step(5, end=True) == 5
-
-
-def test_a_step_that_was_refused_to_its_caller_may_be_tried_again(load):
-    sequence = load("running_sums").make("sequence")
-    for total in (1, 2):
-        with refused("TENSOR_MISMATCH", outcome="NOT_RUN"):
-            sequence.call("step", inputs={"INPUT0": ints(1, 1)})
-        assert sequence.step(1) == total
+def test_a_stream_that_has_begun_keeps_its_timeout_while_the_daemon_is_stopped(load, daemon):
+    stream = load("repeat").make("stream", inputs={"COUNT": ints(-1)}, options={"timeout_ms": 500})
+    with refused("TIMEOUT"):  # On a loaded machine even the first part may be late.
+        next(stream.parts())
+        with stopped(daemon), promptly():
+            list(stream.parts())

@@ -1,16 +1,15 @@
 """A client outlives Triton and the daemon."""
 
+import concurrent.futures
+import contextlib
 import signal
 
 import pytest
 
-from conformance.driver import Failure, refused
+from conformance.checks import assert_echoes
+from conformance.driver import Failure, Handle, refused
 from conformance.tensors import four, ints, same
 from support import wait_until
-
-
-def assert_echoes(infer, value):
-    assert same(infer(four(value))["OUTPUT0"], ints(*[value] * 4))
 
 
 def session_ids(daemon):
@@ -34,7 +33,7 @@ def test_leases_outlive_triton(connect, make_triton, make_daemon):
     daemon = make_daemon(triton, http=True)
     model = connect(daemon).model("echo")
     lease = model.make("lease", shapes={"INPUT0": [4], "OUTPUT0": [4]})
-    assert_echoes(lease.run, 1)
+    assert_echoes(lease.run, four(1))
 
     triton.kill()
     with refused("UPSTREAM_UNAVAILABLE", retryable=True):
@@ -42,7 +41,7 @@ def test_leases_outlive_triton(connect, make_triton, make_daemon):
     triton.start()
     daemon.wait_for_upstream()
     assert same(lease.run()["OUTPUT0"], ints(2, 2, 2, 2))
-    assert_echoes(model.infer, 3)
+    assert_echoes(model.infer, four(3))
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGUSR2], ids=["kill", "hand_over"])
@@ -59,26 +58,27 @@ def test_the_session_is_resumed(load, daemon, number):
         daemon.start()
         assert same(lease.run()["OUTPUT0"], ints(1, 1, 1, 1))
         assert sequence.step(10) == total
-    assert_echoes(pool.make("acquire").run, 2)
-    assert_echoes(model.infer, 3)
+    assert_echoes(pool.make("acquire").run, four(2))
+    assert_echoes(model.infer, four(3))
     assert session_ids(daemon) == before
 
 
 def test_after_a_stop_there_is_a_new_session_without_what_the_old_one_held(load, daemon):
-    model = load("slow")
-    lease, sequence = model.make("lease"), load("running_sums").make("sequence")
-    assert_echoes(model.infer, 1)
+    model, sums = load("slow"), load("running_sums")
+    lease, sequence, unbegun = model.make("lease"), sums.make("sequence"), sums.make("sequence")
+    assert_echoes(model.infer, four(1))
     sequence.step(1)
 
     end(daemon, signal.SIGTERM, model)
     daemon.start()
-    assert_echoes(model.infer, 2)
+    assert_echoes(model.infer, four(2))
     with refused("LEASE_LOST"):
         lease.run(four(3))
     with refused("SEQUENCE_LOST"):
         sequence.step(1)
+    assert unbegun.step(9) == 9
     lease.close()
-    assert_echoes(model.make("lease").run, 4)
+    assert_echoes(model.make("lease").run, four(4))
 
 
 def test_a_call_waits_for_the_next_daemon(load, daemon):
@@ -103,5 +103,68 @@ def test_a_call_in_flight_fails_and_is_never_sent_again(load, daemon, triton):
     with refused("DAEMON_UNAVAILABLE", outcome="UNKNOWN", retryable=True):
         in_flight.reply()
     gate.open()
-    assert_echoes(lease.run, 2)
+    assert_echoes(lease.run, four(2))
     assert [entry["inputs"]["INPUT0"][0] for entry in triton.journal("slow")] == [1, 2]
+
+
+def test_a_pool_replaces_the_leases_that_a_stop_took(load, daemon):
+    model = load("slow")
+    pool = model.make("pool", size=2)
+    end(daemon, signal.SIGTERM, model)
+    early = Handle(model.driver, "early")
+    acquiring = pool.start("acquire", **{"as": early.name})
+    daemon.start()
+    acquiring.reply()
+    assert_echoes(early.run, four(1))
+    assert_echoes(pool.make("acquire").run, four(2))
+
+
+def test_a_stream_waits_for_the_daemon_after_a_stop(load, daemon):
+    model, inputs = load("repeat"), {"COUNT": ints(2)}
+    assert len(list(model.make("stream", inputs=inputs).parts())) == 2
+    end(daemon, signal.SIGTERM, load("slow"))
+    stream = Handle(model.driver, "late")
+    opening = model.start("stream", inputs=inputs, **{"as": stream.name})
+    daemon.start()
+    opening.reply()
+    assert len(list(stream.parts())) == 2
+
+
+def test_a_lease_whose_file_went_while_the_daemon_was_away_is_lost(load, daemon):
+    model = load("slow")
+    missing = model.make("lease")
+    (file,) = daemon.files()
+    kept = model.make("lease")
+    end(daemon, signal.SIGKILL, model)
+    file.unlink()
+    daemon.start()
+    assert_echoes(kept.run, four(1))
+    with refused("LEASE_LOST"):
+        missing.run(four(2))
+    missing.close()
+    assert_echoes(model.make("lease").run, four(3))
+
+
+def test_a_sequence_closed_while_the_daemon_was_away_is_ended(load, daemon, triton):
+    sequence = load("running_sums").make("sequence")
+    sequence.step(1)
+    before = session_ids(daemon)
+    end(daemon, signal.SIGKILL, load("slow"))
+    closing = sequence.start("close")
+    concurrent.futures.wait([closing], timeout=0.1)  # It may wait for the next daemon.
+    daemon.start()
+    with contextlib.suppress(Failure):
+        closing.reply()
+    wait_until(lambda: triton.journal("running_sums")[-1]["end"], "the sequence to be ended")
+    assert session_ids(daemon) == before
+
+
+def test_closing_the_client_fails_the_calls_that_wait_for_a_daemon(client, load, daemon):
+    model = load("slow")
+    end(daemon, signal.SIGTERM, model)
+    waiting = model.start("infer", inputs=four(1))
+    assert concurrent.futures.wait([waiting], timeout=0.1).not_done
+    client.close()
+    with pytest.raises(Failure) as caught:
+        waiting.reply()
+    assert caught.value.reason != "DAEMON_UNAVAILABLE", "it waited until it gave up"

@@ -1,12 +1,12 @@
-"""Stateful and decoupled models."""
+"""Decoupled models."""
 
 import itertools
 
 import numpy as np
-import pytest
 
-from conformance.driver import Failure, refused
-from conformance.tensors import ints, same
+from conformance.checks import assert_echo, of_session
+from conformance.driver import refused
+from conformance.tensors import four, ints, noise, same
 from support import wait_until
 
 ENDLESS = {"COUNT": ints(-1)}
@@ -18,37 +18,6 @@ def indices(parts):
 
 def events(triton):
     return [entry["event"] for entry in triton.journal("repeat")]
-
-
-def test_sequences_keep_their_own_state(load):
-    model = load("running_sums")
-    ones, tens = model.make("sequence"), model.make("sequence")
-    assert [(ones.step(1), tens.step(10)) for _ in range(3)] == [(1, 10), (2, 20), (3, 30)]
-    assert ones.step(1, end=True) == 4
-    assert tens.step(10) == 40
-
-
-def test_a_sequence_has_the_callers_id_and_one_end(load, triton, client, daemon):
-    sequence = load("running_sums").make("sequence", sequence_id=42)
-    sequence.step(1)
-    sequence.step(2, end=True)
-    with pytest.raises(Failure):
-        sequence.step(3)
-    sequence.close()
-    client.close()
-    daemon.wait_until_empty()
-    steps = [(s["sequence"], s["start"], s["end"]) for s in triton.journal("running_sums")]
-    assert steps == [(42, True, False), (42, False, True)]
-
-
-def test_closing_a_sequence_ends_it(load, triton):
-    sequence = load("running_sums").make("sequence")
-    sequence.step(1)
-    sequence.close()
-    wait_until(lambda: triton.journal("running_sums")[-1]["end"], "the sequence to be ended")
-    with pytest.raises(Failure):
-        sequence.step(1)
-    sequence.close()
 
 
 def test_a_stream_gives_every_part_in_order(load):
@@ -80,6 +49,29 @@ def test_closing_a_stream_stops_the_model(load, triton):
     stream.close()
     wait_until(lambda: "cancelled" in events(triton), "the model to be stopped")
     stream.close()
+
+
+def test_closing_a_stream_before_its_first_part_stops_the_model(load, daemon, triton):
+    with triton.gate() as gate:
+        options = {"parameters": gate.parameters}
+        stream = load("repeat").make("stream", inputs=ENDLESS, options=options)
+        gate.wait_for_arrival()
+        stream.close()
+    wait_until(lambda: "cancelled" in events(triton), "the model to be stopped")
+    wait_until(lambda: of_session(daemon, "in_flight") == 0, "the request to settle")
+
+
+def test_a_stalled_reader_loses_nothing_and_holds_up_nothing(load, triton):
+    stalled = load("repeat").make("stream", inputs={"COUNT": ints(200)})
+    wait_until(lambda: "finished" in events(triton), "the model to send every part")
+    assert_echo(load("echo").infer(four(7)), 7)
+    assert indices(stalled.parts()) == [*range(200)]
+
+
+def test_an_ordinary_model_streams_one_part_for_a_large_input(load):
+    sent = noise(400_000)
+    (only,) = load("identity_uint8").make("stream", inputs={"INPUT0": sent}).parts()
+    assert same(only["OUTPUT0"], sent)
 
 
 def test_a_deadline_ends_a_stream(load):

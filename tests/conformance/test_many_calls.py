@@ -1,0 +1,72 @@
+"""More calls at once than the 4,096 that a connection may have open."""
+
+import contextlib
+
+import numpy as np
+
+from conformance.checks import of_session
+from conformance.driver import Failure, refused
+from conformance.tensors import ints
+from support import wait_until
+from support.repository import identity_config
+
+TOO_MANY = 4200
+ONE = {"INPUT0": ints(1)}
+FOUR_MIB = {"shapes": {"INPUT0": [1024, 1024]}}
+ONE_SLOT = "sequence_batching { max_sequence_idle_microseconds: 3600000000 }"
+
+
+def wait_until_all_are_sent(daemon, at_least):
+    seen = [0]
+
+    def has_levelled_off():
+        seen.append(of_session(daemon, "in_flight"))
+        return seen[-2] == seen[-1] >= at_least
+
+    wait_until(has_levelled_off, "the library to send all that it will")
+
+
+def test_calls_wait_their_turn_and_hold_up_nothing_that_frees(connect, make_daemon, triton):
+    triton.load("counter", "matrix", "repeat", "running_sums")
+    daemon = make_daemon(config={"limits": {"total": {"memory": "6MiB"}}})
+    client, gate = connect(daemon), triton.gate()
+    counter, lease = client.model("counter"), client.model("matrix").make("lease", **FOUR_MIB)
+    sequence = client.model("running_sums").make("sequence")
+    sequence.step(1)
+    stream = client.model("repeat").make("stream", inputs={"COUNT": ints(-1)})
+    next(stream.parts())
+    lease.call("write", inputs={"INPUT0": np.ones((1, 1), np.float32)})
+    abandoned = lease.start("run", options={"parameters": gate.parameters})
+    gate.wait_for_arrival()
+    neighbour = connect(daemon).model("matrix")
+
+    def lease_the_same_memory():
+        with contextlib.suppress(Failure):
+            return neighbour.make("lease", **FOUR_MIB)
+
+    with triton.gate("counter"):
+        crowd = counter.start("infer", inputs=ONE, times=TOO_MANY)
+        wait_until_all_are_sent(daemon, 3000)
+        with refused("TIMEOUT", outcome="NOT_RUN"):
+            counter.infer(ONE, timeout_ms=50)
+
+        abandoned.give_up()
+        with refused("CANCELLED"):
+            abandoned.reply()
+        gate.open()
+        for each in (lease, stream, sequence):
+            each.close()
+        wait_until(lease_the_same_memory, "the lease to be released")
+        wait_until(lambda: triton.journal("repeat")[-1]["event"] == "cancelled", "the stream's end")
+        wait_until(lambda: triton.journal("running_sums")[-1]["end"], "the sequence's end")
+    assert len({result["RUNS"].item() for result in crowd.results()}) == TOO_MANY
+
+
+def test_steps_all_run_and_do_not_starve_the_holder_of_their_slot(client, daemon, triton):
+    model = client.model(triton.add_model("one_slot", identity_config("INT32", [1]) + ONE_SLOT))
+    holder, waiter = model.make("sequence"), model.make("sequence")
+    holder.step(1)
+    crowd = waiter.start("step", inputs=ONE, times=TOO_MANY)
+    wait_until_all_are_sent(daemon, 1)
+    assert [holder.step(2), holder.step(3, end=True)] == [2, 3]
+    assert [result["OUTPUT0"].item() for result in crowd.results()] == [1] * TOO_MANY
