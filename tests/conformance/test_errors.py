@@ -14,12 +14,14 @@ from support.repository import identity_config
 ONE_SECOND = {"timeout_ms": 1000}
 
 
-def assert_quote_one_second(calls):
+def assert_quote_one_second(calls, language):
+    """A Go caller gives a context, which has a deadline and no duration."""
+    given = "context's deadline" if language == "go" else r"(?<![\d.])1s\b"
     for name, call in calls.items():
         with pytest.raises(Failure) as caught:
             call.reply()
         assert caught.value.reason == "TIMEOUT", (name, caught.value)
-        assert re.search(r"(?<![\d.])1s\b", caught.value.message), (name, caught.value)
+        assert re.search(given, caught.value.message), (name, caught.value)
 
 
 def test_an_error_quotes_the_callers_shape(client, triton):
@@ -31,7 +33,7 @@ def test_an_error_quotes_the_callers_shape(client, triton):
             model.infer({"INPUT0": np.ones(shape, np.float32)})
 
 
-def test_a_timeout_that_the_daemon_notices_is_quoted(load, triton):
+def test_a_timeout_that_the_daemon_notices_is_quoted(language, load, triton):
     slow, matrix, sums = load("slow"), load("matrix"), load("running_sums")
     lease, busy, gate = slow.make("lease"), slow.make("lease"), triton.gate()
     cancel(busy, gate)
@@ -44,10 +46,10 @@ def test_a_timeout_that_the_daemon_notices_is_quoted(load, triton):
         "behind an abandoned request": busy.start("run", options=options),
         "step": sums.make("sequence").start("step", inputs={"INPUT0": ints(1)}, options=options),
     }
-    assert_quote_one_second(calls)
+    assert_quote_one_second(calls, language)
 
 
-def test_a_timeout_that_the_library_notices_is_quoted(load, daemon):
+def test_a_timeout_that_the_library_notices_is_quoted(language, load, daemon):
     model, large = load("echo"), {"INPUT0": np.ones(2500, np.int32)}
     lease = model.make("lease", shapes={"INPUT0": [4]})
     with stopped(daemon):
@@ -56,7 +58,7 @@ def test_a_timeout_that_the_library_notices_is_quoted(load, daemon):
             "large": model.start("infer", inputs=large, options=ONE_SECOND),
             "leased": lease.start("run", options=ONE_SECOND),
         }
-        assert_quote_one_second(calls)
+        assert_quote_one_second(calls, language)
 
 
 def test_a_missing_input_and_an_unknown_output_are_named(load, triton):
