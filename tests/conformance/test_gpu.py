@@ -145,7 +145,7 @@ def test_a_lease_that_is_lost_after_its_run_says_which_request_ran(load, daemon,
     lease = lease_on_gpu(load(MODEL), 64)
     fault = Status.ECC_UNCORRECTABLE
     with machine.emulation.failing("cuMemcpyDtoH", daemon.pid, fault, sticky=True):
-        with refused("LEASE_LOST", outcome="UNKNOWN"):
+        with refused("LEASE_LOST", outcome="RAN"):
             lease.run({"INPUT0": noise(64)})
     with refused("LEASE_LOST", outcome="NOT_RUN"):
         lease.run()
