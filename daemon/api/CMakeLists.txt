@@ -5,8 +5,9 @@ pkg_check_modules(nghttp2 REQUIRED IMPORTED_TARGET libnghttp2)
 tensorlease_layer(api
   SOURCES
     copying.cc inference.cc model_checks.cc outputs.cc request_checks.cc
-    native/handlers.cc native/inspection.cc native/layout.cc native/model_handlers.cc
-    native/native_inference.cc native/placing.cc native/spill.cc
+    native/handlers.cc native/headers.cc native/inspection.cc native/layout.cc
+    native/model_handlers.cc native/native_inference.cc native/placing.cc native/spill.cc
+    native/split.cc native/split_call.cc
     transport/brief_connections.cc transport/call.cc transport/inbox.cc transport/listener.cc
     transport/outbox.cc transport/peer.cc transport/process.cc transport/router.cc
     transport/session_anchor.cc

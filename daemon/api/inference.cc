@@ -92,7 +92,6 @@ void Inference::Submit(const Dispatch& dispatch) {
   // A hit in the response cache brings all outputs, and HTTP gives those not asked for as JSON.
   submission.needs_grpc = model_->is_cached && !request_.outputs().empty() &&
                           request_.outputs_size() < model_->info.outputs_size();
-  CompleteSubmission(submission);
   ReplySink sink = {.done = std::bind_front(&Inference::OnDone, shared_from_this())};
   if (streams_) {
     sink.part = std::bind_front(&Inference::OnPart, shared_from_this());
@@ -101,7 +100,7 @@ void Inference::Submit(const Dispatch& dispatch) {
     submission.needs_grpc = true;
     sink.ready = std::bind_front(&SendObserver::OnReplyReady, observer_);
   }
-  cancel_ = context_.triton.Submit(submission, std::move(sink));
+  cancel_ = Transmit(std::move(submission), std::move(sink));
   observer_->OnSent();
 }
 

@@ -16,6 +16,7 @@ struct InferenceContext {
   Loop& loop;
   Triton& triton;
   Broker& broker;
+  const UpstreamConfig& upstream;
   CopyTotals copies;
   uint64_t streams_opened = 0;
 };
@@ -40,8 +41,8 @@ class Inference : public Payload, public std::enable_shared_from_this<Inference>
   Job MakeJob(const Call& call) const;
   Plan MakePlan() const;
 
-  // Adds what only this API knows.
-  virtual void CompleteSubmission(Submission& submission) = 0;
+  // Adds what only this API knows, and hands it to Triton. Returns a task that cancels it.
+  virtual Task Transmit(Submission submission, ReplySink sink) = 0;
   virtual void AnswerPart(TritonReply part, Task more) = 0;
   // With `reply_`, whose outputs have their slices. It does not call `done` before the answer.
   virtual void Answer(const Pins& pins, const std::shared_ptr<Session>& session, Done<> done) = 0;

@@ -34,7 +34,7 @@ Result<> CheckInputSize(const v1::Tensor& input, v1::DataType datatype) {
                   input.has_slice() ? "slice" : "data", given));
 }
 
-Result<> CheckInput(const v1::Tensor& input, const Model& model, int64_t& batch_size) {
+Result<> CheckInput(const v1::Tensor& input, const Model& model, Model::Batch& batch) {
   auto spec = model.FindInput(input.name());
   if (!spec) {
     return Forward(spec);
@@ -46,7 +46,7 @@ Result<> CheckInput(const v1::Tensor& input, const Model& model, int64_t& batch_
                                   Quoted(model.info.name()), DataTypeName(datatype),
                                   DataTypeName(input.datatype())));
   }
-  RETURN_IF_ERROR(model.CheckShape(**spec, ShapeOf(input), batch_size));
+  RETURN_IF_ERROR(model.CheckShape(**spec, ShapeOf(input), batch));
   return model.padded_inputs.contains(input.name()) ? Result<>() : CheckInputSize(input, datatype);
 }
 
@@ -69,6 +69,12 @@ Result<> CheckKindOfCall(const v1::InferRequest& request, const Model& model, bo
     return Fail(v1::REASON_MODEL_CHANGED,
                 "model {} was reloaded with other tensors: describe it, or lay it out, again",
                 Quoted(info.name()));
+  }
+  if (request.split()) {
+    RETURN_IF_ERROR(model.CheckMaySplit());
+    if (streaming || request.has_sequence()) {
+      return Fail(v1::REASON_INVALID_REQUEST, "a stream, or a step of a sequence, cannot be split");
+    }
   }
   if (info.decoupled() && !streaming) {
     return Fail(v1::REASON_MODEL_DECOUPLED,
@@ -99,9 +105,9 @@ Result<> CheckKindOfCall(const v1::InferRequest& request, const Model& model, bo
 
 Result<> CheckAgainstModel(const v1::InferRequest& request, const Model& model, bool streaming) {
   RETURN_IF_ERROR(CheckKindOfCall(request, model, streaming));
-  int64_t batch_size = 0;
+  Model::Batch batch = {.may_split = request.split()};
   for (const v1::Tensor& input : request.inputs()) {
-    RETURN_IF_ERROR(CheckInput(input, model, batch_size));
+    RETURN_IF_ERROR(CheckInput(input, model, batch));
   }
   RETURN_IF_ERROR(CheckNothingMissing(request, model));
   for (const v1::RequestedOutput& output : request.outputs()) {

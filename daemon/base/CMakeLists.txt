@@ -9,5 +9,5 @@ tensorlease_layer(base
     datatype.cc descriptor_reserve.cc fd.cc lock_file.cc log.cc loop.cc proto_json.cc
     region_name.cc result.cc text.cc
   PUBLIC tensorlease_proto absl::any_invocable spdlog::spdlog tl::expected
-  PRIVATE PkgConfig::libuv Boost::json Threads::Threads)
+  PRIVATE absl::time PkgConfig::libuv Boost::json Threads::Threads)
 target_compile_definitions(tensorlease_base PUBLIC TENSORLEASE_VERSION="${PROJECT_VERSION}")

@@ -1,5 +1,6 @@
 #include "base/text.h"
 
+#include <absl/time/time.h>
 #include <fmt/format.h>
 
 #include <array>
@@ -62,6 +63,13 @@ std::string FormatDuration(Duration duration) {
     }
   }
   return fmt::format("{}us", duration.count());
+}
+
+std::string FormatTimeout(Duration timeout) {
+  const double unit =
+      std::pow(10, std::floor(std::log10(std::max<double>(timeout.count(), 100))) - 2);
+  return absl::FormatDuration(
+      absl::Microseconds(std::round(static_cast<double>(timeout.count()) / unit) * unit));
 }
 
 std::string FormatShape(std::span<const int64_t> shape) {

@@ -15,6 +15,8 @@ std::string FormatBytes(uint64_t bytes);
 
 // "250us", "12ms", "3s", "41m", "2h", "5d".
 std::string FormatDuration(Duration duration);
+// "2.5s", "1m30s". It has three digits, so one that lost a moment on its way reads as it was given.
+std::string FormatTimeout(Duration timeout);
 
 // "[1, 3, 224, 224]".
 std::string FormatShape(std::span<const int64_t> shape);

@@ -21,6 +21,10 @@ inline constexpr uint64_t kMaxChunkBytes = uint64_t{16} << 20;
 inline constexpr uint64_t kDefaultInlineLimit = uint64_t{1} << 20;
 // On a gRPC connection. The client keeps further calls waiting.
 inline constexpr int kMaxOpenCalls = 32768;
+// Of a request that is split.
+inline constexpr int64_t kMaxBatches = int64_t{1} << 20;
+inline constexpr size_t kMostBatchesAtOnce = 64;
+inline constexpr size_t kMaxHeaderBytes = size_t{4} << 10;
 inline constexpr int kMaxListLength = 1024;
 inline constexpr int kMaxDimensions = 32;
 inline constexpr size_t kMaxAliases = 16384;

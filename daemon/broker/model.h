@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <set>
 #include <span>
 #include <string>
@@ -35,9 +36,15 @@ struct Model {
     return info.max_batch_size() > 0 && !spec.is_shape_tensor();
   }
 
-  // Checks a tensor's shape against its spec. `batch_size` starts as 0 and carries the batch size
-  // from one tensor of a request to the next.
-  Result<> CheckShape(const v1::TensorSpec& spec, Shape shape, int64_t& batch_size) const;
+  // Carries the number of rows from one tensor of a request to the next.
+  struct Batch {
+    bool may_split = false;
+    std::optional<int64_t> rows;
+  };
+
+  Result<> CheckShape(const v1::TensorSpec& spec, Shape shape, Batch& batch) const;
+  // Fails with the reason why its rows cannot be told apart.
+  Result<> CheckMaySplit() const;
 
   v1::ModelInfo info;
   std::string config_json;

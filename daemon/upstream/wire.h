@@ -82,15 +82,4 @@ void VisitRequestParameters(const Submission& submission, auto visit) {
   VisitSequenceParameters(submission, visit);
 }
 
-inline Headers TraceHeaders(const v1::InferRequest& request) {
-  Headers headers;
-  if (!request.traceparent().empty()) {
-    headers.emplace_back("traceparent", request.traceparent());
-  }
-  if (!request.tracestate().empty()) {
-    headers.emplace_back("tracestate", request.tracestate());
-  }
-  return headers;
-}
-
 }  // namespace tensorlease::daemon

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "api/model_checks.h"
+#include "api/native/headers.h"
 #include "api/native/layout.h"
 #include "api/request_checks.h"
 #include "api/transport/lane/frame_reader.h"
@@ -14,7 +15,6 @@
 #include "upstream/grpc/wire.h"
 #include "upstream/http/wire.h"
 #include "upstream/tensor_size.h"
-#include "upstream/wire.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -72,22 +72,23 @@ void Encode(const v1::InferRequest& request) {
     regions[LeaseId{output.slice().lease_id()}] = "region";
   }
   const Submission submission = {
-      .request = request, .dispatch = dispatch, .headers = TraceHeaders(request)};
+      .request = request, .dispatch = dispatch, .headers = AllHeaders(request)};
   inference::ModelInferRequest parsed;
   Expect(EncodeForGrpc(submission).ParseInto(parsed), "Triton can parse the request");
   if (SuitsHttp(submission)) {
     const std::string encoded = EncodeForHttp(submission);
     const std::string_view head = std::string_view(encoded).substr(0, encoded.find("\r\n\r\n"));
-    const int trace_headers = !request.traceparent().empty() + !request.tracestate().empty();
+    const auto own_headers = std::ssize(submission.headers);
     const int length_headers =
         std::ranges::all_of(request.inputs(), &v1::Tensor::has_slice) ? 1 : 2;
-    Expect(std::ranges::count(head, '\n') == 1 + length_headers + trace_headers,
-           "a client cannot add a header");
+    Expect(std::ranges::count(head, '\n') == 1 + length_headers + own_headers,
+           "no header breaks out of its line");
   }
 }
 
 bool RunRequest(v1::InferRequest request, const Model& model, bool streaming) {
-  if (!Accepted(CheckAgainstModel(request, model, streaming))) {
+  if (!Accepted(CheckHeaders(request, {})) ||
+      !Accepted(CheckAgainstModel(request, model, streaming))) {
     return false;
   }
   NormaliseRequest(request, model);

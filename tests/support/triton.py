@@ -68,8 +68,8 @@ class Triton(Server):
             f"--http-port={http_port}",
             "--allow-metrics=false",
             # Shows the trace context to models, as request parameters.
-            "--grpc-header-forward-pattern=^trace(parent|state)$",
-            "--http-header-forward-pattern=^trace(parent|state)$",
+            "--grpc-header-forward-pattern=^(traceparent|tracestate|x-.*)$",
+            "--http-header-forward-pattern=^(traceparent|tracestate|x-.*)$",
             *self.args,
         ]
         env = {

@@ -22,6 +22,7 @@ class Planner {
   Planner(const v1::LayoutSpec& spec, const Model& model) : spec_(spec), model_(model) {}
 
   Result<v1::Layout> Plan() {
+    RETURN_IF_ERROR(spec_.split() ? model_.CheckMaySplit() : Result<>());
     RETURN_IF_ERROR(MatchBounds());
     for (const v1::TensorSpec& input : model_.info.inputs()) {
       if (!input.optional() || bounds_.contains(&input)) {
@@ -59,11 +60,11 @@ class Planner {
                           fmt::format("the layout names tensor {} twice", Quoted(bound.name())));
       }
       if (!bound.shape().empty()) {
-        RETURN_IF_ERROR(model_.CheckShape(**tensor, ShapeOf(bound), batch_size_));
+        RETURN_IF_ERROR(model_.CheckShape(**tensor, ShapeOf(bound), batch_));
       }
     }
     if (model_.info.stateful() || model_.info.max_batch_size() == 1) {
-      batch_size_ = 1;
+      batch_.rows = batch_.rows.value_or(1);
     }
     return {};
   }
@@ -95,7 +96,7 @@ class Planner {
     placed.set_datatype(tensor.datatype());
     *placed.mutable_shape() = BoundOf(tensor).shape();
     if (placed.shape().empty()) {
-      const std::vector<int64_t> shape = ShapeInBatch(model_, tensor, batch_size_);
+      const std::vector<int64_t> shape = ShapeInBatch(model_, tensor, batch_.rows.value_or(0));
       placed.mutable_shape()->Assign(shape.begin(), shape.end());
     }
   }
@@ -177,7 +178,7 @@ class Planner {
   const v1::LayoutSpec& spec_;
   const Model& model_;
   std::map<const v1::TensorSpec*, const v1::TensorBound*> bounds_;
-  int64_t batch_size_ = 0;
+  Model::Batch batch_ = {.may_split = spec_.split()};
   v1::Layout layout_;
 };
 

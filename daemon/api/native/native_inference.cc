@@ -1,14 +1,17 @@
 #include "api/native/native_inference.h"
 
+#include <absl/hash/hash.h>
+
 #include <functional>
 
 #include "api/model_checks.h"
+#include "api/native/headers.h"
 #include "api/native/inspection.h"
 #include "api/native/spill.h"
+#include "api/native/split_call.h"
 #include "api/outputs.h"
 #include "api/request_checks.h"
 #include "upstream/grpc/wire.h"
-#include "upstream/wire.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -75,23 +78,56 @@ class NativeInference final : public Inference {
                                 model_->FindInput(input.name()).value()->is_shape_tensor());
     };
     Inspect(*request_.mutable_inputs(), wanted, pins,
-            [this, done = std::move(done)](const Result<>& read) mutable {
-              done(read.map([this] { return PlanWithChannel(); }));
+            [this, &pins, done = std::move(done)](const Result<>& read) mutable {
+              if (read && Split::IsNeeded(request_, *model_)) {
+                PrepareSplit(pins, std::move(done));
+              } else {
+                done(read.map([this] { return PlanWithChannel(); }));
+              }
             });
+  }
+
+  void PrepareSplit(const Pins& pins, Done<Plan> done) {
+    split_ = std::make_unique<Split>(request_, *model_);
+    Plan plan = MakePlan();
+    // Its replies are many, so they cannot be left in Triton as one.
+    plan.reply_size_is_open = false;
+    if (std::ranges::none_of(request_.inputs(), IsBytes)) {
+      done(std::move(plan));
+      return;
+    }
+    const auto on_gpu = std::ranges::find_if_not(pins, &Region::OnHost, &Pin::In);
+    Scheduler& workers = on_gpu != pins.end() ? on_gpu->In().Workers() : context_.loop;
+    workers.Offload(
+        [this, &pins, plan] {
+          return split_->FindStrings(request_, pins).map([&] { return plan; });
+        },
+        std::move(done));
   }
 
   Plan PlanWithChannel() const {
     Plan plan = MakePlan();
     // A stream has one set of headers, and gives errors no code.
     if (request_.has_sequence() && (streams_ || request_.traceparent().empty())) {
-      plan.channel = 1;
+      plan.channel = absl::Hash<Headers>()(CallersHeaders(request_)) | 1;
       plan.channel_is_optional = !streams_;
     }
     return plan;
   }
 
-  void CompleteSubmission(Submission& submission) override {
-    submission.headers = TraceHeaders(request_);
+  Task Transmit(Submission submission, ReplySink sink) override {
+    submission.headers = AllHeaders(request_);
+    if (split_ == nullptr) {
+      return context_.triton.Submit(submission, std::move(sink));
+    }
+    if (split_->Rows() == 0) {
+      context_.loop.Soon(
+          std::bind_front(std::move(sink.done), TritonReply{EmptyResponse(request_, *model_)}));
+      return nullptr;
+    }
+    return SendInBatches(
+        context_.loop, context_.triton, *split_, std::move(submission),
+        [this] { return has_failed_; }, std::move(sink.done));
   }
 
   void AnswerPart(TritonReply part, Task more) override {
@@ -214,6 +250,8 @@ class NativeInference final : public Inference {
   CallPtr call_;
   const bool as_stream_;
   Placing placing_;
+  // Null unless it goes as several batches, or as none.
+  std::unique_ptr<Split> split_;
 };
 
 }  // namespace
@@ -227,7 +265,9 @@ void SubmitNative(InferenceContext& context, Declarations& declarations, const C
   if (const auto state = call->Header("tracestate"); state && request.tracestate().empty()) {
     request.set_tracestate(std::string(*state));
   }
-  if (Result<> checked = CheckRequest(request); !checked) {
+  if (Result<> checked =
+          CheckRequest(request).and_then([&] { return CheckHeaders(request, context.upstream); });
+      !checked) {
     call->TurnAway(std::move(checked.error()));
     return;
   }

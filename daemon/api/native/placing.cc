@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "api/native/split.h"
 #include "api/outputs.h"
 #include "broker/request/pinning.h"
 #include "upstream/tensor_size.h"
@@ -52,22 +53,24 @@ void Placing::Plan(v1::InferRequest& request, const Model& model, const Declarat
       request.add_outputs()->set_name(spec.name());
     }
   }
+  // Where a batch's rows go can be told only from a declaration.
+  const bool is_split = Split::IsNeeded(request, model);
   for (v1::RequestedOutput& output : *request.mutable_outputs()) {
     // Only a layout sets the revision, and only a layout sizes slices by declarations.
     const bool is_laid_out = output.has_slice() && request.model_revision() != 0;
+    const bool is_cut_up = output.has_slice() && is_split;
     const bool wants_room =
         !output.has_slice() && output.classification() == 0 && request.has_output_room();
     const bool is_confirmed = declarations.AreConfirmed(model, output.name());
-    if (!wants_room && (!is_laid_out || is_confirmed)) {
+    if (!wants_room && !is_cut_up && (!is_laid_out || is_confirmed)) {
       continue;
     }
     const auto declared =
         DeclaredByteSize(request, model, *model.FindOutput(output.name()).value());
-    if (!declared) {
-      continue;
-    }
-    const bool is_trusted = is_confirmed || *declared > kMostBytesOnTrial;
-    if (is_laid_out && !is_trusted) {
+    const bool is_trusted = declared && (is_confirmed || *declared > kMostBytesOnTrial);
+    if (is_cut_up && is_trusted && *declared <= output.slice().byte_size()) {
+      output.mutable_slice()->set_byte_size(*declared);
+    } else if (is_cut_up || (is_laid_out && declared && !is_trusted)) {
       withheld_.emplace(output.name(), output.slice());
       output.clear_slice();
     } else if (const auto slice = wants_room && is_trusted ? TakeRoom(*declared) : std::nullopt) {
@@ -100,8 +103,9 @@ void Placing::Place(const v1::InferRequest& request, const Model& model, Declara
     const uint64_t size = output.data().size();
     const auto spec = model.FindOutput(output.name());
     if (spec && (*spec)->datatype() == output.datatype()) {
-      declarations.Note(model, output.name(),
-                        size <= DeclaredByteSize(request, model, **spec).value_or(size));
+      if (const auto declared = DeclaredByteSize(request, model, **spec)) {
+        declarations.Note(model, output.name(), size <= *declared);
+      }
     }
     const auto withheld = withheld_.find(output.name());
     if (withheld != withheld_.end() && size <= withheld->second.byte_size()) {

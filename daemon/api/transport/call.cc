@@ -79,7 +79,7 @@ void Call::Abandon(Abandonment how) {
   Error cause;
   if (how == Abandonment::kTimedOut) {
     cause = MakeError(v1::REASON_TIMEOUT,
-                      fmt::format("the timeout of {} passed", FormatDuration(timeout_)));
+                      fmt::format("the timeout of {} passed", FormatTimeout(timeout_)));
   } else {
     cause = MakeError(v1::REASON_CANCELLED, how == Abandonment::kCancelled
                                                 ? "the client cancelled the call"

@@ -80,7 +80,7 @@ class RelayedInference final : public Inference {
     done(CheckClassifications(request_, *model_).map([&] { return std::move(plan); }));
   }
 
-  void CompleteSubmission(Submission& submission) override {
+  Task Transmit(Submission submission, ReplySink sink) override {
     submission.original = &asked_.original.request;
     submission.original_bytes = asked_.original.bytes;
     submission.headers = asked_.headers;
@@ -92,6 +92,7 @@ class RelayedInference final : public Inference {
     if (streams_) {
       answer_.on_decoupled();
     }
+    return context_.triton.Submit(submission, std::move(sink));
   }
 
   void AnswerPart(TritonReply part, Task more) override {

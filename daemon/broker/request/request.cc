@@ -23,7 +23,7 @@ Error QueueTimeout(const Job& job) {
   return MakeError(
       v1::REASON_OVERLOADED,
       fmt::format("model {} was busy for longer than the queue timeout of {}", Quoted(job.model),
-                  FormatDuration(DurationFromMicros(job.queue_timeout_us))));
+                  FormatTimeout(DurationFromMicros(job.queue_timeout_us))));
 }
 
 }  // namespace

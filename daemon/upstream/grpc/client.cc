@@ -163,13 +163,16 @@ GrpcClient::GrpcClient(Loop& loop, const UpstreamConfig& config)
 GrpcClient::~GrpcClient() = default;
 
 Task GrpcClient::Exchange(const char* method, const GrpcMessage& request, const Options& options,
-                          Function<void(const GrpcStatus&, GrpcMessage)> done, Function<void(Task read)> ready) {
+                          Function<void(const GrpcStatus&, GrpcMessage)> done,
+                          Function<void(Task read)> ready) {
   const auto call = std::make_shared<OpenCall>(state_->calls, options);
   const auto& for_inference = ready ? state_->bounded : state_->inference;
   const auto& channel = options.inference ? for_inference : state_->control;
   // The reader lives in the call's own arena.
-  auto* reader = Stub(channel).PrepareUnaryCall(&call->context, PathOf(method), request.ToBuffer(),
-                                            state_->completions.Queue()).release();
+  auto* reader = Stub(channel)
+                     .PrepareUnaryCall(&call->context, PathOf(method), request.ToBuffer(),
+                                       state_->completions.Queue())
+                     .release();
   reader->StartCall();
   auto finished = [call, channel = options.inference ? channel : nullptr,
                    done = std::move(done)](bool) mutable {
@@ -183,7 +186,8 @@ Task GrpcClient::Exchange(const char* method, const GrpcMessage& request, const 
   };
   if (ready) {
     // Triton sends the headers together with the reply.
-    reader->ReadInitialMetadata(Tag([ready = std::move(ready), read = std::move(read)](bool) mutable { ready(std::move(read)); }));
+    reader->ReadInitialMetadata(Tag([ready = std::move(ready), read = std::move(read)](
+                                        bool) mutable { ready(std::move(read)); }));
   } else {
     read();
   }

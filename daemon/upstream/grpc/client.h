@@ -113,7 +113,8 @@ class GrpcClient {
   // The same, with the status and the reply as they came. With `ready`, all but the first window of
   // the reply stays with Triton until `read` is called.
   Task Exchange(const char* method, const GrpcMessage& request, const Options& options,
-                Function<void(const GrpcStatus&, GrpcMessage)> done, Function<void(Task read)> ready = nullptr);
+                Function<void(const GrpcStatus&, GrpcMessage)> done,
+                Function<void(Task read)> ready = nullptr);
 
   std::shared_ptr<GrpcStream> OpenStream(const char* method, const Options& options);
 

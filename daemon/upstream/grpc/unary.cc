@@ -23,7 +23,7 @@ TritonReply Decode(const GrpcStatus& status, GrpcMessage bytes) {
 Task InferOverGrpc(Scheduler& scheduler, GrpcClient& client, const Submission& submission,
                    ReplySink sink) {
   auto on_reply = [&scheduler, done = std::move(sink.done)](const GrpcStatus& status,
-                                                       GrpcMessage bytes) mutable {
+                                                            GrpcMessage bytes) mutable {
     const size_t size = bytes.Size();
     scheduler.OffloadIfLarge(
         size,

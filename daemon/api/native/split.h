@@ -1,0 +1,47 @@
+// A request with more rows than its model takes at once goes to Triton as several batches. They are
+// slices of the same memory, so to the broker it stays one request, with one set of pins.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "broker/request/job.h"
+
+namespace tensorlease::daemon {
+
+class Split {
+ public:
+  // For a request that has been checked against its model.
+  static bool IsNeeded(const v1::InferRequest& request, const Model& model);
+
+  Split(const v1::InferRequest& request, const Model& model);
+
+  // Finds where each batch starts in the BYTES inputs, whose sizes must be exact. Blocks.
+  Result<> FindStrings(const v1::InferRequest& request, const std::vector<Pin>& pins);
+
+  int64_t Rows() const { return rows_; }
+  int64_t Batches() const { return (rows_ + batch_size_ - 1) / batch_size_; }
+  int64_t RowsIn(int64_t batch) const {
+    return std::min(batch_size_, rows_ - (batch * batch_size_));
+  }
+
+  // Each output slice of `whole` must have just the size that the model declares.
+  v1::InferRequest Batch(const v1::InferRequest& whole, int64_t batch) const;
+
+ private:
+  ByteRange RangeOf(int64_t batch, uint64_t whole_bytes) const;
+
+  int64_t rows_;
+  int64_t batch_size_;
+  // By input: where each batch starts, and last where they end.
+  std::map<std::string, std::vector<uint64_t>> string_offsets_;
+  // All of the request but its tensors.
+  v1::InferRequest outline_;
+};
+
+// What the model would answer to no rows.
+v1::InferResponse EmptyResponse(const v1::InferRequest& request, const Model& model);
+
+}  // namespace tensorlease::daemon
