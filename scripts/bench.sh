@@ -13,7 +13,7 @@ command_bench() {
   fi
   configure_with_tests
   build_daemon
-  build triton_probe triton_flood
+  build triton_probe triton_flood triton_echo
   for need in $plan; do
     case $need in
       trained) setup_trained_for_bench ;;

@@ -25,7 +25,7 @@ def test_each_step_of_a_sequence_has_its_own_headers(client):
     steps = [
         client.start_infer(
             "sees_text_id",
-            {"INPUT0": [[1]]},
+            ONE,
             sequence={"text_id": "headers"},
             sequence_start=index == 0,
             sequence_end=index == len(tenants) - 1,

@@ -6,7 +6,8 @@ import pytest
 from api.client import MIB, refused
 from api.routes import both_ports, every_route, lane_only
 from api.tensors import assert_same
-from support import identity_config, wait_until
+from support import wait_until
+from support.repository import identity_config
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 MODELS = ["simple", "running_sums", "repeat", "shape_tensor", "identity_int32", "image_sum"]
@@ -20,7 +21,7 @@ SCRIPTED = """
 
 
 @pytest.fixture(scope="module", autouse=True)
-def models(triton):
+def batching_models(triton):
     triton.add_model("rows_of_3", identity_config("INT32", [3], max_batch_size=8))
     triton.add_model("open_rows", identity_config("INT32", [-1], max_batch_size=8))
     triton.add_model("rows_of_text", identity_config("BYTES", [2], max_batch_size=8))

@@ -18,8 +18,17 @@ from support import BUILD, ROOT
 # Modules of bench.parts, in the order in which they run. Those with Python models come last, since
 # such a model is a process that stays.
 PARTS = (
-    *("round_trips", "large_output", "polling", "costs", "many_clients", "leases", "scale"),
-    *("neighbour", "idle", "triton_restart", "kills", "overload", "concurrency", "trained"),
+    *("round_trips", "large_output", "split", "polling", "costs", "many_clients", "leases"),
+    *(
+        "scale",
+        "neighbour",
+        "idle",
+        "triton_restart",
+        "kills",
+        "overload",
+        "concurrency",
+        "trained",
+    ),
 )
 DOCS = ROOT / "docs"
 

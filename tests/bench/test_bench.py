@@ -39,7 +39,7 @@ def test_bench_measures_every_contender_and_target_and_leaves_nothing(tmp_path):
             assert trip["cpu_us"] > 0
             assert output.count(f"| {name} ") >= 3
             assert f" {trip['p50_us']:,.0f} (" in output
-    assert len(results["targets"]) == 27
+    assert len(results["targets"]) == 28
     assert all(f"| {target['what']} " in output for target in results["targets"])
 
     calls = results["leases"]["calls"]

@@ -2535,15 +2535,17 @@ type InferRequest struct {
 	// stream.
 	OutputRoom *Slice `protobuf:"bytes,21,opt,name=output_room,json=outputRoom,proto3" json:"output_room,omitempty"`
 	// Takes any number of rows, which must be independent of each other. The daemon sends them as
-	// batches of the model's `max_batch_size`, up to 64 at once, and joins the outputs in order. With
-	// no rows, the outputs are empty and Triton is not asked. If a batch fails, so does the request.
-	// A model with no batch dimension gets the request whole. Refused with INVALID_REQUEST for a
-	// sequence, a stream, or a model that is stateful or decoupled or has shape tensors. Fails with
-	// TENSOR_MISMATCH if an output does not have a row of one shape for each row of input.
+	// batches of the model's `max_batch_size`, 64 at once and at most 2^20 in all, and joins the
+	// outputs in order. With no rows, the outputs are empty and Triton is not asked. If a batch fails,
+	// so does the request. A model with no batch dimension gets the request whole. Refused with
+	// INVALID_REQUEST for a sequence, a stream, or a model that is stateful or decoupled or has shape
+	// tensors. Fails with TENSOR_MISMATCH if an output does not have a row of one shape for each row
+	// of input.
 	Split bool `protobuf:"varint,22,opt,name=split,proto3" json:"split,omitempty"`
 	// Sent to Triton as HTTP or gRPC headers. A name has letters, digits, `-`, `_` and `.`, in any
-	// case, and a value printable ASCII. They may take 4 KiB in all. The names that HTTP, gRPC and
-	// Triton's protocol use themselves are refused, and so are those in `upstream.headers`.
+	// case, and a value printable ASCII. They may take 4 KiB in all, with 32 bytes more for each. The
+	// names that HTTP, gRPC and Triton's protocol use themselves are refused, and so are those in
+	// `upstream.headers`.
 	Headers       map[string]string `protobuf:"bytes,23,rep,name=headers,proto3" json:"headers,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -168,7 +168,11 @@ export class Link {
 
   /** Opens or resumes the session, acts on its events, and returns why its stream ended. */
   async #attend(): Promise<TensorLeaseError> {
-    const request = { name: this.settings.name, resume: this.#session?.token ?? "", keep: undefined };
+    const request = {
+      name: this.settings.name,
+      resume: this.#session?.token ?? "",
+      keep: undefined,
+    };
     try {
       for await (const event of this.channel.stream(
         methods.openSession,
