@@ -12,7 +12,6 @@ TWENTY_MB = 20_000_000
 TRACEPARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 INTEGERS = {"INPUT0": np.arange(600, dtype=np.int32)}
 FRACTIONS = {"INPUT0": np.arange(600, dtype=np.float32) / 4}
-FORWARD_TENANT = [f"--{route}-header-forward-pattern=^x-tenant$" for route in ("grpc", "http")]
 DECLARES_LESS = """
     backend: "python" default_model_filename: "identity.py"
     input { name: "INPUT0" data_type: TYPE_FP32 dims: [30, 1, 37] }
@@ -132,9 +131,8 @@ def test_options_reach_the_model(load, leased):
     assert result.request_id == "frame-7"
 
 
-def test_headers_reach_triton(connect, make_daemon, make_triton):
-    triton = make_triton(["echo"], args=FORWARD_TENANT)
-    model = connect(make_daemon(triton, http=True)).model("echo")
+def test_headers_reach_triton(load):
+    model = load("echo")
     lease, headers = model.make("lease", shapes={"INPUT0": [4]}), {"x-tenant": "blue"}
     for infer in (model.infer, lease.run):
         assert infer(four(1), headers=headers).parameters["x-tenant"] == "blue"
