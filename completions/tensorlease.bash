@@ -10,7 +10,10 @@ _tensorlease_flags() {
     health) echo --live --ready --timeout --socket ;;
     revoke) echo --lease --session --socket ;;
     models) echo --model-version --json --socket ;;
-    infer) echo --save --output --model-version --timeout --socket ;;
+    load | unload) echo --timeout --socket ;;
+    infer)
+      echo --save --output --model-version --sequence --start --end --split --header --timeout --socket
+      ;;
   esac
 }
 
@@ -27,7 +30,7 @@ _tensorlease() {
     if [[ $cur == -* ]]; then
       _tensorlease_offer -W '--help --version'
     else
-      _tensorlease_offer -W 'serve status health doctor revoke models infer check-config'
+      _tensorlease_offer -W 'serve status health doctor revoke models load unload infer check-config'
     fi
     return
   fi
@@ -41,14 +44,14 @@ _tensorlease() {
     --as | --user | --upstream-user) _tensorlease_offer -u ;;
     --pid) _pids ;;
     --upstream | --upstream-http | --instance | --interval | --timeout) ;;
-    --lease | --session | --output | --model-version) ;;
+    --lease | --session | --output | --model-version | --sequence | --header) ;;
     *)
       if [[ $command == infer && $cur == [^-]*=* ]]; then
         cur=${cur#*=}
         _filedir npy
       elif [[ $command == check-config && $cur != -* ]]; then
         _filedir 'y?(a)ml'
-      elif [[ $cur == -* || $command != @(infer|models) ]]; then
+      elif [[ $cur == -* || $command != @(infer|models|load|unload) ]]; then
         _tensorlease_offer -W "--help $(_tensorlease_flags "$command")"
       fi
       ;;

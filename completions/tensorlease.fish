@@ -20,7 +20,9 @@ __tensorlease_command health 'Answer a probe'
 __tensorlease_command doctor 'Try each step, and name the cause of a failure'
 __tensorlease_command revoke 'Take a lease from its session, or end a session'
 __tensorlease_command models "List Triton's models, or describe one"
-__tensorlease_command infer 'Run a model on .npy files'
+__tensorlease_command load 'Load a model, or reload it'
+__tensorlease_command unload 'Unload a model'
+__tensorlease_command infer 'Run a model on .npy files or values'
 __tensorlease_command check-config 'Print the settings that serve would run with'
 
 set -l configured 'serve doctor check-config'
@@ -32,7 +34,7 @@ __tensorlease_flag $configured upstream-user 'The user that Triton runs as' -xa 
 __tensorlease_flag $configured instance "Names the daemon's files in /dev/shm" -x
 __tensorlease_flag $configured log-level 'How much to log' -xa 'debug info warning error'
 __tensorlease_flag 'status models' json 'Print JSON'
-__tensorlease_flag 'status health infer' timeout 'Give up after this long' -x
+__tensorlease_flag 'status health load unload infer' timeout 'Give up after this long' -x
 __tensorlease_flag 'models infer' model-version "The model's version" -x
 __tensorlease_flag status watch 'Keep the screen up to date'
 __tensorlease_flag status interval 'Time between updates' -x
@@ -48,3 +50,8 @@ __tensorlease_flag revoke lease 'The lease to take' -x
 __tensorlease_flag revoke session 'The session to end' -x
 __tensorlease_flag infer save 'Save the outputs there' -xa '(__fish_complete_directories)'
 __tensorlease_flag infer output 'An output to ask for' -x
+__tensorlease_flag infer sequence 'Run as a step of this sequence' -x
+__tensorlease_flag infer start "The sequence's first step"
+__tensorlease_flag infer end "The sequence's last step"
+__tensorlease_flag infer split 'Send any number of rows, in batches'
+__tensorlease_flag infer header 'A header for Triton, as NAME=VALUE' -x

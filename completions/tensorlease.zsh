@@ -4,7 +4,7 @@ _tensorlease_input() {
   if compset -P 1 '*='; then
     _files -g '*.npy(-.)'
   else
-    _message 'NAME=FILE'
+    _message 'NAME=FILE or NAME=VALUE'
   fi
 }
 
@@ -56,11 +56,17 @@ _tensorlease_arguments() {
       )
       ;;
     models) flags+=($json $version '::model:') ;;
+    load | unload) flags+=($timeout ':model:') ;;
     infer)
       flags+=(
         $timeout $version
         '--save=[save the outputs there]:folder:_files -/'
         '*--output=[an output to ask for]:name:'
+        '(--split)--sequence=[run as a step of this sequence]:id:'
+        "--start[the sequence's first step]"
+        "--end[the sequence's last step]"
+        '(--sequence)--split[send any number of rows, in batches]'
+        '*--header=[a header for Triton]:NAME=VALUE:'
         ':model:' '*:input:_tensorlease_input'
       )
       ;;
@@ -75,7 +81,9 @@ local -a commands=(
   'doctor:try each step, and name the cause of a failure'
   'revoke:take a lease from its session, or end a session'
   "models:list Triton's models, or describe one"
-  'infer:run a model on .npy files'
+  'load:load a model, or reload it'
+  'unload:unload a model'
+  'infer:run a model on .npy files or values'
   'check-config:print the settings that serve would run with'
 )
 _arguments \

@@ -4,9 +4,9 @@ find_package(CLI11 REQUIRED)
 
 tensorlease_layer(cli
   SOURCES
-    connection.cc dial.cc elements.cc health.cc infer.cc inputs.cc models.cc npy_format.cc
-    npy_parse.cc outputs.cc packaged.cc revoke.cc settings.cc status.cc status_filter.cc
-    status_screen.cc status_verdict.cc table.cc terminal.cc
+    connection.cc dial.cc elements.cc health.cc infer.cc inputs.cc literal.cc load.cc models.cc
+    npy_format.cc npy_parse.cc outputs.cc packaged.cc revoke.cc settings.cc status.cc
+    status_filter.cc status_screen.cc status_verdict.cc table.cc terminal.cc
   PUBLIC tensorlease_config
   PRIVATE absl::strings Boost::json tensorlease_grpc)
 

@@ -1,6 +1,7 @@
 // The subcommands, one file each. They print their results; main prints their errors.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -66,11 +67,19 @@ struct ModelsOptions {
   bool json = false;
 };
 
+// For `unload` too.
+struct LoadOptions {
+  std::optional<std::string> socket;
+  std::string model;
+  // Zero is never.
+  Duration timeout = {};
+};
+
 struct InferOptions {
   std::optional<std::string> socket;
   std::string model;
   std::string version;
-  // Each is "NAME=FILE".
+  // Each is "NAME=FILE" or "NAME=VALUE".
   std::vector<std::string> inputs;
   // Empty, all of them.
   std::vector<std::string> outputs;
@@ -78,6 +87,12 @@ struct InferOptions {
   Duration timeout = {};
   // Without it, the outputs are printed.
   std::optional<std::string> save_folder;
+  // The id of a sequence that outlives the command.
+  std::optional<std::string> sequence;
+  bool start = false;
+  bool end = false;
+  bool split = false;
+  std::map<std::string, std::string> headers;
 };
 
 Result<Exit> RunServe(const SettingFlags& flags);
@@ -87,6 +102,8 @@ Result<Exit> RunHealth(const HealthOptions& options);
 Result<Exit> RunDoctor(const DoctorOptions& options);
 Result<Exit> RunRevoke(const RevokeOptions& options);
 Result<Exit> RunModels(const ModelsOptions& options);
+Result<Exit> RunLoad(const LoadOptions& options);
+Result<Exit> RunUnload(const LoadOptions& options);
 Result<Exit> RunInfer(const InferOptions& options);
 
 }  // namespace tensorlease::daemon

@@ -28,6 +28,10 @@ Duration LongestWait(uint64_t timeout_us) {
   return timeout_us == 0 ? Duration::zero() : DurationFromMicros(timeout_us) + kCallTimeout;
 }
 
+uint64_t MicrosOrDefault(Duration timeout) {
+  return (timeout == Duration::zero() ? kCallTimeout : timeout).count();
+}
+
 }  // namespace
 
 struct Connection::Channel {
@@ -109,7 +113,7 @@ Result<> Connection::AskTriton(Duration timeout) {
   const auto deadline = std::chrono::steady_clock::now() + timeout;
   const auto answer = channel_->Call(&Stub::Ready, v1::ReadyRequest(), timeout);
   if (!answer && std::chrono::steady_clock::now() >= deadline) {
-    return Fail(v1::REASON_TIMEOUT, "Triton has not answered within {}", FormatDuration(timeout));
+    return Fail(v1::REASON_TIMEOUT, "Triton has not answered within {}", FormatTimeout(timeout));
   }
   RETURN_IF_ERROR(answer);
   return answer->ready() ? Result<>() : Failure(answer->obstacle());
@@ -119,9 +123,9 @@ Result<v1::RevokeResponse> Connection::Revoke(const v1::RevokeRequest& request) 
   return channel_->Call(&Stub::Revoke, request);
 }
 
-Result<v1::ListModelsResponse> Connection::ListModels() {
+Result<v1::ListModelsResponse> Connection::ListModels(Duration timeout) {
   v1::ListModelsRequest request;
-  request.set_timeout_us(kCallTimeout.count());
+  request.set_timeout_us(MicrosOrDefault(timeout));
   return channel_->Call(&Stub::ListModels, request, LongestWait(request.timeout_us()));
 }
 
@@ -131,8 +135,23 @@ Result<v1::DescribeModelResponse> Connection::DescribeModel(const std::string& m
   v1::DescribeModelRequest request;
   request.set_model(ValidUtf8(model));
   request.set_version(ValidUtf8(version));
-  request.set_timeout_us(timeout.count());
+  request.set_timeout_us(MicrosOrDefault(timeout));
   return channel_->Call(&Stub::DescribeModel, request, LongestWait(request.timeout_us()));
+}
+
+Result<v1::LoadModelResponse> Connection::LoadModel(const std::string& model, Duration timeout) {
+  v1::LoadModelRequest request;
+  request.set_model(ValidUtf8(model));
+  request.set_timeout_us(timeout.count());
+  return channel_->Call(&Stub::LoadModel, request, LongestWait(request.timeout_us()));
+}
+
+Result<v1::UnloadModelResponse> Connection::UnloadModel(const std::string& model,
+                                                        Duration timeout) {
+  v1::UnloadModelRequest request;
+  request.set_model(ValidUtf8(model));
+  request.set_timeout_us(timeout.count());
+  return channel_->Call(&Stub::UnloadModel, request, LongestWait(request.timeout_us()));
 }
 
 Result<> Connection::OpenSession(const std::string& name) {
@@ -180,17 +199,10 @@ Result<> Connection::Write(uint64_t lease_id, std::string_view bytes) {
 Result<std::string> Connection::Read(const v1::Slice& slice) {
   v1::ReadRequest request;
   request.set_session(channel_->token);
-  request.mutable_slice()->set_lease_id(slice.lease_id());
-  std::string bytes;
-  bytes.reserve(slice.byte_size());
-  for (uint64_t offset = 0; offset < slice.byte_size(); offset += kChunkSize) {
-    request.mutable_slice()->set_offset(slice.offset() + offset);
-    request.mutable_slice()->set_byte_size(std::min(kChunkSize, slice.byte_size() - offset));
-    const auto chunk = channel_->Call(&Stub::Read, request);
-    RETURN_IF_ERROR(chunk);
-    bytes += chunk->data();
-  }
-  return bytes;
+  *request.mutable_slice() = slice;
+  const auto read = channel_->Call(&Stub::Read, request);
+  RETURN_IF_ERROR(read);
+  return read->data();
 }
 
 Result<> Connection::Infer(v1::InferRequest request, bool decoupled,

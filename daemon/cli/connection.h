@@ -27,9 +27,14 @@ class Connection {
   // Has the daemon ask Triton whether it is there. The error says why it is not.
   Result<> AskTriton(Duration timeout);
   Result<v1::RevokeResponse> Revoke(const v1::RevokeRequest& request);
-  Result<v1::ListModelsResponse> ListModels();
+  // For these two, a timeout of zero is kCallTimeout.
+  Result<v1::ListModelsResponse> ListModels(Duration timeout = {});
   Result<v1::DescribeModelResponse> DescribeModel(const std::string& model,
-                                                  const std::string& version, Duration timeout);
+                                                  const std::string& version,
+                                                  Duration timeout = {});
+  // For these two and for Lease, it is never.
+  Result<v1::LoadModelResponse> LoadModel(const std::string& model, Duration timeout);
+  Result<v1::UnloadModelResponse> UnloadModel(const std::string& model, Duration timeout);
 
   // The calls below need it. The session and its leases last as long as this connection.
   Result<> OpenSession(const std::string& name);
@@ -38,6 +43,7 @@ class Connection {
   Result<v1::ReleaseResponse> Release(uint64_t lease_id);
   // These two go through the socket, so they need no access to the daemon's /dev/shm.
   Result<> Write(uint64_t lease_id, std::string_view bytes);
+  // At most one chunk.
   Result<std::string> Read(const v1::Slice& slice);
 
   // Hands over each response as it arrives. If `receive` fails, the request is cancelled.

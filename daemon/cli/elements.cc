@@ -20,8 +20,22 @@ static_assert(std::numeric_limits<ExactNumber>::digits >= 64);
 
 constexpr size_t kPrefixSize = 4;
 
+// The arguments are as in numeric_limits.
+template <int kDigits, int kMinExponent>
+ExactNumber RoundToDigits(ExactNumber value) {
+  if (!std::isnormal(value)) {
+    return value;
+  }
+  const int last_digit = std::max(std::ilogb(value) + 1, kMinExponent) - kDigits;
+  return std::ldexp(std::nearbyint(std::ldexp(value, -last_digit)), last_digit);
+}
+
 template <typename T>
 struct Native {
+  using Limits = std::numeric_limits<T>;
+  static constexpr auto kRound =
+      Limits::is_integer ? nullptr : RoundToDigits<Limits::digits, Limits::min_exponent>;
+
   static ExactNumber Load(const char* element) {
     // NumPy takes any byte but 0 as true, and C++ does not.
     std::conditional_t<std::is_same_v<T, bool>, uint8_t, T> value = {};
@@ -30,7 +44,6 @@ struct Native {
   }
 
   static bool Store(ExactNumber value, char* element) {
-    using Limits = std::numeric_limits<T>;
     const bool castable = std::isfinite(value) ? value >= Limits::lowest() && value <= Limits::max()
                                                : Limits::has_infinity;
     if (!castable) {
@@ -51,6 +64,7 @@ struct Half {
   static constexpr int kHiddenBit = 1 << kFractionBits;
   static constexpr int kNotFinite = (kSign - 1) >> kFractionBits;
   static constexpr int kBias = kNotFinite / 2;
+  static constexpr auto kRound = RoundToDigits<kFractionBits + 1, 2 - kBias>;
 
   static ExactNumber Load(const char* element) {
     const auto bits = static_cast<int>(LoadUnsigned({element, 2}));
@@ -83,7 +97,7 @@ struct Half {
 
 template <typename Codec>
 constexpr NumberType Row(v1::DataType datatype, std::string_view code, std::string_view name) {
-  return {datatype, code, name, Codec::Load, Codec::Store, Codec::Format};
+  return {datatype, code, name, Codec::Load, Codec::Store, Codec::kRound, Codec::Format};
 }
 
 constexpr std::array kNumberTypes = {

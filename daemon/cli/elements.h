@@ -25,6 +25,8 @@ struct NumberType {
   ExactNumber (*load)(const char* element);
   // False if the type cannot hold the value exactly.
   bool (*store)(ExactNumber value, char* element);
+  // To the type's precision, ties to even. Null for whole numbers, which are never rounded.
+  ExactNumber (*round)(ExactNumber value);
   std::string (*format)(ExactNumber value);
 };
 

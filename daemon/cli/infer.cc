@@ -1,4 +1,9 @@
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_replace.h>
+
 #include <algorithm>
+#include <boost/json.hpp>
+#include <limits>
 
 #include "base/text.h"
 #include "cli/commands.h"
@@ -11,25 +16,87 @@
 namespace tensorlease::daemon {
 namespace {
 
+namespace json = boost::json;
+
+// In the order in which an ensemble's steps outweigh each other.
+enum class ModelState : uint8_t { kNone, kKept, kKeptByTextId };
+
+// An ensemble's description does not show that its steps keep state, so they are looked into.
+Result<ModelState> FindState(Connection& connection, const v1::DescribeModelResponse& described,
+                             Duration timeout) {
+  const json::value config = json::parse(described.config_json());
+  json::error_code absent;
+  if (described.model().stateful()) {
+    // Of the controls, only the one for the id has a type.
+    const json::value* controls = config.find_pointer("/sequence_batching/control_input", absent);
+    const bool sees_text = controls != nullptr &&
+                           json::serialize(*controls).find("\"TYPE_STRING\"") != std::string::npos;
+    return sees_text ? ModelState::kKeptByTextId : ModelState::kKept;
+  }
+  ModelState state = ModelState::kNone;
+  if (const json::value* steps = config.find_pointer("/ensemble_scheduling/step", absent)) {
+    for (const json::value& step : steps->as_array()) {
+      const auto inner =
+          connection.DescribeModel(json::value_to<std::string>(step.at("model_name")), "", timeout);
+      RETURN_IF_ERROR(inner);
+      const Result<ModelState> inner_state = FindState(connection, *inner, timeout);
+      RETURN_IF_ERROR(inner_state);
+      state = std::max(state, *inner_state);
+    }
+  }
+  return state;
+}
+
+void SetSequence(const InferOptions& options, ModelState state, v1::InferRequest& request) {
+  if (options.sequence) {
+    v1::Sequence& sequence = *request.mutable_sequence();
+    sequence.set_shared(true);
+    sequence.set_text_id(ValidUtf8(*options.sequence));
+    // "007" is text, or it would name the same sequence as "7".
+    uint64_t id = 0;
+    if (state != ModelState::kKeptByTextId && absl::SimpleAtoi(*options.sequence, &id) &&
+        std::to_string(id) == *options.sequence) {
+      sequence.set_id(id);
+    }
+    request.set_sequence_start(options.start);
+    request.set_sequence_end(options.end);
+  } else if (state != ModelState::kNone) {
+    request.mutable_sequence()->set_handle(1);
+    request.set_sequence_start(true);
+    request.set_sequence_end(true);
+  }
+}
+
+// The daemon's advice is in the words of its API.
+Failure NameFlags(Error error) {
+  std::string& message = *error.mutable_message();
+  if (error.reason() == v1::REASON_SEQUENCE_NOT_STARTED ||
+      error.reason() == v1::REASON_SEQUENCE_LOST) {
+    message += ". Use --start.";
+  } else if (error.reason() == v1::REASON_TENSOR_MISMATCH) {
+    absl::StrReplaceAll({{"the option split", "--split"}}, &message);
+  }
+  return Failure(std::move(error));
+}
+
 Result<v1::InferRequest> BuildRequest(const InferOptions& options, const v1::ModelInfo& model) {
   v1::InferRequest request;
   request.set_model(model.name());
   request.set_version(ValidUtf8(options.version));
   request.set_timeout_us(options.timeout.count());
+  // The outputs would only be read back through the socket, so a lease for them saves nothing.
+  request.set_inline_limit(std::numeric_limits<uint64_t>::max());
+  request.set_split(options.split);
+  request.mutable_headers()->insert(options.headers.begin(), options.headers.end());
   auto inputs = MatchInputs(options.inputs, model);
   RETURN_IF_ERROR(inputs);
-  for (const InputFile& input : *inputs) {
+  for (const InputArgument& input : *inputs) {
     auto tensor = LoadInput(input);
     RETURN_IF_ERROR(tensor);
     *request.add_inputs() = std::move(*tensor);
   }
   for (const std::string& name : options.outputs) {
     request.add_outputs()->set_name(ValidUtf8(name));
-  }
-  if (model.stateful()) {
-    request.mutable_sequence()->set_handle(1);
-    request.set_sequence_start(true);
-    request.set_sequence_end(true);
   }
   return request;
 }
@@ -54,17 +121,12 @@ Result<> LeaseLargeInputs(Connection& connection, v1::InferRequest& request) {
 }
 
 // `number` tells apart the responses of a decoupled model, and is empty for any other.
-Result<> Deliver(Connection& connection, v1::InferResponse& response, const std::string& number,
+Result<> Deliver(const v1::InferResponse& response, const std::string& number,
                  const std::optional<std::string>& folder) {
   if (!number.empty() && !folder) {
     fmt::print("# response {}\n", number);
   }
-  for (v1::Tensor& output : *response.mutable_outputs()) {
-    if (output.has_slice()) {
-      auto bytes = connection.Read(output.slice());
-      RETURN_IF_ERROR(bytes);
-      output.set_data(std::move(*bytes));
-    }
+  for (const v1::Tensor& output : response.outputs()) {
     RETURN_IF_ERROR(CheckElements(output));
     if (folder) {
       RETURN_IF_ERROR(SaveOutput(output, *folder, number.empty() ? "" : "." + number));
@@ -81,12 +143,13 @@ Result<> Deliver(Connection& connection, v1::InferResponse& response, const std:
 Result<Exit> RunInfer(const InferOptions& options) {
   auto connection = Connection::Open(options.socket);
   RETURN_IF_ERROR(connection);
-  auto described = connection->DescribeModel(
-      options.model, options.version,
-      options.timeout == Duration::zero() ? kCallTimeout : std::min(options.timeout, kCallTimeout));
+  auto described = connection->DescribeModel(options.model, options.version, options.timeout);
   RETURN_IF_ERROR(described);
   auto request = BuildRequest(options, described->model());
   RETURN_IF_ERROR(request);
+  const Result<ModelState> state = FindState(*connection, *described, options.timeout);
+  RETURN_IF_ERROR(state);
+  SetSequence(options, *state, *request);
   if (options.save_folder) {
     RETURN_IF_ERROR(PrepareFolder(*options.save_folder));
   }
@@ -95,12 +158,12 @@ Result<Exit> RunInfer(const InferOptions& options) {
   RETURN_IF_ERROR(LeaseLargeInputs(*connection, *request));
   const bool decoupled = described->model().decoupled();
   uint64_t count = 0;
-  const auto deliver = [&](v1::InferResponse& response) {
+  const auto deliver = [&](const v1::InferResponse& response) {
     const std::string number = decoupled ? std::to_string(count++) : "";
-    return Deliver(*connection, response, number, options.save_folder);
+    return Deliver(response, number, options.save_folder);
   };
-  RETURN_IF_ERROR(connection->Infer(std::move(*request), decoupled, deliver));
-  return Exit::kSuccess;
+  const Result<> ran = connection->Infer(std::move(*request), decoupled, deliver);
+  return ran ? Result<Exit>(Exit::kSuccess) : NameFlags(ran.error());
 }
 
 }  // namespace tensorlease::daemon

@@ -1,10 +1,12 @@
 #include "cli/inputs.h"
 
 #include <algorithm>
+#include <filesystem>
 
 #include "base/datatype.h"
 #include "base/text.h"
 #include "cli/elements.h"
+#include "cli/literal.h"
 #include "cli/npy.h"
 #include "cli/settings.h"
 #include "config/read_file.h"
@@ -13,7 +15,7 @@
 namespace tensorlease::daemon {
 namespace {
 
-Result<InputFile> MatchInput(const std::string& argument, const v1::ModelInfo& model) {
+Result<InputArgument> MatchInput(const std::string& argument, const v1::ModelInfo& model) {
   const v1::TensorSpec* longest = nullptr;
   std::vector<std::string> names;
   for (const v1::TensorSpec& spec : model.inputs()) {
@@ -24,11 +26,13 @@ Result<InputFile> MatchInput(const std::string& argument, const v1::ModelInfo& m
     }
   }
   if (longest != nullptr) {
-    return InputFile{*longest, argument.substr(longest->name().size() + 1)};
+    return InputArgument{*longest, argument.substr(longest->name().size() + 1)};
   }
   const std::string name = argument.substr(0, argument.find('='));
   if (name == argument) {
-    return Fail(v1::REASON_INVALID_REQUEST, "{} is not NAME=FILE. Write one like {}.",
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "{} is not NAME=FILE or NAME=VALUE. Write one like {}, and put a value with "
+                "spaces in quotes.",
                 Quoted(argument), Quoted((names.empty() ? "NAME" : names.front()) + "=file.npy"));
   }
   return Fail(v1::REASON_TENSOR_UNKNOWN, "model {} has no input {}. {}", Quoted(model.name()),
@@ -39,11 +43,64 @@ bool IsNotNpy(std::string_view start) {
   return start.size() >= kNpyMagic.size() && !start.starts_with(kNpyMagic);
 }
 
-// Triton has no tensors without dimensions: a model's scalar is [1], or [1, 1] if it batches.
-void FitScalar(v1::Tensor& tensor, const v1::TensorSpec& spec) {
-  const auto may_be_one = [](int64_t dimension) { return dimension == 1 || dimension == -1; };
-  if (tensor.shape().empty() && std::ranges::all_of(Dimensions(spec), may_be_one)) {
-    tensor.mutable_shape()->Resize(spec.shape_size(), 1);
+// Whether the text names a file, or was probably meant to.
+bool IsMeantAsFile(const InputArgument& input) {
+  namespace fs = std::filesystem;
+  fs::path path = input.text;
+  std::error_code ignored;
+  if (input.text == "-" || (fs::exists(path, ignored) && !fs::is_directory(path, ignored))) {
+    return true;
+  }
+  if (input.text.starts_with('[')) {
+    return false;
+  }
+  if (const NumberType* type = FindNumberType(input.spec.datatype())) {
+    return !ParseElement(input.text, *type);
+  }
+  const std::string ending = Lowercase(path.extension().string());
+  const bool is_one_word = input.text.find_first_of(" \t\n") == std::string::npos;
+  return ending == ".npy" || ending == ".npz" ||
+         (is_one_word && (fs::is_directory(path.parent_path(), ignored) ||
+                          fs::exists(path.replace_extension(".npy"), ignored)));
+}
+
+Result<v1::Tensor> ReadArray(const InputArgument& input) {
+  const bool is_text = input.spec.datatype() == v1::DATA_TYPE_BYTES;
+  const char* advice = is_text ? R"(To send it as text, put it in a list: '["text"]'.)"
+                               : "A value is written like 3, 0.5, true or '[1, 2, 3]'.";
+  const Result<std::string> file = ReadFile(input.text, IsNotNpy);
+  if (!file) {
+    return Fail(file.error().reason(), "{}. {}", file.error().message(), advice);
+  }
+  Result<v1::Tensor> tensor = ParseNpy(*file);
+  if (!tensor && is_text && !file->starts_with(kNpyMagic)) {
+    return Fail(tensor.error().reason(), "{} {}", tensor.error().message(), advice);
+  }
+  RETURN_IF_ERROR(tensor);
+  RETURN_IF_ERROR(ConvertExactly(*tensor, input.spec.datatype()));
+  return tensor;
+}
+
+// Adds dimensions of 1 if the tensor then fits: in front, which makes it a batch of one, or else
+// behind, where the model fixes them. Otherwise it stays, so that the refusal quotes it as given.
+void AddMissingDimensions(v1::Tensor& tensor, const v1::TensorSpec& spec) {
+  const std::span<const int64_t> given = Dimensions(tensor);
+  const std::span<const int64_t> wanted = Dimensions(spec);
+  if (given.size() >= wanted.size()) {
+    return;
+  }
+  const size_t missing = wanted.size() - given.size();
+  const auto fits = [&](const std::vector<int64_t>& shape) {
+    return std::ranges::equal(
+        shape, wanted, [](int64_t size, int64_t model) { return model == -1 || model == size; });
+  };
+  std::vector<int64_t> shape(wanted.size(), 1);
+  std::ranges::copy(given, shape.begin() + missing);
+  if (!fits(shape) && std::ranges::count(wanted.last(missing), -1) == 0) {
+    std::ranges::rotate(shape, shape.begin() + missing);
+  }
+  if (fits(shape)) {
+    tensor.mutable_shape()->Assign(shape.begin(), shape.end());
   }
 }
 
@@ -71,9 +128,9 @@ Result<> CheckConvertible(const NumberType* from, const NumberType* to, v1::Data
 
 }  // namespace
 
-Result<std::vector<InputFile>> MatchInputs(const std::vector<std::string>& arguments,
-                                           const v1::ModelInfo& model) {
-  std::vector<InputFile> inputs;
+Result<std::vector<InputArgument>> MatchInputs(const std::vector<std::string>& arguments,
+                                               const v1::ModelInfo& model) {
+  std::vector<InputArgument> inputs;
   for (const std::string& argument : arguments) {
     auto input = MatchInput(argument, model);
     RETURN_IF_ERROR(input);
@@ -81,17 +138,18 @@ Result<std::vector<InputFile>> MatchInputs(const std::vector<std::string>& argum
   }
   for (const v1::TensorSpec& spec : model.inputs()) {
     const auto given = std::ranges::count_if(
-        inputs, [&](const InputFile& input) { return input.spec.name() == spec.name(); });
+        inputs, [&](const InputArgument& input) { return input.spec.name() == spec.name(); });
     if (given > 1) {
       return Fail(v1::REASON_INVALID_REQUEST, "input {} is given twice.", Quoted(spec.name()));
     }
     if (given == 0 && !spec.optional()) {
-      return Fail(v1::REASON_TENSOR_MISMATCH, "model {} needs the input {}, {} {}. Add {}.",
+      return Fail(v1::REASON_TENSOR_MISMATCH, "model {} needs the input {}, {} {}. Add {} or {}.",
                   Quoted(model.name()), Quoted(spec.name()), DataTypeName(spec.datatype()),
-                  FormatShape(Dimensions(spec)), Quoted(spec.name() + "=file.npy"));
+                  FormatShape(Dimensions(spec)), Quoted(spec.name() + "=file.npy"),
+                  Quoted(spec.name() + "=VALUE"));
     }
   }
-  if (std::ranges::count(inputs, "-", &InputFile::path) > 1) {
+  if (std::ranges::count(inputs, "-", &InputArgument::text) > 1) {
     return Fail(v1::REASON_INVALID_REQUEST, "only one input can come from standard input ('-').");
   }
   return inputs;
@@ -124,16 +182,19 @@ Result<> ConvertExactly(v1::Tensor& tensor, v1::DataType wanted) {
   return {};
 }
 
-Result<v1::Tensor> LoadInput(const InputFile& input) {
-  Result<v1::Tensor> tensor = ReadFile(input.path, IsNotNpy).and_then(ParseNpy);
-  const auto convert = [&](v1::Tensor& read) {
-    return ConvertExactly(read, input.spec.datatype());
-  };
-  if (const Result<> converted = tensor.and_then(convert); !converted) {
-    return Blame(input.spec.name() + '=' + input.path, converted.error());
+Result<v1::Tensor> LoadInput(const InputArgument& input) {
+  const bool is_file = IsMeantAsFile(input);
+  Result<v1::Tensor> tensor =
+      is_file ? ReadArray(input) : ParseLiteralTensor(input.text, input.spec.datatype());
+  if (!tensor) {
+    constexpr size_t kMostQuoted = 256;
+    return Blame(Abridged(input.spec.name() + '=' + input.text, kMostQuoted), tensor.error());
   }
   tensor->set_name(input.spec.name());
-  FitScalar(*tensor, input.spec);
+  // A file states its shape, but Triton has no tensors without dimensions.
+  if (!is_file || tensor->shape().empty()) {
+    AddMissingDimensions(*tensor, input.spec);
+  }
   return tensor;
 }
 

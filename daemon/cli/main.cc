@@ -40,6 +40,15 @@ Result<uint64_t> ParsePid(std::string_view text) {
   return ParseWholeNumber(text, 0, std::numeric_limits<uint32_t>::max());
 }
 
+// The error leaves the text out, since a header may be a secret.
+Result<std::pair<std::string, std::string>> ParseHeaderFlag(const std::string& text) {
+  const size_t equals = text.find('=');
+  if (equals == std::string::npos || text.find(':') < equals) {
+    return Fail(v1::REASON_INVALID_REQUEST, "write it as NAME=VALUE, like x-tenant=blue.");
+  }
+  return std::pair(ValidUtf8(text.substr(0, equals)), ValidUtf8(text.substr(equals + 1)));
+}
+
 template <typename T>
 void Store(T& target, auto value) {
   target = std::move(value);
@@ -48,6 +57,11 @@ void Store(T& target, auto value) {
 template <typename T>
 void Store(std::set<T>& target, auto value) {
   target.insert(std::move(value));
+}
+
+template <typename Key, typename T>
+void Store(std::map<Key, T>& target, auto entry) {
+  target.insert_or_assign(entry.first, entry.second);
 }
 
 // A value that `parse` refuses is a misuse, so that a typo never exits as "degraded" does.
@@ -87,6 +101,12 @@ void AddTimeoutFlag(CLI::App& command, Duration& timeout) {
             "How long the daemon has to answer. Default: " + FormatDuration(timeout));
 }
 
+// For work that may rightly take any time.
+void AddTimeLimitFlag(CLI::App& command, Duration& timeout) {
+  AddParsed(command, "--timeout", "TIME", timeout, ParseDuration,
+            "Give up after this long, such as 500ms or 2m");
+}
+
 CLI::Option* AddVersionFlag(CLI::App& command, std::string& version) {
   return command.add_option("--model-version", version, "Default: the one that Triton picks")
       ->type_name("N");
@@ -107,6 +127,8 @@ class CommandLine {
     AddDoctor();
     AddRevoke();
     AddModels();
+    AddLoad("load", "Load a model, or reload it", RunLoad);
+    AddLoad("unload", "Unload a model", RunUnload);
     AddInfer();
     AddCheckConfig();
     app_.footer(
@@ -231,11 +253,24 @@ class CommandLine {
     AddSocketFlag(command, models_.socket);
   }
 
+  void AddLoad(const char* name, const char* summary, Result<Exit> (*run)(const LoadOptions&)) {
+    CLI::App& command = Add(name, summary, [this, run] { return run(load_); });
+    command.add_option("MODEL", load_.model, "As 'tensorlease models' lists it")
+        ->required()
+        ->type_name("");
+    AddTimeLimitFlag(command, load_.timeout);
+    AddSocketFlag(command, load_.socket);
+    command.footer("For administrators. Triton must run with explicit model control.");
+  }
+
   void AddInfer() {
-    CLI::App& command = Add("infer", "Run a model on .npy files; print or save its outputs",
-                            [this] { return RunInfer(infer_); });
+    CLI::App& command =
+        Add("infer", "Run a model on .npy files or values; print or save its outputs",
+            [this] { return RunInfer(infer_); });
     command.add_option("MODEL", infer_.model, "The model to run")->required()->type_name("");
-    command.add_option("NAME=FILE", infer_.inputs, "An input and its file; - is standard input")
+    command
+        .add_option("NAME=FILE|VALUE", infer_.inputs,
+                    "An input: a .npy file, - for standard input, a number, text\nor a list")
         ->type_name("");
     command.add_option("--save", infer_.save_folder, "Save each output there, as NAME.npy")
         ->type_name("FOLDER");
@@ -243,10 +278,24 @@ class CommandLine {
         ->allow_extra_args(false)
         ->type_name("NAME");
     AddVersionFlag(command, infer_.version);
-    AddParsed(command, "--timeout", "TIME", infer_.timeout, ParseDuration,
-              "Give up after this long, such as 500ms or 2m");
+    CLI::Option* sequence = command
+                                .add_option("--sequence", infer_.sequence,
+                                            "Run as a step of this sequence: a number or text")
+                                ->type_name("ID");
+    command.add_flag("--start", infer_.start, "The step is the sequence's first")->needs(sequence);
+    command.add_flag("--end", infer_.end, "The step is the sequence's last")->needs(sequence);
+    command.add_flag("--split", infer_.split, "Take any number of rows, and send them in batches")
+        ->excludes(sequence);
+    AddParsed(command, "--header", "NAME=VALUE", infer_.headers, ParseHeaderFlag,
+              "Send this header to Triton; repeatable")
+        ->take_all();
+    AddTimeLimitFlag(command, infer_.timeout);
     AddSocketFlag(command, infer_.socket);
-    command.footer("Example: tensorlease infer detector images=batch.npy --save results");
+    command.footer(
+        "Examples:\n"
+        "  tensorlease infer detector images=batch.npy --save results\n"
+        "  tensorlease infer writer text_input='Once upon' max_tokens=20\n"
+        "  tensorlease infer tracker 'ids=[1, 2, 3]' --sequence 7 --start");
   }
 
   void AddCheckConfig() {
@@ -301,6 +350,7 @@ class CommandLine {
   DoctorOptions doctor_;
   RevokeOptions revoke_;
   ModelsOptions models_;
+  LoadOptions load_;
   InferOptions infer_;
 };
 

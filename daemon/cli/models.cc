@@ -60,7 +60,7 @@ Result<Exit> RunModels(const ModelsOptions& options) {
     fmt::print("{}", options.json ? ToJson(*list) + '\n' : FormatList(*list));
     return Exit::kSuccess;
   }
-  const auto described = connection->DescribeModel(*options.model, options.version, kCallTimeout);
+  const auto described = connection->DescribeModel(*options.model, options.version);
   RETURN_IF_ERROR(described);
   if (options.json) {
     // The configuration goes in as an object, not as a string, so that jq can reach into it.

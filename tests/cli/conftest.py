@@ -36,7 +36,7 @@ def no_triton():
 
 @pytest.fixture
 def infer(run, daemon, triton, tmp_path):
-    """Runs `infer`. An input is an array, the bytes of a file, or a path."""
+    """Runs `infer`. An input is an array, the bytes of a file, or an argument's text."""
 
     def infer(model, inputs, *flags, **options):
         triton.load(model)

@@ -61,13 +61,6 @@ def test_a_version_can_be_chosen(outputs):
         assert saved["OUTPUT0"].tolist() == [21 * version]
 
 
-def test_a_stateful_model_gets_a_sequence_of_one_step(outputs, triton):
-    for value in (5, 7):
-        assert outputs("running_sum", {"INPUT0": [value]})["OUTPUT0"].tolist() == [value]
-    steps = triton.journal("running_sum")
-    assert [(step["start"], step["end"]) for step in steps] == [(True, True)] * 2
-
-
 def test_tensor_names_cannot_escape_the_folder(outputs, triton, tmp_path):
     absolute = f"{tmp_path}/absolute"
     stems = {"a": "a", "a=b:0": "a=b:0", "c/d": "c%2Fd", "../up": "%2E.%2Fup"}
@@ -106,7 +99,7 @@ def test_a_failed_save_leaves_no_partial_file(infer, tmp_path):
     assert os.listdir(tmp_path / "out") == ["OUTPUT0.npy"]
 
 
-def test_tensors_beyond_the_size_of_a_message_travel_in_leases(outputs, daemon):
+def test_tensors_may_be_larger_than_a_request(outputs, daemon):
     array = np.arange(17_000_001, dtype="i4")
     assert array.nbytes > 64 << 20
     assert np.array_equal(outputs("echo", {"INPUT0": array})["OUTPUT0"], array)
@@ -144,22 +137,45 @@ def test_a_reader_that_leaves_stops_an_endless_model(infer, triton, wait_until, 
     wait_until(lambda: triton.journal("repeat")[-1]["event"] == "cancelled")
 
 
-def test_a_timeout_ends_the_wait(infer, triton):
+@pytest.mark.parametrize("given", ["500ms", "1.5s"])
+def test_a_timeout_ends_the_wait_and_is_quoted(infer, triton, given):
     with triton.gate("slow"):
-        result = infer("slow", {"INPUT0": FOUR}, "--timeout", "500ms")
+        result = infer("slow", {"INPUT0": FOUR}, "--timeout", given)
     assert (result.returncode, result.stdout) == (1, "")
-    assert "timeout of 500ms" in result.stderr
+    assert f"timeout of {given} passed" in result.stderr
+
+
+def test_split_takes_any_number_of_rows(infer, outputs):
+    rows = np.arange(21, dtype="f4").reshape(21, 1)
+    refused = infer("scalar", {"INPUT0": rows})
+    assert refused.returncode == 1
+    assert "[21, 1]" in refused.stderr
+    assert "--split" in refused.stderr
+    for some in (rows, rows[:0]):
+        saved = outputs("scalar", {"INPUT0": some}, "--split")
+        assert_array_equal(saved["OUTPUT0"], some, strict=True)
+
+
+def test_headers_reach_triton(make_daemon, make_triton):
+    patterns = [f"--{route}-header-forward-pattern=^x-" for route in ("grpc", "http")]
+    triton = make_triton(["moody"], args=patterns)
+    headers = ["--header", "x-tenant=blue", "--header", "x-key=a=b: c"]
+    assert make_daemon(triton).run("infer", "moody", *headers, "INPUT0=1").returncode == 0
+    [request] = triton.journal("moody")
+    assert request["parameters"] == {"x-tenant": "blue", "x-key": "a=b: c"}
 
 
 @pytest.mark.parametrize(
     ("inputs", "flags", "cause"),
     [
         ({}, [], "needs the input 'INPUT0', INT32 [1]"),
+        ({"INPUT0": "[1,"}, ["2]"], "put a value with spaces in quotes"),
         ({"input0": [1]}, [], "no input 'input0'. Did you mean 'INPUT0'?"),
-        ({}, ["a.npy"], "'a.npy' is not NAME=FILE. Write one like 'INPUT0=file.npy'"),
+        ({}, ["a.npy"], "'a.npy' is not NAME=FILE or NAME=VALUE. Write one like 'INPUT0=file.npy'"),
         ({"INPUT0": [1]}, ["INPUT0=a.npy"], "'INPUT0' is given twice"),
         ({"INPUT0": [1, 2]}, [], "[2]"),
         ({"INPUT0": [1]}, ["--output", "EVEN"], "'EVEN'"),
+        ({"INPUT0": [1]}, ["--header", "content-length=1"], "content-length"),
         ({"INPUT0": [-1]}, [], "-1 is negative"),
     ],
 )

@@ -1,6 +1,10 @@
 import json
 import re
 
+import pytest
+
+from support.repository import identity_config
+
 
 def test_the_list_tells_loaded_models_from_the_rest(daemon, triton):
     triton.load("versions")
@@ -55,3 +59,24 @@ def test_without_triton_the_cause_is_given(make_daemon, no_triton):
     result = make_daemon(no_triton).run("models")
     assert (result.returncode, result.stdout) == (1, "")
     assert no_triton in result.stderr
+
+
+def test_a_model_is_loaded_and_unloaded(daemon, triton, wait_until):
+    triton.repository.write("on_demand", identity_config("INT32", [1]))
+    result = daemon.run("load", "on_demand", "--timeout", "1m")
+    assert (result.returncode, result.stdout) == (0, "loaded on_demand\n")
+    assert daemon.run("infer", "on_demand", "INPUT0=1").returncode == 0
+
+    result = daemon.run("unload", "on_demand")
+    assert (result.returncode, result.stdout) == (0, "unloading on_demand\n")
+    wait_until(lambda: not triton.is_loaded("on_demand"))
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"), [("load", "'simpel'"), ("unload", "'simpel'. Did you mean 'simple'?")]
+)
+def test_a_mistyped_model_is_neither_loaded_nor_unloaded(daemon, triton, command, cause):
+    triton.load("simple")
+    result = daemon.run(command, "simpel")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert cause in result.stderr

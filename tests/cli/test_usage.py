@@ -4,7 +4,18 @@ import pytest
 
 from support import ROOT
 
-COMMANDS = ["serve", "status", "health", "doctor", "revoke", "models", "infer", "check-config"]
+COMMANDS = [
+    "serve",
+    "status",
+    "health",
+    "doctor",
+    "revoke",
+    "models",
+    "load",
+    "unload",
+    "infer",
+    "check-config",
+]
 USAGE = 64
 
 
@@ -54,6 +65,10 @@ def test_the_manual_has_every_flag(run, command):
         (["revoke", "--lease", "1", "--session", "2"], "--lease excludes --session"),
         (["infer"], "MODEL is required"),
         (["infer", "simple", "--save"], "--save"),
+        (["infer", "m", "--start"], "--start requires --sequence"),
+        (["infer", "m", "--end"], "--end requires --sequence"),
+        (["infer", "m", "--split", "--sequence", "1"], "--sequence excludes --split"),
+        (["unload"], "MODEL is required"),
         (["models", "--model-version", "2"], "NAME"),
     ],
 )
@@ -72,6 +87,8 @@ def test_misuse_names_the_cause(run, arguments, cause):
         (["health", "--timeout", "soon"], "--timeout: 'soon'"),
         (["doctor", "--as", "no one"], "--as: this host has no user 'no one'"),
         (["infer", "m", "--timeout", "soon"], "--timeout: 'soon' is not a time"),
+        (["infer", "m", "--header", "x-key: secret=="], "--header: write it as NAME=VALUE"),
+        (["infer", "m", "--header", "secret"], "--header: write it as NAME=VALUE"),
         (["status", "--timeout", ""], "--timeout"),
         (["status", "--socket", "x" * 103], "--socket"),
         (["check-config", "--upstream", "http://u:secret@host"], "--upstream: an address cannot"),

@@ -181,11 +181,12 @@ TEST(Inputs, AreSplitAfterTheLongestNameOfTheModel) {
   v1::ModelInfo model;
   model.add_inputs()->set_name("a=b");
   model.add_inputs()->set_name("a");
-  const std::vector<InputFile> inputs = MatchInputs({"a=./b=c.npy", "a=b=c.npy"}, model).value();
+  const std::vector<InputArgument> inputs =
+      MatchInputs({"a=./b=c.npy", "a=b=c.npy"}, model).value();
   EXPECT_EQ(inputs.at(0).spec.name(), "a");
-  EXPECT_EQ(inputs.at(0).path, "./b=c.npy");
+  EXPECT_EQ(inputs.at(0).text, "./b=c.npy");
   EXPECT_EQ(inputs.at(1).spec.name(), "a=b");
-  EXPECT_EQ(inputs.at(1).path, "c.npy");
+  EXPECT_EQ(inputs.at(1).text, "c.npy");
   EXPECT_THAT(Complaint(MatchInputs({"a=-", "a=b=-"}, model)), HasSubstr("only one input"));
 }
 

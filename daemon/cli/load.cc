@@ -1,0 +1,40 @@
+#include <algorithm>
+
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/connection.h"
+#include "config/spelling.h"
+
+namespace tensorlease::daemon {
+
+Result<Exit> RunLoad(const LoadOptions& options) {
+  auto connection = Connection::Open(options.socket);
+  RETURN_IF_ERROR(connection);
+  RETURN_IF_ERROR(connection->LoadModel(options.model, options.timeout));
+  fmt::print("loaded {}\n", Printable(options.model));
+  return Exit::kSuccess;
+}
+
+Result<Exit> RunUnload(const LoadOptions& options) {
+  auto connection = Connection::Open(options.socket);
+  RETURN_IF_ERROR(connection);
+  // Triton agrees to unload any name, so a mistyped one would pass for a success.
+  const auto list = connection->ListModels(options.timeout);
+  RETURN_IF_ERROR(list);
+  std::vector<std::string> names;
+  for (const v1::ModelEntry& model : list->models()) {
+    if (names.empty() || names.back() != model.name()) {
+      names.push_back(model.name());
+    }
+  }
+  if (std::ranges::count(names, options.model) == 0) {
+    return Fail(v1::REASON_MODEL_UNAVAILABLE, "Triton has no model {}. {}", Quoted(options.model),
+                SuggestSpelling(options.model, names));
+  }
+  RETURN_IF_ERROR(connection->UnloadModel(options.model, options.timeout));
+  // Triton answers before the model's requests have finished.
+  fmt::print("unloading {}\n", Printable(options.model));
+  return Exit::kSuccess;
+}
+
+}  // namespace tensorlease::daemon
