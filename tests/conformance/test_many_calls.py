@@ -47,8 +47,10 @@ def test_calls_wait_their_turn_and_hold_up_nothing_that_frees(connect, make_daem
     with triton.gate("counter"):
         crowd = counter.start("infer", inputs=ONE, times=TOO_MANY)
         wait_until_all_are_sent(daemon, 3000)
+        # It is made as the others were, since a blocking call may have a socket of its own.
+        late = counter.start("infer", inputs=ONE, options={"timeout_ms": 50}, times=1)
         with refused("TIMEOUT", outcome="NOT_RUN"):
-            counter.infer(ONE, timeout_ms=50)
+            late.results()
 
         abandoned.give_up()
         with refused("CANCELLED"):

@@ -86,4 +86,4 @@ def test_a_model_whose_rows_are_not_independent_says_why(client, triton):
     with refused("INVALID_REQUEST", "split", "stateful", outcome="NOT_RUN"):
         model.infer(rows(9), split=True)
     with refused("INVALID_REQUEST", "split", "stateful", outcome="NOT_RUN"):
-        model.make("lease", shapes={"INPUT0": [8, WIDTH]}).run(split=True)
+        model.make("lease", shapes={"INPUT0": [1, WIDTH]}).run(split=True)
