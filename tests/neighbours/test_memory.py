@@ -53,8 +53,9 @@ def wait_until_paced(observer):
 
 @both_ports
 def test_a_client_that_stops_reading_large_answers_is_slowed(client, other, triton, growth):
-    gate = triton.gate("matrix")
     request = client.request("matrix", [client.lease(MIB).put("INPUT0", ANSWER)])
+    client.wire.start("Infer", request).result()
+    gate = triton.gate("matrix")
     calls = [client.wire.start("Infer", request) for _ in range(4000)]
     wait_until(lambda: max(it.in_flight for it in other.status().sessions) == len(calls))
     gate.open()
@@ -71,6 +72,7 @@ def test_so_is_one_whose_first_requests_do_not_show_the_size(client, other, trit
     count, boxes = 800, ANSWER.nbytes // 20
     gate = triton.gate("detector")
     request = client.request("detector", {"COUNT": [boxes]})
+    client.requests_bound_to_grpc += count  # Only there can a reply be left with Triton.
     calls = [client.wire.start("Infer", request) for _ in range(count)]
     wait_until(lambda: other.sent_upstream() == count, "Triton to have every request")
     gate.open()
@@ -88,6 +90,7 @@ def test_so_is_one_whose_first_requests_do_not_show_the_size(client, other, trit
 def test_so_is_one_that_calls_over_grpc(client, other, daemon, triton, growth):
     gate = triton.gate("matrix")
     request = client.request("matrix", [client.lease(MIB).put("INPUT0", ANSWER)])
+    client.requests_bound_to_grpc += 1500
     with contextlib.closing(DeafConnection(daemon.socket)) as deaf:
         for _ in range(1500):
             deaf.start("Infer", request)
@@ -110,6 +113,8 @@ def test_so_is_one_with_many_streams(client, other, triton, growth):
     wait_until(lambda: sum(it["event"] == "finished" for it in triton.journal("repeat")) > 200)
     wait_until_paced(other)
 
+    begun = sum(it["event"] == "request" for it in triton.journal("repeat"))
+    assert begun * 900 * KIB < 2 * PER_CONNECTION
     assert [len(list(stream)) for stream in streams[:300]] == [1] * 300
     assert growth() < 2 * PER_CONNECTION
 

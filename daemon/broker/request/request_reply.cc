@@ -26,7 +26,10 @@ void Request::ReadReplyWhenRoom() {
 Task Request::OnPart(uint64_t inline_bytes, Task more) {
   outcome_ = v1::OUTCOME_RAN;
   if (reply_slot_) {
-    reply_slot_->NoteReply(inline_bytes);
+    // A bare final flag says nothing of how large the responses are.
+    if (inline_bytes > 0) {
+      reply_slot_->NoteReply(inline_bytes);
+    }
     reply_slot_->Pause();
   }
   if (dispatch_.channel != 0) {
@@ -71,7 +74,7 @@ void Request::OnReply(Result<Receipt> reply) {
   if (const auto used = std::move(ticket_)) {
     used->NoteReply();
   }
-  if (reply_slot_) {
+  if (reply_slot_ && !plan_.streams) {
     reply_slot_->NoteReply(reply->inline_bytes);
   }
   if (model_->IsEnsemble()) {
