@@ -2,7 +2,8 @@
 
 from conformance.test_promises import stopped
 from python_client.helpers import MIB, four, session_of, step
-from support import DEADLINE, identity_config
+from support import DEADLINE
+from support.repository import identity_config
 
 MANY = 5000
 
