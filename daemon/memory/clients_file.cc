@@ -35,7 +35,7 @@ class ClientsFile final : public Backing {
   }
 
   Result<> VerifyAddress() const override {
-    if (!IsAtItsPath()) {
+    if (!PathLeadsTo(address_.path, file_)) {
       return Fail(v1::REASON_LEASE_LOST,
                   "its file {} was deleted or replaced, so Triton cannot map it again",
                   Quoted(address_.path));
@@ -54,7 +54,8 @@ class ClientsFile final : public Backing {
   }
 
   Result<> RemoveFile() override {
-    if (IsAtItsPath() && unlink(address_.path.c_str()) != 0 && errno != ENOENT) {
+    if (PathLeadsTo(address_.path, file_) && unlink(address_.path.c_str()) != 0 &&
+        errno != ENOENT) {
       return Fail(v1::REASON_PERMISSION_DENIED,
                   "cannot unlink {}: {}. For another user's file, the daemon needs CAP_FOWNER",
                   Quoted(address_.path), ErrnoText(errno));
@@ -63,11 +64,6 @@ class ClientsFile final : public Backing {
   }
 
  private:
-  bool IsAtItsPath() const {
-    struct stat file = {};
-    return lstat(address_.path.c_str(), &file) == 0 && file.st_ino == address_.inode;
-  }
-
   // By its descriptor, since the path may lead elsewhere by now.
   Result<Fd> Reopen(int mode) const {
     Fd file(open(fmt::format("/proc/self/fd/{}", file_.Get()).c_str(), mode | O_CLOEXEC));

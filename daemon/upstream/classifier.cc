@@ -11,6 +11,7 @@
 #include "base/region_name.h"
 #include "base/text.h"
 #include "broker/model.h"
+#include "upstream/grpc/client.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -167,43 +168,36 @@ Error Make(v1::Reason reason, v1::Outcome outcome, const UpstreamFault& fault) {
   return error;
 }
 
+// The codes here are those that Triton uses, and gRPC itself seldom does.
+Kind KindOfGrpcFault(int code, std::string_view text, bool is_connected) {
+  // Only the opening counts: Triton quotes the names and keys that clients choose.
+  if (text.starts_with("Received RST_STREAM") || text.starts_with("Stream removed") ||
+      text.starts_with("GOAWAY received")) {
+    return Kind::kBroken;
+  }
+  constexpr int kUnknown = 2;
+  switch (code) {
+    case kUnknown:
+    case GrpcStatus::kInvalidArgument:
+    case GrpcStatus::kAlreadyExists:
+    case GrpcStatus::kUnimplemented:
+      return Kind::kRefused;
+    case GrpcStatus::kNotFound:
+      return Kind::kNotFound;
+    case GrpcStatus::kInternal:
+      return Kind::kFailed;
+    case GrpcStatus::kUnavailable:
+      return is_connected && !MentionsLostConnection(text) ? Kind::kUnavailable : Kind::kBroken;
+    default:
+      return Kind::kBroken;
+  }
+}
+
 }  // namespace
 
 UpstreamFault UpstreamFault::FromGrpc(int code, std::string text, bool is_connected) {
-  // Those of grpc::StatusCode that Triton uses and gRPC itself seldom does.
-  enum : uint8_t {
-    kUnknown = 2,
-    kInvalidArgument = 3,
-    kNotFound = 5,
-    kAlreadyExists = 6,
-    kUnimplemented = 12,
-    kInternal = 13,
-    kUnavailable = 14
-  };
-  // Only the opening counts: Triton quotes the names and keys that clients choose.
-  constexpr auto kTransportOpenings =
-      std::to_array<std::string_view>({"Received RST_STREAM", "Stream removed", "GOAWAY received"});
-  const bool from_transport = std::ranges::any_of(
-      kTransportOpenings, [&](std::string_view opening) { return text.starts_with(opening); });
-
-  switch (from_transport ? 0 : code) {
-    case kUnknown:
-    case kInvalidArgument:
-    case kAlreadyExists:
-    case kUnimplemented:
-      return {.kind = Kind::kRefused, .text = std::move(text)};
-    case kNotFound:
-      return {.kind = Kind::kNotFound, .text = std::move(text)};
-    case kInternal:
-      return {.kind = Kind::kFailed, .text = std::move(text)};
-    case kUnavailable:
-      if (is_connected && !MentionsLostConnection(text)) {
-        return {.kind = Kind::kUnavailable, .text = std::move(text)};
-      }
-      [[fallthrough]];
-    default:
-      return {.kind = Kind::kBroken, .text = std::move(text)};
-  }
+  const Kind kind = KindOfGrpcFault(code, text, is_connected);
+  return {.kind = kind, .text = std::move(text)};
 }
 
 UpstreamFault UpstreamFault::FromHttp(unsigned status, std::string text) {

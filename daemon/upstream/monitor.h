@@ -23,8 +23,6 @@ class Monitor {
 
   // Succeeds until the first probe fails, so that the first clients need not wait for it.
   Result<> Available() const { return outage_ ? Failure(*outage_) : Result<>(); }
-  // False until the first probe has had an outcome.
-  bool Probed() const { return up_ || outage_; }
   bool CanaryRegistered() const { return canary_registered_; }
   // Why Triton refused the canary; empty if it has it, or has yet to be asked.
   const std::string& SharingProblem() const { return canary_problem_; }

@@ -131,7 +131,8 @@ void Registry::SendFence(const std::shared_ptr<Fence>& fence) {
     } else if (!present && IsUnavailable(present.error())) {
       fence->done(Forward(present));
     } else {
-      TryFenceLater(fence);
+      fence->timer = scheduler_.After(fence->pause, [this, fence] { TryFence(fence); });
+      fence->pause = std::min<Duration>(fence->pause * 2, 100ms);
     }
   };
   const bool on_gpu = fence->kind == v1::MEMORY_KIND_CUDA;
@@ -139,11 +140,6 @@ void Registry::SendFence(const std::shared_ptr<Fence>& fence) {
                       Named(fence->name), {}, [this, fence, on_checked](const Reply<Empty>&) {
                         Has(fence->name, fence->kind, std::nullopt, on_checked);
                       });
-}
-
-void Registry::TryFenceLater(const std::shared_ptr<Fence>& fence) {
-  fence->timer = scheduler_.After(fence->pause, [this, fence] { TryFence(fence); });
-  fence->pause = std::min<Duration>(fence->pause * 2, 100ms);
 }
 
 void Registry::Has(const std::string& name, v1::MemoryKind kind, std::optional<Duration> deadline,
@@ -159,36 +155,28 @@ void Registry::Has(const std::string& name, v1::MemoryKind kind, std::optional<D
 }
 
 void Registry::List(const std::string& prefix, Done<RegionList> done) {
-  auto on_host_listed = [this, prefix, done = std::move(done)](Result<RegionList> host) mutable {
-    if (!host) {
-      done(std::move(host));
-      return;
-    }
-    ListKind(prefix, v1::MEMORY_KIND_CUDA,
-             [host = std::move(*host), done = std::move(done)](Result<RegionList> all) mutable {
-               if (all) {
-                 all->merge(host);
-               }
-               done(std::move(all));
-             });
-  };
-  ListKind(prefix, v1::MEMORY_KIND_HOST, std::move(on_host_listed));
+  ListFrom(v1::MEMORY_KIND_HOST, prefix, {}, std::move(done));
 }
 
-void Registry::ListKind(const std::string& prefix, v1::MemoryKind kind, Done<RegionList> done) {
-  auto on_reply = [this, prefix, kind,
+// Adds the regions of this kind to those `found`, and after the host's those on GPUs.
+void Registry::ListFrom(v1::MemoryKind kind, const std::string& prefix, RegionList found,
+                        Done<RegionList> done) {
+  auto on_reply = [this, kind, prefix, found = std::move(found),
                    done = std::move(done)](const Reply<RegionStatusResponse>& reply) mutable {
     if (!reply) {
       done(Failure(Classify(reply.error())));
       return;
     }
-    RegionList regions;
     for (const auto& [name, region] : reply->regions()) {
       if (name.starts_with(prefix)) {
-        regions.emplace(name, kind);
+        found[name] = kind;
       }
     }
-    done(std::move(regions));
+    if (kind == v1::MEMORY_KIND_HOST) {
+      ListFrom(v1::MEMORY_KIND_CUDA, prefix, std::move(found), std::move(done));
+    } else {
+      done(std::move(found));
+    }
   };
   client_.Call<RegionStatusResponse>(StatusMethod(kind), Empty(), {}, std::move(on_reply));
 }

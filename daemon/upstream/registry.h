@@ -41,8 +41,8 @@ class Registry {
   void TryFence(const std::shared_ptr<Fence>& fence);
   void SendDueFences();
   void SendFence(const std::shared_ptr<Fence>& fence);
-  void TryFenceLater(const std::shared_ptr<Fence>& fence);
-  void ListKind(const std::string& prefix, v1::MemoryKind kind, Done<RegionList> done);
+  void ListFrom(v1::MemoryKind kind, const std::string& prefix, RegionList found,
+                Done<RegionList> done);
   Error Classify(const UpstreamFault& fault);
 
   Scheduler& scheduler_;

@@ -9,16 +9,14 @@ namespace {
 // Owned by its session, which may outlive the call.
 class Anchor final : public SessionObserver {
  public:
-  // `call` is null for a session that has no stream, and `pidfd` may be empty.
-  Anchor(Loop& loop, Broker& broker, CallPtr call, Fd pidfd)
-      : loop_(loop), broker_(broker), call_(std::move(call)), pidfd_(std::move(pidfd)) {}
-
-  // Takes the connection's end for the process's.
-  Anchor(Loop& loop, Broker& broker, HangUpWatch watch)
+  // `call` is null for a session that has no stream, and `pidfd` may be empty. With
+  // `watched_socket`, it is a HangUpWatch's signal: the connection's end stands for the process's.
+  Anchor(Loop& loop, Broker& broker, CallPtr call, Fd pidfd, Fd watched_socket = {})
       : loop_(loop),
         broker_(broker),
-        watched_socket_(std::move(watch.socket)),
-        pidfd_(std::move(watch.signal)) {}
+        call_(std::move(call)),
+        watched_socket_(std::move(watched_socket)),
+        pidfd_(std::move(pidfd)) {}
 
   void WatchProcess(SessionId id) {
     if (pidfd_) {
@@ -99,14 +97,11 @@ std::string KeyOfProcess(uint32_t pid, const Fd& pidfd) {
 // `adopted` is the last daemon's session for the process, or null.
 Result<const Session*> OpenForProcess(Loop& loop, Broker& broker, const Peer& peer,
                                       const std::string& key, Fd pidfd, const Session* adopted) {
-  std::unique_ptr<Anchor> owned;
-  if (key.empty()) {
-    Result<HangUpWatch> watch = WatchForHangUp(peer);
-    RETURN_IF_ERROR(watch);
-    owned = std::make_unique<Anchor>(loop, broker, std::move(*watch));
-  } else {
-    owned = std::make_unique<Anchor>(loop, broker, nullptr, std::move(pidfd));
-  }
+  Result<HangUpWatch> watch =
+      key.empty() ? WatchForHangUp(peer) : HangUpWatch{.signal = std::move(pidfd)};
+  RETURN_IF_ERROR(watch);
+  auto owned = std::make_unique<Anchor>(loop, broker, nullptr, std::move(watch->signal),
+                                        std::move(watch->socket));
   const uint32_t pid = peer.caller.pid;
   const Broker::Opening opening = {.caller = peer.caller,
                                    .name = CommandOf(pid),

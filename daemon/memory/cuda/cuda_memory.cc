@@ -44,31 +44,6 @@ std::string CanonicalUuid(std::string text) {
   return "GPU-" + text.substr(has_prefix ? kPrefixSize : 0);
 }
 
-class CudaBacking final : public Backing {
- public:
-  CudaBacking(std::shared_ptr<Gpu> gpu, CUdeviceptr base, RegionAddress address)
-      : gpu_(std::move(gpu)), base_(base), address_(std::move(address)) {}
-  CudaBacking(const CudaBacking&) = delete;
-  CudaBacking& operator=(const CudaBacking&) = delete;
-  ~CudaBacking() override { gpu_->Free(base_); }
-
-  const RegionAddress& Address() const override { return address_; }
-  Result<> Verify() const override { return gpu_->Verify(); }
-
-  // An empty range may lie at the very end, which to the driver is no address of ours.
-  Result<> Read(uint64_t offset, std::span<char> into) const override {
-    return into.empty() ? Verify() : gpu_->Read(base_ + offset, into);
-  }
-  Result<> Write(uint64_t offset, std::span<const char> from) override {
-    return from.empty() ? Verify() : gpu_->Write(base_ + offset, from);
-  }
-
- private:
-  std::shared_ptr<Gpu> gpu_;
-  CUdeviceptr base_;
-  RegionAddress address_;
-};
-
 class CudaMemory final : public Memory {
  public:
   CudaMemory(const CudaDriver& driver, CudaConfig config)
@@ -86,19 +61,7 @@ class CudaMemory final : public Memory {
   Result<std::unique_ptr<Backing>> Allocate(const Allocation& allocation) override {
     auto found = FindUsable(allocation.pool.name);
     RETURN_IF_ERROR(found);
-    auto base = found->gpu->Allocate(allocation.byte_size);
-    RETURN_IF_ERROR(base);
-    auto handle = found->gpu->Export(*base);
-    if (!handle) {
-      found->gpu->Free(*base);
-      return Forward(handle);
-    }
-    return std::make_unique<CudaBacking>(
-        found->gpu, *base,
-        RegionAddress{.kind = v1::MEMORY_KIND_CUDA,
-                      .byte_size = allocation.byte_size,
-                      .ipc_handle = *std::move(handle),
-                      .upstream_ordinal = found->upstream_ordinal});
+    return found->gpu->Allocate(allocation.byte_size, found->upstream_ordinal);
   }
 
   std::string Problem() const override {

@@ -7,6 +7,55 @@
 
 namespace tensorlease::daemon {
 
+class Gpu::Region final : public Backing {
+ public:
+  Region(std::shared_ptr<Gpu> gpu, CUdeviceptr base) : gpu_(std::move(gpu)), base_(base) {}
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+  ~Region() override {
+    const CUresult status = gpu_->Run([&] { return gpu_->driver_.mem_free(base_); });
+    if (status != CUDA_SUCCESS) {
+      Log(Severity::kWarning, "memory on {} stays allocated until the daemon exits: {}",
+          gpu_->uuid_, gpu_->driver_.Describe(status));
+    }
+  }
+
+  const RegionAddress& Address() const override { return address; }
+  Result<> Verify() const override { return gpu_->Verify(); }
+
+  Result<> Read(uint64_t offset, std::span<char> into) const override {
+    return Copy(into.size(), "from", [&] {
+      return gpu_->driver_.memcpy_to_host(into.data(), base_ + offset, into.size());
+    });
+  }
+
+  Result<> Write(uint64_t offset, std::span<const char> from) override {
+    // A copy from pageable memory returns once it is staged, before it has reached the device.
+    return Copy(from.size(), "to", [&, &driver = gpu_->driver_] {
+      const CUresult staged = driver.memcpy_to_device(base_ + offset, from.data(), from.size());
+      return staged == CUDA_SUCCESS ? driver.ctx_synchronize() : staged;
+    });
+  }
+
+  RegionAddress address;
+
+ private:
+  // Fails with LEASE_LOST, or with INTERNAL if the error is not sticky.
+  Result<> Copy(size_t bytes, const char* direction, absl::FunctionRef<CUresult()> copy) const {
+    // An empty range may lie at the very end, which to the driver is no address of ours.
+    const CUresult status = bytes == 0 ? CUDA_SUCCESS : gpu_->Run(copy);
+    RETURN_IF_ERROR(Verify());
+    if (status != CUDA_SUCCESS) {
+      return Fail(v1::REASON_INTERNAL, "cannot copy {} {}: {}", direction, gpu_->uuid_,
+                  gpu_->driver_.Describe(status));
+    }
+    return {};
+  }
+
+  std::shared_ptr<Gpu> gpu_;
+  CUdeviceptr base_;
+};
+
 Gpu::Gpu(const CudaDriver& driver, CUdevice device, std::string uuid)
     : driver_(driver), device_(device), uuid_(std::move(uuid)) {}
 
@@ -23,30 +72,34 @@ std::string Gpu::Problem() const {
   return problem_;
 }
 
-Result<CUdeviceptr> Gpu::Allocate(uint64_t byte_size) {
+Result<std::unique_ptr<Backing>> Gpu::Allocate(uint64_t byte_size, int upstream_ordinal) {
   CUdeviceptr allocation = 0;
   const CUresult allocated = Run([&] { return driver_.mem_alloc(&allocation, byte_size); });
   if (allocated != CUDA_SUCCESS) {
     return CannotAllocate(byte_size, allocated);
   }
+  auto region = std::make_unique<Region>(shared_from_this(), allocation);
   // New memory holds whatever its last owner left there.
   const CUresult zeroed = Run([&] {
     const CUresult queued = driver_.memset_d8(allocation, 0, byte_size);
     return queued == CUDA_SUCCESS ? driver_.ctx_synchronize() : queued;
   });
   if (zeroed != CUDA_SUCCESS) {
-    Free(allocation);
     return CannotAllocate(byte_size, zeroed);
   }
-  return allocation;
+  CUipcMemHandle handle{};
+  const CUresult exported = Run([&] { return driver_.ipc_get_mem_handle(&handle, allocation); });
+  if (exported != CUDA_SUCCESS) {
+    return CannotExport(exported);
+  }
+  region->address = {.kind = v1::MEMORY_KIND_CUDA,
+                     .byte_size = byte_size,
+                     .ipc_handle = std::string(handle.reserved, sizeof handle.reserved),
+                     .upstream_ordinal = upstream_ordinal};
+  return region;
 }
 
-Result<std::string> Gpu::Export(CUdeviceptr allocation) {
-  CUipcMemHandle handle{};
-  const CUresult status = Run([&] { return driver_.ipc_get_mem_handle(&handle, allocation); });
-  if (status == CUDA_SUCCESS) {
-    return std::string(handle.reserved, sizeof handle.reserved);
-  }
+Failure Gpu::CannotExport(CUresult status) {
   const std::string problem = fmt::format(
       "{} cannot share memory between processes: {}. Some GPUs, such as Jetson's, have no CUDA "
       "IPC: use host memory there.",
@@ -55,29 +108,6 @@ Result<std::string> Gpu::Export(CUdeviceptr allocation) {
     SetProblem(problem, /*lost=*/false);
   }
   return Fail(v1::REASON_MEMORY_UNAVAILABLE, "{}", Verify() ? problem : Problem());
-}
-
-void Gpu::Free(CUdeviceptr allocation) {
-  const CUresult status = Run([&] { return driver_.mem_free(allocation); });
-  if (status != CUDA_SUCCESS) {
-    Log(Severity::kWarning, "memory on {} stays allocated until the daemon exits: {}", uuid_,
-        driver_.Describe(status));
-  }
-}
-
-Result<> Gpu::Read(CUdeviceptr from, std::span<char> into) {
-  const CUresult status =
-      Run([&] { return driver_.memcpy_to_host(into.data(), from, into.size()); });
-  return Copied(status, "from");
-}
-
-Result<> Gpu::Write(CUdeviceptr into, std::span<const char> from) {
-  // A copy from pageable memory returns once it is staged, before it has reached the device.
-  const CUresult status = Run([&] {
-    const CUresult staged = driver_.memcpy_to_device(into, from.data(), from.size());
-    return staged == CUDA_SUCCESS ? driver_.ctx_synchronize() : staged;
-  });
-  return Copied(status, "to");
 }
 
 CUresult Gpu::Run(absl::FunctionRef<CUresult()> operation) {
@@ -135,15 +165,6 @@ Failure Gpu::CannotAllocate(uint64_t byte_size, CUresult status) {
       v1::REASON_OUT_OF_MEMORY,
       "cannot lease {}: {} has {}. Release leases, or see in nvidia-smi who holds the rest.", size,
       uuid_, room);
-}
-
-Result<> Gpu::Copied(CUresult status, const char* direction) const {
-  RETURN_IF_ERROR(Verify());
-  if (status != CUDA_SUCCESS) {
-    return Fail(v1::REASON_INTERNAL, "cannot copy {} {}: {}", direction, uuid_,
-                driver_.Describe(status));
-  }
-  return {};
 }
 
 void Gpu::SetProblem(std::string problem, bool lost) {

@@ -11,42 +11,37 @@
 #include <absl/functional/function_ref.h>
 
 #include <cstdint>
+#include <memory>
 #include <mutex>
-#include <span>
 #include <string>
 
-#include "base/result.h"
+#include "broker/memory.h"
 #include "memory/cuda/driver.h"
 
 namespace tensorlease::daemon {
 
-// Safe on any thread. Only Uuid, Verify and Problem do not block.
-class Gpu {
+// Safe on any thread. Only Allocate blocks.
+class Gpu : public std::enable_shared_from_this<Gpu> {
  public:
   Gpu(const CudaDriver& driver, CUdevice device, std::string uuid);
 
   const std::string& Uuid() const { return uuid_; }
 
-  // Fails with LEASE_LOST once a sticky error has been seen.
-  Result<> Verify() const;
   // Why there can be no new leases here; empty if there can.
   std::string Problem() const;
 
   // Returns zeroed memory. Fails with OUT_OF_MEMORY or MEMORY_UNAVAILABLE.
-  Result<CUdeviceptr> Allocate(uint64_t byte_size);
-  // Returns the bytes of an allocation's IPC handle. Fails with MEMORY_UNAVAILABLE.
-  Result<std::string> Export(CUdeviceptr allocation);
-  void Free(CUdeviceptr allocation);
-
-  // Both fail with LEASE_LOST, or with INTERNAL if the error is not sticky.
-  Result<> Read(CUdeviceptr from, std::span<char> into);
-  Result<> Write(CUdeviceptr into, std::span<const char> from);
+  Result<std::unique_ptr<Backing>> Allocate(uint64_t byte_size, int upstream_ordinal);
 
  private:
+  class Region;
+
+  // Fails with LEASE_LOST once a sticky error has been seen.
+  Result<> Verify() const;
   CUresult Run(absl::FunctionRef<CUresult()> operation);
   CUresult RetainContext(CUcontext& context);
   Failure CannotAllocate(uint64_t byte_size, CUresult status);
-  Result<> Copied(CUresult status, const char* direction) const;
+  Failure CannotExport(CUresult status);
   void SetProblem(std::string problem, bool lost);
 
   const CudaDriver driver_;
