@@ -8,12 +8,11 @@ tensorlease_layer(api
     native/handlers.cc native/headers.cc native/inspection.cc native/layout.cc
     native/model_handlers.cc native/native_inference.cc native/placing.cc native/spill.cc
     native/split.cc native/split_call.cc
-    transport/brief_connections.cc transport/call.cc transport/inbox.cc transport/listener.cc
-    transport/outbox.cc transport/peer.cc transport/process.cc transport/router.cc
-    transport/session_anchor.cc
+    transport/brief_connections.cc transport/call.cc transport/connection.cc
+    transport/held_bytes.cc transport/inbox.cc transport/listener.cc transport/outbox.cc
+    transport/peer.cc transport/process.cc transport/router.cc transport/session_anchor.cc
     transport/grpc/call.cc transport/grpc/connection.cc transport/grpc/health.cc
-    transport/grpc/http2.cc transport/grpc/reflection.cc transport/grpc/server.cc
-    transport/grpc/wire.cc
+    transport/grpc/reflection.cc transport/grpc/server.cc transport/grpc/wire.cc
     transport/lane/frame_reader.cc transport/lane/lane.cc
     triton/errors.cc triton/infer_stream.cc triton/pass_through.cc triton/region_calls.cc
     triton/relayed_inference.cc triton/translation.cc triton/triton_api.cc

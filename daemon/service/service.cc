@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <functional>
 
+#include "api/transport/grpc/server.h"
+#include "api/transport/lane/lane.h"
 #include "api/transport/session_anchor.h"
 #include "base/log.h"
 #include "base/random.h"
@@ -38,9 +40,7 @@ Service::Service(const Parts& parts)
           .loop = loop_, .triton = triton_, .broker = broker_, .upstream = config_.upstream},
       handlers_(router_, inferences_, std::bind_front(&Service::Report, this)),
       model_handlers_(router_, loop_, triton_),
-      triton_api_(inferences_),
-      lane_(loop_, router_),
-      grpc_(loop_, router_, triton_api_),
+      connections_(loop_),
       supervisor_(loop_, [this] { return BriefReport(); }) {}
 
 void Service::Adopt(const SavedItems& items) {
@@ -59,8 +59,9 @@ Result<> Service::Listen(ListeningSocket main, ListeningSocket lane) {
     RETURN_IF_ERROR(metrics);
     metrics_ = std::move(*metrics);
   }
-  Accept(std::move(lane), std::bind_front(&Lane::Adopt, &lane_));
-  Accept(std::move(main), std::bind_front(&GrpcServer::Adopt, &grpc_));
+  Accept(std::move(lane), std::bind_front(ServeLane, std::ref(connections_), std::cref(router_)));
+  Accept(std::move(main), std::bind_front(ServeGrpc, std::ref(connections_), std::cref(router_),
+                                          std::ref(inferences_)));
   return {};
 }
 
@@ -191,9 +192,9 @@ void Service::PrepareHandOver() {
   broker_.SendNoMoreEnds();
   RunUntil(loop_, [this] { return !broker_.NeedsUpstreamToHandOver(); }, 3s);
   TakeCanaryBack();
-  lane_.Seal();
+  connections_.Seal();
   // A client that does not read its answers is not waited for long.
-  RunUntil(loop_, [this] { return loop_.Idle() && lane_.IsFlushed() && grpc_.IsFlushed(); }, 2s);
+  RunUntil(loop_, [this] { return loop_.Idle() && connections_.AreFlushed(); }, 2s);
   broker_.SaveForNextDaemon();
 }
 
@@ -208,9 +209,8 @@ void Service::Stop() {
   triton_.Close();
   broker_.Exit();
   // The last answers get a moment to go out.
-  RunUntil(loop_, [this] { return !grpc_.HasCalls() && grpc_.IsFlushed(); }, 200ms);
-  lane_.Close();
-  grpc_.Close();
+  RunUntil(loop_, [this] { return !connections_.HaveCalls() && connections_.AreFlushed(); }, 200ms);
+  connections_.Close();
   const auto all_closed = [this] {
     return retired_ && broker_.Idle() && triton_.Idle() && loop_.Idle();
   };

@@ -7,8 +7,7 @@
 
 #include "api/native/handlers.h"
 #include "api/native/model_handlers.h"
-#include "api/transport/grpc/server.h"
-#include "api/transport/lane/lane.h"
+#include "api/transport/connection.h"
 #include "api/transport/listener.h"
 #include "broker/broker.h"
 #include "service/live_config.h"
@@ -85,9 +84,7 @@ class Service {
   Router router_;
   Handlers handlers_;
   ModelHandlers model_handlers_;
-  TritonApi triton_api_;
-  Lane lane_;
-  GrpcServer grpc_;
+  Connections connections_;
   std::vector<std::unique_ptr<Listener>> listeners_;
   std::unique_ptr<Subscription> metrics_;
   Supervisor supervisor_;

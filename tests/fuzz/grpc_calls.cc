@@ -42,21 +42,19 @@ bool RunGrpcCalls(std::string_view input) {
   shutdown(client.Get(), SHUT_WR);
 
   int echoes = 0;
-  std::shared_ptr<GrpcConnection> connection;
-  GrpcConnection::Context context = {
-      .loop = loop,
-      .serve =
-          [&echoes](const std::shared_ptr<GrpcCall>& call) {
-            call->AcceptMessagesUpTo(uint64_t{1} << 20);
-            for (const auto& [name, value] : call->OwnHeaders()) {
-              Expect(!name.starts_with(':'), "HTTP's own headers are not sent on");
-            }
-            Echo(call, echoes);
-          },
-      .on_closed = [&connection](GrpcConnection*) { connection.reset(); }};
+  const auto serve = [&echoes](const GrpcCallPtr& call) {
+    call->SetLimits({.message_bytes = uint64_t{1} << 20});
+    for (const auto& [name, value] : call->OwnHeaders()) {
+      Expect(!name.starts_with(':'), "HTTP's own headers are not sent on");
+    }
+    Echo(call, echoes);
+  };
   const Peer peer;
-  connection = std::make_shared<GrpcConnection>(context, Fd(ends[1]), peer);
-  RunUntil(loop, [&] { return connection == nullptr && loop.Idle(); });
+  Connections connections(loop);
+  auto connection = std::make_shared<GrpcConnection>(connections, Fd(ends[1]), peer, serve);
+  const std::weak_ptr<PeerConnection> open = connection;
+  connections.Add(std::exchange(connection, nullptr));
+  RunUntil(loop, [&] { return open.expired() && loop.Idle(); });
   Expect(peer.held_bytes.use_count() == 1, "no call outlives its connection");
   return echoes > 0;
 }

@@ -67,6 +67,15 @@ class DeafConnection:
         while self._windows[stream] < byte_size:
             self.receive()
 
+    def room_on_connection(self):
+        """How much may yet be sent, once the daemon has acted on all that was."""
+        # It may answer a ping before it has acted on what came with it.
+        for _ in range(2):
+            self._send(PING, 0, 0, bytes(8))
+            while self.receive() != (PING, ACK):
+                pass
+        return self._windows[0]
+
     def say_goodbye(self):
         self._send(GOAWAY, 0, 0, bytes(8))
 

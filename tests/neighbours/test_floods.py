@@ -1,15 +1,18 @@
 """A client that floods or never reads costs bounded memory, and the others are served."""
 
 import contextlib
+import itertools
 
+import grpc
 import numpy as np
 import pytest
 
-from api.client import MIB, SECOND_US, find, refused
+from api.client import KIB, MIB, find, refused
 from api.routes import grpc_only
 from neighbours.http2 import GOAWAY, MAX_CONCURRENT_STREAMS, DeafConnection
-from support import wait_until
+from support import DEADLINE, wait_until
 from tensorlease.v1 import tensorlease_pb2 as pb
+from tensorlease.v1.tensorlease_pb2_grpc import TensorLeaseServiceStub
 
 MODELS = ["matrix", "slow"]
 # The 256 MiB that a connection may tie up, and as much again for copies on their way.
@@ -55,6 +58,52 @@ def test_large_requests_do_not_pile_up_behind_a_stuck_model(client, other, daemo
     client.close()
     wait_until(lambda: in_flight() == 1)
     gate.open()
+
+
+@grpc_only
+@pytest.mark.parametrize("compression", [grpc.Compression.NoCompression, grpc.Compression.Gzip])
+def test_a_full_grpc_connection_is_slowed_and_every_call_is_answered(
+    client, other, triton, compression
+):
+    gate = triton.gate("matrix")
+    inputs = {"INPUT0": np.zeros((2048, 1024), np.float32)}
+    infer = TensorLeaseServiceStub(client.wire.channel).Infer
+    calls = [
+        infer.future(client.request("matrix", inputs), timeout=DEADLINE, compression=compression)
+        for _ in range(48)
+    ]
+
+    def in_flight():
+        return find(other.status().sessions, client.opened.session_id).in_flight
+
+    wait_until(lambda: in_flight() == 32)
+    other.assert_works()
+    assert in_flight() == 32
+    gate.open()
+    assert [call.result().model for call in calls] == ["matrix"] * 48
+
+
+@grpc_only
+def test_a_full_grpc_connection_gets_no_window_and_can_still_cancel(client, daemon):
+    read = pb.ReadRequest(session=client.token, slice=client.lease(8 * MIB).slice())
+    target = {"session": client.token, "lease_id": client.lease(32 * MIB).id}
+    offsets = itertools.count(0, 16 * KIB)
+    with contextlib.closing(DeafConnection(daemon.socket)) as deaf:
+        reads = [deaf.start("Read", read) for _ in range(32)]
+        writes = set()
+        while (room := deaf.room_on_connection()) >= 16 * KIB:
+            for _ in range(room // (16 * KIB)):
+                write = pb.WriteRequest(**target, offset=next(offsets), data=bytes(15 * KIB))
+                writes.add(deaf.start("Write", write))
+            assert len(writes) * 15 * KIB <= 16 * MIB
+        assert not writes & deaf.answered
+
+        for stream in reads:
+            deaf.cancel(stream)
+        while not writes <= deaf.answered:
+            deaf.receive()
+        assert not deaf.refused
+        assert deaf.room_on_connection() > MIB
 
 
 def test_a_flood_of_small_requests_is_shed_and_every_one_is_answered(make_daemon, connect, gate):

@@ -4,6 +4,12 @@
 
 namespace tensorlease::daemon {
 
+void Call::HoldOnly(uint64_t bytes) {
+  if (std::exchange(held_, Charge(*peer_.held_bytes, bytes)).Amount() > bytes) {
+    peer_.held_bytes->NoteFreed();
+  }
+}
+
 bool Call::End() {
   // Without its hook, a call that the broker fails cannot call back into the broker.
   expiry_.reset();

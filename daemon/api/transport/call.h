@@ -29,7 +29,7 @@ class Call : public std::enable_shared_from_this<Call> {
  public:
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
-  virtual ~Call() = default;
+  virtual ~Call() { HoldOnly(0); }
 
   const Peer& From() const { return peer_; }
   const Caller& Who() const { return peer_.caller; }
@@ -47,7 +47,7 @@ class Call : public std::enable_shared_from_this<Call> {
   // Counts memory against the call's connection, for as long as the call lives.
   void Hold(uint64_t bytes) { HoldOnly(held_.Amount() + bytes); }
   // The same, in place of all that was counted before.
-  void HoldOnly(uint64_t bytes) { held_ = Charge(*peer_.held_bytes, bytes); }
+  void HoldOnly(uint64_t bytes);
 
   // Ends a unary call.
   template <typename Response>

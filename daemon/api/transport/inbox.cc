@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "base/fd.h"
+
 namespace tensorlease::daemon {
 
 void Inbox::Append(std::string_view bytes) {

@@ -10,8 +10,6 @@ namespace tensorlease::daemon {
 
 // An idle connection must not keep the room that its largest message needed.
 inline constexpr size_t kMostKeptBytes = size_t{64} << 10;
-// The most that is read from a client at a time.
-inline constexpr size_t kReadBytes = size_t{256} << 10;
 
 // Bytes that have arrived, until they make a whole message. A large one is copied only on its way
 // in, a piece at a time.

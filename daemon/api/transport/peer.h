@@ -5,11 +5,11 @@
 #include <optional>
 #include <string>
 
+#include "api/transport/held_bytes.h"
 #include "base/fd.h"
 #include "base/result.h"
 #include "broker/api_limits.h"
 #include "broker/ids.h"
-#include "broker/quota/account.h"
 #include "broker/request/reply_pacer.h"
 
 namespace tensorlease::daemon {
@@ -18,8 +18,7 @@ struct Peer {
   Caller caller;
   // Open for as long as one of the connection's calls is not over.
   int socket = -1;
-  // The memory that the calls of this connection take up.
-  std::shared_ptr<Account> held_bytes = std::make_shared<Account>();
+  std::shared_ptr<HeldBytes> held_bytes = std::make_shared<HeldBytes>();
   std::shared_ptr<ReplyPacer> replies = std::make_shared<ReplyPacer>(kMaxReplyBytes);
   // The session that its calls of Triton's API last belonged to.
   std::shared_ptr<std::string> process_session = std::make_shared<std::string>();

@@ -16,16 +16,11 @@ Error UnknownMethod(std::string_view name) {
 }
 
 bool Router::Admit(Call& call, uint64_t request_bytes) {
-  if (request_bytes > kMaxRequestBytes) {
-    call.TurnAway(TooLarge(request_bytes));
-    return false;
-  }
-  if (call.From().held_bytes->Used() > kMaxConnectionBytes) {
-    call.TurnAway(Fail(v1::REASON_LIMIT_EXCEEDED,
-                       "the daemon holds over {} for this connection: read its responses, and send "
-                       "fewer calls at once",
-                       FormatBytes(kMaxConnectionBytes))
-                      .value());
+  const Result<> room = request_bytes > kMaxRequestBytes
+                            ? Failure(TooLarge(request_bytes))
+                            : call.From().held_bytes->CheckRoom(kMaxConnectionBytes);
+  if (!room) {
+    call.TurnAway(room.error());
     return false;
   }
   call.Hold(kCallBytes + request_bytes);

@@ -1,9 +1,6 @@
 #include "api/triton/errors.h"
 
-#include <limits>
-
 #include "api/triton/translation.h"
-#include "base/text.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -124,29 +121,8 @@ GrpcStatus RegistrationStatus(const Error& error, const saved::Alias& alias) {
   }
 }
 
-Result<> CheckRoom(const Call& call) {
-  // Room for two of the largest requests that Triton takes.
-  constexpr uint64_t kMostHeldBytes = uint64_t{4} << 30;
-  if (call.From().held_bytes->Used() > kMostHeldBytes) {
-    return Fail(v1::REASON_LIMIT_EXCEEDED,
-                "the daemon holds over {} for this connection: read its responses, and send fewer "
-                "calls at once",
-                FormatBytes(kMostHeldBytes));
-  }
-  return {};
-}
-
 GrpcStatus UnparsableRequest() {
   return {.code = GrpcStatus::kInternal, .text = "Unable to parse request"};
-}
-
-bool ParseOrFail(DuplexCall& call, std::string_view bytes, Message& into) {
-  if (bytes.size() > std::numeric_limits<int>::max() ||
-      !into.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
-    call.FinishWith(UnparsableRequest());
-    return false;
-  }
-  return true;
 }
 
 }  // namespace tensorlease::daemon

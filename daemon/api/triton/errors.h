@@ -3,9 +3,8 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 
-#include "api/transport/duplex_call.h"
+#include "api/transport/grpc/call.h"
 #include "tensorlease/saved/saved.pb.h"
 
 namespace tensorlease::daemon {
@@ -22,12 +21,13 @@ inline tl::unexpected<GrpcStatus> Refuse(GrpcStatus::Code code, std::string text
 GrpcStatus InferenceStatus(const Error& error, const Asked& asked, int tritons_code = 0);
 GrpcStatus RegistrationStatus(const Error& error, const saved::Alias& alias);
 
-// Fails if the daemon holds too much for the call's connection.
-Result<> CheckRoom(const Call& call);
+// What a connection may hold in this API: room for two of the largest requests that Triton takes.
+inline constexpr uint64_t kMostRelayedBytes = uint64_t{4} << 30;
+
+inline Result<> CheckRoom(const Call& call) {
+  return call.From().held_bytes->CheckRoom(kMostRelayedBytes);
+}
 
 GrpcStatus UnparsableRequest();
-
-// Fails the call, and returns false, if the bytes are no such message.
-bool ParseOrFail(DuplexCall& call, std::string_view bytes, Message& into);
 
 }  // namespace tensorlease::daemon

@@ -15,7 +15,7 @@ using inference::ModelStreamInferResponse;
 
 class InferStream : public std::enable_shared_from_this<InferStream> {
  public:
-  InferStream(InferenceContext& context, DuplexCallPtr call)
+  InferStream(InferenceContext& context, GrpcCallPtr call)
       : context_(context),
         loop_(context.loop),
         call_(std::move(call)),
@@ -223,7 +223,7 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
 
   InferenceContext& context_;
   Loop& loop_;
-  DuplexCallPtr call_;
+  GrpcCallPtr call_;
   const bool errors_end_it_;
   // Of the open slots.
   uint64_t held_bytes_ = 0;
@@ -240,7 +240,7 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
 
 }  // namespace
 
-void ServeInferStream(InferenceContext& context, const DuplexCallPtr& call) {
+void ServeInferStream(InferenceContext& context, const GrpcCallPtr& call) {
   std::make_shared<InferStream>(context, call)->Start();
 }
 

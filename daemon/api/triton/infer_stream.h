@@ -1,7 +1,7 @@
 #pragma once
 
 #include "api/inference.h"
-#include "api/transport/duplex_call.h"
+#include "api/transport/grpc/call.h"
 
 namespace tensorlease::daemon {
 
@@ -9,6 +9,6 @@ namespace tensorlease::daemon {
 // ordinary models are answered in the order of their requests, decoupled ones as their responses
 // come, and an error is a message, unless the header `triton_grpc_error` asks that a model's
 // end the stream.
-void ServeInferStream(InferenceContext& context, const DuplexCallPtr& call);
+void ServeInferStream(InferenceContext& context, const GrpcCallPtr& call);
 
 }  // namespace tensorlease::daemon

@@ -54,7 +54,7 @@ Result<> CheckMayCall(const Call& call, const std::string& method, std::string_v
 // Carries messages both ways, one at a time in each.
 class Pipe : public std::enable_shared_from_this<Pipe> {
  public:
-  Pipe(DuplexCallPtr call, std::shared_ptr<GrpcStream> upstream)
+  Pipe(GrpcCallPtr call, std::shared_ptr<GrpcStream> upstream)
       : call_(std::move(call)), upstream_(std::move(upstream)) {}
 
   void Start(const GrpcMessage& first) {
@@ -109,14 +109,14 @@ class Pipe : public std::enable_shared_from_this<Pipe> {
     Resume();
   }
 
-  DuplexCallPtr call_;
+  GrpcCallPtr call_;
   std::shared_ptr<GrpcStream> upstream_;
   bool paused_ = false;
 };
 
 }  // namespace
 
-void PassThrough(Triton& triton, const std::string& method, const DuplexCallPtr& call,
+void PassThrough(Triton& triton, const std::string& method, const GrpcCallPtr& call,
                  std::string first_message) {
   // Triton is not called ready before the daemon would send it a request.
   const Result<> allowed =

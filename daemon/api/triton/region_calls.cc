@@ -51,10 +51,18 @@ InTritonsTerms<> CheckIsRegistered(const Session& session, const std::string& na
 }
 
 struct RegionCall {
+  bool ParseOrFail(Message& request) const {
+    const bool parsed = request.ParseFromString(bytes);
+    if (!parsed) {
+      call->FinishWith(UnparsableRequest());
+    }
+    return parsed;
+  }
+
   template <typename Request>
   void Register() const {
     Request request;
-    if (!ParseOrFail(*call, bytes, request)) {
+    if (!ParseOrFail(request)) {
       return;
     }
     saved::Alias alias = ToAlias(request);
@@ -71,7 +79,7 @@ struct RegionCall {
 
   void Unregister(v1::MemoryKind kind) const {
     inference::RegionName request;
-    if (ParseOrFail(*call, bytes, request)) {
+    if (ParseOrFail(request)) {
       const auto name = request.name().empty() ? std::nullopt : std::optional(request.name());
       broker.Return(call->Who(), session.token, kind, name, Acknowledge<inference::Empty>(call));
     }
@@ -80,7 +88,7 @@ struct RegionCall {
   template <typename Response>
   void Status(v1::MemoryKind kind) const {
     inference::RegionName request;
-    if (!ParseOrFail(*call, bytes, request)) {
+    if (!ParseOrFail(request)) {
       return;
     }
     const bool all = request.name().empty();
@@ -102,14 +110,14 @@ struct RegionCall {
 
   Broker& broker;
   const Session& session;
-  const DuplexCallPtr& call;
-  std::string_view bytes;
+  const GrpcCallPtr& call;
+  const std::string& bytes;
 };
 
 }  // namespace
 
 bool ServeRegionCall(Broker& broker, const Session& session, const std::string& method,
-                     const DuplexCallPtr& call, std::string_view request) {
+                     const GrpcCallPtr& call, const std::string& request) {
   const RegionCall serve = {.broker = broker, .session = session, .call = call, .bytes = request};
   if (method == "SystemSharedMemoryRegister") {
     serve.Register<inference::SystemSharedMemoryRegisterRequest>();

@@ -1,9 +1,8 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 
-#include "api/transport/duplex_call.h"
+#include "api/transport/grpc/call.h"
 #include "broker/broker.h"
 
 namespace tensorlease::daemon {
@@ -11,6 +10,6 @@ namespace tensorlease::daemon {
 // Serves Triton's six calls about shared memory, from the session's own names. Returns false if the
 // method is none of them.
 bool ServeRegionCall(Broker& broker, const Session& session, const std::string& method,
-                     const DuplexCallPtr& call, std::string_view request);
+                     const GrpcCallPtr& call, const std::string& request);
 
 }  // namespace tensorlease::daemon

@@ -220,7 +220,7 @@ void ParseInferRequest(Scheduler& scheduler, std::string bytes,
   scheduler.OffloadIfLarge(size, std::move(parse), std::move(parsed));
 }
 
-InTritonsTerms<Translation> TranslateForCaller(Loop& loop, Broker& broker, const DuplexCall& call,
+InTritonsTerms<Translation> TranslateForCaller(Loop& loop, Broker& broker, const GrpcCall& call,
                                                InTritonsTerms<ParsedRequest> parsed) {
   if (!parsed) {
     return tl::unexpected(std::move(parsed.error()));

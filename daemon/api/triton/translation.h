@@ -43,7 +43,7 @@ void ParseInferRequest(Scheduler& scheduler, std::string bytes,
                        Function<void(InTritonsTerms<ParsedRequest>)> parsed);
 
 // Resolves the session's names for its regions. It judges only what Triton will no longer see.
-InTritonsTerms<Translation> TranslateForCaller(Loop& loop, Broker& broker, const DuplexCall& call,
+InTritonsTerms<Translation> TranslateForCaller(Loop& loop, Broker& broker, const GrpcCall& call,
                                                InTritonsTerms<ParsedRequest> parsed);
 
 }  // namespace tensorlease::daemon

@@ -9,38 +9,15 @@
 #include "broker/api_limits.h"
 
 namespace tensorlease::daemon {
-void TritonApi::Serve(const std::string& method, const DuplexCallPtr& call) {
-  if (method == "ModelStreamInfer") {
-    ServeInferStream(context_, call);
-    return;
-  }
-  call->Receive([this, method, call](std::optional<std::string> request) {
-    Serve(method, call, std::move(request).value_or(""));
-  });
-}
+namespace {
 
-void TritonApi::Serve(const std::string& method, const DuplexCallPtr& call, std::string request) {
-  const Result<const Session*> session = CheckRoom(*call).and_then(
-      [&] { return SessionOfProcess(context_.loop, context_.broker, call->From()); });
-  if (!session) {
-    call->TurnAway(session.error());
-    return;
-  }
-  call->Hold(kCallBytes + request.size());
-  if (method == "ModelInfer") {
-    ParseInferRequest(context_.loop, std::move(request),
-                      std::bind_front(&TritonApi::Infer, this, call));
-  } else if (!ServeRegionCall(context_.broker, **session, method, call, request)) {
-    PassThrough(context_.triton, method, call, std::move(request));
-  }
-}
-
-void TritonApi::Infer(const DuplexCallPtr& call, InTritonsTerms<ParsedRequest> parsed) {
+void ServeInfer(InferenceContext& context, const GrpcCallPtr& call,
+                InTritonsTerms<ParsedRequest> parsed) {
   if (call->IsOver()) {
     return;
   }
   InTritonsTerms<Translation> translated =
-      TranslateForCaller(context_.loop, context_.broker, *call, std::move(parsed));
+      TranslateForCaller(context.loop, context.broker, *call, std::move(parsed));
   if (!translated) {
     call->FinishWith(translated.error());
     return;
@@ -52,7 +29,39 @@ void TritonApi::Infer(const DuplexCallPtr& call, InTritonsTerms<ParsedRequest> p
       call->FinishWith(answer.error().status);
     }
   };
-  AbandonWith(*call, SubmitRelayed(context_, *call, std::move(*translated), {.done = done}));
+  AbandonWith(*call, SubmitRelayed(context, *call, std::move(*translated), {.done = done}));
+}
+
+void ServeFirstMessage(InferenceContext& context, const std::string& method,
+                       const GrpcCallPtr& call, std::string request) {
+  const Result<const Session*> session = CheckRoom(*call).and_then(
+      [&] { return SessionOfProcess(context.loop, context.broker, call->From()); });
+  if (!session) {
+    call->TurnAway(session.error());
+    return;
+  }
+  call->Hold(kCallBytes + request.size());
+  if (method == "ModelInfer") {
+    ParseInferRequest(context.loop, std::move(request),
+                      std::bind_front(ServeInfer, std::ref(context), call));
+  } else if (!ServeRegionCall(context.broker, **session, method, call, request)) {
+    PassThrough(context.triton, method, call, std::move(request));
+  }
+}
+
+}  // namespace
+
+void ServeTritonApi(InferenceContext& context, const std::string& method, const GrpcCallPtr& call) {
+  // Messages may be as large as Triton takes them.
+  call->SetLimits(
+      {.message_bytes = std::numeric_limits<int32_t>::max(), .held_bytes = kMostRelayedBytes});
+  if (method == "ModelStreamInfer") {
+    ServeInferStream(context, call);
+    return;
+  }
+  call->Receive([&context, method, call](std::optional<std::string> request) {
+    ServeFirstMessage(context, method, call, std::move(request).value_or(""));
+  });
 }
 
 }  // namespace tensorlease::daemon

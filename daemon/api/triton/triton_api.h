@@ -4,25 +4,13 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 
 #include "api/inference.h"
-#include "api/triton/translation.h"
+#include "api/transport/grpc/call.h"
 
 namespace tensorlease::daemon {
 
-class TritonApi {
- public:
-  explicit TritonApi(InferenceContext& context) : context_(context) {}
-
-  // `method` is the bare name. Nothing has been received on the call yet.
-  void Serve(const std::string& method, const DuplexCallPtr& call);
-
- private:
-  void Serve(const std::string& method, const DuplexCallPtr& call, std::string request);
-  void Infer(const DuplexCallPtr& call, InTritonsTerms<ParsedRequest> parsed);
-
-  InferenceContext& context_;
-};
+// `method` is the bare name. Nothing has been received on the call yet.
+void ServeTritonApi(InferenceContext& context, const std::string& method, const GrpcCallPtr& call);
 
 }  // namespace tensorlease::daemon

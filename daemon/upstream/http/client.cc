@@ -22,45 +22,15 @@ namespace http = boost::beast::http;
 // Triton does not stop while a connection is open, whether idle or in steady use.
 constexpr Duration kReuseLimit = std::chrono::milliseconds(500);
 constexpr Duration kGreetingDeadline = std::chrono::seconds(5);
-constexpr size_t kReadBytes = size_t{256} << 10;
 
-class ReplyParser {
- public:
-  ReplyParser() {
-    parser_.eager(true);
-    parser_.body_limit(std::numeric_limits<int32_t>::max());
+HttpReply ToReply(http::response<http::string_body>& message) {
+  HttpReply reply = {.status = message.result_int(), .body = std::move(message.body())};
+  size_t json_length = 0;
+  if (absl::SimpleAtoi(std::string(message["Inference-Header-Content-Length"]), &json_length)) {
+    reply.json_length = json_length;
   }
-
-  // Returns what is wrong with the bytes, if anything is.
-  std::optional<std::string> Feed(std::string_view bytes) {
-    // Beast takes the head only when it is whole.
-    if (!unparsed_.empty()) {
-      unparsed_ += bytes;
-      bytes = unparsed_;
-    }
-    boost::system::error_code error;
-    const size_t used = parser_.put(boost::asio::const_buffer(bytes.data(), bytes.size()), error);
-    unparsed_ = std::string(bytes.substr(used));
-    return error && error != http::error::need_more ? std::optional(error.message()) : std::nullopt;
-  }
-
-  bool IsDone() const { return parser_.is_done(); }
-  bool KeepsAlive() const { return parser_.keep_alive() && unparsed_.empty(); }
-
-  HttpReply Take() {
-    auto& message = parser_.get();
-    HttpReply reply = {.status = message.result_int(), .body = std::move(message.body())};
-    size_t json_length = 0;
-    if (absl::SimpleAtoi(std::string(message["Inference-Header-Content-Length"]), &json_length)) {
-      reply.json_length = json_length;
-    }
-    return reply;
-  }
-
- private:
-  http::response_parser<http::string_body> parser_;
-  std::string unparsed_;
-};
+  return reply;
+}
 
 // Starts to connect; a failure shows at the first write. On failure, errno says why.
 Fd Dial(const Endpoint& endpoint) {
@@ -114,7 +84,9 @@ class HttpClient::Connection {
 
   void Begin(std::string request, std::optional<Duration> deadline) {
     unsent_ = std::move(request);
-    awaits_reply_ = true;
+    parser_.emplace();
+    parser_->eager(true);
+    parser_->body_limit(std::numeric_limits<int32_t>::max());
     poll_ = client_.loop_.PollForReply();
     if (deadline) {
       timer_ = client_.loop_.After(*deadline, [this] { Break("no answer in time"); });
@@ -136,47 +108,48 @@ class HttpClient::Connection {
  private:
   // Returns 0 or an errno.
   int Write() {
-    const ssize_t sent = send(socket_.Get(), unsent_.data(), unsent_.size(), MSG_NOSIGNAL);
-    const int error = sent < 0 && errno != EAGAIN && errno != EINTR ? errno : 0;
-    unsent_.erase(0, std::max<ssize_t>(sent, 0));
+    const std::optional<size_t> sent = SendSome(socket_, unsent_);
+    const int error = sent ? 0 : errno;
+    unsent_.erase(0, sent.value_or(0));
     watch_->Await({.readable = error == 0, .writable = error == 0 && !unsent_.empty()});
     return error;
   }
 
   void OnReady(Watch::Events ready) {
-    if (!ready.writable) {
-      Read();
-    } else if (const int error = Write()) {
-      Break(ErrnoText(error));
+    if (ready.writable) {
+      if (const int error = Write()) {
+        Break(ErrnoText(error));
+      }
+    } else if (const std::optional<std::string_view> bytes = ReceiveSome(socket_); !bytes) {
+      Break(errno != 0 ? ErrnoText(errno) : "the connection was closed");
+    } else if (!bytes->empty()) {
+      Parse(*bytes);
     }
   }
 
-  void Read() {
-    std::vector<char>& buffer = client_.read_buffer_;
-    const ssize_t size = recv(socket_.Get(), buffer.data(), buffer.size(), 0);
-    if (size < 0 && (errno == EAGAIN || errno == EINTR)) {
+  void Parse(std::string_view bytes) {
+    if (!parser_) {
+      Break("no reply was due");
       return;
     }
-    if (size <= 0 || !awaits_reply_) {
-      Break(size < 0 ? ErrnoText(errno) : "the connection was closed");
-      return;
+    // Beast takes the head only when it is whole.
+    if (!unparsed_.empty()) {
+      unparsed_ += bytes;
+      bytes = unparsed_;
     }
-    if (parser_ == nullptr) {
-      parser_ = std::make_unique<ReplyParser>();
+    boost::system::error_code error;
+    const size_t used = parser_->put(boost::asio::const_buffer(bytes.data(), bytes.size()), error);
+    unparsed_ = std::string(bytes.substr(used));
+    if (error && error != http::error::need_more) {
+      Break("the reply is not HTTP: " + error.message());
+    } else if (parser_->is_done()) {
+      const bool reusable = parser_->keep_alive() && unparsed_.empty() && unsent_.empty();
+      HttpReply reply = ToReply(parser_->get());
+      parser_.reset();
+      timer_.reset();
+      poll_.reset();
+      client_.Finish(*this, std::move(reply), reusable);
     }
-    if (const auto fault = parser_->Feed({buffer.data(), static_cast<size_t>(size)})) {
-      Break("the reply is not HTTP: " + *fault);
-    } else if (parser_->IsDone()) {
-      const bool keeps_alive = parser_->KeepsAlive();
-      Conclude(std::exchange(parser_, nullptr)->Take(), keeps_alive);
-    }
-  }
-
-  void Conclude(HttpReply reply, bool keeps_alive) {
-    awaits_reply_ = false;
-    timer_.reset();
-    poll_.reset();
-    client_.Finish(*this, std::move(reply), keeps_alive && unsent_.empty());
   }
 
   HttpClient& client_;
@@ -185,13 +158,13 @@ class HttpClient::Connection {
   Timer timer_;
   std::unique_ptr<Subscription> poll_;
   std::string unsent_;
-  bool awaits_reply_ = false;
-  // Set while a reply is partly read.
-  std::unique_ptr<ReplyParser> parser_;
+  // Set while a reply is due.
+  std::optional<http::response_parser<http::string_body>> parser_;
+  std::string unparsed_;
 };
 
 HttpClient::HttpClient(Loop& loop, const std::map<std::string, HeaderConfig>& headers)
-    : loop_(loop), read_buffer_(kReadBytes) {
+    : loop_(loop) {
   for (const auto& [name, header] : headers) {
     headers_ += fmt::format("\r\n{}: {}", name, header.value);
   }

@@ -76,7 +76,6 @@ class HttpClient {
   // The most recently used is last.
   std::vector<std::unique_ptr<Connection>> idle_;
   Timer idle_timer_;
-  std::vector<char> read_buffer_;
 };
 
 }  // namespace tensorlease::daemon

@@ -45,14 +45,15 @@ Headers GrpcCall::OwnHeaders() const {
 }
 
 void GrpcCall::NoteClosed() {
-  connection_ = nullptr;
-  parts_.clear();
   DiscardInput();
+  parts_.clear();
+  connection_ = nullptr;
 }
 
 void GrpcCall::DiscardInput() {
   inbox_.Drop(inbox_.Unread().size());
-  room_ = {};
+  message_.reset();
+  GiveBackRoom();
 }
 
 void GrpcCall::Advance(const Server& serve) {
@@ -95,18 +96,21 @@ void GrpcCall::Receive(Function<void(std::optional<std::string>)> received) {
 
 void GrpcCall::Deliver() {
   delivering_ = true;
-  while (received_ != nullptr && connection_ != nullptr && DeliverNext()) {
+  while (received_ != nullptr && connection_ != nullptr && (message_ || AssembleMessage()) &&
+         connection_->MayDeliver(stream_, limits_.held_bytes)) {
+    GiveBackRoom();
+    std::exchange(received_, nullptr)(std::exchange(message_, std::nullopt));
   }
   delivering_ = false;
 }
 
 // A client gets room to send only while a message of its is wanted.
-bool GrpcCall::DeliverNext() {
+bool GrpcCall::AssembleMessage() {
   if (!prefix_ && (prefix_ = MessagePrefix::Read(inbox_.Unread()))) {
     inbox_.Drop(MessagePrefix::kBytes);
   }
-  if (prefix_ && prefix_->length > most_message_bytes_) {
-    Refuse(TooLarge(prefix_->length, most_message_bytes_));
+  if (prefix_ && prefix_->length > limits_.message_bytes) {
+    Refuse(TooLarge(prefix_->length, limits_.message_bytes));
     return false;
   }
   if (prefix_ && !FindRoomFor(*prefix_)) {
@@ -115,59 +119,69 @@ bool GrpcCall::DeliverNext() {
   const size_t present = inbox_.Unread().size();
   if (prefix_ && prefix_->length <= present) {
     const auto [compressed, length] = *std::exchange(prefix_, std::nullopt);
-    asked_for_room_ = false;
     if (compressed) {
-      DeliverDecompressed(inbox_.Take(length));
+      DecompressOnWorker(inbox_.Take(length));
     } else {
-      room_ = {};
-      std::exchange(received_, nullptr)(inbox_.Take(length));
+      message_ = inbox_.Take(length);
     }
-    return true;
-  }
-  if (!input_ended_) {
+  } else if (!input_ended_) {
     connection_->Allow(stream_, kUsualWindow + (prefix_ ? prefix_->length - present : 0));
   } else if (prefix_ || present > 0) {
     Refuse(MakeError(v1::REASON_INVALID_REQUEST, "the call ends in the middle of a message"));
   } else {
     std::exchange(received_, nullptr)(std::nullopt);
   }
-  return false;
+  return message_.has_value();
 }
 
 bool GrpcCall::FindRoomFor(const MessagePrefix& prefix) {
   constexpr uint64_t kBestCompression = 1032;
-  const uint64_t needed =
-      std::min(prefix.length * (prefix.compressed ? kBestCompression : 1), most_message_bytes_);
-  if (needed <= kUsualWindow) {
+  if (room_ || (!prefix.compressed && prefix.length <= kUsualWindow)) {
     return true;
   }
-  if (!std::exchange(asked_for_room_, true)) {
-    connection_->AskForRoom(stream_, needed);
-  }
-  if (room_.Amount() > 0) {
+  const uint64_t needed = prefix.length * (prefix.compressed ? kBestCompression : 1);
+  room_ = connection_->TakeRoom(stream_, std::min(needed, limits_.message_bytes));
+  if (room_) {
     inbox_.MakeRoomFor(prefix.length);
   }
-  return room_.Amount() > 0;
+  return room_.has_value();
 }
 
-void GrpcCall::DeliverDecompressed(std::string compressed) {
+void GrpcCall::GiveBackRoom() {
+  room_.reset();
+  if (connection_ != nullptr) {
+    connection_->LeaveLines(stream_);
+  }
+}
+
+void GrpcCall::DecompressOnWorker(std::string compressed) {
   auto decompress = [encoding = std::string(Header("grpc-encoding").value_or("")),
-                     compressed = std::move(compressed),
-                     most = most_message_bytes_] { return Decompress(encoding, compressed, most); };
+                     compressed = std::move(compressed), most = limits_.message_bytes] {
+    return Decompress(encoding, compressed, most);
+  };
   // A worker cannot be stopped, so the room stays taken even if the stream closes meanwhile. Its
   // account is the connection's, which must therefore stay too.
   auto deliver = [self = Self(), connection = connection_->shared_from_this(),
-                  room = std::make_unique<Charge>(std::exchange(room_, {})),
+                  room = std::exchange(room_, std::nullopt),
                   received = std::exchange(received_, nullptr)](Result<std::string> plain) mutable {
-    room.reset();
     if (!plain) {
       self->Refuse(std::move(plain.error()));
-    } else if (!self->IsOver()) {
-      received(std::move(*plain));
+    } else if (!self->IsOver() && self->connection_ != nullptr) {
+      self->message_ = std::move(*plain);
+      self->room_ = std::move(room);
+      self->received_ = std::move(received);
+      self->Deliver();
     }
+    room.reset();
     connection->Proceed();
   };
   scheduler_.Offload(std::move(decompress), std::move(deliver));
+}
+
+void GrpcCall::FinishWith(const GrpcStatus& status) {
+  if (End()) {
+    InOrder([this, status] { WriteTrailers(TrailersFor(status)); });
+  }
 }
 
 void GrpcCall::Refuse(Error error) {
@@ -207,18 +221,14 @@ void GrpcCall::WriteTrailers(Headers trailers) {
 }
 
 void GrpcCall::Transmit() {
-  Http2Session& session = connection_->Session();
   if (std::exchange(responding_, true)) {
-    session.Resume(stream_);
-  } else if (parts_.empty() && trailers_) {
-    session.RespondWithoutBody(stream_, *trailers_);
+    connection_->Resume(stream_);
   } else {
-    session.Respond(stream_);
+    connection_->Respond(stream_, DueTrailers());
   }
-  connection_->Flush();
 }
 
-Http2Session::Output GrpcCall::Fill(std::span<char> room) {
+size_t GrpcCall::Fill(std::span<char> room) {
   size_t filled = 0;
   while (!parts_.empty() && filled < room.size()) {
     Part& part = parts_.front();
@@ -237,7 +247,7 @@ Http2Session::Output GrpcCall::Fill(std::span<char> room) {
       parts_.pop_front();
     }
   }
-  return {.bytes = filled, .trailers = parts_.empty() && trailers_ ? &*trailers_ : nullptr};
+  return filled;
 }
 
 }  // namespace tensorlease::daemon

@@ -1,79 +1,64 @@
-// One client's socket, and the calls on it.
+// One client's HTTP/2 connection, on nghttp2, and the calls on it.
 #pragma once
 
 #include <map>
 #include <memory>
-#include <span>
+#include <set>
 #include <vector>
 
+#include "api/transport/connection.h"
 #include "api/transport/grpc/call.h"
-#include "base/loop.h"
+
+struct nghttp2_session;
 
 namespace tensorlease::daemon {
 
-class GrpcConnection final : public std::enable_shared_from_this<GrpcConnection>,
-                             private Http2Session::Observer {
+class GrpcConnection final : public PeerConnection {
  public:
-  // What all connections of a server share.
-  struct Context {
-    Loop& loop;
-    GrpcCall::Server serve;
-    Function<void(GrpcConnection*) const> on_closed;
-    std::vector<char> read_buffer = std::vector<char>(kReadBytes);
-  };
-
-  GrpcConnection(Context& context, Fd socket, Peer peer);
-
-  // Whether all that was said has been written.
-  bool IsFlushed() const;
-  bool HasCalls() const { return !calls_.empty(); }
-  // Tells the client which calls were never read, so that it may send them to the next daemon.
-  void SayGoodbye();
-  // Abandons its calls.
-  void Close();
+  GrpcConnection(Connections& owner, Fd socket, Peer peer, GrpcCall::Server serve);
+  ~GrpcConnection() override;
 
   // The rest is for its calls.
-  Http2Session& Session() { return session_; }
+
+  // Sends the headers of a response, whose body and trailers then come from the call's Fill. With
+  // `only_trailers`, it has no body.
+  void Respond(StreamId stream, const Headers* only_trailers);
+  // The call has more for Fill.
+  void Resume(StreamId stream);
+  // Lets the client send about this much more. A stream gets no room that it is not given here.
   void Allow(StreamId stream, size_t bytes);
-  // Large messages take turns to arrive. The call is admitted and advanced when it is its turn.
-  void AskForRoom(StreamId stream, uint64_t bytes);
-  void Flush();
-  // Lets the calls act on what has happened. It runs handlers, so it is not for them to call.
-  void Proceed();
+
+  // Calls wait in two lines, the oldest first, and are advanced when their turn may have come.
+  // A large message waits for room before it may arrive.
+  std::optional<Charge> TakeRoom(StreamId stream, uint64_t bytes);
+  // A whole one waits while the connection holds too much.
+  bool MayDeliver(StreamId stream, uint64_t most_held_bytes);
+  // The call waits no longer, and has given back its room.
+  void LeaveLines(StreamId stream);
 
  private:
-  void OnReady(Watch::Events ready);
-  void Read();
-  void AdmitWaiting();
-  bool MayAdmitNext() const;
-  void ProceedSoon();
-  void CloseSoon();
-  GrpcCall* Find(StreamId stream) const;
+  struct Callbacks;
 
-  void OnOpened(StreamId stream) override;
-  void OnHeader(StreamId stream, std::string_view name, std::string_view value) override;
-  void OnData(StreamId stream, std::string_view bytes) override;
-  void OnFrameEnd(StreamId stream, bool is_last) override;
-  void OnClosed(StreamId stream) override;
-  Http2Session::Output Fill(StreamId stream, std::span<char> room) override;
+  void Take(std::optional<std::string_view> bytes) override;
+  void Advance() override;
+  void Flush() override;
+  void AbandonCalls() override;
+  bool HasCalls() const override { return !calls_.empty(); }
+  bool IsFlushed() const override;
+  void SayGoodbye() override;
 
-  Context& context_;
-  Fd socket_;
-  Peer peer_;
-  // Null once closed.
-  std::unique_ptr<Watch> watch_;
-  Http2Session session_{*this};
+  void AdvanceLine(const std::set<StreamId>& line);
+  void TopUp(StreamId stream, int32_t left, int32_t wanted);
+
+  GrpcCall::Server serve_;
+  nghttp2_session* session_ = nullptr;
   std::string unsent_;
-  bool broken_ = false;
-  // Proceed is running, or is about to.
-  bool proceeding_ = false;
-
   Account arriving_;
-  // The bytes that each stream needs. The oldest comes first.
-  std::map<StreamId, uint64_t> awaiting_room_;
-  std::map<StreamId, std::shared_ptr<GrpcCall>> calls_;
+  std::set<StreamId> awaiting_room_;
+  std::set<StreamId> awaiting_delivery_;
+  std::map<StreamId, GrpcCallPtr> calls_;
   // Those that have something to act on, in the order in which it happened.
-  std::vector<std::shared_ptr<GrpcCall>> stirred_;
+  std::vector<GrpcCallPtr> stirred_;
 };
 
 }  // namespace tensorlease::daemon

@@ -5,7 +5,7 @@
 namespace tensorlease::daemon {
 namespace {
 
-void AnswerHealth(DuplexCall& call, bool watching, const std::string& request) {
+void AnswerHealth(GrpcCall& call, bool watching, const std::string& request) {
   using Response = grpc::health::v1::HealthCheckResponse;
   grpc::health::v1::HealthCheckRequest question;
   if (!question.ParseFromString(request)) {
@@ -28,7 +28,7 @@ void AnswerHealth(DuplexCall& call, bool watching, const std::string& request) {
 
 }  // namespace
 
-void ServeHealth(std::string_view method, const DuplexCallPtr& call) {
+void ServeHealth(std::string_view method, const GrpcCallPtr& call) {
   call->Receive([call, watching = method == "Watch"](std::optional<std::string> request) {
     AnswerHealth(*call, watching, std::move(request).value_or(""));
   });

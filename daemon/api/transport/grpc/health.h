@@ -4,11 +4,11 @@
 
 #include <string_view>
 
-#include "api/transport/duplex_call.h"
+#include "api/transport/grpc/call.h"
 
 namespace tensorlease::daemon {
 
 // `method` is "Check" or "Watch".
-void ServeHealth(std::string_view method, const DuplexCallPtr& call);
+void ServeHealth(std::string_view method, const GrpcCallPtr& call);
 
 }  // namespace tensorlease::daemon

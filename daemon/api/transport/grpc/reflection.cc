@@ -64,7 +64,7 @@ ServerReflectionResponse Reflect(const ServerReflectionRequest& question) {
 
 }  // namespace
 
-void ServeReflection(const DuplexCallPtr& call) {
+void ServeReflection(const GrpcCallPtr& call) {
   call->Receive([call](const std::optional<std::string>& request) {
     ServerReflectionRequest question;
     if (!request) {
@@ -74,7 +74,7 @@ void ServeReflection(const DuplexCallPtr& call) {
           {GrpcStatus::kInvalidArgument, "the request is not a ServerReflectionRequest"});
     } else {
       call->Send(Reflect(question), [waiting = std::weak_ptr(call)] {
-        if (const DuplexCallPtr open = waiting.lock()) {
+        if (const GrpcCallPtr open = waiting.lock()) {
           ServeReflection(open);
         }
       });

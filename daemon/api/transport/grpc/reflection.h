@@ -1,10 +1,10 @@
 // gRPC's standard reflection service, by which tools such as grpcurl work without a .proto.
 #pragma once
 
-#include "api/transport/duplex_call.h"
+#include "api/transport/grpc/call.h"
 
 namespace tensorlease::daemon {
 
-void ServeReflection(const DuplexCallPtr& call);
+void ServeReflection(const GrpcCallPtr& call);
 
 }  // namespace tensorlease::daemon

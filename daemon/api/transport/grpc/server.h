@@ -4,36 +4,13 @@
 // each call on a thread of its own, from which the hand-offs cost more than Triton's whole answer.
 #pragma once
 
-#include <map>
-#include <memory>
-
-#include "api/transport/grpc/connection.h"
+#include "api/inference.h"
+#include "api/transport/connection.h"
 #include "api/transport/router.h"
-#include "api/triton/triton_api.h"
 
 namespace tensorlease::daemon {
 
-class GrpcServer {
- public:
-  GrpcServer(Loop& loop, const Router& router, TritonApi& triton_api);
-
-  void Adopt(Fd socket, const Peer& peer);
-
-  // Whether all that was said has been written.
-  bool IsFlushed() const;
-  bool HasCalls() const;
-
-  // Closes every connection, and abandons their calls.
-  void Close();
-
- private:
-  void Serve(const std::shared_ptr<GrpcCall>& call);
-  void Dispatch(std::string_view method, const CallPtr& call, std::optional<std::string> request);
-
-  const Router& router_;
-  TritonApi& triton_api_;
-  GrpcConnection::Context context_;
-  std::map<GrpcConnection*, std::shared_ptr<GrpcConnection>> connections_;
-};
+void ServeGrpc(Connections& connections, const Router& router, InferenceContext& context, Fd socket,
+               const Peer& peer);
 
 }  // namespace tensorlease::daemon

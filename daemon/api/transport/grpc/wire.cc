@@ -10,13 +10,40 @@
 #include <array>
 #include <cstring>
 
-#include "api/transport/duplex_call.h"
 #include "base/text.h"
 
 namespace tensorlease::daemon {
 namespace {
 
-GrpcStatus::Code CodeOf(v1::Reason reason) {
+bool IsPrintable(char letter) {
+  return letter >= ' ' && letter <= '~';
+}
+
+std::string PercentEncoded(std::string_view text) {
+  std::string encoded;
+  for (size_t index = 0; index < text.size(); ++index) {
+    const char letter = text[index];
+    // HTTP/2 allows no space at either end of a value.
+    const bool is_outer_space = letter == ' ' && (index == 0 || index == text.size() - 1);
+    if (IsPrintable(letter) && letter != '%' && !is_outer_space) {
+      encoded += letter;
+    } else {
+      encoded += fmt::format("%{:02X}", static_cast<unsigned char>(letter));
+    }
+  }
+  return encoded;
+}
+
+bool IsLegalName(std::string_view name) {
+  return !name.empty() && std::ranges::all_of(name, [](unsigned char letter) {
+    return absl::ascii_islower(letter) || absl::ascii_isdigit(letter) || letter == '-' ||
+           letter == '_' || letter == '.';
+  });
+}
+
+}  // namespace
+
+int GrpcCodeOf(v1::Reason reason) {
   switch (reason) {
     case v1::REASON_INVALID_REQUEST:
     case v1::REASON_TENSOR_UNKNOWN:
@@ -68,66 +95,6 @@ GrpcStatus::Code CodeOf(v1::Reason reason) {
   }
 }
 
-bool IsPrintable(char letter) {
-  return letter >= ' ' && letter <= '~';
-}
-
-std::string PercentEncoded(std::string_view text) {
-  std::string encoded;
-  for (size_t index = 0; index < text.size(); ++index) {
-    const char letter = text[index];
-    // HTTP/2 allows no space at either end of a value.
-    const bool is_outer_space = letter == ' ' && (index == 0 || index == text.size() - 1);
-    if (IsPrintable(letter) && letter != '%' && !is_outer_space) {
-      encoded += letter;
-    } else {
-      encoded += fmt::format("%{:02X}", static_cast<unsigned char>(letter));
-    }
-  }
-  return encoded;
-}
-
-bool IsLegalName(std::string_view name) {
-  return !name.empty() && std::ranges::all_of(name, [](unsigned char letter) {
-    return absl::ascii_islower(letter) || absl::ascii_isdigit(letter) || letter == '-' ||
-           letter == '_' || letter == '.';
-  });
-}
-
-class Inflater {
- public:
-  explicit Inflater(std::string_view bytes) {
-    // Tells gzip from deflate by their first bytes.
-    constexpr int kEitherFormat = 32;
-    Expect(inflateInit2(&stream_, MAX_WBITS + kEitherFormat) == Z_OK, "zlib starts");
-    stream_.next_in = reinterpret_cast<Bytef*>(const_cast<char*>(bytes.data()));
-    stream_.avail_in = bytes.size();
-  }
-  Inflater(const Inflater&) = delete;
-  Inflater& operator=(const Inflater&) = delete;
-  ~Inflater() { inflateEnd(&stream_); }
-
-  // Returns zlib's status.
-  int AppendMore(std::string& plain) {
-    constexpr size_t kPieceBytes = size_t{64} << 10;
-    plain.resize(plain.size() + kPieceBytes);
-    stream_.next_out = reinterpret_cast<Bytef*>(&plain[plain.size() - kPieceBytes]);
-    stream_.avail_out = kPieceBytes;
-    const int status = inflate(&stream_, Z_NO_FLUSH);
-    plain.resize(plain.size() - stream_.avail_out);
-    return status;
-  }
-
- private:
-  z_stream stream_{};
-};
-
-}  // namespace
-
-int GrpcCodeOf(v1::Reason reason) {
-  return CodeOf(reason);
-}
-
 std::optional<MessagePrefix> MessagePrefix::Read(std::string_view bytes) {
   if (bytes.size() < kBytes) {
     return std::nullopt;
@@ -151,12 +118,22 @@ Result<std::string> Decompress(std::string_view encoding, std::string_view bytes
                 "the request is compressed as {}: use gzip, deflate or no compression",
                 Quoted(encoding));
   }
-  Inflater inflater(bytes);
+  // Tells gzip from deflate by their first bytes.
+  constexpr int kEitherFormat = 32;
+  constexpr size_t kPieceBytes = size_t{64} << 10;
+  z_stream stream = {.next_in = reinterpret_cast<Bytef*>(const_cast<char*>(bytes.data())),
+                     .avail_in = static_cast<uInt>(bytes.size())};
+  Expect(inflateInit2(&stream, MAX_WBITS + kEitherFormat) == Z_OK, "zlib starts");
   std::string plain;
   int status = Z_OK;
   while (status == Z_OK && plain.size() <= most_bytes) {
-    status = inflater.AppendMore(plain);
+    plain.resize(plain.size() + kPieceBytes);
+    stream.next_out = reinterpret_cast<Bytef*>(&plain[plain.size() - kPieceBytes]);
+    stream.avail_out = kPieceBytes;
+    status = inflate(&stream, Z_NO_FLUSH);
+    plain.resize(plain.size() - stream.avail_out);
   }
+  inflateEnd(&stream);
   if (plain.size() > most_bytes) {
     return Fail(v1::REASON_LIMIT_EXCEEDED,
                 "decompressed, the request is above the limit of {}: put large tensors in a lease",
@@ -201,7 +178,7 @@ Headers TrailersFor(const GrpcStatus& status) {
 Headers TrailersFor(const Error& error) {
   // Percent-encoding may triple this text, and it shares 8 KiB with the other trailers.
   constexpr size_t kMostDetailBytes = 512;
-  Headers trailers = TrailersFor(GrpcStatus{.code = CodeOf(error.reason()),
+  Headers trailers = TrailersFor(GrpcStatus{.code = GrpcCodeOf(error.reason()),
                                             .text = Abridged(error.message(), kMostDetailBytes)});
   std::string encoded = absl::Base64Escape(error.SerializeAsString());
   encoded.erase(encoded.find_last_not_of('=') + 1);

@@ -31,6 +31,9 @@ Result<std::string> Decompress(std::string_view encoding, std::string_view bytes
 // Nothing unless it is a valid grpc-timeout.
 std::optional<uint64_t> ParseTimeoutMicros(std::string_view header);
 
+// The code that the .proto gives for the reason.
+int GrpcCodeOf(v1::Reason reason);
+
 Headers TrailersFor(const GrpcStatus& status);
 Headers TrailersFor(const Error& error);
 

@@ -2,9 +2,6 @@
 
 #include <sys/socket.h>
 
-#include <algorithm>
-#include <cerrno>
-#include <functional>
 #include <list>
 #include <unordered_map>
 
@@ -37,60 +34,41 @@ Result<Parsed> ParseRequest(const Router& router, Result<v1::Frame> frame) {
   return parsed;
 }
 
-}  // namespace
+class LaneCall;
 
-class Lane::Connection : public std::enable_shared_from_this<Connection> {
+class LaneConnection final : public PeerConnection {
  public:
-  Connection(Lane& lane, Fd socket, const Peer& peer)
-      : lane_(lane),
-        socket_(std::move(socket)),
-        peer_(peer),
-        unsent_(lane.loop_),
-        watch_(lane.loop_.WatchDescriptor(socket_.Get(),
-                                          std::bind_front(&Connection::OnReady, this))) {}
+  LaneConnection(Connections& owner, Fd socket, const Peer& peer, const Router& router)
+      : PeerConnection(owner, std::move(socket), peer), router_(router), unsent_(loop_) {}
 
   // Sends one frame, of which `rest` is the end.
-  void Send(std::string_view start, EncodedResponse rest = {}) {
-    if (broken_) {
-      return;
-    }
-    const bool was_empty = unsent_.Size() == 0;
-    unsent_.Append(start);
-    unsent_.Append(std::move(rest));
-    if (was_empty) {
-      Flush();
-    } else {
-      Pace();
-    }
-  }
-
+  void Send(std::string_view start, EncodedResponse rest = {});
   // Runs the task later, when the client is not behind.
   void WhenCaughtUp(Task task);
   Charge Announce(uint64_t bytes) { return {announced_, bytes}; }
-  void Forget(uint64_t call);
-  void Seal();
-  bool IsFlushed() const { return broken_ || (read_to_end_ && !paused_ && unsent_.Size() == 0); }
-  void Close();
+  void Forget(uint64_t call) { calls_.erase(call); }
 
  private:
-  void OnReady(Watch::Events ready);
-  void Read();
-  void HandleFrames();
+  void Take(std::optional<std::string_view> bytes) override;
+  void Advance() override;
+  void Flush() override;
+  void AbandonCalls() override;
+  bool HasCalls() const override { return !calls_.empty(); }
+  bool IsFlushed() const override;
+  void Seal() override;
+  void Close() override;
+
   void ParseOnWorker(std::string bytes);
   void Handle(Result<Parsed> parsed);
   Result<> ActOn(Parsed& parsed);
   Result<> StartCall(Parsed& parsed);
-  void Flush();
   void Pace();
-  bool IsFull();
+  bool MustWait();
   bool IsBehind() const { return unsent_.Size() + announced_.Used() > kBacklogBytes; }
+  auto Self() { return std::static_pointer_cast<LaneConnection>(shared_from_this()); }
 
-  Lane& lane_;
-  Fd socket_;
-  Peer peer_;
+  const Router& router_;
   Outbox unsent_;
-  // Null once closed.
-  std::unique_ptr<Watch> watch_;
   FrameReader frames_;
   Account announced_;
   // There may be frames that were read and not handled.
@@ -98,20 +76,14 @@ class Lane::Connection : public std::enable_shared_from_this<Connection> {
   // A worker has a large frame, and the rest wait their turn.
   bool parsing_ = false;
   bool sealed_ = false;
-  // Set while the connection holds all that it may, and is not read from.
-  Timer full_timer_;
-  // None of its calls has ended for a while, and they may be waiting for one that is yet unread.
-  bool is_stuck_ = false;
-  bool is_turning_away_ = false;
   bool read_to_end_ = false;
-  bool broken_ = false;
   std::unordered_map<uint64_t, std::shared_ptr<LaneCall>> calls_;
   std::vector<Task> awaiting_catch_up_;
 };
 
-class Lane::LaneCall final : public Call {
+class LaneCall final : public Call {
  public:
-  LaneCall(Scheduler& scheduler, const Peer& peer, std::shared_ptr<Connection> connection,
+  LaneCall(Scheduler& scheduler, const Peer& peer, std::shared_ptr<LaneConnection> connection,
            const v1::Frame& request)
       : Call(scheduler, peer), connection_(std::move(connection)), number_(request.call()) {
     if (request.window() > 0) {
@@ -181,13 +153,13 @@ class Lane::LaneCall final : public Call {
   void SendLast(std::string_view start, EncodedResponse rest = {}) {
     held_.clear();
     announced_ = {};
-    const std::shared_ptr<Connection> connection = std::move(connection_);
+    const std::shared_ptr<LaneConnection> connection = std::move(connection_);
     connection->Send(start, std::move(rest));
     connection->Forget(number_);
   }
 
   // Null once the call is over.
-  std::shared_ptr<Connection> connection_;
+  std::shared_ptr<LaneConnection> connection_;
   uint64_t number_;
   // Unset, there is no limit.
   std::optional<uint64_t> credit_;
@@ -195,61 +167,47 @@ class Lane::LaneCall final : public Call {
   Charge announced_;
 };
 
-void Lane::Connection::OnReady(Watch::Events ready) {
-  const std::shared_ptr<Connection> self = shared_from_this();
-  if (ready.writable) {
-    Flush();
-  }
-  if (ready.readable && !broken_) {
-    Read();
-  }
-}
-
-void Lane::Connection::Read() {
-  std::vector<char>& buffer = lane_.read_buffer_;
-  const ssize_t size = recv(socket_.Get(), buffer.data(), buffer.size(), 0);
-  if (size > 0) {
-    frames_.Append({buffer.data(), static_cast<size_t>(size)});
-    HandleFrames();
-  } else if (size == 0 && sealed_) {
+void LaneConnection::Take(std::optional<std::string_view> bytes) {
+  if (bytes) {
+    frames_.Append(*bytes);
+  } else if (sealed_) {
     read_to_end_ = true;
-    Pace();
-  } else if (size == 0 || (errno != EAGAIN && errno != EINTR)) {
+  } else {
     Close();
   }
 }
 
-void Lane::Connection::HandleFrames() {
-  while (!IsBehind() && !parsing_ && !broken_ && !IsFull()) {
+void LaneConnection::Advance() {
+  paused_ = false;
+  while (watch_ != nullptr && !MustWait()) {
     if (std::optional<std::string> large = frames_.TakeLarge()) {
       ParseOnWorker(std::move(*large));
     } else if (std::optional<Result<v1::Frame>> frame = frames_.Next()) {
-      Handle(ParseRequest(lane_.router_, std::move(*frame)));
+      Handle(ParseRequest(router_, std::move(*frame)));
     } else {
       return;
     }
   }
   paused_ = true;
-  Pace();
 }
 
-void Lane::Connection::ParseOnWorker(std::string bytes) {
+void LaneConnection::ParseOnWorker(std::string bytes) {
   parsing_ = true;
-  auto parse = [&router = lane_.router_, bytes = std::move(bytes)]() mutable {
+  auto parse = [&router = router_, bytes = std::move(bytes)]() mutable {
     // The bytes are freed on the worker too, and before the request is copied out of the frame.
     Result<v1::Frame> frame = ParseFrame(std::exchange(bytes, {}));
     return ParseRequest(router, std::move(frame));
   };
-  lane_.loop_.Offload(std::move(parse), [self = shared_from_this()](Result<Parsed> parsed) {
+  loop_.Offload(std::move(parse), [self = Self()](Result<Parsed> parsed) {
     self->parsing_ = false;
-    if (!self->broken_) {
+    if (self->watch_ != nullptr) {
       self->Handle(std::move(parsed));
-      self->Pace();
+      self->Proceed();
     }
   });
 }
 
-void Lane::Connection::Handle(Result<Parsed> parsed) {
+void LaneConnection::Handle(Result<Parsed> parsed) {
   if (Result<> handled = parsed ? ActOn(*parsed) : Forward(parsed); !handled) {
     v1::Frame complaint;
     *complaint.mutable_error() = std::move(handled.error());
@@ -257,7 +215,7 @@ void Lane::Connection::Handle(Result<Parsed> parsed) {
   }
 }
 
-Result<> Lane::Connection::ActOn(Parsed& parsed) {
+Result<> LaneConnection::ActOn(Parsed& parsed) {
   const v1::Frame& frame = parsed.frame;
   if (frame.call() == 0) {
     return Fail(v1::REASON_INVALID_REQUEST, "a frame needs a call number other than 0");
@@ -278,135 +236,103 @@ Result<> Lane::Connection::ActOn(Parsed& parsed) {
   return {};
 }
 
-Result<> Lane::Connection::StartCall(Parsed& parsed) {
+Result<> LaneConnection::StartCall(Parsed& parsed) {
   const v1::Frame& frame = parsed.frame;
-  const auto call = std::make_shared<LaneCall>(lane_.loop_, peer_, shared_from_this(), frame);
+  const auto call = std::make_shared<LaneCall>(loop_, peer_, Self(), frame);
   if (!calls_.emplace(frame.call(), call).second) {
     return Fail(v1::REASON_INVALID_REQUEST, "call {} is still open", frame.call());
   }
-  is_turning_away_ = true;
-  const bool is_admitted = Router::Admit(*call, parsed.request_bytes);
-  is_turning_away_ = false;
-  if (is_admitted) {
+  if (Router::Admit(*call, parsed.request_bytes)) {
     Router::Run(call, std::move(*parsed.request));
   }
   return {};
 }
 
-void Lane::Connection::Flush() {
-  // A frame's start and its large reply go out in one turn.
-  ssize_t size = 0;
-  for (int pieces = 0; pieces < 2 && unsent_.Size() > 0 && size >= 0; ++pieces) {
-    const std::string_view bytes = unsent_.Front();
-    size = send(socket_.Get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-    unsent_.Drop(std::max<ssize_t>(size, 0));
-  }
-  if (size < 0 && errno != EAGAIN && errno != EINTR) {
-    // Closing abandons calls, which must not happen in the middle of answering one.
-    broken_ = true;
-    lane_.loop_.Soon([self = shared_from_this()] { self->Close(); });
+void LaneConnection::Send(std::string_view start, EncodedResponse rest) {
+  if (watch_ == nullptr) {
     return;
+  }
+  const bool was_empty = unsent_.Size() == 0;
+  unsent_.Append(start);
+  unsent_.Append(std::move(rest));
+  if (was_empty) {
+    Flush();
+  } else {
+    Pace();
+  }
+}
+
+void LaneConnection::Flush() {
+  // A frame's start and its large reply go out in one turn.
+  for (int pieces = 0; pieces < 2 && unsent_.Size() > 0 && watch_ != nullptr; ++pieces) {
+    if (const std::optional<size_t> sent = SendSome(socket_, unsent_.Front())) {
+      unsent_.Drop(*sent);
+    } else {
+      CloseSoon();
+    }
   }
   Pace();
 }
 
-// Stops taking requests from a client that is behind, and goes on when it has caught up.
-void Lane::Connection::Pace() {
-  if (broken_) {
+// Stops reading from a client that must wait, and goes on when it need not.
+void LaneConnection::Pace() {
+  if (watch_ == nullptr) {
     return;
   }
-  const bool must_wait = IsBehind() || parsing_ || IsFull();
+  const bool must_wait = MustWait();
   watch_->Await({.readable = !must_wait && !read_to_end_, .writable = unsent_.Size() > 0});
   if (must_wait) {
     return;
   }
-  if (std::exchange(paused_, false)) {
-    lane_.loop_.Soon([self = shared_from_this()] { self->HandleFrames(); });
+  if (paused_) {
+    ProceedSoon();
   }
   for (Task& task : std::exchange(awaiting_catch_up_, {})) {
-    lane_.loop_.Soon(std::move(task));
+    loop_.Soon(std::move(task));
   }
 }
 
-// A full connection is slowed. Only one that is stuck is read on, and its further calls refused.
-bool Lane::Connection::IsFull() {
-  constexpr Duration kLongestWait = std::chrono::seconds(5);
-  if (peer_.held_bytes->Used() <= kMaxConnectionBytes || is_stuck_ || sealed_) {
-    return false;
-  }
-  if (full_timer_ == nullptr) {
-    full_timer_ = lane_.loop_.After(kLongestWait, [this] {
-      is_stuck_ = true;
-      Pace();
-    });
-  }
-  return true;
+bool LaneConnection::MustWait() {
+  return IsBehind() || parsing_ ||
+         (!sealed_ && peer_.held_bytes->MustWait(loop_, kMaxConnectionBytes));
 }
 
-void Lane::Connection::Forget(uint64_t call) {
-  calls_.erase(call);
-  if (full_timer_ != nullptr && !is_turning_away_) {
-    full_timer_.reset();
-    is_stuck_ = false;
-    // The call gives back what it holds only once it is gone.
-    lane_.loop_.Soon([self = shared_from_this()] { self->Pace(); });
-  }
-}
-
-void Lane::Connection::WhenCaughtUp(Task task) {
+void LaneConnection::WhenCaughtUp(Task task) {
   if (IsBehind()) {
     awaiting_catch_up_.push_back(std::move(task));
   } else {
-    lane_.loop_.Soon(std::move(task));
+    loop_.Soon(std::move(task));
   }
 }
 
-void Lane::Connection::Seal() {
+void LaneConnection::Seal() {
   sealed_ = true;
   shutdown(socket_.Get(), SHUT_RD);
   Pace();
 }
 
-void Lane::Connection::Close() {
-  const std::shared_ptr<Connection> self = shared_from_this();
-  broken_ = true;
-  watch_.reset();
-  if (sealed_) {
-    // Abandoning its calls would end the sessions that the next daemon is to adopt.
-    return;
+bool LaneConnection::IsFlushed() const {
+  return (read_to_end_ || !sealed_) && !paused_ && unsent_.Size() == 0;
+}
+
+void LaneConnection::Close() {
+  // Once it is sealed, abandoning its calls would end the sessions that the next daemon is to
+  // adopt.
+  if (!sealed_) {
+    PeerConnection::Close();
   }
-  socket_ = {};
+}
+
+void LaneConnection::AbandonCalls() {
   for (const auto& [number, call] : std::exchange(calls_, {})) {
     call->Abandon(Abandonment::kDisconnected);
   }
-  lane_.connections_.erase(this);
 }
 
-Lane::Lane(Loop& loop, const Router& router)
-    : loop_(loop), router_(router), read_buffer_(kReadBytes) {}
+}  // namespace
 
-Lane::~Lane() = default;
-
-void Lane::Adopt(Fd socket, const Peer& peer) {
-  const auto connection = std::make_shared<Connection>(*this, std::move(socket), peer);
-  connections_.emplace(connection.get(), connection);
-}
-
-void Lane::Seal() {
-  for (const auto& [key, connection] : connections_) {
-    connection->Seal();
-  }
-}
-
-bool Lane::IsFlushed() const {
-  return std::ranges::all_of(connections_,
-                             [](const auto& entry) { return entry.second->IsFlushed(); });
-}
-
-void Lane::Close() {
-  while (!connections_.empty()) {
-    connections_.begin()->first->Close();
-  }
+void ServeLane(Connections& connections, const Router& router, Fd socket, const Peer& peer) {
+  connections.Add(std::make_shared<LaneConnection>(connections, std::move(socket), peer, router));
 }
 
 }  // namespace tensorlease::daemon
