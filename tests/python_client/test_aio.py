@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import tensorlease
+from conformance.test_promises import stopped
 from python_client.helpers import four, ints, refused, step
 from support import DEADLINE
 from support.repository import identity_config
@@ -156,28 +157,24 @@ def test_each_class_mirrors_the_blocking_one(name):
     assert methods(getattr(aio, name)) == methods(getattr(tensorlease, name))
 
 
-def test_a_task_cancelled_before_its_request_went_never_sends_it(run, daemon, triton, monkeypatch):
+def test_a_task_cancelled_before_its_request_went_never_sends_it(run, daemon, monkeypatch):
     thread = concurrent.futures.ThreadPoolExecutor(1)
     monkeypatch.setattr(aio._bridge, "_threads", lambda *_: thread)
 
-    async def test(client, slow):
-        loop = asyncio.get_running_loop()
-        raw = await client.lease(16)
-        with triton.gate() as gate:
-            daemon.send_signal(signal.SIGSTOP)
-            out = {"OUTPUT0": raw.array(np.int32)}
-            with pytest.raises(asyncio.TimeoutError):  # Its thread is waiting for a layout.
-                await asyncio.wait_for(
-                    slow.infer(four(1), out=out, parameters=gate.parameters), 0.1
-                )
+    async def test(client, echo):
+        raw = await client.lease(36_000)
+        out = {"OUTPUT0": raw.array(np.int32)}
+        await echo.describe()
+        with stopped(daemon):
+            with pytest.raises(asyncio.TimeoutError):  # Its thread is waiting for a lease.
+                await asyncio.wait_for(echo.infer({"INPUT0": ints(9000)}, out=out), 0.1)
             await raw.settle()
-            daemon.send_signal(signal.SIGCONT)
-            await loop.run_in_executor(thread, int)  # By now that thread has finished.
-            assert (await client.status()).counters.http_requests == 0
+        await asyncio.get_running_loop().run_in_executor(thread, int)  # That thread has finished.
+        assert (await client.status()).counters.http_requests == 0
         await raw.settle()
-        assert raw.read() == bytes(16)
+        assert raw.read() == bytes(36_000)
 
-    run(test, "slow")
+    run(test, "echo")
 
 
 def test_nothing_waits_for_the_loops_executor(run):
@@ -202,3 +199,37 @@ def test_nothing_waits_for_the_loops_executor(run):
         assert answer == 5
 
     run(test, "running_sum")
+
+
+def test_a_warm_request_or_lease_takes_no_thread(run, monkeypatch):
+    async def test(client, echo):
+        async def use_everything():
+            (await client.lease(100_000)).release()
+            async with echo.lease(shapes={"INPUT0": [9000]}) as io:
+                results = [await io.infer(large), await echo.infer(large)]
+                assert [each["OUTPUT0"][-1] for each in results] == [8999] * 2
+
+        large = {"INPUT0": ints(9000)}
+        for _ in range(3):
+            await use_everything()
+        with monkeypatch.context() as patched:
+            patched.setattr(aio._bridge, "_threads", None)
+            await use_everything()
+
+    run(test, "echo")
+
+
+def test_out_waits_on_the_loop_for_a_request_that_was_abandoned(run, triton):
+    async def test(client, slow):
+        out = {"OUTPUT0": (await client.lease(16)).array(np.int32)}
+        with triton.gate() as gate:
+            task = asyncio.create_task(slow.infer(four(1), out=out, parameters=gate.parameters))
+            await asyncio.to_thread(gate.wait_for_arrival)
+            task.cancel()
+            await asyncio.wait([task])
+            with refused("TIMEOUT", "50ms", "earlier request"):
+                await slow.infer(four(2), out=out, timeout=0.05)
+        await slow.infer(four(3), out=out)
+        assert out["OUTPUT0"].tolist() == [3] * 4
+
+    run(test, "slow")

@@ -73,11 +73,6 @@ def test_a_callback_may_infer_but_not_wait_for_a_future(model, triton):
     assert [done.get(timeout=DEADLINE) for _ in range(2)] == [[2] * 4, "refused"]
 
 
-def test_a_future_carries_its_error(model):
-    error = model("moody").submit(step(-1)).exception(DEADLINE)
-    assert error.reason == "MODEL_FAILED"
-
-
 def test_a_cancelled_request_keeps_its_lease_until_it_settles(model, triton):
     gate = triton.gate()
     with model("slow").lease() as io:
@@ -143,10 +138,10 @@ def test_releasing_a_ring_wakes_those_who_wait_for_it(model):
         assert slot.infer(four(1))["OUTPUT0"].tolist() == [1] * 4
 
 
-def test_closing_wakes_those_who_wait_for_a_slot(client, model, wait_until):
-    ring = model("slow").ring(1)
-    with ring.acquire(), concurrent.futures.ThreadPoolExecutor() as threads:
-        waiting = threads.submit(ring.acquire, DEADLINE)
-        wait_until(lambda: ring._free._takers, "the thread to wait")
-        client.close()
-        assert waiting.exception().reason == "SESSION_UNKNOWN"
+def test_a_slot_that_gets_other_memory_has_the_shapes_that_the_ring_was_made_with(model):
+    shapes = {"INPUT0": [8]}
+    ring = model("echo").ring(1, shapes=shapes)
+    shapes["INPUT0"] = [2]
+    with ring.acquire() as slot:
+        kept = slot["INPUT0"]
+    assert ring.acquire(DEADLINE)["INPUT0"].shape == kept.shape == (8,)

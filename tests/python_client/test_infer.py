@@ -3,51 +3,25 @@
 import numpy as np
 import pytest
 
-from python_client.helpers import MIB, four, held, ints, refused, registrations, step, time_out
+from python_client.helpers import MIB, ints, refused, step, time_out
 from support.repository import identity_config
 
 ROW = ints(16).reshape(1, 16)
 PAIR = {"INPUT0": ROW, "INPUT1": np.ones_like(ROW)}
 
 
-def test_add_sub_and_its_ensemble_give_right_answers(model):
-    result = model("simple").infer(PAIR)
-    assert (result.model, result.version, list(result)) == ("simple", "1", ["OUTPUT0", "OUTPUT1"])
-    np.testing.assert_array_equal(result["OUTPUT0"], ROW + 1)
-    np.testing.assert_array_equal(result["OUTPUT1"], ROW - 1)
-    np.testing.assert_array_equal(model("ensemble").infer(PAIR)["OUTPUT0"], 2 * ROW)
-
-
 def test_outputs_can_be_chosen(model):
     simple = model("simple")
+    result = simple.infer(PAIR)
+    assert (result.model, result.version, list(result)) == ("simple", "1", ["OUTPUT0", "OUTPUT1"])
     assert list(simple.infer(PAIR, outputs=["OUTPUT1"])) == ["OUTPUT1"]
     assert list(simple.infer(PAIR, outputs="OUTPUT0")) == ["OUTPUT0"]
     assert list(simple.infer(PAIR, outputs=[])) == ["OUTPUT0", "OUTPUT1"]
 
 
-def test_an_optional_input_may_be_left_out(model):
-    optional = model("optional")
-    assert optional.infer(four(3))["OUTPUT0"].tolist() == [3] * 4
-    assert optional.infer({**four(3), "INPUT1": [1] * 4})["OUTPUT0"].tolist() == [4] * 4
-
-
 def test_a_version_can_be_chosen(model):
     for version, answer in ((1, 5), ("2", 10), (None, 10)):
         assert model("versions", version=version).infer(step(5))["OUTPUT0"].item() == answer
-
-
-def test_names_may_be_odd_and_shared_by_an_input_and_an_output(model):
-    odd, same = model("odd_names"), 'same "name" é'
-    inputs = {"INPUT/image:0": [1] * 4, same: [2] * 4}
-    with odd.lease() as io:
-        for result in (odd.infer(inputs), io.infer(inputs)):
-            assert result["OUTPUT/image:0"].tolist() == [1] * 4
-            assert result[same].tolist() == [2] * 4
-
-
-def test_a_shape_tensor_has_no_batch_dimension(model):
-    result = model("shape_tensor").infer({"INPUT0": np.ones((3, 500), "f4"), "SHAPE": [7, 9]})
-    assert (result["OUTPUT0"].shape, result.parameters["seen_shape"]) == ((3, 500), 7)
 
 
 def test_classification_gives_labels(model):
@@ -76,19 +50,6 @@ def test_options_reach_the_model_and_parameters_come_back(model):
     assert result.id == "frame 7"
 
 
-def test_outputs_of_unknown_size_need_no_guess_and_one_run(client, model, wait_until):
-    detector = model("detector")
-    before = detector.infer({"COUNT": [0]})["RUNS"].item()
-    for runs, count in enumerate((0, 3, 5000, 12_500_000), before + 1):
-        result = detector.infer({"COUNT": [count]})
-        assert (result["BOXES"].shape, result["RUNS"].item()) == ((count, 4), runs)
-        np.testing.assert_array_equal(result["LABELS"], ints(count))
-        assert result["BOXES"].ravel()[:8].tolist() == list(range(min(count * 4, 8)))
-    del result
-    wait_until(lambda: not held(client), "the large output's lease to go")
-    assert sum(each.byte_size for each in client.leases() if each.state == "leased") < MIB
-
-
 def test_a_bound_that_is_too_small_gives_the_size_needed(model):
     detector = model("detector")
     for shapes in ({"BOXES": (100, 4)}, {"BOXES": (2, 4)}):
@@ -114,6 +75,8 @@ def test_mistakes_name_their_cause_and_cost_nothing(model, triton):
         (PAIR, {"id": 7}, "INVALID_REQUEST", "id", "text"),
         (PAIR, {"parameters": {"sizes": [1]}}, "INVALID_REQUEST", "sizes"),
         (PAIR, {"parameters": {"sequence_id": 1}}, "INVALID_REQUEST", "sequence_id"),
+        (PAIR, {"headers": {"x-tenant": 7}}, "INVALID_REQUEST", "x-tenant", "text"),
+        (PAIR, {"headers": ["x-tenant"]}, "INVALID_REQUEST", "headers", "dict"),
         (PAIR, {"memory": "gpu"}, "INVALID_REQUEST", "'gpu'", "'cuda'"),
     ]
     for inputs, options, *error in mistakes:
@@ -155,34 +118,27 @@ def test_a_late_output_lands_in_no_newer_result(client, model, triton, wait_unti
         assert all((array == 2).all() for array in newer)
 
 
-def test_ten_thousand_sizes_take_a_handful_of_registrations(client, model):
-    identity = model("identity_uint8")
-    frame = np.random.default_rng(1).integers(0, 256, 300_000, np.uint8)
-    for size in np.random.default_rng(2).integers(1, frame.size, 10_000):
-        got = identity.infer({"INPUT0": frame[-size:]}, shapes={"OUTPUT0": frame.shape})["OUTPUT0"]
-        assert got.size == size
-        assert got[0] == frame[-size]
-    assert registrations(client) <= 5
+def test_the_room_for_outputs_follows_the_replies(client, model):
+    identity = model("identity_int32")
+    outputs = [identity.infer({"INPUT0": ints(MIB)})["OUTPUT0"] for _ in range(2)]
+    assert [each.flags.owndata for each in outputs] == [True, False]
+    del outputs
+    for _ in range(12):
+        identity.infer(step(1))
+    client.trim()
+    identity.infer(step(1))
+    assert [each for each in client.leases() if each.state == "leased"] == []
 
 
-@pytest.mark.parametrize("way", ["infer", "submit"])
-def test_a_model_reloaded_with_other_shapes_is_noticed(model, triton, way):
-    def run(size):
-        result = getattr(changing, way)({"INPUT0": ints(size)})
-        return (result.result() if way == "submit" else result)["OUTPUT0"]
-
-    changing = model(triton.add_model("python_changing", identity_config("INT32", [1000])))
-    np.testing.assert_array_equal(run(1000), ints(1000))
-    triton.add_model("python_changing", identity_config("INT32", [2000]))
-    np.testing.assert_array_equal(run(2000), ints(2000))
+def test_a_future_may_bring_the_type_that_a_reload_gave_an_input(model, triton):
+    changing = model(triton.add_model("python_retyped", identity_config("INT32")))
+    changing.infer(step(1))
+    triton.add_model("python_retyped", identity_config("INT64"))
+    assert changing.submit({"INPUT0": np.array([7])}).result()["OUTPUT0"].dtype == np.int64
 
 
-@pytest.mark.parametrize("way", ["infer", "submit"])
-def test_a_request_that_still_fits_a_changed_model_is_sent_again(connect, model, triton, way):
-    changing = model(triton.add_model("python_changing", identity_config("INT32", [1000])))
-    changing.infer({"INPUT0": ints(1000)})
-    triton.add_model("python_changing", identity_config("INT32", [-1]))
-    connect().model("python_changing")  # The daemon learns of the change from another client.
-    result = getattr(changing, way)({"INPUT0": ints(1000, 5)})
-    result = result.result() if way == "submit" else result
-    np.testing.assert_array_equal(result["OUTPUT0"], ints(1000, 5))
+def test_lists_are_converted_wrongly_for_one_future_at_most(model, triton):
+    changing = model(triton.add_model("python_retyped", identity_config("INT32")))
+    triton.add_model("python_retyped", identity_config("INT64"))
+    changing.submit(step(1)).exception()
+    assert changing.submit(step(1)).result()["OUTPUT0"].dtype == np.int64

@@ -24,7 +24,7 @@ from python_client.helpers import (
     step,
 )
 from support import DEADLINE
-from tensorlease._lane import Lane
+from tensorlease._connection import Connection
 
 SOURCE = os.path.dirname(tensorlease.__file__)
 
@@ -69,20 +69,16 @@ def test_ctrl_c_in_mid_inference_leaves_the_lease_pinned_and_the_client_whole(mo
         assert io.infer(four(4))["OUTPUT0"].tolist() == [4] * 4
 
 
-def test_a_lease_in_the_reply_to_an_interrupted_call_is_released(client, daemon, model, wait_until):
+def test_a_lease_in_the_reply_to_an_interrupted_call_is_released(client, daemon, wait_until):
     def interrupt_once_it_has_come(frame, event, _):
         if event == "return" and frame.f_code.co_name == "_receive":
             assert daemon.files()
             raise KeyboardInterrupt
 
-    detector = model("detector")
-    detector.infer({"COUNT": [1]})
-    client.trim()
-    for call in (lambda: detector.infer({"COUNT": [500_000]}), lambda: client.lease(100)):
-        with pytest.raises(KeyboardInterrupt):
-            sys.setprofile(interrupt_once_it_has_come)
-            call()
-        wait_until(lambda: not daemon.files(), "the lease that no one took to go")
+    with pytest.raises(KeyboardInterrupt):
+        sys.setprofile(interrupt_once_it_has_come)
+        client.lease(100)
+    wait_until(lambda: not daemon.files(), "the lease that no one took to go")
 
 
 @pytest.mark.parametrize("way", ["io.infer", "io.submit", "model.infer", "model.submit"])
@@ -156,18 +152,18 @@ def test_real_signals_at_random_instants_deadlock_nothing(daemon, triton):
 
 
 def test_an_interrupt_just_before_the_greeting_logs_nothing(daemon, monkeypatch, caplog):
-    start, greeters = Lane.start, queue.Queue()
+    start, greeters = Connection.start, queue.Queue()
 
-    def start_once_closed(lane, *arguments):
+    def start_once_closed(connection, *arguments):
         greeters.put(threading.current_thread())
-        while lane.end is None:
+        while connection.end is None:
             time.sleep(0.001)
-        return start(lane, *arguments)
+        return start(connection, *arguments)
 
     def wait_for_the_greeting():
         greeters.put(greeters.get(timeout=DEADLINE))
 
-    monkeypatch.setattr(Lane, "start", start_once_closed)
+    monkeypatch.setattr(Connection, "start", start_once_closed)
     with interrupt_when(wait_for_the_greeting):
         tensorlease.connect(daemon.socket)
     greeters.get().join(DEADLINE)

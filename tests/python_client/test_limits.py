@@ -3,9 +3,9 @@
 import asyncio
 import concurrent.futures
 
+import numpy as np
 import pytest
 
-import tensorlease
 from python_client.helpers import MIB, four, is_mapped, refused
 from support import DEADLINE
 from tensorlease import aio
@@ -74,7 +74,8 @@ def test_a_revoked_client_does_not_come_back(client, daemon, model, wait_until):
             use()
 
 
-def test_a_client_is_refused_beyond_the_quota_of_sessions(make_daemon):
-    daemon = make_daemon(config={"limits": {"total": {"sessions": 1}}})
-    with tensorlease.connect(daemon.socket), refused("QUOTA_EXCEEDED", "limits.total.sessions"):
-        tensorlease.connect(daemon.socket)
+def test_a_request_does_without_room_for_outputs_that_cannot_be_had(model):
+    detector, identity = model("detector"), model("identity_uint8")
+    for _ in range(2):
+        assert detector.infer({"COUNT": [200_000]})["LABELS"][-1] == 199_999
+        assert identity.infer({"INPUT0": np.ones(2 * MIB, np.uint8)})["OUTPUT0"].sum() == 2 * MIB

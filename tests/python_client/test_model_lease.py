@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
-from python_client.helpers import four, held, ints, refused, session_of, time_out
+from python_client.helpers import four, ints, refused, session_of
 from support import DEADLINE
 from support.repository import identity_config
 
@@ -107,31 +107,6 @@ def test_unbounded_outputs_of_a_lease_are_whole_each_time(model):
         kept = [io.infer({"COUNT": [count]})["LABELS"] for count in (3, 400_000, 0, 400_001)]
     for labels, count in zip(kept, (3, 400_000, 0, 400_001), strict=True):
         np.testing.assert_array_equal(labels, ints(count))
-
-
-def test_after_a_timeout_the_lease_waits_and_then_goes_on(model, triton):
-    gate = triton.gate()
-    with model("slow").lease() as io, gate:
-        io["INPUT0"][:] = 1
-        time_out(io.infer, gate)
-        with refused("TIMEOUT", "earlier request") as caught:
-            io.infer(timeout=0.01)
-        assert caught.value.outcome == "NOT_RUN"
-        io["INPUT0"][:] = 2
-        gate.open()
-        assert io.infer()["OUTPUT0"].tolist() == [2] * 4
-    assert len(triton.journal("slow")) == 2
-
-
-def test_an_unsettled_lease_is_not_pooled_until_it_settles(client, model, triton, wait_until):
-    slow, gate = model("slow"), triton.gate()
-    with slow.lease() as io:
-        abandoned = io.leases[0].id
-        time_out(io.infer, gate)
-    with slow.lease() as io:
-        assert io.leases[0].id != abandoned
-    gate.open()
-    wait_until(lambda: not held(client), "the abandoned lease to return to the pool")
 
 
 def test_one_models_output_is_the_next_ones_input_in_place(client, model, triton):

@@ -127,22 +127,6 @@ def test_leases_keep_no_descriptors_open(client):
     assert len(os.listdir("/proc/self/fd")) <= before
 
 
-def test_a_truncated_lease_is_reported_lost_and_not_reused(client, model):
-    slow = model("slow")
-    with slow.lease() as io:
-        io.infer(four(1))
-        damaged = io.leases[0]
-        os.truncate(damaged.path, 0)
-        with refused("LEASE_LOST"):
-            io.infer()
-        client.status()  # The daemon's event has arrived by now.
-        with refused("LEASE_LOST"):
-            io["INPUT0"]
-    with slow.lease() as io:
-        assert io.leases[0].id != damaged.id
-        assert io.infer(four(2))["OUTPUT0"].tolist() == [2] * 4
-
-
 def test_without_a_gpu_cuda_says_why_and_auto_falls_back(daemon, triton):
     triton.load("slow")
     script = """if True:

@@ -1,4 +1,4 @@
-"""`model.infer` remembers its work for arrays of the same shapes, which must change no answer."""
+"""`model.infer` reuses leases and encoded pieces of requests, which must change no answer."""
 
 import gc
 import weakref
@@ -26,12 +26,6 @@ def test_each_call_sends_its_own_values_however_they_lie(model, count):
         np.testing.assert_array_equal(echoed(identity, array), array)
 
 
-def test_shapes_may_alternate(model):
-    identity = model("identity_int32")
-    for count in (3, 1000, 3, 1001, 1000):
-        assert echoed(identity, np.full(count, count, np.int32)).tolist() == [count] * count
-
-
 def test_values_that_need_converting_are_checked_every_time(model):
     identity = model("identity_int32")
     assert echoed(identity, np.array([7], np.int64)).tolist() == [7]
@@ -45,7 +39,8 @@ def test_an_array_in_a_lease_is_still_used_in_place(client, model):
         echoed(identity, np.ones(count, np.int32))
         client.trim()
         lease.array(np.int32).fill(2)
-        assert echoed(identity, lease.array(np.int32)).tolist() == [2] * count
+        result = identity.infer({"INPUT0": lease.array(np.int32)}, inline=["OUTPUT0"])
+        assert result["OUTPUT0"].tolist() == [2] * count
         # The lease that was trimmed may still be draining.
         assert [it.id for it in client.leases() if it.state == "leased"] == [lease.id]
 

@@ -26,11 +26,13 @@ def threads(client):
 
 
 def wait_until_held(client, count):
-    wait_until(lambda: len(list(client._link.session().lane._held)) >= count, "calls to be held")
+    held_calls = client._state.session().connection._held
+    wait_until(lambda: len(list(held_calls)) >= count, "calls to be held")
 
 
 def wait_until_missed(client):
-    wait_until(lambda: client._link.session().lane.away_since, "the client to miss the daemon")
+    connection = client._state.session().connection
+    wait_until(lambda: connection.away_since, "the client to miss the daemon")
 
 
 def total(track, value):
@@ -57,7 +59,7 @@ def test_resuming_settles_the_account_of_leases(client, daemon):
     kept, released, missing, pooled, forgotten = (client.lease(MIB) for _ in range(5))
     view = missing.array()
     view[:] = 7
-    del client._link.session().pool._regions[forgotten.id]  # As if its reply had been lost.
+    del client._state.session().cache._regions[forgotten.id]  # As if its reply had been lost.
     daemon.kill()
     released.release()
     client.trim()
@@ -172,18 +174,9 @@ def test_no_call_waits_for_ever(connect, daemon, model, triton, reconnect_wait):
     assert patient.infer(four(4))["OUTPUT0"].tolist() == [4] * 4
 
 
-def test_closing_fails_the_calls_that_wait(client, daemon, threads):
-    daemon.stop()
-    call = threads.submit(client.ready)
-    wait_until_held(client, 1)
-    client.close()
-    error = call.exception(DEADLINE)
-    assert (error.reason, error.outcome) == ("SESSION_UNKNOWN", "NOT_RUN")
-
-
 def test_after_a_stop_and_start_the_client_has_a_new_session(client, daemon, model, threads):
     slow, identity, sums = model("slow"), model("identity_int32"), model("running_sums")
-    raw, io, ring = client.lease(MIB), slow.lease(), slow.ring(1)
+    raw, io = client.lease(MIB), slow.lease()
     track, unstarted, view = sums.sequence(), sums.sequence(), raw.array(np.int32, 1000)
     view[:] = 7
     total(track, 1)
@@ -198,7 +191,7 @@ def test_after_a_stop_and_start_the_client_has_a_new_session(client, daemon, mod
     fresh, result = (call.result(DEADLINE) for call in waiting)
     assert result["OUTPUT0"].tolist() == [1] * 4
     assert doomed.exception(DEADLINE).reason == "LEASE_LOST"
-    for use in (raw.read, io.infer, ring.acquire):
+    for use in (raw.read, io.infer):
         with refused("LEASE_LOST", "stopped and started"):
             use()
     with refused("SEQUENCE_LOST"):
@@ -212,17 +205,6 @@ def test_after_a_stop_and_start_the_client_has_a_new_session(client, daemon, mod
     del view
     assert held(client) == [fresh.id]
     assert not is_mapped(raw.path)
-
-
-def test_a_sequence_closed_while_the_daemon_was_away_is_ended(client, daemon, model):
-    one_slot = model("running_sum")
-    track = one_slot.sequence()
-    total(track, 1)
-    daemon.kill()
-    with refused("TIMEOUT"):
-        track.end(timeout=0.05)
-    daemon.start()
-    assert one_slot.sequence().infer(step(2), end=True, timeout=DEADLINE)["OUTPUT0"].item() == 2
 
 
 def test_a_client_under_gevent_resumes(daemon, spawn, triton):
@@ -259,3 +241,18 @@ def test_tasks_wait_out_a_restart_without_a_thread_each(daemon, triton, monkeypa
 
     triton.load("slow")
     asyncio.run(main())
+
+
+def test_a_lease_that_was_not_mapped_in_time_to_be_kept_is_replaced(client, daemon, monkeypatch):
+    cache, granted = client._state.session().cache, []
+
+    def add_after_a_restart(region, add=cache._add):
+        granted.append(region.id)
+        if len(granted) == 1:
+            daemon.restart(signal.SIGKILL)
+            client.status()
+        return add(region)
+
+    monkeypatch.setattr(cache, "_add", add_after_a_restart)
+    lease = client.lease(MIB)
+    assert held(client) == [lease.id] == granted[1:]

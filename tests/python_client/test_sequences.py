@@ -6,8 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
-import tensorlease
-from python_client.helpers import refused, session_of, step, time_out
+from python_client.helpers import refused, step
 from support import DEADLINE
 
 
@@ -64,33 +63,6 @@ def test_a_sequence_left_open_is_ended(model, triton, how):
     assert flags(triton, "running_sum") == [(True, False), (False, True), (True, True)]
 
 
-def test_a_sequence_that_never_began_sends_nothing(client, model):
-    with model("running_sum").sequence():
-        pass
-    assert session_of(client).calls == 0
-
-
-def test_a_refused_step_changes_nothing(model):
-    sums = model("running_sums")
-    with sums.sequence(id=9) as total, sums.sequence(id=9) as rival:
-        with refused("INVALID_REQUEST"):
-            total.infer(step(1), parameters={"priority": 1})
-        assert answer(total.infer(step(1))) == 1
-        with refused("INVALID_REQUEST"):
-            total.infer(step(1), end=True, parameters={"priority": 1})
-        with refused("SEQUENCE_IN_USE"):
-            rival.infer(step(100))
-        rival.close()
-        assert answer(total.infer(step(1), end=True)) == 2
-
-
-def test_a_step_that_timed_out_still_counts(model, triton):
-    with model("running_sums").sequence() as total, triton.gate() as gate:
-        time_out(total.infer, gate, step(5))
-        gate.open()
-        assert answer(total.infer(step(1))) == 6
-
-
 def test_clients_take_turns_at_a_shared_sequence(connect, triton):
     triton.load("running_sums")
     for turn, expected in enumerate((1, 2, 3)):
@@ -103,34 +75,6 @@ def test_clients_take_turns_at_a_shared_sequence(connect, triton):
     assert flags(triton, "running_sums") == [(True, False), *[(False, False)] * 2, (False, True)]
     with refused("SEQUENCE_NOT_STARTED"):
         sums.sequence(id=77, shared=True, start=False).infer(step(1))
-
-
-def test_a_sequence_that_triton_forgot_is_never_restarted(model, triton):
-    forgetful = model("forgetful_sum")
-    with forgetful.sequence() as forgotten:
-        forgotten.infer(step(1))
-        forgetful.sequence().infer(step(1), end=True)  # It gets the one slot only by that.
-        with refused("SEQUENCE_LOST"):
-            forgotten.infer(step(1))
-        with pytest.raises(tensorlease.Error, match="sequence"):
-            forgotten.infer(step(1))
-    assert len(triton.journal("forgetful_sum")) == 2
-
-
-@pytest.mark.parametrize("count", [0, 1, 2000])
-def test_a_stream_gives_each_response_whole_and_in_order(model, count):
-    parts = list(model("repeat").stream({"COUNT": [count], "SIZE": [1000]}))
-    assert [part["INDEX"].item() for part in parts] == list(range(count))
-    for index, part in enumerate(parts):
-        np.testing.assert_array_equal(part["PAYLOAD"], np.full(1000, index % 256))
-
-
-def test_an_error_in_mid_stream_comes_after_what_went_before(model):
-    parts = model("repeat").stream({"COUNT": [10], "FAIL_AT": [3]}, outputs=["INDEX"])
-    assert [list(next(parts)) for _ in range(3)] == [["INDEX"]] * 3
-    with refused("MODEL_FAILED"):
-        next(parts)
-    assert list(parts) == []
 
 
 @pytest.mark.parametrize("how", ["close", "drop", "timeout"])

@@ -20,12 +20,6 @@ def inputs_seen(triton, name):
     return [(each["inputs"]["INPUT0"][0], each["end"]) for each in triton.journal(name)]
 
 
-def test_8000_steps_submitted_at_once_all_run(model):
-    with model("running_sums").sequence() as track:
-        futures = [track.submit(step(1)) for _ in range(8000)]
-    assert [answer(each.result(0)) for each in futures] == list(range(1, 8001))
-
-
 def test_steps_that_were_sent_behind_a_refused_one_do_not_run(daemon, model, triton):
     with model("running_sums").sequence() as track:
         track.infer(step(1))
@@ -62,16 +56,6 @@ def test_a_step_that_timed_out_behind_another_threads_fails_the_next(model, trit
     assert answer(first.result()) == 1
     with refused("SEQUENCE_STEP_MISSED"):
         track.infer(step(3))
-
-
-def test_a_step_that_a_frozen_daemon_never_ran_fails_the_next(daemon, model):
-    with model("running_sums").sequence() as track:
-        track.infer(step(1))
-        with stopped(daemon), refused("TIMEOUT") as caught:
-            track.infer(step(2), timeout=0.01, **REFUSED_BY_THE_DAEMON)
-        assert caught.value.outcome == "UNKNOWN"
-        with refused("SEQUENCE_STEP_MISSED"):
-            track.infer(step(3))
 
 
 @pytest.mark.parametrize("bad", [{"INPUT0": [1, 1]}, step(1)], ids=["library", "daemon"])

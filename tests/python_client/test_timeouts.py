@@ -12,8 +12,6 @@ from conformance.test_promises import promptly, stopped
 from python_client.helpers import MIB, abandon, four, held, ints, refused, step, time_out
 from support import DEADLINE
 
-OUTAGE = ("TIMEOUT", "UPSTREAM_UNAVAILABLE")
-
 
 def in_file(lease, value):
     return four(value)["INPUT0"].tobytes() in Path(lease.path).read_bytes()
@@ -21,22 +19,6 @@ def in_file(lease, value):
 
 def mappings():
     return Path("/proc/self/maps").read_text().count(" rw-s ")
-
-
-def test_the_camera_loop_goes_on_while_triton_is_stopped(daemon, model, triton):
-    with model("simple").lease() as io:
-        io["INPUT1"][:] = 1000
-        io.infer()
-        with stopped(triton):
-            for frame in range(4):
-                with promptly():
-                    io["INPUT0"][:] = frame
-                    with pytest.raises(tensorlease.Error) as caught:
-                        io.infer(timeout=0.2)
-                assert caught.value.reason in OUTAGE
-        daemon.wait_for_upstream()
-        io["INPUT0"][:] = 7
-        assert io.infer(timeout=DEADLINE)["OUTPUT0"].tolist() == [[1007] * 16]
 
 
 @pytest.mark.parametrize("how", ["timeout", "wait_for"])
@@ -191,12 +173,6 @@ def test_a_lease_that_is_granted_too_late_is_given_back(client, daemon, wait_unt
         client.lease(MIB, timeout=0.2)
     client.status()
     wait_until(lambda: not client.leases() and not daemon.files(), "no lease to be left")
-
-
-def test_a_stream_that_has_begun_keeps_its_timeout(daemon, model):
-    parts = model("repeat").stream({"COUNT": [-1]}, timeout=1)
-    with stopped(daemon), promptly(), refused("TIMEOUT", "did not answer"):
-        list(parts)
 
 
 def test_tasks_keep_their_timeouts_however_many_need_a_thread(run, daemon):

@@ -16,7 +16,7 @@ from bench.rig import Rig, Settings
 from bench.turns import Timing, Turn, fastest, interleave, repeating
 from bench.workloads import SIZES, Workload, probe
 from support import DEADLINE, Daemon
-from tensorlease._lane import Lane
+from tensorlease._connection import Connection
 
 COLD, POOLED = "tensorlease, cold", "tensorlease, from the pool"
 BY_HAND = ("tritonclient by hand, HTTP", "tritonclient by hand, gRPC")
@@ -134,14 +134,16 @@ def count_calls(daemon: Daemon) -> dict[str, int]:
     }
 
 
+def counting(method: str) -> AbstractContextManager[Any]:
+    real = getattr(Connection, method)
+    return mock.patch.object(Connection, method, autospec=True, side_effect=real)
+
+
 def calls_for_leases(daemon: Daemon, pool_bytes: int) -> int:
-    """Every call of the client goes through one of two methods of its lane."""
+    """Every call of the client goes through one of two methods of its connection."""
     with tensorlease.connect(daemon.socket, pool_bytes=pool_bytes) as client:
         client.lease(64).release()
-        with (
-            mock.patch.object(Lane, "exchange", autospec=True, side_effect=Lane.exchange) as waited,
-            mock.patch.object(Lane, "start", autospec=True, side_effect=Lane.start) as started,
-        ):
+        with counting("exchange") as waited, counting("start") as started:
             for _ in range(COUNTED_LEASES):
                 client.lease(64).release()
         return int(waited.call_count + started.call_count)

@@ -3,7 +3,6 @@
 Start with `connect`, or with `tensorlease.aio.connect` under asyncio.
 """
 
-from tensorlease._catalog import ModelInfo, TensorSpec
 from tensorlease._client import Client, LeaseStatus, ModelEntry, connect
 from tensorlease._device_array import DeviceArray
 from tensorlease._errors import (
@@ -16,6 +15,7 @@ from tensorlease._errors import (
 )
 from tensorlease._lease import Handle, Lease, LeaseInfo, attach
 from tensorlease._model import Model
+from tensorlease._model_info import ModelInfo, TensorSpec
 from tensorlease._model_lease import ModelLease
 from tensorlease._result import Result
 from tensorlease._ring import Ring

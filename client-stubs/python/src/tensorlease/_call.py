@@ -1,14 +1,12 @@
-"""A call on the shared connection, and what becomes of it when it cannot be sent at once."""
+"""A call on the shared socket, and what becomes of it when it cannot be sent at once."""
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable
-from typing import Any
 
-from tensorlease._line import encode
-from tensorlease._waiting import Deadline
+from tensorlease._call_socket import encode
+from tensorlease._deadline import Deadline
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
 
@@ -16,6 +14,7 @@ GRACE_SECONDS = 0.05
 """How long after a deadline we wait for the daemon's own TIMEOUT, which knows the outcome."""
 
 _MAY_HAVE_RUN = (pb.OUTCOME_RAN, pb.OUTCOME_UNKNOWN)
+_BEFORE_INFERENCE = ("DescribeModel", "PlanLayout", "Lease")
 
 
 def is_for_next_daemon(answer: Frame) -> bool:
@@ -24,20 +23,24 @@ def is_for_next_daemon(answer: Frame) -> bool:
     return error.reason == pb.REASON_SHUTTING_DOWN and error.outcome not in _MAY_HAVE_RUN
 
 
-def parse_request(method: str, request: bytes) -> Any:
-    return getattr(pb, f"{method}Request").FromString(request)
-
-
-def unanswered(path: str) -> Frame:
+def unanswered(path: str, method: str, deadline: Deadline) -> Frame:
     """The last frame of a call that was sent, and whose deadline has passed on our own clock."""
-    message = f"timed out: the tensorlease daemon at {path} did not answer"
+    message = deadline.message(f"the tensorlease daemon at {path} did not answer")
     error = pb.Error(reason=pb.REASON_TIMEOUT, message=message, retryable=True)
-    error.outcome = pb.OUTCOME_UNKNOWN
+    error.outcome = pb.OUTCOME_NOT_RUN if method in _BEFORE_INFERENCE else pb.OUTCOME_UNKNOWN
     return Frame(error=error)
 
 
 class Call:
-    __slots__ = ("deadline", "frame", "handler", "is_cancelled", "is_chore", "is_urgent", "made_at")
+    __slots__ = (
+        "deadline",
+        "frame",
+        "handler",
+        "is_background",
+        "is_cancelled",
+        "is_urgent",
+        "made_at",
+    )
 
     def __init__(
         self,
@@ -46,22 +49,22 @@ class Call:
         made_at: float,
         deadline: Deadline,
         *,
-        is_chore: bool,
+        is_background: bool,
     ) -> None:
         self.frame = frame
         self.handler = handler
         self.made_at = made_at
         """The instant from which the request's own durations count."""
-        self.deadline = math.inf if deadline is None else deadline
-        self.is_chore = is_chore
-        """No caller waits for a chore, so it is held for as long as it takes."""
+        self.deadline = deadline
+        self.is_background = is_background
+        """No caller waits for a background call, so it is held for as long as it takes."""
         self.is_urgent = False
         self.is_cancelled = False
 
     def encode_late(self, timeout_us: int = 0) -> bytes:
         """The frame, with the time that has passed taken off the request's durations."""
         frame = self.frame
-        request = parse_request(frame.method, frame.request)
+        request = getattr(pb, f"{frame.method}Request").FromString(frame.request)
         timed = getattr(request, "request", request)
         passed = int((time.monotonic() - self.made_at) * 1e6)
         for name in ("timeout_us", "wait_us"):
@@ -79,8 +82,8 @@ class Call:
         error = unavailable
         if self.is_cancelled:
             error = pb.Error(reason=pb.REASON_CANCELLED, message="the call was cancelled")
-        elif self.deadline <= time.monotonic():
-            message = f"timed out: {obstacle}"
+        elif self.deadline.at <= time.monotonic():
+            message = self.deadline.message(obstacle)
             error = pb.Error(reason=pb.REASON_TIMEOUT, message=message, retryable=True)
         last = Frame(error=error)
         last.error.outcome, last.error.settled = pb.OUTCOME_NOT_RUN, True

@@ -9,17 +9,18 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tensorlease._catalog import ModelName
+from tensorlease._client_state import ClientState
+from tensorlease._deadline import NEVER, Deadline, deadline_after, seconds
 from tensorlease._errors import Error, from_wire, invalid
-from tensorlease._keeper import Settings
 from tensorlease._lease import Lease
-from tensorlease._link import Link
+from tensorlease._lease_cache import CacheLimits, WaitLimit
 from tensorlease._model import Model
-from tensorlease._options import Memory, patience_of, placement_of, whole_number
-from tensorlease._pool import PoolLimits
+from tensorlease._model_handle import ModelHandle
+from tensorlease._model_info import ModelName
+from tensorlease._options import Memory, placement_of, wait_limit_of, whole_number
+from tensorlease._region import HOST, Placement
 from tensorlease._session import M
-from tensorlease._target import Target
-from tensorlease._waiting import Deadline, deadline_after, deadline_for_wait, micros_left, seconds
+from tensorlease._session_keeper import Settings
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 if TYPE_CHECKING:
@@ -83,11 +84,11 @@ def connect(
     if name is None:
         name = os.path.basename(sys.argv[0]) if sys.argv else ""
     name = str(name).encode(errors="replace").decode()
-    limits = PoolLimits(whole_number("pool_bytes", pool_bytes, 0), seconds(pool_idle, "pool_idle"))
+    limits = CacheLimits(whole_number("pool_bytes", pool_bytes, 0), seconds(pool_idle, "pool_idle"))
     settings = Settings(path, name, limits, seconds(reconnect_wait, "reconnect_wait"))
     deadline = deadline_after(wait or None, "wait")
-    client = Client(Link(settings, deadline))
-    if deadline is not None:
+    client = Client(ClientState(settings, deadline))
+    if wait:
         try:
             client._require_ready(ModelName("", ""), deadline)
         except BaseException:
@@ -103,23 +104,23 @@ class Client:
     In a forked child it opens a session of its own when it is first used.
     """
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, state: ClientState) -> None:
+        self._state = state
 
     @property
     def session_id(self) -> int:
         """This session's number in `tensorlease status`."""
-        return self._link.session().id
+        return self._state.session().id
 
     def model(
         self, name: str, version: int | str | None = None, *, wait: float | None = None
     ) -> Model:
         """Finds a loaded model, waiting up to `wait` seconds for it."""
-        target = Target(self._link, _model_name(name, version))
+        model = ModelHandle(self._state, _model_name(name, version))
         if wait:
-            self._require_ready(target.model, deadline_after(wait, "wait"))
-        target.describe(None)
-        return Model(target)
+            self._require_ready(model.name, deadline_after(wait, "wait"))
+        model.describe(NEVER)
+        return Model(model)
 
     def ready(
         self, model: str = "", version: int | str | None = None, *, wait: float | None = None
@@ -141,23 +142,19 @@ class Client:
         It starts as zeros.
         """
         byte_size = whole_number("byte_size", byte_size, 1)
-        placement, patience = placement_of(memory, device), patience_of(timeout, wait)
-        while True:
-            session = self._link.session(patience.deadline)
-            try:
-                hold = session.pool.take(placement, byte_size, patience, for_caller=True)
-                return Lease(self._link, session, hold, byte_size)
-            except Error:
-                if not session.is_superseded():
-                    raise
+        return self._lease(byte_size, placement_of(memory, device), wait_limit_of(timeout, wait))
 
     def leases(self) -> list[LeaseStatus]:
         """This client's leases, those in its pool too."""
-        self._link.session().tidy()
-        status, session = self.status(), self._link.session()
+        self._state.session().tidy()
+        status, session = self.status(), self._state.session()
         return [
             LeaseStatus(
-                lease.id, lease.byte_size, lease.memory, lease.state, session.pool.is_idle(lease.id)
+                lease.id,
+                lease.byte_size,
+                lease.memory,
+                lease.state,
+                session.cache.is_idle(lease.id),
             )
             for lease in status.leases
             if lease.session_id == session.id
@@ -165,14 +162,14 @@ class Client:
 
     def trim(self) -> None:
         """Gives back the leases that are kept only for reuse."""
-        self._link.session().pool.trim()
+        self._state.session().cache.trim()
 
     def status(self) -> pb.GetStatusResponse:
         """The daemon's status, as `tensorlease status --json` shows it."""
-        session = self._link.session()
-        in_order = not session.lane.is_own_thread()  # So that it comes after our releases.
+        session = self._state.session()
+        in_order = not session.connection.is_own_thread()  # So that it comes after our releases.
         request = pb.GetStatusRequest()
-        return session.call("GetStatus", request, pb.GetStatusResponse, None, in_order=in_order)
+        return session.call("GetStatus", request, pb.GetStatusResponse, NEVER, in_order=in_order)
 
     def models(self, *, timeout: float | None = None) -> list[ModelEntry]:
         """The models of Triton's repository, loaded or not."""
@@ -202,7 +199,7 @@ class Client:
         config_json = json.dumps(dict(config)) if isinstance(config, Mapping) else config
         request = pb.LoadModelRequest(model=name, config_json=config_json)
         self._call("LoadModel", request, pb.LoadModelResponse, timeout)
-        self._link.catalog.forget()
+        self._state.forget_descriptions()
 
     def unload_model(
         self, name: str, *, dependents: bool = False, timeout: float | None = None
@@ -210,7 +207,7 @@ class Client:
         """Unloads a model, and with `dependents` those loaded only for it. For administrators."""
         request = pb.UnloadModelRequest(model=name, unload_dependents=dependents)
         self._call("UnloadModel", request, pb.UnloadModelResponse, timeout)
-        self._link.catalog.forget()
+        self._state.forget_descriptions()
 
     def trace_settings(
         self, model: str = "", *, timeout: float | None = None
@@ -235,7 +232,7 @@ class Client:
 
     def close(self) -> None:
         """Ends the session, and fails the calls in flight. Arrays and views stay good."""
-        self._link.close()
+        self._state.close()
 
     def __enter__(self) -> Self:
         return self
@@ -244,20 +241,38 @@ class Client:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<tensorlease client {self._link.settings.name!r} of {self._link.settings.path}>"
+        return f"<tensorlease client {self._state.settings.name!r} of {self._state.settings.path}>"
+
+    def _lease(self, byte_size: int, placement: Placement, limit: WaitLimit) -> Lease:
+        while True:
+            session = self._state.session(limit.deadline)
+            try:
+                hold = session.cache.take(placement, byte_size, limit, for_caller=True)
+                return Lease(self._state, session, hold, byte_size)
+            except Error:
+                if not session.is_superseded():
+                    raise
+
+    def _lease_if_idle(self, byte_size: int, placement: Placement) -> Lease | None:
+        """As `_lease`, if that needs neither the daemon nor a GPU."""
+        if placement != HOST or not self._state.is_in_session():
+            return None
+        session = self._state.session()
+        hold = session.cache.take_idle(HOST, byte_size, for_caller=True)
+        return None if hold is None else Lease(self._state, session, hold, byte_size)
 
     def _call(self, method: str, request: Any, response: type[M], timeout: float | None) -> M:
         deadline = deadline_after(timeout)
-        session = self._link.session(deadline)
-        request.timeout_us = micros_left(deadline)
+        session = self._state.session(deadline)
+        request.timeout_us = deadline.micros_left()
         return session.call(method, request, response, deadline)
 
     def _ask_ready(self, model: ModelName, deadline: Deadline) -> pb.ReadyResponse:
         request = pb.ReadyRequest(
-            model=model.name, version=model.version, wait_us=micros_left(deadline)
+            model=model.name, version=model.version, wait_us=deadline.micros_left()
         )
-        limit = deadline_for_wait(deadline)
-        return self._link.session(limit).call("Ready", request, pb.ReadyResponse, limit)
+        limit = deadline.with_time_to_answer()
+        return self._state.session(limit).call("Ready", request, pb.ReadyResponse, limit)
 
     def _require_ready(self, model: ModelName, deadline: Deadline) -> None:
         if not (response := self._ask_ready(model, deadline)).ready:

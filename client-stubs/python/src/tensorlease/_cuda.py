@@ -10,12 +10,11 @@ import contextlib
 import ctypes
 import functools
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from tensorlease._errors import Error, Reason, failure, invalid
-from tensorlease._waiting import about_to_block, about_to_touch_a_lease
 
 LEGACY_STREAM = 1
 """The default stream, as the driver, DLPack and the CUDA array interface all name it."""
@@ -118,14 +117,11 @@ class Device:
     def copy(self, direction: str, target: int, source: int, byte_size: int) -> None:
         """Copies "HtoD", "DtoH" or "DtoD", and returns when the bytes have arrived."""
         if byte_size:
-            about_to_block()
-            about_to_touch_a_lease()
             with self._current():
                 _call(f"cuMemcpy{direction}_v2", target, source, byte_size)
                 _call("cuStreamSynchronize", None)
 
     def wait_for(self, stream: int) -> None:
-        about_to_block()
         with self._current():
             _call("cuStreamSynchronize", None if stream == LEGACY_STREAM else stream)
 
@@ -187,7 +183,8 @@ def stream_handle(stream: Any) -> int:
     return handle or LEGACY_STREAM
 
 
-def wait_for_stream(devices: list[Device], stream: int) -> None:
+def wait_for_stream(gpus: Iterable[Device | None], stream: int) -> None:
     """Every device has its default streams, whereas any other stream is of one device."""
+    devices = list(dict.fromkeys(filter(None, gpus)))
     for device in devices if stream <= _PER_THREAD_STREAM else devices[:1]:
         device.wait_for(stream)

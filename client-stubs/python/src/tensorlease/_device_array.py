@@ -136,6 +136,12 @@ def upload(gpu: _cuda.Device, address: int, source: Array | DeviceArray, dtype: 
         gpu.copy("HtoD", address, packed.ctypes.data, packed.nbytes)
 
 
+def is_on_gpu(value: object) -> bool:
+    if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == _dlpack.CUDA:
+        return True
+    return hasattr(value, "__cuda_array_interface__")
+
+
 def from_gpu(name: str, value: Any, dtype: DType, stream: int) -> DeviceArray | None:
     """Views `value` if it is in GPU memory, once its producer and `stream` have finished."""
     try:

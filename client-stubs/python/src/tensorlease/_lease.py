@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tensorlease._client_state import ClientState
 from tensorlease._datatypes import BYTE, Array, DType, Shape, as_shape, byte_size_of
+from tensorlease._deadline import NEVER, deadline_after
 from tensorlease._errors import Reason, failure, invalid
-from tensorlease._future import Future
-from tensorlease._link import Link
 from tensorlease._options import whole_number
 from tensorlease._region import Hold, Region, map_file
 from tensorlease._session import RELEASED, Holds, Session, loss_among
-from tensorlease._waiting import deadline_after
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -65,6 +64,9 @@ def give_handle(region: Region, offset: int, shape: Shape, dtype: DType) -> Hand
 class Releasable(abc.ABC):
     """What `with` releases."""
 
+    _may_wait = True
+    """False under asyncio, where the methods that cannot be awaited raise SLICE_BUSY instead."""
+
     @abc.abstractmethod
     def release(self) -> None: ...
 
@@ -103,12 +105,12 @@ class Lease(LeaseInfo, Releasable):
     GPU or that several threads have used.
     """
 
-    def __init__(self, link: Link, session: Session, hold: Hold, byte_size: int) -> None:
+    def __init__(self, client: ClientState, session: Session, hold: Hold, byte_size: int) -> None:
         super().__init__(hold.region, byte_size)
-        self._link = link
+        self._client = client  # The session lasts as long as this.
         self._session = session
         self._holds: Holds = (hold,)
-        session.add_tenant(self)
+        session.add_user(self)
 
     def array(
         self, dtype: DTypeLike = BYTE, shape: int | Sequence[int] | None = None, offset: int = 0
@@ -153,7 +155,7 @@ class Lease(LeaseInfo, Releasable):
 
     def _settled(self) -> Hold:
         holds = self._session.check_holds(self._holds)
-        self._session.settle(holds, None, abandoned_only=True)
+        self._session.settle(holds, NEVER, abandoned_only=True, may_wait=self._may_wait)
         return holds[0]
 
     def _writable(self) -> Hold:
@@ -162,13 +164,10 @@ class Lease(LeaseInfo, Releasable):
         region.note_thread()
         # What another thread wrote while the copy was being made would be lost.
         may_copy = region.gpu is None and region.thread != 0
-        if not (may_copy and self._session.pins.has_abandoned(hold)):
+        if not (may_copy and self._session.pending.has_abandoned(hold)):
             return self._settled()
-        self._session.make_writable(hold)
+        self._session.make_writable(hold, may_wait=self._may_wait)
         return hold
-
-    def _watch(self) -> Future[None]:
-        return self._session.pins.watch(self._session.check_holds(self._holds))
 
     def _locate(
         self, dtype: DTypeLike, shape: int | Sequence[int] | None, offset: int

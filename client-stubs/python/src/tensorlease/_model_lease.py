@@ -5,65 +5,32 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from tensorlease import _cuda
-from tensorlease._catalog import ModelInfo, ModelName, Plan, Room, TensorSpec
 from tensorlease._datatypes import STRINGS, Shape, as_shape, byte_size_of
+from tensorlease._deadline import NEVER, Deadline, deadline_after
 from tensorlease._errors import Error, mismatch
-from tensorlease._future import Future
 from tensorlease._lease import Handle, LeaseInfo, Releasable, give_handle
-from tensorlease._link import Link
-from tensorlease._options import REQUEST_KEYS, LayoutOptions, RequestOptions, Wishes, check_keys
-from tensorlease._pool import Patience
+from tensorlease._lease_plan import PlannedMemory, Room
+from tensorlease._model_handle import ModelHandle
+from tensorlease._model_info import TensorSpec
+from tensorlease._options import (
+    REQUEST_KEYS,
+    RequestOptions,
+    check_keys,
+    encode_options,
+)
 from tensorlease._private_memory import PrivateGpuInput
 from tensorlease._region import Hold
 from tensorlease._request import Request
 from tensorlease._result import Decoder, Result
-from tensorlease._session import RELEASED, Holds, Session, loss_among
-from tensorlease._tensors import (
-    Input,
-    check_is_mapping,
-    check_shape,
-    encode_input,
-    encode_model,
-    encode_outputs,
-    input_spec,
-    slice_of,
-)
-from tensorlease._waiting import Deadline, about_to_block, deadline_after
+from tensorlease._session import RELEASED, Holds, loss_among
+from tensorlease._tensors import Input, check_is_mapping, check_shape, encode_input, input_spec
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-
-class Blueprint(NamedTuple):
-    """All that a `ModelLease` needs but the memory."""
-
-    link: Link
-    session: Session
-    model: ModelName
-    info: ModelInfo
-    plan: Plan
-    classification: Mapping[str, int]
-
-    @staticmethod
-    def draw(
-        link: Link, model: ModelName, info: ModelInfo, options: LayoutOptions, deadline: Deadline
-    ) -> Blueprint:
-        session = link.session(deadline)
-        wishes = Wishes(info, options, with_inputs=True)
-        spec = (*wishes.input_bounds(), *wishes.output_bounds()), wishes.outputs
-        plan = link.catalog.plan(session, model, info.revision, spec, deadline)
-        return Blueprint(link, session, model, info, plan, wishes.classification)
-
-    def take_memory(self, patience: Patience) -> tuple[Hold, ...]:
-        pool = self.session.pool
-        return tuple(
-            pool.take(where, max(size, 1), patience, for_caller=True)
-            for where, size in self.plan.parts
-        )
 
 
 class ModelLease(Releasable):
@@ -76,27 +43,28 @@ class ModelLease(Releasable):
 
     def __init__(
         self,
-        blueprint: Blueprint,
-        holds: tuple[Hold, ...],
+        model: ModelHandle,
+        memory: PlannedMemory,
         on_release: Callable[[], None] | None = None,
     ) -> None:
-        plan = blueprint.plan
-        self._blueprint = blueprint
-        self._session = blueprint.session
+        session, plan, holds = memory
+        self._model = model
+        self._session = session
+        self._plan = plan
         self._holds: Holds = holds
+        self._gpus = [hold.region.gpu for hold in holds if hold.region.gpu is not None]
         self._on_release = on_release
-        self._encoded_rest = encode_model(blueprint.model, blueprint.info)
-        self._encoded_rest += encode_outputs(plan, holds, blueprint.classification, {})
+        self._encoded_rest = model.encoded + plan.encode(holds)
         self._encoded_inputs: dict[str, bytes] = {}
         self._shapes: dict[str, Shape] = {}
         self._views: dict[str, Any] = {}
         self._private_on_gpu: dict[str, PrivateGpuInput] = {}
         self._request: Request | None = None
-        self._decoder = Decoder(self._session.pool, holds, holds)
+        self._decoder = Decoder(session.cache, holds, holds)
         for name in plan.inputs:
-            if (spec := blueprint.info.inputs[name]).dtype is not STRINGS:
+            if (spec := plan.info.inputs[name]).dtype is not STRINGS:
                 self._set_shape(spec, plan.shapes[name], holds)
-        self._session.add_tenant(self)
+        session.add_user(self)
 
     @property
     def leases(self) -> list[LeaseInfo]:
@@ -109,7 +77,7 @@ class ModelLease(Releasable):
         holds = self._writable(name)
         if (view := self._views.get(name)) is not None:
             return view
-        info, latest = self._blueprint.info, self._decoder.latest
+        info, latest = self._plan.info, self._decoder.latest
         if name in info.outputs and name not in info.inputs:
             if latest is None or name not in latest:
                 raise mismatch(name, "is an output that the latest request did not return")
@@ -127,11 +95,11 @@ class ModelLease(Releasable):
     def __setitem__(self, name: str, value: Any) -> None:
         """Copies in an input, which takes the value's shape. This is how strings are set."""
         holds = self._writable(name)
-        self._assign([Input(self._blueprint.info, name, value, _cuda.LEGACY_STREAM)], holds)
+        self._assign([self._input(name, value, _cuda.LEGACY_STREAM)], holds)
 
     def __delitem__(self, name: str) -> None:
         """Leaves an optional input out, until it is assigned or reshaped."""
-        if not input_spec(self._blueprint.info, name).optional:
+        if not input_spec(self._plan.info, name).optional:
             raise mismatch(name, "is not optional")
         self._forget(name)
 
@@ -144,7 +112,7 @@ class ModelLease(Releasable):
             shape = as_shape(name, dimensions)
             if shape != self._shapes.get(name):
                 check_shape(spec, shape)
-                _check_fit(spec, shape, byte_size_of(shape, spec.dtype), room)
+                self._check_fit(spec, shape, byte_size_of(shape, spec.dtype), room)
                 checked.append((spec, shape))
         for spec, shape in checked:
             self._set_shape(spec, shape, holds)
@@ -164,7 +132,7 @@ class ModelLease(Releasable):
         deadline = deadline_after(timeout)
         request = self._prepare(inputs, options, deadline)
         try:
-            return request.run(request.finish(options), deadline)
+            return request.run(deadline)
         except BaseException:
             self._shield_abandoned_request()
             raise
@@ -180,8 +148,7 @@ class ModelLease(Releasable):
     ) -> concurrent.futures.Future[Result]:
         """As `infer`, but returns once the request is sent."""
         deadline = deadline_after(timeout)
-        request = self._prepare(inputs, options, deadline)
-        return request.submit(request.finish(options), deadline)
+        return self._prepare(inputs, options, deadline).submit(deadline)
 
     def settle(self, timeout: float | None = None) -> None:
         """Waits until no request can touch this memory."""
@@ -191,7 +158,7 @@ class ModelLease(Releasable):
         """Names an input, in its present shape, for another process to `attach` to and fill."""
         spec, room = self._room_of(name)
         shape = self[name].shape
-        region = self._settled(None)[room.part].region
+        region = self._settled(NEVER)[room.part].region
         return give_handle(region, room.offset, shape, spec.dtype)
 
     def release(self) -> None:
@@ -212,23 +179,23 @@ class ModelLease(Releasable):
     def _let_go(self, why: pb.Error) -> None:
         self._holds, self._request = why, None
         self._views, self._private_on_gpu = {}, {}
-        self._decoder = Decoder(self._session.pool, (), ())
+        self._decoder = Decoder(self._session.cache)
 
     def _settled(self, deadline: Deadline) -> tuple[Hold, ...]:
         holds = self._session.check_holds(self._holds)
-        self._session.settle(holds, deadline)
+        self._session.settle(holds, deadline, may_wait=self._may_wait)
         return holds
 
     def _writable(self, name: str) -> tuple[Hold, ...]:
         holds = self._session.check_holds(self._holds)
         for hold in holds:
             is_plain = not hold.region.pins and hold.region.private is None
-            if not (is_plain or self._session.make_writable(hold)):
+            if not (is_plain or self._session.make_writable(hold, may_wait=self._may_wait)):
                 self._make_private_on_gpu(name, hold, holds)
         return holds
 
     def _make_private_on_gpu(self, name: str, busy: Hold, holds: tuple[Hold, ...]) -> None:
-        room, region = self._blueprint.plan.inputs.get(name), busy.region
+        room, region = self._plan.inputs.get(name), busy.region
         if room and holds[room.part] is busy and region.gpu and name not in self._private_on_gpu:
             private = PrivateGpuInput(region.gpu, region.address + room.offset, room.byte_size)
             self._views.pop(name, None)
@@ -238,65 +205,81 @@ class ModelLease(Releasable):
         """Its inputs must not change, not even through a view that the caller has kept."""
         with contextlib.suppress(Error):
             for hold in self._session.check_holds(self._holds):
-                if not self._session.pins.has_awaited(hold):
-                    self._session.make_writable(hold)
+                if not self._session.pending.has_awaited(hold):
+                    self._session.make_writable(hold, may_wait=self._may_wait)
 
-    def _copy_in_on_gpu(self, options: RequestOptions) -> None:
+    def _copy_in_on_gpu(self) -> None:
         for name, private in self._private_on_gpu.copy().items():
-            private.copy_in(_cuda.stream_handle(options.get("cuda_stream")))
+            private.copy_in()
             self._views.pop(name, None)
             if not private.has_views():
                 del self._private_on_gpu[name]
 
-    def _watch(self) -> Future[None]:
-        return self._session.pins.watch(self._session.check_holds(self._holds))
-
     def _prepare(
         self, inputs: Mapping[str, Any] | None, options: RequestOptions, deadline: Deadline
     ) -> Request:
+        holds = self._settled(deadline)
+        if inputs is None and self._request and not (options or self._gpus):
+            return self._request
+        return self._request_with(self._read(inputs, options), options, holds)
+
+    def _read(self, inputs: Mapping[str, Any] | None, options: RequestOptions) -> list[Input]:
+        """Waits for the caller's GPU work, as Triton cannot. It changes nothing in the lease."""
+        stream = _cuda.LEGACY_STREAM
         if options:
             check_keys(options, REQUEST_KEYS)
-        holds = self._settled(deadline)
-        if inputs is not None:
-            request = self._prepare_with(inputs, options, holds)
+            stream = _cuda.stream_handle(options.get("cuda_stream"))
+        if self._gpus:
+            _cuda.wait_for_stream(self._gpus, stream)
+        if inputs is None:
+            return []
+        check_is_mapping(inputs)
+        return [self._input(name, value, stream) for name, value in inputs.items()]
+
+    def _input(self, name: str, value: Any, cuda_stream: int) -> Input:
+        tensor = Input(self._plan.info, name, value, cuda_stream)
+        if tensor.shape != tensor.spec.shape:
+            check_shape(tensor.spec, tensor.shape)
+        return tensor
+
+    def _request_with(
+        self, tensors: list[Input], options: RequestOptions, holds: tuple[Hold, ...]
+    ) -> Request:
+        """The lease must have settled."""
+        if tensors:
+            request = self._assign_or_borrow(tensors, holds)
         else:
             request = self._request or self._make_request(self._encoded_inputs, holds)
             self._request = request
         if self._private_on_gpu:
-            self._copy_in_on_gpu(options)
-        return request
+            self._copy_in_on_gpu()
+        return request.with_fields(encode_options(options)) if options else request
 
-    def _prepare_with(
-        self, inputs: Mapping[str, Any], options: RequestOptions, holds: tuple[Hold, ...]
-    ) -> Request:
-        check_is_mapping(inputs)
-        stream = _cuda.stream_handle(options.get("cuda_stream"))
+    def _assign_or_borrow(self, tensors: list[Input], holds: tuple[Hold, ...]) -> Request:
         borrowed: dict[str, tuple[Hold, bytes]] = {}
         assigned = []
-        for name, value in inputs.items():
-            tensor = Input(self._blueprint.info, name, value, stream)
-            found = tensor.borrow(self._session.pool)
+        for tensor in tensors:
+            found = tensor.borrow(self._session.cache)
             # An output of this very lease, fed back in, is about to be overwritten.
             if found is None or any(found[0].region is hold.region for hold in holds):
                 assigned.append(tensor)
             else:
-                borrowed[name] = found
-        if any(hold.region.gpu for hold in holds):
-            about_to_block()  # Now, since a swap must not be made again on a thread.
+                found[0].region.note_thread()
+                borrowed[tensor.spec.name] = found
         self._assign(assigned, holds)
         encoded = self._encoded_inputs | {name: found[1] for name, found in borrowed.items()}
         return self._make_request(encoded, (*holds, *(found[0] for found in borrowed.values())))
 
     def _make_request(self, encoded_inputs: dict[str, bytes], holds: tuple[Hold, ...]) -> Request:
         encoded = self._encoded_rest + b"".join(encoded_inputs.values())
-        return Request(self._blueprint.link, self._session, encoded, holds, self._decoder)
+        return Request(self._model, self._session, encoded, holds, self._decoder)
 
     def _assign(self, tensors: list[Input], holds: tuple[Hold, ...]) -> None:
         """Any source may lie in any destination, so those that might are read first."""
-        rooms, changed = self._blueprint.plan.inputs, []
+        rooms, changed = self._plan.inputs, []
         for tensor in tensors:
             if (room := rooms.get(tensor.spec.name)) is not None:
-                _check_fit(tensor.spec, tensor.shape, tensor.byte_size, room)
+                self._check_fit(tensor.spec, tensor.shape, tensor.byte_size, room)
             if tensor.data is not self._views.get(tensor.spec.name):
                 if self._may_be_among_inputs(tensor, holds):
                     tensor.detach()
@@ -305,7 +288,7 @@ class ModelLease(Releasable):
             self._write(tensor, holds)
 
     def _may_be_among_inputs(self, tensor: Input, holds: tuple[Hold, ...]) -> bool:
-        for hold, end in zip(holds, self._blueprint.plan.ends_of_inputs, strict=True):
+        for hold, end in zip(holds, self._plan.ends_of_inputs, strict=True):
             if hold.region.may_hold(tensor.data, end):
                 return True
         private = self._private_on_gpu
@@ -313,7 +296,7 @@ class ModelLease(Releasable):
 
     def _write(self, tensor: Input, holds: tuple[Hold, ...]) -> None:
         name = tensor.spec.name
-        if (room := self._blueprint.plan.inputs.get(name)) is None:
+        if (room := self._plan.inputs.get(name)) is None:
             self._forget(name)
             self._encoded_inputs[name] = tensor.encode_inline()
             return
@@ -325,9 +308,9 @@ class ModelLease(Releasable):
             self._set_shape(tensor.spec, tensor.shape, holds)
 
     def _set_shape(self, spec: TensorSpec, shape: Shape, holds: tuple[Hold, ...]) -> None:
-        room = slice_of(self._blueprint.plan.inputs[spec.name], holds)
+        room = self._plan.inputs[spec.name].slice_in(holds)
         self._forget(spec.name)
-        self._encoded_inputs[spec.name] = encode_input(spec, shape, room)
+        self._encoded_inputs[spec.name] = encode_input(spec.name, spec.datatype, shape, room)
         self._shapes[spec.name] = shape
 
     def _forget(self, name: str) -> None:
@@ -337,18 +320,24 @@ class ModelLease(Releasable):
         self._encoded_inputs.pop(name, None)
 
     def _room_of(self, name: str) -> tuple[TensorSpec, Room]:
-        spec = input_spec(self._blueprint.info, name)
+        spec = input_spec(self._plan.info, name)
         if spec.dtype is STRINGS:
             raise mismatch(name, f"is BYTES, which has no view. Assign it: io[{name!r}] = [...]")
-        if (room := self._blueprint.plan.inputs.get(name)) is None:
+        if (room := self._plan.inputs.get(name)) is None:
             raise mismatch(name, "has no room in this lease. Name it in shapes=, or assign it.")
         return spec, room
 
-
-def _check_fit(spec: TensorSpec, shape: Shape, byte_size: int, room: Room) -> None:
-    if byte_size > room.byte_size:
+    def _check_fit(self, spec: TensorSpec, shape: Shape, byte_size: int, room: Room) -> None:
+        if byte_size <= room.byte_size:
+            return
+        advice, most_rows = (
+            "Lease with a larger shapes= or byte_sizes=",
+            self._plan.info.max_batch_size,
+        )
+        if 0 < most_rows < shape[0] and not (self._plan.split or spec.is_shape_tensor):
+            advice += f", and with split=True, since the model's max_batch_size is {most_rows}"
         raise mismatch(
             spec.name,
             f"needs {byte_size} bytes for shape {list(shape)}, but this lease has "
-            f"{room.byte_size} for it. Lease with a larger shapes= or byte_sizes=.",
+            f"{room.byte_size} for it. {advice}.",
         )

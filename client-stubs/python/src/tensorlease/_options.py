@@ -9,16 +9,18 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 
 from tensorlease import _cuda
-from tensorlease._catalog import Bound, ModelInfo, unknown_tensor
-from tensorlease._datatypes import as_shape
+from tensorlease._datatypes import Shape, as_shape
+from tensorlease._deadline import deadline_after, seconds
 from tensorlease._errors import Error, invalid
-from tensorlease._pool import Patience
+from tensorlease._lease_cache import WaitLimit
+from tensorlease._model_info import ModelInfo, unknown_tensor
 from tensorlease._region import HOST, Placement
-from tensorlease._waiting import deadline_after, seconds
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 Memory = Literal["host", "cuda", "auto"]
 Parameter = bool | int | float | str
+Bound = tuple[str, bool, Shape, int, Placement | None]
+"""A TensorBound: name, is_output, shape, byte size, and placement, or None for inline."""
 
 
 class RequestOptions(TypedDict, total=False):
@@ -31,6 +33,10 @@ class RequestOptions(TypedDict, total=False):
     queue_timeout: float | None
     """The longest wait, in seconds, in the daemon's queue, and in Triton's if the model allows."""
     parameters: Mapping[str, Parameter]
+    headers: Mapping[str, str]
+    """Sent to Triton as HTTP or gRPC headers."""
+    split: bool
+    """Takes any number of independent rows, which the daemon sends in batches that fit."""
     traceparent: str
     tracestate: str
     cuda_stream: Any
@@ -53,6 +59,8 @@ class LayoutOptions(TypedDict, total=False):
     memory: Memory | Mapping[str, Memory]
     device: int | str | Mapping[str, int | str] | None
     """A GPU's UUID, or its ordinal in this process. Default: 0."""
+    split: bool
+    """Allows more rows than the model's `max_batch_size`, and splits every request."""
 
 
 class InferOptions(RequestOptions, LayoutOptions, total=False):
@@ -75,6 +83,11 @@ def check_keys(options: Mapping[str, object], allowed: frozenset[str]) -> None:
         raise TypeError(f"unexpected keyword argument {min(unexpected)!r}. There are: {known}.")
 
 
+def names_outputs(options: Mapping[str, object]) -> bool:
+    """Whether a plain request with these options lists its outputs."""
+    return not REQUEST_KEYS.issuperset(options)
+
+
 def whole_number(name: str, value: Any, least: int, bits: int = 62) -> int:
     try:
         if least <= (number := operator.index(value)) < 1 << bits:
@@ -89,6 +102,7 @@ def encode_options(options: RequestOptions) -> bytes:
     if REQUEST_KEYS.isdisjoint(options):
         return b""
     request = pb.InferRequest(priority=whole_number("priority", options.get("priority", 0), 0))
+    request.split = bool(options.get("split"))
     for name in ("id", "traceparent", "tracestate"):
         try:
             setattr(request, name, options.get(name) or "")
@@ -102,11 +116,15 @@ def encode_options(options: RequestOptions) -> bytes:
         except (TypeError, ValueError):
             kinds = "a bool, a 64-bit int, a float or a str"
             raise invalid(f"parameter {name!r} must be {kinds}, not {value!r}") from None
+    for name, text in _by_name("headers", options.get("headers")).items():
+        if not (isinstance(name, str) and isinstance(text, str) and (name + text).isascii()):
+            raise invalid(f"header {name!r} and its value {text!r} must be ASCII text")
+        request.headers[name] = text
     return request.SerializeToString()
 
 
-def patience_of(timeout: float | None, wait: float | None) -> Patience:
-    return Patience(deadline_after(timeout), deadline_after(wait or None, "wait"))
+def wait_limit_of(timeout: float | None, wait: float | None) -> WaitLimit:
+    return WaitLimit(deadline_after(timeout), deadline_after(wait or None, "wait"))
 
 
 def placement_of(memory: str, device: int | str | None) -> Placement:
@@ -127,7 +145,7 @@ def placement_of(memory: str, device: int | str | None) -> Placement:
     return pb.MEMORY_KIND_AUTO, str(device) if named else ""
 
 
-class Wishes:
+class LayoutChoice:
     """Layout options, checked against a model."""
 
     def __init__(self, info: ModelInfo, options: LayoutOptions, *, with_inputs: bool) -> None:
@@ -164,10 +182,10 @@ class Wishes:
             if name in self._named or not spec.optional
         ]
 
-    def output_bounds(self, elsewhere: Collection[str] = ()) -> list[Bound]:
+    def output_bounds(self) -> list[Bound]:
         bounds: list[Bound] = []
         for name in self.outputs or self._info.outputs:
-            if name in elsewhere or name in self.classification:
+            if name in self.classification:
                 bounds.append((name, True, (), 0, None))
             else:
                 # Where an input has the same name, a size is about the input.
@@ -197,7 +215,7 @@ class Wishes:
 
 def _by_name(option: str, value: object) -> Mapping[str, Any]:
     if value is not None and not isinstance(value, Mapping):
-        raise invalid(f"{option} must be a dict by tensor name, not {value!r}")
+        raise invalid(f"{option} must be a dict by name, not {value!r}")
     return value or {}
 
 

@@ -99,8 +99,7 @@ class PrivateGpuInput:
     def write(self, source: Array | DeviceArray, dtype: DType) -> None:
         upload(self._gpu, self._address, source, dtype)
 
-    def copy_in(self, stream: int) -> None:
-        self._gpu.wait_for(stream)
+    def copy_in(self) -> None:
         self._gpu.copy("DtoD", self._in_lease, self._address, self._byte_size)
 
 

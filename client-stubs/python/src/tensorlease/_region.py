@@ -21,7 +21,6 @@ from tensorlease._datatypes import BYTE, Array, DType, Shape
 from tensorlease._device_array import DeviceArray, overlap, upload
 from tensorlease._errors import Reason, failure
 from tensorlease._private_memory import PrivateMapping
-from tensorlease._waiting import given_up
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 Placement = tuple[pb.MemoryKind, str]
@@ -66,7 +65,7 @@ class Region:
         self.cuda_ipc_handle = info.cuda_ipc_handle
         self.fallback_reason = info.fallback_reason
         self.placement = placement
-        """What was asked for, which is what the pool matches."""
+        """What was asked for, which is what the cache matches."""
         self.pins: set[int] = set()
         self.lost: pb.Error | None = None
         self.reusable = True
@@ -81,7 +80,7 @@ class Region:
         self.thread: int | None = None
         """The thread that has used it, or 0 if several have."""
         self.idle_since = 0.0
-        self.tenancy: Tenancy | None = None
+        self.hold_ref: HoldRef | None = None
 
         self.gpu: _cuda.Device | None = None
         self.mapping: Any = None
@@ -116,9 +115,8 @@ class Region:
         return self.has_handle or overlap(array, np.ndarray(end, BYTE, self.mapping))
 
     def note_thread(self) -> None:
-        if given_up.get() is None:  # A thread that works for a task stands for the loop's.
-            thread = threading.get_ident()
-            self.thread = thread if self.thread in (None, thread) else 0
+        thread = threading.get_ident()
+        self.thread = thread if self.thread in (None, thread) else 0
 
     def make_private(self) -> None:
         """Keeps what is written to the views of a host region from Triton, until `share`."""
@@ -200,7 +198,7 @@ class Hold:
         return anchor.view(np.ndarray)
 
 
-class Tenancy(weakref.ref[Hold]):
+class HoldRef(weakref.ref[Hold]):
     """Tells which region a hold was for, after the hold has gone."""
 
     __slots__ = ("region",)

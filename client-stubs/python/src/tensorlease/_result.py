@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorlease._datatypes import (
-    BYTE,
-    STRINGS,
-    TYPE_NAMES,
-    decode_strings,
-    dtype_of,
-)
+from tensorlease._datatypes import BYTE, STRINGS, TYPE_NAMES, DType, Shape, decode_strings, dtype_of
 from tensorlease._errors import Error, Outcome
+from tensorlease._lease_cache import LeaseCache
+from tensorlease._model_info import ModelMemo
 from tensorlease._options import Parameter
-from tensorlease._pool import Pool
 from tensorlease._region import Hold
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 _LEAST_LENT_BYTES = 1 << 20
 """A smaller output is copied out, so that keeping it does not keep a whole lease."""
+_LONGEST_CACHED_REPLY = 512
+
+_Output = tuple[str, DType, Shape, int, int, int, bytes]
+"""Its name, type and shape; its slice's lease, offset and byte size; and its inline bytes."""
+
+
+class _Reply(NamedTuple):
+    model: str
+    version: str
+    id: str
+    parameters: dict[str, Parameter]
+    outputs: list[_Output]
+    output_room_wanted: int
 
 
 class Result(Mapping[str, Any]):
@@ -32,17 +41,14 @@ class Result(Mapping[str, Any]):
 
     __slots__ = ("_outputs", "id", "model", "parameters", "version")
 
-    def __init__(self, response: pb.InferResponse, outputs: dict[str, Any]) -> None:
+    def __init__(self, reply: _Reply, outputs: dict[str, Any]) -> None:
         self._outputs = outputs
-        self.model = response.model
-        self.version = response.version
+        self.model = reply.model
+        self.version = reply.version
         """The version that ran."""
-        self.id = response.id
-        self.parameters: dict[str, Parameter] = {}
+        self.id = reply.id
+        self.parameters = reply.parameters.copy()
         """From the model."""
-        for name in (parameters := response.parameters):
-            value = parameters[name]
-            self.parameters[name] = getattr(value, value.WhichOneof("value") or "string_value")
 
     def __getitem__(self, name: str) -> Any:
         return self._outputs[name]
@@ -60,59 +66,78 @@ class Result(Mapping[str, Any]):
 class Decoder:
     """Makes the results of one request, which a lease may send many times."""
 
-    __slots__ = ("_holds", "_pool", "_viewed", "latest")
+    __slots__ = ("_cache", "_holds", "_memo", "_viewed", "latest")
 
-    def __init__(self, pool: Pool, holds: tuple[Hold, ...], viewed: tuple[Hold, ...]) -> None:
+    def __init__(
+        self,
+        cache: LeaseCache,
+        holds: tuple[Hold, ...] = (),
+        viewed: tuple[Hold, ...] = (),
+        memo: ModelMemo | None = None,
+    ) -> None:
         """Outputs in the `viewed` holds, which are the caller's, are never copied."""
-        self._pool = pool
+        self._cache = cache
         self._holds = holds
         self._viewed = viewed
+        self._memo = memo
         self.latest: Result | None = None
 
-    def decode(self, reply: bytes) -> Result:
-        self.latest = self._result(pb.InferResponse.FromString(reply))
+    def decode(self, encoded: bytes) -> Result:
+        reply = _parse_cached(encoded) if len(encoded) <= _LONGEST_CACHED_REPLY else _parse(encoded)
+        if (memo := self._memo) is not None:
+            # Halving keeps the room through a few small replies, and then lets it go.
+            memo.output_room = max(reply.output_room_wanted, memo.output_room // 2)
+        self.latest = self._result(reply)
         return self.latest
 
-    def decode_streamed(self, reply: bytes) -> Result:
-        return self._result(pb.InferStreamResponse.FromString(reply).response)
+    def decode_streamed(self, encoded: bytes) -> Result:
+        return self._result(_unpack(pb.InferStreamResponse.FromString(encoded).response))
 
-    def _result(self, response: pb.InferResponse) -> Result:
-        holds = {hold.region.id: hold for hold in self._holds}
+    def _result(self, reply: _Reply) -> Result:
+        outputs = {}
         try:
-            if leases := response.leases:
-                holds.update(self._adopt(leases))
-            outputs = {output.name: self._array(output, holds) for output in response.outputs[:]}
+            for output in reply.outputs:
+                outputs[output[0]] = self._array(output)
         except Error as error:
             error.outcome = Outcome.RAN
             raise
-        return Result(response, outputs)
+        return Result(reply, outputs)
 
-    def _adopt(self, leases: Iterable[pb.LeaseInfo]) -> dict[int, Hold]:
-        holds = {}
-        waiting = list(leases)
-        try:
-            while waiting:
-                hold = self._pool.adopt(waiting.pop())
-                hold.region.warm_up(hold.region.byte_size)
-                hold.region.reusable = False  # The daemon makes a new one for each reply.
-                holds[hold.region.id] = hold
-        finally:
-            for lease in waiting:
-                self._pool.release(lease.id)
-        return holds
-
-    def _array(self, output: pb.Tensor, holds: dict[int, Hold]) -> Any:
-        dtype, shape = dtype_of(TYPE_NAMES[output.datatype]), tuple(output.shape[:])
-        room = output.slice
-        if (hold := holds.get(room.lease_id)) is None:
+    def _array(self, output: _Output) -> Any:
+        name, dtype, shape, lease_id, offset, byte_size, data = output
+        for hold in self._holds:
+            if (region := hold.region).id == lease_id:
+                break
+        else:
             if dtype is STRINGS:
-                return decode_strings(output.name, output.data, shape)
-            return np.ndarray(shape, dtype, output.data).copy()
-        region, offset = hold.region, room.offset
+                return decode_strings(name, data, shape)
+            return np.ndarray(shape, dtype, data).copy()
         if dtype is STRINGS:
-            data = region.read(offset, (room.byte_size,), BYTE).tobytes()
-            return decode_strings(output.name, data, shape)
+            return decode_strings(name, region.read(offset, (byte_size,), BYTE).tobytes(), shape)
         in_place = hold in self._viewed or region.gpu is not None
-        if in_place or (room.byte_size >= _LEAST_LENT_BYTES and self._pool.lend(region)):
+        if in_place or (byte_size >= _LEAST_LENT_BYTES and self._cache.lend(region)):
             return hold.view(offset, shape, dtype)
         return region.read(offset, shape, dtype)
+
+
+def _parse(encoded: bytes) -> _Reply:
+    return _unpack(pb.InferResponse.FromString(encoded))
+
+
+_parse_cached = functools.lru_cache(64)(_parse)
+"""A loop whose outputs lie in leases gets the same reply each time, and parsing it is slow."""
+
+
+def _unpack(response: pb.InferResponse) -> _Reply:
+    parameters, outputs = {}, []
+    for name in (given := response.parameters):
+        parameters[name] = getattr(given[name], given[name].WhichOneof("value") or "string_value")
+    for output in response.outputs[:]:
+        dtype, shape = dtype_of(TYPE_NAMES[output.datatype]), tuple(output.shape[:])
+        if data := output.data:
+            outputs.append((output.name, dtype, shape, 0, 0, 0, data))
+        else:
+            at = output.slice
+            outputs.append((output.name, dtype, shape, at.lease_id, at.offset, at.byte_size, data))
+    room = response.output_room_wanted
+    return _Reply(response.model, response.version, response.id, parameters, outputs, room)

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
+from collections.abc import Mapping
+from typing import cast
 
-from tensorlease._errors import Reason, failure
+from tensorlease._deadline import Deadline, deadline_after
+from tensorlease._errors import Error, Reason, failure
+from tensorlease._inbox import Inbox
 from tensorlease._lease import Releasable
-from tensorlease._model_lease import Blueprint, ModelLease
-from tensorlease._pool import Patience
+from tensorlease._lease_cache import WaitLimit
+from tensorlease._lease_plan import PlannedMemory, take_memory
+from tensorlease._model_handle import ModelHandle
+from tensorlease._model_lease import ModelLease
+from tensorlease._options import LayoutOptions, whole_number
 from tensorlease._region import Hold
 from tensorlease._session import loss_among
-from tensorlease._waiting import Deadline, Inbox, WouldBlockError, about_to_block, deadline_after
 
 FREE_SLOT = "a free slot of the ring: all are in use, or have not been released"
 
 
 class Slot:
-    def __init__(self, holds: tuple[Hold, ...]) -> None:
-        self.holds = holds
+    def __init__(self, memory: PlannedMemory | None) -> None:
+        self.memory = memory
         self.users: list[weakref.ref[Hold]] = []
         """The holds of its last turn, which live for as long as that turn's views."""
         self.ticket: weakref.ref[Ticket] | None = None
@@ -34,15 +41,19 @@ class Ticket:
 class Ring(Releasable):
     """Slots for a model, from `model.ring`. It is safe from many threads."""
 
-    def __init__(self, blueprint: Blueprint, size: int, patience: Patience) -> None:
-        self._blueprint = blueprint
-        self._session = blueprint.session
-        self._slots = [Slot(blueprint.take_memory(patience)) for _ in range(size)]
+    def __init__(
+        self, model: ModelHandle, size: int, options: LayoutOptions, limit: WaitLimit
+    ) -> None:
+        size = whole_number("a ring's size", size, 1, bits=16)
+        self._model = model
+        self._slots = [Slot(take_memory(model, options, limit)) for _ in range(size)]
+        self._options = _snapshot(options)
+        self._session = model.client.session(limit.deadline)
         self._free: Inbox[Ticket] = Inbox()
         self._released = False
         for slot in self._slots:
             self._issue_ticket(slot)
-        self._session.add_tenant(self)
+        self._session.add_user(self)
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -51,32 +62,43 @@ class Ring(Releasable):
         """Waits for a slot that has been released and that no request uses any more.
 
         It is all zeros, with its full shapes. If views of its last turn are still about, they
-        keep that memory, and the slot gets other memory.
+        keep that memory, and the slot gets other memory. So does a slot whose memory has been
+        lost, or whose model is known to have changed.
         """
         deadline = deadline_after(timeout)
         self._check()
-        return self._hand_out(self._session.lane.take(self._free, deadline, FREE_SLOT), deadline)
+        ticket = self._session.connection.take(self._free, deadline, FREE_SLOT)
+        return self._hand_out(ticket, deadline)
 
     def release(self) -> None:
         """Gives the memory up. Slots that are out stay good until they are released."""
         self._released = True
         if not self._session.is_inherited():
             for slot in self._slots:
-                slot.holds = ()
+                slot.memory = None
             self._wake_waiters()
             self._session.tidy()
 
     def _notice_loss(self) -> None:
         for slot in self._slots:
-            if loss_among(slot.holds) is not None:
-                slot.holds = ()
+            if (memory := slot.memory) and loss_among(memory.holds) is not None:
+                slot.memory = None
+        self._follow_session()
         if self._session.end is not None:
             self._wake_waiters()
 
+    def _follow_session(self) -> None:
+        if self._session.is_superseded():
+            with contextlib.suppress(Error):  # The client has just been closed.
+                self._session = self._model.client.session()
+                self._session.add_user(self)
+
     def _wake_waiters(self) -> None:
-        self._free.put(Ticket(Slot(())))  # Each waiter wakes, fails, and puts it back for the next.
+        """Each waiter wakes, fails, and puts this ticket back for the next."""
+        self._free.put(Ticket(Slot(None)))
 
     def _check(self) -> None:
+        self._follow_session()
         self._session.check("ring")
         if self._released:
             raise failure(Reason.LEASE_UNKNOWN, "this ring has been released")
@@ -84,40 +106,60 @@ class Ring(Releasable):
     def _issue_ticket(self, slot: Slot) -> None:
         ticket = Ticket(slot)
         replace = functools.partial(_replace_ticket, weakref.ref(self), self._slots.index(slot))
-        lane = self._session.lane
-        slot.ticket = weakref.ref(ticket, lambda _: lane.soon(replace))
+        connection = self._session.connection
+        slot.ticket = weakref.ref(ticket, lambda _: connection.soon(replace))
         self._give_back(ticket)
 
     def _hand_out(self, ticket: Ticket, deadline: Deadline) -> ModelLease:
         try:
-            holds = self._begin_turn(ticket.slot, deadline)
-        except WouldBlockError:
-            raise  # It will be tried again with this ticket.
+            memory = self._begin_turn(ticket.slot, deadline)
         except BaseException:
             self._free.put(ticket, first=True)
             raise
-        return ModelLease(self._blueprint, holds, functools.partial(self._give_back, ticket))
+        return ModelLease(self._model, memory, functools.partial(self._give_back, ticket))
 
-    def _begin_turn(self, slot: Slot, deadline: Deadline) -> tuple[Hold, ...]:
-        own = slot.holds  # Read before the check, since another thread may release the ring.
+    def _begin_turn(self, slot: Slot, deadline: Deadline) -> PlannedMemory:
+        own = self._reusable_memory(slot)  # Before the check: another thread may release the ring.
         self._check()
-        is_viewed = any(user() is not None for user in slot.users)
-        if is_viewed or not own or loss_among(own) is not None:
-            own = slot.holds = self._blueprint.take_memory(Patience(deadline))
+        if own is None:
+            slot.memory = None
+            own = slot.memory = take_memory(self._model, self._options, WaitLimit(deadline))
         else:
-            for hold in own:
-                if hold.region.gpu is not None:
-                    about_to_block()
+            for hold in own.holds:
                 hold.region.reclaim()
                 hold.region.zero()
-        holds = tuple(Hold(hold.region, parent=hold) for hold in own)
+        holds = tuple(Hold(hold.region, parent=hold) for hold in own.holds)
         slot.users = [weakref.ref(hold) for hold in holds]
-        return holds
+        return PlannedMemory(own.session, own.plan, holds)
+
+    def _reusable_memory(self, slot: Slot) -> PlannedMemory | None:
+        memory = slot.memory
+        if memory is None or memory.plan.info.revision != self._model.memo.revision:
+            return None
+        if not self._model.client.is_in_session():  # The next daemon may not know this memory.
+            return None
+        is_viewed = any(user() is not None for user in slot.users)
+        return None if is_viewed or loss_among(memory.holds) is not None else memory
+
+    def _is_ready_at_once(self, slot: Slot) -> bool:
+        """Whether its next turn needs neither the daemon nor a GPU."""
+        memory = self._reusable_memory(slot)
+        return memory is not None and not any(hold.region.gpu for hold in memory.holds)
 
     def _give_back(self, ticket: Ticket) -> None:
-        if not self._session.is_inherited():
-            settled = self._session.pins.watch(ticket.slot.holds)
+        if self._session.is_inherited():
+            return
+        if (memory := ticket.slot.memory) is None:
+            self._free.put(ticket)
+        else:
+            settled = memory.session.pending.watch(memory.holds)
             settled.add_done_callback(lambda _: self._free.put(ticket))
+
+
+def _snapshot(options: LayoutOptions) -> LayoutOptions:
+    """The caller may go on to change its dicts."""
+    copies = {name: dict(value) for name, value in options.items() if isinstance(value, Mapping)}
+    return cast(LayoutOptions, {**options, **copies})
 
 
 def _replace_ticket(reference: weakref.ref[Ring], index: int) -> None:

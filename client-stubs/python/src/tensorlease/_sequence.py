@@ -9,17 +9,17 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tensorlease._catalog import ModelInfo
+from tensorlease._deadline import NEVER, Deadline, deadline_after
 from tensorlease._errors import Error, Reason, invalid
 from tensorlease._future import Future
+from tensorlease._model_handle import ModelHandle
 from tensorlease._model_lease import ModelLease
-from tensorlease._options import INFER_KEYS, InferOptions, check_keys, whole_number
+from tensorlease._options import InferOptions, whole_number
 from tensorlease._request import Request
+from tensorlease._request_builder import send_arrays
 from tensorlease._result import Result
 from tensorlease._steps import EARLIER_STEP, Steps
 from tensorlease._stream import Stream
-from tensorlease._target import Target
-from tensorlease._waiting import Deadline, about_to_block, deadline_after
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Sequence:
     run, those after it fail with SEQUENCE_STEP_MISSED, unless its caller was told first.
     """
 
-    def __init__(self, target: Target, id: int | str | None, shared: bool, start: bool) -> None:
+    def __init__(self, model: ModelHandle, id: int | str | None, shared: bool, start: bool) -> None:
         if shared and id is None:
             raise invalid("a shared sequence needs an id, by which other processes name it")
         if not start and not shared:
@@ -49,10 +49,10 @@ class Sequence:
             key = pb.Sequence(text_id=id, shared=shared)
         else:
             key = pb.Sequence(id=whole_number("a sequence's id", id, 1, bits=64), shared=shared)
-        self._target = target
-        self._steps = Steps(target.link, target.model.name, key, started=not start)
-        self._lane = self._steps.session.lane
-        when_dropped = weakref.finalize(self, self._lane.soon, self._steps.close)
+        self._model = model
+        self._steps = Steps(model, key, is_continued=not start)
+        self._connection = self._steps.session.connection
+        when_dropped = weakref.finalize(self, self._connection.soon, self._steps.close)
         when_dropped.atexit = False
 
     def infer(
@@ -65,7 +65,7 @@ class Sequence:
     ) -> Result:
         """Runs the next step, and with `end` the last."""
         deadline = deadline_after(timeout)
-        run = functools.partial(self._steps.run, end=end, deadline=deadline)
+        run = functools.partial(self._steps.run, end=end)
         try:
             with self._steps.calling():
                 return self._step(inputs, options, deadline, run)
@@ -84,9 +84,10 @@ class Sequence:
     ) -> concurrent.futures.Future[Result]:
         """As `infer`, but returns once the step is sent. Steps run in the order of these calls."""
         deadline = deadline_after(timeout)
+        submit = functools.partial(self._steps.submit, end=end, is_awaited=False)
         try:
             with self._steps.calling():
-                return self._submit(inputs, end, deadline, options, is_awaited=False)
+                return self._step(inputs, options, deadline, submit)
         except Error as error:
             if error.reason != Reason.SEQUENCE_STEP_MISSED:
                 raise
@@ -105,14 +106,14 @@ class Sequence:
     ) -> Stream:
         """Runs the next step of a model that is decoupled too."""
         deadline = deadline_after(timeout)
+        start = functools.partial(self._steps.stream, end=end)
         with self._steps.calling():
-            return self._stream(inputs, end, deadline, options)
+            return self._step(inputs, options, deadline, start, streamed=True)
 
     def end(self, timeout: float | None = None) -> None:
         """Ends the sequence, a shared one too, with a last step of zeros that the daemon sends."""
         deadline = deadline_after(timeout)
         if self._steps.is_open():
-            about_to_block()
             self._steps.end(deadline)
         self._steps.close()
 
@@ -123,7 +124,8 @@ class Sequence:
         """
         try:
             if self._should_wait_for_end():
-                self._lane.wait(self._steps.when_answered(or_held_up=True), None, EARLIER_STEP)
+                answered = self._steps.when_answered(or_held_up=True)
+                self._connection.wait(answered, NEVER, EARLIER_STEP)
             if self._should_wait_for_end():
                 self.end()
         finally:
@@ -140,58 +142,24 @@ class Sequence:
 
     def _should_wait_for_end(self) -> bool:
         steps = self._steps
-        return steps.needs_ending() and not (steps.is_held_up() or self._lane.is_own_thread())
-
-    def _submit(
-        self,
-        inputs: Step,
-        end: bool,
-        deadline: Deadline,
-        options: InferOptions,
-        *,
-        is_awaited: bool,
-    ) -> Future[Result]:
-        submit = functools.partial(
-            self._steps.submit, end=end, deadline=deadline, is_awaited=is_awaited
-        )
-        self._refresh_before_start(deadline)
-        return self._step(inputs, options, deadline, submit)
-
-    def _stream(
-        self, inputs: Mapping[str, Any], end: bool, deadline: Deadline, options: InferOptions
-    ) -> Stream:
-        start = functools.partial(self._steps.stream, end=end, deadline=deadline)
-        self._refresh_before_start(deadline)
-        return self._step(inputs, options, deadline, start, streamed=True)
-
-    def _refresh_before_start(self, deadline: Deadline) -> None:
-        """A step that is not waited for cannot be sent again without overtaking the next."""
-        if not self._steps.started:
-            self._target.describe(deadline)
+        return steps.needs_ending() and not (steps.is_held_up() or self._connection.is_own_thread())
 
     def _step(
         self,
         inputs: Step,
         options: InferOptions,
         deadline: Deadline,
-        send: Callable[[Request, bytes], T],
+        send: Callable[[Request, Deadline], T],
         *,
         streamed: bool = False,
     ) -> T:
         self._steps.check()
         if isinstance(inputs, ModelLease):
-            inputs._session.check("lease")
-            if (
-                inputs._session is not self._steps.session
-                or inputs._blueprint.model != self._target.model
-            ):
-                raise invalid("a step's lease must be of the sequence's client, model and version")
-            request = inputs._prepare(None, options, deadline)
-            return send(request, request.finish(options))
+            self._check_lease(inputs)
+            return send(inputs._prepare(None, options, deadline), deadline)
+        return send_arrays(self._model, inputs, options, deadline, send, streamed=streamed)
 
-        def attempt(info: ModelInfo) -> T:
-            request = self._target.stage(info, inputs, options, deadline, streamed=streamed)
-            return send(request, request.finish(options))
-
-        check_keys(options, INFER_KEYS)
-        return self._target.with_fresh_info(attempt, deadline)
+    def _check_lease(self, lease: ModelLease) -> None:
+        lease._session.check("lease")
+        if lease._session is not self._steps.session or lease._model.name != self._model.name:
+            raise invalid("a step's lease must be of the sequence's client, model and version")

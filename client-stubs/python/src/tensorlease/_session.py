@@ -13,13 +13,13 @@ from typing import Protocol, TypeVar
 
 from google.protobuf.message import Message
 
+from tensorlease._connection import Connection
+from tensorlease._deadline import NEVER, Deadline
 from tensorlease._errors import Reason, failure, from_wire
 from tensorlease._future import Future
-from tensorlease._lane import Lane
-from tensorlease._pins import SETTLING, Pins
-from tensorlease._pool import Pool, PoolLimits
+from tensorlease._lease_cache import CacheLimits, LeaseCache
+from tensorlease._pending import SETTLING, PendingRequest, PendingRequests
 from tensorlease._region import Hold
-from tensorlease._waiting import Deadline, may_wait_for_lease
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 M = TypeVar("M", bound=Message)
@@ -33,11 +33,16 @@ _NOT_ADOPTED = pb.Error(
 )
 
 
-class Tenant(Protocol):
+class LeaseUser(Protocol):
     """Something of the application's that keeps holds."""
 
     def _notice_loss(self) -> None:
         """Lets go of the memory that is lost, so that only views keep it mapped."""
+
+
+class OpenSequence(Protocol):
+    model: str
+    key: pb.Sequence
 
 
 def loss_among(holds: Holds) -> pb.Error | None:
@@ -47,15 +52,19 @@ def loss_among(holds: Holds) -> pb.Error | None:
 
 
 class Session:
-    def __init__(self, lane: Lane, opened: pb.SessionOpened, limits: PoolLimits) -> None:
-        self.lane = lane
+    def __init__(
+        self, connection: Connection, opened: pb.SessionOpened, limits: CacheLimits
+    ) -> None:
+        self.connection = connection
         self.id = opened.session_id
         self.token = opened.session
-        self.pins = Pins(lane, self.token)
-        self.pool = Pool(lane, self.token, limits, self.explain)
+        self.pending = PendingRequests(connection, self.token)
+        self.cache = LeaseCache(connection, self.token, limits, self.explain)
         self.end: pb.Error | None = None
         """Why its leases can be used no more, once that is so."""
-        self._tenants: weakref.WeakValueDictionary[int, Tenant] = weakref.WeakValueDictionary()
+        self._users: weakref.WeakValueDictionary[int, LeaseUser] = weakref.WeakValueDictionary()
+        self._sequences: weakref.WeakValueDictionary[int, OpenSequence]
+        self._sequences = weakref.WeakValueDictionary()
 
     def call(
         self,
@@ -66,7 +75,7 @@ class Session:
         *,
         in_order: bool = False,
     ) -> M:
-        exchange = self.lane.exchange_in_order if in_order else self.lane.exchange
+        exchange = self.connection.exchange_in_order if in_order else self.connection.exchange
         answer = exchange(method, request.SerializeToString(), deadline)
         if answer.HasField("error"):
             raise from_wire(self.explain(answer.error))
@@ -78,22 +87,28 @@ class Session:
             return self.end or error
         return error
 
+    def cancel(self, request: PendingRequest) -> None:
+        """Cancels a request on the shared socket. Its last frame says whether it has settled."""
+        if not self.is_inherited():
+            self.pending.give_up(request)
+            self.connection.cancel(request.call)
+
     def is_inherited(self) -> bool:
-        return self.lane.pid != os.getpid()
+        return self.connection.pid != os.getpid()
 
     def is_superseded(self) -> bool:
         """Whether the client has gone on with another session."""
-        return self.end is not None and self.lane.end is None and not self.is_inherited()
+        return self.end is not None and self.connection.end is None and not self.is_inherited()
 
     def check(self, what: str) -> None:
         """Raises unless `what`, a thing of this session, can still be used by this process."""
-        if self.lane.pid != os.getpid():
+        if self.connection.pid != os.getpid():
             raise failure(
                 Reason.SESSION_UNKNOWN,
-                f"this {what} belongs to process {self.lane.pid}, from which this one was forked. "
-                "Make a new one here.",
+                f"this {what} belongs to process {self.connection.pid}, from which this one was "
+                "forked. Make a new one here.",
             )
-        if (end := self.lane.end or self.end) is not None:
+        if (end := self.connection.end or self.end) is not None:
             raise from_wire(end)
 
     def check_holds(self, holds: Holds) -> tuple[Hold, ...]:
@@ -107,16 +122,22 @@ class Session:
         return holds
 
     def settle(
-        self, holds: Iterable[Hold], deadline: Deadline, *, abandoned_only: bool = False
+        self,
+        holds: Iterable[Hold],
+        deadline: Deadline,
+        *,
+        abandoned_only: bool = False,
+        may_wait: bool = True,
     ) -> None:
         """Waits until the requests that use these leases can touch them no more."""
         for hold in holds:
             if hold.region.pins:
-                self._wait(self.pins.watch([hold], abandoned_only=abandoned_only), deadline)
+                watch = self.pending.watch([hold], abandoned_only=abandoned_only)
+                self._wait(watch, deadline, may_wait)
             if hold.region.private is not None:
                 hold.region.share()
 
-    def make_writable(self, hold: Hold) -> bool:
+    def make_writable(self, hold: Hold, *, may_wait: bool) -> bool:
         """Readies a lease for the caller, without waiting for a request that was abandoned.
 
         It does wait for those that are still expected, whose outputs the views must show.
@@ -124,7 +145,7 @@ class Session:
         """
         region = hold.region
         if region.pins:
-            self._wait(self.pins.watch_callers(hold), None)
+            self._wait(self.pending.watch_callers(hold), NEVER, may_wait)
         if not region.pins:
             region.share()
         elif region.gpu is None:
@@ -135,41 +156,51 @@ class Session:
 
     def tidy(self) -> None:
         if not self.is_inherited():
-            self.pool.tidy()
+            self.cache.tidy()
 
-    def add_tenant(self, tenant: Tenant) -> None:
-        self._tenants[id(tenant)] = tenant
+    def add_user(self, user: LeaseUser) -> None:
+        self._users[id(user)] = user
+
+    def add_sequence(self, sequence: OpenSequence) -> None:
+        self._sequences[id(sequence)] = sequence
+
+    def holdings(self) -> pb.Holdings:
+        """What to keep on resuming. A reply, a Release or an end may have been lost."""
+        holdings = pb.Holdings(lease_ids=self.cache.list_for_resuming())
+        for reference in self._sequences.valuerefs():
+            if (sequence := reference()) is not None and not sequence.key.shared:
+                holdings.sequences.add(model=sequence.model, sequence=sequence.key)
+        return holdings
 
     def lose(self, lease_ids: Iterable[int], why: pb.Error) -> None:
-        self.pool.mark_lost(lease_ids, why)
-        for reference in self._tenants.valuerefs():
-            if (tenant := reference()) is not None:
-                tenant._notice_loss()
-        self.pool.tidy()
+        self.cache.mark_lost(lease_ids, why)
+        for reference in self._users.valuerefs():
+            if (user := reference()) is not None:
+                user._notice_loss()
+        self.cache.tidy()
 
     def interrupt(self) -> None:
         """The daemon has gone, and its GPU memory with it."""
-        self.lose(self.pool.gpu_ids(), _NOT_ADOPTED)
-        self.pins.tick()
+        self.lose(self.cache.gpu_ids(), _NOT_ADOPTED)
+        self.pending.tick()
 
     def resume(self, surviving: Collection[int]) -> None:
-        self.lose(self.pool.ids().difference(surviving), _NOT_ADOPTED)
-        self.pool.note_strays(surviving)
-        self.pins.tick()
+        self.lose(self.cache.ids().difference(surviving), _NOT_ADOPTED)
+        self.pending.tick()
 
     def finish(self, why: pb.Error, *, is_lost: bool) -> None:
         self.end = why
-        self.pins.close(why)
+        self.pending.close(why)
         # No host lease can be used any more, so only views may keep one mapped.
-        self.lose(self.pool.ids() - (set() if is_lost else self.pool.gpu_ids()), why)
-        self.pool.trim()
-        self.pool.disown()
+        self.lose(self.cache.ids() - (set() if is_lost else self.cache.gpu_ids()), why)
+        self.cache.trim()
+        self.cache.disown()
 
-    def _wait(self, watch: Future[None], deadline: Deadline) -> None:
+    def _wait(self, watch: Future[None], deadline: Deadline, may_wait: bool) -> None:
         try:
-            if not (watch.done() or may_wait_for_lease.get()):
+            if not (watch.done() or may_wait):
                 message = "an earlier request may still touch this lease. Await its settle() first."
                 raise failure(Reason.SLICE_BUSY, message)
-            self.lane.wait(watch, deadline, SETTLING)
+            self.connection.wait(watch, deadline, SETTLING)
         finally:
             watch.cancel()

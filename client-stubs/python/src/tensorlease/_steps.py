@@ -4,8 +4,8 @@ No step may run unless all before it did. A step that is sent while the one befo
 names it, so that the daemon can refuse. Once we know of one that did not run, we refuse ourselves,
 unless its caller was told before anyone took a later step, and so can try it again.
 
-A step goes on a line only when no other is in doubt. Others go on the shared connection, which
-keeps their order.
+A blocking step gets a socket of its own only when no other is in doubt. Others go on the shared
+socket, which keeps their order.
 """
 
 from __future__ import annotations
@@ -18,15 +18,15 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from tensorlease._deadline import NEVER, Deadline
 from tensorlease._errors import Error, Outcome, Reason, failure
 from tensorlease._future import Future
-from tensorlease._link import Link
 from tensorlease._locking import locked
-from tensorlease._pins import Pin
+from tensorlease._model_handle import ModelHandle
+from tensorlease._pending import PendingRequest
 from tensorlease._request import Request
 from tensorlease._result import Result
 from tensorlease._stream import Stream
-from tensorlease._waiting import Deadline, micros_left
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 T = TypeVar("T")
@@ -36,30 +36,31 @@ EARLIER_STEP = "an earlier step of the sequence"
 
 @dataclasses.dataclass(slots=True)
 class _Step:
-    pin: Pin
+    pending: PendingRequest
     end: bool
     caller: object = None
     """Whoever waits for it, if no one else was taking a step."""
-    start: bool = False
     previous: int = 0
 
 
 class Steps:
     """It is apart from `Sequence`, so as to outlive a dropped one."""
 
-    def __init__(self, link: Link, model: str, key: pb.Sequence, started: bool) -> None:
-        self.link = link
-        self.session = link.session()
-        self._model = model
-        self._key = key
+    def __init__(self, model: ModelHandle, key: pb.Sequence, *, is_continued: bool) -> None:
+        self.model = model.name.name
+        self.key = key
+        self.session = model.client.session()
+        self.session.add_sequence(self)
+        self._client = model.client
         self._lock = threading.RLock()
-        self.started = started
-        self._has_slot = started
-        self._has_last_step = self._is_closed = self._owes_end = self._is_ended = False
+        self._may_have_run = is_continued
+        self._is_closed = self._owes_end = self._is_ended = False
+        self._last_step = 0
+        """The number of the latest step that was sent as the end."""
         self._missed = ""
         """Why a step did not run, once later ones must fail."""
         self._unanswered: OrderedDict[int, _Step] = OrderedDict()
-        self._on_line: _Step | None = None
+        self._blocking: _Step | None = None
         self._in_doubt = 0
         """The number of the latest step, unless it is known to have run."""
         self._was_given_up = False
@@ -77,9 +78,8 @@ class Steps:
             self._lone_caller = caller if len(self._callers) == 1 else None
             yield
         except Exception as error:
-            is_open = not (self._has_last_step or self._is_closed)
             has_not_run = getattr(error, "outcome", Outcome.NOT_RUN) == Outcome.NOT_RUN
-            if is_open and has_not_run and self._lone_caller is not caller:
+            if has_not_run and self._lone_caller is not caller and not self._is_over():
                 self.miss(str(error))
             raise
         finally:
@@ -98,53 +98,53 @@ class Steps:
                 "an earlier step of this sequence did not run, so no later one can. Close it and "
                 f"begin another. The cause: {self._missed}",
             )
-        if self._has_last_step or self._is_closed:
+        if self._is_over():
             message = "this sequence has ended. Begin another with model.sequence()."
             raise failure(Reason.SEQUENCE_NOT_STARTED, message)
 
-    def run(self, request: Request, extra: bytes, end: bool, deadline: Deadline) -> Result:
-        step = _Step(request.new_pin(), end, self._lone_caller)
+    def run(self, request: Request, deadline: Deadline, *, end: bool) -> Result:
+        step = _Step(request.new_pending(), end, self._lone_caller)
         try:
-            if (fields := self._begin_on_line(step)) is not None:
-                result = request.run(extra + fields, deadline, step.pin)
+            if (fields := self._begin_blocking(step)) is not None:
+                result = request.with_fields(fields).run(deadline, step.pending)
                 self._finish(step, None)
                 return result
         except BaseException as error:
             self._finish(step, error)
             raise
-        future = self.submit(request, extra, end, deadline, is_awaited=True)
+        future = self.submit(request, deadline, end=end, is_awaited=True)
         try:
-            return self.session.lane.wait(future, None, "a step of a sequence")
+            return self.session.connection.wait(future, NEVER, "a step of a sequence")
         finally:
             future.cancel()
 
     def submit(
-        self, request: Request, extra: bytes, end: bool, deadline: Deadline, *, is_awaited: bool
+        self, request: Request, deadline: Deadline, *, end: bool, is_awaited: bool
     ) -> Future[Result]:
         def send(step: _Step, fields: bytes) -> Future[Result]:
             finish = functools.partial(self._finish, step)
-            return request.submit(extra + fields, deadline, pin=step.pin, on_end=finish)
+            return request.with_fields(fields).submit(deadline, step.pending, finish)
 
-        step = _Step(request.new_pin(), end, self._lone_caller if is_awaited else None)
+        step = _Step(request.new_pending(), end, self._lone_caller if is_awaited else None)
         return self._send_in_turn(step, send, deadline)
 
-    def stream(self, request: Request, extra: bytes, end: bool, deadline: Deadline) -> Stream:
+    def stream(self, request: Request, deadline: Deadline, *, end: bool) -> Stream:
         def send(step: _Step, fields: bytes) -> Stream:
             finish = functools.partial(self._finish, step)
-            return Stream(request, extra + fields, deadline, pin=step.pin, on_end=finish)
+            return Stream(request.with_fields(fields), deadline, step.pending, finish)
 
-        return self._send_in_turn(_Step(request.new_pin(), end), send, deadline)
+        return self._send_in_turn(_Step(request.new_pending(), end), send, deadline)
 
     def is_open(self) -> bool:
-        return self.started and not (self._has_last_step or self._is_closed)
+        return self._has_begun() and not self._is_over()
 
     def needs_ending(self) -> bool:
-        return self.is_open() and self._is_usable() and not self._key.shared
+        return self.is_open() and self._is_usable() and not self.key.shared
 
     def is_held_up(self) -> bool:
         """Whether an end would wait behind a step that no one waits for any more."""
         steps = list(self._unanswered.values())
-        return self._was_given_up or not all(step.pin.awaited for step in steps)
+        return self._was_given_up or not all(step.pending.awaited for step in steps)
 
     def when_answered(self, *, or_held_up: bool) -> Future[None]:
         """A future for the answers to the steps that someone waits for."""
@@ -160,7 +160,7 @@ class Steps:
             self.close(even_if_shared=True)
             raise
         try:
-            if self.started:
+            if self._has_begun():
                 request = self._end_request(deadline)
                 self.session.call(
                     "EndSequence", request, pb.EndSequenceResponse, deadline, in_order=in_order
@@ -172,28 +172,37 @@ class Steps:
     def close(self, *, even_if_shared: bool = False) -> None:
         """Has the sequence ended in the background, after its steps."""
         self._is_closed = True
-        if self._is_usable() and (even_if_shared or not self._key.shared):
+        if self._is_usable() and (even_if_shared or not self.key.shared):
             self._owes_end = True
             self._end_if_due()
 
+    def _has_begun(self) -> bool:
+        return bool(self._unanswered) or self._may_have_run
+
+    def _is_over(self) -> bool:
+        return self._last_step in self._unanswered or self._is_ended or self._is_closed
+
     def _check_session(self) -> None:
         if self.session.is_superseded():
-            if self.started and not self._key.shared:
+            if self._has_begun() and not self.key.shared:
                 message = "the daemon was stopped and started, which ended this sequence"
                 raise failure(Reason.SEQUENCE_LOST, f"{message}. Begin another.")
-            self.session, self._in_doubt = self.link.session(), 0
+            self.session, self._in_doubt = self._client.session(), 0
+            self.session.add_sequence(self)
         self.session.check("sequence")
 
     def _is_usable(self) -> bool:
         session = self.session
-        return session.end is None and session.lane.end is None and not session.is_inherited()
+        return session.end is None and session.connection.end is None and not session.is_inherited()
 
     def _has_awaited(self) -> bool:
-        return any(step.pin.awaited or step is self._on_line for step in self._unanswered.values())
+        return any(
+            step.pending.awaited or step is self._blocking for step in self._unanswered.values()
+        )
 
     def _wait(self, watch: Future[None], deadline: Deadline) -> None:
         try:
-            self.session.lane.wait(watch, deadline, EARLIER_STEP)
+            self.session.connection.wait(watch, deadline, EARLIER_STEP)
         finally:
             watch.cancel()
 
@@ -211,24 +220,25 @@ class Steps:
                 self._watchers.pop(future, None)
 
     @locked
-    def _begin_on_line(self, step: _Step) -> bytes | None:
+    def _begin_blocking(self, step: _Step) -> bytes | None:
         # A start must not overtake the end of an earlier sequence that had its id.
-        may_overtake = not (self.started or self._key.handle or self.session.lane.is_own_thread())
+        is_named_start = not (self.key.handle or self._has_begun())
+        may_overtake = is_named_start and not self.session.connection.is_own_thread()
         if self._unanswered or self._in_doubt or may_overtake:
             return None
-        self._on_line = step
+        self._blocking = step
         return self._begin(step)
 
     def _send_in_turn(
         self, step: _Step, send: Callable[[_Step, bytes], T], deadline: Deadline
     ) -> T:
-        while (sent := self._send_unless_on_line(step, send)) is None:
-            self._wait(self._watch(lambda: self._on_line is None), deadline)
+        while (sent := self._send_unless_blocked(step, send)) is None:
+            self._wait(self._watch(lambda: self._blocking is None), deadline)
         return sent
 
     @locked
-    def _send_unless_on_line(self, step: _Step, send: Callable[[_Step, bytes], T]) -> T | None:
-        if self._on_line is not None:
+    def _send_unless_blocked(self, step: _Step, send: Callable[[_Step, bytes], T]) -> T | None:
+        if self._blocking is not None:
             return None
         try:
             sent = send(step, self._begin(step))
@@ -236,42 +246,45 @@ class Steps:
             step.caller = self._lone_caller
             self._finish(step, error)
             raise
-        self._hurry_oldest()
+        self._prioritize_oldest()
         return sent
 
     def _begin(self, step: _Step) -> bytes:
         self.check()
-        step.start, step.previous, step.pin.is_step = not self.started, self._in_doubt, True
-        self._unanswered[step.pin.number] = step
-        self.started, self._has_last_step, self._in_doubt = True, step.end, step.pin.number
+        # An id that the caller chose may be open already, which only a plain start would notice.
         fields = pb.InferRequest(
-            sequence=self._key,
-            sequence_start=step.start,
+            sequence=self.key,
+            sequence_start_if_closed=bool(self.key.handle),
+            sequence_start=not (self.key.handle or self._has_begun()),
             sequence_end=step.end,
-            previous_step=step.previous,
+            previous_step=self._in_doubt,
         )
+        step.previous, step.pending.is_step = self._in_doubt, True
+        self._unanswered[step.pending.number] = step
+        self._in_doubt = step.pending.number
+        self._last_step = step.pending.number if step.end else 0
         return fields.SerializeToString()
 
     @locked
     def _finish(self, step: _Step, error: BaseException | None) -> None:
         """Interrupted, it can be run again."""
-        if step.pin.number in self._unanswered:
+        if step.pending.number in self._unanswered:
             if error is None or isinstance(error, Error):
                 self._note(step, error)
             else:
                 self._note_unknown(step, was_given_up=True)
-            del self._unanswered[step.pin.number]
-        if self._on_line is step:
-            self._on_line = None
-        self._hurry_oldest()
+            del self._unanswered[step.pending.number]
+        if self._blocking is step:
+            self._blocking = None
+        self._prioritize_oldest()
         self._end_if_due()
         self._notify()
 
     def _note(self, step: _Step, error: Error | None) -> None:
         if error is None or error.outcome == Outcome.RAN:
-            self._has_slot, self._was_given_up = True, False
+            self._may_have_run, self._was_given_up = True, False
             self._is_ended |= step.end
-            if self._in_doubt == step.pin.number:
+            if self._in_doubt == step.pending.number:
                 self._in_doubt = 0
             return
         was_given_up = error.reason in (Reason.TIMEOUT, Reason.CANCELLED)
@@ -279,8 +292,6 @@ class Steps:
             self._note_unknown(step, was_given_up=was_given_up)
             return
         self._was_given_up |= was_given_up
-        self.started &= not step.start
-        self._has_last_step &= not step.end
         is_told = step.caller is not None and step.caller is self._lone_caller
         if is_told and error.reason not in (Reason.SEQUENCE_STEP_MISSED, Reason.CANCELLED):
             self._in_doubt = step.previous
@@ -290,28 +301,29 @@ class Steps:
                 self.close()
 
     def _note_unknown(self, step: _Step, *, was_given_up: bool) -> None:
+        self._may_have_run = True
         self._was_given_up |= was_given_up
         if step.end:
             self.close()
 
-    def _hurry_oldest(self) -> None:
+    def _prioritize_oldest(self) -> None:
         """The calls that fill the connection may be waiting for this sequence's slot."""
-        if self._has_slot and self._unanswered:
-            self.session.lane.hurry(next(iter(self._unanswered.values())).pin.call)
+        if self._may_have_run and self._unanswered:
+            self.session.connection.prioritize(next(iter(self._unanswered.values())).pending.call)
 
     @locked
     def _end_if_due(self) -> None:
         if self._owes_end and not self._is_ended and not self._has_awaited():
-            if self.started and self._is_usable():
+            if self._has_begun() and self._is_usable():
                 with contextlib.suppress(Error):  # Closing the client ends the sequence too.
-                    request = self._end_request(None).SerializeToString()
-                    self.session.lane.tell("EndSequence", request)
+                    request = self._end_request(NEVER).SerializeToString()
+                    self.session.connection.give_back("EndSequence", request)
             self._is_ended = True
 
     def _end_request(self, deadline: Deadline) -> pb.EndSequenceRequest:
         return pb.EndSequenceRequest(
             session=self.session.token,
-            model=self._model,
-            sequence=self._key,
-            timeout_us=micros_left(deadline),
+            model=self.model,
+            sequence=self.key,
+            timeout_us=deadline.micros_left(),
         )

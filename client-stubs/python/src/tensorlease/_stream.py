@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from tensorlease._deadline import NEVER, Deadline
 from tensorlease._errors import Error
-from tensorlease._pins import Pin
-from tensorlease._request import Flight, Request
+from tensorlease._inbox import Inbox
+from tensorlease._pending import PendingRequest
+from tensorlease._request import OnEnd, Request
 from tensorlease._result import Decoder, Result
-from tensorlease._waiting import Deadline, Inbox
 from tensorlease.v1.lane_pb2 import Frame
 
 if TYPE_CHECKING:
@@ -31,28 +32,26 @@ class Stream(Iterator[Result]):
     def __init__(
         self,
         request: Request,
-        extra: bytes,
         deadline: Deadline,
-        *,
-        pin: Pin | None = None,
-        on_end: Callable[[Error | None], None] = lambda _: None,
+        pending: PendingRequest | None = None,
+        on_end: OnEnd = lambda _: None,
     ) -> None:
         self._session = request.session
-        self._decoder = Decoder(self._session.pool, (), ())
+        self._decoder = Decoder(self._session.cache)
         self._events: Inbox[Event] = Inbox()
         self._unacknowledged = 0
         self._is_over = self._is_closed = False
-        pin = pin or request.new_pin()
-        self._flight = Flight(self._session, pin)
-        self._when_dropped = weakref.finalize(self, self._session.lane.soon, self._flight.cancel)
+        self._pending = pending = pending or request.new_pending()
+        cancel = functools.partial(self._session.cancel, pending)
+        self._when_dropped = weakref.finalize(self, self._session.connection.soon, cancel)
         self._when_dropped.atexit = False
-        receive = functools.partial(_receive, request, self._events, on_end, pin)
-        request.start(pin, extra, deadline, receive, _WINDOW)
+        receive = functools.partial(_receive, request, self._events, on_end, pending)
+        request.start(pending, deadline, receive, _WINDOW)
 
     def __next__(self) -> Result:
         try:
             if self._may_have_more():
-                event = self._session.lane.take(self._events, None, NEXT_RESPONSE)
+                event = self._session.connection.take(self._events, NEVER, NEXT_RESPONSE)
                 if (result := self._accept(event)) is not None:
                     return result
             raise StopIteration
@@ -63,7 +62,7 @@ class Stream(Iterator[Result]):
         """Stops the model, and drops the responses that were not read."""
         self._is_over = self._is_closed = True
         if self._when_dropped.detach() and not self._session.is_inherited():
-            self._flight.cancel()
+            self._session.cancel(self._pending)
             self._events.put(None)
 
     def __enter__(self) -> Self:
@@ -75,7 +74,7 @@ class Stream(Iterator[Result]):
     def _close_soon(self) -> None:
         """As `close`, but takes no lock."""
         self._is_over = self._is_closed = True
-        self._session.lane.soon(self.close)
+        self._session.connection.soon(self.close)
 
     def _may_have_more(self) -> bool:
         if self._session.is_inherited():
@@ -92,7 +91,8 @@ class Stream(Iterator[Result]):
             return None
         self._unacknowledged += 1
         if self._unacknowledged >= _WINDOW // 2:
-            self._session.lane.steer(Frame(call=self._flight.pin.call, credit=self._unacknowledged))
+            credit = Frame(call=self._pending.call, credit=self._unacknowledged)
+            self._session.connection.send_control(credit)
             self._unacknowledged = 0
         return self._decoder.decode_streamed(event)
 
@@ -100,18 +100,18 @@ class Stream(Iterator[Result]):
 def _receive(
     request: Request,
     events: Inbox[Event],
-    on_end: Callable[[Error | None], None],
-    pin: Pin,
+    on_end: OnEnd,
+    pending: PendingRequest,
     frame: Frame,
 ) -> None:
     """Not a method, so that the open call does not keep a dropped stream alive."""
     if frame.HasField("reply"):
         events.put(frame.reply)
     elif frame.HasField("error"):
-        error = request.failed(pin, frame.error)
+        error = request.failed(pending, frame.error)
         on_end(error)
         events.put(error)
     else:
-        request.session.pins.remove(pin)
+        request.session.pending.remove(pending)
         on_end(None)
         events.put(None)

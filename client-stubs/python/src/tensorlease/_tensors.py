@@ -1,20 +1,29 @@
-"""A caller's inputs, checked against the model, and the pieces of a request that name them."""
+"""A caller's inputs, converted to the model's types, and the pieces of a request that name tensors.
+
+A loop names the same tensors in the same places again and again, so the pieces are cached.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from tensorlease._catalog import ModelInfo, ModelName, Plan, Room, TensorSpec, unknown_tensor
 from tensorlease._convert import as_numbers, as_strings
 from tensorlease._datatypes import BYTE, STRINGS, WIRE_TYPES, Array, Shape, encode_strings
 from tensorlease._device_array import DeviceArray, copy_to_host, from_gpu
 from tensorlease._errors import invalid, mismatch
-from tensorlease._pool import Pool
+from tensorlease._lease_cache import LeaseCache
+from tensorlease._model_info import ModelInfo, TensorSpec, unknown_tensor
 from tensorlease._region import Hold
 from tensorlease.v1 import tensorlease_pb2 as pb
+
+Slice = tuple[int, int, int]
+"""A lease's id, an offset and a byte size."""
+
+_MOST_PIECES = 1024
 
 
 class Input:
@@ -42,26 +51,24 @@ class Input:
             self.byte_size = self.data.nbytes // self.data.dtype.itemsize * spec.dtype.itemsize
         if not self.shape:
             self.shape = (1,) * len(spec.shape)  # Triton has no tensors without dimensions.
-        if self.shape != spec.shape:
-            check_shape(spec, self.shape)
 
     def encode_inline(self) -> bytes:
-        return encode_input(self.spec, self.shape, np.asarray(self.data, self.dtype).tobytes())
+        head = _inline_head(self.spec.name, self.spec.datatype, self.shape, self.byte_size)
+        return head + np.asarray(self.data, self.dtype).tobytes()
 
     def detach(self) -> None:
         """Reads the value now, since it is about to be overwritten."""
         self.data = copy_to_host(self.data)
 
-    def borrow(self, pool: Pool) -> tuple[Hold, bytes] | None:
+    def borrow(self, cache: LeaseCache) -> tuple[Hold, bytes] | None:
         """Names the value where it lies, if that is in one of the session's leases."""
-        usable = self.byte_size and self.data.dtype == self.dtype
-        if not usable or (found := pool.locate(self.data)) is None:
+        if (found := cache.locate(self.data)) is None:
             return None
         hold, offset = found
-        if hold.region.private is not None:
+        if not self.byte_size or self.data.dtype != self.dtype or hold.region.private is not None:
             return None
-        room = pb.Slice(lease_id=hold.region.id, offset=offset, byte_size=self.byte_size)
-        return hold, encode_input(self.spec, self.shape, room)
+        room = hold.region.id, offset, self.byte_size
+        return hold, encode_input(self.spec.name, self.spec.datatype, self.shape, room)
 
 
 def input_spec(info: ModelInfo, name: str) -> TensorSpec:
@@ -81,43 +88,36 @@ def check_shape(spec: TensorSpec, shape: Shape) -> None:
 
 
 def check_is_mapping(inputs: object) -> None:
-    if not isinstance(inputs, dict | Mapping):
+    if not isinstance(inputs, (dict, Mapping)):
         raise invalid(f"inputs must be a dict of arrays by name, not {type(inputs).__name__}")
 
 
-def slice_of(room: Room, holds: Sequence[Hold]) -> pb.Slice:
-    lease_id = holds[room.part].region.id
-    return pb.Slice(lease_id=lease_id, offset=room.offset, byte_size=room.byte_size)
+@functools.lru_cache(_MOST_PIECES)
+def encode_input(name: str, datatype: str, shape: Shape, room: Slice) -> bytes:
+    tensor = pb.Tensor(name=name, datatype=WIRE_TYPES[datatype], shape=shape, slice=_slice(room))
+    return pb.InferRequest(inputs=[tensor]).SerializeToString()
 
 
-def encode_input(spec: TensorSpec, shape: Shape, content: pb.Slice | bytes) -> bytes:
+@functools.lru_cache(_MOST_PIECES)
+def encode_output(name: str, room: Slice | None, classes: int) -> bytes:
+    output = pb.RequestedOutput(
+        name=name, slice=_slice(room) if room else None, classification=classes
+    )
+    return pb.InferRequest(outputs=[output]).SerializeToString()
+
+
+@functools.lru_cache(_MOST_PIECES)
+def encode_output_room(room: Slice) -> bytes:
+    return pb.InferRequest(output_room=_slice(room)).SerializeToString()
+
+
+@functools.lru_cache(_MOST_PIECES)
+def _inline_head(name: str, datatype: str, shape: Shape, byte_size: int) -> bytes:
+    """All of an inline input but its bytes, which are the last field of its message."""
     request = pb.InferRequest()
-    tensor = request.inputs.add(name=spec.name, datatype=WIRE_TYPES[spec.datatype], shape=shape)
-    if isinstance(content, bytes):
-        tensor.data = content
-    else:
-        tensor.slice.CopyFrom(content)
-    return request.SerializeToString()
+    request.inputs.add(name=name, datatype=WIRE_TYPES[datatype], shape=shape, data=bytes(byte_size))
+    return request.SerializeToString()[: -byte_size or None]
 
 
-def encode_outputs(
-    plan: Plan,
-    holds: Sequence[Hold],
-    classification: Mapping[str, int],
-    out: Mapping[str, pb.Slice],
-) -> bytes:
-    """Asks for a plan's outputs. With no holds, those that are not in `out` come inline."""
-    request = pb.InferRequest()
-    for name in plan.output_names:
-        room = plan.outputs.get(name) if holds else None
-        request.outputs.add(
-            name=name,
-            slice=slice_of(room, holds) if room else out.get(name),
-            classification=classification.get(name, 0),
-        )
-    return request.SerializeToString()
-
-
-def encode_model(model: ModelName, info: ModelInfo) -> bytes:
-    request = pb.InferRequest(model=model.name, version=model.version, model_revision=info.revision)
-    return request.SerializeToString()
+def _slice(room: Slice) -> pb.Slice:
+    return pb.Slice(lease_id=room[0], offset=room[1], byte_size=room[2])

@@ -1,4 +1,4 @@
-"""The client's one thread: how it is woken and given errands, and how others wait for it.
+"""The client's one thread: how it is woken and given work, and how others wait for it.
 
 `socket`, `select` and `threading` are used by attribute, so that gevent may patch them late.
 """
@@ -17,9 +17,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
+from tensorlease._deadline import Deadline
 from tensorlease._errors import invalid
 from tensorlease._future import Future
-from tensorlease._waiting import Deadline, Inbox, about_to_block, seconds_left, timed_out
+from tensorlease._inbox import Inbox
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ _log = logging.getLogger("tensorlease")
 
 
 def guarded(function: Callable[..., object], *arguments: object) -> None:
-    """One failing chore must not stop the thread that all calls depend on."""
+    """One failing task must not stop the thread that all calls depend on."""
     try:
         function(*arguments)
     except Exception:
@@ -42,27 +43,26 @@ class Worker(abc.ABC):
         self.pid = os.getpid()
         self.end: pb.Error | None = None
         """Why no more calls can be made, once that is so."""
-        self._bell, self._bell_push = socket.socketpair()
-        self._bell_push.setblocking(False)
-        self._errands: deque[Callable[[], object]] = deque()
+        self._wakeup, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self._tasks: deque[Callable[[], object]] = deque()
         self._at_next_tick: list[Callable[[], object]] = []
         self._next_tick = time.monotonic() + TICK_SECONDS
         self._thread_id = 0
 
-    def soon(self, errand: Callable[[], object]) -> None:
+    def soon(self, task: Callable[[], object]) -> None:
         """Has the thread run something. It takes no lock, so finalizers may call it."""
         if self._is_running():
-            self._errands.append(errand)
-            self._ring()
+            self._tasks.append(task)
+            self._wake()
 
     def wait(self, future: Future[T], deadline: Deadline, awaited: str) -> T:
         """Waits for something that the thread brings about."""
         if not future.done():
-            about_to_block()
             if self.is_own_thread():
                 raise invalid(f"a future's callback cannot wait for {awaited}: use another thread")
-            if not future.wait(seconds_left(deadline)):
-                raise timed_out(awaited)
+            if not future.wait(deadline.seconds_left()):
+                raise deadline.missed(awaited)
         return future.result()
 
     def take(self, inbox: Inbox[T], deadline: Deadline, awaited: str) -> T:
@@ -90,9 +90,9 @@ class Worker(abc.ABC):
     def _start_thread(self) -> None:
         threading.Thread(target=self._run, name="tensorlease", daemon=True).start()
 
-    def _ring(self) -> None:
+    def _wake(self) -> None:
         with contextlib.suppress(OSError):
-            self._bell_push.send(b"\0", socket.MSG_NOSIGNAL)
+            self._waker.send(b"\0", socket.MSG_NOSIGNAL)
 
     def _is_running(self) -> bool:
         return self.end is None and self.pid == os.getpid()
@@ -111,27 +111,27 @@ class Worker(abc.ABC):
                 time.sleep(3600)
 
     def _sleep(self, until: float, watched: socket.socket | None = None, events: int = 0) -> bool:
-        """Sleeps until then, a tick, the bell or the socket. Says whether the socket is ready."""
+        """Sleeps until then, a tick, a wake-up or the socket. Says whether the socket is ready."""
         poller = select.poll()
-        poller.register(self._bell, select.POLLIN)
+        poller.register(self._wakeup, select.POLLIN)
         if watched is not None:
             poller.register(watched, events)
         ready = dict(poller.poll(max(min(until, self._next_tick) - time.monotonic(), 0) * 1000))
         if self.pid != os.getpid():
             return False
-        if self._bell.fileno() in ready:
-            self._bell.recv(4096)
+        if self._wakeup.fileno() in ready:
+            self._wakeup.recv(4096)
         return watched is not None and watched.fileno() in ready
 
-    def _run_errands(self) -> None:
+    def _run_tasks(self) -> None:
         if time.monotonic() >= self._next_tick:
-            self._errands.extend([*self._at_next_tick, self._tick])
+            self._tasks.extend([*self._at_next_tick, self._tick])
             self._at_next_tick.clear()
             self._next_tick = time.monotonic() + TICK_SECONDS
-        while self._errands and self._is_running():
-            guarded(self._errands.popleft())
+        while self._tasks and self._is_running():
+            guarded(self._tasks.popleft())
 
-    def _close_bell(self) -> None:
-        self._errands.clear()
-        self._bell.close()
-        self._bell_push.close()
+    def _close_wakeup(self) -> None:
+        self._tasks.clear()
+        self._wakeup.close()
+        self._waker.close()

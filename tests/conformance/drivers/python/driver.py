@@ -12,6 +12,7 @@ import tensorlease
 from tensorlease._datatypes import WIRE_TYPES, dtype_of
 
 DATATYPES = {dtype_of(name): name for name in WIRE_TYPES}
+LAYOUT = ("shapes", "byte_sizes", "memory", "split")
 
 objects = {}
 cancellations = {}
@@ -45,6 +46,15 @@ def write_result(result):
     }
 
 
+def write_error(error):
+    if isinstance(error, tensorlease.Error):
+        details = {name: getattr(error, name) for name in ("reason", "outcome", "retryable")}
+        return {"error": details | {"message": str(error)}}
+    if isinstance(error, concurrent.futures.CancelledError):
+        return {"error": {"reason": "CANCELLED"}}
+    return {"error": {"reason": "OTHER", "message": repr(error)}}
+
+
 def write_specs(specs):
     return [{"name": s.name, "datatype": s.datatype, "shape": s.shape} for s in specs.values()]
 
@@ -65,13 +75,8 @@ class Command:
             reply = getattr(self, self.fields["op"])() or {}
             if "as" in self.fields:
                 objects[self.fields["as"]], reply = reply["keep"], {}
-        except tensorlease.Error as error:
-            details = {name: getattr(error, name) for name in ("reason", "outcome", "retryable")}
-            reply = {"error": details | {"message": str(error)}}
-        except concurrent.futures.CancelledError:
-            reply = {"error": {"reason": "CANCELLED"}}
         except Exception as error:
-            reply = {"error": {"reason": "OTHER", "message": repr(error)}}
+            reply = write_error(error)
         with printing:
             print(json.dumps(reply | {"id": self.fields["id"]}), flush=True)
 
@@ -101,6 +106,15 @@ class Command:
         finally:
             del cancellations[self.fields["id"]]  # It would keep the result's memory.
 
+    def submit_many(self, **options):
+        inputs, options = self.inputs, options | self.options
+        futures = [self.on.submit(inputs, **options) for _ in range(self.fields["times"])]
+        results = [
+            write_error(each.exception()) if each.exception() else write_result(each.result())
+            for each in futures
+        ]
+        return {"results": results}
+
     def connect(self):
         wait = seconds(self.fields.get("wait_ms"))
         return {"keep": tensorlease.connect(**self.pick("socket", "name"), wait=wait)}
@@ -114,13 +128,15 @@ class Command:
         return facts | {"inputs": write_specs(info.inputs), "outputs": write_specs(info.outputs)}
 
     def infer(self):
+        if "times" in self.fields:
+            return self.submit_many()
         return self.outcome_of(self.on.submit(self.inputs, **self.options))
 
     def lease(self):
-        return {"keep": self.on.lease(**self.pick("shapes", "byte_sizes", "memory"))}
+        return {"keep": self.on.lease(**self.pick(*LAYOUT))}
 
     def pool(self):
-        return {"keep": self.on.ring(**self.pick("size", "shapes", "byte_sizes", "memory"))}
+        return {"keep": self.on.ring(**self.pick("size", *LAYOUT))}
 
     def acquire(self):
         return {"keep": self.on.acquire(seconds(self.fields.get("timeout_ms")))}
@@ -146,6 +162,8 @@ class Command:
         return {"keep": self.on.sequence(self.fields.get("sequence_id"))}
 
     def step(self):
+        if "times" in self.fields:
+            return self.submit_many(**self.pick("end"))
         return write_result(self.on.infer(self.inputs, **self.pick("end"), **self.options))
 
     def stream(self):

@@ -1,8 +1,8 @@
-"""Runs the blocking client from an event loop.
+"""Waiting on an event loop: for futures, and for blocking code on a thread.
 
-A warm request needs no call before it is sent, so it is tried on the loop. Only one that would
-block, for a first layout or a new lease, is made again on a thread. Replies are always awaited as
-futures, so no thread waits for a model.
+A request is always sent from the loop, and its reply is awaited as a future. A thread only does
+what comes before and may wait, such as leasing. So no thread waits for a model, and a task that is
+cancelled sends nothing afterwards.
 
 The threads are our own. The loop's executor may have just one, which the application is using.
 """
@@ -15,24 +15,16 @@ import contextlib
 import contextvars
 import functools
 import os
-import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, Generic, Protocol, TypeVar
 
+from tensorlease._deadline import NEVER, Deadline
 from tensorlease._future import Future
-from tensorlease._waiting import (
-    Deadline,
-    Inbox,
-    WouldBlockError,
-    given_up,
-    may_block,
-    seconds_left,
-    timed_out,
-)
+from tensorlease._inbox import Inbox
 
 T = TypeVar("T")
 
-_THREADS_FOR_REQUESTS = 32
+_SHARED_THREADS = 32
 _NO_LIMIT = 1 << 20
 
 
@@ -49,53 +41,37 @@ def _threads(_pid: int, count: int) -> concurrent.futures.ThreadPoolExecutor:
 
 
 async def on_thread(function: Callable[[], T], undo: Callable[[T], object] = lambda _: None) -> T:
-    """Calls a function that may wait for another task, and so must not queue for a thread."""
-    return await _run(_NO_LIMIT, function, None, undo)
+    """Calls a function that may wait for another task, and so must not queue for a thread.
 
-
-async def call(
-    function: Callable[[], T],
-    deadline: Deadline,
-    undo: Callable[[T], object] = lambda _: None,
-    *,
-    may_queue: bool = True,
-) -> T:
-    """Calls a function that may block. If we are cancelled meanwhile, `undo` gets its result."""
-    token = may_block.set(False)
-    try:
-        return function()
-    except WouldBlockError:
-        pass
-    finally:
-        may_block.reset(token)
-    return await _run(_THREADS_FOR_REQUESTS if may_queue else _NO_LIMIT, function, deadline, undo)
-
-
-async def _run(
-    threads: int, function: Callable[[], T], deadline: Deadline, undo: Callable[[T], object]
-) -> T:
-    """The function keeps the deadline itself, once it has a thread."""
-    cancelled = threading.Event()
-
-    def work() -> T:
-        given_up.set(cancelled)
-        return function()
+    If we are cancelled meanwhile, `undo` gets its result.
+    """
 
     def clean_up(done: concurrent.futures.Future[T]) -> None:
-        if not done.cancelled() and done.exception() is None:
+        if done.exception() is None:
             undo(done.result())
 
-    running = _threads(os.getpid(), threads).submit(contextvars.copy_context().run, work)
+    running = _start(_NO_LIMIT, function)
     try:
-        if not await _finishes(running, None if threads == _NO_LIMIT else deadline):
-            if running.cancel():
-                raise timed_out("this client's earlier calls")
-            await _finishes(running, None)
+        await _finishes(running, NEVER)
     except asyncio.CancelledError:
-        cancelled.set()
         running.add_done_callback(clean_up)
         raise
     return running.result()
+
+
+async def on_shared_thread(function: Callable[[], T], deadline: Deadline) -> T:
+    """For what any number of tasks may need at once. The function keeps the deadline too."""
+    running = _start(_SHARED_THREADS, function)
+    try:
+        if not await _finishes(running, deadline) and running.cancel():
+            raise deadline.missed("this client's earlier calls")
+        return await wait(running)
+    finally:
+        running.cancel()
+
+
+def _start(threads: int, function: Callable[[], T]) -> concurrent.futures.Future[T]:
+    return _threads(os.getpid(), threads).submit(contextvars.copy_context().run, function)
 
 
 async def _finishes(future: concurrent.futures.Future[Any], deadline: Deadline) -> bool:
@@ -113,7 +89,7 @@ async def _finishes(future: concurrent.futures.Future[Any], deadline: Deadline) 
                 loop.call_soon_threadsafe(wake)
 
         future.add_done_callback(on_done)
-        left = seconds_left(deadline)
+        left = deadline.seconds_left()
         timer = None if left is None else loop.call_later(left, wake)
         try:
             await woken
@@ -123,22 +99,13 @@ async def _finishes(future: concurrent.futures.Future[Any], deadline: Deadline) 
     return future.done()
 
 
-async def send(submit: Callable[[], concurrent.futures.Future[T]], deadline: Deadline) -> T:
-    """Sends a request and awaits its result."""
-    return await wait(await call(submit, deadline, cancel))
-
-
-def cancel(future: concurrent.futures.Future[Any]) -> None:
-    future.cancel()
-
-
 async def wait(
-    future: concurrent.futures.Future[T], deadline: Deadline = None, awaited: str = ""
+    future: concurrent.futures.Future[T], deadline: Deadline = NEVER, awaited: str = ""
 ) -> T:
     """Awaits a future, which is cancelled if we stop waiting."""
     try:
         if not await _finishes(future, deadline):
-            raise timed_out(awaited)
+            raise deadline.missed(awaited)
         return future.result()
     finally:
         future.cancel()

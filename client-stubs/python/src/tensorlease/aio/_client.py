@@ -14,9 +14,9 @@ from tensorlease._client import (
     DEFAULT_RECONNECT_WAIT,
     TraceValue,
 )
-from tensorlease._options import Memory
+from tensorlease._options import Memory, placement_of, wait_limit_of, whole_number
 from tensorlease.aio import _bridge
-from tensorlease.aio._leases import Lease, take_memory
+from tensorlease.aio._leases import Lease, lease_on_thread
 from tensorlease.aio._model import Model
 from tensorlease.v1 import tensorlease_pb2 as pb
 
@@ -80,10 +80,12 @@ class Client:
         wait: float | None = None,
         timeout: float | None = None,
     ) -> _bridge.Opening[Lease]:
-        lease = functools.partial(self._blocking.lease, memory=memory, device=device, wait=wait)
-
         async def leasing() -> Lease:
-            return Lease(await take_memory(functools.partial(lease, byte_size), timeout, wait))
+            size, placement = whole_number("byte_size", byte_size, 1), placement_of(memory, device)
+            limit = wait_limit_of(timeout, wait)
+            lease = functools.partial(self._blocking._lease, size, placement, limit)
+            idle = self._blocking._lease_if_idle(size, placement)
+            return Lease(idle or await lease_on_thread(lease, limit))
 
         return _bridge.Opening(leasing)
 

@@ -14,10 +14,15 @@ from numpy.typing import DTypeLike
 
 import tensorlease
 from tensorlease._datatypes import BYTE, Array
+from tensorlease._deadline import NEVER, Deadline, deadline_after
+from tensorlease._device_array import is_on_gpu
+from tensorlease._lease_cache import WaitLimit
 from tensorlease._options import RequestOptions
-from tensorlease._pins import SETTLING
+from tensorlease._pending import SETTLING
+from tensorlease._region import Hold
+from tensorlease._request import Request
 from tensorlease._ring import FREE_SLOT
-from tensorlease._waiting import deadline_after, may_wait_for_lease, seconds_left
+from tensorlease._session import Session
 from tensorlease.aio import _bridge
 
 if TYPE_CHECKING:
@@ -26,11 +31,31 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-async def take_memory(take: Callable[..., T], timeout: float | None, wait: float | None) -> T:
-    deadline = deadline_after(timeout)
-    return await _bridge.call(
-        lambda: take(timeout=seconds_left(deadline)), deadline, may_queue=not wait
-    )
+async def lease_on_thread(take: Callable[[], T], limit: WaitLimit) -> T:
+    if limit.for_room is NEVER:
+        return await _bridge.on_shared_thread(take, limit.deadline)
+    return await _bridge.on_thread(take)
+
+
+async def settle(
+    session: Session, holds: tuple[Hold, ...], deadline: Deadline, *, abandoned_only: bool = False
+) -> None:
+    """After this, `session.settle` does not wait. Other tasks may send more while we do."""
+    while any(hold.region.pins for hold in holds):
+        if (watch := session.pending.watch(holds, abandoned_only=abandoned_only)).done():
+            return
+        await _bridge.wait(watch, deadline, SETTLING)
+
+
+def has_gpu_input(inputs: object) -> bool:
+    return isinstance(inputs, Mapping) and any(map(is_on_gpu, inputs.values()))
+
+
+async def _settle_once(
+    lease: tensorlease.Lease | tensorlease.ModelLease, timeout: float | None
+) -> None:
+    watch = lease._session.pending.watch(lease._session.check_holds(lease._holds))
+    await _bridge.wait(watch, deadline_after(timeout), SETTLING)
 
 
 class _Releasable:
@@ -46,45 +71,39 @@ class _Releasable:
         self.release()
 
 
-def _touch(method: Callable[..., T], *arguments: object) -> T:
-    token = may_wait_for_lease.set(False)
-    try:
-        return method(*arguments)
-    finally:
-        may_wait_for_lease.reset(token)
-
-
 class Lease(_Releasable, tensorlease.LeaseInfo):
     _blocking: tensorlease.Lease
 
     def __init__(self, blocking: tensorlease.Lease) -> None:
         super().__init__(blocking._writable().region, blocking.byte_size)
+        blocking._may_wait = False
         self._blocking = blocking
 
     def array(
         self, dtype: DTypeLike = BYTE, shape: int | Sequence[int] | None = None, offset: int = 0
     ) -> Any:
-        return _touch(self._blocking.array, dtype, shape, offset)
+        return self._blocking.array(dtype, shape, offset)
 
     def handle(
         self, dtype: DTypeLike = BYTE, shape: int | Sequence[int] | None = None, offset: int = 0
     ) -> tensorlease.Handle:
-        return _touch(self._blocking.handle, dtype, shape, offset)
+        return self._blocking.handle(dtype, shape, offset)
 
     def write(self, data: bytes | bytearray | memoryview | Array, offset: int = 0) -> None:
-        _touch(self._blocking.write, data, offset)
+        self._blocking.write(data, offset)
 
     def read(self, byte_size: int | None = None, offset: int = 0) -> bytes:
-        return _touch(self._blocking.read, byte_size, offset)
+        return self._blocking.read(byte_size, offset)
 
     async def settle(self, timeout: float | None = None) -> None:
-        await _bridge.wait(self._blocking._watch(), deadline_after(timeout), SETTLING)
+        await _settle_once(self._blocking, timeout)
 
 
 class ModelLease(_Releasable):
     _blocking: tensorlease.ModelLease
 
     def __init__(self, blocking: tensorlease.ModelLease) -> None:
+        blocking._may_wait = False
         self._blocking = blocking
 
     @property
@@ -92,10 +111,10 @@ class ModelLease(_Releasable):
         return self._blocking.leases
 
     def __getitem__(self, name: str) -> Any:
-        return _touch(self._blocking.__getitem__, name)
+        return self._blocking[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        _touch(self._blocking.__setitem__, name, value)
+        self._blocking[name] = value
 
     def __delitem__(self, name: str) -> None:
         del self._blocking[name]
@@ -104,7 +123,7 @@ class ModelLease(_Releasable):
         self._blocking.reshape(shapes)
 
     def handle(self, name: str) -> tensorlease.Handle:
-        return _touch(self._blocking.handle, name)
+        return self._blocking.handle(name)
 
     async def infer(
         self,
@@ -114,16 +133,32 @@ class ModelLease(_Releasable):
         **options: Unpack[RequestOptions],
     ) -> tensorlease.Result:
         deadline = deadline_after(timeout)
-        await self.settle(timeout)
-        submit = functools.partial(self._blocking.submit, inputs, **options)
         try:
-            return await _bridge.send(lambda: submit(timeout=seconds_left(deadline)), deadline)
+            future = (await self._prepare(inputs, options, deadline)).submit(deadline)
+            return await _bridge.wait(future)
         except BaseException:
             self._blocking._shield_abandoned_request()
             raise
 
     async def settle(self, timeout: float | None = None) -> None:
-        await _bridge.wait(self._blocking._watch(), deadline_after(timeout), SETTLING)
+        await _settle_once(self._blocking, timeout)
+
+    async def _prepare(
+        self, inputs: Mapping[str, Any] | None, options: RequestOptions, deadline: Deadline
+    ) -> Request:
+        lease, holds = self._blocking, await self._settled(deadline)
+        if lease._gpus or has_gpu_input(inputs):
+            read = functools.partial(lease._read, inputs, options)
+            tensors = await _bridge.on_shared_thread(read, deadline)
+            holds = await self._settled(deadline)
+        else:
+            tensors = lease._read(inputs, options)
+        return lease._request_with(tensors, options, holds)
+
+    async def _settled(self, deadline: Deadline) -> tuple[Hold, ...]:
+        session = self._blocking._session
+        await settle(session, session.check_holds(self._blocking._holds), deadline)
+        return self._blocking._settled(deadline)
 
 
 class Ring(_Releasable):
@@ -141,7 +176,8 @@ class Ring(_Releasable):
             ring._check()
             ticket = await _bridge.take(ring._free, deadline, FREE_SLOT)
             hand_out = functools.partial(ring._hand_out, ticket, deadline)
-            release = tensorlease.ModelLease.release
-            return ModelLease(await _bridge.call(hand_out, None, release, may_queue=False))
+            if ring._is_ready_at_once(ticket.slot):
+                return ModelLease(hand_out())
+            return ModelLease(await _bridge.on_thread(hand_out, tensorlease.ModelLease.release))
 
         return _bridge.Opening(acquiring)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import tensorlease
 from tensorlease import ModelInfo, Result
-from tensorlease._future import Future
-from tensorlease._options import INFER_KEYS, InferOptions, LayoutOptions, check_keys
-from tensorlease._waiting import deadline_after, seconds_left
+from tensorlease._deadline import deadline_after
+from tensorlease._lease_plan import take_idle_memory, take_memory
+from tensorlease._options import InferOptions, LayoutOptions, wait_limit_of
+from tensorlease._request import Request
 from tensorlease.aio import _bridge
-from tensorlease.aio._leases import ModelLease, Ring, take_memory
+from tensorlease.aio._arrays import send_arrays
+from tensorlease.aio._leases import ModelLease, Ring, lease_on_thread
 from tensorlease.aio._sequence import Sequence
 from tensorlease.aio._stream import Stream
 
@@ -39,26 +41,12 @@ class Model:
         timeout: float | None = None,
         **options: Unpack[InferOptions],
     ) -> Result:
-        check_keys(options, INFER_KEYS)
-        target, deadline = self._blocking._target, deadline_after(timeout)
+        deadline = deadline_after(timeout)
 
-        def submit(info: ModelInfo) -> Future[Result]:
-            request = target.stage(info, inputs, options, deadline)
-            return request.submit(request.finish(options), deadline)
+        def run(request: Request) -> Awaitable[Result]:
+            return _bridge.wait(request.submit(deadline))
 
-        # An outage must not put every task in the queue for our few threads.
-        if back := await _bridge.call(lambda: target.watch_daemon(deadline), deadline):
-            await _bridge.wait(back)
-        used = await _bridge.call(lambda: target.info(deadline), deadline)
-        try:
-            return await _bridge.send(lambda: submit(used), deadline)
-        except tensorlease.Error as error:
-            fresh = await _bridge.call(
-                functools.partial(target.info_for_retry, error, used, deadline), deadline
-            )
-            if fresh is None:
-                raise
-        return await _bridge.send(lambda: submit(fresh), deadline)
+        return await send_arrays(self._blocking._handle, inputs, options, deadline, run)
 
     def stream(
         self,
@@ -67,13 +55,13 @@ class Model:
         timeout: float | None = None,
         **options: Unpack[InferOptions],
     ) -> Stream:
-        start = functools.partial(self._blocking.stream, inputs, **options)
-
         async def opening() -> tensorlease.Stream:
-            deadline = deadline_after(timeout)
-            return await _bridge.call(
-                lambda: start(timeout=seconds_left(deadline)), deadline, tensorlease.Stream.close
-            )
+            model, deadline = self._blocking._handle, deadline_after(timeout)
+
+            async def start(request: Request) -> tensorlease.Stream:
+                return tensorlease.Stream(request, deadline)
+
+            return await send_arrays(model, inputs, options, deadline, start, streamed=True)
 
         return Stream(opening)
 
@@ -85,8 +73,10 @@ class Model:
         **options: Unpack[LayoutOptions],
     ) -> _bridge.Opening[ModelLease]:
         async def leasing() -> ModelLease:
-            lease = functools.partial(self._blocking.lease, wait=wait, **options)
-            return ModelLease(await take_memory(lease, timeout, wait))
+            model, limit = self._blocking._handle, wait_limit_of(timeout, wait)
+            take = functools.partial(take_memory, model, options, limit)
+            memory = take_idle_memory(model, options) or await lease_on_thread(take, limit)
+            return ModelLease(tensorlease.ModelLease(model, memory))
 
         return _bridge.Opening(leasing)
 
@@ -99,8 +89,9 @@ class Model:
         **options: Unpack[LayoutOptions],
     ) -> _bridge.Opening[Ring]:
         async def leasing() -> Ring:
-            ring = functools.partial(self._blocking.ring, size, wait=wait, **options)
-            return Ring(await take_memory(ring, timeout, wait))
+            limit = wait_limit_of(timeout, wait)
+            ring = functools.partial(tensorlease.Ring, self._blocking._handle, size, options, limit)
+            return Ring(await lease_on_thread(ring, limit))
 
         return _bridge.Opening(leasing)
 

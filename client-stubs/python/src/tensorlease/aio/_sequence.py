@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import tensorlease
 from tensorlease import Error, Outcome, Result
+from tensorlease._deadline import NEVER, Deadline, deadline_after
 from tensorlease._future import Future
+from tensorlease._inbox import Inbox
 from tensorlease._options import InferOptions
+from tensorlease._request import Request
 from tensorlease._steps import EARLIER_STEP
-from tensorlease._waiting import Deadline, Inbox, deadline_after, seconds_left
 from tensorlease.aio import _bridge
+from tensorlease.aio._arrays import send_arrays
 from tensorlease.aio._leases import ModelLease
 from tensorlease.aio._stream import Stream
 
@@ -26,6 +29,7 @@ class Sequence:
 
     def __init__(self, blocking: tensorlease.Sequence) -> None:
         self._blocking = blocking
+        self._model = blocking._model
         self._steps = blocking._steps
         self._turn: Inbox[None] = Inbox()
         """Holds one item, which whoever is sending has taken."""
@@ -40,17 +44,18 @@ class Sequence:
         **options: Unpack[InferOptions],
     ) -> Result:
         deadline = deadline_after(timeout)
-        step = inputs._blocking if isinstance(inputs, ModelLease) else inputs
 
-        def submit() -> Future[Result]:
-            return self._blocking._submit(step, end, deadline, options, is_awaited=True)
+        async def submit(request: Request) -> Future[Result]:
+            return self._steps.submit(request, deadline, end=end, is_awaited=True)
 
         try:
             with self._steps.calling():
                 async with self._turn_to_step(deadline):
                     if isinstance(inputs, ModelLease):
-                        await inputs.settle(seconds_left(deadline))
-                    future = await _bridge.call(submit, deadline, _bridge.cancel)
+                        self._blocking._check_lease(inputs._blocking)
+                        future = await submit(await inputs._prepare(None, options, deadline))
+                    else:
+                        future = await send_arrays(self._model, inputs, options, deadline, submit)
                 return await self._answer(future)
         except BaseException:
             if isinstance(inputs, ModelLease):
@@ -67,22 +72,24 @@ class Sequence:
     ) -> Stream:
         async def opening() -> tensorlease.Stream:
             deadline = deadline_after(timeout)
+
+            async def start(request: Request) -> tensorlease.Stream:
+                return self._steps.stream(request, deadline, end=end)
+
             with self._steps.calling():
                 async with self._turn_to_step(deadline):
-                    return await _bridge.call(
-                        lambda: self._blocking._stream(inputs, end, deadline, options),
-                        deadline,
-                        tensorlease.Stream.close,
+                    return await send_arrays(
+                        self._model, inputs, options, deadline, start, streamed=True
                     )
 
         return Stream(opening)
 
     async def end(self, timeout: float | None = None) -> None:
         deadline = deadline_after(timeout)
-        await self._end_in_turn(lambda: self._blocking.end(seconds_left(deadline)), deadline)
+        await self._end_in_turn(lambda: self._steps.end(deadline), deadline)
 
     async def close(self) -> None:
-        await self._end_in_turn(self._blocking.close, None)
+        await self._end_in_turn(self._blocking.close, NEVER)
 
     async def __aenter__(self) -> Self:
         return self
@@ -108,6 +115,7 @@ class Sequence:
         try:
             await _bridge.take(self._turn, deadline, EARLIER_STEP)
             has_turn = True
+            self._steps.check()
             yield
         except asyncio.CancelledError:
             self._steps.miss("its task was cancelled")

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorlease
 from tensorlease import Result
+from tensorlease._deadline import NEVER
 from tensorlease._errors import Outcome, Reason, failure
 from tensorlease._stream import NEXT_RESPONSE
 from tensorlease.aio import _bridge
@@ -79,7 +80,7 @@ class _Reading:
             if not self._opened.cancelled():
                 self._opened.result()
         if (stream := self._stream) is not None and not self._is_closed and stream._may_have_more():
-            event = await _bridge.take(stream._events, None, NEXT_RESPONSE)
+            event = await _bridge.take(stream._events, NEVER, NEXT_RESPONSE)
             if (result := stream._accept(event)) is not None:
                 return result
         if self._lost_its_reader:

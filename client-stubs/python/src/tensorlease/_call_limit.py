@@ -12,23 +12,23 @@ from collections.abc import Iterator
 from tensorlease._call import Call
 
 CROWDED = 2048
-"""With this many calls open, a chore gives its place up after a moment."""
+"""With this many calls open, one in the background gives its place up after a moment."""
 
-_RELEASE, _CHORE, _OTHER, _URGENT, _INFERENCE = range(5)
+_RELEASE, _BACKGROUND, _OTHER, _URGENT, _INFERENCE = range(5)
 _MOST_OPEN = (4090, 4032, 3840, 3712, 3456)
 """By rank: it is sent while fewer calls than this are open."""
 
 
 def _rank(call: Call) -> int:
-    if call.is_chore:
-        return _RELEASE if call.frame.method == "Release" else _CHORE
+    if call.is_background:
+        return _RELEASE if call.frame.method == "Release" else _BACKGROUND
     if call.frame.method not in ("Infer", "InferStream"):
         return _OTHER
     return _URGENT if call.is_urgent else _INFERENCE
 
 
-class Backlog:
-    """It is used under the lane's lock."""
+class CallLimit:
+    """It is used under the connection's lock."""
 
     def __init__(self) -> None:
         self._queues: list[OrderedDict[int, Call]] = [OrderedDict() for _ in _MOST_OPEN]
@@ -49,7 +49,7 @@ class Backlog:
         for queue in self._queues:
             queue.pop(call.frame.call, None)
 
-    def hurry(self, number: int) -> None:
+    def prioritize(self, number: int) -> None:
         if (call := self._queues[_INFERENCE].get(number)) is not None:
             call.is_urgent = True
             # No interrupt can come between these two.

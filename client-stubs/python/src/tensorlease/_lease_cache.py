@@ -14,38 +14,36 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from tensorlease._call_socket import CallSocket, UndeliveredError, encode
+from tensorlease._connection import Connection
 from tensorlease._datatypes import Array
+from tensorlease._deadline import NEVER, Deadline
 from tensorlease._device_array import DeviceArray, location
 from tensorlease._errors import Error, Reason, from_wire
-from tensorlease._lane import Lane
-from tensorlease._line import Line, UndeliveredError, encode
 from tensorlease._locking import locked
-from tensorlease._region import HOST, Hold, Placement, Region, Tenancy, hold_under
-from tensorlease._waiting import Deadline, about_to_block, micros_left
+from tensorlease._region import HOST, Hold, HoldRef, Placement, Region, hold_under
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
 
-SMALLEST_ROOMY_CLASS = 64 << 10
+_SMALLEST_ROOMY_CLASS = 64 << 10
 _LARGEST_ROOMY_CLASS = 32 << 20
 _MOST_SLACK = 4
 """An idle lease serves requests down to this fraction of its size."""
 _MOST_LENT = 4
-_NO_ROOM = (Reason.OUT_OF_MEMORY, Reason.QUOTA_EXCEEDED)
-_STRAY_SECONDS = 0.5
-"""Time for a thread to take up a lease that the last daemon granted it just before going."""
+NO_ROOM = (Reason.OUT_OF_MEMORY, Reason.QUOTA_EXCEEDED)
 
 
-class PoolLimits(NamedTuple):
+class CacheLimits(NamedTuple):
     byte_size: int
     idle_seconds: float
 
 
-class Patience(NamedTuple):
+class WaitLimit(NamedTuple):
     """How long a caller waits for a new lease."""
 
     deadline: Deadline
-    for_room: Deadline = None
-    """Until when it queues for room. With None it does not."""
+    for_room: Deadline = NEVER
+    """Until when it queues for room. By default it does not."""
 
 
 def size_class(byte_size: int, *, roomy: bool) -> int:
@@ -53,62 +51,58 @@ def size_class(byte_size: int, *, roomy: bool) -> int:
     step = 1 << (byte_size - 1).bit_length()
     if not roomy or step > _LARGEST_ROOMY_CLASS:
         step = max(step >> 4, 1)
-    return max(-(-byte_size // step) * step, SMALLEST_ROOMY_CLASS if roomy else mmap.PAGESIZE)
+    return max(-(-byte_size // step) * step, _SMALLEST_ROOMY_CLASS if roomy else mmap.PAGESIZE)
 
 
-class Pool:
+class LeaseCache:
     def __init__(
-        self, lane: Lane, token: str, limits: PoolLimits, explain: Callable[[pb.Error], pb.Error]
+        self,
+        connection: Connection,
+        token: str,
+        limits: CacheLimits,
+        explain: Callable[[pb.Error], pb.Error],
     ) -> None:
         self._explain = explain
-        self._lane = lane
+        self._connection = connection
         self._token = token
         self._limits = limits
         self._lock = threading.RLock()
         self._regions: dict[int, Region] = {}
         self._idle: dict[int, Region] = {}
         """Oldest first."""
-        self._returned: deque[Tenancy] = deque()
-        self._strays: dict[int, float] = {}
-        """Leases that we have only by the daemon's account, and when to give each back."""
+        self._returned: deque[HoldRef] = deque()
+        self._times_listed = 0
         self._unreleased: deque[int] = deque()
-        """Host leases that were unmapped after the lane had closed."""
+        """Host leases that were unmapped after the connection had closed."""
         self._askers: set[object] = set()
         """The calls for a lease that are under way."""
         self._short_of_room: set[object] = set()
         """Those during which memory ran short."""
 
     def take(
-        self, placement: Placement, byte_size: int, patience: Patience, *, for_caller: bool
+        self, placement: Placement, byte_size: int, limit: WaitLimit, *, for_caller: bool
     ) -> Hold:
         """Holds an idle lease that fits, or else a new one.
 
         One for the caller is all zeros. One for `model.infer` is not, and is roomier.
         """
-        if placement != HOST:
-            about_to_block()
-        # While the daemon is away, the pool may be that of a session that is gone.
-        if self._lane.away_since is None and (hold := self._take_idle(placement, byte_size)):
-            hold.region.reclaim()
-            if for_caller:
-                hold.region.zero()
+        if hold := self.take_idle(placement, byte_size, for_caller=for_caller):
             return hold
-        about_to_block()
-        if self._idle or self._returned or self._strays:
+        if self._idle or self._returned:
             self.tidy()
-        hold = self._take_new(placement, byte_size, patience, roomy=not for_caller)
+        hold = self._take_new(placement, byte_size, limit, roomy=not for_caller)
         hold.region.warm_up(byte_size)
         return hold
 
-    def adopt(self, info: pb.LeaseInfo, placement: Placement = HOST) -> Hold:
-        """Maps a lease that the daemon has granted. If that fails, it is given back."""
-        self._strays.pop(info.id, None)
-        try:
-            region = Region(info, placement)
-        except BaseException:
-            self.release(info.id)
-            raise
-        return self._add(region)
+    def take_idle(self, placement: Placement, byte_size: int, *, for_caller: bool) -> Hold | None:
+        # While the daemon is away, the cache may be that of a session that is gone.
+        if self._connection.away_since is not None:
+            return None
+        if hold := self._take_best_fit(placement, byte_size):
+            hold.region.reclaim()
+            if for_caller:
+                hold.region.zero()
+        return hold
 
     def locate(self, array: Array | DeviceArray) -> tuple[Hold, int] | None:
         """The hold and offset of an array that lies, packed, in a lease of this session."""
@@ -122,7 +116,6 @@ class Pool:
             address = array.ctypes.data
         if hold is None or self._regions.get(hold.region.id) is not hold.region:
             return None
-        hold.region.note_thread()
         return hold, address - hold.region.address
 
     @locked
@@ -138,7 +131,7 @@ class Pool:
         return self._keep_only(0)
 
     def make_room(self) -> None:
-        """Memory is short. Nothing is pooled until our own calls for more are answered."""
+        """Memory is short. Nothing is cached until our own calls for more are answered."""
         self._short_of_room.update(self._askers)
         self.trim()
 
@@ -149,18 +142,18 @@ class Pool:
 
     def release(self, lease_id: int, *, on_gpu: bool = False) -> None:
         try:
-            self._lane.tell("Release", self._release_request(lease_id))
+            self._connection.give_back("Release", self._release_request(lease_id))
         except Error:
             # GPU memory and a failed ensemble's inputs wait for our word, even after the session.
             if on_gpu:
-                self._release_on_a_line(lease_id)
+                self._release_after_closing(lease_id)
             else:
                 self._unreleased.append(lease_id)
 
     def finish_releasing(self) -> None:
         """Gives back the host leases that closing unmapped. It blocks, so `close` does not wait."""
         while self._unreleased:
-            self._release_on_a_line(self._unreleased.popleft())
+            self._release_after_closing(self._unreleased.popleft())
 
     def mark_lost(self, lease_ids: Iterable[int], why: pb.Error) -> None:
         for lease_id in lease_ids:
@@ -168,11 +161,10 @@ class Pool:
                 region.lost = why
                 region.reusable = False
 
-    @locked
-    def note_strays(self, lease_ids: Iterable[int]) -> None:
-        """Of these leases, those that we do not know had their reply or their Release lost."""
-        unknown = set(lease_ids) - self._regions.keys()
-        self._strays = dict.fromkeys(unknown, time.monotonic() + _STRAY_SECONDS)
+    def list_for_resuming(self) -> set[int]:
+        """The leases that the next daemon is to keep. It releases all others."""
+        self._times_listed += 1
+        return self.ids()
 
     def is_idle(self, lease_id: int) -> bool:
         return lease_id in self._idle
@@ -186,44 +178,38 @@ class Pool:
     def before_fork(self) -> None:
         """The child will have today's views for good, so their memory is never used again."""
         for region in self._regions.copy().values():
-            if region.tenancy is not None and region.tenancy() is not None:
+            if region.hold_ref is not None and region.hold_ref() is not None:
                 region.reusable = False
 
     def disown(self) -> None:
         """Forgets the host leases, which stay mapped for as long as they have views."""
         for region in self._regions.copy().values():
             if region.gpu is None:
-                region.tenancy = None
+                region.hold_ref = None
                 self._regions.pop(region.id, None)
                 self._idle.pop(region.id, None)
 
     def _release_request(self, lease_id: int) -> bytes:
         return pb.ReleaseRequest(session=self._token, lease_id=lease_id).SerializeToString()
 
-    def _release_on_a_line(self, lease_id: int) -> None:
+    def _release_after_closing(self, lease_id: int) -> None:
         frame = Frame(call=1, method="Release", request=self._release_request(lease_id))
         gone = contextlib.suppress(OSError, EOFError, UndeliveredError)
-        with gone, (line := Line(self._lane.path)).socket:
-            line.exchange(encode(frame))
+        with gone, (own := CallSocket(self._connection.path)).socket:
+            own.exchange(encode(frame))
 
     @locked
     def _add(self, region: Region) -> Hold:
         self._regions[region.id] = region
-        self._strays.pop(region.id, None)  # The session may have been resumed meanwhile.
         return self._hold(region)
 
     def _keep_only(self, room: int) -> bool:
-        now = time.monotonic()
-        strays = [each for each, due in self._strays.copy().items() if due < now or not room]
-        unwanted = self._take_unwanted(room, now - self._limits.idle_seconds)
-        for lease_id in strays:
-            if self._strays.pop(lease_id, None):
-                self.release(lease_id)
+        unwanted = self._take_unwanted(room, time.monotonic() - self._limits.idle_seconds)
         for region in unwanted:
             with contextlib.suppress(Error):  # A GPU that has failed cannot even close a handle.
                 region.close()
             self.release(region.id, on_gpu=region.gpu is not None)
-        return bool(strays or unwanted)
+        return bool(unwanted)
 
     @locked
     def _take_unwanted(self, room: int, expired: float) -> list[Region]:
@@ -234,13 +220,13 @@ class Pool:
                 room -= region.byte_size
             else:
                 del self._idle[region.id], self._regions[region.id]
-                region.tenancy = None
+                region.hold_ref = None
                 unwanted.append(region)
         return unwanted
 
     @locked
-    def _take_idle(self, placement: Placement, byte_size: int) -> Hold | None:
-        limit = max(byte_size * _MOST_SLACK, SMALLEST_ROOMY_CLASS)
+    def _take_best_fit(self, placement: Placement, byte_size: int) -> Hold | None:
+        limit = max(byte_size * _MOST_SLACK, _SMALLEST_ROOMY_CLASS)
         best = None
         self._shelve_returned()
         for region in self._idle.values():
@@ -254,55 +240,76 @@ class Pool:
         return hold
 
     def _take_new(
-        self, placement: Placement, byte_size: int, patience: Patience, *, roomy: bool
+        self, placement: Placement, byte_size: int, limit: WaitLimit, *, roomy: bool
     ) -> Hold:
         # Rounding up must never be the cause of a wait or a refusal.
-        size = size_class(byte_size, roomy=roomy) if patience.for_room is None else byte_size
+        size = size_class(byte_size, roomy=roomy) if limit.for_room is NEVER else byte_size
         try:
-            return self._lease(placement, size, patience)
+            return self._lease(placement, size, limit)
         except Error as error:
-            if error.reason not in _NO_ROOM or not (self.trim() or size > byte_size):
+            if error.reason not in NO_ROOM or not (self.trim() or size > byte_size):
                 raise
-        return self._lease(placement, byte_size, patience)
+        return self._lease(placement, byte_size, limit)
 
     def _hold(self, region: Region) -> Hold:
         hold = Hold(region)
-        tenancy = Tenancy(hold, self._returned.append)
-        tenancy.region = region
-        region.tenancy = tenancy
+        hold_ref = HoldRef(hold, self._returned.append)
+        hold_ref.region = region
+        region.hold_ref = hold_ref
         return hold
 
     def _shelve_returned(self) -> None:
         while self._returned:
-            tenancy = self._returned[0]
-            region = getattr(tenancy, "region", None)
-            if region is not None and region.tenancy is tenancy:
+            hold_ref = self._returned[0]
+            region = getattr(hold_ref, "region", None)
+            if region is not None and region.hold_ref is hold_ref:
                 region.lent = False
                 region.idle_since = time.monotonic()
                 self._idle[region.id] = region
             self._returned.popleft()
 
-    def _lease(self, placement: Placement, byte_size: int, patience: Patience) -> Hold:
-        info = self._ask(placement, byte_size, patience)
-        try:
-            return self.adopt(info, placement)
-        except Error as error:
-            if placement[0] != pb.MEMORY_KIND_AUTO or info.memory != pb.MEMORY_KIND_CUDA:
-                raise
-            info = self._ask(HOST, byte_size, patience)
-            info.fallback_reason = str(error)
-        return self.adopt(info, placement)
+    def _lease(self, placement: Placement, byte_size: int, limit: WaitLimit) -> Hold:
+        """Asks again if the session was resumed meanwhile.
 
-    def _ask(self, placement: Placement, byte_size: int, patience: Patience) -> pb.LeaseInfo:
+        A lease that the last daemon granted may not have been mapped in time to be listed.
+        """
+        while True:
+            times_listed = self._times_listed
+            info = self._ask(placement, byte_size, limit)
+            try:
+                hold = self._map(info, placement)
+            except Error as error:
+                if times_listed != self._times_listed:
+                    continue
+                if placement[0] != pb.MEMORY_KIND_AUTO or info.memory != pb.MEMORY_KIND_CUDA:
+                    raise
+                hold = self._lease(HOST, byte_size, limit)
+                hold.region.placement, hold.region.fallback_reason = placement, str(error)
+            if times_listed == self._times_listed:
+                return hold
+            hold.region.reusable = False
+            del hold
+            self.tidy()
+
+    def _map(self, info: pb.LeaseInfo, placement: Placement) -> Hold:
+        """If that fails, the lease is given back."""
+        try:
+            region = Region(info, placement)
+        except BaseException:
+            self.release(info.id)
+            raise
+        return self._add(region)
+
+    def _ask(self, placement: Placement, byte_size: int, limit: WaitLimit) -> pb.LeaseInfo:
         request = pb.LeaseRequest(session=self._token, byte_size=byte_size, register_meanwhile=True)
         if placement != HOST:
             request.placement.memory, request.placement.device = placement
-        if patience != (None, None):
-            request.timeout_us, request.wait_us = map(micros_left, patience)
+        if limit != (NEVER, NEVER):
+            request.timeout_us, request.wait_us = map(Deadline.micros_left, limit)
         asker = object()
         try:
             self._askers.add(asker)
-            answer = self._lane.exchange("Lease", request.SerializeToString(), patience.deadline)
+            answer = self._connection.exchange("Lease", request.SerializeToString(), limit.deadline)
         finally:
             self._askers.discard(asker)
         if answer.HasField("error"):
@@ -312,6 +319,6 @@ class Pool:
     def _gpu_hold_at(self, address: int, byte_size: int) -> Hold | None:
         for region in self._regions.copy().values():
             inside = region.address <= address <= region.address + region.byte_size - byte_size
-            if inside and region.gpu is not None and region.tenancy is not None:
-                return region.tenancy()
+            if inside and region.gpu is not None and region.hold_ref is not None:
+                return region.hold_ref()
         return None

@@ -1,21 +1,20 @@
-"""Which memory the requests that have not settled may still touch.
+"""The requests that have been sent and have not settled, and the memory that they may still touch.
 
-A request is pinned before it is sent, and a pin keeps its leases out of the pool. Only the
-daemon's word removes a pin: a reply, an error marked as settled, or the answer to Settle, which is
-asked in the background for every request whose caller or daemon has gone.
+A request pins its leases before it is sent, which keeps them out of the cache. Only the daemon's
+word settles it: a reply, an error marked as settled, or the answer to Settle, which is asked in the
+background for every request whose caller or daemon has gone.
 """
 
 from __future__ import annotations
 
 import itertools
-import threading
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from tensorlease._connection import Connection
 from tensorlease._errors import Error, from_wire
 from tensorlease._future import Future
-from tensorlease._lane import Lane
 from tensorlease._region import Hold
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
@@ -23,8 +22,8 @@ from tensorlease.v1.lane_pb2 import Frame
 SETTLING = "an earlier request to finish with the lease"
 
 
-class Pin:
-    __slots__ = ("awaited", "call", "given_up", "holds", "is_step", "number", "settling")
+class PendingRequest:
+    __slots__ = ("awaited", "call", "holds", "is_step", "number", "settling")
 
     def __init__(self, number: int, holds: tuple[Hold, ...]) -> None:
         self.number = number
@@ -33,9 +32,7 @@ class Pin:
         """Whether a caller still expects the reply."""
         self.settling = False
         self.call = 0
-        """Its number on the shared connection, if it goes there."""
-        self.given_up: threading.Event | None = None
-        """Set when the task is cancelled for which a thread sends the request."""
+        """Its number on the shared socket, if it goes there."""
         self.is_step = False
         """A step that is abandoned is settled even without memory, which bars a late arrival."""
 
@@ -47,57 +44,59 @@ class _Watch(NamedTuple):
     """Or else only until no caller expects their replies."""
 
 
-class Pins:
-    def __init__(self, lane: Lane, token: str) -> None:
+class PendingRequests:
+    def __init__(self, connection: Connection, token: str) -> None:
         self.numbers = itertools.count(1)
-        self._lane = lane
+        self._connection = connection
         self._token = token
-        self._open: dict[int, Pin] = {}
+        self._open: dict[int, PendingRequest] = {}
         self._watchers: dict[Future[None], _Watch] = {}
         self._end: pb.Error | None = None
 
-    def add(self, pin: Pin) -> None:
-        self._open[pin.number] = pin
-        for hold in pin.holds:
-            hold.region.pins.add(pin.number)
+    def add(self, request: PendingRequest) -> None:
+        self._open[request.number] = request
+        for hold in request.holds:
+            hold.region.pins.add(request.number)
 
-    def remove(self, pin: Pin) -> None:
-        for hold in pin.holds:
-            hold.region.pins.discard(pin.number)
-        pin.holds, pin.is_step = (), False
-        self._open.pop(pin.number, None)
+    def remove(self, request: PendingRequest) -> None:
+        for hold in request.holds:
+            hold.region.pins.discard(request.number)
+        request.holds, request.is_step = (), False
+        self._open.pop(request.number, None)
         if self._watchers:
             self._notify()
 
-    def give_up(self, pin: Pin) -> None:
+    def give_up(self, request: PendingRequest) -> None:
         """The caller has gone."""
-        pin.awaited = False
+        request.awaited = False
         if self._watchers:
             self._notify()
 
-    def abandon(self, pin: Pin) -> None:
-        """Keeps the pin until the daemon says that its request has settled."""
-        self.give_up(pin)
-        if not (pin.holds or pin.is_step):
-            self.remove(pin)
+    def abandon(self, request: PendingRequest) -> None:
+        """Keeps the leases pinned until the daemon says that the request has settled."""
+        self.give_up(request)
+        if not (request.holds or request.is_step):
+            self.remove(request)
             return
-        if pin.settling:
+        if request.settling:
             return
 
         def settled(frame: Frame) -> None:
             if frame.HasField("reply"):
-                self.remove(pin)
+                self.remove(request)
             else:
-                pin.settling = False
+                request.settling = False
 
-        request = pb.SettleRequest(session=self._token, number=pin.number)
+        settle = pb.SettleRequest(session=self._token, number=request.number)
         try:
-            pin.settling = True
-            self._lane.start("Settle", request.SerializeToString(), settled, is_chore=True)
+            request.settling = True
+            self._connection.start(
+                "Settle", settle.SerializeToString(), settled, is_background=True
+            )
         except Error:
             pass  # The session has ended.
         except BaseException:
-            pin.settling = False
+            request.settling = False
             raise
 
     def watch(self, holds: Iterable[Hold], *, abandoned_only: bool = False) -> Future[None]:
@@ -120,22 +119,20 @@ class Pins:
 
     def tick(self) -> None:
         """Makes up for a Settle that failed, or an interrupt that skipped a step here."""
-        for pin in self._open.copy().values():
-            if not pin.awaited:
-                self.abandon(pin)
+        for request in self._open.copy().values():
+            if not request.awaited:
+                self.abandon(request)
         self._notify()
 
     def close(self, why: pb.Error) -> None:
         """The session has ended: nothing is reused any more, and the daemon does the waiting."""
         self._end = why
-        for pin in self._open.copy().values():
-            pin.holds = ()
+        for request in self._open.copy().values():
+            request.holds = ()
         self._notify()
 
     def _is_awaited(self, number: int) -> bool:
-        if (pin := self._open.get(number)) is None or not pin.awaited:
-            return False
-        return pin.given_up is None or not pin.given_up.is_set()
+        return (request := self._open.get(number)) is not None and request.awaited
 
     def _watch(self, watch: _Watch) -> Future[None]:
         future: Future[None] = Future()
@@ -144,14 +141,16 @@ class Pins:
         return future
 
     def _notify(self) -> None:
-        lane = self._lane
+        connection = self._connection
         for future, (numbers, since, until_settled) in self._watchers.copy().items():
             is_busy = self._open.__contains__ if until_settled else self._is_awaited
-            if (end := lane.end or self._end) is not None:
+            if (end := connection.end or self._end) is not None:
                 future.resolve(from_wire(end))
             elif not any(map(is_busy, numbers)):
                 future.resolve(None)
-            elif (away := lane.away_since) and max(away, since) + lane.patience <= time.monotonic():
-                future.resolve(from_wire(lane.unavailable()))
+            elif (away := connection.away_since) and max(
+                away, since
+            ) + connection.reconnect_wait <= time.monotonic():
+                future.resolve(from_wire(connection.unavailable()))
             if future.done():
                 self._watchers.pop(future, None)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import select
 import socket
 import struct
 import time
 
 from tensorlease._errors import Reason, failure
-from tensorlease._waiting import Deadline
 from tensorlease.v1.lane_pb2 import Frame
 
 LENGTH = struct.Struct("<I")
@@ -81,7 +81,7 @@ def hang_up(connection: socket.socket, how: int = socket.SHUT_RDWR) -> None:
         connection.shutdown(how)
 
 
-class Line:
+class CallSocket:
     """A connection on which the calling thread sends a request and reads the answer itself."""
 
     def __init__(self, path: str) -> None:
@@ -90,21 +90,21 @@ class Line:
         self._poller = select.poll()
         self._poller.register(self.socket, select.POLLIN)
 
-    def exchange(self, request: bytes, deadline: Deadline = None) -> Frame:
+    def exchange(self, request: bytes, until: float = math.inf) -> Frame:
         """Sends an encoded frame and returns the answer. Raises EOFError if it is cut off."""
         try:
             sent = self.socket.send(request, socket.MSG_NOSIGNAL)
             if sent < len(request):
-                self._send_rest(memoryview(request)[sent:], deadline)
-            data = self._receive(deadline)
+                self._send_rest(memoryview(request)[sent:], until)
+            data = self._receive(until)
         except ConnectionError:  # The daemon closed with some of the request unread.
             raise UndeliveredError from None
         while len(data) < LENGTH.size:
-            data += self._receive(deadline)
+            data += self._receive(until)
         missing = LENGTH.size + LENGTH.unpack_from(data)[0] - len(data)
         if missing:
             while missing > 0:
-                missing -= len(self._receive(deadline))
+                missing -= len(self._receive(until))
             data = b"".join(self._received)
         answer = Frame.FromString(data[LENGTH.size :])
         self._received.clear()
@@ -114,19 +114,19 @@ class Line:
         """Reads an abandoned exchange to its end, and returns the answer if one had been sent."""
         with contextlib.suppress(OSError, EOFError):
             while True:
-                self._receive(None)
+                self._receive(math.inf)
         return pop_frame(bytearray().join(self._received))
 
-    def _send_rest(self, rest: memoryview, deadline: Deadline) -> None:
+    def _send_rest(self, rest: memoryview, until: float) -> None:
         writable = select.poll()
         writable.register(self.socket, select.POLLOUT)
         while rest:
-            _wait(writable, deadline)
+            _wait(writable, until)
             with contextlib.suppress(BlockingIOError):
                 rest = rest[self.socket.send(rest, socket.MSG_NOSIGNAL) :]
 
-    def _receive(self, deadline: Deadline) -> bytes:
-        _wait(self._poller, deadline)
+    def _receive(self, until: float) -> bytes:
+        _wait(self._poller, until)
         # Reading and storing are one step in C, so that a KeyboardInterrupt cannot lose the bytes.
         self._received.extend(map(self.socket.recv, _ONE_READ))
         if not self._received[-1]:
@@ -134,10 +134,10 @@ class Line:
         return self._received[-1]
 
 
-def _wait(poller: select.poll, deadline: Deadline) -> None:
-    if deadline is None:
+def _wait(poller: select.poll, until: float) -> None:
+    if until == math.inf:
         poller.poll()
         return
-    while not poller.poll(min(max(deadline - time.monotonic(), 0.0), _LONGEST_POLL) * 1000):
-        if time.monotonic() >= deadline:
+    while not poller.poll(min(max(until - time.monotonic(), 0.0), _LONGEST_POLL) * 1000):
+        if time.monotonic() >= until:
             raise UnansweredError

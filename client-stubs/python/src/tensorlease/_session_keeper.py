@@ -1,7 +1,7 @@
 """Keeps one process in session, through one daemon after another.
 
 Each new daemon is asked to resume the session. If it does not know it, another is opened. All of
-this runs on the lane's thread.
+this runs on the connection's thread.
 """
 
 from __future__ import annotations
@@ -12,13 +12,12 @@ import time
 import weakref
 from typing import NamedTuple
 
-from tensorlease._call import parse_request
+from tensorlease._connection import Connection
+from tensorlease._deadline import Deadline, deadline_after
 from tensorlease._errors import TimedOutError, from_wire
 from tensorlease._future import Future
-from tensorlease._lane import Lane
-from tensorlease._pool import PoolLimits
+from tensorlease._lease_cache import CacheLimits
 from tensorlease._session import Session
-from tensorlease._waiting import Deadline, deadline_after, earliest
 from tensorlease._worker import TICK_SECONDS
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
@@ -34,22 +33,22 @@ _FORGOTTEN = pb.Error(
     settled=True,
 )
 
-_keepers: weakref.WeakSet[Keeper] = weakref.WeakSet()
+_keepers: weakref.WeakSet[SessionKeeper] = weakref.WeakSet()
 
 
 class Settings(NamedTuple):
     path: str
     name: str
-    pool: PoolLimits
+    cache: CacheLimits
     reconnect_wait: float
 
 
-class Keeper:
+class SessionKeeper:
     session: Session
     """The latest."""
 
     def __init__(self, settings: Settings, deadline: Deadline) -> None:
-        self.lane = Lane(settings.path, settings.reconnect_wait)
+        self.connection = Connection(settings.path, settings.reconnect_wait)
         self._settings = settings
         self._sessions: dict[str, Session] = {}
         """By token: the latest, and earlier ones for as long as they have GPU memory open."""
@@ -59,26 +58,27 @@ class Keeper:
         self._finished: Future[None] = Future()
         _keepers.add(self)
         try:
-            self.lane.serve(self)
-            deadline = earliest(deadline, deadline_after(_OPENING_SECONDS))
-            self.lane.wait(self._opened, deadline, f"the daemon at {settings.path}")
+            self.connection.serve(self)
+            deadline = min(deadline, deadline_after(_OPENING_SECONDS))
+            self.connection.wait(self._opened, deadline, f"the daemon at {settings.path}")
         except BaseException:
             self.hang_up()
             raise
 
     def hang_up(self) -> None:
-        self.lane.close(CLOSED)
+        self.connection.close(CLOSED)
 
     def close(self) -> None:
         self.hang_up()
-        if self.lane.pid == os.getpid() and not self.lane.is_own_thread():
+        if self.connection.pid == os.getpid() and not self.connection.is_own_thread():
             # Bounded, since a signal handler may be closing over a lock that the thread needs.
             with contextlib.suppress(TimedOutError):
-                self.lane.wait(self._finished, deadline_after(_CLOSING_SECONDS), "closing")
+                self.connection.wait(self._finished, deadline_after(_CLOSING_SECONDS), "closing")
 
     def connected(self) -> None:
-        request = pb.OpenSessionRequest(name=self._settings.name, resume=self._token)
-        self.lane.greet(request, self._on_event)
+        keep = self.session.holdings() if self._token else None
+        request = pb.OpenSessionRequest(name=self._settings.name, resume=self._token, keep=keep)
+        self.connection.open_session(request, self._on_event)
 
     def disconnected(self) -> None:
         self.session.interrupt()
@@ -86,21 +86,20 @@ class Keeper:
     def tick(self) -> None:
         for session in list(self._sessions.values()):
             if session.end is None:
-                session.pins.tick()
-                session.pool.tidy()
+                session.pending.tick()
+                session.cache.tidy()
             else:
-                session.pool.trim()
-                session.pool.finish_releasing()
-                if not session.pool.gpu_ids():
+                session.cache.trim()
+                session.cache.finish_releasing()
+                if not session.cache.gpu_ids():
                     del self._sessions[session.token]
 
     def unclaimed(self, method: str, request: bytes, answer: Frame) -> None:
-        if method not in ("Lease", "Infer") or not answer.HasField("reply"):
+        if method != "Lease" or not answer.HasField("reply"):
             return
-        if session := self._sessions.get(parse_request(method, request).session):
-            response = pb.LeaseResponse if method == "Lease" else pb.InferResponse
-            for lease in response.FromString(answer.reply).leases:
-                session.pool.release(lease.id, on_gpu=lease.memory == pb.MEMORY_KIND_CUDA)
+        if session := self._sessions.get(pb.LeaseRequest.FromString(request).session):
+            for lease in pb.LeaseResponse.FromString(answer.reply).leases:
+                session.cache.release(lease.id, on_gpu=lease.memory == pb.MEMORY_KIND_CUDA)
 
     def ended(self, why: pb.Error) -> None:
         try:
@@ -109,7 +108,7 @@ class Keeper:
         finally:
             self._finished.resolve(None)
         # The daemon keeps GPU memory until we release it, which must wait for its last view.
-        while self.lane.pid == os.getpid():
+        while self.connection.pid == os.getpid():
             self.tick()
             if not self._sessions:
                 return
@@ -117,22 +116,24 @@ class Keeper:
 
     def before_fork(self) -> None:
         for session in self._sessions.copy().values():
-            session.pool.before_fork()
+            session.cache.before_fork()
 
     def disown(self) -> None:
-        self.lane.disown()
+        self.connection.disown()
         for session in self._sessions.values():
-            session.pool.disown()
+            session.cache.disown()
 
     def _on_event(self, frame: Frame) -> None:
         if not frame.HasField("reply"):
-            self._on_stream_end(frame.error if frame.HasField("error") else self.lane.unavailable())
+            self._on_stream_end(
+                frame.error if frame.HasField("error") else self.connection.unavailable()
+            )
             return
         event = pb.OpenSessionResponse.FromString(frame.reply)
         if event.HasField("opened"):
             self._on_opened(event.opened)
         elif event.HasField("trim"):
-            self.session.pool.make_room()
+            self.session.cache.make_room()
         elif event.HasField("leases_lost"):
             self.session.lose(event.leases_lost.lease_ids, event.leases_lost.error)
 
@@ -142,25 +143,25 @@ class Keeper:
         else:
             earlier = [session for session in self._sessions.values() if session.end is None]
             self._token = opened.session
-            self.session = Session(self.lane, opened, self._settings.pool)
+            self.session = Session(self.connection, opened, self._settings.cache)
             self._sessions[self._token] = self.session
             for session in earlier:
                 session.finish(_FORGOTTEN, is_lost=True)
-        self.lane.admit()
+        self.connection.admit()
         self._opened.resolve(None)
 
     def _on_stream_end(self, error: pb.Error) -> None:
         if not self._opened.done() or error.reason == pb.REASON_REVOKED:
-            self.lane.close(error)
+            self.connection.close(error)
             self._opened.resolve(from_wire(error))
         elif error.reason in (pb.REASON_SHUTTING_DOWN, pb.REASON_DAEMON_UNAVAILABLE):
-            self.lane.hold_calls()
+            self.connection.hold_calls()
         elif error.reason == pb.REASON_SESSION_UNKNOWN and self._token:
             self._token = ""
-            self.lane.hold_calls()
+            self.connection.hold_calls()
             self.connected()
         else:
-            self.lane.redial(error)
+            self.connection.redial(error)
 
 
 def _before_fork() -> None:
