@@ -28,7 +28,7 @@ func (a *attempt) options() []grpc.CallOption {
 }
 
 // explain turns gRPC's error into ours.
-func (l *link) explain(ctx context.Context, attempt *attempt, err error) *Error {
+func (c *connection) explain(ctx context.Context, attempt *attempt, err error) *Error {
 	if own := asError(err); own != nil {
 		return own
 	}
@@ -40,14 +40,14 @@ func (l *link) explain(ctx context.Context, attempt *attempt, err error) *Error 
 	}
 
 	var failed *Error
-	switch state, status := l.state.Load(), status.Convert(err); {
+	switch state, status := c.state.Load(), status.Convert(err); {
 	case ctx.Err() != nil, status.Code() == codes.DeadlineExceeded:
 		failed = contextError(ctx)
 	case state.final:
 		failed = state.obstacle
 	case status.Code() == codes.Unimplemented:
 		return failure(ErrMethodUnknown, "the server at %s does not have this call: %s",
-			l.settings.socket, status.Message())
+			c.settings.socket, status.Message())
 	case strings.Contains(status.Message(), "error while marshaling"):
 		return failure(ErrInvalidRequest, "%s", status.Message())
 	case status.Code() == codes.ResourceExhausted:
@@ -55,7 +55,7 @@ func (l *link) explain(ctx context.Context, attempt *attempt, err error) *Error 
 	case hasExpired(ctx): // the daemon's gRPC may hang up a moment before the context's timer fires
 		failed = contextError(ctx)
 	default:
-		failed = l.unreachable()
+		failed = c.unreachable()
 	}
 	if attempt.peer.Addr == nil {
 		return failed.after(OutcomeNotRun)
@@ -70,12 +70,12 @@ func hasExpired(ctx context.Context) bool {
 
 // call tries rpc until a daemon has answered it. It gives up if owner, unless nil, has ended.
 // An rpc that a daemon may have acted on is tried again only if it is repeatable.
-func (l *link) call(
+func (c *connection) call(
 	ctx context.Context, owner *session, repeatable bool, rpc func(...grpc.CallOption) error,
 ) error {
 	var patience <-chan time.Time
 	for {
-		state := l.state.Load()
+		state := c.state.Load()
 		obstacle := state.obstacle
 		switch {
 		case state.final:
@@ -90,14 +90,14 @@ func (l *link) call(
 			if err == nil {
 				return nil
 			}
-			obstacle = l.explain(ctx, &attempt, err)
+			obstacle = c.explain(ctx, &attempt, err)
 			if !isForNextDaemon(obstacle) || (obstacle.Outcome != OutcomeNotRun && !repeatable) {
 				return obstacle
 			}
 		}
 
 		if patience == nil {
-			patience = time.After(l.settings.reconnectWait)
+			patience = time.After(c.settings.reconnectWait)
 		}
 		select {
 		case <-state.changed:
@@ -116,10 +116,10 @@ func isForNextDaemon(err *Error) bool {
 
 // ask makes a unary call that does no harm if it is made twice.
 func ask[Request, Response any](
-	ctx context.Context, l *link, owner *session,
+	ctx context.Context, c *connection, owner *session,
 	method func(context.Context, Request, ...grpc.CallOption) (Response, error), request Request,
 ) (response Response, err error) {
-	err = l.call(ctx, owner, true, func(options ...grpc.CallOption) (err error) {
+	err = c.call(ctx, owner, true, func(options ...grpc.CallOption) (err error) {
 		response, err = method(ctx, request, options...)
 		return err
 	})
@@ -130,13 +130,27 @@ func ask[Request, Response any](
 }
 
 // session returns the current session, and waits for the next daemon if need be.
-func (l *link) session(ctx context.Context) (*session, error) {
+func (c *connection) session(ctx context.Context) (*session, error) {
 	for {
-		if current := l.state.Load().session; current != nil {
+		if current := c.state.Load().session; current != nil {
 			return current, nil
 		}
-		if err := l.call(ctx, nil, true, func(...grpc.CallOption) error { return nil }); err != nil {
+		if err := c.call(ctx, nil, true, func(...grpc.CallOption) error { return nil }); err != nil {
 			return nil, err
+		}
+	}
+}
+
+// withSession makes an attempt in the current session, and a second if the first did not run because
+// that session, or a cached lease, turned out to be gone.
+func (c *connection) withSession(ctx context.Context, attempt func(*session) error) error {
+	for isFirst := true; ; isFirst = false {
+		session, err := c.session(ctx)
+		if err == nil {
+			err = attempt(session)
+		}
+		if !isFirst || !refusedFor(err, ErrLeaseLost, ErrLeaseUnknown) {
+			return err
 		}
 	}
 }
@@ -144,7 +158,7 @@ func (l *link) session(ctx context.Context) (*session, error) {
 // receive takes a value from a channel that only a daemon's answer may fill, so it gives up when
 // a call would. If closed is closed first, it returns neither a value nor an error.
 func receive[T any](
-	ctx context.Context, l *link, from <-chan T, closed <-chan struct{},
+	ctx context.Context, c *connection, from <-chan T, closed <-chan struct{},
 ) (value T, ok bool, err error) {
 	for ctx.Err() == nil {
 		select {
@@ -152,8 +166,8 @@ func receive[T any](
 			return value, true, nil
 		default:
 		}
-		changed := l.state.Load().changed
-		if _, err := l.session(ctx); err != nil {
+		changed := c.state.Load().changed
+		if _, err := c.session(ctx); err != nil {
 			return value, false, err
 		}
 		select {

@@ -55,7 +55,7 @@ func WithWarmMemory(byteSize uint64, idle time.Duration) ConnectOption {
 
 // A Client is a session with the daemon. It is safe for concurrent use.
 type Client struct {
-	link *link
+	conn *connection
 }
 
 // Connect opens a session. The context bounds only this call: the session lasts until
@@ -72,11 +72,11 @@ func Connect(ctx context.Context, options ...ConnectOption) (*Client, error) {
 	settings.socket = cmp.Or(settings.socket, os.Getenv("TENSORLEASE_SOCKET"), DefaultSocket)
 	settings.name = strings.ToValidUTF8(cmp.Or(settings.name, filepath.Base(os.Args[0])), "?")
 
-	link, err := dial(ctx, settings)
+	conn, err := dial(ctx, settings)
 	if err != nil {
 		return nil, err
 	}
-	client := &Client{link}
+	client := &Client{conn}
 	if settings.waitForReady {
 		if err := client.WaitForReady(ctx, "", ""); err != nil {
 			client.Close()
@@ -89,7 +89,7 @@ func Connect(ctx context.Context, options ...ConnectOption) (*Client, error) {
 // Close ends the session, and with it every lease, sequence and call. Slices of a lease stay as
 // they are until that lease is closed too. Close your CUDA handles first. It always returns nil.
 func (c *Client) Close() error {
-	c.link.close()
+	c.conn.close()
 	return nil
 }
 
@@ -100,7 +100,7 @@ func (c *Client) Model(ctx context.Context, name string) (*Model, error) {
 
 // ModelVersion returns one version of a loaded model.
 func (c *Client) ModelVersion(ctx context.Context, name, version string) (*Model, error) {
-	model := &Model{link: c.link, name: name, version: version}
+	model := &Model{conn: c.conn, name: name, version: version}
 	if _, err := model.describe(ctx); err != nil {
 		return nil, err
 	}
@@ -118,7 +118,7 @@ func (c *Client) WaitForReady(ctx context.Context, model, version string) error 
 	for refusedFor(err, ErrUpstreamUnavailable, ErrModelUnavailable) {
 		obstacle := asError(err)
 		var held place
-		if held, err = c.link.calls.enter(ctx, waitingCall); err == nil {
+		if held, err = c.conn.calls.enter(ctx, waitingCall); err == nil {
 			err = c.ready(ctx, &pb.ReadyRequest{Model: model, Version: version, WaitUs: micros(time.Minute)})
 			held.leave()
 		}
@@ -130,7 +130,7 @@ func (c *Client) WaitForReady(ctx context.Context, model, version string) error 
 }
 
 func (c *Client) ready(ctx context.Context, request *pb.ReadyRequest) error {
-	response, err := ask(ctx, c.link, nil, c.link.stub.Ready, request)
+	response, err := ask(ctx, c.conn, nil, c.conn.stub.Ready, request)
 	if err == nil && !response.Ready {
 		return errorFromWire(response.Obstacle)
 	}
@@ -139,4 +139,4 @@ func (c *Client) ready(ctx context.Context, request *pb.ReadyRequest) error {
 
 // Service returns the generated stub on this client's connection, for the calls that need no
 // session: status, statistics, and listing or loading models. Its errors are gRPC's.
-func (c *Client) Service() pb.TensorLeaseServiceClient { return c.link.stub }
+func (c *Client) Service() pb.TensorLeaseServiceClient { return c.conn.stub }

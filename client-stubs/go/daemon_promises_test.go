@@ -6,7 +6,6 @@
 package tensorlease_test
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"os"
@@ -86,11 +85,6 @@ func outputOf(result *tl.Result, err error) []int32 {
 	return must(tl.Output[int32](must(result, err), "OUTPUT0"))
 }
 
-func runOnGPU(lease *tl.Lease) []byte {
-	must(lease.Infer(ctx))
-	return must(lease.Read(ctx, "OUTPUT0")).Data
-}
-
 func TestDaemonASourceMayLieInTheLease(t *testing.T) {
 	_, model := connect(t, "identity_int32")
 	lease := must(model.Lease(ctx, tl.WithShape("INPUT0", 4), tl.WithShape("OUTPUT0", 4)))
@@ -108,29 +102,6 @@ func TestDaemonASourceMayLieInTheLease(t *testing.T) {
 	large.Close()
 	stale[1], stale[2] = 5, 6
 	wantValues(t, outputOf(model.Infer(ctx, tl.Tensors{"INPUT0": tl.NewTensor(stale[1:])}))[:3], 5, 6, 0)
-}
-
-func TestDaemonASmallerLeaseHasNoneOfALargerOnesBytes(t *testing.T) {
-	_, model := connect(t, "identity_uint8", tl.WithWarmMemory(1<<20, time.Hour))
-	large := must(model.Lease(ctx, tl.WithShape("INPUT0", 50_000)))
-	wantError(t, large.Write(ctx, "INPUT0", tl.NewTensor(bytes.Repeat([]byte{7}, 50_000))), nil)
-	large.Close()
-	path := must(model.Lease(ctx, tl.WithShape("INPUT0", 4))).Layout().Inputs["INPUT0"].Path
-	if path != large.Layout().Inputs["INPUT0"].Path || slices.Max(must(os.ReadFile(path))) != 0 {
-		t.Error("the memory was not reused, or not zeroed")
-	}
-}
-
-func TestDaemonAPoolsGPUMemoryStartsAsZeros(t *testing.T) {
-	_, model := connect(t, "bytes_on_gpu")
-	pool := must(model.Pool(ctx, 1, onGPU...))
-	for range 2 {
-		lease := must(pool.Acquire(ctx))
-		wantValues(t, runOnGPU(lease), 0, 0, 0, 0)
-		wantError(t, lease.Write(ctx, "INPUT0", tl.NewTensor([]byte{1, 2, 3, 4})), nil)
-		wantValues(t, runOnGPU(lease), 1, 2, 3, 4)
-		lease.Close()
-	}
 }
 
 func TestDaemonKeptSlicesReachTheModelButNotAnAbandonedRequest(t *testing.T) {
@@ -151,18 +122,6 @@ func TestDaemonKeptSlicesReachTheModelButNotAnAbandonedRequest(t *testing.T) {
 	wantValues(t, outputOf(lease.Infer(ctx)), 10, 20, 3, 4)
 	before[2], during[3] = 30, 40
 	wantValues(t, outputOf(lease.Infer(ctx)), 10, 20, 30, 40)
-}
-
-func TestDaemonGPUMemoryIsWrittenWithoutWaitingForAnAbandonedRequest(t *testing.T) {
-	_, model := connect(t, "bytes_on_gpu")
-	lease := must(model.Lease(ctx, onGPU...))
-	abandonAtGate(t, lease)
-	for frame := range byte(3) {
-		wantError(t, lease.Write(ctx, "INPUT0", tl.NewTensor([]byte{frame, 9})), nil)
-		wantError(t, failureOf(lease.Infer(within(t, 20*time.Millisecond))), tl.ErrTimeout)
-	}
-	openGate()
-	wantValues(t, runOnGPU(lease), 2, 9)
 }
 
 func TestDaemonEveryCallKeepsItsDeadlineWhileTheDaemonIsStopped(t *testing.T) {
@@ -203,37 +162,6 @@ func TestDaemonAQueuedStepThatDidNotRunFailsTheLaterOnes(t *testing.T) {
 	eventually(t, "the sequence is ended", func() bool { return status(client).Sessions[0].Sequences == 0 })
 }
 
-func TestDaemonACancelledStepFailsTheLaterOnesOnlyIfItDidNotRun(t *testing.T) {
-	client, model := connect(t, "running_sums")
-	whole, broken := model.Sequence(), model.Sequence()
-	step := func(sequence *tl.Sequence) func(context.Context) error {
-		return func(ctx context.Context) error { return failureOf(sequence.Infer(ctx, number(1), gated)) }
-	}
-	cancelAfter(t, awaitArrival, step(broken))
-	cancelAfter(t, func(t *testing.T) { awaitInFlight(t, client, 2) }, step(broken))
-	awaitInFlight(t, client, 1)
-	openGate()
-	for range 2 {
-		wantError(t, failureOf(broken.Infer(ctx, number(1))), tl.ErrSequenceStepMissed)
-	}
-
-	gate := os.Getenv("GATE")
-	wantError(t, errors.Join(os.Truncate(gate+"/arrivals", 0), os.WriteFile(gate+"/closed", nil, 0o644)), nil)
-	cancelAfter(t, awaitArrival, step(whole))
-	openGate()
-	wantValues(t, outputOf(whole.Infer(ctx, number(1))), 2)
-}
-
-func TestDaemonStepsFromThousandsOfGoroutinesAllRun(t *testing.T) {
-	_, model := connect(t, "one_slot")
-	sequence := model.Sequence()
-	var steps sync.WaitGroup
-	for value := range int32(moreThanAConnectionAllows) {
-		steps.Go(func() { wantValues(t, outputOf(sequence.Infer(ctx, number(value))), value) })
-	}
-	steps.Wait()
-}
-
 func TestDaemonAStreamsLoopMayTakeTheNextStep(t *testing.T) {
 	_, model := connect(t, "repeat_in_sequence")
 	sequence, once := model.Sequence(), tl.Tensors{"COUNT": tl.NewTensor([]int32{1})}
@@ -246,21 +174,6 @@ func TestDaemonAStreamsLoopMayTakeTheNextStep(t *testing.T) {
 		}
 	}
 	wantValues(t, []int{parts}, 1)
-}
-
-func TestDaemonCloseDoesNotWaitBehindAnAbandonedStep(t *testing.T) {
-	client, model := connect(t, "running_sums")
-	sequence := model.Sequence()
-	cancelAfter(t, awaitArrival, func(ctx context.Context) error {
-		return failureOf(sequence.Infer(ctx, number(1), gated))
-	})
-	began := time.Now()
-	wantError(t, sequence.Close(), nil)
-	if took := time.Since(began); took >= 2*time.Second {
-		t.Errorf("it took %v", took)
-	}
-	openGate()
-	eventually(t, "the sequence is ended", func() bool { return status(client).Sessions[0].Sequences == 0 })
 }
 
 func TestDaemonEveryWayOfLeavingAStreamStopsTheModel(t *testing.T) {

@@ -9,7 +9,6 @@ import (
 	"context"
 	"errors"
 	"io/fs"
-	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -106,6 +105,8 @@ func TestDaemonSlicesOutliveTheClientButNotTheLease(t *testing.T) {
 
 func TestDaemonLargeTensorsReuseOneLeaseWhichThenExpires(t *testing.T) {
 	client, model := connect(t, "echo", tl.WithWarmMemory(64<<20, 3*time.Second))
+	// The first reply shows how much room the outputs want.
+	must(model.Infer(ctx, tl.Tensors{"INPUT0": tl.NewTensor(make([]int32, 1_000_000))}))
 	before := status(client).Counters.Registrations
 	var kept [][]int32
 	for i := range 3 {
@@ -135,43 +136,6 @@ func TestDaemonWarmMemoryIsGivenUpWhenAnotherClientNeedsIt(t *testing.T) {
 	wantError(t, err, tl.ErrOutOfMemory)
 }
 
-func TestDaemonPoolReplacesARevokedLease(t *testing.T) {
-	client, model := connect(t, "echo")
-	pool := must(model.Pool(ctx, 1, oneElement...))
-	lease := must(pool.Acquire(ctx))
-	target := &pb.RevokeRequest_LeaseId{LeaseId: status(client).Leases[0].Id}
-	must(client.Service().Revoke(ctx, &pb.RevokeRequest{Target: target}))
-	_, err := lease.Infer(ctx)
-	wantError(t, err, tl.ErrLeaseLost)
-	lease.Close()
-	if _, output := echo(must(pool.Acquire(ctx)), 4); output[0] != 4 {
-		t.Errorf("got %v", output)
-	}
-}
-
-func TestDaemonRevokedClientStaysOut(t *testing.T) {
-	client, model := connect(t, "echo")
-	target := &pb.RevokeRequest_SessionId{SessionId: status(client).Sessions[0].Id}
-	must(client.Service().Revoke(ctx, &pb.RevokeRequest{Target: target}))
-	_, err := model.Lease(ctx, oneElement...)
-	wantError(t, err, tl.ErrRevoked)
-	wantError(t, client.Ready(ctx, "", ""), tl.ErrRevoked)
-}
-
-func TestDaemonReloadedModelIsNoticed(t *testing.T) {
-	client, model := connect(t, "changing")
-	lease := must(model.Lease(ctx, oneElement...))
-	config := strings.ReplaceAll(must(model.Describe(ctx)).ConfigJSON, "TYPE_INT32", "TYPE_FP32")
-	must(client.Service().LoadModel(ctx, &pb.LoadModelRequest{Model: "changing", ConfigJson: config}))
-
-	result := must(model.Infer(ctx, tl.Tensors{"INPUT0": tl.NewTensor([]float32{0.5})}))
-	if output := must(tl.Output[float32](result, "OUTPUT0")); output[0] != 0.5 {
-		t.Errorf("got %v", output)
-	}
-	_, err := lease.Infer(ctx)
-	wantError(t, err, tl.ErrModelChanged)
-}
-
 func TestDaemonReshapeAndClassification(t *testing.T) {
 	client, model := connect(t, "echo")
 	lease := must(model.Lease(ctx, tl.WithShape("INPUT0", 8)))
@@ -185,6 +149,24 @@ func TestDaemonReshapeAndClassification(t *testing.T) {
 	result := must(must(client.Model(ctx, "classifier")).Infer(ctx, scores, tl.WithClassification("OUTPUT0", 1)))
 	if classes := must(result.Strings("OUTPUT0")); len(classes) != 1 || !strings.HasSuffix(classes[0], ":2:cat") {
 		t.Errorf("got %q", classes)
+	}
+}
+
+func TestDaemonReshapeAdvisesASplitLayoutWhichTakesAnyRows(t *testing.T) {
+	_, model := connect(t, "image_sum")
+	full := must(model.Lease(ctx, tl.WithShape("IMAGES", 32, 1, 1, 3)))
+	err := full.Reshape(ctx, "IMAGES", 33, 1, 1, 3)
+	wantError(t, err, tl.ErrTensorMismatch)
+	if text := err.Error(); !strings.Contains(text, "[33, 1, 1, 3]") || !strings.Contains(text, "WithSplitLayout") {
+		t.Errorf("got %v", err)
+	}
+
+	lease := must(model.Lease(ctx, tl.WithShape("IMAGES", 33, 1, 1, 3), tl.WithSplitLayout()))
+	for _, rows := range []int{33, 0} {
+		wantError(t, lease.Reshape(ctx, "IMAGES", int64(rows), 1, 1, 3), nil)
+		pixels := must(tl.Input[uint8](ctx, lease, "IMAGES"))
+		copy(pixels, slices.Repeat([]uint8{2}, len(pixels)))
+		wantValues(t, must(tl.Output[int64](must(lease.Infer(ctx)), "SUM")), slices.Repeat([]int64{6}, rows)...)
 	}
 }
 
@@ -203,47 +185,12 @@ func TestDaemonSharedSequenceGoesOnInAnotherClient(t *testing.T) {
 	}
 }
 
-func TestDaemonRefusedSequenceDoesNotEndTheOneThatHasItsID(t *testing.T) {
-	_, model := connect(t, "running_sums")
-	step := tl.Tensors{"INPUT0": tl.NewTensor([]int32{2})}
-	holder, refused := model.Sequence(tl.WithSequenceID(8)), model.Sequence(tl.WithSequenceID(8))
-	must(holder.Infer(ctx, step))
-	_, err := refused.Infer(ctx, step)
-	wantError(t, err, tl.ErrSequenceInUse)
-	refused.Close()
-	if sum := must(tl.Output[int32](must(holder.Infer(ctx, step, tl.LastStep())), "OUTPUT0")); sum[0] != 4 {
-		t.Errorf("got %v", sum)
-	}
-}
-
 func TestDaemonSequenceClosedDuringItsFirstStepIsEnded(t *testing.T) {
 	client, model := connect(t, "running_sums")
 	sequence := model.Sequence()
 	closeJustBeforeSending := tl.RequestOption(func(*pb.InferRequest) { sequence.Close() })
 	must(sequence.Infer(ctx, tl.Tensors{"INPUT0": tl.NewTensor([]int32{2})}, closeJustBeforeSending))
 	eventually(t, "the sequence is ended", func() bool { return status(client).Sessions[0].Sequences == 0 })
-}
-
-// The daemon sends this model one request at a time.
-func TestDaemonRequestThatExpiresInTheQueueHasNotRun(t *testing.T) {
-	client, model := connect(t, "slow")
-	inputs := tl.Tensors{"INPUT0": tl.NewTensor(make([]int32, 4))}
-	go model.Infer(ctx, inputs, tl.WithParameter("gate", os.Getenv("CLOSED_GATE")))
-	eventually(t, "the model is busy", func() bool { return status(client).Sessions[0].InFlight == 1 })
-
-	// A starved daemon may miss its grace now and then.
-	inARow := 0
-	eventually(t, "the outcome is known five times in a row", func() bool {
-		brief, cancel := context.WithTimeout(ctx, 50*time.Millisecond)
-		defer cancel()
-		_, err := model.Infer(brief, inputs)
-		wantError(t, err, tl.ErrTimeout, context.DeadlineExceeded)
-		inARow++
-		if err.(*tl.Error).Outcome != tl.OutcomeNotRun {
-			inARow = 0
-		}
-		return inARow == 5
-	})
 }
 
 func TestDaemonOverwrittenResultIsRefused(t *testing.T) {

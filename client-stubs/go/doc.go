@@ -8,10 +8,12 @@
 //   - [Model.Pool] keeps several leases for goroutines to take turns with.
 //   - [Model.Sequence] is for stateful models, and [Model.Stream] for decoupled ones.
 //
+// [WithSplit] and [WithSplitLayout] take more rows than a model's max_batch_size, or none.
+//
 // # Deadlines and errors
 //
 // A context bounds each call. The daemon reports a request's timeout, with its outcome; a frozen
-// one gets a quarter of a second more. Triton runs on with a request whose caller has given up. Its
+// one gets 50 ms more. Triton runs on with a request whose caller has given up. Its
 // [Lease] can be written at once, and the next request waits for it within its own deadline.
 //
 // A client has a few thousand requests open at most. Others wait their turn, within their deadline.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -130,11 +131,16 @@ func closedError(reason Reason, what string) *Error {
 	return failure(reason, "this %s is closed", what).because(fs.ErrClosed)
 }
 
+const deadlinePassed = "the context's deadline passed"
+
+// daemonsTimeout quotes the time that a call had left, which the caller never gave.
+var daemonsTimeout = regexp.MustCompile(`the timeout of \S+ passed`)
+
 func contextError(ctx context.Context) *Error {
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return failure(ErrCancelled, "the call was cancelled").because(ctx.Err())
 	}
-	return failure(ErrTimeout, "the call's deadline passed")
+	return failure(ErrTimeout, deadlinePassed)
 }
 
 func mismatch(name, format string, args ...any) *Error {
@@ -156,7 +162,7 @@ func unknownTensor(owner, kind, name string, known []string) *Error {
 func errorFromWire(wire *pb.Error) *Error {
 	return &Error{
 		Reason:          Reason(wire.GetReason()),
-		Message:         wire.GetMessage(),
+		Message:         daemonsTimeout.ReplaceAllLiteralString(wire.GetMessage(), deadlinePassed),
 		Outcome:         max(Outcome(wire.GetOutcome()), OutcomeNotRun),
 		Retryable:       wire.GetRetryable(),
 		Tensor:          wire.GetTensor(),

@@ -3,12 +3,9 @@ package tensorlease
 import (
 	"context"
 	"errors"
-	"io"
 	"slices"
 	"sync"
 	"sync/atomic"
-
-	"google.golang.org/grpc"
 
 	pb "github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1"
 )
@@ -22,10 +19,9 @@ import (
 type Lease struct {
 	model   *Model
 	session *session
-	layout  *pb.Layout
+	plan    *leasePlan
 	regions []*region // one for each part of the layout
 	mapped  [][]byte  // their bytes at the addresses that are this lease's; nil on a GPU
-	private bool      // no slice of it leaves the package
 	giveUp  func()    // passes the regions on
 
 	inputs  []*pb.Tensor // in the layout's order; nil if left out
@@ -44,27 +40,23 @@ type Lease struct {
 
 // newLease takes a region for each part of a layout: the spare ones if they fit, or else others.
 func newLease(
-	ctx context.Context, model *Model, layout *pb.Layout, settings *layoutSettings, spare *[]*region,
+	ctx context.Context, session *session, model *Model, plan *leasePlan, settings *layoutSettings, spare *[]*region,
 ) (*Lease, error) {
-	session, err := model.link.session(ctx)
-	if err != nil {
-		return nil, err
-	}
 	l := &Lease{
 		model:   model,
 		session: session,
-		layout:  layout,
+		plan:    plan,
 		turn:    make(chan struct{}, 1),
 		closed:  make(chan struct{}),
 	}
-	l.giveUp = l.shelveRegions
+	l.giveUp = l.cacheRegions
 	if spare != nil {
-		l.regions, *spare = keepIfFit(*spare, layout), nil
+		l.regions, *spare = keepIfFit(*spare, plan.Layout), nil
 	}
-	for _, part := range layout.Parts[len(l.regions):] {
-		region, err := session.stock.take(ctx, part, settings.wait)
+	for _, part := range plan.Parts[len(l.regions):] {
+		region, err := session.cache.take(ctx, part, settings.wait)
 		if err != nil {
-			l.shelveRegions()
+			l.cacheRegions()
 			return nil, err
 		}
 		l.regions = append(l.regions, region)
@@ -84,16 +76,9 @@ func (l *Lease) zero(ctx context.Context) error {
 				return err
 			}
 		}
-		region.used = 0
+		region.used = l.plan.Parts[part].ByteSize
 	}
-	l.markUsed()
 	return nil
-}
-
-func (l *Lease) markUsed() {
-	for part, region := range l.regions {
-		region.used = max(region.used, l.layout.Parts[part].ByteSize)
-	}
 }
 
 func (l *Lease) layOut(classes map[string]uint32) {
@@ -103,13 +88,13 @@ func (l *Lease) layOut(classes map[string]uint32) {
 			l.mapped[part] = region.window.Bytes()
 		}
 	}
-	l.inputs = make([]*pb.Tensor, len(l.layout.Inputs))
-	for index, input := range l.layout.Inputs {
+	l.inputs = make([]*pb.Tensor, len(l.plan.Inputs))
+	for index, input := range l.plan.Inputs {
 		if input.Slice != nil && DataType(input.Datatype) != Bytes {
 			l.setInput(index, input.Shape, nil)
 		}
 	}
-	for _, output := range l.layout.Outputs {
+	for _, output := range l.plan.Outputs {
 		l.outputs = append(l.outputs, &pb.RequestedOutput{
 			Name:           output.Name,
 			Slice:          l.sliceOf(output),
@@ -129,49 +114,16 @@ func (l *Lease) Infer(ctx context.Context, options ...RequestOption) (*Result, e
 		return nil, err
 	}
 	l.latest.Store(nil)
-	request := l.request(options)
-	var response *pb.InferResponse
-	rpc := func(ctx context.Context, options ...grpc.CallOption) (err error) {
-		response, err = l.session.link.stub.Infer(ctx, request, options...)
-		return err
-	}
-	if err := l.session.send(ctx, requestCall, request, l.abandon, rpc); err != nil {
+	response, err := l.session.infer(ctx, l.request(options), l.abandon)
+	if err != nil {
 		return nil, l.noteFailure(err)
 	}
-	result, failed := newResult(l, response)
-	if failed == nil && l.isClosed() {
-		failed = closedError(ErrLeaseUnknown, "lease")
+	if l.isClosed() {
+		return nil, closedError(ErrLeaseUnknown, "lease").after(OutcomeRan)
 	}
-	if failed != nil {
-		return nil, failed.after(OutcomeRan)
-	}
+	result := l.resultOf(response)
 	l.latest.Store(result)
 	return result, nil
-}
-
-// stream passes on each of the model's answers, until each wants no more.
-func (l *Lease) stream(ctx context.Context, options []RequestOption, each func(*Result) bool) error {
-	if err := l.beginTurn(ctx); err != nil {
-		return err
-	}
-	defer l.endTurn()
-	request := l.request(options)
-	rpc := func(ctx context.Context, options ...grpc.CallOption) error {
-		ctx, cancel := context.WithCancel(ctx)
-		defer cancel()
-		parts, err := l.session.link.stub.InferStream(ctx, &pb.InferStreamRequest{Request: request}, options...)
-		for err == nil {
-			var part *pb.InferStreamResponse
-			if part, err = parts.Recv(); err == nil && !each(inlineResult(part.Response)) {
-				return failure(ErrCancelled, "the stream was left").after(OutcomeUnknown)
-			}
-		}
-		if errors.Is(err, io.EOF) {
-			return nil
-		}
-		return err
-	}
-	return l.noteFailure(l.session.send(ctx, streamCall, request, l.abandon, rpc))
 }
 
 // Close gives the lease back, to its pool if it came from one, and turns its slices into zeroed,
@@ -179,13 +131,11 @@ func (l *Lease) stream(ctx context.Context, options []RequestOption, each func(*
 func (l *Lease) Close() error {
 	l.closeOnce.Do(func() {
 		close(l.closed)
-		if !l.private {
-			l.mapping.Lock()
-			for _, region := range l.regions {
-				region.detachSlices()
-			}
-			l.mapping.Unlock()
+		l.mapping.Lock()
+		for _, region := range l.regions {
+			region.detachSlices()
 		}
+		l.mapping.Unlock()
 		select {
 		case <-l.turn:
 			if l.isSettled() {
@@ -210,9 +160,9 @@ func (l *Lease) giveUpOnceSettled() {
 	l.giveUp()
 }
 
-func (l *Lease) shelveRegions() {
+func (l *Lease) cacheRegions() {
 	for _, region := range l.regions {
-		l.session.stock.shelve(region)
+		l.session.cache.put(region)
 	}
 }
 
@@ -220,9 +170,10 @@ func (l *Lease) request(options []RequestOption) *pb.InferRequest {
 	request := &pb.InferRequest{
 		Model:         l.model.name,
 		Version:       l.model.version,
-		ModelRevision: l.layout.ModelRevision,
+		ModelRevision: l.plan.ModelRevision,
 		Inputs:        l.inputs,
 		Outputs:       l.outputs,
+		Split:         l.plan.split,
 	}
 	if slices.Contains(l.inputs, nil) {
 		request.Inputs = slices.DeleteFunc(slices.Clone(l.inputs), func(t *pb.Tensor) bool { return t == nil })
@@ -235,13 +186,11 @@ func (l *Lease) request(options []RequestOption) *pb.InferRequest {
 
 // noteFailure keeps what made a request fail from being used again.
 func (l *Lease) noteFailure(err error) error {
-	switch {
-	case errors.Is(err, ErrModelChanged):
-		l.model.distrust()
-	case errors.Is(err, ErrLeaseLost), errors.Is(err, ErrLeaseUnknown):
-		for _, region := range l.regions {
-			region.lost.CompareAndSwap(nil, asError(err).after(OutcomeNotRun))
-		}
+	if errors.Is(err, ErrModelChanged) {
+		l.model.known.Store(nil)
+	}
+	for _, region := range l.regions {
+		region.noteFailure(err)
 	}
 	return err
 }
@@ -250,7 +199,7 @@ func (l *Lease) beginTurn(ctx context.Context) error {
 	if err := l.check(); err != nil {
 		return err
 	}
-	_, taken, err := receive(ctx, l.session.link, l.turn, l.closed)
+	_, taken, err := receive(ctx, l.session.conn, l.turn, l.closed)
 	if err == nil {
 		err = l.check()
 	}

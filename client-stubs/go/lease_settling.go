@@ -21,13 +21,10 @@ func (l *Lease) Settle(ctx context.Context) error {
 // abandon notes that a request may touch the memory until settled is closed. It needs the turn.
 func (l *Lease) abandon(settled <-chan struct{}) {
 	l.settled = settled
-	if l.private {
-		return
-	}
 	l.changeMappings(func(part int, r *region) error {
 		err := r.window.Divert()
 		if err == nil {
-			copy(l.mapped[part][:l.layout.Parts[part].ByteSize], r.window.Bytes())
+			copy(l.mapped[part][:l.plan.Parts[part].ByteSize], r.window.Bytes())
 		}
 		return err
 	})
@@ -41,7 +38,7 @@ func (l *Lease) awaitSettled(ctx context.Context) error {
 	if l.isSettled() {
 		return nil
 	}
-	if _, _, err := receive(ctx, l.session.link, l.settled, l.closed); err != nil {
+	if _, _, err := receive(ctx, l.session.conn, l.settled, l.closed); err != nil {
 		return err
 	}
 	return l.check()
@@ -69,7 +66,7 @@ func (l *Lease) settle(ctx context.Context) error {
 }
 
 func (l *Lease) restoreMapping(part int, r *region) error {
-	for _, room := range l.layout.Inputs {
+	for _, room := range l.plan.Inputs {
 		if slice := room.Slice; slice != nil && int(room.Part) == part {
 			copy(r.window.Bytes()[slice.Offset:], l.view(part, slice.Offset, slice.ByteSize))
 		}

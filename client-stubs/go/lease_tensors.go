@@ -29,7 +29,7 @@ func (l *Lease) Input(ctx context.Context, name string) (Tensor, error) {
 	if err != nil {
 		return Tensor{}, err
 	}
-	room, input := l.layout.Inputs[index], l.inputs[index]
+	room, input := l.plan.Inputs[index], l.inputs[index]
 	if l.mapped[room.Part] == nil {
 		return Tensor{}, mismatch(name, "is in GPU memory: use Lease.Write, or the handle in Lease.Layout")
 	}
@@ -50,12 +50,12 @@ func (l *Lease) Reshape(ctx context.Context, name string, shape ...int64) error 
 	if err != nil {
 		return err
 	}
-	room := l.layout.Inputs[index]
+	room := l.plan.Inputs[index]
 	size, err := byteSize(name, DataType(room.Datatype), shape)
 	if err != nil {
 		return err
 	}
-	if err := checkRoom(room, size); err != nil {
+	if err := l.plan.checkRoom(room, shape, size); err != nil {
 		return err
 	}
 	l.setInput(index, shape, nil)
@@ -102,6 +102,9 @@ func (l *Lease) Read(ctx context.Context, name string) (Tensor, error) {
 		if err = l.awaitSettled(ctx); err == nil {
 			tensor.Data, err = l.session.download(ctx, slice, l.beginCopy())
 		}
+		if err != nil {
+			return Tensor{}, asError(l.noteFailure(err)).after(OutcomeRan)
+		}
 	} else {
 		tensor.Data = bytes.Clone(tensor.Data)
 	}
@@ -135,7 +138,7 @@ type Location struct {
 
 // Layout returns where the tensors lie, for code that reaches the memory by itself.
 func (l *Lease) Layout() Layout {
-	return Layout{l.locations(l.layout.Inputs), l.locations(l.layout.Outputs)}
+	return Layout{l.locations(l.plan.Inputs), l.locations(l.plan.Outputs)}
 }
 
 func (l *Lease) locations(tensors []*pb.LayoutTensor) map[string]Location {
@@ -164,11 +167,14 @@ func (l *Lease) admit(name string, tensor Tensor) (*pb.LayoutTensor, error) {
 	if err != nil {
 		return nil, err
 	}
-	room := l.layout.Inputs[index]
-	if err := checkInput(name, DataType(room.Datatype), tensor); err != nil {
+	room := l.plan.Inputs[index]
+	if wanted := DataType(room.Datatype); tensor.DataType != wanted {
+		return nil, mismatch(name, "is %v, but the model takes %v", tensor.DataType, wanted)
+	}
+	if err := tensor.checkSize(name); err != nil {
 		return nil, err
 	}
-	if err := checkRoom(room, len(tensor.Data)); err != nil {
+	if err := l.plan.checkRoom(room, tensor.Shape, len(tensor.Data)); err != nil {
 		return nil, err
 	}
 	l.setInput(index, tensor.Shape, tensor.Data)
@@ -177,7 +183,7 @@ func (l *Lease) admit(name string, tensor Tensor) (*pb.LayoutTensor, error) {
 
 // setInput keeps data only if the input has no room.
 func (l *Lease) setInput(index int, shape []int64, data []byte) {
-	room := l.layout.Inputs[index]
+	room := l.plan.Inputs[index]
 	input := &pb.Tensor{Name: room.Name, Datatype: room.Datatype, Shape: slices.Clone(shape)}
 	if room.Slice != nil {
 		input.Content = &pb.Tensor_Slice{Slice: l.sliceOf(room)}
@@ -188,11 +194,11 @@ func (l *Lease) setInput(index int, shape []int64, data []byte) {
 }
 
 func (l *Lease) findInput(name string) (int, error) {
-	index, err := find(l.layout.Inputs, name, l.model.name, "input")
+	index, err := find(l.plan.Inputs, name, l.model.name, "input")
 	if err == nil {
 		return index, nil
 	}
-	if _, err := find(l.model.known.Load().Inputs, name, l.model.name, "input"); err != nil {
+	if _, err := find(l.plan.model.Inputs, name, l.model.name, "input"); err != nil {
 		return 0, err
 	}
 	return 0, mismatch(name, "is not in this lease: include an optional input with WithShape")
@@ -204,18 +210,10 @@ func (l *Lease) findSizedInput(name string) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	if room := l.layout.Inputs[index]; room.Slice == nil || DataType(room.Datatype) == Bytes {
+	if room := l.plan.Inputs[index]; room.Slice == nil || DataType(room.Datatype) == Bytes {
 		return 0, mismatch(name, "holds strings or has no room in the lease: set it with Lease.Write")
 	}
 	return index, nil
-}
-
-func checkRoom(room *pb.LayoutTensor, size int) error {
-	if room.Slice == nil || uint64(size) <= room.Slice.ByteSize {
-		return nil
-	}
-	return mismatch(room.Name, "needs %d bytes, but the lease has room for %d. Lease with a larger "+
-		"WithShape or WithByteSize", size, room.Slice.ByteSize)
 }
 
 // sliceOf returns a tensor's room in this lease, or nil if it travels inline.

@@ -13,9 +13,11 @@ import (
 // A Model is a model in Triton. It is safe for concurrent use, and worth keeping: it remembers
 // what the daemon has said about it.
 type Model struct {
-	link          *link
+	conn          *connection
 	name, version string
-	known         atomic.Pointer[description]
+	known         atomic.Pointer[description] // nil once a lease has shown it to be outdated
+	plans         leasePlans
+	outputRoom    atomic.Uint64 // the bytes that recent replies wanted
 }
 
 // ModelInfo describes a loaded model.
@@ -60,6 +62,15 @@ func (m *Model) Describe(ctx context.Context) (*ModelInfo, error) {
 	}, nil
 }
 
+func (m *Model) describe(ctx context.Context) (*pb.DescribeModelResponse, error) {
+	request := &pb.DescribeModelRequest{Model: m.name, Version: m.version}
+	response, err := ask(ctx, m.conn, nil, m.conn.stub.DescribeModel, request)
+	if err == nil {
+		m.known.Store(&description{response.Model, time.Now()})
+	}
+	return response, err
+}
+
 func tensorSpecs(wire []*pb.TensorSpec) []TensorSpec {
 	specs := make([]TensorSpec, len(wire))
 	for i, spec := range wire {
@@ -68,21 +79,33 @@ func tensorSpecs(wire []*pb.TensorSpec) []TensorSpec {
 	return specs
 }
 
-// Infer runs the model once. The outputs are the caller's for good. All but tiny tensors go
-// through shared memory, and a model that was reloaded with other tensors is noticed.
+// Infer runs the model once. The outputs are the caller's for good. Inputs of more than 4 KiB go
+// through shared memory. So do such outputs, once an earlier reply has shown how large they are.
 func (m *Model) Infer(
 	ctx context.Context, inputs Tensors, options ...InferOption,
 ) (result *Result, err error) {
-	err = m.stage(ctx, inputs, options, false, func(lease *Lease, options []RequestOption) (err error) {
-		if result, err = lease.Infer(ctx, options...); err == nil {
-			err = result.keep(ctx)
-		}
+	err = m.conn.withSession(ctx, func(session *session) (err error) {
+		result, err = m.infer(ctx, session, inputs, options)
 		return err
 	})
+	return result, err
+}
+
+func (m *Model) infer(
+	ctx context.Context, session *session, inputs Tensors, options []InferOption,
+) (_ *Result, err error) {
+	builder, err := buildRequest(ctx, session, m, inputs, options, m.outputRoom.Load())
 	if err != nil {
 		return nil, err
 	}
-	return result, nil
+	defer func() { builder.close(err) }()
+	response, err := session.infer(ctx, builder.request, builder.abandon)
+	if err != nil {
+		return nil, err
+	}
+	// The room shrinks slowly, so that one small reply does not send the next large one inline.
+	m.outputRoom.Store(max(response.OutputRoomWanted, m.outputRoom.Load()/2))
+	return newResult(response, builder.copyOutput), nil
 }
 
 // Stream runs a decoupled model, which answers any number of times. Each range over it sends the
@@ -91,15 +114,22 @@ func (m *Model) Infer(
 func (m *Model) Stream(
 	ctx context.Context, inputs Tensors, options ...InferOption,
 ) iter.Seq2[*Result, error] {
-	return yieldParts(func(each func(*Result) bool) error { return m.stream(ctx, inputs, options, each) })
+	return yieldParts(func(each func(*Result) bool) error {
+		return m.conn.withSession(ctx, func(session *session) error {
+			return m.stream(ctx, session, inputs, options, each)
+		})
+	})
 }
 
 func (m *Model) stream(
-	ctx context.Context, inputs Tensors, options []InferOption, each func(*Result) bool,
-) error {
-	return m.stage(ctx, inputs, options, true, func(lease *Lease, options []RequestOption) error {
-		return lease.stream(ctx, options, each)
-	})
+	ctx context.Context, session *session, inputs Tensors, options []InferOption, each func(*Result) bool,
+) (err error) {
+	builder, err := buildRequest(ctx, session, m, inputs, options, 0)
+	if err != nil {
+		return err
+	}
+	defer func() { builder.close(err) }()
+	return session.stream(ctx, builder.request, builder.abandon, each)
 }
 
 // yieldParts makes an iterator of a stream, whose error goes unsaid if the loop was left.
@@ -139,47 +169,13 @@ func handOut(ctx context.Context, lease *Lease) (*Lease, error) {
 func (m *Model) lease(
 	ctx context.Context, settings *layoutSettings, spare *[]*region,
 ) (lease *Lease, err error) {
-	// A caller who finds a lease unfit sends nothing, so no error would tell us of a reload.
-	if time.Since(m.known.Load().at) > time.Second {
-		if _, err := m.describe(ctx); err != nil {
-			return nil, err
-		}
+	plan, err := m.plan(ctx, settings)
+	if err != nil {
+		return nil, err
 	}
-	err = m.withDescription(ctx, func(known *description) error {
-		layout, err := m.plan(ctx, known, settings)
-		if err == nil {
-			lease, err = newLease(ctx, m, layout, settings, spare)
-		}
+	err = m.conn.withSession(ctx, func(session *session) (err error) {
+		lease, err = newLease(ctx, session, m, plan, settings, spare)
 		return err
 	})
 	return lease, err
-}
-
-// stage copies inputs into a lease that lasts for one use.
-func (m *Model) stage(
-	ctx context.Context, inputs Tensors, options []InferOption, streamed bool, use func(*Lease, []RequestOption) error,
-) error {
-	return m.withDescription(ctx, func(known *description) error {
-		var settings inferSettings
-		for _, option := range options {
-			option.addTo(&settings)
-		}
-		layout, err := m.planFor(ctx, known, inputs, &settings.layout, streamed)
-		if err != nil {
-			return err
-		}
-		lease, err := newLease(ctx, m, layout, &settings.layout, nil)
-		if err != nil {
-			return err
-		}
-		lease.private = true
-		lease.markUsed()
-		defer lease.Close()
-		for name, tensor := range inputs {
-			if err := lease.Write(ctx, name, tensor); err != nil {
-				return err
-			}
-		}
-		return use(lease, settings.request)
-	})
 }

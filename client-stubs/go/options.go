@@ -7,7 +7,8 @@ import (
 	pb "github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1"
 )
 
-// An InferOption is a [RequestOption], or a [LayoutOption] for the outputs.
+// An InferOption is a [RequestOption] or a [LayoutOption]. Those that give a tensor's size or its
+// kind of memory matter only to a lease.
 type InferOption interface {
 	addTo(*inferSettings)
 }
@@ -65,6 +66,24 @@ func WithParameter[T bool | int | int64 | float64 | string](name string, value T
 	}
 }
 
+// WithHeader sends an HTTP or gRPC header to Triton. The daemon refuses a name that it or the
+// protocols use themselves, and a value that is not printable ASCII.
+func WithHeader(name, value string) RequestOption {
+	return func(r *pb.InferRequest) {
+		if r.Headers == nil {
+			r.Headers = map[string]string{}
+		}
+		r.Headers[name] = value
+	}
+}
+
+// WithSplit lets a request have any number of rows, which must be independent of each other. The
+// daemon sends them as concurrent batches of the model's max_batch_size, and joins the outputs in
+// order. No rows give empty outputs. Stateful and decoupled models refuse it.
+func WithSplit() RequestOption {
+	return func(r *pb.InferRequest) { r.Split = true }
+}
+
 // A LayoutOption says what a lease must hold, or where.
 type LayoutOption func(*layoutSettings)
 
@@ -76,6 +95,7 @@ type layoutSettings struct {
 	classes   map[string]uint32
 	placement *pb.Placement
 	wait      time.Duration
+	split     bool
 }
 
 func layoutSettingsOf(options []LayoutOption) *layoutSettings {
@@ -106,6 +126,12 @@ func WithShape(name string, shape ...int64) LayoutOption {
 // WithByteSize gives room to an output, or to strings: 4 bytes for each, plus its length.
 func WithByteSize(name string, size uint64) LayoutOption {
 	return func(s *layoutSettings) { s.bound(name, false).ByteSize = size }
+}
+
+// WithSplitLayout lets a lease have more rows than the model's max_batch_size. Each of its requests
+// is made [WithSplit].
+func WithSplitLayout() LayoutOption {
+	return func(s *layoutSettings) { s.split = true }
 }
 
 // WithOutputs asks for only these outputs.

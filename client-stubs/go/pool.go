@@ -45,7 +45,7 @@ func (m *Model) Pool(ctx context.Context, size int, options ...LayoutOption) (*P
 // Acquire waits for a lease that no caller and no request is using. [Lease.Close] gives it back.
 // Its inputs have the layout's shapes, and it starts as zeros.
 func (p *Pool) Acquire(ctx context.Context) (*Lease, error) {
-	regions, ok, err := receive(ctx, p.model.link, p.free, p.closed)
+	regions, ok, err := receive(ctx, p.model.conn, p.free, p.closed)
 	if err != nil {
 		return nil, err
 	}
@@ -103,6 +103,6 @@ func keepIfFit(regions []*region, layout *pb.Layout) []*region {
 
 func discard(regions []*region) {
 	for _, region := range regions {
-		region.session.stock.discard(region)
+		region.session.cache.discard(region)
 	}
 }

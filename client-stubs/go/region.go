@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io/fs"
-	"os"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -23,20 +22,19 @@ type region struct {
 	lost    atomic.Pointer[Error] // why it can be used no more
 	expiry  *time.Timer           // runs while it is idle
 	used    uint64                // the bytes from its start that may not be zeros
-	// discarded says that it only awaits its Release. The stock's mutex guards it.
+	// discarded says that it only awaits its Release. The cache's mutex guards it.
 	discarded bool
 }
 
-func openRegion(s *session, info *pb.LeaseInfo) (*region, error) {
-	r := &region{session: s, info: info}
+// open maps host memory.
+func (r *region) open() (err error) {
 	if r.onGPU() {
-		return r, nil
+		return nil
 	}
-	var err error
-	if r.window, err = window.Open(info.Path, int(info.ByteSize)); err != nil {
-		return nil, cannotMap(info.Path, err)
+	if r.window, err = window.Open(r.info.Path, int(r.info.ByteSize)); err != nil {
+		return cannotMap(r.info.Path, err)
 	}
-	return r, nil
+	return nil
 }
 
 func (r *region) onGPU() bool { return Memory(r.info.Memory) == CUDAMemory }
@@ -47,6 +45,13 @@ func (r *region) check() error {
 		return lost
 	}
 	return r.session.ended()
+}
+
+// noteFailure keeps a region that the daemon may have lost from being used again.
+func (r *region) noteFailure(err error) {
+	if errors.Is(err, ErrLeaseLost) || errors.Is(err, ErrLeaseUnknown) {
+		r.lost.CompareAndSwap(nil, asError(err).after(OutcomeNotRun))
+	}
 }
 
 // detachSlices cuts the region off from the slices of it that were handed out.
@@ -73,7 +78,7 @@ func (r *region) upload(ctx context.Context, offset uint64, data []byte, done fu
 				return struct{}{}, contextError(ctx)
 			}
 			request := &pb.WriteRequest{Session: s.token, LeaseId: r.info.Id, Offset: offset, Data: chunk}
-			if _, err := ask(uncancelled, s.link, s, s.link.stub.Write, request); err != nil {
+			if _, err := ask(uncancelled, s.conn, s, s.conn.stub.Write, request); err != nil {
 				return struct{}{}, err
 			}
 			offset += uint64(len(chunk))
@@ -97,7 +102,7 @@ func (s *session) download(ctx context.Context, from *pb.Slice, done func()) ([]
 				Offset:   from.Offset + start,
 				ByteSize: min(from.ByteSize-start, chunkBytes),
 			}}
-			response, err := ask(uncancelled, s.link, s, s.link.stub.Read, request)
+			response, err := ask(uncancelled, s.conn, s, s.conn.stub.Read, request)
 			if err != nil {
 				return nil, err
 			}
@@ -105,20 +110,6 @@ func (s *session) download(ctx context.Context, from *pb.Slice, done func()) ([]
 		}
 		return data, nil
 	}, func([]byte) {})
-}
-
-// readOnce copies a slice out of a lease that is not worth mapping.
-func readOnce(info *pb.LeaseInfo, from *pb.Slice) ([]byte, *Error) {
-	file, err := os.Open(info.Path)
-	if err != nil {
-		return nil, cannotMap(info.Path, err)
-	}
-	defer file.Close()
-	data := make([]byte, from.ByteSize)
-	if _, err := file.ReadAt(data, int64(from.Offset)); err != nil {
-		return nil, failure(ErrLeaseLost, "cannot read %s: %v", info.Path, err).because(err)
-	}
-	return data, nil
 }
 
 func cannotMap(path string, err error) *Error {

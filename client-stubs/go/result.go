@@ -1,8 +1,6 @@
 package tensorlease
 
 import (
-	"bytes"
-	"context"
 	"maps"
 	"slices"
 
@@ -57,8 +55,8 @@ func (r *Result) output(name string) (Tensor, error) {
 	return tensor, nil
 }
 
-// inlineResult leaves the outputs that lie in leases without their bytes.
-func inlineResult(response *pb.InferResponse) *Result {
+// newResult calls locate for the bytes of each output that lies in a lease.
+func newResult(response *pb.InferResponse, locate func(name string, slice *pb.Slice) []byte) *Result {
 	result := &Result{
 		Model:     response.Model,
 		Version:   response.Version,
@@ -66,7 +64,11 @@ func inlineResult(response *pb.InferResponse) *Result {
 		Outputs:   make(Tensors, len(response.Outputs)),
 	}
 	for _, output := range response.Outputs {
-		result.Outputs[output.Name] = Tensor{DataType(output.Datatype), output.Shape, output.GetData()}
+		data := output.GetData()
+		if slice := output.GetSlice(); slice != nil {
+			data = locate(output.Name, slice)
+		}
+		result.Outputs[output.Name] = Tensor{DataType(output.Datatype), output.Shape, data}
 	}
 	if len(response.Parameters) > 0 {
 		result.Parameters = make(map[string]any, len(response.Parameters))
@@ -77,61 +79,24 @@ func inlineResult(response *pb.InferResponse) *Result {
 	return result
 }
 
-// newResult views the outputs that lie in the lease. It copies those for which the daemon made
-// new leases, and releases these.
-func newResult(lease *Lease, response *pb.InferResponse) (*Result, *Error) {
-	defer func() {
-		for _, made := range response.Leases {
-			lease.session.release(made.Id)
+// resultOf views the outputs that lie in the lease's host memory.
+func (l *Lease) resultOf(response *pb.InferResponse) *Result {
+	var views []string
+	var onGPU map[string]*pb.Slice
+	result := newResult(response, func(name string, slice *pb.Slice) []byte {
+		part := slices.IndexFunc(l.regions, func(r *region) bool { return r.info.Id == slice.LeaseId })
+		if l.mapped[part] != nil {
+			views = append(views, name)
+			return l.view(part, slice.Offset, slice.ByteSize)
 		}
-	}()
-	result := inlineResult(response)
-	result.lease = lease
-	for _, output := range response.Outputs {
-		if slice := output.GetSlice(); slice != nil {
-			if err := result.locate(output.Name, slice, response.Leases); err != nil {
-				return nil, err
-			}
+		if onGPU == nil {
+			onGPU = map[string]*pb.Slice{}
 		}
-	}
-	return result, nil
-}
-
-func (r *Result) locate(name string, slice *pb.Slice, made []*pb.LeaseInfo) (err *Error) {
-	tensor := r.Outputs[name]
-	part := slices.IndexFunc(r.lease.regions, func(own *region) bool { return own.info.Id == slice.LeaseId })
-	switch {
-	case part < 0:
-		index := slices.IndexFunc(made, func(info *pb.LeaseInfo) bool { return info.Id == slice.LeaseId })
-		tensor.Data, err = readOnce(made[index], slice)
-	case r.lease.mapped[part] != nil:
-		tensor.Data = r.lease.view(part, slice.Offset, slice.ByteSize)
-		r.views = append(r.views, name)
-	case r.onGPU == nil:
-		r.onGPU = map[string]*pb.Slice{name: slice}
-	default:
-		r.onGPU[name] = slice
-	}
-	r.Outputs[name] = tensor
-	return err
-}
-
-// keep copies the outputs out of the lease, so that they outlive it.
-func (r *Result) keep(ctx context.Context) error {
-	for _, name := range r.views {
-		tensor := r.Outputs[name]
-		tensor.Data = bytes.Clone(tensor.Data)
-		r.Outputs[name] = tensor
-	}
-	for name := range r.onGPU {
-		tensor, err := r.lease.Read(ctx, name)
-		if err != nil {
-			return asError(err).after(OutcomeRan)
-		}
-		r.Outputs[name] = tensor
-	}
-	r.lease, r.views, r.onGPU = nil, nil, nil
-	return nil
+		onGPU[name] = slice
+		return nil
+	})
+	result.lease, result.views, result.onGPU = l, views, onGPU
+	return result
 }
 
 func parameterValue(parameter *pb.Parameter) any {

@@ -1,7 +1,6 @@
 package tensorlease
 
 import (
-	"cmp"
 	"context"
 	"iter"
 	"slices"
@@ -21,27 +20,27 @@ var sequenceHandles atomic.Uint64
 // Any other step that did not run, such as one that was cancelled too early for that, fails those
 // after it with [ErrSequenceStepMissed]. Close the sequence then, and begin another.
 type Sequence struct {
-	model *Model
-	key   *pb.Sequence
+	model     *Model
+	key       *pb.Sequence
+	continues bool // another process has started it
 
 	mu      sync.Mutex
-	session *session // of its latest step
-	started bool     // a first step was sent, and not refused
-	ended   bool     // likewise the last
+	session *session // in which a step ran, or may have; nil before that
+	ended   bool     // the last step ran, or may have
 	open    bool     // the daemon may hold it open
 	running int      // steps that have begun and not returned
 	closed  bool
 
-	line        []*step // those that are not yet known to have run or failed; the first has the turn
+	queue       []*step // those that are not yet known to have run or failed; the first has the turn
 	missed      bool    // a step did not run, so no new one may
 	unconfirmed uint64  // the number of the latest step, if no one knows whether it ran
 	abandoned   bool    // the latest step may still be in Triton
 }
 
-// A step is one call's place in its sequence's line.
+// A step is one call's place in its sequence's queue.
 type step struct {
-	turn   chan struct{} // closed when it is first in line, or missed is set
-	queued bool          // it joined the line behind another
+	turn   chan struct{} // closed when it is first in the queue, or missed is set
+	queued bool          // it joined the queue behind another
 	missed bool          // a step before it did not run
 }
 
@@ -61,7 +60,7 @@ func WithSequenceTextID(id string) SequenceOption {
 // WithSharing makes a sequence with an id belong to the user, so that its processes can take turns.
 // The first step starts it afresh if start is set, and else continues it. Close leaves it open.
 func WithSharing(start bool) SequenceOption {
-	return func(s *Sequence) { s.key.Shared, s.started = true, !start }
+	return func(s *Sequence) { s.key.Shared, s.continues = true, !start }
 }
 
 // LastStep marks a step as its sequence's last.
@@ -82,8 +81,8 @@ func (m *Model) Sequence(options ...SequenceOption) *Sequence {
 func (s *Sequence) Infer(
 	ctx context.Context, inputs Tensors, options ...InferOption,
 ) (result *Result, err error) {
-	err = s.run(ctx, func(mark RequestOption, _ func()) (err error) {
-		result, err = s.model.Infer(ctx, inputs, append(slices.Clip(options), mark)...)
+	err = s.run(ctx, func(session *session, mark RequestOption, _ func()) (err error) {
+		result, err = s.model.infer(ctx, session, inputs, append(slices.Clip(options), mark))
 		return err
 	})
 	return result, err
@@ -94,10 +93,10 @@ func (s *Sequence) InferLease(
 	ctx context.Context, lease *Lease, options ...RequestOption,
 ) (result *Result, err error) {
 	own, other := s.model, lease.model
-	if own.link != other.link || own.name != other.name || own.version != other.version {
+	if own.conn != other.conn || own.name != other.name || own.version != other.version {
 		return nil, failure(ErrInvalidRequest, "a step's lease must be of the sequence's client, model and version")
 	}
-	err = s.run(ctx, func(mark RequestOption, _ func()) (err error) {
+	err = s.run(ctx, func(_ *session, mark RequestOption, _ func()) (err error) {
 		result, err = lease.Infer(ctx, append(slices.Clip(options), mark)...)
 		return err
 	})
@@ -109,8 +108,8 @@ func (s *Sequence) Stream(
 	ctx context.Context, inputs Tensors, options ...InferOption,
 ) iter.Seq2[*Result, error] {
 	return yieldParts(func(each func(*Result) bool) error {
-		return s.run(ctx, func(mark RequestOption, hasRun func()) error {
-			return s.model.stream(ctx, inputs, append(slices.Clip(options), mark), func(part *Result) bool {
+		return s.run(ctx, func(session *session, mark RequestOption, hasRun func()) error {
+			return s.model.stream(ctx, session, inputs, append(slices.Clip(options), mark), func(part *Result) bool {
 				hasRun() // the loop's body may take the next step
 				return each(part)
 			})
@@ -147,6 +146,7 @@ func (s *Sequence) endIfDue() <-chan error {
 	}
 	s.open = false
 	session := s.session
+	session.sequences.Delete(s)
 	// The daemon ends it even if this times out, so the call need not stay open behind a step.
 	wait := closeWait
 	if s.abandoned {
@@ -157,16 +157,19 @@ func (s *Sequence) endIfDue() <-chan error {
 	}
 	go func() {
 		defer close(done)
-		if err := tell(session, session.link.stub.EndSequence, request); !refusedFor(err, ErrTimeout) {
+		if err := tell(session, session.conn.stub.EndSequence, request); !refusedFor(err, ErrTimeout) {
 			done <- err
 		}
 	}()
 	return done
 }
 
-// run has send make a request with the option that it is given last, and notes how far that got.
-// If send calls hasRun, the next step may go before it returns.
-func (s *Sequence) run(ctx context.Context, send func(mark RequestOption, hasRun func()) error) (err error) {
+// A stepSender makes a request with mark as its last option. If it calls hasRun, the next step may
+// go before it returns.
+type stepSender func(session *session, mark RequestOption, hasRun func()) error
+
+// run sends a step when its turn has come.
+func (s *Sequence) run(ctx context.Context, send stepSender) (err error) {
 	own := s.join()
 	defer func() { s.leave(own, err) }()
 	if own.queued {
@@ -176,27 +179,28 @@ func (s *Sequence) run(ctx context.Context, send func(mark RequestOption, hasRun
 			return contextError(ctx)
 		}
 	}
-	session, err := s.model.link.session(ctx)
+	return s.model.conn.withSession(ctx, func(session *session) error { return s.runIn(session, own, send) })
+}
+
+// runIn sends a step, and notes how far it got.
+func (s *Sequence) runIn(session *session, own *step, send stepSender) error {
+	isFirst, previous, err := s.begin(own, session)
 	if err != nil {
 		return err
 	}
-	start, previous, err := s.begin(own, session)
-	if err != nil {
-		return err
-	}
-	defer s.finish()
+	defer s.finish(session)
 
 	var request *pb.InferRequest
 	mark := func(r *pb.InferRequest) {
 		request = r
-		r.Sequence, r.SequenceStart, r.PreviousStep = s.key, start, previous
-		// The step may have waited through a restart.
-		if latest := s.model.link.state.Load().session; latest != nil {
-			session = latest
-		}
+		r.Sequence, r.PreviousStep = s.key, previous
+		// Another Sequence may have the caller's id open, and only a plain start is refused then.
+		// A later step must never start: the daemon may have forgotten that the sequence was lost.
+		r.SequenceStart = isFirst && s.key.GetHandle() == 0
+		r.SequenceStartIfClosed = isFirst && !r.SequenceStart
 	}
 	confirmed := false
-	err = send(mark, func() {
+	err = send(session, mark, func() {
 		if !confirmed {
 			confirmed = true
 			s.noteSent(request, session, 0)
@@ -212,7 +216,7 @@ func (s *Sequence) run(ctx context.Context, send func(mark RequestOption, hasRun
 	case failed.Outcome == OutcomeUnknown:
 		s.noteSent(request, session, request.Number)
 	default:
-		return s.noteRefusal(start, session, err)
+		return err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -224,12 +228,12 @@ func (s *Sequence) run(ctx context.Context, send func(mark RequestOption, hasRun
 func (s *Sequence) join() *step {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	own := &step{queued: len(s.line) > 0 && !s.missed, missed: s.missed}
+	own := &step{queued: len(s.queue) > 0 && !s.missed, missed: s.missed}
 	if own.queued {
 		own.turn = make(chan struct{})
 	}
 	if !own.missed {
-		s.line = append(s.line, own)
+		s.queue = append(s.queue, own)
 	}
 	return own
 }
@@ -238,28 +242,28 @@ func (s *Sequence) join() *step {
 func (s *Sequence) leave(own *step, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	index := slices.Index(s.line, own)
+	index := slices.Index(s.queue, own)
 	if index < 0 {
 		return
 	}
-	behind := s.line[index+1:]
+	behind := s.queue[index+1:]
 	isNotRun := err != nil && asError(err).Outcome == OutcomeNotRun
 	if isNotRun && (own.queued || len(behind) > 0 || refusedFor(err, ErrSequenceStepMissed)) {
 		for _, later := range behind {
 			later.missed = true
 			close(later.turn)
 		}
-		s.line, s.missed = s.line[:index], true
+		s.queue, s.missed = s.queue[:index], true
 		return
 	}
-	s.line = behind // only the first can have run
+	s.queue = behind // only the first can have run
 	if len(behind) > 0 {
 		close(behind[0].turn)
 	}
 }
 
 // begin also returns the step that the daemon must have run, for this one to run.
-func (s *Sequence) begin(own *step, session *session) (start bool, previous uint64, err error) {
+func (s *Sequence) begin(own *step, session *session) (isFirst bool, previous uint64, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if own.missed {
@@ -269,45 +273,31 @@ func (s *Sequence) begin(own *step, session *session) (start bool, previous uint
 	if s.ended || s.closed {
 		return false, 0, failure(ErrSequenceNotStarted, "this sequence has ended. Begin another with Model.Sequence")
 	}
-	if err := s.checkNotLost(session); err != nil {
-		return false, 0, err
+	if !s.key.Shared {
+		if s.session != nil && s.session != session {
+			return false, 0, failure(ErrSequenceLost,
+				"the daemon was stopped and started, which ended this sequence. Begin another")
+		}
+		session.sequences.Store(s, nil)
 	}
-	start = !s.started
-	s.session, s.started, s.open = session, true, true
 	s.running++
-	return start, s.unconfirmed, nil
+	return s.session == nil && !s.continues, s.unconfirmed, nil
 }
 
 // noteSent is for a step that ran, or may have.
 func (s *Sequence) noteSent(request *pb.InferRequest, session *session, unconfirmed uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if request.SequenceStart {
-		s.session = session
-	}
+	s.session, s.open = session, true
 	s.ended, s.unconfirmed = request.SequenceEnd, unconfirmed
 }
 
-func (s *Sequence) noteRefusal(start bool, session *session, err error) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if start { // the id may be another Sequence's, which Close must not end
-		s.started, s.open = false, false
-	}
-	return cmp.Or(s.checkNotLost(session), err)
-}
-
-func (s *Sequence) finish() {
+func (s *Sequence) finish(session *session) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.running--
-	s.endIfDue()
-}
-
-func (s *Sequence) checkNotLost(current *session) error {
-	if s.started && current != s.session && !s.key.Shared {
-		return failure(ErrSequenceLost,
-			"the daemon was stopped and started, which ended this sequence. Begin another")
+	if s.running == 0 && !s.open {
+		session.sequences.Delete(s)
 	}
-	return nil
+	s.endIfDue()
 }

@@ -3,34 +3,39 @@ package tensorlease
 import (
 	"context"
 	"errors"
+	"io"
+	"math"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
 
 	pb "github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1"
 )
 
 // timeoutGrace is how long the daemon has to report a request's timeout. Only it knows whether the
 // model ran.
-const timeoutGrace = 250 * time.Millisecond
+const timeoutGrace = 50 * time.Millisecond
 
 // A session is the token, leases and requests that go together. It may be resumed many times.
 // Whatever names a lease refers to its session, so its ids never meet those of the next.
 type session struct {
-	link    *link
-	token   string
-	stock   *stock
-	numbers atomic.Uint64 // of requests
+	conn      *connection
+	token     string
+	cache     *leaseCache
+	sequences sync.Map      // its keys are each *Sequence that the daemon may hold open
+	numbers   atomic.Uint64 // of requests
 
 	lifetime context.Context
 	cancel   context.CancelCauseFunc
 }
 
-func newSession(l *link, opened *pb.SessionOpened) *session {
-	s := &session{link: l, token: opened.Session}
+func newSession(conn *connection, opened *pb.SessionOpened) *session {
+	s := &session{conn: conn, token: opened.Session}
 	s.lifetime, s.cancel = context.WithCancelCause(context.Background())
-	s.stock = &stock{session: s, regions: map[uint64]*region{}}
+	s.cache = &leaseCache{session: s, regions: map[uint64]*region{}}
 	return s
 }
 
@@ -39,7 +44,51 @@ func (s *session) ended() error { return context.Cause(s.lifetime) }
 
 func (s *session) finish(why *Error) {
 	s.cancel(why)
-	s.stock.trim()
+	s.cache.trim()
+}
+
+// holdings lists what the next daemon must keep. The rest had its reply or its Release lost.
+func (s *session) holdings() *pb.Holdings {
+	holdings := &pb.Holdings{LeaseIds: s.cache.ids(func(r *region) bool { return !r.discarded })}
+	for key := range s.sequences.Range {
+		sequence := key.(*Sequence)
+		open := &pb.Holdings_OpenSequence{Model: sequence.model.name, Sequence: sequence.key}
+		holdings.Sequences = append(holdings.Sequences, open)
+	}
+	return holdings
+}
+
+// infer runs a model once. See send for abandon.
+func (s *session) infer(
+	ctx context.Context, request *pb.InferRequest, abandon func(settled <-chan struct{}),
+) (response *pb.InferResponse, err error) {
+	rpc := func(ctx context.Context, options ...grpc.CallOption) (err error) {
+		response, err = s.conn.stub.Infer(ctx, request, options...)
+		return err
+	}
+	err = s.send(ctx, requestCall, request, abandon, rpc)
+	return response, err
+}
+
+// stream passes on each of a model's answers, until each wants no more.
+func (s *session) stream(
+	ctx context.Context, request *pb.InferRequest, abandon func(settled <-chan struct{}), each func(*Result) bool,
+) error {
+	return s.send(ctx, streamCall, request, abandon, func(ctx context.Context, options ...grpc.CallOption) error {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		parts, err := s.conn.stub.InferStream(ctx, &pb.InferStreamRequest{Request: request}, options...)
+		for err == nil {
+			var part *pb.InferStreamResponse
+			if part, err = parts.Recv(); err == nil && !each(newResult(part.Response, nil)) {
+				return failure(ErrCancelled, "the stream was left").after(OutcomeUnknown)
+			}
+		}
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		return err
+	})
 }
 
 // send numbers a request and has rpc send it. If the request may outlast the call, as after a
@@ -48,15 +97,16 @@ func (s *session) send(
 	ctx context.Context, kind callKind, request *pb.InferRequest, abandon func(settled <-chan struct{}),
 	rpc func(context.Context, ...grpc.CallOption) error,
 ) error {
-	if request.Sequence != nil && !request.SequenceStart {
+	if request.Sequence != nil && !request.SequenceStart && !request.SequenceStartIfClosed {
 		kind = laterStepCall
 	}
-	held, err := s.link.calls.enter(ctx, kind)
+	held, err := s.conn.calls.enter(ctx, kind)
 	if err != nil {
 		return err
 	}
 	request.Session, request.Number = s.token, s.numbers.Add(1)
-	abandoned := true // even if a stream's consumer panics
+	request.InlineLimit = proto.Uint64(math.MaxUint64) // so that the daemon makes no lease for outputs
+	abandoned := true                                  // even if a stream's consumer panics
 	defer func() {
 		if !abandoned {
 			held.leave()
@@ -70,7 +120,7 @@ func (s *session) send(
 		}()
 		abandon(settled)
 	}()
-	err = s.link.call(ctx, s, false, func(options ...grpc.CallOption) error {
+	err = s.conn.call(ctx, s, false, func(options ...grpc.CallOption) error {
 		deadline, ok := ctx.Deadline()
 		if !ok {
 			return rpc(ctx, options...)
@@ -102,19 +152,11 @@ func withLaterDeadline(parent context.Context, deadline time.Time) (context.Cont
 func (s *session) settle(number uint64) {
 	request := &pb.SettleRequest{Session: s.token, Number: number}
 	for s.ended() == nil {
-		if response, err := ask(s.lifetime, s.link, s, s.link.stub.Settle, request); err == nil {
-			for _, id := range response.LeaseIds {
-				s.release(id)
-			}
+		if _, err := ask(s.lifetime, s.conn, s, s.conn.stub.Settle, request); err == nil {
 			return
 		}
 		pause(s.lifetime, retryInterval)
 	}
-}
-
-// release gives a lease back in the background.
-func (s *session) release(id uint64) {
-	go tell(s, s.link.stub.Release, &pb.ReleaseRequest{Session: s.token, LeaseId: id})
 }
 
 // tell makes a call that must reach a daemon, however long there is none, while the session lasts.
@@ -122,7 +164,7 @@ func tell[Request, Response any](
 	s *session, method func(context.Context, Request, ...grpc.CallOption) (Response, error), request Request,
 ) error {
 	for {
-		_, err := ask(s.lifetime, s.link, s, method, request)
+		_, err := ask(s.lifetime, s.conn, s, method, request)
 		if s.ended() != nil {
 			return nil
 		}

@@ -2,6 +2,7 @@ package tensorlease
 
 import (
 	"encoding/binary"
+	"fmt"
 	"math"
 	"math/bits"
 	"strings"
@@ -159,8 +160,8 @@ func stringsOf(name string, tensor Tensor) ([]string, error) {
 		values, rest = append(values, string(rest[prefix:end])), rest[end:]
 	}
 	if count, _ := product(1, tensor.Shape); len(rest) > 0 || len(values) != count {
-		return nil, mismatch(name, "does not hold the strings of shape %v, each after its length",
-			tensor.Shape)
+		return nil, mismatch(name, "does not hold the strings of shape %s, each after its length",
+			formatShape(tensor.Shape))
 	}
 	return values, nil
 }
@@ -169,7 +170,7 @@ func stringsOf(name string, tensor Tensor) ([]string, error) {
 func (t Tensor) checkSize(name string) error {
 	size, err := byteSize(name, t.DataType, t.Shape)
 	if err == nil && t.DataType != Bytes && size != len(t.Data) {
-		return mismatch(name, "has %d bytes, but %v %v takes %d", len(t.Data), t.DataType, t.Shape, size)
+		return mismatch(name, "has %d bytes, but %v %s takes %d", len(t.Data), t.DataType, formatShape(t.Shape), size)
 	}
 	return err
 }
@@ -177,7 +178,7 @@ func (t Tensor) checkSize(name string) error {
 func byteSize(name string, dataType DataType, shape []int64) (int, error) {
 	size, ok := product(dataType.Size(), shape)
 	if !ok {
-		return 0, mismatch(name, "cannot have the shape %v", shape)
+		return 0, mismatch(name, "cannot have the shape %s", formatShape(shape))
 	}
 	return size, nil
 }
@@ -205,3 +206,6 @@ func shapeOrVector(shape []int64, count int) []int64 {
 	}
 	return shape
 }
+
+// formatShape writes a shape as the daemon does.
+func formatShape(shape []int64) string { return strings.ReplaceAll(fmt.Sprint(shape), " ", ", ") }

@@ -29,10 +29,10 @@ func TestMisalignedValuesAreCopied(t *testing.T) {
 
 func TestUnsoundTensorsAreRefused(t *testing.T) {
 	for complaint, tensor := range map[string]Tensor{
-		"is FP32, not INT32":                    NewTensor([]float32{1}),
-		"has 4 bytes, but INT32 [2 3] takes 24": NewTensor([]int32{1}, 2, 3),
-		"cannot have the shape [-1]":            NewTensor([]int32{1}, -1),
-		"cannot have the shape [4294967296":     NewTensor([]int32{}, 1<<32, 1<<32),
+		"is FP32, not INT32":                     NewTensor([]float32{1}),
+		"has 4 bytes, but INT32 [2, 3] takes 24": NewTensor([]int32{1}, 2, 3),
+		"cannot have the shape [-1]":             NewTensor([]int32{1}, -1),
+		"cannot have the shape [4294967296":      NewTensor([]int32{}, 1<<32, 1<<32),
 	} {
 		_, err := Values[int32](tensor)
 		if !errors.Is(err, ErrTensorMismatch) || !strings.Contains(err.Error(), complaint) {

@@ -1,4 +1,4 @@
-// The plugins that generate-stubs runs. They are kept out of go.mod, which users inherit.
+// The linter, and the plugins that generate-stubs runs. They are kept out of go.mod, which users inherit.
 module github.com/tensorlease/tensorlease/client-stubs/go
 
 go 1.26.0
@@ -6,9 +6,19 @@ go 1.26.0
 require (
 	google.golang.org/grpc/cmd/protoc-gen-go-grpc v1.6.2
 	google.golang.org/protobuf v1.36.12
+	honnef.co/go/tools v0.8.2
+)
+
+require (
+	github.com/BurntSushi/toml v1.4.1-0.20240526193622-a339e1f7089c // indirect
+	golang.org/x/exp/typeparams v0.0.0-20231108232855-2478ac86f678 // indirect
+	golang.org/x/mod v0.41.0 // indirect
+	golang.org/x/sync v0.23.0 // indirect
+	golang.org/x/tools v0.51.0 // indirect
 )
 
 tool (
 	google.golang.org/grpc/cmd/protoc-gen-go-grpc
 	google.golang.org/protobuf/cmd/protoc-gen-go
+	honnef.co/go/tools/cmd/staticcheck
 )

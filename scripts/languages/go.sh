@@ -56,6 +56,11 @@ go_lint() {
   go vet -tags=daemon ./...
   go vet "$go_driver"/*.go
   go vet "$go_benchmark"/*.go
+
+  go build -modfile=tools.mod -o "$output" honnef.co/go/tools/cmd/staticcheck
+  "$output/staticcheck" -tags=daemon ./...
+  "$output/staticcheck" "$go_driver"/*.go
+  "$output/staticcheck" "$go_benchmark"/*.go
 }
 
 go_format() {

@@ -15,7 +15,7 @@ type command struct {
 	Socket, Name, Version string
 	WaitMS                int64 `json:"wait_ms"`
 	TimeoutMS             int64 `json:"timeout_ms"`
-	Size                  int
+	Size, Times           int
 	SequenceID            *uint64 `json:"sequence_id"`
 	End                   bool
 	Inputs                wireTensors
@@ -23,6 +23,7 @@ type command struct {
 	Shapes    map[string][]int64
 	ByteSizes map[string]uint64 `json:"byte_sizes"`
 	Memory    string
+	Split     bool
 
 	Options struct {
 		TimeoutMS   int64  `json:"timeout_ms"`
@@ -31,6 +32,8 @@ type command struct {
 		Traceparent string
 		Outputs     []string
 		Parameters  map[string]any
+		Headers     map[string]string
+		Split       bool
 	}
 }
 
@@ -48,6 +51,9 @@ func (c *command) layoutOptions() (options []tensorlease.LayoutOption) {
 	for name, size := range c.ByteSizes {
 		options = append(options, tensorlease.WithByteSize(name, size))
 	}
+	if c.Split {
+		options = append(options, tensorlease.WithSplitLayout())
+	}
 	if c.Memory == "cuda" {
 		options = append(options, tensorlease.WithMemory(tensorlease.CUDAMemory, ""))
 	}
@@ -62,6 +68,12 @@ func (c *command) requestOptions() []tensorlease.RequestOption {
 	}
 	for name, value := range c.Options.Parameters {
 		options = append(options, parameter(name, value))
+	}
+	for name, value := range c.Options.Headers {
+		options = append(options, tensorlease.WithHeader(name, value))
+	}
+	if c.Options.Split {
+		options = append(options, tensorlease.WithSplit())
 	}
 	if c.End {
 		options = append(options, tensorlease.LastStep())

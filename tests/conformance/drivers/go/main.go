@@ -39,7 +39,7 @@ func main() {
 		ctx, cancel := c.context()
 		d.cancels.Store(c.ID, cancel)
 		go func() {
-			answer, err := d.run(ctx, &c)
+			answer, err := d.repeat(ctx, &c)
 			d.cancels.Delete(c.ID)
 			cancel()
 			d.send(c.ID, answer, err)
@@ -75,6 +75,26 @@ func describeError(err error) reply {
 		return reply{"reason": "CLOSED", "message": err.Error()}
 	}
 	return reply{"reason": "OTHER", "message": err.Error()}
+}
+
+// repeat runs a command once, or as many times at once as it says.
+func (d *driver) repeat(ctx context.Context, c *command) (reply, error) {
+	if c.Times == 0 {
+		return d.run(ctx, c)
+	}
+	results := make([]reply, c.Times)
+	var calls sync.WaitGroup
+	for index := range results {
+		calls.Go(func() {
+			answer, err := d.run(ctx, c)
+			if err != nil {
+				answer = reply{"error": describeError(err)}
+			}
+			results[index] = answer
+		})
+	}
+	calls.Wait()
+	return reply{"results": results}, nil
 }
 
 func (d *driver) run(ctx context.Context, c *command) (reply, error) {

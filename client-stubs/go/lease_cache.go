@@ -1,0 +1,260 @@
+package tensorlease
+
+import (
+	"context"
+	"math/bits"
+	"slices"
+	"sync"
+	"time"
+
+	pb "github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1"
+)
+
+const (
+	smallestClass = 64 << 10
+	mostSlack     = 4 // an idle region serves requests down to this fraction of its size
+	// closeWait bounds what a Close waits for.
+	closeWait = 2 * time.Second
+)
+
+// A leaseCache knows a session's regions. It keeps those that nothing uses for a while, so that the
+// next lease costs no call, no registration and no page fault.
+type leaseCache struct {
+	session *session
+
+	mu      sync.Mutex
+	regions map[uint64]*region
+	idle    []*region // oldest first
+	asking  int       // calls for a lease that are under way
+	short   bool      // memory ran short during them
+}
+
+// sizeClass rounds up by at most an eighth.
+func sizeClass(size uint64) uint64 {
+	step := max(uint64(1)<<bits.Len64(size-1)>>4, 1)
+	return max((size+step-1)/step*step, size)
+}
+
+// take returns an idle region that fits, or else a new one.
+func (c *leaseCache) take(ctx context.Context, part *pb.LayoutPart, wait time.Duration) (*region, error) {
+	if idle := c.takeIdle(part); idle != nil {
+		return idle, nil
+	}
+	// Rounding up must never be the cause of a wait or a refusal.
+	exact := max(part.ByteSize, 1)
+	if rounded := max(sizeClass(exact), smallestClass); rounded > exact && wait <= 0 {
+		region, err := c.lease(ctx, part.Placement, rounded, 0)
+		if !refusedFor(err, ErrOutOfMemory, ErrQuotaExceeded) {
+			return region, err
+		}
+	}
+	return c.lease(ctx, part.Placement, exact, wait)
+}
+
+func (c *leaseCache) takeIdle(part *pb.LayoutPart) *region {
+	if Memory(part.Placement.GetMemory()) > HostMemory {
+		return nil
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	best, limit := -1, max(part.ByteSize*mostSlack, smallestClass)
+	for index, idle := range c.idle {
+		if size := idle.info.ByteSize; part.ByteSize <= size && size <= limit {
+			best, limit = index, size
+		}
+	}
+	if best < 0 {
+		return nil
+	}
+	region := c.idle[best]
+	c.idle = slices.Delete(c.idle, best, best+1)
+	region.expiry.Stop()
+	return region
+}
+
+// lease asks the daemon. The call is never cancelled, or a lease might be granted unknown to us.
+func (c *leaseCache) lease(
+	ctx context.Context, placement *pb.Placement, size uint64, wait time.Duration,
+) (*region, error) {
+	session := c.session
+	request := &pb.LeaseRequest{
+		Session:           session.token,
+		Extent:            &pb.LeaseRequest_ByteSize{ByteSize: size},
+		Placement:         placement,
+		WaitUs:            uint64(max(wait.Microseconds(), 0)),
+		RegisterMeanwhile: true,
+	}
+	return detach(ctx, func(uncancelled context.Context) (*region, error) {
+		if wait > 0 {
+			held, err := session.conn.calls.enter(ctx, waitingCall)
+			if err != nil {
+				return nil, err
+			}
+			defer held.leave()
+		}
+		if deadline, ok := ctx.Deadline(); ok {
+			request.TimeoutUs = micros(time.Until(deadline))
+		}
+		c.countAsking(+1)
+		defer c.countAsking(-1)
+		response, err := ask(uncancelled, session.conn, session, session.conn.stub.Lease, request)
+		if err != nil {
+			return nil, err
+		}
+		return c.adopt(response.Leases[0])
+	}, c.put)
+}
+
+func (c *leaseCache) countAsking(change int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.asking += change
+	c.short = c.short && c.asking > 0
+}
+
+func (c *leaseCache) adopt(info *pb.LeaseInfo) (*region, error) {
+	r := &region{session: c.session, info: info}
+	// It is listed before it is mapped, which takes a while, so that a resumed session keeps it.
+	c.mu.Lock()
+	c.regions[info.Id] = r
+	c.mu.Unlock()
+	if err := r.open(); err != nil {
+		c.discard(r)
+		return nil, err
+	}
+	return r, nil
+}
+
+// put takes back a region that no slice and no request can reach.
+func (c *leaseCache) put(r *region) {
+	settings := &c.session.conn.settings
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	// The handle of GPU memory may still be open somewhere.
+	isPlain := !r.onGPU() && r.info.FallbackReason == ""
+	if !isPlain || r.check() != nil || c.short || r.info.ByteSize > settings.warmBytes {
+		c.discardLocked(r)
+		return
+	}
+	c.idle = append(c.idle, r)
+	r.expiry = time.AfterFunc(settings.warmTime, func() {
+		c.evict(func(idle *region) bool { return idle == r })
+	})
+
+	var total uint64
+	for _, idle := range c.idle {
+		total += idle.info.ByteSize
+	}
+	c.evictLocked(func(idle *region) bool {
+		if total <= settings.warmBytes {
+			return false
+		}
+		total -= idle.info.ByteSize
+		return true
+	})
+}
+
+// discard is like put, but gives the region back to the daemon.
+func (c *leaseCache) discard(r *region) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.discardLocked(r)
+}
+
+func (c *leaseCache) discardLocked(r *region) {
+	if r.window != nil {
+		r.window.Close()
+	}
+	r.discarded = true
+	go c.release(r.info.Id)
+}
+
+// release keeps a region on the books until it is released, for a Close that comes first.
+func (c *leaseCache) release(id uint64) {
+	session := c.session
+	_ = tell(session, session.conn.stub.Release, &pb.ReleaseRequest{Session: session.token, LeaseId: id})
+	if session.ended() != nil {
+		c.releaseAfterEnd(id)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.regions, id)
+}
+
+// evict discards the idle regions that unwanted picks, oldest first.
+func (c *leaseCache) evict(unwanted func(*region) bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.evictLocked(unwanted)
+}
+
+func (c *leaseCache) evictLocked(unwanted func(*region) bool) {
+	kept := c.idle[:0]
+	for _, idle := range c.idle {
+		if unwanted(idle) {
+			idle.expiry.Stop()
+			c.discardLocked(idle)
+		} else {
+			kept = append(kept, idle)
+		}
+	}
+	clear(c.idle[len(kept):])
+	c.idle = kept
+}
+
+func (c *leaseCache) trim() { c.evict(func(*region) bool { return true }) }
+
+// makeRoom answers the daemon's Trim. Nothing is kept until our own calls for more are answered.
+func (c *leaseCache) makeRoom() {
+	c.mu.Lock()
+	c.short = c.asking > 0
+	c.mu.Unlock()
+	c.trim()
+}
+
+// lose marks regions as lost. One that is in use stays mapped until its lease is closed.
+func (c *leaseCache) lose(ids []uint64, why *Error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, id := range ids {
+		if region := c.regions[id]; region != nil {
+			region.lost.Store(why)
+		}
+	}
+	c.evictLocked(func(idle *region) bool { return idle.check() != nil })
+}
+
+// loseAllBut marks the regions that a new daemon does not have as lost.
+func (c *leaseCache) loseAllBut(surviving []uint64) {
+	missing := c.ids(func(r *region) bool { return !slices.Contains(surviving, r.info.Id) })
+	c.lose(missing, failure(ErrLeaseLost,
+		"this lease did not survive a restart of the daemon. Close it and lease anew"))
+}
+
+// releaseAtClose is for a session that has ended. The daemon frees GPU memory, and the inputs of an
+// ensemble that failed, only on our word.
+func (c *leaseCache) releaseAtClose() {
+	var releases sync.WaitGroup
+	for _, id := range c.ids(func(r *region) bool { return r.onGPU() || r.discarded }) {
+		releases.Go(func() { c.releaseAfterEnd(id) })
+	}
+	releases.Wait()
+}
+
+func (c *leaseCache) releaseAfterEnd(id uint64) {
+	ctx, cancel := context.WithTimeout(context.Background(), closeWait)
+	defer cancel()
+	// If this fails, the memory goes with the daemon or with this process.
+	_, _ = c.session.conn.stub.Release(ctx, &pb.ReleaseRequest{Session: c.session.token, LeaseId: id})
+}
+
+func (c *leaseCache) ids(wanted func(*region) bool) (ids []uint64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for id, region := range c.regions {
+		if wanted(region) {
+			ids = append(ids, id)
+		}
+	}
+	return ids
+}
