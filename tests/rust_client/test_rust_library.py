@@ -1,12 +1,10 @@
-"""Gives a daemon to each test in the crate's with_daemon/, and runs the further scenarios."""
+"""Gives a daemon to each test in the crate's with_daemon/."""
 
 import re
 import subprocess
 
 import pytest
 
-from conformance.driver import Driver
-from conformance.further_scenarios import *  # noqa: F403
 from conformance.languages import environment_of, output_of
 from support import DEADLINE, ROOT
 from support.repository import identity_config
@@ -19,15 +17,9 @@ NAMES = [
 ONE_SLOT = "sequence_batching { max_sequence_idle_microseconds: 3600000000 }"
 
 
-@pytest.fixture
-def client(daemon):
-    with Driver("rust") as driver:
-        yield driver.connect(socket=daemon.socket)
-
-
 @pytest.mark.parametrize("name", NAMES)
 def test_with_a_daemon(name, triton, surroundings):
-    triton.load("repeat")
+    triton.load("repeat", "image_sum")
     if not triton.is_loaded("one_slot"):
         triton.add_model("one_slot", identity_config("INT32", [1]) + ONE_SLOT)
     environment = environment_of("rust") | surroundings

@@ -9,10 +9,10 @@ use tokio::sync::Semaphore;
 use tonic::{Response, Status};
 
 use crate::call_limit::CallKind;
-use crate::daemon::{Daemon, Stub};
+use crate::connection::{Connection, Stub};
 use crate::deadline::Deadline;
-use crate::keeper::Keeper;
 use crate::session::{Resend, Session};
+use crate::session_keeper::SessionKeeper;
 use crate::{Error, Model, Reason, Result, v1};
 
 const DEFAULT_SOCKET: &str = "/run/tensorlease/tensorlease.sock";
@@ -25,7 +25,7 @@ const MOST_KEPT_RESULTS: usize = 4;
 /// dropped. It outlives the daemon: see the [crate's documentation](crate#when-the-daemon-restarts).
 #[derive(Clone)]
 pub struct Client {
-    keeper: Arc<Keeper>,
+    keeper: Arc<SessionKeeper>,
     pub(crate) permits: Arc<Semaphore>,
 }
 
@@ -69,7 +69,7 @@ impl Client {
 
     /// Waits for a model to be ready, or with `None` for Triton. The error says why it is not.
     pub async fn wait_until_ready(&self, model: Option<&str>, wait: Duration) -> Result<()> {
-        self.ready(model, Deadline::after(Some(wait))).await
+        self.ready(model, Deadline::after(wait)).await
     }
 
     /// This session's number in `tensorlease status`.
@@ -79,7 +79,7 @@ impl Client {
 
     /// The generated gRPC client on this connection, for calls such as `list_models`.
     pub fn stub(&self) -> Stub {
-        self.session().daemon.stub.clone()
+        self.session().connection.stub.clone()
     }
 
     /// Ends the session now, for every clone. What came from it then fails; outputs stay readable.
@@ -89,6 +89,28 @@ impl Client {
 
     pub(crate) fn session(&self) -> Arc<Session> {
         self.keeper.session()
+    }
+
+    /// Waits while there is no daemon, since an idle lease may not survive until the next.
+    pub(crate) async fn reach(&self) -> Result<()> {
+        loop {
+            let session = self.session();
+            let outcome = session.reach(session.patience()).await;
+            if outcome.is_ok() || Arc::ptr_eq(&session, &self.session()) {
+                return outcome;
+            }
+        }
+    }
+
+    /// Returns once the daemon has been away for too long, or the client is closed or revoked.
+    pub(crate) async fn outage(&self) -> Error {
+        loop {
+            let session = self.session();
+            let why = session.outage().await;
+            if Arc::ptr_eq(&session, &self.session()) {
+                return why;
+            }
+        }
     }
 
     /// Makes a call that any session will do for.
@@ -115,7 +137,11 @@ impl Client {
             stub.ready(request).await
         };
         let session = self.session();
-        let _place = session.daemon.calls.enter(CallKind::Waiting, wait).await?;
+        let _place = session
+            .connection
+            .calls
+            .enter(CallKind::Waiting, wait)
+            .await?;
         let obstacle = self.ask(wait, send).await?.obstacle;
         obstacle.map_or(Ok(()), |obstacle| Err(obstacle.into()))
     }
@@ -125,7 +151,7 @@ impl fmt::Debug for Client {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let session = self.session();
         (formatter.debug_struct("Client"))
-            .field("socket", &session.daemon.socket)
+            .field("socket", &session.connection.socket)
             .field("session_id", &session.id)
             .finish_non_exhaustive()
     }
@@ -159,11 +185,11 @@ impl ClientBuilder {
 
     /// Opens the session, on the tokio runtime that this runs on.
     pub async fn connect(self) -> Result<Client> {
-        let daemon = Daemon::new(find_socket(self.socket)?, self.reconnect_wait)?;
+        let connection = Connection::new(find_socket(self.socket)?, self.reconnect_wait)?;
         let name = self.name.or_else(program_name).unwrap_or_default();
-        let wait = self.wait.map(|wait| Deadline::after(Some(wait)));
+        let wait = self.wait.map(Deadline::after);
         let client = Client {
-            keeper: Arc::new(Keeper::start(daemon, name, wait).await?),
+            keeper: Arc::new(SessionKeeper::start(connection, name, wait).await?),
             permits: Arc::new(Semaphore::new(MOST_KEPT_RESULTS)),
         };
         if let Some(wait) = wait {

@@ -7,44 +7,65 @@ use tokio::time::{Instant, timeout_at};
 use crate::{Error, Reason, Result};
 
 /// The daemon enforces timeouts, and knows whether the model ran. It gets this long to say so.
-const GRACE: Duration = Duration::from_millis(250);
+const GRACE: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Deadline(Option<Instant>);
+pub(crate) struct Deadline {
+    end: Option<Instant>,
+    /// As the caller gave it, for errors.
+    timeout: Duration,
+}
 
 impl Deadline {
-    pub const NEVER: Self = Self(None);
+    pub const NEVER: Self = Self {
+        end: None,
+        timeout: Duration::MAX,
+    };
 
-    pub fn after(timeout: Option<Duration>) -> Self {
-        Self(timeout.and_then(|timeout| Instant::now().checked_add(timeout)))
+    pub fn after(timeout: Duration) -> Self {
+        let end = Instant::now().checked_add(timeout);
+        Self { end, timeout }
     }
 
     pub fn has_passed(self) -> bool {
-        self.0.is_some_and(|end| end <= Instant::now())
+        self.end.is_some_and(|end| end <= Instant::now())
     }
 
     /// What is left, for a request's `timeout_us`.
     pub fn micros(self) -> u64 {
-        self.0
-            .map_or(0, |end| micros(end.duration_since(Instant::now())))
+        (self.end).map_or(0, |end| micros(end.duration_since(Instant::now())))
     }
 
     /// Bounds a wait in this process.
     pub async fn limit<T>(self, what: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let Some(end) = self.0 else {
+        let Some(end) = self.end else {
             return work.await;
         };
         timeout_at(end, work).await.unwrap_or_else(|_| {
-            let message = format!("the timeout passed while waiting for {what}");
+            let timeout = self.timeout;
+            let message = format!("the timeout of {timeout:?} passed while waiting for {what}");
             Err(Error::new(Reason::Timeout, message))
         })
     }
 
     /// Bounds a call that carries this deadline, in case the daemon is frozen.
     pub async fn back_up<T>(self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        let later = Self(self.0.and_then(|end| end.checked_add(GRACE)));
-        let answer = later.limit("the daemon to answer", async { Ok(call.await) });
+        let end = self.end.and_then(|end| end.checked_add(GRACE));
+        let answer = Self { end, ..self }.limit("the daemon to answer", async { Ok(call.await) });
         answer.await.map_err(Error::after_sending)?
+    }
+
+    /// Puts the caller's timeout into an error of the daemon's, which knows only what was left.
+    pub fn restate(self, error: Error) -> Error {
+        if error.reason() == Reason::Timeout
+            && self.end.is_some()
+            && let Some((before, rest)) = error.to_string().split_once("the timeout of ")
+            && let Some((_, after)) = rest.split_once(' ')
+        {
+            let timeout = self.timeout;
+            return error.with_message(format!("{before}the timeout of {timeout:?} {after}"));
+        }
+        error
     }
 }
 

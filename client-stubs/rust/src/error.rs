@@ -67,10 +67,22 @@ impl Error {
         Self::of_tensor(Reason::TensorMismatch, name, fault)
     }
 
+    pub(crate) fn with_message(mut self, message: String) -> Self {
+        self.0.message = message;
+        self
+    }
+
     /// The same error, for a request that the daemon may have.
     pub(crate) fn after_sending(mut self) -> Self {
         self.0.set_outcome(Outcome::Unknown);
         self.0.settled = false;
+        self
+    }
+
+    /// The same error, for a request whose reply has come.
+    pub(crate) fn after_running(mut self) -> Self {
+        self.0.set_outcome(Outcome::Ran);
+        self.0.settled = true;
         self
     }
 

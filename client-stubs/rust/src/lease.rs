@@ -8,11 +8,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::call_limit::CallKind;
-use crate::custody::Custody;
 use crate::deadline::Deadline;
-use crate::draft::Draft;
-use crate::flight::{Answer, Flight};
+use crate::lease_plan::LeasePlan;
+use crate::lease_tensors::LeaseTensors;
+use crate::pending_request::PendingRequest;
 use crate::region::{Region, detached, range_of};
+use crate::region_owner::RegionOwner;
 use crate::sequence::counted;
 use crate::tensor::{Data, check_type};
 use crate::unsent::{UnsentToGpu, UnsentToHost};
@@ -70,8 +71,8 @@ use crate::{
 /// ```
 pub struct Lease {
     pub(crate) model: Model,
-    pub(crate) draft: Draft,
-    pub(crate) custody: Custody,
+    pub(crate) tensors: LeaseTensors,
+    pub(crate) owner: RegionOwner,
     /// Whether the model was reloaded with other tensors.
     pub(crate) is_outdated: bool,
     info: LeaseInfo,
@@ -97,14 +98,14 @@ pub struct GpuSlice<'a> {
 }
 
 impl Lease {
-    pub(crate) fn new(model: Model, layout: Arc<v1::Layout>, region: Region) -> Self {
+    pub(crate) fn new(model: Model, plan: Arc<LeasePlan>, region: Region) -> Self {
         Self {
             model,
-            draft: Draft::new(layout, Some(region.info.id)),
+            tensors: LeaseTensors::new(plan, region.info.id),
             info: region.info.clone(),
             unsent_to_host: region.map.as_ref().map(UnsentToHost::new),
             unsent_to_gpu: UnsentToGpu::new(),
-            custody: Custody::new(region),
+            owner: RegionOwner::new(region),
             is_outdated: false,
         }
     }
@@ -112,10 +113,10 @@ impl Lease {
     /// Wipes what earlier users left, before the lease is handed to the next.
     pub(crate) async fn zero(&mut self) -> Result<()> {
         self.unsent_to_gpu.clear();
-        let region = self.custody.region().await?;
+        let region = self.owner.region().await?;
         self.unsent_to_host = region.map.as_ref().map(UnsentToHost::new);
         let used = std::mem::take(&mut region.used);
-        region.mark_used(&self.draft.layout.parts[0]);
+        region.mark_used(self.tensors.plan.layout.parts[0].byte_size);
         match &mut region.map {
             Some(map) => map[..used].fill(0),
             None if used > 0 => self.upload(0, vec![0; used].into()).await?,
@@ -131,8 +132,8 @@ impl Lease {
 
     /// An input's elements in host memory, where Triton reads them.
     pub async fn input<T: Element>(&mut self, name: &str) -> Result<&mut [T]> {
-        check_type(self.draft.room(name)?, T::DATATYPE)?;
-        let range = self.draft.range(name)?;
+        check_type(self.tensors.room(name)?, T::DATATYPE)?;
+        let range = self.tensors.range(name)?;
         let Some(room) = self.host_room(name).await? else {
             let fault = "is on a GPU: use `write`, or the handle from `gpu_input`";
             return Err(Error::of_tensor(Reason::InvalidRequest, name, fault));
@@ -149,16 +150,16 @@ impl Lease {
 
     /// Gives an input any shape that fits its room. This costs no call.
     pub fn reshape(&mut self, name: &str, shape: &[usize]) -> Result<()> {
-        self.draft.reshape(name, shape)
+        self.tensors.reshape(name, shape)
     }
 
     /// Copies a tensor in, with its shape. This is how strings and GPU memory are filled.
     pub async fn write(&mut self, name: &str, tensor: &Tensor<'_>) -> Result<()> {
-        if !self.custody.is_away() {
-            self.custody.region().await?;
+        if !self.owner.is_away() {
+            self.owner.region().await?;
         }
         let Some(range) = self
-            .draft
+            .tensors
             .put(name, tensor)?
             .filter(|range| !range.is_empty())
         else {
@@ -170,7 +171,7 @@ impl Lease {
         }
         let data = Bytes::copy_from_slice(tensor.bytes());
         self.unsent_to_gpu.insert(range.start, data);
-        if self.custody.is_away() {
+        if self.owner.is_away() {
             return Ok(());
         }
         self.settle().await
@@ -186,30 +187,30 @@ impl Lease {
     /// As [`infer`](Self::infer), with options.
     pub async fn infer_with(&mut self, options: &Options) -> Result<Outputs<'_>> {
         let deadline = options.deadline();
-        let answer = self.send(options, deadline).await;
-        let answer = answer.inspect_err(|error| {
+        let response = self.send(options, deadline).await;
+        let response = response.inspect_err(|error| {
             if error.reason() == Reason::ModelChanged {
                 self.is_outdated = true;
-                self.model.forget_plans();
+                self.model.plans.forget();
             }
         })?;
 
         let mut copies = HashMap::new();
         if self.info.memory() == MemoryKind::Cuda && !options.leaves_on_gpu {
-            let copying = Box::pin(deadline.back_up(self.download(&answer.response)));
-            copies = copying.await.map_err(Error::after_sending)?;
+            let copying = Box::pin(deadline.back_up(self.download(&response)));
+            copies = copying.await.map_err(Error::after_running)?;
         }
-        let region = &*self.custody.region().await.map_err(Error::after_sending)?;
+        let region = &*self.owner.region().await.map_err(Error::after_running)?;
         let find = |slice: &v1::Slice| match &region.map {
             Some(map) => Data::Borrowed(&map[range_of(slice)]),
             None => copies.remove(&range_of(slice)).unwrap_or(Data::NONE),
         };
-        Ok(Outputs::new(answer, &self.model.client.permits, find))
+        Ok(Outputs::new(response, find))
     }
 
     /// Waits until no request can touch the memory, and that holds all that was written.
     pub async fn settle(&mut self) -> Result<()> {
-        let region = self.custody.region().await?;
+        let region = self.owner.region().await?;
         if let (Some(unsent), Some(map)) = (&mut self.unsent_to_host, &mut region.map) {
             unsent.copy_into(map);
         }
@@ -222,46 +223,47 @@ impl Lease {
 
     /// Where an input lies, if that is on a GPU.
     pub fn gpu_input(&self, name: &str) -> Option<GpuSlice<'_>> {
-        self.gpu_slice(self.draft.room(name).ok()?)
+        self.gpu_slice(self.tensors.room(name).ok()?)
     }
 
     /// Where an output lies, if that is on a GPU.
     pub fn gpu_output(&self, name: &str) -> Option<GpuSlice<'_>> {
-        self.gpu_slice(self.draft.output(name)?)
+        self.gpu_slice(self.tensors.output(name)?)
     }
 
     /// An input's room, or a copy of it while a request has the memory. None for GPU memory.
     async fn host_room(&mut self, name: &str) -> Result<Option<&mut [u8]>> {
-        let room = self.draft.whole_range(name)?;
+        let room = self.tensors.whole_range(name)?;
         let Some(unsent) = &mut self.unsent_to_host else {
             return Ok(None);
         };
-        if self.custody.is_away() {
-            self.custody.session.check()?;
+        if self.owner.is_away() {
+            self.owner.session.check()?;
             return Ok(Some(unsent.room(room)));
         }
-        Ok(self.custody.region().await?.map.as_mut().map(|map| {
+        Ok(self.owner.region().await?.map.as_mut().map(|map| {
             unsent.copy_into(map);
             &mut map[room]
         }))
     }
 
-    async fn send(&mut self, options: &Options, deadline: Deadline) -> Result<Answer> {
+    async fn send(&mut self, options: &Options, deadline: Deadline) -> Result<v1::InferResponse> {
         let what = "an earlier request to finish with the lease";
         deadline.limit(what, self.settle()).await?;
-        let request = (self.draft).request(self.model.name(), self.model.version(), options);
-        let session = Arc::clone(&self.custody.session);
-        let custody = Some(&mut self.custody);
-        let flight = Flight::new(&session, CallKind::Request, request, custody, deadline).await?;
-        counted(options, &session, flight.number(), flight.infer()).await
+        let request = self.tensors.complete(self.model.request(options));
+        let session = Arc::clone(&self.owner.session);
+        let owner = Some(&mut self.owner);
+        let pending =
+            PendingRequest::new(&session, CallKind::Request, request, owner, deadline).await?;
+        counted(options, &session, pending.number(), pending.infer()).await
     }
 
     /// The daemon writes it, so an abandoned copy must end before the next use begins.
     async fn upload(&mut self, start: usize, data: Bytes) -> Result<()> {
-        let loan = self.custody.lend().await?;
+        let pinned = self.owner.pin().await?;
         detached(async move {
-            let outcome = loan.region.upload(start, data).await;
-            loan.repay();
+            let outcome = pinned.region.upload(start, data).await;
+            pinned.unpin();
             outcome
         })
         .await
@@ -272,23 +274,23 @@ impl Lease {
         &mut self,
         response: &v1::InferResponse,
     ) -> Result<HashMap<Range<usize>, Data<'static>>> {
-        let ours = |output: &v1::Tensor| match &output.content {
-            Some(Content::Slice(slice)) if slice.lease_id == self.info.id => Some(range_of(slice)),
+        let range = |output: &v1::Tensor| match &output.content {
+            Some(Content::Slice(slice)) => Some(range_of(slice)),
             _ => None,
         };
-        let ranges: Vec<_> = response.outputs.iter().filter_map(ours).collect();
-        let loan = self.custody.lend().await?;
+        let ranges: Vec<_> = response.outputs.iter().filter_map(range).collect();
+        let pinned = self.owner.pin().await?;
         detached(async move {
             let copying = async {
                 let mut copies = HashMap::new();
                 for range in ranges {
-                    let chunks = loan.region.download(range.clone()).await?;
+                    let chunks = pinned.region.download(range.clone()).await?;
                     copies.insert(range, Data::copy_of(&chunks));
                 }
                 Ok(copies)
             };
             let outcome = copying.await;
-            loan.repay();
+            pinned.unpin();
             outcome
         })
         .await

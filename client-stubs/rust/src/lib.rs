@@ -10,7 +10,8 @@
 //! | write straight into the memory that Triton reads | [`Model::lease`] |
 //! | share a few leases among many tasks | [`Model::pool`] |
 //! | run a stateful or a decoupled model | [`Model::sequence`], [`Model::stream`] |
-//! | set a timeout, a priority or parameters | [`Options`] |
+//! | set a timeout, a priority, parameters or headers | [`Options`] |
+//! | send more rows than the model's `max_batch_size`, or none | [`Options::split`], [`Layout::split`] |
 //! | use GPU memory | [`Layout::memory`], [`Lease::write`], [`GpuSlice`] |
 //!
 //! # Memory
@@ -18,14 +19,16 @@
 //! What is dropped is given back. The client keeps up to 512 MiB of host leases warm for 10 seconds,
 //! so that the next of about that size costs no call, and lets them go when the daemon runs short.
 //!
-//! An output of [`Model::infer`] from 1 MiB up stays in its lease, until four leases are kept that
-//! way. After that outputs are copies, so that a list of results does not fill /dev/shm.
+//! [`Model::infer`] copies inputs of more than 4 KiB into a lease. Such outputs come in that lease
+//! too, once an earlier reply has shown how large they are. One of 1 MiB or more then stays there,
+//! until four leases are kept that way. After that outputs are copies, so that a list of results
+//! does not fill /dev/shm.
 //!
 //! # Timeouts
 //!
-//! The daemon reports a request's timeout, with its outcome; a frozen one gets a quarter of a second
-//! more. Bound any other call with [`tokio::time::timeout`]. A client has a few thousand requests
-//! open at most. Others wait their turn, within their timeout.
+//! The daemon reports a request's timeout, with its outcome; a frozen one gets 50 ms more. Bound
+//! any other call with [`tokio::time::timeout`]. A client has a few thousand requests open at most.
+//! Others wait their turn, within their timeout.
 //!
 //! # When the daemon restarts
 //!
@@ -43,23 +46,25 @@
 
 mod call_limit;
 mod client;
-mod custody;
-mod daemon;
+mod connection;
 mod deadline;
-mod draft;
 mod error;
-mod flight;
-mod keeper;
 mod lease;
+mod lease_cache;
+mod lease_plan;
+mod lease_tensors;
 mod mapping;
 mod model;
 mod options;
 mod outputs;
+mod pending_request;
 mod pool;
 mod region;
+mod region_owner;
+mod request_builder;
 mod sequence;
 mod session;
-mod stock;
+mod session_keeper;
 mod stream;
 mod tensor;
 mod unsent;
@@ -73,7 +78,7 @@ pub mod v1 {
 pub use half::{bf16, f16};
 
 pub use client::{Client, ClientBuilder};
-pub use daemon::Stub;
+pub use connection::Stub;
 pub use error::{Error, Result};
 pub use lease::{GpuSlice, Lease};
 pub use model::{Inputs, Model};

@@ -2,8 +2,8 @@
 //!
 //! The file must not change or shrink under a reference into it. The daemon grants it to this
 //! session alone, never shrinks it, and lets Triton touch it only between a request and its
-//! settling. For all that time the [`Mapping`] is owned by the request's task (see `Custody`), which
-//! makes no reference into it.
+//! settling. For all that time the [`Mapping`] is owned by the request's task (see `RegionOwner`),
+//! which makes no reference into it.
 #![expect(unsafe_code)]
 
 use std::fs::File;

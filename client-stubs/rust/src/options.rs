@@ -57,6 +57,21 @@ impl Options {
         self
     }
 
+    /// An HTTP or gRPC header for Triton. The daemon refuses a name that it or the protocols use
+    /// themselves, and a value that is not printable ASCII.
+    pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.request.headers.insert(name.into(), value.into());
+        self
+    }
+
+    /// Allows any number of rows, which must be independent of each other. The daemon sends them as
+    /// concurrent batches of the model's `max_batch_size`, and joins the outputs in order. No rows
+    /// give empty outputs. Stateful and decoupled models refuse it.
+    pub fn split(mut self) -> Self {
+        self.request.split = true;
+        self
+    }
+
     /// W3C trace context.
     pub fn trace(mut self, traceparent: impl Into<String>, tracestate: impl Into<String>) -> Self {
         self.request.traceparent = traceparent.into();
@@ -93,7 +108,7 @@ impl Options {
     }
 
     pub(crate) fn deadline(&self) -> Deadline {
-        Deadline::after(self.timeout)
+        self.timeout.map_or(Deadline::NEVER, Deadline::after)
     }
 }
 
@@ -142,6 +157,13 @@ impl Layout {
     /// Lays out this output. Once any is named, only those are.
     pub fn output(mut self, name: impl Into<String>) -> Self {
         self.spec.outputs.push(name.into());
+        self
+    }
+
+    /// Allows more rows than the model's `max_batch_size`, and makes each request of the lease with
+    /// [`Options::split`].
+    pub fn split(mut self) -> Self {
+        self.spec.split = true;
         self
     }
 

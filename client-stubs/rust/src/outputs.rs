@@ -7,7 +7,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::flight::Answer;
 use crate::region::{Region, range_of};
 use crate::tensor::{Data, shape_from_wire};
 use crate::v1::tensor::Content;
@@ -53,23 +52,16 @@ impl<'a> Outputs<'a> {
         }
     }
 
-    /// Reads a response. `find` gives the slices that are not in the answer's own regions.
+    /// Reads a response. `find` gives the bytes of the outputs that lie in a lease.
     pub(crate) fn new(
-        answer: Answer,
-        permits: &Arc<Semaphore>,
+        response: v1::InferResponse,
         mut find: impl FnMut(&v1::Slice) -> Data<'a>,
     ) -> Self {
-        let Answer { response, regions } = answer;
-        let share = |region| Shared::new(region, permits);
-        let regions: Vec<_> = regions.into_iter().map(share).collect();
         let tensors = response.outputs.into_iter().map(|output| {
             let data = match &output.content {
                 None => Data::NONE,
                 Some(Content::Data(bytes)) => Data::copy_of(&[bytes]),
-                Some(Content::Slice(slice)) => {
-                    let region = regions.iter().find(|region| region.id == slice.lease_id);
-                    region.map_or_else(|| find(slice), |region| region.data(slice))
-                }
+                Some(Content::Slice(slice)) => find(slice),
             };
             let tensor = Tensor {
                 datatype: output.datatype(),
@@ -102,43 +94,37 @@ impl<'a> Index<&str> for Outputs<'a> {
     }
 }
 
-/// A region that is given back with the last tensor in it.
-struct Shared {
-    id: u64,
-    bytes: Bytes,
-    may_be_kept: bool,
+impl Outputs<'static> {
+    /// Reads a response whose slices lie in a region, which is given back with the last tensor in it.
+    pub(crate) fn in_region(
+        response: v1::InferResponse,
+        region: Region,
+        permits: &Arc<Semaphore>,
+    ) -> Self {
+        let permit = Arc::clone(permits).try_acquire_owned().ok();
+        let may_be_kept = permit.is_some();
+        let whole = Bytes::from_owner(KeptRegion {
+            region,
+            _permit: permit,
+        });
+        Self::new(response, |slice| {
+            let bytes = whole.slice(range_of(slice));
+            if may_be_kept && bytes.len() >= LARGE {
+                Data::Owned(bytes)
+            } else {
+                Data::copy_of(&[bytes])
+            }
+        })
+    }
 }
 
 /// A region that tensors may keep only with a permit, so that many results do not fill /dev/shm.
-struct Owner {
+struct KeptRegion {
     region: Region,
     _permit: Option<OwnedSemaphorePermit>,
 }
 
-impl Shared {
-    fn new(region: Region, permits: &Arc<Semaphore>) -> Self {
-        let permit = Arc::clone(permits).try_acquire_owned().ok();
-        Self {
-            id: region.info.id,
-            may_be_kept: permit.is_some(),
-            bytes: Bytes::from_owner(Owner {
-                region,
-                _permit: permit,
-            }),
-        }
-    }
-
-    fn data(&self, slice: &v1::Slice) -> Data<'static> {
-        let bytes = self.bytes.slice(range_of(slice));
-        if self.may_be_kept && bytes.len() >= LARGE {
-            Data::Owned(bytes)
-        } else {
-            Data::copy_of(&[bytes])
-        }
-    }
-}
-
-impl AsRef<[u8]> for Owner {
+impl AsRef<[u8]> for KeptRegion {
     fn as_ref(&self) -> &[u8] {
         self.region.map.as_deref().unwrap_or_default()
     }

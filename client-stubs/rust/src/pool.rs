@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::daemon::lock;
+use crate::connection::lock;
 use crate::{Error, Layout, Lease, Model, Reason, Result};
 
 /// A fixed number of leases of one layout, from [`Model::pool`]. Clones share them.
@@ -53,9 +53,13 @@ impl Pool {
     ///
     /// It is safe to cancel, as with [`tokio::time::timeout`].
     pub async fn acquire(&self) -> Result<PooledLease> {
-        self.model.client.session().check()?;
-        let permit = Arc::clone(&self.turns).acquire_owned().await;
+        let permit = tokio::select! {
+            biased;
+            permit = Arc::clone(&self.turns).acquire_owned() => permit,
+            why = self.model.client.outage() => return Err(why),
+        };
         let permit = permit.map_err(|why| Error::new(Reason::Internal, why.to_string()))?;
+        self.model.client.reach().await?;
         let lease = match self.take_idle().await {
             Some(lease) => lease,
             None => self.model.lease(&self.layout).await?,
@@ -73,7 +77,7 @@ impl Pool {
             return None;
         }
         lease.zero().await.ok()?;
-        lease.draft.reset();
+        lease.tensors.reset();
         Some(lease)
     }
 }
@@ -91,12 +95,12 @@ impl Drop for PooledLease {
         let Some(mut turn) = self.0.take() else {
             return;
         };
-        if !turn.lease.custody.is_away() {
+        if !turn.lease.owner.is_away() {
             return turn.end();
         }
-        let runtime = turn.lease.custody.session.daemon.runtime.clone();
+        let runtime = turn.lease.owner.session.connection.runtime.clone();
         runtime.spawn(async move {
-            if turn.lease.custody.region().await.is_ok() {
+            if turn.lease.owner.region().await.is_ok() {
                 turn.end();
             }
         });

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::call_limit::CallKind;
-use crate::daemon::{Stub, lock};
+use crate::connection::{Stub, lock};
 use crate::deadline::Deadline;
+use crate::lease_cache::size_class;
 use crate::mapping::Mapping;
 use crate::session::{Resend, Session};
-use crate::stock::size_class;
 use crate::{Error, MemoryKind, Reason, Result, v1};
 
 /// The most that one `Write` or `Read` carries.
@@ -37,7 +37,7 @@ impl Region {
         deadline: Deadline,
     ) -> Result<Self> {
         let is_host = part.placement.as_ref().map(v1::Placement::memory) == Some(MemoryKind::Host);
-        if is_host && let Some(idle) = lock(&session.stock).take(part.byte_size) {
+        if is_host && let Some(idle) = lock(&session.cache).take(part.byte_size) {
             return Ok(Self {
                 session: Arc::clone(session),
                 info: idle.info,
@@ -58,19 +58,19 @@ impl Region {
             }
             ask(&session, &part, part.byte_size, wait_us, deadline).await
         };
-        let outcome = deadline.back_up(detached(asking)).await;
+        let outcome = deadline.back_up(detached(Box::pin(asking))).await;
         outcome.map_err(Error::before_sending)
     }
 
     /// Maps a lease that the daemon has granted. If that fails, it is given back.
-    pub fn adopt(session: &Arc<Session>, info: v1::LeaseInfo, is_reusable: bool) -> Result<Self> {
-        lock(&session.stock).add(info.id);
+    fn adopt(session: &Arc<Session>, info: v1::LeaseInfo) -> Result<Self> {
+        lock(&session.cache).add(info.id);
         let mut region = Self {
             session: Arc::clone(session),
             info,
             map: None,
             used: 0,
-            is_reusable,
+            is_reusable: true,
         };
         if region.info.memory() == MemoryKind::Host {
             let map = Mapping::open(&region.info);
@@ -79,16 +79,16 @@ impl Region {
         Ok(region)
     }
 
-    /// Notes that a layout's part lies here, and so may be written.
-    pub fn mark_used(&mut self, part: &v1::LayoutPart) {
-        let size = usize::try_from(part.byte_size).unwrap_or(usize::MAX);
+    /// Notes that this many bytes from its start may be written.
+    pub fn mark_used(&mut self, byte_size: u64) {
+        let size = usize::try_from(byte_size).unwrap_or(usize::MAX);
         self.used = self.used.max(size);
     }
 
     /// Fails if the memory can be used no more.
     pub fn check(&self) -> Result<()> {
         self.session.check()?;
-        lock(&self.session.stock).check(self.info.id)
+        lock(&self.session.cache).check(self.info.id)
     }
 
     /// Copies bytes in through the daemon.
@@ -135,7 +135,7 @@ impl Region {
             Reason::LeaseLost => error,
             _ => return error,
         };
-        lock(&self.session.stock).lose(&[self.info.id], &known.clone().before_sending());
+        lock(&self.session.cache).lose(&[self.info.id], &known.clone().before_sending());
         known
     }
 }
@@ -143,12 +143,12 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         let kept = self.map.take().filter(|_| self.is_reusable);
-        let mut stock = lock(&self.session.stock);
+        let mut cache = lock(&self.session.cache);
         if let Some(map) = kept {
-            stock.keep(std::mem::take(&mut self.info), map, self.used);
-            self.session.release(stock.surplus());
+            cache.keep(std::mem::take(&mut self.info), map, self.used);
+            self.session.release(cache.surplus());
         } else {
-            stock.remove(self.info.id);
+            cache.remove(self.info.id);
             self.session.release([self.info.id]);
         }
     }
@@ -188,16 +188,16 @@ async fn ask(
     };
     let _place = match wait_us {
         0 => None,
-        _ => Some((session.daemon.calls.enter(CallKind::Waiting, deadline)).await?),
+        _ => Some((session.connection.calls.enter(CallKind::Waiting, deadline)).await?),
     };
     let queueing = usize::from(wait_us > 0);
-    lock(&session.stock).queueing += queueing;
+    lock(&session.cache).queueing += queueing;
     let answer = session.call_patiently(deadline, Resend::Always, send).await;
-    lock(&session.stock).queueing -= queueing;
-    Region::adopt(session, answer?.leases.pop().unwrap_or_default(), true)
+    lock(&session.cache).queueing -= queueing;
+    Region::adopt(session, answer?.leases.pop().unwrap_or_default())
 }
 
-fn is_about_room(error: &Error) -> bool {
+pub(crate) fn is_about_room(error: &Error) -> bool {
     matches!(error.reason(), Reason::OutOfMemory | Reason::QuotaExceeded)
 }
 

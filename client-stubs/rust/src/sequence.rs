@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::task::JoinHandle;
 
-use crate::daemon::lock;
+use crate::connection::lock;
 use crate::deadline::Deadline;
 use crate::session::Session;
 use crate::v1::sequence::Key;
@@ -53,8 +53,8 @@ pub struct Sequence {
 /// How far a sequence has come, if every step that may have run did.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Progress {
-    /// The session in which it may be open.
-    open_in: Option<Weak<Session>>,
+    /// Set while the daemon may hold the sequence open.
+    open: Option<Arc<OpenSequence>>,
     has_ended: bool,
     /// Whether a step did not run, and its caller was not told in time to try again.
     has_missed_a_step: bool,
@@ -66,12 +66,39 @@ pub(crate) struct Progress {
 
 impl Progress {
     fn check_is_in(&self, session: &Arc<Session>) -> Result<()> {
-        if (self.open_in.as_ref()).is_none_or(|own| own.as_ptr() == Arc::as_ptr(session)) {
+        if (self.open.as_ref()).is_none_or(|open| open.session.as_ptr() == Arc::as_ptr(session)) {
             return Ok(());
         }
         let message =
             "the daemon was stopped and started, which ended this sequence. Begin another.";
         Err(Error::new(Reason::SequenceLost, message))
+    }
+}
+
+/// Lists a sequence among its session's holdings, until it is dropped.
+#[derive(Debug)]
+struct OpenSequence {
+    session: Weak<Session>,
+    first_step: u64,
+}
+
+impl OpenSequence {
+    fn new(session: &Arc<Session>, first_step: u64, request: &v1::InferRequest) -> Arc<Self> {
+        let (model, sequence) = (request.model.clone(), request.sequence.clone());
+        lock(&session.sequences).insert(first_step, v1::holdings::OpenSequence { model, sequence });
+        let session = Arc::downgrade(session);
+        Arc::new(Self {
+            session,
+            first_step,
+        })
+    }
+}
+
+impl Drop for OpenSequence {
+    fn drop(&mut self) {
+        if let Some(session) = self.session.upgrade() {
+            lock(&session.sequences).remove(&self.first_step);
+        }
     }
 }
 
@@ -87,9 +114,10 @@ pub(crate) async fn counted<T>(
     };
     let before = lock(progress).clone();
     before.check_is_in(session)?;
+    let open = || OpenSequence::new(session, number, &options.request);
     // Noted first, since the future may be dropped with the step on its way.
     *lock(progress) = Progress {
-        open_in: Some(Arc::downgrade(session)),
+        open: Some(before.open.clone().unwrap_or_else(open)),
         has_ended: options.request.sequence_end,
         has_missed_a_step: false,
         unconfirmed: Some(number),
@@ -179,7 +207,7 @@ impl Sequence {
                 why = session.outage() => Err(why),
             };
         }
-        let now = Deadline::after(Some(Duration::ZERO));
+        let now = Deadline::after(Duration::ZERO);
         let told = now.back_up(async { Ok(ended.await) }).await;
         told.unwrap_or(Ok(()))
     }
@@ -197,7 +225,14 @@ impl Sequence {
         progress.check_is_in(&self.model.client.session())?;
         let mut options = options.clone();
         options.request.sequence = Some(self.name.clone());
-        options.request.sequence_start = progress.open_in.is_none();
+        self.model.name().clone_into(&mut options.request.model);
+        // A later step must never start: the daemon may have forgotten that the sequence was lost.
+        if progress.open.is_none() {
+            // Another `Sequence` may have the caller's id open, and only a plain start is refused then.
+            let has_own_id = !matches!(self.name.key, Some(Key::Handle(_)));
+            options.request.sequence_start = has_own_id;
+            options.request.sequence_start_if_closed = !has_own_id;
+        }
         options.request.previous_step = progress.unconfirmed.unwrap_or_default();
         options.progress = Some(Arc::clone(&self.progress));
         // It stays so if the future is dropped before the step is sent.
@@ -220,13 +255,13 @@ impl Sequence {
         }
         progress.may_be_running = error.is_some_and(|error| !error.is_settled());
         if progress.has_ended && error.is_none() {
-            progress.open_in = None;
+            progress.open = None;
         }
         outcome
     }
 
     fn begin_end(&self, waits: bool) -> Option<JoinHandle<Result<()>>> {
-        let session = lock(&self.progress).open_in.take()?.upgrade()?;
+        let session = lock(&self.progress).open.take()?.session.upgrade()?;
         session.check().ok()?;
         Some(session.end_sequence(self.model.name(), &self.name, waits))
     }

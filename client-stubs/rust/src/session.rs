@@ -1,5 +1,7 @@
 //! One session: the token, and the leases and requests that go with it. It may be resumed often.
 
+use std::collections::HashMap;
+use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -8,9 +10,9 @@ use tokio::task::JoinHandle;
 use tokio::time::sleep;
 use tonic::{Response, Status};
 
-use crate::daemon::{Daemon, PAUSE, Stub, lock};
+use crate::connection::{Connection, PAUSE, Stub, lock};
 use crate::deadline::Deadline;
-use crate::stock::Stock;
+use crate::lease_cache::LeaseCache;
 use crate::{Error, Outcome, Reason, Result, v1};
 
 #[derive(Clone, Debug)]
@@ -30,10 +32,12 @@ pub(crate) enum Resend {
 }
 
 pub(crate) struct Session {
-    pub daemon: Daemon,
+    pub connection: Connection,
     pub id: u64,
     pub token: String,
-    pub stock: Mutex<Stock>,
+    pub cache: Mutex<LeaseCache>,
+    /// Those that the daemon may hold open, by the number of their first step.
+    pub sequences: Mutex<HashMap<u64, v1::holdings::OpenSequence>>,
     state: watch::Sender<State>,
     numbers: AtomicU64,
     /// The ends of sequences that are under way.
@@ -41,12 +45,13 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub fn new(daemon: Daemon, opened: v1::SessionOpened) -> Arc<Self> {
+    pub fn new(connection: Connection, opened: v1::SessionOpened) -> Arc<Self> {
         Arc::new(Self {
-            daemon,
+            connection,
             id: opened.session_id,
             token: opened.session,
-            stock: Mutex::default(),
+            cache: Mutex::default(),
+            sequences: Mutex::default(),
             state: watch::Sender::new(State::Open),
             numbers: AtomicU64::new(1),
             endings: watch::Sender::default(),
@@ -57,9 +62,18 @@ impl Session {
         self.numbers.fetch_add(1, Ordering::Relaxed)
     }
 
+    /// What the next daemon must keep. The rest had its reply or its `Release` lost.
+    pub fn holdings(&self) -> v1::Holdings {
+        let lease_ids = lock(&self.cache).ids();
+        v1::Holdings {
+            lease_ids,
+            sequences: lock(&self.sequences).values().cloned().collect(),
+        }
+    }
+
     /// Moves to another state, unless the session has ended.
     pub fn enter(self: &Arc<Self>, next: State) {
-        let unmapped = matches!(next, State::Ended(_)).then(|| lock(&self.stock).close());
+        let unmapped = matches!(next, State::Ended(_)).then(|| lock(&self.cache).close());
         self.state.send_modify(|state| {
             if !matches!(state, State::Ended(_)) {
                 *state = next;
@@ -97,7 +111,9 @@ impl Session {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let outcome = (deadline.back_up(self.call_patiently(deadline, resend, send))).await;
+        // Each wrapper of an unpinned future would double its size.
+        let call = pin!(self.call_patiently(deadline, resend, send));
+        let outcome = deadline.back_up(call).await;
         match resend {
             Resend::Always => outcome.map_err(Error::before_sending),
             Resend::IfNotRun => outcome,
@@ -118,9 +134,9 @@ impl Session {
         loop {
             let reached = self.reach(patience.unwrap_or_else(|| self.patience()));
             deadline.limit("the next daemon", reached).await?;
-            let error = match send(self.daemon.stub.clone()).await {
+            let error = match send(self.connection.stub.clone()).await {
                 Ok(response) => return Ok(response.into_inner()),
-                Err(status) => self.daemon.explain(&status),
+                Err(status) => deadline.restate(self.connection.explain(&status)),
             };
             let is_safe = resend == Resend::Always || error.outcome() == Outcome::NotRun;
             let patience = patience.get_or_insert_with(|| self.patience());
@@ -136,7 +152,7 @@ impl Session {
     }
 
     /// Waits until a request can touch no memory. It fails only when the session has ended.
-    pub async fn settle(self: &Arc<Self>, number: u64) -> Result<()> {
+    pub async fn settle(&self, number: u64) -> Result<()> {
         let send = |mut stub: Stub| async move {
             let request = v1::SettleRequest {
                 session: self.token.clone(),
@@ -146,9 +162,11 @@ impl Session {
             stub.settle(request).await
         };
         loop {
-            if let Ok(settled) = self.call(Deadline::NEVER, Resend::Always, send).await {
-                // These are for outputs whose response never reached us.
-                self.release(settled.lease_ids);
+            if self
+                .call(Deadline::NEVER, Resend::Always, send)
+                .await
+                .is_ok()
+            {
                 return Ok(());
             }
             self.check()?;
@@ -160,7 +178,7 @@ impl Session {
     pub fn release(self: &Arc<Self>, lease_ids: impl IntoIterator<Item = u64>) {
         for lease_id in lease_ids {
             let session = Arc::clone(self);
-            self.daemon.runtime.spawn(async move {
+            self.connection.runtime.spawn(async move {
                 let send = |mut stub: Stub| {
                     let session = session.token.clone();
                     async move { stub.release(v1::ReleaseRequest { session, lease_id }).await }
@@ -170,7 +188,7 @@ impl Session {
                 }
                 // GPU memory and a failed ensemble's inputs outlast the session, until released.
                 if session.check().is_err() {
-                    let _ = send(session.daemon.stub.clone()).await;
+                    let _ = send(session.connection.stub.clone()).await;
                 }
             });
         }
@@ -191,7 +209,7 @@ impl Session {
             timeout_us: u64::from(!waits),
         };
         self.endings.send_modify(|ends| ends.push(request.clone()));
-        self.daemon.runtime.clone().spawn(async move {
+        self.connection.runtime.clone().spawn(async move {
             let request = &request;
             let send = |mut stub: Stub| async move { stub.end_sequence(request.clone()).await };
             let outcome = self.insist(send).await;
@@ -232,11 +250,12 @@ impl Session {
         }
     }
 
-    fn patience(&self) -> Deadline {
-        Deadline::after(Some(self.daemon.reconnect_wait))
+    pub fn patience(&self) -> Deadline {
+        Deadline::after(self.connection.reconnect_wait)
     }
 
-    async fn reach(&self, patience: Deadline) -> Result<()> {
+    /// Waits while the daemon is away. It fails if the session has ended.
+    pub async fn reach(&self, patience: Deadline) -> Result<()> {
         let mut states = self.state.subscribe();
         let back = async {
             let _ = states.wait_for(|now| !matches!(now, State::Away(_))).await;

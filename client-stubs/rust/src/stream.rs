@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 
 use tokio::sync::mpsc;
 
-use crate::flight::{Answer, Flight};
+use crate::pending_request::PendingRequest;
 use crate::tensor::Data;
 use crate::{Client, Error, Outcome, Outputs, Result, v1};
 
@@ -15,19 +15,20 @@ use crate::{Client, Error, Outcome, Outputs, Result, v1};
 /// An error comes after the answers that preceded it. Dropping the stream stops the model.
 #[derive(Debug)]
 pub struct Stream {
-    client: Client,
+    /// The session lasts as long as its client.
+    _client: Client,
     first: Option<Result<v1::InferResponse>>,
     responses: mpsc::Receiver<Result<v1::InferResponse>>,
 }
 
 impl Stream {
     /// Sends the request, and waits to hear that it was not refused.
-    pub(crate) async fn open(client: Client, flight: Flight) -> Result<Self> {
-        let mut responses = flight.stream();
+    pub(crate) async fn open(client: Client, pending: PendingRequest) -> Result<Self> {
+        let mut responses = pending.stream();
         match responses.recv().await {
             Some(Err(error)) if error.outcome() == Outcome::NotRun => Err(error),
             first => Ok(Self {
-                client,
+                _client: client,
                 first,
                 responses,
             }),
@@ -53,10 +54,6 @@ impl futures_core::Stream for Stream {
             None => self.responses.poll_recv(context),
             first => Poll::Ready(first),
         };
-        next.map_ok(|response| {
-            let regions = Vec::new();
-            let answer = Answer { response, regions };
-            Outputs::new(answer, &self.client.permits, |_| Data::NONE)
-        })
+        next.map_ok(|response| Outputs::new(response, |_| Data::NONE))
     }
 }

@@ -154,15 +154,14 @@ impl<'a> Tensor<'a> {
         }
     }
 
-    /// Fails unless the tensor is whole, and of the type that a layout has for it.
-    pub(crate) fn check_against(&self, room: &v1::LayoutTensor) -> Result<()> {
-        check_type(room, self.datatype)?;
+    /// Fails unless the bytes are as many as the shape needs.
+    pub(crate) fn check_size(&self, name: &str) -> Result<()> {
         let given = self.bytes().len();
         match byte_size(self.datatype, &self.shape) {
             Some(needed) if needed != given => {
                 let shape = &self.shape;
                 let fault = format!("of shape {shape:?} needs {needed} bytes, but has {given}");
-                Err(Error::mismatch(&room.name, fault))
+                Err(Error::mismatch(name, fault))
             }
             _ => Ok(()),
         }

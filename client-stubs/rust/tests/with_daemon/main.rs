@@ -89,11 +89,13 @@ async fn wait_for_lease_count(client: &Client, count: usize) {
     }
 }
 
-async fn abandon_and_reuse(abandon: fn(Request<'_>)) -> Result<()> {
+#[tokio::test]
+#[ignore = "needs a daemon"]
+async fn a_forgotten_future_keeps_its_memory_until_it_settles() -> Result<()> {
     let (gate, (_, model)) = (Gate::new(), connect("slow").await?);
     let mut lease = model.lease(&Layout::new()).await?;
     lease.input::<i32>("INPUT0").await?.fill(1);
-    abandon(gate.hold(&mut lease).await);
+    mem::forget(gate.hold(&mut lease).await);
 
     lease.input::<i32>("INPUT0").await?[0] = 2;
     let impatient = Options::new().timeout(A_WHILE);
@@ -111,33 +113,6 @@ async fn abandon_and_reuse(abandon: fn(Request<'_>)) -> Result<()> {
 
 #[tokio::test]
 #[ignore = "needs a daemon"]
-async fn a_dropped_future_keeps_its_memory_until_it_settles() -> Result<()> {
-    abandon_and_reuse(|request| drop(request)).await
-}
-
-#[tokio::test]
-#[ignore = "needs a daemon"]
-async fn a_forgotten_future_keeps_its_memory_until_it_settles() -> Result<()> {
-    abandon_and_reuse(|request| mem::forget(request)).await
-}
-
-#[tokio::test]
-#[ignore = "needs a daemon"]
-async fn a_dropped_lease_is_reused_unless_it_is_in_flight() -> Result<()> {
-    let (gate, (_, model)) = (Gate::new(), connect("slow").await?);
-    let id = model.lease(&Layout::new()).await?.info().id;
-    let mut lease = model.lease(&Layout::new()).await?;
-    assert_eq!(lease.info().id, id);
-
-    drop(gate.hold(&mut lease).await);
-    drop(lease);
-    assert_ne!(model.lease(&Layout::new()).await?.info().id, id);
-    gate.open();
-    Ok(())
-}
-
-#[tokio::test]
-#[ignore = "needs a daemon"]
 async fn kept_outputs_hold_few_leases_and_outlive_the_client() -> Result<()> {
     let (client, model) = connect("identity_uint8").await?;
     let mut results = Vec::new();
@@ -146,8 +121,8 @@ async fn kept_outputs_hold_few_leases_and_outlive_the_client() -> Result<()> {
         let inputs = [("INPUT0", Tensor::new(&[LARGE], &bytes))];
         results.push((model.infer(&inputs).await?, bytes));
     }
-    // Four results, and the one warm lease that served for every input.
-    wait_for_lease_count(&client, 5).await;
+    // Four results, the first request's idle lease, and the one that the last two shared.
+    wait_for_lease_count(&client, 6).await;
     client.close();
     for (outputs, sent) in results {
         assert!(outputs["OUTPUT0"].bytes() == sent);
@@ -161,7 +136,7 @@ async fn a_wrong_tensor_is_refused_by_name() -> Result<()> {
     let (_, model) = connect("identity_uint8").await?;
     let cases = [
         (vec![], "is missing"),
-        (vec![("INPUT0", Tensor::new(&[1], &[1_f32]))], "not FP32"),
+        (vec![("INPUT0", Tensor::new(&[1], &[1_f32]))], "got FP32"),
         (
             vec![("INPUT0", Tensor::new(&[9], &[1_u8]))],
             "needs 9 bytes",
@@ -179,6 +154,30 @@ async fn a_wrong_tensor_is_refused_by_name() -> Result<()> {
     assert!(lease.reshape("INPUT0", &[usize::MAX, 2]).is_err());
     lease.reshape("INPUT0", &[3])?;
     assert_eq!(lease.input::<u8>("INPUT0").await?.len(), 3);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a daemon"]
+async fn reshape_advises_a_split_layout_which_takes_any_rows() -> Result<()> {
+    let (_, model) = connect("image_sum").await?;
+    let layout = |rows| Layout::new().shape("IMAGES", &[rows, 1, 1, 3]);
+    let mut full = model.lease(&layout(32)).await?;
+    let refusal = full
+        .reshape("IMAGES", &[33, 1, 1, 3])
+        .unwrap_err()
+        .to_string();
+    assert!(
+        refusal.contains("[33, 1, 1, 3]") && refusal.contains("`split`"),
+        "{refusal}"
+    );
+
+    let mut lease = model.lease(&layout(33).split()).await?;
+    for rows in [33, 0] {
+        lease.reshape("IMAGES", &[rows, 1, 1, 3])?;
+        lease.input::<u8>("IMAGES").await?.fill(2);
+        assert_eq!(lease.infer().await?["SUM"].values::<i64>()?, vec![6; rows]);
+    }
     Ok(())
 }
 

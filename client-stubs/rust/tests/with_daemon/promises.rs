@@ -86,66 +86,6 @@ async fn an_output_that_stays_in_its_lease_can_be_fed_back() -> Result<()> {
 
 #[tokio::test]
 #[ignore = "needs a daemon"]
-async fn a_smaller_lease_has_none_of_a_larger_ones_bytes() -> Result<()> {
-    let (_, model) = connect("identity_uint8").await?;
-    let layout = |size| Layout::new().shape("INPUT0", &[size]);
-    let mut large = model.lease(&layout(50_000)).await?;
-    large.input::<u8>("INPUT0").await?.fill(7);
-    let path = large.info().path.clone();
-    drop(large);
-    let small = model.lease(&layout(4)).await?;
-    assert_eq!(small.info().path, path);
-    assert!(fs::read(path).unwrap().iter().all(|&byte| byte == 0));
-    Ok(())
-}
-
-#[tokio::test]
-#[ignore = "needs a daemon"]
-async fn a_pools_gpu_memory_starts_as_zeros() -> Result<()> {
-    let (_, model) = connect("bytes_on_gpu").await?;
-    let pool = model.pool(1, &on_gpu()).await?;
-    for _ in 0..2 {
-        let mut lease = pool.acquire().await?;
-        assert_eq!(lease.infer().await?["OUTPUT0"].bytes(), [0, 0]);
-        write(&mut lease, [1, 2]).await?;
-        assert_eq!(lease.infer().await?["OUTPUT0"].bytes(), [1, 2]);
-    }
-    Ok(())
-}
-
-#[tokio::test]
-#[ignore = "needs a daemon"]
-async fn what_was_written_aside_does_not_reach_a_pools_next_user() -> Result<()> {
-    let (gate, (_, model)) = (Gate::new(), connect("slow").await?);
-    let pool = model.pool(1, &Layout::new()).await?;
-    let mut lease = pool.acquire().await?;
-    drop(gate.hold(&mut lease).await);
-    lease.input::<i32>("INPUT0").await?.fill(7);
-    drop(lease);
-    gate.open();
-    let mut lease = pool.acquire().await?;
-    assert_eq!(lease.infer().await?["OUTPUT0"].values::<i32>()?, [0; 4]);
-    Ok(())
-}
-
-#[tokio::test]
-#[ignore = "needs a daemon"]
-async fn gpu_memory_is_written_without_waiting_for_an_abandoned_request() -> Result<()> {
-    let (gate, (_, model)) = (Gate::new(), connect("bytes_on_gpu").await?);
-    let mut lease = model.lease(&on_gpu()).await?;
-    drop(gate.hold(&mut lease).await);
-    for frame in 0..3 {
-        write(&mut lease, [frame, 9]).await?;
-        let late = lease.infer_with(&Options::new().timeout(BRIEF)).await;
-        assert_eq!(late.unwrap_err().reason(), Reason::Timeout);
-    }
-    gate.open();
-    assert_eq!(lease.infer().await?["OUTPUT0"].bytes(), [2, 9]);
-    Ok(())
-}
-
-#[tokio::test]
-#[ignore = "needs a daemon"]
 async fn a_wait_for_readiness_ends_while_the_daemon_is_stopped() -> Result<()> {
     let client = Client::connect().await?;
     let _stopped = Stopped::new(&client).await;

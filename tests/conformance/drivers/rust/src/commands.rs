@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde_json::{Value, from_value, json};
 use tensorlease::{Client, Lease, Model, Pool, PooledLease, Sequence, Stream};
 use tokio::sync::{Mutex, RwLock};
+use tokio::task::JoinSet;
 
 use crate::failure::{Failure, Result};
 use crate::json::{self, millis, text};
@@ -21,6 +22,8 @@ enum Object {
     Lease(Lease),
     Pooled(PooledLease),
     Sequence(Sequence),
+    /// The library waits for a stream's first answer, which the command must not.
+    Opening(JoinSet<Result<Stream>>),
     Stream(Stream),
     /// A slice cannot be kept apart from its lease, so this is a lease and the name of an input.
     View(Kept, String),
@@ -45,6 +48,7 @@ impl Objects {
     pub async fn run(&self, command: &Value) -> Result<Value> {
         let target = self.0.lock().await.get(text(&command["on"])).cloned();
         let done = match target {
+            Some(target) if command["times"].is_u64() => repeat(&target, command).await?,
             Some(target) => dispatch(&target, command).await?,
             None => Object::Client(connect(command).await?).into(),
         };
@@ -73,6 +77,22 @@ async fn connect(command: &Value) -> Result<Client> {
     Ok(builder.connect().await?)
 }
 
+/// Runs a command `times` times at once. The steps of a sequence take turns, by its lock.
+async fn repeat(target: &Kept, command: &Value) -> Result<Done> {
+    let mut calls = JoinSet::new();
+    for _ in 0..from_value::<usize>(command["times"].clone())? {
+        let (target, command) = (Arc::clone(target), command.clone());
+        calls.spawn(async move {
+            match dispatch(&target, &command).await {
+                Ok(Done::Reply(reply)) => reply,
+                Ok(Done::Made(_)) => json!({}),
+                Err(failure) => json!({"error": failure.0}),
+            }
+        });
+    }
+    Ok(Done::Reply(json!({"results": calls.join_all().await})))
+}
+
 async fn dispatch(target: &Kept, command: &Value) -> Result<Done> {
     let name = text(&command["name"]);
     if command["op"] == "view" {
@@ -89,6 +109,10 @@ async fn dispatch(target: &Kept, command: &Value) -> Result<Done> {
     if command["op"] == "close" {
         *object = Object::Dropped;
         return Ok(Done::Reply(json!({})));
+    }
+    if let Object::Opening(opening) = &mut *object {
+        let opened = std::mem::take(opening).join_all().await.pop();
+        *object = opened.transpose()?.map_or(Object::Dropped, Object::Stream);
     }
     Ok(Done::Reply(match &mut *object {
         Object::Sequence(sequence) => {
@@ -123,7 +147,15 @@ async fn on_model(model: &Model, command: &Value) -> Result<Done> {
             let size = from_value(command["size"].clone())?;
             Object::Pool(model.pool(size, &layout).await?).into()
         }
-        "stream" => Object::Stream(model.stream_with(&inputs, &options).await?).into(),
+        "stream" => {
+            let (model, command, mut opening) = (model.clone(), command.clone(), JoinSet::new());
+            opening.spawn(async move {
+                Ok(model
+                    .stream_with(&json::inputs(&command)?, &options)
+                    .await?)
+            });
+            Object::Opening(opening).into()
+        }
         "sequence" => match command["sequence_id"].as_u64() {
             Some(id) => Object::Sequence(model.sequence_with_id(id)).into(),
             None => Object::Sequence(model.sequence()).into(),

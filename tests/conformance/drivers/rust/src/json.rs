@@ -54,6 +54,9 @@ pub fn layout(command: &Value) -> Result<Layout> {
     for (name, size) in entries(&command["byte_sizes"]) {
         layout = layout.byte_size(name, from_value(size.clone())?);
     }
+    if command["split"] == true {
+        layout = layout.split();
+    }
     if command["memory"] == "cuda" {
         layout = layout.memory(MemoryKind::Cuda);
     }
@@ -77,6 +80,12 @@ pub fn options(command: &Value) -> Options {
             .or_else(|| value.as_i64().map(Parameter::from))
             .or_else(|| value.as_f64().map(Parameter::from));
         options = options.parameter(name, parameter.unwrap_or_else(|| text(value).into()));
+    }
+    for (name, value) in entries(&given["headers"]) {
+        options = options.header(name, text(value));
+    }
+    if given["split"] == true {
+        options = options.split();
     }
     if command["end"] == true {
         options = options.last_step();

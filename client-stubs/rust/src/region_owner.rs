@@ -11,19 +11,19 @@ use crate::region::Region;
 use crate::session::Session;
 use crate::{Error, Reason, Result};
 
-pub(crate) struct Custody {
+pub(crate) struct RegionOwner {
     pub session: Arc<Session>,
     here: Option<Region>,
     away: Option<oneshot::Receiver<Region>>,
 }
 
-/// A region on loan. Unless it is repaid, it is released and never used again.
-pub(crate) struct Loan {
+/// A region that a request has. Unless it is unpinned, it is released and never used again.
+pub(crate) struct PinnedRegion {
     pub region: Region,
     owner: oneshot::Sender<Region>,
 }
 
-impl Custody {
+impl RegionOwner {
     pub fn new(region: Region) -> Self {
         Self {
             session: Arc::clone(&region.session),
@@ -58,12 +58,12 @@ impl Custody {
         Ok(region)
     }
 
-    pub async fn lend(&mut self) -> Result<Loan> {
+    pub async fn pin(&mut self) -> Result<PinnedRegion> {
         let mut region = self.take().await?;
         region.is_reusable = false;
         let (owner, away) = oneshot::channel();
         self.away = Some(away);
-        Ok(Loan { region, owner })
+        Ok(PinnedRegion { region, owner })
     }
 
     pub async fn take(&mut self) -> Result<Region> {
@@ -72,9 +72,9 @@ impl Custody {
     }
 }
 
-impl Loan {
+impl PinnedRegion {
     /// Nothing else can touch the region any more.
-    pub fn repay(mut self) {
+    pub fn unpin(mut self) {
         self.region.is_reusable = true;
         let _ = self.owner.send(self.region);
     }

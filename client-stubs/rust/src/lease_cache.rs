@@ -22,7 +22,7 @@ pub(crate) struct Idle {
 }
 
 #[derive(Default)]
-pub(crate) struct Stock {
+pub(crate) struct LeaseCache {
     /// Every lease, in use or idle, with why it was lost if it was.
     held: HashMap<u64, Result<()>>,
     /// Oldest first.
@@ -33,7 +33,7 @@ pub(crate) struct Stock {
     pub queueing: usize,
 }
 
-impl Stock {
+impl LeaseCache {
     pub fn add(&mut self, id: u64) {
         self.held.insert(id, Ok(()));
     }

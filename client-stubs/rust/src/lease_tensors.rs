@@ -1,26 +1,26 @@
-//! A request that is being put together by a layout.
+//! Where a lease's tensors lie, and the shapes that its inputs have now.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
+use crate::lease_plan::LeasePlan;
 use crate::region::range_of;
-use crate::tensor::{byte_size, shape_from_wire, shape_to_wire};
+use crate::tensor::{byte_size, check_type, shape_from_wire, shape_to_wire};
 use crate::v1::tensor::Content;
-use crate::{Error, Options, Reason, Result, Tensor, v1};
+use crate::{Error, Reason, Result, Tensor, v1};
 
-pub(crate) struct Draft {
-    pub layout: Arc<v1::Layout>,
-    /// None if every tensor travels inline.
-    lease_id: Option<u64>,
+pub(crate) struct LeaseTensors {
+    pub plan: Arc<LeasePlan>,
+    lease_id: u64,
     /// In the layout's order.
     inputs: Vec<v1::Tensor>,
 }
 
-impl Draft {
-    /// A request in which every input has its largest shape.
-    pub fn new(layout: Arc<v1::Layout>, lease_id: Option<u64>) -> Self {
+impl LeaseTensors {
+    /// Every input has its largest shape.
+    pub fn new(plan: Arc<LeasePlan>, lease_id: u64) -> Self {
         let input = |room: &v1::LayoutTensor| v1::Tensor {
             name: room.name.clone(),
             datatype: room.datatype,
@@ -28,25 +28,26 @@ impl Draft {
             content: slice_in(lease_id, room).map(Content::Slice),
         };
         Self {
-            inputs: layout.inputs.iter().map(input).collect(),
-            layout,
+            inputs: plan.layout.inputs.iter().map(input).collect(),
+            plan,
             lease_id,
         }
     }
 
     pub fn reset(&mut self) {
-        *self = Self::new(Arc::clone(&self.layout), self.lease_id);
+        *self = Self::new(Arc::clone(&self.plan), self.lease_id);
     }
 
     pub fn room(&self, name: &str) -> Result<&v1::LayoutTensor> {
-        Ok(&self.layout.inputs[self.index(name)?])
+        Ok(&self.plan.layout.inputs[self.index(name)?])
     }
 
     /// Where an input of numbers lies, at its present shape.
     pub fn range(&self, name: &str) -> Result<Range<usize>> {
         let input = &self.inputs[self.index(name)?];
-        let size = byte_size(input.datatype(), &shape_from_wire(&input.shape));
-        let range = self.fit(name, size.unwrap_or_default())?;
+        let shape = shape_from_wire(&input.shape);
+        let size = byte_size(input.datatype(), &shape);
+        let range = self.fit(name, &shape, size.unwrap_or_default())?;
         Ok(range.unwrap_or_default())
     }
 
@@ -59,7 +60,7 @@ impl Draft {
     pub fn reshape(&mut self, name: &str, shape: &[usize]) -> Result<()> {
         let index = self.index(name)?;
         let size = byte_size(self.inputs[index].datatype(), shape);
-        self.fit(name, size.unwrap_or_default())?;
+        self.fit(name, shape, size.unwrap_or_default())?;
         self.inputs[index].shape = shape_to_wire(shape);
         Ok(())
     }
@@ -67,8 +68,9 @@ impl Draft {
     /// Takes a tensor's shape, and says where in the lease its bytes go, unless they go inline.
     pub fn put(&mut self, name: &str, tensor: &Tensor<'_>) -> Result<Option<Range<usize>>> {
         let index = self.index(name)?;
-        tensor.check_against(&self.layout.inputs[index])?;
-        let range = self.fit(name, tensor.bytes().len())?;
+        check_type(&self.plan.layout.inputs[index], tensor.datatype())?;
+        tensor.check_size(name)?;
+        let range = self.fit(name, tensor.shape(), tensor.bytes().len())?;
         let input = &mut self.inputs[index];
         input.shape = shape_to_wire(tensor.shape());
         if range.is_none() {
@@ -78,17 +80,21 @@ impl Draft {
     }
 
     pub fn output(&self, name: &str) -> Option<&v1::LayoutTensor> {
-        self.layout.outputs.iter().find(|room| room.name == name)
+        self.plan
+            .layout
+            .outputs
+            .iter()
+            .find(|room| room.name == name)
     }
 
-    pub fn request(&self, model: &str, version: &str, options: &Options) -> v1::InferRequest {
-        let mut request = options.request.clone();
+    /// Gives a request these tensors.
+    pub fn complete(&self, mut request: v1::InferRequest) -> v1::InferRequest {
         if request.outputs.is_empty() {
             let ask = |room: &v1::LayoutTensor| v1::RequestedOutput {
                 name: room.name.clone(),
                 ..Default::default()
             };
-            request.outputs = self.layout.outputs.iter().map(ask).collect();
+            request.outputs = self.plan.layout.outputs.iter().map(ask).collect();
         }
         for output in &mut request.outputs {
             let room = self.output(&output.name);
@@ -96,9 +102,8 @@ impl Draft {
             output.slice = room.and_then(|room| slice_in(self.lease_id, room));
         }
         v1::InferRequest {
-            model: model.to_owned(),
-            version: version.to_owned(),
-            model_revision: self.layout.model_revision,
+            split: request.split || self.plan.split,
+            model_revision: self.plan.layout.model_revision,
             inputs: self.inputs.clone(),
             ..request
         }
@@ -113,25 +118,34 @@ impl Draft {
     }
 
     /// The start of an input's room, if it has any.
-    fn fit(&self, name: &str, size: usize) -> Result<Option<Range<usize>>> {
+    fn fit(&self, name: &str, shape: &[usize], size: usize) -> Result<Option<Range<usize>>> {
         let Some(slice) = slice_in(self.lease_id, self.room(name)?) else {
             return Ok(None);
         };
         let room = range_of(&slice);
-        if size > room.len() {
-            let fault = format!(
-                "needs {size} bytes, but the lease has {} for it. Lease a larger layout.",
-                room.len()
-            );
-            return Err(Error::mismatch(name, fault));
+        if size <= room.len() {
+            return Ok(Some(room.start..room.start + size));
         }
-        Ok(Some(room.start..room.start + size))
+        let most = self.plan.max_batch_size;
+        let advice = if !self.plan.split && most > 0 && shape.first() > Some(&most) {
+            &format!(
+                "The model's max_batch_size is {most}, so lease a larger layout with `split`, \
+                 which has the daemon split the rows into batches."
+            )
+        } else {
+            "Lease a larger layout."
+        };
+        let room = room.len();
+        let fault = format!(
+            "of shape {shape:?} needs {size} bytes, but the lease has {room} for it. {advice}"
+        );
+        Err(Error::mismatch(name, fault))
     }
 }
 
-fn slice_in(lease_id: Option<u64>, room: &v1::LayoutTensor) -> Option<v1::Slice> {
+fn slice_in(lease_id: u64, room: &v1::LayoutTensor) -> Option<v1::Slice> {
     Some(v1::Slice {
-        lease_id: lease_id?,
+        lease_id,
         ..room.slice?
     })
 }

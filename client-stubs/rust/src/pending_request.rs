@@ -6,57 +6,52 @@ use tokio::sync::{mpsc, oneshot};
 use tonic::{Response, Status};
 
 use crate::call_limit::{CallKind, Place};
-use crate::custody::{Custody, Loan};
-use crate::daemon::Stub;
+use crate::connection::Stub;
 use crate::deadline::Deadline;
-use crate::region::Region;
+use crate::region_owner::{PinnedRegion, RegionOwner};
 use crate::session::{Resend, Session};
 use crate::{Error, Reason, Result, v1};
 
 /// How many responses of a stream may wait for their reader.
-const BACKLOG: usize = 8;
+const WINDOW: usize = 32;
 
-pub(crate) struct Flight {
+pub(crate) struct PendingRequest {
     session: Arc<Session>,
     request: v1::InferRequest,
-    loan: Option<Loan>,
+    pinned: Option<PinnedRegion>,
     deadline: Deadline,
     /// Kept until the request has settled, so that `Settle` always has one.
     _place: Place,
 }
 
-pub(crate) struct Answer {
-    pub response: v1::InferResponse,
-    /// The leases that the daemon made for large outputs.
-    pub regions: Vec<Region>,
-}
-
-impl Flight {
+impl PendingRequest {
     /// Waits for its turn, and takes the request's memory, which has settled, away from its user.
     pub async fn new(
         session: &Arc<Session>,
         mut kind: CallKind,
         mut request: v1::InferRequest,
-        custody: Option<&mut Custody>,
+        owner: Option<&mut RegionOwner>,
         deadline: Deadline,
     ) -> Result<Self> {
         if request.sequence_start {
             let what = "the end of an earlier sequence with this id";
             deadline.limit(what, session.make_way_for(&request)).await?;
-        } else if request.sequence.is_some() {
+        } else if request.sequence.is_some() && !request.sequence_start_if_closed {
             kind = CallKind::LaterStep;
         }
-        let place = session.daemon.calls.enter(kind, deadline).await?;
-        let mut loan = None;
-        if let Some(custody) = custody {
-            loan = Some(custody.lend().await?);
+        let place = session.connection.calls.enter(kind, deadline).await?;
+        let mut pinned = None;
+        if let Some(owner) = owner {
+            pinned = Some(owner.pin().await?);
         }
         request.session.clone_from(&session.token);
         request.number = session.next_number();
+        // With this, the daemon makes no lease for outputs.
+        request.inline_limit = Some(u64::MAX);
         Ok(Self {
             session: Arc::clone(session),
             request,
-            loan,
+            pinned,
             deadline,
             _place: place,
         })
@@ -67,7 +62,7 @@ impl Flight {
     }
 
     /// Dropping the future cancels the request.
-    pub async fn infer(self) -> Result<Answer> {
+    pub async fn infer(self) -> Result<v1::InferResponse> {
         let (mut caller, answer) = oneshot::channel();
         tokio::spawn(async move {
             let outcome = tokio::select! {
@@ -76,14 +71,14 @@ impl Flight {
                 outcome = self.call() => outcome,
             };
             let tell = |outcome| drop(caller.send(outcome));
-            self.land(outcome, tell).await;
+            self.finish(outcome, tell).await;
         });
         answer.await.unwrap_or_else(|_| Err(cancelled()))
     }
 
     /// Dropping the receiver cancels the request.
     pub fn stream(self) -> mpsc::Receiver<Result<v1::InferResponse>> {
-        let (reader, responses) = mpsc::channel(BACKLOG);
+        let (reader, responses) = mpsc::channel(WINDOW);
         tokio::spawn(async move {
             let outcome = tokio::select! {
                 biased;
@@ -96,7 +91,7 @@ impl Flight {
                     tokio::spawn(async move { reader.send(Err(error)).await });
                 }
             };
-            self.land(outcome, tell).await;
+            self.finish(outcome, tell).await;
         });
         responses
     }
@@ -108,14 +103,11 @@ impl Flight {
         }
     }
 
-    async fn call(&self) -> Result<Answer> {
+    async fn call(&self) -> Result<v1::InferResponse> {
         let send = |mut stub: Stub| async move { stub.infer(self.message()).await };
-        let call = self.session.call(self.deadline, Resend::IfNotRun, send);
-        let mut response = call.await?;
-        let adopt = |info| Region::adopt(&self.session, info, false);
-        let regions: Result<_> = response.leases.drain(..).map(adopt).collect();
-        let regions = regions.map_err(Error::after_sending)?;
-        Ok(Answer { response, regions })
+        self.session
+            .call(self.deadline, Resend::IfNotRun, send)
+            .await
     }
 
     async fn relay(&self, reader: &mpsc::Sender<Result<v1::InferResponse>>) -> Result<()> {
@@ -132,25 +124,29 @@ impl Flight {
             let response = part.response.unwrap_or_default();
             reader.send(Ok(response)).await.map_err(|_| cancelled())?;
             let message = self.deadline.back_up(async { Ok(rest.message().await) });
-            next = (message.await?).map_err(|status| self.session.daemon.explain(&status))?;
+            let explain = |status| {
+                self.deadline
+                    .restate(self.session.connection.explain(&status))
+            };
+            next = message.await?.map_err(explain)?;
         }
         Ok(())
     }
 
     /// Tells the caller at once, and gives the memory back when the request has settled.
-    async fn land<T>(self, outcome: Result<T>, tell: impl FnOnce(Result<T>)) {
-        let outcome = outcome.map_err(|error| match &self.loan {
-            Some(loan) => loan.region.explain(error),
+    async fn finish<T>(self, outcome: Result<T>, tell: impl FnOnce(Result<T>)) {
+        let outcome = outcome.map_err(|error| match &self.pinned {
+            Some(pinned) => pinned.region.explain(error),
             None => error,
         });
-        let repay = || self.loan.map(Loan::repay);
+        let unpin = || self.pinned.map(PinnedRegion::unpin);
         if outcome.as_ref().err().is_none_or(Error::is_settled) {
-            repay();
+            unpin();
             return tell(outcome);
         }
         tell(outcome);
         if self.session.settle(self.request.number).await.is_ok() {
-            repay();
+            unpin();
         }
     }
 }

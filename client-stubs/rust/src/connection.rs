@@ -17,7 +17,7 @@ pub type Stub = TensorLeaseServiceClient<Channel>;
 pub(crate) const PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug)]
-pub(crate) struct Daemon {
+pub(crate) struct Connection {
     pub stub: Stub,
     pub calls: CallLimit,
     pub socket: String,
@@ -26,7 +26,7 @@ pub(crate) struct Daemon {
     pub runtime: Handle,
 }
 
-impl Daemon {
+impl Connection {
     pub fn new(socket: String, reconnect_wait: Duration) -> Result<Self> {
         let endpoint = Endpoint::from_shared(format!("unix://{socket}"))
             .map_err(|error| Error::new(Reason::InvalidRequest, format!("{socket}: {error}")))?
