@@ -164,11 +164,14 @@ public final class LibraryTest extends WithClient {
 
   @Test
   public void wrongTensorsAreRefusedByName() {
-    assertRefused("\"INPUT0\" is missing", () -> echo.infer(Map.of()));
-    assertRefused("not FP32", () -> echo.infer(Map.of("INPUT0", Tensor.of(new float[1]))));
+    assertRefused("\"INPUT0\" of model \"identity_int32\" is missing", () -> echo.infer(Map.of()));
+    assertRefused("got FP32", () -> echo.infer(Map.of("INPUT0", Tensor.of(new float[1]))));
     assertRefused("needs 36 bytes", () -> echo.infer(Map.of("INPUT0", Tensor.of(new int[1], 9))));
+    assertRefused(
+        "needs 36 bytes", () -> echo.infer(Map.of("INPUT0", Tensor.of(new int[MANY], 9))));
 
     Lease lease = lease(8);
+    assertRefused("not FP32", () -> lease.write("INPUT0", Tensor.of(new float[1])));
     assertRefused("larger layout", () -> lease.reshape("INPUT0", Long.MAX_VALUE, 2));
     assertRefused("negative", () -> lease.reshape("INPUT0", -1));
     lease.reshape("INPUT0", 3);

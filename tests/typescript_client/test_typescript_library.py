@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shutil
 import signal
 import subprocess
 
@@ -55,6 +56,22 @@ def test_with_an_emulated_gpu(name, make_daemon, tmp_path):
         daemon = make_daemon(triton, env=machine.env())
         run(name, daemon)
         daemon.stop()
+
+
+def test_the_linter_refuses_an_import_circle_even_of_types(tmp_path):
+    shutil.copy(FOLDER.parent / "biome.json", tmp_path)
+    for own, other in ("AB", "BA"):
+        source = f'import type {{ {other} }} from "./{other}.js";\nexport type {own} = {other}[];\n'
+        (tmp_path / f"{own}.ts").write_text(source)
+    linted = subprocess.run(
+        [FOLDER.parent / "node_modules/.bin/biome", "lint"],
+        cwd=tmp_path,
+        env=environment_of("typescript"),
+        capture_output=True,
+        text=True,
+    )
+    assert linted.returncode != 0
+    assert "noImportCycles" in linted.stderr
 
 
 def test_a_lease_acquired_between_two_daemons_is_of_the_new_session(triton, daemon):

@@ -1,10 +1,10 @@
 import { basename } from "node:path";
 import { type CallOptions, Deadline, LONGEST_TIMER } from "./deadline.js";
 import { errorFromWire, isRefusal, type TensorLeaseError } from "./errors.js";
-import { Link } from "./link.js";
 import { Model } from "./model.js";
+import { ModelHandle } from "./model-handle.js";
 import { micros } from "./options.js";
-import { Planner } from "./planner.js";
+import { SessionKeeper } from "./session-keeper.js";
 import { methods } from "./wire.js";
 
 /** Where the daemon is, unless `socket` or `$TENSORLEASE_SOCKET` says otherwise. */
@@ -39,7 +39,7 @@ export interface ConnectOptions extends CallOptions {
  */
 export async function connect(options: ConnectOptions = {}): Promise<Client> {
   const deadline = new Deadline(options);
-  const link = new Link({
+  const keeper = new SessionKeeper({
     socket: options.socket || process.env.TENSORLEASE_SOCKET || DEFAULT_SOCKET,
     name: options.name || basename(process.argv[1] ?? process.title),
     reconnectWait: options.reconnectWait ?? 10_000,
@@ -47,24 +47,24 @@ export async function connect(options: ConnectOptions = {}): Promise<Client> {
     warmTime: Math.min(options.warmTime ?? 10_000, LONGEST_TIMER),
   });
   try {
-    await link.opened(deadline, options.wait ?? false);
+    await keeper.dispatcher.opened(deadline, options.wait ?? false);
     if (options.wait) {
-      await untilReady(link, "", "", deadline);
+      await untilReady(keeper, "", "", deadline);
     }
   } catch (error) {
-    await link.close();
+    await keeper.close();
     throw error;
   }
-  return new Client(link);
+  return new Client(keeper);
 }
 
 /** A session with the daemon. */
 export class Client {
-  readonly #link: Link;
+  readonly #keeper: SessionKeeper;
 
   /** @internal */
-  constructor(link: Link) {
-    this.#link = link;
+  constructor(keeper: SessionKeeper) {
+    this.#keeper = keeper;
   }
 
   /** A loaded model, by default in the version that Triton picks. `wait` waits for it to load. */
@@ -73,12 +73,12 @@ export class Client {
     options: CallOptions & { version?: string | number; wait?: boolean } = {},
   ): Promise<Model> {
     const deadline = new Deadline(options);
-    const planner = new Planner(this.#link, name, String(options.version ?? ""));
+    const handle = new ModelHandle(this.#keeper, name, String(options.version ?? ""));
     if (options.wait) {
-      await untilReady(this.#link, name, planner.version, deadline);
+      await untilReady(this.#keeper, name, handle.version, deadline);
     }
-    await planner.describe(deadline);
-    return new Model(planner);
+    await handle.describe(deadline);
+    return new Model(handle);
   }
 
   /** Whether Triton is ready, or with `model`, whether that is. */
@@ -90,12 +90,12 @@ export class Client {
       version: String(options.version ?? ""),
       waitUs: 0n,
     };
-    return (await this.#link.ask(methods.ready, request, new Deadline(options))).ready;
+    return (await this.#keeper.dispatcher.ask(methods.ready, request, new Deadline(options))).ready;
   }
 
   /** Ends the session, and with it every lease, sequence and call. Results stay as they are. */
   close(): Promise<void> {
-    return this.#link.close();
+    return this.#keeper.close();
   }
 
   [Symbol.asyncDispose](): Promise<void> {
@@ -105,7 +105,7 @@ export class Client {
 
 /** If the time runs out, the error says what was not ready. */
 async function untilReady(
-  link: Link,
+  keeper: SessionKeeper,
   model: string,
   version: string,
   deadline: Deadline,
@@ -117,9 +117,11 @@ async function untilReady(
       version,
       waitUs: obstacle ? micros("wait", READY_WAIT_MILLISECONDS) : 0n,
     };
-    const response = await link.ask(methods.ready, request, deadline).catch((error) => {
-      throw (isRefusal(error, "TIMEOUT") && obstacle) || error;
-    });
+    const response = await keeper.dispatcher
+      .ask(methods.ready, request, deadline)
+      .catch((error) => {
+        throw (isRefusal(error, "TIMEOUT") && obstacle) || error;
+      });
     if (response.ready) {
       return;
     }

@@ -4,14 +4,14 @@ import { invalid, TensorLeaseError } from "./errors.js";
 export interface CallOptions {
   /** Rejects with the reason `"CANCELLED"`, or `"TIMEOUT"` for an `AbortSignal.timeout`. */
   signal?: AbortSignal;
-  /** In milliseconds. Rejects with `"TIMEOUT"`; a quarter of a second late if the daemon is frozen. */
+  /** In milliseconds. Rejects with `"TIMEOUT"`; 50 ms late if the daemon is frozen. */
   timeout?: number;
 }
 
 export const LONGEST_TIMER = 2 ** 31 - 1;
 
 /** Wakes those that wait for something to change. */
-export class Bell {
+export class Notifier {
   readonly #listeners = new Set<() => void>();
 
   /** Returns the function that stops listening. */
@@ -20,7 +20,7 @@ export class Bell {
     return () => this.#listeners.delete(listener);
   }
 
-  ring(): void {
+  notify(): void {
     for (const listener of [...this.#listeners]) {
       listener();
     }
@@ -28,17 +28,17 @@ export class Bell {
 }
 
 // Node warns of a leak if many calls each listen to one signal.
-const bells = new WeakMap<AbortSignal, Bell>();
+const notifiers = new WeakMap<AbortSignal, Notifier>();
 
-function bellOf(signal: AbortSignal): Bell {
-  const known = bells.get(signal);
+function notifierOf(signal: AbortSignal): Notifier {
+  const known = notifiers.get(signal);
   if (known) {
     return known;
   }
-  const bell = new Bell();
-  signal.addEventListener("abort", () => bell.ring(), { once: true });
-  bells.set(signal, bell);
-  return bell;
+  const notifier = new Notifier();
+  signal.addEventListener("abort", () => notifier.notify(), { once: true });
+  notifiers.set(signal, notifier);
+  return notifier;
 }
 
 /** Aborts `controller` when `signal` is aborted. Returns the function that stops that. */
@@ -47,7 +47,7 @@ export function follow(signal: AbortSignal, controller: AbortController): () => 
   if (signal.aborted) {
     abort();
   }
-  return bellOf(signal).listen(abort);
+  return notifierOf(signal).listen(abort);
 }
 
 /** One call's bounds. Waiting under it is what keeps Node alive, since the connection does not. */
@@ -58,6 +58,8 @@ export class Deadline {
   /** As `Date.now()`, or `Infinity`. */
   readonly at: number;
   readonly signal: AbortSignal | undefined;
+  /** As the caller gave it, for errors to quote. */
+  #timeout: number;
   #expired = false;
 
   constructor({ signal, timeout = Infinity }: CallOptions = {}) {
@@ -66,18 +68,41 @@ export class Deadline {
     }
     this.at = timeout > LONGEST_TIMER ? Infinity : Date.now() + Math.ceil(timeout);
     this.signal = signal;
+    this.#timeout = timeout;
   }
 
   /** The same, but that many milliseconds later. */
   extended(grace: number): Deadline {
-    return new Deadline({ signal: this.signal, timeout: this.at - Date.now() + grace });
+    const later = new Deadline({ signal: this.signal, timeout: this.at - Date.now() + grace });
+    later.#timeout = this.#timeout;
+    return later;
+  }
+
+  timedOut(cause?: unknown): TensorLeaseError {
+    return new TensorLeaseError("TIMEOUT", `the ${this.#describe()} passed`, { cause });
+  }
+
+  /** The daemon is told only what is left of a timeout, so that is what its own words quote. */
+  quoteIn(error: TensorLeaseError): TensorLeaseError {
+    if (error.reason === "TIMEOUT" && this.at !== Infinity) {
+      error.message = error.message.replace(/timeout of \d\S*/, this.#describe());
+    }
+    return error;
+  }
+
+  #describe(): string {
+    const timeout = this.#timeout;
+    return `timeout of ${timeout % 1000 === 0 ? `${timeout / 1000}s` : `${timeout}ms`}`;
   }
 
   /** Why the call must end now, if it must. */
   error(): TensorLeaseError | undefined {
     const cause = this.signal?.reason;
-    if (this.#expired || Date.now() >= this.at || cause?.name === "TimeoutError") {
-      return new TensorLeaseError("TIMEOUT", "the call's timeout passed", { cause });
+    if (this.#expired || Date.now() >= this.at) {
+      return this.timedOut(cause);
+    }
+    if (cause?.name === "TimeoutError") {
+      return new TensorLeaseError("TIMEOUT", "the timeout of the call's signal passed", { cause });
     }
     if (this.signal?.aborted) {
       return new TensorLeaseError("CANCELLED", "the call was aborted", { cause });
@@ -105,21 +130,21 @@ export class Deadline {
       this.at === Infinity
         ? setInterval(() => {}, LONGEST_TIMER)
         : setTimeout(expire, Math.max(this.at - Date.now(), 0));
-    const stopListening = this.signal && bellOf(this.signal).listen(ended);
+    const stopListening = this.signal && notifierOf(this.signal).listen(ended);
     return () => {
       clearTimeout(timer);
       stopListening?.();
     };
   }
 
-  /** Waits until a bell rings, the call must end, or at most that many milliseconds. */
-  async sleep(rung: Bell[], most = LONGEST_TIMER): Promise<void> {
+  /** Waits until it is notified, the call must end, or at most that many milliseconds. */
+  async sleep(sources: Notifier[], most = LONGEST_TIMER): Promise<void> {
     this.check();
     const stops: (() => void)[] = [];
     await new Promise<void>((wake) => {
       const timer = setTimeout(wake, most).unref();
       stops.push(() => clearTimeout(timer), this.watch(wake));
-      stops.push(...rung.map((bell) => bell.listen(wake)));
+      stops.push(...sources.map((notifier) => notifier.listen(wake)));
     });
     for (const stop of stops) {
       stop();

@@ -9,8 +9,8 @@ export { type Client, type ConnectOptions, connect, DEFAULT_SOCKET } from "./cli
 export type { CallOptions } from "./deadline.js";
 export { type Outcome, type Reason, TensorLeaseError } from "./errors.js";
 export type { Lease, LeaseInferOptions, Location } from "./lease.js";
-export type { InferOptions, Model, ModelInfo, TensorSpec } from "./model.js";
-export type { LayoutOptions, Parameter, RequestOptions } from "./options.js";
+export type { Model, ModelInfo, TensorSpec } from "./model.js";
+export type { InferOptions, LayoutOptions, Parameter, RequestOptions } from "./options.js";
 export type { Pool } from "./pool.js";
 export type { Result } from "./result.js";
 export type { Sequence, SequenceOptions, StepOptions } from "./sequence.js";

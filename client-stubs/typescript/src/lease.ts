@@ -1,12 +1,19 @@
 import { type CallOptions, Deadline } from "./deadline.js";
 import { mismatch } from "./errors.js";
+import type { LeaseMemory } from "./lease-memory.js";
 import { encodeRequest, type RequestOptions } from "./options.js";
-import { encodeInputs } from "./planner.js";
+import { type Destination, newMemory } from "./pending-request.js";
 import type { Region } from "./region.js";
 import type { Result } from "./result.js";
-import { bytesOf, dataTypeOf, type Inputs, isArrayOf, type TypedArray } from "./tensor.js";
+import {
+  bytesOf,
+  dataTypeOf,
+  encodeInputs,
+  type Inputs,
+  isArrayOf,
+  type TypedArray,
+} from "./tensor.js";
 import type { pb } from "./wire.js";
-import { type Destination, newMemory, type Workspace } from "./workspace.js";
 
 /** The options of one request on a lease. */
 export interface LeaseInferOptions extends RequestOptions {
@@ -43,19 +50,19 @@ export interface Location {
  */
 export class Lease {
   /** @internal */
-  readonly workspace: Workspace;
-  readonly #passOn: ((regions: Region[]) => void) | undefined;
+  readonly memory: LeaseMemory;
+  readonly #passOn: ((region: Region) => void) | undefined;
 
   /** @internal */
-  constructor(workspace: Workspace, passOn?: (regions: Region[]) => void) {
-    this.workspace = workspace;
+  constructor(memory: LeaseMemory, passOn?: (region: Region) => void) {
+    this.memory = memory;
     this.#passOn = passOn;
   }
 
   /** @internal Makes a new lease fit to hand out. If that fails, it is closed. */
   async zeroed(deadline: Deadline): Promise<Lease> {
     try {
-      await this.workspace.zero(deadline);
+      await this.memory.zero(deadline);
       return this;
     } catch (error) {
       this.close();
@@ -65,35 +72,28 @@ export class Lease {
 
   /** Where the tensors lie. One without room, which travels inline, is absent. */
   get layout(): { inputs: Record<string, Location>; outputs: Record<string, Location> } {
-    const { inputs, outputs } = this.workspace.plan.layout;
+    const { inputs, outputs } = this.memory.plan.layout;
     return { inputs: this.#locations(inputs), outputs: this.#locations(outputs) };
   }
 
   /** Copies inputs in, in any shape that fits. Each stays as it is until it is next written. */
   async write(inputs: Inputs, options?: CallOptions): Promise<void> {
-    await this.workspace.write(
-      encodeInputs(this.workspace.plan.info, inputs),
-      new Deadline(options),
-    );
+    await this.memory.write(encodeInputs(this.memory.plan.info, inputs), new Deadline(options));
   }
 
   /** Runs the model on what the lease holds, and copies the outputs out. */
   async infer(options: LeaseInferOptions = {}): Promise<Result> {
-    return this.workspace.infer(
-      encodeRequest(options),
-      new Deadline(options),
-      destinationOf(options),
-    );
+    return this.memory.infer(encodeRequest(options), new Deadline(options), destinationOf(options));
   }
 
   /** Waits until no request can touch the lease's memory, and it holds all that was written. */
   async settle(options?: CallOptions): Promise<void> {
-    await this.workspace.settle(new Deadline(options));
+    await this.memory.settle(new Deadline(options));
   }
 
   /** Gives the lease back, to its pool if it came from one. A call that is running finishes. */
   close(): void {
-    this.workspace.close(this.#passOn);
+    this.memory.close(this.#passOn);
   }
 
   [Symbol.dispose](): void {
@@ -102,9 +102,9 @@ export class Lease {
 
   #locations(tensors: pb.LayoutTensor[]): Record<string, Location> {
     const entries: [string, Location][] = [];
-    for (const { name, slice, part } of tensors) {
-      const region = this.workspace.regions[part];
-      if (slice && region) {
+    const { region } = this.memory;
+    for (const { name, slice } of tensors) {
+      if (slice) {
         const { path, device, cudaIpcHandle, fallbackReason } = region.info;
         const room = { offset: Number(slice.offset), byteSize: Number(slice.byteSize) };
         const memory = region.isOnGpu ? "cuda" : "host";

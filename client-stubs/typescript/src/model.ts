@@ -1,18 +1,16 @@
 import { type CallOptions, Deadline } from "./deadline.js";
 import { Lease } from "./lease.js";
-import { encodeRequest, type LayoutOptions, type RequestOptions } from "./options.js";
-import type { Planner } from "./planner.js";
+import { LeaseMemory } from "./lease-memory.js";
+import { LeasePlanner } from "./lease-plan.js";
+import type { ModelHandle } from "./model-handle.js";
+import { encodeRequest, type InferOptions, type LayoutOptions } from "./options.js";
+import { inferPlain, streamPlain } from "./plain-inference.js";
 import { Pool } from "./pool.js";
 import type { Result } from "./result.js";
 import { Sequence, type SequenceOptions } from "./sequence.js";
-import { inferOnce, streamOnce } from "./staging.js";
 import { cancellable } from "./stream.js";
 import { type DataType, dataTypeOf, type Inputs } from "./tensor.js";
 import type { pb } from "./wire.js";
-import { Workspace } from "./workspace.js";
-
-/** The options of a request that lays itself out. Its `shapes` and `byteSizes` are of outputs. */
-export interface InferOptions extends RequestOptions, LayoutOptions {}
 
 /** An input or an output of a model. */
 export interface TensorSpec {
@@ -44,16 +42,18 @@ export interface ModelInfo {
 
 /** A model in Triton. It is worth keeping: it remembers what the daemon has said about it. */
 export class Model {
-  readonly #planner: Planner;
+  readonly #handle: ModelHandle;
+  readonly #planner: LeasePlanner;
 
   /** @internal */
-  constructor(planner: Planner) {
-    this.#planner = planner;
+  constructor(handle: ModelHandle) {
+    this.#handle = handle;
+    this.#planner = new LeasePlanner(handle);
   }
 
   /** The model as it is now. */
   async describe(options?: CallOptions): Promise<ModelInfo> {
-    const { info, configJson } = await this.#planner.describe(new Deadline(options));
+    const { info, configJson } = await this.#handle.describe(new Deadline(options));
     const { name, platform, maxBatchSize, decoupled, stateful } = info;
     return {
       name,
@@ -69,11 +69,12 @@ export class Model {
   }
 
   /**
-   * Runs the model once. All but tiny tensors go through shared memory that the client keeps warm,
-   * and a model that was reloaded with other tensors is noticed.
+   * Runs the model once. Inputs of over 4,096 bytes in all go through shared memory that the
+   * client keeps warm, and so do outputs of that size once a reply has shown them to be.
    */
   async infer(inputs: Inputs, options: InferOptions = {}): Promise<Result> {
-    return inferOnce(this.#planner, inputs, encodeRequest(options), options, new Deadline(options));
+    const deadline = new Deadline(options);
+    return inferPlain(this.#handle, { inputs, request: encodeRequest(options), options, deadline });
   }
 
   /**
@@ -83,7 +84,7 @@ export class Model {
    */
   stream(inputs: Inputs, options: InferOptions = {}): AsyncGenerator<Result, void> {
     return cancellable(options, (deadline) =>
-      streamOnce(this.#planner, inputs, encodeRequest(options), options, deadline),
+      streamPlain(this.#handle, { inputs, request: encodeRequest(options), options, deadline }),
     );
   }
 
@@ -91,10 +92,10 @@ export class Model {
   async lease(options: LayoutOptions & CallOptions = {}): Promise<Lease> {
     const planner = this.#planner;
     const deadline = new Deadline(options);
-    const workspace = await planner.withPlan(options, deadline, (plan) =>
-      Workspace.take(planner, plan, options, deadline),
+    const memory = await planner.withPlan(options, deadline, (plan) =>
+      LeaseMemory.take(planner, plan, options, deadline),
     );
-    return new Lease(workspace).zeroed(deadline);
+    return new Lease(memory).zeroed(deadline);
   }
 
   /** Leases `size` layouts for concurrent callers to acquire. */
@@ -104,7 +105,7 @@ export class Model {
 
   /** A new sequence of requests to a stateful model, which its first step starts. */
   sequence(options: SequenceOptions = {}): Sequence {
-    return new Sequence(this.#planner, options);
+    return new Sequence(this.#handle, options);
   }
 }
 

@@ -15,6 +15,13 @@ export interface RequestOptions extends CallOptions {
   queueTimeout?: number;
   /** For the model. */
   parameters?: Record<string, Parameter>;
+  /** Sent to Triton as HTTP or gRPC headers. */
+  headers?: Record<string, string>;
+  /**
+   * Takes any number of rows, which must be independent of each other. The daemon sends them in
+   * batches of the model's `max_batch_size`, and joins the outputs in order.
+   */
+  split?: boolean;
   /** W3C trace context, passed to Triton. */
   traceparent?: string;
   tracestate?: string;
@@ -39,7 +46,15 @@ export interface LayoutOptions {
   device?: string;
   /** Milliseconds to queue for if there is no room, rather than fail at once. */
   waitForRoom?: number;
+  /** Allows more rows than the model's `max_batch_size`, or none, and splits every request. */
+  split?: boolean;
 }
+
+/**
+ * The options of a request on plain arrays. It needs no bounds and uses host memory, so `shapes`,
+ * `byteSizes`, `memory` and `device` have no effect on it.
+ */
+export interface InferOptions extends RequestOptions, LayoutOptions {}
 
 const MEMORY_KINDS = new Map([
   ["host", pb.MemoryKind.MEMORY_KIND_HOST],
@@ -70,11 +85,22 @@ export function encodeRequest(options: RequestOptions): pb.InferRequest {
   request.queueTimeoutUs = micros("queueTimeout", options.queueTimeout);
   request.traceparent = options.traceparent ?? "";
   request.tracestate = options.tracestate ?? "";
+  request.split = options.split ?? false;
+  request.headers = encodeHeaders(options.headers ?? {});
   const parameters = Object.entries(options.parameters ?? {});
   request.parameters = Object.fromEntries(
     parameters.map(([name, value]) => [name, encodeParameter(name, value)]),
   );
   return request;
+}
+
+function encodeHeaders(headers: Record<string, string>): Record<string, string> {
+  for (const [name, value] of Object.entries(headers)) {
+    if (typeof value !== "string") {
+      throw invalid(`header ${JSON.stringify(name)} must be a string, not ${String(value)}`);
+    }
+  }
+  return { ...headers };
 }
 
 function encodeParameter(name: string, value: Parameter): pb.Parameter {
@@ -94,21 +120,31 @@ function encodeParameter(name: string, value: Parameter): pb.Parameter {
   return { doubleValue: value.double };
 }
 
-/** The spec of a layout, but for its model. `ofOutputs` says whose the bounds are. */
-export function encodeLayout(options: LayoutOptions, ofOutputs: boolean): pb.LayoutSpec {
+/** An output to ask for, with no slice. */
+export function encodeOutput(name: string, options: LayoutOptions): pb.RequestedOutput {
+  const { classification = {} } = options;
+  const count = Object.hasOwn(classification, name) ? classification[name] : undefined;
+  return {
+    name,
+    slice: undefined,
+    classification: Number(whole("a number of classes", count ?? 0)),
+  };
+}
+
+/** The spec of a layout, but for its model. */
+export function encodeLayout(options: LayoutOptions): pb.LayoutSpec {
   const memory = MEMORY_KINDS.get(options.memory ?? "host");
   if (memory === undefined) {
     throw invalid(`memory must be "host", "cuda" or "auto", not ${JSON.stringify(options.memory)}`);
   }
   const placement = { memory, device: options.device ?? "" };
-  const spec = pb.LayoutSpec.create({ outputs: [...(options.outputs ?? [])], placement });
+  const outputs = [...(options.outputs ?? [])];
+  const spec = pb.LayoutSpec.create({ outputs, placement, split: options.split });
   for (const [name, shape] of Object.entries(options.shapes ?? {})) {
-    boundOf(spec, name, ofOutputs).shape = shape.map((size) =>
-      whole(`a dimension of ${name}`, size),
-    );
+    boundOf(spec, name, false).shape = shape.map((size) => whole(`a dimension of ${name}`, size));
   }
   for (const [name, size] of Object.entries(options.byteSizes ?? {})) {
-    boundOf(spec, name, ofOutputs).byteSize = whole(`the byte size of ${name}`, size);
+    boundOf(spec, name, false).byteSize = whole(`the byte size of ${name}`, size);
   }
   for (const name of Object.keys(options.classification ?? {})) {
     boundOf(spec, name, true).sendInline = true;
@@ -117,7 +153,7 @@ export function encodeLayout(options: LayoutOptions, ofOutputs: boolean): pb.Lay
 }
 
 /** A tensor's bound in a spec, which is added if it has none. */
-export function boundOf(spec: pb.LayoutSpec, name: string, isOutput: boolean): pb.TensorBound {
+function boundOf(spec: pb.LayoutSpec, name: string, isOutput: boolean): pb.TensorBound {
   let bound = spec.tensors.find((each) => each.name === name && each.isOutput === isOutput);
   if (!bound) {
     bound = pb.TensorBound.create({ name, isOutput });

@@ -1,32 +1,36 @@
 import { type CallOptions, Deadline } from "./deadline.js";
 import { invalid, TensorLeaseError } from "./errors.js";
 import { Lease } from "./lease.js";
+import { LeaseMemory } from "./lease-memory.js";
+import type { LeasePlanner } from "./lease-plan.js";
 import type { LayoutOptions } from "./options.js";
-import type { Planner } from "./planner.js";
 import { Queue } from "./queue.js";
 import type { Region } from "./region.js";
-import type { pb } from "./wire.js";
-import { Workspace } from "./workspace.js";
+
+/** A place in a pool. Its region is absent if that must be replaced. */
+interface Spare {
+  region?: Region;
+}
 
 /**
  * A fixed number of leases of one layout, which concurrent callers take turns with. It replaces
  * memory that was lost, and follows a model that was reloaded.
  */
 export class Pool {
-  readonly #planner: Planner;
+  readonly #planner: LeasePlanner;
   readonly #options: LayoutOptions;
-  /** The memory of each lease that is closed and settled. It is empty if that must be replaced. */
-  readonly #free: Queue<Region[]>;
+  /** The memory of each lease that is closed and settled. */
+  readonly #free: Queue<Spare>;
 
-  private constructor(planner: Planner, options: LayoutOptions) {
+  private constructor(planner: LeasePlanner, options: LayoutOptions) {
     this.#planner = planner;
     this.#options = options;
-    this.#free = new Queue<Region[]>(planner.link, []);
+    this.#free = new Queue<Spare>(planner.model.keeper.dispatcher, []);
   }
 
   /** @internal */
   static async fill(
-    planner: Planner,
+    planner: LeasePlanner,
     size: number,
     options: LayoutOptions,
     deadline: Deadline,
@@ -37,7 +41,8 @@ export class Pool {
     const pool = new Pool(planner, options);
     try {
       for (let count = 0; count < size; count++) {
-        pool.#free.put((await pool.#layOut([], deadline)).regions);
+        const { region } = await pool.#layOut({}, deadline);
+        pool.#free.put({ region });
       }
     } catch (error) {
       pool.close();
@@ -53,11 +58,11 @@ export class Pool {
   async acquire(options?: CallOptions): Promise<Lease> {
     const deadline = new Deadline(options);
     const spare = await this.#free.take(deadline);
-    const workspace = await this.#layOut(spare, deadline).catch((error) => {
+    const memory = await this.#layOut(spare, deadline).catch((error) => {
       this.#free.put(spare);
       throw error;
     });
-    return new Lease(workspace, (regions) => this.#free.put(regions)).zeroed(deadline);
+    return new Lease(memory, (region) => this.#free.put({ region })).zeroed(deadline);
   }
 
   /** Acquires a lease for as long as `work` runs. */
@@ -72,35 +77,26 @@ export class Pool {
 
   /** Releases the pool's memory, that of acquired leases once they are closed. */
   close(): void {
-    this.#free.close(new TensorLeaseError("LEASE_UNKNOWN", "this pool is closed"), discard);
+    const closed = new TensorLeaseError("LEASE_UNKNOWN", "this pool is closed");
+    this.#free.close(closed, ({ region }) => region?.discard());
   }
 
   [Symbol.dispose](): void {
     this.close();
   }
 
-  /** Empties `spare` once it has the plan, and uses those regions if they fit. */
-  #layOut(spare: Region[], deadline: Deadline): Promise<Workspace> {
+  /** Empties `spare` once it has the plan, and uses that region if it fits. */
+  #layOut(spare: Spare, deadline: Deadline): Promise<LeaseMemory> {
     return this.#planner.withPlan(this.#options, deadline, async (plan) => {
-      await this.#planner.link.session(deadline); // Only the next daemon can say what was lost.
-      const kept = keepIfFit(spare.splice(0), plan.layout);
-      return Workspace.take(this.#planner, plan, this.#options, deadline, kept);
+      // Only the next daemon can say what was lost.
+      await this.#planner.model.keeper.dispatcher.untilUp(deadline);
+      let { region } = spare;
+      spare.region = undefined;
+      if (region && (region.problem || region.info.byteSize < plan.part.byteSize)) {
+        region.discard();
+        region = undefined;
+      }
+      return LeaseMemory.take(this.#planner, plan, this.#options, deadline, region);
     });
-  }
-}
-
-function keepIfFit(regions: Region[], { parts }: pb.Layout): Region[] {
-  const fits = (region: Region, index: number) =>
-    !region.problem && region.info.byteSize >= (parts[index]?.byteSize ?? 0n);
-  if (regions.length === parts.length && regions.every(fits)) {
-    return regions;
-  }
-  discard(regions);
-  return [];
-}
-
-function discard(regions: Region[]): void {
-  for (const region of regions) {
-    region.session.stock.discard(region);
   }
 }

@@ -1,23 +1,23 @@
-import { Bell, type Deadline } from "./deadline.js";
+import { type Deadline, Notifier } from "./deadline.js";
+import type { Dispatcher } from "./dispatcher.js";
 import type { TensorLeaseError } from "./errors.js";
-import type { Link } from "./link.js";
 
 interface Waiter<T> {
-  bell: Bell;
+  notifier: Notifier;
   /** What it was handed: nothing yet, or one item. */
   served: T[];
 }
 
 /** Items that callers take turns with, first come, first served. */
 export class Queue<T> {
-  readonly #link: Link;
+  readonly #dispatcher: Dispatcher;
   readonly #items: T[];
   readonly #waiters = new Set<Waiter<T>>();
   #closed: TensorLeaseError | undefined;
   #dispose: (item: T) => void = () => {};
 
-  constructor(link: Link, items: T[]) {
-    this.#link = link;
+  constructor(dispatcher: Dispatcher, items: T[]) {
+    this.#dispatcher = dispatcher;
     this.#items = items;
   }
 
@@ -32,14 +32,14 @@ export class Queue<T> {
     if (this.#items.length > 0) {
       return this.#items.pop() as T;
     }
-    const waiter: Waiter<T> = { bell: new Bell(), served: [] };
+    const waiter: Waiter<T> = { notifier: new Notifier(), served: [] };
     this.#waiters.add(waiter);
     try {
       while (waiter.served.length === 0) {
-        await this.#link.session(deadline);
+        await this.#dispatcher.untilUp(deadline);
         this.#check(deadline);
         if (waiter.served.length === 0) {
-          await deadline.sleep([waiter.bell, this.#link.changed]);
+          await deadline.sleep([waiter.notifier, this.#dispatcher.changed]);
         }
       }
       return waiter.served.pop() as T;
@@ -56,7 +56,7 @@ export class Queue<T> {
     if (first) {
       this.#waiters.delete(first);
       first.served.push(item);
-      first.bell.ring();
+      first.notifier.notify();
     } else if (this.#closed) {
       this.#dispose(item);
     } else {
@@ -72,7 +72,7 @@ export class Queue<T> {
     this.#closed = why;
     this.#dispose = dispose;
     for (const waiter of this.#waiters) {
-      waiter.bell.ring();
+      waiter.notifier.notify();
     }
     this.#waiters.clear();
     this.#items.splice(0).forEach(dispose);

@@ -12,6 +12,13 @@ const FILE_CHUNK_BYTES = 1 << 30;
 
 let zeros: Uint8Array | undefined;
 
+/** Where a region goes after a use. */
+export interface RegionOwner {
+  readonly session: Session;
+  keep(region: Region): void;
+  discard(region: Region): void;
+}
+
 /** The memory of one of the daemon's leases. Node cannot map it, so bytes are copied in and out. */
 export class Region {
   readonly session: Session;
@@ -20,21 +27,23 @@ export class Region {
   lost: TensorLeaseError | undefined;
   /** Whether an earlier use may have left bytes in it. */
   isUsed = false;
+  readonly #owner: RegionOwner;
   /** Absent for GPU memory. */
   readonly #file: FileHandle | undefined;
 
-  private constructor(session: Session, info: pb.LeaseInfo, file?: FileHandle) {
-    this.session = session;
+  private constructor(owner: RegionOwner, info: pb.LeaseInfo, file?: FileHandle) {
+    this.session = owner.session;
+    this.#owner = owner;
     this.info = info;
     this.#file = file;
   }
 
-  static async open(session: Session, info: pb.LeaseInfo): Promise<Region> {
+  static async open(owner: RegionOwner, info: pb.LeaseInfo): Promise<Region> {
     if (info.memory === pb.MemoryKind.MEMORY_KIND_CUDA) {
-      return new Region(session, info);
+      return new Region(owner, info);
     }
     try {
-      return new Region(session, info, await open(info.path, "r+"));
+      return new Region(owner, info, await open(info.path, "r+"));
     } catch (cause) {
       const { code, message } = cause as NodeJS.ErrnoException;
       const problem =
@@ -58,6 +67,20 @@ export class Region {
 
   get problem(): TensorLeaseError | undefined {
     return this.session.end ?? this.lost;
+  }
+
+  slice(offset: number, byteSize: number): pb.Slice {
+    return { leaseId: this.info.id, offset: BigInt(offset), byteSize: BigInt(byteSize) };
+  }
+
+  /** Offers it for reuse. No request may be able to touch it. */
+  giveBack(): void {
+    this.isUsed = true;
+    this.#owner.keep(this);
+  }
+
+  discard(): void {
+    this.#owner.discard(this);
   }
 
   /** It takes no deadline: a chunk that was given up on might land on top of a later one. */
@@ -84,11 +107,7 @@ export class Region {
   read(into: Uint8Array, offset: number): Promise<void> {
     return this.#copy(into, offset, async (chunk, position) => {
       if (!this.#file) {
-        const slice = {
-          leaseId: this.info.id,
-          offset: BigInt(position),
-          byteSize: BigInt(chunk.length),
-        };
+        const slice = this.slice(position, chunk.length);
         const { data } = await this.session.ask(methods.read, { slice }, Deadline.background);
         chunk.set(data);
         return data.length;

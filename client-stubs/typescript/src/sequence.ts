@@ -1,14 +1,13 @@
 import { Deadline } from "./deadline.js";
 import { invalid, isRefusal, TensorLeaseError } from "./errors.js";
 import { destinationOf, Lease, type LeaseInferOptions } from "./lease.js";
-import type { InferOptions } from "./model.js";
-import { encodeRequest, whole } from "./options.js";
-import type { Planner } from "./planner.js";
+import { CLOSE_MILLISECONDS } from "./lease-cache.js";
+import type { ModelHandle } from "./model-handle.js";
+import { encodeRequest, type InferOptions, whole } from "./options.js";
+import { inferPlain, streamPlain } from "./plain-inference.js";
 import { Queue } from "./queue.js";
 import { Result } from "./result.js";
 import type { Session } from "./session.js";
-import { inferOnce, streamOnce } from "./staging.js";
-import { CLOSE_MILLISECONDS } from "./stock.js";
 import { cancellable } from "./stream.js";
 import type { Inputs } from "./tensor.js";
 import { methods, type pb } from "./wire.js";
@@ -46,14 +45,14 @@ let lastHandle = 0n;
  * for while it was under way.
  */
 export class Sequence {
-  readonly #planner: Planner;
+  readonly #model: ModelHandle;
   readonly #key: pb.Sequence;
+  /** Its entry among the sequences that a resumed session keeps. */
+  readonly #holding: pb.Holdings_OpenSequence;
+  readonly #start: boolean;
   readonly #turn: Queue<null>;
-  /** Whether a first step was sent and not refused, and in which session. */
-  #isStarted: boolean;
+  /** The session of the first step that may have run. */
   #session: Session | undefined;
-  /** Whether the daemon may hold it open. */
-  #isOpen = false;
   /** Whether a last step was sent and not refused. */
   #isEnded = false;
   /** How many steps were called for, and how many of them have yet to resolve or reject. */
@@ -68,33 +67,34 @@ export class Sequence {
   #closing: Promise<void> | undefined;
 
   /** @internal */
-  constructor(planner: Planner, { id, shared = false, start = true }: SequenceOptions) {
+  constructor(model: ModelHandle, { id, shared = false, start = true }: SequenceOptions) {
     if ((shared && id === undefined) || (!shared && !start)) {
       throw invalid("a shared sequence needs an `id`, and only a shared one takes `start: false`");
     }
-    this.#planner = planner;
+    this.#model = model;
     this.#key = { ...keyOf(id), shared };
-    this.#turn = new Queue(planner.link, [null]);
-    this.#isStarted = !start;
+    this.#holding = { model: model.name, sequence: this.#key };
+    this.#start = start;
+    this.#turn = new Queue(model.keeper.dispatcher, [null]);
   }
 
   /** Runs the next step, on inputs or on a filled lease of the same model. */
   async infer(step: Inputs | Lease, options: StepOptions = {}): Promise<Result> {
-    const planner = this.#planner;
+    const model = this.#model;
     return this.#step(options, () => {
       const deadline = new Deadline(options);
       if (!(step instanceof Lease)) {
         return {
           deadline,
-          send: (request) => inferOnce(planner, step, request, options, deadline),
+          send: (request) => inferPlain(model, { inputs: step, request, options, deadline }),
         };
       }
-      const { link, model, version } = step.workspace.planner;
-      if (link !== planner.link || model !== planner.model || version !== planner.version) {
+      const { keeper, name, version } = step.memory.planner.model;
+      if (keeper !== model.keeper || name !== model.name || version !== model.version) {
         throw invalid("a step's lease must be of the sequence's client, model and version");
       }
       const destination = destinationOf(options);
-      const { infer, end } = step.workspace.reserve(deadline);
+      const { infer, end } = step.memory.reserve(deadline);
       return { deadline, send: (request) => infer(request, destination), end };
     });
   }
@@ -104,7 +104,7 @@ export class Sequence {
     return cancellable(options, (deadline) =>
       this.#step(options, () => ({
         deadline,
-        send: (request) => streamOnce(this.#planner, inputs, request, options, deadline),
+        send: (request) => streamPlain(this.#model, { inputs, request, options, deadline }),
       })),
     );
   }
@@ -140,7 +140,8 @@ export class Sequence {
       const request = encodeRequest(options);
       await this.#turn.take(step.deadline);
       hasTurn = true;
-      this.#checkNotOver(await this.#planner.link.session(step.deadline));
+      await this.#model.keeper.dispatcher.untilUp(step.deadline);
+      this.#checkNotOver();
       if (place > this.#firstMissed) {
         const message = "an earlier step of this sequence did not run. Close it and begin another";
         throw new TensorLeaseError("SEQUENCE_STEP_MISSED", message);
@@ -164,45 +165,52 @@ export class Sequence {
   }
 
   async #send<T>(request: pb.InferRequest, step: Step<T>): Promise<T> {
+    const { keeper } = this.#model;
     const before = this.#unanswered;
     // A shared sequence outlives a session, and the next knows none of its numbers.
-    const isKnown = before && before.session === this.#planner.link.latestSession?.token;
-    request.previousStep = isKnown ? before.number : 0n;
+    request.previousStep = before && before.session === keeper.session?.token ? before.number : 0n;
     request.sequence = this.#key;
-    request.sequenceStart = !this.#isStarted;
+    // A later step must not start it anew, in the session that follows a stop of the daemon.
+    request.sequenceStartIfClosed = this.#start && !this.#session;
+    // Another sequence may have the caller's id. Only an outright start refuses to join that.
+    request.sequenceStart = request.sequenceStartIfClosed && this.#key.handle === undefined;
     this.#isAtRest = false;
-    const result = await step.send(request).catch((error) => {
-      this.#noteFailure(request, error);
+    if (!this.#key.shared) {
+      keeper.sequences.add(this.#holding);
+    }
+    try {
+      const result = await step.send(request);
+      this.#noteSent(request, true);
+      this.#isAtRest = result instanceof Result;
+      if (request.sequenceEnd) {
+        keeper.sequences.delete(this.#holding);
+      }
+      return result;
+    } catch (error) {
+      if (isRefusal(error)) {
+        this.#checkNotOver();
+      } else if (request.number > 0n) {
+        this.#noteSent(request, (error as TensorLeaseError).settled);
+      }
       throw error;
-    });
-    this.#noteSent(request);
-    this.#isOpen = !request.sequenceEnd;
-    this.#isAtRest = result instanceof Result;
-    return result;
-  }
-
-  #noteFailure(request: pb.InferRequest, error: unknown): void {
-    if (isRefusal(error)) {
-      this.#checkNotOver(this.#planner.link.latestSession);
-    } else if (request.number > 0n) {
-      this.#noteSent(request);
-      this.#unanswered = (error as TensorLeaseError).settled ? undefined : request;
+    } finally {
+      if (!this.#session) {
+        keeper.sequences.delete(this.#holding);
+      }
     }
   }
 
-  #noteSent(request: pb.InferRequest): void {
-    this.#session ??= this.#planner.link.latestSession;
-    this.#unanswered = undefined;
-    this.#isStarted = true;
-    this.#isOpen = true;
+  #noteSent(request: pb.InferRequest, isAnswered: boolean): void {
+    this.#session ??= this.#model.keeper.session;
+    this.#unanswered = isAnswered ? undefined : request;
     this.#isEnded = request.sequenceEnd;
   }
 
-  #checkNotOver(current: Session | undefined): void {
+  #checkNotOver(): void {
     if (this.#isEnded) {
       throw hasEnded();
     }
-    if (this.#session && this.#session !== current && !this.#key.shared) {
+    if (this.#session && this.#session !== this.#model.keeper.session && !this.#key.shared) {
       const message =
         "the daemon was stopped and started, which ended this sequence. Begin another";
       throw new TensorLeaseError("SEQUENCE_LOST", message);
@@ -211,10 +219,10 @@ export class Sequence {
 
   async #end(): Promise<void> {
     await new Promise((stepIsOver) => this.#turn.close(hasEnded(), stepIsOver));
-    if (this.#isOpen && !this.#key.shared) {
+    if (this.#model.keeper.sequences.delete(this.#holding)) {
       // The daemon ends it whatever the timeout.
       const timeoutUs = this.#isAtRest ? 0n : 1n;
-      const request = { model: this.#planner.model, sequence: this.#key, timeoutUs };
+      const request = { ...this.#holding, timeoutUs };
       const ending = this.#session?.tell(methods.endSequence, request);
       if (this.#isAtRest) {
         await ending;

@@ -1,29 +1,27 @@
-import { RETRY_MILLISECONDS } from "./channel.js";
+import { MOST_SETTLES } from "./call-limit.js";
+import { RETRY_MILLISECONDS } from "./connection.js";
 import { Deadline } from "./deadline.js";
+import { type Dispatcher, isForNextDaemon } from "./dispatcher.js";
 import { isRefusal, TensorLeaseError } from "./errors.js";
-import { isForNextDaemon, type Link } from "./link.js";
-import { MOST_SETTLES } from "./open-calls.js";
-import { Stock } from "./stock.js";
 import { type Method, methods } from "./wire.js";
 
 /** How long a Settle keeps its place among the open calls, if those are running short. */
-const CROWDED_SETTLE_MICROSECONDS = 500_000n;
+const CROWDED_SETTLE_MICROSECONDS = 100_000n;
 
 /**
  * The token, leases and requests that go together. It may be resumed many times. Whatever names a
  * lease refers to its session, so its ids never meet those of the next.
  */
 export class Session {
-  readonly link: Link;
+  readonly dispatcher: Dispatcher;
   readonly token: string;
-  readonly stock: Stock = new Stock(this);
   /** Why its leases can be used no more, once that is so. */
   end: TensorLeaseError | undefined;
   #lastNumber = 0n;
   #unsettled = 0;
 
-  constructor(link: Link, token: string) {
-    this.link = link;
+  constructor(dispatcher: Dispatcher, token: string) {
+    this.dispatcher = dispatcher;
     this.token = token;
   }
 
@@ -31,20 +29,15 @@ export class Session {
     return ++this.#lastNumber;
   }
 
-  finish(why: TensorLeaseError): void {
-    this.end = why;
-    this.stock.closeFiles();
-  }
-
   /** Makes a unary call with this session's token. */
   ask<Request extends { session: string }, Response>(
     method: Method<Request, Response>,
     request: Omit<Request, "session">,
     deadline: Deadline,
-    patience?: Deadline,
+    sendBy?: Deadline,
   ): Promise<Response> {
     const whole = { ...request, session: this.token } as Request;
-    return this.link.ask(method, whole, deadline, this, patience);
+    return this.dispatcher.ask(method, whole, deadline, this, sendBy);
   }
 
   /** Makes a call that must reach a daemon, however long there is none, while the session lasts. */
@@ -65,11 +58,6 @@ export class Session {
     return undefined;
   }
 
-  /** Gives a lease back in the background. That fails only if it has gone already. */
-  release(leaseId: bigint): void {
-    this.tell(methods.release, { leaseId }).catch(() => {});
-  }
-
   /** Resolves once a request that ended with this error can touch no memory any more. */
   async settle(number: bigint, error: unknown): Promise<void> {
     if (error instanceof TensorLeaseError && error.settled) {
@@ -80,11 +68,7 @@ export class Session {
     while (!this.end) {
       // Requests to a hung model must not take every place from those that will settle.
       const timeoutUs = this.#unsettled > MOST_SETTLES / 2 ? CROWDED_SETTLE_MICROSECONDS : 0n;
-      const response = await this.tell(methods.settle, { number, timeoutUs }).catch(() => {});
-      if (response) {
-        for (const leaseId of response.leaseIds) {
-          this.release(leaseId);
-        }
+      if (await this.tell(methods.settle, { number, timeoutUs }).catch(() => {})) {
         break;
       }
       await Deadline.background.sleep([], RETRY_MILLISECONDS);

@@ -1,6 +1,6 @@
 /** The iterator that a caller reads a decoupled model's answers from. */
 
-import type { Replies } from "./channel.js";
+import type { Replies } from "./connection.js";
 import { type CallOptions, Deadline, follow } from "./deadline.js";
 import { after, type TensorLeaseError } from "./errors.js";
 import { Result } from "./result.js";

@@ -1,6 +1,6 @@
 /** Tensors as JavaScript has them, and as bytes. */
 
-import { mismatch } from "./errors.js";
+import { mismatch, unknownTensor } from "./errors.js";
 import { pb } from "./wire.js";
 
 const ARRAYS = {
@@ -49,9 +49,13 @@ export type Inputs = Record<string, Input>;
 
 /** An input that has been checked. `bytes` shares the caller's memory. */
 export interface Encoded {
+  name: string;
+  datatype: pb.DataType;
   shape: bigint[];
   bytes: Uint8Array;
 }
+
+type InputSpec = Pick<pb.TensorSpec, "name" | "datatype" | "shape">;
 
 export function dataTypeOf(wire: pb.DataType): DataType {
   return pb.DataType[wire].slice("DATA_TYPE_".length) as DataType;
@@ -61,7 +65,25 @@ export function bytesOf(array: ArrayBufferView): Uint8Array {
   return new Uint8Array(array.buffer, array.byteOffset, array.byteLength);
 }
 
-export function encodeInput(spec: pb.TensorSpec, input: Input): Encoded {
+/** `info` is used only for inputs that lack a type or a shape. The daemon judges the others. */
+export function encodeInputs(info: pb.ModelInfo, inputs: Inputs): Encoded[] {
+  return Object.entries(inputs).map(([name, input]) => {
+    const spec = ownSpec(name, input) ?? info.inputs.find((each) => each.name === name);
+    if (!spec) {
+      const known = info.inputs.map((each) => each.name);
+      throw unknownTensor(`model ${JSON.stringify(info.name)} has no input`, name, known);
+    }
+    return encodeInput(spec, input);
+  });
+}
+
+function ownSpec(name: string, input: Input): InputSpec | undefined {
+  const { datatype, shape } = (input ?? {}) as Exclude<Input, InputData>;
+  const wire = datatype && shape && pb.DataType[`DATA_TYPE_${datatype}`];
+  return wire ? { name, datatype: wire, shape: [] } : undefined;
+}
+
+export function encodeInput(spec: InputSpec, input: Input): Encoded {
   const wanted = dataTypeOf(spec.datatype);
   const isBare = ArrayBuffer.isView(input) || Array.isArray(input);
   const { data, shape, datatype } = (isBare ? { data: input } : { ...input }) as Exclude<
@@ -79,9 +101,12 @@ export function encodeInput(spec: pb.TensorSpec, input: Input): Encoded {
   const dimensions = shape ?? guessShape(spec, count);
   const isSound = dimensions.every((size) => Number.isSafeInteger(size) && size >= 0);
   if (!isSound || product(dimensions) !== count) {
-    throw mismatch(spec.name, `has ${count} elements, which do not make the shape [${dimensions}]`);
+    throw mismatch(
+      spec.name,
+      `has ${count} elements, which do not make the shape [${dimensions.join(", ")}]`,
+    );
   }
-  return { shape: dimensions.map(BigInt), bytes };
+  return { name: spec.name, datatype: spec.datatype, shape: dimensions.map(BigInt), bytes };
 }
 
 /** `bytes` must be aligned for the type. The tensor shares their memory. */
@@ -114,17 +139,17 @@ function viewNumbers(
     return bytesOf(data);
   }
   const given = data?.constructor?.name ?? String(data);
-  throw mismatch(
-    name,
-    `is ${wanted} in the model, so its data must be ${ARRAYS[wanted].name}, not ${given}`,
-  );
+  throw mismatch(name, `is ${wanted}, so its data must be ${ARRAYS[wanted].name}, not ${given}`);
 }
 
-function guessShape(spec: pb.TensorSpec, count: number): number[] {
+function guessShape(spec: InputSpec, count: number): number[] {
   const shape = spec.shape.map(Number);
   const fixed = shape.filter((size) => size >= 0);
   if (shape.length - fixed.length > 1) {
-    throw mismatch(spec.name, `is [${shape}] in the model: say which with { data, shape }`);
+    throw mismatch(
+      spec.name,
+      `is [${shape.join(", ")}] in the model: say which with { data, shape }`,
+    );
   }
   return shape.map((size) => (size >= 0 ? size : Math.floor(count / (product(fixed) || 1))));
 }
@@ -136,10 +161,7 @@ function product(shape: readonly number[]): number {
 function encodeStrings(name: string, data: unknown): Uint8Array {
   const isString = (value: unknown) => typeof value === "string" || isArrayOf("UINT8", value);
   if (!Array.isArray(data) || !Array.from(data).every(isString)) {
-    throw mismatch(
-      name,
-      "is BYTES in the model, so its data must be an Array of strings or Uint8Arrays",
-    );
+    throw mismatch(name, "is BYTES, so its data must be an Array of strings or Uint8Arrays");
   }
   const pieces = data.flatMap((value: string | Uint8Array) => {
     const bytes = typeof value === "string" ? Buffer.from(value) : bytesOf(value);

@@ -31,7 +31,9 @@ record Command(
     Long sequenceId,
     long target,
     int size,
+    Integer times,
     boolean end,
+    boolean split,
     String memory,
     Map<String, long[]> shapes,
     Map<String, Long> byteSizes,
@@ -72,6 +74,8 @@ record Command(
       long priority,
       String traceparent,
       List<String> outputs,
+      boolean split,
+      Map<String, String> headers,
       Map<String, JsonPrimitive> parameters) {
 
     Options toOptions() {
@@ -79,6 +83,7 @@ record Command(
           Options.defaults()
               .id(requireNonNullElse(requestId, ""))
               .priority(priority)
+              .headers(orEmpty(headers))
               .trace(requireNonNullElse(traceparent, ""), "");
       if (timeoutMs != null) {
         options = options.timeout(Duration.ofMillis(timeoutMs));
@@ -89,7 +94,7 @@ record Command(
       for (var parameter : orEmpty(parameters).entrySet()) {
         options = withParameter(options, parameter.getKey(), parameter.getValue());
       }
-      return options;
+      return split ? options.split() : options;
     }
 
     private static Options withParameter(Options options, String name, JsonPrimitive value) {
@@ -116,11 +121,12 @@ record Command(
   }
 
   Options toOptions() {
-    return options == null ? Options.defaults() : options.toOptions();
+    Options given = options == null ? Options.defaults() : options.toOptions();
+    return end ? given.lastStep() : given;
   }
 
   Layout toLayout() {
-    Layout layout = Layout.defaults();
+    Layout layout = split ? Layout.defaults().split() : Layout.defaults();
     for (var shape : orEmpty(shapes).entrySet()) {
       layout = layout.shape(shape.getKey(), shape.getValue());
     }

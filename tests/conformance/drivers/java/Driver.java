@@ -19,6 +19,8 @@ import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.CompletionException;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.Future;
+import java.util.function.Supplier;
+import java.util.stream.Stream;
 import tensorlease.Client;
 import tensorlease.Lease;
 import tensorlease.Model;
@@ -27,6 +29,7 @@ import tensorlease.Pool;
 import tensorlease.Result;
 import tensorlease.ResultStream;
 import tensorlease.Sequence;
+import tensorlease.Tensor;
 import tensorlease.TensorLeaseException;
 
 /** Turns the conformance suite's commands into calls of the Java client. */
@@ -54,6 +57,9 @@ final class Driver {
 
   /** What can be cancelled is begun at once, since its {@code cancel} may be the next line. */
   private Runnable answering(Command command) {
+    if (command.times() != null) {
+      return () -> reply(command, () -> repeat(command));
+    }
     if (!command.op().equals("infer") && !command.op().equals("run")) {
       return () -> reply(command, () -> run(command));
     }
@@ -69,20 +75,37 @@ final class Driver {
     };
   }
 
+  private Map<String, Object> repeat(Command command) {
+    Object target = objects.get(command.on());
+    Map<String, Tensor> inputs = command.tensors();
+    Options options = command.toOptions();
+    Supplier<CompletableFuture<Result>> call =
+        target instanceof Model model
+            ? () -> model.inferAsync(inputs, options)
+            : () -> ((Sequence) target).stepAsync(inputs, options);
+    var calls = Stream.generate(call).limit(command.times()).toList();
+    var results = calls.stream().map(each -> attempt(() -> Replies.result(each.join())));
+    return Map.of("results", results.toList());
+  }
+
   private void reply(Command command, Callable<Map<String, Object>> work) {
-    Map<String, Object> reply = new HashMap<>(Map.of("id", command.id()));
+    Map<String, Object> reply = new HashMap<>(attempt(work));
+    reply.put("id", command.id());
+    replies.println(gson.toJson(reply));
+  }
+
+  private static Map<String, Object> attempt(Callable<Map<String, Object>> work) {
     try {
-      reply.putAll(work.call());
+      return work.call();
     } catch (Exception e) {
       Throwable cause = e instanceof CompletionException ? e.getCause() : e;
       String reason = cause instanceof CancellationException ? "CANCELLED" : "OTHER";
-      reply.put(
+      return Map.of(
           "error",
           cause instanceof TensorLeaseException error
               ? Replies.error(error)
               : Map.of("reason", reason, "message", cause.toString()));
     }
-    replies.println(gson.toJson(reply));
   }
 
   private Map<String, Object> run(Command command) throws Exception {
@@ -126,10 +149,8 @@ final class Driver {
   private static Map<String, Object> ask(Command command, Object target) {
     return switch (command.op()) {
       case "describe" -> Replies.description(((Model) target).describe());
-      case "step" -> {
-        Options options = command.end() ? command.toOptions().lastStep() : command.toOptions();
-        yield Replies.result(((Sequence) target).step(command.tensors(), options));
-      }
+      case "step" ->
+          Replies.result(((Sequence) target).step(command.tensors(), command.toOptions()));
       case "next" -> {
         ResultStream stream = (ResultStream) target;
         yield stream.hasNext() ? Replies.result(stream.next()) : Map.of("done", true);

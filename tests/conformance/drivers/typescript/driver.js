@@ -26,8 +26,8 @@ function inputsOf(command) {
   });
 }
 
-function layoutOf({ shapes, byte_sizes, memory }) {
-  return { shapes, byteSizes: byte_sizes, memory };
+function layoutOf({ shapes, byte_sizes, memory, split }) {
+  return { shapes, byteSizes: byte_sizes, memory, split };
 }
 
 function optionsOf({ id, options = {} }) {
@@ -116,7 +116,12 @@ async function run(command) {
     objects.set(command.as, await makers[command.op](target, command));
     return {};
   }
-  return actions[command.op](target, command);
+  const act = () => actions[command.op](target, command);
+  if (command.times === undefined) {
+    return act();
+  }
+  const calls = Array.from({ length: command.times }, () => act().catch(describeError));
+  return { results: await Promise.all(calls) };
 }
 
 function describeError(error) {

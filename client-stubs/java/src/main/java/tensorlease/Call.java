@@ -22,7 +22,7 @@ final class Call<R> extends ClientCall.Listener<R> {
       Metadata.Key.of("tensorlease-error-bin", Metadata.BINARY_BYTE_MARSHALLER);
 
   /** How many responses of a stream may wait for their reader. */
-  private static final int BACKLOG = 8;
+  private static final int WINDOW = 32;
 
   /** Done when the call is over, on gRPC's own thread. */
   final CompletableFuture<Void> closed = new CompletableFuture<>();
@@ -41,7 +41,7 @@ final class Call<R> extends ClientCall.Listener<R> {
   static <Q, R> Call<R> start(ClientCall<Q, R> call, Q request, Path socket) {
     Call<R> started = new Call<>(call, socket);
     call.start(started, new Metadata());
-    call.request(BACKLOG);
+    call.request(WINDOW);
     call.sendMessage(request);
     call.halfClose();
     return started;
@@ -65,7 +65,7 @@ final class Call<R> extends ClientCall.Listener<R> {
     }
     arrivals.release();
     if (failure != null) {
-      throw failure.again();
+      throw deadline.quoteIn(failure.again());
     }
     return Optional.empty();
   }

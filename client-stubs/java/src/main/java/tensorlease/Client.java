@@ -22,9 +22,9 @@ public final class Client implements AutoCloseable {
   private static final String DEFAULT_SOCKET = "/run/tensorlease/tensorlease.sock";
 
   final Executor executor;
-  private final Keeper keeper;
+  final SessionKeeper keeper;
 
-  private Client(Keeper keeper, Executor executor) {
+  private Client(SessionKeeper keeper, Executor executor) {
     this.keeper = keeper;
     this.executor = executor;
   }
@@ -61,7 +61,7 @@ public final class Client implements AutoCloseable {
     // A wait without end is the longest that can be asked for, not 0.
     Supplier<ReadyRequest> timed =
         () -> request.setWaitUs(Deadline.micros(Duration.ofNanos(wait.nanosLeft()))).build();
-    ReadyResponse response = ask(getReadyMethod(), timed, wait.plus(Keeper.LEAST_WAIT));
+    ReadyResponse response = ask(getReadyMethod(), timed, wait.plus(SessionKeeper.TIME_TO_ANSWER));
     if (!response.getReady()) {
       throw new TensorLeaseException(response.getObstacle());
     }
@@ -74,7 +74,7 @@ public final class Client implements AutoCloseable {
 
   /** The connection, for the generated stubs and calls such as {@code ListModels}. */
   public Channel channel() {
-    return session().daemon.channel();
+    return session().connection.channel();
   }
 
   /** Ends the session, which gives back all that it holds but GPU leases that are still open. */
@@ -153,7 +153,8 @@ public final class Client implements AutoCloseable {
       Path path = Path.of(given.replaceFirst("^unix:", "")).toAbsolutePath();
       Deadline deadline = wait == null ? null : Deadline.after(wait);
       Client client =
-          new Client(new Keeper(Daemon.at(path, reconnectWait), name, deadline), executor);
+          new Client(
+              new SessionKeeper(Connection.at(path, reconnectWait), name, deadline), executor);
       try {
         if (wait != null) {
           client.waitUntilReady("", deadline);

@@ -3,6 +3,7 @@ package tensorlease;
 import static java.util.concurrent.TimeUnit.MICROSECONDS;
 import static java.util.concurrent.TimeUnit.NANOSECONDS;
 
+import java.math.BigDecimal;
 import java.time.Duration;
 import java.util.concurrent.ExecutionException;
 import java.util.concurrent.Future;
@@ -17,21 +18,26 @@ final class Deadline {
   }
 
   private static final long FOREVER = Long.MAX_VALUE / 2;
-  static final Deadline NEVER = new Deadline(0, FOREVER);
+  static final Deadline NEVER = new Deadline(0, FOREVER, FOREVER);
 
   /** The daemon enforces timeouts, and knows whether the model ran. It gets this long to say so. */
-  private static final Duration GRACE = Duration.ofMillis(250);
+  private static final Duration GRACE = Duration.ofMillis(50);
 
   private final long start;
   private final long nanos;
 
-  private Deadline(long start, long nanos) {
+  /** The timeout as the caller gave it, for errors to quote. */
+  private final long givenNanos;
+
+  private Deadline(long start, long nanos, long givenNanos) {
+    this.givenNanos = givenNanos;
     this.start = start;
     this.nanos = Math.max(0, Math.min(nanos, FOREVER));
   }
 
   static Deadline after(Duration timeout) {
-    return new Deadline(System.nanoTime(), NANOSECONDS.convert(timeout));
+    long nanos = NANOSECONDS.convert(timeout);
+    return new Deadline(System.nanoTime(), nanos, nanos);
   }
 
   /** Never 0, which the daemon takes for no limit. */
@@ -62,7 +68,20 @@ final class Deadline {
   }
 
   Deadline plus(Duration more) {
-    return new Deadline(start, nanos + more.toNanos());
+    return new Deadline(start, nanos + more.toNanos(), givenNanos);
+  }
+
+  /** The daemon is told only what is left of a timeout, so that is what its own words quote. */
+  TensorLeaseException quoteIn(TensorLeaseException error) {
+    return error.reason() == Reason.REASON_TIMEOUT && isLimited()
+        ? error.saying(error.getMessage().replaceFirst("timeout of \\d\\S*", describe()))
+        : error;
+  }
+
+  private String describe() {
+    boolean isInSeconds = givenNanos % 1_000_000_000 == 0;
+    BigDecimal count = BigDecimal.valueOf(givenNanos, isInSeconds ? 9 : 6).stripTrailingZeros();
+    return "timeout of " + count.toPlainString() + (isInSeconds ? "s" : "ms");
   }
 
   void check(String what) {
@@ -73,7 +92,7 @@ final class Deadline {
     try {
       if (!wait.forNanos(nanosLeft())) {
         throw new TensorLeaseException(
-            Reason.REASON_TIMEOUT, "the timeout passed while waiting for " + what);
+            Reason.REASON_TIMEOUT, "the " + describe() + " passed while waiting for " + what);
       }
     } catch (InterruptedException e) {
       Thread.currentThread().interrupt();

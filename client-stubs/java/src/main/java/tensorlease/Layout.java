@@ -1,5 +1,6 @@
 package tensorlease;
 
+import com.google.common.primitives.Longs;
 import java.time.Duration;
 import java.util.function.Consumer;
 import tensorlease.v1.LayoutSpec;
@@ -26,7 +27,7 @@ public final class Layout {
    * includes it. An output of unknown size needs no bound, but then costs a copy.
    */
   public Layout shape(String name, long... shape) {
-    return with(spec -> bound(spec, name).clearShape().addAllShape(Draft.list(shape)));
+    return with(spec -> bound(spec, name).clearShape().addAllShape(Longs.asList(shape)));
   }
 
   /** Room in bytes for an output, or for strings: 4 for each, plus its length. */
@@ -37,6 +38,14 @@ public final class Layout {
   /** Lays out this output. Once any is named, only those are. */
   public Layout output(String name) {
     return with(spec -> spec.addOutputs(name));
+  }
+
+  /**
+   * Allows more rows than the model's {@code max_batch_size}, or none, and {@linkplain
+   * Options#split splits} every request.
+   */
+  public Layout split() {
+    return with(spec -> spec.setSplit(true));
   }
 
   /** Host memory, GPU memory, or {@code AUTO}: GPU memory if it can be shared. */

@@ -23,7 +23,7 @@ import tensorlease.v1.Slice;
 public final class Lease implements AutoCloseable {
   final Model model;
   final Region region;
-  final Draft draft;
+  final RequestBuilder builder;
 
   private final Turns turns = new Turns(1);
   private final LeaseMemory memory;
@@ -34,11 +34,11 @@ public final class Lease implements AutoCloseable {
   private volatile Object latest;
 
   /** Takes over the caller's hold on the region. */
-  Lease(Model model, tensorlease.v1.Layout plan, Region region) {
+  Lease(Model model, LeasePlan plan, Region region) {
     this.model = model;
     this.region = region;
-    this.draft = new Draft(plan, region.info().getId());
-    this.memory = new LeaseMemory(region, draft);
+    this.builder = new RequestBuilder(plan, region.info().getId());
+    this.memory = new LeaseMemory(region, builder);
     this.ownership = Threads.CLEANER.register(this, region::letGo);
   }
 
@@ -53,12 +53,12 @@ public final class Lease implements AutoCloseable {
 
   /** The room of an input within the lease, unless it travels inline. */
   public Optional<Slice> inputSlice(String name) {
-    return draft.inputRoom(name);
+    return builder.inputRoom(name);
   }
 
   /** The room of an output within the lease, unless its size is unknown. */
   public Optional<Slice> outputSlice(String name) {
-    return draft.outputRoom(name);
+    return builder.outputRoom(name);
   }
 
   /**
@@ -89,7 +89,7 @@ public final class Lease implements AutoCloseable {
 
   /** Gives an input any shape that fits its room. This costs no call. */
   public void reshape(String name, long... shape) {
-    inTurn(() -> draft.reshape(name, shape));
+    inTurn(() -> builder.reshape(name, shape));
   }
 
   /**
@@ -97,7 +97,7 @@ public final class Lease implements AutoCloseable {
    * may lie anywhere in this lease, even where it is to go.
    */
   public void write(String name, Tensor tensor) {
-    inTurn(() -> draft.put(name, tensor).ifPresent(slice -> memory.write(name, slice, tensor)));
+    inTurn(() -> builder.put(name, tensor).ifPresent(slice -> memory.write(name, slice, tensor)));
   }
 
   /**
@@ -179,12 +179,13 @@ public final class Lease implements AutoCloseable {
     await(turn, deadline);
     memory.settle(deadline);
     checkOpen();
-    Flight flight = new Flight(region.session, draft.request(model, options), region, deadline);
-    memory.keepOffUntil(flight.settled);
+    PendingRequest pending =
+        new PendingRequest(region.session, builder.request(model, options), region, deadline);
+    memory.keepOffUntil(pending.settled);
     Object request = new Object();
     latest = request;
     try {
-      return flight.infer(
+      return pending.infer(
           slice -> {
             if (!region.isOnGpu()) {
               return new Output(slice, request);
@@ -194,7 +195,7 @@ public final class Lease implements AutoCloseable {
           });
     } catch (TensorLeaseException e) {
       if (e.reason() == Reason.REASON_MODEL_CHANGED) {
-        model.forgetPlans();
+        model.planner.forget();
       }
       throw e;
     }

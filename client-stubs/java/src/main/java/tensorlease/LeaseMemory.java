@@ -14,15 +14,15 @@ import tensorlease.v1.Slice;
  */
 final class LeaseMemory {
   private final Region region;
-  private final Draft draft;
+  private final RequestBuilder builder;
   private final Map<String, PrivateInput> privateInputs = new HashMap<>();
 
   /** Done when neither Triton nor the daemon can touch the region. */
   private CompletableFuture<?> settled = CompletableFuture.completedFuture(null);
 
-  LeaseMemory(Region region, Draft draft) {
+  LeaseMemory(Region region, RequestBuilder builder) {
     this.region = region;
-    this.draft = draft;
+    this.builder = builder;
   }
 
   void keepOffUntil(CompletableFuture<?> done) {
@@ -38,7 +38,7 @@ final class LeaseMemory {
   }
 
   ByteBuffer expose(String name) {
-    Slice slice = draft.present(name);
+    Slice slice = builder.present(name);
     if (isInPlace(name)) {
       return region.expose(slice);
     }
@@ -78,7 +78,7 @@ final class LeaseMemory {
       upload(roomOf(name), input.written(), deadline);
       return;
     }
-    int size = input.isExposed() ? (int) draft.present(name).getByteSize() : 0;
+    int size = input.isExposed() ? (int) builder.present(name).getByteSize() : 0;
     region.borrow(
         roomOf(name),
         room -> {
@@ -96,7 +96,7 @@ final class LeaseMemory {
   }
 
   private Slice roomOf(String name) {
-    return draft.inputRoom(name).orElseThrow();
+    return builder.inputRoom(name).orElseThrow();
   }
 
   private void upload(Slice slice, ByteBuffer bytes, Deadline deadline) {

@@ -1,43 +1,27 @@
 package tensorlease;
 
 import static tensorlease.v1.TensorLeaseServiceGrpc.getDescribeModelMethod;
-import static tensorlease.v1.TensorLeaseServiceGrpc.getPlanLayoutMethod;
 
-import java.time.Duration;
-import java.util.EnumSet;
 import java.util.Map;
-import java.util.Set;
 import java.util.concurrent.CompletableFuture;
-import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.atomic.AtomicLong;
-import java.util.function.Function;
 import java.util.function.Supplier;
 import tensorlease.v1.DescribeModelRequest;
-import tensorlease.v1.LayoutSpec;
 import tensorlease.v1.ModelInfo;
-import tensorlease.v1.PlanLayoutRequest;
-import tensorlease.v1.Reason;
 
 /** A model in Triton, from {@link Client#model}. Any thread may use it. */
 public final class Model {
-  /** A caller who finds a lease unfit sends nothing, so no error would tell of a reload. */
-  private static final Duration PLAN_LIFE = Duration.ofSeconds(1);
-
-  private static final int MOST_PLANS = 1024;
   private static final AtomicLong sequenceHandles = new AtomicLong();
-  private static final Set<Reason> SIGNS_OF_STALENESS =
-      EnumSet.of(
-          Reason.REASON_LEASE_LOST,
-          Reason.REASON_MODEL_CHANGED,
-          Reason.REASON_TENSOR_MISMATCH,
-          Reason.REASON_TENSOR_UNKNOWN);
-
-  private record Remembered(tensorlease.v1.Layout plan, Deadline expiry) {}
 
   final Client client;
+  final LeasePlanner planner = new LeasePlanner(this);
+
+  /** The bytes that its outputs are likely to need, going by the last replies. */
+  volatile long outputRoom;
+
   private final String name;
   private final String version;
-  private final Map<LayoutSpec, Remembered> plans = new ConcurrentHashMap<>();
+  private volatile ModelInfo lastDescription = ModelInfo.getDefaultInstance();
 
   Model(Client client, String name, String version) {
     this.client = client;
@@ -61,8 +45,8 @@ public final class Model {
   }
 
   /**
-   * Runs the model once. Large inputs are copied into a lease that the client keeps warm. The
-   * outputs are the caller's for good.
+   * Runs the model once. Inputs of over 4,096 bytes in all are copied into a lease that the client
+   * keeps warm. The outputs are the caller's for good.
    */
   public Result infer(Map<String, Tensor> inputs) {
     return infer(inputs, Options.defaults());
@@ -107,7 +91,7 @@ public final class Model {
 
   /** Leases memory for the largest request that will be made, to fill and run in place. */
   public Lease lease(Layout layout) {
-    return leaseBy(layout, Deadline.NEVER).zeroed(Deadline.NEVER);
+    return planner.lease(layout, Deadline.NEVER).zeroed(Deadline.NEVER);
   }
 
   /** Leases {@code size} layouts, for concurrent callers to take turns with. */
@@ -137,90 +121,24 @@ public final class Model {
   }
 
   Result inferBy(Map<String, Tensor> inputs, Options options, Deadline deadline) {
-    return afresh(
-        deadline,
-        session -> {
-          try (Staging staging = new Staging(this, session, inputs, options, deadline)) {
-            return staging.infer();
-          }
-        });
+    return new PlainRequest(this, inputs, options, deadline).infer();
   }
 
   ResultStream streamBy(Map<String, Tensor> inputs, Options options, Deadline deadline) {
-    return afresh(
-        deadline,
-        session -> {
-          try (Staging staging = new Staging(this, session, inputs, options, deadline)) {
-            return staging.stream();
-          }
-        });
+    return new PlainRequest(this, inputs, options, deadline).stream();
   }
 
-  /** The lease has yet to be {@linkplain Lease#zeroed zeroed}. */
-  Lease leaseBy(Layout layout, Deadline deadline) {
-    return afresh(
-        deadline,
-        session -> {
-          var plan = plan(session, layout.spec, deadline);
-          Region region = Region.obtain(session, plan.getParts(0), layout.waitMicros, deadline);
-          return new Lease(this, plan, region);
-        });
-  }
-
-  tensorlease.v1.Layout plan(Session session, LayoutSpec spec, Deadline deadline) {
-    session.check();
-    Remembered known = plans.get(spec);
-    if (known != null && !known.expiry().hasPassed()) {
-      return known.plan();
-    }
-    var request = PlanLayoutRequest.newBuilder();
-    request.setLayout(spec.toBuilder().setModel(name).setVersion(version));
-    var plan =
-        session
-            .call(
-                getPlanLayoutMethod(),
-                () -> request.setTimeoutUs(deadline.micros()).build(),
-                deadline)
-            .getLayout();
-    if (plans.size() >= MOST_PLANS) {
-      forgetPlans();
-    }
-    plans.put(spec, new Remembered(plan, Deadline.after(PLAN_LIFE)));
-    return plan;
-  }
-
-  /** Whether a reload has outdated a lease. If that cannot be found out, its request will tell. */
-  boolean hasOutgrown(Lease lease, Layout layout, Deadline deadline) {
-    try {
-      var latest = plan(lease.region.session, layout.spec, deadline);
-      return latest.getModelRevision() != lease.draft.plan.getModelRevision();
-    } catch (TensorLeaseException e) {
-      return SIGNS_OF_STALENESS.contains(e.reason());
-    }
-  }
-
-  void forgetPlans() {
-    plans.clear();
-  }
-
-  private ModelInfo describeBy(Deadline deadline) {
+  ModelInfo describeBy(Deadline deadline) {
     var request = DescribeModelRequest.newBuilder().setModel(name).setVersion(version);
     Supplier<DescribeModelRequest> timed = () -> request.setTimeoutUs(deadline.micros()).build();
-    return client.ask(getDescribeModelMethod(), timed, deadline).getModel();
+    ModelInfo info = client.ask(getDescribeModelMethod(), timed, deadline).getModel();
+    lastDescription = info;
+    return info;
   }
 
-  /** Makes an attempt, and a second if a remembered plan, lease or session may be to blame. */
-  private <T> T afresh(Deadline deadline, Function<Session, T> attempt) {
-    try {
-      return attempt.apply(client.session());
-    } catch (TensorLeaseException e) {
-      if (!e.isNotRun() || !SIGNS_OF_STALENESS.contains(e.reason())) {
-        throw e;
-      }
-    }
-    forgetPlans();
-    // This makes the daemon look at the model now, which planning does not.
-    describeBy(deadline);
-    return attempt.apply(client.session());
+  /** The last description if it is of that revision, or else a new one. */
+  ModelInfo describeAt(long revision, Deadline deadline) {
+    ModelInfo known = lastDescription;
+    return known.getRevision() == revision ? known : describeBy(deadline);
   }
 }

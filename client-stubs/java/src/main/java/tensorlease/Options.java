@@ -2,6 +2,7 @@ package tensorlease;
 
 import java.time.Duration;
 import java.time.temporal.ChronoUnit;
+import java.util.Map;
 import java.util.function.Consumer;
 import tensorlease.v1.InferRequest;
 import tensorlease.v1.Parameter;
@@ -29,7 +30,7 @@ public final class Options {
   /**
    * Fails with {@code TIMEOUT} after this long. The daemon knows of it, and does not send a request
    * that is too late. One that Triton already has runs on. If the daemon is frozen, the call fails
-   * a quarter of a second late.
+   * 50 ms late.
    */
   public Options timeout(Duration timeout) {
     return new Options(request, timeout, leavesOnGpu);
@@ -70,6 +71,19 @@ public final class Options {
     return with(name, Parameter.newBuilder().setStringValue(value));
   }
 
+  /** Sent to Triton as HTTP or gRPC headers, with those that were given before. */
+  public Options headers(Map<String, String> headers) {
+    return with(request -> request.putAllHeaders(headers));
+  }
+
+  /**
+   * Takes any number of rows, which must be independent of each other. The daemon sends them in
+   * batches of the model's {@code max_batch_size}, and joins the outputs in order.
+   */
+  public Options split() {
+    return with(request -> request.setSplit(true));
+  }
+
   /** W3C trace context. */
   public Options trace(String traceparent, String tracestate) {
     return with(request -> request.setTraceparent(traceparent).setTracestate(tracestate));
@@ -100,6 +114,10 @@ public final class Options {
 
   Deadline deadline() {
     return Deadline.after(timeout);
+  }
+
+  InferRequest.Builder requestTo(Model model) {
+    return request.toBuilder().setModel(model.name()).setVersion(model.version());
   }
 
   Options with(Consumer<InferRequest.Builder> change) {

@@ -32,7 +32,7 @@ public final class Pool implements AutoCloseable {
     this.turns = new Semaphore(size, true);
     try {
       for (int count = 0; count < size; count++) {
-        idle.add(model.leaseBy(layout, Deadline.NEVER));
+        idle.add(model.planner.lease(layout, Deadline.NEVER));
       }
     } catch (TensorLeaseException e) {
       close();
@@ -76,9 +76,9 @@ public final class Pool implements AutoCloseable {
     model.client.session().check();
     deadline.await("a lease of the pool", left -> turns.tryAcquire(left, TimeUnit.NANOSECONDS));
     try {
-      Lease lease = takeFit(deadline).orElseGet(() -> model.leaseBy(layout, deadline));
-      var plan = lease.draft.plan;
-      lease.region.bequeath(heir -> takeBack(heir.map(region -> new Lease(model, plan, region))));
+      Lease lease = takeFit(deadline).orElseGet(() -> model.planner.lease(layout, deadline));
+      var plan = lease.builder.plan;
+      lease.region.whenFree(free -> takeBack(free.map(region -> new Lease(model, plan, region))));
       return lease;
     } catch (RuntimeException e) {
       turns.release();
@@ -88,7 +88,8 @@ public final class Pool implements AutoCloseable {
 
   private Optional<Lease> takeFit(Deadline deadline) {
     Lease lease = takeIdle();
-    if (lease != null && (model.hasOutgrown(lease, layout, deadline) || !lease.region.isSound())) {
+    if (lease != null
+        && (model.planner.isOutdated(lease, layout, deadline) || !lease.region.isSound())) {
       lease.close();
       return Optional.empty();
     }

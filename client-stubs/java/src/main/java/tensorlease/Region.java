@@ -39,24 +39,22 @@ final class Region {
   final boolean isUsed;
 
   private final Mapping mapping;
-  private final boolean isReusable;
   private final AtomicInteger holders = new AtomicInteger(1);
   private volatile boolean isOutdated;
-  private volatile Consumer<Optional<Region>> heir;
+  private volatile Consumer<Optional<Region>> nextOwner;
 
-  private Region(Session session, Mapping mapping, boolean isReusable, boolean isUsed) {
+  private Region(Session session, Mapping mapping, boolean isUsed) {
     this.isUsed = isUsed;
     this.session = session;
     this.mapping = mapping;
-    this.isReusable = isReusable;
   }
 
   /** An idle lease that fits, or else a new one. */
   static Region obtain(Session session, LayoutPart part, long waitMicros, Deadline deadline) {
     boolean isHost = part.getPlacement().getMemory() == MemoryKind.MEMORY_KIND_HOST;
-    Optional<Mapping> idle = isHost ? session.stock.take(part.getByteSize()) : Optional.empty();
+    Optional<Mapping> idle = isHost ? session.cache.take(part.getByteSize()) : Optional.empty();
     if (idle.isPresent()) {
-      return new Region(session, idle.get(), true, true);
+      return new Region(session, idle.get(), true);
     }
     var request =
         LeaseRequest.newBuilder()
@@ -79,24 +77,17 @@ final class Region {
     }
   }
 
-  /** Maps a lease that the daemon has granted. If that fails, it is given back. */
-  static Region adopt(Session session, LeaseInfo info, boolean isReusable) {
-    try {
-      Mapping mapping = new Mapping(info);
-      session.stock.add(mapping);
-      return new Region(session, mapping, isReusable, false);
-    } catch (TensorLeaseException e) {
-      session.release(info.getId());
-      throw e;
-    }
-  }
-
   static TensorLeaseException closed() {
     return new TensorLeaseException(Reason.REASON_LEASE_UNKNOWN, "this lease is closed");
   }
 
   LeaseInfo info() {
     return mapping.info;
+  }
+
+  Slice slice(long offset, long byteSize) {
+    var slice = Slice.newBuilder().setLeaseId(info().getId());
+    return slice.setOffset(offset).setByteSize(byteSize).build();
   }
 
   boolean isOnGpu() {
@@ -144,25 +135,25 @@ final class Region {
     if (holders.decrementAndGet() > 0) {
       return;
     }
-    boolean isFit = isReusable && !isOutdated && !mapping.isExposed;
-    Consumer<Optional<Region>> next = heir;
+    boolean isFit = !isOutdated && !mapping.isExposed;
+    Consumer<Optional<Region>> next = nextOwner;
     if (next != null && isFit) {
-      next.accept(Optional.of(new Region(session, mapping, true, true)));
+      next.accept(Optional.of(new Region(session, mapping, true)));
       return;
     }
     if (isFit && !isOnGpu()) {
-      session.stock.keep(mapping);
+      session.cache.keep(mapping);
     } else {
-      session.stock.discard(mapping);
+      session.cache.discard(mapping);
     }
     if (next != null) {
       next.accept(Optional.empty());
     }
   }
 
-  /** When the last holder has let go, {@code heir} gets the memory, if it can serve again. */
-  void bequeath(Consumer<Optional<Region>> heir) {
-    this.heir = heir;
+  /** When the last holder has let go, {@code nextOwner} gets the memory, if it can serve again. */
+  void whenFree(Consumer<Optional<Region>> nextOwner) {
+    this.nextOwner = nextOwner;
   }
 
   /** Lends host memory to code of this library, which must not keep the buffer. */
@@ -200,7 +191,7 @@ final class Region {
     long size = info().getByteSize();
     if (!isOnGpu()) {
       return borrow(
-          Slice.newBuilder().setByteSize(size).build(),
+          slice(0, size),
           all -> {
             while (all.hasRemaining()) {
               all.put(ZEROS, 0, Math.min(ZEROS.length, all.remaining()));
@@ -238,10 +229,7 @@ final class Region {
       return borrow(slice, bytes::put).flip();
     }
     while (bytes.hasRemaining()) {
-      Slice.Builder chunk =
-          slice.toBuilder()
-              .setOffset(slice.getOffset() + bytes.position())
-              .setByteSize(Math.min(CHUNK, bytes.remaining()));
+      Slice chunk = slice(slice.getOffset() + bytes.position(), Math.min(CHUNK, bytes.remaining()));
       var request = ReadRequest.newBuilder().setSession(session.token).setSlice(chunk).build();
       session.call(getReadMethod(), () -> request, deadline).getData().copyTo(bytes);
     }
@@ -252,11 +240,10 @@ final class Region {
   private static Region askRoundly(Session session, LeaseRequest exact, Deadline deadline) {
     if (exact.getWaitUs() == 0) {
       try {
-        long size = Stock.sizeClass(exact.getByteSize());
+        long size = LeaseCache.sizeClass(exact.getByteSize());
         return ask(session, exact.toBuilder().setByteSize(size).build(), deadline);
       } catch (TensorLeaseException e) {
-        if (e.reason() != Reason.REASON_OUT_OF_MEMORY
-            && e.reason() != Reason.REASON_QUOTA_EXCEEDED) {
+        if (!e.isForWantOfRoom()) {
           throw e;
         }
       }
@@ -266,22 +253,34 @@ final class Region {
 
   private static Region ask(Session session, LeaseRequest request, Deadline deadline) {
     int queueing = request.getWaitUs() > 0 ? 1 : 0;
-    session.stock.countQueueing(queueing);
+    session.cache.countQueueing(queueing);
     try {
-      Supplier<LeaseRequest> timed =
-          () -> request.toBuilder().setTimeoutUs(deadline.micros()).build();
-      // A late grant is heard out, so that it can be given back.
-      LeaseInfo granted =
-          session.insist(
-              () ->
-                  session
-                      .start(getLeaseMethod(), timed, deadline)
-                      .only(Deadline.NEVER)
-                      .getLeases(0),
-              deadline);
-      return adopt(session, granted, true);
+      return session.insist(() -> askOnce(session, request, deadline), deadline);
     } finally {
-      session.stock.countQueueing(-queueing);
+      session.cache.countQueueing(-queueing);
     }
+  }
+
+  private static Region askOnce(Session session, LeaseRequest request, Deadline deadline) {
+    Supplier<LeaseRequest> timed =
+        () -> request.toBuilder().setTimeoutUs(deadline.micros()).build();
+    long listings = session.cache.listings();
+    // A late grant is heard out, so that it can be given back.
+    LeaseInfo info =
+        session.start(getLeaseMethod(), timed, deadline).only(Deadline.NEVER).getLeases(0);
+    Mapping mapping;
+    try {
+      mapping = new Mapping(info);
+    } catch (TensorLeaseException e) {
+      session.release(info.getId());
+      throw e;
+    }
+    session.cache.add(mapping);
+    if (session.cache.listings() != listings) {
+      // The session was resumed meanwhile, perhaps without this lease among those to keep.
+      session.cache.discard(mapping);
+      throw Call.wentAway(session.connection.socket(), "it had just granted a lease");
+    }
+    return new Region(session, mapping, false);
   }
 }

@@ -1,5 +1,6 @@
 package tensorlease;
 
+import com.google.common.primitives.Longs;
 import java.util.Collections;
 import java.util.LinkedHashMap;
 import java.util.Map;
@@ -37,7 +38,7 @@ public record Result(
           output.hasSlice()
               ? find.apply(output.getSlice())
               : new Content.InBuffer(output.getData().asReadOnlyByteBuffer());
-      long[] shape = Draft.array(output.getShapeList());
+      long[] shape = Longs.toArray(output.getShapeList());
       outputs.put(output.getName(), new Tensor(output.getDatatype(), shape, content));
     }
     Map<String, Object> parameters = new LinkedHashMap<>();

@@ -23,7 +23,7 @@ import tensorlease.v1.Reason;
  * does not tell an iterator that a {@code for} loop was left, so put one in try-with-resources.
  */
 public final class ResultStream implements Iterable<Result>, Iterator<Result>, AutoCloseable {
-  private final Flight flight;
+  private final PendingRequest pending;
   private final AtomicBoolean isOver = new AtomicBoolean();
   private final AtomicReference<Call<InferStreamResponse>> call = new AtomicReference<>();
   private final Cleaner.Cleanable stopping;
@@ -31,15 +31,15 @@ public final class ResultStream implements Iterable<Result>, Iterator<Result>, A
   private boolean hasBegun;
   private Result next;
 
-  ResultStream(Flight flight) {
-    this.flight = flight;
+  ResultStream(PendingRequest pending) {
+    this.pending = pending;
     try {
-      flight.send(this::start);
+      pending.send(this::start);
     } catch (TensorLeaseException e) {
-      throw flight.fail(e);
+      throw pending.fail(e);
     }
-    stopping = Threads.CLEANER.register(this, stopper(flight, isOver, call));
-    if (flight.message().hasSequence()) {
+    stopping = Threads.CLEANER.register(this, stopper(pending, isOver, call));
+    if (pending.message().hasSequence()) {
       // Its sequence must know whether the step was refused.
       hasNext();
     }
@@ -93,19 +93,21 @@ public final class ResultStream implements Iterable<Result>, Iterator<Result>, A
 
   /** It does not refer to the stream, so that it can also stop one that was dropped. */
   private static Runnable stopper(
-      Flight flight, AtomicBoolean isOver, AtomicReference<Call<InferStreamResponse>> call) {
+      PendingRequest pending,
+      AtomicBoolean isOver,
+      AtomicReference<Call<InferStreamResponse>> call) {
     return () -> {
       if (!isOver.getAndSet(true)) {
         call.get().cancel();
-        flight.abandon();
+        pending.abandon();
       }
     };
   }
 
   private Call<InferStreamResponse> start() {
     Supplier<InferStreamRequest> request =
-        () -> InferStreamRequest.newBuilder().setRequest(flight.message()).build();
-    var started = flight.session.start(getInferStreamMethod(), request, flight.deadline);
+        () -> InferStreamRequest.newBuilder().setRequest(pending.message()).build();
+    var started = pending.session.start(getInferStreamMethod(), request, pending.deadline);
     call.set(started);
     if (isClosed) {
       started.cancel();
@@ -116,15 +118,15 @@ public final class ResultStream implements Iterable<Result>, Iterator<Result>, A
   private Optional<InferStreamResponse> receive() {
     try {
       Optional<InferStreamResponse> part =
-          hasBegun ? call.get().next(flight.deadline) : receiveFirst();
+          hasBegun ? call.get().next(pending.deadline) : receiveFirst();
       hasBegun = true;
       if (part.isEmpty() && !isOver.getAndSet(true)) {
-        flight.settled.complete(null);
+        pending.settled.complete(null);
       }
       return part;
     } catch (TensorLeaseException e) {
       checkOpen();
-      throw isOver.getAndSet(true) ? e : flight.fail(e);
+      throw isOver.getAndSet(true) ? e : pending.fail(e);
     } finally {
       Reference.reachabilityFence(this);
     }
@@ -133,12 +135,12 @@ public final class ResultStream implements Iterable<Result>, Iterator<Result>, A
   /** A daemon that is going may refuse in place of the first answer. */
   private Optional<InferStreamResponse> receiveFirst() {
     try {
-      return call.get().next(flight.deadline);
+      return call.get().next(pending.deadline);
     } catch (TensorLeaseException e) {
       if (!e.isNotRun() || !Session.isSignOfGoing(e)) {
         throw e;
       }
-      return flight.send(() -> start().next(flight.deadline));
+      return pending.send(() -> start().next(pending.deadline));
     }
   }
 

@@ -9,6 +9,8 @@ import java.util.function.BiFunction;
 import java.util.function.Function;
 import tensorlease.Turns.Turn;
 import tensorlease.v1.EndSequenceRequest;
+import tensorlease.v1.Holdings;
+import tensorlease.v1.InferRequest;
 import tensorlease.v1.Reason;
 
 /**
@@ -24,6 +26,7 @@ import tensorlease.v1.Reason;
 public final class Sequence implements AutoCloseable {
   private final Model model;
   private final tensorlease.v1.Sequence name;
+  private final Map<Sequence, Holdings.OpenSequence> kept;
   private final Turns turns = new Turns(1);
 
   /** How many steps were called for. It changes together with the queue, under its lock. */
@@ -36,7 +39,6 @@ public final class Sequence implements AutoCloseable {
   private Session openIn;
 
   private boolean hasEnded;
-  private boolean isKnownToBeOver;
 
   /** The number of the last request, if it may yet turn out not to have run. */
   private long unanswered;
@@ -47,6 +49,7 @@ public final class Sequence implements AutoCloseable {
   Sequence(Model model, tensorlease.v1.Sequence.Builder name) {
     this.model = model;
     this.name = name.build();
+    this.kept = model.client.keeper.sequences;
   }
 
   /** Runs the next step. */
@@ -139,19 +142,18 @@ public final class Sequence implements AutoCloseable {
           Reason.REASON_SEQUENCE_NOT_STARTED, "this sequence has ended. Begin another.");
     }
     checkNotLost();
-    boolean isStart = openIn == null;
+    boolean isLast = options.request.getSequenceEnd();
     boolean mayHaveRun = true;
     isAtRest = false;
+    if (openIn == null) {
+      kept.put(
+          this,
+          Holdings.OpenSequence.newBuilder().setModel(model.name()).setSequence(name).build());
+    }
     try {
-      T answer =
-          send.apply(
-              options.with(
-                  it ->
-                      it.setSequence(name).setSequenceStart(isStart).setPreviousStep(unanswered)));
+      T answer = send.apply(options.with(this::mark));
       unanswered = 0;
       isAtRest = answer instanceof Result;
-      // A stream's last step may yet fail, and ending a sequence that is over is harmless.
-      isKnownToBeOver = options.request.getSequenceEnd() && isAtRest;
       return answer;
     } catch (TensorLeaseException e) {
       mayHaveRun = !e.isNotRun();
@@ -163,10 +165,22 @@ public final class Sequence implements AutoCloseable {
       throw e;
     } finally {
       if (mayHaveRun) {
-        hasEnded = options.request.getSequenceEnd();
-        openIn = isStart ? model.client.session() : openIn;
+        hasEnded = isLast;
+        openIn = openIn == null ? model.client.session() : openIn;
+      }
+      // A stream's last step may yet fail, and ending a sequence that is over is harmless.
+      if (openIn == null || (isLast && isAtRest)) {
+        kept.remove(this);
       }
     }
+  }
+
+  private void mark(InferRequest.Builder step) {
+    step.setSequence(name).setPreviousStep(unanswered);
+    // A later step must not start it anew, in the session that follows a stop of the daemon.
+    step.setSequenceStartIfClosed(openIn == null);
+    // Another sequence may have the caller's id. Only an outright start refuses to join that.
+    step.setSequenceStart(openIn == null && !name.hasHandle());
   }
 
   private void checkNotLost() {
@@ -182,7 +196,7 @@ public final class Sequence implements AutoCloseable {
     Session session = openIn;
     openIn = null;
     hasEnded = true;
-    if (session == null || session.hasEnded() || isKnownToBeOver) {
+    if (kept.remove(this) == null || session.hasEnded()) {
       return null;
     }
     var request = EndSequenceRequest.newBuilder().setSession(session.token).setSequence(name);

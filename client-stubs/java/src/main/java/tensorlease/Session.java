@@ -33,23 +33,23 @@ final class Session {
   private static final Executor IN_A_MOMENT = delayedExecutor(50, MILLISECONDS, Threads.BACKGROUND);
 
   /** How long a Settle keeps its place among the open calls, if those are running short. */
-  private static final long CROWDED_SETTLE_MICROS = 500_000;
+  private static final long CROWDED_SETTLE_MICROS = 100_000;
 
   /** A time without a daemon. It is over at the next one, or at the session's end. */
   private record Absence(TensorLeaseException why, CompletableFuture<Void> over) {}
 
-  final Daemon daemon;
+  final Connection connection;
   final long id;
   final String token;
-  final Stock stock = new Stock(this::release);
+  final LeaseCache cache = new LeaseCache(this::release);
 
   private final AtomicLong numbers = new AtomicLong();
   private final AtomicInteger unsettled = new AtomicInteger();
   private volatile Absence absence;
   private volatile TensorLeaseException end;
 
-  Session(Daemon daemon, SessionOpened opened) {
-    this.daemon = daemon;
+  Session(Connection connection, SessionOpened opened) {
+    this.connection = connection;
     this.id = opened.getSessionId();
     this.token = opened.getSession();
   }
@@ -79,7 +79,7 @@ final class Session {
   synchronized void end(TensorLeaseException why) {
     if (end == null) {
       end = why;
-      stock.close();
+      cache.close();
       resume();
     }
   }
@@ -98,7 +98,7 @@ final class Session {
   /** Starts a call, once the connection has a place for it. */
   <Q, R> Call<R> start(MethodDescriptor<Q, R> method, Supplier<Q> request, Deadline deadline) {
     Q message = request.get();
-    Turn place = daemon.openCalls().join(message);
+    Turn place = connection.callLimit().join(message);
     try {
       if (place.wasQueued) {
         deadline.get("a place among the connection's open calls", place.come);
@@ -122,20 +122,20 @@ final class Session {
     try {
       return persist(attempt, e -> true, deadline);
     } catch (TensorLeaseException e) {
-      throw e.beforeSending();
+      throw deadline.quoteIn(e.beforeSending());
     }
   }
 
   /** Makes an attempt, and more if they fail with their daemon and it is safe to. */
   <T> T persist(Supplier<T> attempt, Predicate<TensorLeaseException> isSafe, Deadline deadline) {
-    Deadline patience = null;
+    Deadline waitLimit = null;
     while (true) {
-      reach(patience, deadline);
+      reach(waitLimit, deadline);
       try {
         return attempt.get();
       } catch (TensorLeaseException e) {
-        patience = patience == null ? Deadline.after(daemon.reconnectWait()) : patience;
-        if (!isSignOfGoing(e) || !isSafe.test(e) || patience.hasPassed()) {
+        waitLimit = waitLimit == null ? Deadline.after(connection.reconnectWait()) : waitLimit;
+        if (!isSignOfGoing(e) || !isSafe.test(e) || waitLimit.hasPassed()) {
           throw e;
         }
       }
@@ -159,13 +159,11 @@ final class Session {
     // Requests to a hung model must not take every place from those that will settle.
     Supplier<SettleRequest> timed =
         () -> {
-          boolean isCrowded = unsettled.get() > OpenCalls.MOST_SETTLES / 2;
+          boolean isCrowded = unsettled.get() > CallLimit.MOST_SETTLES / 2;
           return request.setTimeoutUs(isCrowded ? CROWDED_SETTLE_MICROS : 0).build();
         };
     unsettled.incrementAndGet();
     return tell(getSettleMethod(), timed, error -> true)
-        // These are for outputs whose response never reached us.
-        .thenAccept(response -> response.getLeaseIdsList().forEach(this::release))
         .handle((result, failure) -> unsettled.decrementAndGet())
         .thenApply(count -> null);
   }
@@ -195,22 +193,22 @@ final class Session {
   }
 
   private <Q, R> Call<R> startIn(Turn place, MethodDescriptor<Q, R> method, Q request) {
-    Call<R> call = daemon.start(method, request);
+    Call<R> call = connection.start(method, request);
     call.closed.thenRun(place::end);
     return call;
   }
 
   private void reach(Deadline since, Deadline deadline) {
     for (Absence now = absence; now != null; now = absence) {
-      since = since == null ? Deadline.after(daemon.reconnectWait()) : since;
-      long patience = since.nanosLeft();
-      if (patience <= 0) {
+      since = since == null ? Deadline.after(connection.reconnectWait()) : since;
+      long waitLimit = since.nanosLeft();
+      if (waitLimit <= 0) {
         throw now.why().again();
       }
       Future<?> over = now.over();
       deadline.await(
           NEXT_DAEMON,
-          left -> Deadline.isDoneWithin(over, Math.min(left, patience)) || left > patience);
+          left -> Deadline.isDoneWithin(over, Math.min(left, waitLimit)) || left > waitLimit);
     }
     check();
     if (Thread.currentThread().isInterrupted()) {
@@ -236,7 +234,7 @@ final class Session {
 
     void send() {
       Q message = request.get();
-      Turn place = daemon.openCalls().join(message);
+      Turn place = connection.callLimit().join(message);
       Runnable start =
           () -> {
             Call<R> call = startIn(place, method, message);

@@ -2,6 +2,7 @@ package tensorlease;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
 
+import com.google.common.math.LongMath;
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
 import java.util.ArrayList;
@@ -130,6 +131,29 @@ public final class Tensor {
   @Override
   public String toString() {
     return "Tensor(" + name(datatype) + " " + Arrays.toString(shape) + ")";
+  }
+
+  /** The daemon cannot check this of a tensor in a lease, whose slice may be larger than it. */
+  void checkFillsShape(String name) {
+    long needed = byteSize(name, datatype, shape);
+    if (datatype != DataType.DATA_TYPE_BYTES && needed != content.size()) {
+      String fault = "of shape %s needs %d bytes, but has %d";
+      throw TensorLeaseException.mismatch(
+          name, fault.formatted(Arrays.toString(shape), needed, content.size()));
+    }
+  }
+
+  /** The bytes of a tensor of numbers. */
+  static long byteSize(String name, DataType datatype, long[] shape) {
+    long size = width(datatype);
+    for (long dimension : shape) {
+      if (dimension < 0) {
+        String fault = "has a negative dimension: " + Arrays.toString(shape);
+        throw TensorLeaseException.mismatch(name, fault);
+      }
+      size = LongMath.saturatedMultiply(size, dimension);
+    }
+    return size;
   }
 
   /** The bytes of one element, or 0 if they vary. */

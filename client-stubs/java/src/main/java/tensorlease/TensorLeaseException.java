@@ -75,10 +75,24 @@ public final class TensorLeaseException extends RuntimeException {
     return outcome() == Outcome.OUTCOME_NOT_RUN;
   }
 
+  boolean isForWantOfRoom() {
+    return reason() == Reason.REASON_OUT_OF_MEMORY || reason() == Reason.REASON_QUOTA_EXCEEDED;
+  }
+
+  /** The same error, in other words. */
+  TensorLeaseException saying(String message) {
+    return new TensorLeaseException(error.toBuilder().setMessage(message).build());
+  }
+
   /** The same error, for a request that the daemon may have. */
   TensorLeaseException afterSending() {
     return new TensorLeaseException(
         error.toBuilder().setOutcome(Outcome.OUTCOME_UNKNOWN).setSettled(false).build());
+  }
+
+  /** The same error, for a request that has been answered. */
+  TensorLeaseException afterRunning() {
+    return new TensorLeaseException(error.toBuilder().setOutcome(Outcome.OUTCOME_RAN).build());
   }
 
   /** The same error, for a request that the daemon does not have. */

@@ -2,12 +2,10 @@ package tensorlease;
 
 import static tensorlease.TensorLeaseException.mismatch;
 
-import com.google.common.math.LongMath;
 import com.google.common.primitives.Longs;
 import com.google.protobuf.ByteString;
 import java.util.Arrays;
 import java.util.LinkedHashMap;
-import java.util.List;
 import java.util.Map;
 import java.util.Optional;
 import tensorlease.v1.DataType;
@@ -16,33 +14,23 @@ import tensorlease.v1.LayoutTensor;
 import tensorlease.v1.Reason;
 import tensorlease.v1.Slice;
 
-/** A request that is being put together by a plan. */
-final class Draft {
-  final tensorlease.v1.Layout plan;
+/** The tensors of a lease's next request. */
+final class RequestBuilder {
+  final LeasePlan plan;
 
-  /** 0 if every tensor travels inline. */
   private final long leaseId;
-
   private final Map<String, tensorlease.v1.Tensor.Builder> inputs = new LinkedHashMap<>();
 
   /** A request in which every input has its largest shape. */
-  Draft(tensorlease.v1.Layout plan, long leaseId) {
+  RequestBuilder(LeasePlan plan, long leaseId) {
     this.plan = plan;
     this.leaseId = leaseId;
-    for (LayoutTensor room : plan.getInputsList()) {
+    for (LayoutTensor room : plan.layout().getInputsList()) {
       var input = tensorlease.v1.Tensor.newBuilder().setName(room.getName());
       input.setDatatype(room.getDatatype()).addAllShape(room.getShapeList());
       sliceOf(room).ifPresent(input::setSlice);
       inputs.put(room.getName(), input);
     }
-  }
-
-  static List<Long> list(long[] shape) {
-    return Longs.asList(shape);
-  }
-
-  static long[] array(List<Long> shape) {
-    return Longs.toArray(shape);
   }
 
   /** Where an input of numbers lies, at its present shape. */
@@ -51,12 +39,13 @@ final class Draft {
     if (input.getDatatype() == DataType.DATA_TYPE_BYTES) {
       throw mismatch(name, "holds strings, which have no buffer: use write");
     }
-    return fit(name, byteSize(name, array(input.getShapeList()))).orElseThrow();
+    long[] shape = Longs.toArray(input.getShapeList());
+    return fit(name, shape, Tensor.byteSize(name, input.getDatatype(), shape)).orElseThrow();
   }
 
   synchronized void reshape(String name, long[] shape) {
-    fit(name, byteSize(name, shape));
-    input(name).clearShape().addAllShape(list(shape));
+    fit(name, shape, Tensor.byteSize(name, input(name).getDatatype(), shape));
+    input(name).clearShape().addAllShape(Longs.asList(shape));
   }
 
   /** Takes a tensor's shape, and says where in the lease its bytes go, unless they go inline. */
@@ -66,15 +55,9 @@ final class Draft {
       throw mismatch(
           name, "is " + Tensor.name(datatype) + ", not " + Tensor.name(tensor.datatype()));
     }
-    long needed = byteSize(name, tensor.shape());
-    int given = tensor.content.size();
-    if (datatype != DataType.DATA_TYPE_BYTES && needed != given) {
-      String shape = Arrays.toString(tensor.shape());
-      throw mismatch(
-          name, "of shape %s needs %d bytes, but has %d".formatted(shape, needed, given));
-    }
-    Optional<Slice> slice = fit(name, given);
-    input(name).clearShape().addAllShape(list(tensor.shape()));
+    tensor.checkFillsShape(name);
+    Optional<Slice> slice = fit(name, tensor.shape(), tensor.content.size());
+    input(name).clearShape().addAllShape(Longs.asList(tensor.shape()));
     if (slice.isEmpty()) {
       input(name).setData(tensor.content.<ByteString>read(ByteString::copyFrom));
     }
@@ -86,30 +69,26 @@ final class Draft {
   }
 
   Optional<Slice> outputRoom(String name) {
-    return plan.getOutputsList().stream()
+    return plan.layout().getOutputsList().stream()
         .filter(room -> room.getName().equals(name))
         .findFirst()
         .flatMap(this::sliceOf);
   }
 
-  /** The request, with no output in the lease: a reload of the model then does no harm. */
-  synchronized InferRequest.Builder streamRequest(Model model, Options options) {
-    InferRequest.Builder request = options.request.toBuilder();
+  synchronized InferRequest.Builder request(Model model, Options options) {
+    InferRequest.Builder request = options.requestTo(model);
     inputs.values().forEach(request::addInputs);
-    return request.setModel(model.name()).setVersion(model.version());
-  }
-
-  InferRequest.Builder request(Model model, Options options) {
-    InferRequest.Builder request = streamRequest(model, options);
     if (request.getOutputsCount() == 0) {
-      plan.getOutputsList().forEach(room -> request.addOutputsBuilder().setName(room.getName()));
+      plan.layout()
+          .getOutputsList()
+          .forEach(room -> request.addOutputsBuilder().setName(room.getName()));
     }
     for (var output : request.getOutputsBuilderList()) {
       if (output.getClassification() == 0) {
         outputRoom(output.getName()).ifPresent(output::setSlice);
       }
     }
-    return request.setModelRevision(plan.getModelRevision());
+    return request.setModelRevision(plan.revision()).setSplit(request.getSplit() || plan.isSplit());
   }
 
   private tensorlease.v1.Tensor.Builder input(String name) {
@@ -121,28 +100,21 @@ final class Draft {
     return input;
   }
 
-  private long byteSize(String name, long[] shape) {
-    if (Arrays.stream(shape).anyMatch(size -> size < 0)) {
-      throw mismatch(name, "has a negative dimension: " + Arrays.toString(shape));
-    }
-    int width = Tensor.width(input(name).getDatatype());
-    return Arrays.stream(shape).reduce(width, LongMath::saturatedMultiply);
-  }
-
   /** The start of an input's room, if it has any. */
-  private Optional<Slice> fit(String name, long size) {
+  private Optional<Slice> fit(String name, long[] shape, long size) {
     Optional<Slice> room = inputRoom(name);
     if (room.isPresent() && size > room.get().getByteSize()) {
       throw mismatch(
           name,
-          "needs %d bytes, but the lease has %d for it. Lease a larger layout."
-              .formatted(size, room.get().getByteSize()));
+          "of shape %s needs %d bytes, but the lease has %d for it. %s."
+              .formatted(
+                  Arrays.toString(shape), size, room.get().getByteSize(), plan.adviceFor(shape)));
     }
     return room.map(slice -> slice.toBuilder().setByteSize(size).build());
   }
 
   private Optional<Slice> sliceOf(LayoutTensor room) {
-    return leaseId != 0 && room.hasSlice()
+    return room.hasSlice()
         ? Optional.of(room.getSlice().toBuilder().setLeaseId(leaseId).build())
         : Optional.empty();
   }

@@ -1,20 +1,23 @@
 import { Deadline } from "./deadline.js";
 import { isRefusal, TensorLeaseError } from "./errors.js";
 import { micros } from "./options.js";
-import { Region } from "./region.js";
+import { Region, type RegionOwner } from "./region.js";
 import type { Session } from "./session.js";
 import { methods, pb } from "./wire.js";
 
 const SMALLEST_CLASS = 64 << 10;
 /** An idle region serves requests down to this fraction of its size. */
 const MOST_SLACK = 4;
-/** Time to take up a lease that the last daemon granted just before it went. */
-const STRAY_MILLISECONDS = 1000;
 /** The longest that closing anything waits for the daemon. */
 export const CLOSE_MILLISECONDS = 2000;
 
+export interface CacheLimits {
+  warmBytes: number;
+  warmTime: number;
+}
+
 /** Rounds up by at most an eighth. */
-export function sizeClass(size: number): number {
+function sizeClass(size: number): number {
   const step = Math.max(2 ** Math.ceil(Math.log2(size)) / 16, 1);
   return Math.ceil(size / step) * step;
 }
@@ -23,9 +26,12 @@ export function sizeClass(size: number): number {
  * A session's regions. It keeps those that nothing uses warm for a while, so that the next lease
  * costs no call and no registration.
  */
-export class Stock {
-  readonly #session: Session;
+export class LeaseCache implements RegionOwner {
+  readonly session: Session;
+  readonly #limits: CacheLimits;
   readonly #regions = new Map<bigint, Region>();
+  /** The leases that were granted, and whose files are being opened. */
+  readonly #opening = new Set<bigint>();
   /** Oldest first, each with the timer that discards it. */
   readonly #idle = new Map<Region, NodeJS.Timeout>();
   /** Those whose Release is under way, which a `close` that comes first must see through. */
@@ -34,14 +40,24 @@ export class Stock {
   #asking = 0;
   #isShort = false;
 
-  constructor(session: Session) {
-    this.#session = session;
+  constructor(session: Session, limits: CacheLimits) {
+    this.session = session;
+    this.#limits = limits;
+  }
+
+  /** Every lease that the client has, in use or idle. */
+  get leaseIds(): bigint[] {
+    return [...this.#regions.keys(), ...this.#opening];
   }
 
   /** An idle region that fits, or else a new one. `wait` is how long to queue for room. */
-  async take(part: pb.LayoutPart, wait: number, deadline: Deadline): Promise<Region> {
-    const exact = Math.max(Number(part.byteSize), 1);
-    const isOnHost = (part.placement?.memory ?? 0) <= pb.MemoryKind.MEMORY_KIND_HOST;
+  async take(
+    exact: number,
+    placement: pb.Placement | undefined,
+    wait: number,
+    deadline: Deadline,
+  ): Promise<Region> {
+    const isOnHost = (placement?.memory ?? 0) <= pb.MemoryKind.MEMORY_KIND_HOST;
     const idle = isOnHost && this.#takeIdle(exact);
     if (idle) {
       return idle;
@@ -50,19 +66,19 @@ export class Stock {
     const rounded = Math.max(sizeClass(exact), SMALLEST_CLASS);
     if (rounded > exact && !wait) {
       try {
-        return await this.#lease(part, rounded, 0, deadline);
+        return await this.#lease(placement, rounded, 0, deadline);
       } catch (error) {
         if (!isRefusal(error, "OUT_OF_MEMORY", "QUOTA_EXCEEDED")) {
           throw error;
         }
       }
     }
-    return this.#lease(part, exact, wait, deadline);
+    return this.#lease(placement, exact, wait, deadline);
   }
 
   /** Takes back a region that no request can touch. */
-  shelve(region: Region): void {
-    const { warmBytes, warmTime } = this.#session.link.settings;
+  keep(region: Region): void {
+    const { warmBytes, warmTime } = this.#limits;
     // The handle of GPU memory may still be open somewhere.
     const isPlain = !region.isOnGpu && !region.info.fallbackReason;
     if (!isPlain || region.problem || this.#isShort || region.byteSize > warmBytes) {
@@ -81,7 +97,7 @@ export class Stock {
 
   /** Gives a region back to the daemon, unless that has been done. */
   discard(region: Region): void {
-    this.#wake(region);
+    this.#removeFromIdle(region);
     if (this.#regions.delete(region.info.id)) {
       void region.close();
       void this.#release(region);
@@ -106,23 +122,16 @@ export class Stock {
     }
   }
 
-  /** Compares our regions with those that a new daemon has kept for us. */
-  reconcile(surviving: bigint[]): void {
+  /** Loses the leases that a new daemon has not kept for us. */
+  loseAllBut(surviving: bigint[]): void {
     const message = "this lease did not survive a restart of the daemon. Close it and lease anew";
     const missing = [...this.#regions.keys()].filter((id) => !surviving.includes(id));
     this.lose(missing, new TensorLeaseError("LEASE_LOST", message));
-
-    // Those that we do not know had their reply or their Release lost.
-    const releaseStrays = () => {
-      for (const id of surviving.filter((id) => !this.#regions.has(id))) {
-        this.#session.release(id);
-      }
-    };
-    setTimeout(releaseStrays, STRAY_MILLISECONDS).unref();
   }
 
-  /** For a session that has ended, and its host leases with it. */
-  closeFiles(): void {
+  /** Notes the end of the session, and of its host leases with it. */
+  endSession(why: TensorLeaseError): void {
+    this.session.end = why;
     for (const region of this.#regions.values()) {
       if (!region.isOnGpu) {
         this.discard(region);
@@ -138,8 +147,8 @@ export class Stock {
 
   async #release(region: Region): Promise<void> {
     this.#releasing.add(region);
-    await this.#session.tell(methods.release, { leaseId: region.info.id }).catch(() => {});
-    if (this.#session.end) {
+    await this.session.tell(methods.release, { leaseId: region.info.id }).catch(() => {});
+    if (this.session.end) {
       await this.#releaseAfterEnd(region);
     }
     this.#releasing.delete(region);
@@ -147,11 +156,11 @@ export class Stock {
 
   async #releaseAfterEnd(region: Region): Promise<void> {
     await region.close(); // A copy that is under way still needs the pages.
-    const { link, token } = this.#session;
+    const { dispatcher, token } = this.session;
     const request = { session: token, leaseId: region.info.id };
     const deadline = new Deadline({ timeout: CLOSE_MILLISECONDS });
     // If this fails, the memory goes with the daemon or with this process.
-    await link.channel.unary(methods.release, request, deadline).catch(() => {});
+    await dispatcher.connection.unary(methods.release, request, deadline).catch(() => {});
   }
 
   #takeIdle(size: number): Region | undefined {
@@ -162,53 +171,61 @@ export class Stock {
         best = idle;
       }
     }
-    return best && this.#wake(best);
+    return best && this.#removeFromIdle(best);
   }
 
-  #wake(region: Region): Region {
+  #removeFromIdle(region: Region): Region {
     clearTimeout(this.#idle.get(region));
     this.#idle.delete(region);
     return region;
   }
 
   /** Once it is sent, the call is never cancelled, or a lease might be granted unknown to us. */
-  #lease(part: pb.LayoutPart, size: number, wait: number, deadline: Deadline): Promise<Region> {
+  #lease(
+    placement: pb.Placement | undefined,
+    size: number,
+    wait: number,
+    deadline: Deadline,
+  ): Promise<Region> {
     deadline.check();
     const request = {
       byteSize: BigInt(size),
-      placement: part.placement,
+      placement,
       waitUs: micros("waitForRoom", wait || undefined),
       timeoutUs: micros("timeout", Math.max(deadline.at - Date.now(), 0)),
       registerMeanwhile: true,
     };
-    return deadline.race(this.#ask(request, deadline), (region) => this.shelve(region));
+    return deadline.race(this.#ask(request, deadline), (region) => this.keep(region));
   }
 
-  async #ask(request: Omit<pb.LeaseRequest, "session">, patience: Deadline): Promise<Region> {
+  async #ask(request: Omit<pb.LeaseRequest, "session">, sendBy: Deadline): Promise<Region> {
     this.#asking++;
     try {
-      const { leases } = await this.#session.ask(
+      const { leases } = await this.session.ask(
         methods.lease,
         request,
         Deadline.background,
-        patience,
+        sendBy,
       );
-      return await this.adopt(leases[0] as pb.LeaseInfo);
+      return await this.#open(leases[0] as pb.LeaseInfo);
     } finally {
       this.#isShort = --this.#asking > 0 && this.#isShort;
     }
   }
 
   /** Opens a lease that the daemon has granted. If that fails, it is given back. */
-  async adopt(info: pb.LeaseInfo): Promise<Region> {
-    const region = await Region.open(this.#session, info).catch((error) => {
-      this.#session.release(info.id);
-      throw this.#session.end ?? error;
+  async #open(info: pb.LeaseInfo): Promise<Region> {
+    this.#opening.add(info.id);
+    const region = await Region.open(this, info).catch((error) => {
+      this.#opening.delete(info.id);
+      this.session.tell(methods.release, { leaseId: info.id }).catch(() => {});
+      throw this.session.end ?? error;
     });
+    this.#opening.delete(info.id);
     this.#regions.set(info.id, region);
-    if (this.#session.end) {
+    if (this.session.end) {
       this.discard(region);
-      throw this.#session.end;
+      throw this.session.end;
     }
     return region;
   }

@@ -7,7 +7,7 @@ import type { Deadline } from "./deadline.js";
 import { after, errorFromWire, invalid, TensorLeaseError } from "./errors.js";
 import { type Method, pb } from "./wire.js";
 
-export const RETRY_MILLISECONDS = 100;
+export const RETRY_MILLISECONDS = 50;
 
 const HINTS: Record<string, string> = {
   ENOENT: "no such file. Start `tensorlease serve`, or set TENSORLEASE_SOCKET to its socket",
@@ -19,7 +19,7 @@ const HINTS: Record<string, string> = {
  * No security, on a socket that lets Node exit. grpc-js keeps Node alive while any call is open,
  * and a session is one that always is. Credentials are the one place where it shows its socket.
  */
-class Unobtrusive extends grpc.ChannelCredentials {
+class UnrefCredentials extends grpc.ChannelCredentials {
   socket: Socket | undefined;
 
   _isSecure(): boolean {
@@ -51,9 +51,9 @@ export interface Replies<Response> extends AsyncIterableIterator<Response> {
   cancel(): void;
 }
 
-export class Channel {
+export class Connection {
   readonly #path: string;
-  readonly #credentials = new Unobtrusive();
+  readonly #credentials = new UnrefCredentials();
   readonly #client: grpc.Client;
   #closed: TensorLeaseError | undefined;
 
@@ -144,7 +144,7 @@ export class Channel {
   #explain(status: grpc.StatusObject, deadline: Deadline): TensorLeaseError {
     const [trailer] = status.metadata.get("tensorlease-error-bin");
     if (trailer instanceof Buffer) {
-      return errorFromWire(pb.Error.decode(trailer));
+      return deadline.quoteIn(errorFromWire(pb.Error.decode(trailer)));
     }
     if (status.details.startsWith("No connection established")) {
       const hint = Object.entries(HINTS).find(([code]) => status.details.includes(` ${code} `));
@@ -159,13 +159,16 @@ export class Channel {
       const message = `the server at ${this.#path} does not have this call: ${status.details}`;
       return new TensorLeaseError("METHOD_UNKNOWN", message);
     }
-    return after("UNKNOWN", deadline.error() ?? this.#closed ?? this.#explainBreak(status));
+    return after(
+      "UNKNOWN",
+      deadline.error() ?? this.#closed ?? this.#explainBreak(status, deadline),
+    );
   }
 
-  #explainBreak({ code, details }: grpc.StatusObject): TensorLeaseError {
+  #explainBreak({ code, details }: grpc.StatusObject, deadline: Deadline): TensorLeaseError {
     switch (code) {
       case grpc.status.DEADLINE_EXCEEDED:
-        return new TensorLeaseError("TIMEOUT", "the call's timeout passed");
+        return deadline.timedOut();
       case grpc.status.RESOURCE_EXHAUSTED:
         return new TensorLeaseError("LIMIT_EXCEEDED", `${details}. Give large tensors room`);
       default: {

@@ -14,24 +14,25 @@ import java.nio.file.Path;
 import java.time.Duration;
 import java.util.concurrent.Executor;
 
-/** The way to the daemon's socket, whichever daemon is behind it. */
-record Daemon(ManagedChannel channel, Path socket, Duration reconnectWait, OpenCalls openCalls) {
+/** The gRPC channel to the daemon's socket, whichever daemon is behind it. */
+record Connection(
+    ManagedChannel channel, Path socket, Duration reconnectWait, CallLimit callLimit) {
   /** A {@link Call} only queues what it hears, which needs no other thread. */
   private static final CallOptions DIRECT =
       CallOptions.DEFAULT.withExecutor((Executor) Runnable::run);
 
-  static Daemon at(Path socket, Duration reconnectWait) {
+  static Connection at(Path socket, Duration reconnectWait) {
     String target = "unix://" + socket.toUri().getRawPath();
     ManagedChannelBuilder<?> builder =
         Grpc.newChannelBuilder(target, InsecureChannelCredentials.create())
             .overrideAuthority("localhost")
-            // The outputs of a stream are inline, whatever their size.
+            // Outputs that have no room come inline, whatever their size.
             .maxInboundMessageSize(Integer.MAX_VALUE);
     if (builder instanceof NettyChannelBuilder netty) {
       // A Unix socket has no such option, and Netty would warn of that at every connection.
       netty.withOption(ChannelOption.SO_KEEPALIVE, null);
     }
-    return new Daemon(builder.build(), socket, reconnectWait, new OpenCalls());
+    return new Connection(builder.build(), socket, reconnectWait, new CallLimit());
   }
 
   <Q, R> Call<R> start(MethodDescriptor<Q, R> method, Q request) {

@@ -1,4 +1,4 @@
-import { Bell, type Deadline } from "./deadline.js";
+import { type Deadline, Notifier } from "./deadline.js";
 import { methods, type pb } from "./wire.js";
 
 export const MOST_SETTLES = 256;
@@ -6,7 +6,7 @@ export const MOST_SETTLES = 256;
 /** A number of open calls. Callers beyond it wait, first come, first served. */
 export class Share {
   #free: number;
-  readonly #waiters = new Set<Bell>();
+  readonly #waiters = new Set<Notifier>();
 
   constructor(count: number) {
     this.#free = count;
@@ -25,22 +25,22 @@ export class Share {
     const [first] = this.#waiters;
     if (first) {
       this.#waiters.delete(first);
-      first.ring();
+      first.notify();
     } else {
       this.#free++;
     }
   }
 
   async #wait(deadline: Deadline): Promise<void> {
-    const bell = new Bell();
-    this.#waiters.add(bell);
+    const notifier = new Notifier();
+    this.#waiters.add(notifier);
     try {
-      while (this.#waiters.has(bell)) {
-        await deadline.sleep([bell]);
+      while (this.#waiters.has(notifier)) {
+        await deadline.sleep([notifier]);
       }
       deadline.check();
     } catch (error) {
-      if (!this.#waiters.delete(bell)) {
+      if (!this.#waiters.delete(notifier)) {
         this.leave();
       }
       throw error;
@@ -54,7 +54,7 @@ export class Share {
  * gRPC would keep further calls in one queue, where a call could wait behind those that wait for
  * it. So each kind of call that waits for another kind has a share of its own.
  */
-export class OpenCalls {
+export class CallLimit {
   readonly #ordinary = new Share(3072);
   readonly #sequenceStarts = new Share(384);
   readonly #settles = new Share(MOST_SETTLES);
@@ -65,7 +65,8 @@ export class OpenCalls {
   readonly #quickEnds = new Share(Infinity);
 
   ofRequest(request: pb.InferRequest): Share {
-    return request.sequenceStart ? this.#sequenceStarts : this.#ordinary;
+    const isStart = request.sequenceStart || request.sequenceStartIfClosed;
+    return isStart ? this.#sequenceStarts : this.#ordinary;
   }
 
   /** For any call but inference. */

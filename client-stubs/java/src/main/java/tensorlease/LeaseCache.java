@@ -14,7 +14,7 @@ import java.util.Set;
 import java.util.function.LongConsumer;
 
 /** The account of a session's leases, and those kept mapped so that the next costs no call. */
-final class Stock {
+final class LeaseCache {
   private static final long MOST_IDLE_BYTES = 512 << 20;
   private static final Duration MOST_IDLE_TIME = Duration.ofSeconds(10);
   private static final long SMALLEST_CLASS = 64 << 10;
@@ -30,9 +30,10 @@ final class Stock {
   private final Deque<Mapping> idle = new ArrayDeque<>();
   private Deadline shortage = Deadline.after(Duration.ZERO);
   private int queueing;
+  private long listings;
   private Runnable whenGpusAreFree;
 
-  Stock(LongConsumer release) {
+  LeaseCache(LongConsumer release) {
     this.release = release;
   }
 
@@ -48,8 +49,15 @@ final class Stock {
     held.put(mapping.info.getId(), mapping);
   }
 
-  synchronized Set<Long> ids() {
+  /** Every lease that the client has, for a new daemon to keep. */
+  synchronized Set<Long> list() {
+    listings++;
     return new HashSet<>(held.keySet());
+  }
+
+  /** How often the leases have been listed. */
+  synchronized long listings() {
+    return listings;
   }
 
   /** The smallest idle lease that fits. */
@@ -58,7 +66,7 @@ final class Stock {
     Optional<Mapping> best =
         idle.stream()
             .filter(each -> byteSize <= sizeOf(each) && sizeOf(each) <= most)
-            .min(Comparator.comparingLong(Stock::sizeOf));
+            .min(Comparator.comparingLong(LeaseCache::sizeOf));
     best.ifPresent(idle::remove);
     return best;
   }

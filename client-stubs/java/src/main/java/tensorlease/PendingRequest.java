@@ -2,30 +2,33 @@ package tensorlease;
 
 import static tensorlease.v1.TensorLeaseServiceGrpc.getInferMethod;
 
-import java.util.HashMap;
-import java.util.Map;
+import java.nio.ByteBuffer;
 import java.util.concurrent.CompletableFuture;
 import java.util.function.Function;
 import java.util.function.Supplier;
 import tensorlease.v1.InferRequest;
 import tensorlease.v1.InferResponse;
-import tensorlease.v1.LeaseInfo;
 import tensorlease.v1.Slice;
 
 /** A request from its sending until it has settled. For all that time it holds its memory. */
-final class Flight {
+final class PendingRequest {
+  /** The largest {@code inline_limit}, which keeps the daemon from making leases for outputs. */
+  private static final long NO_LIMIT = -1;
+
   final Session session;
   final Deadline deadline;
   final CompletableFuture<Void> settled = new CompletableFuture<>();
 
   private final InferRequest.Builder request;
   private final Region region;
+  private long roomWanted;
 
   /** {@code region} is null if every tensor travels inline. */
-  Flight(Session session, InferRequest.Builder request, Region region, Deadline deadline) {
+  PendingRequest(Session session, InferRequest.Builder request, Region region, Deadline deadline) {
     this.session = session;
     this.deadline = deadline;
     this.request = request.setSession(session.token).setNumber(session.nextNumber());
+    this.request.setInlineLimit(NO_LIMIT);
     this.region = region;
     if (region != null) {
       settled.thenRun(region.hold()::letGo);
@@ -41,7 +44,7 @@ final class Flight {
     return session.persist(attempt, TensorLeaseException::isNotRun, deadline);
   }
 
-  /** Runs the request. {@code find} gives the outputs that lie in its own region. */
+  /** Runs the request. {@code find} gives the outputs that lie in its region. */
   Result infer(Function<Slice, Content> find) {
     InferResponse response;
     try {
@@ -50,30 +53,24 @@ final class Flight {
     } catch (TensorLeaseException e) {
       throw fail(e);
     }
-    Map<Long, Region> extra = new HashMap<>();
+    roomWanted = response.getOutputRoomWanted();
     try {
-      for (LeaseInfo info : response.getLeasesList()) {
-        extra.put(info.getId(), Region.adopt(session, info, false));
-      }
-      Result result =
-          Result.of(
-              response,
-              slice -> {
-                Region own = extra.get(slice.getLeaseId());
-                return own == null
-                    ? find.apply(slice)
-                    : new Content.InBuffer(own.copy(slice, deadline));
-              });
-      settled.complete(null);
-      return result;
+      return Result.of(response, find);
     } catch (TensorLeaseException e) {
-      throw fail(e.afterSending());
-    } catch (RuntimeException | Error e) {
-      abandon();
-      throw e;
+      throw region.explain(e).afterRunning();
     } finally {
-      extra.values().forEach(Region::letGo);
+      settled.complete(null);
     }
+  }
+
+  /** The room that its outputs wanted, once it has run. */
+  long roomWanted() {
+    return roomWanted;
+  }
+
+  /** Copies an output out of its region. */
+  ByteBuffer copy(Slice slice) {
+    return region.copy(slice, deadline);
   }
 
   /** Sees to the settling of a request that failed, and returns what to throw. */

@@ -15,7 +15,7 @@ import tensorlease.v1.SettleRequest;
  * <p>gRPC would keep further calls in one queue, where a call could wait behind those that wait for
  * it. So each kind of call that waits for another kind has a share of its own.
  */
-final class OpenCalls {
+final class CallLimit {
   static final int MOST_SETTLES = 256;
 
   private final Turns ordinary = new Turns(3072);
@@ -35,7 +35,8 @@ final class OpenCalls {
 
   private Turns shareOf(Object request) {
     if (request instanceof InferRequest infer) {
-      return infer.getSequenceStart() ? sequenceStarts : ordinary;
+      boolean isStart = infer.getSequenceStart() || infer.getSequenceStartIfClosed();
+      return isStart ? sequenceStarts : ordinary;
     } else if (request instanceof InferStreamRequest stream) {
       return shareOf(stream.getRequest());
     } else if (request instanceof LeaseRequest lease) {

@@ -5,10 +5,12 @@ import static java.util.concurrent.TimeUnit.SECONDS;
 import static tensorlease.v1.TensorLeaseServiceGrpc.getOpenSessionMethod;
 
 import java.time.Duration;
-import java.util.HashSet;
 import java.util.List;
+import java.util.Map;
 import java.util.Set;
+import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.Executor;
+import tensorlease.v1.Holdings;
 import tensorlease.v1.OpenSessionRequest;
 import tensorlease.v1.OpenSessionResponse;
 import tensorlease.v1.Reason;
@@ -18,28 +20,32 @@ import tensorlease.v1.SessionOpened;
  * Keeps a client in session, through one daemon after another. Each new daemon is asked to resume
  * the session. If it does not know it, another is opened.
  */
-final class Keeper {
+final class SessionKeeper {
   /** How long a daemon may take to open a session, as when systemd starts it on demand. */
   private static final Duration OPENING = Duration.ofSeconds(30);
 
   /** How long a daemon has to answer a caller whose wait for it or for Triton is over. */
-  static final Duration LEAST_WAIT = Duration.ofSeconds(1);
+  static final Duration TIME_TO_ANSWER = Duration.ofSeconds(2);
 
   private static final Executor IN_A_SECOND = delayedExecutor(1, SECONDS, Threads.BACKGROUND);
 
-  private final Daemon daemon;
+  /** The sequences that the next daemon must not end, by the objects that stand for them. */
+  final Map<Sequence, Holdings.OpenSequence> sequences = new ConcurrentHashMap<>();
+
+  private final Connection connection;
   private final String name;
   private volatile Session session;
   private volatile Call<OpenSessionResponse> events;
 
   /** {@code wait} is null if the daemon must be up already. */
-  Keeper(Daemon daemon, String name, Deadline wait) {
-    this.daemon = daemon;
+  SessionKeeper(Connection connection, String name, Deadline wait) {
+    this.connection = connection;
     this.name = name;
     try {
-      session = new Session(daemon, wait == null ? open("", OPENING) : openWithin(wait));
+      session =
+          new Session(connection, wait == null ? open(Deadline.after(OPENING)) : openWithin(wait));
     } catch (TensorLeaseException e) {
-      daemon.channel().shutdownNow();
+      connection.channel().shutdownNow();
       throw e;
     }
     Threads.BACKGROUND.execute(this::keep);
@@ -54,13 +60,13 @@ final class Keeper {
     session.end(new TensorLeaseException(Reason.REASON_SESSION_UNKNOWN, "the client is closed"));
     events.cancel();
     // The daemon keeps GPU memory until it is released, even after the session.
-    session.stock.whenGpusAreFree(daemon.channel()::shutdown);
+    session.cache.whenGpusAreFree(connection.channel()::shutdown);
   }
 
   private SessionOpened openWithin(Deadline wait) {
     while (true) {
       try {
-        return open("", Duration.ofNanos(Math.max(wait.nanosLeft(), LEAST_WAIT.toNanos())));
+        return open(wait.plus(TIME_TO_ANSWER));
       } catch (TensorLeaseException e) {
         if (!e.isRetryable() || wait.hasPassed()) {
           throw e;
@@ -70,11 +76,14 @@ final class Keeper {
     }
   }
 
-  private SessionOpened open(String resume, Duration most) {
-    daemon.channel().resetConnectBackoff();
-    var request = OpenSessionRequest.newBuilder().setName(name).setResume(resume).build();
-    events = daemon.start(getOpenSessionMethod(), request);
-    return events.only(Deadline.after(most)).getOpened();
+  private SessionOpened open(Deadline deadline) {
+    return open(OpenSessionRequest.newBuilder(), deadline);
+  }
+
+  private SessionOpened open(OpenSessionRequest.Builder request, Deadline deadline) {
+    connection.channel().resetConnectBackoff();
+    events = connection.start(getOpenSessionMethod(), request.setName(name).build());
+    return events.only(deadline).getOpened();
   }
 
   private void keep() {
@@ -90,33 +99,36 @@ final class Keeper {
 
   private void serve(OpenSessionResponse event) {
     if (event.hasTrim()) {
-      session.stock.noteShortage();
+      session.cache.noteShortage();
     } else if (event.hasLeasesLost()) {
       var why = new TensorLeaseException(event.getLeasesLost().getError());
-      session.stock.lose(event.getLeasesLost().getLeaseIdsList(), why);
+      session.cache.lose(event.getLeasesLost().getLeaseIdsList(), why);
     }
   }
 
   private void tidy() {
-    session.stock.tidy();
+    session.cache.tidy();
     if (!session.hasEnded()) {
       IN_A_SECOND.execute(this::tidy);
     }
   }
 
   private void reopen(TensorLeaseException why) {
-    Set<Long> held = session.stock.ids();
-    String resume = session.token;
+    boolean isForgotten = false;
     while (why.reason() != Reason.REASON_REVOKED && !session.hasEnded()) {
       String message = "no daemon has taken the place of the last one: " + why.getMessage();
       session.suspend(new TensorLeaseException(Reason.REASON_DAEMON_UNAVAILABLE, message));
       if (why.reason() == Reason.REASON_SESSION_UNKNOWN) {
-        resume = "";
+        isForgotten = true;
       } else {
         Deadline.NEVER.pause("the next daemon");
       }
       try {
-        goOnWith(open(resume, OPENING), held);
+        if (isForgotten) {
+          replace(open(Deadline.after(OPENING)));
+        } else {
+          resume();
+        }
         return;
       } catch (TensorLeaseException e) {
         why = e;
@@ -125,28 +137,26 @@ final class Keeper {
     session.end(why);
   }
 
-  private synchronized void goOnWith(SessionOpened opened, Set<Long> held) {
+  private void resume() {
+    Set<Long> held = session.cache.list();
+    var request = OpenSessionRequest.newBuilder().setResume(session.token);
+    request.getKeepBuilder().addAllLeaseIds(held).addAllSequences(List.copyOf(sequences.values()));
+    open(request, Deadline.after(OPENING)).getLeaseIdsList().forEach(held::remove);
+    session.cache.lose(held, lostInRestart());
+    session.resume();
+  }
+
+  private synchronized void replace(SessionOpened opened) {
     Session old = session;
-    var lost =
-        new TensorLeaseException(
-            Reason.REASON_LEASE_LOST,
-            "this lease did not survive a restart of the daemon. Close it and lease anew.");
-    if (opened.getSession().equals(old.token)) {
-      opened.getLeaseIdsList().forEach(held::remove);
-      old.stock.lose(held, lost);
-      old.resume();
-      // A thread may yet take up a lease that the last daemon granted it just before going.
-      IN_A_SECOND.execute(() -> releaseStrays(old, opened.getLeaseIdsList()));
-    } else if (!old.hasEnded()) {
-      session = new Session(daemon, opened);
-      old.end(lost);
+    if (!old.hasEnded()) {
+      session = new Session(connection, opened);
+      old.end(lostInRestart());
     }
   }
 
-  /** Leases that we do not know had their reply or their Release lost. */
-  private static void releaseStrays(Session session, List<Long> surviving) {
-    Set<Long> strays = new HashSet<>(surviving);
-    strays.removeAll(session.stock.ids());
-    strays.forEach(session::release);
+  private static TensorLeaseException lostInRestart() {
+    return new TensorLeaseException(
+        Reason.REASON_LEASE_LOST,
+        "this lease did not survive a restart of the daemon. Close it and lease anew.");
   }
 }

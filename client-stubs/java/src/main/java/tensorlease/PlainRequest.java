@@ -1,0 +1,129 @@
+package tensorlease;
+
+import com.google.common.primitives.Longs;
+import com.google.protobuf.ByteString;
+import java.util.Map;
+import java.util.function.Function;
+import tensorlease.v1.InferRequest;
+import tensorlease.v1.LayoutPart;
+import tensorlease.v1.MemoryKind;
+import tensorlease.v1.Reason;
+import tensorlease.v1.Slice;
+
+/** A request on the caller's own tensors, which go inline or are packed into an idle lease. */
+final class PlainRequest {
+  /** Inputs or outputs of up to this size in all are not worth a lease. */
+  private static final int INLINE_BYTES = 4096;
+
+  private static final int ALIGNMENT = 64;
+
+  private final Model model;
+  private final Map<String, Tensor> inputs;
+  private final Options options;
+  private final Deadline deadline;
+
+  /** What the inputs take of a lease, or 0 if they go inline. */
+  private final long packedBytes;
+
+  PlainRequest(Model model, Map<String, Tensor> inputs, Options options, Deadline deadline) {
+    this.model = model;
+    this.inputs = inputs;
+    this.options = options;
+    this.deadline = deadline;
+    long total = 0;
+    long packed = 0;
+    for (var input : inputs.entrySet()) {
+      input.getValue().checkFillsShape(input.getKey());
+      total += input.getValue().content.size();
+      packed += packedSize(input.getValue());
+    }
+    this.packedBytes = total > INLINE_BYTES ? packed : 0;
+  }
+
+  Result infer() {
+    // Java maps under 2 GiB.
+    long room = Math.min(model.outputRoom, Integer.MAX_VALUE - packedBytes);
+    return send(
+        room > INLINE_BYTES ? room : 0,
+        pending -> {
+          Result result = pending.infer(slice -> new Content.InBuffer(pending.copy(slice)));
+          model.outputRoom = Math.max(pending.roomWanted(), model.outputRoom / 2);
+          return result;
+        });
+  }
+
+  ResultStream stream() {
+    return send(0, ResultStream::new);
+  }
+
+  /** Makes an attempt, and a second if its idle lease or its session turns out to be lost. */
+  private <T> T send(long room, Function<PendingRequest, T> run) {
+    try {
+      return attempt(room, run);
+    } catch (TensorLeaseException e) {
+      if (!e.isNotRun() || e.reason() != Reason.REASON_LEASE_LOST) {
+        throw e;
+      }
+      return attempt(room, run);
+    }
+  }
+
+  private <T> T attempt(long room, Function<PendingRequest, T> run) {
+    Session session = model.client.session();
+    session.check();
+    Region withRoom = room > 0 ? obtainIfThereIsRoom(session, packedBytes + room) : null;
+    Region region = withRoom == null && packedBytes > 0 ? obtain(session, packedBytes) : withRoom;
+    try {
+      InferRequest.Builder request = build(region);
+      if (withRoom != null) {
+        request.setOutputRoom(withRoom.slice(packedBytes, room));
+      }
+      return run.apply(new PendingRequest(session, request, region, deadline));
+    } finally {
+      if (region != null) {
+        region.letGo();
+      }
+    }
+  }
+
+  private InferRequest.Builder build(Region region) {
+    InferRequest.Builder request = options.requestTo(model);
+    long offset = 0;
+    for (var entry : inputs.entrySet()) {
+      Tensor tensor = entry.getValue();
+      var input = request.addInputsBuilder().setName(entry.getKey());
+      input.setDatatype(tensor.datatype()).addAllShape(Longs.asList(tensor.shape()));
+      if (packedBytes == 0 || tensor.content.size() == 0) {
+        input.setData(tensor.content.<ByteString>read(ByteString::copyFrom));
+      } else {
+        Slice slice = region.slice(offset, tensor.content.size());
+        region.write(slice, tensor.content);
+        input.setSlice(slice);
+        offset += packedSize(tensor);
+      }
+    }
+    return request;
+  }
+
+  /** Outputs can come inline, so their room must never be the cause of a refusal. */
+  private Region obtainIfThereIsRoom(Session session, long byteSize) {
+    try {
+      return obtain(session, byteSize);
+    } catch (TensorLeaseException e) {
+      if (!e.isForWantOfRoom()) {
+        throw e;
+      }
+      return null;
+    }
+  }
+
+  private Region obtain(Session session, long byteSize) {
+    LayoutPart.Builder part = LayoutPart.newBuilder().setByteSize(byteSize);
+    part.getPlacementBuilder().setMemory(MemoryKind.MEMORY_KIND_HOST);
+    return Region.obtain(session, part.build(), 0, deadline);
+  }
+
+  private static long packedSize(Tensor tensor) {
+    return (tensor.content.size() + ALIGNMENT - 1L) / ALIGNMENT * ALIGNMENT;
+  }
+}

@@ -1,0 +1,206 @@
+import type { Deadline } from "./deadline.js";
+import { after, isRefusal, TensorLeaseError } from "./errors.js";
+import type { LeasePlan, LeasePlanner } from "./lease-plan.js";
+import type { LayoutOptions } from "./options.js";
+import { type Destination, PendingRequest } from "./pending-request.js";
+import { Queue } from "./queue.js";
+import type { Region } from "./region.js";
+import { RequestBuilder } from "./request-builder.js";
+import type { Result } from "./result.js";
+import type { Encoded } from "./tensor.js";
+import type { pb } from "./wire.js";
+
+/** A place in the order of a lease's calls. */
+export interface Reservation {
+  infer(request: pb.InferRequest, destination: Destination): Promise<Result>;
+  /** Gives the place up, whether or not it was used. */
+  end(): void;
+}
+
+/** Orders the writes and requests of a lease, around those that were abandoned in its region. */
+export class LeaseMemory {
+  readonly planner: LeasePlanner;
+  readonly plan: LeasePlan;
+  readonly region: Region;
+  readonly #builder: RequestBuilder;
+  /** Keeps calls in order. Its one item is out until the caller has its answer. */
+  readonly #turn: Queue<null>;
+  /** Its one item is out while a request or a copy, even an abandoned one, can touch the region. */
+  readonly #memory: Queue<null>;
+  /** Inputs that were written while that item was out, and have yet to be copied in. */
+  readonly #deferred = new Map<pb.LayoutTensor, Uint8Array>();
+
+  private constructor(
+    planner: LeasePlanner,
+    plan: LeasePlan,
+    region: Region,
+    options: LayoutOptions,
+  ) {
+    this.planner = planner;
+    this.plan = plan;
+    this.region = region;
+    this.#builder = new RequestBuilder(plan, region.info.id, options);
+    this.#turn = new Queue(region.session.dispatcher, [null]);
+    this.#memory = new Queue(region.session.dispatcher, [null]);
+  }
+
+  /** Lays a plan out in `given`, or else in a region from the cache. */
+  static async take(
+    planner: LeasePlanner,
+    plan: LeasePlan,
+    options: LayoutOptions,
+    deadline: Deadline,
+    given?: Region,
+  ): Promise<LeaseMemory> {
+    let region = given;
+    try {
+      const { byteSize, placement } = plan.part;
+      const cache = await planner.model.keeper.cache(deadline);
+      region ??= await cache.take(Number(byteSize), placement, options.waitForRoom ?? 0, deadline);
+      return new LeaseMemory(planner, plan, region, options);
+    } catch (error) {
+      region?.giveBack();
+      throw error;
+    }
+  }
+
+  /** Once no request can touch the region, passes it on. */
+  close(passOn = (region: Region) => region.giveBack()): void {
+    const closed = new TensorLeaseError("LEASE_UNKNOWN", "this lease is closed");
+    this.region.isUsed = true;
+    this.#turn.close(closed, () => this.#memory.close(closed, () => passOn(this.region)));
+  }
+
+  /** Wipes what earlier uses left. */
+  async zero(deadline: Deadline): Promise<void> {
+    if (this.region.isUsed) {
+      await this.#takeMemory(deadline);
+      await deadline.race(this.region.zero().finally(this.#freeMemory));
+    }
+  }
+
+  async settle(deadline: Deadline): Promise<void> {
+    await this.#beginTurn(deadline);
+    try {
+      await this.#takeMemory(deadline);
+      this.#freeMemory();
+    } finally {
+      this.#endTurn();
+    }
+  }
+
+  async write(inputs: Encoded[], deadline: Deadline): Promise<void> {
+    const placed = inputs.map((input) => ({ room: this.#builder.roomFor(input), input }));
+    await this.#beginTurn(deadline);
+    try {
+      const isInPlace = this.#memory.hasItem;
+      if (isInPlace) {
+        await this.#takeMemory(deadline);
+      }
+      for (const { room, input } of placed) {
+        this.#builder.setInput(room, input);
+        if (room.slice && !isInPlace) {
+          this.#deferred.set(room, new Uint8Array(input.bytes));
+        }
+      }
+      if (isInPlace) {
+        await this.#copyEach(
+          placed,
+          ({ room, input }) => this.#copyIn(room, input.bytes),
+          deadline,
+        );
+      }
+    } finally {
+      this.#endTurn();
+    }
+  }
+
+  /** Completes `request` with this layout, sends it, and reads its outputs. */
+  async infer(
+    request: pb.InferRequest,
+    deadline: Deadline,
+    destination: Destination,
+  ): Promise<Result> {
+    await this.#beginTurn(deadline);
+    return this.#infer(request, deadline, destination).finally(this.#endTurn);
+  }
+
+  /** For an `infer` whose request is not ready yet, but which later calls must not overtake. */
+  reserve(deadline: Deadline): Reservation {
+    const turn = this.#beginTurn(deadline);
+    turn.catch(() => {}); // It is reported by `infer`, or not wanted.
+    return {
+      infer: async (request, destination) => {
+        await turn;
+        return this.#infer(request, deadline, destination);
+      },
+      end: () => void turn.then(this.#endTurn, () => {}),
+    };
+  }
+
+  async #infer(
+    request: pb.InferRequest,
+    deadline: Deadline,
+    destination: Destination,
+  ): Promise<Result> {
+    const { region, planner } = this;
+    await this.#takeMemory(deadline);
+    request.model = planner.model.name;
+    request.version = planner.model.version;
+    this.#builder.complete(request);
+    const pending = new PendingRequest(region.session, request, region, deadline, this.#freeMemory);
+    try {
+      return await pending.infer(destination);
+    } catch (error) {
+      if (isRefusal(error, "MODEL_CHANGED")) {
+        planner.distrust();
+      }
+      throw error;
+    }
+  }
+
+  async #beginTurn(deadline: Deadline): Promise<void> {
+    await this.#turn.take(deadline);
+    this.#checkSound(this.#endTurn);
+  }
+
+  readonly #endTurn = (): void => this.#turn.put(null);
+
+  /** Waits until nothing else can touch the region, and copies in what was written meanwhile. */
+  async #takeMemory(deadline: Deadline): Promise<void> {
+    await this.#memory.take(deadline);
+    this.#checkSound(this.#freeMemory);
+    if (this.#deferred.size > 0) {
+      const deferred = [...this.#deferred];
+      this.#deferred.clear();
+      await this.#copyEach(deferred, ([room, bytes]) => this.#copyIn(room, bytes), deadline);
+      await this.#memory.take(deadline);
+    }
+  }
+
+  readonly #freeMemory = (): void => this.#memory.put(null);
+
+  #checkSound(giveUp: () => void): void {
+    const { problem } = this.region;
+    if (problem) {
+      giveUp();
+      throw after("NOT_RUN", problem);
+    }
+  }
+
+  /** Frees the memory after the last copy, even if the caller has stopped waiting by then. */
+  #copyEach<T>(items: T[], copy: (item: T) => Promise<void>, deadline: Deadline): Promise<void> {
+    const copyAll = async () => {
+      for (const item of items) {
+        await copy(item);
+      }
+    };
+    return deadline.race(copyAll().finally(this.#freeMemory));
+  }
+
+  async #copyIn({ slice }: pb.LayoutTensor, bytes: Uint8Array): Promise<void> {
+    if (slice) {
+      await this.region.write(bytes, Number(slice.offset));
+    }
+  }
+}
