@@ -164,7 +164,7 @@ public final class LibraryTest extends WithClient {
 
   @Test
   public void wrongTensorsAreRefusedByName() {
-    assertRefused("\"INPUT0\" of model \"identity_int32\" is missing", () -> echo.infer(Map.of()));
+    assertRefused("'INPUT0' of model 'identity_int32' is missing", () -> echo.infer(Map.of()));
     assertRefused("got FP32", () -> echo.infer(Map.of("INPUT0", Tensor.of(new float[1]))));
     assertRefused("needs 36 bytes", () -> echo.infer(Map.of("INPUT0", Tensor.of(new int[1], 9))));
     assertRefused(
@@ -173,6 +173,9 @@ public final class LibraryTest extends WithClient {
     Lease lease = lease(8);
     assertRefused("not FP32", () -> lease.write("INPUT0", Tensor.of(new float[1])));
     assertRefused("larger layout", () -> lease.reshape("INPUT0", Long.MAX_VALUE, 2));
+    Lease batch = client.model("simple").lease(Layout.defaults().shape("INPUT0", 8, 16));
+    assertRefused("[9, 16]", () -> batch.reshape("INPUT0", 9, 16));
+    assertRefused("with split()", () -> batch.reshape("INPUT0", 9, 16));
     assertRefused("negative", () -> lease.reshape("INPUT0", -1));
     lease.reshape("INPUT0", 3);
     assertEquals(12, lease.input("INPUT0").remaining());

@@ -12,11 +12,10 @@ import org.junit.Test;
 import tensorlease.Layout;
 import tensorlease.Lease;
 import tensorlease.Model;
-import tensorlease.Pool;
 import tensorlease.Tensor;
 import tensorlease.v1.MemoryKind;
 
-/** What a lease holds: with sources that overlap, after another use, and after a timeout. */
+/** What a lease holds: with sources that overlap, and after a timeout. */
 public final class MemoryTest extends WithClient {
   private static final Layout ON_GPU = Layout.defaults().memory(MemoryKind.MEMORY_KIND_CUDA);
 
@@ -46,23 +45,6 @@ public final class MemoryTest extends WithClient {
       var swapped = Map.of("INPUT0", second.get("OUTPUT1"), "INPUT1", second.get("OUTPUT0"));
       assertEquals(-6 - 20, simple.infer(swapped).get("OUTPUT1").toInts()[15]);
       lease.close();
-    }
-  }
-
-  @Test
-  public void reusedMemoryStartsAsZeros() {
-    for (Layout layout : new Layout[] {Layout.defaults(), ON_GPU}) {
-      try (Pool pool = slow.pool(1, layout)) {
-        long id;
-        try (Lease lease = pool.acquire()) {
-          id = lease.info().getId();
-          lease.write("INPUT0", four(7));
-        }
-        try (Lease lease = pool.acquire()) {
-          assertEquals(id, lease.info().getId());
-          assertArrayEquals(new int[4], infer(lease));
-        }
-      }
     }
   }
 

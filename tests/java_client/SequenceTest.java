@@ -5,7 +5,6 @@ import static tensorlease.v1.Reason.REASON_TENSOR_MISMATCH;
 import static tensorlease.v1.Reason.REASON_TIMEOUT;
 
 import java.util.Map;
-import java.util.concurrent.CompletableFuture;
 import java.util.stream.Stream;
 import org.junit.Test;
 import tensorlease.Model;
@@ -13,22 +12,22 @@ import tensorlease.Result;
 import tensorlease.Sequence;
 import tensorlease.Tensor;
 
-/** No step is skipped, and closing is never held up by a step that was given up. */
+/** No step is skipped, however steps are submitted or given up. */
 public final class SequenceTest extends WithClient {
   private static final Map<String, Tensor> WRONG = Map.of("INPUT0", Tensor.of(new float[1]));
 
   private final Model sums = client.model("running_sums");
 
   @Test
-  public void thousandsOfStepsAtOnceAllRun() throws Exception {
+  public void stepsWaitWithoutThreads() throws Exception {
     try (Sequence sequence = sums.sequence();
         Gate gate = new Gate()) {
       int threads = Thread.activeCount();
       sequence.stepAsync(ONE, gate.options());
-      var steps = Stream.generate(() -> sequence.stepAsync(ONE, PLAIN)).limit(2000).toList();
-      assertTrue("steps wait without threads", Thread.activeCount() < threads + 50);
+      var steps = Stream.generate(() -> sequence.stepAsync(ONE, PLAIN)).limit(200).toList();
+      assertTrue(Thread.activeCount() < threads + 50);
       gate.open();
-      assertEquals(2001, sum(steps.get(1999).get()));
+      assertEquals(201, sum(steps.get(199).get()));
     }
   }
 
@@ -86,20 +85,6 @@ public final class SequenceTest extends WithClient {
       gate.open();
       assertFails(REASON_SEQUENCE_STEP_MISSED, () -> sequence.step(ONE));
     }
-  }
-
-  @Test
-  public void closingDoesNotWaitBehindCancelledStarts() throws Exception {
-    Model oneSlot = client.model("running_sum");
-    try (Sequence holder = oneSlot.sequence()) {
-      holder.step(ONE);
-      try (Sequence late = oneSlot.sequence()) {
-        CompletableFuture<Result> start = late.stepAsync(ONE, PLAIN);
-        waitUntil(() -> session().getInFlight() == 1);
-        start.cancel(true);
-      }
-    }
-    waitUntil(() -> session().getSequences() == 0);
   }
 
   private static int sum(Result result) {

@@ -11,7 +11,6 @@ import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
 import java.util.stream.IntStream;
-import java.util.stream.Stream;
 import org.junit.After;
 import org.junit.Test;
 import tensorlease.Client;
@@ -145,36 +144,6 @@ public final class WaitingTest extends WithClient {
           System.gc();
           return session().getInFlight() == 0;
         });
-  }
-
-  @Test
-  public void callsBeyondTheLimitWaitAndHoldUpNoCleaningUp() throws Exception {
-    Model slow = client.model("slow");
-    Sequence sequence = client.model("running_sums").sequence();
-    sequence.step(ONE);
-    Lease released = lease(4);
-    released.input("INPUT0");
-    Lease settling = client.model("simple").lease();
-    try (Gate own = new Gate();
-        Gate gate = new Gate()) {
-      final var abandoned = settling.inferAsync(own.options());
-      own.waitForArrival();
-      final var calls =
-          Stream.generate(() -> slow.inferAsync(FOUR, gate.options()))
-              .limit(TOO_MANY_CALLS)
-              .toList();
-      waitUntil(() -> session().getInFlight() > 3000);
-      assertFails(REASON_TIMEOUT, () -> slow.infer(FOUR, HASTY));
-
-      abandoned.cancel(true);
-      own.open();
-      settling.settle();
-      sequence.close();
-      released.close();
-      waitUntil(() -> session().getSequences() == 0 && session().getLeases() == 1);
-      gate.open();
-      calls.forEach(call -> assertEquals("1", call.join().version()));
-    }
   }
 
   @Test

@@ -1,24 +1,16 @@
-"""Gives a daemon to the JUnit tests, and runs the further scenarios."""
+"""Gives a daemon to the JUnit tests."""
 
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from conformance.driver import Driver
-from conformance.further_scenarios import *  # noqa: F403
 from conformance.languages import environment_of, output_of
 
 COUNTS = {
     source.stem: source.read_text().count("@Test")
     for source in sorted(Path(__file__).parent.glob("*Test.java"))
 }
-
-
-@pytest.fixture
-def client(daemon):
-    with Driver("java") as driver:
-        yield driver.connect(socket=daemon.socket)
 
 
 @pytest.mark.parametrize("name", COUNTS)

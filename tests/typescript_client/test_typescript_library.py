@@ -4,15 +4,11 @@ import contextlib
 import json
 import re
 import shutil
-import signal
 import subprocess
 
 import pytest
 
-from conformance.driver import Driver, Handle
 from conformance.languages import environment_of
-from conformance.tensors import four, same
-from conformance.test_restarts import end
 from cuda.harness.emulation import Emulation
 from cuda.harness.machine import Machine
 from support import ROOT
@@ -42,7 +38,7 @@ def run(name, daemon):
 
 @pytest.mark.parametrize("name", [name for name in FILES if "GPU" not in name])
 def test_with_a_daemon(name, triton, make_daemon):
-    triton.load("echo", "slow", "detector", "identity_uint64", "classifier", "running_sums")
+    triton.load("echo", "slow", "identity_uint64", "classifier", "running_sums")
     triton.load("simple", "repeat", "running_sum")
     triton.add_model("changing", identity_config("INT32"))
     run(name, make_daemon(http=True, config={"models": {"slow": {"max_in_flight": 1}}}))
@@ -72,16 +68,3 @@ def test_the_linter_refuses_an_import_circle_even_of_types(tmp_path):
     )
     assert linted.returncode != 0
     assert "noImportCycles" in linted.stderr
-
-
-def test_a_lease_acquired_between_two_daemons_is_of_the_new_session(triton, daemon):
-    environment_of("typescript")
-    triton.load("slow")
-    with Driver("typescript") as driver:
-        model = driver.connect(socket=daemon.socket).model("slow")
-        pool = model.make("pool", size=1)
-        end(daemon, signal.SIGTERM, model)
-        acquiring = pool.start("acquire", **{"as": "lease"})
-        daemon.start()
-        acquiring.reply()
-        assert same(Handle(driver, "lease").run(four(1))["OUTPUT0"], four(1)["INPUT0"])

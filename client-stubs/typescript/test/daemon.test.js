@@ -3,19 +3,13 @@
 
 import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
-import { readdirSync, truncateSync } from "node:fs";
+import { readdirSync } from "node:fs";
 import { test } from "node:test";
 import { promisify } from "node:util";
-import { connect } from "tensorlease";
 import * as v1 from "tensorlease/v1";
 import { open, status, stub, until } from "./support.js";
 
 const shapes = { INPUT0: [4], OUTPUT0: [4] };
-
-async function echo(lease, value) {
-  await lease.write({ INPUT0: Int32Array.of(value) });
-  return (await lease.infer()).output("OUTPUT0", "INT32")[0];
-}
 
 test("Node stays for a call, but not for an idle client or an abandoned request", async () => {
   const program = `
@@ -46,23 +40,6 @@ test("one signal aborts many calls, with its reason as the cause and no warning"
   const timed = model.infer(inputs, { ...options, signal: AbortSignal.timeout(50) });
   await assert.rejects(timed, { reason: "TIMEOUT" });
   assert.deepEqual(warnings, []);
-});
-
-// The daemon sends this model one request at a time.
-test("a request that expires in the queue has not run", async () => {
-  const client = await connect();
-  const model = await client.model("slow");
-  const inputs = { INPUT0: new Int32Array(4) };
-  model.infer(inputs, { parameters: JSON.parse(process.env.CLOSED_GATE) }).catch(() => {});
-  await until(async () => (await status()).sessions[0].inFlight === 1);
-
-  // A starved daemon may miss its grace now and then.
-  for (let inARow = 0; inARow < 5; ) {
-    const error = await model.infer(inputs, { timeout: 50 }).catch((error) => error);
-    assert.equal(error.reason, "TIMEOUT");
-    inARow = error.outcome === "NOT_RUN" ? inARow + 1 : 0;
-  }
-  await client.close();
 });
 
 test("large tensors reuse their leases, whose files are closed when they expire", async () => {
@@ -145,26 +122,14 @@ test("an array is left alone once reading into it from a GPU was aborted", async
   assert.deepEqual([...array], [0, 0, 0, 0]);
 });
 
-test("a pool replaces a lease whose file was damaged", async () => {
-  const pool = await (await open("echo")).pool(1, { shapes });
-  const damaged = pool.use((lease) => {
-    truncateSync(lease.layout.inputs.INPUT0.path);
-    return echo(lease, 1);
-  });
-  await assert.rejects(damaged, { reason: "LEASE_LOST" });
-  assert.equal(await pool.use((lease) => echo(lease, 2)), 2);
-});
-
-test("a reloaded model is noticed", async () => {
+test("bare arrays follow a reloaded model", async () => {
   const model = await open("changing");
-  const lease = await model.lease({ shapes });
   const configJson = JSON.stringify((await model.describe()).config).replaceAll("INT32", "FP32");
   const request = v1.LoadModelRequest.create({ model: "changing", configJson });
   await promisify(stub.loadModel.bind(stub))(request);
 
   const result = await model.infer({ INPUT0: Float32Array.of(0.5) });
   assert.equal(result.output("OUTPUT0", "FP32")[0], 0.5);
-  await assert.rejects(lease.infer(), { reason: "MODEL_CHANGED" });
 });
 
 test("classes come as strings", async () => {

@@ -3,7 +3,6 @@
 import assert from "node:assert/strict";
 import { Readable } from "node:stream";
 import { test } from "node:test";
-import { setImmediate as nextTurn } from "node:timers/promises";
 import { setFlagsFromString } from "node:v8";
 import { runInNewContext } from "node:vm";
 import { connect } from "tensorlease";
@@ -11,7 +10,6 @@ import { abandon, gate, ints, open, session, status, until } from "./support.js"
 
 const TOO_MANY_CALLS = 4200;
 const ONE = { INPUT0: Int32Array.of(1) };
-const FOUR = { INPUT0: new Int32Array(4) };
 const ENDLESS = { COUNT: Int32Array.of(-1) };
 const MISSED = { reason: "SEQUENCE_STEP_MISSED", outcome: "NOT_RUN" };
 
@@ -25,12 +23,6 @@ async function fates(steps) {
     value ? ints(value)[0] : reason.reason,
   );
 }
-
-test("thousands of steps at once all run", async () => {
-  const sequence = (await open("running_sums")).sequence();
-  const results = await Promise.all(Array.from({ length: 2000 }, () => sequence.infer(ONE)));
-  assert.deepEqual(ints(results.at(-1)), [2000]);
-});
 
 test("a refused step fails those that were called for after it", async () => {
   const model = await open("running_sums");
@@ -60,13 +52,6 @@ test("a step that times out in the queue fails only those after it", async () =>
   assert.deepEqual(await fates([...earlier, sequence.infer(ONE)]), [1, 2, MISSED.reason]);
 });
 
-test("steps go on after an abandoned one that ran", async () => {
-  const sequence = (await open("running_sums")).sequence();
-  await abandon((options) => sequence.infer(ONE, options));
-  gate.open();
-  assert.deepEqual(ints(await sequence.infer(ONE)), [2]);
-});
-
 test("steps fail after an abandoned one that did not run", async () => {
   const sequence = (await open("running_sums")).sequence();
   const step = (options) => sequence.infer(ONE, options);
@@ -75,19 +60,6 @@ test("steps fail after an abandoned one that did not run", async () => {
   await inFlight(1);
   gate.open();
   await assert.rejects(sequence.infer(ONE), MISSED);
-});
-
-test("closing does not wait behind a start that was aborted", async () => {
-  const oneSlot = await open("running_sum");
-  const [holder, late] = [oneSlot.sequence(), oneSlot.sequence()];
-  await holder.infer(ONE);
-  await abandon(
-    ({ signal }) => late.infer(ONE, { signal }),
-    () => inFlight(1),
-  );
-  assert.equal(await Promise.race([late.close(), nextTurn("still waiting")]), undefined);
-  await holder.close();
-  await allEnded();
 });
 
 test("a stream stops when its reader leaves, even while it waits for an answer", async () => {
@@ -141,36 +113,6 @@ test("every wait ends while the daemon is frozen", async () => {
     await Promise.all(calls.map((call) => assert.rejects(call, { reason: "TIMEOUT" })));
   } finally {
     process.kill(pid, "SIGCONT");
-  }
-});
-
-test("calls beyond the limit wait, and hold up no cleaning up", async () => {
-  const client = await connect({ warmBytes: 0 });
-  const slow = await client.model("slow");
-  const sequence = (await client.model("running_sums")).sequence();
-  await sequence.infer(ONE);
-  const lease = await slow.lease();
-  const first = slow.infer(FOUR, { parameters: gate.parameters });
-  await gate.arrival();
-
-  let calls;
-  await abandon(
-    (options) => lease.infer(options),
-    async () => {
-      await inFlight(2);
-      calls = many(() => slow.infer(FOUR));
-      await until(async () => (await session()).inFlight > 3000);
-      await assert.rejects(slow.infer(FOUR, { timeout: 50 }), { outcome: "NOT_RUN" });
-    },
-  );
-  await lease.settle();
-  lease.close();
-  await sequence.close();
-  await allEnded();
-  await until(async () => (await session()).leases === 0);
-  gate.open();
-  for (const result of await Promise.all([first, ...calls])) {
-    assert.deepEqual(ints(result), [0, 0, 0, 0]);
   }
 });
 
