@@ -173,9 +173,9 @@ public final class LibraryTest extends WithClient {
     Lease lease = lease(8);
     assertRefused("not FP32", () -> lease.write("INPUT0", Tensor.of(new float[1])));
     assertRefused("larger layout", () -> lease.reshape("INPUT0", Long.MAX_VALUE, 2));
-    Lease batch = client.model("simple").lease(Layout.defaults().shape("INPUT0", 8, 16));
-    assertRefused("[9, 16]", () -> batch.reshape("INPUT0", 9, 16));
-    assertRefused("with split()", () -> batch.reshape("INPUT0", 9, 16));
+    Lease batch = client.model("image_sum").lease(Layout.defaults().shape("IMAGES", 32, 4, 4, 3));
+    assertRefused("[33, 4, 4, 3]", () -> batch.reshape("IMAGES", 33, 4, 4, 3));
+    assertRefused("with split()", () -> batch.reshape("IMAGES", 33, 4, 4, 3));
     assertRefused("negative", () -> lease.reshape("INPUT0", -1));
     lease.reshape("INPUT0", 3);
     assertEquals(12, lease.input("INPUT0").remaining());

@@ -15,7 +15,7 @@ COUNTS = {
 
 @pytest.mark.parametrize("name", COUNTS)
 def test_with_a_daemon(name, triton, surroundings):
-    triton.load("simple", "repeat")
+    triton.load("simple", "repeat", "image_sum")
     environment = environment_of("java") | surroundings
     done = subprocess.run(
         [output_of("java") / "junit", name],

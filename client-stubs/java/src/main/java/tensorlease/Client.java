@@ -8,6 +8,8 @@ import java.nio.file.Path;
 import java.time.Duration;
 import java.util.Optional;
 import java.util.concurrent.Executor;
+import java.util.concurrent.Future;
+import java.util.function.Function;
 import java.util.function.Supplier;
 import tensorlease.v1.ReadyRequest;
 import tensorlease.v1.ReadyResponse;
@@ -89,10 +91,24 @@ public final class Client implements AutoCloseable {
 
   /** Makes a call that any session will do for. */
   <Q, R> R ask(MethodDescriptor<Q, R> method, Supplier<Q> request, Deadline deadline) {
+    return inAnySession(session -> session.call(method, request, deadline));
+  }
+
+  /** Waits for something, and then until a daemon has a session of ours. Closing ends the wait. */
+  void await(String what, Future<?> future, Deadline deadline) {
+    inAnySession(
+        session -> {
+          session.await(what, future, deadline);
+          session.reach(null, deadline);
+          return null;
+        });
+  }
+
+  private <T> T inAnySession(Function<Session, T> use) {
     while (true) {
       Session session = session();
       try {
-        return session.call(method, request, deadline);
+        return use.apply(session);
       } catch (TensorLeaseException e) {
         if (session == session()) {
           throw e;

@@ -5,8 +5,7 @@ import java.util.ArrayDeque;
 import java.util.Deque;
 import java.util.Optional;
 import java.util.concurrent.CompletableFuture;
-import java.util.concurrent.Semaphore;
-import java.util.concurrent.TimeUnit;
+import tensorlease.Turns.Turn;
 import tensorlease.v1.Reason;
 
 /**
@@ -18,9 +17,9 @@ import tensorlease.v1.Reason;
 public final class Pool implements AutoCloseable {
   private final Model model;
   private final Layout layout;
-  private final Semaphore turns;
+  private final Turns turns;
   private final Deque<Lease> idle = new ArrayDeque<>();
-  private volatile boolean isClosed;
+  private final CompletableFuture<Void> closed = new CompletableFuture<>();
 
   Pool(Model model, int size, Layout layout) {
     if (size < 1) {
@@ -29,7 +28,7 @@ public final class Pool implements AutoCloseable {
     }
     this.model = model;
     this.layout = layout;
-    this.turns = new Semaphore(size, true);
+    this.turns = new Turns(size);
     try {
       for (int count = 0; count < size; count++) {
         idle.add(model.planner.lease(layout, Deadline.NEVER));
@@ -59,13 +58,9 @@ public final class Pool implements AutoCloseable {
   /** Gives back the idle leases, and the others as they are closed. Waiting callers fail. */
   @Override
   public synchronized void close() {
-    if (!isClosed) {
-      isClosed = true;
-      idle.forEach(Lease::close);
-      idle.clear();
-      // Each waiter that wakes passes this on to the next.
-      turns.release();
-    }
+    closed.complete(null);
+    idle.forEach(Lease::close);
+    idle.clear();
   }
 
   private Lease acquireBy(Deadline deadline) {
@@ -73,15 +68,20 @@ public final class Pool implements AutoCloseable {
   }
 
   private Lease take(Deadline deadline) {
-    model.client.session().check();
-    deadline.await("a lease of the pool", left -> turns.tryAcquire(left, TimeUnit.NANOSECONDS));
+    Turn turn = turns.join();
+    CompletableFuture<?> woken = CompletableFuture.anyOf(turn.come, closed);
     try {
+      // Only the next daemon can say which leases were lost.
+      model.client.await("a lease of the pool", woken, deadline);
       Lease lease = takeFit(deadline).orElseGet(() -> model.planner.lease(layout, deadline));
       var plan = lease.builder.plan;
-      lease.region.whenFree(free -> takeBack(free.map(region -> new Lease(model, plan, region))));
+      lease.region.whenFree(
+          free -> takeBack(turn, free.map(region -> new Lease(model, plan, region))));
       return lease;
     } catch (RuntimeException e) {
-      turns.release();
+      turn.end();
+      // Otherwise it would stay among the dependents of `closed`.
+      woken.cancel(false);
       throw e;
     }
   }
@@ -97,14 +97,14 @@ public final class Pool implements AutoCloseable {
   }
 
   private synchronized Lease takeIdle() {
-    if (isClosed) {
+    if (closed.isDone()) {
       throw new TensorLeaseException(Reason.REASON_LEASE_UNKNOWN, "this pool is closed");
     }
     return idle.pollFirst();
   }
 
-  private synchronized void takeBack(Optional<Lease> lease) {
-    lease.ifPresent(isClosed ? Lease::close : idle::addFirst);
-    turns.release();
+  private synchronized void takeBack(Turn turn, Optional<Lease> lease) {
+    lease.ifPresent(closed.isDone() ? Lease::close : idle::addFirst);
+    turn.end();
   }
 }

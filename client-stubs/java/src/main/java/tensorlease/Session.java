@@ -198,7 +198,8 @@ final class Session {
     return call;
   }
 
-  private void reach(Deadline since, Deadline deadline) {
+  /** Waits until a daemon has this session. A null {@code since} begins the wait for one now. */
+  void reach(Deadline since, Deadline deadline) {
     for (Absence now = absence; now != null; now = absence) {
       since = since == null ? Deadline.after(connection.reconnectWait()) : since;
       long waitLimit = since.nanosLeft();
