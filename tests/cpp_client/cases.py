@@ -95,10 +95,6 @@ class Servant:
     def sessions(self):
         return " ".join(session["name"] for session in self.daemon.status()["sessions"])
 
-    def session_id(self):
-        (session,) = self.daemon.status()["sessions"]
-        return session["id"]
-
     def sequences(self):
         return sum(int(session["sequences"]) for session in self.daemon.status()["sessions"])
 
@@ -131,17 +127,11 @@ class Servant:
     def hand_over(self):
         self.daemon.hand_over()
 
-    def launch_daemon(self):
-        self.daemon.start(wait_for_upstream=False)
-
     def await_resumption(self):
         def resumed():
             return [s["awaiting_resume"] for s in self.daemon.status()["sessions"]] == [False]
 
         wait_until(resumed, "the client to resume its session")
-
-    def revoke(self, flag, number):
-        self.daemon.run("revoke", flag, number).check_returncode()
 
     def start_daemon(self):
         self.daemon.start()

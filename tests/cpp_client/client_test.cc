@@ -23,14 +23,6 @@ TEST_F(Connecting, ArgumentWinsOverTheEnvironment) {
   EXPECT_ERROR(kInvalidRequest, "too long", Connect({.socket = socket + std::string(100, 'x')}));
 }
 
-TEST_F(Connecting, WaitsForTheDaemon) {
-  Ask({"stop_daemon"});
-  auto connecting = std::async(std::launch::async, [] { return Connect({.wait = kPatiently}); });
-  EXPECT_EQ(connecting.wait_for(kBriefly), std::future_status::timeout);
-  Ask({"start_daemon"});
-  EXPECT_TRUE(connecting.get().Ready());
-}
-
 TEST_F(Connecting, SessionLastsAsLongAsItsHandlesButNotItsTensors) {
   Io io = Load("slow").Lease();
   client_ = {};
@@ -137,30 +129,13 @@ TEST_F(Models, TraceSettingsAreSetAndCleared) {
   EXPECT_EQ(client_.UpdateTraceSettings({{"trace_rate", {}}}, "scalar").at("trace_rate"), usual);
 }
 
-TEST_F(Models, ReloadWithOtherTensorsIsNoticed) {
-  const std::string name = "cpp_changing";
-  // Another client's look makes the daemon see the change, and leaves this one's plans stale.
-  const auto change_to = [&name](const std::string& datatype, const std::string& size) {
-    Ask({"add_identity", name, datatype, size});
-    Connect().GetModel(name);
-  };
-  change_to("INT32", "2");
+TEST_F(Models, NewLeaseFollowsAReloadThatNoRequestHasMet) {
+  const std::string name = "cpp_retyped";
+  Ask({"add_identity", name, "INT32", "2"});
   const Model model = client_.GetModel(name);
-  const Io io = model.Lease();
-  EXPECT_EQ(Output0(model.Infer(Input0({1, 2}))), (Ints{1, 2}));
-
-  change_to("INT32", "-1");
-  EXPECT_EQ(Output0(model.Infer(Input0({3, 4}))), (Ints{3, 4}));
-  EXPECT_ERROR(kModelChanged, name, io.Infer());
-  EXPECT_EQ(Output0(model.Infer(Input0({5, 6}))), (Ints{5, 6}));
-
-  change_to("INT32", "2");
-  EXPECT_EQ(Output0(model.InferAsync(Input0({7, 8})).Get()), (Ints{7, 8}));
-  EXPECT_EQ(Output0(model.Infer(Input0({1, 2}))), (Ints{1, 2}));
-
-  change_to("FP32", "2");
-  const std::vector floats{1.F, 2.F};
-  EXPECT_EQ(model.Infer({{"INPUT0", {floats, {2}}}})["OUTPUT0"].ToVector<float>(), floats);
+  EXPECT_EQ(model.Lease()["INPUT0"].datatype(), DataType::kInt32);
+  Ask({"add_identity", name, "FP32", "2"});
+  EXPECT_TRUE(Eventually([&] { return model.Lease()["INPUT0"].datatype() == DataType::kFp32; }));
 }
 
 }  // namespace

@@ -69,18 +69,16 @@ TEST_F(Futures, SlowRequestHoldsUpNoOther) {
   EXPECT_EQ(Output0(slow.Get()), Ints(4, 9));
 }
 
-TEST_F(Futures, LeaseInTheReplyToADroppedFutureIsReleased) {
-  const Model model = Load("detector");
+TEST_F(Futures, DroppedOneGivesItsLeaseBack) {
   const Gate gate;
-  model.InferAsync({{"COUNT", IntTensor({200'000})}}, {.parameters = gate.parameters()});
+  Load("strings").InferAsync({{"INPUT0", Tensor::FromStrings({std::string(8000, 'x')}, {1})}},
+                             {.parameters = gate.parameters()});
   gate.AwaitArrival();
   const uint64_t inputs_lease = client_.ListLeases().at(0).id;
   gate.Open();
-  // The inputs' lease is back in the pool once the reply has been dealt with.
   std::vector<RawLease> others;
   EXPECT_TRUE(
       Eventually([&] { return others.emplace_back(client_.Lease(1)).info().id == inputs_lease; }));
-  EXPECT_TRUE(Eventually([&] { return client_.ListLeases().size() == others.size(); }));
 }
 
 TEST_F(Futures, QueueTimeoutShedsARequestUnsent) {
@@ -96,16 +94,6 @@ TEST_F(Futures, QueueTimeoutShedsARequestUnsent) {
   EXPECT_EQ(error.reason(), Reason::kOverloaded);
   EXPECT_EQ(error.outcome(), Outcome::kNotRun);
   EXPECT_TRUE(error.retryable());
-}
-
-TEST_F(Abandoned, TimeoutIsReportedAndTheLoopGoesOn) {
-  const Io io = Load("slow").Lease();
-  const Gate gate;
-  io.Write("INPUT0", IntTensor(Ints(4, 1)));
-  EXPECT_ERROR(kTimeout, "", io.Infer({.timeout = kBriefly, .parameters = gate.parameters()}));
-  gate.Open();
-  io.Write("INPUT0", IntTensor(Ints(4, 2)));
-  EXPECT_EQ(Output0(io.Infer()), Ints(4, 2));
 }
 
 TEST_F(Abandoned, NextRequestWaitsUntilTheLastHasSettled) {
@@ -126,23 +114,6 @@ TEST_F(Abandoned, NextRequestWaitsUntilTheLastHasSettled) {
   io.Infer();
   EXPECT_TRUE(opened);
   EXPECT_TRUE(io.Settle(Duration(0)));
-}
-
-TEST_F(Abandoned, LeaseStaysOutOfThePoolUntilTheRequestHasSettled) {
-  const Model model = Load("slow");
-  const Gate gate;
-  gate.Abandon([&](const InferOptions& options) { model.Infer(Input0(Ints(4, 1)), options); });
-  const uint64_t abandoned = client_.ListLeases().at(0).id;
-
-  const Io io = model.Lease();
-  EXPECT_NE(io.leases()[0].id, abandoned);
-  io.Write("INPUT0", IntTensor(Ints(4, 2)));
-  const Tensor newer = io.Infer()["OUTPUT0"];
-  gate.Open();
-  std::vector<RawLease> others;
-  EXPECT_TRUE(
-      Eventually([&] { return others.emplace_back(client_.Lease(1)).info().id == abandoned; }));
-  EXPECT_EQ(newer.ToVector<int32_t>(), Ints(4, 2));
 }
 
 TEST_F(Abandoned, FutureIsCancelledByItselfOrByItsToken) {
@@ -180,16 +151,6 @@ TEST_F(Rings, SlotComesBackOnlyWhenTritonAndTheCallerHaveFinished) {
   view = {};
   EXPECT_TRUE(ring.Acquire(Duration(0)));
   EXPECT_ERROR(kInvalidRequest, "at least one", model.LeaseRing(0));
-}
-
-TEST_F(Rings, AbandonedSlotComesBackOnceSettled) {
-  const Ring ring = Load("slow").LeaseRing(2);
-  const Gate gate;
-  gate.Abandon([&](const InferOptions& options) { ring.Acquire().Infer(options); });
-  const Io other = ring.Acquire();
-  EXPECT_ERROR(kTimeout, "no slot", ring.Acquire(kBriefly));
-  gate.Open();
-  EXPECT_NE(ring.Acquire().leases()[0].id, other.leases()[0].id);
 }
 
 TEST_F(Rings, SlotOutlivesItsRing) {

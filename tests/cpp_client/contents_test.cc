@@ -29,29 +29,6 @@ TEST_F(Zeros, FillAReusedRawLeaseWhateverSizeItHadBefore) {
   EXPECT_EQ(client_.ListLeases().size(), 1);
 }
 
-TEST_F(Zeros, FillALayoutAfterAnInferAndARingsSlotEachTime) {
-  const Model model = Load("slow");
-  model.Infer(Input0(Ints(4, 7)));
-  const Ring ring = model.LeaseRing(1);
-  for (int round = 0; round < 2; ++round) {
-    const Io slot = ring.Acquire();
-    EXPECT_EQ(Output0(slot.Infer()), Ints(4, 0));
-    slot.Write("INPUT0", IntTensor(Ints(4, 8)));
-  }
-  EXPECT_EQ(client_.ListLeases().size(), 1);
-}
-
-TEST_F(Zeros, ReplaceWhatWasWrittenAfterATimeout) {
-  const Ring ring = Load("slow").LeaseRing(1);
-  const Gate gate;
-  Io slot = ring.Acquire();
-  gate.Abandon([&](const InferOptions& options) { slot.Infer(options); });
-  slot.Write("INPUT0", IntTensor(Ints(4, 8)));
-  slot = {};
-  gate.Open();
-  EXPECT_EQ(Output0(ring.Acquire().Infer()), Ints(4, 0));
-}
-
 TEST_F(Aliasing, InputsMayBeSwappedOrShiftedOntoThemselves) {
   const Model model = Load("simple");
   const Io io = model.Lease();

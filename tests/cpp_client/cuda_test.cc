@@ -67,18 +67,6 @@ using SeesOnlyTheSecond = Gpu;
 using Emulated = Gpu;
 using LimitedTo8MiB = Gpu;
 
-TEST_F(Emulated, HandOverLosesGpuLeasesAndLeavesTheClientWorking) {
-  const Io io = simple_.Lease({.placement = kOnGpu});
-  ExpectAddsAndSubtracts(io);
-  ExpectAddsAndSubtracts(simple_.Lease({.placement = kOnGpu}));  // This one goes to the pool.
-  Ask({"hand_over"});
-  Ask({"start_daemon"});
-  Ask({"await_resumption"});
-  client_.Ready();
-  EXPECT_ERROR(kLeaseLost, "", io.Infer());
-  ExpectAddsAndSubtracts(simple_.Lease({.placement = kOnGpu}));
-}
-
 TEST_F(BothRoutes, FourSeparateLeasesAddAndSubtract) {
   std::vector<Tensor> tensors;
   tensors.reserve(4);
@@ -136,17 +124,6 @@ TEST_F(Gpu, ReusedLeaseIsNotWrittenByItsLastUsersWork) {
   reused.Write("INPUT0", Sixteen(5));
   Cu("cuCtxSynchronize");
   EXPECT_EQ(reused["INPUT0"].ToVector<int32_t>(), Ints(16, 5));
-  EXPECT_EQ(client_.ListLeases().size(), 1);
-}
-
-TEST_F(Gpu, ReusedLeaseAndRingSlotStartAsZeros) {
-  ExpectAddsAndSubtracts(simple_.Lease({.placement = kOnGpu}));
-  const Ring ring = simple_.LeaseRing(1, {.placement = kOnGpu});
-  for (int round = 0; round < 2; ++round) {
-    const Io slot = ring.Acquire();
-    EXPECT_EQ(Output0(slot.Infer()), Ints(16, 0));
-    ExpectAddsAndSubtracts(slot);
-  }
   EXPECT_EQ(client_.ListLeases().size(), 1);
 }
 

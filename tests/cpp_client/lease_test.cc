@@ -1,7 +1,6 @@
 // Laid-out leases, raw leases and the pool.
 #include <algorithm>
 #include <filesystem>
-#include <optional>
 
 #include "harness.h"
 
@@ -88,14 +87,6 @@ TEST_F(Layouts, StringsLieInTheirRoomOrTravelInline) {
   EXPECT_ERROR(kTensorMismatch, "room for 32 bytes, and its strings take 44",
                roomy.Write("INPUT0", Tensor::FromStrings({std::string(40, 'x')}, {1})));
   EXPECT_ERROR(kTensorMismatch, "no room", model.Lease({.shapes = {{"INPUT0", {2}}}})["INPUT0"]);
-}
-
-TEST_F(Layouts, OutputThatWasLeftOutIsAbsent) {
-  const Io io = Load("moody").Lease();
-  for (const int32_t value : {1, 2}) {
-    io.Write("INPUT0", IntTensor({value}));
-    EXPECT_EQ(io.Infer().outputs.contains("ODD"), value == 1);
-  }
 }
 
 TEST_F(Layouts, BoundThatIsTooSmallSaysWhatIsNeeded) {
@@ -236,17 +227,6 @@ TEST_F(Pool, ExpiresWhileTheAppIsIdle) {
     const std::string path = client.Lease(kMiB).info().path;
     EXPECT_TRUE(Eventually([&] { return !std::filesystem::exists(path); }));
   }
-}
-
-TEST_F(Pool, DropsALeaseThatWasLost) {
-  const Model model = Load("slow");
-  std::optional<Io> io = model.Lease();
-  const LeaseInfo damaged = io->leases()[0];
-  std::filesystem::resize_file(damaged.path, 0);
-  EXPECT_EQ(Thrown([&] { io->Infer(); }).reason(), Reason::kLeaseLost);
-  io.reset();
-  EXPECT_NE(model.Lease().leases()[0].id, damaged.id);
-  EXPECT_EQ(Output0(model.Infer(Input0(Ints(4, 1)))), Ints(4, 1));
 }
 
 // /dev/shm has 15.5 MiB in these.

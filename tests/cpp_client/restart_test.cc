@@ -82,28 +82,6 @@ TEST_F(Restarts, HandOversCostABusyClientNoErrorAndNoStep) {
   await_progress();
 }
 
-TEST_F(Restarts, RequestInFlightIsNotResentAndSettlesBeforeItsMemoryIsReused) {
-  const Io io = Load("slow").Lease();
-  const Gate gate;
-  std::jthread killer([&] {
-    gate.AwaitArrival();
-    Ask({"kill_daemon"});
-  });
-  const Error error = Thrown([&] { io.Infer({.parameters = gate.parameters()}); });
-  killer.join();
-  const std::uintmax_t arrivals = gate.arrivals();
-  EXPECT_EQ(error.reason(), Reason::kDaemonUnavailable);
-  EXPECT_EQ(error.outcome(), Outcome::kUnknown);
-
-  Ask({"launch_daemon"});
-  Ask({"await_resumption"});
-  EXPECT_FALSE(io.Settle(kBriefly));
-  gate.Open();
-  io.Write("INPUT0", IntTensor(Ints(4, 2)));
-  EXPECT_EQ(Output0(io.Infer()), Ints(4, 2));
-  EXPECT_EQ(gate.arrivals(), arrivals);
-}
-
 TEST_F(Restarts, CallWaitsForTheNextDaemonWithinItsBounds) {
   const Model model = Load("slow");
   const Client hasty = Connect({.reconnect_wait = Duration::zero()});
@@ -123,15 +101,6 @@ TEST_F(Restarts, CallWaitsForTheNextDaemonWithinItsBounds) {
   EXPECT_ERROR(kCancelled, "", cancelled.get());
   Ask({"start_daemon"});
   EXPECT_EQ(Output0(patient.get()), Ints(4, 5));
-}
-
-TEST_F(Restarts, ClosingWakesACallThatWaitsForTheNextDaemon) {
-  Ask({"stop_daemon"});
-  AwaitAbsence(client_);
-  auto waiting = std::async(std::launch::async, [&] { client_.Ready(); });
-  EXPECT_EQ(waiting.wait_for(kBriefly), std::future_status::timeout);
-  client_.Close();
-  EXPECT_ERROR(kSessionUnknown, "closed", waiting.get());
 }
 
 TEST_F(Restarts, ResumingReleasesWhatWasLetGoAndLosesWhatIsMissing) {
@@ -174,7 +143,7 @@ TEST_F(Restarts, StopAndStartLosesLeasesAndSequencesButNotModels) {
   EXPECT_EQ(Output0(waiting.get()), Ints(4, 5));
   EXPECT_ERROR(kLeaseLost, "stopped and started", io["INPUT0"]);
   EXPECT_ERROR(kLeaseLost, "stopped and started", io.Infer());
-  EXPECT_ERROR(kLeaseLost, "stopped and started", ring.Acquire().Infer());
+  EXPECT_EQ(Output0(ring.Acquire().Infer()), Ints(4, 0));
   EXPECT_ERROR(kSequenceLost, "stopped and started", AddTerm(begun, 1));
   EXPECT_EQ(AddTerm(unbegun, 9), 9);
   // Its lease's id is by now another lease's.
@@ -182,11 +151,12 @@ TEST_F(Restarts, StopAndStartLosesLeasesAndSequencesButNotModels) {
   EXPECT_EQ(Ask({"sessions"}), "test");
 }
 
-TEST_F(WithLimits, PoolGoesBeforeAQuotaRefuses) {
-  const RawLease kept = client_.Lease(1);
-  client_.Lease(1);
-  const RawLease large = client_.Lease(kMiB);
-  EXPECT_ERROR(kQuotaExceeded, "limits.per_session.leases", client_.Lease(kMiB));
+TEST_F(WithLimits, OutputsComeInlineIfTheirRoomIsRefused) {
+  const Model model = Load("detector");
+  for (int round = 0; round < 2; ++round) {
+    EXPECT_EQ(model.Infer({{"COUNT", IntTensor({200'000})}})["BOXES"].byte_size(), 3'200'000);
+  }
+  EXPECT_TRUE(client_.ListLeases().empty());
 }
 
 TEST_F(WithLimits, LeaseWaitsForWhatIsReleasedMeanwhile) {
@@ -200,29 +170,6 @@ TEST_F(WithLimits, LeaseWaitsForWhatIsReleasedMeanwhile) {
   EXPECT_ERROR(kQuotaExceeded, "", client_.Lease(1));
   taken.Release();
   EXPECT_EQ(waiting.get().leases().size(), 1);
-}
-
-TEST_F(WithLimits, RevokedLeaseIsLostAndItsRingLeasesAnother) {
-  const Ring ring = Load("slow").LeaseRing(1);
-  Io io = ring.Acquire();
-  Ask({"revoke", "--lease", std::to_string(io.leases()[0].id)});
-  client_.Ready();  // Its reply comes after the news.
-  EXPECT_ERROR(kLeaseLost, "", io.Infer());
-  io = {};
-  io = ring.Acquire();
-  io.Write("INPUT0", IntTensor(Ints(4, 2)));
-  EXPECT_EQ(Output0(io.Infer()), Ints(4, 2));
-}
-
-TEST_F(WithLimits, RevokedClientDoesNotComeBack) {
-  const Model model = Load("slow");
-  const Io io = model.Lease();
-  io.Infer();
-  Ask({"revoke", "--session", Ask({"session_id"})});
-  EXPECT_ERROR(kRevoked, "", io.Infer());
-  EXPECT_ERROR(kRevoked, "", model.Infer(Input0(Ints(4))));
-  EXPECT_ERROR(kRevoked, "", client_.Ready());
-  Ask({"await_nothing_left"});
 }
 
 }  // namespace

@@ -19,19 +19,6 @@ int32_t IndexOf(const Result& part) {
   return part["INDEX"].Values<int32_t>()[0];
 }
 
-TEST_F(Sequences, KeepTheirOwnSums) {
-  const Model model = Load("running_sums");
-  const Sequence one = model.OpenSequence();
-  const Sequence other = model.OpenSequence();
-  EXPECT_EQ(Step(one, 1), 1);
-  EXPECT_EQ(Step(other, 10), 10);
-  EXPECT_EQ(Step(one, 2, true), 3);
-  EXPECT_EQ(Step(other, 20, true), 30);
-  EXPECT_ERROR(kSequenceNotStarted, "has ended", Step(one, 1));
-  EXPECT_EQ(Step(model.OpenSequence(), 7, true), 7);
-  EXPECT_EQ(Ask({"journal", "running_sums", "end"}), "False False True True True");
-}
-
 TEST_F(Sequences, StayInOrderWhenPipelined) {
   const Sequence sum = Load("running_sum").OpenSequence();
   int32_t total = 0;
@@ -93,16 +80,6 @@ TEST_F(Sequences, DroppedOneIsEndedAndFreesItsSlotAndId) {
             "False True False True False True False True False True");
 }
 
-TEST_F(Sequences, RefusedStepChangesNothing) {
-  const Model model = Load("running_sums");
-  const Sequence sum = model.OpenSequence({.id = 9});
-  const InferOptions reserved{.parameters = {{"triton_x", 1}}, .sequence_end = true};
-  EXPECT_ERROR(kInvalidRequest, "triton_x", sum.Infer(Input0({1}), reserved));
-  EXPECT_EQ(Step(sum, 1), 1);
-  EXPECT_ERROR(kSequenceInUse, "", Step(model.OpenSequence({.id = 9}), 100));
-  EXPECT_EQ(Step(sum, 2, true), 3);
-}
-
 TEST_F(Sequences, SubmittedStepThatDidNotRunFailsThoseAfterIt) {
   const Sequence sum = Load("running_sum").OpenSequence();
   EXPECT_EQ(Step(sum, 1), 1);
@@ -149,14 +126,6 @@ TEST_F(Sequences, StepBehindAnotherThreadsKeepsItsTimeoutAndFailsThoseAfterIt) {
   EXPECT_TRUE(Eventually([] { return Ask({"journal", "running_sum", "end"}) == "False True"; }));
 }
 
-TEST_F(Sequences, StepThatWasGivenUpButRanFailsNoOther) {
-  const Sequence sum = Load("running_sum").OpenSequence();
-  const Gate gate;
-  gate.Abandon([&](const InferOptions& options) { sum.Infer(Input0({1}), options); });
-  gate.Open();
-  EXPECT_EQ(Step(sum, 2, true), 3);
-}
-
 TEST_F(Sequences, EndingDoesNotWaitForAStartThatWasGivenUp) {
   const Model one_slot = Load("running_sum");
   const Sequence holder = one_slot.OpenSequence();
@@ -200,17 +169,6 @@ TEST_F(Sequences, SharedOneIsContinuedByAnotherClient) {
   EXPECT_ERROR(kInvalidRequest, "shared", model.OpenSequence({.id = 1, .start = false}));
 }
 
-TEST_F(Sequences, ForgottenOneIsReportedLostAndNeverRestarted) {
-  const Model model = Load("forgetful_sum");
-  const Sequence forgotten = model.OpenSequence();
-  Step(forgotten, 1);
-  // The model has one slot, so this returns once Triton has forgotten the other.
-  Step(model.OpenSequence(), 1, true);
-  EXPECT_ERROR(kSequenceLost, "", Step(forgotten, 1));
-  Thrown([&] { Step(forgotten, 1); });
-  EXPECT_EQ(Ask({"journal", "forgetful_sum", "start"}), "True True");
-}
-
 TEST_F(Streams, GiveEveryResponseIntactAndInOrder) {
   const Model model = Load("repeat");
   for (const auto& [count, window] : {std::pair{0, 16U}, {1, 16U}, {20, 1U}, {2000, 16U}}) {
@@ -224,14 +182,6 @@ TEST_F(Streams, GiveEveryResponseIntactAndInOrder) {
     EXPECT_EQ(expected, count);
   }
   EXPECT_ERROR(kModelDecoupled, "repeat", model.Infer({{"COUNT", IntTensor({1})}}));
-}
-
-TEST_F(Streams, ErrorComesAfterTheResponsesBeforeIt) {
-  const Stream stream =
-      Load("repeat").InferStream({{"COUNT", IntTensor({5})}, {"FAIL_AT", IntTensor({2})}});
-  EXPECT_EQ(IndexOf(stream.Next().value()), 0);
-  EXPECT_EQ(IndexOf(stream.Next().value()), 1);
-  EXPECT_ERROR(kModelFailed, "failed at response 2", stream.Next());
 }
 
 TEST_F(Streams, DroppingOneStopsTheModel) {

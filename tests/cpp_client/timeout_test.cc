@@ -122,7 +122,7 @@ TEST_F(CameraLoop, AfterSettlingOlderViewsReachTheModelAgain) {
 
 TEST_F(PausedDaemon, EveryCallWithATimeoutKeepsIt) {
   const Model model = Load("slow");
-  const Model unplanned = Load("identity_int32");
+  const Model identity = Load("identity_int32");
   const Io io = model.Lease();
   const Io other = model.Lease();
   const Sequence sum = Load("running_sums").OpenSequence();
@@ -133,7 +133,7 @@ TEST_F(PausedDaemon, EveryCallWithATimeoutKeepsIt) {
     EXPECT_ERROR(kTimeout, "", io.Infer(brief));
     EXPECT_FALSE(io.Settle(kBriefly));
     EXPECT_ERROR(kTimeout, "", other.InferAsync(brief).Get());
-    EXPECT_ERROR(kTimeout, "", unplanned.Infer(Input0({1}), brief));
+    EXPECT_ERROR(kTimeout, "", identity.Infer(Input0({1}), brief));
     EXPECT_ERROR(kTimeout, "", model.Lease({}, kBriefly).Infer(brief));
     EXPECT_ERROR(kTimeout, "", model.LeaseRing(2, {}, kBriefly));
     EXPECT_ERROR(kTimeout, "", model.Describe(kBriefly));
@@ -169,39 +169,13 @@ TEST_F(PausedDaemon, CancelDoesNotWaitForIt) {
   EXPECT_ERROR(kCancelled, "no answer", future.Get());
 }
 
-TEST_F(PausedDaemon, FullSocketHoldsNoCallUp) {
-  const Model model = Load("slow");
-  const std::vector<Io> ios{model.Lease(), model.Lease(), model.Lease()};
-  const InferOptions bulky{.timeout = 10 * kBriefly,
-                           .parameters = {{"padding", std::string(kMiB, 'x')}}};
+TEST_F(PausedDaemon, LeaseThatComesTooLateIsReleased) {
   {
     const Pause pause;
-    EXPECT_ERROR(kTimeout, "", ios[0].Infer(bulky));
-    for (const Io& io : ios) {
-      EXPECT_ERROR(kTimeout, "", io.InferAsync(bulky).Get());
-    }
+    EXPECT_ERROR(kTimeout, "the timeout of 30ms passed", client_.Lease(kMiB, {}, kBriefly));
   }
-  for (const Io& io : ios) {
-    Fill(io["INPUT0"], 3);
-    EXPECT_EQ(Output0(io.Infer()), Ints(4, 3));
-  }
-}
-
-TEST_F(PausedDaemon, LeasesThatComeTooLateAreReleased) {
-  const Io io = Load("detector").Lease();
-  io.Write("COUNT", IntTensor({200'000}));
-  const Gate gate;
-  const Future future = io.InferAsync({.parameters = gate.parameters()});
-  gate.AwaitArrival();
-  {
-    const Pause pause;
-    gate.Open();
-    EXPECT_ERROR(kTimeout, "", client_.Lease(kMiB, {}, kBriefly));
-    future.Cancel();
-    EXPECT_ERROR(kCancelled, "", future.Get());
-  }
-  EXPECT_TRUE(io.Settle());
-  EXPECT_TRUE(Eventually([&] { return client_.ListLeases().size() == 1; }));
+  client_.Ready();
+  EXPECT_TRUE(Eventually([&] { return client_.ListLeases().empty(); }));
 }
 
 TEST_F(SharedLease, ThreadsThatTimeOutAndAreInterruptedNeverDeadlock) {

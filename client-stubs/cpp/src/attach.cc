@@ -74,7 +74,7 @@ std::string Tensor::Share() const {
   state.lease->reusable = false;
   // The other process writes the lease itself, so nothing may be left that would overwrite that.
   const std::array access{state.ToAccess(/*writes=*/true)};
-  state.lease->ledger->Await(access);
+  state.lease->pins->Await(access);
   state.lease->private_copy.CopyToLease(access);
 
   std::ostringstream handle;

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <utility>
 
-#include "session.h"
+#include "session_keeper.h"
 #include "wire.h"
 
 namespace tensorlease {
@@ -43,8 +43,9 @@ std::string FindSocket(std::string path) {
 }
 
 template <typename Response, typename Message>
-Response Call(const Client& client, std::string_view method, const Message& request) {
-  return StateOf(client)->template Call<Response>(method, request);
+Response Call(const Client& client, std::string_view method, const Message& request,
+              Duration timeout) {
+  return StateOf(client)->template Call<Response>(method, request, Deadline(timeout));
 }
 
 v1::ReadyResponse AskReady(const Client& client, const std::string& model,
@@ -53,9 +54,8 @@ v1::ReadyResponse AskReady(const Client& client, const std::string& model,
   request.set_model(model);
   request.set_version(options.version);
   request.set_wait_us(Deadline::Microseconds(options.wait));
-  const Deadline deadline = internal::DeadlineForWait(options.wait);
-  return StateOf(client)->InSession(
-      deadline, [&](const auto& session) { return session->AskReady(request, deadline); });
+  return StateOf(client)->Call<v1::ReadyResponse>("Ready", request,
+                                                  internal::DeadlineForWait(options.wait));
 }
 
 // To the daemon, no name means Triton itself.
@@ -82,7 +82,7 @@ Client Connect(const ConnectOptions& options) {
   if (resolved.name.empty()) {
     resolved.name = program_invocation_short_name;
   }
-  return Client(std::make_shared<internal::Connection>(std::move(resolved)));
+  return Client(std::make_shared<internal::SessionKeeper>(std::move(resolved)));
 }
 
 Model Client::GetModel(const std::string& name, const ModelOptions& options) const {
@@ -93,12 +93,16 @@ Model Client::GetModel(const std::string& name, const ModelOptions& options) con
   Model model(
       std::make_shared<const ModelState>(ModelState{StateOf(*this), name, options.version}));
   // Drops the plans that were made for an earlier model of this name.
-  model.Describe(internal::DeadlineForWait(options.wait).remaining());
+  const Deadline deadline = internal::DeadlineForWait(options.wait);
+  StateOf(*this)->InSession(deadline, [&](const auto& session) {
+    session->plans().Describe(name, options.version, deadline);
+  });
   return model;
 }
 
 std::vector<LeaseInfo> Client::ListLeases() const {
-  const auto status = Call<v1::GetStatusResponse>(*this, "GetStatus", v1::GetStatusRequest());
+  const auto status =
+      Call<v1::GetStatusResponse>(*this, "GetStatus", v1::GetStatusRequest(), kForever);
   const std::shared_ptr<internal::Session> session = StateOf(*this)->session();
   std::vector<LeaseInfo> leases;
   for (const v1::LeaseStatus& lease : status.leases()) {
@@ -124,9 +128,8 @@ bool Client::ModelReady(const std::string& name, const ModelOptions& options) co
 }
 
 std::vector<ModelEntry> Client::ListModels(Duration timeout) const {
-  v1::ListModelsRequest request;
-  request.set_timeout_us(Deadline(timeout).TimeoutUs());
-  const auto response = Call<v1::ListModelsResponse>(*this, "ListModels", request);
+  const auto response =
+      Call<v1::ListModelsResponse>(*this, "ListModels", v1::ListModelsRequest(), timeout);
   std::vector<ModelEntry> models;
   for (const v1::ModelEntry& model : response.models()) {
     models.push_back({.name = model.name(),
@@ -146,27 +149,24 @@ std::string Client::Statistics(Duration timeout) const {
 TraceSettings Client::GetTraceSettings(const std::string& model, Duration timeout) const {
   v1::GetTraceSettingsRequest request;
   request.set_model(model);
-  request.set_timeout_us(Deadline(timeout).TimeoutUs());
   return ReadSettings(
-      Call<v1::GetTraceSettingsResponse>(*this, "GetTraceSettings", request).settings());
+      Call<v1::GetTraceSettingsResponse>(*this, "GetTraceSettings", request, timeout).settings());
 }
 
 void Client::LoadModel(const std::string& name, const LoadOptions& options) const {
   v1::LoadModelRequest request;
   request.set_model(name);
   request.set_config_json(options.config_json);
-  request.set_timeout_us(Deadline(options.timeout).TimeoutUs());
-  Call<v1::LoadModelResponse>(*this, "LoadModel", request);
-  StateOf(*this)->session()->catalogue().Forget(name);
+  Call<v1::LoadModelResponse>(*this, "LoadModel", request, options.timeout);
+  StateOf(*this)->session()->plans().Forget(name);
 }
 
 void Client::UnloadModel(const std::string& name, const UnloadOptions& options) const {
   v1::UnloadModelRequest request;
   request.set_model(name);
   request.set_unload_dependents(options.unload_dependents);
-  request.set_timeout_us(Deadline(options.timeout).TimeoutUs());
-  Call<v1::UnloadModelResponse>(*this, "UnloadModel", request);
-  StateOf(*this)->session()->catalogue().Forget(name);
+  Call<v1::UnloadModelResponse>(*this, "UnloadModel", request, options.timeout);
+  StateOf(*this)->session()->plans().Forget(name);
 }
 
 TraceSettings Client::UpdateTraceSettings(const TraceSettings& changes, const std::string& model,
@@ -176,9 +176,9 @@ TraceSettings Client::UpdateTraceSettings(const TraceSettings& changes, const st
   for (const auto& [name, values] : changes) {
     (*request.mutable_settings())[name].mutable_values()->Assign(values.begin(), values.end());
   }
-  request.set_timeout_us(Deadline(timeout).TimeoutUs());
   return ReadSettings(
-      Call<v1::UpdateTraceSettingsResponse>(*this, "UpdateTraceSettings", request).settings());
+      Call<v1::UpdateTraceSettingsResponse>(*this, "UpdateTraceSettings", request, timeout)
+          .settings());
 }
 
 void Client::Close() const {

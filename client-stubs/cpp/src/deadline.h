@@ -4,8 +4,10 @@
 #include <chrono>
 #include <cmath>
 #include <cstdint>
+#include <string>
+#include <string_view>
 
-#include "messages.h"
+#include "tensorlease/error.h"
 #include "tensorlease/request.h"
 
 namespace tensorlease::internal {
@@ -14,13 +16,13 @@ using Clock = std::chrono::steady_clock;
 
 // How long past a timeout or a cancel the library still waits for the daemon's own answer, which
 // says whether the model ran.
-inline constexpr Duration kGrace = std::chrono::milliseconds(200);
+inline constexpr Duration kGrace = std::chrono::milliseconds(50);
 
-// The end of a wait, which may be never.
+// The end of a wait, which may be never. It remembers the caller's timeout, for errors to quote.
 class Deadline {
  public:
   Deadline() = default;
-  explicit Deadline(Duration timeout) {
+  explicit Deadline(Duration timeout) : timeout_(timeout) {
     if (timeout.count() < kLongest.count()) {
       const Duration from_now = std::max(timeout, Duration::zero());
       time_ = Clock::now() + std::chrono::ceil<Clock::duration>(from_now);
@@ -34,10 +36,10 @@ class Deadline {
     return never() ? kForever : std::max<Duration>(time_ - Clock::now(), Duration::zero());
   }
 
-  Deadline WithGrace() const {
+  Deadline WithGrace(Duration grace = kGrace) const {
     Deadline later = *this;
     if (!never()) {
-      later.time_ += std::chrono::ceil<Clock::duration>(kGrace);
+      later.time_ += std::chrono::ceil<Clock::duration>(grace);
     }
     return later;
   }
@@ -50,12 +52,12 @@ class Deadline {
   }
 
   // For a request's `timeout_us`, where 0 means none. Throws if there is no time left to send it.
-  std::uint64_t TimeoutUs() const {
-    if (passed()) {
-      throw Refusal(Reason::kTimeout, "the timeout passed before the request was sent");
-    }
-    return never() ? 0 : std::max<std::uint64_t>(Microseconds(remaining()), 1);
-  }
+  std::uint64_t TimeoutUs() const;
+
+  // For a caller who was cancelled, or else timed out, `when` something was so.
+  Error GaveUp(bool cancelled, std::string_view when) const;
+  // "the timeout of 5s passed".
+  std::string TimeoutText() const;
 
   static std::uint64_t Microseconds(Duration duration) {
     const Duration bounded = std::min(std::max(Duration::zero(), duration), kLongest);
@@ -66,12 +68,13 @@ class Deadline {
   // Anything longer counts as never, so that no clock overflows, here or in the daemon.
   static constexpr Duration kLongest = std::chrono::years(1);
 
+  Duration timeout_ = kForever;
   Clock::time_point time_ = Clock::time_point::max();
 };
 
 // For a call that waits until Triton is ready, whose last check may take the daemon 2 s more.
 inline Deadline DeadlineForWait(Duration wait) {
-  return wait > Duration::zero() ? Deadline(wait + std::chrono::seconds(3)) : Deadline();
+  return wait > Duration::zero() ? Deadline(wait).WithGrace(std::chrono::seconds(3)) : Deadline();
 }
 
 inline Deadline Earlier(Deadline one, Deadline other) {

@@ -11,17 +11,18 @@ Request Request::OpenSession(const v1::OpenSessionRequest& message) {
   return request;
 }
 
-Request Request::InferStream(const v1::InferRequest& message, std::uint32_t window) {
+Request Request::InferStream(const v1::InferRequest& message, std::uint32_t window,
+                             Deadline deadline) {
   v1::InferStreamRequest wrapped;
   *wrapped.mutable_request() = message;
-  Request request("InferStream", wrapped);
+  Request request("InferStream", wrapped, deadline);
   request.streaming_ = true;
   request.frame_.set_window(window);
-  request.SetTimeout(message.timeout_us(), [](std::uint64_t timeout_us) {
+  request.patch_ = [](std::uint64_t timeout_us) {
     v1::InferStreamRequest patch;
     patch.mutable_request()->set_timeout_us(timeout_us);
     return patch.SerializeAsString();
-  });
+  };
   return request;
 }
 
@@ -33,20 +34,8 @@ void Request::Fill(std::string_view method, const google::protobuf::MessageLite&
   }
 }
 
-void Request::SetTimeout(std::uint64_t timeout_us, Patch patch) {
-  if (timeout_us > 0) {
-    deadline_ = Deadline(std::chrono::microseconds(timeout_us));
-    patch_ = patch;
-  }
-}
-
-void Request::LeaveTimeoutToDaemon() {
-  deadline_ = Deadline();
-  patch_ = nullptr;
-}
-
 void Request::Restamp() {
-  if (patch_ != nullptr) {
+  if (patch_ != nullptr && !deadline_.never()) {
     *frame_.mutable_request() += patch_(Deadline::Microseconds(deadline_.remaining()) + 1);
   }
 }
@@ -54,6 +43,12 @@ void Request::Restamp() {
 std::string Request::Encode(std::uint64_t call) {
   frame_.set_call(call);
   return internal::Encode(frame_);
+}
+
+void Request::QuoteTimeout(v1::Frame& answer) const {
+  if (!deadline_.never() && answer.error().reason() == v1::REASON_TIMEOUT) {
+    answer.mutable_error()->set_message(deadline_.TimeoutText());
+  }
 }
 
 std::string CancelFrame(std::uint64_t call) {
@@ -95,20 +90,16 @@ bool WasTurnedAway(const v1::Frame& frame, v1::Reason reason) {
 
 Error GaveUpWaiting(bool cancelled, Deadline deadline) {
   if (cancelled || deadline.passed()) {
-    return GaveUp(cancelled, "while the tensorlease daemon was away");
+    return deadline.GaveUp(cancelled, "while the tensorlease daemon was away");
   }
   return Refusal(Reason::kDaemonUnavailable,
                  "the tensorlease daemon is away, and none came within `reconnect_wait`. Start "
                  "`tensorlease serve`: the client reconnects by itself.");
 }
 
-Error GaveUp(bool cancelled, std::string_view when) {
-  return Refusal(cancelled ? Reason::kCancelled : Reason::kTimeout,
-                 std::string(cancelled ? "cancelled " : "timed out ").append(when));
-}
-
-Error Unanswered(bool cancelled) {
-  return GaveUp(cancelled, "with no answer from the tensorlease daemon. Is it stopped or hung?");
+Error Unanswered(bool cancelled, Deadline deadline) {
+  return deadline.GaveUp(cancelled,
+                         "with no answer from the tensorlease daemon. Is it stopped or hung?");
 }
 
 Error DaemonGone(const std::string& why) {

@@ -15,38 +15,38 @@ namespace tensorlease::internal {
 // The first frame of a call, in a form that can be sent later than it was made.
 class Request {
  public:
+  // A message that has a `timeout_us` must hold what is left of the deadline.
   template <typename Message>
-  Request(std::string_view method, const Message& message) {
+  Request(std::string_view method, const Message& message, Deadline deadline = {})
+      : deadline_(deadline) {
     Fill(method, message);
     if constexpr (requires { message.timeout_us(); }) {
-      SetTimeout(message.timeout_us(), [](std::uint64_t timeout_us) {
+      patch_ = [](std::uint64_t timeout_us) {
         Message patch;
         patch.set_timeout_us(timeout_us);
         return patch.SerializeAsString();
-      });
+      };
     }
   }
   static Request OpenSession(const v1::OpenSessionRequest& message);
-  static Request InferStream(const v1::InferRequest& message, std::uint32_t window);
+  static Request InferStream(const v1::InferRequest& message, std::uint32_t window,
+                             Deadline deadline);
 
   bool streaming() const { return streaming_; }
   std::size_t byte_size() const { return frame_.request().size(); }
   Deadline deadline() const { return deadline_; }
-  // For a message that has no timeout of its own.
-  void set_deadline(Deadline deadline) { deadline_ = deadline; }
 
-  // Has its timeout count from when the daemon gets it, and the library keep no deadline.
-  void LeaveTimeoutToDaemon();
   // Lowers its timeout to the time that is left.
   void Restamp();
   std::string Encode(std::uint64_t call);
+  // The daemon knows only what was left of the timeout, so this puts the caller's in its error.
+  void QuoteTimeout(v1::Frame& answer) const;
 
  private:
   // Serialises a message that has only a timeout. Appended to another, it overrides that one's.
   using Patch = std::string (*)(std::uint64_t timeout_us);
 
   void Fill(std::string_view method, const google::protobuf::MessageLite& message);
-  void SetTimeout(std::uint64_t timeout_us, Patch patch);
 
   v1::Frame frame_;
   bool streaming_ = false;
@@ -66,10 +66,8 @@ bool WasTurnedAway(const v1::Frame& frame, v1::Reason reason);
 
 // For one who waited for the next daemon in vain.
 Error GaveUpWaiting(bool cancelled, Deadline deadline);
-// For one who was cancelled, or else timed out, `when` something was so.
-Error GaveUp(bool cancelled, std::string_view when);
 // For one whom the daemon did not answer by the end of the grace.
-Error Unanswered(bool cancelled);
+Error Unanswered(bool cancelled, Deadline deadline);
 Error DaemonGone(const std::string& why = "it closed the connection");
 Error ClientClosed();
 Error ClosedMidCall();

@@ -1,33 +1,33 @@
-// The caller's side of a flight: Future and Stream.
-#include "flight.h"
+// The caller's side of a request: Future and Stream.
 #include "messages.h"
+#include "pending_request.h"
 #include "tensorlease/request.h"
 
 namespace tensorlease {
 namespace {
 
 using internal::Deadline;
-using internal::Flight;
+using internal::PendingRequest;
 
-// A copy, so that a flight that some thread waits on is never destroyed, not even in a child.
-std::shared_ptr<Flight> FlightOf(const internal::Handle<internal::FlightHandle>& handle) {
-  return StateOf(handle)->flight;
+// A copy, so that a request that some thread waits on is never destroyed, not even in a child.
+std::shared_ptr<PendingRequest> RequestOf(const internal::Handle<internal::RequestHandle>& handle) {
+  return StateOf(handle)->pending;
 }
 
 }  // namespace
 
-internal::FlightHandle::~FlightHandle() {
+internal::RequestHandle::~RequestHandle() {
   if (cancel_when_dropped) {
-    flight->Cancel();
+    pending->Cancel();
   }
 }
 
 bool Future::Wait(Duration timeout) const {
-  return FlightOf(*this)->Wait(Deadline(timeout));
+  return RequestOf(*this)->Wait(Deadline(timeout));
 }
 
 Result Future::Get() const {
-  std::optional<Result> result = FlightOf(*this)->Next();
+  std::optional<Result> result = RequestOf(*this)->Next();
   if (!result) {
     throw internal::Refusal(Reason::kInvalidRequest, "this future's result was taken already");
   }
@@ -35,19 +35,19 @@ Result Future::Get() const {
 }
 
 void Future::Cancel() const {
-  FlightOf(*this)->Cancel();
+  RequestOf(*this)->Cancel();
 }
 
 bool Stream::Wait(Duration timeout) const {
-  return FlightOf(*this)->Wait(Deadline(timeout));
+  return RequestOf(*this)->Wait(Deadline(timeout));
 }
 
 std::optional<Result> Stream::Next() const {
-  return FlightOf(*this)->Next();
+  return RequestOf(*this)->Next();
 }
 
 void Stream::Cancel() const {
-  FlightOf(*this)->Cancel();
+  RequestOf(*this)->Cancel();
 }
 
 }  // namespace tensorlease

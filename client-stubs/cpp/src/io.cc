@@ -4,8 +4,8 @@
 #include <optional>
 #include <utility>
 
-#include "flight.h"
 #include "messages.h"
+#include "pending_request.h"
 #include "wire.h"
 
 namespace tensorlease {
@@ -27,14 +27,14 @@ Error NoRoom(std::string_view name) {
 
 }  // namespace
 
-IoState::IoState(Blueprint blueprint, std::vector<Hold> parts)
-    : blueprint_(std::move(blueprint)),
+IoState::IoState(LeasePlan plan, std::vector<Hold> parts)
+    : plan_(std::move(plan)),
       rounds_(std::make_shared<RoundCounter::element_type>(0)),
       parts_(std::move(parts)) {
-  for (const v1::LayoutTensor& planned : blueprint_.layout->inputs()) {
+  for (const v1::LayoutTensor& planned : plan_.layout->inputs()) {
     Slot& slot = inputs_[planned.name()];
     slot.planned = &planned;
-    slot.batched = IsBatched(*blueprint_.info, planned);
+    slot.batched = IsBatched(*plan_.info, planned);
     const Shape shape = FromWire(planned.shape());
     if (HasRoom(planned) || std::ranges::count(shape, 0) > 0) {
       slot.tensor = InRoom(planned, shape);
@@ -43,7 +43,7 @@ IoState::IoState(Blueprint blueprint, std::vector<Hold> parts)
 }
 
 std::unique_lock<std::mutex> IoState::Lock() {
-  blueprint_.session->origin().Check("lease");
+  plan_.session->origin().Check("lease");
   std::unique_lock lock(mutex_);
   if (parts_.empty()) {
     throw Refusal(Reason::kLeaseUnknown, "this lease was released");
@@ -55,9 +55,8 @@ IoState::Slot& IoState::Find(Slots& slots, std::string_view name) const {
   const auto found = slots.find(name);
   if (found == slots.end()) {
     throw Refusal(Reason::kTensorUnknown,
-                  "this lease for " + Quoted(blueprint_.model->name) + " has no input " +
-                      Quoted(name) + "; it has " + ListNames(slots) +
-                      ". Outputs are in what Infer returns.",
+                  "this lease for " + Quoted(plan_.model->name) + " has no input " + Quoted(name) +
+                      "; it has " + ListNames(slots) + ". Outputs are in what Infer returns.",
                   name);
   }
   return found->second;
@@ -74,11 +73,22 @@ Tensor IoState::InRoom(const v1::LayoutTensor& planned, const Shape& shape) cons
     throw Refusal(Reason::kTensorMismatch,
                   "the input " + Quoted(planned.name()) + " was leased as " +
                       Describe(datatype, FromWire(planned.shape())) + ", and cannot hold " +
-                      Describe(datatype, shape) + ". Lease for the largest shape.",
+                      Describe(datatype, shape) + ". " + AdviceFor(planned, shape),
                   planned.name());
   }
   return MakeTensor(InLease(parts_.at(planned.part()), planned.slice().offset(),
                             datatype == DataType::kBytes ? room : needed, datatype, shape));
+}
+
+// For a shape that does not fit.
+std::string IoState::AdviceFor(const v1::LayoutTensor& planned, const Shape& shape) const {
+  const std::int32_t most = plan_.info->max_batch_size();
+  if (plan_.split || !IsBatched(*plan_.info, planned) ||
+      std::cmp_not_equal(shape.size(), planned.shape_size()) || shape.at(0) <= most) {
+    return "Lease for the largest shape.";
+  }
+  return "The model's max_batch_size is " + std::to_string(most) +
+         ", so lease for the largest shape with Layout::split.";
 }
 
 Tensor IoState::Input(std::string_view name) {
@@ -129,8 +139,13 @@ bool IoState::IsInRoomAs(const Slot& slot, const Shape& shape) const {
 }
 
 void IoState::CheckType(const Slot& slot, const Tensor& source) const {
-  if (source.datatype() != FromWire(slot.planned->datatype())) {
-    throw WrongType(blueprint_.model->name, *slot.planned, *StateOf(source));
+  const DataType expected = FromWire(slot.planned->datatype());
+  if (source.datatype() != expected) {
+    throw Refusal(Reason::kTensorMismatch,
+                  "the input " + Quoted(slot.planned->name()) + " of " + Quoted(plan_.model->name) +
+                      " must be " + ToString(expected) + ", but is " +
+                      Describe(source.datatype(), source.shape()) + ". Convert it first.",
+                  slot.planned->name());
   }
 }
 
@@ -165,7 +180,7 @@ void IoState::Bind(std::string_view name, const Tensor& source) {
   const std::unique_lock lock = Lock();
   Slot& slot = Find(inputs_, name);
   CheckType(slot, source);
-  // An output comes back in no lease if it is empty, or small and of unknown size.
+  // An output comes back in no lease if it is small, or larger than was expected.
   const TensorState& state = *StateOf(source);
   if (!state.lease && !state.owner) {
     throw Refusal(Reason::kInvalidRequest,
@@ -176,27 +191,31 @@ void IoState::Bind(std::string_view name, const Tensor& source) {
   slot.elsewhere = true;
 }
 
-Draft IoState::MakeDraft(const InferOptions& options, Deadline deadline) {
+RequestBuilder IoState::MakeRequest(const InferOptions& options, Deadline deadline) {
   std::unique_lock lock = Lock();
-  Draft draft(blueprint_.session, *blueprint_.model, options, deadline);
-  draft.message.set_model_revision(blueprint_.layout->model_revision());
-  draft.rounds = rounds_;
+  RequestBuilder request(plan_.session, *plan_.model, options, deadline);
+  request.message.set_model_revision(plan_.layout->model_revision());
+  request.message.set_split(options.split || plan_.split);
+  request.rounds = rounds_;
   for (const Hold& part : parts_) {
-    draft.overwritten_leases.push_back(part->info.id);
+    request.overwritten_leases.push_back(part->info.id);
   }
-  draft.footprint.holds = parts_;
+  request.memory.holds = parts_;
   const std::vector<Hold> parts = parts_;
   const Slots inputs = inputs_;
   // Adding tensors may wait, and other threads on this lease have their own timeouts to keep.
   lock.unlock();
   for (const auto& [name, slot] : inputs) {
     if (slot.tensor) {
-      draft.AddInput(name, slot.tensor);
+      request.AddInput(name, slot.tensor);
     }
   }
-  draft.AddOutputs(options.outputs, *blueprint_.layout, parts);
-  draft.CopyOverwrittenInputs();
-  return draft;
+  request.AddOutputs(options.outputs, *plan_.layout, parts);
+  request.CopyOverwrittenInputs();
+  if (request.NeedsOutputRoom()) {
+    request.LeaseScratch(0, plan_.model->room_beside_lease);
+  }
+  return request;
 }
 
 std::vector<Hold> IoState::Parts() {
@@ -205,7 +224,7 @@ std::vector<Hold> IoState::Parts() {
 }
 
 void IoState::Release() {
-  if (!blueprint_.session->origin().inherited()) {
+  if (!plan_.session->origin().inherited()) {
     const std::scoped_lock lock(mutex_);
     inputs_.clear();
     parts_.clear();
@@ -233,14 +252,14 @@ void Io::Bind(std::string_view name, const Tensor& source) const {
 }
 
 Result Io::Infer(const InferOptions& options) const {
-  return internal::Flight::Run(
-      StateOf(*this)->MakeDraft(options, internal::Deadline(options.timeout)));
+  return internal::PendingRequest::Run(
+      StateOf(*this)->MakeRequest(options, internal::Deadline(options.timeout)));
 }
 
 Future Io::InferAsync(const InferOptions& options) const {
   internal::IoState& state = *StateOf(*this);
-  return internal::Flight::Start(state.blueprint().model->connection,
-                                 state.MakeDraft(options, internal::Deadline(options.timeout)));
+  return internal::PendingRequest::Start(
+      state.plan().model->keeper, state.MakeRequest(options, internal::Deadline(options.timeout)));
 }
 
 bool Io::Settle(Duration timeout) const {
@@ -251,7 +270,7 @@ bool Io::Settle(Duration timeout) const {
     everything.push_back(
         {.lease = part->info.id, .byte_size = part->info.byte_size, .writes = true});
   }
-  if (!parts.front()->ledger->Await(everything, internal::Deadline(timeout))) {
+  if (!parts.front()->pins->Await(everything, internal::Deadline(timeout))) {
     return false;
   }
   // From here on the caller may write through older views, or have another process write.

@@ -2,19 +2,19 @@
 
 #include <utility>
 
-#include "draft.h"
-#include "flight.h"
 #include "io.h"
+#include "pending_request.h"
+#include "request_builder.h"
 #include "wire.h"
 
 namespace tensorlease {
 namespace {
 
 using internal::Deadline;
-using internal::Draft;
-using internal::Flight;
 using internal::ModelState;
-using internal::Stage;
+using internal::PackRequest;
+using internal::PendingRequest;
+using internal::RequestBuilder;
 
 std::vector<TensorSpec> ReadSpecs(const google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs) {
   std::vector<TensorSpec> tensors;
@@ -28,41 +28,42 @@ std::vector<TensorSpec> ReadSpecs(const google::protobuf::RepeatedPtrField<v1::T
   return tensors;
 }
 
-// Stages a request in the model's session, and has `launch` send it.
+// Packs a request in the model's session, and has `launch` send it.
 template <typename Launch>
 auto Submit(const ModelState& model, const Tensors& inputs, const InferOptions& options,
             bool streaming, const Launch& launch) {
   const Deadline deadline(options.timeout);
-  return model.connection->InSession(deadline, [&](const auto& session) {
-    return launch(Stage(session, model, inputs, options, deadline, streaming));
+  return model.keeper->InSession(deadline, [&](const auto& session) {
+    return launch(PackRequest(session, model, inputs, options, deadline, streaming));
   });
 }
 
 }  // namespace
 
 Result Model::Infer(const Tensors& inputs, const InferOptions& options) const {
-  return Submit(*StateOf(*this), inputs, options, /*streaming=*/false, Flight::Run);
+  return Submit(*StateOf(*this), inputs, options, /*streaming=*/false, PendingRequest::Run);
 }
 
 Future Model::InferAsync(const Tensors& inputs, const InferOptions& options) const {
   const ModelState& model = *StateOf(*this);
-  return Submit(model, inputs, options, /*streaming=*/false,
-                [&](Draft draft) { return Flight::Start(model.connection, std::move(draft)); });
+  return Submit(model, inputs, options, /*streaming=*/false, [&](RequestBuilder request) {
+    return PendingRequest::Start(model.keeper, std::move(request));
+  });
 }
 
 Stream Model::InferStream(const Tensors& inputs, const InferOptions& options) const {
   const ModelState& model = *StateOf(*this);
-  return Submit(model, inputs, options, /*streaming=*/true, [&](Draft draft) {
-    return Flight::StartStream(model.connection, std::move(draft), options.window);
+  return Submit(model, inputs, options, /*streaming=*/true, [&](RequestBuilder request) {
+    return PendingRequest::StartStream(model.keeper, std::move(request), options.window);
   });
 }
 
 Io Model::Lease(const Layout& layout, Duration timeout, Duration wait) const {
   const Deadline deadline(timeout);
-  return StateOf(*this)->connection->InSession(deadline, [&](const auto& session) {
-    internal::Blueprint blueprint(StateOf(*this), session, layout, deadline);
-    std::vector<internal::Hold> parts = blueprint.LeaseParts(deadline, Deadline(wait));
-    return Io(std::make_shared<internal::IoState>(std::move(blueprint), std::move(parts)));
+  return StateOf(*this)->keeper->InSession(deadline, [&](const auto& session) {
+    internal::LeasePlan plan(StateOf(*this), session, layout, deadline);
+    std::vector<internal::Hold> parts = plan.LeaseParts(deadline, Deadline(wait));
+    return Io(std::make_shared<internal::IoState>(std::move(plan), std::move(parts)));
   });
 }
 
@@ -70,8 +71,8 @@ ModelInfo Model::Describe(Duration timeout) const {
   const ModelState& model = *StateOf(*this);
   const Deadline deadline(timeout);
   const v1::DescribeModelResponse response =
-      model.connection->InSession(deadline, [&](const auto& session) {
-        return session->catalogue().Describe(model.name, model.version, deadline);
+      model.keeper->InSession(deadline, [&](const auto& session) {
+        return session->plans().Describe(model.name, model.version, deadline);
       });
   const v1::ModelInfo& info = response.model();
   return {.name = info.name(),
@@ -90,8 +91,8 @@ std::string Model::Statistics(Duration timeout) const {
   v1::GetModelStatisticsRequest request;
   request.set_model(model.name);
   request.set_version(model.version);
-  request.set_timeout_us(Deadline(timeout).TimeoutUs());
-  return model.connection->Call<v1::GetModelStatisticsResponse>("GetModelStatistics", request)
+  return model.keeper
+      ->Call<v1::GetModelStatisticsResponse>("GetModelStatistics", request, Deadline(timeout))
       .statistics_json();
 }
 

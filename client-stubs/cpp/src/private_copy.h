@@ -16,7 +16,7 @@
 #include <span>
 
 #include "extent.h"
-#include "ledger.h"
+#include "pin_table.h"
 
 namespace tensorlease::internal {
 

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "messages.h"
-#include "session.h"
+#include "session_keeper.h"
 #include "tensor_state.h"
 #include "tensorlease/client.h"
 #include "wire.h"
@@ -14,8 +14,8 @@ using internal::Refusal;
 
 class internal::RawLeaseState {
  public:
-  RawLeaseState(std::shared_ptr<Connection> connection, Hold hold, std::size_t byte_size)
-      : connection_(std::move(connection)), byte_size_(byte_size), hold_(std::move(hold)) {}
+  RawLeaseState(std::shared_ptr<SessionKeeper> keeper, Hold hold, std::size_t byte_size)
+      : keeper_(std::move(keeper)), byte_size_(byte_size), hold_(std::move(hold)) {}
 
   // As asked for. The region may be larger.
   std::size_t byte_size() const { return byte_size_; }
@@ -37,7 +37,7 @@ class internal::RawLeaseState {
   }
 
  private:
-  const std::shared_ptr<Connection> connection_;
+  const std::shared_ptr<SessionKeeper> keeper_;
   const std::size_t byte_size_;
   const Origin origin_;
   std::mutex mutex_;
@@ -49,13 +49,12 @@ RawLease Client::Lease(std::size_t byte_size, const Placement& placement, Durati
   if (byte_size == 0) {
     throw Refusal(Reason::kInvalidRequest, "a lease needs at least one byte");
   }
-  const auto& connection = StateOf(*this);
+  const auto& keeper = StateOf(*this);
   const internal::Deadline deadline(timeout);
-  internal::Hold hold = connection->InSession(deadline, [&](const auto& session) {
+  internal::Hold hold = keeper->InSession(deadline, [&](const auto& session) {
     return session->leases().AcquireZeroed(byte_size, internal::ToWire(placement), deadline, wait);
   });
-  return RawLease(
-      std::make_shared<internal::RawLeaseState>(connection, std::move(hold), byte_size));
+  return RawLease(std::make_shared<internal::RawLeaseState>(keeper, std::move(hold), byte_size));
 }
 
 LeaseInfo RawLease::info() const {

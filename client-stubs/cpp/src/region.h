@@ -8,7 +8,7 @@
 
 #include "fork.h"
 #include "gpu.h"
-#include "ledger.h"
+#include "pin_table.h"
 #include "private_copy.h"
 #include "tensorlease/lease.h"
 
@@ -21,10 +21,10 @@ struct Region {
   // Null for host memory.
   const Gpu* gpu = nullptr;
   // That of the session whose lease this is.
-  Ledger* ledger = nullptr;
+  PinTable* pins = nullptr;
   Origin origin;
   // The placement that was asked for, which a later request must match to reuse it.
-  std::string pool_key;
+  std::string cache_key;
   std::atomic<bool> reusable = false;
   // Whether the caller has had a device pointer into it, and so may have work queued on it.
   std::atomic<bool> exposed = false;
@@ -37,7 +37,7 @@ struct Region {
   void Zero();
 };
 
-// Keeps a region mapped and out of the pool, and its session's memory valid. Handles, tensors,
+// Keeps a region mapped and out of the cache, and its session's memory valid. Handles, tensors,
 // views and unsettled requests each have one; the last to go gives the region back.
 using Hold = std::shared_ptr<Region>;
 

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "draft.h"
+#include "request_builder.h"
 #include "tensorlease/request.h"
 
 namespace tensorlease::internal {
 
-// Turns a response into tensors, which take over any leases that came with it.
-Result ReadResult(const Draft& draft, v1::InferResponse response);
+// Turns a response into tensors, and notes the room that they wanted.
+Result ReadResult(const RequestBuilder& request, v1::InferResponse response);
 
 }  // namespace tensorlease::internal

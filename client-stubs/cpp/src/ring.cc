@@ -1,4 +1,4 @@
-// A ring lends a slot out as a pool lends a lease: whatever holds any of its memory holds the slot.
+// A ring lends its slots out. Whatever holds any of a slot's memory holds the slot.
 #include <algorithm>
 #include <condition_variable>
 #include <deque>
@@ -12,37 +12,87 @@
 namespace tensorlease {
 namespace internal {
 
-using Slot = std::vector<Hold>;
+struct Slot {
+  std::vector<Hold> parts;
+  // Of the model that they were leased for.
+  std::uint64_t revision = 0;
+};
 
-// Apart from RingState, since the last slot may come back on the lane's thread.
+// Apart from RingState, since the last slot may come back on the connection's thread.
 struct FreeSlots {
   std::mutex mutex;
-  std::condition_variable returned;
+  std::condition_variable_any returned;
   std::deque<Slot> slots;
 };
 
 struct RingState {
-  Blueprint blueprint;
-  std::shared_ptr<FreeSlots> free;
+  RingState(Layout wanted, LeasePlan plan)
+      : wanted(std::move(wanted)), model(plan.model), last_plan(std::move(plan)) {}
+
+  // Plans anew in a new session, and after news that some model has changed.
+  LeasePlan PlanIn(const std::shared_ptr<Session>& session, Deadline deadline) {
+    if (const std::scoped_lock lock(plan_mutex);
+        last_plan.session == session && last_plan.generation == session->plans().generation()) {
+      return last_plan;
+    }
+    LeasePlan plan(model, session, wanted, deadline);
+    const std::scoped_lock lock(plan_mutex);
+    last_plan = plan;
+    return plan;
+  }
+
+  const Origin origin;
+  const Layout wanted;
+  const std::shared_ptr<const ModelState> model;
+  const std::shared_ptr<FreeSlots> free = std::make_shared<FreeSlots>();
+  std::mutex plan_mutex;
+  LeasePlan last_plan;
 };
 
 namespace {
 
-// Zeroes a slot, or leases anew if it is lost. If that fails, it is left empty, for the next try.
-void Renew(Slot& slot, const Blueprint& blueprint, Deadline deadline) {
-  const auto is_clean = [](const Hold& part) { return part->ledger->IsClean(part->info.id); };
-  if (slot.empty() || !std::ranges::all_of(slot, is_clean)) {
-    slot.clear();
-    slot = blueprint.LeaseParts(deadline, Deadline(Duration::zero()));
+Slot LeaseSlot(const LeasePlan& plan, Deadline deadline, Deadline room_by) {
+  return {.parts = plan.LeaseParts(deadline, room_by), .revision = plan.layout->model_revision()};
+}
+
+// Zeroes a slot, or leases anew if it is lost or outdated. If that fails, it is left empty.
+void Renew(Slot& slot, const LeasePlan& plan, Deadline deadline) {
+  PinTable& pins = plan.session->pins();
+  const auto is_usable = [&pins](const Hold& part) {
+    return part->pins == &pins && pins.IsClean(part->info.id);
+  };
+  if (slot.revision != plan.layout->model_revision() ||
+      !std::ranges::all_of(slot.parts, is_usable)) {
+    slot = {};
+    slot = LeaseSlot(plan, deadline, Deadline(Duration::zero()));
     return;
   }
-  for (const Hold& part : slot) {
+  for (const Hold& part : slot.parts) {
     part->Zero();
   }
 }
 
-// The same leases, under holds that together bring the slot back when the last of them goes.
-std::vector<Hold> Lend(Slot slot, const RingState& from, Deadline deadline) {
+Slot AwaitFreeSlot(const RingState& ring, Deadline deadline) {
+  // A copy, so that what some thread waits on is never destroyed, not even in a child.
+  const std::shared_ptr<FreeSlots> free = ring.free;
+  do {
+    // A session is closed when it is replaced, and with its client, after which this throws.
+    const std::stop_token closing = ring.model->keeper->session(deadline)->closing();
+    std::unique_lock lock(free->mutex);
+    if (free->returned.wait_until(lock, closing, deadline.time(),
+                                  [&free] { return !free->slots.empty(); })) {
+      Slot slot = std::move(free->slots.front());
+      free->slots.pop_front();
+      return slot;
+    }
+  } while (!deadline.passed());
+  throw deadline.GaveUp(/*cancelled=*/false,
+                        "with no slot of the ring free: requests are still using them, or their "
+                        "results and views are still alive");
+}
+
+// The slot goes back to its ring with the last copy of the pointer.
+std::shared_ptr<Slot> Lend(Slot slot, const RingState& from) {
   const auto bring_back = [ring = std::weak_ptr(from.free), origin = Origin()](Slot* lent) {
     const std::unique_ptr<Slot> returned(lent);
     const std::shared_ptr<FreeSlots> free = ring.lock();
@@ -52,13 +102,7 @@ std::vector<Hold> Lend(Slot slot, const RingState& from, Deadline deadline) {
       free->returned.notify_one();
     }
   };
-  const std::shared_ptr<Slot> loan(new Slot(std::move(slot)), bring_back);
-  Renew(*loan, from.blueprint, deadline);
-  std::vector<Hold> holds;
-  for (const Hold& part : *loan) {
-    holds.emplace_back(loan, part.get());
-  }
-  return holds;
+  return {new Slot(std::move(slot)), bring_back};
 }
 
 }  // namespace
@@ -70,35 +114,33 @@ Ring Model::LeaseRing(std::size_t slots, const Layout& layout, Duration timeout,
     throw internal::Refusal(Reason::kInvalidRequest, "a ring needs at least one slot");
   }
   const internal::Deadline deadline(timeout);
-  return StateOf(*this)->connection->InSession(deadline, [&](const auto& session) {
-    internal::RingState ring{
-        .blueprint = internal::Blueprint(StateOf(*this), session, layout, deadline),
-        .free = std::make_shared<internal::FreeSlots>()};
+  return StateOf(*this)->keeper->InSession(deadline, [&](const auto& session) {
+    const internal::LeasePlan plan(StateOf(*this), session, layout, deadline);
+    auto ring = std::make_shared<internal::RingState>(layout, plan);
     const internal::Deadline room_by(wait);
-    while (ring.free->slots.size() < slots) {
-      ring.free->slots.push_back(ring.blueprint.LeaseParts(deadline, room_by));
+    while (ring->free->slots.size() < slots) {
+      ring->free->slots.push_back(internal::LeaseSlot(plan, deadline, room_by));
     }
-    return Ring(std::make_shared<internal::RingState>(std::move(ring)));
+    return Ring(std::move(ring));
   });
 }
 
 Io Ring::Acquire(Duration timeout) const {
-  const internal::RingState& ring = *StateOf(*this);
-  ring.blueprint.session->origin().Check("ring");
-  const std::shared_ptr<internal::FreeSlots> free = ring.free;
-
+  internal::RingState& ring = *StateOf(*this);
+  ring.origin.Check("ring");
   const internal::Deadline deadline(timeout);
-  std::unique_lock lock(free->mutex);
-  if (!free->returned.wait_until(lock, deadline.time(), [&free] { return !free->slots.empty(); })) {
-    throw internal::Refusal(Reason::kTimeout,
-                            "no slot of the ring came free in time: requests are still using "
-                            "them, or their results and views are still alive");
-  }
-  internal::Slot slot = std::move(free->slots.front());
-  free->slots.pop_front();
-  lock.unlock();
-  return Io(std::make_shared<internal::IoState>(ring.blueprint,
-                                                internal::Lend(std::move(slot), ring, deadline)));
+  const auto loan = internal::Lend(internal::AwaitFreeSlot(ring, deadline), ring);
+  return ring.model->keeper->InSession(deadline, [&](const auto& session) {
+    // Between two daemons, no one knows whether the slot is lost.
+    session->connection().AwaitAdmission(deadline, {});
+    internal::LeasePlan plan = ring.PlanIn(session, deadline);
+    internal::Renew(*loan, plan, deadline);
+    std::vector<internal::Hold> holds;
+    for (const internal::Hold& part : loan->parts) {
+      holds.emplace_back(loan, part.get());
+    }
+    return Io(std::make_shared<internal::IoState>(std::move(plan), std::move(holds)));
+  });
 }
 
 }  // namespace tensorlease

@@ -6,9 +6,9 @@
 #include <type_traits>
 #include <utility>
 
-#include "flight.h"
 #include "io.h"
 #include "messages.h"
+#include "pending_request.h"
 #include "sequence_progress.h"
 #include "tensorlease/model.h"
 
@@ -50,7 +50,7 @@ class SequenceState {
       : model_(std::move(model)),
         key_(KeyFor(options)),
         progress_(std::make_shared<SequenceProgress>(options)),
-        route_{.session = model_->connection->session()} {}
+        route_(RouteIn(model_->keeper->session())) {}
   SequenceState(const SequenceState&) = delete;
   SequenceState& operator=(const SequenceState&) = delete;
 
@@ -72,24 +72,26 @@ class SequenceState {
   // `source` is an Io, or Tensors.
   template <typename Source>
   Result Run(const Source& source, const InferOptions& options) {
-    return Step(source, options, /*blocking=*/true, Flight::Run);
+    return Step(source, options, /*blocking=*/true, PendingRequest::Run);
   }
 
   template <typename Source>
   Future Start(const Source& source, const InferOptions& options) {
-    return Step(source, options, /*blocking=*/false,
-                [this](Draft step) { return Flight::Start(model_->connection, std::move(step)); });
+    return Step(source, options, /*blocking=*/false, [this](RequestBuilder step) {
+      return PendingRequest::Start(model_->keeper, std::move(step));
+    });
   }
 
   void End(Deadline deadline) {
     origin_.Check("sequence");
     if (!progress_->Close(deadline, [this] { EndWithoutWaiting(); })) {
-      throw GaveUp(/*cancelled=*/false, "behind another thread's step, after which it is ended");
+      throw deadline.GaveUp(/*cancelled=*/false,
+                            "behind another thread's step, after which it is ended");
     }
     if (!progress_->NeedsEnd()) {
       return;
     }
-    model_->connection->InSession(deadline, [&](const std::shared_ptr<Session>& session) {
+    model_->keeper->InSession(deadline, [&](const std::shared_ptr<Session>& session) {
       const std::optional<Route> route = Follow(session);
       if (!route || !progress_->ClaimEnd()) {
         return;
@@ -98,27 +100,32 @@ class SequenceState {
       if (std::optional<v1::Frame> answer = progress_->AwaitEnd()) {
         ReplyOf(std::move(*answer));
       } else {
-        route->session->lane().Cancel(call);
+        route->session->connection().Cancel(call);
       }
     });
   }
 
  private:
-  // A session, and the order of the sequence's calls on its lane.
+  // A session, and the order of the sequence's calls on its connection.
   struct Route {
     std::shared_ptr<Session> session;
-    std::shared_ptr<CallOrder> order = std::make_shared<CallOrder>();
+    std::shared_ptr<CallOrder> order;
   };
 
+  Route RouteIn(const std::shared_ptr<Session>& session) const {
+    return {.session = session, .order = session->AddSequence(model_->name, key_)};
+  }
+
   template <typename Source, typename Launch>
-  std::invoke_result_t<const Launch&, Draft> Step(const Source& source, const InferOptions& options,
-                                                  bool blocking, const Launch& launch) {
+  std::invoke_result_t<const Launch&, RequestBuilder> Step(const Source& source,
+                                                           const InferOptions& options,
+                                                           bool blocking, const Launch& launch) {
     origin_.Check("sequence");
     const Deadline deadline(options.timeout);
     SequenceProgress::Turn turn(*progress_, deadline, options.cancel);
     try {
-      auto launched = model_->connection->InSession(deadline, [&](const auto& session) {
-        return launch(AsStep(MakeDraft(session, source, options, deadline), session, blocking));
+      auto launched = model_->keeper->InSession(deadline, [&](const auto& session) {
+        return launch(AsStep(MakeRequest(session, source, options, deadline), session));
       });
       if (!blocking) {
         turn.LeaveInFlight();
@@ -130,36 +137,32 @@ class SequenceState {
     }
   }
 
-  Draft MakeDraft(const std::shared_ptr<Session>& session, const Tensors& inputs,
-                  const InferOptions& options, Deadline deadline) const {
-    return Stage(session, *model_, inputs, options, deadline);
+  RequestBuilder MakeRequest(const std::shared_ptr<Session>& session, const Tensors& inputs,
+                             const InferOptions& options, Deadline deadline) const {
+    return PackRequest(session, *model_, inputs, options, deadline);
   }
 
-  Draft MakeDraft(const std::shared_ptr<Session>& /*session*/, const Io& io,
-                  const InferOptions& options, Deadline deadline) const {
-    const ModelState& leased_for = *StateOf(io)->blueprint().model;
-    if (leased_for.connection != model_->connection || leased_for.name != model_->name ||
+  RequestBuilder MakeRequest(const std::shared_ptr<Session>& /*session*/, const Io& io,
+                             const InferOptions& options, Deadline deadline) const {
+    const ModelState& leased_for = *StateOf(io)->plan().model;
+    if (leased_for.keeper != model_->keeper || leased_for.name != model_->name ||
         leased_for.version != model_->version) {
       throw Refusal(Reason::kInvalidRequest, "a step of this sequence needs a lease for " +
                                                  Quoted(model_->name) + " from the same client");
     }
-    return StateOf(io)->MakeDraft(options, deadline);
+    return StateOf(io)->MakeRequest(options, deadline);
   }
 
-  Draft AsStep(Draft draft, const std::shared_ptr<Session>& session, bool blocking) {
+  RequestBuilder AsStep(RequestBuilder request, const std::shared_ptr<Session>& session) {
     std::optional<Route> route = Follow(session);
     if (!route) {
       throw Refusal(Reason::kSequenceLost,
                     "the daemon was stopped and started, which ended this sequence. Open another.");
     }
-    *draft.message.mutable_sequence() = key_;
-    draft.order = std::move(route->order);
-    // A step that was sent again would come after those that followed it.
-    draft.may_resend &= blocking;
-    progress_->AddStep(draft);
-    // The end of the last sequence with this id may still be on its way too.
-    draft.in_order |= draft.message.sequence_start() && !key_.has_handle();
-    return draft;
+    *request.message.mutable_sequence() = key_;
+    request.order = std::move(route->order);
+    progress_->AddStep(request);
+    return request;
   }
 
   // Moves on to the client's session. None if the sequence ended with an earlier one.
@@ -169,7 +172,7 @@ class SequenceState {
       if (!key_.shared() && progress_->HasBegun()) {
         return std::nullopt;
       }
-      route_ = {.session = session};
+      route_ = RouteIn(session);
     }
     return route_;
   }
@@ -187,10 +190,10 @@ class SequenceState {
       progress->NoteEndAnswered(frame);
     };
     try {
-      return route.session->lane().Start({"EndSequence", request}, on_answer,
-                                         {.kind = CallKind::kEndSequence,
-                                          .delivery = Delivery::kEvenIfGivenUp,
-                                          .order = route.order});
+      return route.session->connection().Start({"EndSequence", request, deadline}, on_answer,
+                                               {.kind = CallKind::kEndSequence,
+                                                .delivery = Delivery::kEvenIfGivenUp,
+                                                .order = route.order});
     } catch (const Error& error) {
       on_answer(RefusedFrame(error));
       return 0;
@@ -201,7 +204,7 @@ class SequenceState {
   void EndWithoutWaiting() {
     if (progress_->ClaimEnd()) {
       const std::scoped_lock lock(route_mutex_);
-      route_.session->lane().Cancel(SendEnd(route_, Deadline()));
+      route_.session->connection().Cancel(SendEnd(route_, Deadline()));
     }
   }
 

@@ -39,7 +39,8 @@ SequenceProgress::Turn::Turn(SequenceProgress& progress, Deadline deadline,
   place_ = callers.insert(callers.end(), progress_.missed_);
   const auto decided = [&] { return place_ == callers.begin() || place_->has_value(); };
   if (!decided() && !progress_.changed_.wait_until(lock, cancel, deadline.time(), decided)) {
-    *place_ = GaveUp(cancel.stop_requested(), "behind another thread's step of this sequence");
+    *place_ =
+        deadline.GaveUp(cancel.stop_requested(), "behind another thread's step of this sequence");
     progress_.FailCallersFrom(std::next(place_), place_->value());
   }
   if (const std::optional<Error> refusal = *place_) {
@@ -63,6 +64,7 @@ void SequenceProgress::Turn::LeaveInFlight() {
   const std::scoped_lock lock(progress_.mutex_);
   Step& step = *progress_.latest_;
   step.unawaited = true;
+  progress_.Count(step);
   if (step.why_not_run) {
     progress_.FailCallersFrom(place_, *step.why_not_run);
   }
@@ -79,7 +81,7 @@ void SequenceProgress::Turn::Leave() {
   }
 }
 
-void SequenceProgress::AddStep(Draft& draft) {
+void SequenceProgress::AddStep(RequestBuilder& request) {
   const std::scoped_lock lock(mutex_);
   if (const std::optional<Error>& refusal = callers_.front()) {
     throw Error(*refusal);
@@ -87,32 +89,41 @@ void SequenceProgress::AddStep(Draft& draft) {
   if (last_step_made_) {
     throw SequenceEnded();
   }
-  last_step_made_ = draft.message.sequence_end();
-  draft.message.set_sequence_start(!begun_ && in_flight_ == 0);
+  if (request.message.sequence().has_handle()) {
+    request.message.set_sequence_start_if_closed(true);
+  } else if (!begun_ && in_flight_ == 0) {
+    // The caller's id may be open already, and this step must not join that sequence.
+    request.message.set_sequence_start(true);
+    // The end of the last sequence with this id may still be on its way.
+    request.in_order = true;
+  }
   if (last_sent_ != last_ran_) {
-    draft.message.set_previous_step(last_sent_);
-    draft.in_order = true;
+    request.message.set_previous_step(last_sent_);
+    request.in_order = true;
   }
   ++in_flight_;
-  latest_ = std::make_shared<Step>(Step{.last = last_step_made_, .previous = last_sent_});
-  // Only the caller who has the turn sends, or waits while its step is sent again.
-  draft.on_send = [this](std::uint64_t number) {
-    const std::scoped_lock sending(mutex_);
-    last_sent_ = number;
-  };
-  draft.on_finish = [self = shared_from_this(), step = latest_](std::uint64_t number,
-                                                                const std::optional<Error>& error) {
-    self->Finish(*step, number, error);
-  };
+  latest_ = std::make_shared<Step>(Step{.last = request.message.sequence_end()});
+  request.on_send = [step = latest_](std::uint64_t number) { step->number = number; };
+  request.on_finish = [self = shared_from_this(), step = latest_](
+                          const std::optional<Error>& error) { self->Finish(*step, error); };
 }
 
-void SequenceProgress::Finish(Step& step, std::uint64_t number, const std::optional<Error>& error) {
+// Later steps follow a step once it may have run, or once its caller has gone on without knowing.
+void SequenceProgress::Count(const Step& step) {
+  last_sent_ = step.number;
+  last_step_made_ = step.last;
+}
+
+void SequenceProgress::Finish(Step& step, const std::optional<Error>& error) {
   const std::scoped_lock lock(mutex_);
   --in_flight_;
   const Outcome outcome = error ? error->outcome() : Outcome::kRan;
   begun_ |= outcome != Outcome::kNotRun;
+  if (outcome != Outcome::kNotRun && !step.unawaited) {
+    Count(step);
+  }
   if (outcome == Outcome::kRan) {
-    last_ran_ = std::max(last_ran_, number);
+    last_ran_ = std::max(last_ran_, step.number);
     over_ |= step.last;
     given_up_ = false;
   }
@@ -123,10 +134,7 @@ void SequenceProgress::Finish(Step& step, std::uint64_t number, const std::optio
   if (outcome == Outcome::kNotRun && step.unawaited) {
     FailCallersFrom(callers_.begin(), *error);
   } else if (outcome == Outcome::kNotRun) {
-    // Its caller still has the turn, so no later step was made.
     step.why_not_run = error;
-    last_sent_ = step.previous;
-    last_step_made_ = false;
   }
 }
 

@@ -14,7 +14,7 @@
 #include <stop_token>
 
 #include "deadline.h"
-#include "draft.h"
+#include "request_builder.h"
 #include "tensorlease/error.h"
 #include "tensorlease/sequence.h"
 
@@ -52,7 +52,7 @@ class SequenceProgress : public std::enable_shared_from_this<SequenceProgress> {
       : shared_(options.shared), begun_(!options.start) {}
 
   // Makes a request the next step, or throws. The caller has the turn.
-  void AddStep(Draft& draft);
+  void AddStep(RequestBuilder& request);
 
   // Whether any step has run, or may.
   bool HasBegun();
@@ -71,15 +71,15 @@ class SequenceProgress : public std::enable_shared_from_this<SequenceProgress> {
  private:
   struct Step {
     bool last = false;
-    // The number of the step that was sent before it.
-    std::uint64_t previous = 0;
+    std::uint64_t number = 0;
     // Whether its caller has gone on without its answer.
     bool unawaited = false;
     std::optional<Error> why_not_run{};
   };
 
-  void Finish(Step& step, std::uint64_t number, const std::optional<Error>& error);
+  void Finish(Step& step, const std::optional<Error>& error);
   // These need `mutex_`.
+  void Count(const Step& step);
   bool MayBeOpen() const;
   void NoteIfGivenUp(const Error& error);
   void FailCallersFrom(Callers::iterator first, const Error& cause);
@@ -94,7 +94,7 @@ class SequenceProgress : public std::enable_shared_from_this<SequenceProgress> {
   std::function<void()> when_idle_;
 
   int in_flight_ = 0;
-  // The numbers of the last step that was sent, and of the last that is known to have run.
+  // The numbers of the last step that counts, and of the last that is known to have run.
   std::uint64_t last_sent_ = 0;
   std::uint64_t last_ran_ = 0;
   bool begun_;

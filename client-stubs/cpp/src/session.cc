@@ -2,7 +2,6 @@
 
 #include <future>
 #include <mutex>
-#include <thread>
 #include <utility>
 
 #include "messages.h"
@@ -12,44 +11,6 @@ namespace {
 
 // A daemon that is being started on demand accepts connections before it can answer them.
 constexpr Duration kHandshakeLimit = std::chrono::seconds(30);
-constexpr Duration kRedialPause = std::chrono::milliseconds(20);
-
-// Dials until `dial_by`. `deadline` is that of the call which needs the session.
-std::shared_ptr<Session> OpenWhenThere(const ConnectOptions& options, Deadline dial_by,
-                                       Deadline deadline) {
-  dial_by = Earlier(dial_by, deadline);
-  while (true) {
-    try {
-      return Session::Open(options, deadline);
-    } catch (const Error& error) {
-      const bool absent =
-          error.reason() == Reason::kDaemonUnavailable || error.reason() == Reason::kShuttingDown;
-      if (absent && deadline.passed()) {
-        throw GaveUpWaiting(/*cancelled=*/false, deadline);
-      }
-      if (!absent || dial_by.passed()) {
-        throw WithOutcome(error, Outcome::kNotRun);
-      }
-    }
-    std::this_thread::sleep_for(std::min(kRedialPause, dial_by.remaining()));
-  }
-}
-
-std::shared_ptr<Session> OpenWhenReady(const ConnectOptions& options, Duration least_wait,
-                                       Deadline deadline) {
-  const Deadline ready_by(options.wait);
-  std::shared_ptr<Session> session =
-      OpenWhenThere(options, Deadline(std::max(options.wait, least_wait)), deadline);
-  if (options.wait > Duration::zero()) {
-    v1::ReadyRequest message;
-    message.set_wait_us(Deadline::Microseconds(ready_by.remaining()));
-    const v1::ReadyResponse response = session->AskReady(message, deadline);
-    if (!response.ready()) {
-      throw FromWire(response.obstacle());
-    }
-  }
-  return session;
-}
 
 }  // namespace
 
@@ -65,15 +26,13 @@ std::string ReplyOf(v1::Frame frame) {
 
 Session::Session(const ConnectOptions& options)
     : name_(options.name),
-      ledger_(options.reconnect_wait),
-      catalogue_(*this),
+      pins_(options.reconnect_wait),
+      plans_(*this),
       leases_(*this, options),
-      direct_(options.socket),
-      lane_(options.socket, options.reconnect_wait,
-            {.disconnected = [this] { OnDisconnected(); },
-             // A direct call's reply may bring leases, which must be known before resuming.
-             .may_redial = [this] { return direct_.IsQuiet(); },
-             .reconnected = [this] { Greet(); }}) {}
+      caller_sockets_(options.socket),
+      connection_(options.socket, options.reconnect_wait,
+                  {.disconnected = [this] { OnDisconnected(); },
+                   .reconnected = [this] { SendOpenSession(); }}) {}
 
 std::shared_ptr<Session> Session::Open(const ConnectOptions& options, Deadline deadline) {
   // A child leaks its parent's session, whose thread it lacks and whose mutexes it cannot trust.
@@ -88,23 +47,54 @@ std::shared_ptr<Session> Session::Open(const ConnectOptions& options, Deadline d
 
 void Session::Handshake(const std::string& socket, Deadline deadline) {
   std::future<v1::Frame> answer = handshake_.emplace().get_future();
-  Greet();
+  SendOpenSession();
   const Deadline until = Earlier(deadline.WithGrace(), Deadline(kHandshakeLimit));
   if (answer.wait_until(until.time()) == std::future_status::timeout) {
-    // Otherwise stopping the lane would wait for this daemon too.
-    lane_.HangUp();
+    // Otherwise stopping the connection would wait for this daemon too.
+    connection_.HangUp();
     throw Refusal(Reason::kDaemonUnavailable, "the tensorlease daemon at " + Quoted(socket) +
                                                   " does not answer. Is it stopped or hung?");
   }
   ReplyOf(answer.get());
 }
 
-void Session::Greet() {
+void Session::SendOpenSession() {
   v1::OpenSessionRequest request;
   request.set_name(name_);
-  request.set_resume(token());
-  lane_.Start(Request::OpenSession(request), [this](v1::Frame& frame) { OnFrame(frame); },
-              {.delivery = Delivery::kNowOrNever});
+  if (!token().empty()) {
+    request.set_resume(token());
+    *request.mutable_keep() = ListHoldings();
+  }
+  connection_.Start(Request::OpenSession(request), [this](v1::Frame& frame) { OnFrame(frame); },
+                    {.delivery = Delivery::kNowOrNever});
+}
+
+std::shared_ptr<CallOrder> Session::AddSequence(const std::string& model, const v1::Sequence& key) {
+  auto order = std::make_shared<CallOrder>();
+  order->sequence.set_model(model);
+  *order->sequence.mutable_sequence() = key;
+  const std::scoped_lock lock(sequences_mutex_);
+  // Sweeping only when the list would grow keeps the cost for each sequence low.
+  if (sequences_.size() == sequences_.capacity()) {
+    std::erase_if(sequences_, [](const auto& sequence) { return sequence.expired(); });
+    sequences_.reserve(2 * sequences_.size());
+  }
+  sequences_.push_back(order);
+  return order;
+}
+
+v1::Holdings Session::ListHoldings() {
+  v1::Holdings holdings;
+  for (const auto& [id, memory] : leases_.granted()) {
+    holdings.add_lease_ids(id);
+  }
+  const std::scoped_lock lock(sequences_mutex_);
+  for (const std::weak_ptr<const CallOrder>& sequence : sequences_) {
+    if (const std::shared_ptr<const CallOrder> order = sequence.lock()) {
+      *holdings.add_sequences() = order->sequence;
+    }
+  }
+  return holdings;
 }
 
 void Session::OnFrame(v1::Frame& frame) {
@@ -129,14 +119,14 @@ void Session::OnOpened(const v1::SessionOpened& opened) {
   if (handshake_) {
     opened_ = opened;
   }
-  leases_.Reconcile(opened);
-  ledger_.SetDaemonAway(false);
-  lane_.Admit();
-  direct_.Resume();
+  leases_.LoseAllBut(opened);
+  pins_.SetDaemonAway(false);
+  connection_.Admit();
+  caller_sockets_.Resume();
 }
 
 void Session::OnStreamEnd(const Error& cause) {
-  if (closing_) {
+  if (closing_.stop_requested()) {
     return;
   }
   switch (cause.reason()) {
@@ -148,111 +138,53 @@ void Session::OnStreamEnd(const Error& cause) {
       End(Refusal(Reason::kLeaseLost,
                   "the daemon was stopped and started, and the leases from before are lost. The "
                   "client goes on in a new session: lease anew."));
-      lane_.HangUp();
+      connection_.HangUp();
       break;
     case Reason::kShuttingDown:
       // It still answers the requests that it has, and then hangs up.
-      lane_.Hold();
+      connection_.Hold();
       leases_.Trim();
       break;
     default:
-      lane_.HangUp();
+      connection_.HangUp();
   }
 }
 
 void Session::OnDisconnected() {
-  direct_.Suspend();
-  ledger_.SetDaemonAway(true);
+  caller_sockets_.Suspend();
+  pins_.SetDaemonAway(true);
 }
 
 void Session::End(const Error& cause) {
-  direct_.Suspend();
+  caller_sockets_.Suspend();
   leases_.End(cause);
-  lane_.End(cause);
+  connection_.End(cause);
 }
 
 std::string Session::CallForBytes(Request request, const Handler& on_arrival, Handler on_late) {
   auto last = std::make_shared<std::promise<v1::Frame>>();
   std::future<v1::Frame> answer = last->get_future();
-  lane_.Start(std::move(request),
-              [last, on_arrival](v1::Frame& frame) {
-                if (on_arrival) {
-                  on_arrival(frame);
-                }
-                last->set_value(std::move(frame));
-              },
-              {.on_late = std::move(on_late)});
+  connection_.Start(std::move(request),
+                    [last, on_arrival](v1::Frame& frame) {
+                      if (on_arrival) {
+                        on_arrival(frame);
+                      }
+                      last->set_value(std::move(frame));
+                    },
+                    {.on_late = std::move(on_late)});
   return ReplyOf(answer.get());
-}
-
-v1::ReadyResponse Session::AskReady(const v1::ReadyRequest& message, Deadline deadline) {
-  Request request("Ready", message);
-  request.set_deadline(deadline);
-  return Parse<v1::ReadyResponse>(CallForBytes(std::move(request)));
 }
 
 void Session::Close() {
   if (origin_.inherited()) {
     return;
   }
-  closing_ = true;
-  direct_.Close();
+  closing_.request_stop();
+  caller_sockets_.Close();
   leases_.Close();
-  lane_.Stop();
+  connection_.Stop();
   if (!leases_.HasImports()) {
-    lane_.HangUp();
-  }
-}
-
-Connection::Connection(ConnectOptions options)
-    : options_(std::move(options)),
-      session_(OpenWhenReady(options_, Duration::zero(), DeadlineForWait(options_.wait))) {}
-
-std::shared_ptr<Session> Connection::session(Deadline deadline) {
-  std::shared_ptr<Session> last = Current();
-  const bool inherited = last->origin().inherited();
-  if (!inherited && !last->forgotten()) {
-    return last;
-  }
-  if (inherited) {
-    Replace(last, OpenWhenReady(options_, options_.reconnect_wait, deadline));
-    return Current();
-  }
-  const Deadline dial_by(options_.reconnect_wait);
-  const std::unique_lock lock(last->succession(), deadline.time());
-  if (!lock) {
-    throw GaveUpWaiting(/*cancelled=*/false, deadline);
-  }
-  if (Current() == last) {
-    Replace(last, OpenWhenThere(options_, dial_by, deadline));
-  }
-  return Current();
-}
-
-std::shared_ptr<Session> Connection::Current() {
-  const std::scoped_lock lock(ForkMutex());
-  if (!session_) {
-    throw ClientClosed();
-  }
-  return session_;
-}
-
-// Another thread may have done the same, or closed, meanwhile. Then `fresh` is the one dropped.
-void Connection::Replace(const std::shared_ptr<Session>& old, std::shared_ptr<Session> fresh) {
-  if (const std::scoped_lock lock(ForkMutex()); session_ == old) {
-    session_.swap(fresh);
-  }
-  fresh->Close();
-}
-
-void Connection::Close() {
-  std::shared_ptr<Session> session;
-  {
-    const std::scoped_lock lock(ForkMutex());
-    session.swap(session_);
-  }
-  if (session) {
-    session->Close();
+    connection_.HangUp();
   }
 }
 

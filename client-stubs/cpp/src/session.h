@@ -1,9 +1,9 @@
 // One process's stay with the daemon, and with each next daemon that agrees to resume it.
 //
-// Two things keep it, for two purposes. The caller's handles share a Connection, which keeps the
+// Two things keep it, for two purposes. The caller's handles share a SessionKeeper, which keeps the
 // session open. Holds share only the Session object, which keeps their memory valid and lets them
-// be given back, whether it is open or not. Nothing that runs on the lane's thread may own a
-// Connection, since closing joins that thread.
+// be given back, whether it is open or not. Nothing that runs on the connection's thread may own a
+// SessionKeeper, since closing joins that thread.
 #pragma once
 
 #include <atomic>
@@ -13,16 +13,18 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <string_view>
+#include <vector>
 
-#include "catalogue.h"
+#include "caller_sockets.h"
+#include "connection.h"
 #include "deadline.h"
-#include "direct.h"
 #include "fork.h"
-#include "lane.h"
-#include "leases.h"
-#include "ledger.h"
+#include "lease_allocator.h"
+#include "pin_table.h"
+#include "plan_cache.h"
 #include "tensorlease/client.h"
 #include "wire.h"
 
@@ -37,40 +39,45 @@ class Session : public std::enable_shared_from_this<Session> {
   static std::shared_ptr<Session> Open(const ConnectOptions& options, Deadline deadline);
   void Close();
 
-  // Makes a unary call on the lane, and waits for its reply.
+  // Makes a unary call on the connection, and waits for its reply. Sets the request's timeout.
   template <typename Response, typename Message>
-  Response Call(std::string_view method, const Message& request) {
-    return Parse<Response>(CallForBytes({method, request}));
+  Response Call(std::string_view method, Message& request, Deadline deadline) {
+    if constexpr (requires { request.timeout_us(); }) {
+      request.set_timeout_us(deadline.TimeoutUs());
+    }
+    return Parse<Response>(CallForBytes({method, request, deadline}));
   }
-  // The lane's thread shows the last frame to `on_arrival` first, or to `on_late` alone if the call
-  // has timed out by then.
+  // The connection's thread shows the last frame to `on_arrival` first, or to `on_late` alone if
+  // the call has timed out by then.
   std::string CallForBytes(Request request, const Handler& on_arrival = {}, Handler on_late = {});
 
-  // Ready has no timeout of its own, so only the library keeps this deadline.
-  v1::ReadyResponse AskReady(const v1::ReadyRequest& message, Deadline deadline);
+  // For the calls of a sequence, which a resumed session keeps if this is still in use.
+  std::shared_ptr<CallOrder> AddSequence(const std::string& model, const v1::Sequence& key);
 
   // Whether a daemon has said that it does not know this session, which another may then replace.
   bool forgotten() const { return forgotten_; }
   // Held by whoever does that.
   std::timed_mutex& succession() { return succession_; }
 
+  // Is stopped by Close.
+  std::stop_token closing() const { return closing_.get_token(); }
   const Origin& origin() const { return origin_; }
   const std::string& token() const { return opened_.session(); }
   std::uint64_t id() const { return opened_.session_id(); }
-  // For requests and for sequences.
   std::uint64_t NextNumber() { return next_number_++; }
 
-  Lane& lane() { return lane_; }
-  DirectLines& direct() { return direct_; }
-  Catalogue& catalogue() { return catalogue_; }
-  Ledger& ledger() { return ledger_; }
-  Leases& leases() { return leases_; }
+  Connection& connection() { return connection_; }
+  CallerSockets& caller_sockets() { return caller_sockets_; }
+  PlanCache& plans() { return plans_; }
+  PinTable& pins() { return pins_; }
+  LeaseAllocator& leases() { return leases_; }
 
  private:
   explicit Session(const ConnectOptions& options);
 
   void Handshake(const std::string& socket, Deadline deadline);
-  void Greet();
+  void SendOpenSession();
+  v1::Holdings ListHoldings();
   void OnFrame(v1::Frame& frame);
   void OnOpened(const v1::SessionOpened& opened);
   void OnStreamEnd(const Error& cause);
@@ -82,72 +89,18 @@ class Session : public std::enable_shared_from_this<Session> {
   // Until the first answer to OpenSession. After that `opened_` never changes.
   std::optional<std::promise<v1::Frame>> handshake_;
   v1::SessionOpened opened_;
-  std::atomic<bool> closing_ = false;
+  std::stop_source closing_;
   std::atomic<bool> forgotten_ = false;
   std::timed_mutex succession_;
   std::atomic<std::uint64_t> next_number_ = 1;
-  Ledger ledger_;
-  Catalogue catalogue_;
-  Leases leases_;
-  DirectLines direct_;
+  std::mutex sequences_mutex_;
+  std::vector<std::weak_ptr<const CallOrder>> sequences_;
+  PinTable pins_;
+  PlanCache plans_;
+  LeaseAllocator leases_;
+  CallerSockets caller_sockets_;
   // Last, so that its thread stops before the rest goes.
-  Lane lane_;
-};
-
-// What the caller's handles share: the session of whichever process is asking.
-class Connection {
- public:
-  explicit Connection(ConnectOptions options);
-  Connection(const Connection&) = delete;
-  Connection& operator=(const Connection&) = delete;
-  ~Connection() { Close(); }
-
-  // Opens another in a forked child, or if the daemon has forgotten the last. Throws after Close.
-  std::shared_ptr<Session> session(Deadline deadline = {});
-
-  // Runs `work` in the session, and again in the next if that one's end kept it from running.
-  template <typename Work>
-  auto InSession(Deadline deadline, const Work& work) {
-    while (true) {
-      const std::shared_ptr<Session> used = session(deadline);
-      try {
-        return work(used);
-      } catch (const Error& error) {
-        if (!used->forgotten() || error.reason() != Reason::kLeaseLost ||
-            error.outcome() != Outcome::kNotRun) {
-          throw;
-        }
-      }
-    }
-  }
-
-  template <typename Response, typename Message>
-  Response Call(std::string_view method, Message request) {
-    const Deadline deadline = Request(method, request).deadline();
-    return InSession(deadline, [&](const std::shared_ptr<Session>& used) {
-      if constexpr (requires { request.timeout_us(); }) {
-        request.set_timeout_us(deadline.TimeoutUs());
-      }
-      return used->Call<Response>(method, request);
-    });
-  }
-
-  void Close();
-
- private:
-  std::shared_ptr<Session> Current();
-  void Replace(const std::shared_ptr<Session>& old, std::shared_ptr<Session> fresh);
-
-  const ConnectOptions options_;
-  // Guarded by ForkMutex. Null once closed.
-  std::shared_ptr<Session> session_;
-};
-
-// A Model is only a name, so it works in a forked child too.
-struct ModelState {
-  std::shared_ptr<Connection> connection;
-  std::string name;
-  std::string version;
+  Connection connection_;
 };
 
 }  // namespace tensorlease::internal

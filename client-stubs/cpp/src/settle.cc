@@ -14,11 +14,11 @@ namespace {
 constexpr Duration kSettleTurn = std::chrono::milliseconds(500);
 
 struct Unsettled {
-  // Its lane runs the handler that owns this.
+  // Its connection runs the handler that owns this.
   Session* session;
   std::uint64_t ticket;
   std::uint64_t number;
-  Footprint footprint;
+  RequestMemory memory;
 };
 
 void AskToSettle(const std::shared_ptr<const Unsettled>& request);
@@ -28,41 +28,36 @@ void OnSettleAnswer(const std::shared_ptr<const Unsettled>& request, const v1::F
   if (frame.error().reason() == v1::REASON_TIMEOUT) {
     AskToSettle(request);
   } else if (frame.has_error()) {
-    session.ledger().Strand(request->ticket, request->footprint.accesses, FromWire(frame.error()));
+    session.pins().Strand(request->ticket, request->memory.accesses, FromWire(frame.error()));
   } else {
-    session.ledger().Unpin(request->ticket, request->footprint.accesses);
-    if (v1::SettleResponse response; response.ParseFromString(frame.reply())) {
-      for (const std::uint64_t id : response.lease_ids()) {
-        session.leases().SendRelease(id);
-      }
-    }
+    session.pins().Unpin(request->ticket, request->memory.accesses);
   }
 }
 
 void AskToSettle(const std::shared_ptr<const Unsettled>& request) {
-  Lane& lane = request->session->lane();
+  Connection& connection = request->session->connection();
   v1::SettleRequest message;
   message.set_session(request->session->token());
   message.set_number(request->number);
-  if (lane.Count(CallKind::kSettle) >= kMostOpenSettles / 2) {
+  if (connection.Count(CallKind::kSettle) >= kMostOpenSettles / 2) {
     message.set_timeout_us(Deadline::Microseconds(kSettleTurn));
   }
   try {
-    lane.Start({"Settle", message},
-               [request](const v1::Frame& frame) { OnSettleAnswer(request, frame); },
-               {.kind = CallKind::kSettle, .delivery = Delivery::kAtLeastOnce});
+    connection.Start({"Settle", message},
+                     [request](const v1::Frame& frame) { OnSettleAnswer(request, frame); },
+                     {.kind = CallKind::kSettle, .delivery = Delivery::kAtLeastOnce});
   } catch (const Error& error) {
-    request->session->ledger().Strand(request->ticket, request->footprint.accesses, error);
+    request->session->pins().Strand(request->ticket, request->memory.accesses, error);
   }
 }
 
 }  // namespace
 
 void UnpinOnceSettled(Session& session, std::uint64_t ticket, std::uint64_t number,
-                      Footprint footprint) {
-  session.ledger().Abandon(ticket, footprint.accesses);
+                      RequestMemory memory) {
+  session.pins().Abandon(ticket, memory.accesses);
   AskToSettle(
-      std::make_shared<const Unsettled>(Unsettled{&session, ticket, number, std::move(footprint)}));
+      std::make_shared<const Unsettled>(Unsettled{&session, ticket, number, std::move(memory)}));
 }
 
 }  // namespace tensorlease::internal

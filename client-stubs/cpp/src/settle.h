@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "draft.h"
+#include "request_builder.h"
 
 namespace tensorlease::internal {
 
@@ -11,6 +11,6 @@ class Session;
 // Takes over the leases and pins of a request that was abandoned, until the daemon says that it has
 // settled. `ticket` names its pins, and `number` is the one that it was sent with.
 void UnpinOnceSettled(Session& session, std::uint64_t ticket, std::uint64_t number,
-                      Footprint footprint);
+                      RequestMemory memory);
 
 }  // namespace tensorlease::internal

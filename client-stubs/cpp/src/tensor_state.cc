@@ -105,7 +105,7 @@ bool TensorState::AwaitAccess(bool writes, Deadline deadline, const std::stop_to
   const Access access = ToAccess(writes);
   // To read what an abandoned request writes is to ask for its output, which is worth the wait.
   const bool can_go_around = writes || lease->private_copy.Overlaps(access);
-  const Obstacle obstacle = lease->ledger->AwaitAtMost(
+  const Obstacle obstacle = lease->pins->AwaitAtMost(
       can_go_around ? Obstacle::kAbandonedRequest : Obstacle::kNone, access, deadline, cancel);
   CheckCurrent();
   return obstacle != Obstacle::kNone || lease->private_copy.Overlaps(access);

@@ -10,7 +10,7 @@
 #include "deadline.h"
 #include "extent.h"
 #include "gpu.h"
-#include "ledger.h"
+#include "pin_table.h"
 #include "region.h"
 #include "tensorlease/tensor.h"
 
@@ -39,7 +39,7 @@ struct TensorState {
   RoundCounter rounds;
   std::uint64_t round = 0;
 
-  bool IsIn(const Ledger& ledger) const { return lease && lease->ledger == &ledger; }
+  bool IsIn(const PinTable& pins) const { return lease && lease->pins == &pins; }
   // Only for a tensor in a lease.
   Access ToAccess(bool writes) const;
   // Throws if it is an output that a later request has overwritten.

@@ -22,7 +22,7 @@ struct ConnectOptions {
   // If set, waits up to this long for the daemon to be there and for Triton to be ready.
   Duration wait{};
   // How much memory to keep for reuse, and for how long. 0 turns the pool off.
-  std::size_t pool_bytes = std::size_t{256} << 20U;
+  std::size_t pool_bytes = std::size_t{512} << 20U;
   Duration pool_idle = std::chrono::seconds(10);
   // How long a call waits for the next daemon, if this one goes. 0 fails it at once.
   Duration reconnect_wait = std::chrono::seconds(10);
@@ -66,7 +66,7 @@ using TraceSettings = std::map<std::string, std::vector<std::string>, std::less<
 //
 // A forked child sends nothing on its parent's behalf. Its Client and Models connect anew when
 // first used; the rest of what it inherits throws.
-class Client : public internal::Handle<internal::Connection> {
+class Client : public internal::Handle<internal::SessionKeeper> {
  public:
   using Handle::Handle;
 

@@ -6,13 +6,13 @@
 
 namespace tensorlease::internal {
 
-class Connection;
-struct FlightHandle;
 class IoState;
 struct ModelState;
 class RawLeaseState;
+struct RequestHandle;
 struct RingState;
 class SequenceState;
+class SessionKeeper;
 struct TensorState;
 
 [[noreturn]] void ThrowEmptyHandle();

@@ -85,6 +85,9 @@ struct Layout {
   // Tensors that need no room here: inputs that you Bind, or that are small enough to travel in
   // the request.
   std::vector<std::string> without_room{};
+  // Allows more rows than the model's `max_batch_size`, or none, and sets InferOptions::split on
+  // every request.
+  bool split = false;
 };
 
 // The inputs and outputs of one model, laid out in leases: write, Infer, read, and go round again.
@@ -128,7 +131,7 @@ class Ring : public internal::Handle<internal::RingState> {
 
   // Waits for a slot that both you and Triton have finished with, and zeroes it, or throws
   // kTimeout. A slot comes back when its Io, Results, Tensors and Views are gone and its requests
-  // have settled. One whose lease was lost is leased anew.
+  // have settled. One whose lease was lost, or whose model has changed, is leased anew.
   Io Acquire(Duration timeout = kForever) const;
 };
 

@@ -45,8 +45,8 @@ class Model : public internal::Handle<const internal::ModelState> {
  public:
   using Handle::Handle;
 
-  // The simplest way to infer. Inputs are copied into a pooled lease before the call returns,
-  // unless they lie in one of this client's leases already. The outputs are yours for good.
+  // The simplest way to infer. Inputs are copied before the call returns, unless they lie in one
+  // of this client's leases already. The outputs are yours for good.
   Result Infer(const Tensors& inputs, const InferOptions& options = {}) const;
   Future InferAsync(const Tensors& inputs, const InferOptions& options = {}) const;
   // For a decoupled model.

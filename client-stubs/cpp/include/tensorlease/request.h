@@ -27,6 +27,7 @@ using Tensors = std::map<std::string, Tensor, std::less<>>;
 
 using Parameter = std::variant<bool, std::int64_t, double, std::string>;
 using Parameters = std::map<std::string, Parameter, std::less<>>;
+using Headers = std::map<std::string, std::string, std::less<>>;
 
 struct RequestedOutput {
   std::string name{};
@@ -45,6 +46,9 @@ struct InferOptions {
   std::stop_token cancel{};
   // Default: all, or all that the layout has.
   std::vector<RequestedOutput> outputs{};
+  // Takes any number of rows, which must be independent of each other. The daemon runs them in
+  // batches that the model accepts, and joins the outputs in order. Not for sequences or streams.
+  bool split = false;
 
   // Triton's request id, for its logs and traces.
   std::string id{};
@@ -54,6 +58,8 @@ struct InferOptions {
   Duration queue_timeout = kForever;
   // For the model.
   Parameters parameters{};
+  // Sent to Triton as HTTP or gRPC headers.
+  Headers headers{};
   // W3C trace context, passed to Triton.
   std::string traceparent{};
   std::string tracestate{};
@@ -64,7 +70,7 @@ struct InferOptions {
   // For a step of a Sequence: this step is its last.
   bool sequence_end = false;
   // For a Stream: how many results may wait unread before the daemon holds the rest back.
-  std::uint32_t window = 16;
+  std::uint32_t window = 32;
 };
 
 struct Result {
@@ -81,7 +87,7 @@ struct Result {
 };
 
 // A request in flight. It completes whether or not anyone waits; dropping it does not cancel it.
-class Future : public internal::Handle<internal::FlightHandle> {
+class Future : public internal::Handle<internal::RequestHandle> {
  public:
   using Handle::Handle;
 
@@ -94,7 +100,7 @@ class Future : public internal::Handle<internal::FlightHandle> {
 };
 
 // The results of one request to a decoupled model, in order. Dropping it cancels the request.
-class Stream : public internal::Handle<internal::FlightHandle> {
+class Stream : public internal::Handle<internal::RequestHandle> {
  public:
   class Iterator;
   using Handle::Handle;

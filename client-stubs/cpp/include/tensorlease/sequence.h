@@ -30,8 +30,8 @@ struct SequenceOptions {
 };
 
 // Requests to a stateful model, which run in the order in which they are made, however many are in
-// flight. InferOptions::sequence_end marks the last. Failing that, a sequence that is not shared is
-// ended when its handle goes, or by the daemon when the process dies.
+// request. InferOptions::sequence_end marks the last. Failing that, a sequence that is not shared
+// is ended when its handle goes, or by the daemon when the process dies.
 //
 // After a step that did not run, later ones throw kSequenceStepMissed. Only a step that threw
 // straight to its caller, while no other thread was making one, may be made again.

@@ -104,6 +104,34 @@ class Command {
     return options;
   }
 
+  // `runner` is a model or a sequence.
+  void InferOn(const auto& runner) {
+    const tensorlease::Tensors inputs = ReadInputs(fields_);
+    const tensorlease::InferOptions options = Options();
+    if (!fields_.contains("times")) {
+      reply_ = ToJson(runner.Infer(inputs, options));
+      return;
+    }
+    std::vector<tensorlease::Future> futures(Field<std::size_t>(fields_, "times"));
+    json::array results(futures.size());
+    const auto attempt = [&results](std::size_t index, const auto& action) {
+      try {
+        action();
+      } catch (const tensorlease::Error& error) {
+        results[index] = json::object{{"error", ToJson(error)}};
+      }
+    };
+    for (std::size_t index = 0; index < futures.size(); ++index) {
+      attempt(index, [&] { futures[index] = runner.InferAsync(inputs, options); });
+    }
+    for (std::size_t index = 0; index < futures.size(); ++index) {
+      if (futures[index]) {
+        attempt(index, [&] { results[index] = ToJson(futures[index].Get()); });
+      }
+    }
+    reply_["results"] = std::move(results);
+  }
+
   void Connect() {
     Keep(tensorlease::Connect({.name = Text("name"),
                                .socket = Text("socket"),
@@ -111,7 +139,7 @@ class Command {
   }
   void GetModel() { Keep(On<Client>().GetModel(Text("name"), {.version = Text("version")})); }
   void Describe() { reply_ = ToJson(On<Model>().Describe()); }
-  void Infer() { reply_ = ToJson(On<Model>().Infer(ReadInputs(fields_), Options())); }
+  void Infer() { InferOn(On<Model>()); }
   void Lease() { Keep(On<Model>().Lease(ReadLayout(fields_))); }
   void Pool() {
     Keep(On<Model>().LeaseRing(Field<std::size_t>(fields_, "size"), ReadLayout(fields_)));
@@ -119,7 +147,7 @@ class Command {
   void Acquire() { Keep(On<Ring>().Acquire(ReadMilliseconds(fields_, "timeout_ms"))); }
   void Run() { reply_ = ToJson(On<Io>().Infer(Options())); }
   void TakeView() { Keep(On<Io>()[Text("name")].Values<std::int32_t>()); }
-  void Step() { reply_ = ToJson(On<Sequence>().Infer(ReadInputs(fields_), Options())); }
+  void Step() { InferOn(On<Sequence>()); }
   void OpenStream() { Keep(On<Model>().InferStream(ReadInputs(fields_), Options())); }
   void Cancel() { Cancellation("target").request_stop(); }
 

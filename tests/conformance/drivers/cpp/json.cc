@@ -116,8 +116,10 @@ tensorlease::Tensors ReadInputs(const json::object& command) {
 tensorlease::InferOptions ReadOptions(const json::object& command) {
   const json::object fields = Object(command, "options");
   tensorlease::InferOptions options{.timeout = ReadMilliseconds(fields, "timeout_ms"),
+                                    .split = Field<bool>(fields, "split"),
                                     .id = Field<std::string>(fields, "request_id"),
                                     .priority = Field<std::uint64_t>(fields, "priority"),
+                                    .headers = Field<tensorlease::Headers>(fields, "headers"),
                                     .traceparent = Field<std::string>(fields, "traceparent"),
                                     .sequence_end = Field<bool>(command, "end")};
   for (const auto& name : Field<std::vector<std::string>>(fields, "outputs")) {
@@ -133,6 +135,7 @@ tensorlease::Layout ReadLayout(const json::object& command) {
   tensorlease::Layout layout;
   layout.shapes = Field<tensorlease::Shapes>(command, "shapes");
   layout.byte_sizes = Field<decltype(layout.byte_sizes)>(command, "byte_sizes");
+  layout.split = Field<bool>(command, "split");
   if (Field<std::string>(command, "memory") == "cuda") {
     layout.placement.memory = tensorlease::Memory::kCuda;
   }

@@ -1,4 +1,4 @@
-#include "ledger.h"
+#include "pin_table.h"
 
 #include <algorithm>
 #include <string>
@@ -14,9 +14,9 @@ Error Stranded(const Error& cause) {
                  std::string("an earlier request may still be using this memory: ") + cause.what());
 }
 
-Error StillInUse(const std::stop_token& cancel) {
-  return GaveUp(cancel.stop_requested(),
-                "while an earlier request was still using the same memory");
+Error StillInUse(Deadline deadline, const std::stop_token& cancel) {
+  return deadline.GaveUp(cancel.stop_requested(),
+                         "while an earlier request was still using the same memory");
 }
 
 }  // namespace
@@ -27,7 +27,7 @@ bool Conflict(const Access& one, const Access& other) {
   return start < end && (one.writes || other.writes);
 }
 
-Obstacle Ledger::WorstObstacle(std::span<const Access> accesses) const {
+Obstacle PinTable::WorstObstacle(std::span<const Access> accesses) const {
   Obstacle worst = Obstacle::kNone;
   for (const Access& access : accesses) {
     if (why_ended_ && access.writes) {
@@ -55,9 +55,9 @@ Obstacle Ledger::WorstObstacle(std::span<const Access> accesses) const {
 }
 
 // Returns what is in the way in the end, which is worse than `tolerated` if it gave up.
-Obstacle Ledger::Wait(std::unique_lock<std::mutex>& lock, Obstacle tolerated,
-                      std::span<const Access> accesses, Deadline deadline,
-                      const std::stop_token& cancel) {
+Obstacle PinTable::Wait(std::unique_lock<std::mutex>& lock, Obstacle tolerated,
+                        std::span<const Access> accesses, Deadline deadline,
+                        const std::stop_token& cancel) {
   Obstacle obstacle = WorstObstacle(accesses);
   while (obstacle > tolerated && !deadline.passed() && !cancel.stop_requested()) {
     const bool away = daemon_away_;
@@ -73,34 +73,34 @@ Obstacle Ledger::Wait(std::unique_lock<std::mutex>& lock, Obstacle tolerated,
   return obstacle;
 }
 
-bool Ledger::Await(std::span<const Access> accesses, Deadline deadline) {
+bool PinTable::Await(std::span<const Access> accesses, Deadline deadline) {
   std::unique_lock lock(mutex_);
   return Wait(lock, Obstacle::kNone, accesses, deadline, {}) == Obstacle::kNone;
 }
 
-Obstacle Ledger::AwaitAtMost(Obstacle tolerated, const Access& access, Deadline deadline,
-                             const std::stop_token& cancel) {
+Obstacle PinTable::AwaitAtMost(Obstacle tolerated, const Access& access, Deadline deadline,
+                               const std::stop_token& cancel) {
   std::unique_lock lock(mutex_);
   const Obstacle obstacle = Wait(lock, tolerated, {&access, 1}, deadline, cancel);
   if (obstacle > tolerated) {
-    throw StillInUse(cancel);
+    throw StillInUse(deadline, cancel);
   }
   return obstacle;
 }
 
-void Ledger::Pin(std::uint64_t request, std::span<const Access> accesses,
-                 std::span<const Access> awaited, Deadline deadline,
-                 const std::stop_token& cancel) {
+void PinTable::Pin(std::uint64_t request, std::span<const Access> accesses,
+                   std::span<const Access> awaited, Deadline deadline,
+                   const std::stop_token& cancel) {
   std::unique_lock lock(mutex_);
   if (Wait(lock, Obstacle::kNone, awaited, deadline, cancel) != Obstacle::kNone) {
-    throw StillInUse(cancel);
+    throw StillInUse(deadline, cancel);
   }
   for (const Access& access : accesses) {
     leases_[access.lease].pins.push_back({.request = request, .access = access});
   }
 }
 
-void Ledger::Abandon(std::uint64_t request, std::span<const Access> accesses) {
+void PinTable::Abandon(std::uint64_t request, std::span<const Access> accesses) {
   const std::scoped_lock lock(mutex_);
   for (const Access& access : accesses) {
     for (Pinned& pin : leases_[access.lease].pins) {
@@ -110,7 +110,7 @@ void Ledger::Abandon(std::uint64_t request, std::span<const Access> accesses) {
   changed_.notify_all();
 }
 
-void Ledger::Unpin(std::uint64_t request, std::span<const Access> accesses) {
+void PinTable::Unpin(std::uint64_t request, std::span<const Access> accesses) {
   const std::scoped_lock lock(mutex_);
   for (const Access& access : accesses) {
     std::erase_if(leases_[access.lease].pins,
@@ -119,7 +119,7 @@ void Ledger::Unpin(std::uint64_t request, std::span<const Access> accesses) {
   changed_.notify_all();
 }
 
-void Ledger::Strand(std::uint64_t request, std::span<const Access> accesses, const Error& cause) {
+void PinTable::Strand(std::uint64_t request, std::span<const Access> accesses, const Error& cause) {
   const std::scoped_lock lock(mutex_);
   for (const Access& access : accesses) {
     Entry& entry = leases_[access.lease];
@@ -131,31 +131,31 @@ void Ledger::Strand(std::uint64_t request, std::span<const Access> accesses, con
   changed_.notify_all();
 }
 
-void Ledger::Lose(std::uint64_t lease, const Error& cause) {
+void PinTable::Lose(std::uint64_t lease, const Error& cause) {
   const std::scoped_lock lock(mutex_);
   leases_[lease].why_lost = cause;
   changed_.notify_all();
 }
 
-void Ledger::End(const Error& cause) {
+void PinTable::End(const Error& cause) {
   const std::scoped_lock lock(mutex_);
   why_ended_ = cause;
   changed_.notify_all();
 }
 
-void Ledger::SetDaemonAway(bool away) {
+void PinTable::SetDaemonAway(bool away) {
   const std::scoped_lock lock(mutex_);
   daemon_away_ = away;
   changed_.notify_all();
 }
 
-bool Ledger::IsClean(std::uint64_t lease) {
+bool PinTable::IsClean(std::uint64_t lease) {
   const std::scoped_lock lock(mutex_);
   const auto found = leases_.find(lease);
   return found == leases_.end() || (found->second.pins.empty() && !found->second.why_lost);
 }
 
-void Ledger::Forget(std::uint64_t lease) {
+void PinTable::Forget(std::uint64_t lease) {
   const std::scoped_lock lock(mutex_);
   leases_.erase(lease);
 }

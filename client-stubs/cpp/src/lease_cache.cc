@@ -1,4 +1,4 @@
-#include "pool.h"
+#include "lease_cache.h"
 
 #include <algorithm>
 #include <bit>
@@ -19,10 +19,10 @@ constexpr std::size_t kMostRegions = 256;
 
 }  // namespace
 
-Pool::Pool(std::size_t byte_limit, Duration idle_limit)
+LeaseCache::LeaseCache(std::size_t byte_limit, Duration idle_limit)
     : byte_limit_(byte_limit), idle_limit_(idle_limit), hook_([this] { idle_.clear(); }) {}
 
-std::size_t Pool::SizeClass(std::size_t byte_size, Fit fit) const {
+std::size_t LeaseCache::SizeClass(std::size_t byte_size, Fit fit) const {
   std::size_t step = std::max(std::bit_floor(byte_size) / 8, kSmallestClass);
   if (fit == Fit::kRoomy && byte_size <= kLargestRoomyClass) {
     step = std::max(std::bit_ceil(byte_size), kSmallestClass);
@@ -32,7 +32,7 @@ std::size_t Pool::SizeClass(std::size_t byte_size, Fit fit) const {
   return poolable ? rounded : byte_size;
 }
 
-std::unique_ptr<Region> Pool::Take(std::size_t byte_size, const std::string& pool_key) {
+std::unique_ptr<Region> LeaseCache::Take(std::size_t byte_size, const std::string& cache_key) {
   const std::scoped_lock lock(ForkMutex());
   auto best = idle_.end();
   for (auto candidate = idle_.begin(); candidate != idle_.end(); ++candidate) {
@@ -41,7 +41,7 @@ std::unique_ptr<Region> Pool::Take(std::size_t byte_size, const std::string& poo
     const std::size_t smallest = region.gpu != nullptr ? kGpuGranule : kSmallestClass;
     const bool fits = size >= byte_size && size / kWorstFit <= std::max(byte_size, smallest);
     // Among equals the newest wins: it is warm, and a surplus can then expire.
-    if (fits && region.pool_key == pool_key &&
+    if (fits && region.cache_key == cache_key &&
         (best == idle_.end() || size <= best->region->info.byte_size)) {
       best = candidate;
     }
@@ -55,7 +55,7 @@ std::unique_ptr<Region> Pool::Take(std::size_t byte_size, const std::string& poo
   return region;
 }
 
-Regions Pool::Put(std::unique_ptr<Region> region) {
+Regions LeaseCache::Put(std::unique_ptr<Region> region) {
   Regions surplus;
   const std::scoped_lock lock(ForkMutex());
   if (closed_ || region->info.byte_size > byte_limit_) {
@@ -72,7 +72,7 @@ Regions Pool::Put(std::unique_ptr<Region> region) {
   return surplus;
 }
 
-Regions Pool::TakeIf(const std::function<bool(const Idle&)>& unwanted) {
+Regions LeaseCache::TakeIf(const std::function<bool(const Idle&)>& unwanted) {
   Regions taken;
   const std::scoped_lock lock(ForkMutex());
   for (Idle& idle : idle_) {
@@ -85,19 +85,19 @@ Regions Pool::TakeIf(const std::function<bool(const Idle&)>& unwanted) {
   return taken;
 }
 
-Regions Pool::TakeAll() {
+Regions LeaseCache::TakeAll() {
   return TakeIf([](const Idle&) { return true; });
 }
 
-Regions Pool::TakeLease(std::uint64_t id) {
+Regions LeaseCache::TakeLease(std::uint64_t id) {
   return TakeIf([id](const Idle& idle) { return idle.region->info.id == id; });
 }
 
-Regions Pool::TakeExpired() {
+Regions LeaseCache::TakeExpired() {
   return TakeIf([](const Idle& idle) { return idle.expiry.passed(); });
 }
 
-Regions Pool::Close() {
+Regions LeaseCache::Close() {
   {
     const std::scoped_lock lock(ForkMutex());
     closed_ = true;
@@ -105,7 +105,7 @@ Regions Pool::Close() {
   return TakeAll();
 }
 
-std::optional<Deadline> Pool::NextExpiry() const {
+std::optional<Deadline> LeaseCache::NextExpiry() const {
   const std::scoped_lock lock(ForkMutex());
   if (idle_.empty()) {
     return std::nullopt;

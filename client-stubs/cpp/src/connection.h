@@ -1,15 +1,15 @@
 // The connection that a session lives on, through one daemon after another, and its thread.
 //
-// Any thread starts calls, which are sent when the backlog says so. The lane's thread gives each
-// frame to its call's handler, so futures complete and events are heard while the app is idle. It
-// also keeps each call's deadline, whatever the daemon does.
+// Any thread starts calls, which are sent when the CallLimit has a place. The connection's thread
+// gives each frame to its call's handler, so futures complete and events are heard while the app is
+// idle. It also keeps each call's deadline, whatever the daemon does.
 //
 // Sending never blocks: what the socket will not take waits in an outbox, and further calls in the
-// backlog. Otherwise the thread could wait for a daemon that has stopped reading because the thread
-// has.
+// CallLimit. Otherwise the thread could wait for a daemon that has stopped reading because the
+// thread has.
 //
 // Calls go out from Admit until the daemon leaves or turns one away. Then they are held, while the
-// thread dials the next daemon and the lane's owner asks that for the session.
+// thread dials the next daemon and the connection's owner asks that for the session.
 #pragma once
 
 #include <atomic>
@@ -24,7 +24,7 @@
 #include <string_view>
 #include <thread>
 
-#include "backlog.h"
+#include "call_limit.h"
 #include "deadline.h"
 #include "fork.h"
 #include "frames.h"
@@ -32,19 +32,21 @@
 
 namespace tensorlease::internal {
 
-class Lane {
+// Between attempts to reach a daemon.
+inline constexpr Duration kRedialPause = std::chrono::milliseconds(50);
+
+class Connection {
  public:
-  // All run on the lane's thread.
+  // All run on the connection's thread.
   struct Hooks {
     std::function<void()> disconnected;
-    std::function<bool()> may_redial;
     std::function<void()> reconnected;
   };
 
-  Lane(std::string path, Duration reconnect_wait, Hooks hooks);
-  Lane(const Lane&) = delete;
-  Lane& operator=(const Lane&) = delete;
-  ~Lane();
+  Connection(std::string path, Duration reconnect_wait, Hooks hooks);
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+  ~Connection();
 
   // Returns the call's number. If it throws, nothing was sent.
   std::uint64_t Start(Request request, Handler handler, CallOptions options = {});
@@ -60,8 +62,8 @@ class Lane {
   // Returns once calls go out. Throws what a call would get that was held until then.
   void AwaitAdmission(Deadline deadline, const std::stop_token& cancel);
 
-  // Has the lane's thread run `ring` at that time. There is one alarm.
-  void SetAlarm(Deadline time, std::function<void()> ring);
+  // Has the connection's thread run `action` at that time. There is one alarm.
+  void SetAlarm(Deadline time, std::function<void()> action);
 
   // These three are for handlers.
   void Admit();
@@ -69,7 +71,7 @@ class Lane {
   // Fails the calls that are held and all later ones, and dials no more.
   void End(const Error& cause);
 
-  // Drops the connection. Unless the lane has ended or stopped, it dials again.
+  // Drops the socket. Unless the connection has ended or stopped, it dials again.
   void HangUp();
   // Stops the thread, cancels and fails the open calls, and briefly waits for the daemon to agree.
   void Stop();
@@ -80,7 +82,7 @@ class Lane {
   void Send(Call& call, std::string_view bytes);
   void Post(std::string_view bytes);
   void Flush();
-  void Shelve(Call& call);
+  void KeepForNextDaemon(Call& call);
   void CheckBy(Deadline time);
   bool IsForNextDaemon(const Call& call, const v1::Frame& frame) const;
   std::optional<Error> WhyGiveUp(const Call& call) const;
@@ -88,7 +90,7 @@ class Lane {
 
   void Wake();
   void Serve();
-  Deadline RingAlarm();
+  Deadline RunAlarm();
   Deadline GiveUpOverdue();
   Deadline Redial();
   void SendWaiting();
@@ -103,14 +105,13 @@ class Lane {
   Descriptor wakeup_;
   std::atomic<std::uint64_t> next_call_ = 1;
   std::atomic<bool> stopping_ = false;
-  // Only the thread uses these.
-  Clock::time_point broke_at_;
+  // Only the thread uses this.
   Deadline next_dial_;
 
   std::mutex mutex_;
   // Null between daemons. Only the reader changes it, so it may use it without the mutex.
   std::unique_ptr<Socket> socket_;
-  Backlog calls_;
+  CallLimit calls_;
   // No call is overdue before this. It is left early when calls end, which saves waking the thread.
   Deadline next_check_;
   std::string outbox_;
@@ -125,7 +126,7 @@ class Lane {
   std::optional<Error> refusal_;
   bool stopped_ = false;
   Deadline alarm_;
-  std::function<void()> ring_;
+  std::function<void()> on_alarm_;
 
   // After Stop, callers take turns at the thread's job.
   std::mutex drain_mutex_;

@@ -1,5 +1,5 @@
-// Connections that one caller at a time has to itself, so that it reads its own reply. Handing a
-// reply over from the lane's thread would cost every request a second wake-up.
+// Sockets that one caller at a time has to itself, so that it reads its own reply. Handing a
+// reply over from the connection's thread would cost every request a second wake-up.
 #pragma once
 
 #include <atomic>
@@ -11,24 +11,22 @@
 #include <utility>
 #include <vector>
 
-#include "backlog.h"
+#include "call_limit.h"
 #include "frames.h"
 #include "socket.h"
 
 namespace tensorlease::internal {
 
-class DirectLines {
+class CallerSockets {
  public:
-  explicit DirectLines(std::string path) : path_(std::move(path)) {}
+  explicit CallerSockets(std::string path) : path_(std::move(path)) {}
 
-  // Makes a unary call and hands over its last frame. False if no line was to be had, or no daemon
-  // took the call: the lane must carry it. If it throws, the daemon has not had the call.
+  // Makes a unary call and hands over its last frame. False if no socket was free or no daemon
+  // took the call, which the Connection must then carry. If it throws, the daemon has not had it.
   bool Call(Request request, const std::stop_token& cancel, const Handler& handler);
 
   // Makes no calls until Resume. Those in progress end with their daemon.
   void Suspend();
-  // Whether no call is in progress, its handler included, and no line is open.
-  bool IsQuiet();
   void Resume();
 
   // Fails the calls in progress, and makes no more.
@@ -36,14 +34,14 @@ class DirectLines {
 
  private:
   Socket* Borrow();
-  void GiveBack(Socket* line);
-  v1::Frame Discard(Socket* line, const Error& cause);
+  void GiveBack(Socket* socket);
+  v1::Frame Discard(Socket* socket, const Error& cause);
 
   const std::string path_;
   std::atomic<std::uint64_t> next_call_ = 1;
 
   std::mutex mutex_;
-  std::list<Socket> lines_;
+  std::list<Socket> sockets_;
   std::vector<Socket*> idle_;
   bool can_dial_ = true;
   bool suspended_ = false;

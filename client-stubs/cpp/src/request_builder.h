@@ -11,37 +11,47 @@
 #include <vector>
 
 #include "deadline.h"
-#include "ledger.h"
-#include "session.h"
+#include "pin_table.h"
+#include "session_keeper.h"
 #include "tensor_state.h"
 #include "tensorlease/request.h"
 
 namespace tensorlease::internal {
 
 // The memory that a request names.
-struct Footprint {
+struct RequestMemory {
+  struct Input {
+    Tensor tensor;
+    std::size_t access_index;
+  };
+
   std::vector<Hold> holds;
   std::vector<Access> accesses;
-  std::vector<Tensor> inputs_in_place;
+  std::vector<Input> inputs_in_place;
 };
 
-struct Draft {
-  Draft(std::shared_ptr<Session> session, const ModelState& model, const InferOptions& options,
-        Deadline deadline);
+struct RequestBuilder {
+  RequestBuilder(std::shared_ptr<Session> session, const ModelState& model,
+                 const InferOptions& options, Deadline deadline);
 
   // Names a tensor in one of the session's leases where it lies. Any other travels inline.
   void AddInput(const std::string& name, const Tensor& tensor);
   // Asks for the `wanted` outputs, or else all of the layout's. Each goes where the caller said,
   // or else in its room in `parts`, if it has any.
-  void AddOutputs(const std::vector<RequestedOutput>& wanted, const v1::Layout& layout,
-                  const std::vector<Hold>& parts);
-  // Moves each input that an output would overwrite to a pooled lease.
+  void AddOutputs(const std::vector<RequestedOutput>& wanted,
+                  const v1::Layout& layout = v1::Layout::default_instance(),
+                  const std::vector<Hold>& parts = {});
+  // Moves each input that an output would overwrite to a cached lease.
   void CopyOverwrittenInputs();
   // Copies a tensor into a lease that nothing else uses.
   Tensor CopyInto(const Hold& lease, std::uint64_t offset, const TensorState& input) const;
-  // For a model that has changed: keeps the inputs as they lie and drops all else that came from
-  // the layout, so that the request can be sent again at once, from any thread.
-  void DropPlan();
+  // Whether any output has no slice of its own.
+  bool NeedsOutputRoom() const;
+  // Whether that many bytes are better off in a lease than in the request or its reply.
+  bool IsWorthALease(std::uint64_t byte_size) const;
+  // Leases host memory that starts with `input_bytes` and, if there is an estimate and it is worth
+  // it, goes on with room for the outputs. Null if it needs neither.
+  Hold LeaseScratch(std::size_t input_bytes, RoomEstimate estimate);
 
   std::shared_ptr<Session> session;
   v1::InferRequest message;
@@ -49,14 +59,12 @@ struct Draft {
   std::stop_token cancel;
   void* cuda_stream = nullptr;
 
-  Footprint footprint;
+  RequestMemory memory;
 
-  // For Model::Infer: the pooled lease that outputs are written to. Those below `copy_below` bytes
-  // are copied out, so that a small result which the caller keeps does not keep a large lease.
-  std::uint64_t scratch_lease = 0;
+  // The reply updates this. Outputs in `message.output_room` of under `copy_below` bytes are copied
+  // out, so that a small result which the caller keeps does not keep a large lease.
+  RoomEstimate room_estimate;
   std::size_t copy_below = 0;
-  bool may_resend = false;
-  bool outputs_were_named = false;
 
   // For Io::Infer: its own leases, their counter, and this request's value of it.
   std::vector<std::uint64_t> overwritten_leases;
@@ -68,7 +76,7 @@ struct Draft {
   std::shared_ptr<CallOrder> order;
   bool in_order = false;
   std::function<void(std::uint64_t number)> on_send;
-  std::function<void(std::uint64_t number, const std::optional<Error>&)> on_finish;
+  std::function<void(const std::optional<Error>&)> on_finish;
 
  private:
   void Use(const Hold& hold, const Access& access, v1::Slice& slice);
@@ -76,12 +84,9 @@ struct Draft {
                  const std::vector<Hold>& parts);
 };
 
-// Copies the inputs into pooled leases, and gives the outputs room there unless `streaming`.
-Draft Stage(const std::shared_ptr<Session>& session, const ModelState& model, const Tensors& inputs,
-            const InferOptions& options, Deadline deadline, bool streaming = false);
-
-// The error for an input that is not of the model's type. Nothing is ever cast.
-Error WrongType(const std::string& model, const v1::LayoutTensor& expected,
-                const TensorState& given);
+// Makes the request of a plain inference, a step or a stream from the caller's tensors.
+RequestBuilder PackRequest(const std::shared_ptr<Session>& session, const ModelState& model,
+                           const Tensors& inputs, const InferOptions& options, Deadline deadline,
+                           bool streaming = false);
 
 }  // namespace tensorlease::internal

@@ -1,4 +1,4 @@
-#include "direct.h"
+#include "caller_sockets.h"
 
 #include <poll.h>
 
@@ -12,19 +12,19 @@ namespace tensorlease::internal {
 namespace {
 
 // Each costs the daemon descriptors, and with this many callers a wake-up no longer matters.
-constexpr std::size_t kMostLines = 8;
+constexpr std::size_t kMostSockets = 16;
 
-// One call on a line. It blocks no longer than the grace after its deadline or its cancel.
+// One call on one socket. It blocks no longer than the grace after its deadline or its cancel.
 class Exchange {
  public:
-  Exchange(Socket* line, Deadline deadline, const std::stop_token* cancel)
-      : line_(line), until_(deadline.WithGrace()), cancel_(cancel) {}
+  Exchange(Socket* socket, Deadline deadline, const std::stop_token* cancel)
+      : socket_(socket), until_(deadline.WithGrace()), cancel_(cancel) {}
 
   bool gave_up() const { return gave_up_; }
 
   // Both fail if the daemon is gone, or on giving up.
   bool Send(std::string_view bytes) {
-    while (const std::optional<std::size_t> sent = line_->Send(bytes)) {
+    while (const std::optional<std::size_t> sent = socket_->Send(bytes)) {
       bytes.remove_prefix(*sent);
       if (bytes.empty() || !Await(POLLOUT)) {
         break;
@@ -34,14 +34,14 @@ class Exchange {
   }
 
   std::optional<v1::Frame> AwaitReply(std::uint64_t call) {
-    const std::stop_callback on_cancel(*cancel_, [line = line_, call, origin = Origin()] {
+    const std::stop_callback on_cancel(*cancel_, [socket = socket_, call, origin = Origin()] {
       if (!origin.inherited()) {
-        line->Send(CancelFrame(call));
+        socket->Send(CancelFrame(call));
       }
     });
     std::optional<v1::Frame> frame;
-    while (!frame && Await(POLLIN) && line_->Receive()) {
-      frame = line_->TakeFrame();
+    while (!frame && Await(POLLIN) && socket_->Receive()) {
+      frame = socket_->TakeFrame();
     }
     return frame;
   }
@@ -57,11 +57,11 @@ class Exchange {
     if (cancel_->stop_requested()) {
       until_ = next;
     }
-    line_->Await(events, next);
+    socket_->Await(events, next);
     return true;
   }
 
-  Socket* line_;
+  Socket* socket_;
   Deadline until_;
   const std::stop_token* cancel_;
   bool gave_up_ = false;
@@ -69,60 +69,61 @@ class Exchange {
 
 }  // namespace
 
-bool DirectLines::Call(Request request, const std::stop_token& cancel, const Handler& handler) {
+bool CallerSockets::Call(Request request, const std::stop_token& cancel, const Handler& handler) {
   const std::uint64_t call = next_call_++;
   const std::string bytes = request.Encode(call);
-  Socket* line = Borrow();
-  if (line == nullptr) {
+  Socket* socket = Borrow();
+  if (socket == nullptr) {
     return false;
   }
-  Exchange exchange(line, request.deadline(), &cancel);
+  Exchange exchange(socket, request.deadline(), &cancel);
   if (!exchange.Send(bytes)) {
     // The daemon drops a frame that it has only in part.
-    Discard(line, DaemonGone());
+    Discard(socket, DaemonGone());
     if (exchange.gave_up()) {
-      throw Unanswered(cancel.stop_requested());
+      throw Unanswered(cancel.stop_requested(), request.deadline());
     }
     return false;
   }
   std::optional<v1::Frame> frame = exchange.AwaitReply(call);
   if (exchange.gave_up()) {
-    v1::Frame last = Discard(line, Unanswered(cancel.stop_requested()));
+    v1::Frame last = Discard(socket, Unanswered(cancel.stop_requested(), request.deadline()));
     handler(last);
     return true;
   }
   if (!frame || frame->call() != call) {
     // After a cancel, that may be all that was left unread.
-    const bool arrived = !line->left_unread() || cancel.stop_requested();
-    v1::Frame last = Discard(line, frame ? DaemonGone(frame->error().message()) : DaemonGone());
+    const bool arrived = !socket->left_unread() || cancel.stop_requested();
+    v1::Frame last = Discard(socket, frame ? DaemonGone(frame->error().message()) : DaemonGone());
     if (arrived) {
       handler(last);
     }
     return arrived;
   }
-  // The lane knows, or is about to, what has become of the daemon and of the session.
+  // The Connection knows, or is about to, what has become of the daemon and of the session.
   const bool taken = !WasTurnedAway(*frame, v1::REASON_SHUTTING_DOWN) &&
                      !WasTurnedAway(*frame, v1::REASON_SESSION_UNKNOWN);
   const auto give_back = [this](Socket* borrowed) { GiveBack(borrowed); };
-  const std::unique_ptr<Socket, decltype(give_back)> loan(line, give_back);
+  const std::unique_ptr<Socket, decltype(give_back)> loan(socket, give_back);
   if (taken) {
+    request.QuoteTimeout(*frame);
     handler(*frame);
   }
   return taken;
 }
 
-Socket* DirectLines::Borrow() {
+Socket* CallerSockets::Borrow() {
   const std::scoped_lock lock(mutex_);
   if (!idle_.empty()) {
-    Socket* line = idle_.back();
+    Socket* socket = idle_.back();
     idle_.pop_back();
-    return line;
+    return socket;
   }
-  if (suspended_ || !can_dial_ || lines_.size() >= kMostLines) {
+  if (suspended_ || !can_dial_ || sockets_.size() >= kMostSockets) {
     return nullptr;
   }
   try {
-    return &lines_.emplace_back(path_);
+    return &sockets_.emplace_back(path_);
   } catch (const Error&) {
     // The socket may be out of reach by now, as after chroot, while the session is in good health.
     can_dial_ = false;
@@ -130,49 +131,44 @@ Socket* DirectLines::Borrow() {
   }
 }
 
-void DirectLines::GiveBack(Socket* line) {
+void CallerSockets::GiveBack(Socket* socket) {
   const std::scoped_lock lock(mutex_);
   if (suspended_) {
-    lines_.remove_if([line](const Socket& other) { return &other == line; });
+    sockets_.remove_if([socket](const Socket& other) { return &other == socket; });
   } else {
-    idle_.push_back(line);
+    idle_.push_back(socket);
   }
 }
 
-// Returns the frame that stands for the line's missing reply.
-v1::Frame DirectLines::Discard(Socket* line, const Error& cause) {
+// Returns the frame that stands for the socket's missing reply.
+v1::Frame CallerSockets::Discard(Socket* socket, const Error& cause) {
   const std::scoped_lock lock(mutex_);
-  lines_.remove_if([line](const Socket& other) { return &other == line; });
+  sockets_.remove_if([socket](const Socket& other) { return &other == socket; });
   return BrokenFrame(closed_ ? ClosedMidCall() : cause);
 }
 
-void DirectLines::Suspend() {
+void CallerSockets::Suspend() {
   const std::scoped_lock lock(mutex_);
   suspended_ = true;
-  lines_.remove_if(
-      [this](const Socket& line) { return std::ranges::find(idle_, &line) != idle_.end(); });
+  sockets_.remove_if(
+      [this](const Socket& socket) { return std::ranges::find(idle_, &socket) != idle_.end(); });
   idle_.clear();
 }
 
-bool DirectLines::IsQuiet() {
-  const std::scoped_lock lock(mutex_);
-  return lines_.empty();
-}
-
-void DirectLines::Resume() {
+void CallerSockets::Resume() {
   const std::scoped_lock lock(mutex_);
   suspended_ = closed_;
   can_dial_ = true;
 }
 
-void DirectLines::Close() {
+void CallerSockets::Close() {
   std::unique_lock lock(mutex_);
   closed_ = true;
   lock.unlock();
   Suspend();
   lock.lock();
-  for (Socket& line : lines_) {
-    line.Shutdown();
+  for (Socket& socket : sockets_) {
+    socket.Shutdown();
   }
 }
 

@@ -1,5 +1,5 @@
 // Leases that nothing uses, kept so that the next one costs no call, no registration and no page
-// fault. The pool only decides: its caller releases the regions that it hands back.
+// fault. The cache only decides: its caller releases the regions that it hands back.
 #pragma once
 
 #include <cstddef>
@@ -24,15 +24,15 @@ enum class Fit : std::uint8_t {
   kRoomy,  // To a power of two: it is needed for one request, of a size that may vary.
 };
 
-class Pool {
+class LeaseCache {
  public:
-  Pool(std::size_t byte_limit, Duration idle_limit);
+  LeaseCache(std::size_t byte_limit, Duration idle_limit);
 
-  // The size to lease when the pool has nothing for `byte_size`.
+  // The size to lease when the cache has nothing for `byte_size`.
   std::size_t SizeClass(std::size_t byte_size, Fit fit) const;
 
   // The best fit, if any is not far too large.
-  std::unique_ptr<Region> Take(std::size_t byte_size, const std::string& pool_key);
+  std::unique_ptr<Region> Take(std::size_t byte_size, const std::string& cache_key);
   // Returns those for which there is no room now.
   Regions Put(std::unique_ptr<Region> region);
 
@@ -42,7 +42,7 @@ class Pool {
   // Takes all, and keeps none from now on.
   Regions Close();
 
-  // When the longest idle region expires. None if the pool is empty.
+  // When the longest idle region expires. None if the cache is empty.
   std::optional<Deadline> NextExpiry() const;
 
  private:

@@ -1,37 +1,37 @@
-// What a lane does by the clock: it gives calls up, and rings its alarm.
+// What a connection does by the clock: it gives calls up, and runs its alarm.
 #include <utility>
 
-#include "lane.h"
+#include "connection.h"
 
 namespace tensorlease::internal {
 
-void Lane::SetAlarm(Deadline time, std::function<void()> ring) {
+void Connection::SetAlarm(Deadline time, std::function<void()> action) {
   const std::scoped_lock lock(mutex_);
   alarm_ = time;
-  ring_ = std::move(ring);
+  on_alarm_ = std::move(action);
   Wake();
 }
 
-Deadline Lane::RingAlarm() {
+Deadline Connection::RunAlarm() {
   std::unique_lock lock(mutex_);
   if (!alarm_.passed()) {
     return alarm_;
   }
   alarm_ = Deadline();
-  const std::function<void()> ring = std::move(ring_);
+  const std::function<void()> action = std::move(on_alarm_);
   lock.unlock();
-  ring();
+  action();
   return {};
 }
 
-void Lane::CheckBy(Deadline time) {
+void Connection::CheckBy(Deadline time) {
   if (time.time() < next_check_.time()) {
     next_check_ = time;
     Wake();
   }
 }
 
-Deadline Lane::GiveUpOverdue() {
+Deadline Connection::GiveUpOverdue() {
   Failures failures;
   std::unique_lock lock(mutex_);
   if (next_check_.passed()) {
@@ -45,7 +45,7 @@ Deadline Lane::GiveUpOverdue() {
 }
 
 // Says whether the call can go. One that was sent keeps its place until the daemon has answered.
-bool Lane::GiveUpIfOverdue(Call& call, Failures& failures) {
+bool Connection::GiveUpIfOverdue(Call& call, Failures& failures) {
   if (!call.sent_up_to) {
     if (const std::optional<Error> why = WhyGiveUp(call)) {
       failures.Add(call, RefusedFrame(*why));
@@ -54,7 +54,7 @@ bool Lane::GiveUpIfOverdue(Call& call, Failures& failures) {
     }
     next_check_ = Earlier(next_check_, Earlier(call.daemon_by, call.request.deadline()));
   } else if (call.handler && call.answer_by.passed()) {
-    failures.Add(call, BrokenFrame(Unanswered(call.cancelled)));
+    failures.Add(call, BrokenFrame(Unanswered(call.cancelled, call.request.deadline())));
     if (!std::exchange(call.cancelled, true)) {
       Post(CancelFrame(call.number));
     }
@@ -65,18 +65,20 @@ bool Lane::GiveUpIfOverdue(Call& call, Failures& failures) {
 }
 
 // For a call that is unsent.
-std::optional<Error> Lane::WhyGiveUp(const Call& call) const {
+std::optional<Error> Connection::WhyGiveUp(const Call& call) const {
   if (call.options.kind == CallKind::kRelease) {
     return socket_ ? std::nullopt : refusal_;
   }
   if (refusal_) {
     return refusal_;
   }
-  if (!call.cancelled && !call.request.deadline().passed() && !call.daemon_by.passed()) {
+  const Deadline deadline = call.request.deadline();
+  if (!call.cancelled && !deadline.passed() && !call.daemon_by.passed()) {
     return std::nullopt;
   }
-  return admitted_ ? GaveUp(call.cancelled, "while waiting for its turn behind earlier calls")
-                   : GaveUpWaiting(call.cancelled, call.request.deadline());
+  return admitted_
+             ? deadline.GaveUp(call.cancelled, "while waiting for its turn behind earlier calls")
+             : GaveUpWaiting(call.cancelled, deadline);
 }
 
 }  // namespace tensorlease::internal

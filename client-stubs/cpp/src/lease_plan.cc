@@ -1,8 +1,8 @@
-// From the caller's Layout to the daemon's, and to leases for it.
+#include "lease_plan.h"
+
 #include <algorithm>
 #include <utility>
 
-#include "io.h"
 #include "wire.h"
 
 namespace tensorlease::internal {
@@ -27,6 +27,7 @@ v1::LayoutSpec SpecFor(const ModelState& model, const Layout& wanted) {
   spec.set_model(model.name);
   spec.set_version(model.version);
   spec.mutable_outputs()->Assign(wanted.outputs.begin(), wanted.outputs.end());
+  spec.set_split(wanted.split);
   *spec.mutable_placement() = ToWire(wanted.placement);
   for (auto& [name, bound] : bounds) {
     bound.set_name(name);
@@ -37,15 +38,18 @@ v1::LayoutSpec SpecFor(const ModelState& model, const Layout& wanted) {
 
 }  // namespace
 
-Blueprint::Blueprint(std::shared_ptr<const ModelState> model, std::shared_ptr<Session> session,
+LeasePlan::LeasePlan(std::shared_ptr<const ModelState> model, std::shared_ptr<Session> session,
                      const Layout& wanted, Deadline deadline)
-    : model(std::move(model)), session(std::move(session)) {
+    : model(std::move(model)),
+      session(std::move(session)),
+      split(wanted.split),
+      generation(this->session->plans().generation()) {
   const v1::LayoutSpec spec = SpecFor(*this->model, wanted);
-  layout = this->session->catalogue().Plan(spec, deadline);
-  info = this->session->catalogue().Info(spec, *layout, deadline);
+  layout = this->session->plans().Plan(spec, deadline);
+  info = this->session->plans().Info(spec, *layout, deadline);
 }
 
-std::vector<Hold> Blueprint::LeaseParts(Deadline deadline, Deadline room_by) const {
+std::vector<Hold> LeasePlan::LeaseParts(Deadline deadline, Deadline room_by) const {
   std::vector<Hold> parts;
   for (const v1::LayoutPart& part : layout->parts()) {
     parts.push_back(session->leases().AcquireZeroed(std::max<std::size_t>(part.byte_size(), 1),

@@ -1,4 +1,4 @@
-#include "backlog.h"
+#include "call_limit.h"
 
 #include <utility>
 
@@ -21,11 +21,11 @@ std::size_t IndexOf(CallKind kind) {
 
 }  // namespace
 
-std::size_t Backlog::Count(CallKind kind) const {
+std::size_t CallLimit::Count(CallKind kind) const {
   return counts_.at(IndexOf(kind));
 }
 
-Call& Backlog::Add(Call call) {
+Call& CallLimit::Add(Call call) {
   const std::uint64_t number = call.number;
   Call& added = calls_.emplace(number, std::move(call)).first->second;
   ++counts_.at(IndexOf(added.options.kind));
@@ -33,18 +33,18 @@ Call& Backlog::Add(Call call) {
   return added;
 }
 
-Call* Backlog::Find(std::uint64_t number) {
+Call* CallLimit::Find(std::uint64_t number) {
   const auto found = calls_.find(number);
   return found == calls_.end() ? nullptr : &found->second;
 }
 
-void Backlog::Remove(Call& call) {
+void CallLimit::Remove(Call& call) {
   Leave(call);
   --counts_.at(IndexOf(call.options.kind));
   calls_.erase(calls_.find(call.number));
 }
 
-void Backlog::Sift(const std::function<bool(Call&)>& visit) {
+void CallLimit::Sift(const std::function<bool(Call&)>& visit) {
   for (auto next = calls_.begin(); next != calls_.end();) {
     if (Call& call = next++->second; visit(call)) {
       Remove(call);
@@ -52,7 +52,7 @@ void Backlog::Sift(const std::function<bool(Call&)>& visit) {
   }
 }
 
-Call* Backlog::Next(CallKind last) {
+Call* CallLimit::Next(CallKind last) {
   for (std::size_t kind = 0; kind <= IndexOf(last); ++kind) {
     if (!queues_.at(kind).empty() && HasPlace(static_cast<CallKind>(kind))) {
       return Find(*queues_.at(kind).begin());
@@ -61,20 +61,20 @@ Call* Backlog::Next(CallKind last) {
   return nullptr;
 }
 
-void Backlog::MarkSent(Call& call, std::uint64_t up_to) {
+void CallLimit::MarkSent(Call& call, std::uint64_t up_to) {
   Leave(call);
   call.sent_up_to = up_to;
   Enter(call);
 }
 
-void Backlog::MarkUnsent(Call& call) {
+void CallLimit::MarkUnsent(Call& call) {
   Leave(call);
   call.sent_up_to.reset();
   Enter(call);
 }
 
 // Settles last as long as a hung model does, so they are counted apart and crowd out no other kind.
-bool Backlog::HasPlace(CallKind kind) const {
+bool CallLimit::HasPlace(CallKind kind) const {
   constexpr std::size_t kMostOpenReleases = kMostOpenRequests + ((kKinds - 1) * kPlacesKept);
   static_assert(kMostOpenReleases + kMostOpenSettles <= kMostOpenCalls);
   if ((kind == CallKind::kRequest && open_bytes_ >= kMostBytesForRequests) ||
@@ -87,7 +87,7 @@ bool Backlog::HasPlace(CallKind kind) const {
 }
 
 // Counts a call as open or queues it, whichever it is. Leave undoes that.
-void Backlog::Enter(const Call& call) {
+void CallLimit::Enter(const Call& call) {
   CallOrder* const order = call.options.order.get();
   if (call.sent_up_to) {
     ++(call.options.kind == CallKind::kSettle ? open_settles_ : open_others_);
@@ -105,7 +105,7 @@ void Backlog::Enter(const Call& call) {
   }
 }
 
-void Backlog::Leave(const Call& call) {
+void CallLimit::Leave(const Call& call) {
   if (call.sent_up_to) {
     --(call.options.kind == CallKind::kSettle ? open_settles_ : open_others_);
     open_bytes_ -= call.request.byte_size();
@@ -119,13 +119,13 @@ void Backlog::Leave(const Call& call) {
   }
 }
 
-void Backlog::Dequeue(std::uint64_t number) {
+void CallLimit::Dequeue(std::uint64_t number) {
   for (std::set<std::uint64_t>& queue : queues_) {
     queue.erase(number);
   }
 }
 
-void Backlog::QueueFirstOf(CallOrder& order) {
+void CallLimit::QueueFirstOf(CallOrder& order) {
   Dequeue(std::exchange(order.queued, 0));
   const bool has_slot = order.has_slot;
   if (order.unsent.empty() || order.open >= (has_slot ? kMostOpenOfOneSequence : 1)) {

@@ -33,9 +33,9 @@ bool Conflict(const Access& one, const Access& other);
 // What is in the way of an access, from the least to the worst.
 enum class Obstacle : std::uint8_t { kNone, kAbandonedRequest, kRequest };
 
-class Ledger {
+class PinTable {
  public:
-  explicit Ledger(Duration reconnect_wait) : reconnect_wait_(reconnect_wait) {}
+  explicit PinTable(Duration reconnect_wait) : reconnect_wait_(reconnect_wait) {}
 
   // Says whether the accesses came clear by the deadline. Throws if they never will.
   bool Await(std::span<const Access> accesses, Deadline deadline = {});

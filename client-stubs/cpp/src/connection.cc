@@ -1,4 +1,4 @@
-#include "lane.h"
+#include "connection.h"
 
 #include <poll.h>
 #include <sys/eventfd.h>
@@ -15,10 +15,6 @@ namespace {
 
 // How long closing waits for a daemon that does not answer.
 constexpr Duration kDrainLimit = std::chrono::seconds(2);
-// The longer the daemon has been away, the less often it is dialled.
-constexpr int kPausesPerAbsence = 10;
-constexpr Duration kShortestPause = std::chrono::milliseconds(5);
-constexpr Duration kLongestPause = std::chrono::milliseconds(250);
 
 // A thread inherits its signal mask, and the app's signals are for the app's threads.
 std::thread StartWithoutSignals(const std::function<void()>& body) {
@@ -40,7 +36,7 @@ std::thread StartWithoutSignals(const std::function<void()>& body) {
 
 }  // namespace
 
-Lane::Lane(std::string path, Duration reconnect_wait, Hooks hooks)
+Connection::Connection(std::string path, Duration reconnect_wait, Hooks hooks)
     : path_(std::move(path)),
       reconnect_wait_(reconnect_wait),
       hooks_(std::move(hooks)),
@@ -48,16 +44,13 @@ Lane::Lane(std::string path, Duration reconnect_wait, Hooks hooks)
       socket_(std::make_unique<Socket>(path_)),
       thread_(StartWithoutSignals([this] { Serve(); })) {}
 
-Lane::~Lane() {
+Connection::~Connection() {
   Stop();
 }
 
-std::uint64_t Lane::Start(Request request, Handler handler, CallOptions options) {
+std::uint64_t Connection::Start(Request request, Handler handler, CallOptions options) {
   const std::uint64_t number = next_call_++;
   const std::string bytes = request.Encode(number);
-  if (options.delivery == Delivery::kAtLeastOnce) {
-    request.LeaveTimeoutToDaemon();
-  }
   const Deadline deadline = request.deadline();
   Call fresh{.number = number,
              .request = std::move(request),
@@ -72,13 +65,13 @@ std::uint64_t Lane::Start(Request request, Handler handler, CallOptions options)
   if (NextToSend() == &call || call.options.delivery == Delivery::kNowOrNever) {
     Send(call, bytes);
   } else if (!admitted_) {
-    Shelve(call);
+    KeepForNextDaemon(call);
   }
   CheckBy(call.sent_up_to ? call.answer_by : deadline);
   return number;
 }
 
-void Lane::Release(Request request) {
+void Connection::Release(Request request) {
   const std::uint64_t number = next_call_++;
   const std::string bytes = request.Encode(number);
   const std::scoped_lock lock(mutex_);
@@ -94,14 +87,14 @@ void Lane::Release(Request request) {
   }
 }
 
-void Lane::DrainIfStopped() {
+void Connection::DrainIfStopped() {
   if (std::unique_lock lock(mutex_); stopped_) {
     lock.unlock();
     Drain();
   }
 }
 
-void Lane::Cancel(std::uint64_t number) {
+void Connection::Cancel(std::uint64_t number) {
   const std::scoped_lock lock(mutex_);
   Call* const call = calls_.Find(number);
   if (call == nullptr || std::exchange(call->cancelled, true)) {
@@ -114,19 +107,19 @@ void Lane::Cancel(std::uint64_t number) {
   CheckBy(call->sent_up_to ? call->answer_by : Deadline(Duration::zero()));
 }
 
-void Lane::Credit(std::uint64_t number, std::uint32_t credit) {
+void Connection::Credit(std::uint64_t number, std::uint32_t credit) {
   const std::scoped_lock lock(mutex_);
   if (const Call* call = calls_.Find(number); call != nullptr && call->sent_up_to) {
     Post(CreditFrame(number, credit));
   }
 }
 
-std::size_t Lane::Count(CallKind kind) {
+std::size_t Connection::Count(CallKind kind) {
   const std::scoped_lock lock(mutex_);
   return calls_.Count(kind);
 }
 
-void Lane::AwaitAdmission(Deadline deadline, const std::stop_token& cancel) {
+void Connection::AwaitAdmission(Deadline deadline, const std::stop_token& cancel) {
   std::unique_lock lock(mutex_);
   const auto decided = [this] { return admitted_ || refusal_; };
   if (!decided()) {
@@ -140,7 +133,7 @@ void Lane::AwaitAdmission(Deadline deadline, const std::stop_token& cancel) {
   }
 }
 
-void Lane::Admit() {
+void Connection::Admit() {
   {
     const std::scoped_lock lock(mutex_);
     admitted_ = ever_admitted_ = true;
@@ -153,12 +146,12 @@ void Lane::Admit() {
   admission_.notify_all();
 }
 
-void Lane::Hold() {
+void Connection::Hold() {
   const std::scoped_lock lock(mutex_);
   admitted_ = false;
 }
 
-void Lane::End(const Error& cause) {
+void Connection::End(const Error& cause) {
   {
     const std::scoped_lock lock(mutex_);
     admitted_ = false;
@@ -169,7 +162,7 @@ void Lane::End(const Error& cause) {
   GiveUpOverdue();
 }
 
-void Lane::HangUp() {
+void Connection::HangUp() {
   const std::scoped_lock lock(mutex_);
   if (socket_) {
     socket_->Shutdown();
@@ -177,14 +170,14 @@ void Lane::HangUp() {
 }
 
 // A Release needs no admission: a daemon that is leaving or has ended the session still takes it.
-Call* Lane::NextToSend() {
+Call* Connection::NextToSend() {
   if (!socket_ || !outbox_.empty()) {
     return nullptr;
   }
   return calls_.Next(admitted_ ? CallKind::kRequest : CallKind::kRelease);
 }
 
-void Lane::Send(Call& call, std::string_view bytes) {
+void Connection::Send(Call& call, std::string_view bytes) {
   Post(bytes);
   calls_.MarkSent(call, posted_);
   if (call.cancelled) {
@@ -194,7 +187,7 @@ void Lane::Send(Call& call, std::string_view bytes) {
 
 // If the daemon is gone, Post and Flush drop the bytes. The reader finds out, and `written_` then
 // tells it which calls never left.
-void Lane::Post(std::string_view bytes) {
+void Connection::Post(std::string_view bytes) {
   posted_ += bytes.size();
   if (!outbox_.empty()) {
     outbox_ += bytes;
@@ -208,7 +201,7 @@ void Lane::Post(std::string_view bytes) {
   }
 }
 
-void Lane::Flush() {
+void Connection::Flush() {
   const std::string_view unsent = std::string_view(outbox_).substr(outbox_sent_);
   const std::optional<std::size_t> sent = socket_->Send(unsent);
   written_ += sent.value_or(0);
@@ -220,7 +213,7 @@ void Lane::Flush() {
 }
 
 // Later calls are held too, or they would overtake this one.
-void Lane::Shelve(Call& call) {
+void Connection::KeepForNextDaemon(Call& call) {
   admitted_ = false;
   calls_.MarkUnsent(call);
   if (call.options.delivery != Delivery::kAtLeastOnce && call.daemon_by.never()) {
@@ -230,7 +223,7 @@ void Lane::Shelve(Call& call) {
                           : Earlier(call.daemon_by, call.request.deadline()));
 }
 
-bool Lane::IsForNextDaemon(const Call& call, const v1::Frame& frame) const {
+bool Connection::IsForNextDaemon(const Call& call, const v1::Frame& frame) const {
   const bool wanted =
       call.handler || (call.options.delivery == Delivery::kEvenIfGivenUp && !refusal_);
   if (!wanted || call.heard_from || call.options.delivery == Delivery::kNowOrNever) {
@@ -241,14 +234,14 @@ bool Lane::IsForNextDaemon(const Call& call, const v1::Frame& frame) const {
          (!admitted_ && WasTurnedAway(frame, v1::REASON_SESSION_UNKNOWN));
 }
 
-void Lane::Wake() {
+void Connection::Wake() {
   eventfd_write(wakeup_.number(), 1);
 }
 
 // Each duty says when it is next due.
-void Lane::Serve() {
+void Connection::Serve() {
   while (!stopping_) {
-    Deadline due = RingAlarm();
+    Deadline due = RunAlarm();
     due = Earlier(due, Redial());
     due = Earlier(due, GiveUpOverdue());
     SendWaiting();
@@ -256,7 +249,7 @@ void Lane::Serve() {
   }
 }
 
-Deadline Lane::Redial() {
+Deadline Connection::Redial() {
   if (socket_) {
     return {};
   }
@@ -266,11 +259,7 @@ Deadline Lane::Redial() {
   if (!next_dial_.passed()) {
     return next_dial_;
   }
-  const Duration away = Clock::now() - broke_at_;
-  next_dial_ = Deadline(std::clamp(away / kPausesPerAbsence, kShortestPause, kLongestPause));
-  if (!hooks_.may_redial()) {
-    return next_dial_;
-  }
+  next_dial_ = Deadline(kRedialPause);
   try {
     auto socket = std::make_unique<Socket>(path_);
     const std::scoped_lock lock(mutex_);
@@ -283,7 +272,7 @@ Deadline Lane::Redial() {
 }
 
 // Only the reader frees places, so it is the one that fills them.
-void Lane::SendWaiting() {
+void Connection::SendWaiting() {
   Failures failures;
   std::unique_lock lock(mutex_);
   while (Call* const call = NextToSend()) {
@@ -304,7 +293,7 @@ void Lane::SendWaiting() {
 }
 
 // Waits for the socket once, and does what it then allows.
-void Lane::Turn(Deadline until) {
+void Connection::Turn(Deadline until) {
   std::array<pollfd, 2> watched{{{.fd = socket_ ? socket_->descriptor() : -1, .events = POLLIN},
                                  {.fd = wakeup_.number(), .events = POLLIN}}};
   auto& [connection, wakeup] = watched;
@@ -338,7 +327,7 @@ void Lane::Turn(Deadline until) {
   }
 }
 
-void Lane::Dispatch(v1::Frame& frame) {
+void Connection::Dispatch(v1::Frame& frame) {
   std::shared_ptr<Handler> handler;
   {
     const std::scoped_lock lock(mutex_);
@@ -347,7 +336,7 @@ void Lane::Dispatch(v1::Frame& frame) {
       return;
     }
     if (IsForNextDaemon(*call, frame)) {
-      Shelve(*call);
+      KeepForNextDaemon(*call);
       return;
     }
     handler = call->handler;
@@ -355,6 +344,7 @@ void Lane::Dispatch(v1::Frame& frame) {
       handler = std::make_shared<Handler>(std::move(call->options.on_late));
     }
     call->heard_from = true;
+    call->request.QuoteTimeout(frame);
     if (call->options.order) {
       call->options.order->NoteAnswer(frame);
     }
@@ -367,7 +357,7 @@ void Lane::Dispatch(v1::Frame& frame) {
   }
 }
 
-void Lane::Break(const Error& cause) {
+void Connection::Break(const Error& cause) {
   Failures failures;
   {
     const std::scoped_lock lock(mutex_);
@@ -378,7 +368,7 @@ void Lane::Break(const Error& cause) {
         failures.Add(call, BrokenFrame(cause));
         return true;
       }
-      Shelve(call);
+      KeepForNextDaemon(call);
       return false;
     });
     socket_.reset();
@@ -390,14 +380,13 @@ void Lane::Break(const Error& cause) {
       refusal_ = refusal_.value_or(cause);
     }
   }
-  broke_at_ = Clock::now();
-  next_dial_ = Deadline(kShortestPause);
+  next_dial_ = Deadline(kRedialPause);
   hooks_.disconnected();
   failures.Tell();
   GiveUpOverdue();
 }
 
-void Lane::Stop() {
+void Connection::Stop() {
   if (stopping_.exchange(true)) {
     return;
   }
@@ -422,7 +411,7 @@ void Lane::Stop() {
 }
 
 // Reads until every call has had its last frame. No handler is left to run by now.
-void Lane::Drain() {
+void Connection::Drain() {
   const auto all_answered = [this] {
     const std::scoped_lock lock(mutex_);
     return calls_.empty();

@@ -1,4 +1,4 @@
-#include "leases.h"
+#include "lease_allocator.h"
 
 #include <algorithm>
 #include <memory>
@@ -10,7 +10,7 @@
 namespace tensorlease::internal {
 namespace {
 
-std::string PoolKey(const v1::Placement& placement) {
+std::string CacheKey(const v1::Placement& placement) {
   return placement.memory() <= v1::MEMORY_KIND_HOST ? "" : placement.SerializeAsString();
 }
 
@@ -24,8 +24,8 @@ std::vector<v1::LeaseInfo> LeasesIn(const v1::Frame& frame) {
 
 }  // namespace
 
-Hold Leases::AcquireZeroed(std::size_t byte_size, const v1::Placement& placement, Deadline deadline,
-                           Duration wait) {
+Hold LeaseAllocator::AcquireZeroed(std::size_t byte_size, const v1::Placement& placement,
+                                   Deadline deadline, Duration wait) {
   if (Hold reused = Reuse(byte_size, placement)) {
     reused->Zero();
     return reused;
@@ -33,20 +33,20 @@ Hold Leases::AcquireZeroed(std::size_t byte_size, const v1::Placement& placement
   return LeaseAnew(byte_size, placement, Fit::kSnug, deadline, wait);
 }
 
-Hold Leases::AcquireScratch(std::size_t byte_size, const v1::Placement& placement,
-                            Deadline deadline) {
+Hold LeaseAllocator::AcquireScratch(std::size_t byte_size, const v1::Placement& placement,
+                                    Deadline deadline) {
   Hold reused = Reuse(byte_size, placement);
   return reused ? reused : LeaseAnew(byte_size, placement, Fit::kRoomy, deadline, {});
 }
 
-Hold Leases::Reuse(std::size_t byte_size, const v1::Placement& placement) {
-  std::unique_ptr<Region> pooled = pool_.Take(byte_size, PoolKey(placement));
-  if (!pooled) {
+Hold LeaseAllocator::Reuse(std::size_t byte_size, const v1::Placement& placement) {
+  std::unique_ptr<Region> idle = cache_.Take(byte_size, CacheKey(placement));
+  if (!idle) {
     return nullptr;
   }
-  pooled->asked_size = byte_size;
-  pooled->dirty_size = std::max(pooled->dirty_size, byte_size);
-  Hold hold = Lend(std::move(pooled));
+  idle->asked_size = byte_size;
+  idle->dirty_size = std::max(idle->dirty_size, byte_size);
+  Hold hold = Lend(std::move(idle));
   // Kernels of its last user may still be running, on streams that we know nothing of.
   if (hold->exposed.exchange(false)) {
     hold->gpu->AwaitAllStreams();
@@ -54,13 +54,8 @@ Hold Leases::Reuse(std::size_t byte_size, const v1::Placement& placement) {
   return hold;
 }
 
-Hold Leases::Adopt(const v1::LeaseInfo& info) {
-  Enter(info);
-  return Lend(Map(info));
-}
-
-Hold Leases::LeaseAnew(std::size_t byte_size, const v1::Placement& placement, Fit fit,
-                       Deadline deadline, Duration wait) {
+Hold LeaseAllocator::LeaseAnew(std::size_t byte_size, const v1::Placement& placement, Fit fit,
+                               Deadline deadline, Duration wait) {
   const v1::LeaseInfo info = AskForRoom(byte_size, placement, fit, deadline, wait);
   std::unique_ptr<Region> region;
   try {
@@ -73,18 +68,18 @@ Hold Leases::LeaseAnew(std::size_t byte_size, const v1::Placement& placement, Fi
     region = Map(AskForRoom(byte_size, {}, fit, deadline, wait));
     region->info.fallback_reason = error.what();
   }
-  region->pool_key = PoolKey(placement);
+  region->cache_key = CacheKey(placement);
   region->reusable = true;
   region->asked_size = region->dirty_size = byte_size;
   return Lend(std::move(region));
 }
 
 // A size is rounded up only if that costs neither a refusal nor a wait.
-v1::LeaseInfo Leases::AskForRoom(std::size_t byte_size, const v1::Placement& placement, Fit fit,
-                                 Deadline deadline, Duration wait) {
+v1::LeaseInfo LeaseAllocator::AskForRoom(std::size_t byte_size, const v1::Placement& placement,
+                                         Fit fit, Deadline deadline, Duration wait) {
   if (wait <= Duration::zero()) {
     try {
-      return Ask(pool_.SizeClass(byte_size, fit), placement, deadline, wait);
+      return Ask(cache_.SizeClass(byte_size, fit), placement, deadline, wait);
     } catch (const Error& error) {
       if (error.reason() != Reason::kOutOfMemory && error.reason() != Reason::kQuotaExceeded) {
         throw;
@@ -98,8 +93,8 @@ v1::LeaseInfo Leases::AskForRoom(std::size_t byte_size, const v1::Placement& pla
   return Ask(byte_size, placement, deadline, wait);
 }
 
-v1::LeaseInfo Leases::Ask(std::size_t byte_size, const v1::Placement& placement, Deadline deadline,
-                          Duration wait) {
+v1::LeaseInfo LeaseAllocator::Ask(std::size_t byte_size, const v1::Placement& placement,
+                                  Deadline deadline, Duration wait) {
   v1::LeaseRequest request;
   request.set_session(session_.token());
   request.set_byte_size(byte_size);
@@ -107,10 +102,11 @@ v1::LeaseInfo Leases::Ask(std::size_t byte_size, const v1::Placement& placement,
   request.set_timeout_us(deadline.TimeoutUs());
   request.set_wait_us(Deadline::Microseconds(wait));
   request.set_register_meanwhile(true);
-  // On the lane's thread, so that a resumption cannot take the lease for one whose reply was lost.
+  // On the connection's thread, so that resuming lists the lease as ours.
   const auto enter = [this](const v1::Frame& frame) {
+    const std::scoped_lock lock(mutex_);
     for (const v1::LeaseInfo& lease : LeasesIn(frame)) {
-      Enter(lease);
+      granted_.emplace(lease.id(), lease.memory());
     }
   };
   const auto release = [this](const v1::Frame& frame) {
@@ -119,24 +115,19 @@ v1::LeaseInfo Leases::Ask(std::size_t byte_size, const v1::Placement& placement,
     }
   };
   const auto response =
-      Parse<v1::LeaseResponse>(session_.CallForBytes({"Lease", request}, enter, release));
+      Parse<v1::LeaseResponse>(session_.CallForBytes({"Lease", request, deadline}, enter, release));
   if (response.leases().empty()) {
     throw Refusal(Reason::kInternal, "the daemon answered Lease with no lease");
   }
   return response.leases(0);
 }
 
-void Leases::Enter(const v1::LeaseInfo& info) {
-  const std::scoped_lock lock(mutex_);
-  granted_.emplace(info.id(), info.memory());
-}
-
-Leases::Granted Leases::granted() {
+LeaseAllocator::Granted LeaseAllocator::granted() {
   const std::scoped_lock lock(mutex_);
   return granted_;
 }
 
-std::unique_ptr<Region> Leases::Map(const v1::LeaseInfo& info) {
+std::unique_ptr<Region> LeaseAllocator::Map(const v1::LeaseInfo& info) {
   auto region = std::make_unique<Region>();
   region->info = {.id = info.id(),
                   .byte_size = info.byte_size(),
@@ -145,7 +136,7 @@ std::unique_ptr<Region> Leases::Map(const v1::LeaseInfo& info) {
                   .device = info.device(),
                   .fallback_reason = info.fallback_reason(),
                   .cuda_ipc_handle = info.cuda_ipc_handle()};
-  region->ledger = &session_.ledger();
+  region->pins = &session_.pins();
   try {
     if (info.memory() == v1::MEMORY_KIND_CUDA) {
       region->gpu = &Gpu::ByUuid(info.device());
@@ -155,14 +146,14 @@ std::unique_ptr<Region> Leases::Map(const v1::LeaseInfo& info) {
       region->memory = MapFile(info.path(), info.byte_size(), Whose::kOurs);
     }
   } catch (const Error&) {
-    Strike(info.id());
+    Forget(info.id());
     SendRelease(info.id());
     throw;
   }
   return region;
 }
 
-Hold Leases::Lend(std::unique_ptr<Region> region) {
+Hold LeaseAllocator::Lend(std::unique_ptr<Region> region) {
   return {region.release(),
           [session = session_.shared_from_this(), forks = ForkCount()](Region* lent) {
             std::unique_ptr<Region> returned(lent);
@@ -173,87 +164,85 @@ Hold Leases::Lend(std::unique_ptr<Region> region) {
 }
 
 // A child that was forked meanwhile has views of the region, which must show no later request.
-void Leases::GiveBack(std::unique_ptr<Region> region, bool forked_meanwhile) {
+void LeaseAllocator::GiveBack(std::unique_ptr<Region> region, bool forked_meanwhile) {
   if (forked_meanwhile || waiting_ > 0 || !region->reusable ||
-      !session_.ledger().IsClean(region->info.id)) {
+      !session_.pins().IsClean(region->info.id)) {
     Release(std::move(region));
     return;
   }
   region->private_copy.Drop();
-  Release(pool_.Put(std::move(region)));
+  Release(cache_.Put(std::move(region)));
   ScheduleExpiry();
 }
 
-void Leases::Release(std::unique_ptr<Region> region) {
+void LeaseAllocator::Release(std::unique_ptr<Region> region) {
   const std::uint64_t id = region->info.id;
   const bool imported = region->gpu != nullptr;
   region.reset();
-  Strike(id);
+  Forget(id);
   // GPU memory, and the inputs of an ensemble that failed, wait for this even after the session.
   SendRelease(id);
   if (imported) {
-    session_.lane().DrainIfStopped();
+    session_.connection().DrainIfStopped();
     --imports_;
   }
 }
 
-void Leases::Release(Regions regions) {
+void LeaseAllocator::Release(Regions regions) {
   for (std::unique_ptr<Region>& region : regions) {
     Release(std::move(region));
   }
 }
 
-void Leases::Strike(std::uint64_t id) {
+void LeaseAllocator::Forget(std::uint64_t id) {
   const std::scoped_lock lock(mutex_);
   granted_.erase(id);
-  session_.ledger().Forget(id);
+  session_.pins().Forget(id);
 }
 
-void Leases::SendRelease(std::uint64_t id) {
+void LeaseAllocator::SendRelease(std::uint64_t id) {
   v1::ReleaseRequest request;
   request.set_session(session_.token());
   request.set_lease_id(id);
-  session_.lane().Release({"Release", request});
+  session_.connection().Release({"Release", request});
 }
 
 // Sets the alarm at most once for each idle period, so that a busy loop never wakes the thread.
-void Leases::ScheduleExpiry() {
+void LeaseAllocator::ScheduleExpiry() {
   if (expiry_scheduled_) {
     return;
   }
-  const std::optional<Deadline> expiry = pool_.NextExpiry();
+  const std::optional<Deadline> expiry = cache_.NextExpiry();
   if (expiry && !expiry_scheduled_.exchange(true)) {
-    session_.lane().SetAlarm(*expiry, [this] {
-      Release(pool_.TakeExpired());
+    session_.connection().SetAlarm(*expiry, [this] {
+      Release(cache_.TakeExpired());
       expiry_scheduled_ = false;
       ScheduleExpiry();
     });
   }
 }
 
-void Leases::Trim() {
-  Release(pool_.TakeAll());
+void LeaseAllocator::Trim() {
+  Release(cache_.TakeAll());
 }
 
-void Leases::Lose(std::uint64_t id, const Error& cause) {
+void LeaseAllocator::Lose(std::uint64_t id, const Error& cause) {
   if (const std::scoped_lock lock(mutex_); granted_.contains(id)) {
-    session_.ledger().Lose(id, cause);
+    session_.pins().Lose(id, cause);
   }
-  Release(pool_.TakeLease(id));
+  Release(cache_.TakeLease(id));
 }
 
-void Leases::Lose(const v1::LeasesLost& event) {
+void LeaseAllocator::Lose(const v1::LeasesLost& event) {
   for (const std::uint64_t id : event.lease_ids()) {
     Lose(id, FromWire(event.error()));
   }
 }
 
-void Leases::Reconcile(const v1::SessionOpened& opened) {
+void LeaseAllocator::LoseAllBut(const v1::SessionOpened& opened) {
   Granted missing = granted();
   for (const std::uint64_t id : opened.lease_ids()) {
-    if (missing.erase(id) == 0) {
-      SendRelease(id);
-    }
+    missing.erase(id);
   }
   for (const auto& [id, memory] : missing) {
     Lose(id, Refusal(Reason::kLeaseLost, "lease " + std::to_string(id) +
@@ -261,9 +250,9 @@ void Leases::Reconcile(const v1::SessionOpened& opened) {
   }
 }
 
-void Leases::End(const Error& cause) {
+void LeaseAllocator::End(const Error& cause) {
   Close();
-  session_.ledger().End(cause);
+  session_.pins().End(cause);
   for (const auto& [id, memory] : granted()) {
     if (memory == v1::MEMORY_KIND_CUDA) {
       Lose(id, cause);
@@ -271,8 +260,8 @@ void Leases::End(const Error& cause) {
   }
 }
 
-void Leases::Close() {
-  Release(pool_.Close());
+void LeaseAllocator::Close() {
+  Release(cache_.Close());
 }
 
 }  // namespace tensorlease::internal

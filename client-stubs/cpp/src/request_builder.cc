@@ -1,6 +1,7 @@
-#include "draft.h"
+#include "request_builder.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "messages.h"
@@ -8,6 +9,16 @@
 
 namespace tensorlease::internal {
 namespace {
+
+// Up to this, copying bytes through the socket costs less than a lease does.
+constexpr std::size_t kInlineBytes = 4096;
+// Thousands of waiting requests with a lease each would use up the daemon's memory and descriptors.
+constexpr std::size_t kManyRequests = 256;
+constexpr std::size_t kInlineBytesAmongMany = std::size_t{16} << 10U;
+// Copying this much costs less than the calls that keeping a lease would bring.
+constexpr std::size_t kAlwaysCopied = std::size_t{64} << 10U;
+// A result may keep a lease of up to this many times its size.
+constexpr std::size_t kWorstWaste = 4;
 
 struct ParameterWriter {
   v1::Parameter& wire;
@@ -20,8 +31,8 @@ struct ParameterWriter {
 
 }  // namespace
 
-Draft::Draft(std::shared_ptr<Session> session, const ModelState& model, const InferOptions& options,
-             Deadline deadline)
+RequestBuilder::RequestBuilder(std::shared_ptr<Session> session, const ModelState& model,
+                               const InferOptions& options, Deadline deadline)
     : session(std::move(session)),
       deadline(deadline),
       cancel(options.cancel),
@@ -39,6 +50,9 @@ Draft::Draft(std::shared_ptr<Session> session, const ModelState& model, const In
     message.set_traceparent(options.traceparent);
     message.set_tracestate(options.tracestate);
   }
+  // So that the daemon never makes a lease for outputs, which we would have to track.
+  message.set_inline_limit(std::numeric_limits<std::uint64_t>::max());
+  message.set_split(options.split);
   message.set_priority(options.priority);
   message.set_sequence_end(options.sequence_end);
   if (options.queue_timeout != kForever) {
@@ -48,33 +62,35 @@ Draft::Draft(std::shared_ptr<Session> session, const ModelState& model, const In
   for (const auto& [name, value] : options.parameters) {
     std::visit(ParameterWriter{(*message.mutable_parameters())[name]}, value);
   }
+  for (const auto& [name, value] : options.headers) {
+    (*message.mutable_headers())[name] = value;
+  }
 }
 
-void Draft::Use(const Hold& hold, const Access& access, v1::Slice& slice) {
+void RequestBuilder::Use(const Hold& hold, const Access& access, v1::Slice& slice) {
   slice.set_lease_id(access.lease);
   slice.set_offset(access.offset);
   slice.set_byte_size(access.byte_size);
-  footprint.accesses.push_back(access);
-  footprint.holds.push_back(hold);
+  memory.accesses.push_back(access);
+  memory.holds.push_back(hold);
 }
 
-void Draft::AddInput(const std::string& name, const Tensor& tensor) {
+void RequestBuilder::AddInput(const std::string& name, const Tensor& tensor) {
   const TensorState& state = *StateOf(tensor);
   v1::Tensor& input = *message.add_inputs();
   input.set_name(name);
   input.set_datatype(ToWire(state.datatype));
   *input.mutable_shape() = ToWire(state.shape);
-  if (state.byte_size > 0 && state.IsIn(session->ledger())) {
+  if (state.byte_size > 0 && state.IsIn(session->pins())) {
+    memory.inputs_in_place.push_back({.tensor = tensor, .access_index = memory.accesses.size()});
     Use(state.lease, state.ToAccess(/*writes=*/false), *input.mutable_slice());
-    footprint.inputs_in_place.push_back(tensor);
   } else {
     input.set_data(BytesOf(state.Reach(/*writes=*/false, deadline, cancel)));
   }
 }
 
-void Draft::AddOutputs(const std::vector<RequestedOutput>& wanted, const v1::Layout& layout,
-                       const std::vector<Hold>& parts) {
-  outputs_were_named = !wanted.empty();
+void RequestBuilder::AddOutputs(const std::vector<RequestedOutput>& wanted,
+                                const v1::Layout& layout, const std::vector<Hold>& parts) {
   if (wanted.empty()) {
     for (const v1::LayoutTensor& planned : layout.outputs()) {
       AddOutput({.name = planned.name()}, &planned, parts);
@@ -86,14 +102,14 @@ void Draft::AddOutputs(const std::vector<RequestedOutput>& wanted, const v1::Lay
   }
 }
 
-void Draft::AddOutput(const RequestedOutput& wanted, const v1::LayoutTensor* planned,
-                      const std::vector<Hold>& parts) {
+void RequestBuilder::AddOutput(const RequestedOutput& wanted, const v1::LayoutTensor* planned,
+                               const std::vector<Hold>& parts) {
   v1::RequestedOutput& output = *message.add_outputs();
   output.set_name(wanted.name);
   output.set_classification(wanted.classification);
   if (wanted.into) {
     const TensorState& room = *StateOf(wanted.into);
-    if (!room.IsIn(session->ledger())) {
+    if (!room.IsIn(session->pins())) {
       throw Refusal(Reason::kLeaseUnknown,
                     "the room for the output " + Quoted(wanted.name) +
                         " must lie in one of this client's leases",
@@ -111,16 +127,15 @@ void Draft::AddOutput(const RequestedOutput& wanted, const v1::LayoutTensor* pla
   }
 }
 
-void Draft::CopyOverwrittenInputs() {
-  // The inputs that have slices come first among the accesses, in the same order.
+void RequestBuilder::CopyOverwrittenInputs() {
   std::size_t next = 0;
   for (v1::Tensor& input : *message.mutable_inputs()) {
     if (!input.has_slice()) {
       continue;
     }
-    Tensor& tensor = footprint.inputs_in_place.at(next);
-    Access& read = footprint.accesses.at(next++);
-    if (std::ranges::none_of(footprint.accesses, [&read](const Access& other) {
+    auto& [tensor, access_index] = memory.inputs_in_place.at(next++);
+    Access& read = memory.accesses.at(access_index);
+    if (std::ranges::none_of(memory.accesses, [&read](const Access& other) {
           return other.lease == read.lease && Conflict(other, read);
         })) {
       continue;
@@ -133,11 +148,12 @@ void Draft::CopyOverwrittenInputs() {
     read = StateOf(tensor)->ToAccess(/*writes=*/false);
     input.mutable_slice()->set_lease_id(read.lease);
     input.mutable_slice()->set_offset(read.offset);
-    footprint.holds.push_back(lease);
+    memory.holds.push_back(lease);
   }
 }
 
-Tensor Draft::CopyInto(const Hold& lease, std::uint64_t offset, const TensorState& input) const {
+Tensor RequestBuilder::CopyInto(const Hold& lease, std::uint64_t offset,
+                                const TensorState& input) const {
   const Extent elements = input.Reach(/*writes=*/false, deadline, cancel);
   if (input.gpu != nullptr) {
     input.gpu->AwaitStream(cuda_stream);
@@ -147,26 +163,37 @@ Tensor Draft::CopyInto(const Hold& lease, std::uint64_t offset, const TensorStat
   return MakeTensor(std::move(staged));
 }
 
-void Draft::DropPlan() {
-  may_resend = false;
-  message.clear_model_revision();
-  if (!outputs_were_named) {
-    message.clear_outputs();
-  }
-  for (v1::RequestedOutput& output : *message.mutable_outputs()) {
-    if (output.slice().lease_id() == scratch_lease) {
-      output.clear_slice();
-    }
-  }
+bool RequestBuilder::NeedsOutputRoom() const {
+  return message.outputs().empty() ||
+         !std::ranges::all_of(message.outputs(), &v1::RequestedOutput::has_slice);
 }
 
-Error WrongType(const std::string& model, const v1::LayoutTensor& expected,
-                const TensorState& given) {
-  return Refusal(Reason::kTensorMismatch,
-                 "the input " + Quoted(expected.name()) + " of " + Quoted(model) + " must be " +
-                     ToString(FromWire(expected.datatype())) + ", but is " +
-                     Describe(given.datatype, given.shape) + ". Convert it first.",
-                 expected.name());
+bool RequestBuilder::IsWorthALease(std::uint64_t byte_size) const {
+  return byte_size > kInlineBytesAmongMany ||
+         (byte_size > kInlineBytes &&
+          session->connection().Count(CallKind::kRequest) < kManyRequests);
+}
+
+Hold RequestBuilder::LeaseScratch(std::size_t input_bytes, RoomEstimate estimate) {
+  room_estimate = std::move(estimate);
+  const std::uint64_t room = room_estimate ? room_estimate->load() : 0;
+  const v1::Placement& host = v1::Placement::default_instance();
+  if (IsWorthALease(room)) {
+    try {
+      Hold lease = session->leases().AcquireScratch(input_bytes + room, host, deadline);
+      Use(lease,
+          {.lease = lease->info.id, .offset = input_bytes, .byte_size = room, .writes = true},
+          *message.mutable_output_room());
+      copy_below = std::max(kAlwaysCopied, (input_bytes + room) / kWorstWaste);
+      return lease;
+    } catch (const Error& error) {
+      // Without room, the outputs come inline.
+      if (error.reason() != Reason::kOutOfMemory && error.reason() != Reason::kQuotaExceeded) {
+        throw;
+      }
+    }
+  }
+  return input_bytes > 0 ? session->leases().AcquireScratch(input_bytes, host, deadline) : nullptr;
 }
 
 }  // namespace tensorlease::internal

@@ -1,4 +1,4 @@
-// The calls of a lane that have not had their last frame, and whose turn it is to be sent.
+// The calls of a connection that have not had their last frame, and whose turn it is to be sent.
 //
 // The client keeps at most 4,096 calls open, and further ones wait here. Some calls end only
 // after another was sent: a sequence's start may need the slot that another's last step frees. So
@@ -18,6 +18,7 @@
 
 #include "deadline.h"
 #include "frames.h"
+#include "tensorlease/v1/tensorlease.pb.h"
 
 namespace tensorlease::internal {
 
@@ -52,10 +53,12 @@ struct CallOrder {
     }
   }
 
+  // For the next daemon, which ends the sequence unless this object still lives.
+  v1::Holdings::OpenSequence sequence;
   // Whether a step has run. Until then the next call waits for the answer to the last.
   std::atomic<bool> has_slot = false;
 
-  // These are the backlog's.
+  // These are the CallLimit's.
   std::set<std::uint64_t> unsent;
   std::uint64_t queued = 0;
   std::size_t open = 0;
@@ -84,7 +87,7 @@ struct Call {
   bool heard_from = false;
 };
 
-class Backlog {
+class CallLimit {
  public:
   bool empty() const { return calls_.empty(); }
   // Sent or not. Steps count as requests.

@@ -1,9 +1,9 @@
 // One request to a model, from sending it until it has settled. A plain call, a Future and a
-// Stream are the same flight, read in three ways.
+// Stream are the same request, read in three ways.
 //
-// A flight holds the leases that its request names, and pins their ranges. If the request is
+// It holds the leases that its message names, and pins their ranges. If the request is
 // abandoned, the caller gets its error at once, and the holds and pins move to a Settle call. So
-// neither the pool, nor a ring, nor the caller can reuse memory that Triton may still touch.
+// neither the cache, nor a ring, nor the caller can reuse memory that Triton may still touch.
 #pragma once
 
 #include <condition_variable>
@@ -17,20 +17,21 @@
 #include <optional>
 #include <stop_token>
 
-#include "draft.h"
-#include "session.h"
+#include "request_builder.h"
+#include "session_keeper.h"
 
 namespace tensorlease::internal {
 
-class Flight : public std::enable_shared_from_this<Flight> {
+class PendingRequest : public std::enable_shared_from_this<PendingRequest> {
  public:
-  static Result Run(Draft draft);
-  static Future Start(std::shared_ptr<Connection> connection, Draft draft);
-  static Stream StartStream(std::shared_ptr<Connection> connection, Draft draft,
+  static Result Run(RequestBuilder request);
+  static Future Start(std::shared_ptr<SessionKeeper> keeper, RequestBuilder request);
+  static Stream StartStream(std::shared_ptr<SessionKeeper> keeper, RequestBuilder request,
                             std::uint32_t window);
 
   // A window of 0 makes a unary request.
-  Flight(Draft&& draft, std::uint32_t window) : draft_(std::move(draft)), window_(window) {}
+  PendingRequest(RequestBuilder&& request, std::uint32_t window)
+      : request_(std::move(request)), window_(window) {}
 
   bool Wait(Deadline deadline);
   // None once all results were taken.
@@ -38,7 +39,7 @@ class Flight : public std::enable_shared_from_this<Flight> {
   void Cancel();
 
  private:
-  Session& session() const { return *draft_.session; }
+  Session& session() const { return *request_.session; }
   bool streaming() const { return window_ > 0; }
 
   void Launch(bool directly);
@@ -51,12 +52,11 @@ class Flight : public std::enable_shared_from_this<Flight> {
   void OnReply(const std::string& bytes);
   Result ReadReply(const std::string& bytes);
   void OnError(const v1::Error& error);
-  void Resend();
   void Unpin();
   void Finish(std::optional<Result> result, std::optional<Error> error);
 
   // Used by one thread at a time: the caller's until the request is sent, then the reader's.
-  Draft draft_;
+  RequestBuilder request_;
   const std::uint32_t window_;
   // Names the request's pins.
   std::uint64_t ticket_ = 0;
@@ -74,18 +74,18 @@ class Flight : public std::enable_shared_from_this<Flight> {
 };
 
 // What a Future or a Stream has.
-struct FlightHandle {
-  FlightHandle(std::shared_ptr<Connection> connection, std::shared_ptr<Flight> flight,
-               bool cancel_when_dropped)
-      : connection(std::move(connection)),
-        flight(std::move(flight)),
+struct RequestHandle {
+  RequestHandle(std::shared_ptr<SessionKeeper> keeper, std::shared_ptr<PendingRequest> pending,
+                bool cancel_when_dropped)
+      : keeper(std::move(keeper)),
+        pending(std::move(pending)),
         cancel_when_dropped(cancel_when_dropped) {}
-  FlightHandle(const FlightHandle&) = delete;
-  FlightHandle& operator=(const FlightHandle&) = delete;
-  ~FlightHandle();
+  RequestHandle(const RequestHandle&) = delete;
+  RequestHandle& operator=(const RequestHandle&) = delete;
+  ~RequestHandle();
 
-  std::shared_ptr<Connection> connection;
-  std::shared_ptr<Flight> flight;
+  std::shared_ptr<SessionKeeper> keeper;
+  std::shared_ptr<PendingRequest> pending;
   bool cancel_when_dropped;
 };
 

@@ -1,4 +1,4 @@
-#include "catalogue.h"
+#include "plan_cache.h"
 
 #include "session.h"
 
@@ -7,30 +7,33 @@ namespace {
 
 // Shapes may vary without end. Starting over now and then costs one call for each still in use.
 constexpr std::size_t kMostPlans = 1024;
+// A lease with an outdated layout may refuse every write, so no request would reveal the change.
+constexpr Duration kPlanLifetime = std::chrono::seconds(1);
 
 }  // namespace
 
-std::shared_ptr<const v1::Layout> Catalogue::Plan(const v1::LayoutSpec& spec, Deadline deadline) {
+std::shared_ptr<const v1::Layout> PlanCache::Plan(const v1::LayoutSpec& spec, Deadline deadline) {
   Key key(spec.model(), spec.SerializeAsString());
-  if (const std::scoped_lock lock(mutex_); plans_.contains(key)) {
-    return plans_.at(key);
+  if (const std::scoped_lock lock(mutex_);
+      plans_.contains(key) && !plans_.at(key).expiry.passed()) {
+    return plans_.at(key).layout;
   }
 
   v1::PlanLayoutRequest request;
   *request.mutable_layout() = spec;
-  request.set_timeout_us(deadline.TimeoutUs());
   auto layout = std::make_shared<const v1::Layout>(
-      session_.Call<v1::PlanLayoutResponse>("PlanLayout", request).layout());
+      session_.Call<v1::PlanLayoutResponse>("PlanLayout", request, deadline).layout());
 
   const std::scoped_lock lock(mutex_);
   if (plans_.size() >= kMostPlans) {
     plans_.clear();
   }
-  plans_.insert_or_assign(std::move(key), layout);
+  plans_.insert_or_assign(std::move(key),
+                          Entry{.layout = layout, .expiry = Deadline(kPlanLifetime)});
   return layout;
 }
 
-std::shared_ptr<const v1::ModelInfo> Catalogue::Info(const v1::LayoutSpec& spec,
+std::shared_ptr<const v1::ModelInfo> PlanCache::Info(const v1::LayoutSpec& spec,
                                                      const v1::Layout& layout, Deadline deadline) {
   {
     const std::scoped_lock lock(mutex_);
@@ -43,26 +46,26 @@ std::shared_ptr<const v1::ModelInfo> Catalogue::Info(const v1::LayoutSpec& spec,
       Describe(spec.model(), spec.version(), deadline).model());
 }
 
-v1::DescribeModelResponse Catalogue::Describe(const std::string& model, const std::string& version,
+v1::DescribeModelResponse PlanCache::Describe(const std::string& model, const std::string& version,
                                               Deadline deadline) {
   v1::DescribeModelRequest request;
   request.set_model(model);
   request.set_version(version);
-  request.set_timeout_us(deadline.TimeoutUs());
-  auto response = session_.Call<v1::DescribeModelResponse>("DescribeModel", request);
+  auto response = session_.Call<v1::DescribeModelResponse>("DescribeModel", request, deadline);
 
   const std::scoped_lock lock(mutex_);
   models_[{model, version}] = std::make_shared<const v1::ModelInfo>(response.model());
   std::erase_if(plans_, [&](const auto& plan) {
     return plan.first.first == model &&
-           plan.second->model_revision() != response.model().revision();
+           plan.second.layout->model_revision() != response.model().revision();
   });
   return response;
 }
 
-void Catalogue::Forget(const std::string& model) {
+void PlanCache::Forget(const std::string& model) {
   const std::scoped_lock lock(mutex_);
   std::erase_if(plans_, [&](const auto& plan) { return plan.first.first == model; });
+  ++generation_;
 }
 
 }  // namespace tensorlease::internal

@@ -1,4 +1,4 @@
-// A session's leases: from the pool or the daemon, mapped, and in the end given back to either.
+// A session's leases: from the cache or the daemon, mapped, and in the end given back to either.
 #pragma once
 
 #include <atomic>
@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "deadline.h"
-#include "pool.h"
+#include "lease_cache.h"
 #include "region.h"
 #include "tensorlease/client.h"
 #include "tensorlease/v1/tensorlease.pb.h"
@@ -19,35 +19,32 @@ namespace tensorlease::internal {
 
 class Session;
 
-class Leases {
+class LeaseAllocator {
  public:
-  Leases(Session& session, const ConnectOptions& options)
-      : session_(session), pool_(options.pool_bytes, options.pool_idle) {}
+  using Granted = std::map<std::uint64_t, v1::MemoryKind>;
+
+  LeaseAllocator(Session& session, const ConnectOptions& options)
+      : session_(session), cache_(options.pool_bytes, options.pool_idle) {}
 
   // For the caller: all zeros. Queues for room for up to `wait`.
   Hold AcquireZeroed(std::size_t byte_size, const v1::Placement& placement, Deadline deadline,
                      Duration wait);
   // For one request, which overwrites whatever of it the caller gets to see.
   Hold AcquireScratch(std::size_t byte_size, const v1::Placement& placement, Deadline deadline);
-  // Takes charge of a lease that the daemon made for an output. If that fails, it is released.
-  Hold Adopt(const v1::LeaseInfo& info);
-  // For a lease that is not mapped.
-  void SendRelease(std::uint64_t id);
 
+  Granted granted();
   void Trim();
   void Lose(const v1::LeasesLost& event);
-  // Squares our leases with those that a resumed session has.
-  void Reconcile(const v1::SessionOpened& opened);
+  // Marks as lost the leases that a resumed session does not have.
+  void LoseAllBut(const v1::SessionOpened& opened);
   // For a session that is over. Host memory stays readable.
   void End(const Error& cause);
-  // Empties the pool for good.
+  // Empties the cache for good.
   void Close();
   // Whether the daemon still needs to hear from us before it can free GPU memory.
   bool HasImports() const { return imports_ > 0; }
 
  private:
-  using Granted = std::map<std::uint64_t, v1::MemoryKind>;
-
   Hold Reuse(std::size_t byte_size, const v1::Placement& placement);
   v1::LeaseInfo Ask(std::size_t byte_size, const v1::Placement& placement, Deadline deadline,
                     Duration wait);
@@ -55,9 +52,8 @@ class Leases {
                            Deadline deadline, Duration wait);
   Hold LeaseAnew(std::size_t byte_size, const v1::Placement& placement, Fit fit, Deadline deadline,
                  Duration wait);
-  void Enter(const v1::LeaseInfo& info);
-  void Strike(std::uint64_t id);
-  Granted granted();
+  void SendRelease(std::uint64_t id);
+  void Forget(std::uint64_t id);
   void Lose(std::uint64_t id, const Error& cause);
   std::unique_ptr<Region> Map(const v1::LeaseInfo& info);
   Hold Lend(std::unique_ptr<Region> region);
@@ -67,10 +63,10 @@ class Leases {
   void ScheduleExpiry();
 
   Session& session_;
-  Pool pool_;
+  LeaseCache cache_;
   std::atomic<bool> expiry_scheduled_ = false;
   std::atomic<int> imports_ = 0;
-  // While a lease waits for room, the pool must not keep what would make some.
+  // While a lease waits for room, the cache must not keep what would make some.
   std::atomic<int> waiting_ = 0;
 
   std::mutex mutex_;
