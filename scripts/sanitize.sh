@@ -4,7 +4,7 @@
 # The end-to-end tests that run under ASan: few enough for CI, and yet they reach every layer.
 sanitized_tests=(
   tests/api/test_{bad_requests,client_death,daemon_lifecycle,edge_cases,grpc,http2,layouts}.py
-  tests/api/test_{models,overload,pins,sequences,streams,triton_errors}.py
+  tests/api/test_{models,overload,pins,sequences,split,streams,triton_errors}.py
   tests/chaos/test_chaos.py::test_kills_at_random_instants_give_no_wrong_answer_and_leave_nothing
   tests/cli/test_{infer,status}.py
   tests/contract/test_{cancellation,resending}.py

@@ -7,7 +7,7 @@ tensorlease_layer(api
     copying.cc inference.cc model_checks.cc outputs.cc request_checks.cc
     native/handlers.cc native/headers.cc native/inspection.cc native/layout.cc
     native/model_handlers.cc native/native_inference.cc native/placing.cc native/spill.cc
-    native/split.cc native/split_call.cc
+    native/read_ahead.cc native/split.cc native/split_call.cc
     transport/brief_connections.cc transport/call.cc transport/connection.cc
     transport/held_bytes.cc transport/inbox.cc transport/listener.cc transport/outbox.cc
     transport/peer.cc transport/process.cc transport/router.cc transport/session_anchor.cc

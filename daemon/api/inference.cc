@@ -61,6 +61,7 @@ Plan Inference::MakePlan() const {
     plan.ending = OutlineOf(request_, *model_);
   }
   plan.streams = streams_;
+  plan.may_defer_reply = !streams_ && !request_.has_sequence();
   return plan;
 }
 

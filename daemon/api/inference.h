@@ -16,8 +16,9 @@ struct InferenceContext {
   Loop& loop;
   Triton& triton;
   Broker& broker;
-  const UpstreamConfig& upstream;
+  const Config& config;
   CopyTotals copies;
+  Account read_ahead;
   uint64_t streams_opened = 0;
 };
 

@@ -10,8 +10,11 @@ namespace tensorlease::daemon {
 
 std::optional<uint64_t> DeclaredByteSize(const v1::InferRequest& request, const Model& model,
                                          const v1::TensorSpec& output) {
-  const bool has_batch = !request.inputs().empty() && !request.inputs(0).shape().empty();
-  const int64_t batch_size = has_batch ? request.inputs(0).shape(0) : 0;
+  const auto batched = std::ranges::find_if(request.inputs(), [&](const v1::Tensor& input) {
+    const auto spec = std::ranges::find(model.info.inputs(), input.name(), &v1::TensorSpec::name);
+    return spec != model.info.inputs().end() && model.IsBatched(*spec) && !input.shape().empty();
+  });
+  const int64_t batch_size = batched != request.inputs().end() ? batched->shape(0) : 0;
   return FixedByteSize(output.datatype(), ShapeInBatch(model, output, batch_size));
 }
 

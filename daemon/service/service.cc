@@ -36,8 +36,7 @@ Service::Service(const Parts& parts)
                .seed = RandomNumber(),
                .new_secret = RandomNumber,
                .open_clients_file = OpenClientsFile}),
-      inferences_{
-          .loop = loop_, .triton = triton_, .broker = broker_, .upstream = config_.upstream},
+      inferences_{.loop = loop_, .triton = triton_, .broker = broker_, .config = config_},
       handlers_(router_, inferences_, std::bind_front(&Service::Report, this)),
       model_handlers_(router_, loop_, triton_),
       connections_(loop_),

@@ -15,7 +15,7 @@ def tenant_of(result):
 
 @every_route
 def test_a_header_reaches_triton_with_its_own_request_alone(client):
-    assert tenant_of(client.infer("echo", ONE, headers={"X-Tenant": "blue: 1"})) == "blue: 1"
+    assert tenant_of(client.infer("echo", ONE, headers={"X-Tenant": " blue: 1 "})) == "blue: 1"
     assert tenant_of(client.infer("echo", ONE)) == ""
 
 

@@ -26,6 +26,7 @@ from differential.configs import Model, Tensor
 from differential.native_api import NativeApi
 from differential.triton_api import TritonApi
 from support import DEADLINE, wait_until
+from support.repository import identity_config
 
 unary_and_stream = pytest.mark.parametrize("on_stream", [False, True], ids=["unary", "stream"])
 through_the_daemon = pytest.mark.parametrize("way", ["triton_api", "native"])
@@ -165,6 +166,19 @@ def test_200_sequences_take_turns_on_one_stream_with_128_slots(api, triton):
     calls = api.send(requests, stream=True)
 
     assert numbers(calls) == [[request.inputs["INPUT0"].item()] for request in requests]
+
+
+@with_tritons_api
+def test_a_small_start_does_not_take_the_slot_of_a_large_one_before_it(api, triton):
+    name = next(names)
+    triton.add_model(name, identity_config("INT32") + configs.sequence_batching("direct {}"))
+    first, second = steps(name, 1, [1, 2]), steps(name, 2, [3, 4])
+    first[0] = replace(first[0], inputs={"INPUT0": np.ones(1 << 18, np.int32)})
+
+    # The second sequence is never ended, so it would keep the one slot.
+    calls = api.send([first[0], second[0], first[1]], stream=True)
+
+    assert numbers(calls) == [[1], [3], [2]]
 
 
 def test_8000_open_calls_on_one_lane_are_all_answered(daemon, triton):

@@ -1,8 +1,12 @@
 """The daemon lays a request's outputs out in one slice, and says how much room they want."""
 
+import numpy as np
+
 from api.client import refused
 from api.routes import every_route
 from api.tensors import assert_same
+from support import ROOT
+from support.repository import identity_config
 
 MODELS = ["simple", "detector", "repeat"]
 SIMPLE = {"INPUT0": [[5] * 16], "INPUT1": [[3] * 16]}
@@ -68,3 +72,24 @@ def test_the_room_is_pinned_like_any_output(client, gate):
 def test_a_stream_takes_no_room(client):
     with refused("INVALID_REQUEST", "slices"):
         next(client.stream("repeat", {"COUNT": [1]}, output_room=client.lease().slice()))
+
+
+def test_the_rows_are_not_counted_in_a_shape_tensor(client, triton):
+    config = (ROOT / "tests/models/shape_tensor/config.pbtxt").read_text()
+    triton.add_model("shape_first", config.replace("dims: [-1]", "dims: [3]"))
+    room = client.lease().slice()
+    for rows in 2, 4:
+        sent = np.ones((rows, 3), np.float32)
+        result = client.infer("shape_first", {"SHAPE": [1, 2], "INPUT0": sent}, output_room=room)
+        assert_same(result["OUTPUT0"], sent)
+
+
+def test_a_declaration_that_was_broken_is_not_trusted_however_large(client, triton):
+    declared = 9 << 20
+    config = identity_config("UINT8", [declared], max_batch_size=8)
+    triton.add_model("outgrown", config.replace(f"dims: [{declared}]", "dims: [-1]", 1))
+    inputs, room = client.lease(8 * declared + 8), client.lease(9 * declared).slice()
+    for rows in 1, 8:
+        tensor = inputs.put("INPUT0", np.zeros((rows, declared + 1), np.uint8))
+        result = client.infer("outgrown", [tensor], output_room=room)
+        assert result["OUTPUT0"].shape == (rows, declared + 1)

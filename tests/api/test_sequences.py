@@ -8,7 +8,7 @@ from api.routes import every_route, lane_only
 from api.sequences import Track, assert_slot_is_free, steps_seen
 from api.tensors import inline
 from api.wire import Refusal
-from support import wait_until
+from support import ROOT, wait_until
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 MODELS = [
@@ -352,3 +352,35 @@ def test_steps_go_to_triton_without_waiting_for_each_others_answers(client, trit
     gate.open()
 
     assert [client.finish(call)["OUTPUT0"][0] for call in calls] == list(range(1, 11))
+
+
+@lane_only
+@pytest.mark.parametrize("second_is", ["read", "failed", "cancelled"])
+def test_a_streamed_step_that_is_not_read_does_not_hold_up_an_earlier_one(
+    client, triton, gate, second_is
+):
+    if not triton.is_loaded("streamed_steps"):
+        repeat = (ROOT / "tests/models/repeat/config.pbtxt").read_text()
+        triton.add_model("streamed_steps", repeat + "sequence_batching {}")
+
+    def start(inputs, **fields):
+        request = client.request("streamed_steps", inputs, sequence={"handle": 1}, **fields)
+        return client.wire.start("InferStream", pb.InferStreamRequest(request=request), window=20)
+
+    first = start({"COUNT": [1]}, sequence_start=True, parameters=gate.parameters)
+    second = start({"COUNT": [41], "FAIL_AT": [40 if second_is == "failed" else 41]})
+    wait_until(lambda: any("sent" in it for it in triton.journal("streamed_steps")))
+    gate.open()
+    assert len(list(first)) == 1
+
+    assert len(list(itertools.islice(second, 20))) == 20
+    if second_is != "cancelled":
+        second.credit(100)
+    if second_is == "read":
+        assert len(list(second)) == 21
+    elif second_is == "failed":
+        assert len(list(itertools.islice(second, 20))) == 20
+        with refused("MODEL_FAILED"):
+            next(second)
+    else:
+        second.cancel()

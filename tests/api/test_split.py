@@ -167,3 +167,22 @@ def test_more_rows_than_the_limit_are_refused(client):
     images = np.zeros((32 * 2**20 + 1, 0, 0, 3), np.uint8)
     with refused("LIMIT_EXCEEDED", "1048576 batches of 32"):
         client.infer("image_sum", {"IMAGES": images}, split=True)
+
+
+@lane_only
+def test_rows_that_are_shorter_than_declared_are_joined_every_time(client, triton):
+    config = identity_config("INT32", [4], max_batch_size=8).replace("[4]", "[-1]", 1)
+    triton.add_model("shorter_rows", config)
+    room = client.lease().slice()
+    for _ in range(2):
+        result = client.infer("shorter_rows", {"INPUT0": ROWS}, split=True, output_room=room)
+        assert_same(result["OUTPUT0"], ROWS)
+
+
+@lane_only
+def test_batches_take_turns_under_the_operators_cap(connect, make_daemon, triton, gate):
+    client = connect(make_daemon(triton, config={"models": {"by_rows": {"max_in_flight": 1}}}))
+    call = client.hold(gate, "by_rows", {"INPUT0": ROWS}, split=True)
+    assert client.sent_upstream() == 1
+    gate.open()
+    assert_same(client.finish(call)["OUTPUT0"], ROWS)

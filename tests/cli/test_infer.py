@@ -122,6 +122,12 @@ def test_each_response_of_a_decoupled_model_is_saved(outputs):
         assert_array_equal(saved[f"PAYLOAD.{index}"], np.full(5_000_000, index))
 
 
+def test_a_plain_request_to_an_iterative_sequence_gets_every_response(outputs, triton):
+    triton.load("countdown")
+    saved = outputs("countdown", {"INPUT0": [3]})
+    assert [saved[f"OUTPUT0.{index}"].item() for index in range(3)] == [3, 2, 1]
+
+
 def test_responses_before_an_error_are_printed(infer):
     result = infer("repeat", {"COUNT": [5], "FAIL_AT": [2]}, "--output", "INDEX")
     assert result.returncode == 1

@@ -17,7 +17,7 @@ from api.client import KIB, MIB
 from api.routes import both_ports, grpc_only, lane_only
 from api.tensors import describe
 from neighbours.http2 import DeafConnection
-from support import wait_until
+from support import DEADLINE, wait_until
 from support.repository import identity_config
 from tensorlease.v1 import tensorlease_pb2 as pb
 
@@ -77,6 +77,8 @@ def test_so_is_one_whose_first_requests_do_not_show_the_size(client, other, trit
     wait_until(lambda: other.sent_upstream() == count, "Triton to have every request")
     gate.open()
     wait_until(lambda: len(triton.journal("detector")) == count, "the model to have run")
+    # Replies that wait in Triton do not make the model look busy.
+    other.infer("detector", {"COUNT": [1]}, queue_timeout_us=round(DEADLINE * 1e6))
 
     if leaves:
         client.close()
@@ -84,6 +86,27 @@ def test_so_is_one_whose_first_requests_do_not_show_the_size(client, other, trit
         assert {call.result().outputs[0].shape[0] for call in calls} == {boxes}
     wait_until(lambda: not any(it.in_flight for it in other.status().sessions))
     assert growth() < PER_CONNECTION
+
+
+@lane_only
+@pytest.mark.parametrize("split", [False, True])
+def test_so_is_one_whose_replies_have_many_rows(client, other, triton, growth, split):
+    name = f"many_rows_{split}"
+    triton.add_model(
+        name, identity_config("UINT8", [-1 if split else MIB], max_batch_size=8 if split else 16)
+    )
+    rows = np.zeros((16, MIB), np.uint8)
+    lease = client.lease(rows.nbytes)
+    if not split:
+        client.infer(name, [lease.put("INPUT0", rows[:1])])
+    request = client.request(name, [lease.put("INPUT0", rows)], split=split, inline_limit=2**40)
+    calls = [client.wire.start("Infer", request) for _ in range(60)]
+    wait_until(lambda: other.sent_upstream() > 8)
+    other.infer("matrix", {"INPUT0": ANSWER})
+
+    assert other.sent_upstream() < 40
+    assert all(len(call.result().outputs[0].data) == rows.nbytes for call in calls)
+    assert growth() < 2 * PER_CONNECTION
 
 
 @grpc_only

@@ -51,7 +51,8 @@ Result<> CheckHeaders(const v1::InferRequest& request, const UpstreamConfig& ups
 Headers CallersHeaders(const v1::InferRequest& request) {
   Headers headers;
   for (const auto& [name, value] : request.headers()) {
-    headers.emplace_back(absl::AsciiStrToLower(name), value);
+    // HTTP drops the spaces around a value, and both routes must give the same.
+    headers.emplace_back(absl::AsciiStrToLower(name), absl::StripAsciiWhitespace(value));
   }
   std::ranges::sort(headers);
   return headers;

@@ -7,6 +7,7 @@
 #include "api/model_checks.h"
 #include "api/native/headers.h"
 #include "api/native/inspection.h"
+#include "api/native/read_ahead.h"
 #include "api/native/spill.h"
 #include "api/native/split_call.h"
 #include "api/outputs.h"
@@ -70,6 +71,9 @@ class NativeInference final : public Inference {
 
   void Prepare(const Pins& pins, Done<Plan> done) override {
     streams_ = model_->info.decoupled();
+    if (streams_ && request_.has_sequence()) {
+      read_ahead_ = std::make_shared<ReadAhead>(call_, context_.read_ahead);
+    }
     NormaliseRequest(request_, *model_);
     placing_.Plan(request_, *model_, declarations_, pins);
     // If the client dies, the sequence is ended with its last shape tensors, so keep their values.
@@ -88,10 +92,15 @@ class NativeInference final : public Inference {
   }
 
   void PrepareSplit(const Pins& pins, Done<Plan> done) {
-    split_ = std::make_unique<Split>(request_, *model_);
+    // The request counts once towards the operator's cap, so then its batches take turns.
+    const bool is_capped = SettingsFor(context_.config, request_.model()).max_in_flight.has_value();
+    split_ = std::make_unique<Split>(request_, *model_, is_capped ? 1 : kMostBatchesAtOnce);
     Plan plan = MakePlan();
     // Its replies are many, so they cannot be left in Triton as one.
-    plan.reply_size_is_open = false;
+    plan.may_defer_reply = false;
+    if (plan.reply_size_is_open) {
+      plan.reply_bytes = std::max(plan.reply_bytes.value_or(0), kMaxReplyBytes / 8);
+    }
     if (std::ranges::none_of(request_.inputs(), IsBytes)) {
       done(std::move(plan));
       return;
@@ -146,7 +155,16 @@ class NativeInference final : public Inference {
   void SendPart(v1::InferResponse response, Task more) {
     v1::InferStreamResponse message;
     *message.mutable_response() = std::move(response);
-    call_->Send(std::move(message), std::move(more));
+    if (read_ahead_ != nullptr) {
+      read_ahead_->Send(std::move(message), std::move(more));
+    } else {
+      call_->Send(std::move(message), std::move(more));
+    }
+  }
+
+  void AfterLastPart(Task then) {
+    const std::shared_ptr<ReadAhead> ahead = std::move(read_ahead_);
+    ahead != nullptr ? ahead->WhenTaken(std::move(then)) : then();
   }
 
   void Answer(const Pins& pins, const std::shared_ptr<Session>& session, Done<> done) override {
@@ -156,7 +174,7 @@ class NativeInference final : public Inference {
       if (!streams_) {
         SendPart(std::move(response), [] {});
       }
-      call_->EndStream();
+      AfterLastPart([call = call_] { call->EndStream(); });
       done({});
       return;
     }
@@ -211,6 +229,10 @@ class NativeInference final : public Inference {
   }
 
   void NoteError(Error& error) override {
+    if (split_ != nullptr && error.reason() == v1::REASON_TENSOR_MISMATCH &&
+        model_->FindOutput(error.tensor())) {
+      declarations_.Note(*model_, error.tensor(), /*kept=*/false);
+    }
     if (error.reason() == v1::REASON_OUTPUT_TOO_SMALL && model_->FindOutput(error.tensor())) {
       const v1::TensorSpec& spec = *model_->FindOutput(error.tensor()).value();
       if (error.needed_byte_size() >
@@ -222,7 +244,9 @@ class NativeInference final : public Inference {
 
   void AnswerError(Error error) override {
     if (!SuggestsReload(error)) {
-      std::exchange(call_, nullptr)->Fail(std::move(error));
+      Task fail = [call = std::exchange(call_, nullptr), error] { call->Fail(error); };
+      // A model's error follows its responses. A caller that has given up is told at once.
+      error.settled() ? AfterLastPart(std::move(fail)) : fail();
       return;
     }
     // Our own check can say what changed, and so whether the client must lay the model out anew.
@@ -250,6 +274,7 @@ class NativeInference final : public Inference {
   CallPtr call_;
   const bool as_stream_;
   Placing placing_;
+  std::shared_ptr<ReadAhead> read_ahead_;
   // Null unless it goes as several batches, or as none.
   std::unique_ptr<Split> split_;
 };
@@ -265,8 +290,8 @@ void SubmitNative(InferenceContext& context, Declarations& declarations, const C
   if (const auto state = call->Header("tracestate"); state && request.tracestate().empty()) {
     request.set_tracestate(std::string(*state));
   }
-  if (Result<> checked =
-          CheckRequest(request).and_then([&] { return CheckHeaders(request, context.upstream); });
+  if (Result<> checked = CheckRequest(request).and_then(
+          [&] { return CheckHeaders(request, context.config.upstream); });
       !checked) {
     call->TurnAway(std::move(checked.error()));
     return;

@@ -25,13 +25,13 @@ bool HasSlice(const v1::InferRequest& request, const std::string& output) {
 
 }  // namespace
 
-bool Declarations::AreConfirmed(const Model& model, const std::string& output) const {
+std::optional<bool> Declarations::WasKept(const Model& model, const std::string& output) const {
   const auto record = by_model_.find(model.info.name());
   if (record == by_model_.end() || record->second.revision != model.info.revision()) {
-    return false;
+    return std::nullopt;
   }
   const auto kept = record->second.kept.find(output);
-  return kept != record->second.kept.end() && kept->second;
+  return kept != record->second.kept.end() ? std::optional(kept->second) : std::nullopt;
 }
 
 void Declarations::Note(const Model& model, const std::string& output, bool kept) {
@@ -61,13 +61,13 @@ void Placing::Plan(v1::InferRequest& request, const Model& model, const Declarat
     const bool is_cut_up = output.has_slice() && is_split;
     const bool wants_room =
         !output.has_slice() && output.classification() == 0 && request.has_output_room();
-    const bool is_confirmed = declarations.AreConfirmed(model, output.name());
-    if (!wants_room && !is_cut_up && (!is_laid_out || is_confirmed)) {
+    const std::optional<bool> was_kept = declarations.WasKept(model, output.name());
+    if (!wants_room && !is_cut_up && (!is_laid_out || was_kept == true)) {
       continue;
     }
     const auto declared =
         DeclaredByteSize(request, model, *model.FindOutput(output.name()).value());
-    const bool is_trusted = declared && (is_confirmed || *declared > kMostBytesOnTrial);
+    const bool is_trusted = declared && was_kept.value_or(*declared > kMostBytesOnTrial);
     if (is_cut_up && is_trusted && *declared <= output.slice().byte_size()) {
       output.mutable_slice()->set_byte_size(*declared);
     } else if (is_cut_up || (is_laid_out && declared && !is_trusted)) {
@@ -104,7 +104,7 @@ void Placing::Place(const v1::InferRequest& request, const Model& model, Declara
     const auto spec = model.FindOutput(output.name());
     if (spec && (*spec)->datatype() == output.datatype()) {
       if (const auto declared = DeclaredByteSize(request, model, **spec)) {
-        declarations.Note(model, output.name(), size <= *declared);
+        declarations.Note(model, output.name(), size == *declared);
       }
     }
     const auto withheld = withheld_.find(output.name());

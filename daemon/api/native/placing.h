@@ -20,7 +20,8 @@ namespace tensorlease::daemon {
 // Whether each model has kept to the sizes that it declares.
 class Declarations {
  public:
-  bool AreConfirmed(const Model& model, const std::string& output) const;
+  // Unset until a reply has shown it.
+  std::optional<bool> WasKept(const Model& model, const std::string& output) const;
   void Note(const Model& model, const std::string& output, bool kept);
 
  private:

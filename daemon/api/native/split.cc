@@ -37,8 +37,10 @@ bool Split::IsNeeded(const v1::InferRequest& request, const Model& model) {
   return rows == 0 || rows > model.info.max_batch_size();
 }
 
-Split::Split(const v1::InferRequest& request, const Model& model)
-    : rows_(request.inputs(0).shape(0)), batch_size_(model.info.max_batch_size()) {
+Split::Split(const v1::InferRequest& request, const Model& model, size_t at_once)
+    : rows_(request.inputs(0).shape(0)),
+      batch_size_(model.info.max_batch_size()),
+      at_once_(at_once) {
   outline_.set_model(request.model());
   outline_.set_version(request.version());
   outline_.set_id(request.id());

@@ -16,11 +16,12 @@ class Split {
   // For a request that has been checked against its model.
   static bool IsNeeded(const v1::InferRequest& request, const Model& model);
 
-  Split(const v1::InferRequest& request, const Model& model);
+  Split(const v1::InferRequest& request, const Model& model, size_t at_once);
 
   // Finds where each batch starts in the BYTES inputs, whose sizes must be exact. Blocks.
   Result<> FindStrings(const v1::InferRequest& request, const std::vector<Pin>& pins);
 
+  size_t AtOnce() const { return at_once_; }
   int64_t Rows() const { return rows_; }
   int64_t Batches() const { return (rows_ + batch_size_ - 1) / batch_size_; }
   int64_t RowsIn(int64_t batch) const {
@@ -35,6 +36,7 @@ class Split {
 
   int64_t rows_;
   int64_t batch_size_;
+  size_t at_once_;
   // By input: where each batch starts, and last where they end.
   std::map<std::string, std::vector<uint64_t>> string_offsets_;
   // All of the request but its tensors.

@@ -54,8 +54,7 @@ class SplitCall : public std::enable_shared_from_this<SplitCall> {
         done_(std::move(done)) {}
 
   void SendMore() {
-    while (sent_ < split_.Batches() && open_.size() < kMostBatchesAtOnce && !error_ &&
-           !given_up_()) {
+    while (sent_ < split_.Batches() && open_.size() < split_.AtOnce() && !error_ && !given_up_()) {
       Batch& batch = open_.emplace_back(Batch{.request = split_.Batch(whole_.request, sent_++)});
       const Submission submission = {.request = batch.request,
                                      .dispatch = whole_.dispatch,
@@ -128,6 +127,11 @@ class SplitCall : public std::enable_shared_from_this<SplitCall> {
     }
     if (!first_) {
       first_ = response;
+    }
+    if (response.version() != first_->version()) {
+      return Fail(v1::REASON_MODEL_UNAVAILABLE,
+                  "the model went from version {} to {} between two batches", first_->version(),
+                  response.version());
     }
     for (const v1::Tensor& first : first_->outputs()) {
       const auto output = outputs.extract(first.name());

@@ -64,6 +64,8 @@ struct Plan {
   std::optional<uint64_t> reply_bytes;
   // The model's declaration does not bound it.
   bool reply_size_is_open = false;
+  // It is one reply, to a call of its own.
+  bool may_defer_reply = false;
   // Requests on one channel reach the upstream in order, without waiting for each other's answers.
   // With 0, the request has a call of its own.
   uint64_t channel = 0;

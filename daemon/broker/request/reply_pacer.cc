@@ -17,7 +17,9 @@ bool ReplyPacer::HasRoom(const PerModel& model, const Slot& slot) const {
   if (unread_.Used() >= limit_) {
     return false;
   }
-  const uint64_t each = model.reply_bytes.value_or(slot.request_.guessed_bytes);
+  const uint64_t guess = slot.request_.guessed_bytes;
+  const uint64_t each =
+      std::max(model.reply_bytes.value_or(guess), slot.request_.is_declared ? guess : 0);
   return model.expected == 0 || slot.request_.goes_first ||
          Add(unread_.Used(), Multiply(model.expected + 1, each)) <= limit_;
 }

@@ -59,6 +59,8 @@ class ReplyPacer::Slot {
   struct Request {
     // The reply's size, until the model has sent one.
     uint64_t guessed_bytes = 0;
+    // The guess holds even then, since the last reply may have had fewer rows.
+    bool is_declared = false;
     // Earlier requests may be waiting for this one, so it must not wait for them.
     bool goes_first = false;
   };

@@ -164,7 +164,7 @@ bool Request::HasTicket() {
 
 bool Request::HasRoomForReply() {
   if (!reply_slot_ && job_.pacer != nullptr && plan_.reply_bytes) {
-    dispatch_.defers_reply = plan_.reply_size_is_open && !plan_.streams && turn_ == nullptr &&
+    dispatch_.defers_reply = plan_.reply_size_is_open && plan_.may_defer_reply &&
                              plan_.channel == 0 && job_.pacer->MustDefer(model_->info.name());
     if (dispatch_.defers_reply) {
       return true;
@@ -172,7 +172,9 @@ bool Request::HasRoomForReply() {
     // Starts may be waiting in the upstream for the slot that this step's sequence holds.
     const bool continues_sequence = turn_ != nullptr && turn_->IsOpen();
     reply_slot_.emplace(job_.pacer, context_.scheduler, model_->info.name(),
-                        ReplyPacer::Slot::Request{*plan_.reply_bytes, continues_sequence});
+                        ReplyPacer::Slot::Request{.guessed_bytes = *plan_.reply_bytes,
+                                                  .is_declared = !plan_.reply_size_is_open,
+                                                  .goes_first = continues_sequence});
   }
   if (reply_slot_ && !reply_slot_->IsAdmitted()) {
     reply_slot_->WhenAdmitted(ProceedLater());

@@ -8,6 +8,10 @@
 namespace tensorlease::daemon {
 
 void Request::OnReplyReady(Task read) {
+  // The model is free, however long this client takes to read.
+  if (const auto used = std::move(ticket_)) {
+    used->NoteReply();
+  }
   read_reply_ = std::move(read);
   ReadReplyWhenRoom();
 }

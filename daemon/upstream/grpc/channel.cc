@@ -47,7 +47,8 @@ Channel::Channel(Scheduler& scheduler, std::shared_ptr<GrpcStream> stream, Durat
       linger_(linger),
       on_closed_(std::move(on_closed)) {}
 
-Task Channel::Submit(const Submission& submission, ReplySink sink) {
+Task Channel::Submit(const Submission& submission, ReplySink sink,
+                     std::weak_ptr<StartOrder>* last_start) {
   idle_timer_.reset();
   is_decoupled_ = sink.part != nullptr;
   const auto call = std::make_shared<Call>(
@@ -62,6 +63,9 @@ Task Channel::Submit(const Submission& submission, ReplySink sink) {
   }
   by_id_.emplace(call->id, call);
   unwritten_.push_back(call);
+  if (last_start != nullptr) {
+    FollowStart(call, *last_start, BytesToEncode(submission));
+  }
   ++unfinished_;
   scheduler_.OffloadIfLarge(
       BytesToEncode(submission),
@@ -80,8 +84,27 @@ Task Channel::Submit(const Submission& submission, ReplySink sink) {
   };
 }
 
+void Channel::FollowStart(const CallPtr& call, std::weak_ptr<StartOrder>& last, size_t bytes) {
+  // What fits in one frame of HTTP/2 is not overtaken.
+  constexpr size_t kOneFrame = size_t{12} << 10;
+  if (const std::shared_ptr<StartOrder> earlier = last.lock()) {
+    call->follows_start = true;
+    earlier->write_next = [weak = weak_from_this(), weak_call = std::weak_ptr(call)] {
+      const auto self = weak.lock();
+      const CallPtr next = weak_call.lock();
+      if (self != nullptr && next != nullptr) {
+        next->follows_start = false;
+        self->Write();
+      }
+    };
+  }
+  if (call->follows_start || bytes > kOneFrame) {
+    last = call->start = std::make_shared<StartOrder>();
+  }
+}
+
 void Channel::Write() {
-  if (is_writing_ || ended_ || unwritten_.empty()) {
+  if (is_writing_ || ended_ || unwritten_.empty() || unwritten_.front()->follows_start) {
     return;
   }
   const std::optional<GrpcMessage> message = std::exchange(unwritten_.front()->message, {});
@@ -89,9 +112,10 @@ void Channel::Write() {
     return;
   }
   unwritten_.front()->is_written = true;
+  std::shared_ptr<StartOrder> start = std::move(unwritten_.front()->start);
   unwritten_.pop_front();
   is_writing_ = true;
-  stream_->Write(*message, [self = shared_from_this()](bool written) {
+  stream_->Write(*message, [self = shared_from_this(), start = std::move(start)](bool written) {
     if (written) {
       self->is_writing_ = false;
       self->Write();
@@ -303,7 +327,9 @@ Task Channels::Submit(const Submission& submission, ReplySink sink) {
   if (channel == nullptr) {
     channel = Open(submission, kLinger, [this, key] { channels_.erase(key); });
   }
-  return channel->Submit(submission, std::move(sink));
+  const bool starts = dispatch.is_step && dispatch.sequence_start;
+  return channel->Submit(submission, std::move(sink),
+                         starts ? &last_starts_[submission.request.model()] : nullptr);
 }
 
 std::shared_ptr<Channel> Channels::Open(const Submission& submission, Duration linger,

@@ -14,6 +14,17 @@
 
 namespace tensorlease::daemon {
 
+// Keeps a sequence's start from overtaking a larger one on another stream. It would take the slot
+// that Triton alone gives to the earlier start.
+struct StartOrder {
+  StartOrder() = default;
+  StartOrder(const StartOrder&) = delete;
+  StartOrder& operator=(const StartOrder&) = delete;
+  ~StartOrder() { write_next(); }
+
+  Task write_next = [] {};
+};
+
 class Channel : public std::enable_shared_from_this<Channel> {
  public:
   // It closes once it has had no request for `linger`. `on_closed` runs when it takes no more.
@@ -25,7 +36,9 @@ class Channel : public std::enable_shared_from_this<Channel> {
   // Returns a task that drops the request's further responses, and cancels the stream in a moment
   // when that is safe, unless the request ends first. For a decoupled model, that breaks the
   // others.
-  Task Submit(const Submission& submission, ReplySink sink);
+  // `last_start` is that of the model's latest start, for as long as it has not been written.
+  Task Submit(const Submission& submission, ReplySink sink,
+              std::weak_ptr<StartOrder>* last_start = nullptr);
 
   void CloseIfIdle();
 
@@ -37,6 +50,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
     ReplySink sink;
     // Unset while a worker is encoding it, and once it has been written.
     std::optional<GrpcMessage> message;
+    bool follows_start = false;
+    std::shared_ptr<StartOrder> start;
     bool is_written = false;
     bool is_stopped = false;
     // Its last response has come, and has yet to be taken.
@@ -46,6 +61,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   };
   using CallPtr = std::shared_ptr<Call>;
 
+  void FollowStart(const CallPtr& call, std::weak_ptr<StartOrder>& last, size_t bytes);
   void Write();
   void Read();
   void Resume();
@@ -101,6 +117,8 @@ class Channels {
   Scheduler& scheduler_;
   GrpcClient& client_;
   std::map<Key, std::shared_ptr<Channel>> channels_;
+  // By model.
+  std::map<std::string, std::weak_ptr<StartOrder>> last_starts_;
 };
 
 }  // namespace tensorlease::daemon
