@@ -18,4 +18,5 @@ tensorlease_layer(api
     triton/relayed_inference.cc triton/translation.cc triton/triton_api.cc
   PUBLIC tensorlease_upstream
   PRIVATE
-    tensorlease_standard_proto absl::hash absl::inlined_vector absl::strings PkgConfig::nghttp2 ZLIB::ZLIB)
+    tensorlease_config tensorlease_standard_proto
+    absl::hash absl::inlined_vector absl::strings PkgConfig::nghttp2 ZLIB::ZLIB)
