@@ -42,14 +42,25 @@ def at_rest(processes):
     return {name: min(taken, key=lambda it: it.descriptors) for name, taken in samples.items()}
 
 
-def back_at(baseline, name, pid):
+def broken_sockets(pid):
+    """How many of its sockets are no longer connected to anything."""
+    process = Path(f"/proc/{pid}")
+    tables = [(process / "net" / name).read_text() for name in ("tcp", "tcp6", "unix")]
+    listed = set(" ".join(tables).split())
+    links = []
+    for link in (process / "fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            links.append(os.readlink(link))
+    return sum(inode not in listed for inode in re.findall(r"socket:\[(\d+)]", " ".join(links)))
+
+
+def back_at(baseline, name, pid, broken_allowed=0):
     """Waits until the process has no more descriptors and shared mappings than it had."""
 
     def footprint_if_back():
         now = Footprint.of(pid)
-        has_more = (
-            now.descriptors > baseline.descriptors or now.shared_mappings > baseline.shared_mappings
-        )
+        most = baseline.descriptors + min(broken_allowed, broken_sockets(pid))
+        has_more = now.descriptors > most or now.shared_mappings > baseline.shared_mappings
         return None if has_more else now
 
     with contextlib.suppress(AssertionError):

@@ -196,6 +196,9 @@ def run(triton, daemon, seed, daemons, **faults):
     assert "saved state" not in daemon.log(), "a daemon could not use the last one's state"
     figures = dict(sorted(figures.items()))
     for server, before in baseline.items():
-        after = footprint.back_at(before, server.name, server.pid)
+        # Triton may never close the connection of a client that was killed with a stream open.
+        after = footprint.back_at(
+            before, server.name, server.pid, daemons if server is triton else 0
+        )
         figures[f"{server.name}, descriptors"] = f"{before.descriptors} -> {after.descriptors}"
     return figures

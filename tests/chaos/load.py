@@ -192,7 +192,7 @@ class Load:
         check_equal([part["INDEX"].item() for part in parts], list(range(count)), "a stream")
 
     def _abandon_stream(self):
-        count, gap_us = self._random.choice([(5, 0), (-1, 500), (-1, 10_000)])
+        count, gap_us = self._random.choice([(5, 0), (300, 500), (-1, 10_000)])
         model = self._client.model(DECOUPLED)
         with model.stream({"COUNT": [count]}, parameters={"gap_us": gap_us}) as stream:
             check_equal(next(stream)["INDEX"], [0], "a stream's first part")
