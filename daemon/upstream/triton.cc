@@ -141,7 +141,7 @@ void Triton::EndSequence(const v1::InferRequest& ending, const Dispatch& dispatc
   auto kept = std::make_unique<Dispatch>(dispatch);
   const Submission submission = {.request = ending, .dispatch = *kept};
   ReplySink sink = {
-      .done = [kept = std::move(kept), done = std::move(done)](TritonReply reply) mutable {
+      .done = [kept = std::move(kept), done = std::move(done)](const TritonReply& reply) mutable {
         done(reply.response ? Result<>() : Forward(reply.response));
       }};
   if (streams) {

@@ -222,11 +222,14 @@ def test_a_decoupled_model_may_be_stateful(client, other, triton):
     assert [step(other, 2, sequence_start=True), step(other, 3)] == [2, 3]
     other.close()
     assert step(client, 1, sequence_start=True, sequence_end=True) == 1
-    requests = [it for it in triton.journal(model) if it["event"] == "request"]
-    assert [(it["inputs"]["COUNT"], it["end"]) for it in requests[1:3]] == [
-        ([3], False),
-        ([0], True),
-    ]
+
+    # Each request is noted by a thread of its own, so the journal's order is not Triton's.
+    def seen():
+        requests = [it for it in triton.journal(model) if it["event"] == "request"]
+        return sorted((it["inputs"]["COUNT"][0], it["end"]) for it in requests)
+
+    wait_until(lambda: len(seen()) == 4, "the closing request")
+    assert seen() == [(0, True), (1, True), (2, False), (3, False)]
 
 
 @lane_only
