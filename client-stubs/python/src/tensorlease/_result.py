@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -18,7 +17,6 @@ from tensorlease.v1 import tensorlease_pb2 as pb
 
 _LEAST_LENT_BYTES = 1 << 20
 """A smaller output is copied out, so that keeping it does not keep a whole lease."""
-_LONGEST_CACHED_REPLY = 512
 
 _Output = tuple[str, DType, Shape, int, int, int, bytes]
 """Its name, type and shape; its slice's lease, offset and byte size; and its inline bytes."""
@@ -47,7 +45,7 @@ class Result(Mapping[str, Any]):
         self.version = reply.version
         """The version that ran."""
         self.id = reply.id
-        self.parameters = reply.parameters.copy()
+        self.parameters = reply.parameters
         """From the model."""
 
     def __getitem__(self, name: str) -> Any:
@@ -83,7 +81,7 @@ class Decoder:
         self.latest: Result | None = None
 
     def decode(self, encoded: bytes) -> Result:
-        reply = _parse_cached(encoded) if len(encoded) <= _LONGEST_CACHED_REPLY else _parse(encoded)
+        reply = _unpack(pb.InferResponse.FromString(encoded))
         if (memo := self._memo) is not None:
             # Halving keeps the room through a few small replies, and then lets it go.
             memo.output_room = max(reply.output_room_wanted, memo.output_room // 2)
@@ -118,14 +116,6 @@ class Decoder:
         if in_place or (byte_size >= _LEAST_LENT_BYTES and self._cache.lend(region)):
             return hold.view(offset, shape, dtype)
         return region.read(offset, shape, dtype)
-
-
-def _parse(encoded: bytes) -> _Reply:
-    return _unpack(pb.InferResponse.FromString(encoded))
-
-
-_parse_cached = functools.lru_cache(64)(_parse)
-"""A loop whose outputs lie in leases gets the same reply each time, and parsing it is slow."""
 
 
 def _unpack(response: pb.InferResponse) -> _Reply:
