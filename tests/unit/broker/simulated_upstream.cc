@@ -110,6 +110,12 @@ bool SimulatedUpstream::FollowsAnother(const Request& request) const {
   return request.channel != 0 && first->get() != &request;
 }
 
+bool SimulatedUpstream::IsFollowed(const Request& request) const {
+  return std::ranges::any_of(requests, [&](const auto& other) {
+    return other.get() != &request && other->sequence_id == request.sequence_id;
+  });
+}
+
 void SimulatedUpstream::Parse(const std::shared_ptr<Request>& request) {
   if (std::ranges::count(requests, request) == 0) {
     return;
@@ -128,6 +134,9 @@ void SimulatedUpstream::Parse(const std::shared_ptr<Request>& request) {
   for (Touch& touch : request->touches) {
     const auto region = regions.find(touch.region_name);
     if (region == regions.end()) {
+      if (request->sequence_id && IsFollowed(*request)) {
+        spoiled_sequences_.insert(*request->sequence_id);
+      }
       Finish(request, Fault(v1::REASON_REGISTRATION_FAILED, v1::OUTCOME_NOT_RUN));
       return;
     }
@@ -139,7 +148,10 @@ void SimulatedUpstream::Parse(const std::shared_ptr<Request>& request) {
       return;
     }
     const bool was_live = !live_sequences.insert(*id).second;
-    sequence_taken_over |= request->starts && was_live && !unreachable_sequences.contains(*id);
+    const bool was_spoiled =
+        (request->starts || request->ends) && spoiled_sequences_.erase(*id) > 0;
+    sequence_taken_over |=
+        request->starts && was_live && !was_spoiled && !unreachable_sequences.contains(*id);
     if (!request->id.empty() && !unreachable_sequences.contains(*id)) {
       const uint64_t number = std::stoull(request->id);
       step_overtook |= !request->starts && number < last_steps_[*id];

@@ -83,11 +83,14 @@ class SimulatedUpstream final : public Upstream {
   void Parse(const std::shared_ptr<Request>& request);
   void Finish(const std::shared_ptr<Request>& request, Result<> reply);
   bool FollowsAnother(const Request& request) const;
+  bool IsFollowed(const Request& request) const;
   void Break(Request& request);
   bool InUse(const std::string& name) const;
 
   ManualScheduler& scheduler_;
   bool reachable_ = true;
+  // A step was refused after later ones had been sent, so their owner may start them anew.
+  std::set<SequenceId> spoiled_sequences_;
   std::map<SequenceId, uint64_t> last_steps_;
   std::set<std::string> names_ever_used_;
   std::map<std::string, std::shared_ptr<const Model>> known_models_;

@@ -163,22 +163,30 @@ class World {
     return slice;
   }
 
-  Job AnyJob(const Client& client) {
+  Job AnyJob(const Client& client, bool is_step) {
     Job job = {.session = client.token,
-               .model = OneIn(4) ? "stateful" : (OneIn(6) ? "decoupled" : "plain"),
+               .model = is_step ? "stateful" : (OneIn(6) ? "decoupled" : "plain"),
                .number = requests_.size(),
                .queue_timeout_us = Below(2) * 1000};
     if (job.model == "stateful") {
-      job.step = {.start = OneIn(3), .start_if_closed = OneIn(2), .end = OneIn(5)};
+      job.step = {.start = OneIn(5), .start_if_closed = OneIn(2), .end = OneIn(5)};
       job.step->sequence.set_id(1);
     }
     return job;
   }
 
-  // A request's number is its place in `requests_`, from 1.
+  // Steps come in runs, or they would seldom be under way together.
   void Infer(Client& client) {
+    const bool is_step = OneIn(4);
+    do {
+      Submit(client, is_step);
+    } while (is_step && OneIn(2));
+  }
+
+  // A request's number is its place in `requests_`, from 1.
+  void Submit(Client& client, bool is_step) {
     Record& record = requests_.emplace_back(Record{.client = &client});
-    Job job = AnyJob(client);
+    Job job = AnyJob(client, is_step);
     SimulatedPayload::Script script = {.id = std::to_string(job.number),
                                        .channel = job.step && !OneIn(4) ? 1U : 0U,
                                        .takes_workers = OneIn(4)};
