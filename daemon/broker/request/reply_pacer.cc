@@ -20,8 +20,11 @@ bool ReplyPacer::HasRoom(const PerModel& model, const Slot& slot) const {
   const uint64_t guess = slot.request_.guessed_bytes;
   const uint64_t each =
       std::max(model.reply_bytes.value_or(guess), slot.request_.is_declared ? guess : 0);
+  // Deferred replies all come at once, and gRPC's buffers hold each a second time meanwhile. So
+  // they get only a share of the room.
+  const uint64_t share = slot.request_.is_deferred && model.reply_bytes ? kMostOfUnknownSize : 1;
   return model.expected == 0 || slot.request_.goes_first ||
-         Add(unread_.Used(), Multiply(model.expected + 1, each)) <= limit_;
+         Add(unread_.Used(), Multiply((model.expected + 1) * share, each)) <= limit_;
 }
 
 void ReplyPacer::AdmitWaiting(PerModel& model) {

@@ -63,6 +63,8 @@ class ReplyPacer::Slot {
     bool is_declared = false;
     // Earlier requests may be waiting for this one, so it must not wait for them.
     bool goes_first = false;
+    // Its reply is waiting in the upstream.
+    bool is_deferred = false;
   };
 
   Slot(std::shared_ptr<ReplyPacer> pacer, Scheduler& scheduler, const std::string& model,

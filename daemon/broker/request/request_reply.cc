@@ -19,7 +19,8 @@ void Request::OnReplyReady(Task read) {
 void Request::ReadReplyWhenRoom() {
   const std::shared_ptr<ReplyPacer>& pacer = answered_ ? context_.abandoned : job_.pacer;
   reply_slot_.emplace(pacer, context_.scheduler, model_->info.name(),
-                      ReplyPacer::Slot::Request{pacer->GuessForDeferredReply()});
+                      ReplyPacer::Slot::Request{.guessed_bytes = pacer->GuessForDeferredReply(),
+                                                .is_deferred = true});
   reply_slot_->WhenAdmitted([self = shared_from_this()] {
     if (self->read_reply_) {
       std::exchange(self->read_reply_, nullptr)();
