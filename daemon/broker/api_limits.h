@@ -11,8 +11,8 @@ namespace tensorlease::daemon {
 
 inline constexpr uint64_t kMaxRequestBytes = uint64_t{64} << 20;
 inline constexpr uint64_t kMaxConnectionBytes = uint64_t{256} << 20;
-// Of those, for replies. The rest is for requests, and for replies that are larger than expected.
-inline constexpr uint64_t kMaxReplyBytes = uint64_t{192} << 20;
+// Of those, for replies. The rest is for requests, open calls and gRPC's buffers.
+inline constexpr uint64_t kMaxReplyBytes = uint64_t{160} << 20;
 // Triton takes just under 2 GiB. The rest is room for the parameters that the daemon adds.
 inline constexpr uint64_t kMaxUpstreamBytes = (uint64_t{2} << 30) - (uint64_t{1} << 20);
 // Even an empty call takes up about this much.

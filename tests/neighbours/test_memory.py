@@ -133,7 +133,7 @@ def test_so_is_one_with_many_streams(client, other, triton, growth):
     streams = [client.wire.start("InferStream", request) for _ in range(1500)]
     wait_until(lambda: max(it.in_flight for it in other.status().sessions) == len(streams))
     gate.open()
-    wait_until(lambda: sum(it["event"] == "finished" for it in triton.journal("repeat")) > 200)
+    wait_until(lambda: sum(it["event"] == "finished" for it in triton.journal("repeat")) > 150)
     wait_until_paced(other)
 
     begun = sum(it["event"] == "request" for it in triton.journal("repeat"))
