@@ -10,15 +10,13 @@
 
 #include "base/text.h"
 #include "broker/arithmetic.h"
+#include "broker/quota/shm_advice.h"
 #include "memory/host_memory.h"
 
 namespace tensorlease::daemon {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr const char* kHowToEnlargeShm =
-    "raise --shm-size in Docker, or the emptyDir's sizeLimit in a pod";
 
 uint64_t ShmBytes() {
   struct statvfs shm = {};

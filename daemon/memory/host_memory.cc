@@ -13,6 +13,7 @@
 #include "base/descriptor_reserve.h"
 #include "base/fd.h"
 #include "base/text.h"
+#include "broker/quota/shm_advice.h"
 #include "memory/file_transfer.h"
 #include "memory/host_limit.h"
 #include "memory/huge_pages.h"
@@ -97,9 +98,8 @@ Failure CannotLease(uint64_t byte_size, int error) {
   const std::string size = FormatBytes(byte_size);
   switch (error) {
     case ENOSPC:
-      return Fail(v1::REASON_OUT_OF_MEMORY,
-                  "cannot lease {}: {} has {} free. In Docker, raise --shm-size", size,
-                  kShmDirectory, FormatBytes(FreeShmBytes().value_or(0)));
+      return Fail(v1::REASON_OUT_OF_MEMORY, "cannot lease {}: {} has {} free. To enlarge it, {}",
+                  size, kShmDirectory, FormatBytes(FreeShmBytes().value_or(0)), kHowToEnlargeShm);
     case ENOMEM:
     case EDQUOT:
     case EFBIG:

@@ -31,8 +31,9 @@ def test_a_tiny_dev_shm(make_daemon, vacant, nowhere):
     daemon = make_daemon(nowhere, wrapper=dockers)
     diagnosis = doctor(daemon.socket).marked("FAIL")["settings"]
     assert diagnosis.startswith("/dev/shm holds only 64 MiB, which leaves 48 MiB for leases")
-    assert "raise --shm-size" in diagnosis
-    assert "raise --shm-size" in first_lease_error(daemon, 50 * MIB)
+    for advice in diagnosis, first_lease_error(daemon, 50 * MIB):
+        assert "raise --shm-size" in advice
+        assert "the emptyDir's sizeLimit in a pod" in advice
     assert f"\nwarning   {diagnosis}\n" in daemon.run("status").stdout
     alone = doctor(vacant, "--upstream", nowhere, wrapper=dockers)
     assert alone.marked("FAIL")["settings"] == diagnosis

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "broker/arithmetic.h"
+#include "broker/quota/shm_advice.h"
 #include "broker/session/session.h"
 
 namespace tensorlease::daemon {
@@ -83,12 +84,13 @@ Error Demand::Refusal() const {
         .value();
   }
   const bool follows_host = scope == Scope::kTotal && resource == Resource::kMemory;
+  const std::string advice = fmt::format(
+      ". Unless it is set, that follows the size of /dev/shm and the daemon's memory limit. To "
+      "enlarge /dev/shm, {}",
+      kHowToEnlargeShm);
   return Fail(v1::REASON_OUT_OF_MEMORY, "cannot lease {}: {} {}, and {} is {}{}",
               FormatBytes(amount), HolderOf(scope), FormatBytes(account->Used()), key,
-              FormatBytes(most),
-              follows_host ? ". Unless it is set, that follows the size of /dev/shm and the "
-                             "daemon's memory limit. In Docker, raise --shm-size"
-                           : "")
+              FormatBytes(most), follows_host ? advice : "")
       .value();
 }
 
