@@ -60,8 +60,10 @@ class Backing {
   // Whether another process has it open or mapped. False where the kernel does not say.
   virtual bool IsOpenElsewhere() const { return false; }
 
-  // Gives the pages back though the upstream still maps them. It then reads zeros. Blocks.
-  virtual void DropPages() {}
+  // Gives the pages back though the upstream still maps them. It then reads zeros, which takes
+  // pages anew, so the result drops them again. That outlives this object, and may be empty.
+  // Both block.
+  virtual std::function<void()> DropPages() { return {}; }
 
   // Unlinks a file that is a client's own. The daemon's files go when this object does.
   virtual Result<> RemoveFile() { return {}; }

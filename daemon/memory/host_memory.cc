@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/acl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
@@ -78,9 +79,16 @@ class HostBacking final : public Backing {
     return false;
   }
 
-  void DropPages() override {
-    fallocate(file_.Get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
-              static_cast<off_t>(address_.byte_size));
+  std::function<void()> DropPages() override {
+    const size_t size = address_.byte_size;
+    fallocate(file_.Get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, static_cast<off_t>(size));
+    // A mapping reaches the file once it is unlinked, and takes no descriptor. It is never touched.
+    void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file_.Get(), 0);
+    if (start == MAP_FAILED) {
+      return {};
+    }
+    const std::shared_ptr<void> mapping(start, [size](void* mapped) { munmap(mapped, size); });
+    return [mapping, size] { madvise(mapping.get(), size, MADV_REMOVE); };
   }
 
  private:

@@ -63,6 +63,23 @@ IMPATIENT = """
 """
 
 
+def config_of(model):
+    return (MODEL_FOLDER / model / "config.pbtxt").read_text()
+
+
+CROWDED = {
+    "impatient": identity_config("INT32", (1,), max_batch_size=2) + IMPATIENT,
+    "crowded": config_of("branches")
+    .replace("dims: [1]", "dims: [-1, 1]")
+    .replace('"moody"', '"impatient"'),
+}
+STREAMING = {
+    "repeat_matrix": config_of("repeat")
+    + 'input { name: "MATRIX" data_type: TYPE_FP32 dims: [-1, -1] }',
+    "decoupled": DECOUPLED,
+}
+
+
 @pytest.fixture
 def triton(make_triton):
     """What stays registered would outlast the test."""
@@ -95,22 +112,28 @@ def daemon(make_daemon, triton, http, daemon_config, sees_processes):
 
 
 @pytest.fixture
-def queued(triton, connect, daemon):
+def more_models():
+    """The configurations of further models, by name."""
+    return {}
+
+
+@pytest.fixture
+def queued(triton, connect, daemon, more_models):
     """Keeps `matrix` busy. Calling the result lets it work through its queue."""
+    # Loading an ensemble reloads its steps, so a later load would put an idle `matrix` in place.
+    for name, config in more_models.items():
+        triton.add_model(name, config)
     gate = triton.gate("matrix")
     connect(daemon).start_infer("matrix", {"INPUT0": MATRIX[:1]})
     gate.wait_for_arrival()
 
     def work_through():
+        assert gate.arrivals == 1, "the step did not wait in the queue"
         gate.open()
         wait_until(lambda: gate.arrivals == 2 or not triton.running, "the queued step to run")
         assert triton.running, "Triton has crashed"
 
     return work_through
-
-
-def config_of(model):
-    return (MODEL_FOLDER / model / "config.pbtxt").read_text()
 
 
 def fail_a_branch(client, lease, model="branches"):
@@ -120,19 +143,22 @@ def fail_a_branch(client, lease, model="branches"):
 
 @both_ports
 @pytest.mark.parametrize("model", ["branches", "nested"])
+@pytest.mark.parametrize("more_models", [{"nested": NESTED}], ids=["ensembles"])
 def test_releasing_the_lease_frees_its_memory_and_the_queued_step_still_runs(
-    client, daemon, triton, queued, model
+    client, daemon, queued, model
 ):
-    triton.add_model("nested", NESTED)
     lease = client.lease(5 * MIB)
     fail_a_branch(client, lease, model)
     with lease.path.open("rb") as file:
         client.release(lease)
         wait_until(lambda: not daemon.status().get("leases"), "the lease to go")
-        assert os.fstat(file.fileno()).st_blocks == 0
-    assert not daemon.files()
-    assert len(daemon.registrations()) == 1
-    queued()
+        wait_until(lambda: os.fstat(file.fileno()).st_blocks == 0, "the pages to go")
+        assert not daemon.files()
+        assert len(daemon.registrations()) == 1
+        queued()
+        # This one runs after the queued step, which has taken pages by reading.
+        client.infer("matrix", {"INPUT0": MATRIX[:1]})
+        wait_until(lambda: os.fstat(file.fileno()).st_blocks == 0, "the pages to go again")
 
 
 @lane_only
@@ -214,12 +240,10 @@ def test_a_client_whose_exit_is_only_presumed_is_refunded_and_keeps_its_bytes(
 
 
 @both_ports
+@pytest.mark.parametrize("more_models", [CROWDED], ids=["crowded"])
 def test_a_timeout_in_a_branchs_queue_is_an_overload_and_the_queued_step_still_runs(
-    client, daemon, triton, queued
+    client, daemon, queued
 ):
-    triton.add_model("impatient", identity_config("INT32", (1,), max_batch_size=2) + IMPATIENT)
-    config = config_of("branches").replace("dims: [1]", "dims: [-1, 1]")
-    triton.add_model("crowded", config.replace('"moody"', '"impatient"'))
     lease = client.lease(5 * MIB)
     with refused("OVERLOADED", "in ensemble 'crowded'", "timeout expired") as error:
         client.infer("crowded", [lease.put("NUMBER", [[1]]), lease.put("MATRIX", MATRIX, 64)])
@@ -254,10 +278,8 @@ def test_a_stream_that_is_cancelled_meanwhile_does_not_unregister_the_region(
 
 
 @lane_only
-def test_a_program_for_triton_may_unregister_after_a_stream_has_failed(daemon, triton, queued):
-    matrix = 'input { name: "MATRIX" data_type: TYPE_FP32 dims: [-1, -1] }'
-    triton.add_model("repeat_matrix", config_of("repeat") + matrix)
-    triton.add_model("decoupled", DECOUPLED)
+@pytest.mark.parametrize("more_models", [STREAMING], ids=["decoupled"])
+def test_a_program_for_triton_may_unregister_after_a_stream_has_failed(daemon, queued):
     files = Files()
     app = App(daemon.target, files)
     try:

@@ -9,6 +9,7 @@
 // those whose ensemble has since run a later request through all of its steps.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 
@@ -28,6 +29,9 @@ class KeptRegistrations {
   void Forget(const std::string& name);
   // Its pages will not be given back, so the lower limit applies to it.
   void NoteHoldsMemory(const std::string& name);
+  // A step that reads a region after its pages were dropped brings them back. So this drops them
+  // again from time to time, for as long as the name is kept.
+  void KeepEmpty(const std::string& name, std::function<void()> drop_pages);
   // Forgets those that the upstream, when it was asked, no longer had.
   void ForgetUnlisted(const RegionList& listed, TimePoint asked);
 
@@ -49,8 +53,10 @@ class KeptRegistrations {
     saved::KeptRegistration saved;
     TimePoint failed;
     bool was_idle = false;
+    Timer next_drop;
   };
 
+  void DropPagesAfter(Duration delay, Entry& entry, std::function<void()> drop_pages);
   void Save(const saved::KeptRegistration& registration);
   void EnforceLimit(bool holding_memory, size_t limit);
 

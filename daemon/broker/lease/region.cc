@@ -434,7 +434,8 @@ void Region::Free() {
     static auto& kept = *new std::vector<std::unique_ptr<Backing>>();
     kept.push_back(std::move(backing_));
   }
-  const auto refund = [self = shared_from_this()] {
+  const auto refund = [self = shared_from_this()](std::function<void()> drop_again) {
+    self->context_.kept.KeepEmpty(self->kept_name_, std::move(drop_again));
     // An upstream that hangs may hold this object for long.
     self->charges_.clear();
     self->context_.on_gone(*self);
@@ -450,12 +451,10 @@ void Region::Free() {
     context_.kept.NoteHoldsMemory(kept_name_);
   }
   auto free = [backing = std::move(backing_), drops_pages]() mutable {
-    if (drops_pages) {
-      backing->DropPages();
-    }
-    backing.reset();
+    const std::unique_ptr<Backing> freed = std::move(backing);
+    return drops_pages ? freed->DropPages() : nullptr;
   };
-  Workers().RunOnWorker(std::move(free), refund);
+  Workers().Offload(std::move(free), refund);
 }
 
 v1::LeaseInfo Region::Info() const {
