@@ -15,6 +15,7 @@ tensorlease_layer(api
     transport/grpc/reflection.cc transport/grpc/server.cc transport/grpc/wire.cc
     transport/lane/frame_reader.cc transport/lane/lane.cc
     triton/errors.cc triton/infer_stream.cc triton/pass_through.cc triton/region_calls.cc
+    triton/lock_step.cc
     triton/relayed_inference.cc triton/translation.cc triton/triton_api.cc
   PUBLIC tensorlease_upstream
   PRIVATE

@@ -32,6 +32,8 @@ struct Submission {
   Headers headers;
   // HTTP would lose something of the request, or of the answer.
   bool needs_grpc = false;
+  // Nothing else is open on its channel, so it may go over HTTP.
+  bool may_leave_channel = false;
 };
 
 struct TritonReply {

@@ -112,7 +112,8 @@ Task Triton::Route(const Submission& submission, ReplySink sink) {
     return channels_.Submit(submission, std::move(sink));
   }
   const bool is_in_order = submission.dispatch.channel != 0;
-  if (!is_in_order && !submission.needs_grpc && http_.Takes(submission)) {
+  if ((!is_in_order || submission.may_leave_channel) && !submission.needs_grpc &&
+      http_.Takes(submission)) {
     counters_.set_http_requests(counters_.http_requests() + 1);
     auto otherwise = [this, again = submission](Function<void(TritonReply)> done) mutable {
       again.needs_grpc = true;

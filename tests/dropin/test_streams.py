@@ -9,6 +9,7 @@ from dropin.memory import inline, shared
 from dropin.transcript import compared
 from dropin.watching import wait_for_requests
 from support import wait_until
+from support.repository import identity_config
 
 MODELS = ["slow", "moody", "repeat", "identity_int32"]
 FINAL = "triton_final_response"
@@ -36,6 +37,41 @@ def test_an_ordinary_model_answers_each_request(app):
     for value in range(20):
         stream.send("echo", {"INPUT0": [value]}, request_id=f"r{value % 7}", priority=2)
     assert [number(result) for result in stream.finish()] == list(range(20))
+
+
+@pytest.fixture
+def stream_over_http(app, daemon, triton):
+    """Its caller has waited for each answer. The model answers once it has two rows."""
+    batcher = (
+        "dynamic_batching { preferred_batch_size: 2 max_queue_delay_microseconds: 3600000000 }"
+    )
+    triton.add_model("pairs", identity_config("INT32", (1,), max_batch_size=2) + batcher)
+    stream = app.stream()
+
+    def goes_over_http():
+        for value in range(20):
+            stream.send("pairs", {"INPUT0": [[value], [-1]]}, request_id=f"r{value}")
+            result = stream.take()
+            assert result.as_numpy("OUTPUT0").tolist() == [[value], [-1]]
+            assert result.get_response().id == f"r{value}"
+            assert parameters(result)[FINAL]
+        return int(daemon.status()["counters"].get("http_requests", 0))
+
+    wait_until(goes_over_http, "a request to go over HTTP")
+    return stream
+
+
+def test_a_caller_that_has_always_waited_may_still_fill_a_batch(stream_over_http):
+    for value in range(10):
+        stream_over_http.send("pairs", {"INPUT0": [[value]]})
+    answers = [stream_over_http.take().as_numpy("OUTPUT0").item() for _ in range(10)]
+    assert answers == list(range(10))
+
+
+def test_a_caller_that_has_always_waited_may_close_with_requests_open(stream_over_http):
+    for value in range(2):
+        stream_over_http.send("pairs", {"INPUT0": [[value]]})
+    assert [result.as_numpy("OUTPUT0").item() for result in stream_over_http.finish()] == [0, 1]
 
 
 # Not `compared`: on a loaded machine, Triton 2.51 can take minutes over such a burst on one stream.

@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "api/triton/lock_step.h"
 #include "api/triton/relayed_inference.h"
 #include "broker/api_limits.h"
 #include "upstream/grpc/wire.h"
@@ -68,22 +69,33 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
   }
 
   void OnParsed(InTritonsTerms<ParsedRequest> parsed) {
-    receiving_ = false;
     if (!parsed) {
       EndWith(parsed.error());
-    } else if (!call_->IsOver()) {
-      const auto slot = std::make_shared<Slot>(
-          Slot{.id = parsed->request.id(), .model = parsed->request.model_name()});
-      open_.insert(slot);
-      line_.push_back(slot);
-      if (Hold(*slot, kCallBytes + parsed->bytes)) {
-        Submit(std::move(*parsed), slot);
-      }
-      Proceed();
+      return;
     }
+    lock_step_.Admit([weak = weak_from_this(), request = std::move(*parsed)](bool http) mutable {
+      if (const auto self = weak.lock()) {
+        self->Open(std::move(request), http);
+      }
+    });
   }
 
-  void Submit(ParsedRequest parsed, const SlotPtr& slot) {
+  void Open(ParsedRequest parsed, bool may_use_http) {
+    receiving_ = false;
+    if (call_->IsOver()) {
+      return;
+    }
+    const auto slot = std::make_shared<Slot>(
+        Slot{.id = parsed.request.id(), .model = parsed.request.model_name()});
+    open_.insert(slot);
+    line_.push_back(slot);
+    if (Hold(*slot, kCallBytes + parsed.bytes)) {
+      Submit(std::move(parsed), slot, may_use_http);
+    }
+    Proceed();
+  }
+
+  void Submit(ParsedRequest parsed, const SlotPtr& slot, bool may_use_http) {
     InTritonsTerms<Translation> translated =
         TranslateForCaller(loop_, context_.broker, *call_, std::move(parsed));
     if (!translated) {
@@ -92,12 +104,16 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
       return;
     }
     slot->starts_sequence = translated->request.sequence_start();
+    if (translated->request.has_sequence()) {
+      lock_step_.Reset();
+    }
     const std::shared_ptr<InferStream> self = shared_from_this();
     RelayAnswer answer = {.on_decoupled = std::bind_front(&InferStream::LeaveLine, self, slot),
                           .part = std::bind_front(&InferStream::OnPart, self),
                           .done = std::bind_front(&InferStream::OnDone, self, slot)};
-    slot->inference = SubmitRelayed(context_, *call_, std::move(*translated), std::move(answer),
-                                    {.order = OrderFor(slot->model), .channel = channel_});
+    slot->inference = SubmitRelayed(
+        context_, *call_, std::move(*translated), std::move(answer),
+        {.order = OrderFor(slot->model), .channel = channel_, .may_use_http = may_use_http});
   }
 
   std::shared_ptr<SendOrder> OrderFor(const std::string& model) {
@@ -111,6 +127,7 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
   }
 
   void LeaveLine(const SlotPtr& slot) {
+    lock_step_.Reset();
     slot->keeps_order = false;
     line_.remove(slot);
     WriteInOrder();
@@ -151,6 +168,7 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
 
   void Conclude(const SlotPtr& slot) {
     slot->answered = true;
+    lock_step_.NoteAnswer();
     if (slot->keeps_order) {
       WriteInOrder();
     } else {
@@ -234,6 +252,7 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
   std::map<std::string, std::weak_ptr<SendOrder>> orders_;
   // No channel of a sequence has an even number.
   const uint64_t channel_ = 2 * ++context_.streams_opened;
+  LockStep lock_step_{loop_};
   bool receiving_ = false;
   bool client_finished_ = false;
 };

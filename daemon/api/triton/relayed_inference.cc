@@ -41,6 +41,7 @@ class RelayedInference final : public Inference {
 
   std::weak_ptr<Request> Start(const Call& call, StreamOrder stream) {
     channel_ = stream.channel;
+    may_leave_channel_ = stream.may_use_http;
     Job job = MakeJob(call);
     job.order = std::move(stream.order);
     if (job.step) {
@@ -84,6 +85,7 @@ class RelayedInference final : public Inference {
     submission.original = &asked_.original.request;
     submission.original_bytes = asked_.original.bytes;
     submission.headers = asked_.headers;
+    submission.may_leave_channel = may_leave_channel_;
     // HTTP has no room for what we do not understand, and gives the same status for several of the
     // codes that a Python model can choose.
     submission.needs_grpc |= !asked_.is_plain || !conforms_ || model_->IsEnsemble() ||
@@ -138,6 +140,7 @@ class RelayedInference final : public Inference {
   Asked asked_;
   RelayAnswer answer_;
   uint64_t channel_ = 0;
+  bool may_leave_channel_ = false;
   // If it fails the checks of the native API, Triton is likely to refuse it.
   bool conforms_ = true;
   bool has_sent_error_ = false;

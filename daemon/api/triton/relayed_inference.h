@@ -32,6 +32,7 @@ struct RelayAnswer {
 struct StreamOrder {
   std::shared_ptr<SendOrder> order;
   uint64_t channel = 0;
+  bool may_use_http = false;
 };
 
 std::weak_ptr<Request> SubmitRelayed(InferenceContext& context, const Call& call,
