@@ -219,6 +219,15 @@ def test_a_warm_request_or_lease_takes_no_thread(run, monkeypatch):
     run(test, "echo")
 
 
+def test_a_lease_is_idle_by_the_time_that_its_future_is_done(client, model, triton):
+    slow, pooled = model("strings"), concurrent.futures.Future()
+    with triton.gate() as gate:
+        future = slow.submit({"INPUT0": ["x" * 9000]}, parameters=gate.parameters)
+        # A callback runs on the client's thread, before any waiting task can.
+        future.add_done_callback(lambda _: pooled.set_result(client.leases()[0].pooled))
+    assert pooled.result(DEADLINE)
+
+
 def test_out_waits_on_the_loop_for_a_request_that_was_abandoned(run, triton):
     async def test(client, slow):
         out = {"OUTPUT0": (await client.lease(16)).array(np.int32)}

@@ -41,7 +41,8 @@ def test_pipelined_steps_run_in_order(model):
 def test_the_callers_id_reaches_the_model_and_the_first_step_may_be_the_last(model):
     assert answer(model("adds_id").sequence(id=700).infer(step(1), end=True)) == 701
     assert answer(model("adds_text_id").sequence(id="four").infer(step(1), end=True)) == 5
-    for bad in ({"id": 0}, {"id": 2**64}, {"id": 1.5}, {"shared": True}, {"start": False}):
+    bad_ids = [{"id": each} for each in (0, 2**64, 1.5, "\udc80")]
+    for bad in (*bad_ids, {"shared": True}, {"start": False}):
         with refused("INVALID_REQUEST"):
             model("adds_id").sequence(**bad)
 

@@ -1,6 +1,6 @@
 """The calls that wait in the library: for a daemon, for the socket, or for a place.
 
-The client keeps at most 4,096 calls open. Each rank of call may take more of those places than
+The client keeps under 4,096 calls open. Each rank of call may take more of those places than
 the next, and goes first, so that no call waits behind those that wait for it.
 """
 
@@ -14,8 +14,10 @@ from tensorlease._call import Call
 CROWDED = 2048
 """With this many calls open, one in the background gives its place up after a moment."""
 
+_MOST_OPEN_REQUESTS = 3072
+_RESERVED_PLACES = 128
 _RELEASE, _BACKGROUND, _OTHER, _URGENT, _INFERENCE = range(5)
-_MOST_OPEN = (4090, 4032, 3840, 3712, 3456)
+_MOST_OPEN = [_MOST_OPEN_REQUESTS + (_INFERENCE - rank) * _RESERVED_PLACES for rank in range(5)]
 """By rank: it is sent while fewer calls than this are open."""
 
 

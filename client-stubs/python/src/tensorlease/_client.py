@@ -27,9 +27,9 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 DEFAULT_SOCKET = "/run/tensorlease/tensorlease.sock"
-DEFAULT_POOL_BYTES = 512 << 20
-DEFAULT_POOL_IDLE = 10.0
-DEFAULT_RECONNECT_WAIT = 10.0
+_MOST_IDLE_BYTES = 512 << 20
+_MOST_IDLE_TIME_SECONDS = 10.0
+_RECONNECT_WAIT_SECONDS = 10.0
 
 TraceValue = str | int | Sequence[str] | None
 
@@ -64,9 +64,9 @@ def connect(
     *,
     name: str | None = None,
     wait: float | None = None,
-    reconnect_wait: float = DEFAULT_RECONNECT_WAIT,
-    pool_bytes: int = DEFAULT_POOL_BYTES,
-    pool_idle: float = DEFAULT_POOL_IDLE,
+    reconnect_wait: float = _RECONNECT_WAIT_SECONDS,
+    pool_bytes: int = _MOST_IDLE_BYTES,
+    pool_idle: float = _MOST_IDLE_TIME_SECONDS,
 ) -> Client:
     """Opens a session with the daemon.
 

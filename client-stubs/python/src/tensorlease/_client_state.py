@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 
-from tensorlease._connection import REDIAL_SECONDS
+from tensorlease._connection import RETRY_PAUSE_SECONDS
 from tensorlease._deadline import NEVER, Deadline, deadline_after
 from tensorlease._errors import UnavailableError, from_wire
 from tensorlease._model_info import ModelMemo, ModelName
@@ -75,6 +75,6 @@ class ClientState:
                     raise deadline.missed(f"the daemon at {self.settings.path}") from None
                 if not wait_until.seconds_left():
                     raise
-                time.sleep(REDIAL_SECONDS)
+                time.sleep(RETRY_PAUSE_SECONDS)
         weakref.finalize(self, keeper.hang_up).atexit = False
         return keeper

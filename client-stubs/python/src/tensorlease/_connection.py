@@ -37,10 +37,10 @@ from tensorlease._worker import Worker, guarded
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
 
-REDIAL_SECONDS = 0.05
+RETRY_PAUSE_SECONDS = 0.05
 _OPEN_SESSION = "OpenSession"
 _ENDLESS_WINDOW = 2**32 - 1
-_CROWDED_BACKGROUND_MICROS = 100_000
+_CROWDED_SETTLE_MICROS = 100_000
 _BUSY = "the daemon was still busy with this client's earlier calls"
 
 
@@ -150,9 +150,9 @@ class Connection(Worker):
             self._wake()
         return number
 
-    def give_back(self, method: str, request: bytes) -> None:
+    def tell(self, method: str, request: bytes) -> None:
         """Releases or ends something in the background. Twice does no harm, so it is retried."""
-        again = functools.partial(self.give_back, method, request)
+        again = functools.partial(self.tell, method, request)
 
         def answered(frame: Frame) -> None:
             if frame.error.reason == pb.REASON_LIMIT_EXCEEDED:  # The connection is full.
@@ -262,7 +262,7 @@ class Connection(Worker):
             if (call := self._held.take_next(len(self._sent))) is None:
                 return
             is_brief = call.is_background and len(self._sent) >= CROWDED
-            encoded = call.encode_late(_CROWDED_BACKGROUND_MICROS if is_brief else 0)
+            encoded = call.encode_late(_CROWDED_SETTLE_MICROS if is_brief else 0)
             self._sent[call.frame.call] = call
             sockets.outbox.append(OutgoingFrame(call.frame.call, encoded, []))
             if call.is_cancelled:
@@ -317,13 +317,13 @@ class Connection(Worker):
             guarded(self._owner.disconnected)
 
     def _find_next_daemon(self) -> None:
-        next_dial = time.monotonic() + REDIAL_SECONDS
+        next_dial = time.monotonic() + RETRY_PAUSE_SECONDS
         while self._is_running():
             if time.monotonic() >= next_dial:
                 with contextlib.suppress(UnavailableError):
                     self._sockets = DaemonSockets(self.path)
                     return
-                next_dial = time.monotonic() + REDIAL_SECONDS
+                next_dial = time.monotonic() + RETRY_PAUSE_SECONDS
             self._give_up_expired()
             self._sleep(min(next_dial, self._next_expiry))
             self._run_tasks()

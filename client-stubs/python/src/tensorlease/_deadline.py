@@ -11,7 +11,8 @@ from tensorlease._errors import Error, Reason, failure, invalid
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 _A_YEAR = 365 * 24 * 3600.0
-_SECONDS_TO_ANSWER = 2.0
+_TIME_TO_ANSWER_SECONDS = 3.0
+"""The daemon's last check of Triton may take 2 s beyond a wait."""
 
 
 class Deadline:
@@ -31,7 +32,7 @@ class Deadline:
 
     def with_time_to_answer(self) -> Deadline:
         """When to stop expecting the answer of a daemon that was asked to wait until now."""
-        return self if self is NEVER else Deadline(self.at + _SECONDS_TO_ANSWER, self._timeout)
+        return self if self is NEVER else Deadline(self.at + _TIME_TO_ANSWER_SECONDS, self._timeout)
 
     def message(self, obstacle: str) -> str:
         return f"the timeout of {self} passed: {obstacle}"

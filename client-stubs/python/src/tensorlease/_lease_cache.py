@@ -25,7 +25,7 @@ from tensorlease._region import HOST, Hold, HoldRef, Placement, Region, hold_und
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
 
-_SMALLEST_ROOMY_CLASS = 64 << 10
+_SMALLEST_CLASS = 64 << 10
 _LARGEST_ROOMY_CLASS = 32 << 20
 _MOST_SLACK = 4
 """An idle lease serves requests down to this fraction of its size."""
@@ -51,7 +51,7 @@ def size_class(byte_size: int, *, roomy: bool) -> int:
     step = 1 << (byte_size - 1).bit_length()
     if not roomy or step > _LARGEST_ROOMY_CLASS:
         step = max(step >> 4, 1)
-    return max(-(-byte_size // step) * step, _SMALLEST_ROOMY_CLASS if roomy else mmap.PAGESIZE)
+    return max(-(-byte_size // step) * step, _SMALLEST_CLASS if roomy else mmap.PAGESIZE)
 
 
 class LeaseCache:
@@ -142,7 +142,7 @@ class LeaseCache:
 
     def release(self, lease_id: int, *, on_gpu: bool = False) -> None:
         try:
-            self._connection.give_back("Release", self._release_request(lease_id))
+            self._connection.tell("Release", self._release_request(lease_id))
         except Error:
             # GPU memory and a failed ensemble's inputs wait for our word, even after the session.
             if on_gpu:
@@ -226,7 +226,7 @@ class LeaseCache:
 
     @locked
     def _take_best_fit(self, placement: Placement, byte_size: int) -> Hold | None:
-        limit = max(byte_size * _MOST_SLACK, _SMALLEST_ROOMY_CLASS)
+        limit = max(byte_size * _MOST_SLACK, _SMALLEST_CLASS)
         best = None
         self._shelve_returned()
         for region in self._idle.values():

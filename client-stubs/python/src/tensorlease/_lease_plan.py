@@ -17,7 +17,7 @@ from tensorlease._session import Session
 from tensorlease._tensors import Slice, encode_output
 from tensorlease.v1 import tensorlease_pb2 as pb
 
-_MOST_PLANS = 256
+_MOST_PLANS = 1024
 """For each model."""
 
 

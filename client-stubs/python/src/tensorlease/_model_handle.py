@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 _NO_INLINE_LIMIT = 2**64 - 1
 """So the daemon never makes a lease for outputs: those that have no room come inline."""
-_TRUSTED_SECONDS = 1.0
+_PLAN_LIFE_SECONDS = 1.0
 _CURED_BY_RETRY = (Reason.MODEL_CHANGED, Reason.LEASE_LOST)
 _CURED_BY_A_NEW_DESCRIPTION = (Reason.TENSOR_UNKNOWN, Reason.TENSOR_MISMATCH)
 
@@ -66,7 +66,7 @@ class ModelHandle:
         if info is None or not self.client.is_in_session():
             return None
         # No error would tell us that a list of outputs, or a lease's layout, is out of date.
-        if must_be_recent and time.monotonic() - memo.described_at > _TRUSTED_SECONDS:
+        if must_be_recent and time.monotonic() - memo.described_at > _PLAN_LIFE_SECONDS:
             return None
         for name, value in inputs.items():
             spec = info.inputs.get(name) if type(value) is np.ndarray else None

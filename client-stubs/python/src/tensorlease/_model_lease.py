@@ -21,7 +21,7 @@ from tensorlease._options import (
     check_keys,
     encode_options,
 )
-from tensorlease._private_memory import PrivateGpuInput
+from tensorlease._private_copy import PrivateGpuCopy
 from tensorlease._region import Hold
 from tensorlease._request import Request
 from tensorlease._result import Decoder, Result
@@ -58,7 +58,7 @@ class ModelLease(Releasable):
         self._encoded_inputs: dict[str, bytes] = {}
         self._shapes: dict[str, Shape] = {}
         self._views: dict[str, Any] = {}
-        self._private_on_gpu: dict[str, PrivateGpuInput] = {}
+        self._private_on_gpu: dict[str, PrivateGpuCopy] = {}
         self._request: Request | None = None
         self._decoder = Decoder(session.cache, holds, holds)
         for name in plan.inputs:
@@ -197,7 +197,7 @@ class ModelLease(Releasable):
     def _make_private_on_gpu(self, name: str, busy: Hold, holds: tuple[Hold, ...]) -> None:
         room, region = self._plan.inputs.get(name), busy.region
         if room and holds[room.part] is busy and region.gpu and name not in self._private_on_gpu:
-            private = PrivateGpuInput(region.gpu, region.address + room.offset, room.byte_size)
+            private = PrivateGpuCopy(region.gpu, region.address + room.offset, room.byte_size)
             self._views.pop(name, None)
             self._private_on_gpu[name] = private
 

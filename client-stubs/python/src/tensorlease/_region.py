@@ -20,7 +20,7 @@ from tensorlease import _cuda
 from tensorlease._datatypes import BYTE, Array, DType, Shape
 from tensorlease._device_array import DeviceArray, overlap, upload
 from tensorlease._errors import Reason, failure
-from tensorlease._private_memory import PrivateMapping
+from tensorlease._private_copy import PrivateCopy
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 Placement = tuple[pb.MemoryKind, str]
@@ -75,7 +75,7 @@ class Region:
         """Whether others have had its device address, and so may have work on it queued."""
         self.has_handle = False
         """Whether it may have been mapped again, by `attach`."""
-        self.private: PrivateMapping | None = None
+        self.private: PrivateCopy | None = None
         """Set while its views show a private copy, which no request may be sent to read."""
         self.thread: int | None = None
         """The thread that has used it, or 0 if several have."""
@@ -121,7 +121,7 @@ class Region:
     def make_private(self) -> None:
         """Keeps what is written to the views of a host region from Triton, until `share`."""
         if self.private is None:
-            private = PrivateMapping(self.address, self.byte_size, self.has_handle)
+            private = PrivateCopy(self.address, self.byte_size, self.has_handle)
             try:
                 self.private = private
                 private.begin()

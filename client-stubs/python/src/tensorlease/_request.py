@@ -84,16 +84,12 @@ class Request:
     ) -> Future[Result]:
         future: Future[Result] = Future()
         sent = pending or self.new_pending()
+        unanswered = [self]
 
         def answered(frame: Frame) -> None:
+            # The request is dropped first, so that the caller's next finds its leases idle.
             try:
-                if frame.HasField("error"):
-                    on_end(error := self.failed(sent, frame.error))
-                    future.resolve(error)
-                else:
-                    on_end(None)
-                    if not future.resolve(self._succeeded(sent, frame.reply)):
-                        self._decoder.latest = None
+                future.resolve(unanswered.pop()._outcome(sent, frame, on_end, future))
             except Exception as unexpected:
                 future.resolve(unexpected)
 
@@ -142,6 +138,18 @@ class Request:
         else:
             self.session.pending.abandon(pending)
         return from_wire(wire)
+
+    def _outcome(
+        self, pending: PendingRequest, answer: Frame, on_end: OnEnd, caller: Future[Result]
+    ) -> Result | Error:
+        if answer.HasField("error"):
+            on_end(error := self.failed(pending, answer.error))
+            return error
+        on_end(None)
+        result = self._succeeded(pending, answer.reply)
+        if caller.cancelled():
+            self._decoder.latest = None
+        return result
 
     def _encode(self, pending: PendingRequest, deadline: Deadline) -> bytes:
         last = pb.InferRequest(

@@ -46,7 +46,8 @@ T = TypeVar("T")
 INLINE_BYTES = 4096
 """About where a cached lease becomes faster than bytes in the request or the reply."""
 
-_HOST_ALIGNMENT, _GPU_ALIGNMENT = 64, 256
+_ALIGNMENT = 64
+_GPU_ALIGNMENT = 256
 
 _Place = tuple[Placement, int, int]
 """In which of the request's own leases a tensor lies, at what offset, and in how many bytes."""
@@ -187,7 +188,7 @@ class RequestBuilder:
 
     def _reserve(self, where: Placement, byte_size: int) -> _Place:
         end = self._sizes.get(where, 0)
-        offset = end + -end % (_HOST_ALIGNMENT if where == HOST else _GPU_ALIGNMENT)
+        offset = end + -end % (_ALIGNMENT if where == HOST else _GPU_ALIGNMENT)
         self._sizes[where] = offset + byte_size
         return where, offset, byte_size
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tensorlease._datatypes import BYTE, STRINGS, TYPE_NAMES, DType, Shape, decode_strings, dtype_of
+from tensorlease._datatypes import BYTE, STRINGS, TYPE_NAMES, decode_strings, dtype_of
 from tensorlease._errors import Error, Outcome
 from tensorlease._lease_cache import LeaseCache
 from tensorlease._model_info import ModelMemo
@@ -18,18 +18,6 @@ from tensorlease.v1 import tensorlease_pb2 as pb
 _LEAST_LENT_BYTES = 1 << 20
 """A smaller output is copied out, so that keeping it does not keep a whole lease."""
 
-_Output = tuple[str, DType, Shape, int, int, int, bytes]
-"""Its name, type and shape; its slice's lease, offset and byte size; and its inline bytes."""
-
-
-class _Reply(NamedTuple):
-    model: str
-    version: str
-    id: str
-    parameters: dict[str, Parameter]
-    outputs: list[_Output]
-    output_room_wanted: int
-
 
 class Result(Mapping[str, Any]):
     """A model's outputs by name: NumPy arrays, or `DeviceArray`s for those in GPU memory.
@@ -39,14 +27,17 @@ class Result(Mapping[str, Any]):
 
     __slots__ = ("_outputs", "id", "model", "parameters", "version")
 
-    def __init__(self, reply: _Reply, outputs: dict[str, Any]) -> None:
+    def __init__(self, response: pb.InferResponse, outputs: dict[str, Any]) -> None:
         self._outputs = outputs
-        self.model = reply.model
-        self.version = reply.version
+        self.model = response.model
+        self.version = response.version
         """The version that ran."""
-        self.id = reply.id
-        self.parameters = reply.parameters
+        self.id = response.id
+        self.parameters: dict[str, Parameter] = {}
         """From the model."""
+        if given := response.parameters:
+            for name, value in given.items():
+                self.parameters[name] = getattr(value, value.WhichOneof("value") or "string_value")
 
     def __getitem__(self, name: str) -> Any:
         return self._outputs[name]
@@ -81,53 +72,36 @@ class Decoder:
         self.latest: Result | None = None
 
     def decode(self, encoded: bytes) -> Result:
-        reply = _unpack(pb.InferResponse.FromString(encoded))
+        response = pb.InferResponse.FromString(encoded)
         if (memo := self._memo) is not None:
             # Halving keeps the room through a few small replies, and then lets it go.
-            memo.output_room = max(reply.output_room_wanted, memo.output_room // 2)
-        self.latest = self._result(reply)
+            memo.output_room = max(response.output_room_wanted, memo.output_room // 2)
+        self.latest = self.result_of(response)
         return self.latest
 
-    def decode_streamed(self, encoded: bytes) -> Result:
-        return self._result(_unpack(pb.InferStreamResponse.FromString(encoded).response))
-
-    def _result(self, reply: _Reply) -> Result:
+    def result_of(self, response: pb.InferResponse) -> Result:
         outputs = {}
         try:
-            for output in reply.outputs:
-                outputs[output[0]] = self._array(output)
+            for output in response.outputs[:]:
+                outputs[output.name] = self._array(output)
         except Error as error:
             error.outcome = Outcome.RAN
             raise
-        return Result(reply, outputs)
+        return Result(response, outputs)
 
-    def _array(self, output: _Output) -> Any:
-        name, dtype, shape, lease_id, offset, byte_size, data = output
+    def _array(self, output: pb.Tensor) -> Any:
+        dtype, shape = dtype_of(TYPE_NAMES[output.datatype]), tuple(output.shape[:])
+        if (data := output.data) or not (lease_id := (at := output.slice).lease_id):
+            if dtype is STRINGS:
+                return decode_strings(output.name, data, shape)
+            return np.ndarray(shape, dtype, data).copy()
         for hold in self._holds:
             if (region := hold.region).id == lease_id:
                 break
-        else:
-            if dtype is STRINGS:
-                return decode_strings(name, data, shape)
-            return np.ndarray(shape, dtype, data).copy()
         if dtype is STRINGS:
-            return decode_strings(name, region.read(offset, (byte_size,), BYTE).tobytes(), shape)
+            data = region.read(at.offset, (at.byte_size,), BYTE).tobytes()
+            return decode_strings(output.name, data, shape)
         in_place = hold in self._viewed or region.gpu is not None
-        if in_place or (byte_size >= _LEAST_LENT_BYTES and self._cache.lend(region)):
-            return hold.view(offset, shape, dtype)
-        return region.read(offset, shape, dtype)
-
-
-def _unpack(response: pb.InferResponse) -> _Reply:
-    parameters, outputs = {}, []
-    for name in (given := response.parameters):
-        parameters[name] = getattr(given[name], given[name].WhichOneof("value") or "string_value")
-    for output in response.outputs[:]:
-        dtype, shape = dtype_of(TYPE_NAMES[output.datatype]), tuple(output.shape[:])
-        if data := output.data:
-            outputs.append((output.name, dtype, shape, 0, 0, 0, data))
-        else:
-            at = output.slice
-            outputs.append((output.name, dtype, shape, at.lease_id, at.offset, at.byte_size, data))
-    room = response.output_room_wanted
-    return _Reply(response.model, response.version, response.id, parameters, outputs, room)
+        if in_place or (at.byte_size >= _LEAST_LENT_BYTES and self._cache.lend(region)):
+            return hold.view(at.offset, shape, dtype)
+        return region.read(at.offset, shape, dtype)

@@ -18,7 +18,7 @@ from tensorlease._options import InferOptions, whole_number
 from tensorlease._request import Request
 from tensorlease._request_builder import send_arrays
 from tensorlease._result import Result
-from tensorlease._steps import EARLIER_STEP, Steps
+from tensorlease._sequence_progress import EARLIER_STEP, SequenceProgress
 from tensorlease._stream import Stream
 from tensorlease.v1 import tensorlease_pb2 as pb
 
@@ -46,11 +46,13 @@ class Sequence:
         if id is None:
             key = pb.Sequence(handle=next(_handles))
         elif isinstance(id, str):
+            if id.encode(errors="replace").decode() != id:
+                raise invalid(f"a sequence's id must be valid Unicode, not {id!r}")
             key = pb.Sequence(text_id=id, shared=shared)
         else:
             key = pb.Sequence(id=whole_number("a sequence's id", id, 1, bits=64), shared=shared)
         self._model = model
-        self._steps = Steps(model, key, is_continued=not start)
+        self._steps = SequenceProgress(model, key, is_continued=not start)
         self._connection = self._steps.session.connection
         when_dropped = weakref.finalize(self, self._connection.soon, self._steps.close)
         when_dropped.atexit = False

@@ -22,8 +22,8 @@ from tensorlease._worker import TICK_SECONDS
 from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
 
-_OPENING_SECONDS = 30.0
-_CLOSING_SECONDS = 2.0
+_OPEN_WAIT_SECONDS = 30.0
+_CLOSE_WAIT_SECONDS = 2.0
 CLOSED = pb.Error(reason=pb.REASON_SESSION_UNKNOWN, message="the client is closed")
 _FORGOTTEN = pb.Error(
     reason=pb.REASON_LEASE_LOST,
@@ -59,7 +59,7 @@ class SessionKeeper:
         _keepers.add(self)
         try:
             self.connection.serve(self)
-            deadline = min(deadline, deadline_after(_OPENING_SECONDS))
+            deadline = min(deadline, deadline_after(_OPEN_WAIT_SECONDS))
             self.connection.wait(self._opened, deadline, f"the daemon at {settings.path}")
         except BaseException:
             self.hang_up()
@@ -73,7 +73,7 @@ class SessionKeeper:
         if self.connection.pid == os.getpid() and not self.connection.is_own_thread():
             # Bounded, since a signal handler may be closing over a lock that the thread needs.
             with contextlib.suppress(TimedOutError):
-                self.connection.wait(self._finished, deadline_after(_CLOSING_SECONDS), "closing")
+                self.connection.wait(self._finished, deadline_after(_CLOSE_WAIT_SECONDS), "closing")
 
     def connected(self) -> None:
         keep = self.session.holdings() if self._token else None

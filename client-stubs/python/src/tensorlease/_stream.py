@@ -13,6 +13,7 @@ from tensorlease._inbox import Inbox
 from tensorlease._pending import PendingRequest
 from tensorlease._request import OnEnd, Request
 from tensorlease._result import Decoder, Result
+from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ class Stream(Iterator[Result]):
             credit = Frame(call=self._pending.call, credit=self._unacknowledged)
             self._session.connection.send_control(credit)
             self._unacknowledged = 0
-        return self._decoder.decode_streamed(event)
+        return self._decoder.result_of(pb.InferStreamResponse.FromString(event).response)
 
 
 def _receive(

@@ -16,12 +16,13 @@ import contextvars
 import functools
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Generator
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
 from tensorlease._deadline import NEVER, Deadline
 from tensorlease._future import Future
 from tensorlease._inbox import Inbox
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _SHARED_THREADS = 32
@@ -57,6 +58,28 @@ async def on_thread(function: Callable[[], T], undo: Callable[[T], object] = lam
         running.add_done_callback(clean_up)
         raise
     return running.result()
+
+
+def forwarded(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
+    """Makes a method that calls this one on its object's `_blocking`."""
+
+    @functools.wraps(method)
+    def call(self: Any, /, *arguments: P.args, **options: P.kwargs) -> T:
+        return method(self._blocking, *arguments, **options)
+
+    return call
+
+
+def threaded(
+    method: Callable[Concatenate[Any, P], T],
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+    """As `forwarded`, for a method that blocks."""
+
+    @functools.wraps(method)
+    async def call(self: Any, /, *arguments: P.args, **options: P.kwargs) -> T:
+        return await on_thread(lambda: method(self._blocking, *arguments, **options))
+
+    return call
 
 
 async def on_shared_thread(function: Callable[[], T], deadline: Deadline) -> T:

@@ -3,54 +3,35 @@
 from __future__ import annotations
 
 import functools
-import os
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ParamSpec
 
 import tensorlease
-from tensorlease._client import (
-    DEFAULT_POOL_BYTES,
-    DEFAULT_POOL_IDLE,
-    DEFAULT_RECONNECT_WAIT,
-    TraceValue,
-)
 from tensorlease._options import Memory, placement_of, wait_limit_of, whole_number
 from tensorlease.aio import _bridge
 from tensorlease.aio._leases import Lease, lease_on_thread
 from tensorlease.aio._model import Model
-from tensorlease.v1 import tensorlease_pb2 as pb
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-T = TypeVar("T")
+P = ParamSpec("P")
 
 
-async def _on_thread(function: Callable[..., T], *arguments: object, **options: object) -> T:
-    return await _bridge.on_thread(functools.partial(function, *arguments, **options))
+def _for_asyncio(dial: Callable[P, tensorlease.Client]) -> Callable[P, _bridge.Opening[Client]]:
+    @functools.wraps(dial, assigned=["__name__"])
+    def connect(*arguments: P.args, **options: P.kwargs) -> _bridge.Opening[Client]:
+        """As `tensorlease.connect`. Await it, or use it in `async with`."""
+
+        async def connecting() -> Client:
+            return Client(await _bridge.on_thread(lambda: dial(*arguments, **options)))
+
+        return _bridge.Opening(connecting)
+
+    return connect
 
 
-def connect(
-    socket: str | os.PathLike[str] | None = None,
-    *,
-    name: str | None = None,
-    wait: float | None = None,
-    reconnect_wait: float = DEFAULT_RECONNECT_WAIT,
-    pool_bytes: int = DEFAULT_POOL_BYTES,
-    pool_idle: float = DEFAULT_POOL_IDLE,
-) -> _bridge.Opening[Client]:
-    """As `tensorlease.connect`. Await it, or use it in `async with`."""
-    dial = functools.partial(
-        tensorlease.connect,
-        reconnect_wait=reconnect_wait,
-        pool_bytes=pool_bytes,
-        pool_idle=pool_idle,
-    )
-
-    async def connecting() -> Client:
-        return Client(await _on_thread(dial, socket, name=name, wait=wait))
-
-    return _bridge.Opening(connecting)
+connect = _for_asyncio(tensorlease.connect)
 
 
 class Client:
@@ -64,12 +45,8 @@ class Client:
     async def model(
         self, name: str, version: int | str | None = None, *, wait: float | None = None
     ) -> Model:
-        return Model(await _on_thread(self._blocking.model, name, version, wait=wait))
-
-    async def ready(
-        self, model: str = "", version: int | str | None = None, *, wait: float | None = None
-    ) -> bool:
-        return await _on_thread(self._blocking.ready, model, version, wait=wait)
+        find = functools.partial(self._blocking.model, name, version, wait=wait)
+        return Model(await _bridge.on_thread(find))
 
     def lease(
         self,
@@ -89,50 +66,17 @@ class Client:
 
         return _bridge.Opening(leasing)
 
-    async def leases(self) -> list[tensorlease.LeaseStatus]:
-        return await _on_thread(self._blocking.leases)
-
-    def trim(self) -> None:
-        self._blocking.trim()
-
-    async def status(self) -> pb.GetStatusResponse:
-        return await _on_thread(self._blocking.status)
-
-    async def models(self, *, timeout: float | None = None) -> list[tensorlease.ModelEntry]:
-        return await _on_thread(self._blocking.models, timeout=timeout)
-
-    async def statistics(
-        self, model: str = "", version: int | str | None = None, *, timeout: float | None = None
-    ) -> list[dict[str, Any]]:
-        return await _on_thread(self._blocking.statistics, model, version, timeout=timeout)
-
-    async def load_model(
-        self,
-        name: str,
-        config: Mapping[str, Any] | str | None = None,
-        *,
-        timeout: float | None = None,
-    ) -> None:
-        await _on_thread(self._blocking.load_model, name, config, timeout=timeout)
-
-    async def unload_model(
-        self, name: str, *, dependents: bool = False, timeout: float | None = None
-    ) -> None:
-        await _on_thread(self._blocking.unload_model, name, dependents=dependents, timeout=timeout)
-
-    async def trace_settings(
-        self, model: str = "", *, timeout: float | None = None
-    ) -> dict[str, list[str]]:
-        return await _on_thread(self._blocking.trace_settings, model, timeout=timeout)
-
-    async def update_trace_settings(
-        self, settings: Mapping[str, TraceValue], model: str = "", *, timeout: float | None = None
-    ) -> dict[str, list[str]]:
-        update = self._blocking.update_trace_settings
-        return await _on_thread(update, settings, model, timeout=timeout)
-
-    async def close(self) -> None:
-        await _bridge.on_thread(self._blocking.close)
+    ready = _bridge.threaded(tensorlease.Client.ready)
+    leases = _bridge.threaded(tensorlease.Client.leases)
+    status = _bridge.threaded(tensorlease.Client.status)
+    models = _bridge.threaded(tensorlease.Client.models)
+    statistics = _bridge.threaded(tensorlease.Client.statistics)
+    load_model = _bridge.threaded(tensorlease.Client.load_model)
+    unload_model = _bridge.threaded(tensorlease.Client.unload_model)
+    trace_settings = _bridge.threaded(tensorlease.Client.trace_settings)
+    update_trace_settings = _bridge.threaded(tensorlease.Client.update_trace_settings)
+    close = _bridge.threaded(tensorlease.Client.close)
+    trim = _bridge.forwarded(tensorlease.Client.trim)
 
     async def __aenter__(self) -> Self:
         return self

@@ -7,13 +7,10 @@ memory, these raise SLICE_BUSY.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from numpy.typing import DTypeLike
-
 import tensorlease
-from tensorlease._datatypes import BYTE, Array
 from tensorlease._deadline import NEVER, Deadline, deadline_after
 from tensorlease._device_array import is_on_gpu
 from tensorlease._lease_cache import WaitLimit
@@ -51,13 +48,6 @@ def has_gpu_input(inputs: object) -> bool:
     return isinstance(inputs, Mapping) and any(map(is_on_gpu, inputs.values()))
 
 
-async def _settle_once(
-    lease: tensorlease.Lease | tensorlease.ModelLease, timeout: float | None
-) -> None:
-    watch = lease._session.pending.watch(lease._session.check_holds(lease._holds))
-    await _bridge.wait(watch, deadline_after(timeout), SETTLING)
-
-
 class _Releasable:
     _blocking: tensorlease.Lease | tensorlease.ModelLease | tensorlease.Ring
 
@@ -71,7 +61,16 @@ class _Releasable:
         self.release()
 
 
-class Lease(_Releasable, tensorlease.LeaseInfo):
+class _Settleable(_Releasable):
+    _blocking: tensorlease.Lease | tensorlease.ModelLease
+
+    async def settle(self, timeout: float | None = None) -> None:
+        session = self._blocking._session
+        watch = session.pending.watch(session.check_holds(self._blocking._holds))
+        await _bridge.wait(watch, deadline_after(timeout), SETTLING)
+
+
+class Lease(_Settleable, tensorlease.LeaseInfo):
     _blocking: tensorlease.Lease
 
     def __init__(self, blocking: tensorlease.Lease) -> None:
@@ -79,27 +78,13 @@ class Lease(_Releasable, tensorlease.LeaseInfo):
         blocking._may_wait = False
         self._blocking = blocking
 
-    def array(
-        self, dtype: DTypeLike = BYTE, shape: int | Sequence[int] | None = None, offset: int = 0
-    ) -> Any:
-        return self._blocking.array(dtype, shape, offset)
-
-    def handle(
-        self, dtype: DTypeLike = BYTE, shape: int | Sequence[int] | None = None, offset: int = 0
-    ) -> tensorlease.Handle:
-        return self._blocking.handle(dtype, shape, offset)
-
-    def write(self, data: bytes | bytearray | memoryview | Array, offset: int = 0) -> None:
-        self._blocking.write(data, offset)
-
-    def read(self, byte_size: int | None = None, offset: int = 0) -> bytes:
-        return self._blocking.read(byte_size, offset)
-
-    async def settle(self, timeout: float | None = None) -> None:
-        await _settle_once(self._blocking, timeout)
+    array = _bridge.forwarded(tensorlease.Lease.array)
+    handle = _bridge.forwarded(tensorlease.Lease.handle)
+    write = _bridge.forwarded(tensorlease.Lease.write)
+    read = _bridge.forwarded(tensorlease.Lease.read)
 
 
-class ModelLease(_Releasable):
+class ModelLease(_Settleable):
     _blocking: tensorlease.ModelLease
 
     def __init__(self, blocking: tensorlease.ModelLease) -> None:
@@ -110,20 +95,11 @@ class ModelLease(_Releasable):
     def leases(self) -> list[tensorlease.LeaseInfo]:
         return self._blocking.leases
 
-    def __getitem__(self, name: str) -> Any:
-        return self._blocking[name]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self._blocking[name] = value
-
-    def __delitem__(self, name: str) -> None:
-        del self._blocking[name]
-
-    def reshape(self, shapes: Mapping[str, Sequence[int]]) -> None:
-        self._blocking.reshape(shapes)
-
-    def handle(self, name: str) -> tensorlease.Handle:
-        return self._blocking.handle(name)
+    __getitem__ = _bridge.forwarded(tensorlease.ModelLease.__getitem__)
+    __setitem__ = _bridge.forwarded(tensorlease.ModelLease.__setitem__)
+    __delitem__ = _bridge.forwarded(tensorlease.ModelLease.__delitem__)
+    reshape = _bridge.forwarded(tensorlease.ModelLease.reshape)
+    handle = _bridge.forwarded(tensorlease.ModelLease.handle)
 
     async def infer(
         self,
@@ -139,9 +115,6 @@ class ModelLease(_Releasable):
         except BaseException:
             self._blocking._shield_abandoned_request()
             raise
-
-    async def settle(self, timeout: float | None = None) -> None:
-        await _settle_once(self._blocking, timeout)
 
     async def _prepare(
         self, inputs: Mapping[str, Any] | None, options: RequestOptions, deadline: Deadline

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import tensorlease
-from tensorlease import ModelInfo, Result
+from tensorlease import Result
 from tensorlease._deadline import deadline_after
 from tensorlease._lease_plan import take_idle_memory, take_memory
 from tensorlease._options import InferOptions, LayoutOptions, wait_limit_of
@@ -28,11 +28,8 @@ class Model:
         self.name = blocking.name
         self.version = blocking.version
 
-    async def describe(self, *, timeout: float | None = None) -> ModelInfo:
-        return await _bridge.on_thread(lambda: self._blocking.describe(timeout=timeout))
-
-    async def config(self, *, timeout: float | None = None) -> dict[str, Any]:
-        return await _bridge.on_thread(lambda: self._blocking.config(timeout=timeout))
+    describe = _bridge.threaded(tensorlease.Model.describe)
+    config = _bridge.threaded(tensorlease.Model.config)
 
     async def infer(
         self,

@@ -14,7 +14,7 @@ from tensorlease._future import Future
 from tensorlease._inbox import Inbox
 from tensorlease._options import InferOptions
 from tensorlease._request import Request
-from tensorlease._steps import EARLIER_STEP
+from tensorlease._sequence_progress import EARLIER_STEP
 from tensorlease.aio import _bridge
 from tensorlease.aio._arrays import send_arrays
 from tensorlease.aio._leases import ModelLease

@@ -21,7 +21,7 @@ _mremap.restype = ctypes.c_void_p
 _mremap.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_void_p]
 
 
-class PrivateMapping:
+class PrivateCopy:
     """Puts a copy of a host lease at the lease's own address, and later the lease again.
 
     So every view goes on working, whenever it was taken. The lease's file is not opened, since it
@@ -69,7 +69,7 @@ def _no_copy(byte_size: int, number: int) -> Error:
     )
 
 
-class PrivateGpuInput:
+class PrivateGpuCopy:
     """A copy of one input of a GPU lease, in this process's own GPU memory.
 
     A GPU address cannot be given other memory. So for as long as the copy has views, it stands for

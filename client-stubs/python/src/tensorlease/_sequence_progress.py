@@ -43,7 +43,7 @@ class _Step:
     previous: int = 0
 
 
-class Steps:
+class SequenceProgress:
     """It is apart from `Sequence`, so as to outlive a dropped one."""
 
     def __init__(self, model: ModelHandle, key: pb.Sequence, *, is_continued: bool) -> None:
@@ -317,7 +317,7 @@ class Steps:
             if self._has_begun() and self._is_usable():
                 with contextlib.suppress(Error):  # Closing the client ends the sequence too.
                     request = self._end_request(NEVER).SerializeToString()
-                    self.session.connection.give_back("EndSequence", request)
+                    self.session.connection.tell("EndSequence", request)
             self._is_ended = True
 
     def _end_request(self, deadline: Deadline) -> pb.EndSequenceRequest:
