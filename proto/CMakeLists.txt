@@ -53,6 +53,8 @@ if(TENSORLEASE_BUILD_DAEMON)
     FILES inference/inference.proto inference/model_config.proto inference/model_control.proto)
   tensorlease_proto_library(tensorlease_saved_proto FILES tensorlease/saved/saved.proto)
   target_link_libraries(tensorlease_saved_proto PUBLIC tensorlease_proto)
+  tensorlease_proto_library(tensorlease_relay_proto FILES tensorlease/relay/relay.proto)
+  target_link_libraries(tensorlease_relay_proto PUBLIC tensorlease_proto tensorlease_triton_proto)
   tensorlease_proto_library(tensorlease_standard_proto
     FILES grpc/health/v1/health.proto grpc/reflection/v1/reflection.proto)
 endif()

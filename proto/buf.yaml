@@ -5,9 +5,9 @@ lint:
   # The names in these are Triton's and gRPC's.
   ignore: [inference, grpc]
   ignore_only:
-    # The daemon's own file has its version in a field.
-    PACKAGE_VERSION_SUFFIX: [tensorlease/saved]
+    # The daemon's own file has its version in a field, and the accelerator's call is no API.
+    PACKAGE_VERSION_SUFFIX: [tensorlease/relay, tensorlease/saved]
 breaking:
   use: [FILE]
   # Only the API is a promise to others. Tests keep the rest compatible.
-  ignore: [inference, grpc, tensorlease/saved]
+  ignore: [inference, grpc, tensorlease/relay, tensorlease/saved]

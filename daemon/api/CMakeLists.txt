@@ -14,10 +14,11 @@ tensorlease_layer(api
     transport/grpc/call.cc transport/grpc/connection.cc transport/grpc/health.cc
     transport/grpc/reflection.cc transport/grpc/server.cc transport/grpc/wire.cc
     transport/lane/frame_reader.cc transport/lane/lane.cc
+    triton/output_room.cc triton/relay_handler.cc
     triton/errors.cc triton/infer_stream.cc triton/pass_through.cc triton/region_calls.cc
     triton/lock_step.cc
     triton/relayed_inference.cc triton/translation.cc triton/triton_api.cc
-  PUBLIC tensorlease_upstream
+  PUBLIC tensorlease_relay_proto tensorlease_upstream
   PRIVATE
     tensorlease_config tensorlease_standard_proto
     absl::hash absl::inlined_vector absl::strings PkgConfig::nghttp2 ZLIB::ZLIB)

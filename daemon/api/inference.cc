@@ -44,6 +44,10 @@ Job Inference::MakeJob(const Call& call) const {
   job.slices.reserve(request_.inputs_size() + request_.outputs_size());
   AddSlices(request_.inputs(), Access::kRead, job);
   AddSlices(request_.outputs(), Access::kWrite, job);
+  if (request_.has_output_room()) {
+    static const std::string kRoom = "output_room";
+    job.slices.push_back({&kRoom, &request_.output_room(), Access::kWrite});
+  }
   if (request_.has_sequence()) {
     job.step = {.sequence = request_.sequence(),
                 .start = request_.sequence_start(),

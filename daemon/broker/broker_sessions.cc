@@ -118,13 +118,14 @@ Result<std::shared_ptr<Session>> Broker::ResumeSession(const Opening& opening) {
 void Broker::KeepOnly(Session& session, const v1::Holdings& keep) {
   const std::set<uint64_t> leases(keep.lease_ids().begin(), keep.lease_ids().end());
   for (const std::shared_ptr<Region>& lease : LeasesOf(session)) {
-    if (!leases.contains(Number(lease->Id()))) {
+    // What was made through Triton's API is not the client library's to list.
+    if (!leases.contains(Number(lease->Id())) && lease->Borrowed() == nullptr) {
       lease->Release();
     }
   }
   std::erase_if(session.lost_leases,
                 [&](const auto& lost) { return !leases.contains(Number(lost.first)); });
-  std::set<SequenceKey> sequences;
+  std::set<SequenceKey> sequences = sequences_.RelayedOf(session.id);
   for (const v1::Holdings::OpenSequence& open : keep.sequences()) {
     sequences.emplace(session.id, session.caller.uid, open.model(), open.sequence());
   }

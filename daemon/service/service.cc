@@ -39,6 +39,7 @@ Service::Service(const Parts& parts)
       inferences_{.loop = loop_, .triton = triton_, .broker = broker_, .config = config_},
       handlers_(router_, inferences_, std::bind_front(&Service::Report, this)),
       model_handlers_(router_, loop_, triton_),
+      relay_handler_(router_, inferences_),
       connections_(loop_),
       supervisor_(loop_, [this] { return BriefReport(); }) {}
 

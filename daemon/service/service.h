@@ -9,6 +9,7 @@
 #include "api/native/model_handlers.h"
 #include "api/transport/connection.h"
 #include "api/transport/listener.h"
+#include "api/triton/relay_handler.h"
 #include "broker/broker.h"
 #include "service/live_config.h"
 #include "service/systemd.h"
@@ -84,6 +85,7 @@ class Service {
   Router router_;
   Handlers handlers_;
   ModelHandlers model_handlers_;
+  RelayHandler relay_handler_;
   Connections connections_;
   std::vector<std::unique_ptr<Listener>> listeners_;
   std::unique_ptr<Subscription> metrics_;

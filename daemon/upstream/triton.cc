@@ -106,14 +106,18 @@ Task Triton::Submit(const Submission& submission, ReplySink sink) {
   return Route(submission, std::move(sink));
 }
 
+bool Triton::SendsOverHttp(const Submission& submission) const {
+  return (submission.dispatch.channel == 0 || submission.may_leave_channel) &&
+         !submission.needs_grpc && http_.Takes(submission);
+}
+
 Task Triton::Route(const Submission& submission, ReplySink sink) {
   if (sink.part != nullptr) {
     counters_.set_stream_requests(counters_.stream_requests() + 1);
     return channels_.Submit(submission, std::move(sink));
   }
   const bool is_in_order = submission.dispatch.channel != 0;
-  if ((!is_in_order || submission.may_leave_channel) && !submission.needs_grpc &&
-      http_.Takes(submission)) {
+  if (SendsOverHttp(submission)) {
     counters_.set_http_requests(counters_.http_requests() + 1);
     auto otherwise = [this, again = submission](Function<void(TritonReply)> done) mutable {
       again.needs_grpc = true;

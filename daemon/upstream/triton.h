@@ -46,6 +46,8 @@ class Triton final : public Upstream {
   // Calls back only after it has returned. Returns a task that cancels the request, or null where
   // that cannot be done safely.
   Task Submit(const Submission& submission, ReplySink sink);
+  // For a request that has one reply.
+  bool SendsOverHttp(const Submission& submission) const;
 
   ModelControl& Models() { return models_; }
   // For calls that are passed through.

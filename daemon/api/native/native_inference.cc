@@ -39,11 +39,7 @@ class NativeInference final : public Inference {
         as_stream_(as_stream) {}
 
   void Start() {
-    static const std::string kRoom = "output_room";
     Job job = MakeJob(*call_);
-    if (request_.has_output_room()) {
-      job.slices.push_back({&kRoom, &request_.output_room(), Access::kWrite});
-    }
     const CallPtr call = call_;
     AbandonWith(*call, context_.broker.Submit(call->Who(), std::move(job), shared_from_this()));
   }

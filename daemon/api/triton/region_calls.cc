@@ -1,8 +1,5 @@
 #include "api/triton/region_calls.h"
 
-#include "api/triton/errors.h"
-#include "inference/inference.pb.h"
-
 namespace tensorlease::daemon {
 namespace {
 
@@ -54,7 +51,7 @@ struct RegionCall {
   bool ParseOrFail(Message& request) const {
     const bool parsed = request.ParseFromString(bytes);
     if (!parsed) {
-      call->FinishWith(UnparsableRequest());
+      answer(tl::unexpected(UnparsableRequest()));
     }
     return parsed;
   }
@@ -68,20 +65,24 @@ struct RegionCall {
     saved::Alias alias = ToAlias(request);
     alias.set_name(request.name());
     alias.set_byte_size(request.byte_size());
-    broker.Borrow(call->Who(), session.token, alias, [call = call, alias](const Result<>& done) {
+    broker.Borrow(caller, session.token, alias, AnswerAbout(alias));
+  }
+
+  Done<> AnswerAbout(const saved::Alias& alias) const {
+    return [answer = answer, alias](const Result<>& done) {
       if (done) {
-        call->Respond(inference::Empty());
+        answer(inference::Empty());
       } else {
-        call->FinishWith(RegistrationStatus(done.error(), alias));
+        answer(tl::unexpected(RegistrationStatus(done.error(), alias)));
       }
-    });
+    };
   }
 
   void Unregister(v1::MemoryKind kind) const {
     inference::RegionName request;
     if (ParseOrFail(request)) {
       const auto name = request.name().empty() ? std::nullopt : std::optional(request.name());
-      broker.Return(call->Who(), session.token, kind, name, Acknowledge<inference::Empty>(call));
+      broker.Return(caller, session.token, kind, name, AnswerAbout({}));
     }
   }
 
@@ -93,7 +94,7 @@ struct RegionCall {
     }
     const bool all = request.name().empty();
     if (const auto found = CheckIsRegistered(session, request.name(), kind); !all && !found) {
-      call->FinishWith(found.error());
+      answer(tl::unexpected(found.error()));
       return;
     }
     Response response;
@@ -105,20 +106,24 @@ struct RegionCall {
         Describe(alias, region);
       }
     }
-    call->Respond(response);
+    inference::Empty any;
+    any.ParseFromString(response.SerializeAsString());
+    answer(std::move(any));
   }
 
   Broker& broker;
   const Session& session;
-  const GrpcCallPtr& call;
+  const Caller& caller;
   const std::string& bytes;
+  const RegionAnswer& answer;
 };
 
 }  // namespace
 
 bool ServeRegionCall(Broker& broker, const Session& session, const std::string& method,
-                     const GrpcCallPtr& call, const std::string& request) {
-  const RegionCall serve = {.broker = broker, .session = session, .call = call, .bytes = request};
+                     const Caller& caller, const std::string& request, const RegionAnswer& answer) {
+  const RegionCall serve = {
+      .broker = broker, .session = session, .caller = caller, .bytes = request, .answer = answer};
   if (method == "SystemSharedMemoryRegister") {
     serve.Register<inference::SystemSharedMemoryRegisterRequest>();
   } else if (method == "CudaSharedMemoryRegister") {

@@ -1,15 +1,20 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
-#include "api/transport/grpc/call.h"
+#include "api/triton/errors.h"
 #include "broker/broker.h"
+#include "inference/inference.pb.h"
 
 namespace tensorlease::daemon {
+
+// The response has its fields as unknown ones, whichever call it is for.
+using RegionAnswer = std::function<void(InTritonsTerms<inference::Empty>)>;
 
 // Serves Triton's six calls about shared memory, from the session's own names. Returns false if the
 // method is none of them.
 bool ServeRegionCall(Broker& broker, const Session& session, const std::string& method,
-                     const GrpcCallPtr& call, const std::string& request);
+                     const Caller& caller, const std::string& request, const RegionAnswer& answer);
 
 }  // namespace tensorlease::daemon

@@ -32,12 +32,21 @@ std::string AsInErrors(const SequenceId& id) {
                      text != nullptr ? *text : std::to_string(std::get<uint64_t>(id)));
 }
 
+Error NeedsHttp() {
+  Error error = MakeError(v1::REASON_INVALID_REQUEST,
+                          "the request has HTTP headers, and the daemon would send it over gRPC");
+  error.set_outcome(v1::OUTCOME_NOT_RUN);
+  error.set_settled(true);
+  return error;
+}
+
 class RelayedInference final : public Inference {
  public:
   RelayedInference(InferenceContext& context, Translation translation, RelayAnswer answer)
       : Inference(context, std::move(translation.request)),
         asked_(std::move(translation.asked)),
-        answer_(std::move(answer)) {}
+        answer_(std::move(answer)),
+        room_(answer_.room) {}
 
   std::weak_ptr<Request> Start(const Call& call, StreamOrder stream) {
     channel_ = stream.channel;
@@ -69,9 +78,12 @@ class RelayedInference final : public Inference {
     context_.triton.FetchModel(request_.model(), request_.version(), std::move(on_fetched));
   }
 
-  void Prepare(const Pins& /*pins*/, Done<Plan> done) override {
+  void Prepare(const Pins& pins, Done<Plan> done) override {
     streams_ = answer_.part != nullptr && model_->info.decoupled();
     conforms_ = CheckRequest(request_) && CheckAgainstModel(request_, *model_, streams_);
+    if (room_ != nullptr && conforms_ && !streams_) {
+      room_->Plan(request_, asked_.original.request, *model_, pins);
+    }
     Plan plan = MakePlan();
     plan.channel = channel_;
     if (channel_ != 0 && request_.has_sequence() && !model_->stateful_models.empty()) {
@@ -88,8 +100,14 @@ class RelayedInference final : public Inference {
     submission.may_leave_channel = may_leave_channel_;
     // HTTP has no room for what we do not understand, and gives the same status for several of the
     // codes that a Python model can choose.
-    submission.needs_grpc |= !asked_.is_plain || !conforms_ || model_->IsEnsemble() ||
-                             model_->info.platform() == "python";
+    const bool has_headers = !asked_.headers.empty();
+    submission.needs_grpc |=
+        !asked_.is_plain || !conforms_ || model_->IsEnsemble() ||
+        (!asked_.from_http && (has_headers || model_->info.platform() == "python"));
+    if (asked_.from_http && has_headers && !context_.triton.SendsOverHttp(submission)) {
+      context_.loop.Soon(std::bind_front(std::move(sink.done), TritonReply{Failure(NeedsHttp())}));
+      return nullptr;
+    }
     sent_id_ = submission.dispatch.sequence_id;
     if (streams_) {
       answer_.on_decoupled();
@@ -109,11 +127,19 @@ class RelayedInference final : public Inference {
     answer_.part(TranslateBack(std::move(part)), std::move(more));
   }
 
-  void Answer(const Pins& /*pins*/, const std::shared_ptr<Session>& /*session*/,
-              Done<> done) override {
-    std::exchange(answer_, {})
-        .done(streams_ ? std::nullopt : std::optional(TranslateBack(std::move(reply_))));
-    done({});
+  void Answer(const Pins& pins, const std::shared_ptr<Session>& /*session*/, Done<> done) override {
+    auto respond = [this, done = std::move(done)](const Result<>& filled) mutable {
+      if (filled && !has_failed_) {
+        std::exchange(answer_, {})
+            .done(streams_ ? std::nullopt : std::optional(TranslateBack(std::move(reply_))));
+      }
+      done(filled);
+    };
+    if (room_ != nullptr) {
+      room_->Fill(request_, *model_, pins, *reply_.response, std::move(respond));
+    } else {
+      respond({});
+    }
   }
 
   void NoteError(Error& error) override {
@@ -133,12 +159,15 @@ class RelayedInference final : public Inference {
     } else {
       answer.done(
           tl::unexpected(RelayFailure{.status = InferenceStatus(error, asked_, reply_.code),
-                                      .reached_model = error.outcome() != v1::OUTCOME_NOT_RUN}));
+                                      .reached_model = error.outcome() != v1::OUTCOME_NOT_RUN,
+                                      .cause = error}));
     }
   }
 
   Asked asked_;
   RelayAnswer answer_;
+  // It outlasts the answer, since a worker may be filling it when the caller gives up.
+  std::shared_ptr<OutputRoom> room_;
   uint64_t channel_ = 0;
   bool may_leave_channel_ = false;
   // If it fails the checks of the native API, Triton is likely to refuse it.

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "api/inference.h"
+#include "api/triton/output_room.h"
 #include "api/triton/translation.h"
 
 namespace tensorlease::daemon {
@@ -14,6 +15,7 @@ struct RelayFailure {
   GrpcStatus status;
   // If not, it was refused.
   bool reached_model = false;
+  Error cause;
 };
 
 // Where the answer goes. None of these may call the broker.
@@ -26,6 +28,8 @@ struct RelayAnswer {
   Function<void(Message, Task more)> part;
   // Gets no message if `part` has had them all.
   Function<void(tl::expected<std::optional<Message>, RelayFailure>)> done;
+  // Set if outputs may go to the request's `output_room`.
+  std::shared_ptr<OutputRoom> room;
 };
 
 // What keeps the requests on a caller's stream to one model in order.

@@ -184,8 +184,7 @@ bool IsPlain(const Asked& asked, const v1::InferRequest& request) {
            input.content_case() != v1::Tensor::CONTENT_NOT_SET;
   };
   const auto says_nothing_more = [](const auto& tensor) { return SaysNothingMore(tensor); };
-  return asked.headers.empty() && SaysNothingMore(original.request) &&
-         std::ranges::all_of(request.inputs(), has_type) &&
+  return SaysNothingMore(original.request) && std::ranges::all_of(request.inputs(), has_type) &&
          std::ranges::none_of(original.request.inputs(),
                               &ModelInferRequest::InferInputTensor::has_contents) &&
          std::ranges::all_of(original.request.inputs(), says_nothing_more) &&
@@ -229,8 +228,11 @@ InTritonsTerms<Translation> TranslateForCaller(Loop& loop, Broker& broker, const
   if (!found) {
     return tl::unexpected(InferenceStatus(found.error(), {}));
   }
-  const Session& session = **found;
-  ParsedRequest& original = *parsed;
+  return Translate(**found, std::move(*parsed), call.OwnHeaders());
+}
+
+InTritonsTerms<Translation> Translate(const Session& session, ParsedRequest original,
+                                      Headers headers) {
   ModelInferRequest& request = original.request;
   if (original.bytes > kMaxUpstreamBytes) {
     return Refuse(GrpcStatus::kResourceExhausted,
@@ -249,7 +251,7 @@ InTritonsTerms<Translation> TranslateForCaller(Loop& loop, Broker& broker, const
   TakeSequence(*request.mutable_parameters(), ours);
   asked.sequence = ours.sequence();
   asked.original = std::move(original);
-  asked.headers = call.OwnHeaders();
+  asked.headers = std::move(headers);
   // The stream's own handler acts on it, since it can crash Triton before 2.68.
   std::erase_if(asked.headers,
                 [](const auto& header) { return header.first == "triton_grpc_error"; });

@@ -24,8 +24,10 @@ struct Asked {
   // As in Submission.
   ParsedRequest original;
   Headers headers;
-  // Nothing is left in the two above that the translated request does not say.
+  // Nothing is left in `original` that the translated request does not say.
   bool is_plain = false;
+  // The caller is an HTTP client, under the accelerator.
+  bool from_http = false;
   v1::Sequence sequence;
   // By lease.
   std::map<uint64_t, std::string> region_names;
@@ -43,6 +45,9 @@ void ParseInferRequest(Scheduler& scheduler, std::string bytes,
                        Function<void(InTritonsTerms<ParsedRequest>)> parsed);
 
 // Resolves the session's names for its regions. It judges only what Triton will no longer see.
+InTritonsTerms<Translation> Translate(const Session& session, ParsedRequest original,
+                                      Headers headers);
+// The same, in the session of the caller's process.
 InTritonsTerms<Translation> TranslateForCaller(Loop& loop, Broker& broker, const GrpcCall& call,
                                                InTritonsTerms<ParsedRequest> parsed);
 

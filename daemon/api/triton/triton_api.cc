@@ -41,10 +41,13 @@ void ServeFirstMessage(InferenceContext& context, const std::string& method,
     return;
   }
   call->Hold(kCallBytes + request.size());
+  const auto answer = [call](InTritonsTerms<inference::Empty> response) {
+    response ? call->Respond(std::move(*response)) : call->FinishWith(response.error());
+  };
   if (method == "ModelInfer") {
     ParseInferRequest(context.loop, std::move(request),
                       std::bind_front(ServeInfer, std::ref(context), call));
-  } else if (!ServeRegionCall(context.broker, **session, method, call, request)) {
+  } else if (!ServeRegionCall(context.broker, **session, method, call->Who(), request, answer)) {
     PassThrough(context.triton, method, call, std::move(request));
   }
 }

@@ -143,6 +143,16 @@ void Sequences::EndAll(SessionId session, const std::set<SequenceKey>& except) {
   }
 }
 
+std::set<SequenceKey> Sequences::RelayedOf(SessionId session) const {
+  std::set<SequenceKey> relayed;
+  for (const SequenceKey& key : KeysOf(session)) {
+    if (sequences_.at(key).lenient) {
+      relayed.insert(key);
+    }
+  }
+  return relayed;
+}
+
 void Sequences::AwaitEnd(std::unique_ptr<Turn> turn, Done<> done) {
   auto& [key, sequence] = turn->entry_;
   // The stream of an earlier step may stay open until the end has arrived.

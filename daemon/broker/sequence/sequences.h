@@ -58,6 +58,8 @@ class Sequences {
   // Ends a sequence for its owner, after the steps that are in its line.
   void End(const SequenceKey& key, Done<> done);
   void EndAll(SessionId session, const std::set<SequenceKey>& except = {});
+  // Those that were started through Triton's API.
+  std::set<SequenceKey> RelayedOf(SessionId session) const;
   void SendNoMoreEnds() { sends_ends_ = false; }
   bool HasSentEnds() const { return sent_ends_ > 0; }
 
