@@ -1,4 +1,4 @@
-"""Triton 2.51 reports an ensemble's failure while its other steps still wait to read the inputs."""
+"""Before 2.66, Triton reports an ensemble's failure while other steps have yet to read inputs."""
 
 import os
 import signal
@@ -18,7 +18,10 @@ from neighbours import no_peer_pidfd
 from support import wait_until
 from support.repository import MODELS as MODEL_FOLDER
 from support.repository import identity_config
+from support.triton import triton_is_at_least
 from tensorlease.v1 import tensorlease_pb2 as pb
+
+pytestmark = pytest.mark.skipif(triton_is_at_least(2, 66), reason="this Triton waits for each step")
 
 MATRIX = np.ones((1024, 1024), np.float32)
 # One step, which is an ensemble with branches.

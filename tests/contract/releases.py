@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import pytest
 
+from support.triton import triton_is_at_least, triton_version
+
 
 class Release(NamedTuple):
     version: str
@@ -16,14 +18,18 @@ class Release(NamedTuple):
         return " ".join(traits + ["misses marks"] * self.misses_marks)
 
 
-REAL = Release("2.51.0", fake=False)
+REAL = Release(triton_version(), fake=False)
 # The fake as 2.51 shows that it passes on faithfully what it does not mean to change.
-REFUSING = [REAL, Release("2.51.0")]
+UNCHANGED = [REAL, Release("2.51.0")]
 DEFERRING = [Release("2.53.0"), Release("2.68.0", ("--allow-client-shm=true",))]
 MISSING_MARKS = Release("2.59.0", misses_marks=True)
-SUPPORTED = [*REFUSING, *DEFERRING, MISSING_MARKS]
+SUPPORTED = [*UNCHANGED, *DEFERRING, MISSING_MARKS]
 WITHOUT_FENCE = Release("2.49.0")
 WITHOUT_CLIENT_SHM = Release("2.68.0")
+
+REAL_DEFERS = triton_is_at_least(2, 53)
+# The fake can neither refuse nor hold back an unregister that the real server behind it has taken.
+needs_refusals = pytest.mark.skipif(REAL_DEFERS, reason="this Triton defers an unregister")
 
 PASSWORD = [("triton-grpc-protocol-admin", "sesame")]
 
@@ -35,4 +41,4 @@ def on(*releases):
 def restricting(groups):
     """The real server and the fake, with those protocols open only to whoever has PASSWORD."""
     flag = f"--grpc-restricted-protocol={groups}:admin=sesame"
-    return [release._replace(args=(flag,)) for release in REFUSING]
+    return [release._replace(args=(flag,)) for release in UNCHANGED]

@@ -9,10 +9,13 @@ from contract.releases import (
     DEFERRING,
     MISSING_MARKS,
     PASSWORD,
-    REFUSING,
+    REAL,
+    REAL_DEFERS,
     SUPPORTED,
+    UNCHANGED,
     WITHOUT_CLIENT_SHM,
     WITHOUT_FENCE,
+    needs_refusals,
     on,
     restricting,
 )
@@ -117,7 +120,8 @@ def test_an_unregister_without_a_name_drops_everyones_regions(direct, region):
     assert not direct.has(region.name)
 
 
-@on(*REFUSING)
+@needs_refusals
+@on(*UNCHANGED)
 def test_up_to_2_52_an_unregister_of_a_region_in_use_is_refused(direct, region, held, gate):
     with answered("INTERNAL", f"Cannot unregister shared memory region '{region.name}', it is"):
         direct.call("SystemSharedMemoryUnregister", name=region.name)
@@ -126,7 +130,7 @@ def test_up_to_2_52_an_unregister_of_a_region_in_use_is_refused(direct, region, 
     assert direct.has(region.name)
 
 
-@on(*DEFERRING)
+@on(*DEFERRING, *[REAL] * REAL_DEFERS)
 def test_from_2_53_an_unregister_of_a_region_in_use_is_deferred(direct, region, held, gate):
     assert direct.unregister(region.name)
     assert direct.has(region.name)
@@ -135,6 +139,7 @@ def test_from_2_53_an_unregister_of_a_region_in_use_is_deferred(direct, region, 
     assert region.holds_output(1)
 
 
+@needs_refusals
 @on(MISSING_MARKS)
 def test_a_deferred_unregister_may_have_to_be_repeated(direct, region, held, gate):
     assert direct.unregister(region.name)
@@ -144,6 +149,7 @@ def test_a_deferred_unregister_may_have_to_be_repeated(direct, region, held, gat
     direct.fence(region.name)
 
 
+@needs_refusals
 @on(WITHOUT_FENCE)
 def test_before_2_50_a_region_that_is_gone_may_still_be_written(direct, region, held, gate):
     assert direct.try_fence(region.name)

@@ -1,9 +1,11 @@
-"""A real Triton, from NVIDIA's nvidia-pytriton wheel."""
+"""A real Triton: the one in $TENSORLEASE_TRITON, or that of NVIDIA's nvidia-pytriton wheel."""
 
 import contextlib
+import functools
 import http.client
 import json
 import os
+import re
 import shutil
 import signal
 from collections.abc import Mapping, Sequence
@@ -15,6 +17,8 @@ from support.paths import SHM, TRITON_ENVIRONMENT
 from support.process import Server, reserve_port
 from support.repository import ECHO_BACKEND, Repository
 from support.waiting import DEADLINE, wait_until
+
+WHEEL_VERSION = "2.51.0"
 
 
 class TritonError(Exception):
@@ -50,7 +54,10 @@ class Triton(Server):
 
     def start(self) -> Self:
         """Returns once both ports answer and `models` are loaded."""
-        home = _install()
+        return self._start(client_shm_flags())
+
+    def _start(self, flags: Sequence[str]) -> Self:
+        home = _chosen_home() or installed_wheel()
         grpc_port, http_port = (port.getsockname()[1] for port in self._ports)
         command = [
             str(home / "bin/tritonserver"),
@@ -70,6 +77,7 @@ class Triton(Server):
             # Shows the trace context to models, as request parameters.
             "--grpc-header-forward-pattern=^(traceparent|tracestate|x-.*)$",
             "--http-header-forward-pattern=^(traceparent|tracestate|x-.*)$",
+            *flags,
             *self.args,
         ]
         env = {
@@ -190,7 +198,34 @@ class Triton(Server):
         return True
 
 
-def _install() -> Path:
+@functools.cache
+def triton_version() -> str:
+    """That of the Triton which the tests run. Only a running server tells it."""
+    if _chosen_home() is None:
+        return WHEEL_VERSION
+    with contextlib.closing(Triton()) as triton:
+        return str(triton._start([]).call("")["version"])
+
+
+def triton_is_at_least(major: int, minor: int) -> bool:
+    numbers = [int(number) for number in re.findall(r"\d+", triton_version())]
+    return numbers[:2] >= [major, minor]
+
+
+def client_shm_flags() -> tuple[str, ...]:
+    """What that Triton needs to take shared memory. Earlier releases refuse the flag."""
+    return ("--allow-client-shm=true",) if triton_is_at_least(2, 68) else ()
+
+
+def _chosen_home() -> Path | None:
+    if not (folder := os.environ.get("TENSORLEASE_TRITON")):
+        return None
+    if not os.access(Path(folder, "bin/tritonserver"), os.X_OK):
+        raise RuntimeError(f"TENSORLEASE_TRITON is {folder}, which has no program bin/tritonserver")
+    return Path(folder).absolute()
+
+
+def installed_wheel() -> Path:
     """Finds the server in its wheel, and puts the Python backend's stub where Triton looks."""
     home = next(TRITON_ENVIRONMENT.glob("lib/python*/site-packages/pytriton/tritonserver"), None)
     if home is None:
