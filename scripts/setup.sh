@@ -32,10 +32,22 @@ setup_tests() {
   install_python tools tests
   setup_package_tests
   install_perf_analyzer
+  setup_accelerator_tests
   install_promtool
   install_grpcurl
   setup_buf
 }
+
+# The ends of the accelerator's range of tritonclient, and programs of others that are built on it.
+setup_accelerator_tests() {
+  install_alone tritonclient-oldest tritonclient==2.41.0 geventhttpclient==2.0.2 six==1.17.0
+  install_alone tritonclient-newest tritonclient==2.76.0 protobuf==7.35.1
+  install_opencv
+  install_alone third-party tritony==0.0.23 orjson==3.13.0 reretry==0.11.8 \
+    ultralytics==8.4.190 psutil==7.2.2
+}
+
+install_opencv() { install_alone opencv opencv-python-headless==4.11.0.86; }
 
 setup_languages() {
   find_all_languages
@@ -119,6 +131,19 @@ install_python() (
   say "installing with pip into $folder: $(sed 's/ *#.*//; /^$/d' "$list" | paste -sd' ')"
   "$folder/bin/pip" install --quiet --requirement "$list" --constraint "$versions" >&2
   cat "$list" "$versions" >"$record"
+)
+
+# install_alone FOLDER PACKAGE...: without dependencies, in a folder to put on PYTHONPATH.
+install_alone() (
+  local folder=$TENSORLEASE_CACHE/$1
+  take_turn "pip-$1"
+  [[ ! -f $folder/installed.txt || $(<"$folder/installed.txt") != "${*:2}" ]] || return 0
+  make_environment tools
+  say "installing with pip into $folder: ${*:2}"
+  rm -rf "$folder"
+  "$TENSORLEASE_CACHE/tools/bin/pip" install --quiet --no-deps --no-compile --target "$folder" \
+    "${@:2}" >&2
+  echo "${*:2}" >"$folder/installed.txt"
 )
 
 # cuda.h comes from NVIDIA's wheel. CMake prefers an installed toolkit to it.

@@ -1,8 +1,12 @@
 """A tour of tensorlease on a real Triton. Every result that it shows is checked."""
 
 import argparse
+import os
+import subprocess
+import sys
 import textwrap
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -29,6 +33,21 @@ def show_status(daemon: Daemon) -> None:
 def show_regions(daemon: Daemon) -> None:
     show(f"files in /dev/shm: {len(daemon.files())}")
     show(f"regions in Triton: {len(daemon.registrations())}")
+
+
+def accelerate(triton: Triton, daemon: Daemon) -> None:
+    heading("One unchanged tritonclient program, before and after")
+    for flags in ([], ["-m", "tensorlease.accel", "--report"]):
+        arguments = [*flags, "camera.py", triton.http_address]
+        show(f"$ python {' '.join(arguments)}")
+        output = subprocess.check_output(
+            [sys.executable, *arguments],
+            cwd=Path(__file__).parent,
+            env=os.environ | {"TENSORLEASE_SOCKET": daemon.socket},
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        show(output)
 
 
 def add_and_subtract(daemon: Daemon) -> None:
@@ -89,6 +108,7 @@ def main() -> None:
     with Triton(["simple", "image_sum"]) as triton, Daemon(triton, http=True) as daemon:
         show(f"Triton {daemon.status()['upstream']['version']}, pid {triton.pid}")
         show(f"tensorlease {' '.join(daemon.arguments)}, pid {daemon.pid}")
+        accelerate(triton, daemon)
         add_and_subtract(daemon)
         stream_frames(daemon)
         kill_a_client(daemon)

@@ -64,6 +64,8 @@ class Call:
     def encode_late(self, timeout_us: int = 0) -> bytes:
         """The frame, with the time that has passed taken off the request's durations."""
         frame = self.frame
+        if not hasattr(pb, f"{frame.method}Request"):  # The deadline is still kept on our side.
+            return encode(frame)
         request = getattr(pb, f"{frame.method}Request").FromString(frame.request)
         timed = getattr(request, "request", request)
         passed = int((time.monotonic() - self.made_at) * 1e6)

@@ -1,0 +1,304 @@
+"""The patches of tritonclient.http and tritonclient.http.aio.
+
+The library still checks each call, and builds and parses its JSON. Our stub takes the finished
+request from it, and gives back what its HTTP library would have.
+"""
+
+from __future__ import annotations
+
+import abc
+import asyncio
+import contextlib
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Collection, Mapping
+from types import ModuleType
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
+
+import gevent
+import geventhttpclient.response
+import rapidjson
+
+from tensorlease._deadline import deadline_after
+from tensorlease._session import Session
+from tensorlease.accel import _http_messages as messages
+from tensorlease.accel import _relay, _routing, _snapshot
+from tensorlease.accel._http_messages import Response, Untranslatable
+from tensorlease.accel._routing import run_now
+from tensorlease.accel._snapshot import Content
+from tensorlease.accel._stubs import Stub, patch_client
+from tensorlease.v1 import relay_pb2 as relay
+from tensorlease.v1.lane_pb2 import Frame
+
+_CONTENT = "_get_binary_data", "_raw_data"
+_PATHS = re.compile(
+    r"/v2/(?:models/(?P<model>[^/?]+)(?:/versions/(?P<version>\d+))?/infer"
+    r"|(?P<kind>system|cuda)sharedmemory(?:/region/(?P<region>[^/?]+))?"
+    r"/(?P<action>register|unregister|status))(?P<query>\?.*)?$"
+)
+_REGIONS = "/v2/systemsharedmemory/status"
+_OF_THE_CONNECTION = (messages.HEADER_LENGTH.lower(), "accept-encoding")
+
+
+class _Inputs(list[Any]):
+    """The inputs of a request that is bound for our stub."""
+
+
+class _Body(NamedTuple):
+    """An inference request whose parts have not been joined."""
+
+    text: bytes
+    contents: list[Content | None]
+
+    def join(self) -> bytes:
+        parts = (each for each in self.contents if each is not None)
+        views: list[Any] = [
+            each.view() if isinstance(each, _snapshot.Snapshot) else each for each in parts
+        ]
+        return b"".join([self.text, *views])
+
+
+def _joined(body: Any) -> Any:
+    return body.join() if isinstance(body, _Body) else body
+
+
+class _Route(_routing.Route):
+    is_http = True
+    has_writable_outputs: bool
+
+    def __init__(self, stub: Any, headers: Mapping[Any, Any] | None) -> None:
+        self.stub = stub
+        self.server = stub.server
+        self.deadline = deadline_after(stub.timeout_seconds())
+        self.headers = {
+            str(name): str(value)
+            for name, value in (headers or {}).items()
+            if str(name).lower() not in _OF_THE_CONNECTION
+        }
+
+    @abc.abstractmethod
+    async def fetch(self, path: str, body: str | None = None) -> bytes:
+        """Asks the server itself."""
+
+    @abc.abstractmethod
+    def timed_out(self) -> Exception: ...
+
+    async def list_regions(self) -> Collection[str]:
+        return [region["name"] for region in rapidjson.loads(await self.fetch(_REGIONS))]
+
+    async def register(self, call: relay.RegionCall) -> None:
+        kind, name, body = messages.registration_over_http(call)
+        await self.fetch(f"/v2/{kind}sharedmemory/region/{quote(name)}/register", body)
+
+    async def relay(self, path: re.Match[str], body: Any) -> Response | None:
+        """Returns nothing if the call is to go directly."""
+        try:
+            if path["kind"]:
+                return await self._relay_region_call(path, body)
+            return await self._relay_inference(path, body)
+        except _relay.Failed as failed:
+            if failed.code == _relay.DEADLINE_EXCEEDED:
+                raise self.timed_out() from None
+            return messages.error_response(failed)
+
+    async def _relay_region_call(self, path: re.Match[str], body: Any) -> Response | None:
+        name = unquote(path["region"] or "")
+        try:
+            call = messages.translate_region_call(path["kind"], name, path["action"], body)
+        except Untranslatable as error:
+            await self._go_directly(_routing.ANYTHING, str(error))
+            return None
+        response = await _relay.call_about_regions(self, call)
+        return None if response is None else messages.region_response(call, response)
+
+    async def _relay_inference(self, path: re.Match[str], body: Any) -> Response | None:
+        if not isinstance(body, _Body):
+            await self._go_directly(_routing.ANYTHING, "its body is compressed, or ready-made")
+            return None
+        asked = rapidjson.loads(body.text)
+        uses = messages.hand_made_in(asked)
+        try:
+            if path["query"]:
+                raise Untranslatable("it has query parameters, which are meant for a proxy")
+            request = messages.translate_inference(
+                asked, unquote(path["model"]), path["version"] or ""
+            )
+        except Untranslatable as error:
+            await self._go_directly(uses, str(error))
+            return None
+        inference = await _relay.prepare(self, request, body.contents, uses)
+        if inference is None or (reply := await inference.run()) is None:
+            return None
+        return messages.inference_response(reply, asked, is_writable=self.has_writable_outputs)
+
+    async def _go_directly(self, uses: _routing.HandMade, why: str) -> None:
+        if await _routing.choose(self, uses) is not None:
+            await _routing.go_directly(self, uses, why)
+
+
+class _BlockingRoute(_Route):
+    # Older releases of geventhttpclient read into a bytearray, which makes the arrays writable.
+    has_writable_outputs = isinstance(
+        getattr(geventhttpclient.response, "copy", bytearray)(bytearray()), bytearray
+    )
+
+    async def fetch(self, path: str, body: str | None = None) -> bytes:
+        method = "GET" if body is None else "POST"
+        return bytes(self.stub.original.request(method, path, body or b"", self.headers).read())
+
+    def timed_out(self) -> Exception:
+        return TimeoutError("timed out")
+
+    async def ask(self, session: Session, request: bytes) -> Frame:
+        # This is the client's `concurrency`, which may be all that orders its requests.
+        with self.stub.original._connection_pool._semaphore:
+            self.deadline = deadline_after(self.stub.timeout_seconds())
+            if gevent.getcurrent().parent is None:
+                return await super().ask(session, request)
+            return self._ask_from_greenlet(session, request)
+
+    def _ask_from_greenlet(self, session: Session, request: bytes) -> Frame:
+        hub, frames = gevent.get_hub(), []
+        with contextlib.closing(hub.loop.async_()) as watcher:
+            waiter = gevent.hub.Waiter(hub)
+            watcher.start(waiter.switch, None)
+            is_open = [True]
+
+            def wake(frame: Frame) -> None:
+                frames.append(frame)
+                if is_open:
+                    watcher.send()
+
+            number = _relay.start(session, request, self.deadline, wake)
+            try:
+                waiter.get()
+            except BaseException:
+                session.connection.cancel(number)
+                raise
+            finally:
+                is_open.clear()
+        return frames[0]
+
+
+class _BlockingStub(Stub):
+    def __init__(self, original: Any, arguments: Mapping[str, Any]) -> None:
+        super().__init__(original, arguments, "http")
+
+    def timeout_seconds(self) -> float | None:
+        seconds: float | None = self.original._connection_pool.network_timeout
+        return seconds
+
+    def get(self, request_uri: str, **options: Any) -> Any:
+        return self._relay(request_uri, None, options) or self.original.get(request_uri, **options)
+
+    def post(self, request_uri: str, body: Any = "", **options: Any) -> Any:
+        return self._relay(request_uri, body, options) or self.original.post(
+            request_uri, _joined(body), **options
+        )
+
+    def _relay(self, uri: str, body: Any, options: dict[str, Any]) -> Response | None:
+        if (path := _PATHS.search(uri)) is None:
+            return None
+        return run_now(_BlockingRoute(self, options.get("headers")).relay(path, body))
+
+
+class _AioRoute(_Route):
+    has_writable_outputs = False
+
+    async def fetch(self, path: str, body: str | None = None) -> bytes:
+        method, url = "GET" if body is None else "POST", self.stub.origin + path
+        async with self.stub.original.request(method, url, data=body, headers=self.headers) as got:
+            return bytes(await got.read())
+
+    def timed_out(self) -> Exception:
+        return asyncio.TimeoutError()
+
+    async def ask(self, session: Session, request: bytes) -> Frame:
+        async with self.stub.connections:
+            return await _relay.ask_from_asyncio(session, request, self.deadline)
+
+
+class _AioStub(Stub):
+    def __init__(self, original: Any, arguments: Mapping[str, Any]) -> None:
+        super().__init__(original, arguments, "http")
+        scheme = "https://" if arguments.get("ssl") else "http://"
+        self.origin = scheme + str(arguments.get("url")).rstrip("/")
+        self.connections = asyncio.Semaphore(arguments.get("conn_limit", 100) or sys.maxsize)
+
+    def timeout_seconds(self) -> float | None:
+        return self.original.timeout.total or None
+
+    def get(self, url: Any, **options: Any) -> Any:
+        return self._request(self.original.get, url, options)
+
+    def post(self, url: Any, **options: Any) -> Any:
+        return self._request(self.original.post, url, options)
+
+    def _request(self, directly: Any, url: Any, options: dict[str, Any]) -> Any:
+        def go_directly() -> Any:
+            if "data" in options:
+                options["data"] = _joined(options["data"])
+            return directly(url, **options)
+
+        async def try_relaying(path: re.Match[str]) -> Any:
+            response = await _AioRoute(self, options.get("headers")).relay(
+                path, options.get("data")
+            )
+            return await go_directly() if response is None else messages.AioResponse(response)
+
+        path = _PATHS.search(str(url))
+        return go_directly() if path is None else try_relaying(path)
+
+
+def patch_blocking(module: ModuleType) -> None:
+    client = module.InferenceServerClient
+    _defer_joining(sys.modules[client.__module__], "infer", "async_infer")
+    patch_client(client, "_client_stub", _BlockingStub)
+    _snapshot.patch_input(module.InferInput, *_CONTENT)
+
+
+def patch_aio(module: ModuleType) -> None:
+    _defer_joining(module, "infer")
+    patch_client(module.InferenceServerClient, "_stub", _AioStub)
+
+
+def _defer_joining(module: Any, *methods: str) -> None:
+    """Has these methods of the module's client hand the stub a `_Body`."""
+    build = module._get_inference_request
+
+    @functools.wraps(build)
+    def build_body(inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(inputs, _Inputs):
+            return build(inputs, *args, **kwargs)
+        text, _ = build([_snapshot.Outline(tensor) for tensor in inputs], *args, **kwargs)
+        contents = [_snapshot.content_of(tensor, *_CONTENT) for tensor in inputs]
+        has_contents = any(content is not None for content in contents)
+        return _Body(text, contents), len(text) if has_contents else None
+
+    module._get_inference_request = build_body
+    client = module.InferenceServerClient
+    for name in methods:
+        setattr(client, name, _marking_inputs(getattr(client, name)))
+
+
+def _marking_inputs(method: Any) -> Any:
+    after_inputs = list(inspect.signature(method).parameters)[3:]
+    compression = "request_compression_algorithm"
+    position = after_inputs.index(compression)
+
+    def mark(client: Any, inputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        needs_bytes = (
+            client._verbose or kwargs.get(compression) or any(args[position : position + 1])
+        )
+        return _Inputs(inputs) if isinstance(inputs, list | tuple) and not needs_bytes else inputs
+
+    def call(self: Any, model_name: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return method(self, model_name, mark(self, inputs, args, kwargs), *args, **kwargs)
+
+    async def call_aio(self: Any, model_name: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return await call(self, model_name, inputs, *args, **kwargs)
+
+    return functools.wraps(method)(call_aio if inspect.iscoroutinefunction(method) else call)

@@ -1,0 +1,1 @@
+"""This folder goes on PYTHONPATH, so its modules use only the standard library."""

@@ -1,0 +1,1 @@
+"""The accelerator: the same tritonclient programs, with it and without."""

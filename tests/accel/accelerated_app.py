@@ -1,0 +1,88 @@
+"""An `App` under the accelerator, for a test to steer from another process."""
+
+import os
+import threading
+
+import numpy as np
+
+import tensorlease.accel
+from accel.app import MIB, App, describe
+from support import wait_until
+
+
+class AcceleratedApp(App):
+    def __init__(self, kind, url, **options):
+        tensorlease.accel.install()
+        super().__init__(kind, url, **options)
+        self._answers = []
+
+    def _matrix(self, value, parameters=None):
+        inputs = self.inputs(INPUT0=np.full((MIB // 1024, 512), value, np.float32))
+        return {"model_name": "matrix", "inputs": inputs, "parameters": parameters}
+
+    def infer_matrix(self, value, parameters=None, **options):
+        """The one value of the answer, or the error."""
+        try:
+            return _value_of(self.call("infer", **self._matrix(value, parameters), **options))
+        except Exception as error:
+            return describe(error)
+
+    def both_reach_the_model(self, gate):
+        requests = [
+            {
+                "model_name": "own_threads",
+                "inputs": self.inputs(INPUT0=np.array([value], np.int32)),
+                "parameters": gate.parameters,
+            }
+            for value in (1, 2)
+        ]
+
+        def open_when_both_wait():
+            gate.wait_for_arrival(2)
+            gate.open()
+
+        threading.Thread(target=open_when_both_wait).start()
+        return [_value_of(result) for result in self.at_once(requests)]
+
+    def _note(self, result, error):
+        self._answers.append(describe(error) if error else _value_of(result))
+
+    def start_stream(self, **options):
+        self.client.start_stream(self._note, **options)
+
+    def send_matrix(self, value, parameters=None):
+        self.client.async_stream_infer(**self._matrix(value, parameters))
+
+    def submit_matrix(self, value, parameters=None):
+        self._context = self.client.async_infer(
+            callback=self._note, **self._matrix(value, parameters)
+        )
+
+    def cancel(self):
+        self._context.cancel()
+
+    def answers(self, count):
+        wait_until(lambda: len(self._answers) >= count, f"{count} answers")
+        return self._answers
+
+    def stream_around(self, gate):
+        """A stream of three requests, of which the second waits at the gate."""
+        requests = [self._matrix(1), self._matrix(2, gate.parameters), self._matrix(3)]
+        return [_value_of(result) for result in self.stream(requests)]
+
+    def add_in_a_child(self, region):
+        if (child := os.fork()) == 0:
+            try:
+                os._exit(self.add_in_region(region, 4, 3, client=self.connect())[0])
+            finally:
+                os._exit(255)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    def region_names(self):
+        status = self.call("get_system_shared_memory_status")
+        return [each["name"] for each in status] if self.is_http else list(status.regions)
+
+
+def _value_of(result):
+    [value] = np.unique(result.as_numpy("OUTPUT0")).tolist()
+    return value
