@@ -63,7 +63,9 @@ def ownership(app):
     yield [(each.min(), each.max()) for each in kept]
     with contextlib.suppress(ValueError):
         kept[-1][:] = 99
-    yield digest(kept[-1]), describe(result), describe(pickle.loads(pickle.dumps(result)))
+    # gRPC's results cannot be pickled.
+    twin = pickle.loads(pickle.dumps(result)) if app.is_http else copy.deepcopy(result)
+    yield digest(kept[-1]), describe(result), describe(twin)
     if app.is_http:
         body, length = app.client.generate_request_body(app.inputs(INPUT0=source))
         yield digest(np.frombuffer(body, np.uint8)), length
@@ -103,7 +105,11 @@ def errors(app):
 
 def regions(app):
     def status(*name):
-        return repr(app.attempt("get_system_shared_memory_status", *name)).replace(KEY, "KEY")
+        told = app.attempt("get_system_shared_memory_status", *name)
+        if not name:  # Triton alone lists those of other processes too.
+            listed = told if app.is_http else told.get("regions", {}).values()
+            told = [each for each in listed if each["key"] == KEY]
+        return repr(told).replace(KEY, "KEY")
 
     app.make_region("io", KEY, 256)
     yield app.add_in_region("io", 40, 2), status(), status("io"), status("absent")

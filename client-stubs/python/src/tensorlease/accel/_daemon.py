@@ -21,8 +21,11 @@ from tensorlease.accel import _report
 LEAST_LEASED_BYTES = 16 << 10
 """A smaller tensor travels faster in the request or the reply."""
 
-_WAIT_SECONDS = 2.0
-"""For a lease, and for the successor of a daemon that has gone."""
+ANSWER_SECONDS = 30.0
+"""The longest wait for an answer that the accelerator wants for itself."""
+
+_SUCCESSOR_SECONDS = 2.0
+"""How long a call waits for the next daemon, once this one has gone."""
 _PAUSE_SECONDS = 1.0
 """Before asking again for a daemon that is absent, or for memory that was refused."""
 _MOST_LEASES, _MOST_BYTES = 256, 1 << 30
@@ -80,7 +83,7 @@ def _ask_for_lease(session: Session, byte_size: int) -> Hold | None:
     if time.monotonic() < _state.next_lease or is_away(session):
         return None
     try:
-        limit = WaitLimit(deadline_after(_WAIT_SECONDS))
+        limit = WaitLimit(deadline_after(ANSWER_SECONDS))
         return session.cache.take(HOST, byte_size, limit, for_caller=False)
     except Error as error:
         _state.shortage, _state.next_lease = str(error), time.monotonic() + _PAUSE_SECONDS
@@ -92,10 +95,10 @@ def _connect() -> None:
         if _state.client is None and time.monotonic() >= _state.next_connect:
             started = time.monotonic()
             try:
-                _state.client = connect(reconnect_wait=_WAIT_SECONDS)
+                _state.client = connect(reconnect_wait=_SUCCESSOR_SECONDS)
             except (Error, OSError, RuntimeError) as error:  # The last is for want of a thread.
                 # A daemon that is frozen takes long to give up on, so it is seldom asked.
-                pause = _PAUSE_SECONDS + 100 * (time.monotonic() - started)
+                pause = _PAUSE_SECONDS + 10 * (time.monotonic() - started)
                 _state.absence, _state.next_connect = str(error), time.monotonic() + pause
 
 

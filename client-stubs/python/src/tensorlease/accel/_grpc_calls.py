@@ -11,7 +11,7 @@ from tritonclient.grpc import service_pb2
 
 from tensorlease._deadline import deadline_after
 from tensorlease._session import Session
-from tensorlease.accel import _relay, _routing
+from tensorlease.accel import _daemon, _relay, _routing
 from tensorlease.accel._routing import HandMade
 from tensorlease.accel._snapshot import Content
 from tensorlease.v1 import relay_pb2 as relay
@@ -179,7 +179,7 @@ class Route(_routing.Route):
         return await self.finish(getattr(self.original, method)(request, **self.options()))
 
     async def _call(self, method: str, request: Any) -> Any:
-        timeout = min(self.deadline, deadline_after(_routing.PROOF_SECONDS)).seconds_left()
+        timeout = min(self.deadline, deadline_after(_daemon.ANSWER_SECONDS)).seconds_left()
         call = getattr(self.original, method)
         return await self.finish(call(request, metadata=self._metadata, timeout=timeout))
 

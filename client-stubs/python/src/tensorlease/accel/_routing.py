@@ -29,7 +29,6 @@ from tensorlease.v1.lane_pb2 import Frame
 
 T = TypeVar("T")
 
-PROOF_SECONDS = 5.0
 _LONGEST_DOUBT_SECONDS = 60.0
 
 
@@ -42,6 +41,8 @@ class Server:
         self.obstacle = obstacle
         """Why it can never be taken over, if that is so."""
         self.proved_in: Session | None = None
+        self.proved_prefix = ""
+        """That of the daemon's regions which it listed."""
         self.doubt = ""
         """Why the last proof failed. It stands until `next_proof`."""
         self.next_proof = 0.0
@@ -213,7 +214,7 @@ async def _prove(route: Route, session: Session) -> str:
 
 
 async def _find_doubt(route: Route, session: Session) -> str:
-    deadline = min(route.deadline, deadline_after(PROOF_SECONDS))
+    deadline = min(route.deadline, deadline_after(_daemon.ANSWER_SECONDS))
     try:
         # The names of a daemon's files, and of its regions in Triton, start with a random text.
         lease = session.cache.take(HOST, 1, WaitLimit(deadline), for_caller=True)
@@ -224,12 +225,15 @@ async def _find_doubt(route: Route, session: Session) -> str:
                 return "it has TLS, and the daemon reaches its Triton without"
     except Error as error:
         return str(error)
+    if prefix == route.server.proved_prefix:  # A forked child need not use its parent's connection.
+        return ""
     try:
         names = await route.list_regions()
     except Exception:
         return "it did not list its regions, so it cannot be proved to be the daemon's Triton"
     if not any(name.startswith(prefix) for name in names):
         return "it is not the Triton that the daemon shares memory with"
+    route.server.proved_prefix = prefix
     return ""
 
 
