@@ -26,7 +26,6 @@ def patch(module: ModuleType) -> None:
     if module.__name__ in _patched:
         return
     _patched.add(module.__name__)
-    _report.print_at_exit()
     version = _version_of(module)
     if OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST:
         file, function = _PATCHES[module.__name__]

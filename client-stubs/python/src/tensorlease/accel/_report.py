@@ -15,15 +15,16 @@ _MOST_REASONS = 20
 
 
 class _Totals:
-    def __init__(self) -> None:
+    def __init__(self, *, is_due: bool) -> None:
         self.lock = threading.RLock()
         self.requests = self.input_bytes = self.output_bytes = 0
         self.misses: Counter[str] = Counter()
-        self.is_due = False
-        self.is_printed = False
+        self.is_used = self.is_printed = False
+        self.is_due = is_due
+        """A forked child that makes no call has nothing to report."""
 
 
-_totals = _Totals()
+_totals = _Totals(is_due=True)
 _said: set[str] = set()
 
 
@@ -38,7 +39,7 @@ def count_accelerated(input_bytes: int, output_bytes: int) -> None:
         _totals.requests += 1
         _totals.input_bytes += input_bytes
         _totals.output_bytes += output_bytes
-    print_at_exit()
+    _note_use()
 
 
 def count_miss(what: str, why: str) -> None:
@@ -47,14 +48,13 @@ def count_miss(what: str, why: str) -> None:
         miss = f"{what}: {why}"
         is_listed = miss in _totals.misses or len(_totals.misses) < _MOST_REASONS
         _totals.misses[miss if is_listed else f"{what}: other reasons"] += 1
-    print_at_exit()
+    _note_use()
 
 
-def print_at_exit() -> None:
-    if not _totals.is_due:
-        _totals.is_due = True
-        atexit.register(_print)
-        # The workers that multiprocessing forks exit without running the above.
+def _note_use() -> None:
+    if not _totals.is_used:
+        _totals.is_used = _totals.is_due = True
+        # The workers that multiprocessing forks exit without running what `atexit` has.
         if workers := sys.modules.get("multiprocessing.util"):
             workers.Finalize(None, _print, exitpriority=0)
 
@@ -80,7 +80,8 @@ def _write(text: str) -> None:
 
 def _start_anew() -> None:
     global _totals
-    _totals = _Totals()
+    _totals = _Totals(is_due=False)
 
 
+atexit.register(_print)
 os.register_at_fork(after_in_child=_start_anew)
