@@ -3,10 +3,10 @@ option(TENSORLEASE_INSTALL_CLIENT "Install the C++ client" ${PROJECT_IS_TOP_LEVE
 find_package(Threads REQUIRED)
 
 add_library(tensorlease_client STATIC
-  src/attach.cc src/call_limit.cc src/caller_sockets.cc src/client.cc src/connection.cc
+  src/attach.cc src/call_limit.cc src/call_sockets.cc src/client.cc src/connection.cc
   src/connection_deadlines.cc src/deadline.cc src/extent.cc src/fork.cc src/frames.cc src/future.cc
   src/gpu.cc src/io.cc src/lease_allocator.cc src/lease_cache.cc src/lease_plan.cc src/messages.cc
-  src/model.cc src/packing.cc src/pending_request.cc src/pin_table.cc src/plan_cache.cc
+  src/model.cc src/packing.cc src/pending_request.cc src/pin_table.cc src/lease_plans.cc
   src/private_copy.cc src/raw_lease.cc src/region.cc src/reply.cc src/request_builder.cc
   src/ring.cc src/sequence.cc src/sequence_progress.cc src/session.cc src/session_keeper.cc
   src/settle.cc src/socket.cc src/tensor.cc src/tensor_state.cc src/wire.cc)

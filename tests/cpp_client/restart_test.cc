@@ -51,6 +51,19 @@ TEST_F(Restarts, IdleClientResumesWithItsPointersRingsAndSequences) {
   }
 }
 
+TEST_F(Restarts, TextThatIsNotUtf8KeepsNoClientFromResuming) {
+  client_ = Connect({.name = "caf\xE9", .reconnect_wait = kPatiently});
+  const Model model = Load("running_sums");
+  for (const char* id : {"caf\xE9", "\xC0\x80", "\xED\xA0\x80", "\xF4\x90\x80\x80", "\xE2\x82z"}) {
+    EXPECT_ERROR(kInvalidRequest, "must be UTF-8", model.OpenSequence({.id = id}));
+  }
+  const Sequence kept = model.OpenSequence({.id = "caf\xC3\xA9 \xE2\x82\xAC \xF0\x9F\x98\x80"});
+  Ask({"kill_daemon"});
+  Ask({"start_daemon"});
+  Ask({"await_resumption"});
+  EXPECT_EQ(AddTerm(model.OpenSequence(), 3), 3);
+}
+
 TEST_F(Restarts, HandOversCostABusyClientNoErrorAndNoStep) {
   const Model echo = Load("identity_int32");
   const Sequence sum = Load("running_sum").OpenSequence();

@@ -8,9 +8,9 @@ namespace {
 constexpr std::size_t kMostOpenCalls = 4096;
 constexpr std::size_t kMostOpenRequests = 3072;
 // Each kind before kRequest has this many places more than the kind after it.
-constexpr std::size_t kPlacesKept = 128;
-// The daemon also refuses every call while it holds 256 MiB for a connection. The calls
-// themselves may count for 64 MiB of that, and one more request may add as much.
+constexpr std::size_t kReservedPlaces = 128;
+// The daemon stops reading from a connection whose open calls hold 256 MiB, and a Release would
+// wait with the rest. The calls themselves may count for 64 MiB, and one more request for as much.
 constexpr std::size_t kMostBytesForRequests = std::size_t{64} << 20U;
 constexpr std::size_t kMostBytesForSteps = std::size_t{112} << 20U;
 constexpr std::size_t kMostOpenOfOneSequence = 64;
@@ -75,7 +75,7 @@ void CallLimit::MarkUnsent(Call& call) {
 
 // Settles last as long as a hung model does, so they are counted apart and crowd out no other kind.
 bool CallLimit::HasPlace(CallKind kind) const {
-  constexpr std::size_t kMostOpenReleases = kMostOpenRequests + ((kKinds - 1) * kPlacesKept);
+  constexpr std::size_t kMostOpenReleases = kMostOpenRequests + ((kKinds - 1) * kReservedPlaces);
   static_assert(kMostOpenReleases + kMostOpenSettles <= kMostOpenCalls);
   if ((kind == CallKind::kRequest && open_bytes_ >= kMostBytesForRequests) ||
       (kind == CallKind::kStep && open_bytes_ >= kMostBytesForSteps)) {
@@ -83,7 +83,7 @@ bool CallLimit::HasPlace(CallKind kind) const {
   }
   return kind == CallKind::kSettle
              ? open_settles_ < kMostOpenSettles
-             : open_others_ < kMostOpenReleases - (IndexOf(kind) * kPlacesKept);
+             : open_others_ < kMostOpenReleases - (IndexOf(kind) * kReservedPlaces);
 }
 
 // Counts a call as open or queues it, whichever it is. Leave undoes that.

@@ -35,7 +35,7 @@ enum class CallKind : std::uint8_t {
   kRequest,
 };
 
-inline constexpr std::size_t kMostOpenSettles = 384;
+inline constexpr std::size_t kMostOpenSettles = 256;
 
 // What becomes of a call when its daemon goes.
 enum class Delivery : std::uint8_t {

@@ -79,9 +79,8 @@ TraceSettings ReadSettings(const google::protobuf::Map<std::string, v1::TraceSet
 Client Connect(const ConnectOptions& options) {
   ConnectOptions resolved = options;
   resolved.socket = FindSocket(options.socket);
-  if (resolved.name.empty()) {
-    resolved.name = program_invocation_short_name;
-  }
+  resolved.name =
+      internal::AsUtf8(options.name.empty() ? program_invocation_short_name : options.name);
   return Client(std::make_shared<internal::SessionKeeper>(std::move(resolved)));
 }
 

@@ -13,9 +13,6 @@
 namespace tensorlease::internal {
 namespace {
 
-// How long closing waits for a daemon that does not answer.
-constexpr Duration kDrainLimit = std::chrono::seconds(2);
-
 // A thread inherits its signal mask, and the app's signals are for the app's threads.
 std::thread StartWithoutSignals(const std::function<void()>& body) {
   sigset_t all;
@@ -259,7 +256,7 @@ Deadline Connection::Redial() {
   if (!next_dial_.passed()) {
     return next_dial_;
   }
-  next_dial_ = Deadline(kRedialPause);
+  next_dial_ = Deadline(kRetryPause);
   try {
     auto socket = std::make_unique<Socket>(path_);
     const std::scoped_lock lock(mutex_);
@@ -380,7 +377,7 @@ void Connection::Break(const Error& cause) {
       refusal_ = refusal_.value_or(cause);
     }
   }
-  next_dial_ = Deadline(kRedialPause);
+  next_dial_ = Deadline(kRetryPause);
   hooks_.disconnected();
   failures.Tell();
   GiveUpOverdue();
@@ -417,7 +414,7 @@ void Connection::Drain() {
     return calls_.empty();
   };
   const std::scoped_lock my_turn(drain_mutex_);
-  for (const Deadline deadline(kDrainLimit); !all_answered() && !deadline.passed();) {
+  for (const Deadline deadline(kCloseWait); !all_answered() && !deadline.passed();) {
     SendWaiting();
     Turn(deadline);
   }

@@ -33,7 +33,7 @@
 namespace tensorlease::internal {
 
 // Between attempts to reach a daemon.
-inline constexpr Duration kRedialPause = std::chrono::milliseconds(50);
+inline constexpr Duration kRetryPause = std::chrono::milliseconds(50);
 
 class Connection {
  public:

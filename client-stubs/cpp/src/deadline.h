@@ -18,6 +18,9 @@ using Clock = std::chrono::steady_clock;
 // says whether the model ran.
 inline constexpr Duration kGrace = std::chrono::milliseconds(50);
 
+// The longest that closing anything waits for the daemon.
+inline constexpr Duration kCloseWait = std::chrono::seconds(2);
+
 // The end of a wait, which may be never. It remembers the caller's timeout, for errors to quote.
 class Deadline {
  public:
@@ -74,7 +77,8 @@ class Deadline {
 
 // For a call that waits until Triton is ready, whose last check may take the daemon 2 s more.
 inline Deadline DeadlineForWait(Duration wait) {
-  return wait > Duration::zero() ? Deadline(wait).WithGrace(std::chrono::seconds(3)) : Deadline();
+  constexpr Duration kTimeToAnswer = std::chrono::seconds(3);
+  return wait > Duration::zero() ? Deadline(wait).WithGrace(kTimeToAnswer) : Deadline();
 }
 
 inline Deadline Earlier(Deadline one, Deadline other) {

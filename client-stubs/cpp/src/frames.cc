@@ -36,7 +36,7 @@ void Request::Fill(std::string_view method, const google::protobuf::MessageLite&
 
 void Request::Restamp() {
   if (patch_ != nullptr && !deadline_.never()) {
-    *frame_.mutable_request() += patch_(Deadline::Microseconds(deadline_.remaining()) + 1);
+    Append(patch_(Deadline::Microseconds(deadline_.remaining()) + 1));
   }
 }
 

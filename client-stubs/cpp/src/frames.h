@@ -36,6 +36,8 @@ class Request {
   std::size_t byte_size() const { return frame_.request().size(); }
   Deadline deadline() const { return deadline_; }
 
+  // Adds the fields of another serialised message of the same type.
+  void Append(std::string_view fields) { *frame_.mutable_request() += fields; }
   // Lowers its timeout to the time that is left.
   void Restamp();
   std::string Encode(std::uint64_t call);

@@ -125,6 +125,7 @@ void IoState::ReshapeLocked(const Shapes& shapes) {
     }
   }
   inputs_ = std::move(reshaped);
+  encoded_.reset();
 }
 
 // Whether reshaping it would change nothing, for it or for the batch of the others.
@@ -191,27 +192,49 @@ void IoState::Bind(std::string_view name, const Tensor& source) {
   slot.elsewhere = true;
 }
 
+// The request's holds must be the parts.
+void IoState::AddTensors(RequestBuilder& request, const Slots& inputs,
+                         const std::vector<RequestedOutput>& outputs) const {
+  const std::vector<Hold> parts = request.memory.holds;
+  for (const auto& [name, slot] : inputs) {
+    if (slot.tensor) {
+      request.AddInput(name, slot.tensor);
+    }
+  }
+  request.AddOutputs(outputs, *plan_.layout, parts);
+  request.CopyOverwrittenInputs();
+}
+
+std::shared_ptr<const EncodedTensors> IoState::EncodeTensors() const {
+  RequestBuilder request(plan_.session, *plan_.model, {}, Deadline());
+  request.memory.holds = parts_;
+  AddTensors(request, inputs_, {});
+  return std::make_shared<const EncodedTensors>(EncodedTensors{
+      request.message.SerializeAsString(), request.memory.accesses, request.NeedsOutputRoom()});
+}
+
 RequestBuilder IoState::MakeRequest(const InferOptions& options, Deadline deadline) {
   std::unique_lock lock = Lock();
   RequestBuilder request(plan_.session, *plan_.model, options, deadline);
   request.message.set_model_revision(plan_.layout->model_revision());
   request.message.set_split(options.split || plan_.split);
   request.rounds = rounds_;
-  for (const Hold& part : parts_) {
-    request.overwritten_leases.push_back(part->info.id);
-  }
+  request.own_parts = parts_.size();
   request.memory.holds = parts_;
-  const std::vector<Hold> parts = parts_;
-  const Slots inputs = inputs_;
-  // Adding tensors may wait, and other threads on this lease have their own timeouts to keep.
-  lock.unlock();
-  for (const auto& [name, slot] : inputs) {
-    if (slot.tensor) {
-      request.AddInput(name, slot.tensor);
+  const auto lies_elsewhere = [](const auto& input) { return input.second.elsewhere; };
+  if (options.outputs.empty() && std::ranges::none_of(inputs_, lies_elsewhere)) {
+    if (!encoded_) {
+      encoded_ = EncodeTensors();
     }
+    request.encoded_tensors = encoded_;
+    request.memory.accesses = encoded_->accesses;
+    lock.unlock();
+  } else {
+    const Slots inputs = inputs_;
+    // Adding tensors may wait, and other threads on this lease have their own timeouts to keep.
+    lock.unlock();
+    AddTensors(request, inputs, options.outputs);
   }
-  request.AddOutputs(options.outputs, *plan_.layout, parts);
-  request.CopyOverwrittenInputs();
   if (request.NeedsOutputRoom()) {
     request.LeaseScratch(0, plan_.model->room_beside_lease);
   }

@@ -50,6 +50,9 @@ class IoState {
   void ReshapeLocked(const Shapes& shapes);
   bool IsInRoomAs(const Slot& slot, const Shape& shape) const;
   void CheckType(const Slot& slot, const Tensor& source) const;
+  void AddTensors(RequestBuilder& request, const Slots& inputs,
+                  const std::vector<RequestedOutput>& outputs) const;
+  std::shared_ptr<const EncodedTensors> EncodeTensors() const;
 
   const LeasePlan plan_;
   const RoundCounter rounds_;
@@ -58,6 +61,8 @@ class IoState {
   // Empty once released.
   std::vector<Hold> parts_;
   Slots inputs_;
+  // For requests whose tensors all lie in their rooms. Null again after each Reshape.
+  std::shared_ptr<const EncodedTensors> encoded_;
 };
 
 }  // namespace tensorlease::internal

@@ -12,7 +12,7 @@ constexpr std::size_t kSmallestClass = std::size_t{64} << 10U;
 // Above this, doubling would waste too much of /dev/shm.
 constexpr std::size_t kLargestRoomyClass = std::size_t{32} << 20U;
 // A region serves requests down to this fraction of its size.
-constexpr std::size_t kWorstFit = 4;
+constexpr std::size_t kMostSlack = 4;
 // The daemon allocates on a GPU in whole units of this size.
 constexpr std::size_t kGpuGranule = std::size_t{2} << 20U;
 constexpr std::size_t kMostRegions = 256;
@@ -39,7 +39,7 @@ std::unique_ptr<Region> LeaseCache::Take(std::size_t byte_size, const std::strin
     const Region& region = *candidate->region;
     const std::size_t size = region.info.byte_size;
     const std::size_t smallest = region.gpu != nullptr ? kGpuGranule : kSmallestClass;
-    const bool fits = size >= byte_size && size / kWorstFit <= std::max(byte_size, smallest);
+    const bool fits = size >= byte_size && size / kMostSlack <= std::max(byte_size, smallest);
     // Among equals the newest wins: it is warm, and a surplus can then expire.
     if (fits && region.cache_key == cache_key &&
         (best == idle_.end() || size <= best->region->info.byte_size)) {

@@ -22,7 +22,7 @@ struct LeasePlan {
   std::shared_ptr<const ModelState> model;
   std::shared_ptr<Session> session;
   bool split;
-  // That of the session's PlanCache, when this was planned.
+  // That of the session's LeasePlans, when this was planned.
   std::uint64_t generation;
   std::shared_ptr<const v1::Layout> layout;
   std::shared_ptr<const v1::ModelInfo> info;

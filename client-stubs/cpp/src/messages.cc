@@ -1,10 +1,37 @@
 #include "messages.h"
 
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdint>
 #include <system_error>
 
 #include "tensorlease/handle.h"
 
 namespace tensorlease::internal {
+namespace {
+
+// The bytes of the UTF-8 character that the text starts with, or 0 if there is none.
+std::size_t CharacterSize(std::string_view text) {
+  constexpr std::array<std::uint32_t, 5> kLeastCodeBySize{0, 0, 0x80, 0x800, 0x10000};
+  const auto first = static_cast<std::uint8_t>(text.front());
+  const auto size = static_cast<std::size_t>(std::countl_one(first));
+  if (size < 2 || size > std::min<std::size_t>(text.size(), 4)) {
+    return size == 0 ? 1 : 0;
+  }
+  std::uint32_t code = first & (0xFFU >> size);
+  for (const char next : text.substr(1, size - 1)) {
+    const auto bits = static_cast<std::uint8_t>(next);
+    if (std::countl_one(bits) != 1) {
+      return 0;
+    }
+    code = (code << 6U) | (bits & 0x3FU);
+  }
+  const bool is_surrogate = code >= 0xD800 && code <= 0xDFFF;
+  return code >= kLeastCodeBySize.at(size) && code <= 0x10FFFF && !is_surrogate ? size : 0;
+}
+
+}  // namespace
 
 Error Refusal(Reason reason, const std::string& message, std::string_view tensor) {
   const bool retryable = reason == Reason::kTimeout || reason == Reason::kDaemonUnavailable ||
@@ -25,6 +52,17 @@ std::string Quoted(std::string_view name) {
   std::string quoted = "'";
   quoted += name;
   return quoted + "'";
+}
+
+std::string AsUtf8(std::string text) {
+  for (std::size_t at = 0; at < text.size();) {
+    const std::size_t size = CharacterSize(std::string_view(text).substr(at));
+    if (size == 0) {
+      text[at] = '?';
+    }
+    at += size;
+  }
+  return text;
 }
 
 std::string Describe(DataType datatype, const Shape& shape) {

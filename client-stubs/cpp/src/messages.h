@@ -18,6 +18,9 @@ Error WithOutcome(const Error& error, Outcome outcome);
 
 std::string Quoted(std::string_view name);
 
+// The same text, with '?' for each byte that protobuf would refuse as no part of a character.
+std::string AsUtf8(std::string text);
+
 // "FP32 [1, 3, 224, 224]".
 std::string Describe(DataType datatype, const Shape& shape);
 

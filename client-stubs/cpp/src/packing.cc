@@ -15,7 +15,9 @@ struct Packed {
 };
 
 std::size_t AlignedSize(const TensorState& input) {
-  const std::size_t alignment = input.gpu != nullptr ? 256 : 64;
+  constexpr std::size_t kAlignment = 64;
+  constexpr std::size_t kGpuAlignment = 256;
+  const std::size_t alignment = input.gpu != nullptr ? kGpuAlignment : kAlignment;
   return (input.byte_size + alignment - 1) / alignment * alignment;
 }
 

@@ -7,8 +7,6 @@
 #include <vector>
 
 #include "messages.h"
-#include "reply.h"
-#include "settle.h"
 
 namespace tensorlease::internal {
 namespace {
@@ -124,11 +122,15 @@ Request PendingRequest::Stamp() {
   if (streaming()) {
     return Request::InferStream(request_.message, window_, request_.deadline);
   }
-  return {"Infer", request_.message, request_.deadline};
+  Request request("Infer", request_.message, request_.deadline);
+  if (request_.encoded_tensors) {
+    request.Append(request_.encoded_tensors->bytes);
+  }
+  return request;
 }
 
 bool PendingRequest::SendDirectly() {
-  return session().caller_sockets().Call(Stamp(), request_.cancel, [this](v1::Frame& frame) {
+  return session().call_sockets().Call(Stamp(), request_.cancel, [this](v1::Frame& frame) {
     if (request_.order) {
       request_.order->NoteAnswer(frame);
     }
@@ -161,7 +163,7 @@ void PendingRequest::OnReply(const std::string& bytes) {
   std::optional<Result> result;
   std::optional<Error> failure;
   try {
-    result = ReadReply(bytes);
+    result = ReadResult(request_, bytes, streaming());
     for (Region* region : WithPrivateCopies(request_.memory)) {
       region->private_copy.CopyFromLease(request_.memory.accesses);
     }
@@ -181,14 +183,6 @@ void PendingRequest::OnReply(const std::string& bytes) {
     results_.push_back(std::move(*result));
     arrived_.notify_all();
   }
-}
-
-Result PendingRequest::ReadReply(const std::string& bytes) {
-  if (streaming()) {
-    return ReadResult(request_,
-                      std::move(*Parse<v1::InferStreamResponse>(bytes).mutable_response()));
-  }
-  return ReadResult(request_, Parse<v1::InferResponse>(bytes));
 }
 
 void PendingRequest::OnError(const v1::Error& error) {

@@ -50,7 +50,6 @@ class PendingRequest : public std::enable_shared_from_this<PendingRequest> {
 
   void OnFrame(v1::Frame& frame);
   void OnReply(const std::string& bytes);
-  Result ReadReply(const std::string& bytes);
   void OnError(const v1::Error& error);
   void Unpin();
   void Finish(std::optional<Result> result, std::optional<Error> error);
@@ -72,6 +71,14 @@ class PendingRequest : public std::enable_shared_from_this<PendingRequest> {
 
   std::optional<std::stop_callback<std::function<void()>>> on_stop_;
 };
+
+// Turns a reply into tensors, and notes the room that they wanted.
+Result ReadResult(const RequestBuilder& request, const std::string& reply, bool streaming);
+
+// Takes over the leases and pins of a request that was abandoned, until the daemon says that it has
+// settled. `ticket` names its pins, and `number` is the one that it was sent with.
+void UnpinOnceSettled(Session& session, std::uint64_t ticket, std::uint64_t number,
+                      RequestMemory memory);
 
 // What a Future or a Stream has.
 struct RequestHandle {

@@ -1,9 +1,12 @@
-#include "reply.h"
+// From the daemon's reply to a Result.
+#include <google/protobuf/arena.h>
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "messages.h"
+#include "pending_request.h"
 #include "wire.h"
 
 namespace tensorlease::internal {
@@ -22,14 +25,6 @@ Parameter ReadParameter(const v1::Parameter& parameter) {
   }
 }
 
-Hold FindLease(const std::vector<Hold>& holds, const v1::Slice& slice) {
-  const auto found = std::ranges::find_if(holds, [&slice](const Hold& hold) {
-    return hold->info.id == slice.lease_id() && slice.offset() <= hold->info.byte_size &&
-           slice.byte_size() <= hold->info.byte_size - slice.offset();
-  });
-  return found == holds.end() ? nullptr : *found;
-}
-
 TensorState ReadOutput(const RequestBuilder& request, v1::Tensor& output) {
   const DataType datatype = FromWire(output.datatype());
   Shape shape = FromWire(output.shape());
@@ -37,18 +32,21 @@ TensorState ReadOutput(const RequestBuilder& request, v1::Tensor& output) {
     return OnHeap(std::move(*output.mutable_data()), datatype, std::move(shape));
   }
   const v1::Slice& slice = output.slice();
-  Hold lease = FindLease(request.memory.holds, slice);
-  if (!lease) {
+  const std::vector<Hold>& holds = request.memory.holds;
+  const auto lease = std::ranges::find_if(holds, [&slice](const Hold& hold) {
+    return hold->info.id == slice.lease_id() && slice.offset() <= hold->info.byte_size &&
+           slice.byte_size() <= hold->info.byte_size - slice.offset();
+  });
+  if (lease == holds.end()) {
     throw Refusal(Reason::kInternal, "the daemon put " + Quoted(output.name()) + " in no lease");
   }
   TensorState tensor =
-      InLease(std::move(lease), slice.offset(), slice.byte_size(), datatype, std::move(shape));
+      InLease(*lease, slice.offset(), slice.byte_size(), datatype, std::move(shape));
   if (slice.lease_id() == request.message.output_room().lease_id() &&
       tensor.byte_size < request.copy_below) {
     return OnHeap(BytesOf(tensor.extent()), datatype, std::move(tensor.shape));
   }
-  const auto& parts = request.overwritten_leases;
-  if (std::ranges::find(parts, slice.lease_id()) != parts.end()) {
+  if (std::cmp_less(lease - holds.begin(), request.own_parts)) {
     tensor.rounds = request.rounds;
     tensor.round = request.round;
   }
@@ -57,7 +55,16 @@ TensorState ReadOutput(const RequestBuilder& request, v1::Tensor& output) {
 
 }  // namespace
 
-Result ReadResult(const RequestBuilder& request, v1::InferResponse response) {
+Result ReadResult(const RequestBuilder& request, const std::string& reply, bool streaming) {
+  // The many small parts of a reply then cost no allocation.
+  std::array<std::max_align_t, 128> block;
+  google::protobuf::Arena arena(reinterpret_cast<char*>(block.data()), sizeof block);
+  auto& part = *google::protobuf::Arena::CreateMessage<v1::InferStreamResponse>(&arena);
+  if (!(streaming ? part.ParseFromString(reply)
+                  : part.mutable_response()->ParseFromString(reply))) {
+    throw Refusal(Reason::kInternal, "the daemon sent a malformed reply");
+  }
+  v1::InferResponse& response = *part.mutable_response();
   if (const RoomEstimate& room = request.room_estimate) {
     *room = std::max(response.output_room_wanted(), *room / 2);
   }

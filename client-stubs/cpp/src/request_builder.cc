@@ -80,7 +80,7 @@ void RequestBuilder::AddInput(const std::string& name, const Tensor& tensor) {
   v1::Tensor& input = *message.add_inputs();
   input.set_name(name);
   input.set_datatype(ToWire(state.datatype));
-  *input.mutable_shape() = ToWire(state.shape);
+  input.mutable_shape()->Add(state.shape.begin(), state.shape.end());
   if (state.byte_size > 0 && state.IsIn(session->pins())) {
     memory.inputs_in_place.push_back({.tensor = tensor, .access_index = memory.accesses.size()});
     Use(state.lease, state.ToAccess(/*writes=*/false), *input.mutable_slice());
@@ -164,6 +164,9 @@ Tensor RequestBuilder::CopyInto(const Hold& lease, std::uint64_t offset,
 }
 
 bool RequestBuilder::NeedsOutputRoom() const {
+  if (encoded_tensors) {
+    return encoded_tensors->needs_output_room;
+  }
   return message.outputs().empty() ||
          !std::ranges::all_of(message.outputs(), &v1::RequestedOutput::has_slice);
 }

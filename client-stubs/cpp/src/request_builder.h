@@ -30,6 +30,13 @@ struct RequestMemory {
   std::vector<Input> inputs_in_place;
 };
 
+// The part of a request that names its tensors, in a form that can be sent many times.
+struct EncodedTensors {
+  std::string bytes;
+  std::vector<Access> accesses;
+  bool needs_output_room = false;
+};
+
 struct RequestBuilder {
   RequestBuilder(std::shared_ptr<Session> session, const ModelState& model,
                  const InferOptions& options, Deadline deadline);
@@ -60,14 +67,17 @@ struct RequestBuilder {
   void* cuda_stream = nullptr;
 
   RequestMemory memory;
+  // If set, `message` names no tensors itself.
+  std::shared_ptr<const EncodedTensors> encoded_tensors;
 
   // The reply updates this. Outputs in `message.output_room` of under `copy_below` bytes are copied
   // out, so that a small result which the caller keeps does not keep a large lease.
   RoomEstimate room_estimate;
   std::size_t copy_below = 0;
 
-  // For Io::Infer: its own leases, their counter, and this request's value of it.
-  std::vector<std::uint64_t> overwritten_leases;
+  // For Io::Infer: how many of the first holds are its own, their counter, and this request's
+  // value.
+  std::size_t own_parts = 0;
   RoundCounter rounds;
   std::uint64_t round = 0;
 

@@ -16,9 +16,6 @@ namespace tensorlease {
 namespace internal {
 namespace {
 
-// How long a dropped sequence waits for its end, after which its id can be used again.
-constexpr Duration kEndLimit = std::chrono::seconds(5);
-
 v1::Sequence KeyFor(const SequenceOptions& options) {
   // Not the session's to count, since a sequence may begin in a later one.
   static std::atomic<std::uint64_t> next_handle = 1;
@@ -30,6 +27,11 @@ v1::Sequence KeyFor(const SequenceOptions& options) {
     }
     key.set_id(number->value);
   } else if (const auto* text = std::get_if<std::string>(&options.id)) {
+    // Such an id would make the list of what to keep unreadable, and no daemon could resume us.
+    if (AsUtf8(*text) != *text) {
+      throw Refusal(Reason::kInvalidRequest,
+                    "a sequence's id must be UTF-8, which " + Quoted(AsUtf8(*text)) + " is not");
+    }
     key.set_text_id(*text);
   } else if (options.shared) {
     throw Refusal(Reason::kInvalidRequest, "a shared sequence needs an id");
@@ -62,7 +64,7 @@ class SequenceState {
       if (key_.has_handle()) {
         EndWithoutWaiting();
       } else {
-        End(Deadline(kEndLimit));
+        End(Deadline(kCloseWait));  // After that its id can be used again.
       }
     } catch (const Error&) {
       return;  // It is ended all the same, at the latest with its session.

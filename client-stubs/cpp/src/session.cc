@@ -10,7 +10,7 @@ namespace tensorlease::internal {
 namespace {
 
 // A daemon that is being started on demand accepts connections before it can answer them.
-constexpr Duration kHandshakeLimit = std::chrono::seconds(30);
+constexpr Duration kOpenWait = std::chrono::seconds(30);
 
 }  // namespace
 
@@ -29,7 +29,7 @@ Session::Session(const ConnectOptions& options)
       pins_(options.reconnect_wait),
       plans_(*this),
       leases_(*this, options),
-      caller_sockets_(options.socket),
+      call_sockets_(options.socket),
       connection_(options.socket, options.reconnect_wait,
                   {.disconnected = [this] { OnDisconnected(); },
                    .reconnected = [this] { SendOpenSession(); }}) {}
@@ -48,7 +48,7 @@ std::shared_ptr<Session> Session::Open(const ConnectOptions& options, Deadline d
 void Session::Handshake(const std::string& socket, Deadline deadline) {
   std::future<v1::Frame> answer = handshake_.emplace().get_future();
   SendOpenSession();
-  const Deadline until = Earlier(deadline.WithGrace(), Deadline(kHandshakeLimit));
+  const Deadline until = Earlier(deadline.WithGrace(), Deadline(kOpenWait));
   if (answer.wait_until(until.time()) == std::future_status::timeout) {
     // Otherwise stopping the connection would wait for this daemon too.
     connection_.HangUp();
@@ -122,7 +122,7 @@ void Session::OnOpened(const v1::SessionOpened& opened) {
   leases_.LoseAllBut(opened);
   pins_.SetDaemonAway(false);
   connection_.Admit();
-  caller_sockets_.Resume();
+  call_sockets_.Resume();
 }
 
 void Session::OnStreamEnd(const Error& cause) {
@@ -151,12 +151,12 @@ void Session::OnStreamEnd(const Error& cause) {
 }
 
 void Session::OnDisconnected() {
-  caller_sockets_.Suspend();
+  call_sockets_.Suspend();
   pins_.SetDaemonAway(true);
 }
 
 void Session::End(const Error& cause) {
-  caller_sockets_.Suspend();
+  call_sockets_.Suspend();
   leases_.End(cause);
   connection_.End(cause);
 }
@@ -180,7 +180,7 @@ void Session::Close() {
     return;
   }
   closing_.request_stop();
-  caller_sockets_.Close();
+  call_sockets_.Close();
   leases_.Close();
   connection_.Stop();
   if (!leases_.HasImports()) {

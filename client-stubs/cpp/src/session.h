@@ -18,13 +18,13 @@
 #include <string_view>
 #include <vector>
 
-#include "caller_sockets.h"
+#include "call_sockets.h"
 #include "connection.h"
 #include "deadline.h"
 #include "fork.h"
 #include "lease_allocator.h"
+#include "lease_plans.h"
 #include "pin_table.h"
-#include "plan_cache.h"
 #include "tensorlease/client.h"
 #include "wire.h"
 
@@ -67,8 +67,8 @@ class Session : public std::enable_shared_from_this<Session> {
   std::uint64_t NextNumber() { return next_number_++; }
 
   Connection& connection() { return connection_; }
-  CallerSockets& caller_sockets() { return caller_sockets_; }
-  PlanCache& plans() { return plans_; }
+  CallSockets& call_sockets() { return call_sockets_; }
+  LeasePlans& plans() { return plans_; }
   PinTable& pins() { return pins_; }
   LeaseAllocator& leases() { return leases_; }
 
@@ -96,9 +96,9 @@ class Session : public std::enable_shared_from_this<Session> {
   std::mutex sequences_mutex_;
   std::vector<std::weak_ptr<const CallOrder>> sequences_;
   PinTable pins_;
-  PlanCache plans_;
+  LeasePlans plans_;
   LeaseAllocator leases_;
-  CallerSockets caller_sockets_;
+  CallSockets call_sockets_;
   // Last, so that its thread stops before the rest goes.
   Connection connection_;
 };

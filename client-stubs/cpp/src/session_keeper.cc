@@ -27,7 +27,7 @@ std::shared_ptr<Session> OpenWhenThere(const ConnectOptions& options, Deadline d
         throw WithOutcome(error, Outcome::kNotRun);
       }
     }
-    std::this_thread::sleep_for(std::min(kRedialPause, dial_by.remaining()));
+    std::this_thread::sleep_for(std::min(kRetryPause, dial_by.remaining()));
   }
 }
 

@@ -1,8 +1,8 @@
-#include "settle.h"
-
+// The settling of a request that was abandoned.
 #include <memory>
 #include <utility>
 
+#include "pending_request.h"
 #include "session.h"
 #include "wire.h"
 
@@ -11,7 +11,7 @@ namespace {
 
 // With more Settles than places, they take turns of this length, so that those of a hung model do
 // not keep the rest from being sent.
-constexpr Duration kSettleTurn = std::chrono::milliseconds(500);
+constexpr Duration kCrowdedSettle = std::chrono::milliseconds(100);
 
 struct Unsettled {
   // Its connection runs the handler that owns this.
@@ -40,7 +40,7 @@ void AskToSettle(const std::shared_ptr<const Unsettled>& request) {
   message.set_session(request->session->token());
   message.set_number(request->number);
   if (connection.Count(CallKind::kSettle) >= kMostOpenSettles / 2) {
-    message.set_timeout_us(Deadline::Microseconds(kSettleTurn));
+    message.set_timeout_us(Deadline::Microseconds(kCrowdedSettle));
   }
   try {
     connection.Start({"Settle", message},

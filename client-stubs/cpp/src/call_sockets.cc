@@ -1,4 +1,4 @@
-#include "caller_sockets.h"
+#include "call_sockets.h"
 
 #include <poll.h>
 
@@ -12,7 +12,7 @@ namespace tensorlease::internal {
 namespace {
 
 // Each costs the daemon descriptors, and with this many callers a wake-up no longer matters.
-constexpr std::size_t kMostSockets = 16;
+constexpr std::size_t kMostCallSockets = 16;
 
 // One call on one socket. It blocks no longer than the grace after its deadline or its cancel.
 class Exchange {
@@ -69,7 +69,7 @@ class Exchange {
 
 }  // namespace
 
-bool CallerSockets::Call(Request request, const std::stop_token& cancel, const Handler& handler) {
+bool CallSockets::Call(Request request, const std::stop_token& cancel, const Handler& handler) {
   const std::uint64_t call = next_call_++;
   const std::string bytes = request.Encode(call);
   Socket* socket = Borrow();
@@ -112,14 +112,14 @@ bool CallerSockets::Call(Request request, const std::stop_token& cancel, const H
   return taken;
 }
 
-Socket* CallerSockets::Borrow() {
+Socket* CallSockets::Borrow() {
   const std::scoped_lock lock(mutex_);
   if (!idle_.empty()) {
     Socket* socket = idle_.back();
     idle_.pop_back();
     return socket;
   }
-  if (suspended_ || !can_dial_ || sockets_.size() >= kMostSockets) {
+  if (suspended_ || !can_dial_ || sockets_.size() >= kMostCallSockets) {
     return nullptr;
   }
   try {
@@ -131,7 +131,7 @@ Socket* CallerSockets::Borrow() {
   }
 }
 
-void CallerSockets::GiveBack(Socket* socket) {
+void CallSockets::GiveBack(Socket* socket) {
   const std::scoped_lock lock(mutex_);
   if (suspended_) {
     sockets_.remove_if([socket](const Socket& other) { return &other == socket; });
@@ -141,13 +141,13 @@ void CallerSockets::GiveBack(Socket* socket) {
 }
 
 // Returns the frame that stands for the socket's missing reply.
-v1::Frame CallerSockets::Discard(Socket* socket, const Error& cause) {
+v1::Frame CallSockets::Discard(Socket* socket, const Error& cause) {
   const std::scoped_lock lock(mutex_);
   sockets_.remove_if([socket](const Socket& other) { return &other == socket; });
   return BrokenFrame(closed_ ? ClosedMidCall() : cause);
 }
 
-void CallerSockets::Suspend() {
+void CallSockets::Suspend() {
   const std::scoped_lock lock(mutex_);
   suspended_ = true;
   sockets_.remove_if(
@@ -155,13 +155,13 @@ void CallerSockets::Suspend() {
   idle_.clear();
 }
 
-void CallerSockets::Resume() {
+void CallSockets::Resume() {
   const std::scoped_lock lock(mutex_);
   suspended_ = closed_;
   can_dial_ = true;
 }
 
-void CallerSockets::Close() {
+void CallSockets::Close() {
   std::unique_lock lock(mutex_);
   closed_ = true;
   lock.unlock();

@@ -1,4 +1,4 @@
-#include "plan_cache.h"
+#include "lease_plans.h"
 
 #include "session.h"
 
@@ -8,11 +8,11 @@ namespace {
 // Shapes may vary without end. Starting over now and then costs one call for each still in use.
 constexpr std::size_t kMostPlans = 1024;
 // A lease with an outdated layout may refuse every write, so no request would reveal the change.
-constexpr Duration kPlanLifetime = std::chrono::seconds(1);
+constexpr Duration kPlanLife = std::chrono::seconds(1);
 
 }  // namespace
 
-std::shared_ptr<const v1::Layout> PlanCache::Plan(const v1::LayoutSpec& spec, Deadline deadline) {
+std::shared_ptr<const v1::Layout> LeasePlans::Plan(const v1::LayoutSpec& spec, Deadline deadline) {
   Key key(spec.model(), spec.SerializeAsString());
   if (const std::scoped_lock lock(mutex_);
       plans_.contains(key) && !plans_.at(key).expiry.passed()) {
@@ -28,13 +28,12 @@ std::shared_ptr<const v1::Layout> PlanCache::Plan(const v1::LayoutSpec& spec, De
   if (plans_.size() >= kMostPlans) {
     plans_.clear();
   }
-  plans_.insert_or_assign(std::move(key),
-                          Entry{.layout = layout, .expiry = Deadline(kPlanLifetime)});
+  plans_.insert_or_assign(std::move(key), Entry{.layout = layout, .expiry = Deadline(kPlanLife)});
   return layout;
 }
 
-std::shared_ptr<const v1::ModelInfo> PlanCache::Info(const v1::LayoutSpec& spec,
-                                                     const v1::Layout& layout, Deadline deadline) {
+std::shared_ptr<const v1::ModelInfo> LeasePlans::Info(const v1::LayoutSpec& spec,
+                                                      const v1::Layout& layout, Deadline deadline) {
   {
     const std::scoped_lock lock(mutex_);
     const auto known = models_.find({spec.model(), spec.version()});
@@ -46,8 +45,8 @@ std::shared_ptr<const v1::ModelInfo> PlanCache::Info(const v1::LayoutSpec& spec,
       Describe(spec.model(), spec.version(), deadline).model());
 }
 
-v1::DescribeModelResponse PlanCache::Describe(const std::string& model, const std::string& version,
-                                              Deadline deadline) {
+v1::DescribeModelResponse LeasePlans::Describe(const std::string& model, const std::string& version,
+                                               Deadline deadline) {
   v1::DescribeModelRequest request;
   request.set_model(model);
   request.set_version(version);
@@ -62,7 +61,7 @@ v1::DescribeModelResponse PlanCache::Describe(const std::string& model, const st
   return response;
 }
 
-void PlanCache::Forget(const std::string& model) {
+void LeasePlans::Forget(const std::string& model) {
   const std::scoped_lock lock(mutex_);
   std::erase_if(plans_, [&](const auto& plan) { return plan.first.first == model; });
   ++generation_;

@@ -17,9 +17,9 @@ namespace tensorlease::internal {
 
 class Session;
 
-class PlanCache {
+class LeasePlans {
  public:
-  explicit PlanCache(Session& session) : session_(session) {}
+  explicit LeasePlans(Session& session) : session_(session) {}
 
   std::shared_ptr<const v1::Layout> Plan(const v1::LayoutSpec& spec, Deadline deadline);
   // The model that a layout was planned for.

@@ -17,9 +17,9 @@
 
 namespace tensorlease::internal {
 
-class CallerSockets {
+class CallSockets {
  public:
-  explicit CallerSockets(std::string path) : path_(std::move(path)) {}
+  explicit CallSockets(std::string path) : path_(std::move(path)) {}
 
   // Makes a unary call and hands over its last frame. False if no socket was free or no daemon
   // took the call, which the Connection must then carry. If it throws, the daemon has not had it.
