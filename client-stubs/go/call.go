@@ -101,7 +101,7 @@ func (c *connection) call(
 		}
 		select {
 		case <-state.changed:
-		case <-time.After(retryInterval):
+		case <-time.After(retryPause):
 		case <-ctx.Done():
 		case <-patience:
 			return obstacle.after(OutcomeNotRun)

@@ -1,6 +1,6 @@
 package tensorlease
 
-// The client keeps at most 4,096 calls open, which any daemon allows. If calls that wait
+// The client keeps under 4,096 calls open, which any daemon allows. If calls that wait
 // took every place, the call that they wait for could never be sent. So they queue here instead,
 // which leaves room for those that the daemon answers at once, such as Release.
 
@@ -18,8 +18,8 @@ const (
 )
 
 const (
-	sharedPlaces   = 3328
-	reservedPlaces = 128 // for each kind
+	mostOpenRequests = 3072
+	reservedPlaces   = 128 // for each kind
 )
 
 // A callLimit has a token in one of its channels for each open call.
@@ -32,7 +32,7 @@ type callLimit struct {
 type place <-chan struct{}
 
 func newCallLimit() *callLimit {
-	limit := &callLimit{shared: make(chan struct{}, sharedPlaces)}
+	limit := &callLimit{shared: make(chan struct{}, mostOpenRequests)}
 	for kind := range limit.reserved {
 		limit.reserved[kind] = make(chan struct{}, reservedPlaces)
 	}

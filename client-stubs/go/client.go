@@ -14,6 +14,12 @@ import (
 // DefaultSocket is where the daemon is, unless [WithSocket] or $TENSORLEASE_SOCKET says otherwise.
 const DefaultSocket = "/run/tensorlease/tensorlease.sock"
 
+const (
+	reconnectWait = 10 * time.Second
+	mostIdleBytes = 512 << 20
+	mostIdleTime  = 10 * time.Second
+)
+
 // A ConnectOption configures a client.
 type ConnectOption func(*clientSettings)
 
@@ -62,14 +68,13 @@ type Client struct {
 // [Client.Close], or until the process exits in any way.
 func Connect(ctx context.Context, options ...ConnectOption) (*Client, error) {
 	settings := clientSettings{
-		reconnectWait: 10 * time.Second,
-		warmBytes:     512 << 20,
-		warmTime:      10 * time.Second,
+		reconnectWait: reconnectWait, warmBytes: mostIdleBytes, warmTime: mostIdleTime,
 	}
 	for _, option := range options {
 		option(&settings)
 	}
 	settings.socket = cmp.Or(settings.socket, os.Getenv("TENSORLEASE_SOCKET"), DefaultSocket)
+	settings.socket = strings.TrimPrefix(strings.TrimPrefix(settings.socket, "unix://"), "unix:")
 	settings.name = strings.ToValidUTF8(cmp.Or(settings.name, filepath.Base(os.Args[0])), "?")
 
 	conn, err := dial(ctx, settings)

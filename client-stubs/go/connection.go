@@ -18,13 +18,18 @@ import (
 	pb "github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1"
 )
 
-const retryInterval = 50 * time.Millisecond
+const (
+	retryPause = 50 * time.Millisecond
+	openWait   = 30 * time.Second
+)
 
 // A connection reaches whichever daemon is behind the socket, and knows the current session.
 type connection struct {
-	settings clientSettings
-	stub     pb.TensorLeaseServiceClient
-	calls    *callLimit
+	settings  clientSettings
+	stub      pb.TensorLeaseServiceClient
+	calls     *callLimit
+	sequences sync.Map      // its keys are each *Sequence that the daemon may hold open
+	numbers   atomic.Uint64 // of requests
 
 	state     atomic.Pointer[connectionState] // changed by the sessionKeeper alone
 	dialError atomic.Pointer[error]           // of the latest attempt
@@ -49,8 +54,8 @@ func dial(ctx context.Context, settings clientSettings) (*connection, error) {
 		grpc.WithStaticStreamWindowSize(1<<20),
 		grpc.WithStaticConnWindowSize(16<<20),
 		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: retryInterval, Multiplier: 1, MaxDelay: retryInterval},
-			MinConnectTimeout: 30 * time.Second,
+			Backoff:           backoff.Config{BaseDelay: retryPause, Multiplier: 1, MaxDelay: retryPause},
+			MinConnectTimeout: openWait,
 		}),
 	)
 	if err != nil {

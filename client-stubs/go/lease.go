@@ -28,10 +28,10 @@ type Lease struct {
 	outputs []*pb.RequestedOutput
 	latest  atomic.Pointer[Result]
 
-	settled  <-chan struct{}             // closed once the latest abandoned request or copy is over; or nil
-	diverted bool                        // mapped is a private copy
-	unsent   map[*pb.LayoutTensor][]byte // inputs that have yet to be copied to the GPU
-	mapping  sync.Mutex                  // orders changes to the regions' mappings with Close
+	settled       <-chan struct{}             // closed once the latest abandoned request or copy is over; or nil
+	diverted      bool                        // mapped is a private copy
+	privateCopies map[*pb.LayoutTensor][]byte // inputs that have yet to be copied to the GPU
+	mapping       sync.Mutex                  // orders changes to the regions' mappings with Close
 
 	turn      chan struct{} // holds a token unless a method is running
 	closed    chan struct{}

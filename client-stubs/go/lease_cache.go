@@ -5,8 +5,10 @@ import (
 	"math/bits"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/tensorlease/tensorlease/client-stubs/go/internal/window"
 	pb "github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1"
 )
 
@@ -27,6 +29,8 @@ type leaseCache struct {
 	idle    []*region // oldest first
 	asking  int       // calls for a lease that are under way
 	short   bool      // memory ran short during them
+
+	listings atomic.Uint64 // how often the regions were listed for a new daemon to keep
 }
 
 // sizeClass rounds up by at most an eighth.
@@ -97,11 +101,19 @@ func (c *leaseCache) lease(
 		}
 		c.countAsking(+1)
 		defer c.countAsking(-1)
-		response, err := ask(uncancelled, session.conn, session, session.conn.stub.Lease, request)
-		if err != nil {
-			return nil, err
+		for {
+			listings := c.listings.Load()
+			response, err := ask(uncancelled, session.conn, session, session.conn.stub.Lease, request)
+			if err != nil {
+				return nil, err
+			}
+			r := c.add(response.Leases[0])
+			// If the session was resumed meanwhile, the list of what to keep may have lacked this one.
+			if c.listings.Load() == listings {
+				return c.open(r)
+			}
+			c.discard(r)
 		}
-		return c.adopt(response.Leases[0])
 	}, c.put)
 }
 
@@ -112,17 +124,28 @@ func (c *leaseCache) countAsking(change int) {
 	c.short = c.short && c.asking > 0
 }
 
-func (c *leaseCache) adopt(info *pb.LeaseInfo) (*region, error) {
-	r := &region{session: c.session, info: info}
-	// It is listed before it is mapped, which takes a while, so that a resumed session keeps it.
+func (c *leaseCache) add(info *pb.LeaseInfo) *region {
 	c.mu.Lock()
-	c.regions[info.Id] = r
-	c.mu.Unlock()
-	if err := r.open(); err != nil {
-		c.discard(r)
-		return nil, err
+	defer c.mu.Unlock()
+	c.regions[info.Id] = &region{session: c.session, info: info}
+	return c.regions[info.Id]
+}
+
+// open maps a region of host memory, or else gives it back.
+func (c *leaseCache) open(r *region) (_ *region, err error) {
+	if !r.onGPU() {
+		if r.window, err = window.Open(r.info.Path, int(r.info.ByteSize)); err != nil {
+			c.discard(r)
+			return nil, cannotMap(r.info.Path, err)
+		}
 	}
 	return r, nil
+}
+
+// listForResuming returns the leases that the next daemon is to keep. It releases all others.
+func (c *leaseCache) listForResuming() []uint64 {
+	c.listings.Add(1)
+	return c.ids(func(r *region) bool { return !r.discarded })
 }
 
 // put takes back a region that no slice and no request can reach.

@@ -12,7 +12,10 @@ import (
 	pb "github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1"
 )
 
-const mostPlans = 1024
+const (
+	mostPlans = 1024
+	planLife  = time.Second
+)
 
 // A leasePlan is the daemon's layout for a model's lease. It is shared, and never changes.
 type leasePlan struct {
@@ -51,7 +54,7 @@ func (p *leasePlans) put(spec []byte, plan *leasePlan) {
 // recentInfo returns the model as it was at most a second ago. A caller who finds a lease unfit
 // sends nothing, so no error would tell us of a reload.
 func (m *Model) recentInfo(ctx context.Context) (*pb.ModelInfo, error) {
-	if known := m.known.Load(); known != nil && time.Since(known.at) < time.Second {
+	if known := m.known.Load(); known != nil && time.Since(known.at) < planLife {
 		return known.ModelInfo, nil
 	}
 	response, err := m.describe(ctx)

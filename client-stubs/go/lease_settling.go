@@ -56,11 +56,11 @@ func (l *Lease) settle(ctx context.Context) error {
 			return err
 		}
 	}
-	for room, data := range l.unsent {
+	for room, data := range l.privateCopies {
 		if err := l.upload(ctx, int(room.Part), room.Slice.Offset, data); err != nil {
 			return err
 		}
-		delete(l.unsent, room)
+		delete(l.privateCopies, room)
 	}
 	return nil
 }

@@ -77,10 +77,10 @@ func (l *Lease) Write(ctx context.Context, name string, tensor Tensor) error {
 		copy(l.mapped[room.Part][room.Slice.Offset:], tensor.Data)
 		return nil
 	}
-	if l.unsent == nil {
-		l.unsent = map[*pb.LayoutTensor][]byte{}
+	if l.privateCopies == nil {
+		l.privateCopies = map[*pb.LayoutTensor][]byte{}
 	}
-	l.unsent[room] = bytes.Clone(tensor.Data)
+	l.privateCopies[room] = bytes.Clone(tensor.Data)
 	if !l.isSettled() {
 		return nil
 	}

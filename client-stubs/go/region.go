@@ -26,17 +26,6 @@ type region struct {
 	discarded bool
 }
 
-// open maps host memory.
-func (r *region) open() (err error) {
-	if r.onGPU() {
-		return nil
-	}
-	if r.window, err = window.Open(r.info.Path, int(r.info.ByteSize)); err != nil {
-		return cannotMap(r.info.Path, err)
-	}
-	return nil
-}
-
 func (r *region) onGPU() bool { return Memory(r.info.Memory) == CUDAMemory }
 
 // check returns why the region cannot be used, or nil.

@@ -28,20 +28,19 @@ type Sequence struct {
 	session *session // in which a step ran, or may have; nil before that
 	ended   bool     // the last step ran, or may have
 	open    bool     // the daemon may hold it open
-	running int      // steps that have begun and not returned
+	running int      // steps that have been called for and have not returned
 	closed  bool
 
-	queue       []*step // those that are not yet known to have run or failed; the first has the turn
-	missed      bool    // a step did not run, so no new one may
-	unconfirmed uint64  // the number of the latest step, if no one knows whether it ran
-	abandoned   bool    // the latest step may still be in Triton
+	latest    *step // the one that the next must follow
+	abandoned bool  // the latest step that was sent may still be in Triton
 }
 
-// A step is one call's place in its sequence's queue.
+// A step is numbered when it is called for, and names the one before it. So the daemon refuses it
+// if that one did not run, wherever that was given up.
 type step struct {
-	turn   chan struct{} // closed when it is first in the queue, or missed is set
-	queued bool          // it joined the queue behind another
-	missed bool          // a step before it did not run
+	number uint64        // 0 for the one that stands before the first
+	over   chan struct{} // closed once the next may be sent
+	hasRun bool
 }
 
 // A SequenceOption names a sequence.
@@ -71,6 +70,8 @@ func LastStep() RequestOption {
 // Sequence returns a new sequence, which its first step starts.
 func (m *Model) Sequence(options ...SequenceOption) *Sequence {
 	s := &Sequence{model: m, key: &pb.Sequence{Key: &pb.Sequence_Handle{Handle: sequenceHandles.Add(1)}}}
+	s.latest = &step{over: make(chan struct{})}
+	close(s.latest.over)
 	for _, option := range options {
 		option(s)
 	}
@@ -125,7 +126,7 @@ func (s *Sequence) Close() error {
 	s.closed = true
 	wait := closeWait
 	if s.abandoned {
-		wait = timeoutGrace
+		wait = grace
 	}
 	done := s.endIfDue()
 	s.mu.Unlock()
@@ -146,7 +147,7 @@ func (s *Sequence) endIfDue() <-chan error {
 	}
 	s.open = false
 	session := s.session
-	session.sequences.Delete(s)
+	session.conn.sequences.Delete(s)
 	// The daemon ends it even if this times out, so the call need not stay open behind a step.
 	wait := closeWait
 	if s.abandoned {
@@ -170,134 +171,90 @@ type stepSender func(session *session, mark RequestOption, hasRun func()) error
 
 // run sends a step when its turn has come.
 func (s *Sequence) run(ctx context.Context, send stepSender) (err error) {
-	own := s.join()
-	defer func() { s.leave(own, err) }()
-	if own.queued {
-		select {
-		case <-own.turn:
-		case <-ctx.Done():
-			return contextError(ctx)
-		}
+	s.mu.Lock()
+	own, previous := &step{number: s.model.conn.numbers.Add(1), over: make(chan struct{})}, s.latest
+	s.latest = own
+	s.running++
+	s.mu.Unlock()
+	wasAlone := isClosed(previous.over)
+	defer func() { s.finish(own, previous, wasAlone && err != nil && asError(err).Outcome == OutcomeNotRun) }()
+
+	passTurn := sync.OnceFunc(func() { close(own.over) })
+	select {
+	case <-previous.over:
+		defer passTurn()
+	case <-ctx.Done():
+		go func() {
+			<-previous.over
+			passTurn()
+		}()
+		return contextError(ctx)
 	}
-	return s.model.conn.withSession(ctx, func(session *session) error { return s.runIn(session, own, send) })
+	return s.model.conn.withSession(ctx, func(session *session) error {
+		return s.runIn(session, own, previous, send, passTurn)
+	})
 }
 
 // runIn sends a step, and notes how far it got.
-func (s *Sequence) runIn(session *session, own *step, send stepSender) error {
-	isFirst, previous, err := s.begin(own, session)
-	if err != nil {
+func (s *Sequence) runIn(session *session, own, previous *step, send stepSender, passTurn func()) error {
+	if err := s.begin(session); err != nil {
 		return err
 	}
-	defer s.finish(session)
-
-	var request *pb.InferRequest
+	isLast := false
 	mark := func(r *pb.InferRequest) {
-		request = r
-		r.Sequence, r.PreviousStep = s.key, previous
-		// Another Sequence may have the caller's id open, and only a plain start is refused then.
-		// A later step must never start: the daemon may have forgotten that the sequence was lost.
-		r.SequenceStart = isFirst && s.key.GetHandle() == 0
-		r.SequenceStartIfClosed = isFirst && !r.SequenceStart
-	}
-	confirmed := false
-	err = send(session, mark, func() {
-		if !confirmed {
-			confirmed = true
-			s.noteSent(request, session, 0)
-			s.leave(own, nil)
+		r.Sequence, r.Number, isLast = s.key, own.number, r.SequenceEnd
+		r.SequenceStart = previous.number == 0 && !s.continues
+		if !previous.hasRun {
+			r.PreviousStep = previous.number
 		}
+	}
+	noteSent := func(hasRun bool) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if !own.hasRun {
+			s.session, s.open, s.ended, own.hasRun = session, true, isLast, hasRun
+		}
+	}
+	err := send(session, mark, func() {
+		noteSent(true)
+		passTurn()
 	})
-
 	failed := asError(err)
-	switch {
-	case confirmed:
-	case failed == nil || failed.Outcome == OutcomeRan:
-		s.noteSent(request, session, 0)
-	case failed.Outcome == OutcomeUnknown:
-		s.noteSent(request, session, request.Number)
-	default:
+	if failed != nil && failed.Outcome == OutcomeNotRun {
 		return err
 	}
+	noteSent(failed == nil || failed.Outcome == OutcomeRan)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.abandoned = failed != nil && failed.unsettled
-	s.open = s.open && !(request.SequenceEnd && err == nil)
+	s.open = s.open && !(isLast && err == nil)
 	return err
 }
 
-func (s *Sequence) join() *step {
+func (s *Sequence) begin(session *session) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	own := &step{queued: len(s.queue) > 0 && !s.missed, missed: s.missed}
-	if own.queued {
-		own.turn = make(chan struct{})
+	switch {
+	case s.ended || s.closed:
+		return failure(ErrSequenceNotStarted, "this sequence has ended. Begin another with Model.Sequence")
+	case s.key.Shared:
+	case s.session != nil && s.session != session:
+		return failure(ErrSequenceLost, "the daemon was stopped and started, which ended this sequence. Begin another")
+	default:
+		s.model.conn.sequences.Store(s, nil)
 	}
-	if !own.missed {
-		s.queue = append(s.queue, own)
-	}
-	return own
+	return nil
 }
 
-// leave passes the turn on, or fails the steps behind one that did not run.
-func (s *Sequence) leave(own *step, err error) {
+// finish lets the next step take this one's place, if it was refused and no other has followed it.
+func (s *Sequence) finish(own, previous *step, wasRefused bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	index := slices.Index(s.queue, own)
-	if index < 0 {
-		return
+	if wasRefused && s.latest == own {
+		s.latest = previous
 	}
-	behind := s.queue[index+1:]
-	isNotRun := err != nil && asError(err).Outcome == OutcomeNotRun
-	if isNotRun && (own.queued || len(behind) > 0 || refusedFor(err, ErrSequenceStepMissed)) {
-		for _, later := range behind {
-			later.missed = true
-			close(later.turn)
-		}
-		s.queue, s.missed = s.queue[:index], true
-		return
-	}
-	s.queue = behind // only the first can have run
-	if len(behind) > 0 {
-		close(behind[0].turn)
-	}
-}
-
-// begin also returns the step that the daemon must have run, for this one to run.
-func (s *Sequence) begin(own *step, session *session) (isFirst bool, previous uint64, err error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if own.missed {
-		return false, 0, failure(ErrSequenceStepMissed,
-			"an earlier step of this sequence did not run. Close it and begin another")
-	}
-	if s.ended || s.closed {
-		return false, 0, failure(ErrSequenceNotStarted, "this sequence has ended. Begin another with Model.Sequence")
-	}
-	if !s.key.Shared {
-		if s.session != nil && s.session != session {
-			return false, 0, failure(ErrSequenceLost,
-				"the daemon was stopped and started, which ended this sequence. Begin another")
-		}
-		session.sequences.Store(s, nil)
-	}
-	s.running++
-	return s.session == nil && !s.continues, s.unconfirmed, nil
-}
-
-// noteSent is for a step that ran, or may have.
-func (s *Sequence) noteSent(request *pb.InferRequest, session *session, unconfirmed uint64) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.session, s.open = session, true
-	s.ended, s.unconfirmed = request.SequenceEnd, unconfirmed
-}
-
-func (s *Sequence) finish(session *session) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.running--
-	if s.running == 0 && !s.open {
-		session.sequences.Delete(s)
+	if s.running--; s.running == 0 && !s.open {
+		s.model.conn.sequences.Delete(s)
 	}
 	s.endIfDue()
 }

@@ -1,12 +1,11 @@
 package tensorlease
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
 	"math"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -15,18 +14,16 @@ import (
 	pb "github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1"
 )
 
-// timeoutGrace is how long the daemon has to report a request's timeout. Only it knows whether the
+// grace is how long the daemon has to report a request's timeout. Only it knows whether the
 // model ran.
-const timeoutGrace = 50 * time.Millisecond
+const grace = 50 * time.Millisecond
 
 // A session is the token, leases and requests that go together. It may be resumed many times.
 // Whatever names a lease refers to its session, so its ids never meet those of the next.
 type session struct {
-	conn      *connection
-	token     string
-	cache     *leaseCache
-	sequences sync.Map      // its keys are each *Sequence that the daemon may hold open
-	numbers   atomic.Uint64 // of requests
+	conn  *connection
+	token string
+	cache *leaseCache
 
 	lifetime context.Context
 	cancel   context.CancelCauseFunc
@@ -49,8 +46,8 @@ func (s *session) finish(why *Error) {
 
 // holdings lists what the next daemon must keep. The rest had its reply or its Release lost.
 func (s *session) holdings() *pb.Holdings {
-	holdings := &pb.Holdings{LeaseIds: s.cache.ids(func(r *region) bool { return !r.discarded })}
-	for key := range s.sequences.Range {
+	holdings := &pb.Holdings{LeaseIds: s.cache.listForResuming()}
+	for key := range s.conn.sequences.Range {
 		sequence := key.(*Sequence)
 		open := &pb.Holdings_OpenSequence{Model: sequence.model.name, Sequence: sequence.key}
 		holdings.Sequences = append(holdings.Sequences, open)
@@ -91,20 +88,20 @@ func (s *session) stream(
 	})
 }
 
-// send numbers a request and has rpc send it. If the request may outlast the call, as after a
-// timeout, abandon is first given a channel that is closed once it can touch no memory any more.
+// send numbers a request, unless it is a step, and has rpc send it. If it may outlast the call, as
+// after a timeout, abandon is first given a channel that is closed once it can touch no memory.
 func (s *session) send(
 	ctx context.Context, kind callKind, request *pb.InferRequest, abandon func(settled <-chan struct{}),
 	rpc func(context.Context, ...grpc.CallOption) error,
 ) error {
-	if request.Sequence != nil && !request.SequenceStart && !request.SequenceStartIfClosed {
+	if request.Sequence != nil && !request.SequenceStart {
 		kind = laterStepCall
 	}
 	held, err := s.conn.calls.enter(ctx, kind)
 	if err != nil {
 		return err
 	}
-	request.Session, request.Number = s.token, s.numbers.Add(1)
+	request.Session, request.Number = s.token, cmp.Or(request.Number, s.conn.numbers.Add(1))
 	request.InlineLimit = proto.Uint64(math.MaxUint64) // so that the daemon makes no lease for outputs
 	abandoned := true                                  // even if a stream's consumer panics
 	defer func() {
@@ -126,7 +123,7 @@ func (s *session) send(
 			return rpc(ctx, options...)
 		}
 		request.TimeoutUs = micros(time.Until(deadline))
-		lenient, cancel := withLaterDeadline(ctx, deadline.Add(timeoutGrace))
+		lenient, cancel := withLaterDeadline(ctx, deadline.Add(grace))
 		defer cancel()
 		return rpc(lenient, options...)
 	})
@@ -155,7 +152,7 @@ func (s *session) settle(number uint64) {
 		if _, err := ask(s.lifetime, s.conn, s, s.conn.stub.Settle, request); err == nil {
 			return
 		}
-		pause(s.lifetime, retryInterval)
+		pause(s.lifetime, retryPause)
 	}
 }
 
@@ -168,10 +165,10 @@ func tell[Request, Response any](
 		if s.ended() != nil {
 			return nil
 		}
-		// The daemon refuses every call of a connection for which it holds too many bytes.
+		// The daemon refuses the calls of a connection that is full and makes no progress.
 		if err == nil || !(isForNextDaemon(asError(err)) || refusedFor(err, ErrLimitExceeded)) {
 			return err
 		}
-		pause(s.lifetime, retryInterval)
+		pause(s.lifetime, retryPause)
 	}
 }

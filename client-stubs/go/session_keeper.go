@@ -28,7 +28,7 @@ func (k *sessionKeeper) run(lifetime context.Context) {
 			k.current = nil
 		default:
 			k.conn.publish(connectionState{obstacle: obstacle})
-			pause(lifetime, retryInterval)
+			pause(lifetime, retryPause)
 		}
 	}
 	k.end(closedError(ErrSessionUnknown, "client"))
