@@ -1,6 +1,6 @@
 //! Keeps the calls that wait from taking all of a connection's places.
 //!
-//! The client keeps at most 4,096 calls open, which any daemon allows. If calls that wait
+//! The client keeps under 4,096 calls open, which any daemon allows. If calls that wait
 //! took every place, the call that they wait for could never be sent. So they queue here instead,
 //! which leaves room for those that the daemon answers at once, such as `Release`.
 
@@ -11,7 +11,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::deadline::Deadline;
 use crate::{Error, Reason, Result};
 
-const SHARED_PLACES: usize = 3328;
+const MOST_OPEN_REQUESTS: usize = 3072;
 /// For each kind.
 const RESERVED_PLACES: usize = 128;
 
@@ -40,7 +40,7 @@ pub(crate) struct CallLimit {
 impl CallLimit {
     pub fn new() -> Self {
         Self {
-            shared: Arc::new(Semaphore::new(SHARED_PLACES)),
+            shared: Arc::new(Semaphore::new(MOST_OPEN_REQUESTS)),
             reserved: std::array::from_fn(|_| Arc::new(Semaphore::new(RESERVED_PLACES))),
         }
     }

@@ -16,8 +16,9 @@ use crate::session_keeper::SessionKeeper;
 use crate::{Error, Model, Reason, Result, v1};
 
 const DEFAULT_SOCKET: &str = "/run/tensorlease/tensorlease.sock";
+const RECONNECT_WAIT: Duration = Duration::from_secs(10);
 /// How many leases results may keep at a time. Beyond that their outputs are copies.
-const MOST_KEPT_RESULTS: usize = 4;
+const MOST_LENT: usize = 4;
 
 /// A session with the daemon. Clones share it, and any task may use one.
 ///
@@ -51,7 +52,7 @@ impl Client {
             socket: None,
             name: None,
             wait: None,
-            reconnect_wait: Duration::from_secs(10),
+            reconnect_wait: RECONNECT_WAIT,
         }
     }
 
@@ -190,7 +191,7 @@ impl ClientBuilder {
         let wait = self.wait.map(Deadline::after);
         let client = Client {
             keeper: Arc::new(SessionKeeper::start(connection, name, wait).await?),
-            permits: Arc::new(Semaphore::new(MOST_KEPT_RESULTS)),
+            permits: Arc::new(Semaphore::new(MOST_LENT)),
         };
         if let Some(wait) = wait {
             client.ready(None, wait).await?;

@@ -14,7 +14,7 @@ use crate::{Error, Reason, Result};
 pub type Stub = TensorLeaseServiceClient<Channel>;
 
 /// The time between two tries to reach a daemon that is away.
-pub(crate) const PAUSE: Duration = Duration::from_millis(50);
+pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug)]
 pub(crate) struct Connection {

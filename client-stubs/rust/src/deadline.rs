@@ -56,7 +56,7 @@ impl Deadline {
     }
 
     /// Puts the caller's timeout into an error of the daemon's, which knows only what was left.
-    pub fn restate(self, error: Error) -> Error {
+    pub fn quote_in(self, error: Error) -> Error {
         if error.reason() == Reason::Timeout
             && self.end.is_some()
             && let Some((before, rest)) = error.to_string().split_once("the timeout of ")

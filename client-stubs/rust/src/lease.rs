@@ -12,11 +12,10 @@ use crate::deadline::Deadline;
 use crate::lease_plan::LeasePlan;
 use crate::lease_tensors::LeaseTensors;
 use crate::pending_request::PendingRequest;
+use crate::private_copy::{PrivateCopy, PrivateGpuCopy};
 use crate::region::{Region, detached, range_of};
 use crate::region_owner::RegionOwner;
-use crate::sequence::counted;
 use crate::tensor::{Data, check_type};
-use crate::unsent::{UnsentToGpu, UnsentToHost};
 use crate::v1::tensor::Content;
 use crate::{
     DataType, Element, Error, LeaseInfo, MemoryKind, Model, Options, Outputs, Reason, Result,
@@ -77,8 +76,8 @@ pub struct Lease {
     pub(crate) is_outdated: bool,
     info: LeaseInfo,
     /// None for GPU memory.
-    unsent_to_host: Option<UnsentToHost>,
-    unsent_to_gpu: UnsentToGpu,
+    private_copy: Option<PrivateCopy>,
+    private_gpu_copy: PrivateGpuCopy,
 }
 
 /// Where a tensor lies on a GPU, for code that uses CUDA itself.
@@ -103,8 +102,8 @@ impl Lease {
             model,
             tensors: LeaseTensors::new(plan, region.info.id),
             info: region.info.clone(),
-            unsent_to_host: region.map.as_ref().map(UnsentToHost::new),
-            unsent_to_gpu: UnsentToGpu::new(),
+            private_copy: region.map.as_ref().map(PrivateCopy::new),
+            private_gpu_copy: PrivateGpuCopy::new(),
             owner: RegionOwner::new(region),
             is_outdated: false,
         }
@@ -112,9 +111,9 @@ impl Lease {
 
     /// Wipes what earlier users left, before the lease is handed to the next.
     pub(crate) async fn zero(&mut self) -> Result<()> {
-        self.unsent_to_gpu.clear();
+        self.private_gpu_copy.clear();
         let region = self.owner.region().await?;
-        self.unsent_to_host = region.map.as_ref().map(UnsentToHost::new);
+        self.private_copy = region.map.as_ref().map(PrivateCopy::new);
         let used = std::mem::take(&mut region.used);
         region.mark_used(self.tensors.plan.layout.parts[0].byte_size);
         match &mut region.map {
@@ -170,7 +169,7 @@ impl Lease {
             return Ok(());
         }
         let data = Bytes::copy_from_slice(tensor.bytes());
-        self.unsent_to_gpu.insert(range.start, data);
+        self.private_gpu_copy.insert(range.start, data);
         if self.owner.is_away() {
             return Ok(());
         }
@@ -211,12 +210,12 @@ impl Lease {
     /// Waits until no request can touch the memory, and that holds all that was written.
     pub async fn settle(&mut self) -> Result<()> {
         let region = self.owner.region().await?;
-        if let (Some(unsent), Some(map)) = (&mut self.unsent_to_host, &mut region.map) {
-            unsent.copy_into(map);
+        if let (Some(private), Some(map)) = (&mut self.private_copy, &mut region.map) {
+            private.copy_into(map);
         }
-        while let Some((&start, data)) = self.unsent_to_gpu.iter().next() {
+        while let Some((&start, data)) = self.private_gpu_copy.iter().next() {
             Box::pin(self.upload(start, data.clone())).await?;
-            self.unsent_to_gpu.remove(&start);
+            self.private_gpu_copy.remove(&start);
         }
         Ok(())
     }
@@ -234,15 +233,15 @@ impl Lease {
     /// An input's room, or a copy of it while a request has the memory. None for GPU memory.
     async fn host_room(&mut self, name: &str) -> Result<Option<&mut [u8]>> {
         let room = self.tensors.whole_range(name)?;
-        let Some(unsent) = &mut self.unsent_to_host else {
+        let Some(private) = &mut self.private_copy else {
             return Ok(None);
         };
         if self.owner.is_away() {
             self.owner.session.check()?;
-            return Ok(Some(unsent.room(room)));
+            return Ok(Some(private.room(room)));
         }
         Ok(self.owner.region().await?.map.as_mut().map(|map| {
-            unsent.copy_into(map);
+            private.copy_into(map);
             &mut map[room]
         }))
     }
@@ -255,7 +254,7 @@ impl Lease {
         let owner = Some(&mut self.owner);
         let pending =
             PendingRequest::new(&session, CallKind::Request, request, owner, deadline).await?;
-        counted(options, &session, pending.number(), pending.infer()).await
+        pending.infer().await
     }
 
     /// The daemon writes it, so an abandoned copy must end before the next use begins.

@@ -31,6 +31,8 @@ pub(crate) struct LeaseCache {
     is_closed: bool,
     /// The calls that are queueing for room. What is kept meanwhile could starve them.
     pub queueing: usize,
+    /// How often the leases have been listed for a new daemon to keep.
+    pub listings: u64,
 }
 
 impl LeaseCache {
@@ -40,6 +42,12 @@ impl LeaseCache {
 
     pub fn remove(&mut self, id: u64) {
         self.held.remove(&id);
+    }
+
+    /// The leases that the next daemon is to keep. It releases all others.
+    pub fn list_for_resuming(&mut self) -> Vec<u64> {
+        self.listings += 1;
+        self.ids()
     }
 
     pub fn ids(&self) -> Vec<u64> {

@@ -59,6 +59,7 @@ mod options;
 mod outputs;
 mod pending_request;
 mod pool;
+mod private_copy;
 mod region;
 mod region_owner;
 mod request_builder;
@@ -67,7 +68,6 @@ mod session;
 mod session_keeper;
 mod stream;
 mod tensor;
-mod unsent;
 
 /// The messages and the gRPC client that are generated from `tensorlease.proto`.
 #[allow(missing_docs, clippy::all, clippy::pedantic, rustdoc::all)]

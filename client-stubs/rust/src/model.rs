@@ -11,7 +11,6 @@ use crate::lease_plan::LeasePlans;
 use crate::pending_request::PendingRequest;
 use crate::region::Region;
 use crate::request_builder::RequestBuilder;
-use crate::sequence::counted;
 use crate::session::Session;
 use crate::tensor::Data;
 use crate::{
@@ -82,25 +81,39 @@ impl Model {
         options: &Options,
     ) -> Result<Outputs<'static>> {
         let deadline = options.deadline();
-        self.with_session(|session| async move {
-            let request = self.request(options);
-            let room = self.output_room.load(Ordering::Relaxed);
-            let (request, mut owner) =
-                RequestBuilder::build(&session, request, inputs, room, deadline).await?;
-            let kind = CallKind::Request;
-            let pending =
-                PendingRequest::new(&session, kind, request, owner.as_mut(), deadline).await?;
-            let response = counted(options, &session, pending.number(), pending.infer()).await?;
-            // It shrinks slowly, so that one small reply does not send the next large one inline.
-            let room = response.output_room_wanted.max(room / 2);
-            self.output_room.store(room, Ordering::Relaxed);
-            let Some(owner) = &mut owner else {
-                return Ok(Outputs::new(response, |_| Data::NONE));
-            };
-            let region = owner.take().await.map_err(Error::after_running)?;
-            Ok(Outputs::in_region(response, region, &self.client.permits))
-        })
-        .await
+        self.with_session(|session| self.infer_in(session, inputs, options, deadline))
+            .await
+    }
+
+    pub(crate) async fn infer_in(
+        &self,
+        session: Arc<Session>,
+        inputs: &Inputs<'_>,
+        options: &Options,
+        deadline: Deadline,
+    ) -> Result<Outputs<'static>> {
+        let (request, room) = (
+            self.request(options),
+            self.output_room.load(Ordering::Relaxed),
+        );
+        let (request, mut owner) =
+            RequestBuilder::build(&session, request, inputs, room, deadline).await?;
+        let pending = PendingRequest::new(
+            &session,
+            CallKind::Request,
+            request,
+            owner.as_mut(),
+            deadline,
+        );
+        let response = pending.await?.infer().await?;
+        // It shrinks slowly, so that one small reply does not send the next large one inline.
+        let room = response.output_room_wanted.max(room / 2);
+        self.output_room.store(room, Ordering::Relaxed);
+        let Some(owner) = &mut owner else {
+            return Ok(Outputs::new(response, |_| Data::NONE));
+        };
+        let region = owner.take().await.map_err(Error::after_running)?;
+        Ok(Outputs::in_region(response, region, &self.client.permits))
     }
 
     /// Runs a decoupled model, which answers any number of times.
@@ -113,18 +126,28 @@ impl Model {
     /// As [`stream`](Self::stream), with options. A timeout is for the whole stream.
     pub async fn stream_with(&self, inputs: &Inputs<'_>, options: &Options) -> Result<Stream> {
         let deadline = options.deadline();
-        self.with_session(|session| async move {
-            let request = self.request(options);
-            let (request, mut owner) =
-                RequestBuilder::build(&session, request, inputs, 0, deadline).await?;
-            let kind = CallKind::Stream;
-            let pending =
-                PendingRequest::new(&session, kind, request, owner.as_mut(), deadline).await?;
-            let number = pending.number();
-            let opening = Stream::open(self.client.clone(), pending);
-            counted(options, &session, number, opening).await
-        })
-        .await
+        self.with_session(|session| self.stream_in(session, inputs, options, deadline))
+            .await
+    }
+
+    pub(crate) async fn stream_in(
+        &self,
+        session: Arc<Session>,
+        inputs: &Inputs<'_>,
+        options: &Options,
+        deadline: Deadline,
+    ) -> Result<Stream> {
+        let request = self.request(options);
+        let (request, mut owner) =
+            RequestBuilder::build(&session, request, inputs, 0, deadline).await?;
+        let pending = PendingRequest::new(
+            &session,
+            CallKind::Stream,
+            request,
+            owner.as_mut(),
+            deadline,
+        );
+        Stream::open(self.client.clone(), pending.await?).await
     }
 
     /// Leases memory for the largest request that will be made, to fill and run in place.
@@ -178,7 +201,7 @@ impl Model {
 
     /// Makes an attempt in the current session, and a second if the first did not run because that
     /// session, or a cached lease, turned out to be gone.
-    async fn with_session<T, F>(&self, attempt: impl Fn(Arc<Session>) -> F) -> Result<T>
+    pub(crate) async fn with_session<T, F>(&self, attempt: impl Fn(Arc<Session>) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {

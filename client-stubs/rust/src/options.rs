@@ -1,10 +1,8 @@
 //! What a request or a lease may ask for besides its tensors.
 
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::deadline::{Deadline, micros};
-use crate::sequence::Progress;
 use crate::tensor::shape_to_wire;
 use crate::{MemoryKind, Parameter, v1};
 
@@ -14,8 +12,6 @@ use crate::{MemoryKind, Parameter, v1};
 pub struct Options {
     pub(crate) request: v1::InferRequest,
     pub(crate) leaves_on_gpu: bool,
-    /// That of the sequence whose step this is.
-    pub(crate) progress: Option<Arc<Mutex<Progress>>>,
     timeout: Option<Duration>,
 }
 

@@ -13,7 +13,7 @@ use crate::v1::tensor::Content;
 use crate::{Parameter, Tensor, v1};
 
 /// From this size on, an output stays in its lease in place of being copied.
-const LARGE: usize = 1 << 20;
+const LEAST_LENT_BYTES: usize = 1 << 20;
 
 /// A model's outputs by name: `outputs["scores"].values::<f32>()`.
 ///
@@ -109,7 +109,7 @@ impl Outputs<'static> {
         });
         Self::new(response, |slice| {
             let bytes = whole.slice(range_of(slice));
-            if may_be_kept && bytes.len() >= LARGE {
+            if may_be_kept && bytes.len() >= LEAST_LENT_BYTES {
                 Data::Owned(bytes)
             } else {
                 Data::copy_of(&[bytes])

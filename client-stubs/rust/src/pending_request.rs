@@ -36,7 +36,7 @@ impl PendingRequest {
         if request.sequence_start {
             let what = "the end of an earlier sequence with this id";
             deadline.limit(what, session.make_way_for(&request)).await?;
-        } else if request.sequence.is_some() && !request.sequence_start_if_closed {
+        } else if request.sequence.is_some() {
             kind = CallKind::LaterStep;
         }
         let place = session.connection.calls.enter(kind, deadline).await?;
@@ -45,7 +45,9 @@ impl PendingRequest {
             pinned = Some(owner.pin().await?);
         }
         request.session.clone_from(&session.token);
-        request.number = session.next_number();
+        if request.sequence.is_none() {
+            request.number = session.next_number();
+        }
         // With this, the daemon makes no lease for outputs.
         request.inline_limit = Some(u64::MAX);
         Ok(Self {
@@ -55,10 +57,6 @@ impl PendingRequest {
             deadline,
             _place: place,
         })
-    }
-
-    pub fn number(&self) -> u64 {
-        self.request.number
     }
 
     /// Dropping the future cancels the request.
@@ -126,7 +124,7 @@ impl PendingRequest {
             let message = self.deadline.back_up(async { Ok(rest.message().await) });
             let explain = |status| {
                 self.deadline
-                    .restate(self.session.connection.explain(&status))
+                    .quote_in(self.session.connection.explain(&status))
             };
             next = message.await?.map_err(explain)?;
         }

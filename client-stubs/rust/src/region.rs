@@ -15,7 +15,7 @@ use crate::session::{Resend, Session};
 use crate::{Error, MemoryKind, Reason, Result, v1};
 
 /// The most that one `Write` or `Read` carries.
-const CHUNK: usize = 4 << 20;
+const CHUNK_BYTES: usize = 4 << 20;
 
 pub(crate) struct Region {
     pub session: Arc<Session>,
@@ -62,21 +62,24 @@ impl Region {
         outcome.map_err(Error::before_sending)
     }
 
-    /// Maps a lease that the daemon has granted. If that fails, it is given back.
-    fn adopt(session: &Arc<Session>, info: v1::LeaseInfo) -> Result<Self> {
+    /// Takes charge of a lease that the daemon has granted. Dropping it gives that back.
+    fn new(session: &Arc<Session>, info: v1::LeaseInfo) -> Self {
         lock(&session.cache).add(info.id);
-        let mut region = Self {
+        Self {
             session: Arc::clone(session),
             info,
             map: None,
             used: 0,
             is_reusable: true,
-        };
-        if region.info.memory() == MemoryKind::Host {
-            let map = Mapping::open(&region.info);
-            region.map = Some(map.map_err(|why| unmappable(&region.info, &why))?);
         }
-        Ok(region)
+    }
+
+    fn mapped(mut self) -> Result<Self> {
+        if self.info.memory() == MemoryKind::Host {
+            let map = Mapping::open(&self.info);
+            self.map = Some(map.map_err(|why| unmappable(&self.info, &why))?);
+        }
+        Ok(self)
     }
 
     /// Notes that this many bytes from its start may be written.
@@ -93,12 +96,12 @@ impl Region {
 
     /// Copies bytes in through the daemon.
     pub async fn upload(&self, start: usize, data: Bytes) -> Result<()> {
-        for (index, chunk) in data.chunks(CHUNK).enumerate() {
+        for (index, chunk) in data.chunks(CHUNK_BYTES).enumerate() {
             let send = |mut stub: Stub| {
                 let request = v1::WriteRequest {
                     session: self.session.token.clone(),
                     lease_id: self.info.id,
-                    offset: (start + index * CHUNK) as u64,
+                    offset: (start + index * CHUNK_BYTES) as u64,
                     data: data.slice_ref(chunk),
                 };
                 async move { stub.write(request).await }
@@ -112,11 +115,11 @@ impl Region {
     /// Copies bytes out through the daemon.
     pub async fn download(&self, range: Range<usize>) -> Result<Vec<Bytes>> {
         let mut chunks = Vec::new();
-        for offset in range.clone().step_by(CHUNK) {
+        for offset in range.clone().step_by(CHUNK_BYTES) {
             let slice = v1::Slice {
                 lease_id: self.info.id,
                 offset: offset as u64,
-                byte_size: CHUNK.min(range.end - offset) as u64,
+                byte_size: CHUNK_BYTES.min(range.end - offset) as u64,
             };
             let send = |mut stub: Stub| async move {
                 let (session, slice) = (self.session.token.clone(), Some(slice));
@@ -191,10 +194,18 @@ async fn ask(
         _ => Some((session.connection.calls.enter(CallKind::Waiting, deadline)).await?),
     };
     let queueing = usize::from(wait_us > 0);
-    lock(&session.cache).queueing += queueing;
-    let answer = session.call_patiently(deadline, Resend::Always, send).await;
-    lock(&session.cache).queueing -= queueing;
-    Region::adopt(session, answer?.leases.pop().unwrap_or_default())
+    loop {
+        let listings = lock(&session.cache).listings;
+        lock(&session.cache).queueing += queueing;
+        let answer = session.call_patiently(deadline, Resend::Always, send).await;
+        lock(&session.cache).queueing -= queueing;
+        let region = Region::new(session, answer?.leases.pop().unwrap_or_default());
+        // If the session was resumed meanwhile, the list of what to keep may have lacked this one.
+        let is_listed = lock(&session.cache).listings == listings;
+        if is_listed {
+            return region.mapped();
+        }
+    }
 }
 
 pub(crate) fn is_about_room(error: &Error) -> bool {

@@ -47,19 +47,18 @@ impl From<&str> for SequenceId {
 pub struct Sequence {
     model: Model,
     name: v1::Sequence,
-    progress: Arc<Mutex<Progress>>,
+    progress: Mutex<Progress>,
 }
 
 /// How far a sequence has come, if every step that may have run did.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Progress {
+#[derive(Clone, Default)]
+struct Progress {
     /// Set while the daemon may hold the sequence open.
     open: Option<Arc<OpenSequence>>,
     has_ended: bool,
-    /// Whether a step did not run, and its caller was not told in time to try again.
-    has_missed_a_step: bool,
-    /// The number of the latest step, if no one knows whether it ran.
-    unconfirmed: Option<u64>,
+    /// The number of the latest step, or 0 if that is known to have run. The next names it, so the
+    /// daemon refuses that one if this did not run, wherever its future was dropped.
+    unconfirmed: u64,
     /// Whether the latest step may still be in Triton.
     may_be_running: bool,
 }
@@ -76,14 +75,14 @@ impl Progress {
 }
 
 /// Lists a sequence among its session's holdings, until it is dropped.
-#[derive(Debug)]
 struct OpenSequence {
     session: Weak<Session>,
     first_step: u64,
 }
 
 impl OpenSequence {
-    fn new(session: &Arc<Session>, first_step: u64, request: &v1::InferRequest) -> Arc<Self> {
+    fn new(session: &Arc<Session>, request: &v1::InferRequest) -> Arc<Self> {
+        let first_step = request.number;
         let (model, sequence) = (request.model.clone(), request.sequence.clone());
         lock(&session.sequences).insert(first_step, v1::holdings::OpenSequence { model, sequence });
         let session = Arc::downgrade(session);
@@ -102,34 +101,6 @@ impl Drop for OpenSequence {
     }
 }
 
-/// Sends a request. If it is a step, its sequence counts it, unless it is refused.
-pub(crate) async fn counted<T>(
-    options: &Options,
-    session: &Arc<Session>,
-    number: u64,
-    send: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    let Some(progress) = &options.progress else {
-        return send.await;
-    };
-    let before = lock(progress).clone();
-    before.check_is_in(session)?;
-    let open = || OpenSequence::new(session, number, &options.request);
-    // Noted first, since the future may be dropped with the step on its way.
-    *lock(progress) = Progress {
-        open: Some(before.open.clone().unwrap_or_else(open)),
-        has_ended: options.request.sequence_end,
-        has_missed_a_step: false,
-        unconfirmed: Some(number),
-        may_be_running: true,
-    };
-    send.await.inspect_err(|error| {
-        if error.outcome() == Outcome::NotRun {
-            *lock(progress) = before;
-        }
-    })
-}
-
 impl Sequence {
     pub(crate) fn new(model: Model, id: SequenceId) -> Self {
         let name = v1::Sequence {
@@ -139,7 +110,7 @@ impl Sequence {
         Self {
             model,
             name,
-            progress: Arc::default(),
+            progress: Mutex::default(),
         }
     }
 
@@ -154,9 +125,16 @@ impl Sequence {
         inputs: &Inputs<'_>,
         options: &Options,
     ) -> Result<Outputs<'static>> {
-        let options = self.begin_step(options)?;
-        let outcome = self.model.infer_with(inputs, &options).await;
-        self.finish_step(outcome)
+        let (this, deadline) = (&*self, options.deadline());
+        let attempt = |session| async move {
+            let (options, before) = this.begin_step(&session, options)?;
+            let outcome = this
+                .model
+                .infer_in(session, inputs, &options, deadline)
+                .await;
+            this.finish_step(before, outcome)
+        };
+        this.model.with_session(attempt).await
     }
 
     /// Runs the next step in a filled lease of the same model.
@@ -171,19 +149,26 @@ impl Sequence {
             let message = "a step's lease must be of the sequence's client, model and version";
             return Err(Error::new(Reason::InvalidRequest, message));
         }
-        let options = self.begin_step(options)?;
+        let (options, before) = self.begin_step(&ours.client.session(), options)?;
         let outcome = lease.infer_with(&options).await;
-        self.finish_step(outcome)
+        self.finish_step(before, outcome)
     }
 
     /// Runs the next step of a model that is decoupled too. Read it to its end before the next.
     pub async fn stream(&mut self, inputs: &Inputs<'_>, options: &Options) -> Result<Stream> {
-        let options = self.begin_step(options)?;
-        let outcome = self.model.stream_with(inputs, &options).await;
-        // A last step may yet fail, and ending a sequence that is over is harmless.
-        let stream = outcome.or_else(|error| self.finish_step(Err(error)))?;
+        let (this, deadline) = (&*self, options.deadline());
+        let attempt = |session| async move {
+            let (options, before) = this.begin_step(&session, options)?;
+            let outcome = this
+                .model
+                .stream_in(session, inputs, &options, deadline)
+                .await;
+            // A last step may yet fail, and ending a sequence that is over is harmless.
+            outcome.or_else(|error| this.finish_step(before, Err(error)))
+        };
+        let stream = this.model.with_session(attempt).await?;
         if (stream.first_error()).is_none_or(|error| error.outcome() == Outcome::Ran) {
-            lock(&self.progress).unconfirmed = None;
+            lock(&self.progress).unconfirmed = 0;
         }
         Ok(stream)
     }
@@ -212,45 +197,41 @@ impl Sequence {
         told.unwrap_or(Ok(()))
     }
 
-    fn begin_step(&self, options: &Options) -> Result<Options> {
-        let mut progress = lock(&self.progress);
-        if progress.has_missed_a_step {
-            let message = "an earlier step of this sequence did not run. Begin another.";
-            return Err(Error::new(Reason::SequenceStepMissed, message));
-        }
-        if progress.has_ended {
+    /// Counts a step before it is sent, since its future may be dropped at any point. Returns its
+    /// options, and the progress without it.
+    fn begin_step(&self, session: &Arc<Session>, options: &Options) -> Result<(Options, Progress)> {
+        let before = lock(&self.progress).clone();
+        if before.has_ended {
             let message = "this sequence has ended. Begin another.";
             return Err(Error::new(Reason::SequenceNotStarted, message));
         }
-        progress.check_is_in(&self.model.client.session())?;
+        before.check_is_in(session)?;
         let mut options = options.clone();
-        options.request.sequence = Some(self.name.clone());
-        self.model.name().clone_into(&mut options.request.model);
-        // A later step must never start: the daemon may have forgotten that the sequence was lost.
-        if progress.open.is_none() {
-            // Another `Sequence` may have the caller's id open, and only a plain start is refused then.
-            let has_own_id = !matches!(self.name.key, Some(Key::Handle(_)));
-            options.request.sequence_start = has_own_id;
-            options.request.sequence_start_if_closed = !has_own_id;
-        }
-        options.request.previous_step = progress.unconfirmed.unwrap_or_default();
-        options.progress = Some(Arc::clone(&self.progress));
-        // It stays so if the future is dropped before the step is sent.
-        progress.has_missed_a_step = true;
-        Ok(options)
+        let step = &mut options.request;
+        self.model.name().clone_into(&mut step.model);
+        step.sequence = Some(self.name.clone());
+        step.sequence_start = before.open.is_none();
+        (step.number, step.previous_step) = (session.next_number(), before.unconfirmed);
+        let open = before.open.clone();
+        *lock(&self.progress) = Progress {
+            open: Some(open.unwrap_or_else(|| OpenSequence::new(session, step))),
+            has_ended: step.sequence_end,
+            unconfirmed: step.number,
+            may_be_running: true,
+        };
+        Ok((options, before))
     }
 
-    fn finish_step<T>(&self, outcome: Result<T>) -> Result<T> {
+    fn finish_step<T>(&self, before: Progress, outcome: Result<T>) -> Result<T> {
         let mut progress = lock(&self.progress);
         let error = outcome.as_ref().err();
         match error.map_or(Outcome::Ran, Error::outcome) {
             Outcome::NotRun => {
-                progress.has_missed_a_step =
-                    error.is_some_and(|error| error.reason() == Reason::SequenceStepMissed);
+                *progress = before;
                 progress.check_is_in(&self.model.client.session())?;
                 return outcome;
             }
-            Outcome::Ran => progress.unconfirmed = None,
+            Outcome::Ran => progress.unconfirmed = 0,
             _ => {}
         }
         progress.may_be_running = error.is_some_and(|error| !error.is_settled());

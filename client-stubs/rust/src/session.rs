@@ -10,7 +10,7 @@ use tokio::task::JoinHandle;
 use tokio::time::sleep;
 use tonic::{Response, Status};
 
-use crate::connection::{Connection, PAUSE, Stub, lock};
+use crate::connection::{Connection, RETRY_PAUSE, Stub, lock};
 use crate::deadline::Deadline;
 use crate::lease_cache::LeaseCache;
 use crate::{Error, Outcome, Reason, Result, v1};
@@ -64,7 +64,7 @@ impl Session {
 
     /// What the next daemon must keep. The rest had its reply or its `Release` lost.
     pub fn holdings(&self) -> v1::Holdings {
-        let lease_ids = lock(&self.cache).ids();
+        let lease_ids = lock(&self.cache).list_for_resuming();
         v1::Holdings {
             lease_ids,
             sequences: lock(&self.sequences).values().cloned().collect(),
@@ -136,15 +136,15 @@ impl Session {
             deadline.limit("the next daemon", reached).await?;
             let error = match send(self.connection.stub.clone()).await {
                 Ok(response) => return Ok(response.into_inner()),
-                Err(status) => deadline.restate(self.connection.explain(&status)),
+                Err(status) => deadline.quote_in(self.connection.explain(&status)),
             };
             let is_safe = resend == Resend::Always || error.outcome() == Outcome::NotRun;
             let patience = patience.get_or_insert_with(|| self.patience());
-            if !is_going(&error) || !is_safe || patience.has_passed() {
+            if !is_for_next_daemon(&error) || !is_safe || patience.has_passed() {
                 return Err(error);
             }
             let pause = async {
-                sleep(PAUSE).await;
+                sleep(RETRY_PAUSE).await;
                 Ok(())
             };
             deadline.limit("the next daemon", pause).await?;
@@ -161,17 +161,11 @@ impl Session {
             };
             stub.settle(request).await
         };
-        loop {
-            if self
-                .call(Deadline::NEVER, Resend::Always, send)
-                .await
-                .is_ok()
-            {
-                return Ok(());
-            }
+        while self.tell(send).await.is_err() {
             self.check()?;
-            sleep(PAUSE).await;
+            sleep(RETRY_PAUSE).await;
         }
+        Ok(())
     }
 
     /// Gives leases back in the background.
@@ -184,7 +178,7 @@ impl Session {
                     async move { stub.release(v1::ReleaseRequest { session, lease_id }).await }
                 };
                 if session.check().is_ok() {
-                    let _ = session.insist(send).await;
+                    let _ = session.tell(send).await;
                 }
                 // GPU memory and a failed ensemble's inputs outlast the session, until released.
                 if session.check().is_err() {
@@ -212,7 +206,7 @@ impl Session {
         self.connection.runtime.clone().spawn(async move {
             let request = &request;
             let send = |mut stub: Stub| async move { stub.end_sequence(request.clone()).await };
-            let outcome = self.insist(send).await;
+            let outcome = self.tell(send).await;
             self.endings.send_modify(|ends| {
                 if let Some(index) = ends.iter().position(|end| end == request) {
                     ends.swap_remove(index);
@@ -236,15 +230,16 @@ impl Session {
     }
 
     /// Makes a call that must reach a daemon, however long there is none, while the session lasts.
-    async fn insist<T, F>(&self, mut send: impl FnMut(Stub) -> F) -> Result<T>
+    async fn tell<T, F>(&self, mut send: impl FnMut(Stub) -> F) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        // The daemon refuses every call of a connection for which it holds too many bytes.
-        let may_pass = |error: &Error| is_going(error) || error.reason() == Reason::LimitExceeded;
+        // The daemon refuses the calls of a connection that is full and makes no progress.
+        let may_pass =
+            |error: &Error| is_for_next_daemon(error) || error.reason() == Reason::LimitExceeded;
         loop {
             match self.call(Deadline::NEVER, Resend::Always, &mut send).await {
-                Err(error) if may_pass(&error) && self.check().is_ok() => sleep(PAUSE).await,
+                Err(error) if may_pass(&error) && self.check().is_ok() => sleep(RETRY_PAUSE).await,
                 outcome => return outcome,
             }
         }
@@ -270,7 +265,7 @@ impl Session {
 }
 
 /// Whether the daemon is gone or going, so that a call is for the next.
-fn is_going(error: &Error) -> bool {
+fn is_for_next_daemon(error: &Error) -> bool {
     matches!(
         error.reason(),
         Reason::DaemonUnavailable | Reason::ShuttingDown | Reason::SessionUnknown

@@ -9,14 +9,14 @@ use tokio::task::AbortHandle;
 use tokio::time::{interval, sleep};
 use tonic::Streaming;
 
-use crate::connection::{Connection, PAUSE, lock};
+use crate::connection::{Connection, RETRY_PAUSE, lock};
 use crate::deadline::Deadline;
 use crate::session::{Session, State};
 use crate::v1::open_session_response::Event;
 use crate::{Error, Reason, Result, v1};
 
 /// How long a daemon may take to open a session, as when systemd starts it on demand.
-const OPENING: Duration = Duration::from_secs(30);
+const OPEN_WAIT: Duration = Duration::from_secs(30);
 const TIDYING_PERIOD: Duration = Duration::from_secs(1);
 
 type Events = Streaming<v1::OpenSessionResponse>;
@@ -39,7 +39,7 @@ impl SessionKeeper {
             let opening = open(&connection, &name, None);
             match wait.unwrap_or(Deadline::NEVER).back_up(opening).await {
                 Err(error) if error.is_retryable() && wait.is_some_and(|end| !end.has_passed()) => {
-                    sleep(PAUSE).await;
+                    sleep(RETRY_PAUSE).await;
                 }
                 outcome => break outcome.map_err(Error::before_sending)?,
             }
@@ -108,7 +108,7 @@ async fn open(
         }
     };
     let what = format!("the daemon at {}", connection.socket);
-    Deadline::after(OPENING).limit(&what, opening).await
+    Deadline::after(OPEN_WAIT).limit(&what, opening).await
 }
 
 async fn next_event(connection: &Connection, events: &mut Events) -> Result<Option<Event>> {
@@ -150,7 +150,7 @@ async fn reopen(latest: &Latest, old: &Arc<Session>, name: &str, mut why: Error)
             _ => {
                 let message = format!("no daemon has taken the place of the last one: {why}");
                 old.enter(State::Away(Error::new(Reason::DaemonUnavailable, message)));
-                sleep(PAUSE).await;
+                sleep(RETRY_PAUSE).await;
             }
         }
         let resume = may_resume.then(|| (old.token.as_str(), old.holdings()));

@@ -8,13 +8,13 @@ use bytes::Bytes;
 use crate::mapping::{InputReader, Mapping};
 
 /// Inputs in host memory: a private copy of each one's room.
-pub(crate) struct UnsentToHost {
+pub(crate) struct PrivateCopy {
     reader: InputReader,
     /// Words, so that they are aligned for every element.
     copies: HashMap<Range<usize>, Vec<u64>>,
 }
 
-impl UnsentToHost {
+impl PrivateCopy {
     pub fn new(map: &Mapping) -> Self {
         Self {
             reader: map.input_reader(),
@@ -43,4 +43,4 @@ impl UnsentToHost {
 }
 
 /// Inputs in GPU memory: the bytes last written to each, by where they go.
-pub(crate) type UnsentToGpu = HashMap<usize, Bytes>;
+pub(crate) type PrivateGpuCopy = HashMap<usize, Bytes>;
