@@ -1,7 +1,8 @@
 import { type Deadline, Notifier } from "./deadline.js";
 import { methods, type pb } from "./wire.js";
 
-export const MOST_SETTLES = 256;
+const MOST_OPEN_REQUESTS = 3072;
+export const MOST_OPEN_SETTLES = 256;
 
 /** A number of open calls. Callers beyond it wait, first come, first served. */
 export class Share {
@@ -55,9 +56,9 @@ export class Share {
  * it. So each kind of call that waits for another kind has a share of its own.
  */
 export class CallLimit {
-  readonly #ordinary = new Share(3072);
+  readonly #ordinary = new Share(MOST_OPEN_REQUESTS);
   readonly #sequenceStarts = new Share(384);
-  readonly #settles = new Share(MOST_SETTLES);
+  readonly #settles = new Share(MOST_OPEN_SETTLES);
   readonly #longWaits = new Share(128);
   readonly #slowEnds = new Share(128);
   readonly #leases = new Share(64);
@@ -65,8 +66,7 @@ export class CallLimit {
   readonly #quickEnds = new Share(Infinity);
 
   ofRequest(request: pb.InferRequest): Share {
-    const isStart = request.sequenceStart || request.sequenceStartIfClosed;
-    return isStart ? this.#sequenceStarts : this.#ordinary;
+    return request.sequenceStart ? this.#sequenceStarts : this.#ordinary;
   }
 
   /** For any call but inference. */

@@ -10,6 +10,9 @@ import { methods } from "./wire.js";
 /** Where the daemon is, unless `socket` or `$TENSORLEASE_SOCKET` says otherwise. */
 export const DEFAULT_SOCKET = "/run/tensorlease/tensorlease.sock";
 
+const RECONNECT_WAIT_MILLISECONDS = 10_000;
+const MOST_IDLE_BYTES = 512 << 20;
+const MOST_IDLE_TIME_MILLISECONDS = 10_000;
 const READY_WAIT_MILLISECONDS = 60_000;
 
 /** A client's settings. Times are in milliseconds; `signal` and `timeout` bound only `connect`. */
@@ -42,9 +45,9 @@ export async function connect(options: ConnectOptions = {}): Promise<Client> {
   const keeper = new SessionKeeper({
     socket: options.socket || process.env.TENSORLEASE_SOCKET || DEFAULT_SOCKET,
     name: options.name || basename(process.argv[1] ?? process.title),
-    reconnectWait: options.reconnectWait ?? 10_000,
-    warmBytes: options.warmBytes ?? 512 * 2 ** 20,
-    warmTime: Math.min(options.warmTime ?? 10_000, LONGEST_TIMER),
+    reconnectWait: options.reconnectWait ?? RECONNECT_WAIT_MILLISECONDS,
+    warmBytes: options.warmBytes ?? MOST_IDLE_BYTES,
+    warmTime: Math.min(options.warmTime ?? MOST_IDLE_TIME_MILLISECONDS, LONGEST_TIMER),
   });
   try {
     await keeper.dispatcher.opened(deadline, options.wait ?? false);

@@ -7,7 +7,7 @@ import type { Deadline } from "./deadline.js";
 import { after, errorFromWire, invalid, TensorLeaseError } from "./errors.js";
 import { type Method, pb } from "./wire.js";
 
-export const RETRY_MILLISECONDS = 50;
+export const RETRY_PAUSE_MILLISECONDS = 50;
 
 const HINTS: Record<string, string> = {
   ENOENT: "no such file. Start `tensorlease serve`, or set TENSORLEASE_SOCKET to its socket",
@@ -59,15 +59,19 @@ export class Connection {
 
   constructor(path: string) {
     this.#path = path;
-    this.#client = new grpc.Client(`unix://${resolve(path)}`, this.#credentials, {
-      "grpc.max_receive_message_length": -1,
-      "grpc.initial_reconnect_backoff_ms": RETRY_MILLISECONDS,
-      "grpc.max_reconnect_backoff_ms": RETRY_MILLISECONDS,
-      "grpc.use_local_subchannel_pool": 1,
-      "grpc.enable_channelz": 0,
-      "grpc.enable_http_proxy": 0,
-      "grpc-node.flow_control_window": 1 << 20,
-    });
+    this.#client = new grpc.Client(
+      `unix://${resolve(path.replace(/^unix:/, ""))}`,
+      this.#credentials,
+      {
+        "grpc.max_receive_message_length": -1,
+        "grpc.initial_reconnect_backoff_ms": RETRY_PAUSE_MILLISECONDS,
+        "grpc.max_reconnect_backoff_ms": RETRY_PAUSE_MILLISECONDS,
+        "grpc.use_local_subchannel_pool": 1,
+        "grpc.enable_channelz": 0,
+        "grpc.enable_http_proxy": 0,
+        "grpc-node.flow_control_window": 1 << 20,
+      },
+    );
   }
 
   unary<Request, Response>(

@@ -1,5 +1,5 @@
 import { CallLimit } from "./call-limit.js";
-import { Connection, RETRY_MILLISECONDS } from "./connection.js";
+import { Connection, RETRY_PAUSE_MILLISECONDS } from "./connection.js";
 import { type Deadline, Notifier } from "./deadline.js";
 import { after, TensorLeaseError } from "./errors.js";
 import type { Method } from "./wire.js";
@@ -24,6 +24,7 @@ export class Dispatcher {
   /** Why no call will be made any more, once that is so. */
   end: TensorLeaseError | undefined;
   readonly #reconnectWait: number;
+  #lastNumber = 0n;
   #isUp = false;
   /** Why the latest attempt at a session failed or ended. */
   #obstacle: TensorLeaseError | undefined;
@@ -31,6 +32,10 @@ export class Dispatcher {
   constructor(socket: string, reconnectWait: number) {
     this.connection = new Connection(socket);
     this.#reconnectWait = reconnectWait;
+  }
+
+  nextNumber(): bigint {
+    return ++this.#lastNumber;
   }
 
   noteUp(): void {
@@ -92,7 +97,7 @@ export class Dispatcher {
       if (obstacle && Date.now() >= giveUpAt) {
         throw after("NOT_RUN", obstacle);
       }
-      await deadline.sleep([this.changed], RETRY_MILLISECONDS);
+      await deadline.sleep([this.changed], RETRY_PAUSE_MILLISECONDS);
     }
   }
 

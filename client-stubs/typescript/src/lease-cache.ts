@@ -9,7 +9,7 @@ const SMALLEST_CLASS = 64 << 10;
 /** An idle region serves requests down to this fraction of its size. */
 const MOST_SLACK = 4;
 /** The longest that closing anything waits for the daemon. */
-export const CLOSE_MILLISECONDS = 2000;
+export const CLOSE_WAIT_MILLISECONDS = 2000;
 
 export interface CacheLimits {
   warmBytes: number;
@@ -30,8 +30,8 @@ export class LeaseCache implements RegionOwner {
   readonly session: Session;
   readonly #limits: CacheLimits;
   readonly #regions = new Map<bigint, Region>();
-  /** The leases that were granted, and whose files are being opened. */
-  readonly #opening = new Set<bigint>();
+  /** How often they have been listed for a new daemon to keep. */
+  #listings = 0;
   /** Oldest first, each with the timer that discards it. */
   readonly #idle = new Map<Region, NodeJS.Timeout>();
   /** Those whose Release is under way, which a `close` that comes first must see through. */
@@ -45,9 +45,10 @@ export class LeaseCache implements RegionOwner {
     this.#limits = limits;
   }
 
-  /** Every lease that the client has, in use or idle. */
-  get leaseIds(): bigint[] {
-    return [...this.#regions.keys(), ...this.#opening];
+  /** The leases that the next daemon is to keep. It releases all others. */
+  listForResuming(): bigint[] {
+    this.#listings++;
+    return [...this.#regions.keys()];
   }
 
   /** An idle region that fits, or else a new one. `wait` is how long to queue for room. */
@@ -158,7 +159,7 @@ export class LeaseCache implements RegionOwner {
     await region.close(); // A copy that is under way still needs the pages.
     const { dispatcher, token } = this.session;
     const request = { session: token, leaseId: region.info.id };
-    const deadline = new Deadline({ timeout: CLOSE_MILLISECONDS });
+    const deadline = new Deadline({ timeout: CLOSE_WAIT_MILLISECONDS });
     // If this fails, the memory goes with the daemon or with this process.
     await dispatcher.connection.unary(methods.release, request, deadline).catch(() => {});
   }
@@ -201,31 +202,40 @@ export class LeaseCache implements RegionOwner {
   async #ask(request: Omit<pb.LeaseRequest, "session">, sendBy: Deadline): Promise<Region> {
     this.#asking++;
     try {
-      const { leases } = await this.session.ask(
-        methods.lease,
-        request,
-        Deadline.background,
-        sendBy,
-      );
-      return await this.#open(leases[0] as pb.LeaseInfo);
+      for (;;) {
+        const listings = this.#listings;
+        const { leases } = await this.session.ask(
+          methods.lease,
+          request,
+          Deadline.background,
+          sendBy,
+        );
+        const region = this.#add(leases[0] as pb.LeaseInfo);
+        // If the session was resumed meanwhile, the list of what to keep may have lacked this one.
+        if (listings === this.#listings) {
+          return await this.#open(region);
+        }
+        this.discard(region);
+      }
     } finally {
       this.#isShort = --this.#asking > 0 && this.#isShort;
     }
   }
 
-  /** Opens a lease that the daemon has granted. If that fails, it is given back. */
-  async #open(info: pb.LeaseInfo): Promise<Region> {
-    this.#opening.add(info.id);
-    const region = await Region.open(this, info).catch((error) => {
-      this.#opening.delete(info.id);
-      this.session.tell(methods.release, { leaseId: info.id }).catch(() => {});
-      throw this.session.end ?? error;
-    });
-    this.#opening.delete(info.id);
+  #add(info: pb.LeaseInfo): Region {
+    const region = new Region(this, info);
     this.#regions.set(info.id, region);
-    if (this.session.end) {
+    return region;
+  }
+
+  /** If that fails, the lease is given back. */
+  async #open(region: Region): Promise<Region> {
+    const failure = await region.open().catch((error) => error);
+    const problem = region.problem ?? failure;
+    if (problem) {
+      void region.close(); // It may have been discarded before it had a file.
       this.discard(region);
-      throw this.session.end;
+      throw problem;
     }
     return region;
   }

@@ -1,11 +1,11 @@
 import type { Deadline } from "./deadline.js";
 import { after, isRefusal, TensorLeaseError } from "./errors.js";
-import type { LeasePlan, LeasePlanner } from "./lease-plan.js";
+import type { LeasePlan, LeasePlans } from "./lease-plan.js";
+import { LeaseTensors } from "./lease-tensors.js";
 import type { LayoutOptions } from "./options.js";
 import { type Destination, PendingRequest } from "./pending-request.js";
 import { Queue } from "./queue.js";
 import type { Region } from "./region.js";
-import { RequestBuilder } from "./request-builder.js";
 import type { Result } from "./result.js";
 import type { Encoded } from "./tensor.js";
 import type { pb } from "./wire.js";
@@ -19,34 +19,29 @@ export interface Reservation {
 
 /** Orders the writes and requests of a lease, around those that were abandoned in its region. */
 export class LeaseMemory {
-  readonly planner: LeasePlanner;
+  readonly plans: LeasePlans;
   readonly plan: LeasePlan;
   readonly region: Region;
-  readonly #builder: RequestBuilder;
+  readonly #tensors: LeaseTensors;
   /** Keeps calls in order. Its one item is out until the caller has its answer. */
   readonly #turn: Queue<null>;
   /** Its one item is out while a request or a copy, even an abandoned one, can touch the region. */
   readonly #memory: Queue<null>;
   /** Inputs that were written while that item was out, and have yet to be copied in. */
-  readonly #deferred = new Map<pb.LayoutTensor, Uint8Array>();
+  readonly #privateCopies = new Map<pb.LayoutTensor, Uint8Array>();
 
-  private constructor(
-    planner: LeasePlanner,
-    plan: LeasePlan,
-    region: Region,
-    options: LayoutOptions,
-  ) {
-    this.planner = planner;
+  private constructor(plans: LeasePlans, plan: LeasePlan, region: Region, options: LayoutOptions) {
+    this.plans = plans;
     this.plan = plan;
     this.region = region;
-    this.#builder = new RequestBuilder(plan, region.info.id, options);
+    this.#tensors = new LeaseTensors(plan, region.info.id, options);
     this.#turn = new Queue(region.session.dispatcher, [null]);
     this.#memory = new Queue(region.session.dispatcher, [null]);
   }
 
   /** Lays a plan out in `given`, or else in a region from the cache. */
   static async take(
-    planner: LeasePlanner,
+    plans: LeasePlans,
     plan: LeasePlan,
     options: LayoutOptions,
     deadline: Deadline,
@@ -55,9 +50,9 @@ export class LeaseMemory {
     let region = given;
     try {
       const { byteSize, placement } = plan.part;
-      const cache = await planner.model.keeper.cache(deadline);
+      const cache = await plans.model.keeper.cache(deadline);
       region ??= await cache.take(Number(byteSize), placement, options.waitForRoom ?? 0, deadline);
-      return new LeaseMemory(planner, plan, region, options);
+      return new LeaseMemory(plans, plan, region, options);
     } catch (error) {
       region?.giveBack();
       throw error;
@@ -90,7 +85,7 @@ export class LeaseMemory {
   }
 
   async write(inputs: Encoded[], deadline: Deadline): Promise<void> {
-    const placed = inputs.map((input) => ({ room: this.#builder.roomFor(input), input }));
+    const placed = inputs.map((input) => ({ room: this.#tensors.roomFor(input), input }));
     await this.#beginTurn(deadline);
     try {
       const isInPlace = this.#memory.hasItem;
@@ -98,9 +93,9 @@ export class LeaseMemory {
         await this.#takeMemory(deadline);
       }
       for (const { room, input } of placed) {
-        this.#builder.setInput(room, input);
+        this.#tensors.setInput(room, input);
         if (room.slice && !isInPlace) {
-          this.#deferred.set(room, new Uint8Array(input.bytes));
+          this.#privateCopies.set(room, new Uint8Array(input.bytes));
         }
       }
       if (isInPlace) {
@@ -143,17 +138,17 @@ export class LeaseMemory {
     deadline: Deadline,
     destination: Destination,
   ): Promise<Result> {
-    const { region, planner } = this;
+    const { region, plans } = this;
     await this.#takeMemory(deadline);
-    request.model = planner.model.name;
-    request.version = planner.model.version;
-    this.#builder.complete(request);
+    request.model = plans.model.name;
+    request.version = plans.model.version;
+    this.#tensors.complete(request);
     const pending = new PendingRequest(region.session, request, region, deadline, this.#freeMemory);
     try {
       return await pending.infer(destination);
     } catch (error) {
       if (isRefusal(error, "MODEL_CHANGED")) {
-        planner.distrust();
+        plans.forget();
       }
       throw error;
     }
@@ -170,10 +165,10 @@ export class LeaseMemory {
   async #takeMemory(deadline: Deadline): Promise<void> {
     await this.#memory.take(deadline);
     this.#checkSound(this.#freeMemory);
-    if (this.#deferred.size > 0) {
-      const deferred = [...this.#deferred];
-      this.#deferred.clear();
-      await this.#copyEach(deferred, ([room, bytes]) => this.#copyIn(room, bytes), deadline);
+    if (this.#privateCopies.size > 0) {
+      const copies = [...this.#privateCopies];
+      this.#privateCopies.clear();
+      await this.#copyEach(copies, ([room, bytes]) => this.#copyIn(room, bytes), deadline);
       await this.#memory.take(deadline);
     }
   }

@@ -5,7 +5,7 @@ import { encodeLayout, type LayoutOptions } from "./options.js";
 import { methods, type pb } from "./wire.js";
 
 const MOST_PLANS = 1024;
-const TRUSTED_MILLISECONDS = 1000;
+const PLAN_LIFE_MILLISECONDS = 1000;
 
 /** The layout of a model's lease, and the description of the model that it was worked out for. */
 export interface LeasePlan {
@@ -16,9 +16,9 @@ export interface LeasePlan {
 }
 
 /** Remembers one model's layouts, so that a lease from the cache costs no call. */
-export class LeasePlanner {
+export class LeasePlans {
   readonly model: ModelHandle;
-  #trustedUntil = performance.now() + TRUSTED_MILLISECONDS;
+  #trustedUntil = performance.now() + PLAN_LIFE_MILLISECONDS;
   /** By revision and spec. */
   readonly #layouts = new Map<string, pb.Layout>();
 
@@ -28,7 +28,7 @@ export class LeasePlanner {
   }
 
   /** Makes the next lease ask for the model's description. */
-  distrust(): void {
+  forget(): void {
     this.#trustedUntil = 0;
   }
 
@@ -41,7 +41,7 @@ export class LeasePlanner {
     // A caller who finds a lease unfit sends nothing, so no error would tell us of a reload.
     if (performance.now() > this.#trustedUntil) {
       await this.model.describe(deadline);
-      this.#trustedUntil = performance.now() + TRUSTED_MILLISECONDS;
+      this.#trustedUntil = performance.now() + PLAN_LIFE_MILLISECONDS;
     }
     return this.model.withInfo(deadline, async (info) => {
       const layout = await this.#layOut(info, encodeLayout(options), deadline);

@@ -1,11 +1,11 @@
 import { type CallOptions, Deadline } from "./deadline.js";
 import { Lease } from "./lease.js";
 import { LeaseMemory } from "./lease-memory.js";
-import { LeasePlanner } from "./lease-plan.js";
+import { LeasePlans } from "./lease-plan.js";
 import type { ModelHandle } from "./model-handle.js";
 import { encodeRequest, type InferOptions, type LayoutOptions } from "./options.js";
-import { inferPlain, streamPlain } from "./plain-inference.js";
 import { Pool } from "./pool.js";
+import { inferPlain, streamPlain } from "./request-builder.js";
 import type { Result } from "./result.js";
 import { Sequence, type SequenceOptions } from "./sequence.js";
 import { cancellable } from "./stream.js";
@@ -43,12 +43,12 @@ export interface ModelInfo {
 /** A model in Triton. It is worth keeping: it remembers what the daemon has said about it. */
 export class Model {
   readonly #handle: ModelHandle;
-  readonly #planner: LeasePlanner;
+  readonly #plans: LeasePlans;
 
   /** @internal */
   constructor(handle: ModelHandle) {
     this.#handle = handle;
-    this.#planner = new LeasePlanner(handle);
+    this.#plans = new LeasePlans(handle);
   }
 
   /** The model as it is now. */
@@ -90,17 +90,17 @@ export class Model {
 
   /** Leases zeroed memory for the largest request that will be made, to fill and run many times. */
   async lease(options: LayoutOptions & CallOptions = {}): Promise<Lease> {
-    const planner = this.#planner;
+    const plans = this.#plans;
     const deadline = new Deadline(options);
-    const memory = await planner.withPlan(options, deadline, (plan) =>
-      LeaseMemory.take(planner, plan, options, deadline),
+    const memory = await plans.withPlan(options, deadline, (plan) =>
+      LeaseMemory.take(plans, plan, options, deadline),
     );
     return new Lease(memory).zeroed(deadline);
   }
 
   /** Leases `size` layouts for concurrent callers to acquire. */
   async pool(size: number, options: LayoutOptions & CallOptions = {}): Promise<Pool> {
-    return Pool.fill(this.#planner, size, options, new Deadline(options));
+    return Pool.fill(this.#plans, size, options, new Deadline(options));
   }
 
   /** A new sequence of requests to a stateful model, which its first step starts. */

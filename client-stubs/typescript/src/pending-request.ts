@@ -85,7 +85,7 @@ export class PendingRequest {
       throw error;
     });
     request.session = session.token;
-    request.number = session.nextNumber();
+    request.number ||= session.dispatcher.nextNumber();
     request.inlineLimit = NO_LIMIT;
     const attempt = () => {
       request.timeoutUs = micros("timeout", Math.max(deadline.at - Date.now(), 0));

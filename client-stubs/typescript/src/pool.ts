@@ -2,7 +2,7 @@ import { type CallOptions, Deadline } from "./deadline.js";
 import { invalid, TensorLeaseError } from "./errors.js";
 import { Lease } from "./lease.js";
 import { LeaseMemory } from "./lease-memory.js";
-import type { LeasePlanner } from "./lease-plan.js";
+import type { LeasePlans } from "./lease-plan.js";
 import type { LayoutOptions } from "./options.js";
 import { Queue } from "./queue.js";
 import type { Region } from "./region.js";
@@ -17,20 +17,20 @@ interface Spare {
  * memory that was lost, and follows a model that was reloaded.
  */
 export class Pool {
-  readonly #planner: LeasePlanner;
+  readonly #plans: LeasePlans;
   readonly #options: LayoutOptions;
   /** The memory of each lease that is closed and settled. */
   readonly #free: Queue<Spare>;
 
-  private constructor(planner: LeasePlanner, options: LayoutOptions) {
-    this.#planner = planner;
+  private constructor(plans: LeasePlans, options: LayoutOptions) {
+    this.#plans = plans;
     this.#options = options;
-    this.#free = new Queue<Spare>(planner.model.keeper.dispatcher, []);
+    this.#free = new Queue<Spare>(plans.model.keeper.dispatcher, []);
   }
 
   /** @internal */
   static async fill(
-    planner: LeasePlanner,
+    plans: LeasePlans,
     size: number,
     options: LayoutOptions,
     deadline: Deadline,
@@ -38,7 +38,7 @@ export class Pool {
     if (!Number.isSafeInteger(size) || size < 1) {
       throw invalid(`a pool's size must be a whole number from 1 up, not ${size}`);
     }
-    const pool = new Pool(planner, options);
+    const pool = new Pool(plans, options);
     try {
       for (let count = 0; count < size; count++) {
         const { region } = await pool.#layOut({}, deadline);
@@ -87,16 +87,16 @@ export class Pool {
 
   /** Empties `spare` once it has the plan, and uses that region if it fits. */
   #layOut(spare: Spare, deadline: Deadline): Promise<LeaseMemory> {
-    return this.#planner.withPlan(this.#options, deadline, async (plan) => {
+    return this.#plans.withPlan(this.#options, deadline, async (plan) => {
       // Only the next daemon can say what was lost.
-      await this.#planner.model.keeper.dispatcher.untilUp(deadline);
+      await this.#plans.model.keeper.dispatcher.untilUp(deadline);
       let { region } = spare;
       spare.region = undefined;
       if (region && (region.problem || region.info.byteSize < plan.part.byteSize)) {
         region.discard();
         region = undefined;
       }
-      return LeaseMemory.take(this.#planner, plan, this.#options, deadline, region);
+      return LeaseMemory.take(this.#plans, plan, this.#options, deadline, region);
     });
   }
 }

@@ -7,7 +7,7 @@ import { methods, pb } from "./wire.js";
 
 /** Up to this size, copying at once holds the event loop up less than a thread would the caller. */
 const MOST_SYNCHRONOUS_BYTES = 1 << 20;
-const GPU_CHUNK_BYTES = 4 << 20;
+const CHUNK_BYTES = 4 << 20;
 const FILE_CHUNK_BYTES = 1 << 30;
 
 let zeros: Uint8Array | undefined;
@@ -29,21 +29,18 @@ export class Region {
   isUsed = false;
   readonly #owner: RegionOwner;
   /** Absent for GPU memory. */
-  readonly #file: FileHandle | undefined;
+  #file: FileHandle | undefined;
 
-  private constructor(owner: RegionOwner, info: pb.LeaseInfo, file?: FileHandle) {
+  constructor(owner: RegionOwner, info: pb.LeaseInfo) {
     this.session = owner.session;
     this.#owner = owner;
     this.info = info;
-    this.#file = file;
   }
 
-  static async open(owner: RegionOwner, info: pb.LeaseInfo): Promise<Region> {
-    if (info.memory === pb.MemoryKind.MEMORY_KIND_CUDA) {
-      return new Region(owner, info);
-    }
+  async open(): Promise<void> {
+    const { info } = this;
     try {
-      return new Region(owner, info, await open(info.path, "r+"));
+      this.#file = this.isOnGpu ? undefined : await open(info.path, "r+");
     } catch (cause) {
       const { code, message } = cause as NodeJS.ErrnoException;
       const problem =
@@ -58,7 +55,7 @@ export class Region {
   }
 
   get isOnGpu(): boolean {
-    return !this.#file;
+    return this.info.memory === pb.MemoryKind.MEMORY_KIND_CUDA;
   }
 
   get byteSize(): number {
@@ -98,7 +95,7 @@ export class Region {
   }
 
   async zero(): Promise<void> {
-    zeros ??= new Uint8Array(GPU_CHUNK_BYTES);
+    zeros ??= new Uint8Array(CHUNK_BYTES);
     for (let done = 0; done < this.byteSize; done += zeros.length) {
       await this.write(zeros.subarray(0, this.byteSize - done), done);
     }
@@ -128,7 +125,7 @@ export class Region {
     offset: number,
     copySome: (chunk: Uint8Array, position: number) => Promise<number>,
   ): Promise<void> {
-    const most = this.#file ? FILE_CHUNK_BYTES : GPU_CHUNK_BYTES;
+    const most = this.#file ? FILE_CHUNK_BYTES : CHUNK_BYTES;
     try {
       for (let done = 0; done < bytes.length; ) {
         const count = await copySome(bytes.subarray(done, done + most), offset + done);

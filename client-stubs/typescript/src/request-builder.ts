@@ -1,77 +1,123 @@
-import { mismatch } from "./errors.js";
-import type { LeasePlan } from "./lease-plan.js";
-import { encodeOutput, type LayoutOptions } from "./options.js";
-import { dataTypeOf, type Encoded } from "./tensor.js";
-import { pb } from "./wire.js";
+/** Requests on the caller's own arrays, which go inline or are packed into an idle lease. */
 
-/** The tensors of a lease's next request. At first every input has its largest shape. */
-export class RequestBuilder {
-  readonly #plan: LeasePlan;
-  readonly #leaseId: bigint;
-  readonly #split: boolean;
-  readonly #inputs = new Map<string, pb.Tensor>();
-  readonly #outputs: pb.RequestedOutput[];
+import type { Deadline } from "./deadline.js";
+import { isRefusal } from "./errors.js";
+import type { LeaseCache } from "./lease-cache.js";
+import type { ModelHandle } from "./model-handle.js";
+import { encodeOutput, type InferOptions } from "./options.js";
+import { newMemory, PendingRequest } from "./pending-request.js";
+import type { Region } from "./region.js";
+import type { Result } from "./result.js";
+import type { Results } from "./stream.js";
+import { type Encoded, encodeInputs, type Inputs } from "./tensor.js";
+import type { pb } from "./wire.js";
 
-  constructor(plan: LeasePlan, leaseId: bigint, options: LayoutOptions) {
-    this.#plan = plan;
-    this.#leaseId = leaseId;
-    this.#split = options.split ?? false;
-    this.#outputs = plan.layout.outputs.map((room) => ({
-      ...encodeOutput(room.name, options),
-      slice: this.#sliceOf(room),
-    }));
-    for (const room of plan.layout.inputs) {
-      if (room.slice && room.datatype !== pb.DataType.DATA_TYPE_BYTES) {
-        this.setInput(room, { ...room, bytes: new Uint8Array() });
+/** Inputs or outputs of up to this size in all are not worth a lease. */
+const INLINE_BYTES = 4096;
+const ALIGNMENT = 64;
+
+/** A call's arguments. `request` has the options that need no layout, and is completed here. */
+export interface PlainCall {
+  inputs: Inputs;
+  request: pb.InferRequest;
+  options: InferOptions;
+  deadline: Deadline;
+}
+
+export function inferPlain(model: ModelHandle, call: PlainCall): Promise<Result> {
+  const noteRoom = ({ outputRoomWanted }: pb.InferResponse) => {
+    model.outputRoom = Math.max(Number(outputRoomWanted), Math.floor(model.outputRoom / 2));
+  };
+  return model.withInfo(call.deadline, async (info) => {
+    const room = model.outputRoom > INLINE_BYTES ? model.outputRoom : 0;
+    return (await prepare(model, info, call, room)).infer(newMemory, noteRoom);
+  });
+}
+
+export function streamPlain(model: ModelHandle, call: PlainCall): Promise<Results> {
+  return model.withInfo(call.deadline, async (info) =>
+    (await prepare(model, info, call, 0)).stream(),
+  );
+}
+
+async function prepare(
+  model: ModelHandle,
+  info: pb.ModelInfo,
+  { inputs, request, options, deadline }: PlainCall,
+  room: number,
+): Promise<PendingRequest> {
+  const encoded = encodeInputs(info, inputs);
+  const isInline = encoded.reduce((total, { bytes }) => total + bytes.length, 0) <= INLINE_BYTES;
+  const packed = isInline ? 0 : encoded.reduce((total, input) => total + packedSize(input), 0);
+  request.model = model.name;
+  request.version = model.version;
+  request.outputs = outputNames(info, options).map((name) => encodeOutput(name, options));
+
+  const cache = await model.keeper.cache(deadline);
+  const region = await takeRegion(cache, packed, room, options.waitForRoom ?? 0, deadline);
+  const hasRoom = region && room > 0 && region.byteSize >= packed + room;
+  request.outputRoom = hasRoom ? region.slice(packed, room) : undefined;
+  if (region && !isInline) {
+    request.inputs = await pack(encoded, region, deadline);
+  } else {
+    request.inputs = encoded.map(({ bytes, ...tensor }) => ({ ...tensor, data: bytes }));
+  }
+  return new PendingRequest(cache.session, request, region, deadline, () => region?.giveBack());
+}
+
+/** None means all. An output must be named to be classified, and then so must the others. */
+function outputNames(info: pb.ModelInfo, options: InferOptions): readonly string[] {
+  const { outputs = [], classification } = options;
+  if (outputs.length > 0 || !classification) {
+    return outputs;
+  }
+  return [...new Set([...info.outputs.map(({ name }) => name), ...Object.keys(classification)])];
+}
+
+/** Outputs can come inline, so their room must never be the cause of a wait or a refusal. */
+async function takeRegion(
+  cache: LeaseCache,
+  packed: number,
+  room: number,
+  wait: number,
+  deadline: Deadline,
+): Promise<Region | undefined> {
+  if (room > 0) {
+    try {
+      return await cache.take(packed + room, undefined, 0, deadline);
+    } catch (error) {
+      if (!isRefusal(error, "OUT_OF_MEMORY", "QUOTA_EXCEEDED")) {
+        throw error;
       }
     }
   }
+  return packed > 0 ? cache.take(packed, undefined, wait, deadline) : undefined;
+}
 
-  /** The room of an input, which must fit it. */
-  roomFor({ name, datatype, shape, bytes }: Encoded): pb.LayoutTensor {
-    const room = this.#plan.layout.inputs.find((each) => each.name === name);
-    if (!room) {
-      throw mismatch(
-        name,
-        "is not in this lease: name an optional input in `shapes` to include it",
-      );
+/** If it fails, the region is given back after the last copy. */
+async function pack(inputs: Encoded[], region: Region, deadline: Deadline): Promise<pb.Tensor[]> {
+  const copyAll = async () => {
+    const tensors: pb.Tensor[] = [];
+    let offset = 0;
+    for (const input of inputs) {
+      const { bytes, ...tensor } = input;
+      await region.write(bytes, offset);
+      tensors.push({
+        ...tensor,
+        slice: bytes.length > 0 ? region.slice(offset, bytes.length) : undefined,
+      });
+      offset += packedSize(input);
     }
-    if (datatype !== room.datatype) {
-      throw mismatch(
-        name,
-        `is ${dataTypeOf(datatype)}, but the model takes ${dataTypeOf(room.datatype)}`,
-      );
-    }
-    if (room.slice && bytes.length > room.slice.byteSize) {
-      const need = `of shape [${shape.join(", ")}] needs ${bytes.length} bytes`;
-      const advice = this.#adviceFor(shape);
-      throw mismatch(name, `${need}, but the lease has room for ${room.slice.byteSize}. ${advice}`);
-    }
-    return room;
-  }
+    return tensors;
+  };
+  const copying = copyAll();
+  return deadline.race(copying).catch((error) => {
+    const giveBack = () => region.giveBack();
+    copying.then(giveBack, giveBack);
+    throw error;
+  });
+}
 
-  /** Notes an input's shape, and its bytes if they travel inline. */
-  setInput(room: pb.LayoutTensor, { name, datatype, shape, bytes }: Encoded): void {
-    const content = room.slice ? { slice: this.#sliceOf(room) } : { data: new Uint8Array(bytes) };
-    this.#inputs.set(name, { name, datatype, shape, ...content });
-  }
-
-  complete(request: pb.InferRequest): void {
-    request.modelRevision = this.#plan.layout.modelRevision;
-    request.inputs = [...this.#inputs.values()];
-    request.outputs = this.#outputs;
-    request.split ||= this.#split;
-  }
-
-  #adviceFor([rows = 0n]: bigint[]): string {
-    const most = this.#plan.info.maxBatchSize;
-    const advice = "Lease with larger `shapes` or `byteSizes`";
-    return most > 0 && rows > most
-      ? `${advice}, and with \`split: true\`, since the model's max_batch_size is ${most}`
-      : advice;
-  }
-
-  #sliceOf({ slice }: pb.LayoutTensor): pb.Slice | undefined {
-    return slice && { ...slice, leaseId: this.#leaseId };
-  }
+function packedSize({ bytes }: Encoded): number {
+  return Math.ceil(bytes.length / ALIGNMENT) * ALIGNMENT;
 }

@@ -1,11 +1,11 @@
 import { Deadline } from "./deadline.js";
 import { invalid, isRefusal, TensorLeaseError } from "./errors.js";
 import { destinationOf, Lease, type LeaseInferOptions } from "./lease.js";
-import { CLOSE_MILLISECONDS } from "./lease-cache.js";
+import { CLOSE_WAIT_MILLISECONDS } from "./lease-cache.js";
 import type { ModelHandle } from "./model-handle.js";
 import { encodeRequest, type InferOptions, whole } from "./options.js";
-import { inferPlain, streamPlain } from "./plain-inference.js";
 import { Queue } from "./queue.js";
+import { inferPlain, streamPlain } from "./request-builder.js";
 import { Result } from "./result.js";
 import type { Session } from "./session.js";
 import { cancellable } from "./stream.js";
@@ -55,13 +55,11 @@ export class Sequence {
   #session: Session | undefined;
   /** Whether a last step was sent and not refused. */
   #isEnded = false;
-  /** How many steps were called for, and how many of them have yet to resolve or reject. */
-  #stepCount = 0;
+  /** How many steps were called for, and have yet to resolve or reject. */
   #stepsUnderWay = 0;
-  /** The place in that count of the first step that did not run and may not be tried again. */
-  #firstMissed = Infinity;
-  /** The last request, if it may yet turn out not to have run. */
-  #unanswered: pb.InferRequest | undefined;
+  /** The numbers of the step that the next must follow, and of the last that is known to have run. */
+  #latest = 0n;
+  #lastRun = 0n;
   /** Whether the last step gave its result, so that nothing can hold the end up. */
   #isAtRest = true;
   #closing: Promise<void> | undefined;
@@ -89,7 +87,7 @@ export class Sequence {
           send: (request) => inferPlain(model, { inputs: step, request, options, deadline }),
         };
       }
-      const { keeper, name, version } = step.memory.planner.model;
+      const { keeper, name, version } = step.memory.plans.model;
       if (keeper !== model.keeper || name !== model.name || version !== model.version) {
         throw invalid("a step's lease must be of the sequence's client, model and version");
       }
@@ -117,7 +115,7 @@ export class Sequence {
   async close(): Promise<void> {
     this.#closing ??= this.#end();
     try {
-      await new Deadline({ timeout: CLOSE_MILLISECONDS }).race(this.#closing);
+      await new Deadline({ timeout: CLOSE_WAIT_MILLISECONDS }).race(this.#closing);
     } catch (error) {
       if (!isRefusal(error, "TIMEOUT")) {
         throw error;
@@ -129,9 +127,14 @@ export class Sequence {
     return this.close();
   }
 
-  /** Runs a step in its turn, and notes if it did not run, even if `prepare` is what failed. */
+  /**
+   * Runs a step in its turn. It is numbered at once, and names the step before it. So the daemon
+   * refuses it if that one did not run, even if `prepare` is what failed.
+   */
   async #step<T>(options: StepOptions, prepare: () => Step<T>): Promise<T> {
-    const place = ++this.#stepCount;
+    const { dispatcher } = this.#model.keeper;
+    const [previous, number] = [this.#latest, dispatcher.nextNumber()];
+    this.#latest = number;
     const isAlone = ++this.#stepsUnderWay === 1;
     let step: Step<T> | undefined;
     let hasTurn = false;
@@ -140,19 +143,18 @@ export class Sequence {
       const request = encodeRequest(options);
       await this.#turn.take(step.deadline);
       hasTurn = true;
-      await this.#model.keeper.dispatcher.untilUp(step.deadline);
+      await dispatcher.untilUp(step.deadline);
       this.#checkNotOver();
-      if (place > this.#firstMissed) {
-        const message = "an earlier step of this sequence did not run. Close it and begin another";
-        throw new TensorLeaseError("SEQUENCE_STEP_MISSED", message);
-      }
+      request.number = number;
+      request.previousStep = previous === this.#lastRun ? 0n : previous;
+      request.sequence = this.#key;
+      request.sequenceStart = this.#start && previous === 0n;
       request.sequenceEnd = options.end ?? false;
       return await this.#send(request, step);
     } catch (error) {
-      if (place < this.#firstMissed && (isRefusal(error) || !(error instanceof TensorLeaseError))) {
-        this.#firstMissed = place;
+      if (isAlone && (isRefusal(error) || !(error instanceof TensorLeaseError))) {
         await undefined; // A loop that submits steps without waiting goes on first.
-        this.#firstMissed = isAlone && place === this.#stepCount ? Infinity : this.#firstMissed;
+        this.#latest = this.#latest === number ? previous : this.#latest;
       }
       throw error;
     } finally {
@@ -166,14 +168,6 @@ export class Sequence {
 
   async #send<T>(request: pb.InferRequest, step: Step<T>): Promise<T> {
     const { keeper } = this.#model;
-    const before = this.#unanswered;
-    // A shared sequence outlives a session, and the next knows none of its numbers.
-    request.previousStep = before && before.session === keeper.session?.token ? before.number : 0n;
-    request.sequence = this.#key;
-    // A later step must not start it anew, in the session that follows a stop of the daemon.
-    request.sequenceStartIfClosed = this.#start && !this.#session;
-    // Another sequence may have the caller's id. Only an outright start refuses to join that.
-    request.sequenceStart = request.sequenceStartIfClosed && this.#key.handle === undefined;
     this.#isAtRest = false;
     if (!this.#key.shared) {
       keeper.sequences.add(this.#holding);
@@ -189,8 +183,8 @@ export class Sequence {
     } catch (error) {
       if (isRefusal(error)) {
         this.#checkNotOver();
-      } else if (request.number > 0n) {
-        this.#noteSent(request, (error as TensorLeaseError).settled);
+      } else if (request.session) {
+        this.#noteSent(request, (error as TensorLeaseError).outcome !== "UNKNOWN");
       }
       throw error;
     } finally {
@@ -200,9 +194,9 @@ export class Sequence {
     }
   }
 
-  #noteSent(request: pb.InferRequest, isAnswered: boolean): void {
+  #noteSent(request: pb.InferRequest, hasRun: boolean): void {
     this.#session ??= this.#model.keeper.session;
-    this.#unanswered = isAnswered ? undefined : request;
+    this.#lastRun = hasRun ? request.number : this.#lastRun;
     this.#isEnded = request.sequenceEnd;
   }
 

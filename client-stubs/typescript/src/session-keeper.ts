@@ -1,4 +1,4 @@
-import { RETRY_MILLISECONDS } from "./connection.js";
+import { RETRY_PAUSE_MILLISECONDS } from "./connection.js";
 import { Deadline } from "./deadline.js";
 import { Dispatcher } from "./dispatcher.js";
 import { after, errorFromWire, TensorLeaseError } from "./errors.js";
@@ -76,7 +76,7 @@ export class SessionKeeper {
         this.#cache.endSession(new TensorLeaseError("LEASE_LOST", message));
         this.#cache = undefined;
       } else {
-        await Deadline.background.sleep([], RETRY_MILLISECONDS);
+        await Deadline.background.sleep([], RETRY_PAUSE_MILLISECONDS);
       }
     }
   }
@@ -86,7 +86,10 @@ export class SessionKeeper {
     const request = {
       name: this.#settings.name,
       resume: this.session?.token ?? "",
-      keep: this.#cache && { leaseIds: this.#cache.leaseIds, sequences: [...this.sequences] },
+      keep: this.#cache && {
+        leaseIds: this.#cache.listForResuming(),
+        sequences: [...this.sequences],
+      },
     };
     const { connection } = this.dispatcher;
     try {

@@ -1,12 +1,12 @@
-import { MOST_SETTLES } from "./call-limit.js";
-import { RETRY_MILLISECONDS } from "./connection.js";
+import { MOST_OPEN_SETTLES } from "./call-limit.js";
+import { RETRY_PAUSE_MILLISECONDS } from "./connection.js";
 import { Deadline } from "./deadline.js";
 import { type Dispatcher, isForNextDaemon } from "./dispatcher.js";
 import { isRefusal, TensorLeaseError } from "./errors.js";
 import { type Method, methods } from "./wire.js";
 
 /** How long a Settle keeps its place among the open calls, if those are running short. */
-const CROWDED_SETTLE_MICROSECONDS = 100_000n;
+const CROWDED_SETTLE_MICROS = 100_000n;
 
 /**
  * The token, leases and requests that go together. It may be resumed many times. Whatever names a
@@ -17,16 +17,11 @@ export class Session {
   readonly token: string;
   /** Why its leases can be used no more, once that is so. */
   end: TensorLeaseError | undefined;
-  #lastNumber = 0n;
   #unsettled = 0;
 
   constructor(dispatcher: Dispatcher, token: string) {
     this.dispatcher = dispatcher;
     this.token = token;
-  }
-
-  nextNumber(): bigint {
-    return ++this.#lastNumber;
   }
 
   /** Makes a unary call with this session's token. */
@@ -53,7 +48,7 @@ export class Session {
           throw error;
         }
       }
-      await Deadline.background.sleep([], RETRY_MILLISECONDS);
+      await Deadline.background.sleep([], RETRY_PAUSE_MILLISECONDS);
     }
     return undefined;
   }
@@ -67,11 +62,11 @@ export class Session {
     // Only the daemon's word or the session's end makes the memory safe, so no error ends this.
     while (!this.end) {
       // Requests to a hung model must not take every place from those that will settle.
-      const timeoutUs = this.#unsettled > MOST_SETTLES / 2 ? CROWDED_SETTLE_MICROSECONDS : 0n;
+      const timeoutUs = this.#unsettled > MOST_OPEN_SETTLES / 2 ? CROWDED_SETTLE_MICROS : 0n;
       if (await this.tell(methods.settle, { number, timeoutUs }).catch(() => {})) {
         break;
       }
-      await Deadline.background.sleep([], RETRY_MILLISECONDS);
+      await Deadline.background.sleep([], RETRY_PAUSE_MILLISECONDS);
     }
     this.#unsettled--;
   }
