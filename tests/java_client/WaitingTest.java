@@ -5,6 +5,7 @@ import static tensorlease.v1.Reason.REASON_CANCELLED;
 import static tensorlease.v1.Reason.REASON_TIMEOUT;
 
 import java.time.Duration;
+import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.CompletableFuture;
@@ -18,6 +19,7 @@ import tensorlease.Layout;
 import tensorlease.Lease;
 import tensorlease.Model;
 import tensorlease.Pool;
+import tensorlease.Result;
 import tensorlease.ResultStream;
 import tensorlease.Sequence;
 import tensorlease.Tensor;
@@ -89,6 +91,26 @@ public final class WaitingTest extends WithClient {
       assertEquals(2, holder.stepAsync(ONE, PLAIN.lastStep()).get().get("OUTPUT0").toInts()[0]);
       assertEquals(1, waiting.get().get("OUTPUT0").toInts()[0]);
     }
+  }
+
+  @Test
+  public void requestsAndStartsWaitWithoutThreads() throws Exception {
+    final int count = 300;
+    Model slow = client.model("slow");
+    Model oneSlot = client.model("running_sum");
+    final int threads = Thread.activeCount();
+    List<CompletableFuture<Result>> calls = new ArrayList<>();
+    try (Sequence holder = oneSlot.sequence();
+        Gate gate = new Gate()) {
+      holder.step(ONE);
+      for (int index = 0; index < count; index++) {
+        calls.add(slow.inferAsync(FOUR, gate.options()));
+        calls.add(oneSlot.sequence().stepAsync(ONE, PLAIN.lastStep()));
+      }
+      waitUntil(() -> session().getInFlight() == 2 * count);
+      assertTrue(Thread.activeCount() < threads + count / 2);
+    }
+    calls.forEach(CompletableFuture::join);
   }
 
   @Test

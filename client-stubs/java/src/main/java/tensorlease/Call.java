@@ -27,6 +27,9 @@ final class Call<R> extends ClientCall.Listener<R> {
   /** Done when the call is over, on gRPC's own thread. */
   final CompletableFuture<Void> closed = new CompletableFuture<>();
 
+  /** Done at the first response or the end, with the error if that came first. */
+  final CompletableFuture<TensorLeaseException> begun = new CompletableFuture<>();
+
   private final ClientCall<?, R> call;
   private final Path socket;
   private final Queue<R> responses = new ConcurrentLinkedQueue<>();
@@ -53,7 +56,8 @@ final class Call<R> extends ClientCall.Listener<R> {
       deadline
           .withGrace()
           .await(
-              "the daemon at " + socket, left -> arrivals.tryAcquire(left, TimeUnit.NANOSECONDS));
+              () -> "the daemon at " + socket,
+              left -> arrivals.tryAcquire(left, TimeUnit.NANOSECONDS));
     } catch (TensorLeaseException e) {
       cancel();
       throw e.afterSending();
@@ -83,6 +87,7 @@ final class Call<R> extends ClientCall.Listener<R> {
   public void onMessage(R response) {
     responses.add(response);
     arrivals.release();
+    begun.complete(null);
   }
 
   @Override
@@ -92,9 +97,10 @@ final class Call<R> extends ClientCall.Listener<R> {
     }
     arrivals.release();
     closed.complete(null);
+    begun.complete(failure);
   }
 
-  static TensorLeaseException wentAway(Path socket, String detail) {
+  private static TensorLeaseException wentAway(Path socket, String detail) {
     String message = "the tensorlease daemon at " + socket + " went away: " + detail;
     return new TensorLeaseException(Reason.REASON_DAEMON_UNAVAILABLE, message).afterSending();
   }

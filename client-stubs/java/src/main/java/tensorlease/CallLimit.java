@@ -16,11 +16,12 @@ import tensorlease.v1.SettleRequest;
  * it. So each kind of call that waits for another kind has a share of its own.
  */
 final class CallLimit {
-  static final int MOST_SETTLES = 256;
+  static final int MOST_OPEN_SETTLES = 256;
+  private static final int MOST_OPEN_REQUESTS = 3072;
 
-  private final Turns ordinary = new Turns(3072);
+  private final Turns ordinary = new Turns(MOST_OPEN_REQUESTS);
   private final Turns sequenceStarts = new Turns(384);
-  private final Turns settles = new Turns(MOST_SETTLES);
+  private final Turns settles = new Turns(MOST_OPEN_SETTLES);
   private final Turns longWaits = new Turns(128);
   private final Turns leases = new Turns(64);
   private final Turns slowEnds = new Turns(128);
@@ -35,8 +36,7 @@ final class CallLimit {
 
   private Turns shareOf(Object request) {
     if (request instanceof InferRequest infer) {
-      boolean isStart = infer.getSequenceStart() || infer.getSequenceStartIfClosed();
-      return isStart ? sequenceStarts : ordinary;
+      return infer.getSequenceStart() ? sequenceStarts : ordinary;
     } else if (request instanceof InferStreamRequest stream) {
       return shareOf(stream.getRequest());
     } else if (request instanceof LeaseRequest lease) {

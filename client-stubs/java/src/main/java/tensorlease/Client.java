@@ -22,8 +22,11 @@ import tensorlease.v1.ReadyResponse;
  */
 public final class Client implements AutoCloseable {
   private static final String DEFAULT_SOCKET = "/run/tensorlease/tensorlease.sock";
+  private static final Duration RECONNECT_WAIT = Duration.ofSeconds(10);
 
+  /** Null unless the application gave one. */
   final Executor executor;
+
   final SessionKeeper keeper;
 
   private Client(SessionKeeper keeper, Executor executor) {
@@ -99,7 +102,7 @@ public final class Client implements AutoCloseable {
     inAnySession(
         session -> {
           session.await(what, future, deadline);
-          session.reach(null, deadline);
+          session.reach(deadline);
           return null;
         });
   }
@@ -122,8 +125,8 @@ public final class Client implements AutoCloseable {
     private String socket = System.getenv("TENSORLEASE_SOCKET");
     private String name = programName();
     private Duration wait;
-    private Duration reconnectWait = Duration.ofSeconds(10);
-    private Executor executor = Threads.BACKGROUND;
+    private Duration reconnectWait = RECONNECT_WAIT;
+    private Executor executor;
 
     private Builder() {}
 
@@ -152,11 +155,10 @@ public final class Client implements AutoCloseable {
     }
 
     /**
-     * Runs {@link Model#inferAsync}, which blocks a thread until it is done. By default there are
-     * as many threads as are needed. From Java 21 on, virtual threads suit this well.
+     * Runs {@link Model#inferAsync}, each on a thread until it is done, and so bounds how many are
+     * under way. By default there is no bound, and no thread waits for a model.
      *
      * <p>The requests of leases and sequences can wait for each other, so they never depend on it.
-     * They run on the library's threads, of which each lease or sequence takes one at a time.
      */
     public Builder executor(Executor executor) {
       this.executor = executor;

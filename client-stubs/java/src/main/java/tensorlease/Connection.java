@@ -13,10 +13,15 @@ import io.grpc.netty.shaded.io.netty.channel.ChannelOption;
 import java.nio.file.Path;
 import java.time.Duration;
 import java.util.concurrent.Executor;
+import java.util.concurrent.atomic.AtomicLong;
 
 /** The gRPC channel to the daemon's socket, whichever daemon is behind it. */
 record Connection(
-    ManagedChannel channel, Path socket, Duration reconnectWait, CallLimit callLimit) {
+    ManagedChannel channel,
+    Path socket,
+    Duration reconnectWait,
+    CallLimit callLimit,
+    AtomicLong numbers) {
   /** A {@link Call} only queues what it hears, which needs no other thread. */
   private static final CallOptions DIRECT =
       CallOptions.DEFAULT.withExecutor((Executor) Runnable::run);
@@ -32,7 +37,8 @@ record Connection(
       // A Unix socket has no such option, and Netty would warn of that at every connection.
       netty.withOption(ChannelOption.SO_KEEPALIVE, null);
     }
-    return new Connection(builder.build(), socket, reconnectWait, new CallLimit());
+    return new Connection(
+        builder.build(), socket, reconnectWait, new CallLimit(), new AtomicLong());
   }
 
   <Q, R> Call<R> start(MethodDescriptor<Q, R> method, Q request) {

@@ -8,6 +8,7 @@ import java.time.Duration;
 import java.util.concurrent.ExecutionException;
 import java.util.concurrent.Future;
 import java.util.concurrent.TimeoutException;
+import java.util.function.Supplier;
 import tensorlease.v1.Reason;
 
 /** When a call must be over. Every wait goes through one, which also heeds interrupts. */
@@ -19,6 +20,12 @@ final class Deadline {
 
   private static final long FOREVER = Long.MAX_VALUE / 2;
   static final Deadline NEVER = new Deadline(0, FOREVER, FOREVER);
+
+  /** For calls that no one waits for, which must reach a daemon however long there is none. */
+  static final Deadline BACKGROUND = new Deadline(0, FOREVER, FOREVER);
+
+  /** The time between two tries to reach a daemon that is away. */
+  static final Duration RETRY_PAUSE = Duration.ofMillis(50);
 
   /** The daemon enforces timeouts, and knows whether the model ran. It gets this long to say so. */
   private static final Duration GRACE = Duration.ofMillis(50);
@@ -85,25 +92,29 @@ final class Deadline {
   }
 
   void check(String what) {
-    await(what, left -> left > 0);
+    await(() -> what, left -> left > 0);
   }
 
-  void await(String what, Wait wait) {
+  TensorLeaseException missed(String what) {
+    return new TensorLeaseException(
+        Reason.REASON_TIMEOUT, "the " + describe() + " passed while waiting for " + what);
+  }
+
+  void await(Supplier<String> what, Wait wait) {
     try {
       if (!wait.forNanos(nanosLeft())) {
-        throw new TensorLeaseException(
-            Reason.REASON_TIMEOUT, "the " + describe() + " passed while waiting for " + what);
+        throw missed(what.get());
       }
     } catch (InterruptedException e) {
       Thread.currentThread().interrupt();
       throw new TensorLeaseException(
-          Reason.REASON_CANCELLED, "interrupted while waiting for " + what);
+          Reason.REASON_CANCELLED, "interrupted while waiting for " + what.get());
     }
   }
 
   <T> T get(String what, Future<T> future) {
     if (!future.isDone()) {
-      await(what, left -> isDoneWithin(future, left));
+      await(() -> what, left -> isDoneWithin(future, left));
     }
     try {
       return future.get();
@@ -116,9 +127,9 @@ final class Deadline {
 
   /** Lets a moment pass between two tries. */
   void pause(String what) {
-    long pause = Duration.ofMillis(50).toNanos();
+    long pause = RETRY_PAUSE.toNanos();
     await(
-        what,
+        () -> what,
         left -> {
           NANOSECONDS.sleep(Math.min(left, pause));
           return left > pause;

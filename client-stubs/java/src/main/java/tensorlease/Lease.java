@@ -23,7 +23,7 @@ import tensorlease.v1.Slice;
 public final class Lease implements AutoCloseable {
   final Model model;
   final Region region;
-  final RequestBuilder builder;
+  final LeaseTensors tensors;
 
   private final Turns turns = new Turns(1);
   private final LeaseMemory memory;
@@ -37,8 +37,8 @@ public final class Lease implements AutoCloseable {
   Lease(Model model, LeasePlan plan, Region region) {
     this.model = model;
     this.region = region;
-    this.builder = new RequestBuilder(plan, region.info().getId());
-    this.memory = new LeaseMemory(region, builder);
+    this.tensors = new LeaseTensors(plan, region.info().getId());
+    this.memory = new LeaseMemory(region, tensors);
     this.ownership = Threads.CLEANER.register(this, region::letGo);
   }
 
@@ -53,12 +53,12 @@ public final class Lease implements AutoCloseable {
 
   /** The room of an input within the lease, unless it travels inline. */
   public Optional<Slice> inputSlice(String name) {
-    return builder.inputRoom(name);
+    return tensors.inputRoom(name);
   }
 
   /** The room of an output within the lease, unless its size is unknown. */
   public Optional<Slice> outputSlice(String name) {
-    return builder.outputRoom(name);
+    return tensors.outputRoom(name);
   }
 
   /**
@@ -89,7 +89,7 @@ public final class Lease implements AutoCloseable {
 
   /** Gives an input any shape that fits its room. This costs no call. */
   public void reshape(String name, long... shape) {
-    inTurn(() -> builder.reshape(name, shape));
+    inTurn(() -> tensors.reshape(name, shape));
   }
 
   /**
@@ -97,7 +97,7 @@ public final class Lease implements AutoCloseable {
    * may lie anywhere in this lease, even where it is to go.
    */
   public void write(String name, Tensor tensor) {
-    inTurn(() -> builder.put(name, tensor).ifPresent(slice -> memory.write(name, slice, tensor)));
+    inTurn(() -> tensors.put(name, tensor).ifPresent(slice -> memory.write(name, slice, tensor)));
   }
 
   /**
@@ -180,12 +180,13 @@ public final class Lease implements AutoCloseable {
     memory.settle(deadline);
     checkOpen();
     PendingRequest pending =
-        new PendingRequest(region.session, builder.request(model, options), region, deadline);
+        new PendingRequest(region.session, tensors.request(model, options), region, deadline);
     memory.keepOffUntil(pending.settled);
     Object request = new Object();
     latest = request;
     try {
-      return pending.infer(
+      return pending.result(
+          pending.send(),
           slice -> {
             if (!region.isOnGpu()) {
               return new Output(slice, request);
@@ -195,7 +196,7 @@ public final class Lease implements AutoCloseable {
           });
     } catch (TensorLeaseException e) {
       if (e.reason() == Reason.REASON_MODEL_CHANGED) {
-        model.planner.forget();
+        model.plans.forget();
       }
       throw e;
     }

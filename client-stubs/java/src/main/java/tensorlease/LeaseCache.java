@@ -50,7 +50,7 @@ final class LeaseCache {
   }
 
   /** Every lease that the client has, for a new daemon to keep. */
-  synchronized Set<Long> list() {
+  synchronized Set<Long> listForResuming() {
     listings++;
     return new HashSet<>(held.keySet());
   }

@@ -14,15 +14,15 @@ import tensorlease.v1.Slice;
  */
 final class LeaseMemory {
   private final Region region;
-  private final RequestBuilder builder;
-  private final Map<String, PrivateInput> privateInputs = new HashMap<>();
+  private final LeaseTensors tensors;
+  private final Map<String, PrivateCopy> privateCopies = new HashMap<>();
 
   /** Done when neither Triton nor the daemon can touch the region. */
   private CompletableFuture<?> settled = CompletableFuture.completedFuture(null);
 
-  LeaseMemory(Region region, RequestBuilder builder) {
+  LeaseMemory(Region region, LeaseTensors tensors) {
     this.region = region;
-    this.builder = builder;
+    this.tensors = tensors;
   }
 
   void keepOffUntil(CompletableFuture<?> done) {
@@ -38,17 +38,17 @@ final class LeaseMemory {
   }
 
   ByteBuffer expose(String name) {
-    Slice slice = builder.present(name);
+    Slice slice = tensors.present(name);
     if (isInPlace(name)) {
       return region.expose(slice);
     }
     return region.borrow(
-        roomOf(name), room -> privateInput(name).expose(room, (int) slice.getByteSize()));
+        roomOf(name), room -> privateCopy(name).expose(room, (int) slice.getByteSize()));
   }
 
   void write(String name, Slice slice, Tensor tensor) {
     if (!isInPlace(name)) {
-      privateInput(name).write(tensor.content);
+      privateCopy(name).write(tensor.content);
     } else if (region.isOnGpu()) {
       upload(slice, ByteBuffer.wrap(tensor.toBytes()), Deadline.NEVER);
     } else {
@@ -64,21 +64,21 @@ final class LeaseMemory {
   void settle(Deadline deadline) {
     region.session.await("an earlier request to finish with the lease", settled, deadline);
     region.check();
-    if (!privateInputs.isEmpty()) {
-      List.copyOf(privateInputs.keySet()).forEach(name -> copyIn(name, deadline));
+    if (!privateCopies.isEmpty()) {
+      List.copyOf(privateCopies.keySet()).forEach(name -> copyIn(name, deadline));
     }
   }
 
   private void copyIn(String name, Deadline deadline) {
-    PrivateInput input = privateInputs.get(name);
+    PrivateCopy input = privateCopies.get(name);
     if (!input.isExposed()) {
-      privateInputs.remove(name);
+      privateCopies.remove(name);
     }
     if (region.isOnGpu()) {
       upload(roomOf(name), input.written(), deadline);
       return;
     }
-    int size = input.isExposed() ? (int) builder.present(name).getByteSize() : 0;
+    int size = input.isExposed() ? (int) tensors.present(name).getByteSize() : 0;
     region.borrow(
         roomOf(name),
         room -> {
@@ -88,15 +88,15 @@ final class LeaseMemory {
   }
 
   private boolean isInPlace(String name) {
-    return settled.isDone() && !privateInputs.containsKey(name);
+    return settled.isDone() && !privateCopies.containsKey(name);
   }
 
-  private PrivateInput privateInput(String name) {
-    return privateInputs.computeIfAbsent(name, it -> new PrivateInput(roomOf(it).getByteSize()));
+  private PrivateCopy privateCopy(String name) {
+    return privateCopies.computeIfAbsent(name, it -> new PrivateCopy(roomOf(it).getByteSize()));
   }
 
   private Slice roomOf(String name) {
-    return builder.inputRoom(name).orElseThrow();
+    return tensors.inputRoom(name).orElseThrow();
   }
 
   private void upload(Slice slice, ByteBuffer bytes, Deadline deadline) {

@@ -19,7 +19,8 @@ record LeasePlan(tensorlease.v1.Layout layout, boolean isSplit, int maxBatchSize
   }
 
   String adviceFor(long[] shape) {
-    boolean needsSplit = maxBatchSize > 0 && shape.length > 0 && shape[0] > maxBatchSize;
+    boolean needsSplit =
+        !isSplit && maxBatchSize > 0 && shape.length > 0 && shape[0] > maxBatchSize;
     return needsSplit
         ? "Lease a larger layout with split(), since the model's max_batch_size is " + maxBatchSize
         : "Lease a larger layout";

@@ -39,7 +39,10 @@ final class Mapping {
 
   Mapping(LeaseInfo info) {
     this.info = info;
-    this.buffer = isOnGpu() ? null : map(info);
+  }
+
+  void map() {
+    buffer = isOnGpu() ? null : mapFile(info);
   }
 
   boolean isOnGpu() {
@@ -79,7 +82,7 @@ final class Mapping {
     }
   }
 
-  private static MappedByteBuffer map(LeaseInfo info) {
+  private static MappedByteBuffer mapFile(LeaseInfo info) {
     if (info.getByteSize() > Integer.MAX_VALUE) {
       throw new TensorLeaseException(
           Reason.REASON_LIMIT_EXCEEDED,

@@ -14,7 +14,7 @@ public final class Model {
   private static final AtomicLong sequenceHandles = new AtomicLong();
 
   final Client client;
-  final LeasePlanner planner = new LeasePlanner(this);
+  final LeasePlans plans = new LeasePlans(this);
 
   /** The bytes that its outputs are likely to need, going by the last replies. */
   volatile long outputRoom;
@@ -65,6 +65,12 @@ public final class Model {
   /** As {@link #inferAsync(Map)}, with options. */
   public CompletableFuture<Result> inferAsync(Map<String, Tensor> inputs, Options options) {
     Deadline deadline = options.deadline();
+    if (client.executor == null) {
+      return Threads.begin(
+          Threads.SHARED,
+          deadline,
+          caller -> new RequestBuilder(this, inputs, options, deadline).inferAsync(caller));
+    }
     return Threads.async(
         client.executor,
         deadline,
@@ -91,7 +97,7 @@ public final class Model {
 
   /** Leases memory for the largest request that will be made, to fill and run in place. */
   public Lease lease(Layout layout) {
-    return planner.lease(layout, Deadline.NEVER).zeroed(Deadline.NEVER);
+    return plans.lease(layout, Deadline.NEVER).zeroed(Deadline.NEVER);
   }
 
   /** Leases {@code size} layouts, for concurrent callers to take turns with. */
@@ -121,11 +127,11 @@ public final class Model {
   }
 
   Result inferBy(Map<String, Tensor> inputs, Options options, Deadline deadline) {
-    return new PlainRequest(this, inputs, options, deadline).infer();
+    return new RequestBuilder(this, inputs, options, deadline).infer();
   }
 
   ResultStream streamBy(Map<String, Tensor> inputs, Options options, Deadline deadline) {
-    return new PlainRequest(this, inputs, options, deadline).stream();
+    return new RequestBuilder(this, inputs, options, deadline).stream();
   }
 
   ModelInfo describeBy(Deadline deadline) {

@@ -2,6 +2,7 @@ package tensorlease;
 
 import static tensorlease.v1.TensorLeaseServiceGrpc.getInferMethod;
 
+import io.grpc.MethodDescriptor;
 import java.nio.ByteBuffer;
 import java.util.concurrent.CompletableFuture;
 import java.util.function.Function;
@@ -27,29 +28,38 @@ final class PendingRequest {
   PendingRequest(Session session, InferRequest.Builder request, Region region, Deadline deadline) {
     this.session = session;
     this.deadline = deadline;
-    this.request = request.setSession(session.token).setNumber(session.nextNumber());
-    this.request.setInlineLimit(NO_LIMIT);
+    this.request = request.setSession(session.token).setInlineLimit(NO_LIMIT);
+    if (!isStep()) {
+      request.setNumber(session.connection.numbers().incrementAndGet());
+    }
     this.region = region;
     if (region != null) {
       settled.thenRun(region.hold()::letGo);
     }
   }
 
-  InferRequest message() {
-    return request.setTimeoutUs(deadline.micros()).build();
+  /** If it is, its sequence has numbered it. */
+  boolean isStep() {
+    return request.hasSequence();
+  }
+
+  Exchange<InferRequest, InferResponse> send() {
+    return send(getInferMethod(), Function.identity());
   }
 
   /** Sends the request, and again only if a daemon that was going did not run it. */
-  <T> T send(Supplier<T> attempt) {
-    return session.persist(attempt, TensorLeaseException::isNotRun, deadline);
+  <Q, R> Exchange<Q, R> send(MethodDescriptor<Q, R> method, Function<InferRequest, Q> wrap) {
+    Supplier<Q> timed = () -> wrap.apply(request.setTimeoutUs(deadline.micros()).build());
+    return new Exchange<>(
+            session, method, timed, deadline, e -> e.isForNextDaemon() && e.isNotRun())
+        .start();
   }
 
-  /** Runs the request. {@code find} gives the outputs that lie in its region. */
-  Result infer(Function<Slice, Content> find) {
+  /** Waits for the result. {@code find} gives the outputs that lie in its region. */
+  Result result(Exchange<?, InferResponse> exchange, Function<Slice, Content> find) {
     InferResponse response;
     try {
-      response =
-          send(() -> session.start(getInferMethod(), this::message, deadline).only(deadline));
+      response = exchange.await(deadline).only(Deadline.NEVER);
     } catch (TensorLeaseException e) {
       throw fail(e);
     }
@@ -81,7 +91,6 @@ final class PendingRequest {
     } else {
       abandon();
     }
-    explained.requestNumber = request.getNumber();
     return explained;
   }
 

@@ -31,7 +31,7 @@ public final class Pool implements AutoCloseable {
     this.turns = new Turns(size);
     try {
       for (int count = 0; count < size; count++) {
-        idle.add(model.planner.lease(layout, Deadline.NEVER));
+        idle.add(model.plans.lease(layout, Deadline.NEVER));
       }
     } catch (TensorLeaseException e) {
       close();
@@ -73,8 +73,8 @@ public final class Pool implements AutoCloseable {
     try {
       // Only the next daemon can say which leases were lost.
       model.client.await("a lease of the pool", woken, deadline);
-      Lease lease = takeFit(deadline).orElseGet(() -> model.planner.lease(layout, deadline));
-      var plan = lease.builder.plan;
+      Lease lease = takeFit(deadline).orElseGet(() -> model.plans.lease(layout, deadline));
+      var plan = lease.tensors.plan;
       lease.region.whenFree(
           free -> takeBack(turn, free.map(region -> new Lease(model, plan, region))));
       return lease;
@@ -89,7 +89,7 @@ public final class Pool implements AutoCloseable {
   private Optional<Lease> takeFit(Deadline deadline) {
     Lease lease = takeIdle();
     if (lease != null
-        && (model.planner.isOutdated(lease, layout, deadline) || !lease.region.isSound())) {
+        && (model.plans.isOutdated(lease, layout, deadline) || !lease.region.isSound())) {
       lease.close();
       return Optional.empty();
     }

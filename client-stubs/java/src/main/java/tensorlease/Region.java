@@ -29,7 +29,7 @@ import tensorlease.v1.WriteRequest;
  */
 final class Region {
   /** The most that one Write or Read carries. */
-  private static final int CHUNK = 4 << 20;
+  private static final int CHUNK_BYTES = 4 << 20;
 
   private static final byte[] ZEROS = new byte[16 << 10];
 
@@ -199,17 +199,17 @@ final class Region {
             return this;
           });
     }
-    ByteBuffer zeros = ByteBuffer.allocate((int) Math.min(CHUNK, size));
-    for (long done = 0; done < size; done += CHUNK) {
-      upload(done, zeros.slice(0, (int) Math.min(CHUNK, size - done)));
+    ByteBuffer zeros = ByteBuffer.allocate((int) Math.min(CHUNK_BYTES, size));
+    for (long done = 0; done < size; done += CHUNK_BYTES) {
+      upload(done, zeros.slice(0, (int) Math.min(CHUNK_BYTES, size - done)));
     }
     return this;
   }
 
   /** Copies bytes in through the daemon, and returns them. */
   ByteBuffer upload(long offset, ByteBuffer bytes) {
-    for (int done = 0; done < bytes.limit(); done += Math.min(CHUNK, bytes.limit() - done)) {
-      ByteBuffer chunk = bytes.slice(done, Math.min(CHUNK, bytes.limit() - done));
+    for (int done = 0; done < bytes.limit(); done += Math.min(CHUNK_BYTES, bytes.limit() - done)) {
+      ByteBuffer chunk = bytes.slice(done, Math.min(CHUNK_BYTES, bytes.limit() - done));
       var request =
           WriteRequest.newBuilder()
               .setSession(session.token)
@@ -229,7 +229,8 @@ final class Region {
       return borrow(slice, bytes::put).flip();
     }
     while (bytes.hasRemaining()) {
-      Slice chunk = slice(slice.getOffset() + bytes.position(), Math.min(CHUNK, bytes.remaining()));
+      Slice chunk =
+          slice(slice.getOffset() + bytes.position(), Math.min(CHUNK_BYTES, bytes.remaining()));
       var request = ReadRequest.newBuilder().setSession(session.token).setSlice(chunk).build();
       session.call(getReadMethod(), () -> request, deadline).getData().copyTo(bytes);
     }
@@ -255,32 +256,32 @@ final class Region {
     int queueing = request.getWaitUs() > 0 ? 1 : 0;
     session.cache.countQueueing(queueing);
     try {
-      return session.insist(() -> askOnce(session, request, deadline), deadline);
+      Supplier<LeaseRequest> timed =
+          () -> request.toBuilder().setTimeoutUs(deadline.micros()).build();
+      while (true) {
+        long listings = session.cache.listings();
+        // A late grant is heard out, so that it can be given back.
+        var granted = session.call(getLeaseMethod(), timed, deadline, Deadline.NEVER);
+        Mapping mapping = new Mapping(granted.getLeases(0));
+        session.cache.add(mapping);
+        // If the session was resumed meanwhile, the list of what to keep may have lacked this one.
+        if (session.cache.listings() == listings) {
+          return map(session, mapping);
+        }
+        session.cache.discard(mapping);
+      }
     } finally {
       session.cache.countQueueing(-queueing);
     }
   }
 
-  private static Region askOnce(Session session, LeaseRequest request, Deadline deadline) {
-    Supplier<LeaseRequest> timed =
-        () -> request.toBuilder().setTimeoutUs(deadline.micros()).build();
-    long listings = session.cache.listings();
-    // A late grant is heard out, so that it can be given back.
-    LeaseInfo info =
-        session.start(getLeaseMethod(), timed, deadline).only(Deadline.NEVER).getLeases(0);
-    Mapping mapping;
+  private static Region map(Session session, Mapping mapping) {
     try {
-      mapping = new Mapping(info);
+      mapping.map();
+      return new Region(session, mapping, false);
     } catch (TensorLeaseException e) {
-      session.release(info.getId());
+      session.cache.discard(mapping);
       throw e;
     }
-    session.cache.add(mapping);
-    if (session.cache.listings() != listings) {
-      // The session was resumed meanwhile, perhaps without this lease among those to keep.
-      session.cache.discard(mapping);
-      throw Call.wentAway(session.connection.socket(), "it had just granted a lease");
-    }
-    return new Region(session, mapping, false);
   }
 }

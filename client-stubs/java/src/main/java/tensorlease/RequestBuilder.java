@@ -1,121 +1,158 @@
 package tensorlease;
 
-import static tensorlease.TensorLeaseException.mismatch;
-
 import com.google.common.primitives.Longs;
 import com.google.protobuf.ByteString;
-import java.util.Arrays;
-import java.util.LinkedHashMap;
 import java.util.Map;
-import java.util.Optional;
-import tensorlease.v1.DataType;
+import java.util.concurrent.CompletableFuture;
+import java.util.function.Function;
 import tensorlease.v1.InferRequest;
-import tensorlease.v1.LayoutTensor;
+import tensorlease.v1.InferResponse;
+import tensorlease.v1.LayoutPart;
+import tensorlease.v1.MemoryKind;
 import tensorlease.v1.Reason;
 import tensorlease.v1.Slice;
 
-/** The tensors of a lease's next request. */
+/** A request on the caller's own tensors, which go inline or are packed into an idle lease. */
 final class RequestBuilder {
-  final LeasePlan plan;
+  /** Inputs or outputs of up to this size in all are not worth a lease. */
+  private static final int INLINE_BYTES = 4096;
 
-  private final long leaseId;
-  private final Map<String, tensorlease.v1.Tensor.Builder> inputs = new LinkedHashMap<>();
+  private static final int ALIGNMENT = 64;
 
-  /** A request in which every input has its largest shape. */
-  RequestBuilder(LeasePlan plan, long leaseId) {
-    this.plan = plan;
-    this.leaseId = leaseId;
-    for (LayoutTensor room : plan.layout().getInputsList()) {
-      var input = tensorlease.v1.Tensor.newBuilder().setName(room.getName());
-      input.setDatatype(room.getDatatype()).addAllShape(room.getShapeList());
-      sliceOf(room).ifPresent(input::setSlice);
-      inputs.put(room.getName(), input);
+  private final Model model;
+  private final Map<String, Tensor> inputs;
+  private final Options options;
+  private final Deadline deadline;
+
+  /** What the inputs take of a lease, or 0 if they go inline. */
+  private final long packedBytes;
+
+  RequestBuilder(Model model, Map<String, Tensor> inputs, Options options, Deadline deadline) {
+    this.model = model;
+    this.inputs = inputs;
+    this.options = options;
+    this.deadline = deadline;
+    long total = 0;
+    long packed = 0;
+    for (var input : inputs.entrySet()) {
+      input.getValue().checkFillsShape(input.getKey());
+      total += input.getValue().content.size();
+      packed += packedSize(input.getValue());
+    }
+    this.packedBytes = total > INLINE_BYTES ? packed : 0;
+  }
+
+  Result infer() {
+    return send(outputRoom(), pending -> result(pending, pending.send()));
+  }
+
+  /** Returns once the request is on its way. It is cancelled if {@code caller} is done first. */
+  CompletableFuture<Result> inferAsync(CompletableFuture<?> caller) {
+    Function<PendingRequest, CompletableFuture<Result>> run =
+        pending -> {
+          var exchange = pending.send();
+          return exchange
+              .whenOver(caller)
+              .thenApplyAsync(unused -> result(pending, exchange), Threads.COMPLETING);
+        };
+    return send(outputRoom(), run)
+        .exceptionallyCompose(
+            e ->
+                isLost(e.getCause())
+                    ? attempt(outputRoom(), run)
+                    : CompletableFuture.failedFuture(e));
+  }
+
+  ResultStream stream() {
+    return send(0, ResultStream::new);
+  }
+
+  private long outputRoom() {
+    // Java maps under 2 GiB.
+    long room = Math.min(model.outputRoom, Integer.MAX_VALUE - packedBytes);
+    return room > INLINE_BYTES ? room : 0;
+  }
+
+  private Result result(PendingRequest pending, Exchange<?, InferResponse> exchange) {
+    Result result = pending.result(exchange, slice -> new Content.InBuffer(pending.copy(slice)));
+    model.outputRoom = Math.max(pending.roomWanted(), model.outputRoom / 2);
+    return result;
+  }
+
+  private static boolean isLost(Throwable failure) {
+    return failure instanceof TensorLeaseException e
+        && e.isNotRun()
+        && e.reason() == Reason.REASON_LEASE_LOST;
+  }
+
+  /** Makes an attempt, and a second if its idle lease or its session turns out to be lost. */
+  private <T> T send(long room, Function<PendingRequest, T> run) {
+    try {
+      return attempt(room, run);
+    } catch (TensorLeaseException e) {
+      if (!isLost(e)) {
+        throw e;
+      }
+      return attempt(room, run);
     }
   }
 
-  /** Where an input of numbers lies, at its present shape. */
-  synchronized Slice present(String name) {
-    var input = input(name);
-    if (input.getDatatype() == DataType.DATA_TYPE_BYTES) {
-      throw mismatch(name, "holds strings, which have no buffer: use write");
-    }
-    long[] shape = Longs.toArray(input.getShapeList());
-    return fit(name, shape, Tensor.byteSize(name, input.getDatatype(), shape)).orElseThrow();
-  }
-
-  synchronized void reshape(String name, long[] shape) {
-    fit(name, shape, Tensor.byteSize(name, input(name).getDatatype(), shape));
-    input(name).clearShape().addAllShape(Longs.asList(shape));
-  }
-
-  /** Takes a tensor's shape, and says where in the lease its bytes go, unless they go inline. */
-  synchronized Optional<Slice> put(String name, Tensor tensor) {
-    DataType datatype = input(name).getDatatype();
-    if (datatype != tensor.datatype()) {
-      throw mismatch(
-          name, "is " + Tensor.name(datatype) + ", not " + Tensor.name(tensor.datatype()));
-    }
-    tensor.checkFillsShape(name);
-    Optional<Slice> slice = fit(name, tensor.shape(), tensor.content.size());
-    input(name).clearShape().addAllShape(Longs.asList(tensor.shape()));
-    if (slice.isEmpty()) {
-      input(name).setData(tensor.content.<ByteString>read(ByteString::copyFrom));
-    }
-    return slice;
-  }
-
-  synchronized Optional<Slice> inputRoom(String name) {
-    return Optional.of(input(name)).filter(input -> input.hasSlice()).map(it -> it.getSlice());
-  }
-
-  Optional<Slice> outputRoom(String name) {
-    return plan.layout().getOutputsList().stream()
-        .filter(room -> room.getName().equals(name))
-        .findFirst()
-        .flatMap(this::sliceOf);
-  }
-
-  synchronized InferRequest.Builder request(Model model, Options options) {
-    InferRequest.Builder request = options.requestTo(model);
-    inputs.values().forEach(request::addInputs);
-    if (request.getOutputsCount() == 0) {
-      plan.layout()
-          .getOutputsList()
-          .forEach(room -> request.addOutputsBuilder().setName(room.getName()));
-    }
-    for (var output : request.getOutputsBuilderList()) {
-      if (output.getClassification() == 0) {
-        outputRoom(output.getName()).ifPresent(output::setSlice);
+  private <T> T attempt(long room, Function<PendingRequest, T> run) {
+    Session session = model.client.session();
+    session.check();
+    Region withRoom = room > 0 ? obtainIfThereIsRoom(session, packedBytes + room) : null;
+    Region region = withRoom == null && packedBytes > 0 ? obtain(session, packedBytes) : withRoom;
+    try {
+      InferRequest.Builder request = build(region);
+      if (withRoom != null) {
+        request.setOutputRoom(withRoom.slice(packedBytes, room));
+      }
+      return run.apply(new PendingRequest(session, request, region, deadline));
+    } finally {
+      if (region != null) {
+        region.letGo();
       }
     }
-    return request.setModelRevision(plan.revision()).setSplit(request.getSplit() || plan.isSplit());
   }
 
-  private tensorlease.v1.Tensor.Builder input(String name) {
-    var input = inputs.get(name);
-    if (input == null) {
-      throw TensorLeaseException.ofTensor(
-          Reason.REASON_TENSOR_UNKNOWN, name, "is not among the inputs " + inputs.keySet());
+  private InferRequest.Builder build(Region region) {
+    InferRequest.Builder request = options.requestTo(model);
+    long offset = 0;
+    for (var entry : inputs.entrySet()) {
+      Tensor tensor = entry.getValue();
+      var input = request.addInputsBuilder().setName(entry.getKey());
+      input.setDatatype(tensor.datatype()).addAllShape(Longs.asList(tensor.shape()));
+      if (packedBytes == 0 || tensor.content.size() == 0) {
+        input.setData(tensor.content.<ByteString>read(ByteString::copyFrom));
+      } else {
+        Slice slice = region.slice(offset, tensor.content.size());
+        region.write(slice, tensor.content);
+        input.setSlice(slice);
+        offset += packedSize(tensor);
+      }
     }
-    return input;
+    return request;
   }
 
-  /** The start of an input's room, if it has any. */
-  private Optional<Slice> fit(String name, long[] shape, long size) {
-    Optional<Slice> room = inputRoom(name);
-    if (room.isPresent() && size > room.get().getByteSize()) {
-      throw mismatch(
-          name,
-          "of shape %s needs %d bytes, but the lease has %d for it. %s."
-              .formatted(
-                  Arrays.toString(shape), size, room.get().getByteSize(), plan.adviceFor(shape)));
+  /** Outputs can come inline, so their room must never be the cause of a refusal. */
+  private Region obtainIfThereIsRoom(Session session, long byteSize) {
+    try {
+      return obtain(session, byteSize);
+    } catch (TensorLeaseException e) {
+      if (!e.isForWantOfRoom()) {
+        throw e;
+      }
+      return null;
     }
-    return room.map(slice -> slice.toBuilder().setByteSize(size).build());
   }
 
-  private Optional<Slice> sliceOf(LayoutTensor room) {
-    return room.hasSlice()
-        ? Optional.of(room.getSlice().toBuilder().setLeaseId(leaseId).build())
-        : Optional.empty();
+  private Region obtain(Session session, long byteSize) {
+    LayoutPart.Builder part = LayoutPart.newBuilder().setByteSize(byteSize);
+    part.getPlacementBuilder().setMemory(MemoryKind.MEMORY_KIND_HOST);
+    return Region.obtain(session, part.build(), 0, deadline);
+  }
+
+  private static long packedSize(Tensor tensor) {
+    return (tensor.content.size() + ALIGNMENT - 1L) / ALIGNMENT * ALIGNMENT;
   }
 }

@@ -8,9 +8,7 @@ import java.util.Iterator;
 import java.util.NoSuchElementException;
 import java.util.Optional;
 import java.util.concurrent.atomic.AtomicBoolean;
-import java.util.concurrent.atomic.AtomicReference;
 import java.util.function.Consumer;
-import java.util.function.Supplier;
 import tensorlease.v1.InferStreamRequest;
 import tensorlease.v1.InferStreamResponse;
 import tensorlease.v1.Reason;
@@ -25,21 +23,23 @@ import tensorlease.v1.Reason;
 public final class ResultStream implements Iterable<Result>, Iterator<Result>, AutoCloseable {
   private final PendingRequest pending;
   private final AtomicBoolean isOver = new AtomicBoolean();
-  private final AtomicReference<Call<InferStreamResponse>> call = new AtomicReference<>();
+  private final Exchange<?, InferStreamResponse> exchange;
   private final Cleaner.Cleanable stopping;
   private volatile boolean isClosed;
-  private boolean hasBegun;
   private Result next;
 
   ResultStream(PendingRequest pending) {
     this.pending = pending;
     try {
-      pending.send(this::start);
+      pending.session.reach(pending.deadline);
     } catch (TensorLeaseException e) {
       throw pending.fail(e);
     }
-    stopping = Threads.CLEANER.register(this, stopper(pending, isOver, call));
-    if (pending.message().hasSequence()) {
+    exchange =
+        pending.send(
+            getInferStreamMethod(), it -> InferStreamRequest.newBuilder().setRequest(it).build());
+    stopping = Threads.CLEANER.register(this, stopper(pending, isOver, exchange));
+    if (pending.isStep()) {
       // Its sequence must know whether the step was refused.
       hasNext();
     }
@@ -93,33 +93,18 @@ public final class ResultStream implements Iterable<Result>, Iterator<Result>, A
 
   /** It does not refer to the stream, so that it can also stop one that was dropped. */
   private static Runnable stopper(
-      PendingRequest pending,
-      AtomicBoolean isOver,
-      AtomicReference<Call<InferStreamResponse>> call) {
+      PendingRequest pending, AtomicBoolean isOver, Exchange<?, ?> exchange) {
     return () -> {
       if (!isOver.getAndSet(true)) {
-        call.get().cancel();
+        exchange.giveUp(TensorLeaseException.cancelled());
         pending.abandon();
       }
     };
   }
 
-  private Call<InferStreamResponse> start() {
-    Supplier<InferStreamRequest> request =
-        () -> InferStreamRequest.newBuilder().setRequest(pending.message()).build();
-    var started = pending.session.start(getInferStreamMethod(), request, pending.deadline);
-    call.set(started);
-    if (isClosed) {
-      started.cancel();
-    }
-    return started;
-  }
-
   private Optional<InferStreamResponse> receive() {
     try {
-      Optional<InferStreamResponse> part =
-          hasBegun ? call.get().next(pending.deadline) : receiveFirst();
-      hasBegun = true;
+      Optional<InferStreamResponse> part = exchange.await(pending.deadline).next(pending.deadline);
       if (part.isEmpty() && !isOver.getAndSet(true)) {
         pending.settled.complete(null);
       }
@@ -129,18 +114,6 @@ public final class ResultStream implements Iterable<Result>, Iterator<Result>, A
       throw isOver.getAndSet(true) ? e : pending.fail(e);
     } finally {
       Reference.reachabilityFence(this);
-    }
-  }
-
-  /** A daemon that is going may refuse in place of the first answer. */
-  private Optional<InferStreamResponse> receiveFirst() {
-    try {
-      return call.get().next(pending.deadline);
-    } catch (TensorLeaseException e) {
-      if (!e.isNotRun() || !Session.isSignOfGoing(e)) {
-        throw e;
-      }
-      return pending.send(() -> start().next(pending.deadline));
     }
   }
 

@@ -2,15 +2,14 @@ package tensorlease;
 
 import static tensorlease.v1.TensorLeaseServiceGrpc.getEndSequenceMethod;
 
+import com.google.common.base.Throwables;
 import java.util.Map;
 import java.util.concurrent.CompletableFuture;
-import java.util.concurrent.atomic.AtomicLong;
 import java.util.function.BiFunction;
-import java.util.function.Function;
 import tensorlease.Turns.Turn;
 import tensorlease.v1.EndSequenceRequest;
 import tensorlease.v1.Holdings;
-import tensorlease.v1.InferRequest;
+import tensorlease.v1.Outcome;
 import tensorlease.v1.Reason;
 
 /**
@@ -29,19 +28,18 @@ public final class Sequence implements AutoCloseable {
   private final Map<Sequence, Holdings.OpenSequence> kept;
   private final Turns turns = new Turns(1);
 
-  /** How many steps were called for. It changes together with the queue, under its lock. */
-  private long stepCount;
-
-  /** The first step that did not run and may not be tried again. */
-  private final AtomicLong firstMissed = new AtomicLong(Long.MAX_VALUE);
+  /**
+   * The number of the step that the next must follow. It changes with the queue, under its lock.
+   */
+  private long latest;
 
   /** The session in which it may be open. These fields belong to whoever has the turn. */
   private Session openIn;
 
   private boolean hasEnded;
 
-  /** The number of the last request, if it may yet turn out not to have run. */
-  private long unanswered;
+  /** The number of the last step that is known to have run. */
+  private long lastRun;
 
   /** Whether the last step gave its result, so that nothing can hold the end up. */
   private boolean isAtRest;
@@ -75,12 +73,17 @@ public final class Sequence implements AutoCloseable {
 
   /** As {@link #step(Map, Options)}, without waiting. */
   public CompletableFuture<Result> stepAsync(Map<String, Tensor> inputs, Options options) {
-    BiFunction<Options, Deadline, Result> send =
-        (marked, deadline) -> model.inferBy(inputs, marked, deadline);
-    synchronized (turns) {
-      Step step = new Step(++stepCount, false, options, options.deadline());
-      return turns.runAsync(step.deadline, turn -> runInTurn(step, turn, send));
-    }
+    Step step = new Step(options);
+    return Threads.begin(
+        work -> step.turn.come.thenRunAsync(work, Threads.SHARED),
+        step.deadline,
+        caller ->
+            CompletableFuture.completedFuture(step)
+                .thenApply(Step::begin)
+                .thenCompose(
+                    marked ->
+                        new RequestBuilder(model, inputs, marked, step.deadline).inferAsync(caller))
+                .handle((result, failure) -> step.finish(result, Threads.causeOf(failure))));
   }
 
   /**
@@ -102,85 +105,23 @@ public final class Sequence implements AutoCloseable {
   }
 
   private <T> T run(Options options, BiFunction<Options, Deadline, T> send) {
-    Step step;
-    Turn turn;
-    synchronized (turns) {
-      step = new Step(++stepCount, true, options, options.deadline());
-      turn = turns.join();
-    }
-    return turn.run(unused -> runInTurn(step, turn, send));
-  }
-
-  private <T> T runInTurn(Step step, Turn turn, BiFunction<Options, Deadline, T> send) {
+    Step step = new Step(options);
+    T answer;
     try {
-      step.deadline.get("the step before", turn.come);
-      if (step.place > firstMissed.get()) {
-        throw new TensorLeaseException(
-            Reason.REASON_SEQUENCE_STEP_MISSED,
-            "an earlier step of this sequence did not run. Close it and begin another.");
+      answer = send.apply(step.begin(), step.deadline);
+    } catch (RuntimeException | Error e) {
+      synchronized (turns) {
+        if (isRefusal(e) && !step.turn.wasQueued && latest == step.number) {
+          latest = step.previous;
+        }
       }
-      return advance(step.options, marked -> send.apply(marked, step.deadline));
-    } catch (RuntimeException e) {
-      if (!(e instanceof TensorLeaseException error) || error.isNotRun()) {
-        noteMissed(step, turn);
-      }
-      throw e;
+      return step.finish(null, e);
     }
+    return step.finish(answer, null);
   }
 
-  private void noteMissed(Step step, Turn turn) {
-    synchronized (turns) {
-      if (!step.isBlocking || turn.wasQueued || step.place != stepCount) {
-        firstMissed.accumulateAndGet(step.place, Math::min);
-      }
-    }
-  }
-
-  private <T> T advance(Options options, Function<Options, T> send) {
-    if (hasEnded) {
-      throw new TensorLeaseException(
-          Reason.REASON_SEQUENCE_NOT_STARTED, "this sequence has ended. Begin another.");
-    }
-    checkNotLost();
-    boolean isLast = options.request.getSequenceEnd();
-    boolean mayHaveRun = true;
-    isAtRest = false;
-    if (openIn == null) {
-      kept.put(
-          this,
-          Holdings.OpenSequence.newBuilder().setModel(model.name()).setSequence(name).build());
-    }
-    try {
-      T answer = send.apply(options.with(this::mark));
-      unanswered = 0;
-      isAtRest = answer instanceof Result;
-      return answer;
-    } catch (TensorLeaseException e) {
-      mayHaveRun = !e.isNotRun();
-      if (mayHaveRun) {
-        unanswered = e.isSettled() ? 0 : e.requestNumber;
-      } else {
-        checkNotLost();
-      }
-      throw e;
-    } finally {
-      if (mayHaveRun) {
-        hasEnded = isLast;
-        openIn = openIn == null ? model.client.session() : openIn;
-      }
-      // A stream's last step may yet fail, and ending a sequence that is over is harmless.
-      if (openIn == null || (isLast && isAtRest)) {
-        kept.remove(this);
-      }
-    }
-  }
-
-  private void mark(InferRequest.Builder step) {
-    step.setSequence(name).setPreviousStep(unanswered);
-    // A later step must not start it anew, in the session that follows a stop of the daemon.
-    step.setSequenceStartIfClosed(openIn == null);
-    // Another sequence may have the caller's id. Only an outright start refuses to join that.
-    step.setSequenceStart(openIn == null && !name.hasHandle());
+  private static boolean isRefusal(Throwable failure) {
+    return failure != null && (!(failure instanceof TensorLeaseException e) || e.isNotRun());
   }
 
   private void checkNotLost() {
@@ -209,5 +150,79 @@ public final class Sequence implements AutoCloseable {
     return null;
   }
 
-  private record Step(long place, boolean isBlocking, Options options, Deadline deadline) {}
+  /**
+   * A step is numbered when it is called for, and names the one before it. So the daemon refuses it
+   * if that one did not run, wherever that was given up.
+   */
+  private final class Step {
+    final Options options;
+    final Deadline deadline;
+    final long number;
+    final long previous;
+    final Turn turn;
+    private boolean hasBegun;
+
+    Step(Options options) {
+      this.options = options;
+      deadline = options.deadline();
+      synchronized (turns) {
+        previous = latest;
+        number = latest = model.client.session().connection.numbers().incrementAndGet();
+        turn = turns.join();
+      }
+    }
+
+    /** Waits for its turn, and gives the options to send it with. */
+    Options begin() {
+      deadline.get("the step before", turn.come);
+      if (hasEnded) {
+        throw new TensorLeaseException(
+            Reason.REASON_SEQUENCE_NOT_STARTED, "this sequence has ended. Begin another.");
+      }
+      checkNotLost();
+      hasBegun = true;
+      isAtRest = false;
+      var holding = Holdings.OpenSequence.newBuilder().setModel(model.name()).setSequence(name);
+      kept.computeIfAbsent(Sequence.this, unused -> holding.build());
+      return options.with(
+          step -> {
+            step.setSequence(name).setSequenceStart(previous == 0);
+            step.setNumber(number).setPreviousStep(previous == lastRun ? 0 : previous);
+          });
+    }
+
+    /** Passes the turn on, and returns the answer or throws the failure. */
+    <T> T finish(T answer, Throwable failure) {
+      try {
+        if (hasBegun) {
+          note(answer, failure);
+        }
+      } finally {
+        turn.end();
+      }
+      if (failure == null) {
+        return answer;
+      }
+      Throwables.throwIfUnchecked(failure);
+      throw new IllegalStateException(failure);
+    }
+
+    private void note(Object answer, Throwable failure) {
+      if (!isRefusal(failure)) {
+        boolean isInDoubt =
+            failure instanceof TensorLeaseException e && e.outcome() == Outcome.OUTCOME_UNKNOWN;
+        lastRun = isInDoubt ? lastRun : number;
+        hasEnded = options.request.getSequenceEnd();
+        isAtRest = answer instanceof Result;
+        openIn = openIn == null ? model.client.session() : openIn;
+      }
+      // A stream's last step may yet fail, and ending a sequence that is over is harmless.
+      if (openIn == null || (hasEnded && isAtRest)) {
+        kept.remove(Sequence.this);
+      }
+      if (isRefusal(failure)) {
+        checkNotLost();
+      }
+    }
+  }
 }

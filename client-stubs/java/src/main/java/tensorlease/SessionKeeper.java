@@ -1,6 +1,5 @@
 package tensorlease;
 
-import static java.util.concurrent.CompletableFuture.delayedExecutor;
 import static java.util.concurrent.TimeUnit.SECONDS;
 import static tensorlease.v1.TensorLeaseServiceGrpc.getOpenSessionMethod;
 
@@ -9,7 +8,6 @@ import java.util.List;
 import java.util.Map;
 import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
-import java.util.concurrent.Executor;
 import tensorlease.v1.Holdings;
 import tensorlease.v1.OpenSessionRequest;
 import tensorlease.v1.OpenSessionResponse;
@@ -22,12 +20,10 @@ import tensorlease.v1.SessionOpened;
  */
 final class SessionKeeper {
   /** How long a daemon may take to open a session, as when systemd starts it on demand. */
-  private static final Duration OPENING = Duration.ofSeconds(30);
+  private static final Duration OPEN_WAIT = Duration.ofSeconds(30);
 
   /** How long a daemon has to answer a caller whose wait for it or for Triton is over. */
-  static final Duration TIME_TO_ANSWER = Duration.ofSeconds(2);
-
-  private static final Executor IN_A_SECOND = delayedExecutor(1, SECONDS, Threads.BACKGROUND);
+  static final Duration TIME_TO_ANSWER = Duration.ofSeconds(3);
 
   /** The sequences that the next daemon must not end, by the objects that stand for them. */
   final Map<Sequence, Holdings.OpenSequence> sequences = new ConcurrentHashMap<>();
@@ -43,13 +39,14 @@ final class SessionKeeper {
     this.name = name;
     try {
       session =
-          new Session(connection, wait == null ? open(Deadline.after(OPENING)) : openWithin(wait));
+          new Session(
+              connection, wait == null ? open(Deadline.after(OPEN_WAIT)) : openWithin(wait));
     } catch (TensorLeaseException e) {
       connection.channel().shutdownNow();
       throw e;
     }
     Threads.BACKGROUND.execute(this::keep);
-    IN_A_SECOND.execute(this::tidy);
+    tidy();
   }
 
   Session session() {
@@ -109,7 +106,7 @@ final class SessionKeeper {
   private void tidy() {
     session.cache.tidy();
     if (!session.hasEnded()) {
-      IN_A_SECOND.execute(this::tidy);
+      Threads.TIMER.schedule(this::tidy, 1, SECONDS);
     }
   }
 
@@ -125,7 +122,7 @@ final class SessionKeeper {
       }
       try {
         if (isForgotten) {
-          replace(open(Deadline.after(OPENING)));
+          replace(open(Deadline.after(OPEN_WAIT)));
         } else {
           resume();
         }
@@ -138,10 +135,10 @@ final class SessionKeeper {
   }
 
   private void resume() {
-    Set<Long> held = session.cache.list();
+    Set<Long> held = session.cache.listForResuming();
     var request = OpenSessionRequest.newBuilder().setResume(session.token);
     request.getKeepBuilder().addAllLeaseIds(held).addAllSequences(List.copyOf(sequences.values()));
-    open(request, Deadline.after(OPENING)).getLeaseIdsList().forEach(held::remove);
+    open(request, Deadline.after(OPEN_WAIT)).getLeaseIdsList().forEach(held::remove);
     session.cache.lose(held, lostInRestart());
     session.resume();
   }

@@ -12,9 +12,6 @@ public final class TensorLeaseException extends RuntimeException {
 
   private final Error error;
 
-  /** The number of the request that failed, or 0 if it got none. */
-  long requestNumber;
-
   TensorLeaseException(Error error) {
     super(error.getMessage());
     this.error = error;
@@ -28,6 +25,10 @@ public final class TensorLeaseException extends RuntimeException {
   static TensorLeaseException ofTensor(Reason reason, String name, String fault) {
     String message = "tensor \"" + name + "\" " + fault;
     return new TensorLeaseException(refusal(reason, message).setTensor(name).build());
+  }
+
+  static TensorLeaseException cancelled() {
+    return new TensorLeaseException(Reason.REASON_CANCELLED, "the call was cancelled");
   }
 
   static TensorLeaseException mismatch(String name, String fault) {
@@ -73,6 +74,13 @@ public final class TensorLeaseException extends RuntimeException {
 
   boolean isNotRun() {
     return outcome() == Outcome.OUTCOME_NOT_RUN;
+  }
+
+  /** Whether the daemon is gone or going. */
+  boolean isForNextDaemon() {
+    return reason() == Reason.REASON_DAEMON_UNAVAILABLE
+        || reason() == Reason.REASON_SHUTTING_DOWN
+        || reason() == Reason.REASON_SESSION_UNKNOWN;
   }
 
   boolean isForWantOfRoom() {

@@ -3,7 +3,7 @@
  * tensorlease.Client}.
  *
  * <p>Calls block, and interrupting the thread cancels one. Each {@code Async} method makes the same
- * call on another thread, and cancelling its future cancels the call. Every failure is a {@link
+ * call without waiting, and cancelling its future cancels the call. Every failure is a {@link
  * tensorlease.TensorLeaseException}. Beyond about 3,000 calls at once, the rest wait their turn
  * within their timeouts.
  *

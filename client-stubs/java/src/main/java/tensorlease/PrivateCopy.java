@@ -9,7 +9,7 @@ import java.nio.ByteOrder;
  * <p>A buffer cannot be taken back, so once this has given one out it serves until its lease is
  * closed. The caller may hold a buffer of the room too, so each request takes whichever changed.
  */
-final class PrivateInput {
+final class PrivateCopy {
   private final ByteBuffer bytes;
 
   /** How much of the start was written since the last request. */
@@ -18,7 +18,7 @@ final class PrivateInput {
   /** What the room and these bytes both held last. Null unless a buffer was given out. */
   private ByteBuffer agreed;
 
-  PrivateInput(long roomSize) {
+  PrivateCopy(long roomSize) {
     bytes = ByteBuffer.allocateDirect(Math.toIntExact(roomSize));
   }
 

@@ -13,7 +13,7 @@ import tensorlease.v1.PlanLayoutRequest;
 import tensorlease.v1.Reason;
 
 /** Makes a model's leases. It remembers their layouts, so that one from the cache costs no call. */
-final class LeasePlanner {
+final class LeasePlans {
   /** A caller who finds a lease unfit sends nothing, so no error would tell of a reload. */
   private static final Duration PLAN_LIFE = Duration.ofSeconds(1);
 
@@ -30,7 +30,7 @@ final class LeasePlanner {
   private final Model model;
   private final Map<LayoutSpec, Remembered> plans = new ConcurrentHashMap<>();
 
-  LeasePlanner(Model model) {
+  LeasePlans(Model model) {
     this.model = model;
   }
 
@@ -53,7 +53,7 @@ final class LeasePlanner {
   boolean isOutdated(Lease lease, Layout layout, Deadline deadline) {
     try {
       LeasePlan latest = plan(lease.region.session, layout.spec, deadline);
-      return latest.revision() != lease.builder.plan.revision();
+      return latest.revision() != lease.tensors.plan.revision();
     } catch (TensorLeaseException e) {
       return SIGNS_OF_STALENESS.contains(e.reason());
     }
