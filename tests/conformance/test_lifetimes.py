@@ -21,8 +21,9 @@ def test_the_socket_is_the_argument_or_else_the_variable(language, make_daemon):
     with Driver(language, {"TENSORLEASE_SOCKET": by_variable.socket}) as driver:
         driver.connect(name="first")
         driver.connect(name="second", socket=by_argument.socket)
+        driver.connect(name="third", socket=by_argument.target)
         assert names_of_sessions(by_variable) == ["first"]
-        assert names_of_sessions(by_argument) == ["second"]
+        assert names_of_sessions(by_argument) == ["second", "third"]
     by_variable.wait_until_empty()
 
 
