@@ -123,7 +123,7 @@ cuda:
   devices:
     # GPU-3f2a5c1e-8d47-4b90-a6f3-0c9e71d2b584:
     #   limit: ~                     # In place of the limit above.
-    #   upstream_ordinal: ~          # Its number in Triton's process, if not as in the daemon's.
+    #   upstream_ordinal: ~          # Its number in Triton's process, if that cannot be found.
 
 # Settings for single models, by name.
 models:

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -39,7 +40,23 @@ struct RegionAddress {
   // CUDA: the handle, and the GPU's number in the upstream's process.
   std::string ipc_handle;
   int upstream_ordinal = 0;
+  // A GPU lease: its GPU's UUID. Until the upstream's client has worked the number out,
+  // `upstream_ordinal` is the daemon's own.
+  std::string device;
+  std::optional<int> configured_ordinal;
+  // A GPU lease: the likely cause and its fix, should whoever gets this address fail to open it.
+  std::string ipc_advice;
 };
+
+// NVIDIA's open kernel modules share GPU memory only between processes of one effective uid, with
+// no exception for root. No GPU has confirmed that, so it explains a failure but never causes one.
+inline std::string AdviseOneUser(const char* who, const std::string& user,
+                                 const std::string& daemons_user) {
+  return fmt::format(
+      "{} runs as user {} and the daemon as {}, but CUDA IPC very likely needs one uid. Run "
+      "Triton, the daemon and its GPU clients as one user: gpu.md has the set-ups",
+      who, user, daemons_user);
+}
 
 // The bytes behind a region. Destroying it frees them, and blocks.
 class Backing {

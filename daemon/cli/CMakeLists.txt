@@ -13,7 +13,7 @@ tensorlease_layer(cli
 # Only these commands need the rest of the daemon, so the layer's unit tests link without it.
 add_executable(tensorlease_program main.cc check_config.cc serve.cc
   doctor/as_client.cc doctor/as_daemon.cc doctor/doctor.cc doctor/region_list.cc
-  doctor/shared_checks.cc)
+  doctor/gpu_lease.cc doctor/shared_checks.cc)
 target_link_libraries(tensorlease_program PRIVATE
   tensorlease_cli tensorlease_service tensorlease_memory tensorlease_upstream CLI11::CLI11)
 set_target_properties(tensorlease_program PROPERTIES OUTPUT_NAME tensorlease)

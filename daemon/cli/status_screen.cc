@@ -74,6 +74,11 @@ std::string Summary(const Status& status) {
   if (!status.cuda_unavailable().empty()) {
     lines.push_back("gpu       " + status.cuda_unavailable());
   }
+  for (const v1::UpstreamGpu& gpu : upstream.gpus()) {
+    if (!gpu.doubt().empty()) {
+      lines.push_back("gpu       " + gpu.doubt());
+    }
+  }
   lines.push_back(fmt::format("daemon    {}  pid {}  up {}", status.version(), status.pid(),
                               Age(status.uptime_ms())));
   lines.push_back(fmt::format("requests  {} over gRPC, {} over HTTP, {} on streams, {} shed",

@@ -75,11 +75,13 @@ std::string ExplainRefusal(const std::string& text, const RegionAddress& address
     return "this Triton was built without GPU support";
   }
   if (address.kind == v1::MEMORY_KIND_CUDA && Says(text, "invalid args")) {
-    return fmt::format(
-        "Triton cannot open the GPU memory on its device {} (\"invalid args\"). Likely causes: it "
-        "sees no GPU; it is in another PID or IPC namespace than the daemon; or its device order "
-        "differs (set cuda.devices.UUID.upstream_ordinal)",
-        address.upstream_ordinal);
+    // Memory that a program registers for itself comes with no advice.
+    return fmt::format("Triton cannot open the GPU memory on its device {} (\"invalid args\"). {}",
+                       address.upstream_ordinal,
+                       address.ipc_advice.empty()
+                           ? "It must see that GPU, and share the user and the PID and IPC "
+                             "namespaces of the program that owns the memory"
+                           : address.ipc_advice);
   }
   return "Triton refused to register the memory: " + WithHeaderAdvice(WithoutSecrets(text));
 }

@@ -24,12 +24,14 @@ Triton::Triton(Loop& loop, const UpstreamConfig& config, SelectOwn select_own, C
       replaced_(loop, registry_, canary),
       monitor_(loop, grpc_, registry_, config, canary, [this] { OnChange(); }),
       catalogue_(loop, grpc_),
-      models_(grpc_, catalogue_) {}
+      models_(grpc_, catalogue_),
+      gpu_numbering_(loop, config, WithoutSecrets(canary_name_)) {}
 
 void Triton::OnChange() {
   grpc_.Reconnect();
   http_.Reset(monitor_.CanaryRegistered());
   catalogue_.ForgetAll();
+  gpu_numbering_.Forget();
   on_change_();
 }
 
@@ -41,7 +43,14 @@ Upstream::Copies Triton::CopyPolicy() const {
 }
 
 void Triton::Register(const std::string& name, const RegionAddress& address, Done<> done) {
-  registry_.Register(name, address, std::move(done));
+  if (address.device.empty()) {
+    registry_.Register(name, address, std::move(done));
+    return;
+  }
+  gpu_numbering_.Translate(
+      address, [this, name, done = std::move(done)](const RegionAddress& translated) mutable {
+        registry_.Register(name, translated, std::move(done));
+      });
 }
 
 void Triton::Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) {
@@ -175,6 +184,7 @@ void Triton::Close() {
 void Triton::Report(v1::GetStatusResponse& status) const {
   monitor_.Report(*status.mutable_upstream());
   http_.Report(*status.mutable_upstream());
+  gpu_numbering_.Report(*status.mutable_upstream());
   status.mutable_counters()->MergeFrom(counters_);
 }
 

@@ -8,6 +8,7 @@
 #include "broker/upstream.h"
 #include "config/config.h"
 #include "upstream/catalogue.h"
+#include "upstream/gpu_numbering.h"
 #include "upstream/grpc/channel.h"
 #include "upstream/http/route.h"
 #include "upstream/model_control.h"
@@ -78,6 +79,7 @@ class Triton final : public Upstream {
   Monitor monitor_;
   Catalogue catalogue_;
   ModelControl models_;
+  GpuNumbering gpu_numbering_;
   v1::Counters counters_;
 };
 

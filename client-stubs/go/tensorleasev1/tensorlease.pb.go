@@ -985,8 +985,11 @@ type LeaseInfo struct {
 	CudaIpcHandle []byte `protobuf:"bytes,6,opt,name=cuda_ipc_handle,json=cudaIpcHandle,proto3" json:"cuda_ipc_handle,omitempty"`
 	// Why AUTO gave host memory, if it did.
 	FallbackReason string `protobuf:"bytes,7,opt,name=fallback_reason,json=fallbackReason,proto3" json:"fallback_reason,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// CUDA: the likely cause and its fix, to show if the handle does not open. It says so if the
+	// session's uid is not the daemon's.
+	CudaIpcAdvice string `protobuf:"bytes,8,opt,name=cuda_ipc_advice,json=cudaIpcAdvice,proto3" json:"cuda_ipc_advice,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *LeaseInfo) Reset() {
@@ -1064,6 +1067,13 @@ func (x *LeaseInfo) GetCudaIpcHandle() []byte {
 func (x *LeaseInfo) GetFallbackReason() string {
 	if x != nil {
 		return x.FallbackReason
+	}
+	return ""
+}
+
+func (x *LeaseInfo) GetCudaIpcAdvice() string {
+	if x != nil {
+		return x.CudaIpcAdvice
 	}
 	return ""
 }
@@ -1325,7 +1335,8 @@ type LayoutSpec struct {
 	Tensors []*TensorBound `protobuf:"bytes,3,rep,name=tensors,proto3" json:"tensors,omitempty"`
 	// The outputs to lay out. Default: all.
 	Outputs []string `protobuf:"bytes,4,rep,name=outputs,proto3" json:"outputs,omitempty"`
-	// For tensors with no placement of their own. Default: host memory.
+	// For tensors with no placement of their own. Default: host memory. TensorRT needs shape tensors
+	// on the host, so one that would be placed anywhere else gets no room, and travels inline.
 	Placement *Placement `protobuf:"bytes,5,opt,name=placement,proto3" json:"placement,omitempty"`
 	// Allows more rows than the model's `max_batch_size`, for requests with `split`.
 	Split         bool `protobuf:"varint,6,opt,name=split,proto3" json:"split,omitempty"`
@@ -4622,7 +4633,9 @@ type UpstreamStatus struct {
 	CopyingReason string `protobuf:"bytes,8,opt,name=copying_reason,json=copyingReason,proto3" json:"copying_reason,omitempty"`
 	Tls           bool   `protobuf:"varint,9,opt,name=tls,proto3" json:"tls,omitempty"`
 	// Triton answers, but refuses the daemon's memory or calls, so clients fail. `problem` says why.
-	Refusing      bool `protobuf:"varint,10,opt,name=refusing,proto3" json:"refusing,omitempty"`
+	Refusing bool `protobuf:"varint,10,opt,name=refusing,proto3" json:"refusing,omitempty"`
+	// Each GPU whose memory the daemon has offered to Triton.
+	Gpus          []*UpstreamGpu `protobuf:"bytes,20,rep,name=gpus,proto3" json:"gpus,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -4727,6 +4740,77 @@ func (x *UpstreamStatus) GetRefusing() bool {
 	return false
 }
 
+func (x *UpstreamStatus) GetGpus() []*UpstreamGpu {
+	if x != nil {
+		return x.Gpus
+	}
+	return nil
+}
+
+type UpstreamGpu struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The GPU's UUID.
+	Device string `protobuf:"bytes,1,opt,name=device,proto3" json:"device,omitempty"`
+	// The number that Triton was last given for it.
+	Ordinal uint32 `protobuf:"varint,2,opt,name=ordinal,proto3" json:"ordinal,omitempty"`
+	// Why that may be wrong, and the fix. Empty if Triton's environment confirms it, or if the
+	// configuration gives it and nothing contradicts that.
+	Doubt         string `protobuf:"bytes,3,opt,name=doubt,proto3" json:"doubt,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpstreamGpu) Reset() {
+	*x = UpstreamGpu{}
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[62]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpstreamGpu) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpstreamGpu) ProtoMessage() {}
+
+func (x *UpstreamGpu) ProtoReflect() protoreflect.Message {
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[62]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpstreamGpu.ProtoReflect.Descriptor instead.
+func (*UpstreamGpu) Descriptor() ([]byte, []int) {
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{62}
+}
+
+func (x *UpstreamGpu) GetDevice() string {
+	if x != nil {
+		return x.Device
+	}
+	return ""
+}
+
+func (x *UpstreamGpu) GetOrdinal() uint32 {
+	if x != nil {
+		return x.Ordinal
+	}
+	return 0
+}
+
+func (x *UpstreamGpu) GetDoubt() string {
+	if x != nil {
+		return x.Doubt
+	}
+	return ""
+}
+
 type MemoryStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// "host", or a GPU's UUID.
@@ -4747,7 +4831,7 @@ type MemoryStatus struct {
 
 func (x *MemoryStatus) Reset() {
 	*x = MemoryStatus{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[62]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[63]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4759,7 +4843,7 @@ func (x *MemoryStatus) String() string {
 func (*MemoryStatus) ProtoMessage() {}
 
 func (x *MemoryStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[62]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[63]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4772,7 +4856,7 @@ func (x *MemoryStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemoryStatus.ProtoReflect.Descriptor instead.
 func (*MemoryStatus) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{62}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{63}
 }
 
 func (x *MemoryStatus) GetName() string {
@@ -4838,7 +4922,7 @@ type Refusal struct {
 
 func (x *Refusal) Reset() {
 	*x = Refusal{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[63]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[64]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4850,7 +4934,7 @@ func (x *Refusal) String() string {
 func (*Refusal) ProtoMessage() {}
 
 func (x *Refusal) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[63]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[64]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4863,7 +4947,7 @@ func (x *Refusal) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Refusal.ProtoReflect.Descriptor instead.
 func (*Refusal) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{63}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{64}
 }
 
 func (x *Refusal) GetAgeMs() uint64 {
@@ -4924,7 +5008,7 @@ type SessionStatus struct {
 
 func (x *SessionStatus) Reset() {
 	*x = SessionStatus{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[64]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[65]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4936,7 +5020,7 @@ func (x *SessionStatus) String() string {
 func (*SessionStatus) ProtoMessage() {}
 
 func (x *SessionStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[64]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[65]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4949,7 +5033,7 @@ func (x *SessionStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SessionStatus.ProtoReflect.Descriptor instead.
 func (*SessionStatus) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{64}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{65}
 }
 
 func (x *SessionStatus) GetId() uint64 {
@@ -5083,7 +5167,7 @@ type LeaseStatus struct {
 
 func (x *LeaseStatus) Reset() {
 	*x = LeaseStatus{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[65]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[66]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5095,7 +5179,7 @@ func (x *LeaseStatus) String() string {
 func (*LeaseStatus) ProtoMessage() {}
 
 func (x *LeaseStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[65]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[66]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5108,7 +5192,7 @@ func (x *LeaseStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaseStatus.ProtoReflect.Descriptor instead.
 func (*LeaseStatus) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{65}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{66}
 }
 
 func (x *LeaseStatus) GetId() uint64 {
@@ -5214,7 +5298,7 @@ type ModelStatus struct {
 
 func (x *ModelStatus) Reset() {
 	*x = ModelStatus{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[66]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[67]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5226,7 +5310,7 @@ func (x *ModelStatus) String() string {
 func (*ModelStatus) ProtoMessage() {}
 
 func (x *ModelStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[66]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[67]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5239,7 +5323,7 @@ func (x *ModelStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ModelStatus.ProtoReflect.Descriptor instead.
 func (*ModelStatus) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{66}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{67}
 }
 
 func (x *ModelStatus) GetName() string {
@@ -5299,7 +5383,7 @@ type Latency struct {
 
 func (x *Latency) Reset() {
 	*x = Latency{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[67]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[68]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5311,7 +5395,7 @@ func (x *Latency) String() string {
 func (*Latency) ProtoMessage() {}
 
 func (x *Latency) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[67]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[68]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5324,7 +5408,7 @@ func (x *Latency) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Latency.ProtoReflect.Descriptor instead.
 func (*Latency) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{67}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{68}
 }
 
 func (x *Latency) GetP50Us() uint64 {
@@ -5366,7 +5450,7 @@ type LatencyBucket struct {
 
 func (x *LatencyBucket) Reset() {
 	*x = LatencyBucket{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[68]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[69]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5378,7 +5462,7 @@ func (x *LatencyBucket) String() string {
 func (*LatencyBucket) ProtoMessage() {}
 
 func (x *LatencyBucket) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[68]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[69]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5391,7 +5475,7 @@ func (x *LatencyBucket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LatencyBucket.ProtoReflect.Descriptor instead.
 func (*LatencyBucket) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{68}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{69}
 }
 
 func (x *LatencyBucket) GetBelowUs() uint64 {
@@ -5423,7 +5507,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[69]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[70]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5435,7 +5519,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[69]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[70]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5448,7 +5532,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{69}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{70}
 }
 
 func (x *Event) GetUnixTimeMs() uint64 {
@@ -5505,7 +5589,7 @@ type Counters struct {
 
 func (x *Counters) Reset() {
 	*x = Counters{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[70]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[71]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5517,7 +5601,7 @@ func (x *Counters) String() string {
 func (*Counters) ProtoMessage() {}
 
 func (x *Counters) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[70]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[71]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5530,7 +5614,7 @@ func (x *Counters) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Counters.ProtoReflect.Descriptor instead.
 func (*Counters) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{70}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{71}
 }
 
 func (x *Counters) GetRegistrations() uint64 {
@@ -5585,7 +5669,7 @@ type Holdings_OpenSequence struct {
 
 func (x *Holdings_OpenSequence) Reset() {
 	*x = Holdings_OpenSequence{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[71]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[72]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5597,7 +5681,7 @@ func (x *Holdings_OpenSequence) String() string {
 func (*Holdings_OpenSequence) ProtoMessage() {}
 
 func (x *Holdings_OpenSequence) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[71]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[72]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5670,7 +5754,7 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\x05error\x18\x02 \x01(\v2\x15.tensorlease.v1.ErrorR\x05error\"W\n" +
 	"\tPlacement\x122\n" +
 	"\x06memory\x18\x01 \x01(\x0e2\x1a.tensorlease.v1.MemoryKindR\x06memory\x12\x16\n" +
-	"\x06device\x18\x02 \x01(\tR\x06device\"\xe9\x01\n" +
+	"\x06device\x18\x02 \x01(\tR\x06device\"\x91\x02\n" +
 	"\tLeaseInfo\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x1b\n" +
 	"\tbyte_size\x18\x02 \x01(\x04R\bbyteSize\x122\n" +
@@ -5678,7 +5762,8 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\x04path\x18\x04 \x01(\tR\x04path\x12\x16\n" +
 	"\x06device\x18\x05 \x01(\tR\x06device\x12&\n" +
 	"\x0fcuda_ipc_handle\x18\x06 \x01(\fR\rcudaIpcHandle\x12'\n" +
-	"\x0ffallback_reason\x18\a \x01(\tR\x0efallbackReason\"W\n" +
+	"\x0ffallback_reason\x18\a \x01(\tR\x0efallbackReason\x12&\n" +
+	"\x0fcuda_ipc_advice\x18\b \x01(\tR\rcudaIpcAdvice\"W\n" +
 	"\x05Slice\x12\x19\n" +
 	"\blease_id\x18\x01 \x01(\x04R\aleaseId\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x04R\x06offset\x12\x1b\n" +
@@ -5955,7 +6040,7 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\rsession_count\x18\r \x01(\x04R\fsessionCount\x12\x1f\n" +
 	"\vlease_count\x18\x0e \x01(\x04R\n" +
 	"leaseCount\x12\x1a\n" +
-	"\bwarnings\x18\x0f \x03(\tR\bwarnings\"\xaf\x02\n" +
+	"\bwarnings\x18\x0f \x03(\tR\bwarnings\"\xe0\x02\n" +
 	"\x0eUpstreamStatus\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x14\n" +
 	"\x05ready\x18\x02 \x01(\bR\x05ready\x12\x18\n" +
@@ -5967,7 +6052,12 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\x0ecopying_reason\x18\b \x01(\tR\rcopyingReason\x12\x10\n" +
 	"\x03tls\x18\t \x01(\bR\x03tls\x12\x1a\n" +
 	"\brefusing\x18\n" +
-	" \x01(\bR\brefusing\"\xfd\x01\n" +
+	" \x01(\bR\brefusing\x12/\n" +
+	"\x04gpus\x18\x14 \x03(\v2\x1b.tensorlease.v1.UpstreamGpuR\x04gpus\"U\n" +
+	"\vUpstreamGpu\x12\x16\n" +
+	"\x06device\x18\x01 \x01(\tR\x06device\x12\x18\n" +
+	"\aordinal\x18\x02 \x01(\rR\aordinal\x12\x14\n" +
+	"\x05doubt\x18\x03 \x01(\tR\x05doubt\"\xfd\x01\n" +
 	"\fMemoryStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1f\n" +
 	"\vlimit_bytes\x18\x02 \x01(\x04R\n" +
@@ -6151,7 +6241,7 @@ func file_tensorlease_v1_tensorlease_proto_rawDescGZIP() []byte {
 }
 
 var file_tensorlease_v1_tensorlease_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_tensorlease_v1_tensorlease_proto_msgTypes = make([]protoimpl.MessageInfo, 78)
+var file_tensorlease_v1_tensorlease_proto_msgTypes = make([]protoimpl.MessageInfo, 79)
 var file_tensorlease_v1_tensorlease_proto_goTypes = []any{
 	(Reason)(0),                         // 0: tensorlease.v1.Reason
 	(Outcome)(0),                        // 1: tensorlease.v1.Outcome
@@ -6219,28 +6309,29 @@ var file_tensorlease_v1_tensorlease_proto_goTypes = []any{
 	(*GetStatusRequest)(nil),            // 63: tensorlease.v1.GetStatusRequest
 	(*GetStatusResponse)(nil),           // 64: tensorlease.v1.GetStatusResponse
 	(*UpstreamStatus)(nil),              // 65: tensorlease.v1.UpstreamStatus
-	(*MemoryStatus)(nil),                // 66: tensorlease.v1.MemoryStatus
-	(*Refusal)(nil),                     // 67: tensorlease.v1.Refusal
-	(*SessionStatus)(nil),               // 68: tensorlease.v1.SessionStatus
-	(*LeaseStatus)(nil),                 // 69: tensorlease.v1.LeaseStatus
-	(*ModelStatus)(nil),                 // 70: tensorlease.v1.ModelStatus
-	(*Latency)(nil),                     // 71: tensorlease.v1.Latency
-	(*LatencyBucket)(nil),               // 72: tensorlease.v1.LatencyBucket
-	(*Event)(nil),                       // 73: tensorlease.v1.Event
-	(*Counters)(nil),                    // 74: tensorlease.v1.Counters
-	(*Holdings_OpenSequence)(nil),       // 75: tensorlease.v1.Holdings.OpenSequence
-	nil,                                 // 76: tensorlease.v1.InferRequest.ParametersEntry
-	nil,                                 // 77: tensorlease.v1.InferRequest.HeadersEntry
-	nil,                                 // 78: tensorlease.v1.InferResponse.ParametersEntry
-	nil,                                 // 79: tensorlease.v1.GetTraceSettingsResponse.SettingsEntry
-	nil,                                 // 80: tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry
-	nil,                                 // 81: tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry
+	(*UpstreamGpu)(nil),                 // 66: tensorlease.v1.UpstreamGpu
+	(*MemoryStatus)(nil),                // 67: tensorlease.v1.MemoryStatus
+	(*Refusal)(nil),                     // 68: tensorlease.v1.Refusal
+	(*SessionStatus)(nil),               // 69: tensorlease.v1.SessionStatus
+	(*LeaseStatus)(nil),                 // 70: tensorlease.v1.LeaseStatus
+	(*ModelStatus)(nil),                 // 71: tensorlease.v1.ModelStatus
+	(*Latency)(nil),                     // 72: tensorlease.v1.Latency
+	(*LatencyBucket)(nil),               // 73: tensorlease.v1.LatencyBucket
+	(*Event)(nil),                       // 74: tensorlease.v1.Event
+	(*Counters)(nil),                    // 75: tensorlease.v1.Counters
+	(*Holdings_OpenSequence)(nil),       // 76: tensorlease.v1.Holdings.OpenSequence
+	nil,                                 // 77: tensorlease.v1.InferRequest.ParametersEntry
+	nil,                                 // 78: tensorlease.v1.InferRequest.HeadersEntry
+	nil,                                 // 79: tensorlease.v1.InferResponse.ParametersEntry
+	nil,                                 // 80: tensorlease.v1.GetTraceSettingsResponse.SettingsEntry
+	nil,                                 // 81: tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry
+	nil,                                 // 82: tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry
 }
 var file_tensorlease_v1_tensorlease_proto_depIdxs = []int32{
 	0,  // 0: tensorlease.v1.Error.reason:type_name -> tensorlease.v1.Reason
 	1,  // 1: tensorlease.v1.Error.outcome:type_name -> tensorlease.v1.Outcome
 	6,  // 2: tensorlease.v1.OpenSessionRequest.keep:type_name -> tensorlease.v1.Holdings
-	75, // 3: tensorlease.v1.Holdings.sequences:type_name -> tensorlease.v1.Holdings.OpenSequence
+	76, // 3: tensorlease.v1.Holdings.sequences:type_name -> tensorlease.v1.Holdings.OpenSequence
 	8,  // 4: tensorlease.v1.OpenSessionResponse.opened:type_name -> tensorlease.v1.SessionOpened
 	9,  // 5: tensorlease.v1.OpenSessionResponse.trim:type_name -> tensorlease.v1.Trim
 	10, // 6: tensorlease.v1.OpenSessionResponse.leases_lost:type_name -> tensorlease.v1.LeasesLost
@@ -6268,12 +6359,12 @@ var file_tensorlease_v1_tensorlease_proto_depIdxs = []int32{
 	13, // 28: tensorlease.v1.RequestedOutput.slice:type_name -> tensorlease.v1.Slice
 	29, // 29: tensorlease.v1.InferRequest.inputs:type_name -> tensorlease.v1.Tensor
 	30, // 30: tensorlease.v1.InferRequest.outputs:type_name -> tensorlease.v1.RequestedOutput
-	76, // 31: tensorlease.v1.InferRequest.parameters:type_name -> tensorlease.v1.InferRequest.ParametersEntry
+	77, // 31: tensorlease.v1.InferRequest.parameters:type_name -> tensorlease.v1.InferRequest.ParametersEntry
 	32, // 32: tensorlease.v1.InferRequest.sequence:type_name -> tensorlease.v1.Sequence
 	13, // 33: tensorlease.v1.InferRequest.output_room:type_name -> tensorlease.v1.Slice
-	77, // 34: tensorlease.v1.InferRequest.headers:type_name -> tensorlease.v1.InferRequest.HeadersEntry
+	78, // 34: tensorlease.v1.InferRequest.headers:type_name -> tensorlease.v1.InferRequest.HeadersEntry
 	29, // 35: tensorlease.v1.InferResponse.outputs:type_name -> tensorlease.v1.Tensor
-	78, // 36: tensorlease.v1.InferResponse.parameters:type_name -> tensorlease.v1.InferResponse.ParametersEntry
+	79, // 36: tensorlease.v1.InferResponse.parameters:type_name -> tensorlease.v1.InferResponse.ParametersEntry
 	12, // 37: tensorlease.v1.InferResponse.leases:type_name -> tensorlease.v1.LeaseInfo
 	33, // 38: tensorlease.v1.InferStreamRequest.request:type_name -> tensorlease.v1.InferRequest
 	34, // 39: tensorlease.v1.InferStreamResponse.response:type_name -> tensorlease.v1.InferResponse
@@ -6284,71 +6375,72 @@ var file_tensorlease_v1_tensorlease_proto_depIdxs = []int32{
 	49, // 44: tensorlease.v1.ModelInfo.inputs:type_name -> tensorlease.v1.TensorSpec
 	49, // 45: tensorlease.v1.ModelInfo.outputs:type_name -> tensorlease.v1.TensorSpec
 	3,  // 46: tensorlease.v1.TensorSpec.datatype:type_name -> tensorlease.v1.DataType
-	79, // 47: tensorlease.v1.GetTraceSettingsResponse.settings:type_name -> tensorlease.v1.GetTraceSettingsResponse.SettingsEntry
-	80, // 48: tensorlease.v1.UpdateTraceSettingsRequest.settings:type_name -> tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry
-	81, // 49: tensorlease.v1.UpdateTraceSettingsResponse.settings:type_name -> tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry
+	80, // 47: tensorlease.v1.GetTraceSettingsResponse.settings:type_name -> tensorlease.v1.GetTraceSettingsResponse.SettingsEntry
+	81, // 48: tensorlease.v1.UpdateTraceSettingsRequest.settings:type_name -> tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry
+	82, // 49: tensorlease.v1.UpdateTraceSettingsResponse.settings:type_name -> tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry
 	65, // 50: tensorlease.v1.GetStatusResponse.upstream:type_name -> tensorlease.v1.UpstreamStatus
-	66, // 51: tensorlease.v1.GetStatusResponse.memory:type_name -> tensorlease.v1.MemoryStatus
-	68, // 52: tensorlease.v1.GetStatusResponse.sessions:type_name -> tensorlease.v1.SessionStatus
-	69, // 53: tensorlease.v1.GetStatusResponse.leases:type_name -> tensorlease.v1.LeaseStatus
-	74, // 54: tensorlease.v1.GetStatusResponse.counters:type_name -> tensorlease.v1.Counters
-	70, // 55: tensorlease.v1.GetStatusResponse.models:type_name -> tensorlease.v1.ModelStatus
-	73, // 56: tensorlease.v1.GetStatusResponse.events:type_name -> tensorlease.v1.Event
-	67, // 57: tensorlease.v1.MemoryStatus.last_refusal:type_name -> tensorlease.v1.Refusal
-	71, // 58: tensorlease.v1.ModelStatus.daemon_time:type_name -> tensorlease.v1.Latency
-	71, // 59: tensorlease.v1.ModelStatus.upstream_time:type_name -> tensorlease.v1.Latency
-	72, // 60: tensorlease.v1.Latency.buckets:type_name -> tensorlease.v1.LatencyBucket
-	32, // 61: tensorlease.v1.Holdings.OpenSequence.sequence:type_name -> tensorlease.v1.Sequence
-	31, // 62: tensorlease.v1.InferRequest.ParametersEntry.value:type_name -> tensorlease.v1.Parameter
-	31, // 63: tensorlease.v1.InferResponse.ParametersEntry.value:type_name -> tensorlease.v1.Parameter
-	56, // 64: tensorlease.v1.GetTraceSettingsResponse.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
-	56, // 65: tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
-	56, // 66: tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
-	5,  // 67: tensorlease.v1.TensorLeaseService.OpenSession:input_type -> tensorlease.v1.OpenSessionRequest
-	14, // 68: tensorlease.v1.TensorLeaseService.Lease:input_type -> tensorlease.v1.LeaseRequest
-	21, // 69: tensorlease.v1.TensorLeaseService.PlanLayout:input_type -> tensorlease.v1.PlanLayoutRequest
-	23, // 70: tensorlease.v1.TensorLeaseService.Release:input_type -> tensorlease.v1.ReleaseRequest
-	25, // 71: tensorlease.v1.TensorLeaseService.Write:input_type -> tensorlease.v1.WriteRequest
-	27, // 72: tensorlease.v1.TensorLeaseService.Read:input_type -> tensorlease.v1.ReadRequest
-	33, // 73: tensorlease.v1.TensorLeaseService.Infer:input_type -> tensorlease.v1.InferRequest
-	35, // 74: tensorlease.v1.TensorLeaseService.InferStream:input_type -> tensorlease.v1.InferStreamRequest
-	37, // 75: tensorlease.v1.TensorLeaseService.Settle:input_type -> tensorlease.v1.SettleRequest
-	39, // 76: tensorlease.v1.TensorLeaseService.EndSequence:input_type -> tensorlease.v1.EndSequenceRequest
-	41, // 77: tensorlease.v1.TensorLeaseService.Ready:input_type -> tensorlease.v1.ReadyRequest
-	43, // 78: tensorlease.v1.TensorLeaseService.ListModels:input_type -> tensorlease.v1.ListModelsRequest
-	46, // 79: tensorlease.v1.TensorLeaseService.DescribeModel:input_type -> tensorlease.v1.DescribeModelRequest
-	50, // 80: tensorlease.v1.TensorLeaseService.GetModelStatistics:input_type -> tensorlease.v1.GetModelStatisticsRequest
-	52, // 81: tensorlease.v1.TensorLeaseService.LoadModel:input_type -> tensorlease.v1.LoadModelRequest
-	54, // 82: tensorlease.v1.TensorLeaseService.UnloadModel:input_type -> tensorlease.v1.UnloadModelRequest
-	57, // 83: tensorlease.v1.TensorLeaseService.GetTraceSettings:input_type -> tensorlease.v1.GetTraceSettingsRequest
-	59, // 84: tensorlease.v1.TensorLeaseService.UpdateTraceSettings:input_type -> tensorlease.v1.UpdateTraceSettingsRequest
-	63, // 85: tensorlease.v1.TensorLeaseService.GetStatus:input_type -> tensorlease.v1.GetStatusRequest
-	61, // 86: tensorlease.v1.TensorLeaseService.Revoke:input_type -> tensorlease.v1.RevokeRequest
-	7,  // 87: tensorlease.v1.TensorLeaseService.OpenSession:output_type -> tensorlease.v1.OpenSessionResponse
-	15, // 88: tensorlease.v1.TensorLeaseService.Lease:output_type -> tensorlease.v1.LeaseResponse
-	22, // 89: tensorlease.v1.TensorLeaseService.PlanLayout:output_type -> tensorlease.v1.PlanLayoutResponse
-	24, // 90: tensorlease.v1.TensorLeaseService.Release:output_type -> tensorlease.v1.ReleaseResponse
-	26, // 91: tensorlease.v1.TensorLeaseService.Write:output_type -> tensorlease.v1.WriteResponse
-	28, // 92: tensorlease.v1.TensorLeaseService.Read:output_type -> tensorlease.v1.ReadResponse
-	34, // 93: tensorlease.v1.TensorLeaseService.Infer:output_type -> tensorlease.v1.InferResponse
-	36, // 94: tensorlease.v1.TensorLeaseService.InferStream:output_type -> tensorlease.v1.InferStreamResponse
-	38, // 95: tensorlease.v1.TensorLeaseService.Settle:output_type -> tensorlease.v1.SettleResponse
-	40, // 96: tensorlease.v1.TensorLeaseService.EndSequence:output_type -> tensorlease.v1.EndSequenceResponse
-	42, // 97: tensorlease.v1.TensorLeaseService.Ready:output_type -> tensorlease.v1.ReadyResponse
-	44, // 98: tensorlease.v1.TensorLeaseService.ListModels:output_type -> tensorlease.v1.ListModelsResponse
-	47, // 99: tensorlease.v1.TensorLeaseService.DescribeModel:output_type -> tensorlease.v1.DescribeModelResponse
-	51, // 100: tensorlease.v1.TensorLeaseService.GetModelStatistics:output_type -> tensorlease.v1.GetModelStatisticsResponse
-	53, // 101: tensorlease.v1.TensorLeaseService.LoadModel:output_type -> tensorlease.v1.LoadModelResponse
-	55, // 102: tensorlease.v1.TensorLeaseService.UnloadModel:output_type -> tensorlease.v1.UnloadModelResponse
-	58, // 103: tensorlease.v1.TensorLeaseService.GetTraceSettings:output_type -> tensorlease.v1.GetTraceSettingsResponse
-	60, // 104: tensorlease.v1.TensorLeaseService.UpdateTraceSettings:output_type -> tensorlease.v1.UpdateTraceSettingsResponse
-	64, // 105: tensorlease.v1.TensorLeaseService.GetStatus:output_type -> tensorlease.v1.GetStatusResponse
-	62, // 106: tensorlease.v1.TensorLeaseService.Revoke:output_type -> tensorlease.v1.RevokeResponse
-	87, // [87:107] is the sub-list for method output_type
-	67, // [67:87] is the sub-list for method input_type
-	67, // [67:67] is the sub-list for extension type_name
-	67, // [67:67] is the sub-list for extension extendee
-	0,  // [0:67] is the sub-list for field type_name
+	67, // 51: tensorlease.v1.GetStatusResponse.memory:type_name -> tensorlease.v1.MemoryStatus
+	69, // 52: tensorlease.v1.GetStatusResponse.sessions:type_name -> tensorlease.v1.SessionStatus
+	70, // 53: tensorlease.v1.GetStatusResponse.leases:type_name -> tensorlease.v1.LeaseStatus
+	75, // 54: tensorlease.v1.GetStatusResponse.counters:type_name -> tensorlease.v1.Counters
+	71, // 55: tensorlease.v1.GetStatusResponse.models:type_name -> tensorlease.v1.ModelStatus
+	74, // 56: tensorlease.v1.GetStatusResponse.events:type_name -> tensorlease.v1.Event
+	66, // 57: tensorlease.v1.UpstreamStatus.gpus:type_name -> tensorlease.v1.UpstreamGpu
+	68, // 58: tensorlease.v1.MemoryStatus.last_refusal:type_name -> tensorlease.v1.Refusal
+	72, // 59: tensorlease.v1.ModelStatus.daemon_time:type_name -> tensorlease.v1.Latency
+	72, // 60: tensorlease.v1.ModelStatus.upstream_time:type_name -> tensorlease.v1.Latency
+	73, // 61: tensorlease.v1.Latency.buckets:type_name -> tensorlease.v1.LatencyBucket
+	32, // 62: tensorlease.v1.Holdings.OpenSequence.sequence:type_name -> tensorlease.v1.Sequence
+	31, // 63: tensorlease.v1.InferRequest.ParametersEntry.value:type_name -> tensorlease.v1.Parameter
+	31, // 64: tensorlease.v1.InferResponse.ParametersEntry.value:type_name -> tensorlease.v1.Parameter
+	56, // 65: tensorlease.v1.GetTraceSettingsResponse.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
+	56, // 66: tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
+	56, // 67: tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
+	5,  // 68: tensorlease.v1.TensorLeaseService.OpenSession:input_type -> tensorlease.v1.OpenSessionRequest
+	14, // 69: tensorlease.v1.TensorLeaseService.Lease:input_type -> tensorlease.v1.LeaseRequest
+	21, // 70: tensorlease.v1.TensorLeaseService.PlanLayout:input_type -> tensorlease.v1.PlanLayoutRequest
+	23, // 71: tensorlease.v1.TensorLeaseService.Release:input_type -> tensorlease.v1.ReleaseRequest
+	25, // 72: tensorlease.v1.TensorLeaseService.Write:input_type -> tensorlease.v1.WriteRequest
+	27, // 73: tensorlease.v1.TensorLeaseService.Read:input_type -> tensorlease.v1.ReadRequest
+	33, // 74: tensorlease.v1.TensorLeaseService.Infer:input_type -> tensorlease.v1.InferRequest
+	35, // 75: tensorlease.v1.TensorLeaseService.InferStream:input_type -> tensorlease.v1.InferStreamRequest
+	37, // 76: tensorlease.v1.TensorLeaseService.Settle:input_type -> tensorlease.v1.SettleRequest
+	39, // 77: tensorlease.v1.TensorLeaseService.EndSequence:input_type -> tensorlease.v1.EndSequenceRequest
+	41, // 78: tensorlease.v1.TensorLeaseService.Ready:input_type -> tensorlease.v1.ReadyRequest
+	43, // 79: tensorlease.v1.TensorLeaseService.ListModels:input_type -> tensorlease.v1.ListModelsRequest
+	46, // 80: tensorlease.v1.TensorLeaseService.DescribeModel:input_type -> tensorlease.v1.DescribeModelRequest
+	50, // 81: tensorlease.v1.TensorLeaseService.GetModelStatistics:input_type -> tensorlease.v1.GetModelStatisticsRequest
+	52, // 82: tensorlease.v1.TensorLeaseService.LoadModel:input_type -> tensorlease.v1.LoadModelRequest
+	54, // 83: tensorlease.v1.TensorLeaseService.UnloadModel:input_type -> tensorlease.v1.UnloadModelRequest
+	57, // 84: tensorlease.v1.TensorLeaseService.GetTraceSettings:input_type -> tensorlease.v1.GetTraceSettingsRequest
+	59, // 85: tensorlease.v1.TensorLeaseService.UpdateTraceSettings:input_type -> tensorlease.v1.UpdateTraceSettingsRequest
+	63, // 86: tensorlease.v1.TensorLeaseService.GetStatus:input_type -> tensorlease.v1.GetStatusRequest
+	61, // 87: tensorlease.v1.TensorLeaseService.Revoke:input_type -> tensorlease.v1.RevokeRequest
+	7,  // 88: tensorlease.v1.TensorLeaseService.OpenSession:output_type -> tensorlease.v1.OpenSessionResponse
+	15, // 89: tensorlease.v1.TensorLeaseService.Lease:output_type -> tensorlease.v1.LeaseResponse
+	22, // 90: tensorlease.v1.TensorLeaseService.PlanLayout:output_type -> tensorlease.v1.PlanLayoutResponse
+	24, // 91: tensorlease.v1.TensorLeaseService.Release:output_type -> tensorlease.v1.ReleaseResponse
+	26, // 92: tensorlease.v1.TensorLeaseService.Write:output_type -> tensorlease.v1.WriteResponse
+	28, // 93: tensorlease.v1.TensorLeaseService.Read:output_type -> tensorlease.v1.ReadResponse
+	34, // 94: tensorlease.v1.TensorLeaseService.Infer:output_type -> tensorlease.v1.InferResponse
+	36, // 95: tensorlease.v1.TensorLeaseService.InferStream:output_type -> tensorlease.v1.InferStreamResponse
+	38, // 96: tensorlease.v1.TensorLeaseService.Settle:output_type -> tensorlease.v1.SettleResponse
+	40, // 97: tensorlease.v1.TensorLeaseService.EndSequence:output_type -> tensorlease.v1.EndSequenceResponse
+	42, // 98: tensorlease.v1.TensorLeaseService.Ready:output_type -> tensorlease.v1.ReadyResponse
+	44, // 99: tensorlease.v1.TensorLeaseService.ListModels:output_type -> tensorlease.v1.ListModelsResponse
+	47, // 100: tensorlease.v1.TensorLeaseService.DescribeModel:output_type -> tensorlease.v1.DescribeModelResponse
+	51, // 101: tensorlease.v1.TensorLeaseService.GetModelStatistics:output_type -> tensorlease.v1.GetModelStatisticsResponse
+	53, // 102: tensorlease.v1.TensorLeaseService.LoadModel:output_type -> tensorlease.v1.LoadModelResponse
+	55, // 103: tensorlease.v1.TensorLeaseService.UnloadModel:output_type -> tensorlease.v1.UnloadModelResponse
+	58, // 104: tensorlease.v1.TensorLeaseService.GetTraceSettings:output_type -> tensorlease.v1.GetTraceSettingsResponse
+	60, // 105: tensorlease.v1.TensorLeaseService.UpdateTraceSettings:output_type -> tensorlease.v1.UpdateTraceSettingsResponse
+	64, // 106: tensorlease.v1.TensorLeaseService.GetStatus:output_type -> tensorlease.v1.GetStatusResponse
+	62, // 107: tensorlease.v1.TensorLeaseService.Revoke:output_type -> tensorlease.v1.RevokeResponse
+	88, // [88:108] is the sub-list for method output_type
+	68, // [68:88] is the sub-list for method input_type
+	68, // [68:68] is the sub-list for extension type_name
+	68, // [68:68] is the sub-list for extension extendee
+	0,  // [0:68] is the sub-list for field type_name
 }
 
 func init() { file_tensorlease_v1_tensorlease_proto_init() }
@@ -6391,7 +6483,7 @@ func file_tensorlease_v1_tensorlease_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tensorlease_v1_tensorlease_proto_rawDesc), len(file_tensorlease_v1_tensorlease_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   78,
+			NumMessages:   79,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

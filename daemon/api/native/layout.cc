@@ -111,17 +111,23 @@ class Planner {
                                     Quoted(input.name()), Quoted(model_.info.name()),
                                     FormatShape(ShapeOf(placed))));
     }
-    return GiveRoom(BoundOf(input), placed);
+    return GiveRoom(input, placed);
   }
 
   Result<> PlaceOutput(const v1::TensorSpec& output) {
     v1::LayoutTensor& placed = *layout_.add_outputs();
     Describe(output, placed);
     // Every response of a decoupled model would be written to the same place.
-    return model_.info.decoupled() ? Result<>() : GiveRoom(BoundOf(output), placed);
+    return model_.info.decoupled() ? Result<>() : GiveRoom(output, placed);
   }
 
-  Result<> GiveRoom(const v1::TensorBound& bound, v1::LayoutTensor& placed) {
+  Result<> GiveRoom(const v1::TensorSpec& tensor, v1::LayoutTensor& placed) {
+    const v1::TensorBound& bound = BoundOf(tensor);
+    const v1::Placement& placement = bound.has_placement() ? bound.placement() : spec_.placement();
+    // TensorRT reads shape tensors on the host. They are a few bytes, not worth a second lease.
+    if (tensor.is_shape_tensor() && KindOf(placement) != v1::MEMORY_KIND_HOST) {
+      return {};
+    }
     const std::optional<uint64_t> needed = FixedByteSize(placed.datatype(), ShapeOf(placed));
     if (bound.send_inline() || (!needed && bound.byte_size() == 0)) {
       return {};
@@ -132,7 +138,7 @@ class Planner {
                                     Quoted(placed.name()), FormatShape(ShapeOf(placed)), *needed,
                                     bound.byte_size()));
     }
-    const int index = PartFor(bound.has_placement() ? bound.placement() : spec_.placement());
+    const int index = PartFor(placement);
     v1::LayoutPart& part = *layout_.mutable_parts(index);
     const bool on_host = part.placement().memory() == v1::MEMORY_KIND_HOST;
     const ByteRange room = {

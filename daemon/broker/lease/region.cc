@@ -468,6 +468,7 @@ v1::LeaseInfo Region::Info() const {
   } else {
     info.set_device(terms_.pool.name);
     info.set_cuda_ipc_handle(backing_->Address().ipc_handle);
+    info.set_cuda_ipc_advice(backing_->Address().ipc_advice);
   }
   return info;
 }

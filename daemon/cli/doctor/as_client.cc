@@ -115,15 +115,6 @@ bool CheckHostLease(Checklist& list, Connection& connection, const v1::UpstreamS
   return mapped;
 }
 
-void CheckGpuLease(Checklist& list, Connection& connection) {
-  const auto lease = connection.Lease(kTrialBytes, v1::MEMORY_KIND_CUDA, kCallTimeout);
-  if (list.Require("gpu", lease)) {
-    list.Pass("gpu",
-              fmt::format("leased {} on {}", FormatBytes(lease->byte_size()), lease->device()));
-    list.Require("release", connection.Release(lease->id()));
-  }
-}
-
 void CheckLane(Checklist& list, const std::string& socket) {
   const std::string path = socket + ".lane";
   const Result<Fd> lane = Dial(path);

@@ -16,6 +16,9 @@ void CheckAsClient(Checklist& list, Connection& connection, const Config& config
 // Does what a daemon does when it starts, under names of its own, and leaves nothing behind.
 void CheckAsDaemon(Checklist& list, const Config& config, bool gpu);
 
+// For --gpu, in a session: leases GPU memory, opens it as a client does, and checks its bytes.
+void CheckGpuLease(Checklist& list, Connection& connection);
+
 // The steps that the two share.
 
 // Whether the daemon has found out all that CheckUpstream reports.

@@ -1,55 +1,20 @@
-#include <sys/stat.h>
-
-#include <fstream>
 #include <optional>
-#include <sstream>
 
 #include "base/text.h"
 #include "cli/doctor/checks.h"
-#include "config/quantity.h"
 #include "config/values.h"
 #include "memory/host_memory.h"
 #include "upstream/diagnosis.h"
+#include "upstream/triton_process.h"
 
 namespace tensorlease::daemon {
 namespace {
-
-std::optional<uint32_t> OwnerOfPort(uint64_t port) {
-  constexpr std::string_view kListening = "0A";
-  for (const char* table : {"/proc/self/net/tcp", "/proc/self/net/tcp6"}) {
-    std::ifstream sockets(table);
-    for (std::string line; std::getline(sockets, line);) {
-      std::string other;
-      std::string local;
-      std::string state;
-      uint32_t uid = 0;
-      std::istringstream fields(line);
-      fields >> other >> local >> other >> state >> other >> other >> other >> uid;
-      if (fields && state == kListening && local.ends_with(fmt::format(":{:04X}", port))) {
-        return uid;
-      }
-    }
-  }
-  return std::nullopt;
-}
-
-// The user who listens at an address of this host.
-std::optional<uint32_t> OwnerOf(const std::string& address) {
-  constexpr std::string_view kUnix = "unix:";
-  if (address.starts_with(kUnix)) {
-    struct stat file = {};
-    const bool found = stat(address.substr(kUnix.size()).c_str(), &file) == 0;
-    return found ? std::optional(file.st_uid) : std::nullopt;
-  }
-  const Result<uint64_t> port = ParseWholeNumber(address.substr(address.rfind(':') + 1), 1, 65535);
-  return port ? OwnerOfPort(*port) : std::nullopt;
-}
 
 void CheckAccess(Checklist& list, const v1::UpstreamStatus& upstream) {
   if (upstream.refusing()) {
     list.Fault("access", upstream.problem());
     // A port that root owns is a container engine's: Triton as root would have had access.
-    const uint32_t owner = OwnerOf(upstream.address()).value_or(0);
+    const uint32_t owner = OwnerOfAddress(upstream.address()).value_or(0);
     if (upstream.problem().find("--upstream-user") != std::string::npos && owner != 0) {
       list.Note("access", fmt::format("Triton's port belongs to {0}, so try --upstream-user {0}",
                                       UserName(owner)));

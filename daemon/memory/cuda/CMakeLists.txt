@@ -17,7 +17,7 @@ if(cuda_headers)
   tensorlease_layer(cuda
     SOURCES cuda_memory.cc driver.cc gpu.cc
     PUBLIC tensorlease_base
-    PRIVATE tensorlease_cuda_headers ${CMAKE_DL_LIBS})
+    PRIVATE tensorlease_config tensorlease_cuda_headers ${CMAKE_DL_LIBS})
 else()
   message(STATUS "No cuda.h, so no GPU leases. Install the CUDA Toolkit, "
                  "or set TENSORLEASE_CUDA_INCLUDE_DIR.")

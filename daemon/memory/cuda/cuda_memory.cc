@@ -7,6 +7,7 @@
 #include "memory/cuda/cuda_memory.h"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cctype>
@@ -17,6 +18,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "config/values.h"
 #include "memory/cuda/absent_memory.h"
 #include "memory/cuda/driver.h"
 #include "memory/cuda/gpu.h"
@@ -44,6 +46,39 @@ std::string CanonicalUuid(std::string text) {
   return "GPU-" + text.substr(has_prefix ? kPrefixSize : 0);
 }
 
+// In this process's order. The error is the driver's.
+tl::expected<std::vector<std::shared_ptr<Gpu>>, CUresult> ListGpus(const CudaDriver& driver) {
+  int count = 0;
+  CUresult status = driver.init(0);
+  if (status == CUDA_SUCCESS) {
+    status = driver.device_get_count(&count);
+  }
+  if (status == CUDA_SUCCESS && count == 0) {
+    status = CUDA_ERROR_NO_DEVICE;
+  }
+  std::vector<std::shared_ptr<Gpu>> gpus;
+  for (int ordinal = 0; ordinal < count && status == CUDA_SUCCESS; ++ordinal) {
+    CUdevice device = 0;
+    CUuuid uuid{};
+    status = driver.device_get(&device, ordinal);
+    if (status == CUDA_SUCCESS) {
+      status = driver.device_get_uuid(&uuid, device);
+    }
+    gpus.push_back(std::make_shared<Gpu>(driver, device, FormatUuid(uuid)));
+  }
+  if (status != CUDA_SUCCESS) {
+    return tl::unexpected(status);
+  }
+  return gpus;
+}
+
+std::string AdviseOnClient(uint32_t uid) {
+  if (uid == geteuid()) {
+    return "This process must share its PID and IPC namespaces with the daemon";
+  }
+  return ValidUtf8(AdviseOneUser("This process", UserName(uid), UserName(geteuid())));
+}
+
 class CudaMemory final : public Memory {
  public:
   CudaMemory(const CudaDriver& driver, CudaConfig config)
@@ -61,7 +96,12 @@ class CudaMemory final : public Memory {
   Result<std::unique_ptr<Backing>> Allocate(const Allocation& allocation) override {
     auto found = FindUsable(allocation.pool.name);
     RETURN_IF_ERROR(found);
-    return found->gpu->Allocate(allocation.byte_size, found->upstream_ordinal);
+    return found->gpu->Allocate({.kind = v1::MEMORY_KIND_CUDA,
+                                 .byte_size = allocation.byte_size,
+                                 .upstream_ordinal = found->ordinal,
+                                 .device = found->gpu->Uuid(),
+                                 .configured_ordinal = found->configured_ordinal,
+                                 .ipc_advice = AdviseOnClient(allocation.uid)});
   }
 
   std::string Problem() const override {
@@ -82,7 +122,8 @@ class CudaMemory final : public Memory {
   struct Device {
     std::shared_ptr<Gpu> gpu;
     uint64_t limit = 0;
-    int upstream_ordinal = 0;
+    int ordinal = 0;
+    std::optional<int> configured_ordinal;
   };
   using Devices = std::vector<Device>;
 
@@ -129,41 +170,20 @@ class CudaMemory final : public Memory {
   }
 
   Result<Devices> List() const {
-    int count = 0;
-    CUresult status = driver_.init(0);
-    if (status == CUDA_SUCCESS) {
-      status = driver_.device_get_count(&count);
-    }
-    if (status == CUDA_SUCCESS && count == 0) {
-      status = CUDA_ERROR_NO_DEVICE;
-    }
-    Devices devices;
-    for (int ordinal = 0; ordinal < count && status == CUDA_SUCCESS; ++ordinal) {
-      status = Add(ordinal, devices);
-    }
-    if (status != CUDA_SUCCESS) {
+    const auto gpus = ListGpus(driver_);
+    if (!gpus) {
       return Fail(v1::REASON_MEMORY_UNAVAILABLE,
                   "the CUDA driver finds no GPU: {}. Check nvidia-smi, the daemon's "
                   "CUDA_VISIBLE_DEVICES and its access to /dev/nvidia*.",
-                  driver_.Describe(status));
+                  driver_.Describe(gpus.error()));
+    }
+    Devices devices;
+    for (const std::shared_ptr<Gpu>& gpu : *gpus) {
+      devices.push_back(
+          {.gpu = gpu, .limit = config_.limit, .ordinal = static_cast<int>(devices.size())});
     }
     Configure(devices);
     return devices;
-  }
-
-  CUresult Add(int ordinal, Devices& devices) const {
-    CUdevice device = 0;
-    CUuuid uuid{};
-    CUresult status = driver_.device_get(&device, ordinal);
-    if (status == CUDA_SUCCESS) {
-      status = driver_.device_get_uuid(&uuid, device);
-    }
-    if (status == CUDA_SUCCESS) {
-      devices.push_back({.gpu = std::make_shared<Gpu>(driver_, device, FormatUuid(uuid)),
-                         .limit = config_.limit,
-                         .upstream_ordinal = ordinal});
-    }
-    return status;
   }
 
   void Configure(Devices& devices) const {
@@ -175,7 +195,7 @@ class CudaMemory final : public Memory {
         continue;
       }
       found->limit = settings.limit.value_or(found->limit);
-      found->upstream_ordinal = settings.upstream_ordinal.value_or(found->upstream_ordinal);
+      found->configured_ordinal = settings.upstream_ordinal;
     }
   }
 
@@ -198,6 +218,23 @@ std::unique_ptr<Memory> MakeCudaMemory(const CudaConfig& config) {
     return std::make_unique<AbsentMemory>(driver.error().message());
   }
   return std::make_unique<CudaMemory>(*driver, config);
+}
+
+Result<std::unique_ptr<Backing>> OpenCudaLease(const v1::LeaseInfo& lease) {
+  const auto driver = CudaDriver::Load();
+  if (!driver) {
+    return Fail(v1::REASON_MEMORY_UNAVAILABLE,
+                "this process has no usable CUDA driver. Give its container the GPU");
+  }
+  for (const auto& gpu : ListGpus(*driver).value_or(std::vector<std::shared_ptr<Gpu>>())) {
+    if (gpu->Uuid() == lease.device()) {
+      return gpu->Open(lease);
+    }
+  }
+  return Fail(v1::REASON_MEMORY_UNAVAILABLE,
+              "this process cannot see {}. Check its CUDA_VISIBLE_DEVICES and its access to "
+              "/dev/nvidia*",
+              lease.device());
 }
 
 }  // namespace tensorlease::daemon

@@ -11,4 +11,7 @@ namespace tensorlease::daemon {
 // driver, the result refuses every lease and its Problem() says why.
 std::unique_ptr<Memory> MakeCudaMemory(const CudaConfig& config);
 
+// Opens a lease in this process, which is not the daemon. Fails with MEMORY_UNAVAILABLE. Blocks.
+Result<std::unique_ptr<Backing>> OpenCudaLease(const v1::LeaseInfo& lease);
+
 }  // namespace tensorlease::daemon

@@ -39,6 +39,8 @@ Result<CudaDriver> CudaDriver::Load() {
   load(driver.memcpy_to_device, "cuMemcpyHtoD_v2");
   load(driver.memcpy_to_host, "cuMemcpyDtoH_v2");
   load(driver.ipc_get_mem_handle, "cuIpcGetMemHandle");
+  load(driver.ipc_open_mem_handle, "cuIpcOpenMemHandle_v2");
+  load(driver.ipc_close_mem_handle, "cuIpcCloseMemHandle");
   if (missing != nullptr) {
     return Fail(v1::REASON_MEMORY_UNAVAILABLE,
                 "the CUDA driver is too old: libcuda.so.1 has no {}. Install one for CUDA 11.4 or "

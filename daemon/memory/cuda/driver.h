@@ -35,6 +35,8 @@ struct CudaDriver {
   decltype(&cuMemcpyHtoD_v2) memcpy_to_device = nullptr;
   decltype(&cuMemcpyDtoH_v2) memcpy_to_host = nullptr;
   decltype(&cuIpcGetMemHandle) ipc_get_mem_handle = nullptr;
+  decltype(&cuIpcOpenMemHandle_v2) ipc_open_mem_handle = nullptr;
+  decltype(&cuIpcCloseMemHandle) ipc_close_mem_handle = nullptr;
 };
 
 }  // namespace tensorlease::daemon

@@ -1,19 +1,40 @@
 #include "memory/cuda/gpu.h"
 
+#include <cstdlib>
+#include <filesystem>
 #include <utility>
 
 #include "base/log.h"
 #include "base/text.h"
 
 namespace tensorlease::daemon {
+namespace {
+
+// Under MPS a GPU is usually in exclusive mode, and a process that misses the pipes is shut out.
+std::string AdviseOnMps() {
+  const char* setting = std::getenv("CUDA_MPS_PIPE_DIRECTORY");
+  const std::filesystem::path folder = setting != nullptr ? setting : "/tmp/nvidia-mps";
+  std::error_code error;
+  if (std::filesystem::exists(folder / "control", error)) {
+    return "Under MPS, all who use the GPU must run as one user.";
+  }
+  return fmt::format(
+      "If it is shared through MPS, the daemon needs MPS's pipes, and finds none in {}: a private "
+      "/tmp hides them. Mount that folder, or set CUDA_MPS_PIPE_DIRECTORY.",
+      Quoted(folder.string()));
+}
+
+}  // namespace
 
 class Gpu::Region final : public Backing {
  public:
-  Region(std::shared_ptr<Gpu> gpu, CUdeviceptr base) : gpu_(std::move(gpu)), base_(base) {}
+  // `dispose` is the driver's function that frees or closes the memory.
+  Region(std::shared_ptr<Gpu> gpu, CUdeviceptr base, CUresult (*dispose)(CUdeviceptr))
+      : gpu_(std::move(gpu)), base_(base), dispose_(dispose) {}
   Region(const Region&) = delete;
   Region& operator=(const Region&) = delete;
   ~Region() override {
-    const CUresult status = gpu_->Run([&] { return gpu_->driver_.mem_free(base_); });
+    const CUresult status = gpu_->Run([&] { return dispose_(base_); });
     if (status != CUDA_SUCCESS) {
       Log(Severity::kWarning, "memory on {} stays allocated until the daemon exits: {}",
           gpu_->uuid_, gpu_->driver_.Describe(status));
@@ -54,6 +75,7 @@ class Gpu::Region final : public Backing {
 
   std::shared_ptr<Gpu> gpu_;
   CUdeviceptr base_;
+  CUresult (*dispose_)(CUdeviceptr);
 };
 
 Gpu::Gpu(const CudaDriver& driver, CUdevice device, std::string uuid)
@@ -72,13 +94,14 @@ std::string Gpu::Problem() const {
   return problem_;
 }
 
-Result<std::unique_ptr<Backing>> Gpu::Allocate(uint64_t byte_size, int upstream_ordinal) {
+Result<std::unique_ptr<Backing>> Gpu::Allocate(RegionAddress address) {
+  const uint64_t byte_size = address.byte_size;
   CUdeviceptr allocation = 0;
   const CUresult allocated = Run([&] { return driver_.mem_alloc(&allocation, byte_size); });
   if (allocated != CUDA_SUCCESS) {
     return CannotAllocate(byte_size, allocated);
   }
-  auto region = std::make_unique<Region>(shared_from_this(), allocation);
+  auto region = std::make_unique<Region>(shared_from_this(), allocation, driver_.mem_free);
   // New memory holds whatever its last owner left there.
   const CUresult zeroed = Run([&] {
     const CUresult queued = driver_.memset_d8(allocation, 0, byte_size);
@@ -92,11 +115,28 @@ Result<std::unique_ptr<Backing>> Gpu::Allocate(uint64_t byte_size, int upstream_
   if (exported != CUDA_SUCCESS) {
     return CannotExport(exported);
   }
-  region->address = {.kind = v1::MEMORY_KIND_CUDA,
-                     .byte_size = byte_size,
-                     .ipc_handle = std::string(handle.reserved, sizeof handle.reserved),
-                     .upstream_ordinal = upstream_ordinal};
+  address.ipc_handle.assign(handle.reserved, sizeof handle.reserved);
+  region->address = std::move(address);
   return region;
+}
+
+Result<std::unique_ptr<Backing>> Gpu::Open(const v1::LeaseInfo& lease) {
+  CUcontext context = nullptr;
+  if (const CUresult retained = RetainContext(context); retained != CUDA_SUCCESS) {
+    return Fail(v1::REASON_MEMORY_UNAVAILABLE, "this process cannot make a context on {}: {}",
+                uuid_, driver_.Describe(retained));
+  }
+  CUipcMemHandle handle{};
+  lease.cuda_ipc_handle().copy(handle.reserved, sizeof handle.reserved);
+  CUdeviceptr base = 0;
+  const CUresult opened = Run([&] {
+    return driver_.ipc_open_mem_handle(&base, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+  });
+  if (opened != CUDA_SUCCESS) {
+    return Fail(v1::REASON_MEMORY_UNAVAILABLE, "this process cannot open the lease: {}. {}",
+                driver_.Describe(opened), lease.cuda_ipc_advice());
+  }
+  return std::make_unique<Region>(shared_from_this(), base, driver_.ipc_close_mem_handle);
 }
 
 Failure Gpu::CannotExport(CUresult status) {
@@ -152,8 +192,8 @@ Failure Gpu::CannotAllocate(uint64_t byte_size, CUresult status) {
   if (status != CUDA_ERROR_OUT_OF_MEMORY) {
     return Fail(v1::REASON_MEMORY_UNAVAILABLE,
                 "cannot lease {} on {}: {}. Check with nvidia-smi that the GPU is healthy, and "
-                "that its compute mode lets several processes use it.",
-                size, uuid_, driver_.Describe(status));
+                "that its compute mode lets several processes use it. {}",
+                size, uuid_, driver_.Describe(status), AdviseOnMps());
   }
   size_t free = 0;
   size_t total = 0;

@@ -20,7 +20,7 @@
 
 namespace tensorlease::daemon {
 
-// Safe on any thread. Only Allocate blocks.
+// Safe on any thread. Only Allocate and Open block.
 class Gpu : public std::enable_shared_from_this<Gpu> {
  public:
   Gpu(const CudaDriver& driver, CUdevice device, std::string uuid);
@@ -30,8 +30,12 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   // Why there can be no new leases here; empty if there can.
   std::string Problem() const;
 
-  // Returns zeroed memory. Fails with OUT_OF_MEMORY or MEMORY_UNAVAILABLE.
-  Result<std::unique_ptr<Backing>> Allocate(uint64_t byte_size, int upstream_ordinal);
+  // Returns zeroed memory, and completes the address with its handle. Fails with OUT_OF_MEMORY or
+  // MEMORY_UNAVAILABLE.
+  Result<std::unique_ptr<Backing>> Allocate(RegionAddress address);
+
+  // Opens another process's memory, as a client does. Fails with MEMORY_UNAVAILABLE.
+  Result<std::unique_ptr<Backing>> Open(const v1::LeaseInfo& lease);
 
  private:
   class Region;

@@ -9,4 +9,8 @@ std::unique_ptr<Memory> MakeCudaMemory(const CudaConfig& /*config*/) {
       "-DTENSORLEASE_CUDA_INCLUDE_DIR set to the folder of cuda.h.");
 }
 
+Result<std::unique_ptr<Backing>> OpenCudaLease(const v1::LeaseInfo& /*lease*/) {
+  return Fail(v1::REASON_MEMORY_UNAVAILABLE, "this program was built without CUDA");
+}
+
 }  // namespace tensorlease::daemon

@@ -413,8 +413,9 @@ class LayoutTensor(_message.Message):
     def __init__(self, name: _Optional[str] = ..., datatype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., slice: _Optional[_Union[Slice, _Mapping]] = ..., part: _Optional[int] = ...) -> None: ...
 
 class LeaseInfo(_message.Message):
-    __slots__ = ["byte_size", "cuda_ipc_handle", "device", "fallback_reason", "id", "memory", "path"]
+    __slots__ = ["byte_size", "cuda_ipc_advice", "cuda_ipc_handle", "device", "fallback_reason", "id", "memory", "path"]
     BYTE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CUDA_IPC_ADVICE_FIELD_NUMBER: _ClassVar[int]
     CUDA_IPC_HANDLE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     FALLBACK_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -422,13 +423,14 @@ class LeaseInfo(_message.Message):
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     byte_size: int
+    cuda_ipc_advice: str
     cuda_ipc_handle: bytes
     device: str
     fallback_reason: str
     id: int
     memory: MemoryKind
     path: str
-    def __init__(self, id: _Optional[int] = ..., byte_size: _Optional[int] = ..., memory: _Optional[_Union[MemoryKind, str]] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., cuda_ipc_handle: _Optional[bytes] = ..., fallback_reason: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., byte_size: _Optional[int] = ..., memory: _Optional[_Union[MemoryKind, str]] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., cuda_ipc_handle: _Optional[bytes] = ..., fallback_reason: _Optional[str] = ..., cuda_ipc_advice: _Optional[str] = ...) -> None: ...
 
 class LeaseRequest(_message.Message):
     __slots__ = ["byte_size", "layout", "placement", "register_meanwhile", "session", "timeout_us", "wait_us"]
@@ -902,10 +904,21 @@ class UpdateTraceSettingsResponse(_message.Message):
     settings: _containers.MessageMap[str, TraceSetting]
     def __init__(self, settings: _Optional[_Mapping[str, TraceSetting]] = ...) -> None: ...
 
+class UpstreamGpu(_message.Message):
+    __slots__ = ["device", "doubt", "ordinal"]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DOUBT_FIELD_NUMBER: _ClassVar[int]
+    ORDINAL_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    doubt: str
+    ordinal: int
+    def __init__(self, device: _Optional[str] = ..., ordinal: _Optional[int] = ..., doubt: _Optional[str] = ...) -> None: ...
+
 class UpstreamStatus(_message.Message):
-    __slots__ = ["address", "copying_reason", "http_address", "http_in_use", "http_problem", "problem", "ready", "refusing", "tls", "version"]
+    __slots__ = ["address", "copying_reason", "gpus", "http_address", "http_in_use", "http_problem", "problem", "ready", "refusing", "tls", "version"]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     COPYING_REASON_FIELD_NUMBER: _ClassVar[int]
+    GPUS_FIELD_NUMBER: _ClassVar[int]
     HTTP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     HTTP_IN_USE_FIELD_NUMBER: _ClassVar[int]
     HTTP_PROBLEM_FIELD_NUMBER: _ClassVar[int]
@@ -916,6 +929,7 @@ class UpstreamStatus(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     address: str
     copying_reason: str
+    gpus: _containers.RepeatedCompositeFieldContainer[UpstreamGpu]
     http_address: str
     http_in_use: bool
     http_problem: str
@@ -924,7 +938,7 @@ class UpstreamStatus(_message.Message):
     refusing: bool
     tls: bool
     version: str
-    def __init__(self, address: _Optional[str] = ..., ready: bool = ..., version: _Optional[str] = ..., problem: _Optional[str] = ..., http_address: _Optional[str] = ..., http_in_use: bool = ..., http_problem: _Optional[str] = ..., copying_reason: _Optional[str] = ..., tls: bool = ..., refusing: bool = ...) -> None: ...
+    def __init__(self, address: _Optional[str] = ..., ready: bool = ..., version: _Optional[str] = ..., problem: _Optional[str] = ..., http_address: _Optional[str] = ..., http_in_use: bool = ..., http_problem: _Optional[str] = ..., copying_reason: _Optional[str] = ..., tls: bool = ..., refusing: bool = ..., gpus: _Optional[_Iterable[_Union[UpstreamGpu, _Mapping]]] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
     __slots__ = ["data", "lease_id", "offset", "session"]
