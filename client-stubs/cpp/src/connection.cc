@@ -13,6 +13,8 @@
 namespace tensorlease::internal {
 namespace {
 
+thread_local bool serves_a_connection = false;
+
 // A thread inherits its signal mask, and the app's signals are for the app's threads.
 std::thread StartWithoutSignals(const std::function<void()>& body) {
   sigset_t all;
@@ -236,7 +238,12 @@ void Connection::Wake() {
 }
 
 // Each duty says when it is next due.
+bool Connection::OnOwnThread() {
+  return serves_a_connection;
+}
+
 void Connection::Serve() {
+  serves_a_connection = true;
   while (!stopping_) {
     Deadline due = RunAlarm();
     due = Earlier(due, Redial());

@@ -54,6 +54,8 @@ class Connection {
   void Release(Request request);
   // After Stop no thread reads, so this briefly waits for the daemon to answer the Releases.
   void DrainIfStopped();
+  // Whether the calling thread is some connection's, rather than the program's.
+  static bool OnOwnThread();
   void Cancel(std::uint64_t number);
   void Credit(std::uint64_t number, std::uint32_t credit);
   // How many calls of that kind have not had their last frame.

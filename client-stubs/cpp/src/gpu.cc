@@ -24,6 +24,7 @@ struct IpcHandle {
 
 constexpr Status kSuccess = 0;
 constexpr unsigned kLazyEnablePeerAccess = 1;
+constexpr int kCaptureModeRelaxed = 2;
 
 DeviceAddress AddressOf(const std::byte* pointer) {
   return std::bit_cast<DeviceAddress>(pointer);
@@ -53,6 +54,7 @@ struct Driver {
   Status (*context_push)(void*);
   Status (*context_pop)(void**);
   Status (*context_synchronize)();
+  Status (*exchange_capture_mode)(int*);
   Status (*stream_synchronize)(void*);
   Status (*ipc_open)(DeviceAddress*, IpcHandle, unsigned);
   Status (*ipc_close)(DeviceAddress);
@@ -67,7 +69,7 @@ struct Driver {
   // Why the driver cannot be used, if it cannot.
   std::string problem;
 
-  void Check(Status status, std::string_view attempt) const {
+  void Check(Status status, std::string_view attempt, const std::string& advice = {}) const {
     if (status == kSuccess) {
       return;
     }
@@ -75,7 +77,8 @@ struct Driver {
     get_error_name(status, &name);
     throw Refusal(Reason::kMemoryUnavailable,
                   "CUDA failed to " + std::string(attempt) + ": " +
-                      (name != nullptr ? name : "error " + std::to_string(status)));
+                      (name != nullptr ? name : "error " + std::to_string(status)) +
+                      (advice.empty() ? "" : ". " + advice));
   }
 };
 
@@ -102,6 +105,7 @@ void BindSymbols(Driver& driver) {
   bind(driver.context_push, "cuCtxPushCurrent_v2");
   bind(driver.context_pop, "cuCtxPopCurrent_v2");
   bind(driver.context_synchronize, "cuCtxSynchronize");
+  bind(driver.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
   bind(driver.stream_synchronize, "cuStreamSynchronize");
   bind(driver.ipc_open, "cuIpcOpenMemHandle_v2");
   bind(driver.ipc_close, "cuIpcCloseMemHandle");
@@ -156,18 +160,24 @@ Error NotVisible(const std::string& gpu) {
 
 }  // namespace
 
-// Makes a GPU's primary context current for a scope.
+// Makes a GPU's primary context current for a scope. In the relaxed mode, this thread's calls do
+// not spoil another's capture.
 class Gpu::Current {
  public:
   explicit Current(const Gpu& gpu) {
     Cuda().Check(Cuda().context_push(gpu.Context()), "enter a context");
+    Cuda().exchange_capture_mode(&capture_mode_);
   }
   Current(const Current&) = delete;
   Current& operator=(const Current&) = delete;
   ~Current() {
+    Cuda().exchange_capture_mode(&capture_mode_);
     void* popped = nullptr;
     Cuda().context_pop(&popped);
   }
+
+ private:
+  int capture_mode_ = kCaptureModeRelaxed;
 };
 
 const Gpu& Gpu::ByOrdinal(int ordinal) {
@@ -196,13 +206,14 @@ void* Gpu::Context() const {
   return context;
 }
 
-std::shared_ptr<std::byte> Gpu::Import(std::string_view ipc_handle) const {
+std::shared_ptr<std::byte> Gpu::Import(std::string_view ipc_handle,
+                                       const std::string& advice) const {
   IpcHandle handle{};
   ipc_handle.copy(handle.bytes.data(), handle.bytes.size());
   const Current current(*this);
   DeviceAddress address = 0;
-  Cuda().Check(Cuda().ipc_open(&address, handle, kLazyEnablePeerAccess),
-               "open the daemon's memory, for which both must share PID and IPC namespaces");
+  Cuda().Check(Cuda().ipc_open(&address, handle, kLazyEnablePeerAccess), "open the daemon's memory",
+               advice);
   return Own(address, Cuda().ipc_close);
 }
 
@@ -221,8 +232,6 @@ std::shared_ptr<std::byte> Gpu::Own(std::uint64_t address, int (*dispose)(std::u
     }
     try {
       const Current current(*this);
-      // A kernel that still used the memory would fault, and that breaks the whole context.
-      Cuda().context_synchronize();
       dispose(AddressOf(owned));
     } catch (const Error&) {
       return;  // The context is gone, as at exit, and its memory with it.

@@ -1,4 +1,7 @@
 // CUDA, through the driver API of a `libcuda.so.1` that is loaded when first needed.
+//
+// Waiting for a whole context is invalid while any of its streams is being captured into a graph.
+// So only the program's threads call AwaitAllStreams, never the connection's.
 #pragma once
 
 #include <atomic>
@@ -25,9 +28,10 @@ class Gpu {
   int ordinal() const { return ordinal_; }
   const std::string& uuid() const { return uuid_; }
 
-  // Opens an IPC handle. The last copy of the pointer closes it.
-  std::shared_ptr<std::byte> Import(std::string_view ipc_handle) const;
-  // Memory of this process alone. The last copy of the pointer frees it.
+  // Opens an IPC handle, or throws with `advice`. The last copy of the pointer closes it, and no
+  // work may then be queued on it.
+  std::shared_ptr<std::byte> Import(std::string_view ipc_handle, const std::string& advice) const;
+  // Memory of this process alone. The last copy of the pointer frees it, on the same condition.
   std::shared_ptr<std::byte> Allocate(std::size_t size) const;
 
   // Waits for the work on one stream, or on the default stream if that is null.

@@ -24,6 +24,12 @@ std::vector<v1::LeaseInfo> LeasesIn(const v1::Frame& frame) {
 
 }  // namespace
 
+LeaseAllocator::~LeaseAllocator() {
+  for (const std::unique_ptr<Region>& region : put_off_) {
+    region->AwaitCallersWork();
+  }
+}
+
 Hold LeaseAllocator::AcquireZeroed(std::size_t byte_size, const v1::Placement& placement,
                                    Deadline deadline, Duration wait) {
   if (Hold reused = Reuse(byte_size, placement)) {
@@ -40,18 +46,16 @@ Hold LeaseAllocator::AcquireScratch(std::size_t byte_size, const v1::Placement& 
 }
 
 Hold LeaseAllocator::Reuse(std::size_t byte_size, const v1::Placement& placement) {
+  if (placement.memory() > v1::MEMORY_KIND_HOST) {
+    FinishPutOff();
+  }
   std::unique_ptr<Region> idle = cache_.Take(byte_size, CacheKey(placement));
   if (!idle) {
     return nullptr;
   }
   idle->asked_size = byte_size;
   idle->dirty_size = std::max(idle->dirty_size, byte_size);
-  Hold hold = Lend(std::move(idle));
-  // Kernels of its last user may still be running, on streams that we know nothing of.
-  if (hold->exposed.exchange(false)) {
-    hold->gpu->AwaitAllStreams();
-  }
-  return hold;
+  return Lend(std::move(idle));
 }
 
 Hold LeaseAllocator::LeaseAnew(std::size_t byte_size, const v1::Placement& placement, Fit fit,
@@ -140,7 +144,7 @@ std::unique_ptr<Region> LeaseAllocator::Map(const v1::LeaseInfo& info) {
   try {
     if (info.memory() == v1::MEMORY_KIND_CUDA) {
       region->gpu = &Gpu::ByUuid(info.device());
-      region->memory = region->gpu->Import(info.cuda_ipc_handle());
+      region->memory = region->gpu->Import(info.cuda_ipc_handle(), info.cuda_ipc_advice());
       ++imports_;
     } else {
       region->memory = MapFile(info.path(), info.byte_size(), Whose::kOurs);
@@ -165,6 +169,13 @@ Hold LeaseAllocator::Lend(std::unique_ptr<Region> region) {
 
 // A child that was forked meanwhile has views of the region, which must show no later request.
 void LeaseAllocator::GiveBack(std::unique_ptr<Region> region, bool forked_meanwhile) {
+  if (region->exposed && Connection::OnOwnThread()) {
+    region->reusable = region->reusable && !forked_meanwhile;
+    const std::scoped_lock lock(mutex_);
+    put_off_.push_back(std::move(region));
+    return;
+  }
+  region->AwaitCallersWork();
   if (forked_meanwhile || waiting_ > 0 || !region->reusable ||
       !session_.pins().IsClean(region->info.id)) {
     Release(std::move(region));
@@ -173,6 +184,17 @@ void LeaseAllocator::GiveBack(std::unique_ptr<Region> region, bool forked_meanwh
   region->private_copy.Drop();
   Release(cache_.Put(std::move(region)));
   ScheduleExpiry();
+}
+
+void LeaseAllocator::FinishPutOff() {
+  Regions regions;
+  if (!Connection::OnOwnThread()) {
+    const std::scoped_lock lock(mutex_);
+    regions.swap(put_off_);
+  }
+  for (std::unique_ptr<Region>& region : regions) {
+    GiveBack(std::move(region), /*forked_meanwhile=*/false);
+  }
 }
 
 void LeaseAllocator::Release(std::unique_ptr<Region> region) {

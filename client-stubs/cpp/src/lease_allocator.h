@@ -25,6 +25,7 @@ class LeaseAllocator {
 
   LeaseAllocator(Session& session, const ConnectOptions& options)
       : session_(session), cache_(options.pool_bytes, options.pool_idle) {}
+  ~LeaseAllocator();
 
   // For the caller: all zeros. Queues for room for up to `wait`.
   Hold AcquireZeroed(std::size_t byte_size, const v1::Placement& placement, Deadline deadline,
@@ -41,6 +42,9 @@ class LeaseAllocator {
   void End(const Error& cause);
   // Empties the cache for good.
   void Close();
+  // Gives back the GPU leases whose last hold went on the connection's thread, which cannot wait
+  // for the program's kernels. On that thread it does nothing.
+  void FinishPutOff();
   // Whether the daemon still needs to hear from us before it can free GPU memory.
   bool HasImports() const { return imports_ > 0; }
 
@@ -72,6 +76,7 @@ class LeaseAllocator {
   std::mutex mutex_;
   // Every lease from its reply until its release, mapped yet or not.
   Granted granted_;
+  Regions put_off_;
 };
 
 }  // namespace tensorlease::internal

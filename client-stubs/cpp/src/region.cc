@@ -55,7 +55,18 @@ void* MapAligned(int file, std::size_t byte_size) {
 
 }  // namespace
 
+void Region::AwaitCallersWork() {
+  try {
+    if (exposed.exchange(false)) {
+      gpu->AwaitAllStreams();
+    }
+  } catch (const Error&) {
+    return;  // The context is broken or gone, so its work is over all the same.
+  }
+}
+
 void Region::Zero() {
+  AwaitCallersWork();
   private_copy.Drop();
   if (gpu != nullptr) {
     gpu->Zero(memory.get(), dirty_size);

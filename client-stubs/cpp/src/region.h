@@ -33,6 +33,9 @@ struct Region {
   std::size_t dirty_size = 0;
   PrivateCopy private_copy{*this};
 
+  // Waits for kernels of its last user, on streams that we know nothing of. One that ran after the
+  // memory was closed would break the whole context. Not for the connection's thread.
+  void AwaitCallersWork();
   // Removes what earlier users left. No request and no view may be using it.
   void Zero();
 };

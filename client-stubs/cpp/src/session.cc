@@ -183,6 +183,7 @@ void Session::Close() {
   call_sockets_.Close();
   leases_.Close();
   connection_.Stop();
+  leases_.FinishPutOff();
   if (!leases_.HasImports()) {
     connection_.HangUp();
   }

@@ -162,7 +162,9 @@ class Client:
 
     def trim(self) -> None:
         """Gives back the leases that are kept only for reuse."""
-        self._state.session().cache.trim()
+        cache = self._state.session().cache
+        cache.finish_gpu_work()
+        cache.trim()
 
     def status(self) -> pb.GetStatusResponse:
         """The daemon's status, as `tensorlease status --json` shows it."""

@@ -46,6 +46,8 @@ class ClientState:
 
     def close(self) -> None:
         self._closed = True
+        if not self._keeper.connection.is_own_thread():
+            self._keeper.session.tidy(finish_gpu_work=True)
         self._keeper.close()
 
     def _open_in_child(self, deadline: Deadline) -> None:

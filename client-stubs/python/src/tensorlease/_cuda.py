@@ -2,6 +2,10 @@
 
 All work is done in a device's primary context, which torch and CuPy use too, and the caller's
 current context is put back afterwards.
+
+Waiting for a whole context is invalid while any of its streams is being captured into a graph, as
+`torch.cuda.graph` and `torch.compile` do. So only calls that the program makes may wait for one:
+never our own thread, nor a finalizer. What needs such a wait is put off with `after_all_streams`.
 """
 
 from __future__ import annotations
@@ -10,7 +14,7 @@ import contextlib
 import ctypes
 import functools
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -21,6 +25,10 @@ LEGACY_STREAM = 1
 _PER_THREAD_STREAM = 2
 _LAZY_ENABLE_PEER_ACCESS = 1
 _POINTER_DEVICE_ORDINAL = 9
+_CAPTURE_MODE_RELAXED = 2
+
+_put_off: dict[Callable[[], None], Device] = {}
+"""What is to be done once the work now queued on a GPU has finished."""
 
 
 class _IpcHandle(ctypes.Structure):
@@ -38,6 +46,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "cuCtxPushCurrent_v2": [c_void_p],
     "cuCtxPopCurrent_v2": [POINTER(c_void_p)],
     "cuCtxSynchronize": [],
+    "cuThreadExchangeStreamCaptureMode": [POINTER(c_int)],
     "cuStreamSynchronize": [c_void_p],
     "cuIpcOpenMemHandle_v2": [POINTER(c_uint64), _IpcHandle, c_uint],
     "cuIpcCloseMemHandle": [c_uint64],
@@ -68,11 +77,12 @@ def _driver() -> ctypes.CDLL:
     return driver
 
 
-def _call(function: str, *arguments: object) -> None:
+def _call(function: str, *arguments: object, advice: str = "") -> None:
     if status := getattr(_driver(), function)(*arguments):
         name = c_char_p()
         _driver().cuGetErrorName(status, byref(name))
-        raise _unavailable(f"{function} failed with {(name.value or b'').decode() or status}")
+        cause = f"{function} failed with {(name.value or b'').decode() or status}"
+        raise _unavailable(f"{cause}. {advice}" if advice else cause)
 
 
 class Device:
@@ -87,11 +97,12 @@ class Device:
         _call("cuDeviceGetUuid_v2", identity, self._handle)
         self.uuid = f"GPU-{uuid.UUID(bytes=identity.raw)}"
 
-    def open(self, ipc_handle: bytes) -> int:
+    def open(self, ipc_handle: bytes, advice: str) -> int:
         pointer = c_uint64()
         handle = _IpcHandle.from_buffer_copy(ipc_handle)
         with self._current():
-            _call("cuIpcOpenMemHandle_v2", byref(pointer), handle, _LAZY_ENABLE_PEER_ACCESS)
+            flags = _LAZY_ENABLE_PEER_ACCESS
+            _call("cuIpcOpenMemHandle_v2", byref(pointer), handle, flags, advice=advice)
         return pointer.value
 
     def close(self, pointer: int) -> None:
@@ -106,7 +117,6 @@ class Device:
 
     def free(self, pointer: int) -> None:
         with self._current():
-            _call("cuCtxSynchronize")
             _call("cuMemFree_v2", pointer)
 
     def zero(self, pointer: int, byte_size: int) -> None:
@@ -126,17 +136,31 @@ class Device:
             _call("cuStreamSynchronize", None if stream == LEGACY_STREAM else stream)
 
     def wait_for_all_streams(self) -> None:
-        with self._current():
+        """Also does what was put off until then."""
+        due = [action for action, gpu in _put_off.copy().items() if gpu is self]
+        # If this fails the context is broken, so its work is over all the same.
+        with contextlib.suppress(Error), self._current():
             _call("cuCtxSynchronize")
+        for action in due:
+            if _put_off.pop(action, None):
+                action()
+
+    def after_all_streams(self, action: Callable[[], None]) -> None:
+        """It makes no call, so any thread may use it at any time."""
+        _put_off[action] = self
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
         if not self._context:
             _call("cuDevicePrimaryCtxRetain", byref(self._context), self._handle)
         _call("cuCtxPushCurrent_v2", self._context)
+        # Otherwise most calls of this thread would spoil a capture by another.
+        mode = c_int(_CAPTURE_MODE_RELAXED)
+        _driver().cuThreadExchangeStreamCaptureMode(byref(mode))
         try:
             yield
         finally:
+            _driver().cuThreadExchangeStreamCaptureMode(byref(mode))
             _driver().cuCtxPopCurrent_v2(byref(c_void_p()))
 
 
@@ -146,6 +170,12 @@ def _devices() -> list[Device]:
     count = c_int()
     _call("cuDeviceGetCount", byref(count))
     return [Device(ordinal) for ordinal in range(count.value)]
+
+
+def do_what_was_put_off() -> None:
+    """Waits for the GPUs on which anything was. Only for a call that the program has made."""
+    for gpu in set(_put_off.copy().values()):
+        gpu.wait_for_all_streams()
 
 
 def find_device(wanted: int | str) -> Device:

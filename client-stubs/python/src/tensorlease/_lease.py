@@ -144,7 +144,7 @@ class Lease(LeaseInfo, Releasable):
     def release(self) -> None:
         """Gives the lease up. Its views stay good, and the memory goes with the last of them."""
         self._holds = RELEASED
-        self._session.tidy()
+        self._session.tidy(finish_gpu_work=self._may_wait and self.memory == "cuda")
 
     def __reduce__(self) -> Any:
         raise TypeError("a lease cannot be pickled. Send its handle(), and attach() to that.")

@@ -1,7 +1,8 @@
 """A session's leases, and the reuse of those that nothing holds.
 
 A hold that dies only appends to a queue, in C: no code of ours runs inside the garbage collector.
-The queue is emptied at the next lease or release, and at every tick.
+The queue is emptied at the next lease or release, and at every tick. An idle GPU lease on which the
+program may still have work queued stays until `finish_gpu_work`, whatever the limits.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from tensorlease import _cuda
 from tensorlease._call_socket import CallSocket, UndeliveredError, encode
 from tensorlease._connection import Connection
 from tensorlease._datatypes import Array
@@ -88,6 +90,8 @@ class LeaseCache:
         """
         if hold := self.take_idle(placement, byte_size, for_caller=for_caller):
             return hold
+        if placement != HOST:
+            self.finish_gpu_work()
         if self._idle or self._returned:
             self.tidy()
         hold = self._take_new(placement, byte_size, limit, roomy=not for_caller)
@@ -125,6 +129,11 @@ class LeaseCache:
         if sum(other.lent for other in self._regions.values()) < _MOST_LENT:
             region.lent = True
         return region.lent
+
+    def finish_gpu_work(self) -> None:
+        """Lets all idle GPU leases be given back. Only for a call that the program has made."""
+        self._shelve()
+        _cuda.do_what_was_put_off()
 
     def trim(self) -> bool:
         """Gives back every idle lease. Says whether there was one."""
@@ -203,6 +212,10 @@ class LeaseCache:
         self._regions[region.id] = region
         return self._hold(region)
 
+    @locked
+    def _shelve(self) -> None:
+        self._shelve_returned()
+
     def _keep_only(self, room: int) -> bool:
         unwanted = self._take_unwanted(room, time.monotonic() - self._limits.idle_seconds)
         for region in unwanted:
@@ -216,6 +229,8 @@ class LeaseCache:
         unwanted = []
         self._shelve_returned()
         for region in reversed(list(self._idle.values())):
+            if region.has_foreign_work():
+                continue
             if region.reusable and region.idle_since > expired and region.byte_size <= room:
                 room -= region.byte_size
             else:
@@ -264,6 +279,7 @@ class LeaseCache:
             region = getattr(hold_ref, "region", None)
             if region is not None and region.hold_ref is hold_ref:
                 region.lent = False
+                region.note_unused()
                 region.idle_since = time.monotonic()
                 self._idle[region.id] = region
             self._returned.popleft()

@@ -167,7 +167,7 @@ class ModelLease(Releasable):
         self._let_go(RELEASED)
         if on_release is not None:
             on_release()
-        self._session.tidy()
+        self._session.tidy(finish_gpu_work=self._may_wait and bool(self._gpus))
 
     def __reduce__(self) -> Any:
         raise TypeError("a lease cannot be pickled. Send its handle(name), and attach() to that.")

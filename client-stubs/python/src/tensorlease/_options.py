@@ -198,6 +198,9 @@ class LayoutChoice:
         byte_size = self._byte_sizes.get(name, 0) if sized else 0
         byte_size = whole_number(f"byte_sizes[{name!r}]", byte_size, 0)
         placement = None if name in self._inline else self._placement(name)
+        spec = (self._info.outputs if is_output else self._info.inputs)[name]
+        if placement and spec.is_shape_tensor:
+            placement = HOST  # TensorRT takes it nowhere else.
         return name, is_output, shape, byte_size, placement
 
     def _placement(self, name: str) -> Placement:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import weakref
@@ -81,8 +82,10 @@ class PrivateGpuCopy:
         self._in_lease = in_lease
         self._byte_size = byte_size
         self._views: weakref.WeakSet[DeviceArray] = weakref.WeakSet()
+        _cuda.do_what_was_put_off()  # That frees the earlier copies.
         self._address = gpu.allocate(max(byte_size, 1))
-        weakref.finalize(self, _free, gpu, self._address, os.getpid()).atexit = False
+        free = functools.partial(_free, gpu, self._address, os.getpid())
+        weakref.finalize(self, gpu.after_all_streams, free).atexit = False
         gpu.copy("DtoD", self._address, in_lease, byte_size)
 
     def view(self, shape: Shape, dtype: DType) -> DeviceArray:

@@ -73,6 +73,8 @@ class Region:
         """Whether a result of `model.infer` lies in it."""
         self.exported = False
         """Whether others have had its device address, and so may have work on it queued."""
+        self._foreign_work: threading.Event | None = None
+        """Is set once the work that its last user may have left queued has finished."""
         self.has_handle = False
         """Whether it may have been mapped again, by `attach`."""
         self.private: PrivateCopy | None = None
@@ -86,7 +88,7 @@ class Region:
         self.mapping: Any = None
         if info.memory == pb.MEMORY_KIND_CUDA:
             self.gpu = _cuda.find_device(info.device)
-            self.address = self.gpu.open(info.cuda_ipc_handle)
+            self.address = self.gpu.open(info.cuda_ipc_handle, info.cuda_ipc_advice)
         else:
             self.mapping, self.address = self._map()
 
@@ -140,7 +142,10 @@ class Region:
         """Ends what the last user left unfinished."""
         self.thread = None
         self.share()
-        self.finish_foreign_work()
+        if self.gpu is not None:
+            self.note_unused()
+            if self.has_foreign_work():
+                self.gpu.wait_for_all_streams()
 
     def zero(self) -> None:
         if self.gpu is not None:
@@ -151,19 +156,21 @@ class Region:
     def note_export(self) -> None:
         self.exported = True
 
-    def finish_foreign_work(self) -> None:
+    def note_unused(self) -> None:
         """A GPU tensor can be dropped while kernels that use it are still queued."""
         if self.exported and self.gpu is not None:
-            self.gpu.wait_for_all_streams()
-            self.exported = False
+            finished = threading.Event()
+            self.gpu.after_all_streams(finished.set)
+            self._foreign_work, self.exported = finished, False
+
+    def has_foreign_work(self) -> bool:
+        return self._foreign_work is not None and not self._foreign_work.is_set()
 
     def close(self) -> None:
+        """It must have no foreign work: a kernel that then faulted would break the context."""
         self.mapping = self.private = None
         if self.gpu is not None:
-            try:
-                self.finish_foreign_work()
-            finally:
-                self.gpu.close(self.address)
+            self.gpu.close(self.address)
 
     def _map(self) -> tuple[mmap.mmap, int]:
         try:

@@ -154,8 +154,10 @@ class Session:
             return False
         return True
 
-    def tidy(self) -> None:
+    def tidy(self, *, finish_gpu_work: bool = False) -> None:
         if not self.is_inherited():
+            if finish_gpu_work:
+                self.cache.finish_gpu_work()
             self.cache.tidy()
 
     def add_user(self, user: LeaseUser) -> None:

@@ -47,6 +47,8 @@ class Input:
             else:
                 on_gpu = from_gpu(name, value, spec.dtype, cuda_stream)
                 self.data = on_gpu or as_numbers(name, value, spec.dtype)
+                if on_gpu and spec.is_shape_tensor:
+                    self.detach()  # TensorRT takes it only from the host.
             self.shape = self.data.shape
             self.byte_size = self.data.nbytes // self.data.dtype.itemsize * spec.dtype.itemsize
         if not self.shape:
