@@ -11,6 +11,7 @@ install(DIRECTORY proto/tensorlease/v1 DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/t
 install(FILES man/tensorlease.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
 install(DIRECTORY docs/ TYPE DOC)
 install(DIRECTORY config/ DESTINATION ${CMAKE_INSTALL_DOCDIR}/examples)
+install(DIRECTORY systemd/gpu/ DESTINATION ${share}/tensorlease/gpu)
 
 install(FILES completions/tensorlease.bash DESTINATION ${share}/bash-completion/completions
   RENAME tensorlease)

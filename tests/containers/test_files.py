@@ -28,9 +28,9 @@ def test_the_health_check_gives_triton_ten_minutes_to_load():
     assert "--start-period=10m" in check.flags
 
 
-def test_the_compose_file_fits_the_compose_specification():
+def test_the_compose_files_fit_the_compose_specification():
     check = [sys.executable, "-m", "check_jsonschema", "--builtin-schema=vendor.compose-spec"]
-    subprocess.run([*check, DEPLOY / "compose.yaml"], check=True)
+    subprocess.run([*check, DEPLOY / "compose.yaml", DEPLOY / "compose.gpu.yaml"], check=True)
 
 
 @pytest.mark.parametrize(("folder", "oldest"), [("base", "1.29"), ("gpu", "1.34")])
@@ -67,3 +67,20 @@ def test_the_gpu_variant_gives_one_gpu_to_all_three_containers():
     for container in containers.values():
         assert container["resources"]["claims"] == [{"name": claim["name"]}]
         assert "nvidia.com/gpu" not in container["resources"]["limits"]
+    users = {
+        tuple(c["securityContext"][f"runAs{k}"] for k in ("User", "Group"))
+        for c in containers.values()
+    }
+    settings = yaml.safe_load(resources["ConfigMap"]["data"]["tensorlease.yaml"])
+    assert users == {(settings["upstream"]["user"],) * 2}
+
+
+def test_the_gpu_compose_file_has_one_user_and_one_set_of_namespaces():
+    override = yaml.safe_load((DEPLOY / "compose.gpu.yaml").read_text())
+    services = [base | override["services"][name] for name, base in COMPOSE["services"].items()]
+    for key in ("user", "pid", "ipc", "deploy"):
+        assert all(service[key] == services[0][key] for service in services), key
+    holder = override["services"][services[0]["pid"].removeprefix("service:")]
+    assert holder["ipc"] == "shareable"
+    uid, gid = services[0]["user"].split(":")
+    assert f"uid={uid},gid={gid}" in override["volumes"]["socket"]["driver_opts"]["o"]

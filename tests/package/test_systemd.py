@@ -239,6 +239,23 @@ def test_reload_applies_a_good_file_and_refuses_a_bad_one(machine, start_load):
     load.assert_undisturbed()
 
 
+def test_the_drop_in_for_mps_shows_the_daemon_its_pipes(machine):
+    pipe = "/tmp/nvidia-mps/control"
+    machine.write(pipe, "")
+    assert not machine.succeeds(f"test -e /proc/{daemon_pid(machine)}/root{pipe}")
+    with drop_in(machine, machine.run("cat /usr/share/tensorlease/gpu/mps.conf")):
+        wait_for_health(machine)
+        machine.run(f"test -e /proc/{daemon_pid(machine)}/root{pipe}")
+
+
+def test_the_drop_in_for_one_user_makes_a_client_of_the_daemons_uid(machine):
+    unit = "/run/systemd/system/gpu-app.service"
+    machine.write(unit, "[Service]\nType=oneshot\nUser=stranger\nExecStart=tensorlease doctor\n")
+    machine.run(f"install -D -t {unit}.d /usr/share/tensorlease/gpu/one-user.conf")
+    machine.run("systemctl daemon-reload; systemctl start gpu-app")
+    assert machine.show("gpu-app", "User") == machine.show("tensorlease", "User")
+
+
 def test_a_secret_can_be_a_credential_and_metrics_pass_the_sandbox(machine):
     machine.run("umask 077; echo hunter2 >/etc/token")
     secret = "/run/credentials/tensorlease.service/token"

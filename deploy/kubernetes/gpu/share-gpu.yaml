@@ -6,6 +6,7 @@ spec:
   template:
     spec:
       # CUDA IPC needs one PID and one IPC namespace. A pod always shares the latter.
+      # It very likely needs one uid too, so all three run as Triton's.
       shareProcessNamespace: true
       resourceClaims:
         - {name: gpu, resourceClaimTemplateName: one-gpu}
@@ -15,9 +16,11 @@ spec:
             limits: {nvidia.com/gpu: null}
             claims: [{name: gpu}]
         - name: tensorlease
+          securityContext: {runAsUser: 1000, runAsGroup: 1000}
           resources:
             claims: [{name: gpu}]
       containers:
         - name: app
+          securityContext: {runAsUser: 1000, runAsGroup: 1000}
           resources:
             claims: [{name: gpu}]
