@@ -35,6 +35,7 @@ setup_tests() {
   setup_accelerator_tests
   install_promtool
   install_grpcurl
+  setup_gpu_bundle
   setup_buf
 }
 
@@ -48,6 +49,27 @@ setup_accelerator_tests() {
 }
 
 install_opencv() { install_alone opencv opencv-python-headless==4.11.0.86; }
+
+# The bundle's packages are for its host's Python. CI rehearses it on such a Python, and in gVisor.
+setup_gpu_bundle() (
+  install_debian libseccomp2 runsc systemd
+  local folder=$TENSORLEASE_CACHE/gpu-bundle
+  local list=scripts/requirements/gpu-bundle.txt versions=scripts/requirements/versions.txt
+  take_turn gpu-bundle
+  if ! cat "$list" "$versions" | cmp --silent - "$folder/installed.txt"; then
+    say "installing with pip into $folder: the GPU bundle's packages"
+    rm -rf "$folder/packages"
+    "$TENSORLEASE_CACHE/tools/bin/pip" install --quiet --no-compile --only-binary=:all: \
+      --python-version 3.12 --target "$folder/packages" --ignore-installed \
+      --requirement "$list" --constraint "$versions" >&2
+    cat "$list" "$versions" >"$folder/installed.txt"
+  fi
+  if [[ ! -x $folder/python/bin/python3 ]] && command -v micromamba >/dev/null; then
+    say "installing with micromamba into $folder/python: Python 3.12"
+    micromamba create --quiet --yes --prefix "$folder/python" --channel conda-forge \
+      python=3.12.15 >&2
+  fi
+)
 
 setup_languages() {
   find_all_languages

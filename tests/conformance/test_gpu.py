@@ -24,7 +24,7 @@ MODEL = "bytes_on_gpu"
 @pytest.fixture(scope="module")
 def machine():
     with tempfile.TemporaryDirectory(prefix="cuda-") as folder:
-        with contextlib.closing(Machine(Emulation(Path(folder)), stand_in=False)) as gpus:
+        with contextlib.closing(Machine(Emulation(Path(folder)))) as gpus:
             yield gpus
 
 

@@ -1,5 +1,6 @@
 // GPU leases. tests/cuda/test_cpp_client.py runs these, on the emulated driver or on hardware.
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include "harness.h"
 
@@ -65,6 +66,7 @@ using TwoGpus = Gpu;
 using ReversedOrder = Gpu;
 using SeesOnlyTheSecond = Gpu;
 using Emulated = Gpu;
+using AnotherUser = Gpu;
 using LimitedTo8MiB = Gpu;
 
 TEST_F(BothRoutes, FourSeparateLeasesAddAndSubtract) {
@@ -125,6 +127,50 @@ TEST_F(Gpu, ReusedLeaseIsNotWrittenByItsLastUsersWork) {
   Cu("cuCtxSynchronize");
   EXPECT_EQ(reused["INPUT0"].ToVector<int32_t>(), Ints(16, 5));
   EXPECT_EQ(client_.ListLeases().size(), 1);
+}
+
+TEST_F(Gpu, RingSlotIsNotWrittenByItsLastUsersWork) {
+  UseDevice(0);
+  const Ring ring = simple_.LeaseRing(1, {.placement = kOnGpu});
+  Produce(ring.Acquire()["INPUT0"].DevicePointer().get(), 9, SideStream());
+  const Io reused = ring.Acquire();
+  Cu("cuCtxSynchronize");
+  EXPECT_EQ(reused["INPUT0"].ToVector<int32_t>(), Ints(16, 0));
+}
+
+TEST_F(Gpu, IdleLeaseExpiresDuringACaptureWithoutSpoilingIt) {
+  UseDevice(0);
+  const Client client = Connect({.pool_idle = std::chrono::milliseconds(200)});
+  void* captured = SideStream();
+  Produce(client.Lease(64, kOnGpu).Slice(DataType::kInt32, {16}).DevicePointer().get(), 9,
+          SideStream());
+
+  constexpr int kGlobalMode = 0;
+  Cu("cuStreamBeginCapture_v2", captured, kGlobalMode);
+  EXPECT_TRUE(Eventually([&] { return client.ListLeases().empty(); }));
+  void* graph = nullptr;
+  Cu("cuStreamEndCapture", captured, &graph);
+}
+
+TEST_F(Gpu, LeaseThatAnAbandonedRequestHeldIsGivenBackOnlyByTheProgram) {
+  UseDevice(0);
+  void* captured = SideStream();
+  const Gate gate;
+  {
+    const Io io = simple_.Lease({.placement = kOnGpu});
+    Produce(io["INPUT0"].DevicePointer().get(), 9, nullptr);
+    gate.Abandon([&](const InferOptions& options) { io.Infer(options); });
+  }
+
+  constexpr int kGlobalMode = 0;
+  Cu("cuStreamBeginCapture_v2", captured, kGlobalMode);
+  gate.Open();
+  // The model takes one request at a time, so the abandoned one ends before this does.
+  simple_.Infer({{"INPUT0", Sixteen(1)}, {"INPUT1", Sixteen(1)}});
+  void* graph = nullptr;
+  Cu("cuStreamEndCapture", captured, &graph);
+  client_.Close();
+  Ask({"await_nothing_left"});
 }
 
 TEST_F(Gpu, SourceMayOverlapItsDestination) {
@@ -221,6 +267,18 @@ TEST_F(SeesOnlyTheSecond, UnseenGpuIsRefusedWithTheCauseOrFallenBackFrom) {
   EXPECT_EQ(io.leases()[0].memory, Memory::kHost);
   EXPECT_PRED_FORMAT2(testing::IsSubstring, unseen, io.leases()[0].fallback_reason);
   ExpectAddsAndSubtracts(io);
+}
+
+TEST_F(AnotherUser, IsToldOfTheUidsOrGivenHostMemory) {
+  ASSERT_EQ(seteuid(54321), 0);
+  {
+    const Client stranger = Connect();
+    EXPECT_ERROR(kMemoryUnavailable, "needs one uid", stranger.Lease(1, kOnGpu));
+    const Io io = stranger.GetModel("simple").Lease({.placement = {Memory::kAuto}});
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, "user 54321", io.leases()[0].fallback_reason);
+    ExpectAddsAndSubtracts(io);
+  }
+  ASSERT_EQ(seteuid(0), 0);
 }
 
 TEST_F(LimitedTo8MiB, PoolMakesWayAndThenTheLimitIsNamed) {

@@ -22,6 +22,13 @@ target_link_libraries(triton_preload PRIVATE cuda_emulator)
 tensorlease_warnings(triton_preload)
 add_dependencies(emulated_cuda triton_preload)
 
+# The backend of the model `add_one`, for the emulated driver and for real ones.
+add_library(triton_add_one MODULE kernel/backend.c)
+target_include_directories(triton_add_one PRIVATE ../models/code)
+target_compile_definitions(triton_add_one PRIVATE _GNU_SOURCE)
+target_link_libraries(triton_add_one PRIVATE tensorlease_cuda_headers ${CMAKE_DL_LIBS})
+tensorlease_warnings(triton_add_one)
+
 # A build with cuda.h has no other use for this file, which must go on compiling all the same.
 add_library(without_cuda OBJECT ${PROJECT_SOURCE_DIR}/daemon/memory/cuda/without_cuda.cc)
 target_link_libraries(without_cuda PRIVATE tensorlease_base)

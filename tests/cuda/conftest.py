@@ -1,7 +1,7 @@
 """Fixtures for the GPU tests, which are one suite on two back ends.
 
-They run on the emulated driver unless TENSORLEASE_TEST_CUDA is "hardware", and against the real
-Triton unless TENSORLEASE_TEST_UPSTREAM is "stand-in". on_hardware.py sets both.
+They run on the emulated driver unless TENSORLEASE_TEST_CUDA is "hardware", as on_hardware.py and
+the bundle set it. Triton is always the real one.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ import pytest
 from cuda.harness.client import Client
 from cuda.harness.driver import Driver
 from cuda.harness.emulation import Emulation
+from cuda.harness.kernel import add_kernel_model
 from cuda.harness.machine import Machine
 from cuda.harness.remote import Remote
 
@@ -26,6 +27,8 @@ class Cuda:
         self.devices = machine.devices
         # None on hardware. A test that cannot do without takes the fixture of this name.
         self.emulation = machine.emulation
+        # A real driver's own use of memory grows and shrinks a little. Leaks here are twice this.
+        self.slack = 0 if machine.emulation else 32 << 20
         self._request = request
         self._machine = machine
         self._stack = stack
@@ -39,17 +42,23 @@ class Cuda:
         self._need(visible)
         return self._request.getfixturevalue("upstreams")(tuple(visible))
 
+    def own_triton(self, *, shape_tensor=False, **env):
+        """A Triton for this test alone, with the model `add_one`."""
+        make_triton = self._request.getfixturevalue("make_triton")
+        triton = make_triton(env=self._machine.triton_env() | env)
+        add_kernel_model(triton, shape_tensor=shape_tensor)
+        return triton
+
     def env(self, visible=None):
         """What to add to the environment of a client process."""
         self._need(visible)
         return self._machine.env(visible)
 
-    def daemon(self, upstream=None, *, visible=None, http=True, **options):
+    def daemon(self, upstream=None, *, visible=None, http=True, env=None, **options):
         """Starts a daemon, by default in front of `triton`. Takes the options of `Daemon`."""
-        http = http and not self._machine.stand_in
         upstream = upstream or self.triton
         make_daemon = self._request.getfixturevalue("make_daemon")
-        daemon = make_daemon(upstream, http=http, env=self.env(visible), **options)
+        daemon = make_daemon(upstream, http=http, env=self.env(visible) | (env or {}), **options)
         self._request.getfixturevalue("daemon_pids").append(daemon.pid)
         return daemon
 
@@ -73,10 +82,6 @@ class Cuda:
         if len(self.devices) < count:
             pytest.skip(f"needs {count} GPUs")
 
-    def need_real_triton(self):
-        if self._machine.stand_in:
-            pytest.skip("needs the real Triton")
-
     def _need(self, visible):
         self.need_devices(max(visible or [0]) + 1)
 
@@ -84,10 +89,9 @@ class Cuda:
 @pytest.fixture(scope="session")
 def machine():
     on_hardware = os.environ.get("TENSORLEASE_TEST_CUDA") == "hardware"
-    stand_in = os.environ.get("TENSORLEASE_TEST_UPSTREAM") == "stand-in"
     with tempfile.TemporaryDirectory(prefix="cuda-") as folder:
         emulation = None if on_hardware else Emulation(Path(folder))
-        with contextlib.closing(Machine(emulation, stand_in=stand_in)) as gpus:
+        with contextlib.closing(Machine(emulation)) as gpus:
             yield gpus
 
 
@@ -126,8 +130,6 @@ def emulation(machine):
 def served(request, cuda):
     """A daemon whose Triton has `simple` loaded. The parameter "grpc" or "http" is its route."""
     route = getattr(request, "param", None)
-    if route == "http":
-        cuda.need_real_triton()
     cuda.triton.load("simple")
     return cuda.daemon(http=route != "grpc")
 

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from cuda.harness.bundle import make_bundle
+from cuda.bundle.pack import make_bundle
 from cuda.harness.driver import CudaError, Driver
 from cuda.harness.remote import Remote
 from support import ROOT
@@ -36,9 +36,8 @@ def main():
         "--bundle",
         type=Path,
         metavar="DIR",
-        help="run nothing, but write a bundle that needs no network, Triton or Python",
+        help="run nothing, but write a bundle for a host with no network",
     )
-    parser.add_argument("--stand-in", action="store_true", help="use the stand-in for Triton")
     options, pytest_flags = parser.parse_known_args()
 
     if options.bundle:
@@ -50,9 +49,8 @@ def main():
         print(f"{folder} holds {size >> 20} MiB. Copy it to a host with a GPU and start its `run`.")
         return
 
-    upstream = "stand-in" if options.stand_in else "triton"
-    print(f"Testing on {', '.join(list_gpus())}; upstream: {upstream}", flush=True)
-    os.environ.update(TENSORLEASE_TEST_CUDA="hardware", TENSORLEASE_TEST_UPSTREAM=upstream)
+    print(f"Testing on {', '.join(list_gpus())}", flush=True)
+    os.environ.update(TENSORLEASE_TEST_CUDA="hardware")
     os.chdir(ROOT)
     pytest = [sys.executable, "-m", "pytest", "-o", "testpaths=tests/cuda", *pytest_flags]
     os.execv(sys.executable, pytest)

@@ -28,7 +28,7 @@ def all_is_returned(cuda, served, observer):
 
     def wait():
         wait_until(lambda: not observer.status().leases, "the leases to go")
-        wait_until(lambda: cuda.used_bytes() <= before, "the GPU's memory to be freed")
+        wait_until(lambda: cuda.used_bytes() <= before + cuda.slack, "the GPU's memory to be freed")
         assert not served.registrations()
         assert not any(m.leased_bytes or m.draining_bytes for m in observer.status().memory)
 
@@ -47,10 +47,10 @@ def test_release_returns_every_byte(cuda, served, stubs):
     before = cuda.used_bytes()
     lease = stubs.lease(LARGE)
     stubs.add_sub(side_by_side(lease))
-    assert cuda.used_bytes() >= before + LARGE
+    assert cuda.used_bytes() >= before + LARGE - cuda.slack
 
     stubs.release(lease)
-    wait_until(lambda: cuda.used_bytes() <= before, "the GPU's memory to be freed")
+    wait_until(lambda: cuda.used_bytes() <= before + cuda.slack, "the GPU's memory to be freed")
     assert len(served.registrations()) == 1
 
 
@@ -75,7 +75,7 @@ def test_a_client_killed_in_mid_inference_returns_every_byte_once_triton_is_done
         gate.wait_for_arrival()
         client.kill()
         wait_until_draining(observer)
-        assert cuda.used_bytes() >= before + LARGE
+        assert cuda.used_bytes() >= before + LARGE - cuda.slack
         assert len(served.registrations()) == 1
 
     all_is_returned()

@@ -1,6 +1,7 @@
 """The C++ client's GPU cases, from tests/cpp_client/cuda_test.cc. Their suite names the set-up."""
 
 import contextlib
+import os
 
 import pytest
 
@@ -37,7 +38,9 @@ class GpuServant(Servant):
 )
 def test_case(case, upstream, cuda, request):
     suite = case.split(".")[0]
-    if suite == "Emulated":
+    if suite == "AnotherUser" and os.geteuid() != 0:
+        pytest.skip("only root can become another user")
+    if suite in ("Emulated", "AnotherUser"):
         request.getfixturevalue("emulation")
     env = cuda.env(VISIBLE_TO_CLIENT.get(suite))
     daemon = cuda.daemon(http=upstream == "http", config=CONFIGS.get(suite))

@@ -5,8 +5,9 @@ import signal
 import pytest
 
 from cuda.harness.client import BLOCK, MIB
-from cuda.harness.driver import CudaError, Driver
+from cuda.harness.driver import CAPTURE_RELAXED, CudaError, Driver
 from cuda.harness.emulation import Status
+from doctor.report import STRANGER, needs_root
 
 BLOCKING = 0
 
@@ -103,11 +104,53 @@ def test_calls_need_initialisation_and_a_context(cuda, breaks):
 
 def test_memory_cannot_be_used_from_the_wrong_device(owner, importer, shared, breaks):
     importer.use(1)
-    breaks("wrong device", importer.open, owner.export(shared[0]))
     breaks("wrong device", importer.read, shared[1], 1)
     breaks("wrong device", importer.write, shared[1], b"x")
     breaks("wrong device", importer.copy, shared[1], shared[1] + 1, 1)
     breaks("wrong device", importer.close, shared[1])
+
+
+def test_the_wrong_device_opens_a_handle_unless_there_is_no_peer_access(emulation, owner, importer):
+    owner.write(pointer := owner.allocate(BLOCK), b"frame")
+    importer.use(1)
+    assert importer.read(importer.open(owner.export(pointer)), 5) == b"frame"
+    [violation] = emulation.take_violations()
+    assert "peer access" in violation
+
+    emulation.switch_on("no-peer-access")
+    with pytest.raises(CudaError, match="PEER_ACCESS_UNSUPPORTED"):
+        importer.open(owner.export(owner.allocate(BLOCK)))
+
+
+@needs_root
+def test_a_handle_opens_only_for_its_owners_uid_unless_switched(cuda, emulation, owner):
+    stranger = cuda.spawn(uid=STRANGER)
+    stranger.use(0)
+    pairs = (owner, stranger), (stranger, owner)
+    for exporter, importer in pairs:
+        with pytest.raises(CudaError, match="INVALID_VALUE"):
+            importer.open(exporter.export(exporter.allocate(BLOCK)))
+
+    emulation.switch_on("ipc-between-users")
+    for exporter, importer in pairs:
+        exporter.write(pointer := exporter.allocate(BLOCK), b"frame")
+        assert importer.read(importer.open(exporter.export(pointer)), 5) == b"frame"
+
+
+def test_a_capture_is_spoiled_by_calls_that_wait_and_in_any_mode_by_waiting_for_all(owner, breaks):
+    def spoils(function, *args):
+        stream = owner.begin_capture()
+        breaks("while a stream is captured", function, *args)
+        with pytest.raises(CudaError, match="CAPTURE_INVALIDATED"):
+            owner.end_capture(stream)
+
+    spoils(owner.allocate, BLOCK)
+    spoils(owner.synchronize)
+    owner.set_capture_mode(CAPTURE_RELAXED)
+    spoils(owner.call, "cuCtxSynchronize")
+    stream = owner.begin_capture()
+    owner.free(owner.allocate(BLOCK))
+    owner.end_capture(stream)
 
 
 def test_calls_must_keep_to_their_allocation_and_its_rules(owner, importer, shared, breaks):

@@ -89,19 +89,15 @@ def test_with_a_triton_that_cannot_open_handles(cuda):
         assert cuda.used_bytes() == 0
 
 
-def test_tritons_bare_refusal_is_explained(cuda, emulation):
-    client = cuda.client(cuda.daemon(cuda.triton_seeing([1, 0])))
-
-    with pytest.raises(Refused, match="REGISTRATION_FAILED") as refusal:
+def test_a_daemon_that_misses_the_pipes_of_mps_says_so(cuda, emulation, tmp_path):
+    pipes = {"CUDA_MPS_PIPE_DIRECTORY": str(tmp_path)}
+    client = cuda.client(cuda.daemon(cuda.own_triton(**pipes), env=pipes))
+    emulation.switch_on("mps")
+    with pytest.raises(Refused, match=f"MEMORY_UNAVAILABLE.*MPS.*{tmp_path.name}.*private /tmp"):
         client.lease()
 
-    error = refusal.value.error
-    assert "invalid args" in error.upstream_message
-    assert all(cause in error.message for cause in ("PID", "IPC", "upstream_ordinal"))
-    wait_until(lambda: cuda.used_bytes() == 0, "the refused memory to be freed")
-    violations = emulation.take_violations()
-    assert violations
-    assert all("wrong device" in violation for violation in violations)
+    (tmp_path / "control").touch()
+    assert client.lease().memory == CUDA
 
 
 def test_auto_does_not_hide_that_a_gpu_is_full(cuda, stubs):

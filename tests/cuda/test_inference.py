@@ -161,9 +161,7 @@ def test_an_output_too_large_for_its_gpu_slice_says_what_it_needs(cuda, routed):
 def test_any_process_may_see_the_gpus_in_reverse(cuda, client_sees, daemon_sees, triton_sees):
     triton = cuda.triton_seeing(triton_sees)
     triton.load("simple")
-    ordinals = {cuda.devices[i]: {"upstream_ordinal": triton_sees.index(i)} for i in (0, 1)}
-    config = {"cuda": {"devices": ordinals}} if daemon_sees != triton_sees else None
-    daemon = cuda.daemon(triton, visible=daemon_sees, config=config)
+    daemon = cuda.daemon(triton, visible=daemon_sees)
     client = cuda.client(daemon, visible=client_sees)
 
     for device in cuda.devices[:2]:

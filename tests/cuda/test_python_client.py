@@ -165,7 +165,50 @@ def test_a_consumer_keeps_the_lease_alive_even_past_the_client(client, driver, s
     wait_until(lambda: [each.id for each in watcher.status().leases] == [lease.id])
     assert driver.read(tensor.pointer, 4) == b"kept"
     tensor.delete()
-    wait_until(lambda: not watcher.status().leases, "the last view's lease to be released")
+
+    def is_released():
+        watcher.trim()  # Only a call of the program's may wait for kernels on the dropped view.
+        return not watcher.status().leases
+
+    wait_until(is_released, "the last view's lease to be released")
+
+
+@in_app()
+def test_an_idle_lease_expires_during_a_capture_without_spoiling_it(driver, socket):
+    driver.use(0)
+    client = tensorlease.connect(socket, pool_idle=0.2)
+    with client.lease(4, memory="cuda") as lease:
+        driver.queue_write(lease.array().pointer, b"late", driver.create_stream())
+    with driver.capturing():
+        wait_until(lambda: not client.status().leases, "the idle lease to be given back")
+
+
+@in_app()
+def test_a_view_that_outlives_its_lease_is_given_back_only_by_the_program(driver, socket):
+    driver.use(0)
+    client = tensorlease.connect(socket, pool_idle=0.2)
+    with client.lease(4, memory="cuda") as lease:
+        view = lease.array()
+    driver.queue_write(view.pointer, b"late", driver.create_stream())
+    with driver.capturing():
+        del view
+        client.lease(4).release()  # It goes idle later, so it expires later.
+        wait_until(lambda: [each.id for each in client.status().leases] == [lease.id])
+    client.trim()
+    wait_until(lambda: not client.status().leases, "the lease to be given back")
+
+
+@in_app("simple")
+def test_a_private_copy_that_is_dropped_during_a_capture_does_not_spoil_it(client, driver, gate):
+    driver.use(0)
+    with client.model("simple").lease(memory="cuda") as io:
+        abandoned = io.submit(parameters=gate.parameters)
+        gate.wait_for_arrival()
+        abandoned.cancel()
+        view = io["INPUT0"]
+        gate.open()
+    with driver.capturing():
+        del view
 
 
 @in_app()
@@ -360,6 +403,22 @@ def test_torch_reads_and_writes_in_place(client):
     with torch.cuda.stream(side):
         torch.cuda._sleep(200_000_000)
         assert_add_sub(simple.infer({**PAIR, "INPUT0": row * 2}), ROW * 2)
+
+
+@in_app(needs=["torch"])
+def test_leases_expire_while_torch_captures_a_graph(socket):
+    import torch
+
+    client = tensorlease.connect(socket, pool_idle=1)
+    total, graph = torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph()
+    total += 1
+    with client.lease(4, memory="cuda") as lease:
+        torch.from_dlpack(lease.array()).fill_(1)
+    with torch.cuda.graph(graph):
+        total += 1
+        wait_until(lambda: not client.status().leases, "the idle lease to be given back")
+    graph.replay()
+    assert total.tolist() == [2] * 4
 
 
 @in_app("simple", needs=["cupy"])

@@ -25,6 +25,16 @@ def reserve_port() -> socket.socket:
     holder = socket.socket()
     holder.bind(("127.0.0.1", 0))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    successor = socket.socket()
+    successor.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        successor.bind(holder.getsockname())
+    except OSError:
+        # gVisor heeds the option only if it was set before binding.
+        holder.close()
+        successor.bind(("127.0.0.1", 0))
+        return successor
+    successor.close()
     return holder
 
 

@@ -46,7 +46,7 @@ def test_with_a_daemon(name, triton, make_daemon):
 
 @pytest.mark.parametrize("name", [name for name in FILES if "GPU" in name])
 def test_with_an_emulated_gpu(name, make_daemon, tmp_path):
-    machine = Machine(Emulation(tmp_path), stand_in=False)
+    machine = Machine(Emulation(tmp_path))
     with contextlib.closing(machine), machine.upstream() as triton:
         triton.load("slow")
         daemon = make_daemon(triton, env=machine.env())

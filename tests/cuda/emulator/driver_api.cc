@@ -1,12 +1,14 @@
 // The functions of libcuda.so.1, as cuda.h declares them. Its macros give each its versioned name,
 // so a caller that looks up an old, unsuffixed symbol finds none.
 #include <cuda.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
 #include <string>
+#include <utility>
 
 #include "process.h"
 
@@ -36,10 +38,13 @@ constexpr auto kErrorTexts = std::to_array<ErrorText>({
     {CUDA_ERROR_INVALID_DEVICE, "CUDA_ERROR_INVALID_DEVICE", "invalid device ordinal"},
     {CUDA_ERROR_INVALID_CONTEXT, "CUDA_ERROR_INVALID_CONTEXT", "invalid device context"},
     {CUDA_ERROR_ECC_UNCORRECTABLE, "CUDA_ERROR_ECC_UNCORRECTABLE", "uncorrectable ECC error"},
+    {CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, "CUDA_ERROR_PEER_ACCESS_UNSUPPORTED", "no peer access"},
     {CUDA_ERROR_INVALID_HANDLE, "CUDA_ERROR_INVALID_HANDLE", "invalid resource handle"},
     {CUDA_ERROR_NOT_FOUND, "CUDA_ERROR_NOT_FOUND", "named symbol not found"},
     {CUDA_ERROR_ILLEGAL_ADDRESS, "CUDA_ERROR_ILLEGAL_ADDRESS", "an illegal memory access"},
     {CUDA_ERROR_NOT_SUPPORTED, "CUDA_ERROR_NOT_SUPPORTED", "operation not supported"},
+    {CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED", "capturing"},
+    {CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED", "invalidated"},
     {CUDA_ERROR_UNKNOWN, "CUDA_ERROR_UNKNOWN", "unknown error"},
 });
 
@@ -51,24 +56,24 @@ CUresult LookUp(CUresult status, const char* ErrorText::* field, const char** an
 
 // Device memory that a copy names.
 struct Range {
-  Range(Process& process, CUdeviceptr address, size_t size) {
-    const Mapping& mapping = process.Holding(address, size);
-    id = mapping.id;
-    bytes = mapping.bytes.subspan(address - mapping.base, size);
-  }
+  Range(Process& process, CUdeviceptr address, size_t size)
+      : mapping(process.Holding(address, size)),
+        bytes(mapping.bytes.subspan(address - mapping.base, size)) {}
 
-  AllocationId id;
+  Mapping mapping;
   std::span<char> bytes;
 };
 
 // Queues work on one range, which must be on the stream's device.
 void Queue(Process& process, CUstream handle, const Range& range, std::function<void()> run) {
   const auto [context, stream] = process.Resolve(handle);
-  CheckDevice(*context, range.id.device);
-  context->work.Add({.stream = stream, .allocations = {range.id.number}, .run = std::move(run)});
+  CheckDevice(*context, range.mapping);
+  context->work.Add(
+      {.stream = stream, .allocations = {range.mapping.id.number}, .run = std::move(run)});
 }
 
 void Finish(Process& process, CUstream handle) {
+  process.CheckNoCapture();
   const auto [context, stream] = process.Resolve(handle);
   context->work.Finish(stream);
 }
@@ -107,13 +112,13 @@ CUresult CopyOnDevice(const char* function, CUdeviceptr into, CUdeviceptr from, 
     const Range target(process, into, size);
     const Range source(process, from, size);
     const auto [context, stream] = process.Resolve(handle);
-    if (context->device != source.id.device) {
-      CheckDevice(*context, target.id.device);
+    if (context != source.mapping.context) {
+      CheckDevice(*context, target.mapping);
     }
     context->work.Add(
-        {.stream = stream, .allocations = {target.id.number, source.id.number}, .run = [=] {
-           std::memmove(target.bytes.data(), source.bytes.data(), size);
-         }});
+        {.stream = stream,
+         .allocations = {target.mapping.id.number, source.mapping.id.number},
+         .run = [=] { std::memmove(target.bytes.data(), source.bytes.data(), size); }});
   });
 }
 
@@ -211,7 +216,7 @@ CUresult cuCtxGetDevice(CUdevice* device) {
 }
 
 CUresult cuCtxSynchronize() {
-  return Process::Call(__func__, [](Process& process) { process.Current().work.FinishAll(); });
+  return Process::Call(__func__, [](Process& process) { process.SynchronizeContext(); });
 }
 
 // Streams
@@ -226,6 +231,75 @@ CUresult cuStreamDestroy(CUstream stream) {
 
 CUresult cuStreamSynchronize(CUstream stream) {
   return Process::Call(__func__, [&](Process& process) { Finish(process, stream); });
+}
+
+// Nothing is recorded into a graph: only the rules that hold meanwhile are emulated.
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+  return Process::Call(__func__, [&](Process& process) {
+    process.Resolve(stream).context->capture = {{.mode = mode, .thread = gettid()}};
+  });
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  return Process::Call(__func__, [&](Process& process) {
+    *graph = nullptr;
+    const auto capture = std::exchange(process.Resolve(stream).context->capture, std::nullopt);
+    if (!capture || capture->invalidated) {
+      throw Refusal{CUDA_ERROR_STREAM_CAPTURE_INVALIDATED};
+    }
+  });
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  std::swap(*mode, Process::CaptureMode());
+  return CUDA_SUCCESS;
+}
+
+// Kernels. Whatever the module, it has only the one of kernel/add_one.cu.
+
+CUresult cuModuleLoad(CUmodule* module, const char* path) {
+  return Process::Call(__func__, [&](Process& process) {
+    if (access(path, R_OK) != 0) {
+      throw Refusal{CUDA_ERROR_NOT_FOUND};
+    }
+    *module = reinterpret_cast<CUmodule>(&process.Current());
+  });
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  return Process::Call(__func__, [&](Process& /*process*/) {
+    if (std::string_view(name) != "add_one") {
+      throw Refusal{CUDA_ERROR_NOT_FOUND};
+    }
+    *function = reinterpret_cast<CUfunction>(module);
+  });
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned /*grid_x*/, unsigned /*grid_y*/,
+                        unsigned /*grid_z*/, unsigned /*block_x*/, unsigned /*block_y*/,
+                        unsigned /*block_z*/, unsigned /*shared_bytes*/, CUstream handle,
+                        void** arguments, void** /*extra*/) {
+  return Process::Call(__func__, [&](Process& process) {
+    const auto [context, stream] = process.Resolve(handle);
+    if (reinterpret_cast<Context*>(function) != context) {
+      throw Refusal{CUDA_ERROR_INVALID_HANDLE, "the kernel was loaded in another context"};
+    }
+    const uint64_t size = *static_cast<uint64_t*>(arguments[2]) * sizeof(float);
+    const Range source(process, *static_cast<CUdeviceptr*>(arguments[0]), size);
+    const Range target(process, *static_cast<CUdeviceptr*>(arguments[1]), size);
+    CheckDevice(*context, source.mapping);
+    CheckDevice(*context, target.mapping);
+    const auto add_one = [=] {
+      const auto* from = reinterpret_cast<const float*>(source.bytes.data());
+      auto* into = reinterpret_cast<float*>(target.bytes.data());
+      for (size_t index = 0; index < size / sizeof(float); ++index) {
+        into[index] = from[index] + 1;
+      }
+    };
+    context->work.Add({.stream = stream,
+                       .allocations = {source.mapping.id.number, target.mapping.id.number},
+                       .run = add_one});
+  });
 }
 
 // Memory

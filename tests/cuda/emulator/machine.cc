@@ -82,6 +82,13 @@ std::vector<int> VisibleDevices() {
   return devices;
 }
 
+bool SeesMpsPipes() {
+  const char* setting = Environment("CUDA_MPS_PIPE_DIRECTORY");
+  const std::filesystem::path folder = setting == nullptr ? "/tmp/nvidia-mps" : setting;
+  std::error_code hidden;
+  return std::filesystem::exists(folder / "control", hidden);
+}
+
 Machine::Machine()
     : folder_(Folder()),
       calls_(Open("calls")),
@@ -125,6 +132,11 @@ std::optional<Fault> Machine::InjectedFault(std::string_view function) const {
   }
 }
 
+bool Machine::IsOn(Switch which) const {
+  constexpr std::array kNames = {"ipc-between-users", "no-peer-access", "mps"};
+  return std::filesystem::exists(folder_ / "switches" / kNames.at(static_cast<size_t>(which)));
+}
+
 std::filesystem::path Machine::FileOf(AllocationId id) const {
   return folder_ / "memory" / (std::to_string(id.device) + '-' + std::to_string(id.number));
 }
@@ -144,20 +156,28 @@ size_t Machine::FreeBytes(int device) const {
   return kDeviceSize - std::min(used, kDeviceSize);
 }
 
-void Machine::Hold(AllocationId id, Role role) const {
+void Machine::Hold(AllocationId id, Role role) {
   struct flock lock = LockOf(id, role, F_RDLCK);
   Require(fcntl(locks_, F_SETLK, &lock) == 0, "lock");
+  held_.insert(lock.l_start);
 }
 
-void Machine::LetGo(AllocationId id, Role role) const {
+void Machine::LetGo(AllocationId id, Role role) {
   struct flock lock = LockOf(id, role, F_UNLCK);
   Require(fcntl(locks_, F_SETLK, &lock) == 0, "unlock");
+  held_.erase(lock.l_start);
+}
+
+bool Machine::Holds(AllocationId id, Role role) const {
+  return held_.contains(LockOf(id, role, F_RDLCK).l_start);
 }
 
 std::optional<pid_t> Machine::Holder(AllocationId id, Role role) const {
-  // Unlike F_GETLK, this sees the caller's own locks too.
+  if (Holds(id, role)) {
+    return getpid();
+  }
   struct flock lock = LockOf(id, role, F_WRLCK);
-  Require(fcntl(locks_, F_OFD_GETLK, &lock) == 0, "test a lock");
+  Require(fcntl(locks_, F_GETLK, &lock) == 0, "test a lock");
   return lock.l_type == F_UNLCK ? std::nullopt : std::optional(lock.l_pid);
 }
 

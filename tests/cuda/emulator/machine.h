@@ -9,6 +9,7 @@
 //   calls              a line for each call: pid, thread, function, device, status
 //   violations         a line for each rule that was broken
 //   faults/FUNCTION    "PID STATUS STICKY": makes that function fail, or stall if STATUS is -1
+//   switches/NAME      if it exists, changes a behaviour: see Switch
 #pragma once
 
 #include <cuda.h>
@@ -18,6 +19,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -37,6 +39,16 @@ struct AllocationId {
 };
 
 enum class Role : uint8_t { kExporter, kImporter };
+
+// Behaviours that depend on the host, or that only a GPU can settle. All are off by default.
+enum class Switch : uint8_t {
+  // "ipc-between-users": a handle opens whatever the two uids are.
+  kIpcBetweenUsers,
+  // "no-peer-access": the GPUs cannot reach each other's memory.
+  kNoPeerAccess,
+  // "mps": the GPUs are in exclusive mode, and held by an MPS server.
+  kMps,
+};
 
 struct Fault {
   CUresult status = CUDA_SUCCESS;
@@ -58,11 +70,15 @@ class Machine {
   // The fault injected into this process's calls of a function. Waits while that is a stall.
   std::optional<Fault> InjectedFault(std::string_view function) const;
 
+  bool IsOn(Switch which) const;
+
+  // Its owner is the allocation's.
   std::filesystem::path FileOf(AllocationId id) const;
   size_t FreeBytes(int device) const;
 
-  void Hold(AllocationId id, Role role) const;
-  void LetGo(AllocationId id, Role role) const;
+  void Hold(AllocationId id, Role role);
+  void LetGo(AllocationId id, Role role);
+  bool Holds(AllocationId id, Role role) const;
   // A live process, this one included, that holds the allocation in that role.
   std::optional<pid_t> Holder(AllocationId id, Role role) const;
 
@@ -74,7 +90,12 @@ class Machine {
   int violations_;
   // Never closed: closing any descriptor of a file drops all of a process's locks on it.
   int locks_;
+  // The kernel does not show a process its own locks. These are their offsets.
+  std::set<off_t> held_;
 };
+
+// Whether this process can reach an MPS server's pipes.
+bool SeesMpsPipes();
 
 // Ends the process if the emulation itself fails.
 void Require(bool succeeded, const char* what);

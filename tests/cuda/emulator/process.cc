@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -27,13 +28,18 @@ Context& Healthy(Context& context) {
   return context;
 }
 
+[[noreturn]] void Invalidate(Capture& capture) {
+  capture.invalidated = true;
+  throw Refusal{CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "not allowed while a stream is captured"};
+}
+
 }  // namespace
 
-void CheckDevice(const Context& context, int device) {
-  if (context.device != device) {
-    throw Refusal{CUDA_ERROR_INVALID_DEVICE, "wrong device: memory of GPU " +
-                                                 std::to_string(device) + " in a context of GPU " +
-                                                 std::to_string(context.device)};
+void CheckDevice(const Context& context, const Mapping& mapping) {
+  if (&context != mapping.context) {
+    throw Refusal{CUDA_ERROR_INVALID_DEVICE,
+                  "wrong device: memory of GPU " + std::to_string(mapping.context->device) +
+                      " in a context of GPU " + std::to_string(context.device)};
   }
 }
 
@@ -102,6 +108,11 @@ Context& Process::ContextOf(CUdevice ordinal) {
 }
 
 void Process::Retain(Context& context) {
+  // A process that cannot reach MPS's pipes runs without it (nvidia-cuda-mps-control(1)), and an
+  // exclusive GPU admits no one beside the server.
+  if (machine_.IsOn(Switch::kMps) && !SeesMpsPipes()) {
+    throw Refusal{CUDA_ERROR_DEVICE_UNAVAILABLE};
+  }
   if (context.retained++ == 0) {
     machine_.RecordCall("context", context.device, CUDA_SUCCESS);
   }
@@ -174,11 +185,43 @@ BoundStream Process::Resolve(CUstream handle) {
   return found->second;
 }
 
+CUstreamCaptureMode& Process::CaptureMode() {
+  thread_local CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  return mode;
+}
+
+// The rules are those of cuThreadExchangeStreamCaptureMode in cuda.h. It does not list the calls
+// that they cover, so here they cover all that may wait.
+void Process::CheckNoCapture() {
+  for (Context& context : contexts_) {
+    if (!context.capture || CaptureMode() == CU_STREAM_CAPTURE_MODE_RELAXED) {
+      continue;
+    }
+    Capture& capture = *context.capture;
+    const bool both_global = capture.mode == CU_STREAM_CAPTURE_MODE_GLOBAL &&
+                             CaptureMode() == CU_STREAM_CAPTURE_MODE_GLOBAL;
+    if (capture.thread == gettid() ? capture.mode != CU_STREAM_CAPTURE_MODE_RELAXED : both_global) {
+      Invalidate(capture);
+    }
+  }
+}
+
+// This is invalid in any mode, and on any thread, while a stream of the context is being captured
+// (CUDA Programming Guide, "Prohibited and Unhandled Operations").
+void Process::SynchronizeContext() {
+  Context& context = Current();
+  if (context.capture) {
+    Invalidate(*context.capture);
+  }
+  context.work.FinishAll();
+}
+
 size_t Process::FreeBytes() {
   return machine_.FreeBytes(Current().device);
 }
 
 CUdeviceptr Process::Allocate(size_t size) {
+  CheckNoCapture();
   if (size > FreeBytes()) {
     throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
   }
@@ -215,25 +258,39 @@ AllocationId Process::Export(CUdeviceptr base) {
   return mapping.id;
 }
 
-CUdeviceptr Process::Open(AllocationId id) {
-  const Context& context = Current();
-  const auto exporter = machine_.Holder(id, Role::kExporter);
-  std::error_code freed;
-  const size_t size = std::filesystem::file_size(machine_.FileOf(id), freed);
-  if (!exporter || freed) {
-    throw Refusal{CUDA_ERROR_INVALID_HANDLE};
-  }
-  if (*exporter == getpid()) {
+void Process::CheckMayOpen(AllocationId id, uid_t owner) {
+  if (machine_.Holds(id, Role::kExporter)) {
     throw Refusal{CUDA_ERROR_INVALID_CONTEXT, "a handle was opened by its own exporter"};
   }
-  CheckDevice(context, id.device);
+  // NVIDIA's open kernel modules share a memory object only between equal effective uids, with no
+  // exception for root (rmapi/sharing.c and client_resource.c). The error's number is a guess.
+  if (owner != geteuid() && !machine_.IsOn(Switch::kIpcBetweenUsers)) {
+    throw Refusal{CUDA_ERROR_INVALID_VALUE};
+  }
+  // Opening another GPU's memory turns peer access on, even to a GPU that the process cannot see
+  // (cuIpcOpenMemHandle in cuda.h). So the call succeeds, and only the record shows the mistake.
+  if (id.device != Current().device) {
+    if (machine_.IsOn(Switch::kNoPeerAccess)) {
+      throw Refusal{CUDA_ERROR_PEER_ACCESS_UNSUPPORTED};
+    }
+    machine_.RecordViolation("cuIpcOpenMemHandle", "wrong device: opened by peer access");
+  }
+}
+
+CUdeviceptr Process::Open(AllocationId id) {
+  CheckNoCapture();
+  struct stat file = {};
+  if (!machine_.Holder(id, Role::kExporter) || stat(machine_.FileOf(id).c_str(), &file) != 0) {
+    throw Refusal{CUDA_ERROR_INVALID_HANDLE};
+  }
+  CheckMayOpen(id, file.st_uid);
   for (auto& [base, mapping] : mappings_) {
     if (mapping.id == id) {
       ++mapping.opened;
       return base;
     }
   }
-  return Map(id, Role::kImporter, size).base;
+  return Map(id, Role::kImporter, file.st_size).base;
 }
 
 void Process::Close(CUdeviceptr base) {
@@ -265,6 +322,7 @@ Mapping& Process::Holding(CUdeviceptr address, size_t size) {
 }
 
 Mapping& Process::Whole(CUdeviceptr base, Role role) {
+  CheckNoCapture();
   const Context& context = Current();
   Mapping* mapping = Find(base);
   if (mapping == nullptr || mapping->base != base || mapping->role != role) {
@@ -272,14 +330,18 @@ Mapping& Process::Whole(CUdeviceptr base, Role role) {
                   role == Role::kExporter ? "not the start of memory that this process allocated"
                                           : "not the start of memory that this process opened"};
   }
-  CheckDevice(context, mapping->id.device);
+  CheckDevice(context, *mapping);
   return *mapping;
 }
 
 Mapping& Process::Map(AllocationId id, Role role, size_t size) {
   machine_.Hold(id, role);
   const int file = open(machine_.FileOf(id).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-  Require(file >= 0 && ftruncate(file, static_cast<off_t>(size)) == 0, "make device memory");
+  Require(file >= 0, "open device memory");
+  if (role == Role::kExporter) {
+    Require(fchmod(file, 0666) == 0 && ftruncate(file, static_cast<off_t>(size)) == 0,
+            "make device memory");
+  }
   void* bytes = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   void* address = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   Require(bytes != MAP_FAILED && address != MAP_FAILED, "map device memory");

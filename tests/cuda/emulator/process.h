@@ -9,6 +9,7 @@
 #include <array>
 #include <functional>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -26,6 +27,12 @@ struct Refusal {
   std::string violation;
 };
 
+struct Capture {
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  pid_t thread = 0;
+  bool invalidated = false;
+};
+
 // A device's primary context, the only kind there is.
 struct Context {
   int device = 0;
@@ -33,6 +40,8 @@ struct Context {
   int retained = 0;
   CUresult sticky_error = CUDA_SUCCESS;
   WorkQueue work;
+  // Set while one of its streams is being captured into a graph.
+  std::optional<Capture> capture;
 };
 
 // An allocation that this process made or opened. Its device address faults when the host touches
@@ -72,6 +81,12 @@ class Process {
   void DestroyStream(CUstream handle);
   BoundStream Resolve(CUstream handle);
 
+  // The calling thread's.
+  static CUstreamCaptureMode& CaptureMode();
+  // For a call that may wait for the device. Refuses it if a capture forbids that.
+  void CheckNoCapture();
+  void SynchronizeContext();
+
   size_t FreeBytes();
   CUdeviceptr Allocate(size_t size);
   void Free(CUdeviceptr base);
@@ -87,6 +102,7 @@ class Process {
  private:
   void Run(std::string_view function, const std::optional<Fault>& fault,
            const std::function<void(Process&)>& body);
+  void CheckMayOpen(AllocationId id, uid_t owner);
   Mapping& Whole(CUdeviceptr base, Role role);
   Mapping& Map(AllocationId id, Role role, size_t size);
   void Unmap(Mapping mapping);
@@ -101,7 +117,7 @@ class Process {
   std::map<CUdeviceptr, Mapping> mappings_;
 };
 
-// Refuses memory of another device than the context's.
-void CheckDevice(const Context& context, int device);
+// Refuses memory that was not allocated or opened in this context.
+void CheckDevice(const Context& context, const Mapping& mapping);
 
 }  // namespace cuda_emulator

@@ -3,12 +3,15 @@
 Never use it in pytest's own process, which could not unload it again. `Remote` runs it in another.
 """
 
+import contextlib
 import ctypes
+import os
 import uuid
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 LAZY_ENABLE_PEER_ACCESS = 1
 NON_BLOCKING = 1
+CAPTURE_GLOBAL, CAPTURE_RELAXED = 0, 2
 
 
 class CudaError(Exception):
@@ -20,8 +23,10 @@ class Handle(ctypes.Structure):
 
 
 class Driver:
-    def __init__(self, *, initialize=True):
+    def __init__(self, *, initialize=True, uid=None):
         self.library = ctypes.CDLL("libcuda.so.1")
+        if uid is not None:
+            os.setuid(uid)
         self._uuids = []
         self._contexts = {}
         if initialize:
@@ -92,6 +97,24 @@ class Driver:
 
     def synchronize(self, stream=0):
         self.call("cuStreamSynchronize", c_void_p(stream))
+
+    @contextlib.contextmanager
+    def capturing(self):
+        """Captures a stream as `torch.cuda.graph` does, and fails if anything spoiled that."""
+        stream = self.begin_capture()
+        yield
+        self.end_capture(stream)
+
+    def begin_capture(self):
+        stream = self.create_stream()
+        self.call("cuStreamBeginCapture_v2", c_void_p(stream), CAPTURE_GLOBAL)
+        return stream
+
+    def end_capture(self, stream):
+        self.call("cuStreamEndCapture", c_void_p(stream), byref(c_void_p()))
+
+    def set_capture_mode(self, mode):
+        self.ask(lambda: c_int(mode), "cuThreadExchangeStreamCaptureMode")
 
     def queue_write(self, pointer, data, stream=0):
         size = c_size_t(len(data))

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import shutil
 from typing import NamedTuple
 
 from support import BUILD, wait_until
@@ -36,21 +37,27 @@ class Emulation:
         if not (LIBRARIES / "libcuda.so.1").exists():
             raise RuntimeError(f"no libcuda.so.1 in {LIBRARIES}: build the target emulated_cuda")
         self.folder = folder
-        for name in ("memory", "faults"):
+        # Processes of any user take part, and the build may lie where they cannot reach.
+        folder.chmod(0o755)
+        for name in ("memory", "faults", "switches", "lib"):
             (folder / name).mkdir()
+            (folder / name).chmod(0o777 if name == "memory" else 0o755)
         for name in ("calls", "violations", "locks"):
             (folder / name).touch()
-        self.env = {"EMULATED_CUDA_DIR": str(folder), "LD_LIBRARY_PATH": str(LIBRARIES)}
-        self.triton_env = {
-            "EMULATED_CUDA_DIR": str(folder),
-            "LD_PRELOAD": str(LIBRARIES / "libtriton_preload.so"),
-        }
+            (folder / name).chmod(0o666)
+        for name in ("libcuda.so.1", "libtriton_preload.so"):
+            shutil.copy(LIBRARIES / name, folder / "lib")
+        self.env = {"EMULATED_CUDA_DIR": str(folder), "LD_LIBRARY_PATH": str(folder / "lib")}
 
     def reset(self):
-        """Forgets the calls and the injected faults."""
+        """Forgets the calls, the injected faults and the switches."""
         (self.folder / "calls").write_bytes(b"")
-        for fault in (self.folder / "faults").iterdir():
-            fault.unlink()
+        for file in [*(self.folder / "faults").iterdir(), *(self.folder / "switches").iterdir()]:
+            file.unlink()
+
+    def switch_on(self, name):
+        """Until the test's end. emulator/machine.h lists the names."""
+        (self.folder / "switches" / name).touch()
 
     def calls(self, function=None, pid=None):
         """The calls made since `reset`, in order."""

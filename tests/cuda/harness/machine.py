@@ -4,16 +4,17 @@ import os
 
 from cuda.harness.driver import Driver
 from cuda.harness.remote import Remote
-from cuda.harness.stand_in import StandIn
 from support import ROOT, Triton
+
+REHEARSAL = "EMULATED_CUDA_DIR" in os.environ
+"""Whether the host's own driver is the emulated one, as when a run on hardware is rehearsed."""
 
 
 class Machine:
     """`visible` lists the GPUs that a process sees, in its order, as indices in `devices`."""
 
-    def __init__(self, emulation, *, stand_in):
+    def __init__(self, emulation=None):
         self.emulation = emulation
-        self.stand_in = stand_in
         self._probe = Remote(self.env(), Driver)
         self.devices = self._probe.devices()
 
@@ -22,16 +23,21 @@ class Machine:
 
     def env(self, visible=None):
         """What to add to the environment of a daemon or a client."""
-        paths = [ROOT / "client-stubs/python/src", ROOT / "tests"]
-        env = {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+        paths = [ROOT / "client-stubs/python/src", ROOT / "tests", os.getenv("PYTHONPATH")]
+        env = {"PYTHONPATH": os.pathsep.join(str(path) for path in paths if path)}
         return env | self._visibility(visible) | (self.emulation.env if self.emulation else {})
 
     def upstream(self, visible=None):
-        """A Triton on these GPUs, or its stand-in, that has yet to be started."""
-        if self.stand_in:
-            return StandIn(env=self.env(visible))
-        preload = self.emulation.triton_env if self.emulation else {}
-        return Triton(env=self._visibility(visible) | preload)
+        """A Triton on these GPUs that has yet to be started."""
+        return Triton(env=self.triton_env(visible))
+
+    def triton_env(self, visible=None):
+        env = self._visibility(visible)
+        if folder := self.env().get("EMULATED_CUDA_DIR", os.getenv("EMULATED_CUDA_DIR")):
+            # Triton's own CUDA runtime must find no driver, or it would ask for more than there is.
+            preload = f"{folder}/lib/libtriton_preload.so"
+            env |= {"EMULATED_CUDA_DIR": folder, "LD_PRELOAD": preload, "LD_LIBRARY_PATH": ""}
+        return env
 
     def memory(self, device):
         """A GPU's used and total bytes, as the driver counts them over all processes."""

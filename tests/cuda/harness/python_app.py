@@ -48,7 +48,8 @@ def in_app(*models, visible=None, gpus=1, needs=(), **daemon_options):
                 stderr=subprocess.PIPE,
                 timeout=4 * DEADLINE,
             )
-            assert (done.returncode, done.stderr) == (0, b""), done.stderr.decode()
+            # Unlike our client, torch and CuPy may print warnings.
+            assert done.returncode == 0 and (needs or not done.stderr), done.stderr.decode()
             cuda.triton.open_gates()
             daemon.wait_until_empty()
 

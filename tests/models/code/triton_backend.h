@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 typedef struct Error Error;
+typedef struct Model Model;
 typedef struct Instance Instance;
 typedef struct Request Request;
 typedef struct Response Response;
@@ -21,6 +22,11 @@ Error* TRITONSERVER_ErrorNew(int code, const char* message);
 void TRITONSERVER_ErrorDelete(Error* error);
 Error* TRITONSERVER_InferenceRequestPriorityUInt64(Request* request, uint64_t* priority);
 
+Error* TRITONBACKEND_ModelInstanceDeviceId(Instance* instance, int32_t* device);
+Error* TRITONBACKEND_ModelInstanceModel(Instance* instance, Model** model);
+Error* TRITONBACKEND_ModelRepository(Model* model, int* kind, const char** folder);
+
+Error* TRITONBACKEND_RequestInput(Request* request, const char* name, Input** input);
 Error* TRITONBACKEND_RequestId(Request* request, const char** id);
 Error* TRITONBACKEND_RequestFlags(Request* request, uint32_t* flags);
 Error* TRITONBACKEND_RequestCorrelationId(Request* request, uint64_t* id);

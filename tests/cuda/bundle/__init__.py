@@ -1,0 +1,1 @@
+"""One visit to a GPU: what is packed for it, and what runs there."""
