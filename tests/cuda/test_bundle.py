@@ -27,7 +27,7 @@ FACTS = {
     "users": ["uid 0 opens memory of uid 0: yes", "uid 0 opens memory of uid 54321: no: cuIpcOpen"],
     "namespaces": ["inside another PID namespace: yes", "from outside another PID namespace: yes"],
     "restart-driver": ["no GPU visible: no: .*NO_DEVICE", "once a GPU is: yes"],
-    "sandbox": ["under the unit's filters: yes"],
+    "sandbox": ["what it should: True", "under the unit's filters: yes"],
     "kill-daemon": [r"adds one to \[1\]: \[2", "Triton lives: True", "new GPU lease: yes"],
     "suite": ["PASSED.*of_another_user", "PASSED.*test_cpp_client", "PASSED.*test_kernel"],
     "benchmark": ["19 MB: GPU lease .* inline", "x the faster region", "x faster than inline"],

@@ -22,6 +22,11 @@ from support import Daemon, Triton, wait_until
 
 STRANGER, OTHER_STRANGER = 54321, 54322
 CLONE_NEWIPC, CLONE_NEWPID = 0x08000000, 0x20000000
+FORBIDDEN = {
+    "SystemCallFilter": "import os; os.chroot('/')",
+    "MemoryDenyWriteExecute": "import mmap; mmap.mmap(-1, 1, prot=7)",
+    "RestrictAddressFamilies": "import socket; socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)",
+}
 
 
 def fact(question: str, find_out: Callable[[], object]) -> bool:
@@ -137,6 +142,12 @@ def sandboxed() -> None:
         with Daemon(triton, wrapper=wrapper) as daemon, spawned(KernelApp, daemon.socket) as app:
             app.add_one("cuda")
 
+    def is_refused(setting: str, code: str) -> bool:
+        command = [sys.executable, "-m", sandbox.__name__, setting, sys.executable, "-c", code]
+        return "[Errno" in subprocess.run(command, capture_output=True, text=True).stderr
+
+    controls = (is_refused(setting, code) for setting, code in FORBIDDEN.items())
+    fact("each filter refuses what it should", lambda: all(controls))
     with triton_with_kernel() as triton:
         together = ",".join(sandbox.SETTINGS)
         if not fact("GPU leases work under the unit's filters", lambda: leases(triton, together)):

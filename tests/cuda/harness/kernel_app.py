@@ -9,6 +9,7 @@ import threading
 import numpy as np
 
 import tensorlease
+from support import DEADLINE
 
 
 class KernelApp:
@@ -18,7 +19,7 @@ class KernelApp:
             os.setgid(uid)
             os.setuid(uid)
         self._client = tensorlease.connect(socket)
-        self._model = self._client.model("add_one")
+        self._model = self._client.model("add_one", wait=DEADLINE)
         self._answers = {"right": 0, "wrong": 0}
         self._in_flight = None
 

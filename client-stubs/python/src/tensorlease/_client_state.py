@@ -46,8 +46,9 @@ class ClientState:
 
     def close(self) -> None:
         self._closed = True
-        if not self._keeper.connection.is_own_thread():
-            self._keeper.session.tidy(finish_gpu_work=True)
+        session = self._keeper.session
+        if session.cache.gpu_ids() and not session.connection.is_own_thread():
+            session.cache.finish_gpu_work()
         self._keeper.close()
 
     def _open_in_child(self, deadline: Deadline) -> None:

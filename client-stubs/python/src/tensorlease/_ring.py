@@ -47,6 +47,8 @@ class Ring(Releasable):
         size = whole_number("a ring's size", size, 1, bits=16)
         self._model = model
         self._slots = [Slot(take_memory(model, options, limit)) for _ in range(size)]
+        holds = (hold for slot in self._slots if slot.memory for hold in slot.memory.holds)
+        self._is_on_gpu = any(hold.region.gpu for hold in holds)
         self._options = _snapshot(options)
         self._session = model.client.session(limit.deadline)
         self._free: Inbox[Ticket] = Inbox()
@@ -77,7 +79,7 @@ class Ring(Releasable):
             for slot in self._slots:
                 slot.memory = None
             self._wake_waiters()
-            self._session.tidy()
+            self._session.tidy(finish_gpu_work=self._may_wait and self._is_on_gpu)
 
     def _notice_loss(self) -> None:
         for slot in self._slots:

@@ -138,6 +138,7 @@ class Ring(_Releasable):
     _blocking: tensorlease.Ring
 
     def __init__(self, blocking: tensorlease.Ring) -> None:
+        blocking._may_wait = False
         self._blocking = blocking
 
     def __len__(self) -> int:
