@@ -1,5 +1,7 @@
 """Whether CUDA IPC works between uids is the driver's to say. We must be right either way."""
 
+import pwd
+
 import pytest
 
 from cuda.harness.kernel_app import KernelApp
@@ -7,6 +9,9 @@ from cuda.harness.sharing import why_not_shared
 from doctor.report import STRANGER, doctor, needs_root
 
 pytestmark = needs_root
+
+# A bare host may have no names for users.
+ROOT = next((user.pw_name for user in pwd.getpwall() if user.pw_uid == 0), "0")
 
 
 @pytest.fixture(params=["as it is", "switched"])
@@ -31,10 +36,8 @@ def check_leases(app, works, blame):
 
 def test_a_client_of_another_user(cuda, opens):
     daemon = cuda.daemon(cuda.own_triton(), config={"socket_group": STRANGER})
-    works, blame = (
-        opens(0, STRANGER),
-        f"This process runs as user {STRANGER} and the daemon as root",
-    )
+    works = opens(0, STRANGER)
+    blame = f"This process runs as user {STRANGER} and the daemon as {ROOT}"
     check_leases(cuda.spawn(KernelApp, daemon.socket, STRANGER), works, blame)
 
     report = doctor(daemon.socket, "--gpu", "--as", str(STRANGER), env=cuda.env())
@@ -46,6 +49,7 @@ def test_a_client_of_another_user(cuda, opens):
 
 def test_a_triton_of_another_user(cuda, opens):
     daemon = cuda.daemon(cuda.own_triton(), uid=STRANGER)
-    works, blame = opens(STRANGER, 0), f"Triton runs as user root and the daemon as {STRANGER}"
+    works = opens(STRANGER, 0)
+    blame = f"Triton runs as user {ROOT} and the daemon as {STRANGER}"
     check_leases(cuda.spawn(KernelApp, daemon.socket, STRANGER), works, blame)
     assert (blame in daemon.status().get("cuda_unavailable", "")) != works
