@@ -85,12 +85,14 @@ limits:
 upstream:
   # Triton's gRPC port: HOST:PORT or unix:PATH.
   address: localhost:8001
-  # Triton's HTTP port, such as localhost:8000. If set, plain inference goes there, which is faster.
+  # Triton's HTTP port, where plain inference is faster. Needed only if discover_http cannot find it.
   http_address: ""
   # The user that Triton runs as, by name or number. Not needed if that is root, or the daemon's.
   user: ~
   # Whether tensors are sent as bytes if Triton cannot share memory, as when it is on another host.
   copy_fallback: false
+  # Whether a local Triton on port 8001 is also used on port 8000, if the same user listens on both.
+  discover_http: true
   # For Triton's --grpc-use-ssl. With TLS, http_address is not used.
   tls:
     # An address that starts with grpcs:// turns it on too.
@@ -111,6 +113,8 @@ upstream:
 triton_api:
   # Whether to unlink the files in /dev/shm that a dead process registered through Triton's own API.
   unlink_files: false
+  # Whether large inline tensors go to Triton through shared memory of the daemon's.
+  stage_tensors: true
 
 metrics:
   # Where Prometheus may scrape /metrics, such as localhost:9464 or 0.0.0.0:9464. If empty, nowhere.

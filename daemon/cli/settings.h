@@ -25,7 +25,7 @@ inline constexpr auto kOverrides = std::to_array<Override>({
      "$TENSORLEASE_SOCKET, else /run/tensorlease/tensorlease.sock"},
     {"--upstream", "ADDRESS", "upstream.address", "Triton's gRPC port. Default: localhost:8001"},
     {"--upstream-http", "ADDRESS", "upstream.http_address",
-     "Triton's HTTP port, which makes plain inference faster"},
+     "Triton's HTTP port. Default: 8000, if it is on local port 8001"},
     {"--upstream-user", "USER", "upstream.user",
      "The user that Triton runs as, if neither root nor this one"},
     {"--instance", "NAME", "instance",

@@ -40,6 +40,8 @@ struct UpstreamConfig {
   std::optional<uint32_t> user;
   // Whether tensors are sent as bytes to a Triton that cannot share memory with the daemon.
   bool copy_fallback = false;
+  // Whether, without `http_address`, a local Triton on port 8001 is looked for on port 8000 too.
+  bool discover_http = true;
   TlsConfig tls;
   // Sent with every call. By name, in lower case.
   std::map<std::string, HeaderConfig> headers;
@@ -96,6 +98,8 @@ struct LimitsConfig {
 struct TritonApiConfig {
   // Whether the files that a dead process registered through Triton's own API are unlinked.
   bool unlink_files = false;
+  // Whether large inline tensors go to Triton through shared memory of the daemon's.
+  bool stage_tensors = true;
 };
 
 struct MetricsConfig {

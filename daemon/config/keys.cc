@@ -127,7 +127,8 @@ Key UpstreamKeys(UpstreamConfig& upstream) {
   return {.name = "upstream",
           .keys = {Value("address", upstream.address, parse_address),
                    Value("http_address", upstream.http_address, ParseHttpAddress), user,
-                   Value("copy_fallback", upstream.copy_fallback, ParseBool), TlsKeys(upstream.tls),
+                   Value("copy_fallback", upstream.copy_fallback, ParseBool),
+                   Value("discover_http", upstream.discover_http, ParseBool), TlsKeys(upstream.tls),
                    headers},
           .check = [&upstream] { return CheckTls(upstream.tls); }};
 }
@@ -195,7 +196,8 @@ Key KeysOf(Config& config) {
               LimitsKeys(config.limits),
               UpstreamKeys(config.upstream),
               {.name = "triton_api",
-               .keys = {Value("unlink_files", config.triton_api.unlink_files, ParseBool)}},
+               .keys = {Value("unlink_files", config.triton_api.unlink_files, ParseBool),
+                        Value("stage_tensors", config.triton_api.stage_tensors, ParseBool)}},
               {.name = "metrics",
                .keys = {Value("address", config.metrics.address, ParseMetricsAddress)}},
               {.name = "cuda",

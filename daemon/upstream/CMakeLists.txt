@@ -7,6 +7,6 @@ tensorlease_layer(upstream
     gpu_numbering.cc triton_process.cc
     registry.cc replaced_tritons.cc sequence_end.cc tensor_size.cc triton.cc
     grpc/channel.cc grpc/client.cc grpc/message.cc grpc/quiet_cancel.cc grpc/unary.cc grpc/wire.cc
-    http/client.cc http/route.cc http/wire.cc
+    http/client.cc http/discovery.cc http/route.cc http/wire.cc
   PUBLIC tensorlease_broker tensorlease_triton_proto
   PRIVATE tensorlease_config PkgConfig::grpcpp absl::inlined_vector absl::strings Boost::json)

@@ -20,10 +20,10 @@ def as_user(uid: int, groups: Sequence[int] = ()) -> list[str]:
     return ["setpriv", f"--reuid={uid}", f"--regid={uid}", extra, "--pdeathsig=keep"]
 
 
-def reserve_port() -> socket.socket:
+def reserve_port(number: int = 0) -> socket.socket:
     """Binds a free loopback port. A server can listen on it, but the kernel gives it to no one."""
     holder = socket.socket()
-    holder.bind(("127.0.0.1", 0))
+    holder.bind(("127.0.0.1", number))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     successor = socket.socket()
     successor.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -29,6 +29,7 @@ class Triton(Server):
     """Serves a private copy of tests/models on loopback ports that stay its own across restarts.
 
     `models` are loaded at each start, others by `load`. `env` and `args` go to the server.
+    `ports`, for gRPC and HTTP, are for a test that has a network namespace of its own.
     """
 
     def __init__(
@@ -37,13 +38,14 @@ class Triton(Server):
         *,
         env: Mapping[str, str] | None = None,
         args: Sequence[str] = (),
+        ports: tuple[int, int] = (0, 0),
     ) -> None:
         super().__init__("triton")
         self.models = list(models)
         self.env = dict(env or {})
         self.args = list(args)
         self.repository = Repository(self.directory / "models")
-        self._ports = reserve_port(), reserve_port()
+        self._ports = [reserve_port(number) for number in ports]
         self.grpc_address, self.http_address = (
             f"127.0.0.1:{port.getsockname()[1]}" for port in self._ports
         )

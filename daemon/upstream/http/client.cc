@@ -13,6 +13,7 @@
 
 #include "base/descriptor_reserve.h"
 #include "base/fd.h"
+#include "upstream/http/discovery.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -44,6 +45,11 @@ Fd Dial(const Endpoint& endpoint) {
   setsockopt(socket.Get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   const auto* address = reinterpret_cast<const sockaddr*>(&endpoint.address);
   if (connect(socket.Get(), address, endpoint.length) != 0 && errno != EINPROGRESS) {
+    return {};
+  }
+  // Another user may have taken the port since Triton stopped. Asking after connect leaves no gap.
+  if (endpoint.listener && ListeningUser(endpoint) != endpoint.listener) {
+    errno = ECONNREFUSED;
     return {};
   }
   return socket;

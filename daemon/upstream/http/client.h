@@ -18,6 +18,8 @@ namespace tensorlease::daemon {
 struct Endpoint {
   sockaddr_storage address{};
   socklen_t length = 0;
+  // If set, nothing is sent on a new connection unless this user still listens there.
+  std::optional<uint32_t> listener;
 };
 
 // The endpoints of "host:port". Blocks.

@@ -2,15 +2,20 @@
 
 #include "base/log.h"
 #include "upstream/classifier.h"
+#include "upstream/http/discovery.h"
 
 namespace tensorlease::daemon {
 namespace {
 
 using namespace std::chrono_literals;
 
+bool WantsHeader(const HttpReply& reply) {
+  return reply.status == 401 || reply.status == 403;
+}
+
 // For a reply that does not show the canary.
 const char* ExplainReply(const HttpReply& reply) {
-  if (reply.status == 401 || reply.status == 403) {
+  if (WantsHeader(reply)) {
     return "it wants a header, as Triton does with --http-restricted-api. Add that to "
            "upstream.headers";
   }
@@ -21,7 +26,9 @@ const char* ExplainReply(const HttpReply& reply) {
 
 HttpRoute::HttpRoute(Loop& loop, const UpstreamConfig& config, std::string canary)
     : loop_(loop),
-      address_(config.http_address),
+      grpc_address_(config.address),
+      is_guessed_(config.http_address.empty() && config.discover_http && !config.tls.enabled),
+      address_(is_guessed_ ? UsualHttpAddress(config.address) : config.http_address),
       barred_by_tls_(config.tls.enabled && !address_.empty()),
       canary_(std::move(canary)),
       client_(loop, config.headers) {}
@@ -38,17 +45,19 @@ void HttpRoute::Reset(bool canary_registered) {
 }
 
 void HttpRoute::Prove() {
-  loop_.Offload([address = address_] { return Resolve(address); },
-                [this, attempt = attempt_](const auto& endpoints) {
-                  if (attempt != attempt_) {
-                    return;
-                  }
-                  if (endpoints) {
-                    TryEndpoints(*endpoints);
-                  } else {
-                    NotProven(endpoints.error().message());
-                  }
-                });
+  auto find = [is_guessed = is_guessed_, grpc = grpc_address_, http = address_] {
+    return is_guessed ? FindHttpEndpoints(grpc, http) : Resolve(http);
+  };
+  loop_.Offload(std::move(find), [this, attempt = attempt_](const auto& endpoints) {
+    if (attempt != attempt_) {
+      return;
+    }
+    if (endpoints) {
+      TryEndpoints(*endpoints);
+    } else {
+      NotProven(endpoints.error().message());
+    }
+  });
 }
 
 void HttpRoute::TryEndpoints(std::vector<Endpoint> endpoints) {
@@ -67,6 +76,8 @@ void HttpRoute::TryEndpoints(std::vector<Endpoint> endpoints) {
       Log(Severity::kInfo, "plain inference goes over HTTP, to {}", address_);
     } else if (!rest.empty() && !reply) {
       TryEndpoints(rest);
+    } else if (is_guessed_ && reply) {
+      GiveUp(ExplainReply(*reply));
     } else {
       NotProven(reply ? ExplainReply(*reply) : reply.error().cause);
     }
@@ -80,9 +91,16 @@ void HttpRoute::NotProven(const std::string& cause) {
   const bool lasting = ++failures_ >= kQuickTries;
   const std::string problem = fmt::format("{} is not used: {}", address_, cause);
   if (lasting && std::exchange(problem_, problem) != problem) {
-    Log(Severity::kWarning, "the HTTP port {}", problem);
+    Log(is_guessed_ ? Severity::kInfo : Severity::kWarning, "the HTTP port {}", problem);
   }
-  retry_ = loop_.After(lasting ? 2s : 50ms, [this] { Prove(); });
+  const Duration slowly = is_guessed_ ? 10s : 2s;
+  retry_ = loop_.After(lasting ? slowly : 50ms, [this] { Prove(); });
+}
+
+// Leaves a guessed port alone until Triton restarts, since it may be another program's.
+void HttpRoute::GiveUp(const std::string& cause) {
+  Reset(/*canary_registered=*/false);
+  Log(Severity::kInfo, "the HTTP port {} is not used: {}", address_, cause);
 }
 
 void HttpRoute::Doubt() {
@@ -94,7 +112,9 @@ void HttpRoute::Doubt() {
 bool HttpRoute::Takes(const Submission& submission) const {
   // Each takes a connection, and Triton may have no more than 1,024 descriptors.
   constexpr int kMostInferring = 256;
-  return proven_ && inferring_ < kMostInferring && SuitsHttp(submission);
+  // Triton has settings for each port that say which headers it wants, and which its models see.
+  const bool may_differ = is_guessed_ && !submission.headers.empty();
+  return proven_ && inferring_ < kMostInferring && !may_differ && SuitsHttp(submission);
 }
 
 void HttpRoute::Infer(const Submission& submission, Function<void(TritonReply)> done,
@@ -102,6 +122,11 @@ void HttpRoute::Infer(const Submission& submission, Function<void(TritonReply)> 
   auto on_reply = [this, &request = submission.request, done = std::move(done),
                    otherwise = std::move(otherwise)](HttpResult&& reply) mutable {
     --inferring_;
+    if (is_guessed_ && reply && WantsHeader(*reply)) {
+      GiveUp(ExplainReply(*reply));
+      otherwise(std::move(done));
+      return;
+    }
     if (reply) {
       const size_t size = reply->body.size();
       auto decode = [whole = std::move(*reply), &request]() mutable {
@@ -150,8 +175,12 @@ void HttpRoute::Close() {
 }
 
 void HttpRoute::Report(v1::UpstreamStatus& status) const {
-  status.set_http_address(address_);
   status.set_http_in_use(proven_);
+  if (is_guessed_) {
+    status.set_http_address(proven_ ? address_ : "");
+    return;
+  }
+  status.set_http_address(address_);
   status.set_http_problem(
       barred_by_tls_ ? fmt::format("{} is not used: upstream.tls is on, and that port has no TLS. "
                                    "Remove upstream.http_address",

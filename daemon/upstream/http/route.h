@@ -15,7 +15,7 @@ namespace tensorlease::daemon {
 
 class HttpRoute {
  public:
-  // Without `http_address` there is no such route.
+  // Without `http_address`, it tries Triton's usual port: see discovery.h.
   HttpRoute(Loop& loop, const UpstreamConfig& config, std::string canary);
 
   // Forgets what was proven. With `canary_registered`, keeps trying to prove it anew.
@@ -39,9 +39,14 @@ class HttpRoute {
   void Prove();
   void TryEndpoints(std::vector<Endpoint> endpoints);
   void NotProven(const std::string& cause);
+  void GiveUp(const std::string& cause);
   void Doubt();
 
   Loop& loop_;
+  std::string grpc_address_;
+  // No one asked for this port, so it is no fault if it cannot be used.
+  bool is_guessed_;
+  // Empty if there is no such route.
   std::string address_;
   // The route is not encrypted, so it must not carry what TLS is to protect.
   bool barred_by_tls_;

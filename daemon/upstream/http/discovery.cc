@@ -1,0 +1,115 @@
+#include "upstream/http/discovery.h"
+
+#include <linux/inet_diag.h>
+#include <linux/netlink.h>
+#include <linux/sock_diag.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include <algorithm>
+#include <cstring>
+#include <fstream>
+#include <set>
+
+#include "base/fd.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+// Nothing unless it is a loopback address. For any other, a local listener proves nothing.
+std::optional<inet_diag_sockid> LoopbackSocketId(const Endpoint& endpoint) {
+  inet_diag_sockid id = {};
+  id.idiag_cookie[0] = id.idiag_cookie[1] = INET_DIAG_NOCOOKIE;
+  bool is_loopback = false;
+  if (endpoint.address.ss_family == AF_INET) {
+    const auto& address = reinterpret_cast<const sockaddr_in&>(endpoint.address);
+    id.idiag_sport = address.sin_port;
+    id.idiag_src[0] = address.sin_addr.s_addr;
+    is_loopback = ntohl(address.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+  } else if (endpoint.address.ss_family == AF_INET6) {
+    const auto& address = reinterpret_cast<const sockaddr_in6&>(endpoint.address);
+    id.idiag_sport = address.sin6_port;
+    std::memcpy(id.idiag_src, &address.sin6_addr, sizeof address.sin6_addr);
+    is_loopback = std::memcmp(&address.sin6_addr, &in6addr_loopback, sizeof(in6_addr)) == 0;
+  }
+  return is_loopback ? std::optional(id) : std::nullopt;
+}
+
+// The kernel gives this one number for every user that our user namespace cannot name.
+uint32_t OverflowUid() {
+  uint32_t uid = 0;
+  return std::ifstream("/proc/sys/kernel/overflowuid") >> uid ? uid : 65534;
+}
+
+}  // namespace
+
+std::string UsualHttpAddress(const std::string& grpc_address) {
+  if (grpc_address.starts_with("unix:") || !grpc_address.ends_with(":8001")) {
+    return {};
+  }
+  return grpc_address.substr(0, grpc_address.rfind(':')) + ":8000";
+}
+
+std::optional<uint32_t> ListeningUser(const Endpoint& endpoint) {
+  static const uint32_t unnamed_user = OverflowUid();
+  const std::optional<inet_diag_sockid> id = LoopbackSocketId(endpoint);
+  if (!id) {
+    return std::nullopt;
+  }
+  struct {
+    nlmsghdr header;
+    inet_diag_req_v2 body;
+  } question = {};
+  question.header.nlmsg_len = sizeof question;
+  question.header.nlmsg_type = SOCK_DIAG_BY_FAMILY;
+  question.header.nlmsg_flags = NLM_F_REQUEST;
+  question.body.sdiag_family = endpoint.address.ss_family;
+  question.body.sdiag_protocol = IPPROTO_TCP;
+  question.body.id = *id;
+  struct {
+    nlmsghdr header;
+    inet_diag_msg body;
+  } answer = {};
+  // The kernel has answered by the time that send returns.
+  const Fd kernel(socket(AF_NETLINK, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, NETLINK_SOCK_DIAG));
+  if (!kernel || send(kernel.Get(), &question, sizeof question, 0) < 0 ||
+      recv(kernel.Get(), &answer, sizeof answer, 0) != static_cast<ssize_t>(sizeof answer) ||
+      answer.header.nlmsg_type != SOCK_DIAG_BY_FAMILY || answer.body.idiag_state != TCP_LISTEN ||
+      answer.body.idiag_uid == unnamed_user) {
+    return std::nullopt;
+  }
+  return answer.body.idiag_uid;
+}
+
+Result<std::vector<Endpoint>> FindHttpEndpoints(const std::string& grpc_address,
+                                                const std::string& http_address) {
+  // A name may have several addresses, and gRPC does not say which of them it is using.
+  std::set<uint32_t> users;
+  const std::vector<Endpoint> of_grpc = Resolve(grpc_address).value_or(std::vector<Endpoint>());
+  for (const Endpoint& endpoint : of_grpc) {
+    if (const std::optional<uint32_t> user = ListeningUser(endpoint)) {
+      users.insert(*user);
+    }
+  }
+  const auto is_local = [](const Endpoint& endpoint) {
+    return LoopbackSocketId(endpoint).has_value();
+  };
+  if (users.size() != 1 || !std::ranges::all_of(of_grpc, is_local)) {
+    return Fail(v1::REASON_UPSTREAM_UNAVAILABLE,
+                "the kernel names no single local user who listens on {}", grpc_address);
+  }
+  std::vector<Endpoint> found;
+  for (Endpoint& endpoint : Resolve(http_address).value_or(std::vector<Endpoint>())) {
+    endpoint.listener = ListeningUser(endpoint);
+    if (endpoint.listener == *users.begin()) {
+      found.push_back(endpoint);
+    }
+  }
+  if (found.empty()) {
+    return Fail(v1::REASON_UPSTREAM_UNAVAILABLE, "Triton's user, uid {}, does not listen there",
+                *users.begin());
+  }
+  return found;
+}
+
+}  // namespace tensorlease::daemon
