@@ -16,8 +16,8 @@ tensorlease_layer(api
     transport/lane/frame_reader.cc transport/lane/lane.cc
     triton/output_room.cc triton/relay_handler.cc
     triton/errors.cc triton/infer_stream.cc triton/pass_through.cc triton/region_calls.cc
-    triton/lock_step.cc
-    triton/relayed_inference.cc triton/translation.cc triton/triton_api.cc
+    triton/lock_step.cc triton/relayed_inference.cc triton/staged_tensors.cc triton/translation.cc
+    triton/triton_api.cc
   PUBLIC tensorlease_relay_proto tensorlease_upstream
   PRIVATE
     tensorlease_config tensorlease_standard_proto

@@ -73,7 +73,8 @@ void Inference::Send(const Pins& pins, const Dispatch& dispatch,
                      std::shared_ptr<SendObserver> observer) {
   observer_ = std::move(observer);
   copying_.reset();
-  if (std::ranges::none_of(pins, [](const Pin& pin) { return pin.In().IsCopied(); })) {
+  if (!dispatch.is_staged &&
+      std::ranges::none_of(pins, [](const Pin& pin) { return pin.In().IsCopied(); })) {
     Submit(dispatch);
     return;
   }
@@ -84,6 +85,10 @@ void Inference::Send(const Pins& pins, const Dispatch& dispatch,
       OnDone({Failure(NotRun(copied ? Error() : copied.error()))});
     }
   };
+  if (dispatch.is_staged) {
+    Stage(pins.back(), std::bind_front(std::move(on_copied), Result<>()));
+    return;
+  }
   if (const Result<> room = copying_.emplace(pins, context_.copies).Reserve(request_); !room) {
     on_copied(room);
     return;

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "api/copying.h"
+#include "api/outputs.h"
 #include "api/transport/call.h"
 #include "broker/broker.h"
 #include "upstream/triton.h"
@@ -20,6 +21,8 @@ struct InferenceContext {
   CopyTotals copies;
   Account read_ahead;
   uint64_t streams_opened = 0;
+  // Of the models that have given large inline replies in Triton's API.
+  Declarations large_outputs;
 };
 
 class Inference : public Payload, public std::enable_shared_from_this<Inference> {
@@ -42,6 +45,8 @@ class Inference : public Payload, public std::enable_shared_from_this<Inference>
   Job MakeJob(const Call& call) const;
   Plan MakePlan() const;
 
+  // Fills the staging memory that the plan asked for.
+  virtual void Stage(const Pin& /*pin*/, Task filled) { filled(); }
   // Adds what only this API knows, and hands it to Triton. Returns a task that cancels it.
   virtual Task Transmit(Submission submission, ReplySink sink) = 0;
   virtual void AnswerPart(TritonReply part, Task more) = 0;
@@ -59,6 +64,8 @@ class Inference : public Payload, public std::enable_shared_from_this<Inference>
   TritonReply reply_;
   // The broker has answered the caller with an error.
   bool has_failed_ = false;
+  // Null unless the call to Triton is open, and can be cancelled.
+  Task cancel_;
 
  private:
   void Submit(const Dispatch& dispatch);
@@ -68,7 +75,6 @@ class Inference : public Payload, public std::enable_shared_from_this<Inference>
 
   std::shared_ptr<SendObserver> observer_;
   std::optional<Copying> copying_;
-  Task cancel_;
   // Of the latest response.
   std::string version_;
   // A worker has a response of the stream, so the request is not over even if Triton has finished.

@@ -8,6 +8,33 @@
 
 namespace tensorlease::daemon {
 
+std::optional<bool> Declarations::WasKept(const Model& model, const std::string& output) const {
+  const auto record = by_model_.find(model.info.name());
+  if (record == by_model_.end() || record->second.revision != model.info.revision()) {
+    return std::nullopt;
+  }
+  const auto kept = record->second.kept.find(output);
+  return kept != record->second.kept.end() ? std::optional(kept->second) : std::nullopt;
+}
+
+void Declarations::Note(const Model& model, const std::string& output, bool kept) {
+  Record& record = by_model_[model.info.name()];
+  if (record.revision != model.info.revision()) {
+    record = {.revision = model.info.revision()};
+  }
+  record.kept.try_emplace(output, true).first->second &= kept;
+}
+
+void Declarations::NoteInline(const v1::InferRequest& request, const Model& model,
+                              const v1::Tensor& output) {
+  const auto spec = model.FindOutput(output.name());
+  if (spec && (*spec)->datatype() == output.datatype()) {
+    if (const auto declared = DeclaredByteSize(request, model, **spec)) {
+      Note(model, output.name(), output.data().size() == *declared);
+    }
+  }
+}
+
 std::optional<uint64_t> DeclaredByteSize(const v1::InferRequest& request, const Model& model,
                                          const v1::TensorSpec& output) {
   const auto batched = std::ranges::find_if(request.inputs(), [&](const v1::Tensor& input) {

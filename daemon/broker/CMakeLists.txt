@@ -3,7 +3,7 @@ tensorlease_layer(broker
     api_limits.cc broker.cc broker_sessions.cc events.cc model.cc
     client_memory/client_regions.cc client_memory/same_file_regions.cc
     lease/kept_registrations.cc lease/lease_allocator.cc lease/region.cc lease/regions.cc
-    lease/registration.cc
+    lease/registration.cc lease/staging.cc
     quota/quotas.cc quota/waiting_room.cc
     request/backoff.cc request/model_queues.cc request/model_stats.cc request/pinning.cc
     request/reply_pacer.cc request/request.cc request/request_reply.cc

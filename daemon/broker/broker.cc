@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "broker/api_limits.h"
 #include "broker/countdown.h"
+#include "broker/lease/staging.h"
 #include "broker/request/pinning.h"
 
 namespace tensorlease::daemon {
@@ -69,6 +70,7 @@ Broker::Broker(const Parts& parts)
                 .upstream = upstream_,
                 .quotas = quotas_,
                 .regions = regions_,
+                .allocator = allocator_,
                 .sequences = sequences_,
                 .queues = {scheduler_, config_}} {}
 
@@ -142,6 +144,9 @@ void Broker::RefuseNewWork() {
   stopping_ = true;
   held_.HoldOnly({});
   waiting_room_.Close(CheckNotStopping().error());
+  for (const auto& [id, session] : open_sessions_) {
+    ReleaseStagingMemory(*session, TimePoint::max());
+  }
 }
 
 Result<> Broker::CheckNotStopping() const {

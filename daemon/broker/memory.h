@@ -99,6 +99,8 @@ struct Allocation {
   uint64_t byte_size = 0;
   // The client that may open it.
   uint32_t uid = 0;
+  // Its owner can do without it, so it is refused unless memory is plentiful.
+  bool is_optional = false;
 };
 
 // One kind of memory.

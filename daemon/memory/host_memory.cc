@@ -218,7 +218,9 @@ Result<Pool> HostMemory::Locate(const std::string& /*device*/) {
 
 Result<std::unique_ptr<Backing>> HostMemory::Allocate(const Allocation& allocation) {
   // Trying anyway would fill /dev/shm for a moment, and Triton needs room there too.
-  if (allocation.byte_size > FreeShmBytes().value_or(allocation.byte_size)) {
+  // Its Python backend copies each tensor to /dev/shm, so optional memory leaves room for that.
+  const uint64_t needed = allocation.byte_size * (allocation.is_optional ? 4 : 1);
+  if (needed > FreeShmBytes().value_or(needed)) {
     return CannotLease(allocation.byte_size, ENOSPC);
   }
   RegionAddress address = AddressOf(allocation.name, allocation.byte_size);

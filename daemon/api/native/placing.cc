@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "api/native/split.h"
-#include "api/outputs.h"
 #include "broker/request/pinning.h"
 #include "upstream/tensor_size.h"
 
@@ -24,23 +23,6 @@ bool HasSlice(const v1::InferRequest& request, const std::string& output) {
 }
 
 }  // namespace
-
-std::optional<bool> Declarations::WasKept(const Model& model, const std::string& output) const {
-  const auto record = by_model_.find(model.info.name());
-  if (record == by_model_.end() || record->second.revision != model.info.revision()) {
-    return std::nullopt;
-  }
-  const auto kept = record->second.kept.find(output);
-  return kept != record->second.kept.end() ? std::optional(kept->second) : std::nullopt;
-}
-
-void Declarations::Note(const Model& model, const std::string& output, bool kept) {
-  Record& record = by_model_[model.info.name()];
-  if (record.revision != model.info.revision()) {
-    record = {.revision = model.info.revision()};
-  }
-  record.kept.try_emplace(output, true).first->second &= kept;
-}
 
 void Placing::Plan(v1::InferRequest& request, const Model& model, const Declarations& declarations,
                    const std::vector<Pin>& pins) {
@@ -101,12 +83,7 @@ void Placing::Place(const v1::InferRequest& request, const Model& model, Declara
       continue;
     }
     const uint64_t size = output.data().size();
-    const auto spec = model.FindOutput(output.name());
-    if (spec && (*spec)->datatype() == output.datatype()) {
-      if (const auto declared = DeclaredByteSize(request, model, **spec)) {
-        declarations.Note(model, output.name(), size == *declared);
-      }
-    }
+    declarations.NoteInline(request, model, output);
     const auto withheld = withheld_.find(output.name());
     if (withheld != withheld_.end() && size <= withheld->second.byte_size()) {
       moves_.push_back({.output = &output, .slice = withheld->second});

@@ -12,27 +12,11 @@
 #include <vector>
 
 #include "api/native/layout.h"
+#include "api/outputs.h"
 #include "broker/lease/region.h"
 #include "broker/model.h"
 
 namespace tensorlease::daemon {
-
-// Whether each model has kept to the sizes that it declares.
-class Declarations {
- public:
-  // Unset until a reply has shown it.
-  std::optional<bool> WasKept(const Model& model, const std::string& output) const;
-  void Note(const Model& model, const std::string& output, bool kept);
-
- private:
-  struct Record {
-    uint64_t revision = 0;
-    // By output. One that was broken stays so.
-    std::map<std::string, bool> kept;
-  };
-
-  std::map<std::string, Record> by_model_;
-};
 
 class Placing {
  public:

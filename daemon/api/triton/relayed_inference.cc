@@ -5,7 +5,9 @@
 
 #include "api/model_checks.h"
 #include "api/request_checks.h"
+#include "api/triton/staged_tensors.h"
 #include "upstream/grpc/wire.h"
+#include "upstream/tensor_size.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -38,6 +40,14 @@ Error NeedsHttp() {
   error.set_outcome(v1::OUTCOME_NOT_RUN);
   error.set_settled(true);
   return error;
+}
+
+void RunCopy(Scheduler& scheduler, uint64_t bytes, auto copy, auto then) {
+  if (bytes > kMostBytesCopiedOnLoop) {
+    scheduler.Offload(std::move(copy), std::move(then));
+  } else {
+    then(copy());
+  }
 }
 
 class RelayedInference final : public Inference {
@@ -90,7 +100,42 @@ class RelayedInference final : public Inference {
       // A sequence's steps share a channel whichever stream they come on, unless headers differ.
       plan.channel = absl::Hash<Headers>()(asked_.headers) | 1;
     }
+    if (asked_.original.bytes > kLargeMessageBytes || context_.large_outputs.Has(*model_)) {
+      ChooseTensorsToStage(plan);
+    }
     done(CheckClassifications(request_, *model_).map([&] { return std::move(plan); }));
+  }
+
+  void ChooseTensorsToStage(Plan& plan) {
+    // If Triton has lost the memory, a step cannot be sent again once later steps have followed it.
+    const bool may_overlap_steps = channel_ != 0 && request_.has_sequence();
+    if (!context_.config.triton_api.stage_tensors || !conforms_ || streams_ || may_overlap_steps) {
+      return;
+    }
+    staged_ = std::make_unique<StagedTensors>();
+    staged_->ChooseInputs(request_, asked_.original.request);
+    // A request whose output outgrows its declaration is sent again, which must change no state.
+    // A response cache brings outputs that were not asked for, and those of an old ensemble cannot
+    // be fenced safely.
+    if (!request_.has_sequence() && model_->stateful_models.empty() && !model_->is_cached &&
+        !(model_->IsEnsemble() && context_.triton.EnsemblesFailEarly())) {
+      staged_->ChooseOutputs(request_, asked_.original.request, *model_, context_.large_outputs);
+    }
+    plan.staged_input_bytes = staged_->InputBytes();
+    plan.staged_output_bytes = staged_->OutputBytes();
+  }
+
+  void Stage(const Pin& pin, Task filled) override {
+    staged_->PlaceIn(pin, request_, *model_);
+    RunCopy(
+        context_.loop, staged_->InputBytes() + staged_->OutputBytes(),
+        [this] { return staged_->CopyIn(request_); },
+        [this, filled = std::move(filled)](const Result<>& copied) mutable {
+          if (!copied) {
+            staged_.reset();
+          }
+          filled();
+        });
   }
 
   Task Transmit(Submission submission, ReplySink sink) override {
@@ -112,7 +157,54 @@ class RelayedInference final : public Inference {
     if (streams_) {
       answer_.on_decoupled();
     }
+    if (submission.dispatch.is_staged && staged_ != nullptr) {
+      return TransmitStaged(submission, std::move(sink));
+    }
     return context_.triton.Submit(submission, std::move(sink));
+  }
+
+  // `unstaged` has the request as it came. The sink keeps this object alive.
+  Task TransmitStaged(const Submission& unstaged, ReplySink sink) {
+    const size_t bytes = unstaged.original_bytes;
+    const Submission staged = {.request = staged_->ToSend(),
+                               .dispatch = unstaged.dispatch,
+                               .original = unstaged.original,
+                               .original_bytes = bytes - std::min(bytes, staged_->InputBytes()),
+                               .headers = unstaged.headers,
+                               .needs_grpc = unstaged.needs_grpc,
+                               .may_leave_channel = unstaged.may_leave_channel};
+    if (staged_->OutputBytes() > 0) {
+      sink.done = [this, unstaged, done = std::move(sink.done)](TritonReply reply) mutable {
+        CollectOutputs(unstaged, std::move(reply), std::move(done));
+      };
+    }
+    return context_.triton.Submit(staged, std::move(sink));
+  }
+
+  void CollectOutputs(const Submission& unstaged, TritonReply reply,
+                      Function<void(TritonReply)> done) {
+    cancel_ = nullptr;
+    reply_ = std::move(reply);
+    auto conclude = [this, unstaged, done = std::move(done)](const Result<>& collected) mutable {
+      if (!collected && collected.error().reason() == v1::REASON_OUTPUT_TOO_SMALL) {
+        context_.large_outputs.Note(*model_, collected.error().tensor(), /*kept=*/false);
+      }
+      TritonReply first = std::exchange(reply_, {});
+      if (collected || has_failed_) {
+        done(std::move(first));
+      } else {
+        cancel_ = context_.triton.Submit(unstaged, {.done = std::move(done)});
+      }
+    };
+    if (reply_.response) {
+      RunCopy(
+          context_.loop, staged_->OutputBytes(),
+          [this] { return staged_->CopyOut(*reply_.response); }, std::move(conclude));
+    } else if (const Error& error = reply_.response.error(); staged_->Caused(error)) {
+      conclude(Failure(error));
+    } else {
+      conclude({});
+    }
   }
 
   void AnswerPart(TritonReply part, Task more) override {
@@ -127,7 +219,18 @@ class RelayedInference final : public Inference {
     answer_.part(TranslateBack(std::move(part)), std::move(more));
   }
 
+  void NoteLargeOutputs() {
+    for (const v1::Tensor& output : reply_.response->outputs()) {
+      if (!output.has_slice()) {
+        context_.large_outputs.NoteInline(request_, *model_, output);
+      }
+    }
+  }
+
   void Answer(const Pins& pins, const std::shared_ptr<Session>& /*session*/, Done<> done) override {
+    if (InlineBytes(reply_.response->outputs()) > kLargeMessageBytes && conforms_) {
+      NoteLargeOutputs();
+    }
     auto respond = [this, done = std::move(done)](const Result<>& filled) mutable {
       if (filled && !has_failed_) {
         std::exchange(answer_, {})
@@ -174,6 +277,7 @@ class RelayedInference final : public Inference {
   bool conforms_ = true;
   bool has_sent_error_ = false;
   std::optional<SequenceId> sent_id_;
+  std::unique_ptr<StagedTensors> staged_;
 };
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "api/triton/translation.h"
 
+#include <google/protobuf/wire_format_lite.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <cstdlib>
@@ -191,6 +193,73 @@ bool IsPlain(const Asked& asked, const v1::InferRequest& request) {
          std::ranges::all_of(original.request.outputs(), says_nothing_more);
 }
 
+// A serialised request. If one tensor is most of it, that tensor keeps the buffer and only the rest
+// is parsed, since new pages for the tensor would cost far more than moving its bytes does.
+class RequestBytes {
+ public:
+  explicit RequestBytes(std::string bytes) : size_(bytes.size()), to_parse_(std::move(bytes)) {}
+
+  size_t BytesToParse() const { return to_parse_.size(); }
+
+  // Leaves an empty tensor in its place.
+  void SetLargestTensorAside() {
+    using Wire = google::protobuf::internal::WireFormatLite;
+    constexpr uint32_t kRawContents = Wire::MakeTag(ModelInferRequest::kRawInputContentsFieldNumber,
+                                                    Wire::WIRETYPE_LENGTH_DELIMITED);
+    if (to_parse_.size() <= kLargeMessageBytes || largest_index_) {
+      return;
+    }
+    google::protobuf::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(to_parse_.data()),
+                                                 static_cast<int>(size_));
+    int index = 0;
+    // A request of countless small fields is not worth searching.
+    for (int fields = 0; fields < 4 * kMaxListLength; ++fields) {
+      const uint32_t tag = input.ReadTag();
+      const size_t length_at = input.CurrentPosition();
+      int length = 0;
+      const bool is_whole = tag == kRawContents
+                                ? input.ReadVarintSizeAsInt(&length) && input.Skip(length)
+                                : Wire::SkipField(&input, tag);
+      if (!is_whole) {
+        return;
+      }
+      if (const size_t size = length; size > size_ / 2) {
+        const size_t end = input.CurrentPosition();
+        largest_.swap(to_parse_);
+        to_parse_.assign(largest_, 0, length_at).append(1, '\0').append(largest_, end);
+        largest_.resize(end);
+        largest_.erase(0, end - size);
+        largest_index_ = index;
+        return;
+      }
+      index += tag == kRawContents ? 1 : 0;
+    }
+  }
+
+  // It frees the bytes.
+  InTritonsTerms<ParsedRequest> Parse() {
+    SetLargestTensorAside();
+    ParsedRequest parsed = {.bytes = size_};
+    auto& contents = *parsed.request.mutable_raw_input_contents();
+    if (!GrpcMessage(std::move(to_parse_))
+             .ParseInto(parsed.request, ModelInferRequest::kRawInputContentsFieldNumber,
+                        contents)) {
+      return tl::unexpected(UnparsableRequest());
+    }
+    if (largest_index_) {
+      contents[*largest_index_] = std::move(largest_);
+    }
+    return parsed;
+  }
+
+ private:
+  size_t size_;
+  std::string to_parse_;
+  std::string largest_;
+  // Among the raw contents.
+  std::optional<int> largest_index_;
+};
+
 }  // namespace
 
 std::string Asked::NameOfLostRegion(const Error& error) const {
@@ -204,19 +273,14 @@ std::string Asked::NameOfLostRegion(const Error& error) const {
 
 void ParseInferRequest(Scheduler& scheduler, std::string bytes,
                        Function<void(InTritonsTerms<ParsedRequest>)> parsed) {
-  const size_t size = bytes.size();
-  auto parse =
-      [size, message = GrpcMessage(std::move(bytes))]() mutable -> InTritonsTerms<ParsedRequest> {
-    ParsedRequest original = {.bytes = size};
-    // The bytes are freed on the worker too.
-    if (!GrpcMessage(std::move(message))
-             .ParseInto(original.request, ModelInferRequest::kRawInputContentsFieldNumber,
-                        *original.request.mutable_raw_input_contents())) {
-      return tl::unexpected(UnparsableRequest());
-    }
-    return original;
-  };
-  scheduler.OffloadIfLarge(size, std::move(parse), std::move(parsed));
+  RequestBytes request(std::move(bytes));
+  if (request.BytesToParse() <= kMostBytesCopiedOnLoop) {
+    request.SetLargestTensorAside();
+  }
+  const size_t size = request.BytesToParse();
+  scheduler.OffloadIfLarge(
+      size, [request = std::move(request)]() mutable { return request.Parse(); },
+      std::move(parsed));
 }
 
 InTritonsTerms<Translation> TranslateForCaller(Loop& loop, Broker& broker, const GrpcCall& call,

@@ -11,6 +11,9 @@
 
 namespace tensorlease::daemon {
 
+// A plain copy of so many bytes takes less time than waking a worker and being woken by it.
+inline constexpr size_t kMostBytesCopiedOnLoop = size_t{1} << 20;
+
 struct ParsedRequest {
   inference::ModelInferRequest request;
   size_t bytes = 0;

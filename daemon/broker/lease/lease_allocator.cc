@@ -1,8 +1,10 @@
 #include "broker/lease/lease_allocator.h"
 
+#include <algorithm>
 #include <functional>
 
 #include "base/text.h"
+#include "broker/lease/staging.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -158,6 +160,36 @@ void LeaseAllocator::Borrow(const std::shared_ptr<Session>& owner, ClientMemory 
                                         .wait_limit = Waiting({}, nullptr),
                                         .granted = std::move(granted),
                                         .borrowed = std::move(memory.backing)}));
+}
+
+void LeaseAllocator::AddStagingMemory(const std::shared_ptr<Session>& owner, uint64_t byte_size) {
+  const std::optional<uint64_t> size = SizeOfNextStagingMemory(*owner, byte_size, scheduler_.Now());
+  if (!size || !waiting_room_.IsEmpty()) {
+    return;
+  }
+  LeaseTerms terms = {.owner = owner,
+                      .source = &host_,
+                      .pool = host_.memory.Locate("").value(),
+                      .byte_size = *size,
+                      .is_staging = true};
+  const Bill bill = BillFor(terms);
+  const auto leaves_half = [](const Demand& demand) {
+    return Add(demand.account->Used(), demand.amount) <= demand.limit.value_or(kTooLarge) / 2;
+  };
+  if (!std::ranges::all_of(bill, leaves_half)) {
+    return;
+  }
+  Charges charges = Pay(bill);
+  charges.emplace_back(owner->staging.Of(Resource::kMemory), terms.AllocatedBytes());
+  charges.emplace_back(owner->staging.Of(Resource::kLeases), 1);
+  auto on_opened = [this, owner](const Leased& opened) {
+    if (opened) {
+      (*opened)->ReleaseAfter(kStagingIdleLimit);
+    } else {
+      owner->next_staging = std::max(owner->next_staging, scheduler_.Now() + kStagingPause);
+    }
+  };
+  regions_.Open(std::move(terms), std::move(charges), nullptr, std::move(on_opened));
 }
 
 Bill LeaseAllocator::BillFor(const LeaseTerms& terms) {

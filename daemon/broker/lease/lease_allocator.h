@@ -51,6 +51,9 @@ class LeaseAllocator {
   // It counts against its owner's quotas like a lease.
   void Borrow(const std::shared_ptr<Session>& owner, ClientMemory memory, Granted granted);
 
+  // For a request of this size that found no staging memory. It may do nothing.
+  void AddStagingMemory(const std::shared_ptr<Session>& owner, uint64_t byte_size);
+
   // Takes over a lease of the last daemon, even beyond today's quotas. Blocks.
   Result<> Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease);
   void Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease, ClientMemory memory);

@@ -36,6 +36,7 @@ Region::Region(RegionContext& context, LeaseId id, std::string file_name, LeaseT
       terms_(std::move(terms)),
       charges_(std::move(charges)),
       created_(context.scheduler.Now()),
+      released_(terms_.is_staging),
       registration_(context.scheduler, context.upstream, file_name_, terms_.pool.kind) {}
 
 void Region::Open(std::unique_ptr<Backing> borrowed, Done<> granted) {
@@ -50,7 +51,8 @@ void Region::Open(std::unique_ptr<Backing> borrowed, Done<> granted) {
   const Allocation allocation = {.pool = terms_.pool,
                                  .name = file_name_,
                                  .byte_size = terms_.AllocatedBytes(),
-                                 .uid = Owner().caller.uid};
+                                 .uid = IsStaging() ? 0 : Owner().caller.uid,
+                                 .is_optional = IsStaging()};
   auto allocate = [&memory = terms_.source->memory, allocation] {
     return memory.Allocate(allocation);
   };
@@ -93,6 +95,10 @@ void Region::OnAllocated(Result<std::unique_ptr<Backing>> allocated) {
 void Region::Release() {
   released_ = true;
   TakeBack();
+}
+
+void Region::ReleaseAfter(Duration delay) {
+  release_timer_ = context_.scheduler.After(delay, [this] { Release(); });
 }
 
 void Region::TakeBack() {
@@ -407,7 +413,9 @@ void Region::DecideGrant() {
 void Region::Grant() {
   tenure_ = Tenure::kLeased;
   open_in_client_ = !OnHost() && Borrowed() == nullptr;
-  Save();
+  if (!IsStaging()) {
+    Save();
+  }
   std::exchange(granted_, nullptr)({});
 }
 
@@ -426,6 +434,7 @@ void Region::Save() const {
 
 void Region::Free() {
   tenure_ = Tenure::kGone;
+  release_timer_.reset();
   if (terms_.same_file != nullptr) {
     terms_.same_file->Remove(*this);
   }

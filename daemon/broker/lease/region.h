@@ -68,6 +68,8 @@ struct LeaseTerms {
   bool register_meanwhile = false;
   // Set if the memory is borrowed: the client's own.
   std::shared_ptr<SameFileRegions> same_file;
+  // See staging.h. The client cannot open it, and the next daemon does not adopt it.
+  bool is_staging = false;
 };
 
 enum class Access : uint8_t { kRead, kWrite };
@@ -88,6 +90,8 @@ class Region : public std::enable_shared_from_this<Region> {
 
   // The client has let go. The memory goes once no request can touch it.
   void Release();
+  // The same after a delay. A later call replaces an earlier one.
+  void ReleaseAfter(Duration delay);
   // The client has exited, or is presumed to have, so its Release is not waited for.
   void TakeBack();
   // The session has ended. Unlike a file's pages, GPU memory cannot be taken from under a client
@@ -145,6 +149,8 @@ class Region : public std::enable_shared_from_this<Region> {
     return backing_ != nullptr && Address().ipc_handle == handle;
   }
   Result<> RemoveFile() { return backing_->RemoveFile(); }
+  bool IsStaging() const { return terms_.is_staging; }
+  bool IsPinned() const { return !pins_.empty(); }
   bool IsLeased() const { return tenure_ == Tenure::kLeased; }
   bool IsInService() const { return IsLeased() && !lost_; }
   Scheduler& Workers() const { return terms_.source->workers; }
@@ -213,6 +219,7 @@ class Region : public std::enable_shared_from_this<Region> {
   std::optional<Error> lost_;
   std::list<Held> pins_;
   Done<> granted_;
+  Timer release_timer_;
 
   Registration registration_;
   std::vector<Done<>> awaiting_ready_;

@@ -4,8 +4,18 @@
 #include <vector>
 
 #include "broker/arithmetic.h"
+#include "broker/lease/staging.h"
 
 namespace tensorlease::daemon {
+namespace {
+
+bool CountsTowards(const Session& session, const Session& needy, Demand::Scope scope) {
+  return scope == Demand::Scope::kSession
+             ? &session == &needy
+             : scope != Demand::Scope::kUser || session.caller.uid == needy.caller.uid;
+}
+
+}  // namespace
 
 void WaitingRoom::Enter(std::shared_ptr<Session> owner, Function<Bill()> draw_up_bill,
                         WaitLimit wait_limit, Done<Charges> done) {
@@ -79,7 +89,8 @@ std::optional<Result<Charges>> WaitingRoom::Judge(Waiter& waiter, Lines& lines) 
   if (closed_) {
     return Failure(*closed_);
   }
-  if (scheduler_.Now() >= waiter.wait_limit.deadline) {
+  if (scheduler_.Now() >= waiter.wait_limit.deadline &&
+      !WaitsOnlyForStagingMemory(waiter, *obstacle)) {
     Error refusal = obstacle->Refusal();
     if (obstacle->Fits()) {
       refusal.mutable_message()->append(". The room that is left is kept for an earlier lease");
@@ -92,6 +103,22 @@ std::optional<Result<Charges>> WaitingRoom::Judge(Waiter& waiter, Lines& lines) 
     AskForTrim(*waiter.owner, obstacle->scope);
   }
   return std::nullopt;
+}
+
+// No client asked for staging memory, so none should be refused while it is being given back.
+bool WaitingRoom::WaitsOnlyForStagingMemory(const Waiter& waiter, const Demand& obstacle) const {
+  // A request that hangs may hold it for good.
+  constexpr Duration kLongestWait = std::chrono::seconds(30);
+  if (obstacle.Fits() || scheduler_.Now() >= waiter.arrived + kLongestWait) {
+    return false;
+  }
+  uint64_t staged = 0;
+  for (const std::shared_ptr<Session>& session : sessions_.All()) {
+    if (CountsTowards(*session, *waiter.owner, obstacle.scope)) {
+      staged += session->staging.Used(obstacle.resource);
+    }
+  }
+  return Add(obstacle.account->Used(), obstacle.amount) <= Add(*obstacle.limit, staged);
 }
 
 bool WaitingRoom::MayPass(const Waiter& waiter, const Demand& demand,
@@ -130,13 +157,11 @@ void WaitingRoom::AskForTrim(const Session& needy, Demand::Scope scope) {
   event.mutable_trim();
   const TimePoint now = scheduler_.Now();
   for (const std::shared_ptr<Session>& session : sessions_.All()) {
-    const bool counts =
-        scope == Demand::Scope::kSession
-            ? session.get() == &needy
-            : scope != Demand::Scope::kUser || session->caller.uid == needy.caller.uid;
-    if (counts && !session->ended && !session->leases.empty() && now >= session->next_trim) {
+    if (CountsTowards(*session, needy, scope) && !session->ended && !session->leases.empty() &&
+        now >= session->next_trim) {
       session->next_trim = now + kLeastInterval;
       session->observer->Notify(event);
+      ReleaseStagingMemory(*session, now + kStagingPause);
     }
   }
 }

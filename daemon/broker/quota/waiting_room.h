@@ -51,6 +51,7 @@ class WaitingRoom {
   // Asks the sessions that count towards a limit of `needy` to empty their pools.
   void AskForTrim(const Session& needy, Demand::Scope scope);
 
+  bool IsEmpty() const { return waiters_.empty(); }
   uint32_t CountWaitingFor(const Account& account) const;
 
  private:
@@ -74,6 +75,7 @@ class WaitingRoom {
   // Nothing if it must wait on. `lines` has the accounts that earlier waiters wait for.
   std::optional<Result<Charges>> Judge(Waiter& waiter, Lines& lines);
   bool MayPass(const Waiter& waiter, const Demand& demand, const FirstInLine& first) const;
+  bool WaitsOnlyForStagingMemory(const Waiter& waiter, const Demand& obstacle) const;
   Account& PassedBy(Waiter& waiter, const Account* account);
 
   Scheduler& scheduler_;

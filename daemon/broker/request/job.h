@@ -71,6 +71,9 @@ struct Plan {
   uint64_t channel = 0;
   // A call of its own is better, as long as the steps of its sequence have not overlapped.
   bool channel_is_optional = false;
+  // The staging memory that it could use for its inputs and, after those, for its outputs.
+  uint64_t staged_input_bytes = 0;
+  uint64_t staged_output_bytes = 0;
   // For a step: the request that would end the sequence after it.
   v1::InferRequest ending;
 };
@@ -87,6 +90,8 @@ struct Dispatch {
   bool is_step = false;
   // The reply is left with the upstream until OnReplyReady asks for it.
   bool defers_reply = false;
+  // The last two pins hold the staging memory that the plan asked for.
+  bool is_staged = false;
 };
 
 // What the broker learns from a reply.

@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "base/text.h"
+#include "broker/lease/staging.h"
 #include "broker/request/pinning.h"
 
 namespace tensorlease::daemon {
@@ -118,6 +119,9 @@ void Request::Proceed() {
     ticket_.reset();
   } else if (MayGoOn(FillInDispatch())) {
     state_ = State::kLeaving;
+    if (plan_.staged_input_bytes > 0 || plan_.staged_output_bytes > 0) {
+      TakeStagingMemory();
+    }
     std::shared_ptr(payload_)->Send(pins_, dispatch_, shared_from_this());
   }
 }
@@ -231,6 +235,44 @@ Result<> Request::BeginStep(const Job::Step& step) {
     return {};
   }
   return begun;
+}
+
+void Request::TakeStagingMemory() {
+  // A client that holds its session's token could name the region, and has leases of its own.
+  if (session_ == nullptr || session_->process_key.empty()) {
+    return;
+  }
+  const auto is_copied = [](const Pin& pin) { return pin.In().IsCopied(); };
+  // A request is sent again only once, so its second try must not depend on this memory.
+  if (resent_ || !context_.upstream.SharesHostMemory() || std::ranges::any_of(pins_, is_copied)) {
+    return;
+  }
+  const uint64_t byte_size = plan_.staged_input_bytes + plan_.staged_output_bytes;
+  Region* region = FindStagingMemory(*session_, byte_size);
+  if (region == nullptr) {
+    context_.allocator.AddStagingMemory(session_, byte_size);
+    return;
+  }
+  v1::Slice slice;
+  slice.set_byte_size(plan_.staged_input_bytes);
+  pins_.push_back(region->Hold(slice, Access::kRead).value());
+  slice.set_offset(plan_.staged_input_bytes);
+  slice.set_byte_size(plan_.staged_output_bytes);
+  pins_.push_back(region->Hold(slice, Access::kWrite).value());
+  region->ReleaseAfter(kStagingIdleLimit);
+  dispatch_.region_names.emplace(region->Id(), region->Name());
+  dispatch_.is_staged = true;
+}
+
+// No one will read it again, so the request need not wait for a fence.
+void Request::DiscardStagingMemory() {
+  if (std::exchange(dispatch_.is_staged, false)) {
+    Region& region = pins_.back().In();
+    dispatch_.region_names.erase(region.Id());
+    region.Release();
+    pins_.pop_back();
+    pins_.pop_back();
+  }
 }
 
 void Request::OnSent() {

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "broker/api_limits.h"
+#include "broker/lease/lease_allocator.h"
 #include "broker/lease/regions.h"
 #include "broker/request/backoff.h"
 #include "broker/request/job.h"
@@ -27,6 +28,7 @@ struct RequestContext {
   Upstream& upstream;
   Quotas& quotas;
   Regions& regions;
+  LeaseAllocator& allocator;
   Sequences& sequences;
   ModelQueues queues;
   Backoff backoff{scheduler};
@@ -84,6 +86,8 @@ class Request final : public SendObserver, public std::enable_shared_from_this<R
   bool HasRegions();
   Result<> FillInDispatch();
   Result<> BeginStep(const Job::Step& step);
+  void TakeStagingMemory();
+  void DiscardStagingMemory();
 
   void OnSent() override;
   void OnReplyReady(Task read) override;

@@ -66,6 +66,7 @@ void Request::OnReply(Result<Receipt> reply) {
     outcome_ = v1::OUTCOME_NOT_RUN;
     upstream_time_.reset();
     FenceRegions([] {});
+    DiscardStagingMemory();
     if (MayGoOn({})) {
       Proceed();
     }
@@ -106,6 +107,9 @@ void Request::OnFailure(Error error) {
   Count(/*failed=*/true);
   ticket_.reset();
   KeepRegionsForOtherSteps(error);
+  if (!error.settled()) {
+    DiscardStagingMemory();
+  }
   const bool has_regions = !dispatch_.region_names.empty();
   if (has_regions && error.reason() == v1::REASON_REGISTRATION_FAILED) {
     FenceRegions([] {});

@@ -91,6 +91,8 @@ struct Session {
   // It was the last daemon's, and its client has yet to come back.
   bool awaiting_resume = false;
   TimePoint next_trim;
+  // Until then it gets no new staging memory.
+  TimePoint next_staging;
 
   // Those that the client has not released.
   std::map<LeaseId, std::shared_ptr<Region>> leases;
@@ -100,6 +102,8 @@ struct Session {
   std::map<std::string, saved::Alias> aliases;
   // It counts draining regions too.
   Usage usage;
+  // The part of that which is staging memory.
+  Usage staging;
   // For the session itself.
   Charges charges;
 

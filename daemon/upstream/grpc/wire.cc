@@ -53,7 +53,12 @@ inference::ModelInferRequest EncodeRelayed(const Submission& submission) {
     }
   }
   for (int index = 0; index < request.outputs_size(); ++index) {
-    if (const v1::RequestedOutput& output = request.outputs(index); Submission::InRegion(output)) {
+    const v1::RequestedOutput& output = request.outputs(index);
+    // To put one output in a region, the daemon has to name all for a caller that named none.
+    if (index == encoded.outputs_size()) {
+      encoded.add_outputs()->set_name(output.name());
+    }
+    if (Submission::InRegion(output)) {
       VisitSliceParameters(submission, output.slice(), AddTo(*encoded.mutable_outputs(index)));
     }
   }
