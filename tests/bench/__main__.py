@@ -30,6 +30,8 @@ PARTS = (
         "trained",
     ),
 )
+# Those whose figures docs/performance.md shows, in the order in which it does.
+DOCUMENTED = ("round_trips", "large_output", "leases", "many_clients", "neighbour", "trained")
 DOCS = ROOT / "docs"
 
 
@@ -73,10 +75,17 @@ def parse_arguments() -> argparse.Namespace:
     add("--against", type=Path, help="instead, compare round trips with this other checkout's")
     add("--json", type=Path, default=BUILD / "bench.json", help="where the results go as JSON")
     add("--plot", type=Path, help="where the plot of the round trips goes, as .svg or .png")
-    add("--docs", action="store_true", help="write the results and the plot into docs/")
+    add("--docs", action="store_true", help="measure only what docs/ shows, and write it there")
     add("--print-needs", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
 
+    if arguments.docs:
+        if arguments.against or len(arguments.parts) < len(PARTS):
+            parser.error(
+                "--docs chooses the parts itself, so it cannot go with --parts or --against"
+            )
+        arguments.parts = [part for part in PARTS if part in DOCUMENTED]
+        arguments.languages = ["cpp"]
     if arguments.against:
         if not (arguments.against / "build/bench/cpp").exists():
             parser.error(f"run ./dev bench --languages cpp in {arguments.against} first")
@@ -88,10 +97,6 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--plot needs a name that ends in .svg or .png, not {arguments.plot}")
     if arguments.plot and "round_trips" not in arguments.parts:
         parser.error("--plot draws the part round_trips, which --parts leaves out")
-    if arguments.docs and len(arguments.parts) < len(PARTS):
-        parser.error("--docs replaces all of the results, so it cannot go with --parts")
-    if arguments.docs and len(arguments.languages) < len(languages):
-        parser.error("--docs replaces all of the results, so it needs every language")
     if arguments.docs and is_quick_build():
         parser.error("--docs needs an optimised build, and this one has TENSORLEASE_QUICK")
     return arguments
@@ -124,10 +129,13 @@ def measure(parts: list[str], settings: Settings) -> tuple[str, dict[str, Findin
         return report.describe_machine(triton), found
 
 
-def save(arguments: argparse.Namespace, machine: str, found: dict[str, Findings]) -> None:
+def save(
+    arguments: argparse.Namespace, machine: str, found: dict[str, Findings], summary: str
+) -> None:
     results = {
         "machine": machine,
         "rounds": arguments.rounds,
+        "summary": summary,
         "targets": [target for part in found.values() for target in part.targets],
         **{name: part.figures for name, part in found.items()},
     }
@@ -149,12 +157,13 @@ def main() -> None:
     names = [field.name for field in dataclasses.fields(Settings)]
     settings = Settings(**{name: getattr(arguments, name) for name in names})
     machine, found = measure(arguments.parts, settings)
-    results = report.markdown(machine, arguments.rounds, found.values())
-    print(results, flush=True)
-    save(arguments, machine, found)
+    print(report.markdown(machine, arguments.rounds, found.values()), flush=True)
+    shown = [found[part] for part in DOCUMENTED if part in found]
+    summary = report.summary(machine, arguments.rounds, shown)
     if arguments.docs:
-        report.replace_results(DOCS / "performance.md", results)
+        report.replace_results(DOCS / "performance.md", summary)
         progress(f"wrote {DOCS / 'performance.md'}")
+    save(arguments, machine, found, summary)
 
 
 if __name__ == "__main__":

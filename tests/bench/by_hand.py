@@ -1,6 +1,7 @@
 """Shared memory without the daemon, as someone who knows tritonclient well would use it."""
 
 import contextlib
+import ctypes
 import itertools
 import mmap
 import os
@@ -17,7 +18,12 @@ from bench.workloads import Workload
 from support.paths import SHM
 
 ALIGNMENT = 64
+HUGE_PAGE = 2 << 20
+MAP_FIXED, MADV_POPULATE_WRITE, MADV_COLLAPSE = 0x10, 23, 25
 
+_libc_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_libc_mmap.restype = ctypes.c_void_p
+_libc_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _numbers = itertools.count()
 
 
@@ -25,6 +31,26 @@ def remove_regions_of(pid: int) -> None:
     """For a contender's process that may have failed before it cleaned up."""
     for file in SHM.glob(f"bench-{pid}-*"):
         file.unlink(missing_ok=True)
+
+
+def map_as_a_lease_is(file: int, size: int) -> memoryview:
+    """Maps a new file with its pages in place: huge ones, where the kernel gives them."""
+    if size < HUGE_PAGE:
+        return memoryview(mmap.mmap(file, size, mmap.MAP_SHARED | mmap.MAP_POPULATE))
+    # Huge pages need a mapping that starts on their boundary, which `mmap` cannot ask for.
+    room = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(room))
+    start, whole_pages = -address % HUGE_PAGE, size - size % HUGE_PAGE
+    access, in_place = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | MAP_FIXED
+    if _libc_mmap(address + start, size, access, in_place, file, 0) != address + start:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    # The kernel collapses only what has at least one page already.
+    for offset in range(0, whole_pages, HUGE_PAGE):
+        os.pwrite(file, b"\0", offset)
+    for advice, length in (MADV_COLLAPSE, whole_pages), (MADV_POPULATE_WRITE, size):
+        with contextlib.suppress(OSError):
+            room.madvise(advice, start, length)
+    return memoryview(room)[start : start + size]
 
 
 class Port(NamedTuple):
@@ -69,7 +95,7 @@ class ByHand:
         file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             os.ftruncate(file, self._total)
-            memory = mmap.mmap(file, self._total, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            memory = map_as_a_lease_is(file, self._total)
             self._client.register_system_shared_memory(self._name, f"/{self._name}", self._total)
             given, wanted = self._work.input, self._work.output
             try:

@@ -20,9 +20,12 @@ from bench.workloads import Workload
 Request = Callable[[int], float]
 Contender = Callable[[Workload], AbstractContextManager[Request]]
 
-IO_INFER = "tensorlease io.infer, HTTP"
-MODEL_INFER = "tensorlease model.infer, HTTP"
-DROP_IN = "tritonclient through the daemon"
+IO_INFER = "tensorlease io.infer"
+WITHOUT_POLLING = "tensorlease io.infer, no polling"
+WITHOUT_HTTP = "tensorlease io.infer, no HTTP port"
+MODEL_INFER = "tensorlease model.infer"
+DROP_IN = "tritonclient, kept region, on the socket"
+INLINE_DROP_IN = "tritonclient, inline, on the socket"
 REFERENCE = "tritonclient, kept region, gRPC"
 KEPT_HTTP = "tritonclient, kept region, HTTP"
 KEPT = (KEPT_HTTP, REFERENCE, "tritonclient, kept region, stream")
@@ -32,12 +35,14 @@ COPYING = "tritonclient, copy to kept region, HTTP"
 
 
 def contenders(rig: Rig) -> dict[str, Contender]:
+    """All but those that need a daemon with other than the default settings."""
     http, grpc = rig.ports
+    socket = Port("gRPC", rig.daemon.target)
     return {
         IO_INFER: partial(lease_infer, rig.daemon.socket),
-        "tensorlease io.infer, gRPC": partial(lease_infer, rig.daemon_without_http.socket),
         MODEL_INFER: partial(model_infer, rig.daemon.socket),
-        DROP_IN: partial(kept_region, Port("gRPC", rig.daemon.target)),
+        DROP_IN: partial(kept_region, socket),
+        INLINE_DROP_IN: partial(inline, socket),
         KEPT[0]: partial(kept_region, http),
         KEPT[1]: partial(kept_region, grpc),
         KEPT[2]: partial(kept_region_on_stream, grpc),
@@ -46,6 +51,13 @@ def contenders(rig: Rig) -> dict[str, Contender]:
         PER_REQUEST[1]: partial(region_per_request, grpc),
         INLINE[0]: partial(inline, http),
         INLINE[1]: partial(inline, grpc),
+    }
+
+
+def with_other_settings(rig: Rig) -> dict[str, Contender]:
+    return {
+        WITHOUT_POLLING: partial(lease_infer, rig.daemon_without_polling.socket),
+        WITHOUT_HTTP: partial(lease_infer, rig.daemon_without_http.socket),
     }
 
 

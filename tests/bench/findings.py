@@ -32,10 +32,24 @@ class Target:
 
 
 @dataclass
+class Comparison:
+    """One cell of the table in docs/performance.md. Its row is named by the first two fields."""
+
+    program: str
+    baseline: str
+    column: str
+    program_us: float
+    baseline_us: float
+
+
+@dataclass
 class Findings:
     figures: Any
     tables: list[Table]
     targets: list[Target] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
+    sentences: list[str] = field(default_factory=list)
+    """For docs/performance.md too: the figures that do not fit its table."""
 
 
 def median_and_spread(timing: Timing) -> str:

@@ -4,13 +4,16 @@ import importlib.metadata
 import os
 import platform
 import re
-from collections.abc import Iterable
+import textwrap
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from bench.findings import Findings, Table, Target
+from bench.summary import COLUMNS
 from support import Triton
 
-BEGIN = "<!-- From here to the end, the page is written by ./dev bench --docs. -->"
+BEGIN = "<!-- ./dev bench --docs writes the lines from here -->"
+END = "<!-- to here. -->"
 
 
 def describe_machine(triton: Triton) -> str:
@@ -32,14 +35,34 @@ def markdown(machine: str, rounds: int, parts: Iterable[Findings]) -> str:
     if targets:
         header = ["", "Target", "Reached", "Verdict"]
         tables.insert(0, Table("Targets", header, [_verdict(target) for target in targets]))
-    return "\n\n".join([f"Measured in {rounds} rounds on {machine}.", *map(_table, tables)])
+    titled = (f"### {table.title}\n\n{_table(table)}" for table in tables)
+    return "\n\n".join([f"Measured in {rounds} rounds on {machine}.", *titled])
+
+
+def summary(machine: str, rounds: int, parts: Collection[Findings]) -> str:
+    """One table and a few sentences, for docs/performance.md."""
+    cells: dict[tuple[str, str], dict[str, str]] = {}
+    for cell in (cell for part in parts for cell in part.comparisons):
+        ratio = cell.program_us / cell.baseline_us
+        row = cells.setdefault((cell.program, cell.baseline), {})
+        row[cell.column] = f"{_time(cell.program_us)} ({ratio:.{3 if ratio < 0.1 else 2}f})"
+    rows = [[*names, *(row.get(size, "") for size in COLUMNS)] for names, row in cells.items()]
+    table = Table("", ["Program", "Baseline", *COLUMNS], rows)
+    sentences = [f"- {sentence}" for part in parts for sentence in part.sentences]
+    listed = "\n".join(textwrap.fill(item, 110, subsequent_indent="  ") for item in sentences)
+    return "\n\n".join([_table(table), listed, f"Measured in {rounds} rounds on {machine}."])
 
 
 def replace_results(page: Path, results: str) -> None:
-    prose, marker, _ = page.read_text().partition(BEGIN)
-    if not marker:
-        raise RuntimeError(f"{page} lacks the line {BEGIN}")
-    page.write_text(f"{prose}{BEGIN}\n\n{results}\n")
+    before, _, rest = page.read_text().partition(BEGIN)
+    _, end, after = rest.partition(END)
+    if not end:
+        raise RuntimeError(f"{page} lacks the lines {BEGIN} and {END}")
+    page.write_text(f"{before}{BEGIN}\n\n{results}\n\n{END}{after}")
+
+
+def _time(microseconds: float) -> str:
+    return f"{microseconds:.0f} us" if microseconds < 999.5 else f"{microseconds / 1000:.1f} ms"
 
 
 def _verdict(target: Target) -> list[str]:
@@ -65,4 +88,4 @@ def _table(table: Table) -> str:
     first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
     lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in others)])
     padded = ([name.ljust(first), *map(str.rjust, cells, others)] for name, *cells in lines)
-    return f"### {table.title}\n\n" + "\n".join(f"| {' | '.join(cells)} |" for cells in padded)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in padded)

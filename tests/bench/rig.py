@@ -41,11 +41,16 @@ class Rig:
 
     @functools.cached_property
     def daemon(self) -> Daemon:
+        """It has the default settings, and is told the HTTP port that it finds if that is 8000."""
         return self.start_daemon()
 
     @functools.cached_property
     def daemon_without_http(self) -> Daemon:
         return self.start_daemon(http=False)
+
+    @functools.cached_property
+    def daemon_without_polling(self) -> Daemon:
+        return self.start_daemon(config={"busy_poll": "0s"})
 
     def start_daemon(self, *, http: bool = True, config: Mapping[str, Any] | None = None) -> Daemon:
         return self._stack.enter_context(checked_daemon(self.triton, http, config))
@@ -60,7 +65,7 @@ def progress(text: str) -> None:
 
 @contextlib.contextmanager
 def start_triton() -> Iterator[Triton]:
-    with Triton(args=NO_FORWARDING) as triton:
+    with Triton(args=NO_FORWARDING, env={"BENCH_VARY_REPLIES": "1"}) as triton:
         triton.add_model("probe", BUILD / "tests/bench/probe")
         yield triton
 

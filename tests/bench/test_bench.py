@@ -6,8 +6,10 @@ import pytest
 
 from bench import report, turns
 from bench.__main__ import PARTS
-from bench.contenders import REFERENCE
+from bench.by_hand import ByHand, Port
+from bench.contenders import IO_INFER, KEPT, REFERENCE
 from bench.findings import Findings, Target
+from bench.rig import start_triton
 from bench.workloads import SIZES, probe
 from demo.program import run_program
 from support import BUILD, ROOT
@@ -28,10 +30,10 @@ def test_bench_measures_every_contender_and_target_and_leaves_nothing(tmp_path):
         output = bench.finish()
     results = json.loads(file.read_text())
 
-    assert list(results) == ["machine", "rounds", "targets", *QUICK_PARTS]
+    assert list(results) == ["machine", "rounds", "summary", "targets", *QUICK_PARTS]
     assert list(results["round_trips"]) == list(SIZES)
     for trips in results["round_trips"].values():
-        assert len(trips) == 17
+        assert len(trips) == 19
         assert trips[REFERENCE]["ratio"] == pytest.approx(1)
         for name, trip in trips.items():
             assert trip["requests"] >= 2
@@ -39,8 +41,15 @@ def test_bench_measures_every_contender_and_target_and_leaves_nothing(tmp_path):
             assert trip["cpu_us"] > 0
             assert output.count(f"| {name} ") >= 3
             assert f" {trip['p50_us']:,.0f} (" in output
-    assert len(results["targets"]) == 28
+    assert len(results["targets"]) == 29
     assert all(f"| {target['what']} " in output for target in results["targets"])
+    rows = [
+        line.split("|")[1:-1] for line in results["summary"].splitlines() if "`io.infer` " in line
+    ]
+    ours, *kept = (results["round_trips"]["64 B"][name]["p50_us"] for name in (IO_INFER, *KEPT))
+    assert rows[0][2].endswith(f" ({ours / min(kept):.2f}) ")
+    assert all(cell.strip() for cell in rows[0])
+    assert "- Polling changes the round trip " in results["summary"]
 
     calls = results["leases"]["calls"]
     assert calls["tensorlease, from the pool"] == 0 < calls["tensorlease, cold"]
@@ -71,8 +80,7 @@ def test_bench_compares_round_trips_with_another_checkout(tmp_path):
     ("flags", "complaint"),
     [
         (["--parts=idle,speed"], "'speed' is none of round_trips, "),
-        (["--parts=idle", "--docs"], "--docs replaces all of the results"),
-        (["--languages=cpp", "--docs"], "it needs every language"),
+        (["--parts=idle", "--docs"], "--docs chooses the parts itself"),
         (["--against=/nowhere"], "run ./dev bench --languages cpp in /nowhere first"),
     ],
 )
@@ -117,11 +125,24 @@ def test_a_verdict_names_the_cases_that_miss(relation, bound, verdict):
 
 def test_new_results_replace_the_old_and_keep_the_prose(tmp_path):
     page = tmp_path / "performance.md"
-    page.write_text(f"The method.\n\n{report.BEGIN}\n\nOld figures.\n")
+    original = (ROOT / "docs/performance.md").read_text()
+    page.write_text(original)
 
     report.replace_results(page, "New figures.")
 
-    assert page.read_text() == f"The method.\n\n{report.BEGIN}\n\nNew figures.\n"
+    before, after = original.partition(report.BEGIN)[0], original.partition(report.END)[2]
+    assert page.read_text() == f"{before}{report.BEGIN}\n\nNew figures.\n\n{report.END}{after}"
+
+
+def test_no_two_replies_are_the_same():
+    with start_triton() as triton, Port("gRPC", triton.grpc_address).connect() as client:
+        by_hand = ByHand(Port("gRPC", triton.grpc_address), client, probe(64))
+        with by_hand.region():
+            first, second = (
+                client.infer("probe", by_hand.inputs, outputs=by_hand.outputs).get_response()
+                for _ in range(2)
+            )
+    assert first != second
 
 
 def test_dev_runs_the_bench_when_no_language_needs_a_toolchain():

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "triton_backend.h"
+#include "vary_reply.h"
 
 enum { kTypeUint8 = 2, kOutputBytes = 32 * 3 * 224 * 224 * 4 };
 
@@ -16,6 +17,7 @@ static Error* Answer(Request* request, Response* response) {
   uint64_t length = 0;
   int memory = kMemoryCpu;
   int64_t device = 0;
+  TRY(VaryReply(response));
   TRY(TRITONBACKEND_RequestInputByIndex(request, 0, &input));
   TRY(TRITONBACKEND_InputBuffer(input, 0, &data, &length, &memory, &device));
   TRY(TRITONBACKEND_ResponseOutput(response, &output, "FLOOD", kTypeUint8, shape, 1));

@@ -4,6 +4,7 @@
 #include <stddef.h>
 
 #include "triton_backend.h"
+#include "vary_reply.h"
 
 enum { kTypeInt64 = 9 };
 
@@ -39,6 +40,7 @@ static Error* Answer(Request* request, Response* response) {
   void* sum = NULL;
   int memory = kMemoryCpu;
   int64_t device = 0;
+  TRY(VaryReply(response));
   TRY(TRITONBACKEND_RequestInputByIndex(request, 0, &input));
   TRY(TRITONBACKEND_ResponseOutput(response, &output, "SUM", kTypeInt64, shape, 1));
   TRY(TRITONBACKEND_OutputBuffer(output, &sum, sizeof(int64_t), &memory, &device));

@@ -18,7 +18,7 @@ CONTENDERS = {
     "io.infer, HTTP": ("python", "lease", True),
     "io.infer, gRPC": ("python", "lease", False),
     "model.infer": ("python", "arrays", True),
-    "tritonclient through the daemon": ("python", "tritonclient", True),
+    "tritonclient on the socket": ("python", "tritonclient", True),
     "tritonclient on a stream": ("python", "stream", True),
     "C++ library": ("cpp", "lease", True),
     "C++ generated stubs": ("cpp", "stubs", True),

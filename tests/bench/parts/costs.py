@@ -1,4 +1,8 @@
-"""What the daemon does for one request, in counts. tests/costs holds it to them."""
+"""What the daemon does for one request, in counts. tests/costs holds it to them.
+
+strace counts the system calls of all of the daemon's threads, and a preloaded library counts its
+allocations, with polling off.
+"""
 
 from bench.findings import Findings, Table
 from bench.rig import Rig, Settings

@@ -1,4 +1,9 @@
-"""Times how soon what a killed client held is free again."""
+"""Times how soon what a killed client held is free again.
+
+The clock starts just before SIGKILL is sent. One client is idle and holds a lease for a 1080p
+frame. Another is in the middle of a sequence on a model with one slot and an idle limit of an hour,
+and the clock stops at the first answer to the next client's sequence.
+"""
 
 import statistics
 import time

@@ -1,7 +1,8 @@
 """64 bytes in and 19 MB back."""
 
 from bench import contenders as python
-from bench.findings import Findings, timing_table
+from bench import summary
+from bench.findings import Findings, Target, timing_table
 from bench.rig import Rig, Settings
 from bench.turns import compare
 from bench.workloads import flood
@@ -10,5 +11,12 @@ from bench.workloads import flood
 def run(rig: Rig, settings: Settings) -> Findings:
     work = flood()
     rig.load_native(work.model)
-    timings = compare(python.main_ways(rig), work, settings.rounds, settings.turn)
-    return Findings(timings, [timing_table("19 MB back", timings)])
+    field = python.main_ways(rig) | python.chosen(rig, python.INLINE_DROP_IN)
+    timings = compare(field, work, settings.rounds, settings.turn)
+    ratio = timings[python.INLINE_DROP_IN].p50_us / timings[python.INLINE[1]].p50_us
+    return Findings(
+        timings,
+        [timing_table("19 MB back", timings)],
+        [Target("Inline on the socket / direct gRPC, 19 MB back", "at most", 1, "x", {"": ratio})],
+        summary.comparisons(summary.LARGE_OUTPUT, timings),
+    )

@@ -1,4 +1,11 @@
-"""Getting memory: a cold lease against a region made by hand, and a lease from the pool."""
+"""Getting memory: a cold lease against a region made by hand, and a lease from the pool.
+
+The clock runs from asking for memory until all of it has been written once. By hand, that is
+creating, mapping and registering a region. The daemon registers a lease while its client writes,
+and may not have finished by then, so a second table runs the clock until the model's first answer.
+The count of calls is for `client.lease`. `model.lease` also asks whether the model has changed, at
+most once a second.
+"""
 
 import contextlib
 import itertools
@@ -11,7 +18,7 @@ from unittest import mock
 
 import tensorlease
 from bench.by_hand import ByHand, Port
-from bench.findings import Findings, Table, Target, by_size, median_and_spread
+from bench.findings import Comparison, Findings, Table, Target, by_size, median_and_spread
 from bench.rig import Rig, Settings
 from bench.turns import Timing, Turn, fastest, interleave, repeating
 from bench.workloads import SIZES, Workload, probe
@@ -48,6 +55,10 @@ def run(rig: Rig, settings: Settings) -> Findings:
         {"timings": timings, "calls": calls},
         [*tables, Table(counted, ["", "Calls"], [*calls.items()])],
         targets,
+        [
+            Comparison("A new lease", "a new region", size, row[COLD].p50_us, fastest(row, BY_HAND))
+            for size, row in timings[WRITE].items()
+        ],
     )
 
 

@@ -22,4 +22,10 @@ def run(rig: Rig, settings: Settings) -> Findings:
         Target(f"{crowd}: requests / the fastest kept regions", "at least", 1.2, "x", {"": gain}),
         Target(f"{crowd}: the slowest / the mean", "at least", 0.5, "x", {"": ours.least_share}),
     ]
-    return Findings(found, [throughput_table(f"{crowd} at once, {SIZE} each", found)], targets)
+    sentence = (
+        f"{settings.clients} processes that call `io.infer` with {SIZE} make "
+        f"{ours.requests_per_second:,.0f} requests a second in all, {gain:.2f} times as many as "
+        "with the fastest kept regions."
+    )
+    table = throughput_table(f"{crowd} at once, {SIZE} each", found)
+    return Findings(found, [table], targets, sentences=[sentence])

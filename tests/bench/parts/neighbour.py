@@ -1,4 +1,9 @@
-"""A client's round trips while another leases or writes a great deal."""
+"""A client's round trips while another leases or writes a great deal.
+
+The neighbour leases and releases memory, fills it in place, or fills it through the daemon. We
+measure latency while it is idle, then while it works, and take the median ratio over such pairs.
+tritonclient beside the same neighbour shows how much is due to the machine.
+"""
 
 import contextlib
 import functools
@@ -114,6 +119,11 @@ def run(rig: Rig, settings: Settings) -> Findings:
         found,
         [Table(title, header, rows)],
         [Target(f"p99 beside a neighbour with {amount} / alone", "at most", 2, "x", ratios)],
+        sentences=[
+            f"While another process leases or writes {amount}, the p99 of a small `io.infer` is up "
+            f"to {max(ratios.values()):.1f} times its usual one. That of a kept region is up to "
+            f"{max(row.ratio for row in found[python.KEPT_HTTP].values()):.1f} times."
+        ],
     )
 
 

@@ -1,7 +1,9 @@
 """Times requests before, during and after a burst of twice what a model can serve.
 
-Requests go out on a fixed schedule, whatever becomes of earlier ones, and a latency counts from
-the time at which its request was due.
+A Python model with two instances takes 20 ms for a request. Its rate is measured first. Requests
+then go out on a fixed schedule: at half that rate, at twice that rate, and at half again, each with
+`queue_timeout=0.1`. A latency counts from the time at which its request was due. A request that is
+shed never reaches Triton, and is not in the latencies.
 """
 
 import time

@@ -1,4 +1,8 @@
-"""One request at a time, at each size, from every contender of every language."""
+"""One request at a time, at each size, from every contender of every language.
+
+bench/contenders.py and programs/README.md say what each contender does for a request. The spread is
+the interquartile range of a contender's medians in each round, relative to its p50.
+"""
 
 import dataclasses
 import functools
@@ -6,6 +10,7 @@ from collections.abc import Iterable, Mapping
 
 from bench import contenders as python
 from bench import other_languages as other
+from bench import summary
 from bench.findings import Findings, Table, Target, by_size, median_and_spread
 from bench.rig import Rig, Settings, progress
 from bench.turns import Timing, fastest, interleave, line_up
@@ -27,14 +32,30 @@ Trips = Mapping[str, Mapping[str, RoundTrip]]
 
 def run(rig: Rig, settings: Settings) -> Findings:
     trips = {}
+    field = python.contenders(rig) | python.with_other_settings(rig)
     with other.start_programs(rig, settings.languages, settings.turn) as programs:
         for label, size in SIZES.items():
-            with line_up(python.contenders(rig), probe(size)) as turns:
+            with line_up(field, probe(size)) as turns:
                 progress(f"round trips of {label}")
                 for name, program in programs.items():
                     turns[name] = functools.partial(program.take_turn, size)
                 trips[label] = with_ratios(interleave(turns, settings.rounds, settings.turn))
-    return Findings(trips, tables(trips), targets(trips, settings.languages))
+    return Findings(
+        trips,
+        tables(trips),
+        targets(trips, settings.languages),
+        [cell for size, row in trips.items() for cell in summary.comparisons(size, row)],
+        [describe_polling(trips["64 B"])],
+    )
+
+
+def describe_polling(row: Mapping[str, Timing]) -> str:
+    polling, sleeping = row[python.IO_INFER], row[python.WITHOUT_POLLING]
+    return (
+        f"Polling changes the round trip of `io.infer` with 64 B by "
+        f"{polling.p50_us / sleeping.p50_us - 1:+.0%}, and its processor time by "
+        f"{polling.cpu_us / sleeping.cpu_us - 1:+.0%}."
+    )
 
 
 def with_ratios(timings: Mapping[str, Timing]) -> dict[str, RoundTrip]:
@@ -65,12 +86,18 @@ def targets(trips: Trips, languages: list[str]) -> list[Target]:
     io, grpc, kept = python.IO_INFER, (python.REFERENCE,), python.KEPT
     found = [
         within("io.infer / kept region over gRPC, to 588 KiB", 0.65, io, grpc, SMALL),
-        within("io.infer / the fastest kept region, to 588 KiB", 0.95, io, kept, SMALL),
+        within("io.infer / the fastest kept region, to 588 KiB", 0.75, io, kept, SMALL),
         within("io.infer / the fastest kept region, from 6 MB", 1.0, io, kept, LARGE),
-        faster("Region per request / model.infer", 8, python.PER_REQUEST),
         faster("Inline / model.infer", 1, python.INLINE),
         faster("Inline / model.infer, at 19 MB", 20, python.INLINE, ["19 MB"]),
-        within("tritonclient through the daemon / direct", 1.4, python.DROP_IN, grpc),
+        within("A kept region on the socket / direct gRPC", 1.4, python.DROP_IN, grpc),
+        within(
+            "Inline on the socket / direct gRPC, from 588 KiB",
+            1.0,
+            python.INLINE_DROP_IN,
+            python.INLINE[1:],
+            ("588 KiB", *LARGE),
+        ),
     ]
     if "cpp" in languages:
         cpp, direct, relay = other.CPP_LIBRARY, (other.CPP_DIRECT,), other.BARE_RELAY

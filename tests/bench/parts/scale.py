@@ -1,4 +1,9 @@
-"""A daemon with many idle sessions and leases, beside one with none."""
+"""A daemon with many idle sessions and leases, beside one with none.
+
+Ten processes hold the sessions, each on a connection of its own, with leases of 4 KiB. The active
+client takes turns between that daemon and an empty one. After SIGKILL, the clock stops when the
+last file has gone, which is after its registration. Each figure is the median of three runs.
+"""
 
 import functools
 import statistics

@@ -1,4 +1,8 @@
-"""More rows than a model takes at once: `split`, beside a loop that sends the batches at once."""
+"""More rows than a model takes at once: `split`, beside a loop that sends the batches at once.
+
+A native model with `max_batch_size: 8` returns its input. The loop submits every batch before it
+waits for the first, and joins the outputs.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator

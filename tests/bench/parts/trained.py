@@ -7,7 +7,7 @@ import numpy as np
 from bench import contenders as python
 from bench.findings import Findings, timing_table
 from bench.rig import Rig, Settings
-from bench.turns import compare
+from bench.turns import compare, fastest
 from bench.workloads import Tensor, Workload
 from support import ROOT
 
@@ -25,4 +25,10 @@ def run(rig: Rig, settings: Settings) -> Findings:
     with python.inline(rig.ports[0], work) as request:
         work = dataclasses.replace(work, answers={level: request(level) for level in GREY_LEVELS})
     timings = compare(python.main_ways(rig), work, settings.rounds, settings.turn)
-    return Findings(timings, [timing_table("One image through ResNet-18", timings)])
+    leased, sent = timings[python.IO_INFER].p50_us, fastest(timings, python.INLINE)
+    sentence = (
+        f"One image through ResNet-18 on the CPU takes {leased / 1000:.1f} ms with `io.infer`, and "
+        f"{sent / 1000:.1f} ms inline without the daemon."
+    )
+    table = timing_table("One image through ResNet-18", timings)
+    return Findings(timings, [table], sentences=[sentence])

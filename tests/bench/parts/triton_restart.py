@@ -1,4 +1,9 @@
-"""Times how soon a client has an answer again after Triton was killed and has come back."""
+"""Times how soon a client has an answer again after Triton was killed and has come back.
+
+The client repeats its request 2 ms after each refusal. Triton opens its ports once its models are
+loaded, so the clock starts when its gRPC port was last found closed. It stops at the first answer,
+which must be that for the bytes written before the kill.
+"""
 
 import concurrent.futures
 import socket

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"syscall"
 	"time"
+	"unsafe"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
@@ -24,7 +25,7 @@ func direct(address string) func(size int) contender {
 
 	return func(size int) contender {
 		sumAt := (size + 7) &^ 7
-		memory := mapNewFile("/dev/shm/"+name, sumAt+8)
+		memory, mapping := mapNewFile("/dev/shm/"+name, sumAt+8)
 		region := &SystemSharedMemoryRegisterRequest{Name: name, Key: "/" + name, ByteSize: uint64(len(memory))}
 		check(conn.Invoke(ctx, service+"SystemSharedMemoryRegister", region, &Empty{}))
 		request := &ModelInferRequest{
@@ -43,16 +44,29 @@ func direct(address string) func(size int) contender {
 		return contender{infer, func() {
 			check(os.Remove("/dev/shm/" + name))
 			unregister(ctx, conn, name)
-			check(syscall.Munmap(memory))
+			check(syscall.Munmap(mapping))
 		}}
 	}
 }
 
-func mapNewFile(path string, size int) []byte {
+// mapNewFile gives the file the huge pages that a lease has, where the kernel allows it. Those need
+// a mapping that starts on their boundary, so the memory lies inside a larger mapping.
+func mapNewFile(path string, size int) (memory, mapping []byte) {
+	const hugePage, collapse, readWrite = 2 << 20, 25, syscall.PROT_READ | syscall.PROT_WRITE
 	file := must(os.OpenFile(path, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600))
 	defer file.Close()
 	check(file.Truncate(int64(size)))
-	return must(syscall.Mmap(int(file.Fd()), 0, size, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_SHARED))
+	mapping = must(syscall.Mmap(-1, 0, size+hugePage, readWrite, syscall.MAP_PRIVATE|syscall.MAP_ANON))
+	memory = mapping[-uintptr(unsafe.Pointer(&mapping[0]))%hugePage:][:size]
+	_, _, errno := syscall.Syscall6(syscall.SYS_MMAP, uintptr(unsafe.Pointer(&memory[0])), uintptr(size),
+		readWrite, syscall.MAP_SHARED|syscall.MAP_FIXED, file.Fd(), 0)
+	if errno != 0 {
+		check(errno)
+	}
+	// The kernel collapses only what has pages already.
+	clear(memory)
+	_ = syscall.Madvise(memory, collapse)
+	return memory, mapping
 }
 
 // unregister waits for Triton, which holds a region for a moment after it has answered.
