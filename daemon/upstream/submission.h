@@ -34,6 +34,8 @@ struct Submission {
   bool needs_grpc = false;
   // Nothing else is open on its channel, so it may go over HTTP.
   bool may_leave_channel = false;
+  // Its caller meant `headers` for Triton's HTTP port.
+  bool has_http_headers = false;
 };
 
 struct TritonReply {

@@ -100,7 +100,8 @@ class RelayedInference final : public Inference {
       // A sequence's steps share a channel whichever stream they come on, unless headers differ.
       plan.channel = absl::Hash<Headers>()(asked_.headers) | 1;
     }
-    if (asked_.original.bytes > kLargeMessageBytes || context_.large_outputs.Has(*model_)) {
+    if (room_ == nullptr &&
+        (asked_.original.bytes > kLargeMessageBytes || context_.large_outputs.Has(*model_))) {
       ChooseTensorsToStage(plan);
     }
     done(CheckClassifications(request_, *model_).map([&] { return std::move(plan); }));
@@ -142,6 +143,7 @@ class RelayedInference final : public Inference {
     submission.original = &asked_.original.request;
     submission.original_bytes = asked_.original.bytes;
     submission.headers = asked_.headers;
+    submission.has_http_headers = asked_.from_http && !asked_.headers.empty();
     submission.may_leave_channel = may_leave_channel_;
     // HTTP has no room for what we do not understand, and gives the same status for several of the
     // codes that a Python model can choose.
@@ -149,7 +151,7 @@ class RelayedInference final : public Inference {
     submission.needs_grpc |=
         !asked_.is_plain || !conforms_ || model_->IsEnsemble() ||
         (!asked_.from_http && (has_headers || model_->info.platform() == "python"));
-    if (asked_.from_http && has_headers && !context_.triton.SendsOverHttp(submission)) {
+    if (submission.has_http_headers && !context_.triton.SendsOverHttp(submission)) {
       context_.loop.Soon(std::bind_front(std::move(sink.done), TritonReply{Failure(NeedsHttp())}));
       return nullptr;
     }

@@ -113,16 +113,19 @@ bool HttpRoute::Takes(const Submission& submission) const {
   // Each takes a connection, and Triton may have no more than 1,024 descriptors.
   constexpr int kMostInferring = 256;
   // Triton has settings for each port that say which headers it wants, and which its models see.
-  const bool may_differ = is_guessed_ && !submission.headers.empty();
+  const bool may_differ =
+      is_guessed_ && !submission.headers.empty() && !submission.has_http_headers;
   return proven_ && inferring_ < kMostInferring && !may_differ && SuitsHttp(submission);
 }
 
 void HttpRoute::Infer(const Submission& submission, Function<void(TritonReply)> done,
                       Function<void(Function<void(TritonReply)>)> otherwise) {
-  auto on_reply = [this, &request = submission.request, done = std::move(done),
+  auto on_reply = [this, &request = submission.request,
+                   may_fall_back = is_guessed_ && !submission.has_http_headers,
+                   done = std::move(done),
                    otherwise = std::move(otherwise)](HttpResult&& reply) mutable {
     --inferring_;
-    if (is_guessed_ && reply && WantsHeader(*reply)) {
+    if (may_fall_back && reply && WantsHeader(*reply)) {
       GiveUp(ExplainReply(*reply));
       otherwise(std::move(done));
       return;
