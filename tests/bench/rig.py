@@ -67,7 +67,12 @@ def progress(text: str) -> None:
 def start_triton() -> Iterator[Triton]:
     with Triton(args=NO_FORWARDING, env={"BENCH_VARY_REPLIES": "1"}) as triton:
         triton.add_model("probe", BUILD / "tests/bench/probe")
-        yield triton
+        try:
+            yield triton
+        except Exception as error:
+            if not triton.running:
+                error.add_note(f"Triton has exited. Its log ends:\n{triton.log()[-3000:]}")
+            raise
 
 
 @contextlib.contextmanager
