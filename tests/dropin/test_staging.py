@@ -181,16 +181,18 @@ def test_an_output_of_declared_size_is_staged_too(daemon, app, direct, model):
 @either_port
 @pytest.mark.parametrize("call", [outcome, outcome_on_stream])
 @pytest.mark.parametrize("model", ["declared_native", "declared_python"])
-def test_an_output_that_breaks_its_declaration_still_arrives(daemon, app, direct, model, call):
+@pytest.mark.parametrize("count", [3, COUNT + 100])
+def test_an_output_that_breaks_its_declaration_still_arrives(
+    daemon, app, direct, model, call, count
+):
     def build(values):
         return message(model, pair(values))
 
     until_staged(daemon, app, direct, build, times=2)
-    # The larger one still fits the daemon's memory, but not the output's place in it.
-    for count in 3, COUNT + 100:
-        request = message(model, {"INPUT0": noise(count), "INPUT1": noise(max(1, COUNT - count))})
-        is_same = call(app, request) == call(direct, request)
-        assert is_same
+    # Both requests still fit the daemon's memory, but the second's output not its place there.
+    request = message(model, {"INPUT0": noise(count), "INPUT1": noise(max(1, COUNT - count))})
+    is_same = call(app, request) == call(direct, request)
+    assert is_same
     until_staged(daemon, app, direct, build, times=1)
 
 
