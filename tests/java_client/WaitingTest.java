@@ -2,6 +2,7 @@ import static org.junit.Assert.assertEquals;
 import static org.junit.Assert.assertThrows;
 import static org.junit.Assert.assertTrue;
 import static tensorlease.v1.Reason.REASON_CANCELLED;
+import static tensorlease.v1.Reason.REASON_SESSION_UNKNOWN;
 import static tensorlease.v1.Reason.REASON_TIMEOUT;
 
 import java.time.Duration;
@@ -111,6 +112,42 @@ public final class WaitingTest extends WithClient {
       assertTrue(Thread.activeCount() < threads + count / 2);
     }
     calls.forEach(CompletableFuture::join);
+  }
+
+  @Test
+  public void leasesAndPoolsWaitWithoutThreads() throws Exception {
+    final int count = 100;
+    Model slow = client.model("slow");
+    final int threads = Thread.activeCount();
+    List<CompletableFuture<?>> calls = new ArrayList<>();
+    try (Pool pool = slow.pool(count, layout(4))) {
+      try (Gate gate = new Gate()) {
+        for (int index = 1; index <= count; index++) {
+          Lease lease = pool.acquire();
+          calls.add(lease.inferAsync(gate.options()).thenRun(lease::close));
+          final int sent = index;
+          waitUntil(() -> session().getInFlight() == sent);
+        }
+        for (int index = 0; index < count; index++) {
+          calls.add(pool.acquireAsync().thenAccept(Lease::close));
+        }
+        assertTrue(Thread.activeCount() < threads + count / 2);
+      }
+      calls.forEach(CompletableFuture::join);
+    }
+  }
+
+  @Test
+  public void closingTheClientFailsFuturesThatWaitForPools() {
+    CompletableFuture<Lease> waiter;
+    Lease held;
+    try (Client own = Client.builder().connect()) {
+      Pool pool = own.model(echo.name()).pool(1, layout(4));
+      held = pool.acquire();
+      waiter = pool.acquireAsync();
+    }
+    assertFails(REASON_SESSION_UNKNOWN, waiter);
+    held.close();
   }
 
   @Test

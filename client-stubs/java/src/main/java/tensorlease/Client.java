@@ -7,8 +7,10 @@ import io.grpc.MethodDescriptor;
 import java.nio.file.Path;
 import java.time.Duration;
 import java.util.Optional;
+import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.Executor;
 import java.util.concurrent.Future;
+import java.util.concurrent.TimeUnit;
 import java.util.function.Function;
 import java.util.function.Supplier;
 import tensorlease.v1.ReadyRequest;
@@ -105,6 +107,22 @@ public final class Client implements AutoCloseable {
           session.reach(deadline);
           return null;
         });
+  }
+
+  /** Takes a thread for {@code work} only once {@link #await} has more to do than to wait. */
+  void whenDoneOrHindered(CompletableFuture<?> future, Runnable work) {
+    CompletableFuture<Void> isDue = new CompletableFuture<>();
+    Runnable glance =
+        () -> {
+          if (session().obstacle() != null) {
+            isDue.complete(null);
+          }
+        };
+    Future<?> glances =
+        Threads.TIMER.scheduleWithFixedDelay(glance, 0, Session.GLANCE_NANOS, TimeUnit.NANOSECONDS);
+    future.whenComplete((result, failure) -> isDue.complete(null));
+    isDue.thenRun(() -> glances.cancel(false));
+    isDue.thenRunAsync(work, Threads.BACKGROUND);
   }
 
   private <T> T inAnySession(Function<Session, T> use) {

@@ -6,6 +6,7 @@ import java.util.Optional;
 import java.util.concurrent.CompletableFuture;
 import java.util.function.Function;
 import tensorlease.Turns.Turn;
+import tensorlease.v1.InferResponse;
 import tensorlease.v1.LeaseInfo;
 import tensorlease.v1.Reason;
 import tensorlease.v1.Slice;
@@ -114,7 +115,11 @@ public final class Lease implements AutoCloseable {
   }
 
   Result infer(Options options, Deadline deadline) {
-    return turns.run(turn -> run(turn, options, deadline));
+    return turns.run(
+        turn -> {
+          PendingRequest pending = prepare(turn, options, deadline);
+          return result(pending, pending.send(), options);
+        });
   }
 
   /** As {@link #infer()}, without waiting. */
@@ -125,7 +130,16 @@ public final class Lease implements AutoCloseable {
   /** As {@link #infer(Options)}, without waiting. */
   public CompletableFuture<Result> inferAsync(Options options) {
     Deadline deadline = options.deadline();
-    return turns.runAsync(deadline, turn -> run(turn, options, deadline));
+    Turn turn = turns.join();
+    return Threads.begin(
+        work -> turn.come.thenRunAsync(work, Threads.BACKGROUND),
+        deadline,
+        caller ->
+            CompletableFuture.completedFuture(turn)
+                .thenApply(unused -> prepare(turn, options, deadline))
+                .thenCompose(
+                    pending -> pending.sendAsync(caller, it -> result(pending, it, options)))
+                .whenComplete((result, failure) -> turn.end()));
   }
 
   /** Waits until no request can touch the memory, and it holds all that was written. */
@@ -175,24 +189,31 @@ public final class Lease implements AutoCloseable {
     }
   }
 
-  private Result run(Turn turn, Options options, Deadline deadline) {
+  private PendingRequest prepare(Turn turn, Options options, Deadline deadline) {
     await(turn, deadline);
     memory.settle(deadline);
     checkOpen();
     PendingRequest pending =
         new PendingRequest(region.session, tensors.request(model, options), region, deadline);
     memory.keepOffUntil(pending.settled);
-    Object request = new Object();
-    latest = request;
+    latest = new Object();
+    return pending;
+  }
+
+  private Result result(
+      PendingRequest pending, Exchange<?, InferResponse> exchange, Options options) {
+    Object request = latest;
     try {
       return pending.result(
-          pending.send(),
+          exchange,
           slice -> {
             if (!region.isOnGpu()) {
               return new Output(slice, request);
             }
             return new Content.InBuffer(
-                options.leavesOnGpu ? ByteBuffer.allocate(0) : memory.download(slice, deadline));
+                options.leavesOnGpu
+                    ? ByteBuffer.allocate(0)
+                    : memory.download(slice, pending.deadline));
           });
     } catch (TensorLeaseException e) {
       if (e.reason() == Reason.REASON_MODEL_CHANGED) {

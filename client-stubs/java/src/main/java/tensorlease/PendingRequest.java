@@ -55,6 +55,15 @@ final class PendingRequest {
         .start();
   }
 
+  /** No thread waits for the answer. The request is cancelled if {@code caller} is done first. */
+  CompletableFuture<Result> sendAsync(
+      CompletableFuture<?> caller, Function<Exchange<?, InferResponse>, Result> read) {
+    var exchange = send();
+    return exchange
+        .whenOver(caller)
+        .thenApplyAsync(over -> read.apply(exchange), Threads.COMPLETING);
+  }
+
   /** Waits for the result. {@code find} gives the outputs that lie in its region. */
   Result result(Exchange<?, InferResponse> exchange, Function<Slice, Content> find) {
     InferResponse response;

@@ -51,8 +51,13 @@ public final class Pool implements AutoCloseable {
 
   /** As {@link #acquire()}, without waiting. */
   public CompletableFuture<Lease> acquireAsync() {
+    Turn turn = turns.join();
+    CompletableFuture<?> woken = CompletableFuture.anyOf(turn.come, closed);
     // Waiters could fill the client's executor, which the holders need in order to finish.
-    return Threads.async(Threads.BACKGROUND, Deadline.NEVER, this::acquire);
+    return Threads.async(
+        work -> model.client.whenDoneOrHindered(woken, work),
+        Deadline.NEVER,
+        () -> take(turn, woken, Deadline.NEVER).zeroed(Deadline.NEVER));
   }
 
   /** Gives back the idle leases, and the others as they are closed. Waiting callers fail. */
@@ -64,12 +69,11 @@ public final class Pool implements AutoCloseable {
   }
 
   private Lease acquireBy(Deadline deadline) {
-    return take(deadline).zeroed(deadline);
+    Turn turn = turns.join();
+    return take(turn, CompletableFuture.anyOf(turn.come, closed), deadline).zeroed(deadline);
   }
 
-  private Lease take(Deadline deadline) {
-    Turn turn = turns.join();
-    CompletableFuture<?> woken = CompletableFuture.anyOf(turn.come, closed);
+  private Lease take(Turn turn, CompletableFuture<?> woken, Deadline deadline) {
     try {
       // Only the next daemon can say which leases were lost.
       model.client.await("a lease of the pool", woken, deadline);

@@ -49,12 +49,7 @@ final class RequestBuilder {
   /** Returns once the request is on its way. It is cancelled if {@code caller} is done first. */
   CompletableFuture<Result> inferAsync(CompletableFuture<?> caller) {
     Function<PendingRequest, CompletableFuture<Result>> run =
-        pending -> {
-          var exchange = pending.send();
-          return exchange
-              .whenOver(caller)
-              .thenApplyAsync(unused -> result(pending, exchange), Threads.COMPLETING);
-        };
+        pending -> pending.sendAsync(caller, exchange -> result(pending, exchange));
     return send(outputRoom(), run)
         .exceptionallyCompose(
             e ->

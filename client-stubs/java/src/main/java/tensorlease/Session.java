@@ -16,6 +16,9 @@ import tensorlease.v1.SettleRequest;
 
 /** One session: the token, and the leases and requests that go with it. It may be resumed often. */
 final class Session {
+  /** How often a waiting caller looks whether there is still a daemon. */
+  static final long GLANCE_NANOS = 100_000_000;
+
   /** How long a Settle keeps its place among the open calls, if those are running short. */
   private static final long CROWDED_SETTLE_MICROS = 100_000;
 
@@ -87,12 +90,12 @@ final class Session {
 
   /** Waits for something that needs a daemon, unless there is none for too long. */
   void await(String what, Future<?> future, Deadline deadline) {
-    long glance = 100_000_000;
     while (!future.isDone()) {
       reach(deadline);
       deadline.await(
           () -> what,
-          left -> Deadline.isDoneWithin(future, Math.min(left, glance)) || left > glance);
+          left ->
+              Deadline.isDoneWithin(future, Math.min(left, GLANCE_NANOS)) || left > GLANCE_NANOS);
     }
   }
 
