@@ -27,13 +27,13 @@ function(tensorlease_reuse_headers_in directory)
 endfunction()
 
 function(tensorlease_precompile_headers)
-  find_package(spdlog REQUIRED)
+  find_package(fmt REQUIRED)
   file(CONFIGURE OUTPUT headers.cc CONTENT "")
   add_library(tensorlease_headers OBJECT ${PROJECT_BINARY_DIR}/headers.cc)
-  target_link_libraries(tensorlease_headers PRIVATE tensorlease_proto spdlog::spdlog)
+  target_link_libraries(tensorlease_headers PRIVATE tensorlease_proto fmt::fmt)
   target_precompile_headers(tensorlease_headers PRIVATE
     <absl/functional/any_invocable.h> <algorithm> <chrono> <filesystem> <fmt/format.h> <functional>
-    <grpcpp/grpcpp.h> <map> <random> <ranges> <spdlog/spdlog.h> <thread> <tl/expected.hpp>
+    <grpcpp/grpcpp.h> <map> <random> <ranges> <thread> <tl/expected.hpp>
     <tensorlease/v1/tensorlease.pb.h>)
   tensorlease_reuse_headers_in(${PROJECT_SOURCE_DIR}/daemon)
   if(TENSORLEASE_BUILD_TESTS)

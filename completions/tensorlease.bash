@@ -7,7 +7,7 @@ _tensorlease_flags() {
     serve | check-config) echo "$settings" ;;
     doctor) echo "$settings --as --gpu" ;;
     status) echo --json --watch --interval --all --pid --user --session --timeout --socket ;;
-    health) echo --live --ready --timeout --socket ;;
+    health) echo --live --ready --model --model-version --timeout --socket ;;
     revoke) echo --lease --session --socket ;;
     models) echo --model-version --json --socket ;;
     load | unload) echo --timeout --socket ;;
@@ -44,7 +44,7 @@ _tensorlease() {
     --as | --user | --upstream-user) _tensorlease_offer -u ;;
     --pid) _pids ;;
     --upstream | --upstream-http | --instance | --interval | --timeout) ;;
-    --lease | --session | --output | --model-version | --sequence | --header) ;;
+    --lease | --session | --output | --model | --model-version | --sequence | --header) ;;
     *)
       if [[ $command == infer && $cur == [^-]*=* ]]; then
         cur=${cur#*=}

@@ -35,7 +35,7 @@ __tensorlease_flag $configured instance "Names the daemon's files in /dev/shm" -
 __tensorlease_flag $configured log-level 'How much to log' -xa 'debug info warning error'
 __tensorlease_flag 'status models' json 'Print JSON'
 __tensorlease_flag 'status health load unload infer' timeout 'Give up after this long' -x
-__tensorlease_flag 'models infer' model-version "The model's version" -x
+__tensorlease_flag 'health models infer' model-version "The model's version" -x
 __tensorlease_flag status watch 'Keep the screen up to date'
 __tensorlease_flag status interval 'Time between updates' -x
 __tensorlease_flag status all 'Leave no row out'
@@ -44,6 +44,7 @@ __tensorlease_flag status user "Only this user's sessions" -xa $users
 __tensorlease_flag status session 'Only this session' -x
 __tensorlease_flag health live 'Does the daemon answer?'
 __tensorlease_flag health ready 'Can it serve inference?'
+__tensorlease_flag health model 'Only this model need be ready' -x
 __tensorlease_flag doctor as 'Try as this user' -xa $users
 __tensorlease_flag doctor gpu 'Try GPU memory too'
 __tensorlease_flag revoke lease 'The lease to take' -x

@@ -47,6 +47,8 @@ _tensorlease_arguments() {
         $timeout
         '(--ready)--live[does the daemon answer?]'
         '(--live)--ready[can it serve inference?]'
+        '(--live)--model=[only this model need be ready]:model:'
+        "--model-version=[the model's version]:version:"
       )
       ;;
     revoke)

@@ -23,6 +23,13 @@ groups:
         annotations:
           summary: "Triton does not answer on {{ $labels.instance }}. Run tensorlease doctor."
 
+      - alert: TensorleaseTritonNotReady
+        expr: tensorlease_upstream_models_ready == 0 and tensorlease_upstream_ready == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "A model on {{ $labels.instance }} does not load. Run tensorlease status."
+
       - alert: TensorleaseTritonProblem
         expr: tensorlease_upstream_problem == 1 and tensorlease_upstream_ready == 1
         for: 2m
@@ -66,11 +73,45 @@ groups:
         annotations:
           summary: "Requests come faster than Triton on {{ $labels.instance }} answers them."
 
+      # In the next three, a request that its caller cancelled counts neither way.
       - alert: TensorleaseModelFailing
         expr: >-
-          rate(tensorlease_model_failures_total[5m]) / rate(tensorlease_model_requests_total[5m])
-          > 0.05
+          sum without (result) (rate(tensorlease_requests_total{result=~"model_failed|upstream_lost"}[5m]))
+          / sum without (result) (rate(tensorlease_requests_total{result!="cancelled"}[5m])) > 0.05
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Over 5% of the requests to {{ $labels.model }} on {{ $labels.instance }} fail."
+          summary: >-
+            Over 5% of the requests to {{ or $labels.model "other models" }} on
+            {{ $labels.instance }} fail. Read Triton's log.
+
+      - alert: TensorleaseModelTimingOut
+        expr: >-
+          sum without (result) (rate(tensorlease_requests_total{result="timed_out"}[5m]))
+          / sum without (result) (rate(tensorlease_requests_total{result!="cancelled"}[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Over 5% of the requests to {{ or $labels.model "other models" }} on
+            {{ $labels.instance }} time out. tensorlease status shows whose they are.
+
+      - alert: TensorleaseRefusingRequests
+        expr: >-
+          sum without (result) (rate(tensorlease_requests_total{result="refused"}[5m]))
+          / sum without (result) (rate(tensorlease_requests_total{result!="cancelled"}[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Over 5% of the requests to {{ or $labels.model "unknown models" }} on
+            {{ $labels.instance }} are refused. tensorlease status shows whose, and why.
+
+      - alert: TensorleaseModelStuck
+        expr: tensorlease_stuck_requests > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            Requests to {{ or $labels.model "other models" }} on {{ $labels.instance }} get no
+            answer. Reload the model, or restart Triton.

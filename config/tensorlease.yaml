@@ -3,7 +3,8 @@
 #
 # Write sizes like 512MiB or 2G, and times like 250ms or 1m30s. `~` keeps the default.
 #
-# SIGHUP applies limits, models, log_level, on_sigterm and shutdown_timeout. Others need a restart.
+# SIGHUP applies limits, models, log_level, log_format, stuck_after, on_sigterm and shutdown_timeout.
+# The others need a restart.
 
 # The Unix socket that clients dial. The daemon's other files lie beside it. Without this line,
 # TENSORLEASE_SOCKET applies if it is set.
@@ -21,8 +22,14 @@ instance: ""
 # see every session and revoke. Root and the daemon's own user always may.
 admin_group: ~
 
-# debug, info, warning or error.
+# debug, info, warning or error. debug has a line for each request.
 log_level: info
+
+# text, or json for one object on each line.
+log_format: text
+
+# How long Triton may be silent on a request before its model is reported as stuck. 0 is for ever.
+stuck_after: 1m
 
 # stop ends every session. hand_over leaves host leases to the next daemon, as SIGUSR2 always does.
 on_sigterm: stop
@@ -135,3 +142,4 @@ models:
   #   max_in_flight: ~               # Requests in Triton at once. Unset, there is no cap.
   #   max_queued: ~                  # Requests that may wait in the daemon. More are refused.
   #   end_abandoned_sequences: true  # Whether a sequence left open is ended with zeros.
+  #   stuck_after: ~                 # In place of stuck_after above.

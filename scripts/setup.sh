@@ -5,8 +5,8 @@
 setup_build() {
   install_debian build-essential ccache cmake ninja-build pkg-config python3-venv \
     libabsl-dev libacl1-dev libboost-json1.81-dev libboost1.81-dev libcli11-dev libexpected-dev \
-    libcivetweb-dev libgrpc++-dev libnghttp2-dev libprotobuf-dev libspdlog-dev libssl-dev \
-    libsystemd-dev libuv1-dev libyaml-cpp-dev prometheus-cpp-dev protobuf-compiler \
+    libfmt-dev libgrpc++-dev libnghttp2-dev libprotobuf-dev libssl-dev \
+    libsystemd-dev libuv1-dev libyaml-cpp-dev protobuf-compiler \
     protobuf-compiler-grpc zlib1g-dev
   install_cuda_header
 }
@@ -33,7 +33,7 @@ setup_tests() {
   setup_package_tests
   install_perf_analyzer
   setup_accelerator_tests
-  install_promtool
+  install_prometheus
   install_grpcurl
   setup_gpu_bundle
   setup_buf
@@ -189,17 +189,17 @@ install_perf_analyzer() {
     --target "$folder" tritonclient==2.51.0 >&2
 }
 
-# Only the one program is unpacked: installing its package would start a Prometheus.
-install_promtool() (
-  [[ ! -x ${tools:?}/promtool ]] || return 0
+# Only the two programs are unpacked: installing their package would start a Prometheus.
+install_prometheus() (
+  [[ ! -x ${tools:?}/prometheus ]] || return 0
   take_turn apt
-  say "unpacking into $tools: promtool, from Debian's prometheus"
+  say "unpacking into $tools: prometheus and promtool, from Debian"
   local folder
   folder=$(mktemp --directory)
   cd "$folder" || return
   apt-get -qq download prometheus
-  dpkg-deb --fsys-tarfile ./*.deb | tar --extract ./usr/bin/promtool
-  mv usr/bin/promtool "$tools/"
+  dpkg-deb --fsys-tarfile ./*.deb | tar --extract ./usr/bin/{promtool,prometheus}
+  mv usr/bin/{promtool,prometheus} "$tools/"
   rm -r "$folder"
 )
 

@@ -40,7 +40,8 @@ Job Inference::MakeJob(const Call& call) const {
              .priority = request_.priority(),
              .timeout_us = call.Timeout(),
              .queue_timeout_us = request_.queue_timeout_us(),
-             .pacer = call.From().replies};
+             .pacer = call.From().replies,
+             .id = request_.id()};
   job.slices.reserve(request_.inputs_size() + request_.outputs_size());
   AddSlices(request_.inputs(), Access::kRead, job);
   AddSlices(request_.outputs(), Access::kWrite, job);

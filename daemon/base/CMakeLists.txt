@@ -1,6 +1,6 @@
 find_package(absl REQUIRED)
 find_package(Boost 1.81 REQUIRED COMPONENTS json)
-find_package(spdlog REQUIRED)
+find_package(fmt REQUIRED)
 find_package(tl-expected REQUIRED)
 pkg_check_modules(libuv REQUIRED IMPORTED_TARGET libuv)
 
@@ -8,6 +8,6 @@ tensorlease_layer(base
   SOURCES
     datatype.cc descriptor_reserve.cc fd.cc lock_file.cc log.cc loop.cc proto_json.cc
     region_name.cc result.cc text.cc
-  PUBLIC tensorlease_proto absl::any_invocable spdlog::spdlog tl::expected
-  PRIVATE absl::time PkgConfig::libuv Boost::json Threads::Threads)
+  PUBLIC tensorlease_proto absl::any_invocable fmt::fmt tl::expected
+  PRIVATE absl::strings absl::time PkgConfig::libuv Boost::json Threads::Threads)
 target_compile_definitions(tensorlease_base PUBLIC TENSORLEASE_VERSION="${PROJECT_VERSION}")

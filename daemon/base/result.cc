@@ -37,6 +37,11 @@ Error MakeError(v1::Reason reason, std::string message) {
   return error;
 }
 
+std::string ReasonName(v1::Reason reason) {
+  const std::string& name = v1::Reason_Name(reason);
+  return name.substr(name.find('_') + 1);
+}
+
 std::string ErrnoText(int error) {
   return std::system_category().message(error);
 }

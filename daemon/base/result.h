@@ -42,6 +42,9 @@ template <typename T>
   return Failure(failed.error());
 }
 
+// "TIMEOUT".
+std::string ReasonName(v1::Reason reason);
+
 // The text for an errno. Unlike strerror it is safe on any thread.
 std::string ErrnoText(int error);
 

@@ -72,6 +72,14 @@ std::string FormatTimeout(Duration timeout) {
       absl::Microseconds(std::round(static_cast<double>(timeout.count()) / unit) * unit));
 }
 
+std::string Count(uint64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string ServerWithVersion(const std::string& other_server, const std::string& version) {
+  return (other_server.empty() ? "Triton" : other_server) + (version.empty() ? "" : " " + version);
+}
+
 std::string FormatShape(std::span<const int64_t> shape) {
   return fmt::format("[{}]", fmt::join(shape, ", "));
 }

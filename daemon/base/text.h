@@ -18,6 +18,12 @@ std::string FormatDuration(Duration duration);
 // "2.5s", "1m30s". It has three digits, so one that lost a moment on its way reads as it was given.
 std::string FormatTimeout(Duration timeout);
 
+// "1 lease", "2 leases".
+std::string Count(uint64_t count, std::string_view noun);
+
+// "Triton 2.51.0". `other_server` is the name of one that is no Triton. Either may be empty.
+std::string ServerWithVersion(const std::string& other_server, const std::string& version);
+
 // "[1, 3, 224, 224]".
 std::string FormatShape(std::span<const int64_t> shape);
 

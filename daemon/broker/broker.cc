@@ -290,7 +290,7 @@ void Broker::Return(const Caller& caller, const std::string& token, v1::MemoryKi
 std::weak_ptr<Request> Broker::Submit(const Caller& caller, Job job,
                                       std::shared_ptr<Payload> payload) {
   const auto request =
-      std::make_shared<Request>(requests_, caller.uid, std::move(job), std::move(payload));
+      std::make_shared<Request>(requests_, caller, std::move(job), std::move(payload));
   const Job& taken = request->GetJob();
   held_.Start(taken.model, taken.session,
               taken.step ? taken.step->sequence : v1::Sequence::default_instance(),
@@ -347,24 +347,6 @@ void Broker::EndSequenceNow(const Caller& caller, const v1::EndSequenceRequest& 
   const SessionId owner = *session != nullptr ? (*session)->id : kNoSession;
   sequences_.End(SequenceKey(owner, caller.uid, request.model(), request.sequence()),
                  std::move(done));
-}
-
-void Broker::Report(const Caller& caller, v1::GetStatusResponse& status, bool brief,
-                    uint64_t unix_time_ms) const {
-  if (!brief) {
-    for (const std::shared_ptr<Session>& session : sessions_.All()) {
-      if (caller.MaySee(session->caller)) {
-        v1::SessionStatus& row = *status.add_sessions();
-        row = session->Status(scheduler_.Now());
-        row.set_sequences(sequences_.Count(session->id));
-      }
-    }
-    events_.Report(caller, unix_time_ms, status);
-  }
-  status.set_session_count(sessions_.Count());
-  allocator_.Report(caller, brief, status);
-  requests_.stats.Report(scheduler_.Now(), status);
-  status.mutable_counters()->set_shed_requests(requests_.shed);
 }
 
 }  // namespace tensorlease::daemon

@@ -63,7 +63,7 @@ class Broker {
   // The observer's first event says that the session is open.
   Result<SessionId> OpenSession(const Opening& opening, std::unique_ptr<SessionObserver> observer);
   // Ends a session, whatever the cause, unless it has ended.
-  void EndSession(SessionId id, const Error& cause);
+  void EndSession(SessionId id, const Error& cause, Departure departure = Departure::kUnknown);
   // Ends it too, and takes back even the GPU memory that the client had open.
   void ClientExited(SessionId id, ClientExit exit = ClientExit::kSeen);
 
@@ -98,7 +98,12 @@ class Broker {
   // Fills in the broker's part of the status.
   void Report(const Caller& caller, v1::GetStatusResponse& status, bool brief = false,
               uint64_t unix_time_ms = 0) const;
-  // Adds to the recent events in it.
+  // Counts an inference request that ends before it could be submitted. Either name may be empty.
+  [[gnu::cold]] void NoteTurnedAway(const Caller& caller, const std::string& token,
+                                    const std::string& model, const Error& error);
+  // Logs what only time tells: stuck models, and sums of failures. Call it about once a second.
+  void ReviewRequests();
+  // Adds to the recent events in the status.
   void Note(const std::string& event) { events_.Add(event); }
 
   // The configuration's limits were changed in place. What is held already stays.
@@ -146,6 +151,8 @@ class Broker {
   std::shared_ptr<Session> AddSession(SessionId id, const Opening& opening, Charges charges);
   Result<std::shared_ptr<Session>> NewSession(const Opening& opening);
   Result<std::shared_ptr<Session>> ResumeSession(const Opening& opening);
+  void TellOfEnd(const Session& session, const Error& cause, Departure departure);
+  void ReportInFlight(v1::GetStatusResponse& status) const;
   void KeepOnly(Session& session, const v1::Holdings& keep);
   void AdoptLease(const saved::Lease& lease);
   void SaveEndedSessions();
@@ -175,6 +182,9 @@ class Broker {
   HeldCalls held_;
   // Of sessions that were revoked while their clients were away.
   std::set<std::string> revoked_tokens_;
+  // As the log last said.
+  std::set<std::string> stuck_models_;
+  uint64_t abandoned_sessions_ = 0;
   std::optional<TimePoint> upstream_lost_at_;
   bool upstream_seen_ = false;
   bool stopping_ = false;

@@ -228,7 +228,31 @@ const Session* Broker::FindSessionOf(const Caller& caller, const std::string& pr
   return nullptr;
 }
 
-void Broker::EndSession(SessionId id, const Error& cause) {
+void Broker::TellOfEnd(const Session& session, const Error& cause, Departure departure) {
+  // Staging memory is not the client's to release.
+  const auto leases = std::ranges::count_if(
+      session.leases, [](const auto& lease) { return !lease.second->IsStaging(); });
+  const bool holds_leases = leases > 0;
+  std::string text = "ended, as " + cause.message();
+  if (departure == Departure::kClosed) {
+    text = "closed its session";
+  } else if (departure == Departure::kExited && holds_leases) {
+    text = "exited without releasing " + Count(leases, "lease");
+    ++abandoned_sessions_;
+  }
+  text += fmt::format(": {} reclaimed", FormatBytes(session.HeldBytes()));
+  LogWithFields(holds_leases ? Severity::kInfo : Severity::kDebug,
+                fmt::format("{} {}", session.Describe(), text),
+                {{"session_id", Number(session.id)},
+                 {"session", session.name},
+                 {"pid", uint64_t{session.caller.pid}},
+                 {"uid", uint64_t{session.caller.uid}}});
+  if (holds_leases || cause.reason() == v1::REASON_REVOKED) {
+    events_.Add(session, text);
+  }
+}
+
+void Broker::EndSession(SessionId id, const Error& cause, Departure departure) {
   const auto open = open_sessions_.extract(id);
   if (open.empty()) {
     return;
@@ -236,12 +260,7 @@ void Broker::EndSession(SessionId id, const Error& cause) {
   Session& session = *open.mapped();
   session.ended = MakeError(cause.reason(), "the session ended, as " + cause.message());
   journal_.Erase(JournalKey(id));
-  Log(session.leases.empty() ? Severity::kDebug : Severity::kInfo, "{} ended, as {}: reclaiming {}",
-      session.Describe(), cause.message(), FormatBytes(session.HeldBytes()));
-  if (!session.leases.empty() || cause.reason() == v1::REASON_REVOKED) {
-    events_.Add(session, fmt::format("ended, as {}: {} reclaimed", cause.message(),
-                                     FormatBytes(session.HeldBytes())));
-  }
+  TellOfEnd(session, cause, departure);
   session.observer->Ended(cause);
   client_regions_.ForgetNames(session);
 
@@ -264,7 +283,8 @@ void Broker::ClientExited(SessionId id, ClientExit exit) {
   if (config_.triton_api.unlink_files) {
     ClientRegions::RemoveFiles(*session);
   }
-  EndSession(id, MakeError(v1::REASON_CANCELLED, "its process exited"));
+  EndSession(id, MakeError(v1::REASON_CANCELLED, "its process exited"),
+             exit == ClientExit::kSeen ? Departure::kExited : Departure::kUnknown);
   for (const std::shared_ptr<Region>& lease : LeasesOf(*session)) {
     lease->TakeBack();
   }

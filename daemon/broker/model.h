@@ -12,6 +12,8 @@
 
 namespace tensorlease::daemon {
 
+class ModelTally;
+
 using Shape = std::span<const int64_t>;
 
 inline Shape ShapeOf(const auto& tensor) {
@@ -63,6 +65,8 @@ struct Model {
   bool is_cached = false;
   // After how long the upstream forgets an idle sequence; 0 if the configuration does not say.
   Duration sequence_idle_limit{0};
+  // Where its requests are counted. The first of them sets it, so that the rest look up no name.
+  mutable ModelTally* tally = nullptr;
 };
 
 // The model's own settings, or else the defaults.

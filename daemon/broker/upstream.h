@@ -47,6 +47,9 @@ class Upstream {
   // Lists the regions of this daemon and of its predecessors.
   virtual void ListRegions(Done<RegionList> done) = 0;
 
+  // Whether it has lately described a model of this name.
+  virtual bool HasModel(const std::string& /*name*/) const { return false; }
+
   // Whether it reports an ensemble's failure before all of its steps have ended.
   virtual bool EnsemblesFailEarly() const = 0;
 

@@ -6,7 +6,7 @@ tensorlease_layer(cli
   SOURCES
     connection.cc dial.cc elements.cc health.cc infer.cc inputs.cc literal.cc load.cc models.cc
     npy_format.cc npy_parse.cc outputs.cc packaged.cc revoke.cc settings.cc status.cc
-    status_filter.cc status_screen.cc status_verdict.cc table.cc terminal.cc
+    status_filter.cc status_requests.cc status_screen.cc status_verdict.cc table.cc terminal.cc
   PUBLIC tensorlease_config
   PRIVATE absl::strings Boost::json tensorlease_grpc)
 

@@ -42,6 +42,9 @@ struct HealthOptions {
   std::optional<std::string> socket;
   // Otherwise it asks whether the daemon is ready.
   bool live = false;
+  // If set, only this one of Triton's models need be ready.
+  std::string model;
+  std::string version;
   Duration timeout = kStatusTimeout;
 };
 

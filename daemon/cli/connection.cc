@@ -109,9 +109,14 @@ Result<v1::GetStatusResponse> Connection::GetStatus(Detail detail, Duration time
                         channel_->stopped_pid ? std::min(timeout, kForAStoppedDaemon) : timeout);
 }
 
-Result<> Connection::AskTriton(Duration timeout) {
+Result<> Connection::AskTriton(Duration timeout, const std::string& model,
+                               const std::string& version) {
+  v1::ReadyRequest request;
+  request.set_model(ValidUtf8(model));
+  request.set_version(ValidUtf8(version));
+  request.set_strict(true);
   const auto deadline = std::chrono::steady_clock::now() + timeout;
-  const auto answer = channel_->Call(&Stub::Ready, v1::ReadyRequest(), timeout);
+  const auto answer = channel_->Call(&Stub::Ready, request, timeout);
   if (!answer && std::chrono::steady_clock::now() >= deadline) {
     return Fail(v1::REASON_TIMEOUT, "Triton has not answered within {}", FormatTimeout(timeout));
   }

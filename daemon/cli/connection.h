@@ -24,8 +24,10 @@ class Connection {
   static Result<Connection> Open(const std::optional<std::string>& socket_flag);
 
   Result<v1::GetStatusResponse> GetStatus(Detail detail, Duration timeout);
-  // Has the daemon ask Triton whether it is there. The error says why it is not.
-  Result<> AskTriton(Duration timeout);
+  // Has the daemon ask Triton whether it is ready, or else whether that one model is. The error
+  // says why not, and is MODEL_UNAVAILABLE if Triton has answered.
+  Result<> AskTriton(Duration timeout, const std::string& model = "",
+                     const std::string& version = "");
   Result<v1::RevokeResponse> Revoke(const v1::RevokeRequest& request);
   // For these two, a timeout of zero is kCallTimeout.
   Result<v1::ListModelsResponse> ListModels(Duration timeout = {});

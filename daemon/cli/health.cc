@@ -7,11 +7,13 @@ namespace {
 
 // Full quotas are no obstacle: taking the daemon out of service would free nothing.
 std::optional<std::string> FindObstacle(Connection& connection, const v1::UpstreamStatus& upstream,
-                                        Duration timeout) {
+                                        const HealthOptions& options) {
   if (upstream.refusing()) {
     return upstream.problem();
   }
-  if (const Result<> answered = connection.AskTriton(timeout); !answered) {
+  if (const Result<> answered =
+          connection.AskTriton(options.timeout, options.model, options.version);
+      !answered) {
     return answered.error().message();
   }
   if (!upstream.ready()) {
@@ -32,7 +34,7 @@ Result<Exit> RunHealth(const HealthOptions& options) {
     fmt::print("live\n");
     return Exit::kSuccess;
   }
-  if (const auto obstacle = FindObstacle(*connection, status->upstream(), options.timeout)) {
+  if (const auto obstacle = FindObstacle(*connection, status->upstream(), options)) {
     fmt::print("not ready: {}\n", Printable(*obstacle));
     return Exit::kFailure;
   }

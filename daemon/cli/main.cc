@@ -208,8 +208,13 @@ class CommandLine {
     CLI::Option* live =
         command.add_flag("--live", health_.live, "Ask only that the daemon answers");
     command.add_flag("--ready")
-        ->description("Ask also that Triton answers and takes its memory. Default")
+        ->description("Ask also that Triton is ready and takes its memory. Default")
         ->excludes(live);
+    CLI::Option* model =
+        command.add_option("--model", health_.model, "Of Triton's models, only this need be ready")
+            ->type_name("NAME")
+            ->excludes(live);
+    AddVersionFlag(command, health_.version)->needs(model);
     AddTimeoutFlag(command, health_.timeout);
     AddSocketFlag(command, health_.socket);
     command.footer("Exits with 0 if so, 1 if not ready, 2 if the daemon cannot be reached.");

@@ -8,8 +8,12 @@
 #include <ctime>
 #include <functional>
 #include <map>
+#include <tuple>
 #include <vector>
 
+#include "base/request_counts.h"
+#include "base/result.h"
+#include "cli/status_requests.h"
 #include "cli/status_verdict.h"
 #include "cli/status_words.h"
 #include "cli/table.h"
@@ -38,12 +42,13 @@ std::string Verdict(const Status& status) {
 
 std::string UpstreamLine(const Status& status) {
   const v1::UpstreamStatus& upstream = status.upstream();
-  std::vector<std::string> facts = {upstream.ready() ? "ready" : "not ready", upstream.address()};
+  const bool is_ready = upstream.ready() && upstream.readiness_problem().empty();
+  std::vector<std::string> facts = {is_ready ? "ready" : "not ready", upstream.address()};
   if (upstream.tls()) {
     facts.emplace_back("TLS");
   }
   if (!upstream.version().empty()) {
-    facts.push_back("Triton " + upstream.version());
+    facts.push_back(ServerWithVersion(upstream.other_server(), upstream.version()));
   }
   if (upstream.copying_reason().empty()) {
     const auto registered =
@@ -71,7 +76,7 @@ std::string Summary(const Status& status) {
                                 upstream.http_in_use() ? "in use" : "not in use",
                                 upstream.http_address()));
   }
-  if (!status.cuda_unavailable().empty()) {
+  if (status.cuda_asked_for() && !status.cuda_unavailable().empty()) {
     lines.push_back("gpu       " + status.cuda_unavailable());
   }
   for (const v1::UpstreamGpu& gpu : upstream.gpus()) {
@@ -98,6 +103,37 @@ std::string Percentiles(const v1::Latency& latency) {
   }
   return fmt::format("{} / {}", FormatDuration(DurationFromMicros(latency.p50_us())),
                      FormatDuration(DurationFromMicros(latency.p99_us())));
+}
+
+std::string Rate(const v1::Traffic& traffic) {
+  const double rate = traffic.requests_per_second();
+  return fmt::format("{:.{}f}/s", rate, rate > 0 && rate < 10 ? 1 : 0);
+}
+
+// With the age of the oldest, once that is worth a look.
+std::string InFlight(uint32_t count, const v1::Traffic& traffic) {
+  return traffic.oldest_ms() < 1000 ? std::to_string(count)
+                                    : fmt::format("{} ({})", count, Age(traffic.oldest_ms()));
+}
+
+bool IsInTrouble(const v1::Traffic& traffic) {
+  return traffic.stuck() > 0 || traffic.failing();
+}
+
+// The words, behind a mark if the requests are in trouble.
+std::string Marked(const v1::Traffic& traffic, const std::string& words) {
+  if (!IsInTrouble(traffic)) {
+    return words;
+  }
+  return (traffic.stuck() > 0 ? "STUCK " : "FAILING ") + words;
+}
+
+std::string LastError(const v1::Traffic& traffic) {
+  constexpr size_t kMostBytes = 60;
+  const v1::FailedRequest& last = traffic.last_failure();
+  return traffic.has_last_failure()
+             ? fmt::format("{} ago: {}", Age(last.age_ms()), Abridged(last.message(), kMostBytes))
+             : "";
 }
 
 std::string LastCall(const v1::SessionStatus& session) {
@@ -157,40 +193,52 @@ std::string MemoryTable(const Status& status) {
 
 std::string ModelTable(const Status& status, int most) {
   const auto weight = [](const v1::ModelStatus& model) {
-    return std::pair(model.requests_per_second(), model.requests());
+    const v1::Traffic& traffic = model.traffic();
+    return std::tuple(IsInTrouble(traffic), traffic.requests_per_second(),
+                      CountAll(traffic.total()));
   };
   const auto cells = [](const v1::ModelStatus& model) {
-    const double rate = model.requests_per_second();
-    return Cells({model.name().empty() ? "(others)" : model.name(),
-                  std::to_string(model.requests()), std::to_string(model.failures()),
-                  fmt::format("{:.{}f}/s", rate, rate > 0 && rate < 10 ? 1 : 0),
-                  Percentiles(model.daemon_time()), Percentiles(model.upstream_time())});
+    const v1::Traffic& traffic = model.traffic();
+    return Cells(
+        {model.name().empty() ? "(others)" : model.name(),
+         std::to_string(CountAll(traffic.total())), std::to_string(CountFailures(traffic.total())),
+         Rate(traffic), InFlight(traffic.in_flight(), traffic), Percentiles(model.daemon_time()),
+         Percentiles(model.upstream_time()), Marked(traffic, DescribeEndings(traffic.total()))});
   };
-  return RankedTable(
-      {{"MODEL", "REQUESTS", "FAILED", "RATE", "DAEMON P50 / P99", "TRITON P50 / P99"}},
-      status.models(), most, weight, cells);
+  return RankedTable({{"MODEL", "REQUESTS", "FAILED", "RATE", "IN FLIGHT", "DAEMON P50 / P99",
+                       "TRITON P50 / P99"}},
+                     status.models(), most, weight, cells);
 }
 
 std::string SessionTable(const Status& status, int most) {
   const bool any_unit = std::ranges::any_of(
       status.sessions(), [](const v1::SessionStatus& session) { return !session.unit().empty(); });
+  const bool any_error = std::ranges::any_of(
+      status.sessions(),
+      [](const v1::SessionStatus& session) { return session.traffic().has_last_failure(); });
+  const auto weight = [](const v1::SessionStatus& session) {
+    return std::pair(IsInTrouble(session.traffic()), session.held_bytes());
+  };
   // A look-up may go over the network, and a thousand sessions may share one user.
   std::map<uint32_t, std::string> users;
   const auto cells = [&](const v1::SessionStatus& session) {
     if (!users.contains(session.uid())) {
       users[session.uid()] = UserName(session.uid());
     }
+    const v1::Traffic& traffic = session.traffic();
     return Cells({SessionLabel(session.id(), session.name()),
                   session.pid() == 0 ? "?" : std::to_string(session.pid()), users[session.uid()],
                   any_unit && session.unit().empty() ? "-" : session.unit(),
-                  std::to_string(session.leases()), Size(session.held_bytes()),
-                  std::to_string(session.in_flight()), std::to_string(session.sequences()),
+                  std::to_string(session.leases()), Size(session.held_bytes()), Rate(traffic),
+                  std::to_string(CountFailures(traffic.total())),
+                  InFlight(session.in_flight(), traffic), std::to_string(session.sequences()),
                   Age(session.age_ms()), LastCall(session),
-                  session.triton_api() ? "Triton API" : ""});
+                  session.triton_api() ? "Triton API" : "", Marked(traffic, LastError(traffic))});
   };
-  return RankedTable({{"SESSION", "PID", "USER", any_unit ? "UNIT" : "", "LEASES", "HELD",
-                       "IN FLIGHT", "SEQUENCES", "AGE", "LAST CALL"}},
-                     status.sessions(), most, std::mem_fn(&v1::SessionStatus::held_bytes), cells);
+  return RankedTable(
+      {{"SESSION", "PID", "USER", any_unit ? "UNIT" : "", "LEASES", "HELD", "RATE", "FAILED",
+        "IN FLIGHT", "SEQUENCES", "AGE", "LAST CALL", "", any_error ? "LAST ERROR" : ""}},
+      status.sessions(), most, weight, cells);
 }
 
 std::string LeaseTable(const Status& status, int most) {

@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 
+#include "cli/status_requests.h"
 #include "cli/status_words.h"
 
 namespace tensorlease::daemon {
@@ -130,9 +131,16 @@ std::optional<std::string> FindProblem(const Status& status) {
   if (!upstream.ready()) {
     return fmt::format("Triton at {} is not ready", upstream.address());
   }
+  if (!upstream.readiness_problem().empty()) {
+    return upstream.readiness_problem();
+  }
   if (const auto full = std::ranges::find_if(status.memory(), IsFull);
       full != status.memory().end()) {
     return ExplainFull(status, *full);
+  }
+  if (const std::vector<std::string> problems = FindRequestProblems(status); !problems.empty()) {
+    const size_t rest = problems.size() - 1;
+    return problems.front() + (rest > 0 ? fmt::format(". The tables mark {} more", rest) : "");
   }
   if (!upstream.http_problem().empty()) {
     return "inference goes over gRPC, not HTTP: " + upstream.http_problem();

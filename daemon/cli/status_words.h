@@ -15,10 +15,6 @@ inline std::string Age(uint64_t millis) {
   return millis < 1000 ? "<1s" : FormatDuration(std::chrono::seconds(millis / 1000));
 }
 
-inline std::string Count(uint64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
 // "GPU-3f2a5c1e": enough of a UUID to find it in the table of memory.
 inline std::string ShortMemoryName(const std::string& name) {
   return name.substr(0, name.find('-', std::string_view("GPU-").size()));

@@ -63,6 +63,14 @@ bool IsHost(std::string_view host) {
   });
 }
 
+// "9001", ":9001" or "localhost:9001".
+bool NamesPort(std::string_view text) {
+  const size_t colon = text.rfind(':');
+  const std::string_view port = text.substr(colon + 1);
+  return !port.empty() && std::ranges::all_of(port, absl::ascii_isdigit) &&
+         IsHost(text.substr(0, colon));
+}
+
 // What is left of a URL without its scheme and the slashes around its host.
 Result<std::string_view> Authority(std::string_view text, const Protocol& protocol) {
   std::string_view rest = text;
@@ -116,6 +124,12 @@ Result<std::string> ParseHostAndPort(std::string_view text, const Protocol& prot
 }  // namespace
 
 Result<std::string> ParseSocketPath(std::string_view text) {
+  if (NamesPort(text.substr(text.starts_with(kUnix) ? kUnix.size() : 0))) {
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "{} is a TCP address, but the daemon listens only on a Unix socket. Write a path "
+                "like /tmp/tensorlease.sock. Triton's address goes to --upstream.",
+                Quoted(text));
+  }
   // The lane's socket lies beside it, and must fit as well.
   return ParseUnixPath(text, kLongestUnixPath - std::string_view(".lane").size());
 }

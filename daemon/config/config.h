@@ -54,6 +54,8 @@ struct ModelConfig {
   std::optional<uint32_t> max_queued;
   // Whether a sequence that its client left open is ended with a request of zeros.
   bool end_abandoned_sequences = true;
+  // Unset, `Config::stuck_after` applies.
+  std::optional<Duration> stuck_after;
 };
 
 struct CudaDeviceConfig {
@@ -120,6 +122,10 @@ struct Config {
   std::optional<uint32_t> admin_group;
   // "debug", "info", "warning" or "error".
   std::string log_level = "info";
+  // "text" or "json".
+  std::string log_format = "text";
+  // How long Triton may be silent on a request before its model counts as stuck. 0 is for ever.
+  Duration stuck_after = std::chrono::minutes(1);
   OnSigterm on_sigterm = OnSigterm::kStop;
   // How long requests in flight may take to finish once the daemon is told to stop.
   Duration shutdown_timeout = std::chrono::seconds(10);

@@ -143,7 +143,8 @@ Key ModelKeys(const std::string& name, ModelConfig& model) {
   return {.name = name,
           .keys = {Optional("max_in_flight", model.max_in_flight, ParseCount<1>),
                    Optional("max_queued", model.max_queued, ParseCount<0>),
-                   Value("end_abandoned_sequences", model.end_abandoned_sequences, ParseBool)}};
+                   Value("end_abandoned_sequences", model.end_abandoned_sequences, ParseBool),
+                   Optional("stuck_after", model.stuck_after, ParseDuration, ExactDuration)}};
 }
 
 Key SessionQuotaKeys(const std::string& name, Quota& quota) {
@@ -189,6 +190,8 @@ Key KeysOf(Config& config) {
               Value("instance", config.instance, ParseInstance),
               Optional("admin_group", config.admin_group, ParseGroup),
               Value("log_level", config.log_level, ParseLogLevel),
+              Value("log_format", config.log_format, ParseLogFormat),
+              Value("stuck_after", config.stuck_after, ParseDuration, ExactDuration),
               Value("on_sigterm", config.on_sigterm, ParseOnSigterm, AsAction),
               Value("shutdown_timeout", config.shutdown_timeout, ParseDuration, ExactDuration),
               Value("resume_grace", config.resume_grace, ParseDuration, ExactDuration),

@@ -97,6 +97,15 @@ Result<std::string> ParseLogLevel(std::string_view text) {
   return word;
 }
 
+Result<std::string> ParseLogFormat(std::string_view text) {
+  std::string word = Lowercase(text);
+  if (word != "text" && word != "json") {
+    return Fail(v1::REASON_INVALID_REQUEST, "{} is not a format of the log. {}", Quoted(text),
+                SuggestSpelling(text, {"text", "json"}));
+  }
+  return word;
+}
+
 Result<OnSigterm> ParseOnSigterm(std::string_view text) {
   const std::string word = absl::StrReplaceAll(Lowercase(text), {{"_", ""}, {"-", ""}, {" ", ""}});
   if (word != "stop" && word != "handover") {

@@ -15,6 +15,8 @@ Result<bool> ParseBool(std::string_view text);
 
 // Gives "debug", "info", "warning" or "error".
 Result<std::string> ParseLogLevel(std::string_view text);
+// Gives "text" or "json".
+Result<std::string> ParseLogFormat(std::string_view text);
 
 Result<OnSigterm> ParseOnSigterm(std::string_view text);
 

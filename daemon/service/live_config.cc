@@ -17,6 +17,8 @@ Config WithHostLimit(Config config) {
 // These are read anew each time that they matter.
 void CopyReloadable(const Config& from, Config& to) {
   to.log_level = from.log_level;
+  to.log_format = from.log_format;
+  to.stuck_after = from.stuck_after;
   to.on_sigterm = from.on_sigterm;
   to.shutdown_timeout = from.shutdown_timeout;
   to.limits = from.limits;
@@ -51,7 +53,7 @@ void LiveConfig::Reload(Function<void(const std::string& outcome)> done) {
 std::string LiveConfig::Apply(const Config& wanted) {
   const Config before = config_;
   CopyReloadable(wanted, config_);
-  SetLogLevel(config_.log_level);
+  SetLogStyle(config_.log_level, config_.log_format);
   refusal_.clear();
 
   const std::vector<std::string> changed = ChangedKeys(before, config_);

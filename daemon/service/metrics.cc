@@ -1,100 +1,163 @@
 #include "service/metrics.h"
 
-#include <limits>
-#include <string>
+#include <absl/strings/str_replace.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <functional>
+#include <string_view>
+
+#include "broker/request/model_stats.h"
 
 namespace tensorlease::daemon {
 namespace {
 
-using prometheus::ClientMetric;
-using prometheus::MetricFamily;
-using Labels = std::vector<ClientMetric::Label>;
+constexpr const char* kGauge = "gauge";
+constexpr const char* kCounter = "counter";
 
 double Seconds(uint64_t micros) {
   return static_cast<double>(micros) / 1e6;
 }
 
-// It serves a counter and a gauge alike.
-ClientMetric Sample(auto value, const Labels& labels = {}) {
-  const auto number = static_cast<double>(value);
-  return {.label = labels, .counter = {number}, .gauge = {number}};
+std::string Label(std::string_view name, const std::string& value) {
+  return fmt::format("{}=\"{}\"", name,
+                     absl::StrReplaceAll(value, {{"\\", "\\\\"}, {"\"", "\\\""}, {"\n", "\\n"}}));
 }
 
-ClientMetric LatencySample(const v1::Latency& latency, uint64_t count, const Labels& labels) {
-  ClientMetric::Histogram histogram = {.sample_count = count,
-                                       .sample_sum = Seconds(latency.total_us())};
-  for (const v1::LatencyBucket& bucket : latency.buckets()) {
-    histogram.bucket.push_back({bucket.count(), Seconds(bucket.below_us())});
+struct Exposition {
+  void Begin(const char* type, const char* name, const char* help) {
+    family = fmt::format("tensorlease_{}", name);
+    text += fmt::format("# HELP {0} {1}\n# TYPE {0} {2}\n", family, help, type);
   }
-  histogram.bucket.push_back({count, std::numeric_limits<double>::infinity()});
-  return {.label = labels, .histogram = std::move(histogram)};
+
+  void Sample(double value, const std::string& labels = "", std::string_view suffix = "") {
+    text +=
+        fmt::format("{}{}{} {}\n", family, suffix, labels.empty() ? "" : "{" + labels + "}", value);
+  }
+
+  void One(const char* type, const char* name, const char* help, double value) {
+    Begin(type, name, help);
+    Sample(value);
+  }
+
+  // Gives a function like One, that adds a sample for each of the rows.
+  auto ForEach(const char* label, const auto& rows) {
+    return [this, label, &rows](const char* type, const char* name, const char* help, auto value) {
+      Begin(type, name, help);
+      for (const auto& row : rows) {
+        Sample(std::invoke(value, row), Label(label, row.name()));
+      }
+    };
+  }
+
+  std::string family;
+  std::string text;
+};
+
+void AddUpstreamMetrics(const v1::GetStatusResponse& status, Exposition& out) {
+  const v1::UpstreamStatus& upstream = status.upstream();
+  const v1::Counters& counters = status.counters();
+  out.One(kGauge, "upstream_ready", "1 if Triton answers.", upstream.ready());
+  out.One(kGauge, "upstream_models_ready", "1 if Triton answers, and says that it is ready.",
+          upstream.ready() && upstream.readiness_problem().empty());
+  out.One(kGauge, "upstream_problem", "1 if Triton is down, refuses shared memory or is too old.",
+          !upstream.problem().empty());
+  out.One(kGauge, "upstream_http_in_use", "1 if plain inference goes over HTTP.",
+          upstream.http_in_use());
+  out.One(kGauge, "upstream_copying",
+          "1 if tensors are copied to Triton, for want of shared memory.",
+          !upstream.copying_reason().empty());
+  out.Begin(kCounter, "upstream_requests_total", "Inference requests sent to Triton.");
+  out.Sample(counters.grpc_requests(), Label("route", "grpc"));
+  out.Sample(counters.http_requests(), Label("route", "http"));
+  out.Sample(counters.stream_requests(), Label("route", "stream"));
+  out.One(kCounter, "shed_requests_total", "Requests that expired in a queue, or found it full.",
+          counters.shed_requests());
+  out.One(kCounter, "registrations_total", "Registrations of leases sent to Triton.",
+          counters.registrations());
+  out.One(kCounter, "copied_bytes_total", "Bytes of leases copied to or from Triton.",
+          counters.copied_bytes());
+}
+
+void AddMemoryMetrics(const v1::GetStatusResponse& status, Exposition& out) {
+  using Row = v1::MemoryStatus;
+  out.Begin(kGauge, "memory_limit_bytes", "The most that may be leased.");
+  for (const Row& memory : status.memory()) {
+    if (memory.limit_bytes() > 0) {
+      out.Sample(memory.limit_bytes(), Label("memory", memory.name()));
+    }
+  }
+  const auto each = out.ForEach("memory", status.memory());
+  each(kGauge, "memory_leased_bytes", "Memory that clients hold.", &Row::leased_bytes);
+  each(kGauge, "memory_draining_bytes", "Memory given up but not yet freed.", &Row::draining_bytes);
+  each(kGauge, "waiting_leases", "Leases that are waiting for room.", &Row::waiting);
+  each(kCounter, "refused_leases_total", "Leases refused for want of room.", &Row::refused);
+}
+
+void AddHistogram(const v1::ModelStatus& model, const v1::Latency& latency, Exposition& out) {
+  const std::string label = Label("model", model.name());
+  out.Sample(model.requests(), label, "_count");
+  out.Sample(Seconds(latency.total_us()), label, "_sum");
+  for (const v1::LatencyBucket& bucket : latency.buckets()) {
+    const std::string bound = fmt::format("{}", Seconds(bucket.below_us()));
+    out.Sample(bucket.count(), label + "," + Label("le", bound), "_bucket");
+  }
+  out.Sample(model.requests(), label + "," + Label("le", "+Inf"), "_bucket");
+}
+
+void AddModelMetrics(const v1::GetStatusResponse& status, Exposition& out) {
+  using Row = v1::ModelStatus;
+  out.Begin(kCounter, "requests_total", "Inference requests, by how they ended for their callers.");
+  for (const Row& model : status.models()) {
+    const v1::RequestCounts& counts = model.traffic().total();
+    for (int index = 0; index < counts.GetDescriptor()->field_count(); ++index) {
+      const auto* result = counts.GetDescriptor()->field(index);
+      out.Sample(counts.GetReflection()->GetUInt64(counts, result),
+                 Label("model", model.name()) + "," + Label("result", result->name()));
+    }
+  }
+  const auto each = out.ForEach("model", status.models());
+  each(kGauge, "requests_in_flight", "Requests that have not settled.",
+       [](const Row& model) { return model.traffic().in_flight(); });
+  each(kGauge, "oldest_request_seconds", "The age of the oldest request in flight.",
+       [](const Row& model) { return Seconds(model.traffic().oldest_ms() * 1000); });
+  each(kGauge, "stuck_requests", "Requests on which Triton has been silent for stuck_after.",
+       [](const Row& model) { return model.traffic().stuck(); });
+  each(kCounter, "model_requests_total", "Requests that Triton has answered.", &Row::requests);
+  each(kCounter, "model_failures_total", "Those that failed while their caller waited.",
+       &Row::failures);
+  out.Begin("histogram", "model_daemon_seconds", "A request's time in the daemon.");
+  for (const Row& model : status.models()) {
+    AddHistogram(model, model.daemon_time(), out);
+  }
+  out.Begin("histogram", "model_upstream_seconds", "A request's time in Triton.");
+  for (const Row& model : status.models()) {
+    AddHistogram(model, model.upstream_time(), out);
+  }
 }
 
 }  // namespace
 
-std::vector<MetricFamily> MetricsOf(const v1::GetStatusResponse& status) {
-  std::vector<ClientMetric> limit, leased, draining, waiting, refused;
-  for (const v1::MemoryStatus& memory : status.memory()) {
-    const Labels labels = {{"memory", memory.name()}};
-    if (memory.limit_bytes() > 0) {
-      limit.push_back(Sample(memory.limit_bytes(), labels));
-    }
-    leased.push_back(Sample(memory.leased_bytes(), labels));
-    draining.push_back(Sample(memory.draining_bytes(), labels));
-    waiting.push_back(Sample(memory.waiting(), labels));
-    refused.push_back(Sample(memory.refused(), labels));
+std::string MetricsOf(v1::GetStatusResponse status) {
+  // Prometheus sees no rise in a series that starts above 0.
+  if (std::ranges::count(status.models(), "", &v1::ModelStatus::name) == 0) {
+    *status.add_models() = ModelTally("").Report({}, {});
   }
-  std::vector<ClientMetric> requests, failures, ours, theirs;
-  for (const v1::ModelStatus& model : status.models()) {
-    const Labels labels = {{"model", model.name()}};
-    requests.push_back(Sample(model.requests(), labels));
-    failures.push_back(Sample(model.failures(), labels));
-    ours.push_back(LatencySample(model.daemon_time(), model.requests(), labels));
-    theirs.push_back(LatencySample(model.upstream_time(), model.requests(), labels));
-  }
-  const v1::UpstreamStatus& upstream = status.upstream();
-  const v1::Counters& counters = status.counters();
-  using enum prometheus::MetricType;
-  std::vector<MetricFamily> families;
-  const auto add = [&](prometheus::MetricType type, const std::string& name, const char* help,
-                       const std::vector<ClientMetric>& samples) {
-    families.push_back({"tensorlease_" + name, help, type, samples});
-  };
-  add(Gauge, "build_info", "Always 1, with the daemon's version.",
-      {Sample(1, {{"version", status.version()}})});
-  add(Gauge, "uptime_seconds", "Time since the daemon started.",
-      {Sample(Seconds(status.uptime_ms() * 1000))});
-  add(Gauge, "warnings", "Faults of the daemon's set-up, such as a reload that failed.",
-      {Sample(status.warnings_size())});
-  add(Gauge, "sessions", "Sessions of all users.", {Sample(status.session_count())});
-  add(Gauge, "leases", "Leases of all users.", {Sample(status.lease_count())});
-  add(Gauge, "upstream_ready", "1 if Triton answers.", {Sample(upstream.ready())});
-  add(Gauge, "upstream_problem", "1 if Triton is down, refuses shared memory or is too old.",
-      {Sample(!upstream.problem().empty())});
-  add(Gauge, "upstream_http_in_use", "1 if plain inference goes over HTTP.",
-      {Sample(upstream.http_in_use())});
-  add(Gauge, "upstream_copying", "1 if tensors are copied to Triton, for want of shared memory.",
-      {Sample(!upstream.copying_reason().empty())});
-  add(Counter, "upstream_requests_total", "Inference requests sent to Triton.",
-      {Sample(counters.grpc_requests(), {{"route", "grpc"}}),
-       Sample(counters.http_requests(), {{"route", "http"}}),
-       Sample(counters.stream_requests(), {{"route", "stream"}})});
-  add(Counter, "shed_requests_total", "Requests that expired in a queue, or found it full.",
-      {Sample(counters.shed_requests())});
-  add(Counter, "registrations_total", "Registrations of leases sent to Triton.",
-      {Sample(counters.registrations())});
-  add(Counter, "copied_bytes_total", "Bytes of leases copied to or from Triton.",
-      {Sample(counters.copied_bytes())});
-  add(Gauge, "memory_limit_bytes", "The most that may be leased.", limit);
-  add(Gauge, "memory_leased_bytes", "Memory that clients hold.", leased);
-  add(Gauge, "memory_draining_bytes", "Memory given up but not yet freed.", draining);
-  add(Gauge, "waiting_leases", "Leases that are waiting for room.", waiting);
-  add(Counter, "refused_leases_total", "Leases refused for want of room.", refused);
-  add(Counter, "model_requests_total", "Requests that Triton has answered.", requests);
-  add(Counter, "model_failures_total", "Answered requests that failed.", failures);
-  add(Histogram, "model_daemon_seconds", "A request's time in the daemon.", ours);
-  add(Histogram, "model_upstream_seconds", "A request's time in Triton.", theirs);
-  return families;
+  Exposition out;
+  out.Begin(kGauge, "build_info", "Always 1, with the daemon's version.");
+  out.Sample(1, Label("version", status.version()));
+  out.One(kGauge, "uptime_seconds", "Time since the daemon started.",
+          Seconds(status.uptime_ms() * 1000));
+  out.One(kGauge, "warnings", "Faults of the daemon's set-up, such as a reload that failed.",
+          status.warnings_size());
+  out.One(kGauge, "sessions", "Sessions of all users.", status.session_count());
+  out.One(kGauge, "leases", "Leases of all users.", status.lease_count());
+  out.One(kCounter, "abandoned_sessions_total", "Sessions whose process exited holding leases.",
+          status.counters().abandoned_sessions());
+  AddUpstreamMetrics(status, out);
+  AddMemoryMetrics(status, out);
+  AddModelMetrics(status, out);
+  return std::move(out.text);
 }
 
 }  // namespace tensorlease::daemon

@@ -1,15 +1,13 @@
 #pragma once
 
-#include <prometheus/metric_family.h>
-
-#include <vector>
+#include <string>
 
 #include "tensorlease/v1/tensorlease.pb.h"
 
 namespace tensorlease::daemon {
 
-// What Prometheus is told. It all comes from a brief status, so the two never disagree, and no
-// label can name a session, a user or a lease.
-std::vector<prometheus::MetricFamily> MetricsOf(const v1::GetStatusResponse& status);
+// What Prometheus is told, in its text format. It all comes from a brief status, so the two never
+// disagree, and no label can name a session, a user or a lease.
+std::string MetricsOf(v1::GetStatusResponse status);
 
 }  // namespace tensorlease::daemon

@@ -7,8 +7,8 @@
 
 namespace tensorlease::daemon {
 
-// Serves /metrics at "host:port", on threads of its own, for as long as the result lives. Each
-// scrape calls `report` on the loop, so a daemon that hangs fails its scrapes.
+// Serves /metrics at "host:port", for as long as the result lives. It runs on the loop, so a daemon
+// that hangs fails its scrapes.
 Result<std::unique_ptr<Subscription>> ServeMetrics(Loop& loop, const std::string& address,
                                                    Function<v1::GetStatusResponse()> report);
 

@@ -33,7 +33,7 @@ void LogForGrpc(gpr_log_func_args* entry) {
 }
 
 void PrepareProcess(const Config& config) {
-  StartLogging(config.log_level);
+  StartLogging(config.log_level, config.log_format);
   // A client's malformed message is answered, and is no matter for the log.
   google::protobuf::SetLogHandler(nullptr);
   gpr_set_log_function(LogForGrpc);

@@ -25,7 +25,10 @@ Service::Service(const Parts& parts)
       prefix_(parts.prefix),
       started_(loop_.Now()),
       triton_(loop_, config_.upstream, parts.select_own_regions, parts.canary,
-              [this] { broker_.UpstreamChanged(); }),
+              [this] {
+                broker_.UpstreamChanged();
+                model_names_.Check();
+              }),
       broker_({.scheduler = loop_,
                .upstream = triton_,
                .host_memory = parts.host_memory,
@@ -36,12 +39,23 @@ Service::Service(const Parts& parts)
                .seed = RandomNumber(),
                .new_secret = RandomNumber,
                .open_clients_file = OpenClientsFile}),
+      model_names_(loop_, config_, triton_),
       inferences_{.loop = loop_, .triton = triton_, .broker = broker_, .config = config_},
+      router_([this](const Call& call, const Error& error) {
+        broker_.NoteTurnedAway(call.Who(), "", "", error);
+      }),
       handlers_(router_, inferences_, std::bind_front(&Service::Report, this)),
       model_handlers_(router_, loop_, triton_),
       relay_handler_(router_, inferences_),
       connections_(loop_),
-      supervisor_(loop_, [this] { return BriefReport(); }) {}
+      supervisor_(loop_, [this] { return BriefReport(); }) {
+  ReviewRequests();
+}
+
+void Service::ReviewRequests() {
+  broker_.ReviewRequests();
+  next_review_ = loop_.After(1s, [this] { ReviewRequests(); });
+}
 
 void Service::Adopt(const SavedItems& items) {
   const std::vector<saved::Session> sessions = broker_.Adopt(items);
@@ -82,6 +96,7 @@ void Service::Reload() {
   live_config_.Reload([this](const std::string& outcome) {
     broker_.Note(ValidUtf8(outcome));
     broker_.LimitsChanged();
+    model_names_.Check();
     supervisor_.Ready();
   });
 }
@@ -94,6 +109,9 @@ v1::GetStatusResponse Service::Report(const Caller& caller, bool brief) const {
   status.set_region_prefix(prefix_);
   for (const std::string& warning : live_config_.Warnings()) {
     status.add_warnings(ValidUtf8(warning));
+  }
+  for (const std::string& warning : model_names_.Warnings()) {
+    status.add_warnings(warning);
   }
   triton_.Report(status);
   status.mutable_counters()->set_copied_bytes(inferences_.copies.copied_bytes);

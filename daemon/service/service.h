@@ -12,6 +12,7 @@
 #include "api/triton/relay_handler.h"
 #include "broker/broker.h"
 #include "service/live_config.h"
+#include "service/model_names.h"
 #include "service/systemd.h"
 #include "upstream/triton.h"
 
@@ -63,6 +64,7 @@ class Service {
 
  private:
   void Accept(ListeningSocket listening, Function<void(Fd, const Peer&)> adopt);
+  void ReviewRequests();
   void AnnounceEnd(std::string_view purpose);
   // Gives them `shutdown_timeout`.
   void FinishRequests(TimePoint started_by);
@@ -81,6 +83,7 @@ class Service {
   TimePoint started_;
   Triton triton_;
   Broker broker_;
+  ModelNames model_names_;
   InferenceContext inferences_;
   Router router_;
   Handlers handlers_;
@@ -90,6 +93,7 @@ class Service {
   std::vector<std::unique_ptr<Listener>> listeners_;
   std::unique_ptr<Subscription> metrics_;
   Supervisor supervisor_;
+  Timer next_review_;
   bool retired_ = false;
 };
 

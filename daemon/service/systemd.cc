@@ -43,13 +43,12 @@ std::filesystem::path Resolved(const std::string& path) {
   return error ? std::filesystem::path(path) : resolved;
 }
 
-std::string Counted(uint64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
 std::string Describe(const v1::UpstreamStatus& upstream) {
   if (!upstream.problem().empty()) {
     return upstream.problem();
+  }
+  if (!upstream.readiness_problem().empty()) {
+    return upstream.readiness_problem();
   }
   return upstream.ready() ? fmt::format("Triton at {} is ready", upstream.address())
                           : fmt::format("Waiting for Triton at {}", upstream.address());
@@ -57,9 +56,9 @@ std::string Describe(const v1::UpstreamStatus& upstream) {
 
 // "Triton at localhost:8001 is ready; 3 sessions, 12 leases, 96 MiB of 2 GiB".
 std::string StatusLine(const v1::GetStatusResponse& status) {
-  std::string line = fmt::format("{}; {}, {}", Describe(status.upstream()),
-                                 Counted(status.session_count(), "session"),
-                                 Counted(status.lease_count(), "lease"));
+  std::string line =
+      fmt::format("{}; {}, {}", Describe(status.upstream()),
+                  Count(status.session_count(), "session"), Count(status.lease_count(), "lease"));
   for (const v1::MemoryStatus& memory : status.memory()) {
     if (memory.name() == "host") {
       line +=
@@ -67,8 +66,14 @@ std::string StatusLine(const v1::GetStatusResponse& status) {
                       FormatBytes(memory.limit_bytes()));
     }
   }
+  const auto in_trouble = std::ranges::count_if(status.models(), [](const v1::ModelStatus& model) {
+    return model.traffic().failing() || model.traffic().stuck() > 0;
+  });
+  if (in_trouble > 0) {
+    line += fmt::format("; {} failing or stuck", Count(in_trouble, "model"));
+  }
   if (!status.warnings().empty()) {
-    line += fmt::format("; {}: see tensorlease status", Counted(status.warnings_size(), "warning"));
+    line += fmt::format("; {}: see tensorlease status", Count(status.warnings_size(), "warning"));
   }
   return line;
 }

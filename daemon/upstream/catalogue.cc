@@ -90,6 +90,16 @@ std::shared_ptr<const Model> Catalogue::Find(const std::string& name, const std:
   return entry->second.model;
 }
 
+bool Catalogue::Has(const std::string& name) const {
+  auto entry = entries_.lower_bound({name, ""});
+  for (; entry != entries_.end() && entry->first.first == name; ++entry) {
+    if (entry->second.model != nullptr) {
+      return true;
+    }
+  }
+  return false;
+}
+
 void Catalogue::Fetch(const std::string& name, const std::string& version, Fetched done) {
   const Key key = {name, version};
   Entry& entry = entries_[key];

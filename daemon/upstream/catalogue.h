@@ -22,6 +22,9 @@ class Catalogue {
   // Null if it is not known.
   std::shared_ptr<const Model> Find(const std::string& name, const std::string& version);
 
+  // In any version.
+  bool Has(const std::string& name) const;
+
   // The answer is from after this call.
   void Fetch(const std::string& name, const std::string& version, Fetched done);
 

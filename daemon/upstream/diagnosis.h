@@ -32,9 +32,4 @@ void DiagnoseRefusal(GrpcClient& client, const std::string& text, const std::str
 // first that wants a header, or "".
 void FindMissingHeader(GrpcClient& client, Function<void(std::string)> done);
 
-// "Triton 2.51.0", or "Triton" if it does not tell its version.
-inline std::string TritonWithVersion(const std::string& version) {
-  return version.empty() ? "Triton" : "Triton " + version;
-}
-
 }  // namespace tensorlease::daemon

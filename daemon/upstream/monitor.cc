@@ -1,8 +1,10 @@
 #include "upstream/monitor.h"
 
+#include <algorithm>
 #include <sstream>
 
 #include "base/log.h"
+#include "base/text.h"
 #include "inference/inference.pb.h"
 #include "upstream/diagnosis.h"
 
@@ -31,6 +33,7 @@ Monitor::Monitor(Scheduler& scheduler, GrpcClient& client, Registry& registry,
       config_(std::move(config)),
       canary_(canary),
       on_change_(std::move(on_change)),
+      readiness_(scheduler, client),
       next_probe_(scheduler.After({}, [this] { Probe(); })) {}
 
 void Monitor::Probe() {
@@ -40,7 +43,9 @@ void Monitor::Probe() {
       [this](const Reply<inference::Verdict>& live) {
         // A Triton that restricts this call has answered all the same.
         if (live ? live->holds() : IsRestricted(live.error())) {
-          CheckCanary();
+          readiness_.IsStale()
+              ? readiness_.Check(kProbeDeadline, [this](const Result<>&) { CheckCanary(); })
+              : CheckCanary();
           return;
         }
         OnProbeFailed(ClassifyControl(
@@ -81,8 +86,7 @@ void Monitor::Greet(bool has_canary) {
   client_.Call<inference::ServerMetadataResponse>(
       "ServerMetadata", inference::Empty(), {.deadline = kProbeDeadline},
       [this, has_canary](const Reply<inference::ServerMetadataResponse>& server) {
-        version_ = server ? server->version() : "";
-        release_ = ParseRelease(version_);
+        NoteServer(server ? &*server : nullptr);
         if (up_) {
           OfferCanary(has_canary);
           return;
@@ -94,7 +98,37 @@ void Monitor::Greet(bool has_canary) {
       });
 }
 
+// `server` is null if it does not tell.
+void Monitor::NoteServer(const inference::ServerMetadataResponse* server) {
+  const auto lacks = [server](const char* extension) {
+    return server != nullptr && std::ranges::count(server->extensions(), extension) == 0;
+  };
+  // Triton can be given another name, and no request works without this extension.
+  const bool is_other = lacks("model_configuration") && server->name() != "triton";
+  other_server_ = is_other ? Quoted(server->name()) : "";
+  version_ = server != nullptr ? server->version() : "";
+  release_ = is_other ? std::pair(0, 0) : ParseRelease(version_);
+  extension_problem_.clear();
+  if (is_other) {
+    extension_problem_ = fmt::format(
+        "the server at {} is {}, not Triton, and lacks Triton's {}. Give Triton's gRPC address to "
+        "--upstream",
+        config_.address, other_server_,
+        lacks("system_shared_memory") ? "shared-memory extension"
+                                      : "extension for models' configurations");
+  } else if (lacks("system_shared_memory")) {
+    extension_problem_ = fmt::format(
+        "the server at {} lacks Triton's shared-memory extension. From 2.68 on, start Triton with "
+        "--allow-client-shm=true{}",
+        config_.address, kCopyAdvice);
+  }
+}
+
 void Monitor::OfferCanary(bool has_canary) {
+  if (!extension_problem_.empty()) {
+    OnGreeted(Fail(v1::REASON_REGISTRATION_FAILED, "{}", extension_problem_));
+    return;
+  }
   if (has_canary) {
     OnGreeted({});
     return;
@@ -128,7 +162,7 @@ void Monitor::OnGreeted(const Result<>& canary) {
   }
   const bool still_refusing = up_ && !canary && problem == canary_problem_;
   if (!still_refusing) {
-    Log(Severity::kInfo, "{} at {} {}", TritonWithVersion(version_), config_.address,
+    Log(Severity::kInfo, "{} at {} {}", ServerWithVersion(other_server_, version_), config_.address,
         up_ && canary_registered_ ? "has lost its regions" : "is up");
     up_ = true;
     outage_.reset();
@@ -151,7 +185,7 @@ void Monitor::LogProblems() const {
   if (canary_registered_) {
     return;
   }
-  if (config_.copy_fallback) {
+  if (MayCopy()) {
     Log(Severity::kInfo, "copying tensors to Triton: {}", canary_problem_);
   } else {
     Log(Severity::kWarning, "leases will be refused: {}", canary_problem_);
@@ -162,6 +196,7 @@ void Monitor::MarkDown(const Error& cause) {
   const bool is_news = !outage_;
   up_ = false;
   canary_registered_ = false;
+  readiness_.Forget();
   outage_ = MakeError(
       v1::REASON_UPSTREAM_UNAVAILABLE,
       fmt::format("Triton at {} is unavailable: {}", config_.address,
@@ -227,10 +262,12 @@ void Monitor::Report(v1::UpstreamStatus& status) const {
   status.set_ready(up_);
   status.set_version(version_);
   status.set_tls(config_.tls.enabled);
-  if (config_.copy_fallback) {
+  status.set_other_server(other_server_);
+  status.set_readiness_problem(up_ ? readiness_.Problem() : "");
+  if (MayCopy()) {
     status.set_copying_reason(canary_problem_);
   }
-  const bool memory_refused = !canary_problem_.empty() && !config_.copy_fallback;
+  const bool memory_refused = !canary_problem_.empty() && !MayCopy();
   const std::string& refusal = memory_refused ? canary_problem_ : header_problem_;
   status.set_refusing(up_ && !refusal.empty());
   if (outage_) {

@@ -11,7 +11,12 @@
 
 #include "broker/canary.h"
 #include "config/config.h"
+#include "upstream/readiness.h"
 #include "upstream/registry.h"
+
+namespace inference {
+class ServerMetadataResponse;
+}  // namespace inference
 
 namespace tensorlease::daemon {
 
@@ -26,7 +31,13 @@ class Monitor {
   bool CanaryRegistered() const { return canary_registered_; }
   // Why Triton refused the canary; empty if it has it, or has yet to be asked.
   const std::string& SharingProblem() const { return canary_problem_; }
+  // Set if the server says that it has no shared memory.
+  const std::string& ExtensionProblem() const { return extension_problem_; }
   bool VersionIsAtLeast(int major, int minor) const { return release_ >= std::pair(major, minor); }
+
+  void CheckReadiness(Duration deadline, Done<> done) {
+    readiness_.Check(deadline, std::move(done));
+  }
 
   // A call has found Triton unreachable.
   void MarkDown(const Error& cause);
@@ -43,11 +54,13 @@ class Monitor {
   void OnProbeFailed(const Error& cause);
   void CheckCanary();
   void Greet(bool has_canary);
+  void NoteServer(const inference::ServerMetadataResponse* server);
   void OfferCanary(bool has_canary);
   void OnGreeted(const Result<>& canary);
   void LogProblems() const;
   void ProbeLater();
   void TakeCanaryBack();
+  bool MayCopy() const { return config_.copy_fallback && other_server_.empty(); }
   // The warning for a Triton that is too old; empty for others.
   std::string TooOldWarning() const;
 
@@ -57,6 +70,7 @@ class Monitor {
   UpstreamConfig config_;
   Canary& canary_;
   Task on_change_;
+  Readiness readiness_;
 
   bool up_ = false;
   std::optional<Error> outage_;
@@ -67,6 +81,9 @@ class Monitor {
   std::string version_;
   // Its first two numbers.
   std::pair<int, int> release_;
+  // What it calls itself, if it cannot even describe models as Triton does.
+  std::string other_server_;
+  std::string extension_problem_;
   bool canary_registered_ = false;
   std::string canary_problem_;
   std::string header_problem_;

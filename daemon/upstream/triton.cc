@@ -43,6 +43,11 @@ Upstream::Copies Triton::CopyPolicy() const {
 }
 
 void Triton::Register(const std::string& name, const RegionAddress& address, Done<> done) {
+  if (const std::string& problem = monitor_.ExtensionProblem(); !problem.empty()) {
+    scheduler_.Soon(
+        std::bind_front(std::move(done), Fail(v1::REASON_REGISTRATION_FAILED, "{}", problem)));
+    return;
+  }
   if (address.device.empty()) {
     registry_.Register(name, address, std::move(done));
     return;

@@ -37,6 +37,7 @@ class Triton final : public Upstream {
   void EndSequence(const v1::InferRequest& ending, const Dispatch& dispatch, bool streams,
                    Done<> done) override;
   uint64_t SizeOfEnding(const v1::InferRequest& ending) const override;
+  bool HasModel(const std::string& name) const override { return catalogue_.Has(name); }
   bool EnsemblesFailEarly() const override { return !monitor_.VersionIsAtLeast(2, 66); }
 
   // A recent description, or null.
@@ -50,6 +51,10 @@ class Triton final : public Upstream {
   // For a request that has one reply.
   bool SendsOverHttp(const Submission& submission) const;
 
+  // See Readiness.
+  void CheckReadiness(Duration deadline, Done<> done) {
+    monitor_.CheckReadiness(deadline, std::move(done));
+  }
   ModelControl& Models() { return models_; }
   // For calls that are passed through.
   GrpcClient& Client() { return grpc_; }

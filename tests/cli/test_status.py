@@ -79,7 +79,7 @@ def test_each_model_has_its_rate_and_both_latencies(daemon, triton):
             client.model("echo").infer({"INPUT0": np.ones(4, np.int32)})
     latency = r"\d+[um]?s / \d+[um]?s"
     assert re.search(
-        rf"\necho +3 +0 +[\d.]+/s +{latency} +{latency}\n", daemon.run("status").stdout
+        rf"\necho +3 +0 +[\d.]+/s +0 +{latency} +{latency}\n", daemon.run("status").stdout
     )
 
 
@@ -120,6 +120,13 @@ def test_regions_of_tritons_api_are_marked_and_a_shared_file_is_flagged(daemon):
     assert f"\nwarning   {file.name} is registered by several processes (#" in result.stdout
     assert result.stdout.count("  Triton API\n") == 2
     assert result.stdout.count(f"  borrowed {file.name}, SHARED with 1 other session\n") == 2
+
+
+def test_a_missing_gpu_takes_a_line_only_once_someone_asks_for_one(make_daemon):
+    daemon = make_daemon(env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "\ngpu " not in daemon.run("status").stdout
+    with tensorlease.connect(socket=daemon.socket) as client, client.lease(64, memory="auto"):
+        assert "\ngpu " in daemon.run("status").stdout
 
 
 def test_json_has_its_arrays_even_when_they_are_empty(run, daemon):

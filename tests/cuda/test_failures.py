@@ -52,8 +52,8 @@ def test_without_a_driver_all_else_works_and_status_says_why(
     daemon = make_daemon(cuda.triton, env={"LD_LIBRARY_PATH": str(tmp_path)})
 
     assert cause in daemon.status()["cuda_unavailable"]
-    assert cause in daemon.run("status").stdout
     check_falls_back(cuda.client(daemon), "MEMORY_UNAVAILABLE", cause)
+    assert cause in daemon.run("status").stdout
 
 
 def test_without_a_gpu(cuda):

@@ -16,7 +16,7 @@ add_executable(my_app basic.cc)
 """
 LIBRARIES = {"libtensorlease_client.a", "libtensorlease_proto.a"}
 # The daemon finds each of its libraries in one of these ways.
-HIDDEN = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("PkgConfig", "Boost", "spdlog")]
+HIDDEN = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("PkgConfig", "Boost", "fmt")]
 # This type of build has no flags, and so does not spend time optimising.
 QUICK = {"CMAKE_BUILD_TYPE": "None", "CMAKE_GENERATOR": "Ninja", "CMAKE_BUILD_PARALLEL_LEVEL": "2"}
 

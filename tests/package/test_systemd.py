@@ -173,6 +173,21 @@ def test_the_daemon_is_unprivileged_and_locked_down(machine):
     )
 
 
+def test_a_failed_request_has_its_fields_in_the_journal(machine):
+    script = (
+        "import tensorlease; "
+        'client = tensorlease.connect(name="cam" + chr(10) + "PRIORITY=0"); '
+        'client.model("identity_int32").infer({"INPUT0": [1]}, parameters={"sequence_id": 1})'
+    )
+    failed = machine.attempt(f"PYTHONPATH=/opt/client:/opt/python python3 -c '{script}'")
+    command = "journalctl --unit=tensorlease --output=json TENSORLEASE_RESULT=refused"
+    entry = json.loads(wait_until(lambda: machine.run(command), f"an entry for {failed}"))
+    assert entry["TENSORLEASE_MODEL"] == "identity_int32"
+    assert entry["TENSORLEASE_SESSION"] == "cam\\x0aPRIORITY=0"
+    assert (entry["PRIORITY"], entry["SYSLOG_IDENTIFIER"]) == ("4", "tensorlease")
+    assert entry["MESSAGE"].startswith("request to model 'identity_int32'")
+
+
 def test_systemctl_status_tells_how_it_is(machine, start_load):
     start_load()
     wait_until(lambda: "2 leases" in machine.show("tensorlease", "StatusText"), "the status line")

@@ -15,6 +15,7 @@ from api.client import MIB, refused
 from service.reloading import reload
 from support import DEADLINE, ROOT, wait_until
 from support.process import reserve_port
+from support.repository import identity_config
 
 MODELS = ["slow"]
 ALERTS = ROOT / "config/alerts.yaml"
@@ -46,12 +47,6 @@ def samples(address):
 
 def names_in(text):
     return set(re.findall(r"\btensorlease_(\w+?)(?:_bucket|_sum|_count)?\b", text))
-
-
-@pytest.fixture
-def address():
-    with reserve_port() as port:
-        yield f"127.0.0.1:{port.getsockname()[1]}"
 
 
 @pytest.fixture
@@ -97,7 +92,11 @@ def test_a_scrape_tells_what_clients_did(daemon, connect, address):
         'model_requests_total{model="echo"}': 3,
         'model_failures_total{model="echo"}': 0,
         'model_failures_total{model="slow"}': 1,
+        'requests_total{model="echo",result="answered"}': 3,
+        'requests_total{model="slow",result="model_failed"}': 1,
+        'requests_in_flight{model="slow"}': 0,
         'model_daemon_seconds_count{model="echo"}': 3,
+        'model_upstream_seconds_bucket{model="slow",le="0.0001"}': 0,
         'model_upstream_seconds_bucket{model="slow",le="+Inf"}': 2,
     }
     assert {name: found.get(name) for name in expected} == expected
@@ -120,6 +119,18 @@ def test_models_that_do_not_exist_make_no_labels(daemon, connect, address):
         with refused("MODEL_UNAVAILABLE"):
             client.infer(name, {"INPUT0": [1]})
     assert samples(address).keys() == before
+    assert samples(address)['requests_total{model="",result="refused"}'] == 2
+
+
+def test_a_models_name_stays_text_in_its_label(make_triton, make_daemon, connect, address):
+    triton = make_triton()
+    name = 'quoted"back\\slash'
+    triton.repository.write(name, identity_config("INT32"))
+    client = connect(make_daemon(triton, config={"metrics": {"address": address}}))
+    client.call("LoadModel", model=name)
+    client.infer(name, {"INPUT0": [1]})
+    promtool("check", "metrics", text=scrape(address))
+    assert samples(address)[r'model_requests_total{model="quoted\"back\\slash"}'] == 1
 
 
 def test_a_missing_triton_shows(make_daemon, address):
@@ -134,6 +145,20 @@ def test_a_missing_triton_shows(make_daemon, address):
 def test_nothing_else_is_served(address, path):
     with start_scrape(address, path) as connection:
         assert connection.getresponse().status == 404
+
+
+def test_peers_that_say_nothing_or_too_much_are_dropped_and_stop_no_scrape(daemon, address):
+    host, _, port = address.partition(":")
+    with contextlib.ExitStack() as stack:
+        peers = [
+            stack.enter_context(socket.create_connection((host, port), DEADLINE)) for _ in range(40)
+        ]
+        assert samples(address)["upstream_ready"] == 1
+        assert peers[0].recv(1) == b""
+        with contextlib.suppress(ConnectionError):
+            peers[-1].sendall(b"GET /metrics" + bytes(MIB))
+            assert peers[-1].recv(1) == b""
+    assert daemon.run("health").returncode == 0
 
 
 def test_a_port_in_use_stops_the_start(daemon, make_daemon, address):

@@ -3157,7 +3157,10 @@ type ReadyRequest struct {
 	Model   string `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
 	Version string `protobuf:"bytes,2,opt,name=version,proto3" json:"version,omitempty"`
 	// How long to wait for it to become ready. Default: answers at once.
-	WaitUs        uint64 `protobuf:"varint,3,opt,name=wait_us,json=waitUs,proto3" json:"wait_us,omitempty"`
+	WaitUs uint64 `protobuf:"varint,3,opt,name=wait_us,json=waitUs,proto3" json:"wait_us,omitempty"`
+	// With no model: Triton must also say that it is ready, which by default it does not while any of
+	// its models has failed to load. Default: it only has to answer.
+	Strict        bool `protobuf:"varint,4,opt,name=strict,proto3" json:"strict,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3211,6 +3214,13 @@ func (x *ReadyRequest) GetWaitUs() uint64 {
 		return x.WaitUs
 	}
 	return 0
+}
+
+func (x *ReadyRequest) GetStrict() bool {
+	if x != nil {
+		return x.Strict
+	}
+	return false
 }
 
 type ReadyResponse struct {
@@ -4477,7 +4487,9 @@ type GetStatusResponse struct {
 	SessionCount uint64 `protobuf:"varint,13,opt,name=session_count,json=sessionCount,proto3" json:"session_count,omitempty"`
 	LeaseCount   uint64 `protobuf:"varint,14,opt,name=lease_count,json=leaseCount,proto3" json:"lease_count,omitempty"`
 	// Faults of the daemon's own set-up, each with its fix.
-	Warnings      []string `protobuf:"bytes,15,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	Warnings []string `protobuf:"bytes,15,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	// Whether any client has asked for GPU memory since the daemon started.
+	CudaAskedFor  bool `protobuf:"varint,16,opt,name=cuda_asked_for,json=cudaAskedFor,proto3" json:"cuda_asked_for,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -4617,6 +4629,13 @@ func (x *GetStatusResponse) GetWarnings() []string {
 	return nil
 }
 
+func (x *GetStatusResponse) GetCudaAskedFor() bool {
+	if x != nil {
+		return x.CudaAskedFor
+	}
+	return false
+}
+
 type UpstreamStatus struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Address string                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
@@ -4634,6 +4653,11 @@ type UpstreamStatus struct {
 	Tls           bool   `protobuf:"varint,9,opt,name=tls,proto3" json:"tls,omitempty"`
 	// Triton answers, but refuses the daemon's memory or calls, so clients fail. `problem` says why.
 	Refusing bool `protobuf:"varint,10,opt,name=refusing,proto3" json:"refusing,omitempty"`
+	// Set if Triton answers but says that it is not ready: which models are at fault, and why. Its
+	// other models still serve. It may be 5 seconds old.
+	ReadinessProblem string `protobuf:"bytes,11,opt,name=readiness_problem,json=readinessProblem,proto3" json:"readiness_problem,omitempty"`
+	// What the server calls itself, if it is no Triton.
+	OtherServer string `protobuf:"bytes,12,opt,name=other_server,json=otherServer,proto3" json:"other_server,omitempty"`
 	// Each GPU whose memory the daemon has offered to Triton.
 	Gpus          []*UpstreamGpu `protobuf:"bytes,20,rep,name=gpus,proto3" json:"gpus,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -4738,6 +4762,20 @@ func (x *UpstreamStatus) GetRefusing() bool {
 		return x.Refusing
 	}
 	return false
+}
+
+func (x *UpstreamStatus) GetReadinessProblem() string {
+	if x != nil {
+		return x.ReadinessProblem
+	}
+	return ""
+}
+
+func (x *UpstreamStatus) GetOtherServer() string {
+	if x != nil {
+		return x.OtherServer
+	}
+	return ""
 }
 
 func (x *UpstreamStatus) GetGpus() []*UpstreamGpu {
@@ -5001,7 +5039,8 @@ type SessionStatus struct {
 	// The systemd unit of its process, if it has one that the daemon can see.
 	Unit string `protobuf:"bytes,14,opt,name=unit,proto3" json:"unit,omitempty"`
 	// It stands for a process that calls Triton's own API through the daemon.
-	TritonApi     bool `protobuf:"varint,15,opt,name=triton_api,json=tritonApi,proto3" json:"triton_api,omitempty"`
+	TritonApi     bool     `protobuf:"varint,15,opt,name=triton_api,json=tritonApi,proto3" json:"triton_api,omitempty"`
+	Traffic       *Traffic `protobuf:"bytes,16,opt,name=traffic,proto3" json:"traffic,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -5139,6 +5178,13 @@ func (x *SessionStatus) GetTritonApi() bool {
 		return x.TritonApi
 	}
 	return false
+}
+
+func (x *SessionStatus) GetTraffic() *Traffic {
+	if x != nil {
+		return x.Traffic
+	}
+	return nil
 }
 
 type LeaseStatus struct {
@@ -5281,9 +5327,10 @@ func (x *LeaseStatus) GetSharedWith() uint32 {
 
 type ModelStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Models beyond the first 256 are counted together, under the empty name.
+	// Names that are no loaded model's, and models beyond the first 256, share the empty name.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// Requests that Triton has answered since the daemon started, and those of them that failed.
+	// Requests that Triton has answered since the daemon started, and those of them that failed
+	// while their caller still waited.
 	Requests uint64 `protobuf:"varint,2,opt,name=requests,proto3" json:"requests,omitempty"`
 	Failures uint64 `protobuf:"varint,3,opt,name=failures,proto3" json:"failures,omitempty"`
 	// Over the last 10 to 20 seconds.
@@ -5292,6 +5339,7 @@ type ModelStatus struct {
 	DaemonTime *Latency `protobuf:"bytes,5,opt,name=daemon_time,json=daemonTime,proto3" json:"daemon_time,omitempty"`
 	// From sending until Triton's last reply.
 	UpstreamTime  *Latency `protobuf:"bytes,6,opt,name=upstream_time,json=upstreamTime,proto3" json:"upstream_time,omitempty"`
+	Traffic       *Traffic `protobuf:"bytes,7,opt,name=traffic,proto3" json:"traffic,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -5368,6 +5416,331 @@ func (x *ModelStatus) GetUpstreamTime() *Latency {
 	return nil
 }
 
+func (x *ModelStatus) GetTraffic() *Traffic {
+	if x != nil {
+		return x.Traffic
+	}
+	return nil
+}
+
+// How the inference requests of one model, or of one session, fare for their callers.
+type Traffic struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Since the daemon, or the session, started.
+	Total *RequestCounts `protobuf:"bytes,1,opt,name=total,proto3" json:"total,omitempty"`
+	// These two are over the last 10 to 20 seconds.
+	Recent            *RequestCounts `protobuf:"bytes,2,opt,name=recent,proto3" json:"recent,omitempty"`
+	RequestsPerSecond float64        `protobuf:"fixed64,3,opt,name=requests_per_second,json=requestsPerSecond,proto3" json:"requests_per_second,omitempty"`
+	// Since the last that was answered. Here a request has failed unless it was answered or cancelled.
+	FailedInARow uint64 `protobuf:"varint,4,opt,name=failed_in_a_row,json=failedInARow,proto3" json:"failed_in_a_row,omitempty"`
+	// At least 3 and 5% of the recent requests failed; or the last 3 did, the latest within a minute.
+	Failing     bool           `protobuf:"varint,5,opt,name=failing,proto3" json:"failing,omitempty"`
+	LastFailure *FailedRequest `protobuf:"bytes,6,opt,name=last_failure,json=lastFailure,proto3" json:"last_failure,omitempty"`
+	// Requests that have not settled, whether or not their callers still wait, and the oldest's age.
+	InFlight uint32 `protobuf:"varint,7,opt,name=in_flight,json=inFlight,proto3" json:"in_flight,omitempty"`
+	OldestMs uint64 `protobuf:"varint,8,opt,name=oldest_ms,json=oldestMs,proto3" json:"oldest_ms,omitempty"`
+	// Those of them on which Triton has been silent for the setting `stuck_after`, the longest such
+	// silence, and its model.
+	Stuck         uint32 `protobuf:"varint,9,opt,name=stuck,proto3" json:"stuck,omitempty"`
+	StuckMs       uint64 `protobuf:"varint,10,opt,name=stuck_ms,json=stuckMs,proto3" json:"stuck_ms,omitempty"`
+	StuckModel    string `protobuf:"bytes,11,opt,name=stuck_model,json=stuckModel,proto3" json:"stuck_model,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Traffic) Reset() {
+	*x = Traffic{}
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[68]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Traffic) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Traffic) ProtoMessage() {}
+
+func (x *Traffic) ProtoReflect() protoreflect.Message {
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[68]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Traffic.ProtoReflect.Descriptor instead.
+func (*Traffic) Descriptor() ([]byte, []int) {
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{68}
+}
+
+func (x *Traffic) GetTotal() *RequestCounts {
+	if x != nil {
+		return x.Total
+	}
+	return nil
+}
+
+func (x *Traffic) GetRecent() *RequestCounts {
+	if x != nil {
+		return x.Recent
+	}
+	return nil
+}
+
+func (x *Traffic) GetRequestsPerSecond() float64 {
+	if x != nil {
+		return x.RequestsPerSecond
+	}
+	return 0
+}
+
+func (x *Traffic) GetFailedInARow() uint64 {
+	if x != nil {
+		return x.FailedInARow
+	}
+	return 0
+}
+
+func (x *Traffic) GetFailing() bool {
+	if x != nil {
+		return x.Failing
+	}
+	return false
+}
+
+func (x *Traffic) GetLastFailure() *FailedRequest {
+	if x != nil {
+		return x.LastFailure
+	}
+	return nil
+}
+
+func (x *Traffic) GetInFlight() uint32 {
+	if x != nil {
+		return x.InFlight
+	}
+	return 0
+}
+
+func (x *Traffic) GetOldestMs() uint64 {
+	if x != nil {
+		return x.OldestMs
+	}
+	return 0
+}
+
+func (x *Traffic) GetStuck() uint32 {
+	if x != nil {
+		return x.Stuck
+	}
+	return 0
+}
+
+func (x *Traffic) GetStuckMs() uint64 {
+	if x != nil {
+		return x.StuckMs
+	}
+	return 0
+}
+
+func (x *Traffic) GetStuckModel() string {
+	if x != nil {
+		return x.StuckModel
+	}
+	return ""
+}
+
+// Each request is counted once, when its caller learns how it ended. A stream is one request.
+type RequestCounts struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Answered uint64                 `protobuf:"varint,1,opt,name=answered,proto3" json:"answered,omitempty"`
+	// For any reason that is not named below: a wrong shape, an unknown model, a quota.
+	Refused uint64 `protobuf:"varint,2,opt,name=refused,proto3" json:"refused,omitempty"`
+	// OVERLOADED.
+	Shed uint64 `protobuf:"varint,3,opt,name=shed,proto3" json:"shed,omitempty"`
+	// TIMEOUT, or cancelled just as its timeout was passing.
+	TimedOut uint64 `protobuf:"varint,4,opt,name=timed_out,json=timedOut,proto3" json:"timed_out,omitempty"`
+	// CANCELLED, REQUEST_BARRED or REVOKED.
+	Cancelled uint64 `protobuf:"varint,5,opt,name=cancelled,proto3" json:"cancelled,omitempty"`
+	// MODEL_FAILED.
+	ModelFailed uint64 `protobuf:"varint,6,opt,name=model_failed,json=modelFailed,proto3" json:"model_failed,omitempty"`
+	// UPSTREAM_UNAVAILABLE.
+	UpstreamLost  uint64 `protobuf:"varint,7,opt,name=upstream_lost,json=upstreamLost,proto3" json:"upstream_lost,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RequestCounts) Reset() {
+	*x = RequestCounts{}
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[69]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RequestCounts) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RequestCounts) ProtoMessage() {}
+
+func (x *RequestCounts) ProtoReflect() protoreflect.Message {
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[69]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RequestCounts.ProtoReflect.Descriptor instead.
+func (*RequestCounts) Descriptor() ([]byte, []int) {
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{69}
+}
+
+func (x *RequestCounts) GetAnswered() uint64 {
+	if x != nil {
+		return x.Answered
+	}
+	return 0
+}
+
+func (x *RequestCounts) GetRefused() uint64 {
+	if x != nil {
+		return x.Refused
+	}
+	return 0
+}
+
+func (x *RequestCounts) GetShed() uint64 {
+	if x != nil {
+		return x.Shed
+	}
+	return 0
+}
+
+func (x *RequestCounts) GetTimedOut() uint64 {
+	if x != nil {
+		return x.TimedOut
+	}
+	return 0
+}
+
+func (x *RequestCounts) GetCancelled() uint64 {
+	if x != nil {
+		return x.Cancelled
+	}
+	return 0
+}
+
+func (x *RequestCounts) GetModelFailed() uint64 {
+	if x != nil {
+		return x.ModelFailed
+	}
+	return 0
+}
+
+func (x *RequestCounts) GetUpstreamLost() uint64 {
+	if x != nil {
+		return x.UpstreamLost
+	}
+	return 0
+}
+
+type FailedRequest struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	AgeMs  uint64                 `protobuf:"varint,1,opt,name=age_ms,json=ageMs,proto3" json:"age_ms,omitempty"`
+	Reason Reason                 `protobuf:"varint,2,opt,name=reason,proto3,enum=tensorlease.v1.Reason" json:"reason,omitempty"`
+	// The rest is unset if the request was of a user whom the caller may not see.
+	Message string `protobuf:"bytes,3,opt,name=message,proto3" json:"message,omitempty"`
+	// As the request named it.
+	Model string `protobuf:"bytes,4,opt,name=model,proto3" json:"model,omitempty"`
+	// 0 and empty if it had no session.
+	SessionId     uint64 `protobuf:"varint,5,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
+	SessionName   string `protobuf:"bytes,6,opt,name=session_name,json=sessionName,proto3" json:"session_name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FailedRequest) Reset() {
+	*x = FailedRequest{}
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[70]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FailedRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FailedRequest) ProtoMessage() {}
+
+func (x *FailedRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[70]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FailedRequest.ProtoReflect.Descriptor instead.
+func (*FailedRequest) Descriptor() ([]byte, []int) {
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{70}
+}
+
+func (x *FailedRequest) GetAgeMs() uint64 {
+	if x != nil {
+		return x.AgeMs
+	}
+	return 0
+}
+
+func (x *FailedRequest) GetReason() Reason {
+	if x != nil {
+		return x.Reason
+	}
+	return Reason_REASON_UNSPECIFIED
+}
+
+func (x *FailedRequest) GetMessage() string {
+	if x != nil {
+		return x.Message
+	}
+	return ""
+}
+
+func (x *FailedRequest) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
+func (x *FailedRequest) GetSessionId() uint64 {
+	if x != nil {
+		return x.SessionId
+	}
+	return 0
+}
+
+func (x *FailedRequest) GetSessionName() string {
+	if x != nil {
+		return x.SessionName
+	}
+	return ""
+}
+
 type Latency struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Over the last 10 to 20 seconds, to within 10%. 0 if there was no request.
@@ -5383,7 +5756,7 @@ type Latency struct {
 
 func (x *Latency) Reset() {
 	*x = Latency{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[68]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[71]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5395,7 +5768,7 @@ func (x *Latency) String() string {
 func (*Latency) ProtoMessage() {}
 
 func (x *Latency) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[68]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[71]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5408,7 +5781,7 @@ func (x *Latency) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Latency.ProtoReflect.Descriptor instead.
 func (*Latency) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{68}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{71}
 }
 
 func (x *Latency) GetP50Us() uint64 {
@@ -5450,7 +5823,7 @@ type LatencyBucket struct {
 
 func (x *LatencyBucket) Reset() {
 	*x = LatencyBucket{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[69]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[72]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5462,7 +5835,7 @@ func (x *LatencyBucket) String() string {
 func (*LatencyBucket) ProtoMessage() {}
 
 func (x *LatencyBucket) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[69]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[72]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5475,7 +5848,7 @@ func (x *LatencyBucket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LatencyBucket.ProtoReflect.Descriptor instead.
 func (*LatencyBucket) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{69}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{72}
 }
 
 func (x *LatencyBucket) GetBelowUs() uint64 {
@@ -5507,7 +5880,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[70]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[73]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5519,7 +5892,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[70]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[73]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5532,7 +5905,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{70}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{73}
 }
 
 func (x *Event) GetUnixTimeMs() uint64 {
@@ -5582,14 +5955,16 @@ type Counters struct {
 	// Requests that expired in the daemon's queue, or found it full.
 	ShedRequests uint64 `protobuf:"varint,5,opt,name=shed_requests,json=shedRequests,proto3" json:"shed_requests,omitempty"`
 	// Bytes of leases that were copied to or from Triton, for want of shared memory.
-	CopiedBytes   uint64 `protobuf:"varint,6,opt,name=copied_bytes,json=copiedBytes,proto3" json:"copied_bytes,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	CopiedBytes uint64 `protobuf:"varint,6,opt,name=copied_bytes,json=copiedBytes,proto3" json:"copied_bytes,omitempty"`
+	// Sessions whose process exited, or was killed, while they held leases.
+	AbandonedSessions uint64 `protobuf:"varint,7,opt,name=abandoned_sessions,json=abandonedSessions,proto3" json:"abandoned_sessions,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *Counters) Reset() {
 	*x = Counters{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[71]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[74]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5601,7 +5976,7 @@ func (x *Counters) String() string {
 func (*Counters) ProtoMessage() {}
 
 func (x *Counters) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[71]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[74]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5614,7 +5989,7 @@ func (x *Counters) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Counters.ProtoReflect.Descriptor instead.
 func (*Counters) Descriptor() ([]byte, []int) {
-	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{71}
+	return file_tensorlease_v1_tensorlease_proto_rawDescGZIP(), []int{74}
 }
 
 func (x *Counters) GetRegistrations() uint64 {
@@ -5659,6 +6034,13 @@ func (x *Counters) GetCopiedBytes() uint64 {
 	return 0
 }
 
+func (x *Counters) GetAbandonedSessions() uint64 {
+	if x != nil {
+		return x.AbandonedSessions
+	}
+	return 0
+}
+
 type Holdings_OpenSequence struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Model         string                 `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
@@ -5669,7 +6051,7 @@ type Holdings_OpenSequence struct {
 
 func (x *Holdings_OpenSequence) Reset() {
 	*x = Holdings_OpenSequence{}
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[72]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[75]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5681,7 +6063,7 @@ func (x *Holdings_OpenSequence) String() string {
 func (*Holdings_OpenSequence) ProtoMessage() {}
 
 func (x *Holdings_OpenSequence) ProtoReflect() protoreflect.Message {
-	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[72]
+	mi := &file_tensorlease_v1_tensorlease_proto_msgTypes[75]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5925,11 +6307,12 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\bsequence\x18\x03 \x01(\v2\x18.tensorlease.v1.SequenceR\bsequence\x12\x1d\n" +
 	"\n" +
 	"timeout_us\x18\x04 \x01(\x04R\ttimeoutUs\"\x15\n" +
-	"\x13EndSequenceResponse\"W\n" +
+	"\x13EndSequenceResponse\"o\n" +
 	"\fReadyRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\tR\aversion\x12\x17\n" +
-	"\await_us\x18\x03 \x01(\x04R\x06waitUs\"X\n" +
+	"\await_us\x18\x03 \x01(\x04R\x06waitUs\x12\x16\n" +
+	"\x06strict\x18\x04 \x01(\bR\x06strict\"X\n" +
 	"\rReadyResponse\x12\x14\n" +
 	"\x05ready\x18\x01 \x01(\bR\x05ready\x121\n" +
 	"\bobstacle\x18\x02 \x01(\v2\x15.tensorlease.v1.ErrorR\bobstacle\"2\n" +
@@ -6022,7 +6405,7 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\x06target\"\x10\n" +
 	"\x0eRevokeResponse\"(\n" +
 	"\x10GetStatusRequest\x12\x14\n" +
-	"\x05brief\x18\x01 \x01(\bR\x05brief\"\x8a\x05\n" +
+	"\x05brief\x18\x01 \x01(\bR\x05brief\"\xb0\x05\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12\x10\n" +
 	"\x03pid\x18\x02 \x01(\rR\x03pid\x12\x1b\n" +
@@ -6040,7 +6423,8 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\rsession_count\x18\r \x01(\x04R\fsessionCount\x12\x1f\n" +
 	"\vlease_count\x18\x0e \x01(\x04R\n" +
 	"leaseCount\x12\x1a\n" +
-	"\bwarnings\x18\x0f \x03(\tR\bwarnings\"\xe0\x02\n" +
+	"\bwarnings\x18\x0f \x03(\tR\bwarnings\x12$\n" +
+	"\x0ecuda_asked_for\x18\x10 \x01(\bR\fcudaAskedFor\"\xb0\x03\n" +
 	"\x0eUpstreamStatus\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x14\n" +
 	"\x05ready\x18\x02 \x01(\bR\x05ready\x12\x18\n" +
@@ -6052,7 +6436,9 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\x0ecopying_reason\x18\b \x01(\tR\rcopyingReason\x12\x10\n" +
 	"\x03tls\x18\t \x01(\bR\x03tls\x12\x1a\n" +
 	"\brefusing\x18\n" +
-	" \x01(\bR\brefusing\x12/\n" +
+	" \x01(\bR\brefusing\x12+\n" +
+	"\x11readiness_problem\x18\v \x01(\tR\x10readinessProblem\x12!\n" +
+	"\fother_server\x18\f \x01(\tR\votherServer\x12/\n" +
 	"\x04gpus\x18\x14 \x03(\v2\x1b.tensorlease.v1.UpstreamGpuR\x04gpus\"U\n" +
 	"\vUpstreamGpu\x12\x16\n" +
 	"\x06device\x18\x01 \x01(\tR\x06device\x12\x18\n" +
@@ -6072,7 +6458,7 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\n" +
 	"session_id\x18\x02 \x01(\x04R\tsessionId\x12!\n" +
 	"\fsession_name\x18\x03 \x01(\tR\vsessionName\x12\x1b\n" +
-	"\tbyte_size\x18\x04 \x01(\x04R\bbyteSize\"\x81\x03\n" +
+	"\tbyte_size\x18\x04 \x01(\x04R\bbyteSize\"\xb4\x03\n" +
 	"\rSessionStatus\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x10\n" +
@@ -6091,7 +6477,8 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\x0fawaiting_resume\x18\r \x01(\bR\x0eawaitingResume\x12\x12\n" +
 	"\x04unit\x18\x0e \x01(\tR\x04unit\x12\x1d\n" +
 	"\n" +
-	"triton_api\x18\x0f \x01(\bR\ttritonApi\"\xd0\x02\n" +
+	"triton_api\x18\x0f \x01(\bR\ttritonApi\x121\n" +
+	"\atraffic\x18\x10 \x01(\v2\x17.tensorlease.v1.TrafficR\atraffic\"\xd0\x02\n" +
 	"\vLeaseStatus\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x1d\n" +
 	"\n" +
@@ -6107,7 +6494,7 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	" \x01(\tR\x0efallbackReason\x12\x1a\n" +
 	"\bborrowed\x18\v \x01(\bR\bborrowed\x12\x1f\n" +
 	"\vshared_with\x18\f \x01(\rR\n" +
-	"sharedWith\"\x81\x02\n" +
+	"sharedWith\"\xb4\x02\n" +
 	"\vModelStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n" +
 	"\brequests\x18\x02 \x01(\x04R\brequests\x12\x1a\n" +
@@ -6115,7 +6502,38 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\x13requests_per_second\x18\x04 \x01(\x01R\x11requestsPerSecond\x128\n" +
 	"\vdaemon_time\x18\x05 \x01(\v2\x17.tensorlease.v1.LatencyR\n" +
 	"daemonTime\x12<\n" +
-	"\rupstream_time\x18\x06 \x01(\v2\x17.tensorlease.v1.LatencyR\fupstreamTime\"\x8b\x01\n" +
+	"\rupstream_time\x18\x06 \x01(\v2\x17.tensorlease.v1.LatencyR\fupstreamTime\x121\n" +
+	"\atraffic\x18\a \x01(\v2\x17.tensorlease.v1.TrafficR\atraffic\"\xb4\x03\n" +
+	"\aTraffic\x123\n" +
+	"\x05total\x18\x01 \x01(\v2\x1d.tensorlease.v1.RequestCountsR\x05total\x125\n" +
+	"\x06recent\x18\x02 \x01(\v2\x1d.tensorlease.v1.RequestCountsR\x06recent\x12.\n" +
+	"\x13requests_per_second\x18\x03 \x01(\x01R\x11requestsPerSecond\x12%\n" +
+	"\x0ffailed_in_a_row\x18\x04 \x01(\x04R\ffailedInARow\x12\x18\n" +
+	"\afailing\x18\x05 \x01(\bR\afailing\x12@\n" +
+	"\flast_failure\x18\x06 \x01(\v2\x1d.tensorlease.v1.FailedRequestR\vlastFailure\x12\x1b\n" +
+	"\tin_flight\x18\a \x01(\rR\binFlight\x12\x1b\n" +
+	"\toldest_ms\x18\b \x01(\x04R\boldestMs\x12\x14\n" +
+	"\x05stuck\x18\t \x01(\rR\x05stuck\x12\x19\n" +
+	"\bstuck_ms\x18\n" +
+	" \x01(\x04R\astuckMs\x12\x1f\n" +
+	"\vstuck_model\x18\v \x01(\tR\n" +
+	"stuckModel\"\xdc\x01\n" +
+	"\rRequestCounts\x12\x1a\n" +
+	"\banswered\x18\x01 \x01(\x04R\banswered\x12\x18\n" +
+	"\arefused\x18\x02 \x01(\x04R\arefused\x12\x12\n" +
+	"\x04shed\x18\x03 \x01(\x04R\x04shed\x12\x1b\n" +
+	"\ttimed_out\x18\x04 \x01(\x04R\btimedOut\x12\x1c\n" +
+	"\tcancelled\x18\x05 \x01(\x04R\tcancelled\x12!\n" +
+	"\fmodel_failed\x18\x06 \x01(\x04R\vmodelFailed\x12#\n" +
+	"\rupstream_lost\x18\a \x01(\x04R\fupstreamLost\"\xc8\x01\n" +
+	"\rFailedRequest\x12\x15\n" +
+	"\x06age_ms\x18\x01 \x01(\x04R\x05ageMs\x12.\n" +
+	"\x06reason\x18\x02 \x01(\x0e2\x16.tensorlease.v1.ReasonR\x06reason\x12\x18\n" +
+	"\amessage\x18\x03 \x01(\tR\amessage\x12\x14\n" +
+	"\x05model\x18\x04 \x01(\tR\x05model\x12\x1d\n" +
+	"\n" +
+	"session_id\x18\x05 \x01(\x04R\tsessionId\x12!\n" +
+	"\fsession_name\x18\x06 \x01(\tR\vsessionName\"\x8b\x01\n" +
 	"\aLatency\x12\x15\n" +
 	"\x06p50_us\x18\x01 \x01(\x04R\x05p50Us\x12\x15\n" +
 	"\x06p99_us\x18\x02 \x01(\x04R\x05p99Us\x12\x19\n" +
@@ -6131,14 +6549,15 @@ const file_tensorlease_v1_tensorlease_proto_rawDesc = "" +
 	"\n" +
 	"session_id\x18\x03 \x01(\x04R\tsessionId\x12\x10\n" +
 	"\x03pid\x18\x04 \x01(\rR\x03pid\x12\x10\n" +
-	"\x03uid\x18\x05 \x01(\rR\x03uid\"\xeb\x01\n" +
+	"\x03uid\x18\x05 \x01(\rR\x03uid\"\x9a\x02\n" +
 	"\bCounters\x12$\n" +
 	"\rregistrations\x18\x01 \x01(\x04R\rregistrations\x12#\n" +
 	"\rgrpc_requests\x18\x02 \x01(\x04R\fgrpcRequests\x12#\n" +
 	"\rhttp_requests\x18\x03 \x01(\x04R\fhttpRequests\x12'\n" +
 	"\x0fstream_requests\x18\x04 \x01(\x04R\x0estreamRequests\x12#\n" +
 	"\rshed_requests\x18\x05 \x01(\x04R\fshedRequests\x12!\n" +
-	"\fcopied_bytes\x18\x06 \x01(\x04R\vcopiedBytes*\xbd\a\n" +
+	"\fcopied_bytes\x18\x06 \x01(\x04R\vcopiedBytes\x12-\n" +
+	"\x12abandoned_sessions\x18\a \x01(\x04R\x11abandonedSessions*\xbd\a\n" +
 	"\x06Reason\x12\x16\n" +
 	"\x12REASON_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16REASON_INVALID_REQUEST\x10\x01\x12\x19\n" +
@@ -6241,7 +6660,7 @@ func file_tensorlease_v1_tensorlease_proto_rawDescGZIP() []byte {
 }
 
 var file_tensorlease_v1_tensorlease_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_tensorlease_v1_tensorlease_proto_msgTypes = make([]protoimpl.MessageInfo, 79)
+var file_tensorlease_v1_tensorlease_proto_msgTypes = make([]protoimpl.MessageInfo, 82)
 var file_tensorlease_v1_tensorlease_proto_goTypes = []any{
 	(Reason)(0),                         // 0: tensorlease.v1.Reason
 	(Outcome)(0),                        // 1: tensorlease.v1.Outcome
@@ -6315,23 +6734,26 @@ var file_tensorlease_v1_tensorlease_proto_goTypes = []any{
 	(*SessionStatus)(nil),               // 69: tensorlease.v1.SessionStatus
 	(*LeaseStatus)(nil),                 // 70: tensorlease.v1.LeaseStatus
 	(*ModelStatus)(nil),                 // 71: tensorlease.v1.ModelStatus
-	(*Latency)(nil),                     // 72: tensorlease.v1.Latency
-	(*LatencyBucket)(nil),               // 73: tensorlease.v1.LatencyBucket
-	(*Event)(nil),                       // 74: tensorlease.v1.Event
-	(*Counters)(nil),                    // 75: tensorlease.v1.Counters
-	(*Holdings_OpenSequence)(nil),       // 76: tensorlease.v1.Holdings.OpenSequence
-	nil,                                 // 77: tensorlease.v1.InferRequest.ParametersEntry
-	nil,                                 // 78: tensorlease.v1.InferRequest.HeadersEntry
-	nil,                                 // 79: tensorlease.v1.InferResponse.ParametersEntry
-	nil,                                 // 80: tensorlease.v1.GetTraceSettingsResponse.SettingsEntry
-	nil,                                 // 81: tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry
-	nil,                                 // 82: tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry
+	(*Traffic)(nil),                     // 72: tensorlease.v1.Traffic
+	(*RequestCounts)(nil),               // 73: tensorlease.v1.RequestCounts
+	(*FailedRequest)(nil),               // 74: tensorlease.v1.FailedRequest
+	(*Latency)(nil),                     // 75: tensorlease.v1.Latency
+	(*LatencyBucket)(nil),               // 76: tensorlease.v1.LatencyBucket
+	(*Event)(nil),                       // 77: tensorlease.v1.Event
+	(*Counters)(nil),                    // 78: tensorlease.v1.Counters
+	(*Holdings_OpenSequence)(nil),       // 79: tensorlease.v1.Holdings.OpenSequence
+	nil,                                 // 80: tensorlease.v1.InferRequest.ParametersEntry
+	nil,                                 // 81: tensorlease.v1.InferRequest.HeadersEntry
+	nil,                                 // 82: tensorlease.v1.InferResponse.ParametersEntry
+	nil,                                 // 83: tensorlease.v1.GetTraceSettingsResponse.SettingsEntry
+	nil,                                 // 84: tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry
+	nil,                                 // 85: tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry
 }
 var file_tensorlease_v1_tensorlease_proto_depIdxs = []int32{
 	0,  // 0: tensorlease.v1.Error.reason:type_name -> tensorlease.v1.Reason
 	1,  // 1: tensorlease.v1.Error.outcome:type_name -> tensorlease.v1.Outcome
 	6,  // 2: tensorlease.v1.OpenSessionRequest.keep:type_name -> tensorlease.v1.Holdings
-	76, // 3: tensorlease.v1.Holdings.sequences:type_name -> tensorlease.v1.Holdings.OpenSequence
+	79, // 3: tensorlease.v1.Holdings.sequences:type_name -> tensorlease.v1.Holdings.OpenSequence
 	8,  // 4: tensorlease.v1.OpenSessionResponse.opened:type_name -> tensorlease.v1.SessionOpened
 	9,  // 5: tensorlease.v1.OpenSessionResponse.trim:type_name -> tensorlease.v1.Trim
 	10, // 6: tensorlease.v1.OpenSessionResponse.leases_lost:type_name -> tensorlease.v1.LeasesLost
@@ -6359,12 +6781,12 @@ var file_tensorlease_v1_tensorlease_proto_depIdxs = []int32{
 	13, // 28: tensorlease.v1.RequestedOutput.slice:type_name -> tensorlease.v1.Slice
 	29, // 29: tensorlease.v1.InferRequest.inputs:type_name -> tensorlease.v1.Tensor
 	30, // 30: tensorlease.v1.InferRequest.outputs:type_name -> tensorlease.v1.RequestedOutput
-	77, // 31: tensorlease.v1.InferRequest.parameters:type_name -> tensorlease.v1.InferRequest.ParametersEntry
+	80, // 31: tensorlease.v1.InferRequest.parameters:type_name -> tensorlease.v1.InferRequest.ParametersEntry
 	32, // 32: tensorlease.v1.InferRequest.sequence:type_name -> tensorlease.v1.Sequence
 	13, // 33: tensorlease.v1.InferRequest.output_room:type_name -> tensorlease.v1.Slice
-	78, // 34: tensorlease.v1.InferRequest.headers:type_name -> tensorlease.v1.InferRequest.HeadersEntry
+	81, // 34: tensorlease.v1.InferRequest.headers:type_name -> tensorlease.v1.InferRequest.HeadersEntry
 	29, // 35: tensorlease.v1.InferResponse.outputs:type_name -> tensorlease.v1.Tensor
-	79, // 36: tensorlease.v1.InferResponse.parameters:type_name -> tensorlease.v1.InferResponse.ParametersEntry
+	82, // 36: tensorlease.v1.InferResponse.parameters:type_name -> tensorlease.v1.InferResponse.ParametersEntry
 	12, // 37: tensorlease.v1.InferResponse.leases:type_name -> tensorlease.v1.LeaseInfo
 	33, // 38: tensorlease.v1.InferStreamRequest.request:type_name -> tensorlease.v1.InferRequest
 	34, // 39: tensorlease.v1.InferStreamResponse.response:type_name -> tensorlease.v1.InferResponse
@@ -6375,72 +6797,78 @@ var file_tensorlease_v1_tensorlease_proto_depIdxs = []int32{
 	49, // 44: tensorlease.v1.ModelInfo.inputs:type_name -> tensorlease.v1.TensorSpec
 	49, // 45: tensorlease.v1.ModelInfo.outputs:type_name -> tensorlease.v1.TensorSpec
 	3,  // 46: tensorlease.v1.TensorSpec.datatype:type_name -> tensorlease.v1.DataType
-	80, // 47: tensorlease.v1.GetTraceSettingsResponse.settings:type_name -> tensorlease.v1.GetTraceSettingsResponse.SettingsEntry
-	81, // 48: tensorlease.v1.UpdateTraceSettingsRequest.settings:type_name -> tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry
-	82, // 49: tensorlease.v1.UpdateTraceSettingsResponse.settings:type_name -> tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry
+	83, // 47: tensorlease.v1.GetTraceSettingsResponse.settings:type_name -> tensorlease.v1.GetTraceSettingsResponse.SettingsEntry
+	84, // 48: tensorlease.v1.UpdateTraceSettingsRequest.settings:type_name -> tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry
+	85, // 49: tensorlease.v1.UpdateTraceSettingsResponse.settings:type_name -> tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry
 	65, // 50: tensorlease.v1.GetStatusResponse.upstream:type_name -> tensorlease.v1.UpstreamStatus
 	67, // 51: tensorlease.v1.GetStatusResponse.memory:type_name -> tensorlease.v1.MemoryStatus
 	69, // 52: tensorlease.v1.GetStatusResponse.sessions:type_name -> tensorlease.v1.SessionStatus
 	70, // 53: tensorlease.v1.GetStatusResponse.leases:type_name -> tensorlease.v1.LeaseStatus
-	75, // 54: tensorlease.v1.GetStatusResponse.counters:type_name -> tensorlease.v1.Counters
+	78, // 54: tensorlease.v1.GetStatusResponse.counters:type_name -> tensorlease.v1.Counters
 	71, // 55: tensorlease.v1.GetStatusResponse.models:type_name -> tensorlease.v1.ModelStatus
-	74, // 56: tensorlease.v1.GetStatusResponse.events:type_name -> tensorlease.v1.Event
+	77, // 56: tensorlease.v1.GetStatusResponse.events:type_name -> tensorlease.v1.Event
 	66, // 57: tensorlease.v1.UpstreamStatus.gpus:type_name -> tensorlease.v1.UpstreamGpu
 	68, // 58: tensorlease.v1.MemoryStatus.last_refusal:type_name -> tensorlease.v1.Refusal
-	72, // 59: tensorlease.v1.ModelStatus.daemon_time:type_name -> tensorlease.v1.Latency
-	72, // 60: tensorlease.v1.ModelStatus.upstream_time:type_name -> tensorlease.v1.Latency
-	73, // 61: tensorlease.v1.Latency.buckets:type_name -> tensorlease.v1.LatencyBucket
-	32, // 62: tensorlease.v1.Holdings.OpenSequence.sequence:type_name -> tensorlease.v1.Sequence
-	31, // 63: tensorlease.v1.InferRequest.ParametersEntry.value:type_name -> tensorlease.v1.Parameter
-	31, // 64: tensorlease.v1.InferResponse.ParametersEntry.value:type_name -> tensorlease.v1.Parameter
-	56, // 65: tensorlease.v1.GetTraceSettingsResponse.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
-	56, // 66: tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
-	56, // 67: tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
-	5,  // 68: tensorlease.v1.TensorLeaseService.OpenSession:input_type -> tensorlease.v1.OpenSessionRequest
-	14, // 69: tensorlease.v1.TensorLeaseService.Lease:input_type -> tensorlease.v1.LeaseRequest
-	21, // 70: tensorlease.v1.TensorLeaseService.PlanLayout:input_type -> tensorlease.v1.PlanLayoutRequest
-	23, // 71: tensorlease.v1.TensorLeaseService.Release:input_type -> tensorlease.v1.ReleaseRequest
-	25, // 72: tensorlease.v1.TensorLeaseService.Write:input_type -> tensorlease.v1.WriteRequest
-	27, // 73: tensorlease.v1.TensorLeaseService.Read:input_type -> tensorlease.v1.ReadRequest
-	33, // 74: tensorlease.v1.TensorLeaseService.Infer:input_type -> tensorlease.v1.InferRequest
-	35, // 75: tensorlease.v1.TensorLeaseService.InferStream:input_type -> tensorlease.v1.InferStreamRequest
-	37, // 76: tensorlease.v1.TensorLeaseService.Settle:input_type -> tensorlease.v1.SettleRequest
-	39, // 77: tensorlease.v1.TensorLeaseService.EndSequence:input_type -> tensorlease.v1.EndSequenceRequest
-	41, // 78: tensorlease.v1.TensorLeaseService.Ready:input_type -> tensorlease.v1.ReadyRequest
-	43, // 79: tensorlease.v1.TensorLeaseService.ListModels:input_type -> tensorlease.v1.ListModelsRequest
-	46, // 80: tensorlease.v1.TensorLeaseService.DescribeModel:input_type -> tensorlease.v1.DescribeModelRequest
-	50, // 81: tensorlease.v1.TensorLeaseService.GetModelStatistics:input_type -> tensorlease.v1.GetModelStatisticsRequest
-	52, // 82: tensorlease.v1.TensorLeaseService.LoadModel:input_type -> tensorlease.v1.LoadModelRequest
-	54, // 83: tensorlease.v1.TensorLeaseService.UnloadModel:input_type -> tensorlease.v1.UnloadModelRequest
-	57, // 84: tensorlease.v1.TensorLeaseService.GetTraceSettings:input_type -> tensorlease.v1.GetTraceSettingsRequest
-	59, // 85: tensorlease.v1.TensorLeaseService.UpdateTraceSettings:input_type -> tensorlease.v1.UpdateTraceSettingsRequest
-	63, // 86: tensorlease.v1.TensorLeaseService.GetStatus:input_type -> tensorlease.v1.GetStatusRequest
-	61, // 87: tensorlease.v1.TensorLeaseService.Revoke:input_type -> tensorlease.v1.RevokeRequest
-	7,  // 88: tensorlease.v1.TensorLeaseService.OpenSession:output_type -> tensorlease.v1.OpenSessionResponse
-	15, // 89: tensorlease.v1.TensorLeaseService.Lease:output_type -> tensorlease.v1.LeaseResponse
-	22, // 90: tensorlease.v1.TensorLeaseService.PlanLayout:output_type -> tensorlease.v1.PlanLayoutResponse
-	24, // 91: tensorlease.v1.TensorLeaseService.Release:output_type -> tensorlease.v1.ReleaseResponse
-	26, // 92: tensorlease.v1.TensorLeaseService.Write:output_type -> tensorlease.v1.WriteResponse
-	28, // 93: tensorlease.v1.TensorLeaseService.Read:output_type -> tensorlease.v1.ReadResponse
-	34, // 94: tensorlease.v1.TensorLeaseService.Infer:output_type -> tensorlease.v1.InferResponse
-	36, // 95: tensorlease.v1.TensorLeaseService.InferStream:output_type -> tensorlease.v1.InferStreamResponse
-	38, // 96: tensorlease.v1.TensorLeaseService.Settle:output_type -> tensorlease.v1.SettleResponse
-	40, // 97: tensorlease.v1.TensorLeaseService.EndSequence:output_type -> tensorlease.v1.EndSequenceResponse
-	42, // 98: tensorlease.v1.TensorLeaseService.Ready:output_type -> tensorlease.v1.ReadyResponse
-	44, // 99: tensorlease.v1.TensorLeaseService.ListModels:output_type -> tensorlease.v1.ListModelsResponse
-	47, // 100: tensorlease.v1.TensorLeaseService.DescribeModel:output_type -> tensorlease.v1.DescribeModelResponse
-	51, // 101: tensorlease.v1.TensorLeaseService.GetModelStatistics:output_type -> tensorlease.v1.GetModelStatisticsResponse
-	53, // 102: tensorlease.v1.TensorLeaseService.LoadModel:output_type -> tensorlease.v1.LoadModelResponse
-	55, // 103: tensorlease.v1.TensorLeaseService.UnloadModel:output_type -> tensorlease.v1.UnloadModelResponse
-	58, // 104: tensorlease.v1.TensorLeaseService.GetTraceSettings:output_type -> tensorlease.v1.GetTraceSettingsResponse
-	60, // 105: tensorlease.v1.TensorLeaseService.UpdateTraceSettings:output_type -> tensorlease.v1.UpdateTraceSettingsResponse
-	64, // 106: tensorlease.v1.TensorLeaseService.GetStatus:output_type -> tensorlease.v1.GetStatusResponse
-	62, // 107: tensorlease.v1.TensorLeaseService.Revoke:output_type -> tensorlease.v1.RevokeResponse
-	88, // [88:108] is the sub-list for method output_type
-	68, // [68:88] is the sub-list for method input_type
-	68, // [68:68] is the sub-list for extension type_name
-	68, // [68:68] is the sub-list for extension extendee
-	0,  // [0:68] is the sub-list for field type_name
+	72, // 59: tensorlease.v1.SessionStatus.traffic:type_name -> tensorlease.v1.Traffic
+	75, // 60: tensorlease.v1.ModelStatus.daemon_time:type_name -> tensorlease.v1.Latency
+	75, // 61: tensorlease.v1.ModelStatus.upstream_time:type_name -> tensorlease.v1.Latency
+	72, // 62: tensorlease.v1.ModelStatus.traffic:type_name -> tensorlease.v1.Traffic
+	73, // 63: tensorlease.v1.Traffic.total:type_name -> tensorlease.v1.RequestCounts
+	73, // 64: tensorlease.v1.Traffic.recent:type_name -> tensorlease.v1.RequestCounts
+	74, // 65: tensorlease.v1.Traffic.last_failure:type_name -> tensorlease.v1.FailedRequest
+	0,  // 66: tensorlease.v1.FailedRequest.reason:type_name -> tensorlease.v1.Reason
+	76, // 67: tensorlease.v1.Latency.buckets:type_name -> tensorlease.v1.LatencyBucket
+	32, // 68: tensorlease.v1.Holdings.OpenSequence.sequence:type_name -> tensorlease.v1.Sequence
+	31, // 69: tensorlease.v1.InferRequest.ParametersEntry.value:type_name -> tensorlease.v1.Parameter
+	31, // 70: tensorlease.v1.InferResponse.ParametersEntry.value:type_name -> tensorlease.v1.Parameter
+	56, // 71: tensorlease.v1.GetTraceSettingsResponse.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
+	56, // 72: tensorlease.v1.UpdateTraceSettingsRequest.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
+	56, // 73: tensorlease.v1.UpdateTraceSettingsResponse.SettingsEntry.value:type_name -> tensorlease.v1.TraceSetting
+	5,  // 74: tensorlease.v1.TensorLeaseService.OpenSession:input_type -> tensorlease.v1.OpenSessionRequest
+	14, // 75: tensorlease.v1.TensorLeaseService.Lease:input_type -> tensorlease.v1.LeaseRequest
+	21, // 76: tensorlease.v1.TensorLeaseService.PlanLayout:input_type -> tensorlease.v1.PlanLayoutRequest
+	23, // 77: tensorlease.v1.TensorLeaseService.Release:input_type -> tensorlease.v1.ReleaseRequest
+	25, // 78: tensorlease.v1.TensorLeaseService.Write:input_type -> tensorlease.v1.WriteRequest
+	27, // 79: tensorlease.v1.TensorLeaseService.Read:input_type -> tensorlease.v1.ReadRequest
+	33, // 80: tensorlease.v1.TensorLeaseService.Infer:input_type -> tensorlease.v1.InferRequest
+	35, // 81: tensorlease.v1.TensorLeaseService.InferStream:input_type -> tensorlease.v1.InferStreamRequest
+	37, // 82: tensorlease.v1.TensorLeaseService.Settle:input_type -> tensorlease.v1.SettleRequest
+	39, // 83: tensorlease.v1.TensorLeaseService.EndSequence:input_type -> tensorlease.v1.EndSequenceRequest
+	41, // 84: tensorlease.v1.TensorLeaseService.Ready:input_type -> tensorlease.v1.ReadyRequest
+	43, // 85: tensorlease.v1.TensorLeaseService.ListModels:input_type -> tensorlease.v1.ListModelsRequest
+	46, // 86: tensorlease.v1.TensorLeaseService.DescribeModel:input_type -> tensorlease.v1.DescribeModelRequest
+	50, // 87: tensorlease.v1.TensorLeaseService.GetModelStatistics:input_type -> tensorlease.v1.GetModelStatisticsRequest
+	52, // 88: tensorlease.v1.TensorLeaseService.LoadModel:input_type -> tensorlease.v1.LoadModelRequest
+	54, // 89: tensorlease.v1.TensorLeaseService.UnloadModel:input_type -> tensorlease.v1.UnloadModelRequest
+	57, // 90: tensorlease.v1.TensorLeaseService.GetTraceSettings:input_type -> tensorlease.v1.GetTraceSettingsRequest
+	59, // 91: tensorlease.v1.TensorLeaseService.UpdateTraceSettings:input_type -> tensorlease.v1.UpdateTraceSettingsRequest
+	63, // 92: tensorlease.v1.TensorLeaseService.GetStatus:input_type -> tensorlease.v1.GetStatusRequest
+	61, // 93: tensorlease.v1.TensorLeaseService.Revoke:input_type -> tensorlease.v1.RevokeRequest
+	7,  // 94: tensorlease.v1.TensorLeaseService.OpenSession:output_type -> tensorlease.v1.OpenSessionResponse
+	15, // 95: tensorlease.v1.TensorLeaseService.Lease:output_type -> tensorlease.v1.LeaseResponse
+	22, // 96: tensorlease.v1.TensorLeaseService.PlanLayout:output_type -> tensorlease.v1.PlanLayoutResponse
+	24, // 97: tensorlease.v1.TensorLeaseService.Release:output_type -> tensorlease.v1.ReleaseResponse
+	26, // 98: tensorlease.v1.TensorLeaseService.Write:output_type -> tensorlease.v1.WriteResponse
+	28, // 99: tensorlease.v1.TensorLeaseService.Read:output_type -> tensorlease.v1.ReadResponse
+	34, // 100: tensorlease.v1.TensorLeaseService.Infer:output_type -> tensorlease.v1.InferResponse
+	36, // 101: tensorlease.v1.TensorLeaseService.InferStream:output_type -> tensorlease.v1.InferStreamResponse
+	38, // 102: tensorlease.v1.TensorLeaseService.Settle:output_type -> tensorlease.v1.SettleResponse
+	40, // 103: tensorlease.v1.TensorLeaseService.EndSequence:output_type -> tensorlease.v1.EndSequenceResponse
+	42, // 104: tensorlease.v1.TensorLeaseService.Ready:output_type -> tensorlease.v1.ReadyResponse
+	44, // 105: tensorlease.v1.TensorLeaseService.ListModels:output_type -> tensorlease.v1.ListModelsResponse
+	47, // 106: tensorlease.v1.TensorLeaseService.DescribeModel:output_type -> tensorlease.v1.DescribeModelResponse
+	51, // 107: tensorlease.v1.TensorLeaseService.GetModelStatistics:output_type -> tensorlease.v1.GetModelStatisticsResponse
+	53, // 108: tensorlease.v1.TensorLeaseService.LoadModel:output_type -> tensorlease.v1.LoadModelResponse
+	55, // 109: tensorlease.v1.TensorLeaseService.UnloadModel:output_type -> tensorlease.v1.UnloadModelResponse
+	58, // 110: tensorlease.v1.TensorLeaseService.GetTraceSettings:output_type -> tensorlease.v1.GetTraceSettingsResponse
+	60, // 111: tensorlease.v1.TensorLeaseService.UpdateTraceSettings:output_type -> tensorlease.v1.UpdateTraceSettingsResponse
+	64, // 112: tensorlease.v1.TensorLeaseService.GetStatus:output_type -> tensorlease.v1.GetStatusResponse
+	62, // 113: tensorlease.v1.TensorLeaseService.Revoke:output_type -> tensorlease.v1.RevokeResponse
+	94, // [94:114] is the sub-list for method output_type
+	74, // [74:94] is the sub-list for method input_type
+	74, // [74:74] is the sub-list for extension type_name
+	74, // [74:74] is the sub-list for extension extendee
+	0,  // [0:74] is the sub-list for field type_name
 }
 
 func init() { file_tensorlease_v1_tensorlease_proto_init() }
@@ -6483,7 +6911,7 @@ func file_tensorlease_v1_tensorlease_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tensorlease_v1_tensorlease_proto_rawDesc), len(file_tensorlease_v1_tensorlease_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   79,
+			NumMessages:   82,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -80,8 +80,12 @@ void ModelHandlers::Poll(const std::shared_ptr<Wait>& wait) {
     // Even a call that does not wait gives Triton time to answer.
     const Duration time_left =
         std::max<Duration>(wait->deadline - scheduler_.Now(), std::chrono::seconds(2));
-    triton_.Models().CheckReady(wait->request.model(), wait->request.version(), time_left,
-                                on_checked);
+    if (wait->request.strict() && wait->request.model().empty()) {
+      triton_.CheckReadiness(time_left, on_checked);
+    } else {
+      triton_.Models().CheckReady(wait->request.model(), wait->request.version(), time_left,
+                                  on_checked);
+    }
   } else {
     on_checked(std::move(available));
   }

@@ -289,6 +289,7 @@ void SubmitNative(InferenceContext& context, Declarations& declarations, const C
   if (Result<> checked = CheckRequest(request).and_then(
           [&] { return CheckHeaders(request, context.config.upstream); });
       !checked) {
+    context.broker.NoteTurnedAway(call->Who(), request.session(), request.model(), checked.error());
     call->TurnAway(std::move(checked.error()));
     return;
   }

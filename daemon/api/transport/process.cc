@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdlib>
 #include <fstream>
 #include <sstream>
 
@@ -31,17 +32,21 @@ const std::string& BootId() {
   return kBoot;
 }
 
-// In ticks since the boot; empty if the process cannot be seen.
-std::string StartTime(uint32_t pid) {
+// Numbered as in proc(5), from 3 on. Empty if the process cannot be seen.
+std::string StatField(uint32_t pid, int number) {
   const std::string line = ReadProc(pid, "stat");
   // The second field is the program's name, which may hold anything.
-  constexpr int kFieldsAfterName = 20;
   std::istringstream fields(line.substr(line.rfind(')') + 1));
   std::string field;
-  for (int index = 0; index < kFieldsAfterName; ++index) {
+  for (int index = 3; index <= number; ++index) {
     fields >> field;
   }
   return field;
+}
+
+// In ticks since the boot.
+std::string StartTime(uint32_t pid) {
+  return StatField(pid, 22);
 }
 
 // A pid means something only in one PID namespace of one boot. A namespace's number is reused, as
@@ -90,6 +95,11 @@ std::string UnitOf(uint32_t pid) {
     }
   }
   return ValidUtf8(unit);
+}
+
+bool IsExiting(uint32_t pid) {
+  constexpr uint64_t kExitingFlag = 0x4;
+  return (std::strtoull(StatField(pid, 9).c_str(), nullptr, 10) & kExitingFlag) != 0;
 }
 
 FoundProcess FindProcess(uint32_t pid, const std::string& mark) {

@@ -19,6 +19,9 @@ std::string MarkOfPidfd(const Fd& pidfd);
 std::string CommandOf(uint32_t pid);
 std::string UnitOf(uint32_t pid);
 
+// Whether it has begun to exit. Its sockets close a moment before its pidfd reports that.
+bool IsExiting(uint32_t pid);
+
 struct FoundProcess {
   bool has_exited = false;
   // Turns readable when it exits. Empty if it has, or cannot be seen.

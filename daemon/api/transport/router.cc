@@ -3,6 +3,14 @@
 #include "base/text.h"
 
 namespace tensorlease::daemon {
+namespace {
+
+// The last is of Triton's own API.
+bool IsInference(std::string_view method) {
+  return method == "Infer" || method == "InferStream" || method == "ModelInfer";
+}
+
+}  // namespace
 
 Error TooLarge(uint64_t bytes, uint64_t limit) {
   return MakeError(v1::REASON_LIMIT_EXCEEDED,
@@ -15,12 +23,12 @@ Error UnknownMethod(std::string_view name) {
   return MakeError(v1::REASON_METHOD_UNKNOWN, fmt::format("there is no method {}", Quoted(name)));
 }
 
-bool Router::Admit(Call& call, uint64_t request_bytes) {
+bool Router::Admit(Call& call, std::string_view method, uint64_t request_bytes) const {
   const Result<> room = request_bytes > kMaxRequestBytes
                             ? Failure(TooLarge(request_bytes))
                             : call.From().held_bytes->CheckRoom(kMaxConnectionBytes);
   if (!room) {
-    call.TurnAway(room.error());
+    TurnAway(call, method, room.error());
     return false;
   }
   call.Hold(kCallBytes + request_bytes);
@@ -40,11 +48,24 @@ Result<Router::Request> Router::Parse(std::string_view method, std::string_view 
   return Request{.method = &known->second, .message = std::move(message)};
 }
 
-void Router::Run(const CallPtr& call, Result<Request> request) {
+void Router::Run(const CallPtr& call, std::string_view method, Result<Request> request) const {
   if (request) {
     request->method->handle(call, *request->message);
   } else {
-    call->TurnAway(std::move(request.error()));
+    TurnAway(*call, method, std::move(request.error()));
+  }
+}
+
+void Router::TurnAway(Call& call, std::string_view method, Error error) const {
+  if (IsInference(method) && !call.IsOver()) {
+    observer_(call, error);
+  }
+  call.TurnAway(std::move(error));
+}
+
+void Router::ObserveUntilHandled(Call& call, std::string_view method) const {
+  if (IsInference(method)) {
+    call.OnAbandoned([this, &call](Abandonment, const Error& cause) { observer_(call, cause); });
   }
 }
 

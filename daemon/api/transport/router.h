@@ -39,13 +39,21 @@ class Router {
     methods_[name] = {.prototype = &Taken::default_instance(), .handle = handle};
   }
 
+  // `observer` hears of the inference requests that end before a handler has seen them.
+  explicit Router(std::function<void(const Call&, const Error&)> observer)
+      : observer_(std::move(observer)) {}
+
   // Counts the request against its connection, or else turns the call away.
-  static bool Admit(Call& call, uint64_t request_bytes);
+  bool Admit(Call& call, std::string_view method, uint64_t request_bytes) const;
   // From any thread.
   Result<Request> Parse(std::string_view method, std::string_view bytes) const;
-  static void Run(const CallPtr& call, Result<Request> request);
+  void Run(const CallPtr& call, std::string_view method, Result<Request> request) const;
+  void TurnAway(Call& call, std::string_view method, Error error) const;
+  // For a framing that may give up on a call while its request is still arriving.
+  void ObserveUntilHandled(Call& call, std::string_view method) const;
 
  private:
+  std::function<void(const Call&, const Error&)> observer_;
   std::map<std::string, Method, std::less<>> methods_;
 };
 

@@ -1,5 +1,7 @@
 #include "api/transport/session_anchor.h"
 
+#include <poll.h>
+
 #include "api/transport/process.h"
 #include "base/random.h"
 
@@ -29,14 +31,15 @@ class Anchor final : public SessionObserver {
 
   void WatchCall(SessionId id) {
     id_ = id;
-    call_->OnAbandoned(
-        [&broker = broker_, id, sees_process = !!pidfd_](Abandonment, const Error& cause) {
-          broker.EndSession(id, cause);
-          // Where the process cannot be seen, its stream stands for it.
-          if (!sees_process) {
-            broker.ClientExited(id, ClientExit::kPresumed);
-          }
-        });
+    call_->OnAbandoned([this, &broker = broker_, id, sees_process = !!pidfd_](Abandonment how,
+                                                                              const Error& cause) {
+      // This may destroy the anchor.
+      broker.EndSession(id, cause, DepartureOf(how));
+      // Where the process cannot be seen, its stream stands for it.
+      if (!sees_process) {
+        broker.ClientExited(id, ClientExit::kPresumed);
+      }
+    });
   }
 
   void ExpireAfter(SessionId id, Duration grace) {
@@ -72,6 +75,19 @@ class Anchor final : public SessionObserver {
   }
 
  private:
+  Departure DepartureOf(Abandonment how) const {
+    if (how != Abandonment::kDisconnected) {
+      return how == Abandonment::kCancelled ? Departure::kClosed : Departure::kUnknown;
+    }
+    // The pidfd is asked second, since an exiting process may vanish from /proc at any moment.
+    const uint32_t pid = call_->Who().pid;
+    pollfd exited = {.fd = pidfd_.Get(), .events = POLLIN};
+    if (IsExiting(pid) || poll(&exited, 1, 0) > 0) {
+      return Departure::kExited;
+    }
+    return pid != 0 ? Departure::kClosed : Departure::kUnknown;
+  }
+
   Loop& loop_;
   Broker& broker_;
   SessionId id_{};

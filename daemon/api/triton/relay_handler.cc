@@ -108,14 +108,16 @@ void RelayHandler::Infer(const CallPtr& call, const Session& session,
                          relay::RelayRequest& request) {
   Result<Headers> headers = HeadersToRelay(request, context_.config.upstream);
   if (!headers) {
+    context_.broker.NoteTurnedAway(call->Who(), session.token, request.infer().model_name(),
+                                   headers.error());
     call->TurnAway(std::move(headers.error()));
     return;
   }
   const bool streams = request.stream() != 0;
   const size_t bytes = request.infer().ByteSizeLong();
-  InTritonsTerms<Translation> translated =
-      Translate(session, {.request = std::move(*request.mutable_infer()), .bytes = bytes},
-                std::move(*headers));
+  InTritonsTerms<Translation> translated = Translate(
+      context_.broker, session, {.request = std::move(*request.mutable_infer()), .bytes = bytes},
+      std::move(*headers));
   if (!translated) {
     EndRelayCall(call, streams, AsRelayed(translated.error()));
     return;

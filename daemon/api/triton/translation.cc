@@ -175,6 +175,12 @@ std::string AsTritonReads(const std::string& version) {
   return end != version.c_str() && errno == 0 && number >= 0 ? std::to_string(number) : version;
 }
 
+GrpcStatus CountRefusal(Broker& broker, const Caller& caller, const std::string& token,
+                        const std::string& model, GrpcStatus refusal) {
+  broker.NoteTurnedAway(caller, token, model, MakeError(v1::REASON_INVALID_REQUEST, refusal.text));
+  return refusal;
+}
+
 bool SaysNothingMore(const auto& message) {
   return message.parameters().empty() && message.GetReflection()->GetUnknownFields(message).empty();
 }
@@ -286,21 +292,24 @@ void ParseInferRequest(Scheduler& scheduler, std::string bytes,
 InTritonsTerms<Translation> TranslateForCaller(Loop& loop, Broker& broker, const GrpcCall& call,
                                                InTritonsTerms<ParsedRequest> parsed) {
   if (!parsed) {
-    return tl::unexpected(std::move(parsed.error()));
+    return tl::unexpected(CountRefusal(broker, call.Who(), "", "", std::move(parsed.error())));
   }
   const Result<const Session*> found = SessionOfProcess(loop, broker, call.From());
   if (!found) {
+    broker.NoteTurnedAway(call.Who(), "", parsed->request.model_name(), found.error());
     return tl::unexpected(InferenceStatus(found.error(), {}));
   }
-  return Translate(**found, std::move(*parsed), call.OwnHeaders());
+  return Translate(broker, **found, std::move(*parsed), call.OwnHeaders());
 }
 
-InTritonsTerms<Translation> Translate(const Session& session, ParsedRequest original,
-                                      Headers headers) {
+InTritonsTerms<Translation> Translate(Broker& broker, const Session& session,
+                                      ParsedRequest original, Headers headers) {
   ModelInferRequest& request = original.request;
   if (original.bytes > kMaxUpstreamBytes) {
-    return Refuse(GrpcStatus::kResourceExhausted,
-                  fmt::format("a request may have at most {} bytes", kMaxUpstreamBytes));
+    return tl::unexpected(CountRefusal(
+        broker, session.caller, session.token, request.model_name(),
+        {.code = GrpcStatus::kResourceExhausted,
+         .text = fmt::format("a request may have at most {} bytes", kMaxUpstreamBytes)}));
   }
   Translation translation;
   Asked& asked = translation.asked;
@@ -324,6 +333,10 @@ InTritonsTerms<Translation> Translate(const Session& session, ParsedRequest orig
       .and_then([&] {
         return CheckRelayedRequest(ours).map_error(
             [&](const Error& error) { return InferenceStatus(error, asked); });
+      })
+      .map_error([&](GrpcStatus refusal) {
+        return CountRefusal(broker, session.caller, session.token, ours.model(),
+                            std::move(refusal));
       })
       .map([&] {
         asked.is_plain = IsPlain(asked, ours);

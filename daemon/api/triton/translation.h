@@ -48,8 +48,9 @@ void ParseInferRequest(Scheduler& scheduler, std::string bytes,
                        Function<void(InTritonsTerms<ParsedRequest>)> parsed);
 
 // Resolves the session's names for its regions. It judges only what Triton will no longer see.
-InTritonsTerms<Translation> Translate(const Session& session, ParsedRequest original,
-                                      Headers headers);
+// The broker counts what it refuses.
+InTritonsTerms<Translation> Translate(Broker& broker, const Session& session,
+                                      ParsedRequest original, Headers headers);
 // The same, in the session of the caller's process.
 InTritonsTerms<Translation> TranslateForCaller(Loop& loop, Broker& broker, const GrpcCall& call,
                                                InTritonsTerms<ParsedRequest> parsed);

@@ -37,6 +37,9 @@ void ServeFirstMessage(InferenceContext& context, const std::string& method,
   const Result<const Session*> session = CheckRoom(*call).and_then(
       [&] { return SessionOfProcess(context.loop, context.broker, call->From()); });
   if (!session) {
+    if (method == "ModelInfer") {
+      context.broker.NoteTurnedAway(call->Who(), "", "", session.error());
+    }
     call->TurnAway(session.error());
     return;
   }

@@ -108,6 +108,7 @@ void LeaseAllocator::LeaseOnHost(const Requester& requester, uint64_t byte_size,
 
 void LeaseAllocator::LeaseOnGpu(const Requester& requester, const std::string& device,
                                 uint64_t byte_size, Granted granted) {
+  cuda_asked_for_ = true;
   Granted opened = [this, granted = std::move(granted)](Leased leased) mutable {
     if (leased) {
       cuda_problem_.clear();
@@ -322,6 +323,7 @@ void LeaseAllocator::Report(const Caller& caller, bool brief, v1::GetStatusRespo
       report_pool(name, use);
     }
   }
+  status.set_cuda_asked_for(cuda_asked_for_);
   const std::string problem = cuda_.memory.Problem();
   status.set_cuda_unavailable(problem.empty() ? cuda_problem_ : problem);
 }

@@ -86,6 +86,7 @@ class LeaseAllocator {
   Events& events_;
   // From the latest attempt.
   std::string cuda_problem_;
+  bool cuda_asked_for_ = false;
 };
 
 // Takes back leases that their client will never hear of.

@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "broker/lease/region.h"
@@ -54,6 +55,8 @@ struct Job {
   std::shared_ptr<SendOrder> order;
   // That of the caller's connection.
   std::shared_ptr<ReplyPacer> pacer;
+  // The caller's name for it, for the log. It points into the payload.
+  std::string_view id;
 };
 
 // What the broker must know of a request that has been checked against its model.

@@ -1,25 +1,34 @@
 #include "broker/request/model_stats.h"
 
 #include <algorithm>
-#include <cmath>
+#include <bit>
 #include <numeric>
-#include <utility>
+
+#include "base/text.h"
 
 namespace tensorlease::daemon {
 namespace {
 
-constexpr double kBucketsPerDoubling = 8;
-constexpr Duration kWindow = std::chrono::seconds(10);
 constexpr size_t kMostModels = 256;
+
+// As in a floating-point number: a time's highest four bits, and how far they were shifted.
+size_t FineBucketOf(uint64_t micros) {
+  const size_t shift = std::bit_width(micros >> 4);
+  return (8 * shift) + (micros >> shift);
+}
+
+uint64_t MiddleOfFineBucket(size_t bucket) {
+  const size_t shift = std::max<size_t>(bucket / 8, 1) - 1;
+  return (((2 * (bucket - (8 * shift))) + 1) << shift) / 2;
+}
 
 }  // namespace
 
 void Latencies::Add(Duration time) {
   const uint64_t micros = std::max<int64_t>(time.count(), 1);
   total_us_ += micros;
-  ++coarse_.at(std::ranges::upper_bound(kBounds, micros) - kBounds.begin());
-  const auto fine = static_cast<size_t>(std::log2(micros) * kBucketsPerDoubling);
-  ++recent_.at(std::min(fine, recent_.size() - 1));
+  ++coarse_[std::ranges::upper_bound(kBounds, micros) - kBounds.begin()];
+  ++recent_[std::min(FineBucketOf(micros), recent_.size() - 1)];
 }
 
 void Latencies::Age() {
@@ -37,8 +46,7 @@ uint64_t Latencies::Percentile(uint64_t percent) const {
   for (size_t bucket = 0; bucket < recent_.size() && count > 0; ++bucket) {
     seen += recent_[bucket] + earlier_[bucket];
     if (seen * 100 >= count * percent) {
-      const double middle = static_cast<double>(bucket) + 0.5;
-      return std::llround(std::exp2(middle / kBucketsPerDoubling));
+      return MiddleOfFineBucket(bucket);
     }
   }
   return 0;
@@ -59,47 +67,82 @@ v1::Latency Latencies::Report() const {
   return latency;
 }
 
-void ModelStats::Tally::AgeTo(TimePoint now) {
-  const int64_t windows = (now - recent_since) / kWindow;
-  if (windows == 0) {
+void ModelTally::AgeTo(TimePoint now) {
+  for (int begun = periods_.AdvanceTo(now); begun > 0; --begun) {
+    in_daemon_.Age();
+    upstream_.Age();
+  }
+}
+
+void ModelTally::AddReply(const Sample& sample, TimePoint now) {
+  AgeTo(now);
+  ++replies_;
+  failures_ += sample.failed ? 1 : 0;
+  in_daemon_.Add(sample.in_daemon);
+  upstream_.Add(sample.upstream);
+}
+
+void ModelTally::AddEnding(const EndedRequest& request) {
+  if (request.error != nullptr) {
+    AddError(request);
     return;
   }
-  for (int64_t aged = 0; aged < std::min<int64_t>(windows, 2); ++aged) {
-    in_daemon.Age();
-    upstream.Age();
+  traffic_.AddAnswer(request.ended);
+  if (request.session != nullptr) {
+    request.session->traffic.AddAnswer(request.ended);
   }
-  recent_since += windows * kWindow;
-  earlier_since = recent_since - kWindow;
+  if (IsLogged(Severity::kDebug)) {
+    log_.Write(request);
+  }
 }
 
-void ModelStats::Add(const std::string& model, const Sample& sample, TimePoint now) {
-  auto entry = models_.find(model);
-  if (entry == models_.end()) {
-    const Tally fresh = {.earlier_since = now, .recent_since = now};
-    entry = models_.try_emplace(models_.size() < kMostModels ? model : "", fresh).first;
+void ModelTally::AddError(const EndedRequest& request) {
+  constexpr size_t kMostKeptBytes = 256;
+  const auto failure = std::make_shared<Traffic::LastFailure>();
+  failure->time = request.ended;
+  failure->uid = request.caller.uid;
+  failure->request.set_reason(request.ending == Ending::kTimedOut ? v1::REASON_TIMEOUT
+                                                                  : request.error->reason());
+  failure->request.set_message(Abridged(request.error->message(), kMostKeptBytes));
+  failure->request.set_model(ValidUtf8(Abridged(request.model, kMostKeptBytes)));
+  if (request.session != nullptr) {
+    failure->request.set_session_id(Number(request.session->id));
+    failure->request.set_session_name(request.session->name);
+    request.session->traffic.AddError(request.ending, failure);
   }
-  Tally& tally = entry->second;
-  tally.AgeTo(now);
-  ++tally.requests;
-  tally.failures += sample.failed ? 1 : 0;
-  tally.in_daemon.Add(sample.in_daemon);
-  tally.upstream.Add(sample.upstream);
+  traffic_.AddError(request.ending, failure);
+  log_.Write(request);
 }
 
-void ModelStats::Report(TimePoint now, v1::GetStatusResponse& status) const {
-  for (const auto& [name, kept] : models_) {
-    Tally tally = kept;
-    tally.AgeTo(now);
-    const double seconds = std::chrono::duration<double>(now - tally.earlier_since).count();
-    v1::ModelStatus& model = *status.add_models();
-    model.set_name(name);
-    model.set_requests(tally.requests);
-    model.set_failures(tally.failures);
-    // A model's very first request is no rate of thousands a second.
-    model.set_requests_per_second(static_cast<double>(tally.upstream.RecentCount()) /
-                                  std::max(seconds, 1.0));
-    *model.mutable_daemon_time() = tally.in_daemon.Report();
-    *model.mutable_upstream_time() = tally.upstream.Report();
+v1::ModelStatus ModelTally::Report(const Caller& caller, TimePoint now) const {
+  ModelTally aged = *this;
+  aged.AgeTo(now);
+  v1::ModelStatus model;
+  model.set_name(name_);
+  model.set_requests(replies_);
+  model.set_failures(failures_);
+  model.set_requests_per_second(aged.periods_.RecentRate(aged.upstream_.RecentCount(), now));
+  *model.mutable_daemon_time() = aged.in_daemon_.Report();
+  *model.mutable_upstream_time() = aged.upstream_.Report();
+  *model.mutable_traffic() = traffic_.Report(caller, now);
+  return model;
+}
+
+ModelTally& ModelStats::Of(const std::string& model, bool exists) {
+  const size_t named = models_.size() - models_.count("");
+  const std::string name = models_.contains(model) || (exists && named < kMostModels) ? model : "";
+  return models_.try_emplace(name, name).first->second;
+}
+
+void ModelStats::SumUpLog(TimePoint now) {
+  for (auto& [name, tally] : models_) {
+    tally.SumUpLog(now);
+  }
+}
+
+void ModelStats::Report(const Caller& caller, TimePoint now, v1::GetStatusResponse& status) const {
+  for (const auto& [name, tally] : models_) {
+    *status.add_models() = tally.Report(caller, now);
   }
 }
 

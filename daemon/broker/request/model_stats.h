@@ -1,13 +1,17 @@
-// How often each model is asked, and where its requests' time goes.
+// How each model's requests end, and where their time goes.
 #pragma once
 
 #include <array>
 #include <cstdint>
 #include <map>
 #include <string>
+#include <utility>
 
 #include "base/duration.h"
+#include "base/log.h"
 #include "base/result.h"
+#include "broker/request/request_log.h"
+#include "broker/traffic.h"
 
 namespace tensorlease::daemon {
 
@@ -25,7 +29,7 @@ class Latencies {
   static constexpr auto kBounds = std::to_array<uint64_t>(
       {10, 25, 50, 100, 250, 500, 1'000, 2'500, 5'000, 10'000, 25'000, 50'000, 100'000, 250'000,
        500'000, 1'000'000, 2'500'000, 10'000'000});
-  // Eight for each doubling, up to about an hour.
+  // Eight for each doubling, up to about four hours.
   using FineBuckets = std::array<uint32_t, 256>;
 
   uint64_t Percentile(uint64_t percent) const;
@@ -36,7 +40,7 @@ class Latencies {
   FineBuckets earlier_ = {};
 };
 
-class ModelStats {
+class ModelTally {
  public:
   struct Sample {
     Duration in_daemon;
@@ -44,22 +48,43 @@ class ModelStats {
     bool failed = false;
   };
 
-  void Add(const std::string& model, const Sample& sample, TimePoint now);
-  void Report(TimePoint now, v1::GetStatusResponse& status) const;
+  explicit ModelTally(std::string name) : name_(std::move(name)) {}
+
+  // For a request that the upstream has replied to, whether or not its caller still waits.
+  void AddReply(const Sample& sample, TimePoint now);
+  // For every request, once. It counts for the session too.
+  void AddEnding(const EndedRequest& request);
+
+  const std::string& Name() const { return name_; }
+  bool HasAnsweredSince(TimePoint time) const { return traffic_.HasAnsweredSince(time); }
+  void SumUpLog(TimePoint now) { log_.SumUp(name_, now); }
+  v1::ModelStatus Report(const Caller& caller, TimePoint now) const;
 
  private:
-  struct Tally {
-    void AgeTo(TimePoint now);
+  [[gnu::cold]] void AddError(const EndedRequest& request);
+  void AgeTo(TimePoint now);
 
-    uint64_t requests = 0;
-    uint64_t failures = 0;
-    Latencies in_daemon;
-    Latencies upstream;
-    TimePoint earlier_since;
-    TimePoint recent_since;
-  };
+  std::string name_;
+  Traffic traffic_;
+  uint64_t replies_ = 0;
+  uint64_t failures_ = 0;
+  Periods periods_;
+  Latencies in_daemon_;
+  Latencies upstream_;
+  RequestLog log_;
+};
 
-  std::map<std::string, Tally> models_;
+class ModelStats {
+ public:
+  // Its own, if it has one already, or if the model exists and there is room. Otherwise the one
+  // with the empty name, since callers can make up any number of names. It lasts as long as this.
+  ModelTally& Of(const std::string& model, bool exists);
+
+  void SumUpLog(TimePoint now);
+  void Report(const Caller& caller, TimePoint now, v1::GetStatusResponse& status) const;
+
+ private:
+  std::map<std::string, ModelTally> models_;
 };
 
 }  // namespace tensorlease::daemon

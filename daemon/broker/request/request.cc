@@ -29,9 +29,10 @@ Error QueueTimeout(const Job& job) {
 
 }  // namespace
 
-Request::Request(RequestContext& context, uint32_t uid, Job job, std::shared_ptr<Payload> payload)
+Request::Request(RequestContext& context, const Caller& caller, Job job,
+                 std::shared_ptr<Payload> payload)
     : context_(context),
-      uid_(uid),
+      caller_(caller),
       job_(std::move(job)),
       payload_(std::move(payload)),
       arrived_(context.scheduler.Now()),
@@ -55,7 +56,7 @@ void Request::Start(const Result<std::shared_ptr<Session>>& session) {
 
 // Everything whose order matters is taken on arrival: the number, the pins, the place in line.
 Result<> Request::Admit() {
-  auto paid = PayIfItFits(context_.quotas.ForOne(Resource::kRequests, uid_, session_.get()));
+  auto paid = PayIfItFits(context_.quotas.ForOne(Resource::kRequests, caller_.uid, session_.get()));
   RETURN_IF_ERROR(paid);
   charges_ = std::move(*paid);
   if (session_ == nullptr) {
@@ -69,7 +70,7 @@ Result<> Request::Admit() {
     pins_ = std::move(*pinned);
   }
   if (job_.step) {
-    turn_ = context_.sequences.Join(Owner(), uid_, job_.model, *job_.step);
+    turn_ = context_.sequences.Join(Owner(), caller_.uid, job_.model, *job_.step);
   }
   if (job_.order != nullptr) {
     place_in_order_ = job_.order->insert(job_.order->end(), this);
@@ -80,6 +81,9 @@ Result<> Request::Admit() {
 void Request::OnChecked(Result<std::shared_ptr<const Model>> model) {
   if (MayGoOn(model ? Result<>() : Forward(model))) {
     model_ = std::move(*model);
+    if (model_->tally == nullptr) {
+      model_->tally = &context_.stats.Of(job_.model, /*exists=*/!model_->info.name().empty());
+    }
     state_ = State::kPreparing;
     std::shared_ptr(payload_)->Prepare(pins_,
                                        std::bind_front(&Request::OnPrepared, shared_from_this()));
@@ -279,6 +283,7 @@ void Request::OnSent() {
   state_ = State::kSent;
   outcome_ = v1::OUTCOME_UNKNOWN;
   sent_ = context_.scheduler.Now();
+  silent_since_ = sent_;
   for (const Pin& pin : pins_) {
     pin.SetAbandoned(deadline_);
     if (model_->IsEnsemble() && context_.upstream.EnsemblesFailEarly()) {
@@ -302,7 +307,7 @@ bool Request::MayGoOn(const Result<>& so_far) {
     Settle();
   } else if (!so_far) {
     context_.regions.NoteFault(so_far.error());
-    Count(/*failed=*/true);
+    CountReply(/*failed=*/true, context_.scheduler.Now());
     Abandon(so_far.error());
   }
   return !answered_;

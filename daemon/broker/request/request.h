@@ -42,7 +42,7 @@ struct RequestContext {
 
 class Request final : public SendObserver, public std::enable_shared_from_this<Request> {
  public:
-  Request(RequestContext& context, uint32_t uid, Job job, std::shared_ptr<Payload> payload);
+  Request(RequestContext& context, const Caller& caller, Job job, std::shared_ptr<Payload> payload);
 
   // `session` is null for a request that has none, and an error for one that is turned away.
   void Start(const Result<std::shared_ptr<Session>>& session);
@@ -57,6 +57,11 @@ class Request final : public SendObserver, public std::enable_shared_from_this<R
   const Job& GetJob() const { return job_; }
   TimePoint Started() const { return started_; }
   bool IsStream() const { return plan_.streams; }
+  SessionId Owner() const { return session_ != nullptr ? session_->id : kNoSession; }
+  // Null until its model has been found.
+  const ModelTally* Tally() const { return model_ != nullptr ? model_->tally : nullptr; }
+  // Since when it has waited for a word from its model, if that is what it waits for.
+  std::optional<TimePoint> SilentSince() const;
 
  private:
   // In order. Only a request whose region the upstream has lost goes back, once, to kWaiting.
@@ -106,16 +111,18 @@ class Request final : public SendObserver, public std::enable_shared_from_this<R
   Task ProceedLater();
   void LeaveOrder();
   bool MayCancelUpstream() const;
-  void Count(bool failed);
+  void CountReply(bool failed, TimePoint now);
+  // `error` is null for an answer.
+  void CountEnding(const Error* error, TimePoint now);
+  Ending EndingOf(const Error& error, TimePoint now) const;
   void Settle();
 
   bool UsesMemory() const {
     return state_ == State::kPreparing || (state_ > State::kWaiting && state_ < State::kSettled);
   }
-  SessionId Owner() const { return session_ != nullptr ? session_->id : kNoSession; }
 
   RequestContext& context_;
-  const uint32_t uid_;
+  const Caller caller_;
   Job job_;
   // Null once it has settled.
   std::shared_ptr<Payload> payload_;
@@ -128,6 +135,8 @@ class Request final : public SendObserver, public std::enable_shared_from_this<R
   const TimePoint deadline_;
   TimePoint started_;
   TimePoint sent_;
+  // Unset while a response waits for the client.
+  std::optional<TimePoint> silent_since_;
   // Set from the upstream's reply until the request is counted.
   std::optional<Duration> upstream_time_;
 

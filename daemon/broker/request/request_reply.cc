@@ -12,6 +12,7 @@ void Request::OnReplyReady(Task read) {
   if (const auto used = std::move(ticket_)) {
     used->NoteReply();
   }
+  silent_since_.reset();
   read_reply_ = std::move(read);
   ReadReplyWhenRoom();
 }
@@ -30,6 +31,7 @@ void Request::ReadReplyWhenRoom() {
 
 Task Request::OnPart(uint64_t inline_bytes, Task more) {
   outcome_ = v1::OUTCOME_RAN;
+  silent_since_.reset();
   if (reply_slot_) {
     // A bare final flag says nothing of how large the responses are.
     if (inline_bytes > 0) {
@@ -43,6 +45,9 @@ Task Request::OnPart(uint64_t inline_bytes, Task more) {
   }
   return [weak = weak_from_this(), more = std::move(more)]() mutable {
     const std::shared_ptr<Request> self = weak.lock();
+    if (self != nullptr) {
+      self->silent_since_ = self->context_.scheduler.Now();
+    }
     if (self != nullptr && self->reply_slot_) {
       self->reply_slot_->Renew(std::move(more));
     } else {
@@ -104,7 +109,8 @@ void Request::OnFailure(Error error) {
   if (outcome_ != v1::OUTCOME_RAN) {
     outcome_ = error.outcome();
   }
-  Count(/*failed=*/true);
+  // A stream that its caller has closed ends in an error too.
+  CountReply(/*failed=*/!answered_, context_.scheduler.Now());
   ticket_.reset();
   KeepRegionsForOtherSteps(error);
   if (!error.settled()) {
@@ -166,7 +172,11 @@ void Request::OnFenced() {
 }
 
 void Request::OnFinished(const Result<>& finished) {
-  answered_ |= finished.has_value();
+  if (finished && !std::exchange(answered_, true)) {
+    const TimePoint now = context_.scheduler.Now();
+    CountReply(/*failed=*/false, now);
+    CountEnding(nullptr, now);
+  }
   MayGoOn(finished);
 }
 
@@ -177,6 +187,7 @@ void Request::Abandon(Error cause, bool stop_model) {
     context_.shed += was_queued && cause.reason() != v1::REASON_CANCELLED ? 1 : 0;
     cause.set_outcome(outcome_);
     cause.set_settled(!UsesMemory());
+    CountEnding(&cause, context_.scheduler.Now());
     payload_->Fail(std::move(cause));
   }
   if (!UsesMemory()) {
@@ -219,16 +230,45 @@ void Request::WhenSettled(Task settled, std::function<bool()> given_up) {
   awaiting_settled_.emplace_back(std::move(settled), std::move(given_up));
 }
 
-void Request::Count(bool failed) {
-  const std::optional<Duration> upstream = std::exchange(upstream_time_, std::nullopt);
-  // Names that are no model's would fill the table.
-  if (upstream && !model_->info.name().empty()) {
-    const TimePoint now = context_.scheduler.Now();
-    const auto in_all = now - arrived_;
-    context_.stats.Add(model_->info.name(),
-                       {.in_daemon = in_all - *upstream, .upstream = *upstream, .failed = failed},
-                       now);
+std::optional<TimePoint> Request::SilentSince() const {
+  if (state_ != State::kSent || (reply_slot_ && !reply_slot_->IsAdmitted())) {
+    return std::nullopt;
   }
+  // A request that no one waits for may hang for good in a model that has since been reloaded.
+  const bool is_left_over = answered_ && model_->tally->HasAnsweredSince(sent_);
+  return is_left_over ? std::nullopt : silent_since_;
+}
+
+void Request::CountReply(bool failed, TimePoint now) {
+  const std::optional<Duration> upstream = std::exchange(upstream_time_, std::nullopt);
+  // No model has worked on a request whose name is no model's.
+  if (upstream && !model_->info.name().empty()) {
+    model_->tally->AddReply(
+        {.in_daemon = now - arrived_ - *upstream, .upstream = *upstream, .failed = failed}, now);
+  }
+}
+
+void Request::CountEnding(const Error* error, TimePoint now) {
+  ModelTally& tally = model_ != nullptr
+                          ? *model_->tally
+                          : context_.stats.Of(job_.model, context_.upstream.HasModel(job_.model));
+  tally.AddEnding({.model = job_.model,
+                   .id = job_.id,
+                   .caller = caller_,
+                   .session = session_.get(),
+                   .arrived = arrived_,
+                   .ended = now,
+                   .ending = error != nullptr ? EndingOf(*error, now) : Ending::kAnswered,
+                   .error = error});
+}
+
+Ending Request::EndingOf(const Error& error, TimePoint now) const {
+  // A client's own timer started a moment before ours, and cancels the call when it fires.
+  const Duration timeout = DurationFromMicros(job_.timeout_us);
+  const Duration moment = std::max<Duration>(std::chrono::milliseconds(20), timeout / 10);
+  const bool is_due = now + moment > deadline_;
+  return is_due && error.reason() == v1::REASON_CANCELLED ? Ending::kTimedOut
+                                                          : EndingFor(error.reason());
 }
 
 void Request::Settle() {
@@ -236,7 +276,9 @@ void Request::Settle() {
   if (std::exchange(state_, State::kSettled) == State::kSettled) {
     return;
   }
-  Count(/*failed=*/false);
+  if (upstream_time_) {
+    CountReply(/*failed=*/false, context_.scheduler.Now());
+  }
   if (session_ != nullptr) {
     session_->requests.Remove(this, job_.number);
   }

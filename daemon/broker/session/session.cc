@@ -81,6 +81,7 @@ v1::SessionStatus Session::Status(TimePoint now) const {
   status.set_unit(unit);
   status.set_triton_api(!process_key.empty());
   status.set_awaiting_resume(awaiting_resume && !ended);
+  *status.mutable_traffic() = traffic.Report(caller, now);
   return status;
 }
 

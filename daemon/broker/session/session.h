@@ -16,6 +16,7 @@
 #include "broker/ids.h"
 #include "broker/journal.h"
 #include "broker/quota/quotas.h"
+#include "broker/traffic.h"
 
 namespace tensorlease::daemon {
 
@@ -56,6 +57,9 @@ enum class ClientExit : uint8_t {
   // The process cannot be watched, and its connection has gone. It may still be running.
   kPresumed,
 };
+
+// How a client went, where that is why its session ends.
+enum class Departure : uint8_t { kUnknown, kClosed, kExited };
 
 Error LeaseLost(LeaseId id, const std::string& cause);
 
@@ -108,6 +112,7 @@ struct Session {
   Charges charges;
 
   OpenRequests requests;
+  Traffic traffic;
 };
 
 // Finds sessions, ended or not, for as long as they live.

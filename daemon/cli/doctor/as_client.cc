@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "cli/dial.h"
 #include "cli/doctor/checks.h"
+#include "cli/status_requests.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -138,6 +139,9 @@ void CheckDaemon(Checklist& list, const Status& status) {
   for (const std::string& warning : status.warnings()) {
     list.Fault("settings", warning);
   }
+  for (const std::string& problem : FindRequestProblems(status)) {
+    list.Fault("requests", problem);
+  }
 }
 
 // What the daemon last saw of Triton may be seconds old.
@@ -145,9 +149,12 @@ v1::UpstreamStatus Confirmed(Connection& connection, v1::UpstreamStatus upstream
   if (!upstream.ready()) {
     return upstream;
   }
-  if (const Result<> answered = connection.AskTriton(kCallTimeout); !answered) {
+  const Result<> ready = connection.AskTriton(kCallTimeout);
+  if (ready || ready.error().reason() == v1::REASON_MODEL_UNAVAILABLE) {
+    upstream.set_readiness_problem(ready ? "" : ready.error().message());
+  } else {
     upstream.set_ready(false);
-    upstream.set_problem(answered.error().message());
+    upstream.set_problem(ready.error().message());
   }
   return upstream;
 }

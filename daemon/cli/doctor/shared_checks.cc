@@ -4,7 +4,6 @@
 #include "cli/doctor/checks.h"
 #include "config/values.h"
 #include "memory/host_memory.h"
-#include "upstream/diagnosis.h"
 #include "upstream/triton_process.h"
 
 namespace tensorlease::daemon {
@@ -50,8 +49,12 @@ void CheckUpstream(Checklist& list, const v1::UpstreamStatus& upstream) {
     list.Fault("triton", upstream.problem().empty() ? silent : upstream.problem());
     return;
   }
-  list.Pass("triton", fmt::format("{} answers at {}{}", TritonWithVersion(upstream.version()),
+  list.Pass("triton", fmt::format("{} answers at {}{}",
+                                  ServerWithVersion(upstream.other_server(), upstream.version()),
                                   upstream.address(), upstream.tls() ? ", over TLS" : ""));
+  if (!upstream.readiness_problem().empty()) {
+    list.Fault("models", upstream.readiness_problem());
+  }
   CheckAccess(list, upstream);
   if (upstream.http_in_use()) {
     list.Pass("http", upstream.http_address() + " is the same server");

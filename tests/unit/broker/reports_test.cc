@@ -11,7 +11,7 @@ using namespace std::chrono_literals;
 
 v1::GetStatusResponse ReportOf(const ModelStats& stats, TimePoint now) {
   v1::GetStatusResponse status;
-  stats.Report(now, status);
+  stats.Report({}, now, status);
   return status;
 }
 
@@ -19,7 +19,7 @@ TEST(ModelStats, RecentFiguresFadeAndTotalsStay) {
   ModelStats stats;
   const TimePoint start;
   for (int index = 0; index < 100; ++index) {
-    stats.Add("m", {.in_daemon = 40us, .upstream = index < 98 ? 3ms : 700ms, .failed = index == 0},
+    stats.Of("m", true).AddReply({.in_daemon = 40us, .upstream = index < 98 ? 3ms : 700ms, .failed = index == 0},
               start + (index * 50ms));
   }
   const v1::ModelStatus busy = ReportOf(stats, start + 5s).models(0);
@@ -42,12 +42,62 @@ TEST(ModelStats, RecentFiguresFadeAndTotalsStay) {
 TEST(ModelStats, ModelsBeyondTheBoundAreCountedTogether) {
   ModelStats stats;
   for (int index = 0; index < 300; ++index) {
-    stats.Add(std::to_string(index), {}, TimePoint());
+    stats.Of(std::to_string(index), true).AddReply({}, TimePoint());
   }
   const v1::GetStatusResponse status = ReportOf(stats, TimePoint());
   EXPECT_EQ(status.models_size(), 257);
   EXPECT_EQ(status.models(0).name(), "");
   EXPECT_EQ(status.models(0).requests(), 44);
+}
+
+TEST(Latencies, PercentilesAreWithinATenthAtEveryScale) {
+  for (int64_t micros = 1; micros < 3'600'000'000; micros += (micros / 7) + 1) {
+    Latencies latencies;
+    latencies.Add(Duration(micros));
+    EXPECT_NEAR(latencies.Report().p50_us(), micros, micros / 10.0);
+  }
+}
+
+void AddError(Traffic& traffic, Ending ending, TimePoint time) {
+  Traffic::LastFailure failure = {.time = time, .uid = 1000};
+  failure.request.set_reason(v1::REASON_TIMEOUT);
+  failure.request.set_message("private");
+  traffic.AddError(ending, std::make_shared<Traffic::LastFailure>(failure));
+}
+
+TEST(Traffic, ARunOfSlowFailuresCountsForAMinuteOrUntilAnAnswer) {
+  Traffic traffic;
+  TimePoint now;
+  for (int index = 0; index < 3; ++index) {
+    EXPECT_FALSE(traffic.Report({}, now).failing());
+    AddError(traffic, Ending::kTimedOut, now += 30s);
+    AddError(traffic, Ending::kCancelled, now);
+  }
+  EXPECT_TRUE(traffic.Report({}, now + 59s).failing());
+  EXPECT_FALSE(traffic.Report({}, now + 61s).failing());
+  traffic.AddAnswer(now);
+  EXPECT_FALSE(traffic.Report({}, now).failing());
+}
+
+TEST(Traffic, ScatteredFailuresCountFromOneInTwentyUntilTheyAreOld) {
+  Traffic traffic;
+  const TimePoint now;
+  for (int index = 0; index < 60; ++index) {
+    index % 20 == 0 ? AddError(traffic, Ending::kShed, now) : traffic.AddAnswer(now);
+  }
+  EXPECT_TRUE(traffic.Report({}, now + 19s).failing());
+  EXPECT_FALSE(traffic.Report({}, now + 21s).failing());
+  EXPECT_EQ(traffic.Report({}, now + 21s).total().shed(), 3);
+  traffic.AddAnswer(now);
+  EXPECT_FALSE(traffic.Report({}, now).failing());
+}
+
+TEST(Traffic, AnotherUserSeesTheReasonOfAFailureButNotItsWords) {
+  Traffic traffic;
+  AddError(traffic, Ending::kTimedOut, TimePoint());
+  EXPECT_EQ(traffic.Report({.uid = 1000}, {}).last_failure().message(), "private");
+  EXPECT_EQ(traffic.Report({.uid = 1001}, {}).last_failure().message(), "");
+  EXPECT_EQ(traffic.Report({.uid = 1001}, {}).last_failure().reason(), v1::REASON_TIMEOUT);
 }
 
 TEST(Events, AUserSeesOnlyItsOwnSessionsAndRepeatsPushNothingOut) {

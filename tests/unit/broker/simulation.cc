@@ -4,6 +4,7 @@
 #include <random>
 #include <tuple>
 
+#include "base/request_counts.h"
 #include "broker/broker.h"
 #include "fake_memory.h"
 #include "fakes.h"
@@ -301,6 +302,13 @@ class World {
     for (const Record& request : requests_) {
       Require(request.answers == 1, "each request is answered once");
     }
+    v1::GetStatusResponse status;
+    broker_.Report(kCaller, status);
+    uint64_t counted = 0;
+    for (const v1::ModelStatus& model : status.models()) {
+      counted += CountAll(model.traffic().total());
+    }
+    Require(counted == requests_.size(), "each request is counted once");
   }
 
   std::mt19937_64 random_;

@@ -26,11 +26,13 @@ TEST(StatusScreen, ShowsWhoHoldsWhat) {
     upstream { address: "a:1" ready: true version: "2.68.0" http_address: "a:2" http_in_use: true }
     memory { name: "host" leased_bytes: 1024 waiting: 3 }
     memory { name: "GPU-3f2a5c1e-8d47" limit_bytes: 4194304 draining_bytes: 2097152 refused: 4 }
-    models { requests: 3 }
-    models { name: "detector" requests: 900 failures: 2 requests_per_second: 310.2
+    models { traffic { total { refused: 3 } } }
+    models { name: "detector" traffic { total { answered: 897 timed_out: 2 cancelled: 1 }
+             requests_per_second: 310.2 in_flight: 1 oldest_ms: 3000 }
              daemon_time { p50_us: 21 p99_us: 80 } upstream_time { p50_us: 3000 p99_us: 12000 } }
     sessions { id: 1 name: "cam" pid: 41 leases: 1 held_bytes: 1024 age_ms: 9000 idle_ms: 5000
-               unit: "cam.service" }
+               unit: "cam.service" traffic { total { timed_out: 2 } requests_per_second: 2.5
+                                             last_failure { age_ms: 6000 message: "late" } } }
     sessions { id: 2 uid: 4000000000 ended: true leases: 1 held_bytes: 2097152 in_flight: 1 }
     leases { id: 7 session_id: 1 state: "leased" registration: "ready" memory: "host"
              byte_size: 1024 age_ms: 8000 fallback_reason: "no IPC" }
@@ -47,13 +49,13 @@ MEMORY             LIMIT  LEASED  DRAINING  WAITING  REFUSED
 host               none   1 KiB   0         3        0
 GPU-3f2a5c1e-8d47  4 MiB  0       2 MiB     0        4
 
-MODEL     REQUESTS  FAILED  RATE   DAEMON P50 / P99  TRITON P50 / P99
-detector  900       2       310/s  21us / 80us       3ms / 12ms
-(others)  3         0       0/s    -                 -
+MODEL     REQUESTS  FAILED  RATE   IN FLIGHT  DAEMON P50 / P99  TRITON P50 / P99
+detector  900       2       310/s  1 (3s)     21us / 80us       3ms / 12ms        2 timed out, 1 cancelled
+(others)  3         3       0/s    0          -                 -                 3 refused
 
-SESSION  PID  USER        UNIT         LEASES  HELD   IN FLIGHT  SEQUENCES  AGE  LAST CALL
-#2       ?    4000000000  -            1       2 MiB  1          0          <1s  ended, draining
-#1 cam   41   root        cam.service  1       1 KiB  0          0          9s   5s ago
+SESSION  PID  USER        UNIT         LEASES  HELD   RATE   FAILED  IN FLIGHT  SEQUENCES  AGE  LAST CALL        LAST ERROR
+#2       ?    4000000000  -            1       2 MiB  0/s    0       1          0          <1s  ended, draining
+#1 cam   41   root        cam.service  1       1 KiB  2.5/s  2       0          0          9s   5s ago           6s ago: late
 
 LEASE  SESSION  MEMORY        SIZE   STATE     REGISTRATION  PINS  AGE
 8      #2       GPU-3f2a5c1e  2 MiB  draining  fencing       2     <1s
@@ -76,7 +78,7 @@ TEST(StatusScreen, AnyProblemOfTheUpstreamIsTheVerdict) {
 }
 
 TEST(StatusScreen, AHostWithoutGpusIsHealthyAndSaysWhyItHasNone) {
-  const auto status = Status("upstream { ready: true } cuda_unavailable: 'no driver'");
+  const auto status = Status("upstream { ready: true } cuda_unavailable: 'no driver' cuda_asked_for: true");
   EXPECT_EQ(FindProblem(status), std::nullopt);
   EXPECT_THAT(FormatStatus(status), HasSubstr("\ngpu       no driver\n"));
 }
@@ -127,6 +129,20 @@ warning   too small
 upstream  ready  a:1  TLS
 copying   2 KiB so far, because it is far
 )"));
+}
+
+TEST(StatusVerdict, AFailingModelNamesAFewOfItsClients) {
+  std::string text = R"(upstream { ready: true }
+    models { name: "m" traffic { failing: true recent { answered: 90 shed: 10 }
+                                 last_failure { reason: REASON_OVERLOADED } } }
+    models { name: "n" traffic { failing: true } })";
+  for (int id = 1; id <= 5; ++id) {
+    text += "sessions { traffic { last_failure { model: 'm' } } id: " + std::to_string(id) + "}";
+  }
+  EXPECT_EQ(FindProblem(Status(text)),
+            "model 'm' is failing for #1, #2, #3 and 2 more: 10 of the last 100 requests failed, "
+            "the latest with OVERLOADED. Give the model more instances, less work or a longer "
+            "queue. The tables mark 1 more");
 }
 
 TEST(StatusFilter, KeepsTheLeasesAndEventsOfWhatItPicks) {

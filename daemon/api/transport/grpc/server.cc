@@ -13,28 +13,31 @@ namespace {
 void RunOwnMethod(const Router& router, Scheduler& scheduler, std::string_view method,
                   const CallPtr& call, std::optional<std::string> request) {
   if (!request) {
-    call->TurnAway(MakeError(v1::REASON_INVALID_REQUEST, "the call has no request"));
+    router.TurnAway(*call, method,
+                    MakeError(v1::REASON_INVALID_REQUEST, "the call has no request"));
     return;
   }
   const size_t size = request->size();
-  if (!Router::Admit(*call, size)) {
+  if (!router.Admit(*call, method, size)) {
     return;
   }
   auto parse = [&router, method, bytes = std::move(*request)]() mutable {
     // The bytes are freed on the worker too.
     return router.Parse(method, std::exchange(bytes, {}));
   };
-  scheduler.OffloadIfLarge(size, std::move(parse), [call](Result<Router::Request> parsed) {
-    if (!call->IsOver()) {
-      Router::Run(call, std::move(parsed));
-    }
-  });
+  scheduler.OffloadIfLarge(size, std::move(parse),
+                           [&router, method, call](Result<Router::Request> parsed) {
+                             if (!call->IsOver()) {
+                               router.Run(call, method, std::move(parsed));
+                             }
+                           });
 }
 
 void ServeByPath(const Router& router, InferenceContext& context, const GrpcCallPtr& call) {
   const std::string_view path = call->Path();
   const std::string_view method = path.substr(path.rfind('/') + 1);
   const std::string_view service = path.substr(0, path.size() - method.size());
+  router.ObserveUntilHandled(*call, method);
   if (service == "/tensorlease.v1.TensorLeaseService/") {
     call->SetLimits({.held_bytes = kMaxConnectionBytes});
     call->Receive(

@@ -242,8 +242,8 @@ Result<> LaneConnection::StartCall(Parsed& parsed) {
   if (!calls_.emplace(frame.call(), call).second) {
     return Fail(v1::REASON_INVALID_REQUEST, "call {} is still open", frame.call());
   }
-  if (Router::Admit(*call, parsed.request_bytes)) {
-    Router::Run(call, std::move(*parsed.request));
+  if (router_.Admit(*call, frame.method(), parsed.request_bytes)) {
+    router_.Run(call, frame.method(), std::move(*parsed.request));
   }
   return {};
 }

@@ -277,12 +277,14 @@ class RelayResponse(_message.Message):
     def __init__(self, infer: _Optional[_Union[ModelInferResponse, _Mapping]] = ..., region: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., is_decoupled: bool = ..., part: _Optional[_Union[ModelStreamInferResponse, _Mapping]] = ..., leased_outputs: _Optional[_Mapping[int, _tensorlease_pb2.Slice]] = ..., output_room_wanted: _Optional[int] = ...) -> None: ...
 
 class ServerMetadataResponse(_message.Message):
-    __slots__ = ["name", "version"]
+    __slots__ = ["extensions", "name", "version"]
+    EXTENSIONS_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    extensions: _containers.RepeatedScalarFieldContainer[str]
     name: str
     version: str
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., extensions: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SettingsRequest(_message.Message):
     __slots__ = ["settings"]

@@ -66,20 +66,22 @@ REASON_UPSTREAM_REJECTED: Reason
 REASON_UPSTREAM_UNAVAILABLE: Reason
 
 class Counters(_message.Message):
-    __slots__ = ["copied_bytes", "grpc_requests", "http_requests", "registrations", "shed_requests", "stream_requests"]
+    __slots__ = ["abandoned_sessions", "copied_bytes", "grpc_requests", "http_requests", "registrations", "shed_requests", "stream_requests"]
+    ABANDONED_SESSIONS_FIELD_NUMBER: _ClassVar[int]
     COPIED_BYTES_FIELD_NUMBER: _ClassVar[int]
     GRPC_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     HTTP_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     REGISTRATIONS_FIELD_NUMBER: _ClassVar[int]
     SHED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     STREAM_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    abandoned_sessions: int
     copied_bytes: int
     grpc_requests: int
     http_requests: int
     registrations: int
     shed_requests: int
     stream_requests: int
-    def __init__(self, registrations: _Optional[int] = ..., grpc_requests: _Optional[int] = ..., http_requests: _Optional[int] = ..., stream_requests: _Optional[int] = ..., shed_requests: _Optional[int] = ..., copied_bytes: _Optional[int] = ...) -> None: ...
+    def __init__(self, registrations: _Optional[int] = ..., grpc_requests: _Optional[int] = ..., http_requests: _Optional[int] = ..., stream_requests: _Optional[int] = ..., shed_requests: _Optional[int] = ..., copied_bytes: _Optional[int] = ..., abandoned_sessions: _Optional[int] = ...) -> None: ...
 
 class DescribeModelRequest(_message.Message):
     __slots__ = ["model", "timeout_us", "version"]
@@ -149,6 +151,22 @@ class Event(_message.Message):
     unix_time_ms: int
     def __init__(self, unix_time_ms: _Optional[int] = ..., text: _Optional[str] = ..., session_id: _Optional[int] = ..., pid: _Optional[int] = ..., uid: _Optional[int] = ...) -> None: ...
 
+class FailedRequest(_message.Message):
+    __slots__ = ["age_ms", "message", "model", "reason", "session_id", "session_name"]
+    AGE_MS_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    SESSION_NAME_FIELD_NUMBER: _ClassVar[int]
+    age_ms: int
+    message: str
+    model: str
+    reason: Reason
+    session_id: int
+    session_name: str
+    def __init__(self, age_ms: _Optional[int] = ..., reason: _Optional[_Union[Reason, str]] = ..., message: _Optional[str] = ..., model: _Optional[str] = ..., session_id: _Optional[int] = ..., session_name: _Optional[str] = ...) -> None: ...
+
 class GetModelStatisticsRequest(_message.Message):
     __slots__ = ["model", "timeout_us", "version"]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -172,8 +190,9 @@ class GetStatusRequest(_message.Message):
     def __init__(self, brief: bool = ...) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ["counters", "cuda_unavailable", "events", "lease_count", "leases", "memory", "models", "pid", "region_prefix", "session_count", "sessions", "upstream", "uptime_ms", "version", "warnings"]
+    __slots__ = ["counters", "cuda_asked_for", "cuda_unavailable", "events", "lease_count", "leases", "memory", "models", "pid", "region_prefix", "session_count", "sessions", "upstream", "uptime_ms", "version", "warnings"]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    CUDA_ASKED_FOR_FIELD_NUMBER: _ClassVar[int]
     CUDA_UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
@@ -189,6 +208,7 @@ class GetStatusResponse(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     counters: Counters
+    cuda_asked_for: bool
     cuda_unavailable: str
     events: _containers.RepeatedCompositeFieldContainer[Event]
     lease_count: int
@@ -203,7 +223,7 @@ class GetStatusResponse(_message.Message):
     uptime_ms: int
     version: str
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., uptime_ms: _Optional[int] = ..., region_prefix: _Optional[str] = ..., upstream: _Optional[_Union[UpstreamStatus, _Mapping]] = ..., memory: _Optional[_Iterable[_Union[MemoryStatus, _Mapping]]] = ..., cuda_unavailable: _Optional[str] = ..., sessions: _Optional[_Iterable[_Union[SessionStatus, _Mapping]]] = ..., leases: _Optional[_Iterable[_Union[LeaseStatus, _Mapping]]] = ..., counters: _Optional[_Union[Counters, _Mapping]] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., session_count: _Optional[int] = ..., lease_count: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., uptime_ms: _Optional[int] = ..., region_prefix: _Optional[str] = ..., upstream: _Optional[_Union[UpstreamStatus, _Mapping]] = ..., memory: _Optional[_Iterable[_Union[MemoryStatus, _Mapping]]] = ..., cuda_unavailable: _Optional[str] = ..., sessions: _Optional[_Iterable[_Union[SessionStatus, _Mapping]]] = ..., leases: _Optional[_Iterable[_Union[LeaseStatus, _Mapping]]] = ..., counters: _Optional[_Union[Counters, _Mapping]] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., session_count: _Optional[int] = ..., lease_count: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., cuda_asked_for: bool = ...) -> None: ...
 
 class GetTraceSettingsRequest(_message.Message):
     __slots__ = ["model", "timeout_us"]
@@ -575,20 +595,22 @@ class ModelInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., versions: _Optional[_Iterable[str]] = ..., platform: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., max_batch_size: _Optional[int] = ..., decoupled: bool = ..., stateful: bool = ..., revision: _Optional[int] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ["daemon_time", "failures", "name", "requests", "requests_per_second", "upstream_time"]
+    __slots__ = ["daemon_time", "failures", "name", "requests", "requests_per_second", "traffic", "upstream_time"]
     DAEMON_TIME_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    TRAFFIC_FIELD_NUMBER: _ClassVar[int]
     UPSTREAM_TIME_FIELD_NUMBER: _ClassVar[int]
     daemon_time: Latency
     failures: int
     name: str
     requests: int
     requests_per_second: float
+    traffic: Traffic
     upstream_time: Latency
-    def __init__(self, name: _Optional[str] = ..., requests: _Optional[int] = ..., failures: _Optional[int] = ..., requests_per_second: _Optional[float] = ..., daemon_time: _Optional[_Union[Latency, _Mapping]] = ..., upstream_time: _Optional[_Union[Latency, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., requests: _Optional[int] = ..., failures: _Optional[int] = ..., requests_per_second: _Optional[float] = ..., daemon_time: _Optional[_Union[Latency, _Mapping]] = ..., upstream_time: _Optional[_Union[Latency, _Mapping]] = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ...) -> None: ...
 
 class OpenSessionRequest(_message.Message):
     __slots__ = ["keep", "name", "resume"]
@@ -659,14 +681,16 @@ class ReadResponse(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class ReadyRequest(_message.Message):
-    __slots__ = ["model", "version", "wait_us"]
+    __slots__ = ["model", "strict", "version", "wait_us"]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    STRICT_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     WAIT_US_FIELD_NUMBER: _ClassVar[int]
     model: str
+    strict: bool
     version: str
     wait_us: int
-    def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., wait_us: _Optional[int] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., wait_us: _Optional[int] = ..., strict: bool = ...) -> None: ...
 
 class ReadyResponse(_message.Message):
     __slots__ = ["obstacle", "ready"]
@@ -699,6 +723,24 @@ class ReleaseRequest(_message.Message):
 class ReleaseResponse(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
+
+class RequestCounts(_message.Message):
+    __slots__ = ["answered", "cancelled", "model_failed", "refused", "shed", "timed_out", "upstream_lost"]
+    ANSWERED_FIELD_NUMBER: _ClassVar[int]
+    CANCELLED_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FAILED_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_FIELD_NUMBER: _ClassVar[int]
+    SHED_FIELD_NUMBER: _ClassVar[int]
+    TIMED_OUT_FIELD_NUMBER: _ClassVar[int]
+    UPSTREAM_LOST_FIELD_NUMBER: _ClassVar[int]
+    answered: int
+    cancelled: int
+    model_failed: int
+    refused: int
+    shed: int
+    timed_out: int
+    upstream_lost: int
+    def __init__(self, answered: _Optional[int] = ..., refused: _Optional[int] = ..., shed: _Optional[int] = ..., timed_out: _Optional[int] = ..., cancelled: _Optional[int] = ..., model_failed: _Optional[int] = ..., upstream_lost: _Optional[int] = ...) -> None: ...
 
 class RequestedOutput(_message.Message):
     __slots__ = ["classification", "name", "slice"]
@@ -747,7 +789,7 @@ class SessionOpened(_message.Message):
     def __init__(self, session: _Optional[str] = ..., session_id: _Optional[int] = ..., daemon_version: _Optional[str] = ..., lease_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SessionStatus(_message.Message):
-    __slots__ = ["age_ms", "awaiting_resume", "calls", "ended", "held_bytes", "id", "idle_ms", "in_flight", "leases", "name", "pid", "sequences", "triton_api", "uid", "unit"]
+    __slots__ = ["age_ms", "awaiting_resume", "calls", "ended", "held_bytes", "id", "idle_ms", "in_flight", "leases", "name", "pid", "sequences", "traffic", "triton_api", "uid", "unit"]
     AGE_MS_FIELD_NUMBER: _ClassVar[int]
     AWAITING_RESUME_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
@@ -760,6 +802,7 @@ class SessionStatus(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    TRAFFIC_FIELD_NUMBER: _ClassVar[int]
     TRITON_API_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
     UNIT_FIELD_NUMBER: _ClassVar[int]
@@ -775,10 +818,11 @@ class SessionStatus(_message.Message):
     name: str
     pid: int
     sequences: int
+    traffic: Traffic
     triton_api: bool
     uid: int
     unit: str
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., uid: _Optional[int] = ..., ended: bool = ..., leases: _Optional[int] = ..., held_bytes: _Optional[int] = ..., in_flight: _Optional[int] = ..., sequences: _Optional[int] = ..., age_ms: _Optional[int] = ..., idle_ms: _Optional[int] = ..., calls: _Optional[int] = ..., awaiting_resume: bool = ..., unit: _Optional[str] = ..., triton_api: bool = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., pid: _Optional[int] = ..., uid: _Optional[int] = ..., ended: bool = ..., leases: _Optional[int] = ..., held_bytes: _Optional[int] = ..., in_flight: _Optional[int] = ..., sequences: _Optional[int] = ..., age_ms: _Optional[int] = ..., idle_ms: _Optional[int] = ..., calls: _Optional[int] = ..., awaiting_resume: bool = ..., unit: _Optional[str] = ..., triton_api: bool = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ...) -> None: ...
 
 class SettleRequest(_message.Message):
     __slots__ = ["number", "session", "timeout_us"]
@@ -856,6 +900,32 @@ class TraceSetting(_message.Message):
     values: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, values: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class Traffic(_message.Message):
+    __slots__ = ["failed_in_a_row", "failing", "in_flight", "last_failure", "oldest_ms", "recent", "requests_per_second", "stuck", "stuck_model", "stuck_ms", "total"]
+    FAILED_IN_A_ROW_FIELD_NUMBER: _ClassVar[int]
+    FAILING_FIELD_NUMBER: _ClassVar[int]
+    IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
+    LAST_FAILURE_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_MS_FIELD_NUMBER: _ClassVar[int]
+    RECENT_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    STUCK_FIELD_NUMBER: _ClassVar[int]
+    STUCK_MODEL_FIELD_NUMBER: _ClassVar[int]
+    STUCK_MS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    failed_in_a_row: int
+    failing: bool
+    in_flight: int
+    last_failure: FailedRequest
+    oldest_ms: int
+    recent: RequestCounts
+    requests_per_second: float
+    stuck: int
+    stuck_model: str
+    stuck_ms: int
+    total: RequestCounts
+    def __init__(self, total: _Optional[_Union[RequestCounts, _Mapping]] = ..., recent: _Optional[_Union[RequestCounts, _Mapping]] = ..., requests_per_second: _Optional[float] = ..., failed_in_a_row: _Optional[int] = ..., failing: bool = ..., last_failure: _Optional[_Union[FailedRequest, _Mapping]] = ..., in_flight: _Optional[int] = ..., oldest_ms: _Optional[int] = ..., stuck: _Optional[int] = ..., stuck_ms: _Optional[int] = ..., stuck_model: _Optional[str] = ...) -> None: ...
+
 class Trim(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
@@ -915,14 +985,16 @@ class UpstreamGpu(_message.Message):
     def __init__(self, device: _Optional[str] = ..., ordinal: _Optional[int] = ..., doubt: _Optional[str] = ...) -> None: ...
 
 class UpstreamStatus(_message.Message):
-    __slots__ = ["address", "copying_reason", "gpus", "http_address", "http_in_use", "http_problem", "problem", "ready", "refusing", "tls", "version"]
+    __slots__ = ["address", "copying_reason", "gpus", "http_address", "http_in_use", "http_problem", "other_server", "problem", "readiness_problem", "ready", "refusing", "tls", "version"]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     COPYING_REASON_FIELD_NUMBER: _ClassVar[int]
     GPUS_FIELD_NUMBER: _ClassVar[int]
     HTTP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     HTTP_IN_USE_FIELD_NUMBER: _ClassVar[int]
     HTTP_PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    OTHER_SERVER_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    READINESS_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     REFUSING_FIELD_NUMBER: _ClassVar[int]
     TLS_FIELD_NUMBER: _ClassVar[int]
@@ -933,12 +1005,14 @@ class UpstreamStatus(_message.Message):
     http_address: str
     http_in_use: bool
     http_problem: str
+    other_server: str
     problem: str
+    readiness_problem: str
     ready: bool
     refusing: bool
     tls: bool
     version: str
-    def __init__(self, address: _Optional[str] = ..., ready: bool = ..., version: _Optional[str] = ..., problem: _Optional[str] = ..., http_address: _Optional[str] = ..., http_in_use: bool = ..., http_problem: _Optional[str] = ..., copying_reason: _Optional[str] = ..., tls: bool = ..., refusing: bool = ..., gpus: _Optional[_Iterable[_Union[UpstreamGpu, _Mapping]]] = ...) -> None: ...
+    def __init__(self, address: _Optional[str] = ..., ready: bool = ..., version: _Optional[str] = ..., problem: _Optional[str] = ..., http_address: _Optional[str] = ..., http_in_use: bool = ..., http_problem: _Optional[str] = ..., copying_reason: _Optional[str] = ..., tls: bool = ..., refusing: bool = ..., readiness_problem: _Optional[str] = ..., other_server: _Optional[str] = ..., gpus: _Optional[_Iterable[_Union[UpstreamGpu, _Mapping]]] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
     __slots__ = ["data", "lease_id", "offset", "session"]

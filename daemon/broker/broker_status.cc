@@ -1,0 +1,125 @@
+// The broker's calls that tell the operator how it fares. What is in flight is found by looking
+// through the requests when someone asks, so that it costs a request nothing.
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "broker/broker.h"
+
+namespace tensorlease::daemon {
+namespace {
+
+// How long its model has been silent, if that is too long.
+std::optional<Duration> StuckFor(const Request& request, const Config& config, TimePoint now) {
+  const std::optional<TimePoint> since = request.SilentSince();
+  if (!since) {
+    return std::nullopt;
+  }
+  const Duration limit =
+      SettingsFor(config, request.GetJob().model).stuck_after.value_or(config.stuck_after);
+  const Duration silence = now - *since;
+  return limit > Duration::zero() && silence >= limit ? std::optional(silence) : std::nullopt;
+}
+
+void AddInFlight(const Request& request, std::optional<Duration> stuck_for, TimePoint now,
+                 v1::Traffic& traffic) {
+  traffic.set_in_flight(traffic.in_flight() + 1);
+  traffic.set_oldest_ms(std::max(traffic.oldest_ms(), Milliseconds(now - request.Started())));
+  if (!stuck_for) {
+    return;
+  }
+  traffic.set_stuck(traffic.stuck() + 1);
+  if (Milliseconds(*stuck_for) >= traffic.stuck_ms()) {
+    traffic.set_stuck_ms(Milliseconds(*stuck_for));
+    traffic.set_stuck_model(request.Tally()->Name());
+  }
+}
+
+}  // namespace
+
+void Broker::NoteTurnedAway(const Caller& caller, const std::string& token,
+                            const std::string& model, const Error& error) {
+  const std::shared_ptr<Session> session = AuthenticateIfGiven(caller, token).value_or(nullptr);
+  const TimePoint now = scheduler_.Now();
+  requests_.stats.Of(model, upstream_.HasModel(model))
+      .AddEnding({.model = model,
+                  .caller = caller,
+                  .session = session.get(),
+                  .arrived = now,
+                  .ended = now,
+                  .ending = EndingFor(error.reason()),
+                  .error = &error});
+}
+
+void Broker::ReviewRequests() {
+  const TimePoint now = scheduler_.Now();
+  requests_.stats.SumUpLog(now);
+  const auto tell = [this](Severity severity, const std::string& model, const std::string& text) {
+    const std::string line = fmt::format("{} {}", ModelInWords(model), text);
+    LogWithFields(severity, line, {{"model", model}});
+    events_.Add(line);
+  };
+  std::set<std::string> stuck;
+  for (const std::shared_ptr<Request>& request : requests_.unsettled) {
+    const std::optional<Duration> silence = StuckFor(*request, config_, now);
+    if (!silence) {
+      continue;
+    }
+    const std::string& model = request->Tally()->Name();
+    if (stuck.insert(model).second && !stuck_models_.contains(model)) {
+      tell(Severity::kWarning, model,
+           "is stuck: Triton has been silent on a request for " + FormatDuration(*silence));
+    }
+  }
+  for (const std::string& model : std::exchange(stuck_models_, stuck)) {
+    if (!stuck.contains(model)) {
+      tell(Severity::kInfo, model, "is no longer stuck");
+    }
+  }
+}
+
+void Broker::ReportInFlight(v1::GetStatusResponse& status) const {
+  std::unordered_map<std::string_view, v1::Traffic*> of_model;
+  for (v1::ModelStatus& model : *status.mutable_models()) {
+    of_model[model.name()] = model.mutable_traffic();
+  }
+  std::unordered_map<uint64_t, v1::Traffic*> of_session;
+  for (v1::SessionStatus& session : *status.mutable_sessions()) {
+    of_session[session.id()] = session.mutable_traffic();
+  }
+  const TimePoint now = scheduler_.Now();
+  for (const std::shared_ptr<Request>& request : requests_.unsettled) {
+    const std::optional<Duration> stuck_for = StuckFor(*request, config_, now);
+    const auto add_to = [&](const auto& rows, auto key) {
+      if (const auto row = rows.find(key); row != rows.end()) {
+        AddInFlight(*request, stuck_for, now, *row->second);
+      }
+    };
+    const ModelTally* tally = request->Tally();
+    add_to(of_model, std::string_view(tally != nullptr ? tally->Name() : request->GetJob().model));
+    add_to(of_session, Number(request->Owner()));
+  }
+}
+
+void Broker::Report(const Caller& caller, v1::GetStatusResponse& status, bool brief,
+                    uint64_t unix_time_ms) const {
+  if (!brief) {
+    for (const std::shared_ptr<Session>& session : sessions_.All()) {
+      if (caller.MaySee(session->caller)) {
+        v1::SessionStatus& row = *status.add_sessions();
+        row = session->Status(scheduler_.Now());
+        row.set_sequences(sequences_.Count(session->id));
+      }
+    }
+    events_.Report(caller, unix_time_ms, status);
+  }
+  status.set_session_count(sessions_.Count());
+  allocator_.Report(caller, brief, status);
+  requests_.stats.Report(caller, scheduler_.Now(), status);
+  ReportInFlight(status);
+  status.mutable_counters()->set_shed_requests(requests_.shed);
+  status.mutable_counters()->set_abandoned_sessions(abandoned_sessions_);
+}
+
+}  // namespace tensorlease::daemon

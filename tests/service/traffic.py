@@ -1,0 +1,45 @@
+"""Requests that end in given ways, and what the daemon then says of them."""
+
+from api.client import SECOND_US, refused
+from support import wait_until
+
+FOUR = {"INPUT0": [1] * 4}
+THREE = {"INPUT0": [1] * 3}
+
+
+def time_out(client, gate, count):
+    for _ in range(count):
+        with refused("TIMEOUT"):
+            client.infer("slow", FOUR, parameters=gate.parameters, timeout_us=SECOND_US // 20)
+
+
+def send_wrong_shapes(client, count):
+    for _ in range(count):
+        with refused("TENSOR_MISMATCH"):
+            client.infer("slow", THREE)
+
+
+def close_seven_of_nine_streams(client):
+    for _ in range(2):
+        assert len(list(client.stream("repeat", {"COUNT": [2]}))) == 2
+    for _ in range(7):
+        stream = client.stream("repeat", {"COUNT": [-1]})
+        next(stream)
+        stream.cancel()
+    wait_until(lambda: not model_status(client, "repeat").traffic.in_flight, "the model to stop")
+
+
+def model_status(client, name):
+    return next((model for model in client.status().models if model.name == name), None)
+
+
+def endings(traffic):
+    """The counts that are not 0."""
+    return {field.name: count for field, count in traffic.total.ListFields()}
+
+
+def verdict(daemon):
+    result = daemon.run("status")
+    line = result.stdout.partition("\n")[0]
+    assert result.returncode == (0 if line.startswith("HEALTHY") else 1), result
+    return line
