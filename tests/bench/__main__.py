@@ -144,7 +144,8 @@ def save(
     for file in filter(None, [arguments.plot, arguments.docs and DOCS / "latency.svg"]):
         from bench import plot  # Only this needs Matplotlib.
 
-        plot.draw(found["round_trips"].figures, file)
+        accelerator = found["accelerator"].figures if "accelerator" in found else {}
+        plot.draw(found["round_trips"].figures, accelerator, file)
         progress(f"wrote {file}")
 
 

@@ -12,6 +12,8 @@ from bench import contenders, other_languages
 from bench.turns import Timing
 from bench.workloads import SIZES
 
+ACCELERATED = "tritonclient, inline, HTTP, accelerated"
+
 Trips = Mapping[str, Mapping[str, Timing]]
 
 # Solid lines go through the daemon. The colours stay apart for the colour-blind.
@@ -21,6 +23,7 @@ PANELS = {
         contenders.PER_REQUEST[0]: ("#CC79A7", "--"),
         contenders.REFERENCE: ("#E69F00", "--"),
         contenders.KEPT_HTTP: ("#555555", "--"),
+        ACCELERATED: ("#D55E00", "-"),
         contenders.MODEL_INFER: ("#009E73", "-"),
         contenders.IO_INFER: ("#0072B2", "-"),
     },
@@ -34,15 +37,21 @@ PANELS = {
 }
 
 
-def draw(trips: Trips, file: Path) -> None:
-    measured = next(iter(trips.values()))
-    panels = {title: lines for title, lines in PANELS.items() if lines.keys() <= measured.keys()}
+def draw(trips: Trips, accelerator: Trips, file: Path) -> None:
+    """`accelerator` has the figures of that part, if it was run."""
+    points: dict[str, dict[int, float]] = {}
+    for label, size in SIZES.items():
+        column = dict(trips[label])
+        if label in accelerator:
+            column[ACCELERATED] = accelerator[label]["HTTP, accelerated"]
+        for name, timing in column.items():
+            points.setdefault(name, {})[size] = timing.p50_us
+    panels = {title: lines for title, lines in PANELS.items() if lines.keys() & points.keys()}
     figure = Figure(figsize=(5.2 * len(panels), 4.4), layout="constrained")
     row = figure.subplots(1, len(panels), squeeze=False)[0]
     for axes, (title, lines) in zip(row, panels.items(), strict=True):
-        for name, (colour, style) in lines.items():
-            medians = [column[name].p50_us for column in trips.values()]
-            sizes = [SIZES[label] for label in trips]
+        for name in filter(points.get, lines):
+            (colour, style), (sizes, medians) = lines[name], zip(*points[name].items(), strict=True)
             axes.plot(sizes, medians, style, color=colour, marker="o", markersize=3, label=name)
         _label(axes, title)
     row[0].set_ylabel("Round trip, p50, in microseconds")
