@@ -56,7 +56,9 @@ class Rig:
         return self._stack.enter_context(checked_daemon(self.triton, http, config))
 
     def load_native(self, model: str) -> None:
-        self.triton.add_model(model, BUILD / "tests/bench" / model)
+        # Overwriting the library of a model that an earlier part loaded would crash Triton.
+        if not self.triton.is_loaded(model):
+            self.triton.add_model(model, BUILD / "tests/bench" / model)
 
 
 def progress(text: str) -> None:
