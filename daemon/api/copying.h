@@ -1,4 +1,5 @@
-// Where the upstream cannot map a region, the daemon carries its tensors there and back inline.
+// If the upstream cannot map a region, the daemon copies its tensors into the request and copies
+// the outputs back.
 #pragma once
 
 #include <atomic>
@@ -19,19 +20,18 @@ struct CopyTotals {
 // The copies of one request. Its pins must outlive this.
 class Copying {
  public:
-  // Of the pinned regions that are copied. There is at least one.
+  // At least one of the pins must be in a region that the upstream cannot map.
   Copying(const std::vector<Pin>& pins, CopyTotals& totals);
 
   Scheduler& Workers() const { return *workers_; }
   bool HasAnOutputOf(const v1::InferRequest& request) const;
 
-  // Fails if the inputs are more than the upstream takes, or than there is room for.
+  // Fails if the inputs exceed the upstream's message limit, or too many bytes are being copied.
   Result<> Reserve(const v1::InferRequest& request);
 
-  // Both block.
-  // Makes the request that is sent: its tensors in those regions are inline.
+  // Builds the request to send, with the tensors of those regions inline. This and CopyOut block.
   Result<> CopyIn(const v1::InferRequest& request);
-  // Writes the outputs where `request` wants them, and leaves them as the upstream would have.
+  // Writes the outputs to their slices, and makes the response look as if the upstream had done so.
   Result<> CopyOut(const v1::InferRequest& request, v1::InferResponse& response);
 
   const v1::InferRequest& ToSend() const { return to_send_; }

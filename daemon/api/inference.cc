@@ -100,7 +100,7 @@ void Inference::Send(const Pins& pins, const Dispatch& dispatch,
 void Inference::Submit(const Dispatch& dispatch) {
   Submission submission = {.request = copying_ ? copying_->ToSend() : request_,
                            .dispatch = dispatch};
-  // A hit in the response cache brings all outputs, and HTTP gives those not asked for as JSON.
+  // A cache hit returns all outputs, and HTTP would encode the unrequested ones as JSON.
   submission.needs_grpc = model_->is_cached && !request_.outputs().empty() &&
                           request_.outputs_size() < model_->info.outputs_size();
   ReplySink sink = {.done = std::bind_front(&Inference::OnDone, shared_from_this())};

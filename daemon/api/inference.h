@@ -1,5 +1,5 @@
-// What the payloads of both APIs share: a request's way to Triton and back, once the broker has let
-// it go. Each API adds how it checks a request, and how it answers.
+// Sends a request to Triton once the broker has admitted it, and receives the reply. Both APIs
+// share this, and each adds how it checks a request and answers its client.
 #pragma once
 
 #include <memory>
@@ -21,7 +21,7 @@ struct InferenceContext {
   CopyTotals copies;
   Account read_ahead;
   uint64_t streams_opened = 0;
-  // Of the models that have given large inline replies in Triton's API.
+  // Tracks the models that have returned large inline outputs through Triton's API.
   Declarations large_outputs;
 };
 
@@ -41,25 +41,25 @@ class Inference : public Payload, public std::enable_shared_from_this<Inference>
   Inference(InferenceContext& context, v1::InferRequest&& request)
       : context_(context), request_(std::move(request)) {}
 
-  // With all that `request_` says.
+  // Builds the broker's job from `request_`.
   Job MakeJob(const Call& call) const;
   Plan MakePlan() const;
 
   // Fills the staging memory that the plan asked for.
   virtual void Stage(const Pin& /*pin*/, Task filled) { filled(); }
-  // Adds what only this API knows, and hands it to Triton. Returns a task that cancels it.
+  // Adds what only this API knows, and sends the request. Returns a task that cancels it.
   virtual Task Transmit(Submission submission, ReplySink sink) = 0;
   virtual void AnswerPart(TritonReply part, Task more) = 0;
-  // With `reply_`, whose outputs have their slices. It does not call `done` before the answer.
+  // Answers the caller with `reply_`, whose outputs have their slices, and then calls `done`.
   virtual void Answer(const Pins& pins, const std::shared_ptr<Session>& session, Done<> done) = 0;
   virtual void AnswerError(Error error) = 0;
-  // May correct the outcome.
+  // Lets the API correct the error's outcome.
   virtual void NoteError(Error& /*error*/) {}
 
   InferenceContext& context_;
   v1::InferRequest request_;
   std::shared_ptr<const Model> model_;
-  // It goes to a decoupled model, as a stream.
+  // Whether the request goes to a decoupled model, as a stream.
   bool streams_ = false;
   TritonReply reply_;
   // The broker has answered the caller with an error.
@@ -75,15 +75,15 @@ class Inference : public Payload, public std::enable_shared_from_this<Inference>
 
   std::shared_ptr<SendObserver> observer_;
   std::optional<Copying> copying_;
-  // Of the latest response.
+  // The model version of the latest response.
   std::string version_;
-  // A worker has a response of the stream, so the request is not over even if Triton has finished.
+  // A worker is copying a response, so the request is not over even if Triton has finished.
   bool is_copying_part_ = false;
   bool is_done_ = false;
   std::optional<Error> copy_error_;
 };
 
-// Gives up the request when its call is given up.
+// Abandons the request if its call is abandoned.
 void AbandonWith(Call& call, std::weak_ptr<Request> request);
 
 }  // namespace tensorlease::daemon

@@ -121,7 +121,7 @@ Result<> CheckClassifications(const v1::InferRequest& request, const Model& mode
     if (output.classification() == 0) {
       continue;
     }
-    // Triton would divide by the size of an element, and die.
+    // Triton would divide by the element size, which is 0 for BYTES, and crash.
     const auto spec = model.FindOutput(output.name());
     if (spec && (*spec)->datatype() == v1::DATA_TYPE_BYTES) {
       return FailTensor(

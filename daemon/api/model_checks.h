@@ -9,7 +9,7 @@ namespace tensorlease::daemon {
 // Checks all but the lengths of strings in slices, which have to be read first.
 Result<> CheckAgainstModel(const v1::InferRequest& request, const Model& model, bool streaming);
 
-// The one check that cannot be left to the upstream.
+// Triton crashes if it classifies a BYTES output, so even relayed requests get this check.
 Result<> CheckClassifications(const v1::InferRequest& request, const Model& model);
 
 // Puts a checked request in the form that the upstream needs: types are filled in, slices of

@@ -50,7 +50,7 @@ void GuessReplySize(const v1::InferRequest& request, const Model& model, Plan& p
       std::ranges::all_of(request.outputs(), &v1::RequestedOutput::has_slice)) {
     return;
   }
-  // With no more to go by, 512 streams or steps may be under way.
+  // Without a better estimate, allow 512 streams or steps at once.
   constexpr uint64_t kForOpenSize = kMaxReplyBytes / 512;
   uint64_t total = 0;
   for (const v1::TensorSpec& spec : model.info.outputs()) {

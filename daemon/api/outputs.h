@@ -13,7 +13,7 @@ namespace tensorlease::daemon {
 // Whether each model has kept to the sizes that it declares.
 class Declarations {
  public:
-  // Unset until a reply has shown it.
+  // Unset until a reply has shown whether the output has its declared size.
   std::optional<bool> WasKept(const Model& model, const std::string& output) const;
   void Note(const Model& model, const std::string& output, bool kept);
   // Compares an output that came inline with its declaration.
@@ -23,7 +23,7 @@ class Declarations {
  private:
   struct Record {
     uint64_t revision = 0;
-    // By output. One that was broken stays so.
+    // By output name. Once false, an entry stays false.
     std::map<std::string, bool> kept;
   };
 
@@ -37,8 +37,8 @@ void GuessReplySize(const v1::InferRequest& request, const Model& model, Plan& p
 std::optional<uint64_t> DeclaredByteSize(const v1::InferRequest& request, const Model& model,
                                          const v1::TensorSpec& output);
 
-// Gives the outputs that went to a region their slices: exact for fixed types, and the whole room
-// for BYTES, which have yet to be measured.
+// Sets the slices of the outputs that went to a region. Fixed-size types get their exact size.
+// BYTES outputs get the whole slice, because they have not been measured yet.
 Result<> BindOutputs(const v1::InferRequest& request, v1::InferResponse& response);
 
 }  // namespace tensorlease::daemon

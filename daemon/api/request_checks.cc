@@ -36,7 +36,7 @@ Result<> CheckParameters(const v1::InferRequest& request) {
   return {};
 }
 
-// These go upstream as headers.
+// The trace context is sent upstream as headers, so it must be printable ASCII.
 Result<> CheckTraceContext(std::string_view what, const std::string& value) {
   RETURN_IF_ERROR(CheckName(what, value));
   if (!std::ranges::all_of(value, [](char letter) { return letter >= ' ' && letter <= '~'; })) {
@@ -145,7 +145,7 @@ Result<> CheckRequest(const v1::InferRequest& request) {
 Result<> CheckRelayedRequest(const v1::InferRequest& request) {
   RETURN_IF_ERROR(CheckListLength("inputs", request.inputs_size()));
   RETURN_IF_ERROR(CheckListLength("outputs", request.outputs_size()));
-  // Triton would read a longer name up to its NUL, and so run a model that we did not look at.
+  // Triton would cut the name at a NUL, and run a different model from the one that we checked.
   RETURN_IF_ERROR(CheckName("the model's name", request.model()));
   return CheckSequenceStep(request);
 }

@@ -11,7 +11,7 @@
 
 namespace tensorlease::daemon {
 
-// `what` words the error: "inputs".
+// `what` names the list in the error, such as "inputs".
 Result<> CheckListLength(std::string_view what, int length);
 Result<> CheckTensorNames(std::string_view what, std::vector<std::string_view> names);
 Result<> CheckModelName(const std::string& model, const std::string& version);
@@ -19,7 +19,7 @@ Result<> CheckDimensions(const std::string& tensor, Shape shape);
 Result<> CheckSequence(const v1::Sequence& sequence);
 
 Result<> CheckRequest(const v1::InferRequest& request);
-// Only what the daemon itself relies on, and what would harm the upstream.
+// Checks only what the daemon relies on or what would harm the upstream. Triton checks the rest.
 Result<> CheckRelayedRequest(const v1::InferRequest& request);
 
 }  // namespace tensorlease::daemon

@@ -1,6 +1,6 @@
-// The last descriptors are kept for what must never fail. As they run out, the daemon first refuses
-// leases, then sessions, then further connections to Triton's HTTP port. The rest serve gRPC's
-// connections to Triton, the daemon's own files, and callers who only ask how it is.
+// Reserves the last file descriptors for essential work. As descriptors run out, the daemon first
+// refuses leases, then sessions, then new connections to Triton's HTTP port. The rest are for gRPC
+// connections to Triton, the daemon's own files, and health and status calls.
 //
 // The kernel gives out the lowest free number, so a high one means that all below it are taken.
 #pragma once
@@ -13,12 +13,13 @@ namespace tensorlease::daemon {
 
 enum class DescriptorUse : uint8_t { kLease, kSession, kHttpToTriton };
 
-// How many are kept from leases.
+// The number of descriptors that leases may not use.
 int ReservedDescriptors();
 
 bool IsInReserve(int descriptor, DescriptorUse use);
 
-// Passes a descriptor on, unless it is kept from this use: then it is closed, and errno is EMFILE.
+// Returns the descriptor, unless this use may not have it. Then it closes it, and sets errno to
+// EMFILE.
 Fd UnlessInReserve(Fd descriptor, DescriptorUse use);
 
 }  // namespace tensorlease::daemon

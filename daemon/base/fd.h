@@ -36,10 +36,10 @@ bool PathLeadsTo(const std::string& path, const Fd& file);
 // The most that is read from a socket at a time.
 inline constexpr size_t kReadBytes = size_t{256} << 10;
 
-// What has come on a non-blocking socket, which may be no bytes. Nothing once it has failed, or
-// ended: errno is then 0. The bytes last until the next call, so this is for the loop's thread.
+// Reads the available bytes, if any, from a non-blocking socket. Returns nullopt on an error, or
+// with errno 0 at the end of input. The next call reuses the buffer, so call this only on the loop.
 std::optional<std::string_view> ReceiveSome(const Fd& socket);
-// How many of the bytes a non-blocking socket took. Nothing if it has failed, and errno says why.
+// Returns how many bytes a non-blocking socket accepted, or nullopt with errno set.
 std::optional<size_t> SendSome(const Fd& socket, std::string_view bytes);
 
 }  // namespace tensorlease::daemon

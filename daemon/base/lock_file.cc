@@ -18,7 +18,7 @@ enum class Holder : uint8_t { kNoOne, kOurUser, kAnotherUser, kUnknown };
 
 // Removes the file if no one holds it.
 Holder FindHolder(const std::string& path) {
-  // The owner of a file, or of a pipe, could otherwise make this wait.
+  // Without these flags, another user could make the open block, as with a pipe.
   const Fd file(open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
   struct stat facts = {};
   if (!file || fstat(file.Get(), &facts) != 0) {
@@ -28,7 +28,7 @@ Holder FindHolder(const std::string& path) {
     const bool gone = !PathLeadsTo(path, file) || unlink(path.c_str()) == 0;
     return gone ? Holder::kNoOne : Holder::kUnknown;
   }
-  // A client can link its lease here, and lock it. That file is ours, but not ours alone.
+  // A client can link its lease here and lock it. We own that file too, so also check its mode.
   const bool is_private = facts.st_uid == geteuid() && (facts.st_mode & (S_IRWXG | S_IRWXO)) == 0;
   return is_private ? Holder::kOurUser : Holder::kAnotherUser;
 }
@@ -47,7 +47,7 @@ std::string WithRandomSuffix(const std::string& path) {
   return fmt::format("{}.{:016x}", path, RandomNumber());
 }
 
-// Those of the files for the lock at `path`, with or without a suffix, but for `own`.
+// Finds who holds the lock files for `path`, with or without a suffix, other than `own`.
 std::set<Holder> FindOtherHolders(const std::string& path, const std::string& own) {
   const std::string plain = std::filesystem::path(path).filename();
   const size_t suffixed_size = WithRandomSuffix(plain).size();
@@ -112,7 +112,7 @@ bool LockFile::Create(const std::string& path) {
     if (!locked && errno != EWOULDBLOCK) {
       return false;
     }
-    // Otherwise someone found the file between our open and our lock, and took it for a stale one.
+    // Another process may have removed the file as stale between our open and our lock.
     if (locked && PathLeadsTo(path, file)) {
       file_path_ = path;
       file_ = std::move(file);

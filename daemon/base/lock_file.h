@@ -1,8 +1,8 @@
-// An exclusive lock that a crash cannot leave held. Its file is removed with it.
+// An exclusive lock that is released even by a crash. The destructor removes its file.
 //
-// In a folder that anyone may write to, such as /dev/shm, another user can take any name that can
-// be guessed. So there the lock excludes only processes of our own user: if its name is taken, it
-// gets a random suffix, and each taker looks for the others' files after it has made its own.
+// In a folder that anyone may write to, such as /dev/shm, another user can take any predictable
+// name. So there the lock excludes only processes of our own user. If its name is taken it gets a
+// random suffix, and each process looks for other lock files after it has created its own.
 #pragma once
 
 #include <string>

@@ -29,7 +29,7 @@ bool logs_to_journal = false;
 // Never closed, since gRPC's threads may log while the process exits.
 int journal_socket = -1;
 
-// The variable alone is no proof: it is inherited by programs whose output is redirected.
+// Compare the file too, because programs whose output is redirected still inherit the variable.
 void LookForJournal() {
   const char* stream = std::getenv("JOURNAL_STREAM");
   struct stat file = {};

@@ -26,7 +26,8 @@ inline bool IsLogged(Severity severity) {
   return severity >= least_logged_severity.load(std::memory_order_relaxed);
 }
 
-// A fact for programs to filter by, which the message tells people too. Names are in lower case.
+// A structured field for programs to filter by. It repeats part of the message. Names are lower
+// case.
 struct LogField {
   std::string_view name;
   std::variant<std::string, uint64_t> value;

@@ -143,8 +143,9 @@ class Timers {
   uint64_t last_serial_ = 0;
 };
 
-// Keeps the loop awake while a reply is due, for a bounded time. Polling in vain takes a core from
-// the server that is to reply, so each miss doubles the number of replies that are slept for.
+// Polls instead of sleeping while a reply is due, for a bounded time. Polling for a slow reply
+// takes a core from Triton, so after one the loop does not poll for the next few. That pause
+// doubles with each slow reply.
 class BusyPoll {
  public:
   BusyPoll(uv_loop_t* loop, Duration limit)

@@ -24,7 +24,7 @@ class Watch : public Subscription {
 
 class Loop final : public Scheduler {
  public:
-  // `busy_poll` is how long PollForReply may keep it from sleeping.
+  // `busy_poll` is the longest that PollForReply keeps the loop from sleeping.
   explicit Loop(Duration busy_poll = {});
   ~Loop() override;
 
@@ -35,15 +35,15 @@ class Loop final : public Scheduler {
   // Whether no task is queued and no worker busy.
   bool Idle() const;
 
-  // Soon, from any thread.
+  // Like Soon, but safe to call from any thread.
   void Post(Task task);
 
   // The watch starts out awaiting `readable`. The handler may destroy it.
   std::unique_ptr<Watch> WatchDescriptor(int descriptor, Function<void(Watch::Events)> handler);
   std::unique_ptr<Subscription> WatchSignal(int signal, Task handler);
 
-  // Spares the loop a wake-up, if replies have been quick of late. Destroy the result, which may
-  // be null, when the reply has come.
+  // Polls instead of sleeping if recent replies were fast, which saves a wake-up. Destroy the
+  // result, which may be null, when the reply arrives.
   [[nodiscard]] std::unique_ptr<Subscription> PollForReply();
 
   TimePoint Now() const override;

@@ -35,7 +35,8 @@ std::string WithSecret(std::string_view file_name, uint64_t secret) {
 }
 
 std::string WithoutSecrets(std::string text) {
-  // No file's name is longer, and a text may quote megabytes of a client's.
+  // No file name is longer than this. The bound matters because a text may quote megabytes of
+  // input.
   constexpr size_t kMostNameBytes = 256 + kSecretDigits;
   for (size_t start = text.find(kNameStart); start != std::string::npos;
        start = text.find(kNameStart, start + 1)) {

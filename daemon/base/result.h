@@ -27,8 +27,8 @@ using Function = absl::AnyInvocable<Signature>;
 template <typename T = void>
 using Done = Function<void(Result<T>)>;
 
-// Sets `retryable` as the reason implies. Marked cold, the code that leads to an error is kept
-// apart from that of a good request, whose time goes mostly to fetching its instructions.
+// Sets `retryable` from the reason. It is marked cold to keep error paths out of the instruction
+// cache, since a successful request spends most of its time fetching instructions.
 [[gnu::cold]] Error MakeError(v1::Reason reason, std::string message);
 
 template <typename... Args>

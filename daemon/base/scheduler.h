@@ -18,7 +18,7 @@ using Task = Function<void()>;
 // Copying or parsing more than this at once would keep other clients waiting for the loop.
 inline constexpr size_t kLargeMessageBytes = size_t{256} << 10;
 
-// Something that goes on for as long as this object lives: a timer, a watch.
+// Keeps something active, such as a timer or a watch, until this object is destroyed.
 class Subscription {
  public:
   virtual ~Subscription() = default;
@@ -51,7 +51,7 @@ class Scheduler {
     RunOnWorker(std::move(produce), std::move(consume));
   }
 
-  // Offload, for work on so many bytes. If they are few, both run before this returns.
+  // Like Offload for large work. For few bytes, both functions run before this returns.
   template <typename Work, typename Then>
   void OffloadIfLarge(size_t bytes, Work work, Then then) {
     if (bytes > kLargeMessageBytes) {
@@ -61,7 +61,7 @@ class Scheduler {
     }
   }
 
-  // Destroys data of so many bytes, on a worker if giving its pages back would take long.
+  // Destroys `data`, on a worker if it is so large that freeing it would stall the loop.
   template <typename Data>
   void Discard(size_t bytes, Data data) {
     constexpr size_t kSlowToFree = size_t{8} << 20;

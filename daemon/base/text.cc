@@ -57,7 +57,7 @@ std::string FormatDuration(Duration duration) {
   constexpr std::array<std::pair<Duration, const char*>, 5> kUnits = {
       {{24h, "d"}, {1h, "h"}, {1min, "m"}, {1s, "s"}, {1ms, "ms"}}};
   for (const auto& [length, name] : kUnits) {
-    // Below two units, a whole number of them would be off by up to half.
+    // Use a unit only from two upwards, since rounding 1.9 down to 1 would mislead.
     if (duration >= 2 * length || duration == length) {
       return fmt::format("{}{}", duration / length, name);
     }

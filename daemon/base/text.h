@@ -15,7 +15,7 @@ std::string FormatBytes(uint64_t bytes);
 
 // "250us", "12ms", "3s", "41m", "2h", "5d".
 std::string FormatDuration(Duration duration);
-// "2.5s", "1m30s". It has three digits, so one that lost a moment on its way reads as it was given.
+// "2.5s", "1m30s". It rounds to three digits, which hides the time that a deadline lost in transit.
 std::string FormatTimeout(Duration timeout);
 
 // "1 lease", "2 leases".

@@ -11,7 +11,7 @@ namespace tensorlease::daemon {
 
 inline constexpr uint64_t kMaxRequestBytes = uint64_t{64} << 20;
 inline constexpr uint64_t kMaxConnectionBytes = uint64_t{256} << 20;
-// Of those, for replies. The rest is for requests, open calls and gRPC's buffers.
+// The share of kMaxConnectionBytes for replies. The rest is for requests, calls and gRPC's buffers.
 inline constexpr uint64_t kMaxReplyBytes = uint64_t{160} << 20;
 // Triton takes just under 2 GiB. The rest is room for the parameters that the daemon adds.
 inline constexpr uint64_t kMaxUpstreamBytes = (uint64_t{2} << 30) - (uint64_t{1} << 20);
@@ -19,9 +19,9 @@ inline constexpr uint64_t kMaxUpstreamBytes = (uint64_t{2} << 30) - (uint64_t{1}
 inline constexpr uint64_t kCallBytes = uint64_t{4} << 10;
 inline constexpr uint64_t kMaxChunkBytes = uint64_t{16} << 20;
 inline constexpr uint64_t kDefaultInlineLimit = uint64_t{1} << 20;
-// On a gRPC connection. The client keeps further calls waiting.
+// The limit for one gRPC connection. The client queues further calls.
 inline constexpr int kMaxOpenCalls = 32768;
-// Of a request that is split.
+// The most batches that one request may be split into.
 inline constexpr int64_t kMaxBatches = int64_t{1} << 20;
 inline constexpr size_t kMostBatchesAtOnce = 64;
 inline constexpr size_t kMaxHeaderBytes = size_t{4} << 10;
@@ -31,7 +31,7 @@ inline constexpr size_t kMaxAliases = 16384;
 inline constexpr size_t kMaxNameBytes = 1024;
 inline constexpr size_t kMaxSequenceIdBytes = 128;
 
-// `what` words the error: "a tensor's name".
+// `what` names the value in the error, such as "a tensor's name".
 Result<> CheckName(std::string_view what, std::string_view name);
 // Triton would cut the text short at a NUL.
 Result<> CheckNoNul(std::string_view what, std::string_view text);

@@ -258,7 +258,7 @@ void Broker::Copy(Region& region, Work copy, std::function<bool()> given_up, Don
     if (!fenced) {
       finish(Forward(fenced));
     } else if (given_up && given_up()) {
-      // Its client may have put newer bytes there since.
+      // Skip the copy, because the client may have written newer bytes there since it gave up.
       finish(Fail(v1::REASON_CANCELLED, "the client gave up"));
     } else {
       region.Workers().Offload(std::move(copy), std::move(finish));
@@ -339,7 +339,8 @@ void Broker::EndSequenceNow(const Caller& caller, const v1::EndSequenceRequest& 
                             Done<> done) {
   auto session = request.sequence().shared() ? AuthenticateIfGiven(caller, request.session())
                                              : Authenticate(caller, request.session());
-  // Refused like a step, so that it cannot overtake one that is sent again to the next daemon.
+  // Refuse it as we refuse steps, so that it cannot overtake a step that is resent to the next
+  // daemon.
   Result<> checked = CheckNotStopping();
   if (Refused(session, done) || Refused(checked, done)) {
     return;

@@ -32,7 +32,7 @@ class Broker {
     Memory& cuda_memory;
     Journal& journal;
     const Config& config;
-    // Starts the name of each region. No other run of any daemon has had it.
+    // The prefix of every region's name. It is unique to this run of this daemon.
     std::string name_prefix;
     uint64_t seed = 0;
     SecretSource new_secret;
@@ -47,7 +47,7 @@ class Broker {
     // Secret and unique, unless `resuming`.
     std::string token;
     bool resuming = false;
-    // If set, the rest of what a resumed session holds is freed.
+    // When resuming, the leases and sequences to keep. If it is set, all others are freed.
     const v1::Holdings* keep = nullptr;
     // As in Session.
     std::string process_mark;
@@ -55,8 +55,8 @@ class Broker {
     std::string process_key;
   };
 
-  // Takes over what the last daemon saved, before any other call. Blocks. The sessions that it
-  // returns await their clients, and must each be given an observer, or ended.
+  // Restores the last daemon's state. Call it before any other method. It blocks. The caller must
+  // give each returned session an observer, or end it.
   std::vector<saved::Session> Adopt(const SavedItems& items);
   void Observe(SessionId id, std::unique_ptr<SessionObserver> observer);
 
@@ -64,7 +64,7 @@ class Broker {
   Result<SessionId> OpenSession(const Opening& opening, std::unique_ptr<SessionObserver> observer);
   // Ends a session, whatever the cause, unless it has ended.
   void EndSession(SessionId id, const Error& cause, Departure departure = Departure::kUnknown);
-  // Ends it too, and takes back even the GPU memory that the client had open.
+  // Ends the session, and also frees the GPU memory that the client had open.
   void ClientExited(SessionId id, ClientExit exit = ClientExit::kSeen);
 
   // Sessions that have not ended; null if there is none.
@@ -73,8 +73,8 @@ class Broker {
 
   Result<> Revoke(const v1::RevokeRequest& request);
 
-  // `given_up` tells a call that is waiting, for room or for a fence, that it need not.
-  // With a layout, the request's own size and placement are not read.
+  // While the call waits for room or a fence, `given_up` says whether its client has gone. With a
+  // layout, the request's own size and placement are ignored.
   void Lease(const Caller& caller, const v1::LeaseRequest& request, std::function<bool()> given_up,
              Done<v1::LeaseResponse> done, std::optional<v1::Layout> layout = {});
   // For the leases that a payload makes for its outputs.
@@ -89,7 +89,7 @@ class Broker {
   void Return(const Caller& caller, const std::string& token, v1::MemoryKind kind,
               const std::optional<std::string>& name, Done<> done);
 
-  // The result serves to abandon the request.
+  // Use the result to abandon the request.
   std::weak_ptr<Request> Submit(const Caller& caller, Job job, std::shared_ptr<Payload> payload);
   void Settle(const Caller& caller, const v1::SettleRequest& request,
               std::function<bool()> given_up, Done<v1::SettleResponse> done);
@@ -101,7 +101,7 @@ class Broker {
   // Counts an inference request that ends before it could be submitted. Either name may be empty.
   [[gnu::cold]] void NoteTurnedAway(const Caller& caller, const std::string& token,
                                     const std::string& model, const Error& error);
-  // Logs what only time tells: stuck models, and sums of failures. Call it about once a second.
+  // Logs stuck models and summaries of repeated failures. Call it about once a second.
   void ReviewRequests();
   // Adds to the recent events in the status.
   void Note(const std::string& event) { events_.Add(event); }
@@ -112,21 +112,22 @@ class Broker {
   // The upstream came, went, or lost regions.
   void UpstreamChanged();
 
-  // The models of the requests that were started in this span of time and have not settled, and
-  // which of their calls may be held without keeping those from finishing.
+  // Returns the models with unsettled requests that started in this period. For each, it says which
+  // new calls can be held without blocking those requests.
   HeldCalls::Models ModelsInUse(TimePoint from, TimePoint to) const;
   // Requests that are held are started later, or else refused by RefuseNewWork.
   HeldCalls& Held() { return held_; }
-  // The daemon's exit would cancel them at a moment that may crash the upstream.
+  // Stops streams safely. Exiting would cancel them at a moment that may crash the upstream.
   void StopStreams(TimePoint started_by);
   bool HasStreams(TimePoint started_by) const;
 
-  // Stopping has three steps, with a wait after each: for each condition below in turn.
+  // To stop, call RefuseNewWork, EndAllSessions and Exit. After each, wait on the matching
+  // condition below.
   void RefuseNewWork();
   void EndAllSessions();
-  // In its place, to hand over: ends only what the next daemon cannot adopt.
+  // Replaces EndAllSessions in a hand-over, and ends only what the next daemon cannot adopt.
   void EndGpuLeases() { regions_.LoseGpuLeases(kGpuMemoryEnds); }
-  // The next daemon ends the sequences whose ends are still waiting.
+  // Leaves the sequence ends that have not been sent to the next daemon.
   void SendNoMoreEnds() { sequences_.SendNoMoreEnds(); }
   // The last step of a hand-over.
   void SaveForNextDaemon();
@@ -138,7 +139,7 @@ class Broker {
     return sequences_.HasSentEnds() || regions_.AnyToUnregisterBeforeHandOver();
   }
   bool Idle() const;
-  // If so, the saved state must outlast a stop.
+  // If true, the saved state must be kept after the daemon stops.
   bool KeepsRegistrations() const { return !regions_.Kept().Empty(); }
 
  private:
@@ -180,7 +181,7 @@ class Broker {
   Sequences sequences_;
   RequestContext requests_;
   HeldCalls held_;
-  // Of sessions that were revoked while their clients were away.
+  // The tokens of sessions that were revoked while their clients were disconnected.
   std::set<std::string> revoked_tokens_;
   // As the log last said.
   std::set<std::string> stuck_models_;

@@ -118,7 +118,7 @@ Result<std::shared_ptr<Session>> Broker::ResumeSession(const Opening& opening) {
 void Broker::KeepOnly(Session& session, const v1::Holdings& keep) {
   const std::set<uint64_t> leases(keep.lease_ids().begin(), keep.lease_ids().end());
   for (const std::shared_ptr<Region>& lease : LeasesOf(session)) {
-    // What was made through Triton's API is not the client library's to list.
+    // The client library does not list regions registered through Triton's API, so keep those.
     if (!leases.contains(Number(lease->Id())) && lease->Borrowed() == nullptr) {
       lease->Release();
     }
@@ -171,7 +171,7 @@ std::vector<saved::Session> Broker::Adopt(const SavedItems& items) {
   return adopted;
 }
 
-// The next daemon goes on waiting for the clients of leases that stay registered.
+// Saves ended sessions whose leases stay registered, so the next daemon waits for their clients.
 void Broker::SaveEndedSessions() {
   const auto on_host = [](const auto& lease) { return lease.second->OnHost(); };
   for (const std::shared_ptr<Session>& session : sessions_.All()) {

@@ -1,5 +1,5 @@
-// The broker's calls that tell the operator how it fares. What is in flight is found by looking
-// through the requests when someone asks, so that it costs a request nothing.
+// The broker's status reports. They scan the requests in flight on demand, so that reporting adds
+// no cost to a request.
 #include <algorithm>
 #include <unordered_map>
 

@@ -1,5 +1,5 @@
-// The page that the daemon registers with the upstream, to find out whether that still has its
-// regions. No one else maps it, so it also shows whether the upstream's process is still there.
+// A one-page region that the daemon registers to detect when the upstream has lost its regions.
+// Only the upstream maps it, so it also shows whether the upstream's process is still alive.
 #pragma once
 
 #include <string>
@@ -16,11 +16,11 @@ class Canary {
   // What to register it as.
   virtual const std::string& RegionName() const = 0;
 
-  // For an upstream that does not have it. Makes a new file unless the last is whole and unmapped.
+  // Returns the address to register. Creates a new file unless the last one is intact and unmapped.
   virtual Result<RegionAddress> Address() = 0;
 
   virtual bool IsMapped() const = 0;
-  // Whether an upstream lives on that has been replaced since that time.
+  // Whether an upstream that was replaced after `time` is still running.
   virtual bool IsMappedByUpstreamReplacedSince(TimePoint time) = 0;
 };
 

@@ -26,7 +26,7 @@ void Events::Add(const Session& session, const std::string& what_happened) {
 
 void Events::Keep(v1::Event event) {
   constexpr size_t kMostKept = 64;
-  // A client that is refused in a loop must not push out everything else.
+  // Drop duplicates, so that a client that is refused in a loop does not push out other events.
   std::erase_if(entries_, [&](const Entry& entry) {
     return event.session_id() != 0 && entry.event.session_id() == event.session_id() &&
            entry.event.text() == event.text();

@@ -13,7 +13,7 @@ class Events {
  public:
   explicit Events(const Scheduler& scheduler) : scheduler_(scheduler) {}
 
-  // One that everyone may see.
+  // Adds an event that every user may see.
   void Add(const std::string& text);
   // `what_happened` follows the session's name.
   void Add(const Session& session, const std::string& what_happened);

@@ -10,7 +10,7 @@ namespace tensorlease::daemon {
 enum class SessionId : uint64_t {};
 enum class LeaseId : uint64_t {};
 
-// Stands for the owner of a request that has no session.
+// The owner of a request that has no session.
 inline constexpr SessionId kNoSession{0};
 
 constexpr uint64_t Number(SessionId id) {
@@ -20,7 +20,7 @@ constexpr uint64_t Number(LeaseId id) {
   return static_cast<uint64_t>(id);
 }
 
-// What the upstream knows a sequence by.
+// A sequence's id in the upstream.
 using SequenceId = std::variant<uint64_t, std::string>;
 
 // Who is calling, as the kernel says.

@@ -1,5 +1,5 @@
-// What the broker needs in order to outlive its process: a table that the next daemon can read.
-// Each change must have been saved when its call returns, so the broker saves before it acts.
+// The table in which the broker saves its state for the next daemon. Each change must be saved by
+// the time its call returns, so that the broker can save before it acts.
 #pragma once
 
 #include <algorithm>

@@ -17,7 +17,7 @@ namespace tensorlease::daemon {
 
 inline constexpr const char* kHostPool = "host";
 
-// A store of memory that regions are cut from: the host's, or one GPU's.
+// The memory that regions are allocated from: the host's, or one GPU's.
 struct Pool {
   // HOST or CUDA.
   v1::MemoryKind kind = v1::MEMORY_KIND_HOST;
@@ -40,16 +40,16 @@ struct RegionAddress {
   // CUDA: the handle, and the GPU's number in the upstream's process.
   std::string ipc_handle;
   int upstream_ordinal = 0;
-  // A GPU lease: its GPU's UUID. Until the upstream's client has worked the number out,
-  // `upstream_ordinal` is the daemon's own.
+  // CUDA: the GPU's UUID. Until GpuNumbering translates it, `upstream_ordinal` is the daemon's
+  // number.
   std::string device;
   std::optional<int> configured_ordinal;
-  // A GPU lease: the likely cause and its fix, should whoever gets this address fail to open it.
+  // CUDA: the likely cause and fix to report if a process cannot open this address.
   std::string ipc_advice;
 };
 
-// NVIDIA's open kernel modules share GPU memory only between processes of one effective uid, with
-// no exception for root. No GPU has confirmed that, so it explains a failure but never causes one.
+// NVIDIA's open kernel modules share GPU memory only between processes with the same effective uid,
+// even for root. We have not confirmed that on a GPU, so we use it only to explain failures.
 inline std::string AdviseOneUser(const char* who, const std::string& user,
                                  const std::string& daemons_user) {
   return fmt::format(
@@ -77,12 +77,12 @@ class Backing {
   // Whether another process has it open or mapped. False where the kernel does not say.
   virtual bool IsOpenElsewhere() const { return false; }
 
-  // Gives the pages back though the upstream still maps them. It then reads zeros, which takes
-  // pages anew, so the result drops them again. That outlives this object, and may be empty.
+  // Frees the pages while the upstream still maps them. A later read gets zeros and allocates pages
+  // again, so the returned function frees them again. It may be empty, and may outlive this object.
   // Both block.
   virtual std::function<void()> DropPages() { return {}; }
 
-  // Unlinks a file that is a client's own. The daemon's files go when this object does.
+  // Unlinks a client's own file. The daemon's files are unlinked by the destructor.
   virtual Result<> RemoveFile() { return {}; }
 };
 
@@ -99,7 +99,7 @@ struct Allocation {
   uint64_t byte_size = 0;
   // The client that may open it.
   uint32_t uid = 0;
-  // Its owner can do without it, so it is refused unless memory is plentiful.
+  // If set, the allocation is refused unless plenty of memory is free.
   bool is_optional = false;
 };
 
@@ -108,8 +108,8 @@ class Memory {
  public:
   virtual ~Memory() = default;
 
-  // Finds the pool on a device; the empty name is the default one. Fails with
-  // MEMORY_UNAVAILABLE. Blocks. For host memory it does neither.
+  // Finds the pool on a device, or on the default one if the name is empty. For GPUs it blocks, and
+  // may fail with MEMORY_UNAVAILABLE.
   virtual Result<Pool> Locate(const std::string& device) = 0;
 
   // Returns zeroed memory that cannot fault. Fails with OUT_OF_MEMORY, or with MEMORY_UNAVAILABLE
@@ -122,7 +122,7 @@ class Memory {
     return Fail(v1::REASON_LEASE_LOST, "this kind of memory cannot be adopted");
   }
 
-  // Why this kind cannot be had, as far as is known; empty if nothing speaks against it.
+  // Why this kind of memory is unavailable, or empty if no problem is known.
   virtual std::string Problem() const { return {}; }
 };
 

@@ -25,7 +25,7 @@ struct Model {
   // Whether the model is given the id of a sequence, and so may compute with it.
   enum class SeenIds : uint8_t { kNone, kNumbers, kText, kAny };
 
-  // Stands among `stateful_models` for the steps that could not be looked into.
+  // An entry of `stateful_models` for an ensemble step whose configuration could not be read.
   static constexpr const char* kAnyModel = "";
 
   Result<const v1::TensorSpec*> FindInput(const std::string& name) const;
@@ -45,12 +45,12 @@ struct Model {
   };
 
   Result<> CheckShape(const v1::TensorSpec& spec, Shape shape, Batch& batch) const;
-  // Fails with the reason why its rows cannot be told apart.
+  // Fails, with the reason, if a request to this model cannot be split into batches.
   Result<> CheckMaySplit() const;
 
   v1::ModelInfo info;
   std::string config_json;
-  // Its instances times its batch size, which is only a guess at what it can work on at once.
+  // An estimate of how many requests it can run at once: its instances times its batch size.
   uint32_t capacity = 0;
   // 0 if it has no priorities.
   uint64_t priority_levels = 0;
@@ -58,14 +58,14 @@ struct Model {
   SeenIds seen_ids = SeenIds::kNone;
   // The models that keep state by a request's sequence id: itself, or an ensemble's steps.
   std::set<std::string> stateful_models;
-  // Inputs that the backend takes padded, in a size that their shape does not tell.
+  // Inputs that the backend takes with padding, so their size does not follow from their shape.
   std::set<std::string> padded_inputs;
   // For an ensemble: whether two of its steps can be under way at once.
   bool has_parallel_steps = false;
   bool is_cached = false;
   // After how long the upstream forgets an idle sequence; 0 if the configuration does not say.
   Duration sequence_idle_limit{0};
-  // Where its requests are counted. The first of them sets it, so that the rest look up no name.
+  // Where its requests are counted. The first request sets it, so that later ones need no lookup.
   mutable ModelTally* tally = nullptr;
 };
 

@@ -61,7 +61,7 @@ int Periods::Begin(TimePoint now) {
 }
 
 double Periods::RecentRate(uint64_t count, TimePoint now) const {
-  // A very first request is no rate of thousands a second.
+  // Keep the first request from showing as a rate of thousands a second.
   return static_cast<double>(count) /
          std::max(std::chrono::duration<double>(now - recent_since_).count(), 1.0);
 }

@@ -19,7 +19,7 @@ struct Dispatch;
 
 class Upstream {
  public:
-  // Which regions' tensors are sent inline, for want of a registration.
+  // Which regions have their tensors copied inline because they cannot be registered.
   enum class Copies : uint8_t { kNone, kIfRefused, kAll };
 
   virtual ~Upstream() = default;
@@ -32,16 +32,16 @@ class Upstream {
   // Fails with UPSTREAM_UNAVAILABLE while the upstream cannot be reached.
   virtual Result<> Available() const = 0;
 
-  // Fails with REGISTRATION_FAILED if the upstream refuses. After any other error it may or may
-  // not have the region, and it has been found unavailable.
+  // Fails with REGISTRATION_FAILED if the upstream refuses. Any other error means that the upstream
+  // is unavailable, and may or may not have the region.
   virtual void Register(const std::string& name, const RegionAddress& address, Done<> done) = 0;
 
   // Succeeds once the region is provably gone, and so is a fence. Keeps trying while the region is
   // in use, and fails only when the upstream has been found unavailable.
   virtual void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) = 0;
 
-  // For after a fence: a server that has replaced the one that got a request at `sent` cannot vouch
-  // for its end. `confirmed` runs once that one can no longer write either.
+  // Call this after a fence. If the upstream was replaced after `sent`, the old process may still
+  // be running the request. `confirmed` runs once that process can no longer write either.
   virtual void ConfirmFence(TimePoint sent, Task confirmed) = 0;
 
   // Lists the regions of this daemon and of its predecessors.
@@ -53,10 +53,10 @@ class Upstream {
   // Whether it reports an ensemble's failure before all of its steps have ended.
   virtual bool EnsemblesFailEarly() const = 0;
 
-  // Ends a sequence with `ending`, which is a Plan's and stays as it is until `done`.
+  // Ends a sequence by sending a Plan's `ending`, which must stay unchanged until `done` runs.
   virtual void EndSequence(const v1::InferRequest& ending, const Dispatch& dispatch, bool streams,
                            Done<> done) = 0;
-  // How many bytes that sends.
+  // The number of bytes that EndSequence would send.
   virtual uint64_t SizeOfEnding(const v1::InferRequest& ending) const = 0;
 };
 

@@ -14,7 +14,7 @@ namespace tensorlease::daemon {
 
 enum class Exit : uint8_t {
   kSuccess = 0,
-  // Also a daemon that is degraded.
+  // This is also the status for a degraded daemon.
   kFailure = 1,
   kUnreachable = 2,
   // EX_USAGE. The more common 2 would read as "the daemon is down".
@@ -74,7 +74,7 @@ struct ModelsOptions {
 struct LoadOptions {
   std::optional<std::string> socket;
   std::string model;
-  // Zero is never.
+  // Zero means no timeout.
   Duration timeout = {};
 };
 
@@ -84,9 +84,9 @@ struct InferOptions {
   std::string version;
   // Each is "NAME=FILE" or "NAME=VALUE".
   std::vector<std::string> inputs;
-  // Empty, all of them.
+  // If this is empty, all outputs are requested.
   std::vector<std::string> outputs;
-  // Zero is never.
+  // Zero means no timeout.
   Duration timeout = {};
   // Without it, the outputs are printed.
   std::optional<std::string> save_folder;

@@ -16,7 +16,7 @@ using Stub = v1::TensorLeaseService::Stub;
 
 constexpr uint64_t kChunkSize = uint64_t{2} << 20;
 
-// Zero is for ever.
+// A timeout of zero sets no deadline.
 void GiveUpAfter(grpc::ClientContext& context, Duration wait) {
   if (wait != Duration::zero()) {
     context.set_deadline(std::chrono::system_clock::now() + wait);

@@ -34,11 +34,11 @@ class Connection {
   Result<v1::DescribeModelResponse> DescribeModel(const std::string& model,
                                                   const std::string& version,
                                                   Duration timeout = {});
-  // For these two and for Lease, it is never.
+  // For these two and for Lease, a timeout of zero means no limit.
   Result<v1::LoadModelResponse> LoadModel(const std::string& model, Duration timeout);
   Result<v1::UnloadModelResponse> UnloadModel(const std::string& model, Duration timeout);
 
-  // The calls below need it. The session and its leases last as long as this connection.
+  // Call this before the methods below. The session and its leases last as long as this connection.
   Result<> OpenSession(const std::string& name);
 
   Result<v1::LeaseInfo> Lease(uint64_t byte_size, v1::MemoryKind kind, Duration timeout = {});

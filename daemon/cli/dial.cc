@@ -19,7 +19,7 @@ namespace {
 
 constexpr v1::Reason kUnavailable = v1::REASON_DAEMON_UNAVAILABLE;
 
-// What stands between this user and the socket: the socket itself, or a folder above it.
+// Explains whether the socket itself or a folder above it denies this user access.
 std::string ExplainNoPermission(const std::string& socket_path) {
   std::filesystem::path obstacle = std::filesystem::absolute(socket_path);
   struct stat file = {};

@@ -5,7 +5,7 @@
 namespace tensorlease::daemon {
 namespace {
 
-// Full quotas are no obstacle: taking the daemon out of service would free nothing.
+// Full quotas do not count, because taking the daemon out of service would free nothing.
 std::optional<std::string> FindObstacle(Connection& connection, const v1::UpstreamStatus& upstream,
                                         const HealthOptions& options) {
   if (upstream.refusing()) {

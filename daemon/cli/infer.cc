@@ -18,7 +18,7 @@ namespace {
 
 namespace json = boost::json;
 
-// In the order in which an ensemble's steps outweigh each other.
+// An ensemble's state is the highest value among its steps.
 enum class ModelState : uint8_t { kNone, kKept, kKeptByTextId };
 
 // An ensemble's description does not show that its steps keep state, so they are looked into.
@@ -67,7 +67,7 @@ void SetSequence(const InferOptions& options, ModelState state, v1::InferRequest
   }
 }
 
-// The daemon's advice is in the words of its API.
+// Rewords the daemon's advice to name command-line flags instead of API fields.
 Failure NameFlags(Error error) {
   std::string& message = *error.mutable_message();
   if (error.reason() == v1::REASON_SEQUENCE_NOT_STARTED ||

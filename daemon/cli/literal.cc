@@ -83,7 +83,7 @@ std::optional<ExactNumber> ParseElement(std::string_view word, const NumberType&
   if (type.round == nullptr) {
     return ParseDecimal<ExactNumber>(word);
   }
-  // By way of a wider type, an FP64 would be rounded twice.
+  // Parse a double directly, because going through a wider type would round it twice.
   const std::optional<ExactNumber> number = ParseDecimal<double>(word);
   return number ? std::optional(type.round(*number)) : std::nullopt;
 }

@@ -64,7 +64,8 @@ void Store(std::map<Key, T>& target, auto entry) {
   target.insert_or_assign(entry.first, entry.second);
 }
 
-// A value that `parse` refuses is a misuse, so that a typo never exits as "degraded" does.
+// A value that `parse` refuses is a usage error, so that a typo never exits with the degraded
+// status.
 CLI::Option* AddParsed(CLI::App& command, const char* name, const char* placeholder, auto& target,
                        auto parse, const std::string& help) {
   const auto store = [&target, parse](const std::string& text) {

@@ -37,7 +37,7 @@ struct Item {
 
 std::optional<NpyHeader> ParseLiteral(std::string_view literal) {
   namespace json = boost::json;
-  // Respelled, it is JSON. Python 2 wrote an L after a long integer.
+  // After these replacements the header is valid JSON. Python 2 wrote an L after a long integer.
   const std::string text = absl::StrReplaceAll(
       std::string(literal),
       {{"'", "\""}, {"(", "["}, {")", "]"}, {"True", "true"}, {"False", "false"}, {"L", ""}});

@@ -7,7 +7,7 @@ namespace tensorlease::daemon {
 namespace {
 
 Result<Config> ReadAgain(const SettingFlags& flags) {
-  // A pipe would now read as an empty file, and so lift every limit.
+  // Do not reload from a pipe. It would now read as an empty file, and so lift every limit.
   if (ReadsOnlyOnce(flags)) {
     return Fail(v1::REASON_INVALID_REQUEST,
                 "{} is not a file, so it cannot be read again. Restart the daemon instead.",

@@ -30,7 +30,7 @@ std::string ForWhom(const Sufferers& sufferers) {
                      rest > 0 ? fmt::format(" and {} more", rest) : "");
 }
 
-// Empty if it is another user's secret.
+// Empty if it belongs to another user, and so is hidden.
 const std::string& FailingName(const v1::ModelStatus& model) {
   return model.name().empty() ? model.traffic().last_failure().model() : model.name();
 }

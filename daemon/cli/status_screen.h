@@ -8,7 +8,7 @@
 namespace tensorlease::daemon {
 
 struct StatusView {
-  // The verdict is the whole daemon's, whatever this picks.
+  // The filter does not affect the verdict, which covers the whole daemon.
   SessionFilter filter;
   // Otherwise long tables are cut to the rows that matter most.
   bool all_rows = false;

@@ -23,7 +23,7 @@ constexpr uint64_t kMetricsPort = 9464;
 struct Protocol {
   std::vector<std::string> schemes;
   uint64_t default_port;
-  // Why it cannot be a Unix socket.
+  // If set, the reason why this address cannot be a Unix socket.
   std::string_view only_tcp;
   // What to do about a scheme of TLS that is not among `schemes`.
   std::string_view instead_of_tls;
@@ -91,7 +91,7 @@ Result<std::string_view> Authority(std::string_view text, const Protocol& protoc
 }
 
 Result<std::string> ParseHostAndPort(std::string_view text, const Protocol& protocol) {
-  // First, since the other errors quote the text.
+  // Check for credentials first, since the other errors quote the text.
   if (text.find('@') != kNone) {
     return Fail(v1::REASON_INVALID_REQUEST,
                 "an address cannot hold a user or a password. Credentials for Triton go in "
@@ -160,7 +160,7 @@ Result<std::string> ParseHttpAddress(std::string_view text) {
 }
 
 Result<std::string> ParseMetricsAddress(std::string_view text) {
-  // Taken for hosts, these would only fail to resolve.
+  // Refuse these clearly, instead of treating them as host names that fail to resolve.
   if (const Result<bool> on = ParseBool(text); text.empty() || on) {
     return on.value_or(false) ? fmt::format("localhost:{}", kMetricsPort) : "";
   }

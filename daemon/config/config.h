@@ -19,7 +19,8 @@ struct TlsConfig {
   std::string key_file;
   // The name that Triton's certificate must bear. Empty, it is the address's host.
   std::string server_name;
-  // Not keys: what the three files held. With no `ca_pem`, the system's authorities are trusted.
+  // These are not keys, but the contents of the three files. With no `ca_pem`, the system's
+  // authorities are trusted.
   std::string ca_pem;
   std::string cert_pem;
   std::string key_pem;

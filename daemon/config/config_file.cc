@@ -42,7 +42,7 @@ std::optional<std::string> FindHome(const std::string& name, const Key& section,
 struct Place {
   YAML::Node node;
   std::string_view file;
-  // That of its key: an empty value has no line, and an alias has its anchor's.
+  // The line of the node's key, because an empty value has no line and an alias has its anchor's.
   int line;
   // "upstream.address"; empty for the whole file.
   std::string path;
@@ -96,7 +96,7 @@ Result<> ReadValue(const Key& value, const Place& place) {
 
 Result<> ReadSection(const Key& section, const Place& mapping) {
   const std::string& scalar = mapping.node.Scalar();
-  // "file:/a" is a key that lacks its space, and no value.
+  // "file:/a" is a key that is missing the space after its colon, not a value.
   const auto starts_it = [&](const Key& key) { return scalar.starts_with(key.name + ":"); };
   if (mapping.node.IsSequence()) {
     return mapping.Problem("expected lines of 'key: value', not a list. Remove the dashes.");

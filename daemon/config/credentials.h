@@ -1,4 +1,5 @@
-// What the daemon shows Triton to be let in: certificates and headers. No error quotes a secret.
+// Reads the certificates and headers with which the daemon authenticates to Triton. No error quotes
+// a secret.
 #pragma once
 
 #include <string>

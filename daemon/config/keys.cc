@@ -116,7 +116,7 @@ Key UpstreamKeys(UpstreamConfig& upstream) {
     upstream.tls.enabled |= AsksForTls(text);
     return ParseGrpcAddress(text);
   };
-  // An empty flag takes back the file's user.
+  // An empty flag clears the user that the file set.
   Key user = Optional("user", upstream.user, ParseUser);
   user.set = [&upstream, set = user.set](std::string_view text) {
     upstream.user.reset();

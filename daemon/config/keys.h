@@ -31,7 +31,8 @@ struct Key {
   // Whether one value may stand in place of the section, and goes to its first key.
   bool has_shorthand = false;
 
-  // Only a table has these. One gives a name's usual spelling, and one adds the entry if it is new.
+  // Only a table has these. The first normalises a name, and the second adds its entry if it is
+  // new.
   std::function<Result<std::string>(std::string_view text)> parse_name;
   std::function<Key(const std::string& name)> entry;
 

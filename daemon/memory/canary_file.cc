@@ -22,7 +22,7 @@ Result<RegionAddress> CanaryFile::Address() {
   }
   // This frees a descriptor for the new file, should clients have taken all others.
   backing_.reset();
-  // Another user may have taken a name that has been seen.
+  // Use a new name each time, because another user may have taken one that was visible before.
   const std::string name = std::exchange(file_name_used_, true)
                                ? fmt::format("{}-{:016x}", file_name_, RandomNumber())
                                : file_name_;

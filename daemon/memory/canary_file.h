@@ -25,7 +25,7 @@ class CanaryFile final : public Canary {
   std::string region_name_;
   bool file_name_used_ = false;
   std::unique_ptr<Backing> backing_;
-  // By when they were replaced.
+  // The earlier canary files, by the time when they were replaced.
   std::multimap<TimePoint, std::unique_ptr<Backing>> replaced_;
 };
 

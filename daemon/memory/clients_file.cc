@@ -19,13 +19,13 @@ namespace {
 
 class ClientsFile final : public Backing {
  public:
-  // The descriptor gives no access. It keeps the inode's number from being used again.
+  // The descriptor gives no access. It only keeps the inode's number from being reused.
   ClientsFile(Fd file, RegionAddress address)
       : file_(std::move(file)), address_(std::move(address)) {}
 
   const RegionAddress& Address() const override { return address_; }
 
-  // Unlinking it is no harm: Triton's mapping stays.
+  // An unlinked file still passes, because Triton's mapping stays valid.
   Result<> Verify() const override {
     struct stat file = {};
     if (fstat(file_.Get(), &file) != 0 || std::cmp_less(file.st_size, address_.byte_size)) {
@@ -64,7 +64,7 @@ class ClientsFile final : public Backing {
   }
 
  private:
-  // By its descriptor, since the path may lead elsewhere by now.
+  // Opens the file through its descriptor, since the path may name another file by now.
   Result<Fd> Reopen(int mode) const {
     Fd file(open(fmt::format("/proc/self/fd/{}", file_.Get()).c_str(), mode | O_CLOEXEC));
     if (!file) {

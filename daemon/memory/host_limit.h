@@ -1,6 +1,7 @@
-// How much host memory there is to lease.
+// Works out how much host memory can be leased.
 //
-// Pages that the daemon reserves count against its cgroup, whose excess is a kill and not an error.
+// Pages that the daemon reserves count against its cgroup, and exceeding that limit kills the
+// daemon.
 #pragma once
 
 #include <cstdint>
@@ -9,8 +10,8 @@
 
 namespace tensorlease::daemon {
 
-// How much to lease if no limit is set: three quarters of the least of /dev/shm, the machine's
-// memory and the daemon's cgroup limit. Triton's backends need room in /dev/shm too.
+// The default limit: three quarters of the smallest of /dev/shm, the machine's memory and the
+// daemon's cgroup limit. The rest is left because Triton's backends need room in /dev/shm too.
 uint64_t DefaultHostLimit();
 
 // The most that leases can hold and leave the daemon itself room in its cgroup.

@@ -37,7 +37,7 @@ class HostBacking final : public Backing {
   const Fd& File() const { return file_; }
   const RegionAddress& Address() const override { return address_; }
 
-  // Deleting the file is no harm for as long as its client and Triton have it mapped.
+  // A deleted file still passes, because it works for as long as its client and Triton map it.
   Result<> Verify() const override {
     constexpr uint64_t kBlockBytes = 512;
     struct stat file = {};
@@ -70,7 +70,7 @@ class HostBacking final : public Backing {
 
   // The kernel grants a write lease only on a file that no one else has open.
   bool IsOpenElsewhere() const override {
-    // Were someone to open it now, the usual signal would end the daemon. This one is ignored.
+    // An open during the lease would send SIGIO and kill the daemon. SIGURG is ignored by default.
     fcntl(file_.Get(), F_SETSIG, SIGURG);
     if (fcntl(file_.Get(), F_SETLEASE, F_WRLCK) != 0) {
       return errno == EAGAIN;
@@ -82,7 +82,8 @@ class HostBacking final : public Backing {
   std::function<void()> DropPages() override {
     const size_t size = address_.byte_size;
     fallocate(file_.Get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, static_cast<off_t>(size));
-    // A mapping reaches the file once it is unlinked, and takes no descriptor. It is never touched.
+    // Keep a mapping, which reaches the file after it is unlinked and uses no descriptor. We never
+    // touch it.
     void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file_.Get(), 0);
     if (start == MAP_FAILED) {
       return {};
@@ -126,7 +127,7 @@ Failure CannotLease(uint64_t byte_size, int error) {
 }
 
 Result<> GrantAccess(const Fd& file, std::set<uint32_t> uids) {
-  // Neither needs an entry, so the commonest set-ups work without ACL support.
+  // Root and our own user need no ACL entry, so the commonest set-ups work without ACL support.
   uids.erase(0);
   uids.erase(geteuid());
   if (uids.empty()) {
@@ -179,7 +180,7 @@ Result<> CheckShmIsWritable() {
           "the daemon's user may not write to {0}. Give it its usual mode: `chmod 1777 {0}`",
           kShmDirectory);
     default:
-      // Some sandboxes forbid the question, and not the deed.
+      // Some sandboxes forbid this check but allow the write, so do not fail.
       return {};
   }
 }
@@ -243,7 +244,7 @@ Result<std::unique_ptr<Backing>> HostMemory::Allocate(const Allocation& allocati
 
 Result<std::unique_ptr<Backing>> HostMemory::Adopt(const Allocation& allocation, uint64_t inode) {
   RegionAddress address = AddressOf(allocation.name, allocation.byte_size);
-  // It was granted under the same limit, as a rule, and must not be lost for a few descriptors.
+  // Let an adopted lease use some reserved descriptors, since it was already granted.
   Fd file =
       UnlessInReserve(Fd(open(address.path.c_str(), O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC)),
                       DescriptorUse::kSession);

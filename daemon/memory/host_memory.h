@@ -37,7 +37,7 @@ class HostMemory final : public Memory {
   std::optional<uint32_t> upstream_uid_;
   // The size of all regions, which count themselves in and out.
   std::shared_ptr<std::atomic<uint64_t>> held_bytes_;
-  // As last read.
+  // The latest result of CgroupRoom.
   std::atomic<uint64_t> cgroup_room_;
 };
 

@@ -81,13 +81,13 @@ Result<> EarlierRuns::TakeOverFromInstance(const std::string& old_prefix, SavedI
   }
   runs.merge(RunsOf(FilesOfLeases(items)));
   std::erase_if(files, [&](const std::string& name) { return !runs.contains(RunPrefixOf(name)); });
-  // A later daemon with the old name would have swept these files, so the state is a copy.
+  // A later daemon with the old name would have removed these files, so our state must be a copy.
   if (!old_lock && !files.empty()) {
     return Forward(old_lock);
   }
 
   Log(Severity::kInfo, "the last daemon had another instance: taking over from {}", old_prefix);
-  // Under their old names, the next daemon of the old instance would sweep them.
+  // Rename the files, or the next daemon of the old instance would remove them.
   for (auto& [key, item] : items) {
     const std::string old_name = item.lease().file();
     if (old_name.starts_with(old_prefix)) {

@@ -1,8 +1,8 @@
-// What earlier daemons left: which of it this one adopts, and which it sweeps.
+// Decides which leftovers of earlier daemons to adopt, and which to remove.
 //
-// Files and regions with the instance's prefix are this daemon's, unless a daemon of another user
-// has the same prefix. So are those of each run on its socket, whatever the instance was called
-// then. The saved state lists those runs for as long as Triton may have a region of theirs.
+// Files and regions with this instance's prefix are ours, unless another user's daemon has the same
+// prefix. So are those of every earlier run on this socket, whatever its instance name was. The
+// saved state lists those runs for as long as Triton may have one of their regions.
 #pragma once
 
 #include <set>
@@ -19,11 +19,11 @@ class EarlierRuns {
   // `prefix_lock` is the lock on the instance that `run_prefix` starts with.
   EarlierRuns(const std::string& run_prefix, const LockFile& prefix_lock);
 
-  // Takes what the last daemon saved, and returns it as this one is to adopt and save it. Removes
-  // each file that is no lease's, and gives the others this instance's prefix.
+  // Takes the last daemon's state, and returns the state to adopt. Removes the files that belong to
+  // no lease, and renames the others to this instance's prefix.
   SavedItems TakeOver(SavedItems items);
 
-  // Of all that Triton has, the regions of this run and of earlier ones.
+  // Filters Triton's list down to the regions of this run and of earlier ones.
   RegionList SelectOwn(RegionList listed, Journal& journal);
 
  private:

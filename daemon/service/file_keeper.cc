@@ -19,7 +19,7 @@ void FileKeeper::Restore() {
     std::filesystem::permissions(folder_, folder_mode_, error);
   }
   const Result<> has_prefix = locks_.prefix.Restore();
-  // The state is another daemon's if the socket is.
+  // Restore the state only if we hold the socket's lock, since otherwise it is another daemon's.
   const Result<> has_socket = locks_.socket.Restore().map([this] { state_.Restore(); });
   const Result<>& restored = has_socket ? has_prefix : has_socket;
   if (!std::exchange(failing_, !restored) && !restored) {

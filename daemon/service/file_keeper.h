@@ -20,7 +20,7 @@ class FileKeeper {
  public:
   FileKeeper(Scheduler& scheduler, const std::string& socket, Locks locks, StateFile& state);
 
-  // Looks now.
+  // Checks and restores the files at once.
   void Restore();
 
  private:

@@ -14,7 +14,7 @@ Config WithHostLimit(Config config) {
   return config;
 }
 
-// These are read anew each time that they matter.
+// These settings can be reloaded, because the daemon reads them at each use.
 void CopyReloadable(const Config& from, Config& to) {
   to.log_level = from.log_level;
   to.log_format = from.log_format;

@@ -20,8 +20,8 @@ class LiveConfig {
   // A reload changes it in place. Its `limits.total.memory` is always set.
   const Config& Get() const { return config_; }
 
-  // Applies what can change without a restart, or nothing if the settings are bad. Of reloads that
-  // overlap, only the last counts, and tells `done` what came of it.
+  // Applies the settings that can change without a restart, or none if any is invalid. If reloads
+  // overlap, only the last one is applied and reports its outcome to `done`.
   void Reload(Function<void(const std::string& outcome)> done);
 
   // What is wrong with the settings, each with its fix.

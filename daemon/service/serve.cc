@@ -24,7 +24,7 @@
 namespace tensorlease::daemon {
 namespace {
 
-// A failed handshake is retried ten times a second, and the monitor explains it once.
+// gRPC logs a failed handshake ten times a second, so demote it. The monitor explains it once.
 void LogForGrpc(gpr_log_func_args* entry) {
   const std::string_view file = entry->file;
   const bool is_routine =
@@ -34,11 +34,11 @@ void LogForGrpc(gpr_log_func_args* entry) {
 
 void PrepareProcess(const Config& config) {
   StartLogging(config.log_level, config.log_format);
-  // A client's malformed message is answered, and is no matter for the log.
+  // A client gets an error for a malformed message, so there is no need to log it.
   google::protobuf::SetLogHandler(nullptr);
   gpr_set_log_function(LogForGrpc);
   std::signal(SIGPIPE, SIG_IGN);
-  // Replies pass through several threads, and with a heap each, every one would keep its peak.
+  // Use one heap. Replies pass through several threads, and each thread's heap would keep its peak.
   mallopt(M_ARENA_MAX, 1);
 
   // Each lease, connection and session takes a descriptor.
@@ -89,8 +89,8 @@ Result<ListeningSocket> TakeOrBind(const std::string& path, ActivatedSockets& ac
 Result<> ServeAlone(Loop& loop, Signals& signals, LiveConfig& live_config,
                     ActivatedSockets activated, const std::string& prefix, Locks locks) {
   const Config& config = live_config.Get();
-  // The saved state is not ours until the sockets are: systemd may hold them for a daemon that is
-  // between two runs. The lane first, so that whoever sees the main socket may use either.
+  // Take the sockets before the saved state, since systemd may hold them for another daemon that is
+  // restarting. Bind the lane first, so that a client that sees the main socket can use either.
   Result<ListeningSocket> lane = TakeOrBind(LanePath(config), activated, config);
   RETURN_IF_ERROR(lane);
   Result<ListeningSocket> main = TakeOrBind(config.socket, activated, config);
@@ -126,7 +126,7 @@ Result<> ServeAlone(Loop& loop, Signals& signals, LiveConfig& live_config,
                    .run_prefix = run_prefix,
                    .select_own_regions = select_own,
                    .canary = canary});
-  // Listening comes first: a daemon that cannot must leave the saved leases to one that can.
+  // Listen before adopting, so that a daemon that cannot listen leaves the saved leases untouched.
   Result<> listening = service.Listen(std::move(*main), std::move(*lane));
   if (listening) {
     service.Adopt(saved);

@@ -149,8 +149,8 @@ void Service::StopStreams(TimePoint started_by) {
   RunUntil(loop_, [&] { return !broker_.HasStreams(started_by); }, 4s);
 }
 
-// New requests wait until those in flight have finished. If that takes long, only the ones to the
-// slow models go on waiting, and the rest are served until the next try.
+// Holds new requests until those in flight have finished. If that takes long, it holds only the
+// requests to the slow models, and serves the rest until the next try.
 void Service::PauseRequests(TimePoint started_after) {
   constexpr Duration kLongestPause = 300ms;
   const TimePoint deadline = loop_.Now() + config_.shutdown_timeout;
@@ -195,7 +195,8 @@ void Service::TakeCanaryBack() {
   RunUntil(loop_, [this] { return retired_; }, 2s);
 }
 
-// Clients wait from the first refusal until the next daemon serves, so it comes as late as it can.
+// Clients wait from the first refusal until the next daemon serves, so start refusing as late as
+// possible.
 void Service::PrepareHandOver() {
   AnnounceEnd("Handing over");
   const TimePoint signalled = loop_.Now();
@@ -205,7 +206,7 @@ void Service::PrepareHandOver() {
   FinishRecentRequests(signalled + Duration(1));
   StopStreams(TimePoint::max());
   broker_.EndGpuLeases();
-  // What is not done in a moment, the next daemon does.
+  // Wait only briefly, since the next daemon finishes whatever is left.
   RunUntil(loop_, [this] { return !broker_.NeedsUpstream(); }, 200ms);
   broker_.SendNoMoreEnds();
   RunUntil(loop_, [this] { return !broker_.NeedsUpstreamToHandOver(); }, 3s);

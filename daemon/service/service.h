@@ -33,7 +33,7 @@ class Service {
     Memory& host_memory;
     Memory& cuda_memory;
     Journal& journal;
-    // Of this daemon's regions in any run, and in this run alone.
+    // The prefix of this daemon's regions in any run. `run_prefix` is for this run alone.
     std::string prefix;
     std::string run_prefix;
     Triton::SelectOwn select_own_regions;
@@ -66,7 +66,7 @@ class Service {
   void Accept(ListeningSocket listening, Function<void(Fd, const Peer&)> adopt);
   void ReviewRequests();
   void AnnounceEnd(std::string_view purpose);
-  // Gives them `shutdown_timeout`.
+  // Waits up to `shutdown_timeout` for the requests that had started by then.
   void FinishRequests(TimePoint started_by);
   void StopStreams(TimePoint started_by);
   void PauseRequests(TimePoint started_after);

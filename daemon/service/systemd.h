@@ -17,7 +17,7 @@ using ActivatedSockets = std::map<std::string, Fd>;
 // Takes the sockets that systemd passed. Fails if one of them has none of the paths.
 Result<ActivatedSockets> TakeActivatedSockets(std::span<const std::string> paths);
 
-// Reports the daemon's state. The watchdog is fed from the scheduler, so it bites when that hangs.
+// Reports the daemon's state to systemd. The loop feeds the watchdog, so a hung loop triggers it.
 class Supervisor {
  public:
   // `report` gives the figures for the line that `systemctl status` shows.

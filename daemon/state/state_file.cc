@@ -18,7 +18,7 @@ Result<std::string> ReadOwnFile(const Fd& file) {
   if (!file || fstat(file.Get(), &status) != 0) {
     return Fail(v1::REASON_INTERNAL, "{}", ErrnoText(errno));
   }
-  // It says which user holds which memory, so no one else's word will do.
+  // The file says which user holds which memory, so trust it only if our own user owns it.
   if (!S_ISREG(status.st_mode) || status.st_uid != geteuid()) {
     return Fail(v1::REASON_INTERNAL, "it is not a file of the daemon's user");
   }
@@ -105,7 +105,7 @@ void StateFile::Rewrite() {
     }
     return;
   }
-  // If there is a file still, it goes on growing.
+  // If the old file is still open, keep appending to it.
   if (!file_) {
     GiveUp(errno);
   }
@@ -126,7 +126,7 @@ void StateFile::GiveUp(int error) {
         "restart",
         path_, ErrnoText(error));
   }
-  // No state is safe, and one that misses a change is not.
+  // Remove the file, because a state that misses a change is less safe than no state.
   Remove();
 }
 

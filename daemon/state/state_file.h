@@ -14,7 +14,7 @@ namespace tensorlease::daemon {
 
 class StateFile final : public Journal {
  public:
-  // What the last daemon saved. If that cannot be used: nothing, and a warning.
+  // Returns the last daemon's state. If that is unusable, logs a warning and returns an empty one.
   static SavedItems Load(const std::string& path);
 
   // Starts the file anew, with these items.
@@ -26,7 +26,7 @@ class StateFile final : public Journal {
   // Writes the file anew if a write has failed, or if it was deleted.
   void Restore();
 
-  // There is nothing for a next daemon to take over.
+  // Removes the file, when there is nothing for the next daemon to adopt.
   void Remove();
 
  private:

@@ -25,7 +25,7 @@ std::string StateHeader();
 // A null item erases the key.
 std::string StateRecord(const std::string& key, const saved::Item* item);
 
-// The table that a file's records come to. Fails if it is damaged, or of a newer format.
+// Replays a file's records into a table. Fails if the file is damaged, or has a newer format.
 Result<SavedItems> ParseState(std::string_view bytes);
 
 }  // namespace tensorlease::daemon

@@ -25,7 +25,7 @@ class Catalogue {
   // In any version.
   bool Has(const std::string& name) const;
 
-  // The answer is from after this call.
+  // Fetches a fresh description, and never answers from a fetch that started before this call.
   void Fetch(const std::string& name, const std::string& version, Fetched done);
 
   // Forgets all versions.
@@ -40,7 +40,7 @@ class Catalogue {
     std::shared_ptr<const Model> model;
     TimePoint last_used;
     bool fetching = false;
-    // For the next fetch to start.
+    // The callers that are waiting for the next fetch to start.
     std::vector<Fetched> waiting;
     Timer refresh;
   };

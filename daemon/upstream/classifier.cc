@@ -18,7 +18,7 @@ namespace {
 
 using Kind = UpstreamFault::Kind;
 
-// Words with which a request is turned away before it can run.
+// The start of an error text that means that the request was refused before it ran.
 struct Refusal {
   std::string_view opening;
   v1::Reason reason;
@@ -47,7 +47,7 @@ constexpr auto kRefusals = std::to_array<Refusal>({
     {"input byte size mismatch", v1::REASON_TENSOR_MISMATCH},
     {"ModelInfer RPC doesn't support models with decoupled", v1::REASON_MODEL_DECOUPLED},
     {"HTTP end point doesn't support models with decoupled", v1::REASON_MODEL_DECOUPLED},
-    // Triton sends these as "unavailable", but it is there.
+    // Triton sends these with the code UNAVAILABLE, although it is reachable.
     {kRestricted, v1::REASON_UPSTREAM_REJECTED},
     {"explicit model load / unload is not allowed", v1::REASON_UPSTREAM_REJECTED},
     {"Server not ready", v1::REASON_UPSTREAM_UNAVAILABLE},
@@ -63,7 +63,7 @@ bool Contains(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
 }
 
-// The state of a connection can lag, and a proxy keeps its own up.
+// Checks the text, because gRPC's connection state can lag, and a proxy stays connected.
 bool MentionsLostConnection(std::string_view text) {
   constexpr auto kWords = std::to_array<std::string_view>(
       {"socket", "connect", "recvmsg", "sendmsg", "broken pipe", "transport", "endpoint",
@@ -109,8 +109,8 @@ std::optional<v1::Reason> FindRefusal(const UpstreamFault& fault) {
     text.remove_prefix(text.find("] ") + 2);
     reason = MatchOpening(text);
   }
-  // Triton's refusals are never internal errors, so such words are a model's. Only its queues can
-  // still refuse a request that it has taken on.
+  // Triton never refuses with an internal error, so that text came from a model. Once Triton has
+  // accepted a request, only a full or expired queue can refuse it.
   if (fault.kind == Kind::kFailed ||
       (fault.kind == Kind::kUncoded && reason != v1::REASON_OVERLOADED)) {
     return std::nullopt;
@@ -248,7 +248,7 @@ Error ClassifyInference(const UpstreamFault& fault) {
     error.MergeFrom(*short_output);
     return error;
   }
-  // A model can refuse too, so a refusal in unknown words proves nothing.
+  // A model can use these codes too, so with an unknown text we cannot tell whether it ran.
   return fault.kind != Kind::kRefused && fault.kind != Kind::kNotFound
              ? Make(v1::REASON_MODEL_FAILED, v1::OUTCOME_RAN, fault)
              : Make(v1::REASON_UPSTREAM_REJECTED, v1::OUTCOME_UNKNOWN, fault);

@@ -1,6 +1,6 @@
-// Turns whatever Triton, or the way to it, says into an Error, the same for every route.
+// Converts errors from Triton or its connection into an Error, in the same way for every route.
 //
-// Triton's codes say little (over HTTP, less still), so its words decide where they are known.
+// Triton's codes say little, especially over HTTP, so known error texts take precedence.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +19,7 @@ struct UpstreamFault {
     kFailed,
     kNotFound,
     kUnavailable,
-    // It came on a stream, where errors have no code, after Triton had taken the request on.
+    // It came on a stream, where errors have no code, after Triton had accepted the request.
     kUncoded,
     // The call broke or was cancelled, or that cannot be ruled out.
     kBroken,
@@ -41,7 +41,7 @@ std::string WithHeaderAdvice(std::string_view text);
 
 Error ClassifyInference(const UpstreamFault& fault);
 
-// For every other call: the error has no outcome, and blames no model.
+// Classifies any call other than inference. The error has no outcome, and blames no model.
 Error ClassifyControl(const UpstreamFault& fault);
 
 }  // namespace tensorlease::daemon

@@ -96,7 +96,7 @@ std::string ExplainCannotOpen(Sight sight, const RegionAddress& address) {
         "in Docker, one memory-backed emptyDir at /dev/shm in a pod{}",
         kCopyAdvice);
   }
-  // No client may register a file with such a name.
+  // Clients may not register files with the daemon's prefix, so any other name is a client's own.
   if (!address.key.starts_with(fmt::format("/{}", kNameStart))) {
     return fmt::format("Triton cannot open {}. Its user must be allowed to read and write it",
                        address.path);
@@ -109,8 +109,9 @@ std::string ExplainCannotOpen(Sight sight, const RegionAddress& address) {
          "share one with --ipc), or it runs as another user (name that one with --upstream-user)";
 }
 
-// Triton says the same of a file that it cannot find and of one that it may not open. So it is
-// offered an empty one that is open to all. That it can open but not map, so nothing is registered.
+// Triton gives the same error for a file that it cannot find and one that it may not open. To tell
+// them apart, offer it an empty file that anyone can open. It cannot map that, so nothing is
+// registered.
 void TestSight(GrpcClient& client, const std::filesystem::path& path, Function<void(Sight)> done) {
   const Fd file(open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
   if (!file) {
@@ -140,7 +141,7 @@ void TryMethods(GrpcClient& client, std::span<const char* const> methods,
     done("");
     return;
   }
-  // Each of the requests starts as this one does.
+  // Every request that we try has the model's name as its first field.
   inference::ModelName request;
   request.set_name("tensorlease-probe");
   client.Call<Empty>(methods.front(), request, {.deadline = kDeadline},

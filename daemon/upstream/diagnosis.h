@@ -1,5 +1,5 @@
-// The cause and the fix for a Triton that is set up to refuse the daemon. Its own words, and
-// gRPC's, seldom name either. `status`, `doctor` and a client's error all show these texts.
+// Diagnoses why Triton refuses the daemon, and suggests the fix, since the errors of Triton and
+// gRPC seldom do. `status`, `doctor` and clients' errors all show these texts.
 #pragma once
 
 #include <string>
@@ -11,10 +11,10 @@
 
 namespace tensorlease::daemon {
 
-// Whether a call failed on a connection that was accepted, and then came to nothing. gRPC says the
-// same of a port that wants TLS and of one that speaks HTTP/1, so only asking tells them apart.
+// Whether the connection was accepted but the handshake failed. gRPC gives the same error for a TLS
+// port and an HTTP/1 port, so use SpeaksHttp to tell them apart.
 bool IsFailedHandshake(const std::string& text);
-// Asks. Blocks for up to seconds.
+// Probes the address for HTTP/1. It may block for seconds.
 bool SpeaksHttp(const std::string& address);
 
 // Why Triton cannot be reached, given how a call to it failed.

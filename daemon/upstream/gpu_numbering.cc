@@ -72,7 +72,7 @@ std::optional<int> TranslateGpuNumber(const std::string& uuid, int our_number,
                                       const GpuVisibility& ours, const GpuVisibility& theirs) {
   const VisibleGpus their_list = SplitVisible(theirs.devices);
   if (theirs.devices && std::ranges::all_of(their_list, IsGpuUuid)) {
-    // The driver takes the start of a UUID for the whole.
+    // The driver accepts a prefix of a UUID.
     return PositionAmong(their_list, [&](const std::string& entry) {
       return absl::StartsWithIgnoreCase(uuid.substr(kUuidPrefixSize),
                                         entry.substr(kUuidPrefixSize));

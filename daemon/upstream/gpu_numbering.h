@@ -18,8 +18,8 @@ namespace tensorlease::daemon {
 
 inline constexpr int kUnseenGpu = -1;
 
-// Their number for the GPU that has this UUID and is `our_number` to us: kUnseenGpu if they do not
-// see it, and none if that cannot be told.
+// Returns the other process's number for the GPU that is `our_number` here. Returns kUnseenGpu if
+// that process cannot see it, and nothing if the number cannot be determined.
 std::optional<int> TranslateGpuNumber(const std::string& uuid, int our_number,
                                       const GpuVisibility& ours, const GpuVisibility& theirs);
 

@@ -1,4 +1,4 @@
-// The calls about models that touch no memory, and so need nothing of the broker.
+// The model calls that touch no shared memory, and so bypass the broker.
 #pragma once
 
 #include <string>
@@ -14,7 +14,7 @@ class ModelControl {
 
   ModelControl(GrpcClient& client, Catalogue& catalogue) : client_(client), catalogue_(catalogue) {}
 
-  // Fails with what is in the way. With no model, asks about Triton itself.
+  // Fails with the reason why the model is not ready. With no model, checks Triton itself.
   void CheckReady(const std::string& model, const std::string& version, Duration deadline,
                   Done<> done);
 

@@ -11,8 +11,7 @@ namespace tensorlease::daemon {
 Model DescribeModel(const inference::ModelConfig& config,
                     const inference::ModelMetadataResponse& metadata);
 
-// Adds the state that one of an ensemble's steps keeps. Null is a step that could not be looked
-// into.
+// Adds one step's state to its ensemble. `step` is null if its configuration could not be read.
 void AddStep(const inference::ModelConfig* step, Model& ensemble);
 
 }  // namespace tensorlease::daemon

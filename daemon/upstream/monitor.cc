@@ -141,7 +141,8 @@ void Monitor::OfferCanary(bool has_canary) {
   }
   registry_.Register(
       canary_.RegionName(), *address, [this, key = address->key](const Result<>& taken) {
-        // Triton refuses a file that was deleted meanwhile as it does one that it cannot see.
+        // Triton gives the same error for a file that was just deleted as for one that it cannot
+        // see.
         const bool refused = !taken && taken.error().reason() == v1::REASON_REGISTRATION_FAILED;
         if (refused && canary_.Address().value_or(RegionAddress()).key != key) {
           ProbeLater();
@@ -201,7 +202,7 @@ void Monitor::MarkDown(const Error& cause) {
       v1::REASON_UPSTREAM_UNAVAILABLE,
       fmt::format("Triton at {} is unavailable: {}", config_.address,
                   DiagnoseOutage(cause.upstream_message(), config_, speaks_http_ == true)));
-  // A Triton that comes back with other flags is down for another cause, with another fix.
+  // Log each new cause, since Triton may come back with other flags and need a different fix.
   constexpr size_t kMostCauses = 4;
   if (logged_causes_.size() < kMostCauses && logged_causes_.insert(outage_->message()).second) {
     Log(retired_ ? Severity::kDebug : Severity::kWarning, "{}", outage_->message());
@@ -273,7 +274,7 @@ void Monitor::Report(v1::UpstreamStatus& status) const {
   if (outage_) {
     status.set_problem(outage_->message());
   } else if (up_) {
-    // Not in the middle of a greeting, when a problem would read as the cause of an outage.
+    // Report this only once Triton is up, or it would read as the cause of an outage.
     status.set_problem(refusal.empty() ? TooOldWarning() : refusal);
   }
 }

@@ -41,10 +41,10 @@ class Monitor {
 
   // A call has found Triton unreachable.
   void MarkDown(const Error& cause);
-  // Something has happened that casts doubt.
+  // Schedules an early probe, after an error that suggests Triton has changed.
   void ProbeSoon();
 
-  // Stops probing, and takes the canary back.
+  // Stops probing, and unregisters the canary.
   void Retire(Task done);
 
   void Report(v1::UpstreamStatus& status) const;
@@ -79,7 +79,7 @@ class Monitor {
   // Set while handshakes fail.
   std::optional<bool> speaks_http_;
   std::string version_;
-  // Its first two numbers.
+  // The major and minor numbers of `version_`.
   std::pair<int, int> release_;
   // What it calls itself, if it cannot even describe models as Triton does.
   std::string other_server_;

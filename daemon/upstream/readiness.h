@@ -1,5 +1,6 @@
-// What Triton says of its own readiness. By default it is not ready while any model that it was to
-// load is not. That is for operators and their probes: it keeps no request from the other models.
+// Tracks Triton's own readiness. By default Triton is not ready while any model that it should have
+// loaded is not. This is only for operators and probes, and does not block requests to other
+// models.
 #pragma once
 
 #include <string>

@@ -19,7 +19,7 @@ const char* StatusMethod(v1::MemoryKind kind) {
 }
 
 inference::RegionName Named(const std::string& name) {
-  // Triton would take no name to mean every region, of every client.
+  // An empty name would make Triton unregister every client's regions.
   Expect(!name.empty(), "a region has a name");
   inference::RegionName request;
   request.set_name(name);
@@ -45,7 +45,7 @@ Error Registry::Classify(const UpstreamFault& fault) {
   return error;
 }
 
-// No call here has a deadline unless its caller asks: one that expired might still take effect,
+// These calls have no deadline unless the caller asks. One that timed out might still take effect,
 // after the fence that was meant to undo it.
 void Registry::Register(const std::string& name, const RegionAddress& address, Done<> done) {
   if (!http_.Takes(address)) {
@@ -58,7 +58,7 @@ void Registry::Register(const std::string& name, const RegionAddress& address, D
     } else if (*taken) {
       done({});
     } else {
-      // A refusal is explained in one place.
+      // Retry over gRPC, so that refusals are diagnosed in one place.
       RegisterOverGrpc(name, address, std::move(done));
     }
   };
@@ -109,8 +109,8 @@ void Registry::TryFence(const std::shared_ptr<Fence>& fence) {
   SendDueFences();
 }
 
-// Triton answers all but inference on one thread. After many clients have died, its health check
-// and new leases must not queue there behind all of their regions.
+// Triton handles all calls except inference on one thread. Limit the fences in flight, so that
+// health checks and new leases do not queue behind them after many clients have died.
 void Registry::SendDueFences() {
   constexpr int kMostSentFences = 16;
   while (!due_fences_.empty() && sent_fences_ < kMostSentFences) {
@@ -120,8 +120,8 @@ void Registry::SendDueFences() {
   }
 }
 
-// What Unregister answers proves nothing: while a request uses the region, older Tritons refuse,
-// and newer ones agree but only mark it. It is gone when Triton no longer lists it.
+// Unregister's reply proves nothing. While a request uses the region, older Tritons refuse, and
+// newer ones succeed but only mark it. The region is gone only when Triton no longer lists it.
 void Registry::SendFence(const std::shared_ptr<Fence>& fence) {
   auto on_checked = [this, fence](Result<bool> present) {
     --sent_fences_;

@@ -15,7 +15,7 @@ namespace tensorlease::daemon {
 
 class Registry {
  public:
-  // `on_unavailable` hears of a call that could not reach Triton before that call's caller does.
+  // When a call cannot reach Triton, `on_unavailable` runs before that call's own callback.
   Registry(Scheduler& scheduler, GrpcClient& client, HttpRoute& http,
            Function<void(const Error&)> on_unavailable)
       : scheduler_(scheduler),

@@ -9,7 +9,7 @@ void ReplacedTritons::WhenAccountedFor(TimePoint sent, Task then) {
   }
 }
 
-// The answer speaks only for fences that were made before the question.
+// The result applies only to fences that were made before this check started.
 void ReplacedTritons::Check() {
   Waiters waiters = std::exchange(waiting_, {});
   if (closed_ || !canary_.IsMapped()) {

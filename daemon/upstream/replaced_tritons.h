@@ -1,7 +1,6 @@
-// A Triton that is stopping gives up its ports while it still runs requests. Its successor never
-// had their regions, so it agrees to any fence, and the old one writes afterwards. A fence
-// therefore counts only if the Triton that had the request made it, or once that one's process has
-// gone.
+// A Triton that is stopping releases its ports while it still runs requests. Its successor never
+// had their regions, so any fence succeeds there, while the old process can still write. So a fence
+// counts only if it was made on the Triton that had the request, or once that process has exited.
 #pragma once
 
 #include <utility>
@@ -17,7 +16,8 @@ class ReplacedTritons {
   ReplacedTritons(Scheduler& scheduler, Registry& registry, Canary& canary)
       : scheduler_(scheduler), registry_(registry), canary_(canary) {}
 
-  // Runs `then` once the Triton of that time is known to be either the one that answers, or gone.
+  // Runs `then` once the Triton that ran at `sent` is known to be the current one, or to have
+  // exited.
   void WhenAccountedFor(TimePoint sent, Task then);
 
   // From now on nothing is waited for.

@@ -26,7 +26,7 @@ v1::InferRequest OutlineOf(const v1::InferRequest& step, const Model& model) {
   v1::InferRequest outline;
   outline.set_sequence_end(true);
   for (const v1::Tensor& input : step.inputs()) {
-    // A relayed step may name anything.
+    // A relayed step may name inputs that the model does not have.
     const auto spec = model.FindInput(input.name());
     if (!spec) {
       continue;
@@ -39,7 +39,7 @@ v1::InferRequest OutlineOf(const v1::InferRequest& step, const Model& model) {
       kept.set_data(input.data());
     }
   }
-  // The shapes that the model last took are the safest, but large zeros get a large answer.
+  // The last step's shapes are the safest, but shrink huge ones, which would produce a huge reply.
   if (BytesOfZeros(outline.inputs()) > kMaxRequestBytes) {
     ShrinkOpenDimensions(outline, model);
   }

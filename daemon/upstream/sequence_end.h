@@ -1,5 +1,6 @@
-// The request that ends a sequence for a client that did not. The upstream has no call for that,
-// and refuses an end without inputs, so it is the last step again, with zeros.
+// Builds the request that ends an abandoned sequence. Triton has no call for that, and refuses an
+// end without inputs, so we repeat the last step with zeros. If that would exceed 64 MiB,
+// dimensions of open size become 1.
 #pragma once
 
 #include "broker/model.h"

@@ -10,7 +10,7 @@
 
 namespace tensorlease::daemon {
 
-// What it refers to stays as it is until its reply has come.
+// Everything that it refers to must stay unchanged until the reply arrives.
 struct Submission {
   // Older Tritons refuse an empty slice, so an output that has one is asked for inline.
   static bool InRegion(const v1::RequestedOutput& output) { return output.slice().byte_size() > 0; }
@@ -41,7 +41,7 @@ struct Submission {
 struct TritonReply {
   // Outputs that went to a region have empty data.
   Result<v1::InferResponse> response;
-  // The message less its raw contents, unless it came over HTTP.
+  // Triton's message without its raw contents. Unset if the reply came over HTTP.
   std::optional<inference::ModelStreamInferResponse> original;
   // Triton's gRPC code for an error; 0 if it gave none.
   int code = 0;

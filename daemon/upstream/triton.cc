@@ -138,7 +138,7 @@ Task Triton::Route(const Submission& submission, ReplySink sink) {
       Route(again, {.done = std::move(done)});
     };
     http_.Infer(submission, std::move(sink.done), std::move(otherwise));
-    // Closing the connection would cancel nothing.
+    // An HTTP request cannot be cancelled, since Triton ignores a closed connection.
     return nullptr;
   }
   counters_.set_grpc_requests(counters_.grpc_requests() + 1);

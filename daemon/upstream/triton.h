@@ -61,7 +61,8 @@ class Triton final : public Upstream {
   void ForgetModels() { catalogue_.ForgetAll(); }
   void Report(v1::GetStatusResponse& status) const;
 
-  // Stopping: take the canary back, then break what is still open, then wait for Idle.
+  // To stop, call Retire to unregister the canary, then Close to break open calls, then wait for
+  // Idle.
   void Retire(Task done);
   void Close();
   bool Idle() const { return grpc_.Idle() && registry_.Idle() && replaced_.Idle(); }

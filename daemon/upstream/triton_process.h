@@ -30,8 +30,8 @@ struct ProcessFacts {
 // `pid` is a number, or "self".
 std::optional<ProcessFacts> ReadProcess(const std::string& pid);
 
-// The process that has mapped a file whose name contains this. Unless the daemon is root, it can
-// find only those of its own user and group. Gives none if several are found that differ.
+// Finds the process that maps a file whose name contains `file_name`. Unless the daemon is root, it
+// sees only processes of its own user and group. Returns nothing if several match and they differ.
 std::optional<ProcessFacts> FindProcessMapping(const std::string& file_name);
 
 // The user who listens at an address of this host.

@@ -21,7 +21,7 @@ inline bool IsReservedParameter(std::string_view name) {
   return name.starts_with("triton_") || std::ranges::count(kReserved, name) > 0;
 }
 
-// Triton takes few parameters unsigned.
+// Triton accepts most integer parameters only as signed numbers.
 inline int64_t Signed(uint64_t value) {
   return static_cast<int64_t>(std::min<uint64_t>(value, std::numeric_limits<int64_t>::max()));
 }

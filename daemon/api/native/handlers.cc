@@ -47,7 +47,7 @@ void Handlers::Lease(const CallPtr& call, const v1::LeaseRequest& request) {
       RespondTo<v1::LeaseResponse>(call)(std::move(leased));
       return;
     }
-    // The client will never hear of these leases.
+    // The client will never learn of these leases, so release them.
     for (const v1::LeaseInfo& lease : leased->leases()) {
       loop_.Soon([this, caller = call->Who(), token, id = lease.id()] {
         std::ignore = broker_.Release(caller, token, id);

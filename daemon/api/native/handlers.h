@@ -1,4 +1,4 @@
-// The methods about sessions, leases and inference: each is a translation onto the broker.
+// Handles the methods about sessions, leases and inference by calling the broker.
 #pragma once
 
 #include "api/native/native_inference.h"

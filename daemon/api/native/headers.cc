@@ -15,7 +15,7 @@ Result<> CheckHeaders(const v1::InferRequest& request, const UpstreamConfig& ups
   if (request.headers().empty()) {
     return {};
   }
-  // Triton's gRPC port takes 8 KiB, and counts this much more for each header.
+  // Triton's gRPC port accepts 8 KiB of headers, and counts this many extra bytes for each.
   constexpr size_t kOverhead = 32;
   size_t bytes = 0;
   for (const auto& [name, value] : request.headers()) {
@@ -51,7 +51,7 @@ Result<> CheckHeaders(const v1::InferRequest& request, const UpstreamConfig& ups
 Headers CallersHeaders(const v1::InferRequest& request) {
   Headers headers;
   for (const auto& [name, value] : request.headers()) {
-    // HTTP drops the spaces around a value, and both routes must give the same.
+    // HTTP strips the spaces around a value, so strip them for gRPC too.
     headers.emplace_back(absl::AsciiStrToLower(name), absl::StripAsciiWhitespace(value));
   }
   std::ranges::sort(headers);

@@ -6,12 +6,12 @@
 
 namespace tensorlease::daemon {
 
-// None may replace one that the daemon sends, or break out of its line.
+// Refuses a header that would replace one of the daemon's, or inject another line.
 Result<> CheckHeaders(const v1::InferRequest& request, const UpstreamConfig& upstream);
 
-// Those of `headers`, sorted, with names in lower case.
+// Returns the request's `headers`, sorted, with names in lower case.
 Headers CallersHeaders(const v1::InferRequest& request);
-// With the trace context.
+// Returns CallersHeaders and the trace context.
 Headers AllHeaders(const v1::InferRequest& request);
 
 }  // namespace tensorlease::daemon

@@ -10,14 +10,14 @@ namespace tensorlease::daemon {
 using Tensors = google::protobuf::RepeatedPtrField<v1::Tensor>;
 using TensorFilter = std::function<bool(const v1::Tensor&)>;
 
-// The few cases in which the daemon has to look into a client's memory.
+// Reads tensors from a client's memory, in the few cases where the daemon needs their contents.
 class Inspection {
  public:
-  // Of the wanted tensors that lie in slices. The tensors and the pins must outlive it.
+  // Picks the wanted tensors that are in slices. The tensors and the pins must outlive this.
   Inspection(Tensors& tensors, const TensorFilter& wanted, const std::vector<Pin>& pins);
 
   bool IsEmpty() const { return subjects_.empty(); }
-  // Where to run it, unless it is empty.
+  // The scheduler to call Run on. Not valid if the inspection is empty.
   Scheduler& Workers() const { return *workers_; }
 
   // Makes the slices of BYTES tensors exact, and brings other tensors inline. Blocks.

@@ -173,7 +173,7 @@ class Planner {
     if (layout_.parts().empty()) {
       PartFor(spec_.placement());
     }
-    // There is no empty lease.
+    // A lease cannot be empty, so give every part a minimum size.
     for (v1::LayoutPart& part : *layout_.mutable_parts()) {
       part.set_byte_size(std::max(part.byte_size(), kHostAlignment));
     }

@@ -1,4 +1,4 @@
-// Where the tensors of a request lie: the arithmetic that no client has to repeat.
+// Computes the offsets and sizes of a request's tensors, so that no client has to.
 #pragma once
 
 #include <cstdint>

@@ -77,7 +77,7 @@ void ModelHandlers::Poll(const std::shared_ptr<Wait>& wait) {
     wait->call->Respond(response);
   };
   if (Result<> available = triton_.Available()) {
-    // Even a call that does not wait gives Triton time to answer.
+    // Give Triton time to answer, even if the caller asked not to wait.
     const Duration time_left =
         std::max<Duration>(wait->deadline - scheduler_.Now(), std::chrono::seconds(2));
     if (wait->request.strict() && wait->request.model().empty()) {

@@ -1,4 +1,4 @@
-// The methods about models: each is a translation onto the upstream.
+// Handles the methods about models by calling the upstream.
 #pragma once
 
 #include "api/transport/router.h"

@@ -17,7 +17,7 @@
 namespace tensorlease::daemon {
 namespace {
 
-// Triton has found a fault that our checks would have, had they known the model as it is now.
+// Whether Triton refused a request that passed our checks, which suggests that the model changed.
 bool SuggestsReload(const Error& error) {
   return !error.upstream_message().empty() && error.settled() &&
          (error.reason() == v1::REASON_TENSOR_UNKNOWN ||
@@ -50,7 +50,7 @@ class NativeInference final : public Inference {
     if (model_ != nullptr && CheckAgainstModel(request_, *model_, as_stream_)) {
       done(model_);
     } else {
-      // The model may have been reloaded, so only a fresh description is grounds for a refusal.
+      // The model may have been reloaded, so fetch its description again before refusing.
       CheckAfresh(std::move(done));
     }
   }
@@ -88,11 +88,11 @@ class NativeInference final : public Inference {
   }
 
   void PrepareSplit(const Pins& pins, Done<Plan> done) {
-    // The request counts once towards the operator's cap, so then its batches take turns.
+    // A split request counts once towards the operator's cap, so send one batch at a time.
     const bool is_capped = SettingsFor(context_.config, request_.model()).max_in_flight.has_value();
     split_ = std::make_unique<Split>(request_, *model_, is_capped ? 1 : kMostBatchesAtOnce);
     Plan plan = MakePlan();
-    // Its replies are many, so they cannot be left in Triton as one.
+    // A split request has several replies, so it cannot be deferred.
     plan.may_defer_reply = false;
     if (plan.reply_size_is_open) {
       plan.reply_bytes = std::max(plan.reply_bytes.value_or(0), kMaxReplyBytes / 8);
@@ -112,7 +112,7 @@ class NativeInference final : public Inference {
 
   Plan PlanWithChannel() const {
     Plan plan = MakePlan();
-    // A stream has one set of headers, and gives errors no code.
+    // Requests on a stream share its headers, and their errors have no code.
     if (request_.has_sequence() && (streams_ || request_.traceparent().empty())) {
       plan.channel = absl::Hash<Headers>()(CallersHeaders(request_)) | 1;
       plan.channel_is_optional = !streams_;
@@ -137,7 +137,7 @@ class NativeInference final : public Inference {
 
   void AnswerPart(TritonReply part, Task more) override {
     if (!part.response) {
-      // The stream's end reports it.
+      // The error is reported when the stream ends.
       Stop();
     } else if (IsOnlyTheFinalFlag(part)) {
       more();
@@ -212,7 +212,7 @@ class NativeInference final : public Inference {
   void Respond(const Session* session) {
     v1::InferResponse& response = *reply_.response;
     if (has_failed_) {
-      // Only a copy or a spill can outlast the caller, and both need a session.
+      // The caller gave up during a copy or a spill. Both need a session, so it is not null.
       TakeBack(*session, response.leases());
       return;
     }
@@ -245,7 +245,7 @@ class NativeInference final : public Inference {
       error.settled() ? AfterLastPart(std::move(fail)) : fail();
       return;
     }
-    // Our own check can say what changed, and so whether the client must lay the model out anew.
+    // Check the request against a fresh description, to tell the client what changed.
     CheckAfresh([call = std::exchange(call_, nullptr), error](const auto& checked) {
       Error cause = checked ? error : checked.error();
       cause.set_outcome(error.outcome());
@@ -254,7 +254,7 @@ class NativeInference final : public Inference {
     });
   }
 
-  // Looks, on a worker, into those of the tensors in slices that are wanted.
+  // Inspects the wanted tensors on a worker, and then calls `then`.
   static void Inspect(Tensors& tensors, const TensorFilter& wanted, const Pins& pins, auto then) {
     Inspection inspection(tensors, wanted, pins);
     if (inspection.IsEmpty()) {
@@ -266,12 +266,12 @@ class NativeInference final : public Inference {
   }
 
   Declarations& declarations_;
-  // Null once it has failed, since it counts against its connection for as long as it lives.
+  // Reset once the call has failed, because a live call counts against its connection's memory.
   CallPtr call_;
   const bool as_stream_;
   Placing placing_;
   std::shared_ptr<ReadAhead> read_ahead_;
-  // Null unless it goes as several batches, or as none.
+  // Null unless the request has too many rows for one batch, or no rows.
   std::unique_ptr<Split> split_;
 };
 

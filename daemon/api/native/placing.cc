@@ -9,7 +9,7 @@
 namespace tensorlease::daemon {
 namespace {
 
-// A larger output is too costly to fetch inline, so its declaration is taken on trust.
+// A larger output is too costly to fetch inline, so trust its declared size from the start.
 constexpr uint64_t kMostBytesOnTrial = uint64_t{64} << 20;
 
 auto IndexOf(const auto& tensors, const std::string& name) {
@@ -35,10 +35,10 @@ void Placing::Plan(v1::InferRequest& request, const Model& model, const Declarat
       request.add_outputs()->set_name(spec.name());
     }
   }
-  // Where a batch's rows go can be told only from a declaration.
+  // Splitting needs the declared size to compute each batch's offset.
   const bool is_split = Split::IsNeeded(request, model);
   for (v1::RequestedOutput& output : *request.mutable_outputs()) {
-    // Only a layout sets the revision, and only a layout sizes slices by declarations.
+    // Only a layout sets the revision, so it shows that the slice was sized from the declaration.
     const bool is_laid_out = output.has_slice() && request.model_revision() != 0;
     const bool is_cut_up = output.has_slice() && is_split;
     const bool wants_room =
@@ -125,7 +125,7 @@ uint64_t Placing::RoomWanted(const v1::InferRequest& request,
   for (const v1::Tensor& output : response.outputs()) {
     const std::string& name = output.name();
     if (in_room_.contains(name) || (!withheld_.contains(name) && !HasSlice(request, name))) {
-      // Each is rounded up, since the order in which they are placed may change.
+      // Round each size up, since the outputs may be placed in another order next time.
       total += RoundUp(output.slice().byte_size() + output.data().size(), alignment_);
     }
   }

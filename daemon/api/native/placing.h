@@ -1,7 +1,7 @@
-// Where the outputs of a request go. Triton does not hold a model to the sizes that it declares,
-// and fails a request whose output does not fit. So a slice that was sized by a declaration is
-// given to Triton only once a reply has borne that out. Until then the output comes inline, and is
-// copied.
+// Decides where a request's outputs go. Triton does not enforce the sizes that a model declares,
+// and fails a request whose output does not fit its slice. So a slice that was sized from a
+// declaration is passed to Triton only after a reply has confirmed that size. Until then the output
+// comes inline, and the daemon copies it.
 #pragma once
 
 #include <cstdint>
@@ -20,22 +20,22 @@ namespace tensorlease::daemon {
 
 class Placing {
  public:
-  // Gives the request's outputs the slices that Triton is to get, and takes the others away.
+  // Sets the slices that Triton will write to, and removes the others from the request.
   void Plan(v1::InferRequest& request, const Model& model, const Declarations& declarations,
             const std::vector<Pin>& pins);
 
-  // Learns from the sizes of the outputs, and finds places for those that came inline.
+  // Records the outputs' sizes, and finds slices for those that came inline.
   void Place(const v1::InferRequest& request, const Model& model, Declarations& declarations,
              v1::InferResponse& response);
 
   // Null if nothing has to be copied.
   Scheduler* Workers(const std::vector<Pin>& pins) const;
-  // How many of those bytes go to regions that Triton cannot map.
+  // How many of the bytes to copy go to regions that Triton cannot map.
   uint64_t BytesToCopiedRegions(const std::vector<Pin>& pins) const;
   // Copies those outputs to their places. Blocks.
   Result<> Copy(const std::vector<Pin>& pins) const;
 
-  // For a response whose slices are exact.
+  // The `output_room` that this response needs. Its slices must have their exact sizes.
   uint64_t RoomWanted(const v1::InferRequest& request, const v1::InferResponse& response) const;
 
  private:
@@ -49,14 +49,14 @@ class Placing {
   // What is left of the request's `output_room`.
   v1::Slice room_;
   uint64_t alignment_ = kHostAlignment;
-  // By output: the slices that were taken away.
+  // The slices that Plan removed, by output name.
   std::map<std::string, v1::Slice> withheld_;
   // The outputs that Triton is to write in the room.
   std::set<std::string> in_room_;
   std::vector<Move> moves_;
 };
 
-// From the backend's order to the request's, or else the model's.
+// Sorts the outputs into the order of the request, or of the model if the request names none.
 void SortOutputs(const v1::InferRequest& request, const Model& model, v1::InferResponse& response);
 
 }  // namespace tensorlease::daemon

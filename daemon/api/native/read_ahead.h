@@ -1,5 +1,5 @@
-// The steps of a sequence share one stream from Triton, and their caller may read them one after
-// another. So a step's responses wait here, within a bound, rather than hold up the other steps'.
+// Buffers the responses to one step of a sequence, up to a limit. All steps share one stream from
+// Triton, so a step whose responses are not being read would otherwise block the others.
 #pragma once
 
 #include <deque>
@@ -12,10 +12,10 @@ namespace tensorlease::daemon {
 
 class ReadAhead : public std::enable_shared_from_this<ReadAhead> {
  public:
-  // `total` counts what waits for all calls.
+  // `total` counts the buffered bytes of all calls.
   ReadAhead(CallPtr call, Account& total) : call_(std::move(call)), total_(total) {}
 
-  // `more` runs at once, or beyond the bound when the caller has caught up.
+  // `more` runs at once or, if the buffer is full, when the caller has caught up.
   void Send(v1::InferStreamResponse message, Task more);
   // Runs `then` once the caller has taken every response.
   void WhenTaken(Task then);
@@ -31,7 +31,7 @@ class ReadAhead : public std::enable_shared_from_this<ReadAhead> {
   CallPtr call_;
   Account& total_;
   uint64_t bytes_ = 0;
-  // The first is with the call.
+  // The first entry is the one being sent.
   std::deque<Waiting> waiting_;
   Task when_taken_;
 };

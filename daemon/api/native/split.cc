@@ -118,7 +118,7 @@ v1::InferResponse EmptyResponse(const v1::InferRequest& request, const Model& mo
       output.add_shape(asked->classification());
     } else {
       output.set_datatype(spec.datatype());
-      // The first dimension is open too.
+      // Every open dimension becomes 0, including the batch dimension.
       for (const int64_t dimension : spec.shape()) {
         output.add_shape(std::max<int64_t>(dimension, 0));
       }

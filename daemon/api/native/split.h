@@ -28,7 +28,7 @@ class Split {
     return std::min(batch_size_, rows_ - (batch * batch_size_));
   }
 
-  // Each output slice of `whole` must have just the size that the model declares.
+  // Each output slice of `whole` must have exactly the size that the model declares.
   v1::InferRequest Batch(const v1::InferRequest& whole, int64_t batch) const;
 
  private:
@@ -37,13 +37,13 @@ class Split {
   int64_t rows_;
   int64_t batch_size_;
   size_t at_once_;
-  // By input: where each batch starts, and last where they end.
+  // For each input, the offset of every batch, followed by the end of the last.
   std::map<std::string, std::vector<uint64_t>> string_offsets_;
-  // All of the request but its tensors.
+  // The request without its tensors.
   v1::InferRequest outline_;
 };
 
-// What the model would answer to no rows.
+// Builds the response to a request with no rows.
 v1::InferResponse EmptyResponse(const v1::InferRequest& request, const Model& model);
 
 }  // namespace tensorlease::daemon

@@ -18,7 +18,7 @@ Failure CannotJoin(const std::string& output, const std::string& cause) {
       fmt::format("the request cannot be split, since output {} {}", Quoted(output), cause));
 }
 
-// Whether an output has one row for each of the batch's, like those of the first batch.
+// Checks that an output has as many rows as its batch, and rows like those of the first batch.
 Result<> CheckRows(const v1::Tensor& output, const v1::Tensor& first,
                    const v1::InferRequest& batch) {
   const Shape shape = ShapeOf(output);
@@ -153,7 +153,7 @@ class SplitCall : public std::enable_shared_from_this<SplitCall> {
     const v1::Outcome known = any_ran_ ? v1::OUTCOME_RAN : v1::OUTCOME_NOT_RUN;
     error.set_outcome(any_unknown_ ? v1::OUTCOME_UNKNOWN : known);
     error.set_settled(all_settled_);
-    // For that reason the broker would send all batches again.
+    // On REGISTRATION_FAILED the broker would resend every batch, including those that ran.
     if (error.reason() == v1::REASON_REGISTRATION_FAILED &&
         (any_ran_ || any_unknown_ || !all_settled_)) {
       error.set_reason(v1::REASON_UPSTREAM_UNAVAILABLE);
@@ -178,9 +178,9 @@ class SplitCall : public std::enable_shared_from_this<SplitCall> {
   Function<void(TritonReply)> done_;
 
   int64_t sent_ = 0;
-  // In order, from the first that has not been joined.
+  // The batches whose replies have not been joined yet, in order.
   std::deque<Batch> open_;
-  // The first reply without its data, and by output the data of all replies so far.
+  // The first reply without its data. `chunks_` has the data of all replies, by output.
   std::optional<v1::InferResponse> first_;
   std::map<std::string, std::vector<std::string>> chunks_;
   uint64_t inline_bytes_ = 0;

@@ -16,7 +16,7 @@ void BriefConnections::Connection::HangUp() const {
 }
 
 void BriefConnections::Add(const Fd& socket) {
-  // As long as the command line waits for an answer.
+  // This matches how long the command line waits for an answer.
   constexpr Duration kLifetime = std::chrono::seconds(10);
   if (scheduler_.Now() >= next_warning_) {
     next_warning_ = scheduler_.Now() + std::chrono::minutes(1);
@@ -32,13 +32,13 @@ void BriefConnections::Add(const Fd& socket) {
   Connection& added = connections_.emplace_back(Connection{
       .descriptor = socket.Get(), .inode = InodeOf(socket.Get()), .peer = {peer.uid, peer.pid}});
   added.expiry = scheduler_.After(kLifetime, [&added] { added.HangUp(); });
-  // With both sockets, that is half of what no other use may take.
+  // Across both sockets, this uses at most half of the descriptors kept from all other uses.
   if (std::ssize(connections_) > std::max(2, ReservedDescriptors() / 16)) {
     EvictOne();
   }
 }
 
-// Takes the oldest of the user, and then the process, that has most: a flood evicts only itself.
+// Closes the oldest connection of the user and process with the most, so a flood hurts only itself.
 void BriefConnections::EvictOne() {
   const auto share = [this](const Connection& connection) {
     const auto same_user = [&](const Connection& other) {

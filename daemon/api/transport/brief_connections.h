@@ -1,6 +1,6 @@
-// Connections that were accepted when no descriptor was left for sessions. They can ask for health
-// or status, revoke, and hear why they get no session. They are few and are soon closed, so there
-// is always room for one more.
+// Tracks connections that were accepted when no descriptor was left for sessions. They can ask for
+// health or status, revoke, and learn why they get no session. They are few and are closed soon, so
+// there is always room for one more.
 #pragma once
 
 #include <cstdint>
@@ -16,12 +16,12 @@ class BriefConnections {
  public:
   explicit BriefConnections(Scheduler& scheduler) : scheduler_(scheduler) {}
 
-  // Whoever serves the connection keeps it, and later sees its peer hang up.
+  // The caller still owns the socket, and sees a hang-up when its time is over.
   void Add(const Fd& socket);
 
  private:
   struct Connection {
-    // Its number may be another's by now.
+    // Compares inodes, because the descriptor's number may have been reused.
     bool IsOpen() const { return InodeOf(descriptor) == inode; }
     void HangUp() const;
 

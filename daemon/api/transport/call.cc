@@ -11,7 +11,7 @@ void Call::HoldOnly(uint64_t bytes) {
 }
 
 bool Call::End() {
-  // Without its hook, a call that the broker fails cannot call back into the broker.
+  // Clear the hook first, so that a call that the broker fails cannot call back into the broker.
   expiry_.reset();
   on_abandoned_ = nullptr;
   return !std::exchange(over_, true);
@@ -49,7 +49,7 @@ void Call::EndStream() {
 }
 
 void Call::Fail(Error error) {
-  // gRPC clients drop trailers above 8 KiB, and every framing gives the same error.
+  // gRPC clients drop trailers above 8 KiB. The lane uses the same limits, so that errors match.
   constexpr size_t kMostMessageBytes = 1024;
   constexpr size_t kMostUpstreamBytes = 2048;
   if (End()) {

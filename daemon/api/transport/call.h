@@ -1,5 +1,5 @@
-// One call, whatever its framing. It ends exactly once: whatever is said to it afterwards is
-// dropped, so that no handler has to know whether its caller is still there.
+// One call, over gRPC or the lane. It ends exactly once, and ignores later responses, so a handler
+// need not check whether its client is still there.
 #pragma once
 
 #include <google/protobuf/message_lite.h>
@@ -35,18 +35,18 @@ class Call : public std::enable_shared_from_this<Call> {
   const Caller& Who() const { return peer_.caller; }
   bool IsOver() const { return over_; }
 
-  // Nothing if the framing has no headers, or the call not this one.
+  // Returns nothing if the header is absent, or the transport has no headers.
   virtual std::optional<std::string_view> Header(std::string_view /*name*/) const { return {}; }
 
   // In microseconds, from the request or from the framing; 0 if there is none.
   uint64_t Timeout() const { return timeout_.count(); }
 
-  // Warns of a large response, so that a client cannot order more than it collects.
+  // Counts a large response in advance, so that a client cannot request more than it reads.
   virtual void AnnounceResponse(uint64_t bytes) { Hold(bytes); }
 
   // Counts memory against the call's connection, for as long as the call lives.
   void Hold(uint64_t bytes) { HoldOnly(held_.Amount() + bytes); }
-  // The same, in place of all that was counted before.
+  // Like Hold, but replaces the amount that was counted before.
   void HoldOnly(uint64_t bytes);
 
   // Ends a unary call.
@@ -83,13 +83,13 @@ class Call : public std::enable_shared_from_this<Call> {
  protected:
   Call(Scheduler& scheduler, const Peer& peer) : scheduler_(scheduler), peer_(peer) {}
 
-  // None of these may call back into a handler before it returns.
+  // These must not call back into a handler before they return.
   virtual void WriteResponse(EncodedResponse response) = 0;
   virtual void WritePart(EncodedResponse response, Task taken) = 0;
   virtual void WriteEnd() = 0;
   virtual void WriteError(const Error& error) = 0;
 
-  // False if it had ended before.
+  // Marks the call as ended. Returns false if it had ended already.
   bool End();
 
   // Runs `write` now, or after the response that a worker is serialising.
@@ -135,7 +135,7 @@ class Call : public std::enable_shared_from_this<Call> {
 
 using CallPtr = std::shared_ptr<Call>;
 
-// `action` completes "may not".
+// `action` follows "may not" in the error message.
 Result<> CheckAdministrator(const Call& call, const char* action);
 
 // Ends the call with the response, or with the error.

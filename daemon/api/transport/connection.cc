@@ -43,7 +43,7 @@ void PeerConnection::Close() {
   watch_.reset();
   if (owner_.open_.erase(self) > 0) {
     peer_.held_bytes->WakeWith([] {});
-    // A session may be watching a copy of the descriptor for this.
+    // A session may hold a copy of the descriptor, so closing ours would not end the connection.
     shutdown(socket_.Get(), SHUT_RDWR);
     socket_ = {};
     AbandonCalls();

@@ -1,4 +1,4 @@
-// A client's socket, whichever framing it speaks.
+// A client's connection, over gRPC or the lane.
 #pragma once
 
 #include <memory>
@@ -13,35 +13,35 @@ namespace tensorlease::daemon {
 
 class Connections;
 
-// Each turn of a connection reads what has come, lets its calls act on that, and writes.
+// On each turn, a connection reads from its socket, advances its calls, and writes.
 class PeerConnection : public std::enable_shared_from_this<PeerConnection> {
  public:
   PeerConnection(const PeerConnection&) = delete;
   PeerConnection& operator=(const PeerConnection&) = delete;
   virtual ~PeerConnection() = default;
 
-  // A turn without the reading. It runs handlers, so they may only ask for one soon.
+  // Runs a turn without reading. It runs handlers, so a handler must use ProceedSoon instead.
   void Proceed();
   void ProceedSoon();
 
  protected:
   PeerConnection(Connections& owner, Fd socket, Peer peer);
 
-  // Gets nothing once the client has sent its last byte.
+  // Receives bytes from the socket, or nullopt at the end of the input.
   virtual void Take(std::optional<std::string_view> bytes) = 0;
   virtual void Advance() = 0;
-  // Writes what the socket takes, and tells the watch what to await next.
+  // Writes as much as the socket accepts, and tells the watch what to wait for next.
   virtual void Flush() = 0;
   virtual void AbandonCalls() = 0;
 
-  // Connections explains these.
+  // See the matching methods of Connections.
   virtual bool HasCalls() const = 0;
   virtual bool IsFlushed() const = 0;
   virtual void Seal() {}
   virtual void SayGoodbye() {}
 
   virtual void Close();
-  // Closing abandons calls, which must not happen in the middle of answering one.
+  // Closes on a later turn, because closing abandons calls and one may be answering right now.
   void CloseSoon();
 
   Loop& loop_;
@@ -65,11 +65,11 @@ class Connections {
   void Add(const std::shared_ptr<PeerConnection>& connection);
 
   bool HaveCalls() const;
-  // Whether all that was said has been written and, after Seal, every frame handled.
+  // Whether all responses have been written and, after Seal, all received frames handled.
   bool AreFlushed() const;
 
-  // The lane takes no more bytes, but answers the frames that have come. A client's next write
-  // fails, which proves to it that the call never arrived.
+  // Stops accepting bytes on the lane, but answers the frames already received. A client's next
+  // write fails, so it knows that the call never arrived.
   void Seal();
   // Tells gRPC clients which calls were never read, so that they may send those to the next daemon.
   // Then closes every connection, and abandons their calls.

@@ -1,8 +1,8 @@
-// The memory that the calls of one connection take up, and the rule for one that holds too much.
+// Counts the memory that one connection's calls hold.
 //
-// Such a connection is slowed: its next request waits until one of its calls ends. But those calls
-// may be waiting for that very request. So if none ends for a while, the connection is stuck, and
-// its requests are taken again, to be refused.
+// When a connection holds too much, its next request waits until one of its calls ends. But those
+// calls may be waiting for that very request. So if none ends for a while, the connection counts as
+// stuck, and its requests are read again and refused.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,7 @@ class HeldBytes final : public Account {
   void WakeWith(Task wake) { wake_ = std::move(wake); }
 
   bool MustWait(Scheduler& scheduler, uint64_t limit);
-  // For a request that waits no longer.
+  // Call this once MustWait has returned false. It fails if there is still no room.
   Result<> CheckRoom(uint64_t limit) const;
 
   void NoteFreed();

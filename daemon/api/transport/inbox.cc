@@ -14,7 +14,8 @@ void Inbox::Append(std::string_view bytes) {
 void Inbox::MakeRoomFor(size_t size) {
   if (size > kLargeMessageBytes) {
     buffer_.erase(0, std::exchange(consumed_, 0));
-    // Pages are taken only as bytes arrive. The last read may bring the start of the next message.
+    // Reserving touches no pages. Leave room for a last read that includes part of the next
+    // message.
     buffer_.reserve(size + kReadBytes);
   }
 }

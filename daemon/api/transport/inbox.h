@@ -8,17 +8,17 @@
 
 namespace tensorlease::daemon {
 
-// An idle connection must not keep the room that its largest message needed.
+// The buffer shrinks to this, so that an idle connection does not keep a large allocation.
 inline constexpr size_t kMostKeptBytes = size_t{64} << 10;
 
-// Bytes that have arrived, until they make a whole message. A large one is copied only on its way
-// in, a piece at a time.
+// Buffers received bytes until they form a whole message. A large message is copied only once,
+// piece by piece as it arrives.
 class Inbox {
  public:
   void Append(std::string_view bytes);
   std::string_view Unread() const { return std::string_view(buffer_).substr(consumed_); }
 
-  // The unread bytes begin a message of this size.
+  // Reserves room for a message of this size that starts at the unread bytes.
   void MakeRoomFor(size_t size);
 
   // Both need that many unread bytes.

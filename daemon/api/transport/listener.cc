@@ -145,7 +145,7 @@ void Listener::Accept() {
   } else if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {
     Log(Severity::kWarning, "cannot accept connections to {}: {}", socket_.Path(),
         ErrnoText(errno));
-    // The loop would spin.
+    // Pause accepting, or the socket would stay readable and the loop would spin.
     watch_->Await({});
     pause_ =
         loop_.After(std::chrono::milliseconds(100), [this] { watch_->Await({.readable = true}); });

@@ -11,16 +11,16 @@
 
 namespace tensorlease::daemon {
 
-// Makes the socket's folder if need be, and takes the lock that makes the path this daemon's.
+// Creates the socket's folder if needed, and takes the lock that reserves the path for this daemon.
 Result<LockFile> ClaimSocket(const std::string& path);
 
 class ListeningSocket {
  public:
-  // One of systemd's. Connections wait in it while no daemon runs.
+  // Wraps a socket from systemd, in which connections queue while no daemon runs.
   ListeningSocket(std::string path, Fd descriptor)
       : path_(std::move(path)), descriptor_(std::move(descriptor)) {}
-  // Makes one that is open to its owner and group, in place of any that a crash left. Its file is
-  // removed with it.
+  // Creates a socket that its owner and group can use, replacing any that a crash left. The
+  // destructor removes its file.
   static Result<ListeningSocket> Bind(const std::string& path, std::optional<uint32_t> group);
 
   ListeningSocket(ListeningSocket&&) = default;
@@ -30,13 +30,15 @@ class ListeningSocket {
   const std::string& Path() const { return path_; }
   int Descriptor() const { return descriptor_.Get(); }
 
-  // A new one like it, if the daemon made this one, its file was deleted, and it can make another.
+  // Binds a new socket if this one's file was deleted. Returns nothing if that fails or is not
+  // needed, or if the socket is systemd's.
   std::optional<ListeningSocket> Replacement() const;
 
  private:
   std::string path_;
   Fd descriptor_;
-  // Both are set only if the daemon made it. The descriptor tells its file from a later one.
+  // Both are set only if the daemon created the socket. `file_` shows whether its file was
+  // replaced.
   Fd file_;
   std::optional<uint32_t> group_;
 };

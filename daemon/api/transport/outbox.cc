@@ -27,7 +27,7 @@ void Outbox::Drop(size_t count) {
   size_ -= count;
   sent_ += count;
   if (!first_.empty()) {
-    // Erasing no sooner than this keeps the cost in proportion to the bytes.
+    // Erase only once half has been sent, which keeps the total cost linear.
     if (sent_ >= first_.size() - sent_) {
       first_.erase(0, std::exchange(sent_, 0));
     }

@@ -19,22 +19,22 @@ class Outbox {
   void Append(EncodedResponse response);
 
   size_t Size() const { return size_; }
-  // The next bytes, which need not be all.
+  // Returns the next contiguous bytes to send. More may follow them.
   std::string_view Front() const;
-  // Takes at most those of Front.
+  // `count` must not exceed the size of Front.
   void Drop(size_t count);
 
  private:
   struct Large {
     EncodedResponse response;
-    // What was appended between it and the next large one.
+    // The small responses that were appended between this and the next large one.
     std::string after;
   };
 
   Scheduler& scheduler_;
   std::string first_;
   std::list<Large> large_;
-  // Of the string that Front is part of.
+  // How much of the string that holds Front has been sent.
   size_t sent_ = 0;
   size_t size_ = 0;
 };

@@ -16,11 +16,11 @@ namespace tensorlease::daemon {
 
 struct Peer {
   Caller caller;
-  // Open for as long as one of the connection's calls is not over.
+  // Stays open while any of the connection's calls is open.
   int socket = -1;
   std::shared_ptr<HeldBytes> held_bytes = std::make_shared<HeldBytes>();
   std::shared_ptr<ReplyPacer> replies = std::make_shared<ReplyPacer>(kMaxReplyBytes);
-  // The session that its calls of Triton's API last belonged to.
+  // The token of the session that this connection last used for Triton's API.
   std::shared_ptr<std::string> process_session = std::make_shared<std::string>();
 };
 

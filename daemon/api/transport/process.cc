@@ -49,8 +49,8 @@ std::string StartTime(uint32_t pid) {
   return StatField(pid, 22);
 }
 
-// A pid means something only in one PID namespace of one boot. A namespace's number is reused, as
-// when a container restarts, so the start of its first process goes with it.
+// Identifies our boot and PID namespace, since a pid is valid only within those. Namespace numbers
+// are reused, as when a container restarts, so this includes the start time of its first process.
 const std::string& OurViewpoint() {
   static const std::string kViewpoint = [] {
     struct stat pid_namespace = {};
@@ -68,7 +68,7 @@ std::string MarkOfProcess(uint32_t pid) {
 }
 
 std::string MarkOfPidfd(const Fd& pidfd) {
-  // Only in this file system has each process an inode of its own.
+  // Only pidfs gives each process a unique inode.
   constexpr int64_t kPidfsMagic = 0x50494446;
   struct statfs file_system = {};
   if (fstatfs(pidfd.Get(), &file_system) != 0 || file_system.f_type != kPidfsMagic) {
@@ -111,7 +111,7 @@ FoundProcess FindProcess(uint32_t pid, const std::string& mark) {
   if (!pidfd) {
     return {.has_exited = errno == ESRCH || errno == EINVAL || errno == ENOENT};
   }
-  // Read after the pidfd was opened, the mark is of the same process or of none.
+  // Check the mark after opening the pidfd, so that a match proves the pidfd is for that process.
   if (MarkOfProcess(pid) != mark) {
     return {.has_exited = true};
   }

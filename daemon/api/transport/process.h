@@ -9,7 +9,8 @@
 
 namespace tensorlease::daemon {
 
-// Tells a process from every other that has had, or will have, its pid. Empty if it cannot be seen.
+// Returns a string that identifies the process even if its pid is reused. Empty if it is not
+// visible.
 std::string MarkOfProcess(uint32_t pid);
 
 // The same for a process in any PID namespace. Empty before Linux 6.9.
@@ -24,7 +25,7 @@ bool IsExiting(uint32_t pid);
 
 struct FoundProcess {
   bool has_exited = false;
-  // Turns readable when it exits. Empty if it has, or cannot be seen.
+  // Becomes readable when the process exits. Empty if it has exited, or is not visible.
   Fd pidfd;
 };
 

@@ -5,7 +5,7 @@
 namespace tensorlease::daemon {
 namespace {
 
-// The last is of Triton's own API.
+// The last method belongs to Triton's own API.
 bool IsInference(std::string_view method) {
   return method == "Infer" || method == "InferStream" || method == "ModelInfer";
 }

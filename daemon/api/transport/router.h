@@ -43,9 +43,10 @@ class Router {
   explicit Router(std::function<void(const Call&, const Error&)> observer)
       : observer_(std::move(observer)) {}
 
-  // Counts the request against its connection, or else turns the call away.
+  // Counts the request against its connection. If that holds too much, fails the call and returns
+  // false.
   bool Admit(Call& call, std::string_view method, uint64_t request_bytes) const;
-  // From any thread.
+  // Safe to call from any thread.
   Result<Request> Parse(std::string_view method, std::string_view bytes) const;
   void Run(const CallPtr& call, std::string_view method, Result<Request> request) const;
   void TurnAway(Call& call, std::string_view method, Error error) const;

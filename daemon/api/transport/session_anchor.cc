@@ -12,7 +12,8 @@ namespace {
 class Anchor final : public SessionObserver {
  public:
   // `call` is null for a session that has no stream, and `pidfd` may be empty. With
-  // `watched_socket`, it is a HangUpWatch's signal: the connection's end stands for the process's.
+  // `watched_socket`, `pidfd` is a HangUpWatch's signal, and the end of the connection counts as
+  // the process's exit.
   Anchor(Loop& loop, Broker& broker, CallPtr call, Fd pidfd, Fd watched_socket = {})
       : loop_(loop),
         broker_(broker),
@@ -35,7 +36,7 @@ class Anchor final : public SessionObserver {
                                                                               const Error& cause) {
       // This may destroy the anchor.
       broker.EndSession(id, cause, DepartureOf(how));
-      // Where the process cannot be seen, its stream stands for it.
+      // If we cannot watch the process, treat the end of its stream as its exit.
       if (!sees_process) {
         broker.ClientExited(id, ClientExit::kPresumed);
       }
@@ -57,7 +58,7 @@ class Anchor final : public SessionObserver {
     if (!event.has_trim()) {
       call_->Send(event, [] {});
     } else if (!std::exchange(*trim_unread_, true)) {
-      // One is enough for a client that is not reading.
+      // Queue at most one trim event, in case the client is not reading.
       call_->Send(event, [unread = trim_unread_] { *unread = false; });
     }
   }
@@ -65,7 +66,7 @@ class Anchor final : public SessionObserver {
   void Ended(const Error& cause) override {
     if (const CallPtr call = std::exchange(call_, nullptr)) {
       call->Fail(cause);
-      // With neither a stream nor a process to watch, only time can take back its GPU memory.
+      // With no stream or process to watch, free the client's GPU memory after a timeout.
       if (!pidfd_) {
         watch_ = loop_.After(std::chrono::seconds(30), [&broker = broker_, id = id_] {
           broker.ClientExited(id, ClientExit::kPresumed);

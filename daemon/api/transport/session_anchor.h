@@ -1,5 +1,5 @@
-// What keeps a session open: its process and its stream. The process is watched as well as the
-// stream because a forked child keeps the connection open.
+// Ends a session when its process exits or its stream closes. Watching the stream is not enough,
+// because a forked child keeps the connection open.
 #pragma once
 
 #include "api/transport/call.h"
@@ -13,9 +13,8 @@ namespace tensorlease::daemon {
 void AnchorSession(Loop& loop, Broker& broker, const CallPtr& call,
                    const v1::OpenSessionRequest& request);
 
-// The session that stands for the peer's process in Triton's own API, over all of its connections.
-// It is opened, or resumed, if need be. Where the kernel cannot name the process, it stands for the
-// connection.
+// Returns the session for the peer's calls in Triton's API, and opens or resumes it if needed. All
+// connections of a process share one. If the kernel cannot identify the process, each has its own.
 Result<const Session*> SessionOfProcess(Loop& loop, Broker& broker, const Peer& peer);
 
 // Keeps a session of the last daemon until it is resumed: for as long as its process lives, or for

@@ -9,7 +9,7 @@ GrpcStatus DaemonsOwn(const Error& error) {
   return {.code = GrpcCodeOf(error.reason()), .text = error.message()};
 }
 
-// For an error that came over HTTP, or on a stream.
+// Picks Triton's gRPC code for an error that came without one, over HTTP or on a stream.
 int TritonsCodeFor(v1::Reason reason) {
   switch (reason) {
     case v1::REASON_MODEL_UNAVAILABLE:
@@ -77,7 +77,7 @@ GrpcStatus InferenceStatus(const Error& error, const Asked& asked, int tritons_c
       (reason == v1::REASON_SEQUENCE_LOST && error.upstream_message().empty())) {
     return NotStarted(asked);
   }
-  // Triton's words for these two would hold the daemon's name for a region.
+  // Triton's text for these two would reveal the daemon's name for the region, so write our own.
   if (reason == v1::REASON_LEASE_LOST || reason == v1::REASON_REGISTRATION_FAILED) {
     return {.code = GrpcStatus::kNotFound,
             .text = fmt::format("Unable to find shared memory region: '{}': {}",

@@ -1,5 +1,5 @@
-// Errors in Triton's own codes and words, which existing programs may look for. What only the
-// daemon can refuse, such as a quota, keeps the daemon's.
+// Converts errors to Triton's own codes and texts, which existing programs may match on. Errors
+// that only the daemon gives, such as an exceeded quota, keep the daemon's text.
 #pragma once
 
 #include <string>

@@ -50,7 +50,8 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     if (client_finished_ && open_.empty()) {
       call_->EndStream();
     }
-    // All replies may be waiting for a start, and that for a slot that only an unread end frees.
+    // Every reply may be waiting for a sequence start, which needs a slot that only a later request
+    // frees. So keep reading in that case.
     const bool may_be_stuck = !line_.empty() && line_.front()->starts_sequence;
     const bool has_room = held_bytes_ < kMaxConnectionBytes || may_be_stuck;
     if (!client_finished_ && has_room && !std::exchange(receiving_, true)) {
@@ -135,7 +136,7 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
 
   void OnPart(ModelStreamInferResponse message, Task more) {
     if (errors_end_it_ && !message.error_message().empty()) {
-      // On a stream, Triton gave it no code.
+      // Errors on Triton's stream have no code, so use INTERNAL.
       EndWith({.code = GrpcStatus::kInternal, .text = message.error_message()});
     } else {
       call_->Send(std::move(message), std::move(more));
@@ -230,7 +231,8 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
   }
 
   void AbandonAll(const Error& cause, bool stop_models) {
-    // The stream's status is for its deadline or cancellation to set, and not for a request.
+    // Fail the call first, so that its status is the timeout or cancellation, not a request's
+    // error.
     call_->Fail(cause);
     for (const SlotPtr& slot : std::exchange(open_, {})) {
       if (const std::shared_ptr<Request> inference = slot->inference.lock()) {
@@ -243,14 +245,14 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
   Loop& loop_;
   GrpcCallPtr call_;
   const bool errors_end_it_;
-  // Of the open slots.
+  // The bytes that the open slots hold.
   uint64_t held_bytes_ = 0;
   std::set<SlotPtr> open_;
-  // Those that keep their order, and have yet to be written.
+  // The requests whose responses must be written in order, and have not been written yet.
   std::list<SlotPtr> line_;
   // By model.
   std::map<std::string, std::weak_ptr<SendOrder>> orders_;
-  // No channel of a sequence has an even number.
+  // This is even, so it cannot collide with a sequence's channel, which is odd.
   const uint64_t channel_ = 2 * ++context_.streams_opened;
   LockStep lock_step_{loop_};
   bool receiving_ = false;

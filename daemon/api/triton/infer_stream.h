@@ -5,10 +5,10 @@
 
 namespace tensorlease::daemon {
 
-// Serves Triton's ModelStreamInfer. Each request goes to the broker on its own. As with Triton,
-// ordinary models are answered in the order of their requests, decoupled ones as their responses
-// come, and an error is a message, unless the header `triton_grpc_error` asks that a model's
-// end the stream.
+// Serves Triton's ModelStreamInfer, submitting each request to the broker separately. As with
+// Triton, ordinary models are answered in request order, and decoupled ones as their responses
+// arrive. An error is sent as a message, unless the header `triton_grpc_error` asks for a model's
+// error to end the stream.
 void ServeInferStream(InferenceContext& context, const GrpcCallPtr& call);
 
 }  // namespace tensorlease::daemon

@@ -1,8 +1,8 @@
-// Notices a stream whose caller waits for each answer before it sends the next request. There is no
-// order to keep then, so its requests may go over HTTP, which answers sooner.
+// Detects a stream whose client waits for each response before it sends the next request. Order
+// cannot be lost then, so its requests may go over HTTP, which is faster.
 //
-// If such a caller does send early, that one request waits for the one before it, which it could
-// otherwise overtake. From then on the stream's requests all go on a stream.
+// If that client does send early, the request waits for the previous one so as not to overtake it.
+// From then on, all of the stream's requests go to Triton on a stream.
 #pragma once
 
 #include "base/scheduler.h"
@@ -25,7 +25,7 @@ class LockStep {
 
   Scheduler& scheduler_;
   int unanswered_ = 0;
-  // In a row, each to a request that was alone.
+  // The number of consecutive fast responses to requests that did not overlap.
   int quick_answers_ = 0;
   bool has_sent_early_ = false;
   TimePoint sent_;

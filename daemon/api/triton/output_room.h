@@ -1,4 +1,4 @@
-// The room in a lease that a relayed request may bring for the outputs that it asks for inline.
+// Places a relayed request's inline outputs in lease memory that the request supplies.
 #pragma once
 
 #include <map>
@@ -11,14 +11,15 @@ namespace tensorlease::daemon {
 
 class OutputRoom {
  public:
-  // Unless the request can be repeated, outputs are copied to the room, where none can fail it.
+  // If the request cannot be repeated, outputs come inline and are copied, so that an oversized one
+  // cannot fail it.
   OutputRoom(Declarations& declarations, bool is_repeatable)
       : declarations_(declarations), is_repeatable_(is_repeatable) {}
 
-  // For a request that conforms to its model. `original` is given the outputs that it left unnamed.
+  // The request must match its model. If `original` names no outputs, this adds them.
   void Plan(v1::InferRequest& request, inference::ModelInferRequest& original, const Model& model,
             const std::vector<Pin>& pins);
-  // Copies in the outputs that came inline, if it has planned.
+  // Copies the outputs that came inline into the room. Does nothing unless Plan was called.
   void Fill(const v1::InferRequest& request, const Model& model, const std::vector<Pin>& pins,
             v1::InferResponse& response, Done<> done);
 

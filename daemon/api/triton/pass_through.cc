@@ -11,7 +11,7 @@
 namespace tensorlease::daemon {
 namespace {
 
-// It declares no field, so it keeps every one as it came.
+// This message declares no fields, so protobuf preserves all of them as unknown fields.
 using AnyMessage = inference::Empty;
 
 enum class Effect : uint8_t { kReads, kChangesModels, kReadsOrChangesSettings, kUnknown };
@@ -118,7 +118,7 @@ class Pipe : public std::enable_shared_from_this<Pipe> {
 
 void PassThrough(Triton& triton, const std::string& method, const GrpcCallPtr& call,
                  std::string first_message) {
-  // Triton is not called ready before the daemon would send it a request.
+  // Report Triton as unavailable until the daemon itself would send it requests.
   const Result<> allowed =
       CheckMayCall(*call, method, first_message).and_then([&] { return triton.Available(); });
   if (!allowed) {

@@ -9,7 +9,7 @@
 
 namespace tensorlease::daemon {
 
-// The response has its fields as unknown ones, whichever call it is for.
+// One type serves all six calls, because it holds the response's fields as unknown fields.
 using RegionAnswer = std::function<void(InTritonsTerms<inference::Empty>)>;
 
 // Serves Triton's six calls about shared memory, from the session's own names. Returns false if the

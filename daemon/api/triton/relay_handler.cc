@@ -137,7 +137,7 @@ StreamOrder RelayHandler::OrderFor(const Session& session, uint64_t stream,
   std::weak_ptr<SendOrder>& known = orders_[{session.id, stream, model}];
   std::shared_ptr<SendOrder> order = known.expired() ? std::make_shared<SendOrder>() : known.lock();
   known = order;
-  // It is even, as the channel of a stream is, and above those that are counted out.
+  // Make it even like any stream's channel, and set the top bit to avoid the numbered gRPC streams.
   const uint64_t hash = absl::Hash<std::pair<uint64_t, uint64_t>>()({Number(session.id), stream});
   return {.order = std::move(order), .channel = (hash << 1) | (uint64_t{1} << 63)};
 }

@@ -78,7 +78,7 @@ class RelayedInference final : public Inference {
     }
     auto on_fetched = [this, self = shared_from_this(),
                        done = std::move(done)](Result<std::shared_ptr<const Model>> model) mutable {
-      // Triton will say in its own words why there is no such model.
+      // Send the request anyway, so that the client gets Triton's own error for the missing model.
       if (!model && model.error().reason() == v1::REASON_MODEL_UNAVAILABLE) {
         model = std::make_shared<const Model>();
       }
@@ -108,16 +108,17 @@ class RelayedInference final : public Inference {
   }
 
   void ChooseTensorsToStage(Plan& plan) {
-    // If Triton has lost the memory, a step cannot be sent again once later steps have followed it.
+    // Steps that may overlap are not staged. If Triton lost the staging region, a step could not be
+    // resent after later ones.
     const bool may_overlap_steps = channel_ != 0 && request_.has_sequence();
     if (!context_.config.triton_api.stage_tensors || !conforms_ || streams_ || may_overlap_steps) {
       return;
     }
     staged_ = std::make_unique<StagedTensors>();
     staged_->ChooseInputs(request_, asked_.original.request);
-    // A request whose output outgrows its declaration is sent again, which must change no state.
-    // A response cache brings outputs that were not asked for, and those of an old ensemble cannot
-    // be fenced safely.
+    // If a staged output is too large the request is sent again, so it must not change any state.
+    // Also skip cached models, which return unrequested outputs, and ensembles on Tritons where
+    // fencing is unsafe.
     if (!request_.has_sequence() && model_->stateful_models.empty() && !model_->is_cached &&
         !(model_->IsEnsemble() && context_.triton.EnsemblesFailEarly())) {
       staged_->ChooseOutputs(request_, asked_.original.request, *model_, context_.large_outputs);
@@ -145,8 +146,8 @@ class RelayedInference final : public Inference {
     submission.headers = asked_.headers;
     submission.has_http_headers = asked_.from_http && !asked_.headers.empty();
     submission.may_leave_channel = may_leave_channel_;
-    // HTTP has no room for what we do not understand, and gives the same status for several of the
-    // codes that a Python model can choose.
+    // HTTP cannot carry fields that we do not know, and merges several of the error codes that a
+    // Python model can return.
     const bool has_headers = !asked_.headers.empty();
     submission.needs_grpc |=
         !asked_.is_plain || !conforms_ || model_->IsEnsemble() ||
@@ -216,7 +217,7 @@ class RelayedInference final : public Inference {
       more();
       return;
     }
-    // Here a model's error is one response among others.
+    // In this API a model's error is an ordinary message on the stream.
     has_sent_error_ |= !part.response;
     answer_.part(TranslateBack(std::move(part)), std::move(more));
   }
@@ -271,11 +272,11 @@ class RelayedInference final : public Inference {
 
   Asked asked_;
   RelayAnswer answer_;
-  // It outlasts the answer, since a worker may be filling it when the caller gives up.
+  // Kept after the answer, since a worker may still be filling it when the caller gives up.
   std::shared_ptr<OutputRoom> room_;
   uint64_t channel_ = 0;
   bool may_leave_channel_ = false;
-  // If it fails the checks of the native API, Triton is likely to refuse it.
+  // Whether it passes the native API's checks. If not, Triton will probably refuse it.
   bool conforms_ = true;
   bool has_sent_error_ = false;
   std::optional<SequenceId> sent_id_;

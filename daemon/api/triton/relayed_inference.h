@@ -1,5 +1,5 @@
-// A request that came in Triton's own API is relayed: the daemon sees to its memory and its
-// sequence, and leaves the rest for Triton to judge and to answer in its own words.
+// Relays a request in Triton's own API. The daemon manages its memory and its sequence, and Triton
+// validates the rest and supplies the error texts.
 #pragma once
 
 #include <memory>
@@ -13,7 +13,7 @@ namespace tensorlease::daemon {
 
 struct RelayFailure {
   GrpcStatus status;
-  // If not, it was refused.
+  // False if the request was refused before the model ran.
   bool reached_model = false;
   Error cause;
 };
@@ -26,7 +26,7 @@ struct RelayAnswer {
   // as the request is sent, and the second gets its responses.
   Task on_decoupled;
   Function<void(Message, Task more)> part;
-  // Gets no message if `part` has had them all.
+  // Gets no message if all responses went to `part`.
   Function<void(tl::expected<std::optional<Message>, RelayFailure>)> done;
   // Set if outputs may go to the request's `output_room`.
   std::shared_ptr<OutputRoom> room;

@@ -23,7 +23,7 @@ void PointAt(const Region& region, ByteRange range, v1::Slice& slice) {
 }
 
 Result<> WriteZeros(Backing& backing, ByteRange range) {
-  // Nothing writes to it. As a constant it would take up room in the program's file.
+  // Never written. It is not const, because that would add its size to the executable.
   static std::array<char, size_t{256} << 10> zeros;
   for (uint64_t offset = range.offset; offset < range.End(); offset += zeros.size()) {
     const size_t size = std::min<uint64_t>(zeros.size(), range.End() - offset);
@@ -37,7 +37,8 @@ Result<> WriteZeros(Backing& backing, ByteRange range) {
 void StagedTensors::ChooseInputs(const v1::InferRequest& request,
                                  const inference::ModelInferRequest& original) {
   constexpr uint64_t kLeastInputBytes = uint64_t{4} << 10;
-  // What Triton makes of an input without raw contents depends on whether the others have any.
+  // Triton treats an input without raw contents differently if other inputs have them, so do not
+  // stage such a request.
   for (int index = 0; index < request.inputs_size(); ++index) {
     if (request.inputs(index).content_case() == v1::Tensor::CONTENT_NOT_SET ||
         original.inputs(index).has_contents()) {
@@ -107,7 +108,8 @@ Result<> StagedTensors::CopyIn(const v1::InferRequest& request) const {
   for (const auto& [index, range] : inputs_) {
     RETURN_IF_ERROR(backing_->Write(range.offset, request.inputs(index).data()));
   }
-  // What a model leaves unwritten must not show the bytes of an earlier request.
+  // Zero the outputs, so that bytes which the model does not write cannot show an earlier
+  // request's.
   return WriteZeros(*backing_, {.offset = input_bytes_, .size = output_bytes_});
 }
 

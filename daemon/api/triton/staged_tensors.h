@@ -1,8 +1,11 @@
-// The large inline tensors of one relayed request, which go to Triton and back through staging
-// memory (broker/lease/staging.h). Neither the caller nor the model can tell.
+// Passes the large inline tensors of one relayed request to Triton and back through staging memory
+// (broker/lease/staging.h).
 //
-// Triton fails a request whose output does not fit its slice, and does not hold a model to the
-// sizes that it declares. So an output is staged only while the model has kept to its declaration.
+// Triton does not enforce the sizes that a model declares, and fails a request whose output does
+// not fit its slice. So an output is staged only while it has always had its declared size.
+//
+// If the caller names no outputs, we name all that we know. For up to a second after a reload that
+// bypassed the daemon, a response can therefore lack an output that the reload added.
 #pragma once
 
 #include <cstdint>
@@ -36,16 +39,16 @@ class StagedTensors {
   // Makes the outputs inline. Fails with the name of one whose size cannot be told.
   Result<> CopyOut(v1::InferResponse& response) const;
 
-  // Whether Triton would not have given this error if the outputs had been inline.
+  // Whether staging the outputs caused this error, so that an inline request would avoid it.
   bool Caused(const Error& error) const;
 
  private:
-  // By index and by name. The outputs' offsets count from the end of the inputs.
+  // Inputs by index, and outputs by name. Output offsets count from the end of the inputs.
   std::map<int, ByteRange> inputs_;
   std::map<std::string, ByteRange> outputs_;
   uint64_t input_bytes_ = 0;
   uint64_t output_bytes_ = 0;
-  // The caller named no outputs, so all that the model has are named for it.
+  // The caller named no outputs, so we name all of the model's.
   bool names_outputs_ = false;
   Backing* backing_ = nullptr;
   v1::InferRequest to_send_;

@@ -30,7 +30,7 @@ const InferParameter* Find(const Parameters& parameters, const char* name) {
   return found == parameters.end() ? nullptr : &found->second;
 }
 
-// Triton would say the same, but a request that names a region must not reach it untranslated.
+// Triton makes the same checks, but a request that names a region must not reach it untranslated.
 InTritonsTerms<> CheckRegionParameters(const Parameters& parameters, const std::string& tensor) {
   const auto wrong_type = [&](const char* name, const char* type) {
     return Refuse(GrpcStatus::kInvalidArgument,
@@ -54,7 +54,7 @@ InTritonsTerms<> CheckRegionParameters(const Parameters& parameters, const std::
   return {};
 }
 
-// Takes the parameters that put a tensor in a region out of it, and returns them as a slice.
+// Removes a tensor's shared-memory parameters, and returns them as a slice.
 InTritonsTerms<v1::Slice> TakeSlice(auto& tensor, const Session& session, Asked& asked) {
   Parameters& parameters = *tensor.mutable_parameters();
   if (auto checked = CheckRegionParameters(parameters, tensor.name()); !checked) {
@@ -140,7 +140,7 @@ InTritonsTerms<> TakeOutputs(const Session& session, Asked& asked, v1::InferRequ
   return {};
 }
 
-// Parameters that Triton would refuse, or that name no sequence, are left for it.
+// Moves the sequence parameters to `request`. Invalid or empty ones stay, for Triton to handle.
 void TakeSequence(Parameters& parameters, v1::InferRequest& request) {
   const InferParameter* id = Find(parameters, "sequence_id");
   const InferParameter* start = Find(parameters, "sequence_start");
@@ -149,7 +149,8 @@ void TakeSequence(Parameters& parameters, v1::InferRequest& request) {
   if (id == nullptr || !is_flag(start) || !is_flag(end)) {
     return;
   }
-  // Triton would cut a longer one short at a NUL, and take it for someone else's.
+  // Leave an overlong id for Triton to refuse. Measure it as Triton does, up to the first NUL, or a
+  // long id could pass there as another client's.
   const std::string& text = id->string_param();
   const bool is_too_long = std::strlen(text.c_str()) > kMaxSequenceIdBytes;
   if (id->int64_param() != 0) {
@@ -166,8 +167,8 @@ void TakeSequence(Parameters& parameters, v1::InferRequest& request) {
   }
 }
 
-// Triton reads a version's leading number, and ignores the rest. Each other spelling would be
-// described, and kept up to date, as a model of its own.
+// Normalises a version as Triton does, by reading only its leading number. Otherwise each spelling
+// would get its own entry in the catalogue.
 std::string AsTritonReads(const std::string& version) {
   char* end = nullptr;
   errno = 0;
@@ -242,7 +243,7 @@ class RequestBytes {
     }
   }
 
-  // It frees the bytes.
+  // Frees the serialised bytes as it parses.
   InTritonsTerms<ParsedRequest> Parse() {
     SetLargestTensorAside();
     ParsedRequest parsed = {.bytes = size_};
@@ -262,7 +263,7 @@ class RequestBytes {
   size_t size_;
   std::string to_parse_;
   std::string largest_;
-  // Among the raw contents.
+  // The index of `largest_` in the raw contents.
   std::optional<int> largest_index_;
 };
 
@@ -325,7 +326,8 @@ InTritonsTerms<Translation> Translate(Broker& broker, const Session& session,
   asked.sequence = ours.sequence();
   asked.original = std::move(original);
   asked.headers = std::move(headers);
-  // The stream's own handler acts on it, since it can crash Triton before 2.68.
+  // Do not forward this header, which can crash Triton before 2.68. Our stream handler implements
+  // it.
   std::erase_if(asked.headers,
                 [](const auto& header) { return header.first == "triton_grpc_error"; });
   return TakeInputs(session, asked, ours)

@@ -1,4 +1,5 @@
-// From a request in Triton's API to one whose slices and sequence the daemon can see.
+// Translates a request in Triton's API into a native one, whose slices and sequence the broker can
+// see.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +12,7 @@
 
 namespace tensorlease::daemon {
 
-// A plain copy of so many bytes takes less time than waking a worker and being woken by it.
+// Copying up to this many bytes is faster than handing the work to a worker.
 inline constexpr size_t kMostBytesCopiedOnLoop = size_t{1} << 20;
 
 struct ParsedRequest {
@@ -19,20 +20,20 @@ struct ParsedRequest {
   size_t bytes = 0;
 };
 
-// What it takes to send a request on, and to answer it in the caller's own terms.
+// The parts of the client's request that are needed to forward it and to word the response.
 struct Asked {
   // The caller's name for the region that the error is about, or else for any of the request's.
   std::string NameOfLostRegion(const Error& error) const;
 
-  // As in Submission.
+  // See Submission::original.
   ParsedRequest original;
   Headers headers;
-  // Nothing is left in `original` that the translated request does not say.
+  // Whether the translated request says everything that `original` does.
   bool is_plain = false;
   // The caller is an HTTP client, under the accelerator.
   bool from_http = false;
   v1::Sequence sequence;
-  // By lease.
+  // The caller's name for each region, by lease id.
   std::map<uint64_t, std::string> region_names;
   // The bytes that each output in shared memory was given.
   std::map<std::string, uint64_t> rooms;
@@ -47,7 +48,7 @@ struct Translation {
 void ParseInferRequest(Scheduler& scheduler, std::string bytes,
                        Function<void(InTritonsTerms<ParsedRequest>)> parsed);
 
-// Resolves the session's names for its regions. It judges only what Triton will no longer see.
+// Resolves the session's region names. It validates only the parameters that it removes.
 // The broker counts what it refuses.
 InTritonsTerms<Translation> Translate(Broker& broker, const Session& session,
                                       ParsedRequest original, Headers headers);

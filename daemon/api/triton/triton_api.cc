@@ -58,7 +58,7 @@ void ServeFirstMessage(InferenceContext& context, const std::string& method,
 }  // namespace
 
 void ServeTritonApi(InferenceContext& context, const std::string& method, const GrpcCallPtr& call) {
-  // Messages may be as large as Triton takes them.
+  // Accept messages as large as Triton does.
   call->SetLimits(
       {.message_bytes = std::numeric_limits<int32_t>::max(), .held_bytes = kMostRelayedBytes});
   if (method == "ModelStreamInfer") {

@@ -70,7 +70,7 @@ Result<> CheckNameIsFree(const Session& owner, const std::string& name) {
   return {};
 }
 
-// A region of the session that has all of the memory that `wanted` names.
+// Finds a region of the session that covers all the memory that `wanted` names.
 const Region* FindRegion(const Session& owner, const RegionAddress& wanted, uint64_t bytes,
                          const Region* other_than = nullptr) {
   for (const auto& [id, region] : owner.leases) {
@@ -87,7 +87,7 @@ const Region* FindRegion(const Session& owner, const RegionAddress& wanted, uint
   return nullptr;
 }
 
-// Releases those of the leases that no name is left for.
+// Releases the given leases that no longer have an alias.
 void ReleaseIfNameless(Session& owner, std::set<LeaseId> leases, Task gone) {
   for (const auto& [name, alias] : owner.aliases) {
     leases.erase(LeaseId{alias.lease_id()});
@@ -158,9 +158,8 @@ Result<ClientMemory> ClientRegions::Open(const Session& owner, const saved::Alia
   RETURN_IF_ERROR(CheckName("the key", alias.key()));
   const std::string file = WithoutSlashes(alias.key());
   memory.same_file = SameFileRegionsOf(file);
-  // Before 2.69, Triton maps the wrong file for a key that it has already. It compares keys as
-  // text, and shm_open skips leading slashes, so each region spells its key with a number of its
-  // own.
+  // Before 2.69, Triton maps the wrong file if a key is already registered. It compares keys as
+  // text, and shm_open ignores leading slashes, so give each region a different number of slashes.
   constexpr uint64_t kSpellings = 512;
   std::string key = std::string(2 + (++spellings_ % kSpellings), '/') + file;
   while (memory.same_file->AnyHasKey(key) || kept_.HasKey(key)) {
@@ -208,7 +207,7 @@ Result<> ClientRegions::NameNewRegion(Session& owner, saved::Alias alias, Region
 }
 
 Result<> ClientRegions::AddName(Session& owner, saved::Alias alias, const Region& region) {
-  // Another call may have taken it while the upstream was registering.
+  // Another call may have taken the name while the upstream was registering.
   RETURN_IF_ERROR(CheckNameIsFree(owner, alias.name()));
   alias.set_session_id(Number(owner.id));
   alias.set_lease_id(Number(region.Id()));
@@ -257,7 +256,7 @@ Result<> ClientRegions::Adopt(const std::shared_ptr<Session>& owner, const saved
 
 void ClientRegions::Adopt(Session* owner, const saved::Alias& alias) {
   const LeaseId lease{alias.lease_id()};
-  // The name of a lease that is lost stays, so that its next use is told why.
+  // Keep the name of a lost lease, so that its next use gets an error with the cause.
   if (owner != nullptr && (owner->leases.contains(lease) || owner->lost_leases.contains(lease))) {
     owner->aliases[alias.name()] = alias;
   } else {

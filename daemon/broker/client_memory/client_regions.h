@@ -1,7 +1,7 @@
-// Memory that a client owns and lends to the upstream through the daemon, as Triton's own API has
-// it. Each file, or CUDA allocation, is one borrowed region of the session, registered whole and at
-// offset 0 like any other. The names that the client gives to ranges of it are aliases: they never
-// leave the session, and the region lives for as long as one of them does.
+// Memory that a client owns and registers through Triton's API. Each file or CUDA allocation is one
+// "borrowed" region of the session, which is registered whole and at offset 0 like any other. The
+// client's names for ranges of it are aliases. They are private to the session, and the region
+// lives until its last alias is removed.
 #pragma once
 
 #include <functional>
@@ -37,18 +37,18 @@ class ClientRegions {
   // the memory, and as a FileOpener or a lease does.
   void Borrow(const std::shared_ptr<Session>& owner, saved::Alias alias, Done<> done);
 
-  // Forgets one name, or with none every name of the kind. `done` runs once the upstream has let go
-  // of the regions that no name is left for.
+  // Removes one alias, or all of this kind if `name` is unset. `done` runs once the upstream has
+  // unregistered the regions that have no alias left.
   void Return(Session& owner, v1::MemoryKind kind, const std::optional<std::string>& name,
               Task done);
 
-  // Both take over from the last daemon: first the leases, and then their names.
+  // Restores the last daemon's state. Adopt all leases first, and then their aliases.
   Result<> Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease);
   void Adopt(Session* owner, const saved::Alias& alias);
 
   static void ReleaseNameless(Session& owner);
   void ForgetNames(Session& owner);
-  // Unlinks the session's files, but for those that another session uses.
+  // Unlinks the session's files, except those that another session uses.
   static void RemoveFiles(const Session& owner);
 
  private:

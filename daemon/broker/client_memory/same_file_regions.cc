@@ -23,11 +23,11 @@ void SameFileRegions::Remove(const Region& region) {
 
 bool SameFileRegions::OverlapAbandonedRequest(const Region& region, ByteRange range,
                                               Access access) const {
-  // A client's deadline passes a moment before ours, and its next request may come in between.
+  // A client's deadline expires just before ours, and its next request may arrive in between.
   const TimePoint soon = scheduler_.Now() + std::chrono::milliseconds(5);
   return std::ranges::any_of(regions_, [&](const auto& entry) {
     const Region& other = *entry.second;
-    // No one knows which bytes the last daemon's requests may touch.
+    // The last daemon's requests may touch any byte of an inherited region.
     return HaveSameBytes(other, region) &&
            (other.IsInherited() || other.HasPinAbandonedBy(soon, range, access));
   });

@@ -1,6 +1,6 @@
-// The borrowed regions that go by one file name, or one CUDA handle, in any session. Their bytes
-// may be the same: a worker that is restarted registers the file that its predecessor's last
-// request is still writing.
+// The borrowed regions of all sessions that share a file name or CUDA handle. They may share bytes,
+// as when a restarted worker registers the file that its predecessor's last request is still
+// writing.
 #pragma once
 
 #include <cstdint>
@@ -25,10 +25,9 @@ class SameFileRegions {
   void Add(const Region& region);
   void Remove(const Region& region);
 
-  // Whether a request that no one waits for any more may still write these bytes of the region, or
-  // read what is to be written.
+  // Whether an abandoned request may still write these bytes, or read bytes that we would write.
   bool OverlapAbandonedRequest(const Region& region, ByteRange range, Access access) const;
-  // `task` runs when that may have changed.
+  // `task` runs when the result of OverlapAbandonedRequest may have changed.
   void AfterChange(Task task) { waiting_.push_back(std::move(task)); }
   void NoteChange();
 

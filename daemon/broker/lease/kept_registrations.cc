@@ -111,7 +111,7 @@ void KeptRegistrations::SaveAsIdle(const std::string& name) {
 }
 
 void KeptRegistrations::Adopt(const saved::KeptRegistration& registration) {
-  // The next daemon must not take this one's word for it.
+  // Clear the idle flag, because this daemon may use the region and then crash.
   saved::KeptRegistration in_use = registration;
   in_use.clear_idle();
   Keep(in_use);

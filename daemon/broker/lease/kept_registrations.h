@@ -1,12 +1,12 @@
-// Registrations that must not be undone.
+// Tracks regions that are unsafe to unregister.
 //
 // Before 2.66, Triton reports an ensemble's failure while its other steps are still queued. They
-// read the request's inputs whenever their turn comes, nothing says when that has been, and Triton
-// crashes if the region is unregistered by then. So it stays registered, and only its pages are
-// given back. The names are saved, so that later daemons leave them alone too.
+// read the request's inputs at some unknown later time, and Triton crashes if the region has been
+// unregistered by then. So the region stays registered, and only its pages are freed. The names are
+// saved, so that later daemons keep them too.
 //
-// Triton cannot map any number of regions. Beyond a limit, the older half is given up, but only
-// those whose ensemble has since run a later request through all of its steps.
+// Triton can map only so many regions. Beyond a limit we unregister the older half, but only those
+// whose ensemble has since completed a later request.
 #pragma once
 
 #include <functional>
@@ -27,12 +27,12 @@ class KeptRegistrations {
 
   void Keep(const saved::KeptRegistration& registration);
   void Forget(const std::string& name);
-  // Its pages will not be given back, so the lower limit applies to it.
+  // Marks a region whose pages cannot be freed, so that the lower limit applies to it.
   void NoteHoldsMemory(const std::string& name);
-  // A step that reads a region after its pages were dropped brings them back. So this drops them
-  // again from time to time, for as long as the name is kept.
+  // Frees the region's pages periodically while it is kept, because a late read allocates them
+  // again.
   void KeepEmpty(const std::string& name, std::function<void()> drop_pages);
-  // Forgets those that the upstream, when it was asked, no longer had.
+  // Forgets the regions that the upstream no longer had at the time `asked`.
   void ForgetUnlisted(const RegionList& listed, TimePoint asked);
 
   bool Empty() const { return entries_.empty(); }
@@ -41,7 +41,7 @@ class KeptRegistrations {
 
   void NoteSuccess(const std::string& ensemble, TimePoint sent);
 
-  // At a hand-over: no request can write through this name, so it needs no fence.
+  // At a hand-over, records that no request can write through this name, so it needs no fence.
   void SaveAsIdle(const std::string& name);
   void Adopt(const saved::KeptRegistration& registration);
   bool WasHandedOverIdle(const std::string& name) const;
@@ -64,7 +64,7 @@ class KeptRegistrations {
   Journal& journal_;
   Task on_given_up_;
   std::map<std::string, Entry> entries_;
-  // By ensemble: when the latest request that has succeeded was sent.
+  // For each ensemble, when its latest successful request was sent.
   std::map<std::string, TimePoint> succeeded_;
   Timer review_;
 };

@@ -14,7 +14,7 @@ constexpr int kMostGpuWorkers = 2;
 
 using Leased = Result<std::shared_ptr<Region>>;
 
-// As opposed to a GPU that is merely full.
+// Whether GPU memory cannot be shared at all, as opposed to being full.
 bool CannotShareGpu(const Leased& leased) {
   return !leased && (leased.error().reason() == v1::REASON_MEMORY_UNAVAILABLE ||
                      leased.error().reason() == v1::REASON_REGISTRATION_FAILED);
@@ -51,7 +51,7 @@ void TakeBack(const Session& owner,
   }
 }
 
-// One lease's way into one pool.
+// An attempt to allocate one lease from one pool.
 struct LeaseAllocator::Attempt {
   LeaseTerms terms;
   WaitLimit wait_limit;
@@ -200,7 +200,7 @@ Bill LeaseAllocator::BillFor(const LeaseTerms& terms) {
 }
 
 void LeaseAllocator::Try(const std::shared_ptr<Attempt>& attempt) {
-  // No machine has as much, and below this the accounts cannot overflow.
+  // No machine has this much memory, and smaller sizes cannot overflow the accounts.
   constexpr uint64_t kAbsurdSize = uint64_t{1} << 48;
   const LeaseTerms& terms = attempt->terms;
   if (terms.AllocatedBytes() > kAbsurdSize) {
@@ -227,7 +227,7 @@ void LeaseAllocator::OnOpened(const std::shared_ptr<Attempt>& attempt, Leased op
     attempt->granted(std::move(opened));
   } else if (opened.error().reason() == v1::REASON_OUT_OF_MEMORY &&
              scheduler_.Now() < attempt->wait_limit.deadline) {
-    // The quotas allow it, but others than our clients have filled the device.
+    // The quotas allow the lease, but other programs have filled the device.
     waiting_room_.AskForTrim(*attempt->terms.owner, Demand::Scope::kTotal);
     attempt->retry =
         scheduler_.After(2 * WaitingRoom::kPollInterval, [this, attempt] { Try(attempt); });

@@ -1,5 +1,5 @@
-// Turns a wish for memory into regions: finds the pool, waits for room, falls back from GPU to
-// host, and grants the parts of a layout together or not at all.
+// Allocates leases. It finds the pool, waits for room, falls back from GPU to host memory, and
+// grants all parts of a layout or none.
 #pragma once
 
 #include <memory>
@@ -42,16 +42,16 @@ class LeaseAllocator {
 
   explicit LeaseAllocator(const Parts& parts);
 
-  // However short the wait, there is time for clients to trim their pools.
+  // Even a short wait is extended, so that clients have time to trim their pools.
   WaitLimit Waiting(Duration wait, std::function<bool()> given_up) const;
 
   void Lease(const Requester& requester, const v1::Placement& placement, uint64_t byte_size,
              Granted granted);
   void Lease(const Requester& requester, v1::Layout layout, Done<v1::LeaseResponse> done);
-  // It counts against its owner's quotas like a lease.
+  // Registers a client's own memory, which counts against its quotas like a lease.
   void Borrow(const std::shared_ptr<Session>& owner, ClientMemory memory, Granted granted);
 
-  // For a request of this size that found no staging memory. It may do nothing.
+  // Tries to allocate staging memory, after a request of this size found none.
   void AddStagingMemory(const std::shared_ptr<Session>& owner, uint64_t byte_size);
 
   // Takes over a lease of the last daemon, even beyond today's quotas. Blocks.
@@ -84,7 +84,7 @@ class LeaseAllocator {
   Quotas& quotas_;
   WaitingRoom& waiting_room_;
   Events& events_;
-  // From the latest attempt.
+  // Why the upstream refused the latest GPU lease. Cleared by a success.
   std::string cuda_problem_;
   bool cuda_asked_for_ = false;
 };

@@ -56,7 +56,7 @@ void Region::Open(std::unique_ptr<Backing> borrowed, Done<> granted) {
   auto allocate = [&memory = terms_.source->memory, allocation] {
     return memory.Allocate(allocation);
   };
-  // So few pages take less time than waking a worker and being woken by it.
+  // Allocating this few bytes on the loop is faster than handing the work to a worker.
   constexpr uint64_t kMostBytesOnLoop = uint64_t{64} << 10;
   if (OnHost() && allocation.byte_size <= kMostBytesOnLoop) {
     context_.scheduler.Soon(
@@ -74,7 +74,8 @@ void Region::Adopt(std::unique_ptr<Backing> backing) {
   if (terms_.same_file != nullptr) {
     terms_.same_file->Add(*this);
   } else {
-    // Its client may be found to have exited before the upstream has listed its regions.
+    // Look now, because we may learn of the client's exit before the upstream has listed its
+    // regions.
     kept_name_ = context_.kept.FindIdle(Address().key);
   }
 }
@@ -183,7 +184,7 @@ void Region::WhenReady(Done<> ready) {
 }
 
 void Region::KeepRegistered(const std::string& name, const std::string& ensemble) {
-  // A client frees its own GPU memory whenever it likes, so keeping that would not help.
+  // A client can free its own GPU memory at any time, so keeping that registered would not help.
   if (name != Name() || !IsRegistered() || (Borrowed() != nullptr && !OnHost())) {
     return;
   }
@@ -275,7 +276,7 @@ bool Region::IsCopied() const {
   if (!IsAbsent()) {
     return false;
   }
-  // A GPU that Triton alone refuses is better fallen back from than copied.
+  // If Triton refuses only GPU memory, falling back to host memory is better than copying.
   const Upstream::Copies policy = context_.upstream.CopyPolicy();
   return policy == Upstream::Copies::kAll ||
          (policy == Upstream::Copies::kIfRefused && OnHost() && registration_.Refusal());
@@ -285,7 +286,7 @@ bool Region::NeedsRegistration() const {
   return !lost_ && (tenure_ <= Tenure::kLeased || !pins_.empty());
 }
 
-// Why the region is not on its way to being ready, if it is not.
+// Returns the error that keeps the region from becoming ready, if there is one.
 std::optional<Error> Region::Obstacle() const {
   if (lost_ || (registration_.Refusal() && !IsCopied())) {
     return lost_ ? lost_ : registration_.Refusal();
@@ -296,8 +297,8 @@ std::optional<Error> Region::Obstacle() const {
 
 void Region::StepRegistration() {
   if (!context_.upstream.Available()) {
-    // There is no fence now. A file can go all the same, as the upstream's mapping keeps its
-    // pages; its name is swept when the upstream is back.
+    // We cannot fence while the upstream is down. A file can still be removed, because the
+    // upstream's mapping keeps its pages. Its name is unregistered when the upstream is back.
     if (tenure_ == Tenure::kDraining && (OnHost() || Borrowed() != nullptr || context_.exiting)) {
       registration_.Drop();
     }
@@ -312,8 +313,8 @@ void Region::StepRegistration() {
   registration_.TryFence(ReconcileLater());
 }
 
-// After a restart every region must be registered again. Triton does that on one thread, where its
-// health check and the regions that clients are waiting for must not queue behind all the others.
+// After a restart every region must be registered again, and Triton does that on one thread. Queue
+// the regions that no client is waiting for, so that they do not delay the others or health checks.
 void Region::RegisterInTurn() {
   const bool is_awaited = granted_ || !pins_.empty() || !awaiting_ready_.empty();
   if (!is_awaited && context_.registering >= kMostRegistering) {
@@ -328,8 +329,8 @@ void Region::RegisterInTurn() {
   }
 }
 
-// While it is kept, its pages can only be given back by dropping them, which a client that still
-// maps them would see. So it waits for that client.
+// A kept region's pages can be freed only by dropping them. That would zero the memory of a client
+// that still maps it, so wait for that client.
 void Region::DrainKept() {
   if (IsKept()) {
     registration_.Drop();
@@ -350,7 +351,7 @@ void Region::OnRegistrationEnded() {
   --context_.registering;
   // The owner of a file can put another in its place while the upstream opens it.
   const bool may_be_another = Borrowed() != nullptr && IsRegistered();
-  // The upstream refuses a file that has gone in the same words as one that it may not open.
+  // The upstream gives the same error for a deleted file as for one that it may not open.
   const bool may_be_gone = registration_.Refusal() && NeedsRegistration();
   if (may_be_another || may_be_gone) {
     CheckAddress();
@@ -388,7 +389,7 @@ void Region::WakeWaiters() {
   }
 }
 
-// Triton answers all but inference on one thread, so clients must not run far ahead of it.
+// Triton handles all calls except inference on one thread, so limit the registrations in flight.
 bool Region::MayBeGrantedAhead() const {
   return terms_.register_meanwhile && tenure_ == Tenure::kAllocating && !lost_ &&
          context_.upstream.SharesHostMemory() && context_.registering < kMostRegistering;
@@ -439,13 +440,13 @@ void Region::Free() {
     terms_.same_file->Remove(*this);
   }
   if (context_.exiting && !OnHost()) {
-    // Others may still have it open. Exiting frees it no sooner than it must be.
+    // Other processes may still have it open, so keep it until this process exits.
     static auto& kept = *new std::vector<std::unique_ptr<Backing>>();
     kept.push_back(std::move(backing_));
   }
   const auto refund = [self = shared_from_this()](std::function<void()> drop_again) {
     self->context_.kept.KeepEmpty(self->kept_name_, std::move(drop_again));
-    // An upstream that hangs may hold this object for long.
+    // Refund now, because a call to a hung upstream may keep this object alive for a long time.
     self->charges_.clear();
     self->context_.on_gone(*self);
     self->terms_.owner.reset();
@@ -453,7 +454,7 @@ void Region::Free() {
       waiter();
     }
   };
-  // Otherwise a client may still be reading its results.
+  // Drop the pages only if the client has let go, since it may still be reading its results.
   const bool is_unmapped = (released_ && !context_.exiting) || Owner().exit == ClientExit::kSeen;
   const bool drops_pages = IsKept() && is_unmapped;
   if (IsKept() && !is_unmapped) {

@@ -1,11 +1,9 @@
-// One region of shared memory, from its allocation to its end. It has two small state machines: its
-// Registration, and its tenure:
+// One region of shared memory. It has two small state machines: its Registration, and its tenure:
 //
 //   allocating -> leased -> draining -> gone
 //
-// Events only record facts. Reconcile then takes the one step that the facts call for, so that the
-// first registration, a restart of the upstream or of the daemon, a broken call and teardown all
-// take the same path.
+// Events only record facts, and Reconcile then takes the next step. So the first registration, a
+// restart of the upstream or the daemon, a broken call and teardown all use the same code.
 #pragma once
 
 #include <cstdint>
@@ -42,9 +40,9 @@ struct RegionContext {
   // Runs once the region's memory is freed and its charges are refunded.
   Function<void(const Region&)> on_gone;
   uint64_t registrations = 0;
-  // Those that the upstream has yet to answer.
+  // The number of registrations that the upstream has not answered yet.
   uint64_t registering = 0;
-  // Regions that no one is waiting for, and that register once those are fewer.
+  // Regions that no client is waiting for. They register when fewer registrations are in flight.
   std::deque<std::weak_ptr<Region>> to_register;
   // The daemon is about to exit, so nothing is waited for any more.
   bool exiting = false;
@@ -92,23 +90,23 @@ class Region : public std::enable_shared_from_this<Region> {
   void Release();
   // The same after a delay. A later call replaces an earlier one.
   void ReleaseAfter(Duration delay);
-  // The client has exited, or is presumed to have, so its Release is not waited for.
+  // The client has exited, or is presumed to have, so do not wait for its Release.
   void TakeBack();
-  // The session has ended. Unlike a file's pages, GPU memory cannot be taken from under a client
-  // that has it open, so a granted GPU lease drains but stays until Release.
+  // The session has ended. GPU memory must not be freed while a client has it open, so a granted
+  // GPU lease drains but is kept until Release.
   void Evict();
   // Tells the client that the lease is lost, and takes it out of service.
   void Lose(const std::string& cause);
-  // Loses and evicts it.
+  // Calls Lose and Evict.
   void Revoke(const std::string& cause);
   void WhenGone(Task gone) { awaiting_gone_.push_back(std::move(gone)); }
 
-  // Holds a slice against other requests, and the memory against being freed. In borrowed memory,
-  // requests may overlap, as the upstream's API lets them.
+  // Locks a slice against conflicting requests, and keeps the memory from being freed. In borrowed
+  // memory requests may overlap, as Triton's API allows.
   Result<Pin> Hold(const v1::Slice& slice, Access access);
   bool HasPinAbandonedBy(TimePoint time, ByteRange range, Access access) const;
 
-  // Fails, for good, if the memory has been damaged.
+  // Fails if the memory has been damaged. The lease is then lost permanently.
   Result<> Verify();
 
   bool IsRegistered() const { return registration_.Is(Registration::State::kReady); }
@@ -130,11 +128,11 @@ class Region : public std::enable_shared_from_this<Region> {
 
   // Makes sure that nothing sent under this name can touch the region any more.
   void Fence(const std::string& name, Task fenced);
-  // The same for all that the last daemon sent. It may run `fenced` at once.
+  // Fences everything that the last daemon sent. It may run `fenced` at once.
   void FenceInherited(Task fenced);
 
   void UpstreamChanged();
-  // The upstream has listed its regions. When asked to, it had this one as `name_then`, if at all.
+  // Reports the upstream's list of regions. `name_then` was our name when the list was requested.
   void Listed(const RegionList& listed, const std::string& name_then);
 
   LeaseId Id() const { return id_; }
@@ -143,7 +141,7 @@ class Region : public std::enable_shared_from_this<Region> {
   bool OnHost() const { return terms_.pool.kind == v1::MEMORY_KIND_HOST; }
   // Null unless it is borrowed.
   SameFileRegions* Borrowed() const { return terms_.same_file.get(); }
-  // For a region that has its memory, as a borrowed one always does.
+  // Valid only once the region has its memory. A borrowed region always has it.
   const RegionAddress& Address() const { return backing_->Address(); }
   bool HasHandle(const std::string& handle) const {
     return backing_ != nullptr && Address().ipc_handle == handle;
@@ -154,9 +152,9 @@ class Region : public std::enable_shared_from_this<Region> {
   bool IsLeased() const { return tenure_ == Tenure::kLeased; }
   bool IsInService() const { return IsLeased() && !lost_; }
   Scheduler& Workers() const { return terms_.source->workers; }
-  // That of the current registration; empty if there is none.
+  // The name of the current registration, or empty if there is none.
   const std::string& Name() const { return registration_.Name(); }
-  // Of its pool's, which borrowed memory is no part of.
+  // The bytes of its pool that are waiting to be freed. Borrowed memory is in no pool.
   uint64_t DrainingBytes() const {
     return tenure_ >= Tenure::kDraining && Borrowed() == nullptr ? terms_.AllocatedBytes() : 0;
   }
@@ -241,9 +239,9 @@ class Pin {
   bool Writes() const { return held_->access == Access::kWrite; }
   Backing& Bytes() const { return *region_->backing_; }
 
-  // The upstream has the request, and from that time on its caller no longer waits for it.
+  // Records when the caller stops waiting for a request that the upstream still has.
   void SetAbandoned(TimePoint time) const { held_->abandoned = time; }
-  // The upstream has the request, and may report its failure before all of its steps have ended.
+  // Records that the request went to an ensemble that may fail before all of its steps have ended.
   void SetSentToEnsemble() const { held_->for_ensemble = true; }
   // Whether an abandoned request may still touch this slice of borrowed memory.
   bool OverlapsAbandonedRequest() const {

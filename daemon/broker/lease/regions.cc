@@ -67,7 +67,7 @@ void Regions::UpstreamChanged() {
 }
 
 void Regions::Audit() {
-  // The list says nothing of a registration that finishes after it was asked for.
+  // Check only the regions registered by now, since the list may miss a later registration.
   std::map<LeaseId, std::string> expected;
   for (const auto& [id, region] : regions_) {
     if (region->IsRegistered()) {
@@ -81,7 +81,8 @@ void Regions::Audit() {
     if (!reply && reply.error().reason() == v1::REASON_UPSTREAM_UNAVAILABLE) {
       return;
     }
-    // An upstream that will not list regions takes none either.
+    // If Triton refuses to list regions, it would refuse to register them too, so treat its list as
+    // empty.
     RegionList listed = std::move(reply).value_or(RegionList());
     kept_.ForgetUnlisted(listed, asked);
     for (const auto& [id, region] : regions_) {
@@ -176,8 +177,8 @@ bool Regions::AnyToUnregister() const {
 }
 
 bool Regions::AnyToUnregisterBeforeHandOver() const {
-  // The next daemon would not find a registration that is answered after it has looked, and GPU
-  // memory ends with this process.
+  // Wait for registrations in flight, which the next daemon could miss in its list. Also wait for
+  // GPU regions, whose memory is freed when this process exits.
   return context_.registering > 0 || std::ranges::any_of(regions_, [](const auto& entry) {
            return !entry.second->OnHost() && IsToUnregister(entry);
          });

@@ -1,4 +1,4 @@
-// All regions: makes and adopts them, and keeps the upstream's list the same as ours.
+// Creates and adopts regions, and keeps the upstream's list of them the same as ours.
 #pragma once
 
 #include <map>
@@ -16,7 +16,7 @@ class Regions {
     Upstream& upstream;
     Journal& journal;
     Events& events;
-    // Starts each new region's name. No other run of any daemon has had it.
+    // The prefix of each new region's name. It is unique to this run of this daemon.
     std::string name_prefix;
     SecretSource new_secret;
     // Runs when a region has given its charges back.
@@ -35,10 +35,10 @@ class Regions {
   // The upstream came, went, or lost regions.
   void UpstreamChanged();
 
-  // Hears of an error from memory. A GPU fails as a whole, so all GPU leases are then checked.
+  // Reports a memory error. A GPU fails as a whole, so all GPU leases are then checked.
   void NoteFault(const Error& error);
 
-  // Fails if GPU memory that a user would lend is the daemon's, or another user's.
+  // Fails if the GPU memory that a user wants to register belongs to the daemon or another user.
   Result<> CheckMayLend(const std::string& ipc_handle, uint32_t uid) const;
 
   Result<> Revoke(LeaseId id);
@@ -53,7 +53,7 @@ class Regions {
 
   // Whether the upstream has, or may have, a region that is not in service.
   bool AnyToUnregister() const;
-  // The same for what the next daemon could not put right.
+  // Like AnyToUnregister, but only for regions that the next daemon could not clean up.
   bool AnyToUnregisterBeforeHandOver() const;
   bool Idle() const { return regions_.empty() && sweeps_ == 0; }
 

@@ -17,7 +17,7 @@ void Registration::Register(const RegionAddress& address, uint64_t secret, Task 
   name_ = WithSecret(stem_, secret);
   auto on_reply = [this, name = name_, then = std::move(then)](const Result<>& registered) mutable {
     if (name != name_) {
-      // The region gave up on an upstream that hung, which has now answered after all.
+      // We gave up on a hung upstream, but it has now answered, so undo the registration.
       if (registered) {
         upstream_.Unregister(name, kind_, [](const Result<>&) {});
       }
@@ -82,7 +82,7 @@ void Registration::FindInherited(const RegionList& listed) {
   if (!inherited_ || !name_.empty()) {
     return;
   }
-  // The instance may have had another name then, so each prefix in the list is tried.
+  // The last daemon's instance name may have differed, so try each prefix in the list.
   const std::string ending = stem_.substr(InstancePrefixOf(stem_).size()) + ".";
   for (auto first = listed.begin(); first != listed.end();) {
     const std::string prefix = InstancePrefixOf(first->first);

@@ -1,10 +1,10 @@
-// A region's standing with the upstream:
+// The state of a region's registration with the upstream:
 //
 //   absent -> registering -> ready -> fencing -> absent -> ...
 //
-// Each registration has a new name, taken only once the last is gone upstream, since a late request
-// finds its region by name. The name cannot be guessed. A region that was adopted starts out
-// fencing, under whatever name the last daemon gave it. The region decides when to take each step.
+// A late request finds its region by name, so each registration gets a new, unguessable name, and
+// only after the upstream has dropped the last one. An adopted region starts out fencing, under the
+// name that the last daemon gave it. The Region decides when to take each step.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +17,7 @@
 
 namespace tensorlease::daemon {
 
-// Gives a number that no one else can know.
+// Returns an unpredictable number.
 using SecretSource = std::function<uint64_t()>;
 
 class Registration {
@@ -33,13 +33,13 @@ class Registration {
   // Empty if there is none, or if it is inherited and not yet found.
   const std::string& Name() const { return name_; }
 
-  // Why the upstream refused the last attempt. What made it may have been put right since.
+  // Why the upstream refused the last attempt. The cause may have been fixed since.
   const std::optional<Error>& Refusal() const { return refusal_; }
   void ForgetRefusal() { refusal_.reset(); }
 
   // `then` runs when the upstream has answered, and must keep this object alive.
   void Register(const RegionAddress& address, uint64_t secret, Task then);
-  // Does nothing unless it is fencing, and is not already waiting for the upstream.
+  // Tries to unregister. Does nothing if the state is not fencing, or an attempt is in flight.
   void TryFence(Task then);
 
   // `fenced` runs once nothing that was sent under this name can touch the region.
@@ -48,7 +48,7 @@ class Registration {
   void Drop();
 
   void Inherit();
-  // In place of fencing it, goes on under the name that was found.
+  // Keeps using the inherited name instead of fencing it.
   void TakeOver();
   bool IsInherited() const { return inherited_; }
   void FindInherited(const RegionList& listed);

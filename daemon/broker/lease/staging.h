@@ -1,9 +1,9 @@
-// Staging memory is a session's region that its client never sees. Large tensors that the client
-// sent inline go to the upstream through it.
+// Staging memory is a region of a session that its client never sees. The daemon passes the
+// client's large inline tensors to the upstream through it.
 //
-// It only makes requests faster, so no request waits for it or fails for want of it. A request that
-// finds none goes inline, and has some allocated for the next. It counts against the session's
-// quotas, but takes only what they can spare, and is given back as soon as a lease needs the room.
+// It is only an optimisation, so no request waits for it or fails without it. A request that finds
+// none goes inline, and triggers an allocation for the next. It counts against the session's
+// quotas, but uses only their spare room, and is released as soon as a lease needs that room.
 #pragma once
 
 #include <chrono>
@@ -26,7 +26,7 @@ Region* FindStagingMemory(const Session& session, uint64_t byte_size);
 std::optional<uint64_t> SizeOfNextStagingMemory(const Session& session, uint64_t byte_size,
                                                 TimePoint now);
 
-// What a request is using goes once that request has settled.
+// A region that a request is using is freed once that request has settled.
 void ReleaseStagingMemory(Session& session, TimePoint allocate_again);
 
 }  // namespace tensorlease::daemon

@@ -7,7 +7,7 @@
 
 namespace tensorlease::daemon {
 
-// A scheduler that keeps at most so many of another's workers busy. A GPU driver can stall for
+// A scheduler that limits how many workers of another scheduler it uses. A GPU driver can stall for
 // seconds, and host leases must still find a worker then.
 class Throttle final : public Scheduler {
  public:

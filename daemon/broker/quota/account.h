@@ -22,7 +22,7 @@ class Account {
   uint64_t used_ = 0;
 };
 
-// Lives inside what it pays for, and refunds itself when destroyed.
+// Adds an amount to an account until it is destroyed. Store it in the object that it pays for.
 class Charge {
  public:
   Charge() = default;

@@ -15,7 +15,7 @@ using Scope = Demand::Scope;
 struct ResourceTraits {
   std::optional<uint64_t> Quota::* limit;
   const char* key;
-  // What was refused; null for memory, which is said in bytes.
+  // The action to name in a refusal. Null for memory, whose refusal gives a size instead.
   const char* action;
 };
 
@@ -163,7 +163,7 @@ Bill Quotas::ForLease(Session& owner, const Pool& pool, uint64_t allocated_bytes
   if (pool.limit != 0) {
     use.limit = pool.limit;
   }
-  // The host's limit is the total above, so its pool only counts.
+  // The total above already limits host memory, so the host's pool only counts usage.
   bill.push_back({.account = &use.bytes,
                   .resource = memory,
                   .amount = allocated_bytes,

@@ -53,7 +53,7 @@ struct Demand {
 using Bill = std::vector<Demand>;
 using Charges = std::vector<Charge>;
 
-// Whether or not the bill fits.
+// Charges the bill even if it exceeds a limit.
 Charges Pay(const Bill& bill);
 Result<Charges> PayIfItFits(const Bill& bill);
 
@@ -70,7 +70,7 @@ class Quotas {
     std::optional<uint64_t> limit;
     Account bytes;
     uint64_t refused = 0;
-    // The last that the pool itself had no room for.
+    // The latest lease that was refused because the pool itself was full.
     std::optional<Refused> last_refused;
   };
 

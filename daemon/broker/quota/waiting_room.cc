@@ -44,7 +44,7 @@ void WaitingRoom::Close(const Error& cause) {
 }
 
 void WaitingRoom::Review() {
-  // Answering may bring new waiters, so it is put off until the list has been gone through.
+  // A callback may add waiters, so run the callbacks after the loop.
   std::vector<std::pair<Waiter, Result<Charges>>> decided;
   Lines lines;
   for (auto waiter = waiters_.begin(); waiter != waiters_.end();) {
@@ -105,9 +105,9 @@ std::optional<Result<Charges>> WaitingRoom::Judge(Waiter& waiter, Lines& lines) 
   return std::nullopt;
 }
 
-// No client asked for staging memory, so none should be refused while it is being given back.
+// No client asked for staging memory, so do not refuse a lease while that memory is being freed.
 bool WaitingRoom::WaitsOnlyForStagingMemory(const Waiter& waiter, const Demand& obstacle) const {
-  // A request that hangs may hold it for good.
+  // A hung request may hold staging memory forever, so bound the wait.
   constexpr Duration kLongestWait = std::chrono::seconds(30);
   if (obstacle.Fits() || scheduler_.Now() >= waiter.arrived + kLongestWait) {
     return false;
@@ -133,7 +133,7 @@ bool WaitingRoom::MayPass(const Waiter& waiter, const Demand& demand,
   if (demand.amount > limit / kSmallPerLimit) {
     return false;
   }
-  // Once only later leases are in the first one's way, a delay lets a stream of small ones run dry.
+  // If only later leases block the first waiter, delay small ones so that they cannot starve it.
   const bool delay_helps = first.amount + demand.account->Used() <= limit + passed;
   return !delay_helps ||
          scheduler_.Now() >= std::min(waiter.arrived + kLongestDelay, waiter.wait_limit.deadline);

@@ -1,9 +1,9 @@
-// Where a lease waits until it fits its quotas.
+// Queues leases until they fit their quotas.
 //
-// The first lease that waits for a limit is owed its turn, so later ones pass it only while they
-// leave it room: together they may hold what it does not need. Beyond that they wait behind it,
-// except that a small one is never refused on its account, and is delayed for a moment at most.
-// A lease that waits for its own session's or user's limit holds up no one else.
+// Later leases may overtake the first one that waits for a limit, but together they must leave it
+// enough room. Otherwise they wait behind it. A small lease is an exception: it is only delayed
+// briefly, and never refused for that reason. A lease that waits for its own session's or user's
+// limit does not block anyone else.
 #pragma once
 
 #include <functional>
@@ -29,7 +29,7 @@ struct WaitLimit {
 
 class WaitingRoom {
  public:
-  // How often whatever sends no signal is looked at: deadlines, callers, the free space.
+  // How often to check what sends no event: deadlines, callers that have gone, and free space.
   static constexpr Duration kPollInterval = std::chrono::milliseconds(25);
 
   WaitingRoom(Scheduler& scheduler, const SessionIndex& sessions)
@@ -39,13 +39,13 @@ class WaitingRoom {
   void Enter(std::shared_ptr<Session> owner, Function<Bill()> draw_up_bill, WaitLimit wait_limit,
              Done<Charges> done);
 
-  // Draws up each bill anew.
+  // Recomputes every waiter's bill.
   void LimitsChanged();
 
   // From now on, a lease that would have to wait is refused with `cause`.
   void Close(const Error& cause);
 
-  // Something has been refunded.
+  // Call this after a refund, to admit the waiters that now fit.
   void Review();
 
   // Asks the sessions that count towards a limit of `needy` to empty their pools.
@@ -62,7 +62,8 @@ class WaitingRoom {
     WaitLimit wait_limit;
     Done<Charges> done;
     TimePoint arrived;
-    // For each account that it has been first in line for, what later leases hold of it.
+    // For each account on which this waiter has been first, the amount held by leases that overtook
+    // it.
     std::map<const Account*, std::shared_ptr<Account>> passed_by;
   };
   // The first waiter for one account.
@@ -72,7 +73,7 @@ class WaitingRoom {
   };
   using Lines = std::map<const Account*, FirstInLine>;
 
-  // Nothing if it must wait on. `lines` has the accounts that earlier waiters wait for.
+  // Returns nothing if the waiter must keep waiting. `lines` has the first waiter of each account.
   std::optional<Result<Charges>> Judge(Waiter& waiter, Lines& lines);
   bool MayPass(const Waiter& waiter, const Demand& demand, const FirstInLine& first) const;
   bool WaitsOnlyForStagingMemory(const Waiter& waiter, const Demand& obstacle) const;
@@ -81,7 +82,7 @@ class WaitingRoom {
   Scheduler& scheduler_;
   const SessionIndex& sessions_;
   std::list<Waiter> waiters_;
-  // Keeps each account of `passed_by` for the charges that outlast its waiter.
+  // Keeps the accounts of `passed_by` alive, because their charges can outlive the waiter.
   std::vector<std::shared_ptr<Account>> passing_accounts_;
   Timer next_review_;
   std::optional<Error> closed_;

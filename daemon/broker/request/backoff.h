@@ -1,7 +1,7 @@
-// A request that has timed out runs all the same, so a loop that retries on an overloaded model
-// would pile up work without bound. Once a session has several such late requests on a model, its
-// further ones wait in the daemon, where they can expire unsent. One goes now and then, in case the
-// late ones hang in a model that has since been reloaded.
+// Slows a session that keeps timing out on a model. A request that has timed out still runs, so a
+// retry loop on an overloaded model would queue work without bound. Once a session has several such
+// late requests, its new ones wait in the daemon, where they can expire unsent. One is sent now and
+// then, in case the late ones are stuck in a model that has since been reloaded.
 #pragma once
 
 #include <map>

@@ -13,8 +13,8 @@ namespace tensorlease::daemon {
 
 class HeldCalls {
  public:
-  // While a start waits for one of the model's slots, the open sequences must go on to free one.
-  // A step's stream may wait for a later step too.
+  // A sequence start may be waiting for a slot that only the open sequences can free, and a step's
+  // stream may be waiting for a later step. kAllButOpenSequences lets those sequences continue.
   enum class Scope : uint8_t { kAllCalls, kAllButOpenSequences };
   using Models = std::map<std::string, Scope>;
 
@@ -30,7 +30,7 @@ class HeldCalls {
 
   void HoldAll() { all_ = true; }
 
-  // Starts the others.
+  // Holds only the calls to these models, and starts all others.
   void HoldOnly(Models models) {
     all_ = false;
     models_ = std::move(models);
@@ -65,7 +65,7 @@ class HeldCalls {
   bool all_ = false;
   Models models_;
   std::list<Call> waiting_;
-  // By model. No call may overtake an earlier one of its sequence.
+  // The model and sequence of each held call. No call may overtake an earlier one of its sequence.
   std::set<std::pair<std::string, std::string>> held_sequences_;
 };
 

@@ -37,8 +37,8 @@ struct Job {
     bool end = false;
     // The number of a request that must have run.
     uint64_t previous = 0;
-    // The upstream's own rules hold: a start begins an open sequence anew, steps go on after one
-    // that was refused, no one need end it, and a stateless model ignores it.
+    // Applies Triton's own rules: a start restarts an open sequence, steps continue after a refused
+    // one, the sequence need not be ended, and a stateless model ignores it.
     bool lenient = false;
   };
 
@@ -53,7 +53,7 @@ struct Job {
   std::vector<Slice> slices;
   std::optional<Step> step;
   std::shared_ptr<SendOrder> order;
-  // That of the caller's connection.
+  // The pacer of the caller's connection.
   std::shared_ptr<ReplyPacer> pacer;
   // The caller's name for it, for the log. It points into the payload.
   std::string_view id;
@@ -65,14 +65,14 @@ struct Plan {
   bool streams = false;
   // Roughly what the reply holds inline. Unset if all outputs go to slices.
   std::optional<uint64_t> reply_bytes;
-  // The model's declaration does not bound it.
+  // Whether the model's declaration leaves the reply's size unbounded.
   bool reply_size_is_open = false;
-  // It is one reply, to a call of its own.
+  // Whether the reply can be left in the upstream, which needs one reply on a call of its own.
   bool may_defer_reply = false;
   // Requests on one channel reach the upstream in order, without waiting for each other's answers.
   // With 0, the request has a call of its own.
   uint64_t channel = 0;
-  // A call of its own is better, as long as the steps of its sequence have not overlapped.
+  // Prefer a separate call to the channel, as long as the sequence's steps have not overlapped.
   bool channel_is_optional = false;
   // The staging memory that it could use for its inputs and, after those, for its outputs.
   uint64_t staged_input_bytes = 0;
@@ -89,7 +89,7 @@ struct Dispatch {
   // Set if the request's sequence keeps it to a version.
   std::string version;
   uint64_t channel = 0;
-  // Each sequence has channels of its own. To a stateless model an id is only a parameter.
+  // Whether it is a step on a stateful model. Each such sequence has its own channels.
   bool is_step = false;
   // The reply is left with the upstream until OnReplyReady asks for it.
   bool defers_reply = false;
@@ -101,7 +101,7 @@ struct Dispatch {
 struct Receipt {
   std::string version;
   uint64_t inline_bytes = 0;
-  // With those in slices.
+  // The size of all outputs, including those in slices.
   uint64_t output_bytes = 0;
 };
 
@@ -111,15 +111,16 @@ class SendObserver {
   // The upstream has the request.
   virtual void OnSent() = 0;
   virtual void OnReplyReady(Task read) = 0;
-  // A stream's response has come. The result stands in for `more`, which asks for the next.
+  // A response has arrived on a stream. Call the result instead of `more` to ask for the next.
   virtual Task OnPart(uint64_t inline_bytes, Task more) = 0;
   // An error has its outcome, and `settled` is false if the call broke. REGISTRATION_FAILED means
   // that the upstream did not know a region.
   virtual void OnReply(Result<Receipt> reply) = 0;
 };
 
-// The broker calls the first four in order, and Send a second time if a region was unknown. Each
-// may call back before it returns. The pins and the dispatch stay as they are until it has.
+// The broker calls Check, Prepare, Send and Finish in order, and repeats Send once if the upstream
+// did not know a region. Each may call back before it returns. The pins and the dispatch stay
+// unchanged until it has called back.
 class Payload {
  public:
   using Pins = std::vector<Pin>;

@@ -15,7 +15,7 @@ uint32_t GuessLimit(const Model& model) {
   return model.capacity == 0 ? kForUnknownCapacity : std::max(kLeast, 2 * model.capacity);
 }
 
-// As the upstream would see it.
+// Returns the priority that the upstream would use.
 uint64_t EffectivePriority(const Model& model, uint64_t priority) {
   return priority >= 1 && priority <= model.priority_levels
              ? priority
@@ -64,8 +64,8 @@ void ModelQueues::AdmitNext(Queue& queue) {
   }
 }
 
-// Of those that can still be answered in time, the first in turn with the highest priority. If none
-// can, the one that comes closest.
+// Picks the highest priority among the requests that can still be answered in time, with sessions
+// taking turns. If none can, picks the one that comes closest.
 ModelQueues::Line::iterator ModelQueues::ChooseNext(Queue& queue) const {
   const TimePoint likely_answer = scheduler_.Now() + queue.latency * 3 / 2;
   const auto rank = [&](const Line::iterator& entry) {

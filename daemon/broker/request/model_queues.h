@@ -1,8 +1,10 @@
-// A model has no cap unless the operator sets one, or a caller asks for a queue timeout. Requests
-// beyond a cap wait here, where they can still expire unsent: once in the upstream, a request runs
-// whether or not anyone waits for it. Within a priority, sessions take turns, so that a burst from
-// one does not starve another. A request with too little time left to be answered is passed over:
-// under overload the oldest always is, and sending those would serve no one.
+// Queues requests beyond a model's cap. There is no cap unless the operator sets one, or a caller
+// asks for a queue timeout. A queued request can expire unsent, whereas one in the upstream runs
+// even if its caller has gone.
+//
+// Within a priority, sessions take turns, so that a burst from one does not starve another. A
+// request with too little time left is skipped. Under overload that is always true of the oldest,
+// so sending in order of arrival would make every request time out.
 #pragma once
 
 #include <cstdint>
@@ -46,12 +48,12 @@ class ModelQueues {
 
   struct Queue {
     uint32_t limit = 0;
-    // Whether the operator has asked for the limit, so that it holds for every request.
+    // Whether the operator set the limit, in which case it applies to every request.
     bool is_strict = false;
     uint32_t in_flight = 0;
     Line waiting;
     SessionId served_last{};
-    // From admission to reply, on average of late.
+    // The moving average of the time from admission to reply.
     Duration latency{0};
   };
 
@@ -76,9 +78,9 @@ class ModelQueues::Ticket {
 
   bool IsAdmitted() const { return admitted_at_.has_value(); }
   void WhenAdmitted(Task admitted) { on_admitted_ = std::move(admitted); }
-  // The model has answered, which tells how long it takes.
+  // Updates the model's average latency.
   void NoteReply();
-  // Unless the limit is the operator's, a request that may hang for good no longer counts.
+  // Stops counting an abandoned request, which may hang forever, unless the operator set the limit.
   void NoteAbandoned();
 
  private:

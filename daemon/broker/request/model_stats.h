@@ -20,7 +20,7 @@ namespace tensorlease::daemon {
 class Latencies {
  public:
   void Add(Duration time);
-  // The recent times become the earlier ones, and those are forgotten.
+  // Discards the earlier times, and moves the recent times into their place.
   void Age();
   uint64_t RecentCount() const;
   v1::Latency Report() const;
@@ -76,8 +76,9 @@ class ModelTally {
 
 class ModelStats {
  public:
-  // Its own, if it has one already, or if the model exists and there is room. Otherwise the one
-  // with the empty name, since callers can make up any number of names. It lasts as long as this.
+  // Returns the model's own entry, if it has one, or if the model exists and there is room. Other
+  // names share the entry with the empty name, since callers can make up any number of them. The
+  // entry lives as long as this object.
   ModelTally& Of(const std::string& model, bool exists);
 
   void SumUpLog(TimePoint now);

@@ -9,7 +9,7 @@ namespace tensorlease::daemon {
 // Pins a slice of one of the session's leases.
 Result<Pin> PinSlice(const Session& session, const v1::Slice& slice, Access access);
 
-// One that is in the same lease as the slice. There must be one.
+// Returns a pin in the same lease as the slice. There must be one.
 const Pin& PinOf(const std::vector<Pin>& pins, const v1::Slice& slice);
 
 // Pins every slice of a request, or none.

@@ -7,7 +7,7 @@
 namespace tensorlease::daemon {
 
 bool ReplyPacer::MustDefer(const std::string& model) const {
-  // The other half is for deferred replies, in case these hang.
+  // Keep the other half of the slots for deferred replies, in case these requests hang.
   const auto found = models_.find(model);
   return found != models_.end() && !found->second.reply_bytes &&
          found->second.expected >= kMostOfUnknownSize / 2;

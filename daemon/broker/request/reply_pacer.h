@@ -1,10 +1,11 @@
-// Bounds the memory that replies to one connection take up in the daemon. A reply cannot be refused
-// once its request has been sent, so a request waits while the replies that are expected from its
-// model, and those that the client has yet to read, would exceed the limit. A stream waits in
-// the same way before each further response.
+// Bounds the memory that replies to one connection use in the daemon. A reply cannot be refused
+// once its request has been sent. So a request waits while its model's expected replies, plus those
+// that the client has not read, would exceed the limit. A stream waits in the same way before each
+// response.
 //
-// Until a model's first reply shows its size, only a few replies are expected. Further requests go
-// all the same, but their replies are deferred: they stay in the upstream until there is room.
+// Until a model's first reply shows its size, only a few replies are accepted at once. Further
+// requests are still sent, but their replies are deferred: they stay in the upstream until there is
+// room.
 #pragma once
 
 #include <cstdint>
@@ -35,7 +36,7 @@ class ReplyPacer {
   static constexpr uint64_t kMostOfUnknownSize = 8;
 
   struct PerModel {
-    // How large its replies have been of late.
+    // The size of the model's recent replies.
     std::optional<uint64_t> reply_bytes;
     uint64_t expected = 0;
     std::list<Slot*> waiting;
@@ -59,7 +60,8 @@ class ReplyPacer::Slot {
   struct Request {
     // The reply's size, until the model has sent one.
     uint64_t guessed_bytes = 0;
-    // The guess holds even then, since the last reply may have had fewer rows.
+    // The guess is a declared size, so it remains a minimum: the last reply may have had fewer
+    // rows.
     bool is_declared = false;
     // Earlier requests may be waiting for this one, so it must not wait for them.
     bool goes_first = false;

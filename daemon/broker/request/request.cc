@@ -1,4 +1,4 @@
-// A request's way to the upstream.
+// The first half of Request: from its arrival until it is sent upstream.
 #include "broker/request/request.h"
 
 #include <algorithm>
@@ -49,12 +49,13 @@ void Request::Start(const Result<std::shared_ptr<Session>>& session) {
   place_in_context_ = context_.unsettled.insert(context_.unsettled.end(), shared_from_this());
   session_ = session.value_or(nullptr);
   if (MayGoOn(session ? Admit() : Forward(session))) {
-    // Each call to the payload holds it, since the request may settle before the call returns.
+    // Hold a reference during the call, since the request may settle and drop its payload
+    // meanwhile.
     std::shared_ptr(payload_)->Check(std::bind_front(&Request::OnChecked, shared_from_this()));
   }
 }
 
-// Everything whose order matters is taken on arrival: the number, the pins, the place in line.
+// Takes the request's number, pins and queue position on arrival, so that their order is kept.
 Result<> Request::Admit() {
   auto paid = PayIfItFits(context_.quotas.ForOne(Resource::kRequests, caller_.uid, session_.get()));
   RETURN_IF_ERROR(paid);
@@ -97,10 +98,10 @@ void Request::OnPrepared(Result<Plan> plan) {
   plan_ = std::move(*plan);
   dispatch_.channel = plan_.channel;
   if (job_.step && job_.step->lenient && model_->stateful_models.empty()) {
-    // To such a model the id is a parameter like any other.
+    // To a stateless model, the sequence id is an ordinary parameter.
     turn_.reset();
   } else if (job_.step) {
-    // A start may wait for a slot that only the later steps of other sequences can free.
+    // Leave the send order, since a start may wait for a slot that only later requests can free.
     LeaveOrder();
   }
   Proceed();
@@ -119,7 +120,7 @@ void Request::Proceed() {
   }
   queue_timer_.reset();
   if (!HasRoomForReply() || !HasRegions()) {
-    // These waits can be long, and others may use the model meanwhile.
+    // These waits can be long, so give up the model's ticket meanwhile.
     ticket_.reset();
   } else if (MayGoOn(FillInDispatch())) {
     state_ = State::kLeaving;
@@ -232,7 +233,8 @@ Result<> Request::BeginStep(const Job::Step& step) {
   Result<> begun = turn_->Begin(job_, *model_, plan_, dispatch_);
   if (!begun && begun.error().reason() == v1::REASON_SEQUENCE_NOT_STARTED && step.lenient &&
       model_->IsEnsemble()) {
-    // Only the upstream knows which step objects. Under this id, it can join no one's sequence.
+    // Only the upstream knows which ensemble step objects, so send it with an id that no sequence
+    // has.
     turn_.reset();
     dispatch_ = {.region_names = std::move(dispatch_.region_names),
                  .sequence_id = context_.sequences.PickId(step.sequence.has_text_id())};
@@ -242,7 +244,8 @@ Result<> Request::BeginStep(const Job::Step& step) {
 }
 
 void Request::TakeStagingMemory() {
-  // A client that holds its session's token could name the region, and has leases of its own.
+  // Stage only for sessions of Triton's API. A client with a token could name the staging region,
+  // and can use its own leases instead.
   if (session_ == nullptr || session_->process_key.empty()) {
     return;
   }
@@ -268,7 +271,7 @@ void Request::TakeStagingMemory() {
   dispatch_.is_staged = true;
 }
 
-// No one will read it again, so the request need not wait for a fence.
+// The staging memory will not be reused, so the request need not wait for a fence.
 void Request::DiscardStagingMemory() {
   if (std::exchange(dispatch_.is_staged, false)) {
     Region& region = pins_.back().In();

@@ -1,8 +1,8 @@
-// One request, from its arrival until it has settled. request.cc has its way to the upstream, and
-// request_reply.cc its way back.
+// One request, from its arrival until it has settled. request.cc sends it upstream, and
+// request_reply.cc handles the reply.
 //
 // Answering and settling are separate. A caller that gives up is answered at once, but the request
-// keeps its pins for as long as the upstream, or a worker, may touch its memory.
+// keeps its pins for as long as the upstream or a worker may touch its memory.
 #pragma once
 
 #include <cstdint>
@@ -60,16 +60,17 @@ class Request final : public SendObserver, public std::enable_shared_from_this<R
   SessionId Owner() const { return session_ != nullptr ? session_->id : kNoSession; }
   // Null until its model has been found.
   const ModelTally* Tally() const { return model_ != nullptr ? model_->tally : nullptr; }
-  // Since when it has waited for a word from its model, if that is what it waits for.
+  // When it started waiting for its model's next response, if it is waiting for one.
   std::optional<TimePoint> SilentSince() const;
 
  private:
-  // In order. Only a request whose region the upstream has lost goes back, once, to kWaiting.
+  // States follow in this order. A request returns to kWaiting once, if the upstream lost its
+  // region.
   enum class State : uint8_t {
     kHeld,
     kChecking,
     kPreparing,
-    // For its place in line, its turn, room for its reply, and its regions.
+    // Waiting for its send order, its turn, room for its reply, and its regions.
     kWaiting,
     // Its inputs may have to be copied.
     kLeaving,
@@ -84,7 +85,7 @@ class Request final : public SendObserver, public std::enable_shared_from_this<R
   void OnChecked(Result<std::shared_ptr<const Model>> model);
   void OnPrepared(Result<Plan> plan);
   void Proceed();
-  // Each of these is true, or else sees to it that Proceed runs again.
+  // Each returns true, or arranges for Proceed to run again later.
   bool HasTurn();
   bool HasTicket();
   bool HasRoomForReply();

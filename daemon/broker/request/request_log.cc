@@ -13,7 +13,7 @@ constexpr size_t kMostLoggedBytes = 1024;
 constexpr std::array<const char*, kEndings> kEndingsInWords = {
     "answered", "refused", "shed", "timed out", "cancelled", "failed in the model", "lost Triton"};
 
-// The log tells of a stop or an outage once, and not for each request that it keeps out.
+// A shutdown or an outage is logged once, and not for each request that it fails.
 bool IsExplainedElsewhere(const Error& error) {
   return error.reason() == v1::REASON_SHUTTING_DOWN ||
          (error.reason() == v1::REASON_UPSTREAM_UNAVAILABLE &&

@@ -1,4 +1,4 @@
-// A request's way back: from the upstream's reply, or its caller's giving up, until it has settled.
+// The second half of Request: from the reply or the caller's cancellation until it has settled.
 #include <algorithm>
 #include <functional>
 
@@ -40,7 +40,7 @@ Task Request::OnPart(uint64_t inline_bytes, Task more) {
     reply_slot_->Pause();
   }
   if (dispatch_.channel != 0) {
-    // To hold back this stream would be to hold back the others that share its channel.
+    // Do not pace this stream, because that would also block the others on its channel.
     reply_slot_.reset();
   }
   return [weak = weak_from_this(), more = std::move(more)]() mutable {
@@ -131,7 +131,7 @@ void Request::OnFailure(Error error) {
 }
 
 void Request::KeepRegionsForOtherSteps(const Error& error) {
-  // Steps that follow each other have ended when one fails, unless that is an ensemble itself.
+  // Sequential steps have all ended when one fails, unless the failed step is itself an ensemble.
   constexpr std::string_view kPrefix = "in ensemble '";
   const std::string& text = error.upstream_message();
   const bool has_other_steps =
@@ -194,7 +194,7 @@ void Request::Abandon(Error cause, bool stop_model) {
     Settle();
     return;
   }
-  // Its client may never make room now.
+  // The client may never read again, so stop waiting for room on its connection.
   read_reply_ ? ReadReplyWhenRoom() : reply_slot_.reset();
   for (const Pin& pin : pins_) {
     pin.SetAbandoned(context_.scheduler.Now());
@@ -224,7 +224,7 @@ bool Request::MayCancelUpstream() const {
 }
 
 void Request::WhenSettled(Task settled, std::function<bool()> given_up) {
-  // A loop that times out on a hung model asks again for each frame.
+  // Drop waiters that have gone, or a client that retries on a hung model would fill this list.
   std::erase_if(awaiting_settled_,
                 [](const auto& entry) { return entry.second && entry.second(); });
   awaiting_settled_.emplace_back(std::move(settled), std::move(given_up));
@@ -241,7 +241,7 @@ std::optional<TimePoint> Request::SilentSince() const {
 
 void Request::CountReply(bool failed, TimePoint now) {
   const std::optional<Duration> upstream = std::exchange(upstream_time_, std::nullopt);
-  // No model has worked on a request whose name is no model's.
+  // A request for an unknown model never ran.
   if (upstream && !model_->info.name().empty()) {
     model_->tally->AddReply(
         {.in_daemon = now - arrived_ - *upstream, .upstream = *upstream, .failed = failed}, now);

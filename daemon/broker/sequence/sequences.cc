@@ -33,8 +33,8 @@ std::unique_ptr<Sequences::Turn> Sequences::Join(SessionId caller, uint32_t uid,
   return std::make_unique<Turn>(*this, *entry, caller);
 }
 
-// Workers of one user may take turns on a sequence, if only one can be meant. It then becomes a
-// shared one, so that it outlives the worker that started it.
+// Lets a process continue a sequence of another process of the same user, if only one matches. The
+// sequence then becomes shared, so that it outlives the process that started it.
 Sequences::Entry* Sequences::FindOfAnotherWorker(const SequenceKey& key, bool starts) {
   const auto find = [&](SessionId owner) -> Entry* {
     SequenceKey wanted = key;
@@ -92,7 +92,7 @@ Result<> Sequences::ClaimId(Entry& entry, const Model& model) {
   if (sequence.id) {
     return {};
   }
-  // A model's configuration does not show all state: it may pass the id on to another model.
+  // Hold the id on a stateless model too, because it may pass the id on to another model.
   sequence.held_on =
       model.stateful_models.empty() ? HeldIds::Models{key.model} : model.stateful_models;
   const auto claim = [&entry, this](SequenceId id) {
@@ -175,7 +175,7 @@ void Sequences::AwaitEnd(std::unique_ptr<Turn> turn, Done<> done) {
   }
   const uint64_t bytes =
       Add(upstream_.SizeOfEnding(sequence.ending), sequence.last_reply.output_bytes);
-  // However small they are, no more than 2048 are under way.
+  // This minimum size limits the ends in flight to 2,048.
   const ReplyPacer::Slot::Request request = {std::max(bytes, kMostBytesOfEnds / 2048)};
   place.end_slot_.emplace(ends_, scheduler_, key.model, request)
       .WhenAdmitted([this, turn = std::move(turn), done = std::move(done)]() mutable {
@@ -225,8 +225,8 @@ void Sequences::Review(Entry& entry) {
   }
 }
 
-// No one need end a shared or lenient sequence. When the upstream has forgotten it, its id is free
-// for others. A shared one is reported as lost for a while longer, and then forgotten here too.
+// A shared or lenient sequence may never be ended, so free its id once the upstream has expired it.
+// A shared one is reported as lost for a while longer, and then forgotten.
 void Sequences::ExpireLater(Entry& entry) {
   using namespace std::chrono_literals;
   constexpr Duration kLongWhile = 1h;

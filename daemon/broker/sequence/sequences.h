@@ -1,8 +1,8 @@
-// Sequences of requests to stateful models.
+// Tracks sequences of requests to stateful models.
 //
-// The upstream's ids are global to a model and belong to no one, and a start on a live id takes it
-// over. So here each sequence has an owner, and holds its id from its start until its end has
-// returned. Its steps stand in a line, and reach the upstream in that order.
+// In the upstream, ids are global to a model, and a start on a live id takes that sequence over. So
+// here each sequence has an owner, and holds its id from its start until its end has returned. Its
+// steps are queued, and reach the upstream in order.
 #pragma once
 
 #include <cstdint>
@@ -52,7 +52,7 @@ class Sequences {
   std::unique_ptr<Turn> Join(SessionId caller, uint32_t uid, const std::string& model,
                              const Job::Step& step);
 
-  // One that no sequence has.
+  // Returns an id that no sequence is using.
   SequenceId PickId(bool as_text);
 
   // Ends a sequence for its owner, after the steps that are in its line.
@@ -68,7 +68,7 @@ class Sequences {
   bool Idle() const { return turns_ == 0; }
 
  private:
-  // After the steps that have been answered.
+  // The state after the steps that have been answered.
   enum class State : uint8_t { kClosed, kOpen, kLost };
 
   struct Sequence;
@@ -78,12 +78,12 @@ class Sequences {
     State state = State::kClosed;
     std::optional<SequenceId> id;
     HeldIds::Models held_on;
-    // The line has two parts: the steps that were let go and have yet to be answered, and the rest.
+    // The queue has two parts: the steps that have begun and await an answer, and those that wait.
     std::list<Turn*> begun;
     std::list<Turn*> waiting;
     size_t abandoned = 0;
     bool has_overlapped = false;
-    // Of the turn that `state` is from. A stream may end after a later step has.
+    // The serial of the turn that set `state`. A stream may end after a later step has ended.
     uint64_t state_serial = 0;
     // As in the Plan of the last step.
     v1::InferRequest ending;
@@ -96,7 +96,7 @@ class Sequences {
     Receipt last_reply;
     // Null if it is shared, or its session was gone when it was adopted.
     std::shared_ptr<Session> owner;
-    // Paid for as long as it has an id.
+    // The quota charges, which last as long as the sequence holds an id.
     Charges charges;
     std::optional<std::list<Entry*>::iterator> place_among_lost;
   };
@@ -120,7 +120,7 @@ class Sequences {
   const Config& config_;
   const SessionIndex& sessions_;
   Quotas& quotas_;
-  // A client that dies may leave many sequences, each with large inputs and outputs.
+  // Paces the end requests, since a dead client may leave many sequences with large tensors.
   std::shared_ptr<ReplyPacer> ends_;
   std::map<SequenceKey, Sequence> sequences_;
   // Those that remain only to be reported as lost, oldest first.
@@ -131,7 +131,7 @@ class Sequences {
   uint64_t turns_ = 0;
   uint64_t sent_ends_ = 0;
   bool sends_ends_ = true;
-  // They keep their turns, so that their sequences stay in the saved state.
+  // Ends left to the next daemon. They keep their turns, so that their sequences stay saved.
   std::vector<std::pair<std::unique_ptr<Turn>, Done<>>> unsent_ends_;
 };
 
@@ -157,8 +157,8 @@ class Sequences::Turn {
   bool IsLastBegun() const { return entry_.second.begun.back() == this; }
   void NoteUnsent() { is_sent_ = false; }
 
-  // Records what became of a step that has begun. If an earlier one turned out not to run, this
-  // one's reply is wrong, and is replaced.
+  // Records the result of a step that has begun. If an earlier step did not run after all, this
+  // step's reply is wrong, so it is replaced with an error.
   void Record(const Job& job, const Model& model, const Plan& plan, const Dispatch& dispatch,
               Result<Receipt>& reply);
 

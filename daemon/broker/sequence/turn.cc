@@ -59,12 +59,12 @@ bool Sequences::Turn::MayGo(const Plan& plan) const {
   if (sequence.begun.empty()) {
     return true;
   }
-  // Replies cannot be refused, so few large ones may be due. A stream goes at its reader's pace.
+  // Replies cannot be refused, so limit the bytes in flight. Streams are paced by their readers.
   constexpr uint64_t kMostBytesDue = uint64_t{2} << 20;
   const uint64_t each = std::max(plan.reply_bytes.value_or(0), sequence.last_reply.inline_bytes);
   const bool has_room =
       plan.streams || sequence.begun.size() < 2 || sequence.begun.size() * each < kMostBytesDue;
-  // Behind a step that has timed out, the steps of a loop would pile up.
+  // Wait after a step has timed out, or a retry loop would pile up steps in the upstream.
   const Turn& last = *sequence.begun.back();
   return has_room && sequence.abandoned == 0 && last.is_sent_ && !last.ends_ &&
          last.channel_ != 0 && last.channel_ == ChannelFor(plan);
@@ -94,7 +94,7 @@ Result<> Sequences::Turn::Begin(const Job& job, const Model& model, const Plan& 
   } else {
     RETURN_IF_ERROR(sequences_.Open(entry_, model));
     sequence.lenient = step.lenient;
-    // Were the daemon to die now, the next one would have to end it.
+    // Save the sequence before its start is sent, so that the next daemon can end it after a crash.
     if (!IsOpen()) {
       Remember(job, model, plan, job.version);
     }
@@ -133,7 +133,7 @@ Result<> Sequences::Turn::CheckContinues(const Job& job, Dispatch& dispatch) con
     return Fail(v1::REASON_SEQUENCE_NOT_STARTED, "{} is not open: its first step must be a start",
                 key.Describe());
   }
-  // Each version has slots of its own, and the latest may change in mid-sequence.
+  // Stay on one version. Each version has its own slots, and the latest may change in mid-sequence.
   dispatch.version = sequence.ending.version();
   if (!job.version.empty() && !dispatch.version.empty() && job.version != dispatch.version) {
     return Fail(v1::REASON_INVALID_REQUEST, "{} runs on version {}, not {}", key.Describe(),

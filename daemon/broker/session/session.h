@@ -1,5 +1,5 @@
-// A session is one client's stay. Its leases and requests each hold it, so it lives, and shows in
-// status, until the last of them is gone.
+// A session represents one client. Its leases and requests keep it alive, so it shows in the status
+// until the last of them is gone.
 #pragma once
 
 #include <cstdint>
@@ -23,7 +23,7 @@ namespace tensorlease::daemon {
 class Request;
 class Region;
 
-// Hears of a session's fate. It must not call the broker from within these calls.
+// Receives a session's events. It must not call the broker from within these calls.
 class SessionObserver {
  public:
   virtual ~SessionObserver() = default;
@@ -38,7 +38,7 @@ class OpenRequests {
   Result<> Add(Request* request, uint64_t number);
   void Remove(Request* request, uint64_t number);
 
-  // Returns the request that has the number. If none does, bars it.
+  // Returns the request with this number. If there is none, refuses that number from now on.
   Request* Bar(uint64_t number);
 
   const std::set<Request*>& All() const { return all_; }
@@ -47,7 +47,7 @@ class OpenRequests {
   std::set<Request*> all_;
   std::unordered_map<uint64_t, Request*> by_number_;
   std::set<uint64_t> barred_;
-  // Clients count upwards, so when `barred_` is full its oldest can stand for all below it.
+  // Clients count upwards, so when `barred_` is full, bar every number up to its oldest instead.
   uint64_t barred_up_to_ = 0;
 };
 
@@ -80,11 +80,11 @@ struct Session {
   Caller caller;
   // Its process's systemd unit, if known.
   std::string unit;
-  // Set if it stands for a process that calls the upstream's API: what that process is known by.
+  // Identifies the process of a session in Triton's API. Empty for other sessions.
   std::string process_key;
   // Saved, for the next daemon to recognise the process by.
   std::string process_mark;
-  // Destroyed with the session, which tells its owner that nothing is left to watch.
+  // The session's destructor destroys this, which stops the watch on the client.
   std::unique_ptr<SessionObserver> observer;
   TimePoint opened;
   TimePoint last_call;
@@ -95,7 +95,7 @@ struct Session {
   // It was the last daemon's, and its client has yet to come back.
   bool awaiting_resume = false;
   TimePoint next_trim;
-  // Until then it gets no new staging memory.
+  // The session gets no new staging memory before this time.
   TimePoint next_staging;
 
   // Those that the client has not released.
@@ -104,9 +104,9 @@ struct Session {
   std::map<LeaseId, Error> lost_leases;
   // The client's names for its borrowed leases.
   std::map<std::string, saved::Alias> aliases;
-  // It counts draining regions too.
+  // This includes draining regions.
   Usage usage;
-  // The part of that which is staging memory.
+  // The part of `usage` that is staging memory.
   Usage staging;
   // For the session itself.
   Charges charges;

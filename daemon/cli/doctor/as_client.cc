@@ -111,7 +111,7 @@ bool CheckHostLease(Checklist& list, Connection& connection, const v1::UpstreamS
   if (upstream.ready()) {
     CheckRegistration(list, connection, lease->id());
   }
-  // The session's end would free it too, but would be reported as a leak.
+  // Ending the session would free the lease too, but the daemon would report that as a leak.
   list.Require("release", connection.Release(lease->id()));
   return mapped;
 }

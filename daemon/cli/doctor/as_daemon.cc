@@ -29,7 +29,7 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-// It only looks: a folder made here might have the wrong owner for the daemon.
+// Do not create the folder, since it might get the wrong owner for the daemon.
 void CheckSocketFolder(Checklist& list, const std::string& socket) {
   std::error_code error;
   const fs::path wanted = fs::absolute(socket).parent_path();
@@ -100,7 +100,7 @@ void CheckLimits(Checklist& list, const Config& config) {
   }
 }
 
-// Runs the daemon's own client of Triton until that has an opinion.
+// Runs the daemon's own Triton client until it knows whether Triton is usable.
 Result<v1::UpstreamStatus> TryTriton(const UpstreamConfig& config, Canary& canary) {
   Loop loop;
   Triton triton(loop, config, std::identity(), canary, [] {});
@@ -154,7 +154,7 @@ void CheckGpu(Checklist& list, const Config& config, bool gpu) {
 }  // namespace
 
 void CheckAsDaemon(Checklist& list, const Config& config, bool gpu) {
-  // The checklist says what the log would.
+  // Keep the log quiet, because the checklist reports the same problems.
   StartLogging("error");
   gpr_set_log_function([](gpr_log_func_args* /*entry*/) {});
   std::signal(SIGPIPE, SIG_IGN);

@@ -1,5 +1,5 @@
-// Finds the settings and the daemon, and decides whose part to play: a client's if the daemon
-// answers, else the daemon's own.
+// Finds the settings and the daemon. If the daemon answers, doctor runs a client's checks.
+// Otherwise it runs the checks that a starting daemon would.
 #include <grp.h>
 #include <pwd.h>
 #include <unistd.h>
@@ -29,7 +29,7 @@ Result<> Become(uint32_t uid) {
     return {};
   }
   const std::string name = UserName(uid);
-  // A number need have no entry, as in a container.
+  // A uid may have no passwd entry, as in a container.
   const passwd* entry = getpwuid(uid);
   const gid_t gid = entry != nullptr ? entry->pw_gid : uid;
   const int grouped = entry != nullptr ? initgroups(entry->pw_name, gid) : setgroups(0, nullptr);
@@ -158,7 +158,8 @@ class Doctor {
 
   void CheckWhetherOneCouldStart(const Config& first_read) {
     CheckUnitHasItsFile(first_read.socket);
-    // Root would pass checks that the service's user fails, and make files that it does not.
+    // Check as the service's user. Root would pass checks that it fails, and create files that it
+    // cannot.
     const bool packaged = flags_.file && PackagedInstance::OfFile(*flags_.file);
     const Result<uint32_t> user = ParseUser("tensorlease");
     if (!options_.user && packaged && geteuid() == 0 && user &&
@@ -167,7 +168,7 @@ class Doctor {
     }
     list_.Note("user", fmt::format("trying what a daemon would, as {}. --as names another user",
                                    UserName(geteuid())));
-    // Once more, since this user may be unable to read the file.
+    // Load the settings again, since this user may be unable to read the file.
     const Result<Config> config = ReadsOnlyOnce(flags_) ? first_read : EffectiveConfig(flags_);
     if (!list_.Require("config", config)) {
       return;

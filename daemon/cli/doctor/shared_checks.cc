@@ -12,7 +12,8 @@ namespace {
 void CheckAccess(Checklist& list, const v1::UpstreamStatus& upstream) {
   if (upstream.refusing()) {
     list.Fault("access", upstream.problem());
-    // A port that root owns is a container engine's: Triton as root would have had access.
+    // If root owns the port, it must be a container engine, since Triton as root would have had
+    // access.
     const uint32_t owner = OwnerOfAddress(upstream.address()).value_or(0);
     if (upstream.problem().find("--upstream-user") != std::string::npos && owner != 0) {
       list.Note("access", fmt::format("Triton's port belongs to {0}, so try --upstream-user {0}",

@@ -157,7 +157,8 @@ class CudaMemory final : public Memory {
     return known_;
   }
 
-  // Asks the driver until it has answered with GPUs: the daemon may have started before it.
+  // Retries the driver until it reports GPUs, since the daemon may have started before it was
+  // ready.
   Result<Devices> Listed() {
     const std::scoped_lock listing(listing_mutex_);
     if (auto known = Known(); known && !known->empty()) {

@@ -63,7 +63,7 @@ class Gpu::Region final : public Backing {
  private:
   // Fails with LEASE_LOST, or with INTERNAL if the error is not sticky.
   Result<> Copy(size_t bytes, const char* direction, absl::FunctionRef<CUresult()> copy) const {
-    // An empty range may lie at the very end, which to the driver is no address of ours.
+    // Skip an empty copy. Its address may be just past the end, which the driver would refuse.
     const CUresult status = bytes == 0 ? CUDA_SUCCESS : gpu_->Run(copy);
     RETURN_IF_ERROR(Verify());
     if (status != CUDA_SUCCESS) {

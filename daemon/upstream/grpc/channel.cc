@@ -57,7 +57,7 @@ Task Channel::Submit(const Submission& submission, ReplySink sink,
            .id = submission.request.id(),
            .sink = std::move(sink),
            .ends_sequence = submission.dispatch.sequence_id && submission.request.sequence_end()});
-  // Plain replies come in order. Only ids tell those of a decoupled model apart.
+  // Plain replies come in order, but a decoupled model's are matched by id, so make the id unique.
   while (is_decoupled_ && HasRequest(call->id)) {
     call->id = fmt::format("tensorlease-{}", ++calls_made_);
   }
@@ -85,7 +85,7 @@ Task Channel::Submit(const Submission& submission, ReplySink sink,
 }
 
 void Channel::FollowStart(const CallPtr& call, std::weak_ptr<StartOrder>& last, size_t bytes) {
-  // What fits in one frame of HTTP/2 is not overtaken.
+  // A message that fits in one HTTP/2 frame cannot be overtaken.
   constexpr size_t kOneFrame = size_t{12} << 10;
   if (const std::shared_ptr<StartOrder> earlier = last.lock()) {
     call->follows_start = true;
@@ -177,7 +177,7 @@ Channel::CallPtr Channel::FindCall(const std::string& id) const {
 void Channel::OnMessage(ModelStreamInferResponse message) {
   const CallPtr call = FindCall(message.infer_response().id());
   if (call == nullptr) {
-    // It is no request's, so what became of them cannot be known.
+    // The message matches no request, so we can no longer match replies on this stream.
     TakeNoMore();
     stream_->Cancel();
     Read();

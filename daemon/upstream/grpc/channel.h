@@ -14,8 +14,8 @@
 
 namespace tensorlease::daemon {
 
-// Keeps a sequence's start from overtaking a larger one on another stream. It would take the slot
-// that Triton alone gives to the earlier start.
+// Keeps a sequence's start from overtaking an earlier, larger start on another stream, and taking
+// the slot that the earlier one should get.
 struct StartOrder {
   StartOrder() = default;
   StartOrder(const StartOrder&) = delete;
@@ -33,10 +33,9 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   bool HasRequest(const std::string& id) const { return by_id_.contains(id); }
 
-  // Returns a task that drops the request's further responses, and cancels the stream in a moment
-  // when that is safe, unless the request ends first. For a decoupled model, that breaks the
-  // others.
-  // `last_start` is that of the model's latest start, for as long as it has not been written.
+  // Returns a task that abandons the request. It drops further responses, and cancels the stream at
+  // a safe moment unless the request ends first. For a decoupled model that also fails the stream's
+  // other requests. `last_start` refers to the model's latest start until that has been written.
   Task Submit(const Submission& submission, ReplySink sink,
               std::weak_ptr<StartOrder>* last_start = nullptr);
 
@@ -78,19 +77,20 @@ class Channel : public std::enable_shared_from_this<Channel> {
   Scheduler& scheduler_;
   std::shared_ptr<GrpcStream> stream_;
   Duration linger_;
-  // Null once it takes no more.
+  // Null once the channel accepts no more requests.
   Task on_closed_;
   // The open calls. Those with one id are in order.
   std::multimap<std::string, CallPtr> by_id_;
   std::deque<CallPtr> unwritten_;
-  // Workers that are reading a request, and the wait for the status. No call may fail before them.
+  // Counts the workers that are encoding requests, and the wait for the final status. No call may
+  // fail until it is zero.
   size_t unfinished_ = 0;
   size_t stopped_ = 0;
   uint64_t calls_made_ = 0;
   bool is_decoupled_ = false;
   bool has_begun_ = false;
   bool is_writing_ = false;
-  // Keeps this alive while no Read does.
+  // Keeps the channel alive while reading is paused.
   std::shared_ptr<Channel> paused_;
   uint64_t pauses_ = 0;
   std::optional<QuietCancel> stopping_;

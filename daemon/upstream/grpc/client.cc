@@ -32,7 +32,7 @@ std::shared_ptr<grpc::Channel> Connect(const UpstreamConfig& config, Flow flow =
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, kBackoffMs);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, kBackoffMs);
-  // Triton is dialled directly, whatever http_proxy says; and only the broker may send twice.
+  // Ignore http_proxy, and turn off gRPC's retries, because only the broker may resend a request.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   if (flow == Flow::kBounded) {

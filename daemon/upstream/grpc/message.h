@@ -17,7 +17,7 @@ class Slice;
 
 namespace tensorlease::daemon {
 
-// All but its moves and ToBuffer take time that grows with its size.
+// Every operation except moves and ToBuffer takes time proportional to the message's size.
 class GrpcMessage {
  public:
   using Message = google::protobuf::MessageLite;

@@ -14,8 +14,8 @@ constexpr std::chrono::duration<double> kLongestWait = 10s;
 constexpr Duration kSafeSpan = 7ms;
 // The rest of a burst, or the final flag, follows within this time.
 constexpr Duration kAtOnce = 1ms;
-// A model that is silent for so long is queued or slow, and any moment is as good as another. A
-// round number would be the very moment at which many a model sends its next response.
+// A model that is silent for this long is queued or slow, so no moment is safer than another. The
+// number is not round, because many models send responses at round intervals.
 constexpr Duration kLongSilence = 617ms;
 constexpr size_t kGapsKept = 32;
 
@@ -24,7 +24,7 @@ struct Span {
   Duration length{};
 };
 
-// A busy host also makes a few long gaps, so a span counts only if a good share outlasted it.
+// A busy host also causes a few long gaps, so a span counts only if enough gaps were that long.
 Span LongestQuietSpan(const std::deque<Duration>& latest) {
   std::vector<Duration> gaps(latest.begin(), latest.end());
   std::ranges::sort(gaps);

@@ -1,13 +1,14 @@
-// Picks the moment at which to cancel a stream that no one reads any more.
+// Picks a safe moment to cancel an abandoned stream.
 //
-// Triton can crash if a cancellation reaches it while it writes a response. So the stream is read
-// on, and a quick one ends by itself. For a longer one, the latest gaps between responses show a
-// quiet span: a range of times after a response in which the next one has never come. A model that
-// answers every 10 ms is quiet from 0 to 10 ms, and one that sends bursts is quiet between them.
-// The stream is cancelled early in that span.
+// Triton can crash if a cancellation arrives while it is writing a response. So we keep reading,
+// and a short stream ends by itself. For a longer one, we use the recent gaps between responses to
+// find a quiet span: a range of times after a response in which the next one has never arrived. A
+// model that answers every 10 ms is quiet from 0 to 10 ms, and one that sends bursts is quiet
+// between them. We cancel early in that span.
 //
-// Some streams neither end nor pause. They must stop too, so ever shorter spans will do as time
-// passes, and in the end none is needed. That is not safe, which is why it comes so late.
+// Some streams neither end nor pause. They must stop too, so we accept shorter spans as time
+// passes, and finally cancel without one. That can crash Triton, which is why it is the last
+// resort.
 #pragma once
 
 #include <deque>

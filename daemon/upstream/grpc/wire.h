@@ -6,7 +6,7 @@
 
 namespace tensorlease::daemon {
 
-// Without it, a model that ends a stream without a last response ends silently.
+// Without this parameter, Triton sends nothing when a model ends a request with no last response.
 inline constexpr const char* kAskForFinalFlag = "triton_enable_empty_final_response";
 
 // On each message of a stream that comes from the model: whether it is the request's last.

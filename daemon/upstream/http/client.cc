@@ -20,7 +20,7 @@ namespace {
 
 namespace http = boost::beast::http;
 
-// Triton does not stop while a connection is open, whether idle or in steady use.
+// Triton cannot shut down while a connection is open, so do not reuse one for longer than this.
 constexpr Duration kReuseLimit = std::chrono::milliseconds(500);
 constexpr Duration kGreetingDeadline = std::chrono::seconds(5);
 
@@ -47,7 +47,8 @@ Fd Dial(const Endpoint& endpoint) {
   if (connect(socket.Get(), address, endpoint.length) != 0 && errno != EINPROGRESS) {
     return {};
   }
-  // Another user may have taken the port since Triton stopped. Asking after connect leaves no gap.
+  // Another user may have taken the port since Triton stopped. Checking after connect avoids a
+  // race.
   if (endpoint.listener && ListeningUser(endpoint) != endpoint.listener) {
     errno = ECONNREFUSED;
     return {};
@@ -107,7 +108,7 @@ class HttpClient::Connection {
   }
 
   const uint64_t endpoint_serial;
-  // From its first reply on.
+  // Set when the first reply arrives.
   std::optional<TimePoint> reusable_until;
   Function<void(HttpResult)> done;
 
@@ -138,7 +139,7 @@ class HttpClient::Connection {
       Break("no reply was due");
       return;
     }
-    // Beast takes the head only when it is whole.
+    // Beast parses the HTTP head only once all of it has arrived.
     if (!unparsed_.empty()) {
       unparsed_ += bytes;
       bytes = unparsed_;

@@ -33,7 +33,7 @@ struct HttpReply {
 };
 
 struct HttpFailure {
-  // If not, the server cannot have acted on the request.
+  // If false, the server cannot have acted on the request.
   bool sent = false;
   std::string cause;
 };
@@ -46,9 +46,9 @@ class HttpClient {
   explicit HttpClient(Loop& loop, const std::map<std::string, HeaderConfig>& headers = {});
   ~HttpClient();
 
-  // Where later requests go, and the harmless request that each new connection must first answer
-  // with 200. A Triton that is stopping drops new connections, and a real request lost that way
-  // could not be told from one that ran.
+  // Sets where requests go. Each new connection must first answer the harmless `greeting` with 200.
+  // A Triton that is stopping drops new connections, and we could not tell whether a real request
+  // that was lost that way had run.
   void SetEndpoint(const Endpoint& endpoint, std::string greeting);
 
   // Sends the greeting on a new connection.
@@ -69,7 +69,7 @@ class HttpClient {
   void CloseIdleLater();
 
   Loop& loop_;
-  // As they follow the request line.
+  // The configured headers, already formatted for HTTP.
   std::string headers_;
   Endpoint endpoint_;
   std::string greeting_;

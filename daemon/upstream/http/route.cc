@@ -13,7 +13,7 @@ bool WantsHeader(const HttpReply& reply) {
   return reply.status == 401 || reply.status == 403;
 }
 
-// For a reply that does not show the canary.
+// Explains an HTTP reply that does not list the canary.
 const char* ExplainReply(const HttpReply& reply) {
   if (WantsHeader(reply)) {
     return "it wants a header, as Triton does with --http-restricted-api. Add that to "
@@ -86,7 +86,7 @@ void HttpRoute::TryEndpoints(std::vector<Endpoint> endpoints) {
 }
 
 void HttpRoute::NotProven(const std::string& cause) {
-  // Triton opens this port a moment after the other, so the first failures are no news.
+  // Triton opens its HTTP port just after its gRPC port, so the first failures are expected.
   constexpr int kQuickTries = 10;
   const bool lasting = ++failures_ >= kQuickTries;
   const std::string problem = fmt::format("{} is not used: {}", address_, cause);
@@ -112,7 +112,8 @@ void HttpRoute::Doubt() {
 bool HttpRoute::Takes(const Submission& submission) const {
   // Each takes a connection, and Triton may have no more than 1,024 descriptors.
   constexpr int kMostInferring = 256;
-  // Triton has settings for each port that say which headers it wants, and which its models see.
+  // Triton has separate header settings for each port, so a guessed port may treat headers
+  // differently.
   const bool may_differ =
       is_guessed_ && !submission.headers.empty() && !submission.has_http_headers;
   return proven_ && inferring_ < kMostInferring && !may_differ && SuitsHttp(submission);

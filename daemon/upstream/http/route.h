@@ -18,12 +18,12 @@ class HttpRoute {
   // Without `http_address`, it tries Triton's usual port: see discovery.h.
   HttpRoute(Loop& loop, const UpstreamConfig& config, std::string canary);
 
-  // Forgets what was proven. With `canary_registered`, keeps trying to prove it anew.
+  // Stops using the port. If `canary_registered`, keeps trying to verify it again.
   void Reset(bool canary_registered);
 
   bool Takes(const Submission& submission) const;
 
-  // If the request could not be sent, `otherwise` gets `done`, so that it may go another way.
+  // If the request could not be sent, passes `done` to `otherwise`, which can try another route.
   void Infer(const Submission& submission, Function<void(TritonReply)> done,
              Function<void(Function<void(TritonReply)>)> otherwise);
 
@@ -44,7 +44,7 @@ class HttpRoute {
 
   Loop& loop_;
   std::string grpc_address_;
-  // No one asked for this port, so it is no fault if it cannot be used.
+  // The port was not configured, so failing to use it is not reported as a problem.
   bool is_guessed_;
   // Empty if there is no such route.
   std::string address_;
@@ -55,7 +55,7 @@ class HttpRoute {
   bool proven_ = false;
   int inferring_ = 0;
   int registering_ = 0;
-  // Tells the results of an attempt apart from those of one that Reset has overtaken.
+  // Counts attempts, so that the result of one from before a Reset can be ignored.
   uint64_t attempt_ = 0;
   int failures_ = 0;
   std::string problem_;

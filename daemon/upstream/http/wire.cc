@@ -22,7 +22,7 @@ struct Scratch {
   json::monotonic_resource resource{bytes.data(), bytes.size()};
 };
 
-// Adds "parameters", with those that `visit_all` gives to the visitor that it is handed.
+// Adds a "parameters" object. `visit_all` must call its argument once for each parameter.
 void AddParameters(json::object& object, auto visit_all) {
   json::object& parameters = object["parameters"].emplace_object();
   visit_all([&](json::string_view name, const auto& value) { parameters.emplace(name, value); });
@@ -116,8 +116,8 @@ Failure RefuseJsonData(const v1::Tensor& output, const json::array& elements,
   return OutputMisplaced(output.name());
 }
 
-// Deals out the end of the body. An output that is most of it takes over its buffer, to spare a
-// copy.
+// Splits the body's binary part among the outputs. An output that is most of it takes over the
+// buffer, to avoid a copy.
 void TakeOutputBytes(std::string body, size_t offset, std::span<const size_t> sizes,
                      v1::InferResponse& response) {
   const size_t half = body.size() / 2;

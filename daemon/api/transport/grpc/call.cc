@@ -10,13 +10,13 @@ namespace tensorlease::daemon {
 namespace {
 
 constexpr size_t kMostHeaderBytes = size_t{16} << 10;
-// What HTTP/2 lets a client send on a new stream.
+// HTTP/2's initial flow-control window for a stream.
 constexpr size_t kUsualWindow = 65535;
 
 }  // namespace
 
 void GrpcCall::NoteHeader(std::string_view name, std::string_view value) {
-  // As HTTP/2 counts it.
+  // HTTP/2 counts this many extra bytes for each header.
   constexpr size_t kOverhead = 32;
   header_bytes_ += name.size() + value.size() + kOverhead;
   if (header_bytes_ > kMostHeaderBytes) {
@@ -59,7 +59,7 @@ void GrpcCall::DiscardInput() {
 void GrpcCall::Advance(const Server& serve) {
   using namespace std::chrono_literals;
   if (connection_ == nullptr) {
-    // A client's deadline reaches us as a cancellation, at about the time that ours passes.
+    // A client's deadline arrives as a cancellation, at about the time when ours expires.
     const bool is_due = deadline_ && *deadline_ - scheduler_.Now() < 20ms;
     Abandon(is_due ? Abandonment::kTimedOut : Abandonment::kCancelled);
     return;
@@ -104,7 +104,7 @@ void GrpcCall::Deliver() {
   delivering_ = false;
 }
 
-// A client gets room to send only while a message of its is wanted.
+// The client gets flow-control window only while a handler is waiting for its next message.
 bool GrpcCall::AssembleMessage() {
   if (!prefix_ && (prefix_ = MessagePrefix::Read(inbox_.Unread()))) {
     inbox_.Drop(MessagePrefix::kBytes);
@@ -159,8 +159,8 @@ void GrpcCall::DecompressOnWorker(std::string compressed) {
                      compressed = std::move(compressed), most = limits_.message_bytes] {
     return Decompress(encoding, compressed, most);
   };
-  // A worker cannot be stopped, so the room stays taken even if the stream closes meanwhile. Its
-  // account is the connection's, which must therefore stay too.
+  // A worker cannot be stopped, so keep the charge even if the stream closes meanwhile. The charge
+  // is on the connection's account, so keep the connection alive too.
   auto deliver = [self = Self(), connection = connection_->shared_from_this(),
                   room = std::exchange(room_, std::nullopt),
                   received = std::exchange(received_, nullptr)](Result<std::string> plain) mutable {
@@ -211,7 +211,7 @@ void GrpcCall::WritePart(EncodedResponse response, Task taken) {
 void GrpcCall::WriteTrailers(Headers trailers) {
   DiscardInput();
   if (received_ != nullptr) {
-    // It may be all that keeps alive the handler that is ending the call.
+    // This callback may own the handler that is running now, so destroy it later.
     scheduler_.Soon([unused = std::exchange(received_, nullptr)] {});
   }
   if (connection_ != nullptr) {

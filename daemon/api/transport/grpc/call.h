@@ -24,7 +24,7 @@ class GrpcCall final : public Call {
 
   struct Limits {
     uint64_t message_bytes = kMaxRequestBytes;
-    // A message waits while the call's connection holds more.
+    // A message is not delivered while the connection holds more than this.
     uint64_t held_bytes = std::numeric_limits<uint64_t>::max();
   };
 
@@ -33,27 +33,27 @@ class GrpcCall final : public Call {
 
   const std::string& Path() const { return path_; }
   std::optional<std::string_view> Header(std::string_view name) const override;
-  // Those that the client set itself, and that may be sent on.
+  // The headers that the client set itself, and that may be forwarded.
   Headers OwnHeaders() const;
 
   void SetLimits(const Limits& limits) { limits_ = limits; }
   // `received` gets the next message, or nothing once the client has sent its last. It does not run
   // if the call has ended meanwhile. One at a time.
   void Receive(Function<void(std::optional<std::string>)> received);
-  // For other services than ours, whose errors have their own codes.
+  // Ends the call with a raw gRPC status, for services that do not use our reasons.
   void FinishWith(const GrpcStatus& status);
 
-  // The connection tells of what happens with these. They only take note.
+  // The connection reports events with these. They only record them, and Advance acts.
   void NoteHeader(std::string_view name, std::string_view value);
   void NoteData(std::string_view bytes) { inbox_.Append(bytes); }
   void NoteEndOfInput() { input_ended_ = true; }
   void NoteClosed();
-  // Acts on what was noted. The first time, that begins with handing the call to `serve`.
+  // Acts on the recorded events. The first time, it hands the call to `serve`.
   void Advance(const Server& serve);
 
   // Copies out the next bytes of the response, and says how many.
   size_t Fill(std::span<char> room);
-  // Null until they are all that is left to send.
+  // Null until only the trailers are left to send.
   const Headers* DueTrailers() const { return parts_.empty() && trailers_ ? &*trailers_ : nullptr; }
   bool HasOutput() const { return !parts_.empty() || trailers_; }
 
@@ -61,7 +61,7 @@ class GrpcCall final : public Call {
 
  private:
   struct Part {
-    // What is left of it.
+    // The part of the prefix that has not been sent.
     std::string prefix;
     EncodedResponse response;
     size_t sent = 0;
@@ -95,15 +95,15 @@ class GrpcCall final : public Call {
 
   Inbox inbox_;
   Limits limits_;
-  // That of the message which the inbox begins with.
+  // The prefix of the message that is being received.
   std::optional<MessagePrefix> prefix_;
-  // A whole one that is yet to be delivered.
+  // A complete message that has not been delivered yet.
   std::optional<std::string> message_;
-  // For a large or compressed message, until it is delivered.
+  // The memory reserved for a large or compressed message, until it is delivered.
   std::optional<Charge> room_;
   bool input_ended_ = false;
   Function<void(std::optional<std::string>)> received_;
-  // While it is set, Deliver is about to look for the next message anyway.
+  // Set while Deliver is running, since it will look for the next message anyway.
   bool delivering_ = false;
 
   std::list<Part> parts_;

@@ -11,8 +11,8 @@ namespace {
 
 using Fields = absl::InlinedVector<nghttp2_nv, 6>;
 
-// What a client may still send once its connection is slowed. Until then only streams are, so that
-// a large message never holds up the others.
+// The most that a client can still send after we start to slow its connection. Until then flow
+// control applies only to streams, so that a large message never blocks the others.
 constexpr int32_t kConnectionWindow = 16 << 20;
 
 nghttp2_nv Field(std::string_view name, std::string_view value) {
@@ -56,7 +56,7 @@ const nghttp2_option* SessionOptions() {
   return options;
 }
 
-// True if the stream may go on. If not, it has joined the line.
+// Returns true if the stream may proceed. Otherwise it adds the stream to the queue.
 bool TakeTurn(std::set<StreamId>& line, StreamId stream, bool has_room) {
   if (has_room && (line.empty() || stream <= *line.begin())) {
     line.erase(stream);
@@ -68,7 +68,7 @@ bool TakeTurn(std::set<StreamId>& line, StreamId stream, bool has_room) {
 
 }  // namespace
 
-// They run within nghttp2, so they only take note. The calls act in the next Advance.
+// These run inside nghttp2, so they only record events. The calls act in the next Advance.
 struct GrpcConnection::Callbacks {
   static GrpcConnection& Of(void* self) { return *static_cast<GrpcConnection*>(self); }
 
@@ -194,8 +194,8 @@ void GrpcConnection::Advance() {
   }
   AdvanceLine(awaiting_delivery_);
   AdvanceLine(awaiting_room_);
-  // A connection is slowed by its window, and is still read from. So the frames that end calls get
-  // through: cancellations, and room for responses.
+  // Slow a connection through its window, but keep reading from it. Cancellations and window
+  // updates then still arrive, and let calls end.
   if (awaiting_delivery_.empty()) {
     TopUp(0, nghttp2_session_get_local_window_size(session_), kConnectionWindow);
   }
@@ -278,8 +278,8 @@ void GrpcConnection::Flush() {
   if (!is_writing && unsent_.capacity() > kMostKeptBytes) {
     unsent_.shrink_to_fit();
   }
-  // Each call has at most its headers, its trailers, a window and a reset waiting. With more, the
-  // client cannot be reading.
+  // A call queues at most four frames: headers, trailers, a window update and a reset. A longer
+  // queue means that the client is not reading.
   const bool is_clogged =
       nghttp2_session_get_outbound_queue_size(session_) > size_t{4} * kMaxOpenCalls;
   watch_->Await({.readable = !is_writing || !is_clogged, .writable = is_writing});

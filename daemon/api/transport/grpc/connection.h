@@ -18,22 +18,22 @@ class GrpcConnection final : public PeerConnection {
   GrpcConnection(Connections& owner, Fd socket, Peer peer, GrpcCall::Server serve);
   ~GrpcConnection() override;
 
-  // The rest is for its calls.
+  // The remaining public methods are for GrpcCall.
 
   // Sends the headers of a response, whose body and trailers then come from the call's Fill. With
   // `only_trailers`, it has no body.
   void Respond(StreamId stream, const Headers* only_trailers);
-  // The call has more for Fill.
+  // Says that the call's Fill has more bytes.
   void Resume(StreamId stream);
-  // Lets the client send about this much more. A stream gets no room that it is not given here.
+  // Lets the client send about this many more bytes. Nothing else opens a stream's window.
   void Allow(StreamId stream, size_t bytes);
 
-  // Calls wait in two lines, the oldest first, and are advanced when their turn may have come.
-  // A large message waits for room before it may arrive.
+  // Reserves memory for a large message before it arrives. If there is none, the call is queued,
+  // oldest first, and is advanced again when its turn may have come.
   std::optional<Charge> TakeRoom(StreamId stream, uint64_t bytes);
-  // A whole one waits while the connection holds too much.
+  // Queues the call in the same way, and returns false, while the connection holds too much.
   bool MayDeliver(StreamId stream, uint64_t most_held_bytes);
-  // The call waits no longer, and has given back its room.
+  // Removes the call from both queues, after it has released its memory.
   void LeaveLines(StreamId stream);
 
  private:
@@ -57,7 +57,7 @@ class GrpcConnection final : public PeerConnection {
   std::set<StreamId> awaiting_room_;
   std::set<StreamId> awaiting_delivery_;
   std::map<StreamId, GrpcCallPtr> calls_;
-  // Those that have something to act on, in the order in which it happened.
+  // The calls that have new events, in the order of those events.
   std::vector<GrpcCallPtr> stirred_;
 };
 

@@ -16,7 +16,8 @@ using google::protobuf::FileDescriptor;
 using grpc::reflection::v1::ServerReflectionRequest;
 using grpc::reflection::v1::ServerReflectionResponse;
 
-// Each declares one service, and imports nothing. Our declaration of Triton's API is only a part.
+// Each file declares one service and has no imports. Triton's API is left out, because our
+// declaration of it is incomplete.
 std::array<const FileDescriptor*, 3> DescribedFiles() {
   return {v1::Error::descriptor()->file(),
           grpc::health::v1::HealthCheckRequest::descriptor()->file(),

@@ -1,7 +1,7 @@
-// The service over gRPC, with standard health checks, reflection and Triton's own API.
+// Serves the API over gRPC, with standard health checks, reflection and Triton's own API.
 //
-// It speaks HTTP/2 on the loop itself. gRPC's own server would not say who is calling, and takes
-// each call on a thread of its own, from which the hand-offs cost more than Triton's whole answer.
+// It speaks HTTP/2 on the loop itself. gRPC's own server does not identify the calling process, and
+// its hand-offs between threads cost more than a small inference.
 #pragma once
 
 #include "api/inference.h"

@@ -165,7 +165,7 @@ std::optional<uint64_t> ParseTimeoutMicros(std::string_view header) {
 }
 
 Headers TrailersFor(const GrpcStatus& status) {
-  // A model's traceback comes whole, unless it is absurd.
+  // The limit is high, so that a model's traceback arrives whole.
   constexpr size_t kMostTextBytes = size_t{1} << 20;
   Headers trailers = {{"grpc-status", std::to_string(status.code)}};
   if (!status.text.empty()) {

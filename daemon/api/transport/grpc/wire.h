@@ -1,4 +1,4 @@
-// How gRPC lies in HTTP/2: the prefix of a message, and the headers that have a format.
+// gRPC's encoding in HTTP/2: message prefixes, and the headers that have a special format.
 #pragma once
 
 #include <cstdint>
@@ -24,7 +24,7 @@ struct MessagePrefix {
 // What goes before a message of this size.
 std::string EncodeMessagePrefix(size_t size);
 
-// `encoding` is the call's grpc-encoding. Blocks, for as long as the result is large.
+// `encoding` is the call's grpc-encoding. It blocks for a time proportional to the result's size.
 Result<std::string> Decompress(std::string_view encoding, std::string_view bytes,
                                uint64_t most_bytes);
 
@@ -37,10 +37,11 @@ int GrpcCodeOf(v1::Reason reason);
 Headers TrailersFor(const GrpcStatus& status);
 Headers TrailersFor(const Error& error);
 
-// Whether every call has this header, so that it says nothing.
+// Whether gRPC adds this header to every call, rather than the client's code.
 bool IsRoutineHeader(std::string_view name);
 
-// A header's value as gRPC's library takes it. Nothing if it is illegal, or is gRPC's own.
+// Returns the value to forward through gRPC's library, or nothing for an illegal or reserved
+// header.
 std::optional<std::string> ValueToSendOn(std::string_view name, std::string_view value);
 
 }  // namespace tensorlease::daemon

@@ -11,7 +11,7 @@ namespace {
 
 using Length = uint32_t;
 
-// A frame is its request and little else.
+// A frame adds little to the size of its request.
 constexpr uint64_t kMaxFrameBytes = kMaxRequestBytes + kMaxNameBytes;
 
 }  // namespace
@@ -72,7 +72,7 @@ std::string EncodeFrame(const v1::Frame& frame) {
 
 std::string EncodeReplyHeader(uint64_t call, size_t reply_size) {
   using Coder = google::protobuf::io::CodedOutputStream;
-  // A field's number, and whether a number (0) or bytes (2) follow.
+  // A protobuf tag is the field's number and its wire type: 0 for a varint, 2 for bytes.
   constexpr uint8_t kCallTag = (v1::Frame::kCallFieldNumber << 3) | 0;
   constexpr uint8_t kReplyTag = (v1::Frame::kReplyFieldNumber << 3) | 2;
   const size_t length = sizeof kCallTag + Coder::VarintSize64(call) + sizeof kReplyTag +

@@ -22,21 +22,21 @@ class FrameReader {
   std::optional<std::string> TakeLarge();
 
  private:
-  // That of the next frame, once it has come.
+  // Returns the next frame's length, once that has arrived.
   std::optional<uint32_t> ReadLength();
 
   Inbox inbox_;
-  // Set once it has been taken off the inbox.
+  // The next frame's length, once it has been read from the inbox.
   std::optional<uint32_t> length_;
-  // What has yet to come of a frame that is too large to keep.
+  // The remaining bytes of an oversized frame, which are discarded.
   uint64_t to_skip_ = 0;
 };
 
 Result<v1::Frame> ParseFrame(std::string_view bytes);
 
-// With its length.
+// Serialises a frame with its length prefix.
 std::string EncodeFrame(const v1::Frame& frame);
-// The same for a frame with a reply, but without the reply's own bytes, which follow.
+// Serialises the start of a reply frame. The reply's own bytes must follow it.
 std::string EncodeReplyHeader(uint64_t call, size_t reply_size);
 
 }  // namespace tensorlease::daemon

@@ -12,8 +12,8 @@
 namespace tensorlease::daemon {
 namespace {
 
-// With this much unsent or announced, the client is behind: it is not read from, and its streams
-// wait.
+// With this many bytes unsent or announced, the client is behind. We stop reading from it, and its
+// streams wait.
 constexpr size_t kBacklogBytes = size_t{1} << 20;
 
 // A frame, and the request in it if it has one.
@@ -41,7 +41,7 @@ class LaneConnection final : public PeerConnection {
   LaneConnection(Connections& owner, Fd socket, const Peer& peer, const Router& router)
       : PeerConnection(owner, std::move(socket), peer), router_(router), unsent_(loop_) {}
 
-  // Sends one frame, of which `rest` is the end.
+  // Sends one frame, which consists of `start` followed by `rest`.
   void Send(std::string_view start, EncodedResponse rest = {});
   // Runs the task later, when the client is not behind.
   void WhenCaughtUp(Task task);
@@ -73,7 +73,7 @@ class LaneConnection final : public PeerConnection {
   Account announced_;
   // There may be frames that were read and not handled.
   bool paused_ = false;
-  // A worker has a large frame, and the rest wait their turn.
+  // A worker is parsing a large frame, and later frames wait for it.
   bool parsing_ = false;
   bool sealed_ = false;
   bool read_to_end_ = false;
@@ -117,8 +117,8 @@ class LaneCall final : public Call {
     SendLast(header, std::move(response));
   }
 
-  // A reply that waits for credit does not count as unread. The client may be waiting for another
-  // call before it goes on with this one.
+  // A reply that waits for credit does not count as unread, because the client may need another
+  // call's reply before it reads this one.
   void WritePart(EncodedResponse response, Task taken) override {
     held_.push_back({.reply = std::move(response.bytes), .taken = std::move(taken)});
     SendHeld();
@@ -161,7 +161,7 @@ class LaneCall final : public Call {
   // Null once the call is over.
   std::shared_ptr<LaneConnection> connection_;
   uint64_t number_;
-  // Unset, there is no limit.
+  // How many more replies the client accepts. Unset means no limit.
   std::optional<uint64_t> credit_;
   std::list<Held> held_;
   Charge announced_;
@@ -274,7 +274,7 @@ void LaneConnection::Flush() {
   Pace();
 }
 
-// Stops reading from a client that must wait, and goes on when it need not.
+// Pauses reading while the client is over its limits, and resumes it afterwards.
 void LaneConnection::Pace() {
   if (watch_ == nullptr) {
     return;
@@ -316,8 +316,8 @@ bool LaneConnection::IsFlushed() const {
 }
 
 void LaneConnection::Close() {
-  // Once it is sealed, abandoning its calls would end the sessions that the next daemon is to
-  // adopt.
+  // After Seal, keep the calls open. Abandoning them would end sessions that the next daemon
+  // adopts.
   if (!sealed_) {
     PeerConnection::Close();
   }
