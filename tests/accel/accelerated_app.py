@@ -27,6 +27,10 @@ class AcceleratedApp(App):
         except Exception as error:
             return describe(error)
 
+    def detect(self, count):
+        inputs = self.inputs(COUNT=np.array([count], np.int32))
+        return len(self.call("infer", "detector", inputs).as_numpy("BOXES"))
+
     def both_reach_the_model(self, gate):
         requests = [
             {

@@ -13,6 +13,7 @@ ACCELERATOR = ("-m", "tensorlease.accel", "--report")
 
 class Report(NamedTuple):
     requests: int
+    small_requests: int
     input_bytes: int
     output_bytes: int
     misses: dict
@@ -22,8 +23,8 @@ def reports_in(text):
     """By process id."""
     found = {}
     for pid, body in re.findall(r"tensorlease\.accel: report of process (\d+)((?:\n  .*)+)", text):
-        requests, sizes, *misses = body.strip().splitlines()
-        numbers = [int(each.replace(",", "")) for each in re.findall(r"\d[\d,]*", requests + sizes)]
+        requests, small, sizes, *misses = body.strip().splitlines()
+        numbers = [int(each.replace(",", "")) for each in re.findall(r"\d[\d,]*", requests + small + sizes)]
         counted = (line.strip().split(" x ", 1) for line in misses)
         found[int(pid)] = Report(*numbers, {why: int(count) for count, why in counted})
     return found

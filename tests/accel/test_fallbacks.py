@@ -211,3 +211,12 @@ def test_tensors_beyond_the_size_of_a_frame_travel_in_leases(daemon, start_app):
     app = start_app(daemon, "grpc")
     assert app.echoes(65 * MIB)
     assert requests_of(daemon) == 1
+
+
+def test_small_requests_go_directly_until_a_reply_is_large(triton, daemon, start_app, kind):
+    triton.load("detector")
+    app = start_app(daemon, kind)
+    assert [app.detect(count) for count in (1, 2, 3)] == [1, 2, 3]
+    assert requests_of(daemon) == 1
+    assert [app.detect(count) for count in (100_000, 4, 100_000)] == [100_000, 4, 100_000]
+    assert requests_of(daemon) == 3

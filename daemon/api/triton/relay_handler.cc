@@ -46,8 +46,9 @@ void AddLeases(const relay::RelayRequest& request, v1::InferRequest& translated)
 }
 
 RelayAnswer AnswerTo(const CallPtr& call, bool streams, const std::shared_ptr<OutputRoom>& room) {
-  RelayAnswer answer = {.room = room};
-  answer.done = [call, streams, room](auto last) {
+  const auto over_http = std::make_shared<bool>(false);
+  RelayAnswer answer = {.on_http = [over_http] { *over_http = true; }, .room = room};
+  answer.done = [call, streams, room, over_http](auto last) {
     relay::RelayResponse response;
     if (!last) {
       response = AsRelayed(last.error().status);
@@ -56,6 +57,7 @@ RelayAnswer AnswerTo(const CallPtr& call, bool streams, const std::shared_ptr<Ou
       *response.mutable_infer() = std::move(*last->value().mutable_infer_response());
       response.mutable_leased_outputs()->insert(room->Placed().begin(), room->Placed().end());
       response.set_output_room_wanted(room->Wanted());
+      response.set_went_over_http(*over_http);
     }
     EndRelayCall(call, streams, std::move(response));
   };

@@ -236,6 +236,9 @@ class RelayedInference final : public Inference {
     }
     auto respond = [this, done = std::move(done)](const Result<>& filled) mutable {
       if (filled && !has_failed_) {
+        if (answer_.on_http && !streams_ && !reply_.original) {
+          answer_.on_http();
+        }
         std::exchange(answer_, {})
             .done(streams_ ? std::nullopt : std::optional(TranslateBack(std::move(reply_))));
       }

@@ -28,6 +28,8 @@ struct RelayAnswer {
   Function<void(Message, Task more)> part;
   // Gets no message if all responses went to `part`.
   Function<void(tl::expected<std::optional<Message>, RelayFailure>)> done;
+  // If set, it runs before `done` gets a message that came over HTTP.
+  Task on_http;
   // Set if outputs may go to the request's `output_room`.
   std::shared_ptr<OutputRoom> room;
 };

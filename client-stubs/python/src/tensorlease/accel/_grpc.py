@@ -47,7 +47,7 @@ class _ModelInfer(NamedTuple):
     def future(self, request: Any, timeout: float | None = None, **options: Any) -> Any:
         route = Route(self.stub, options | {"timeout": timeout})
         if (inference := run_now(route.prepare(request))) is None:
-            return route.original.ModelInfer.future(whole(request), **route.options())
+            return route.start_directly(request)
         return InferFuture(route, request, inference, self.stub.callback_thread())
 
     def __getattr__(self, name: str) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -116,6 +117,7 @@ class Route(_routing.Route):
         self.original = stub.original
         self.server = stub.server
         self.deadline = deadline_after(options.get("timeout"))
+        self._model = ""
         self._options = options
         self._metadata = tuple(options.get("metadata") or ())
         self.headers = dict(self._metadata)
@@ -153,6 +155,10 @@ class Route(_routing.Route):
             each.parameters[_REGION].string_param for each in tensors if _REGION in each.parameters
         ]
         uses = HandMade(regions, "sequence_id" in outline.parameters)
+        self._model = outline.model_name
+        byte_size = sum(len(each) for each in parts.contents if each is not None)
+        if not (uses or stream) and self.server.gains_nothing(self._model, byte_size):
+            return None
         if not self._has_plain_headers():
             await _routing.go_directly(self, uses, "the daemon cannot pass on its headers")
             return None
@@ -167,7 +173,26 @@ class Route(_routing.Route):
                 return response_to(request, reply)
         except _relay.Failed as failed:
             raise as_rpc_error(failed) from None
-        return await self.finish(self.original.ModelInfer(whole(request), **self.options()))
+        response = await self.finish(self.original.ModelInfer(whole(request), **self.options()))
+        self._note(response)
+        return response
+
+    def start_directly(self, request: Any) -> Any:
+        """Returns grpc's own future."""
+
+        def note(done: Any) -> None:
+            if not done.cancelled() and done.exception() is None:
+                self._note(done.result())
+
+        future = self.original.ModelInfer.future(whole(request), **self.options())
+        future.add_done_callback(note)
+        return future
+
+    def _note(self, response: Any) -> None:
+        # The message's own size takes a copy of it to find.
+        elements = sum(math.prod(output.shape) for output in response.outputs)
+        is_large = elements >= _daemon.LEAST_LEASED_BYTES
+        self.server.note_reply(self._model, elements if is_large else response.ByteSize())
 
     async def call_about_regions(self, method: str, request: Any) -> Any:
         call = relay.RegionCall(method=method, request=request.SerializeToString())

@@ -16,7 +16,7 @@ import grpc
 
 from tensorlease._worker import guarded
 from tensorlease.accel import _relay
-from tensorlease.accel._grpc_calls import Route, RpcFailed, as_rpc_error, response_to, whole
+from tensorlease.accel._grpc_calls import Route, RpcFailed, as_rpc_error, response_to
 from tensorlease.accel._routing import run_now
 from tensorlease.v1.lane_pb2 import Frame
 
@@ -78,7 +78,7 @@ class InferFuture(concurrent.futures.Future[Any]):
         try:
             reply = run_now(inference.conclude(_relay.response_in(frame)))
             if reply is None:
-                self._direct = route.original.ModelInfer.future(whole(request), **route.options())
+                self._direct = route.start_directly(request)
                 self._direct.add_done_callback(lambda direct: self._settle(direct.result))
             else:
                 self._settle(lambda: response_to(request, reply))

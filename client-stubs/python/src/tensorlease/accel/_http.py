@@ -11,6 +11,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import json
 import re
 import sys
 from collections.abc import Collection, Mapping
@@ -25,7 +26,7 @@ import rapidjson
 from tensorlease._deadline import deadline_after
 from tensorlease._session import Session
 from tensorlease.accel import _http_messages as messages
-from tensorlease.accel import _relay, _routing, _snapshot
+from tensorlease.accel import _daemon, _relay, _routing, _snapshot
 from tensorlease.accel._http_messages import Response, Untranslatable
 from tensorlease.accel._routing import run_now
 from tensorlease.accel._snapshot import Content
@@ -39,12 +40,30 @@ _PATHS = re.compile(
     r"|(?P<kind>system|cuda)sharedmemory(?:/region/(?P<region>[^/?]+))?"
     r"/(?P<action>register|unregister|status))(?P<query>\?.*)?$"
 )
+_JSON = json.JSONDecoder()
 _REGIONS = "/v2/systemsharedmemory/status"
 _OF_THE_CONNECTION = (messages.HEADER_LENGTH.lower(), "accept-encoding")
 
 
+class _Path(NamedTuple):
+    """Of a call that the daemon could relay. The parts that it lacks are empty."""
+
+    model: str
+    version: str
+    kind: str
+    region: str
+    action: str
+    query: str
+
+
+@functools.lru_cache(256)
+def _parse(url: str) -> _Path | None:
+    found = _PATHS.search(url)
+    return None if found is None else _Path(*map(unquote, found.groups("")))
+
+
 class _Inputs(list[Any]):
-    """The inputs of a request that is bound for our stub."""
+    """The inputs of a request that is bound for our stub, and too large to be joined."""
 
 
 class _Body(NamedTuple):
@@ -63,6 +82,33 @@ class _Body(NamedTuple):
 
 def _joined(body: Any) -> Any:
     return body.join() if isinstance(body, _Body) else body
+
+
+def _is_json(body: Any) -> bool:
+    return isinstance(body, bytes) and body.startswith(b"{")
+
+
+def _gains_nothing(server: _routing.Server, path: _Path, body: Any) -> bool:
+    """It parses nothing, since any cost here would make a small request slower than it was."""
+    return (
+        _is_json(body)
+        and b"shared_memory_region" not in body
+        and b"sequence_id" not in body
+        and server.gains_nothing(path.model, len(body))
+    )
+
+
+def _taken_apart(body: _Body | bytes) -> tuple[dict[str, Any], list[Content | None]]:
+    """The request's JSON, and the contents of each of its inputs."""
+    if isinstance(body, _Body):
+        return rapidjson.loads(body.text), body.contents
+    # tritonclient writes its JSON in ASCII, so characters count as bytes.
+    asked, end = _JSON.raw_decode(body.decode("latin-1"))
+    contents: list[Content | None] = []
+    for tensor in asked["inputs"]:
+        byte_size = tensor.get("parameters", {}).get("binary_data_size")
+        contents.append(None if byte_size is None else body[end : (end := end + byte_size)])
+    return asked, contents
 
 
 class _Route(_routing.Route):
@@ -93,10 +139,10 @@ class _Route(_routing.Route):
         kind, name, body = messages.registration_over_http(call)
         await self.fetch(f"/v2/{kind}sharedmemory/region/{quote(name)}/register", body)
 
-    async def relay(self, path: re.Match[str], body: Any) -> Response | None:
+    async def relay(self, path: _Path, body: Any) -> Response | None:
         """Returns nothing if the call is to go directly."""
         try:
-            if path["kind"]:
+            if path.kind:
                 return await self._relay_region_call(path, body)
             return await self._relay_inference(path, body)
         except _relay.Failed as failed:
@@ -104,32 +150,29 @@ class _Route(_routing.Route):
                 raise self.timed_out() from None
             return messages.error_response(failed)
 
-    async def _relay_region_call(self, path: re.Match[str], body: Any) -> Response | None:
-        name = unquote(path["region"] or "")
+    async def _relay_region_call(self, path: _Path, body: Any) -> Response | None:
         try:
-            call = messages.translate_region_call(path["kind"], name, path["action"], body)
+            call = messages.translate_region_call(path.kind, path.region, path.action, body)
         except Untranslatable as error:
             await self._go_directly(_routing.ANYTHING, str(error))
             return None
         response = await _relay.call_about_regions(self, call)
         return None if response is None else messages.region_response(call, response)
 
-    async def _relay_inference(self, path: re.Match[str], body: Any) -> Response | None:
-        if not isinstance(body, _Body):
-            await self._go_directly(_routing.ANYTHING, "its body is compressed, or ready-made")
+    async def _relay_inference(self, path: _Path, body: Any) -> Response | None:
+        if not isinstance(body, _Body) and not _is_json(body):
+            await self._go_directly(_routing.ANYTHING, "its body is compressed")
             return None
-        asked = rapidjson.loads(body.text)
+        asked, contents = _taken_apart(body)
         uses = messages.hand_made_in(asked)
         try:
-            if path["query"]:
+            if path.query:
                 raise Untranslatable("it has query parameters, which are meant for a proxy")
-            request = messages.translate_inference(
-                asked, unquote(path["model"]), path["version"] or ""
-            )
+            request = messages.translate_inference(asked, path.model, path.version)
         except Untranslatable as error:
             await self._go_directly(uses, str(error))
             return None
-        inference = await _relay.prepare(self, request, body.contents, uses)
+        inference = await _relay.prepare(self, request, contents, uses)
         if inference is None or (reply := await inference.run()) is None:
             return None
         return messages.inference_response(reply, asked, is_writable=self.has_writable_outputs)
@@ -192,17 +235,22 @@ class _BlockingStub(Stub):
         return seconds
 
     def get(self, request_uri: str, **options: Any) -> Any:
-        return self._relay(request_uri, None, options) or self.original.get(request_uri, **options)
+        if path := _parse(request_uri):
+            route = _BlockingRoute(self, options.get("headers"))
+            if response := run_now(route.relay(path, None)):
+                return response
+        return self.original.get(request_uri, **options)
 
     def post(self, request_uri: str, body: Any = "", **options: Any) -> Any:
-        return self._relay(request_uri, body, options) or self.original.post(
-            request_uri, _joined(body), **options
-        )
-
-    def _relay(self, uri: str, body: Any, options: dict[str, Any]) -> Response | None:
-        if (path := _PATHS.search(uri)) is None:
-            return None
-        return run_now(_BlockingRoute(self, options.get("headers")).relay(path, body))
+        path = _parse(request_uri)
+        if path and not _gains_nothing(self.server, path, body):
+            route = _BlockingRoute(self, options.get("headers"))
+            if response := run_now(route.relay(path, body)):
+                return response
+        direct = self.original.post(request_uri, _joined(body), **options)
+        if path and path.model and direct.status_code == 200:
+            self.server.note_reply(path.model, direct.content_length)
+        return direct
 
 
 class _AioRoute(_Route):
@@ -238,19 +286,19 @@ class _AioStub(Stub):
         return self._request(self.original.post, url, options)
 
     def _request(self, directly: Any, url: Any, options: dict[str, Any]) -> Any:
-        def go_directly() -> Any:
-            if "data" in options:
-                options["data"] = _joined(options["data"])
-            return directly(url, **options)
+        async def choose(path: _Path, body: Any) -> Any:
+            if not _gains_nothing(self.server, path, body):
+                route = _AioRoute(self, options.get("headers"))
+                if response := await route.relay(path, body):
+                    return messages.AioResponse(response)
+            direct = await directly(url, **options | {"data": _joined(body)})
+            if path.model and direct.status == 200:
+                self.server.note_reply(path.model, direct.content_length)
+            return direct
 
-        async def try_relaying(path: re.Match[str]) -> Any:
-            response = await _AioRoute(self, options.get("headers")).relay(
-                path, options.get("data")
-            )
-            return await go_directly() if response is None else messages.AioResponse(response)
-
-        path = _PATHS.search(str(url))
-        return go_directly() if path is None else try_relaying(path)
+        if path := _parse(str(url)):
+            return choose(path, options.get("data"))
+        return directly(url, **options | {"data": _joined(options.get("data"))})
 
 
 def patch_blocking(module: ModuleType) -> None:
@@ -275,13 +323,16 @@ def _defer_joining(module: Any, *methods: str) -> None:
             return build(inputs, *args, **kwargs)
         text, _ = build([_snapshot.Outline(tensor) for tensor in inputs], *args, **kwargs)
         contents = [_snapshot.content_of(tensor, *_CONTENT) for tensor in inputs]
-        has_contents = any(content is not None for content in contents)
-        return _Body(text, contents), len(text) if has_contents else None
+        return _Body(text, contents), len(text)
 
     module._get_inference_request = build_body
     client = module.InferenceServerClient
     for name in methods:
         setattr(client, name, _marking_inputs(getattr(client, name)))
+
+
+def _is_large(tensor: Any) -> bool:
+    return len(_snapshot.content_of(tensor, *_CONTENT) or b"") >= _daemon.LEAST_LEASED_BYTES
 
 
 def _marking_inputs(method: Any) -> Any:
@@ -290,10 +341,10 @@ def _marking_inputs(method: Any) -> Any:
     position = after_inputs.index(compression)
 
     def mark(client: Any, inputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        needs_bytes = (
-            client._verbose or kwargs.get(compression) or any(args[position : position + 1])
-        )
-        return _Inputs(inputs) if isinstance(inputs, list | tuple) and not needs_bytes else inputs
+        if not (isinstance(inputs, list | tuple) and any(map(_is_large, inputs))):
+            return inputs
+        is_compressed = kwargs.get(compression) or any(args[position : position + 1])
+        return inputs if is_compressed or client._verbose else _Inputs(inputs)
 
     def call(self: Any, model_name: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         return method(self, model_name, mark(self, inputs, args, kwargs), *args, **kwargs)

@@ -185,6 +185,9 @@ class Inference:
         # Halving keeps the room through a few small replies, and then lets it go.
         last_wanted = _room_wanted.get(self._model, 0)
         _room_wanted[self._model] = max(response.output_room_wanted, last_wanted // 2)
+        # Even a small gRPC request gains if the daemon sends it over HTTP.
+        if self.route.is_http or not response.went_over_http:
+            self.route.server.note_reply(self._model, response.output_room_wanted)
         message, viewed, output_bytes = response.infer, {}, 0
         if self._room is not None:
             for index, place in response.leased_outputs.items():

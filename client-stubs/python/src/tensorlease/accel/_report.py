@@ -17,7 +17,7 @@ _MOST_REASONS = 20
 class _Totals:
     def __init__(self, *, is_due: bool) -> None:
         self.lock = threading.RLock()
-        self.requests = self.input_bytes = self.output_bytes = 0
+        self.requests = self.small_requests = self.input_bytes = self.output_bytes = 0
         self.misses: Counter[str] = Counter()
         self.is_used = self.is_printed = False
         self.is_due = is_due
@@ -39,6 +39,12 @@ def count_accelerated(input_bytes: int, output_bytes: int) -> None:
         _totals.requests += 1
         _totals.input_bytes += input_bytes
         _totals.output_bytes += output_bytes
+    _note_use()
+
+
+def count_small() -> None:
+    with _totals.lock:
+        _totals.small_requests += 1
     _note_use()
 
 
@@ -66,6 +72,7 @@ def _print() -> None:
         lines = [
             f"report of process {os.getpid()}",
             f"requests accelerated: {totals.requests:,}",
+            f"requests too small to gain, sent directly: {totals.small_requests:,}",
             f"bytes spared the sockets: {totals.input_bytes:,} in, {totals.output_bytes:,} out",
             *(f"{count:,} x {miss}" for miss, count in totals.misses.most_common()),
         ]

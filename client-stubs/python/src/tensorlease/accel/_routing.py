@@ -49,6 +49,20 @@ class Server:
         self.pause = 1.0
         self.has_own_state = False
         """Whether regions or sequences may have gone to it before it was proved."""
+        self._has_small_replies: dict[str, bool] = {}
+
+    def note_reply(self, model: str, byte_size: int | None) -> None:
+        """One large reply counts for good."""
+        is_small = byte_size is not None and byte_size < _daemon.LEAST_LEASED_BYTES
+        self._has_small_replies[model] = is_small and self._has_small_replies.get(model, True)
+
+    def gains_nothing(self, model: str, byte_size: int) -> bool:
+        """Whether an inline request is fastest by the original code. If so, it counts as sent."""
+        is_small = byte_size < _daemon.LEAST_LEASED_BYTES
+        if is_small and self._has_small_replies.get(model):
+            _report.count_small()
+            return True
+        return False
 
 
 class Route(abc.ABC):

@@ -252,7 +252,7 @@ class RelayRequest(_message.Message):
     def __init__(self, session: _Optional[str] = ..., timeout_us: _Optional[int] = ..., infer: _Optional[_Union[ModelInferRequest, _Mapping]] = ..., region: _Optional[_Union[RegionCall, _Mapping]] = ..., leased_inputs: _Optional[_Mapping[int, _tensorlease_pb2.Slice]] = ..., output_room: _Optional[_Union[_tensorlease_pb2.Slice, _Mapping]] = ..., headers: _Optional[_Mapping[str, str]] = ..., is_repeatable: bool = ..., from_http: bool = ..., stream: _Optional[int] = ...) -> None: ...
 
 class RelayResponse(_message.Message):
-    __slots__ = ["failure", "infer", "is_decoupled", "leased_outputs", "output_room_wanted", "part", "region"]
+    __slots__ = ["failure", "infer", "is_decoupled", "leased_outputs", "output_room_wanted", "part", "region", "went_over_http"]
     class LeasedOutputsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -267,6 +267,7 @@ class RelayResponse(_message.Message):
     OUTPUT_ROOM_WANTED_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
     REGION_FIELD_NUMBER: _ClassVar[int]
+    WENT_OVER_HTTP_FIELD_NUMBER: _ClassVar[int]
     failure: Failure
     infer: ModelInferResponse
     is_decoupled: bool
@@ -274,7 +275,8 @@ class RelayResponse(_message.Message):
     output_room_wanted: int
     part: ModelStreamInferResponse
     region: bytes
-    def __init__(self, infer: _Optional[_Union[ModelInferResponse, _Mapping]] = ..., region: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., is_decoupled: bool = ..., part: _Optional[_Union[ModelStreamInferResponse, _Mapping]] = ..., leased_outputs: _Optional[_Mapping[int, _tensorlease_pb2.Slice]] = ..., output_room_wanted: _Optional[int] = ...) -> None: ...
+    went_over_http: bool
+    def __init__(self, infer: _Optional[_Union[ModelInferResponse, _Mapping]] = ..., region: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., is_decoupled: bool = ..., part: _Optional[_Union[ModelStreamInferResponse, _Mapping]] = ..., leased_outputs: _Optional[_Mapping[int, _tensorlease_pb2.Slice]] = ..., output_room_wanted: _Optional[int] = ..., went_over_http: bool = ...) -> None: ...
 
 class ServerMetadataResponse(_message.Message):
     __slots__ = ["extensions", "name", "version"]
