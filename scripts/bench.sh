@@ -17,6 +17,7 @@ command_bench() {
   for need in $plan; do
     case $need in
       trained) setup_trained_for_bench ;;
+      video) setup_trained_for_bench && install_opencv ;;
       plot) install_python tools bench ;;
       costs) install_debian strace && build count_allocations ;;
       cpp) build bench_cpp && with+=(cpp) ;;

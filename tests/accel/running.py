@@ -24,7 +24,9 @@ def reports_in(text):
     found = {}
     for pid, body in re.findall(r"tensorlease\.accel: report of process (\d+)((?:\n  .*)+)", text):
         requests, small, sizes, *misses = body.strip().splitlines()
-        numbers = [int(each.replace(",", "")) for each in re.findall(r"\d[\d,]*", requests + small + sizes)]
+        numbers = [
+            int(each.replace(",", "")) for each in re.findall(r"\d[\d,]*", requests + small + sizes)
+        ]
         counted = (line.strip().split(" x ", 1) for line in misses)
         found[int(pid)] = Report(*numbers, {why: int(count) for count, why in counted})
     return found

@@ -220,3 +220,22 @@ def test_small_requests_go_directly_until_a_reply_is_large(triton, daemon, start
     assert requests_of(daemon) == 1
     assert [app.detect(count) for count in (100_000, 4, 100_000)] == [100_000, 4, 100_000]
     assert requests_of(daemon) == 3
+
+
+def test_a_verbose_client_runs_untouched(triton, daemon):
+    code = ECHO.replace("App(*sys.argv[1:])", "App(*sys.argv[1:], verbose=True)")
+    code = code.replace("echoes()", "echoes(20_000)")
+    for kind in ("http", "grpc"):
+        done = run_with(daemon, *ACCELERATOR, "-c", code, kind, address_for(kind, triton))
+        assert done.stdout.endswith("True\n")
+        assert "runs untouched: with verbose=True" in done.stderr
+    assert requests_of(daemon) == 0
+
+
+def test_a_revoked_session_leaves_the_program_running(daemon, start_app):
+    app = start_app(daemon, "grpc")
+    assert app.echoes()
+    [session] = daemon.status()["sessions"]
+    assert daemon.run("revoke", "--session", str(session["id"])).returncode == 0
+    assert app.echoes() and app.echoes()
+    assert requests_of(daemon) == 1

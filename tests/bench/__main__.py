@@ -18,6 +18,7 @@ from support import BUILD, ROOT
 # Modules of bench.parts, in the order in which they run. Those with Python models come last, since
 # such a model is a process that stays.
 PARTS = (
+    "accelerator",
     *("round_trips", "large_output", "split", "polling", "costs", "many_clients", "leases"),
     *(
         "scale",
@@ -28,10 +29,14 @@ PARTS = (
         "overload",
         "concurrency",
         "trained",
+        "video",
     ),
 )
 # Those whose figures docs/performance.md shows, in the order in which it does.
-DOCUMENTED = ("round_trips", "large_output", "leases", "many_clients", "neighbour", "trained")
+DOCUMENTED = (
+    *("accelerator", "round_trips", "large_output", "video"),
+    *("leases", "many_clients", "neighbour", "trained"),
+)
 DOCS = ROOT / "docs"
 
 
@@ -109,7 +114,7 @@ def is_quick_build() -> bool:
 
 def needs(arguments: argparse.Namespace) -> list[str]:
     """What ./dev must build or install for this run."""
-    found = [part for part in ("costs", "trained") if part in arguments.parts]
+    found = [part for part in ("costs", "trained", "video") if part in arguments.parts]
     if "round_trips" in arguments.parts:
         found += arguments.languages
     if arguments.against:

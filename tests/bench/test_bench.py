@@ -19,7 +19,7 @@ TINY = [
     *("--neighbour-mib=8", "--kills=1", "--restarts=1", "--burst=0.2"),
 ]
 # The trained model takes long to load, and tests/trained runs it.
-QUICK_PARTS = [part for part in PARTS if part != "trained"]
+QUICK_PARTS = [part for part in PARTS if part not in ("trained", "video")]
 
 
 def test_bench_measures_every_contender_and_target_and_leaves_nothing(tmp_path):
@@ -41,7 +41,7 @@ def test_bench_measures_every_contender_and_target_and_leaves_nothing(tmp_path):
             assert trip["cpu_us"] > 0
             assert output.count(f"| {name} ") >= 3
             assert f" {trip['p50_us']:,.0f} (" in output
-    assert len(results["targets"]) == 29
+    assert len(results["targets"]) == 35
     assert all(f"| {target['what']} " in output for target in results["targets"])
     rows = [
         line.split("|")[1:-1] for line in results["summary"].splitlines() if "`io.infer` " in line

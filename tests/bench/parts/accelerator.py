@@ -8,14 +8,15 @@ from collections.abc import Iterator, Mapping
 import tensorlease.accel
 from bench.by_hand import Port
 from bench.contenders import inline
-from bench.findings import Findings, Target, by_size, median_and_spread
+from bench.findings import Comparison, Findings, Target, by_size, median_and_spread
 from bench.processes import Child, Service
 from bench.rig import Rig, Settings, progress
+from bench.summary import COLUMNS, LARGE_OUTPUT
 from bench.turns import Timing, Turn, interleave, turns_of
 from bench.workloads import SIZES, Workload, flood, probe
-from support import BUILD
+from support import BUILD, Daemon
 
-FLOOD, OPEN_FLOOD = "19 MB out", "19 MB out, open size"
+FLOOD, OPEN_FLOOD = LARGE_OUTPUT, "19 MB out, open size"
 LEAST_GAINS = {"64 B": 1, "588 KiB": 5, "6 MB": 15, "19 MB": 30, FLOOD: 10, OPEN_FLOOD: 10}
 
 
@@ -36,31 +37,49 @@ def run(rig: Rig, settings: Settings) -> Findings:
         )
         for label, least in LEAST_GAINS.items()
     ]
-    return Findings(timings, [by_size(title, timings, median_and_spread)], targets)
+    comparisons = [
+        Comparison(
+            "Inline, accelerated", f"inline {port.protocol}", label, *medians(port, timings[label])
+        )
+        for port in rig.ports
+        for label in COLUMNS
+    ]
+    over_http, over_grpc = gains(rig, timings[OPEN_FLOOD]).values()
+    sentence = (
+        "If the model leaves the size of those 19 MB open, the daemon must copy them. The "
+        f"accelerator is then {over_http:.1f} times as fast as inline HTTP, and {over_grpc:.1f} "
+        "times as fast as inline gRPC."
+    )
+    table = by_size(title, timings, median_and_spread)
+    return Findings(timings, [table], targets, comparisons, [sentence])
 
 
 def name_of(port: Port, *, is_accelerated: bool) -> str:
     return f"{port.protocol}, {'accelerated' if is_accelerated else 'as it is'}"
 
 
+def medians(port: Port, timings: Mapping[str, Timing]) -> tuple[float, float]:
+    """With the accelerator, and without."""
+    ours, theirs = (timings[name_of(port, is_accelerated=each)] for each in (True, False))
+    return ours.p50_us, theirs.p50_us
+
+
 def gains(rig: Rig, timings: Mapping[str, Timing]) -> dict[str, float]:
-    return {
-        port.protocol: timings[name_of(port, is_accelerated=False)].p50_us
-        / timings[name_of(port, is_accelerated=True)].p50_us
-        for port in rig.ports
-    }
+    pairs = {port.protocol: medians(port, timings) for port in rig.ports}
+    return {protocol: theirs / ours for protocol, (ours, theirs) in pairs.items()}
 
 
 @contextlib.contextmanager
 def programs(rig: Rig, service: Service, *arguments: object) -> Iterator[dict[str, Child]]:
     """A process for each of Triton's ports, as it is and accelerated."""
-    with contextlib.ExitStack() as stack:
+    # The rig's own daemon fails a part whose requests go over gRPC, as an ensemble's must.
+    with Daemon(rig.triton, http=True) as daemon, contextlib.ExitStack() as stack:
         yield {
             name_of(port, is_accelerated=bool(socket)): stack.enter_context(
                 contextlib.closing(Child(perhaps_accelerated, socket, service, port, *arguments))
             )
             for port in rig.ports
-            for socket in ("", rig.daemon.socket)
+            for socket in ("", daemon.socket)
         }
 
 

@@ -52,7 +52,14 @@ def run(rig: Rig, settings: Settings) -> Findings:
         for name, timing in timings.items()
     ]
     header = ["", "Frames a second, at p50", "Processor ms a frame, in all processes"]
-    return Findings(timings, [Table("Decoded 1080p through ResNet-18", header, rows)])
+    figures = "; ".join(f"{name}, {rate} and {cpu} ms" for name, rate, cpu in rows)
+    sentence = (
+        "A whole program that decodes 1080p video, which Triton crops and classifies with "
+        "ResNet-18, reaches these frames a second and uses this processor time for each: "
+        f"{figures}."
+    )
+    table = Table("Decoded 1080p through ResNet-18", header, rows)
+    return Findings(timings, [table], sentences=[sentence])
 
 
 def import_opencv() -> Any:

@@ -25,8 +25,8 @@ import rapidjson
 
 from tensorlease._deadline import deadline_after
 from tensorlease._session import Session
-from tensorlease.accel import _http_messages as messages
 from tensorlease.accel import _daemon, _relay, _routing, _snapshot
+from tensorlease.accel import _http_messages as messages
 from tensorlease.accel._http_messages import Response, Untranslatable
 from tensorlease.accel._routing import run_now
 from tensorlease.accel._snapshot import Content
@@ -303,14 +303,14 @@ class _AioStub(Stub):
 
 def patch_blocking(module: ModuleType) -> None:
     client = module.InferenceServerClient
-    _defer_joining(sys.modules[client.__module__], "infer", "async_infer")
     patch_client(client, "_client_stub", _BlockingStub)
+    _defer_joining(sys.modules[client.__module__], "infer", "async_infer")
     _snapshot.patch_input(module.InferInput, *_CONTENT)
 
 
 def patch_aio(module: ModuleType) -> None:
-    _defer_joining(module, "infer")
     patch_client(module.InferenceServerClient, "_stub", _AioStub)
+    _defer_joining(module, "infer")
 
 
 def _defer_joining(module: Any, *methods: str) -> None:

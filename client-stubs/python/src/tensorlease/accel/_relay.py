@@ -256,7 +256,7 @@ def start(
     try:
         return session.connection.start("Relay", request, handler, window, deadline=deadline)
     except Error as error:
-        handler(Frame(error=pb.Error(reason=pb.REASON_SESSION_UNKNOWN, message=str(error))))
+        handler(_routing.not_sent(error))
         return 0
 
 

@@ -83,7 +83,10 @@ class Route(abc.ABC):
 
     async def ask(self, session: Session, request: bytes) -> Frame:
         """Has the daemon relay a request."""
-        return session.connection.exchange("Relay", request, self.deadline)
+        try:
+            return session.connection.exchange("Relay", request, self.deadline)
+        except Error as error:
+            return not_sent(error)
 
 
 class HandMade(NamedTuple):
@@ -121,6 +124,11 @@ def run_now(coroutine: Coroutine[Any, Any, T]) -> T:
         result: T = stop.value
         return result
     raise AssertionError("a blocking client's call was suspended")
+
+
+def not_sent(error: Error) -> Frame:
+    """The last frame of a call that the library would not send."""
+    return Frame(error=pb.Error(reason=pb.REASON_DAEMON_UNAVAILABLE, message=str(error)))
 
 
 def server_at(url: str, *, has_tls: bool, obstacle: str = "") -> Server:

@@ -91,10 +91,10 @@ def patch_input(kind: Any, getter: str, attribute: str) -> None:
 
 def content_of(tensor: Any, getter: str, attribute: str) -> Content | None:
     """What an InferInput holds, without copying a snapshot out of its lease."""
-    content: Content | None = getattr(tensor, attribute, None)
-    if not isinstance(content, Snapshot):
-        content = getattr(tensor, getter)()
-    return content
+    if isinstance(snapshot := getattr(tensor, attribute, None), Snapshot):
+        return snapshot
+    content = getattr(tensor, getter)()
+    return None if content is None else bytes(content)  # A program may have put any buffer there.
 
 
 class Outline:

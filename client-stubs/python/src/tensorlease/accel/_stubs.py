@@ -17,7 +17,7 @@ class Stub:
 
     def __init__(self, original: Any, arguments: Mapping[str, Any], scheme: str) -> None:
         self.original = original
-        url = str(arguments.get("url", "an earlier client"))
+        url = str(arguments.get("url", f"(client {id(self):x})"))
         has_tls = bool(arguments.get("ssl") or arguments.get("creds"))
         obstacle = ""
         if not arguments:
