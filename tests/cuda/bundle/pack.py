@@ -27,6 +27,7 @@ PACKAGES = CACHE / "gpu-bundle/packages"
 MOST_BYTES = 56 << 20
 SOURCES = (
     "pyproject.toml",
+    sandbox.UNIT,
     "client-stubs/python/src",
     "tests/conftest.py",
     "tests/cpp_client/cases.py",
@@ -152,7 +153,7 @@ def _allowed_system_calls() -> set[str]:
         return {call for n in names for call in (expand(groups[n]) if n[0] == "@" else [n])}
 
     allowed: set[str] = set()
-    unit = (ROOT / "systemd/tensorlease.service").read_text()
+    unit = (ROOT / sandbox.UNIT).read_text()
     for denies, names in re.findall(r"(?m)^SystemCallFilter=(~?)(.*)", unit):
         allowed = allowed - expand(names.split()) if denies else allowed | expand(names.split())
     return allowed

@@ -25,7 +25,7 @@ CLONE_NEWIPC, CLONE_NEWPID = 0x08000000, 0x20000000
 FORBIDDEN = {
     "SystemCallFilter": "import os; os.chroot('/')",
     "MemoryDenyWriteExecute": "import mmap; mmap.mmap(-1, 1, prot=7)",
-    "RestrictAddressFamilies": "import socket; socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)",
+    "RestrictAddressFamilies": "import socket; socket.socket(socket.AF_PACKET, socket.SOCK_RAW)",
 }
 
 

@@ -7,11 +7,15 @@ import ctypes
 import errno
 import mmap
 import os
+import re
 import socket
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from support import ROOT
+
+UNIT = "systemd/tensorlease.service"
 CALLS_FILE = "allowed-system-calls"
 """In the bundle: what the unit's SystemCallFilter= allows."""
 LIBRARY = "libseccomp.so.2"
@@ -59,7 +63,8 @@ def _deny_write_execute() -> None:
 
 
 def _restrict_families() -> None:
-    others = set(range(64)) - {socket.AF_UNIX, socket.AF_INET, socket.AF_INET6}
+    [names] = re.findall(r"(?m)^RestrictAddressFamilies=(.*)", (ROOT / UNIT).read_text())
+    others = set(range(64)) - {getattr(socket, name) for name in names.split()}
     refuse = REFUSE | errno.EAFNOSUPPORT
     _load(ALLOW, [(refuse, "socket", Comparison(0, EQUAL, family)) for family in others])
 
