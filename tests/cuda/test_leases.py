@@ -119,7 +119,7 @@ def test_a_full_gpu_refuses_with_what_is_free_and_goes_on(cuda, stubs):
         stubs.lease(cuda.total_bytes() + 1)
 
     assert refusal.value.error.retryable
-    assert not stubs.status().leases
+    wait_until(lambda: not stubs.status().leases, "the refused lease to go")
     used = usage(stubs, cuda.devices[0])
     assert (used.leased_bytes, used.refused) == (0, 1)
     stubs.add_sub(side_by_side(stubs.lease()))
