@@ -1,4 +1,4 @@
-"""The C++ examples give the right answers, and the README shows one of them."""
+"""The C++ examples give the right answers, and the README and the manual quote them."""
 
 import os
 import re
@@ -54,6 +54,14 @@ def test_example_says_what_to_do_without_a_daemon(tmp_path):
 def test_readme_shows_the_basic_example():
     (shown,) = re.findall(r"```cpp\n(.*?)```", (ROOT / CLIENT / "README.md").read_text(), re.DOTALL)
     assert textwrap.indent(shown, "  ") in (ROOT / CLIENT / "examples/basic.cc").read_text()
+
+
+def test_the_manual_quotes_the_examples():
+    examples = "".join(path.read_text() for path in (ROOT / CLIENT / "examples").glob("*.cc"))
+    snippets = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/cpp.md").read_text(), re.DOTALL)
+    assert snippets
+    for snippet in snippets:
+        assert textwrap.indent(snippet, "  ") in examples
 
 
 def test_public_headers_need_only_the_standard_library():

@@ -1,13 +1,14 @@
-"""The examples, and the code in the README, do what they say."""
+"""The examples, and the code in the README and the manual, do what they say."""
 
 import contextlib
 import http.client
+import re
 import socket
 
 import pytest
 
 from python_client.helpers import PACKAGE, readme_example, run_python
-from support import DEADLINE
+from support import DEADLINE, ROOT
 
 SUM, DIFFERENCE = list(range(1, 17)), list(range(-1, 15))
 EXAMPLES = {
@@ -46,6 +47,16 @@ def test_the_readme_gives_right_answers(daemon, triton):
     triton.load("simple")
     lines = run_python(daemon, "-c", readme_example())
     assert [set(line.strip("[]").split()) for line in lines] == [{"2"}, {"10"}, {"11"}, {"12"}]
+
+
+def test_the_manual_prints_what_its_comments_show(daemon, triton):
+    manual = (ROOT / "docs/python.md").read_text()
+    program = "".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
+    shown = re.findall(r"print\(.*  # (.*)", program)
+    assert shown
+    triton.load(*set(re.findall(r'\.model\("(\w+)"\)', program)))
+    assert run_python(daemon, "-c", program) == shown
+    daemon.wait_until_empty()
 
 
 def test_the_web_service_streams_text_and_stops_the_model_when_its_caller_hangs_up(
