@@ -1,6 +1,6 @@
 package tensorlease
 
-// This file has what every call shares: waiting for a daemon, and making sense of gRPC's errors.
+// This file has what all calls share: waiting for a daemon, and converting gRPC's errors.
 
 import (
 	"context"
@@ -27,7 +27,7 @@ func (a *attempt) options() []grpc.CallOption {
 	return []grpc.CallOption{grpc.Trailer(&a.trailer), grpc.Peer(&a.peer)}
 }
 
-// explain turns gRPC's error into ours.
+// explain converts a gRPC error to an *Error.
 func (c *connection) explain(ctx context.Context, attempt *attempt, err error) *Error {
 	if own := asError(err); own != nil {
 		return own
@@ -68,8 +68,8 @@ func hasExpired(ctx context.Context) bool {
 	return ok && !time.Now().Before(deadline)
 }
 
-// call tries rpc until a daemon has answered it. It gives up if owner, unless nil, has ended.
-// An rpc that a daemon may have acted on is tried again only if it is repeatable.
+// call retries rpc until a daemon answers it, or until owner, if not nil, has ended. If a daemon
+// may have acted on it, it is retried only if it is repeatable.
 func (c *connection) call(
 	ctx context.Context, owner *session, repeatable bool, rpc func(...grpc.CallOption) error,
 ) error {
@@ -109,12 +109,12 @@ func (c *connection) call(
 	}
 }
 
-// isForNextDaemon reports whether the session's stream is about to end, and to tell us more.
+// isForNextDaemon reports whether an error means that the session's stream is about to end.
 func isForNextDaemon(err *Error) bool {
 	return err.Reason == ErrDaemonUnavailable || err.Reason == ErrShuttingDown || err.Reason == ErrSessionUnknown
 }
 
-// ask makes a unary call that does no harm if it is made twice.
+// ask makes an idempotent unary call.
 func ask[Request, Response any](
 	ctx context.Context, c *connection, owner *session,
 	method func(context.Context, Request, ...grpc.CallOption) (Response, error), request Request,
@@ -155,8 +155,8 @@ func (c *connection) withSession(ctx context.Context, attempt func(*session) err
 	}
 }
 
-// receive takes a value from a channel that only a daemon's answer may fill, so it gives up when
-// a call would. If closed is closed first, it returns neither a value nor an error.
+// receive takes a value from a channel that depends on the daemon, so it gives up when a call
+// would. If closed is closed first, it returns neither a value nor an error.
 func receive[T any](
 	ctx context.Context, c *connection, from <-chan T, closed <-chan struct{},
 ) (value T, ok bool, err error) {

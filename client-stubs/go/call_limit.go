@@ -1,12 +1,12 @@
 package tensorlease
 
-// The client keeps under 4,096 calls open, which any daemon allows. If calls that wait
-// took every place, the call that they wait for could never be sent. So they queue here instead,
-// which leaves room for those that the daemon answers at once, such as Release.
+// The client keeps fewer than 4,096 calls open, which every daemon allows. If long calls used up
+// that limit, the call that they depend on could never be sent. So they are queued here, which
+// leaves room for calls that the daemon answers at once, such as Release.
 
 import "context"
 
-// A callKind is a kind of call that may wait for one of another kind.
+// A callKind is a class of calls with its own limit.
 type callKind int
 
 const (

@@ -53,8 +53,9 @@ func WithReconnectWait(wait time.Duration) ConnectOption {
 	return func(s *clientSettings) { s.reconnectWait = wait }
 }
 
-// WithWarmMemory sets how many bytes of closed leases the client keeps for reuse, and for how
-// long. The default is 512 MiB for 10 seconds. It gives them back when the daemon runs short.
+// WithWarmMemory sets how many bytes of closed leases the client caches for reuse, and for how
+// long. The default is 512 MiB for 10 seconds. The cache is emptied when the daemon runs short of
+// memory.
 func WithWarmMemory(byteSize uint64, idle time.Duration) ConnectOption {
 	return func(s *clientSettings) { s.warmBytes, s.warmTime = byteSize, idle }
 }
@@ -91,8 +92,8 @@ func Connect(ctx context.Context, options ...ConnectOption) (*Client, error) {
 	return client, nil
 }
 
-// Close ends the session, and with it every lease, sequence and call. Slices of a lease stay as
-// they are until that lease is closed too. Close your CUDA handles first. It always returns nil.
+// Close ends the session, with all its leases, sequences and calls. A lease's slices keep their
+// contents until that lease is closed too. Close your CUDA handles first. It always returns nil.
 func (c *Client) Close() error {
 	c.conn.close()
 	return nil
@@ -112,7 +113,8 @@ func (c *Client) ModelVersion(ctx context.Context, name, version string) (*Model
 	return model, nil
 }
 
-// Ready returns nil if a model is ready, or with no name Triton itself, and otherwise why not.
+// Ready returns nil if the model is ready, and otherwise an error that says why not. With an empty
+// name it checks Triton itself.
 func (c *Client) Ready(ctx context.Context, model, version string) error {
 	return c.ready(ctx, &pb.ReadyRequest{Model: model, Version: version})
 }

@@ -23,7 +23,7 @@ const (
 	openWait   = 30 * time.Second
 )
 
-// A connection reaches whichever daemon is behind the socket, and knows the current session.
+// A connection talks to whichever daemon is behind the socket, and knows the current session.
 type connection struct {
 	settings  clientSettings
 	stub      pb.TensorLeaseServiceClient
@@ -36,7 +36,7 @@ type connection struct {
 	close     func()
 }
 
-// A connectionState never changes. It is replaced, and then changed is closed.
+// A connectionState is immutable. When it is replaced, its changed channel is closed.
 type connectionState struct {
 	session  *session // nil while the daemon is away, and after the end
 	obstacle *Error   // why there is no session; nil before the first attempt
@@ -50,7 +50,7 @@ func dial(ctx context.Context, settings clientSettings) (*connection, error) {
 		grpc.WithContextDialer(c.dialSocket),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
-		// Windows that adapt cost a ping with every reply.
+		// The windows are fixed, because adaptive ones cost a ping with every response.
 		grpc.WithStaticStreamWindowSize(1<<20),
 		grpc.WithStaticConnWindowSize(16<<20),
 		grpc.WithConnectParams(grpc.ConnectParams{

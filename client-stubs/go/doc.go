@@ -1,9 +1,9 @@
 // Package tensorlease is the client of the tensorlease daemon: inference on NVIDIA Triton through
 // shared memory, with nothing to clean up after a crash. It needs 64-bit Linux, and no cgo.
 //
-// [Connect] gives a [Client], and that a [Model], which runs in one of these ways:
+// [Connect] returns a [Client], which gives you a [Model]. Run that in one of these ways:
 //
-//   - [Model.Infer] copies tensors in and out, through memory that the client keeps warm.
+//   - [Model.Infer] copies tensors in and out, through a cached lease.
 //   - [Model.Lease] copies nothing: [Input] and [Output] are slices of the memory that Triton uses.
 //   - [Model.Pool] keeps several leases for goroutines to take turns with.
 //   - [Model.Sequence] is for stateful models, and [Model.Stream] for decoupled ones.
@@ -12,11 +12,11 @@
 //
 // # Deadlines and errors
 //
-// A context bounds each call. The daemon reports a request's timeout, with its outcome; a frozen
-// one gets 50 ms more. Triton runs on with a request whose caller has given up. Its
-// [Lease] can be written at once, and the next request waits for it within its own deadline.
+// A context limits each call. If the daemon is frozen, a request fails 50 ms after its deadline.
+// Triton keeps running a request that timed out, but you can write to its [Lease] at once. The next
+// request waits for the earlier one, within its own deadline.
 //
-// A client has a few thousand requests open at most. Others wait their turn, within their deadline.
+// A client keeps at most a few thousand requests open, and queues the rest.
 //
 // Every failure is an [*Error]. Test for its [Reason] with [errors.Is]:
 //
@@ -24,17 +24,17 @@
 //
 // # When the daemon restarts
 //
-// The client reconnects by itself. After a hand-over or a kill, its host leases and sequences go
-// on. After a stop and a start, clients, models and pools work on, older leases fail with
-// [ErrLeaseLost], and older sequences with [ErrSequenceLost].
+// The client reconnects by itself. If the daemon was handed over or killed, host leases and
+// sequences keep working. If it was stopped and started, clients, models and pools keep working,
+// but leases fail with [ErrLeaseLost] and sequences with [ErrSequenceLost].
 //
-// A request that the daemon may have had fails with [ErrDaemonUnavailable] and [OutcomeUnknown],
-// and is never sent again. Any other call waits for the next daemon: see [WithReconnectWait].
+// A request that the old daemon may have received fails with [ErrDaemonUnavailable] and
+// [OutcomeUnknown]. Other calls wait for the new daemon: see [WithReconnectWait].
 //
 // # Slices of shared memory
 //
-// A slice from a lease is good until that lease is closed. It then turns into zeroed, private
-// memory: it never faults, and neither sees nor changes a later request. For this, leases are
-// mapped within Go's heap, so they count towards its size and GOMEMLIMIT, and closing one makes
-// as much work for the garbage collector as dropping a []byte of its size.
+// A slice from a lease is valid until the lease is closed. It then becomes zeroed, private memory,
+// so it never faults, and cannot see or change a later request. To allow this, leases are mapped
+// inside Go's heap. They count towards GOMEMLIMIT, and closing one costs the garbage collector as
+// much as dropping a []byte of its size.
 package tensorlease

@@ -77,19 +77,18 @@ const (
 // String returns the outcome's stable name, such as "NOT_RUN".
 func (o Outcome) String() string { return strings.TrimPrefix(pb.Outcome(o).String(), "OUTCOME_") }
 
-// An Error is a failed call. To [errors.Is] it equals its Reason, and where that is the cause,
-// also [context.DeadlineExceeded], [context.Canceled] or [fs.ErrClosed].
+// An Error describes a failed call. With [errors.Is] it matches its Reason, and also
+// [context.DeadlineExceeded], [context.Canceled] or [fs.ErrClosed] if that was the cause.
 type Error struct {
 	Reason  Reason
 	Message string // what happened, to what, and what to do
 	Outcome Outcome
-	// Retryable says that the cause may pass by itself. Sending again is safe if Outcome is
-	// OutcomeNotRun.
+	// Retryable reports whether a retry may succeed. A retry is safe if Outcome is OutcomeNotRun.
 	Retryable bool
 
 	Tensor          string // the tensor at fault, if there is one
 	NeededByteSize  int    // for ErrOutputTooSmall
-	UpstreamMessage string // Triton's own words, if the error is Triton's
+	UpstreamMessage string // Triton's message, if the error came from Triton
 
 	unsettled bool // the request may still touch its memory
 	cause     error
@@ -106,7 +105,7 @@ func (e *Error) Is(target error) bool {
 // Unwrap returns the error of the context or the system that caused this one, if any did.
 func (e *Error) Unwrap() error { return e.cause }
 
-// after returns the same failure for a request that had got as far as outcome says.
+// after returns a copy of the error with another outcome.
 func (e Error) after(outcome Outcome) *Error {
 	e.Outcome, e.unsettled = outcome, outcome == OutcomeUnknown
 	return &e
@@ -133,7 +132,7 @@ func closedError(reason Reason, what string) *Error {
 
 const deadlinePassed = "the context's deadline passed"
 
-// daemonsTimeout quotes the time that a call had left, which the caller never gave.
+// daemonsTimeout matches the daemon's quote of the time left, which is not the caller's timeout.
 var daemonsTimeout = regexp.MustCompile(`the timeout of \S+ passed`)
 
 func contextError(ctx context.Context) *Error {

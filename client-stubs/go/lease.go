@@ -13,9 +13,9 @@ import (
 // A Lease is the shared memory for one request to a model, to fill and run any number of times.
 // It is for one goroutine at a time, though any may close it.
 //
-// After a timeout or a cancellation Triton may still use the memory. Go on writing all the same:
-// until the next request the lease's slices, old and new, are a private copy. That request waits
-// for the abandoned one within its own deadline, and then copies the inputs in.
+// After a timeout or a cancellation, Triton may still use the memory. You can keep writing: until
+// the next request, all the lease's slices point to a private copy. The next request waits for the
+// abandoned one, within its own deadline, and then copies the inputs in.
 type Lease struct {
 	model   *Model
 	session *session
@@ -184,7 +184,7 @@ func (l *Lease) request(options []RequestOption) *pb.InferRequest {
 	return request
 }
 
-// noteFailure keeps what made a request fail from being used again.
+// noteFailure stops a stale plan or a lost region from being used again.
 func (l *Lease) noteFailure(err error) error {
 	if errors.Is(err, ErrModelChanged) {
 		l.model.known.Store(nil)

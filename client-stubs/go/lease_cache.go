@@ -19,8 +19,8 @@ const (
 	closeWait = 2 * time.Second
 )
 
-// A leaseCache knows a session's regions. It keeps those that nothing uses for a while, so that the
-// next lease costs no call, no registration and no page fault.
+// A leaseCache tracks a session's regions. It keeps idle ones for a while, so that the next lease
+// needs no call, registration or page fault.
 type leaseCache struct {
 	session *session
 
@@ -44,7 +44,7 @@ func (c *leaseCache) take(ctx context.Context, part *pb.LayoutPart, wait time.Du
 	if idle := c.takeIdle(part); idle != nil {
 		return idle, nil
 	}
-	// Rounding up must never be the cause of a wait or a refusal.
+	// Rounding up must not make a lease wait or fail.
 	exact := max(part.ByteSize, 1)
 	if rounded := max(sizeClass(exact), smallestClass); rounded > exact && wait <= 0 {
 		region, err := c.lease(ctx, part.Placement, rounded, 0)
@@ -76,7 +76,7 @@ func (c *leaseCache) takeIdle(part *pb.LayoutPart) *region {
 	return region
 }
 
-// lease asks the daemon. The call is never cancelled, or a lease might be granted unknown to us.
+// lease asks the daemon. The call is never cancelled, or we might miss a lease that was granted.
 func (c *leaseCache) lease(
 	ctx context.Context, placement *pb.Placement, size uint64, wait time.Duration,
 ) (*region, error) {
@@ -192,7 +192,7 @@ func (c *leaseCache) discardLocked(r *region) {
 	go c.release(r.info.Id)
 }
 
-// release keeps a region on the books until it is released, for a Close that comes first.
+// release keeps tracking a region until it is released, in case Close is called meanwhile.
 func (c *leaseCache) release(id uint64) {
 	session := c.session
 	_ = tell(session, session.conn.stub.Release, &pb.ReleaseRequest{Session: session.token, LeaseId: id})
@@ -227,7 +227,8 @@ func (c *leaseCache) evictLocked(unwanted func(*region) bool) {
 
 func (c *leaseCache) trim() { c.evict(func(*region) bool { return true }) }
 
-// makeRoom answers the daemon's Trim. Nothing is kept until our own calls for more are answered.
+// makeRoom empties the cache on the daemon's Trim, and caches nothing until our own lease calls are
+// answered.
 func (c *leaseCache) makeRoom() {
 	c.mu.Lock()
 	c.short = c.asking > 0
@@ -254,8 +255,8 @@ func (c *leaseCache) loseAllBut(surviving []uint64) {
 		"this lease did not survive a restart of the daemon. Close it and lease anew"))
 }
 
-// releaseAtClose is for a session that has ended. The daemon frees GPU memory, and the inputs of an
-// ensemble that failed, only on our word.
+// releaseAtClose is for a session that has ended. The daemon keeps GPU memory, and the inputs of an
+// ensemble that failed, until we release them.
 func (c *leaseCache) releaseAtClose() {
 	var releases sync.WaitGroup
 	for _, id := range c.ids(func(r *region) bool { return r.onGPU() || r.discarded }) {

@@ -51,8 +51,8 @@ func (p *leasePlans) put(spec []byte, plan *leasePlan) {
 	p.bySpec[string(spec)] = plan
 }
 
-// recentInfo returns the model as it was at most a second ago. A caller who finds a lease unfit
-// sends nothing, so no error would tell us of a reload.
+// recentInfo returns a description that is at most a second old. Errors alone would not reveal a
+// reload, since a caller whose inputs do not fit the old layout sends no request.
 func (m *Model) recentInfo(ctx context.Context) (*pb.ModelInfo, error) {
 	if known := m.known.Load(); known != nil && time.Since(known.at) < planLife {
 		return known.ModelInfo, nil
@@ -79,7 +79,7 @@ func (m *Model) plan(ctx context.Context, settings *layoutSettings) (*leasePlan,
 			return plan, err
 		}
 	}
-	// This makes the daemon look at the model now, which planning does not.
+	// This refreshes the daemon's description of the model, which PlanLayout does not.
 	described, err := m.describe(ctx)
 	if err != nil {
 		return nil, err

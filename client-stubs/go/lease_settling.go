@@ -8,8 +8,8 @@ package tensorlease
 
 import "context"
 
-// Settle waits until no request can touch the lease's memory, and that holds all that was written.
-// Only code that reaches the memory through [Lease.Layout] needs it.
+// Settle waits until no request can touch the lease's memory, and all writes have been copied in.
+// Only code that accesses the memory through [Lease.Layout] needs it.
 func (l *Lease) Settle(ctx context.Context) error {
 	if err := l.beginTurn(ctx); err != nil {
 		return err

@@ -1,6 +1,6 @@
 package tensorlease
 
-// This file has the ways into a lease's tensors.
+// This file has the functions that read and write a lease's tensors.
 
 import (
 	"bytes"
@@ -136,7 +136,7 @@ type Location struct {
 	FallbackReason string // why AutoMemory gave host memory, if it did
 }
 
-// Layout returns where the tensors lie, for code that reaches the memory by itself.
+// Layout returns where the tensors are, for code that accesses the memory directly.
 func (l *Lease) Layout() Layout {
 	return Layout{l.locations(l.plan.Inputs), l.locations(l.plan.Outputs)}
 }

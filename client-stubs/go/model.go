@@ -10,8 +10,8 @@ import (
 	pb "github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1"
 )
 
-// A Model is a model in Triton. It is safe for concurrent use, and worth keeping: it remembers
-// what the daemon has said about it.
+// A Model is a model in Triton. It is safe for concurrent use. Keep it, since it caches the model's
+// description and the size of its outputs.
 type Model struct {
 	conn          *connection
 	name, version string
@@ -28,7 +28,7 @@ type ModelInfo struct {
 	Inputs       []TensorSpec
 	Outputs      []TensorSpec
 	MaxBatchSize int    // 0 if the model does not batch
-	Decoupled    bool   // it answers any number of times: use Model.Stream
+	Decoupled    bool   // it returns a stream of responses: use Model.Stream
 	Stateful     bool   // it takes only steps of a Model.Sequence
 	ConfigJSON   string // its whole configuration
 }
@@ -79,8 +79,8 @@ func tensorSpecs(wire []*pb.TensorSpec) []TensorSpec {
 	return specs
 }
 
-// Infer runs the model once. The outputs are the caller's for good. Inputs of more than 4 KiB go
-// through shared memory. So do such outputs, once an earlier reply has shown how large they are.
+// Infer runs the model once. The caller may keep the outputs. Inputs of more than 4 KiB go through
+// shared memory. So do large outputs, once an earlier response has shown their size.
 func (m *Model) Infer(
 	ctx context.Context, inputs Tensors, options ...InferOption,
 ) (result *Result, err error) {
@@ -108,9 +108,9 @@ func (m *Model) infer(
 	return newResult(response, builder.copyOutput), nil
 }
 
-// Stream runs a decoupled model, which answers any number of times. Each range over it sends the
-// request, and leaving the loop or cancelling the context stops the model. An error is the last
-// thing yielded.
+// Stream runs a decoupled model, and iterates over its responses. Each range over the iterator
+// sends the request. Leaving the loop or cancelling the context stops the model. If there is an
+// error, it is yielded last.
 func (m *Model) Stream(
 	ctx context.Context, inputs Tensors, options ...InferOption,
 ) iter.Seq2[*Result, error] {
@@ -132,7 +132,7 @@ func (m *Model) stream(
 	return session.stream(ctx, builder.request, builder.abandon, each)
 }
 
-// yieldParts makes an iterator of a stream, whose error goes unsaid if the loop was left.
+// yieldParts turns a stream into an iterator. If the caller leaves the loop, no error is yielded.
 func yieldParts(run func(each func(*Result) bool) error) iter.Seq2[*Result, error] {
 	return func(yield func(*Result, error) bool) {
 		wanted := true
@@ -156,7 +156,7 @@ func (m *Model) Lease(ctx context.Context, options ...LayoutOption) (*Lease, err
 	return handOut(ctx, lease)
 }
 
-// handOut makes a lease fit for the caller, or closes it.
+// handOut prepares a lease for the caller, or closes it if that fails.
 func handOut(ctx context.Context, lease *Lease) (*Lease, error) {
 	if err := lease.zero(ctx); err != nil {
 		lease.Close()

@@ -117,13 +117,13 @@ func (s *layoutSettings) bound(name string, isOutput bool) *pb.TensorBound {
 	return bound
 }
 
-// WithShape gives a tensor's largest shape, where the model leaves a dimension open. Naming an
-// optional input includes it. An output needs no bound, but without one it costs a copy.
+// WithShape gives the largest shape of a tensor that has variable dimensions. Naming an optional
+// input includes it. An output of variable size is copied unless it has such a bound.
 func WithShape(name string, shape ...int64) LayoutOption {
 	return func(s *layoutSettings) { s.bound(name, false).Shape = slices.Clone(shape) }
 }
 
-// WithByteSize gives room to an output, or to strings: 4 bytes for each, plus its length.
+// WithByteSize sets the room for an output, or for strings. Each string takes its length plus 4.
 func WithByteSize(name string, size uint64) LayoutOption {
 	return func(s *layoutSettings) { s.bound(name, false).ByteSize = size }
 }
@@ -167,7 +167,7 @@ func WithMemory(memory Memory, device string) LayoutOption {
 	}
 }
 
-// WithWaitForRoom queues for that long if there is no room, rather than fail at once.
+// WithWaitForRoom waits that long for free memory, instead of failing at once.
 func WithWaitForRoom(wait time.Duration) LayoutOption {
 	return func(s *layoutSettings) { s.wait = wait }
 }

@@ -8,8 +8,8 @@ import (
 	pb "github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1"
 )
 
-// A Pool is a fixed number of leases of one layout, which goroutines take turns with. It replaces
-// memory that was lost, and follows a model that was reloaded. It is safe for concurrent use.
+// A Pool is a fixed number of leases of one layout, shared by goroutines. It replaces a lease if
+// its memory was lost or the model was reloaded. It is safe for concurrent use.
 type Pool struct {
 	model    *Model
 	settings *layoutSettings
@@ -61,7 +61,7 @@ func (p *Pool) Acquire(ctx context.Context) (*Lease, error) {
 	return handOut(ctx, lease)
 }
 
-// Close releases the pool's memory, that of acquired leases once they are closed. It always
+// Close releases the pool's memory. Acquired leases are released when they are closed. It always
 // returns nil.
 func (p *Pool) Close() error {
 	p.mu.Lock()

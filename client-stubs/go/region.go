@@ -56,8 +56,8 @@ func (r *region) noteRemapping(err error) {
 	}
 }
 
-// upload copies data into GPU memory, and calls done when the daemon has finished with it. A chunk
-// is never cancelled: it has no number to settle it by, and might land on top of a later one.
+// upload copies data into GPU memory, and calls done when the daemon has finished with it. A Write
+// is never cancelled, since it cannot be settled and might overwrite a later one.
 func (r *region) upload(ctx context.Context, offset uint64, data []byte, done func()) error {
 	s := r.session
 	_, err := detach(ctx, func(uncancelled context.Context) (struct{}, error) {

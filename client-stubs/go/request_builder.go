@@ -11,7 +11,8 @@ import (
 )
 
 const (
-	// inlineBytes is the size up to which a request's inputs, or its outputs, are not worth a lease.
+	// inlineBytes is the total size up to which a request's inputs, or its outputs, are sent
+	// inline.
 	inlineBytes = 4096
 	alignment   = 64
 )
@@ -26,7 +27,7 @@ type requestBuilder struct {
 	settled <-chan struct{} // nil unless the request was abandoned
 }
 
-// buildRequest brings outputRoom bytes for the outputs, if that is worth it and there is room.
+// buildRequest also leases outputRoom bytes for the outputs, if they are large and memory allows.
 func buildRequest(
 	ctx context.Context, session *session, model *Model, inputs Tensors, options []InferOption, outputRoom uint64,
 ) (*requestBuilder, error) {

@@ -16,9 +16,9 @@ var sequenceHandles atomic.Uint64
 // A Sequence is a run of steps that a stateful model takes in order. It is safe for concurrent use:
 // steps run one at a time, in the order of the calls. If the process dies, the daemon ends it.
 //
-// A step that fails with [OutcomeNotRun] may be tried again, if no other was under way or waiting.
-// Any other step that did not run, such as one that was cancelled too early for that, fails those
-// after it with [ErrSequenceStepMissed]. Close the sequence then, and begin another.
+// If a step does not run, later ones fail with [ErrSequenceStepMissed]: close the sequence and
+// begin another. You may retry a step only if it failed with [OutcomeNotRun], and no other step was
+// running or waiting.
 type Sequence struct {
 	model     *Model
 	key       *pb.Sequence
@@ -35,8 +35,8 @@ type Sequence struct {
 	abandoned bool  // the latest step that was sent may still be in Triton
 }
 
-// A step is numbered when it is called for, and names the one before it. So the daemon refuses it
-// if that one did not run, wherever that was given up.
+// A step gets its number when it is called, and names the previous step. The daemon can then refuse
+// it if the previous one did not run, even if that one was never sent.
 type step struct {
 	number uint64        // 0 for the one that stands before the first
 	over   chan struct{} // closed once the next may be sent
@@ -56,8 +56,8 @@ func WithSequenceTextID(id string) SequenceOption {
 	return func(s *Sequence) { s.key.Key = &pb.Sequence_TextId{TextId: id} }
 }
 
-// WithSharing makes a sequence with an id belong to the user, so that its processes can take turns.
-// The first step starts it afresh if start is set, and else continues it. Close leaves it open.
+// WithSharing makes a sequence with an id belong to the user, so that the user's processes can take
+// turns. If start is set, the first step restarts it. Otherwise it continues. Close leaves it open.
 func WithSharing(start bool) SequenceOption {
 	return func(s *Sequence) { s.key.Shared, s.continues = true, !start }
 }
@@ -118,9 +118,8 @@ func (s *Sequence) Stream(
 	})
 }
 
-// Close ends a sequence that has had no [LastStep]: the daemon sends the model one of zeros.
-// If a step is still running or was abandoned, or that takes over two seconds, it goes on in the
-// background.
+// Close ends a sequence that has had no [LastStep]: the daemon sends a last step of zeros. Close
+// waits up to two seconds for that, or not at all if a step is still running or was abandoned.
 func (s *Sequence) Close() error {
 	s.mu.Lock()
 	s.closed = true
@@ -246,7 +245,7 @@ func (s *Sequence) begin(session *session) error {
 	return nil
 }
 
-// finish lets the next step take this one's place, if it was refused and no other has followed it.
+// finish allows a retry of a step that was refused, unless another step has followed it.
 func (s *Sequence) finish(own, previous *step, wasRefused bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

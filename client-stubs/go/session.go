@@ -18,8 +18,8 @@ import (
 // model ran.
 const grace = 50 * time.Millisecond
 
-// A session is the token, leases and requests that go together. It may be resumed many times.
-// Whatever names a lease refers to its session, so its ids never meet those of the next.
+// A session is a token with its leases and requests. It may be resumed many times. Everything that
+// uses a lease refers to its session, so lease ids of different sessions are never confused.
 type session struct {
 	conn  *connection
 	token string
@@ -44,7 +44,7 @@ func (s *session) finish(why *Error) {
 	s.cache.trim()
 }
 
-// holdings lists what the next daemon must keep. The rest had its reply or its Release lost.
+// holdings lists what the next daemon must keep. It frees anything else that it has for us.
 func (s *session) holdings() *pb.Holdings {
 	holdings := &pb.Holdings{LeaseIds: s.cache.listForResuming()}
 	for key := range s.conn.sequences.Range {
@@ -67,7 +67,7 @@ func (s *session) infer(
 	return response, err
 }
 
-// stream passes on each of a model's answers, until each wants no more.
+// stream passes each response to each, until that returns false.
 func (s *session) stream(
 	ctx context.Context, request *pb.InferRequest, abandon func(settled <-chan struct{}), each func(*Result) bool,
 ) error {
@@ -88,8 +88,8 @@ func (s *session) stream(
 	})
 }
 
-// send numbers a request, unless it is a step, and has rpc send it. If it may outlast the call, as
-// after a timeout, abandon is first given a channel that is closed once it can touch no memory.
+// send numbers a request, unless it is a step, and has rpc send it. If the request may outlast the
+// call, as after a timeout, abandon is first given a channel that is closed when it has settled.
 func (s *session) send(
 	ctx context.Context, kind callKind, request *pb.InferRequest, abandon func(settled <-chan struct{}),
 	rpc func(context.Context, ...grpc.CallOption) error,
@@ -145,7 +145,7 @@ func withLaterDeadline(parent context.Context, deadline time.Time) (context.Cont
 	}
 }
 
-// settle insists, since only the daemon's word or the session's end makes the memory safe.
+// settle retries until the daemon answers or the session ends. Only then is the memory safe.
 func (s *session) settle(number uint64) {
 	request := &pb.SettleRequest{Session: s.token, Number: number}
 	for s.ended() == nil {
@@ -156,7 +156,7 @@ func (s *session) settle(number uint64) {
 	}
 }
 
-// tell makes a call that must reach a daemon, however long there is none, while the session lasts.
+// tell makes a call that must reach a daemon. It retries for as long as the session lasts.
 func tell[Request, Response any](
 	s *session, method func(context.Context, Request, ...grpc.CallOption) (Response, error), request Request,
 ) error {

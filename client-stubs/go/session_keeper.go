@@ -6,8 +6,8 @@ import (
 	pb "github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1"
 )
 
-// A sessionKeeper keeps the process in session, through one daemon after another. Each new daemon
-// is asked to resume the session. If it does not know it, another is opened.
+// A sessionKeeper keeps a session open across restarts of the daemon. It asks each new daemon to
+// resume the session, and opens a new one if the daemon does not know it.
 type sessionKeeper struct {
 	conn    *connection
 	current *session // nil until one is opened

@@ -72,7 +72,7 @@ std::string Tensor::Share() const {
   }
   state.AwaitAccess(/*writes=*/true);
   state.lease->reusable = false;
-  // The other process writes the lease itself, so nothing may be left that would overwrite that.
+  // The other process writes to the lease directly, so no private copy may overwrite it later.
   const std::array access{state.ToAccess(/*writes=*/true)};
   state.lease->pins->Await(access);
   state.lease->private_copy.CopyToLease(access);

@@ -7,7 +7,7 @@ namespace {
 
 constexpr std::size_t kMostOpenCalls = 4096;
 constexpr std::size_t kMostOpenRequests = 3072;
-// Each kind before kRequest has this many places more than the kind after it.
+// Each kind before kRequest may have this many more calls open than the next kind.
 constexpr std::size_t kReservedPlaces = 128;
 // The daemon stops reading from a connection whose open calls hold 256 MiB, and a Release would
 // wait with the rest. The calls themselves may count for 64 MiB, and one more request for as much.
@@ -73,7 +73,7 @@ void CallLimit::MarkUnsent(Call& call) {
   Enter(call);
 }
 
-// Settles last as long as a hung model does, so they are counted apart and crowd out no other kind.
+// A Settle lasts as long as a hung model does, so Settles have a separate limit.
 bool CallLimit::HasPlace(CallKind kind) const {
   constexpr std::size_t kMostOpenReleases = kMostOpenRequests + ((kKinds - 1) * kReservedPlaces);
   static_assert(kMostOpenReleases + kMostOpenSettles <= kMostOpenCalls);

@@ -1,8 +1,8 @@
-// The calls of a connection that have not had their last frame, and whose turn it is to be sent.
+// Tracks a connection's unfinished calls, and decides which to send next.
 //
-// The client keeps at most 4,096 calls open, and further ones wait here. Some calls end only
-// after another was sent: a sequence's start may need the slot that another's last step frees. So
-// each kind of call has places that the kinds which may wait for it cannot take.
+// The client keeps at most 4,096 calls open, and queues the rest here. Some calls depend on others:
+// for example, a sequence's start may need the slot that another's last step frees. So each kind of
+// call has a reserved share, which the kinds that depend on it cannot use.
 #pragma once
 
 #include <array>
@@ -37,12 +37,12 @@ enum class CallKind : std::uint8_t {
 
 inline constexpr std::size_t kMostOpenSettles = 256;
 
-// What becomes of a call when its daemon goes.
+// What happens to a call when the daemon exits.
 enum class Delivery : std::uint8_t {
-  kAtMostOnce,     // It fails if the daemon may have had it. Else it waits a while for the next.
-  kAtLeastOnce,    // It does no harm twice, so it goes to each daemon until one answers.
-  kEvenIfGivenUp,  // The same, but its handler waits only as long as that of kAtMostOnce.
-  kNowOrNever,     // It fails.
+  kAtMostOnce,     // Fails if the daemon may have received it, or else waits for the next daemon.
+  kAtLeastOnce,    // Is idempotent, so it is sent to each daemon until one answers.
+  kEvenIfGivenUp,  // The same, but its handler stops waiting as for kAtMostOnce.
+  kNowOrNever,     // Fails at once.
 };
 
 // The calls of one sequence, which are sent in order and a few at a time.
@@ -58,7 +58,7 @@ struct CallOrder {
   // Whether a step has run. Until then the next call waits for the answer to the last.
   std::atomic<bool> has_slot = false;
 
-  // These are the CallLimit's.
+  // Only the CallLimit uses these.
   std::set<std::uint64_t> unsent;
   std::uint64_t queued = 0;
   std::size_t open = 0;
@@ -78,7 +78,7 @@ struct Call {
   // Null if nobody wants its frames.
   std::shared_ptr<Handler> handler;
   CallOptions options;
-  // Where its bytes end among all those of the connection. None while it is unsent.
+  // The offset in the connection's byte stream at which it ends. None until it is sent.
   std::optional<std::uint64_t> sent_up_to{};
   // When its handler stops waiting for the next daemon, and for an answer.
   Deadline daemon_by{};
@@ -100,7 +100,7 @@ class CallLimit {
   // Visits the calls in order, and removes those for which `visit` says true.
   void Sift(const std::function<bool(Call&)>& visit);
 
-  // The call to send now, of the kinds up to `last`. Null if there is none, or no place for it.
+  // The next call to send, of the kinds up to `last`. Null if there is none, or it is at its limit.
   Call* Next(CallKind last);
   void MarkSent(Call& call, std::uint64_t up_to);
   void MarkUnsent(Call& call);
@@ -123,7 +123,7 @@ class CallLimit {
   std::size_t open_bytes_ = 0;
 };
 
-// Handlers that were taken from their calls, to be told so once no lock is held.
+// Handlers that were removed from their calls. They are called once no lock is held.
 class Failures {
  public:
   void Add(Call& call, v1::Frame last) {

@@ -11,10 +11,10 @@
 namespace tensorlease::internal {
 namespace {
 
-// Each costs the daemon descriptors, and with this many callers a wake-up no longer matters.
+// Each socket uses descriptors in the daemon, and with more callers a wake-up no longer matters.
 constexpr std::size_t kMostCallSockets = 16;
 
-// One call on one socket. It blocks no longer than the grace after its deadline or its cancel.
+// One call on one socket. It blocks until the grace period after its deadline or cancellation.
 class Exchange {
  public:
   Exchange(Socket* socket, Deadline deadline, const std::stop_token* cancel)
@@ -140,7 +140,7 @@ void CallSockets::GiveBack(Socket* socket) {
   }
 }
 
-// Returns the frame that stands for the socket's missing reply.
+// Makes an error frame in place of the response that never came.
 v1::Frame CallSockets::Discard(Socket* socket, const Error& cause) {
   const std::scoped_lock lock(mutex_);
   sockets_.remove_if([socket](const Socket& other) { return &other == socket; });

@@ -21,8 +21,8 @@ class CallSockets {
  public:
   explicit CallSockets(std::string path) : path_(std::move(path)) {}
 
-  // Makes a unary call and hands over its last frame. False if no socket was free or no daemon
-  // took the call, which the Connection must then carry. If it throws, the daemon has not had it.
+  // Makes a unary call, and passes on its last frame. Returns false if no socket was free or no
+  // daemon accepted the call, and the Connection must then send it. If it throws, nothing was sent.
   bool Call(Request request, const std::stop_token& cancel, const Handler& handler);
 
   // Makes no calls until Resume. Those in progress end with their daemon.

@@ -58,7 +58,7 @@ v1::ReadyResponse AskReady(const Client& client, const std::string& model,
                                                   internal::DeadlineForWait(options.wait));
 }
 
-// To the daemon, no name means Triton itself.
+// The daemon would take an empty name to mean Triton itself.
 std::string Named(const std::string& model) {
   if (model.empty()) {
     throw internal::Refusal(Reason::kInvalidRequest, "the model's name is empty");

@@ -168,7 +168,7 @@ void Connection::HangUp() {
   }
 }
 
-// A Release needs no admission: a daemon that is leaving or has ended the session still takes it.
+// A Release is never held back. A daemon accepts it even while it shuts down, or after the session.
 Call* Connection::NextToSend() {
   if (!socket_ || !outbox_.empty()) {
     return nullptr;
@@ -237,7 +237,7 @@ void Connection::Wake() {
   eventfd_write(wakeup_.number(), 1);
 }
 
-// Each duty says when it is next due.
+// Each task returns when it is next due.
 bool Connection::OnOwnThread() {
   return serves_a_connection;
 }
@@ -275,7 +275,7 @@ Deadline Connection::Redial() {
   return {};
 }
 
-// Only the reader frees places, so it is the one that fills them.
+// Only the reader sees calls finish, so it also sends the queued ones.
 void Connection::SendWaiting() {
   Failures failures;
   std::unique_lock lock(mutex_);
@@ -323,7 +323,7 @@ void Connection::Turn(Deadline until) {
   }
   while (std::optional<v1::Frame> frame = socket_->TakeFrame()) {
     if (frame->call() == 0) {
-      // Some call will never be answered, and nothing says which.
+      // One call will never be answered, and we cannot tell which.
       Break(DaemonGone(frame->error().message()));
       return;
     }

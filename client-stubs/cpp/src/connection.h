@@ -1,15 +1,15 @@
-// The connection that a session lives on, through one daemon after another, and its thread.
+// A session's connection and its thread. It reconnects when the daemon restarts.
 //
-// Any thread starts calls, which are sent when the CallLimit has a place. The connection's thread
-// gives each frame to its call's handler, so futures complete and events are heard while the app is
-// idle. It also keeps each call's deadline, whatever the daemon does.
+// Any thread may start calls, which are sent when the CallLimit allows. The connection's thread
+// passes each frame to its call's handler, so futures complete and events arrive while the app is
+// idle. It also enforces deadlines, in case the daemon is frozen.
 //
-// Sending never blocks: what the socket will not take waits in an outbox, and further calls in the
-// CallLimit. Otherwise the thread could wait for a daemon that has stopped reading because the
-// thread has.
+// Sending never blocks. Bytes that the socket does not accept wait in an outbox, and further calls
+// wait in the CallLimit. Otherwise this thread and the daemon could each wait for the other to
+// read.
 //
-// Calls go out from Admit until the daemon leaves or turns one away. Then they are held, while the
-// thread dials the next daemon and the connection's owner asks that for the session.
+// Calls are sent from Admit until the daemon shuts down or refuses one. They are then held while
+// the thread connects to the next daemon and the connection's owner resumes the session.
 #pragma once
 
 #include <atomic>
@@ -61,7 +61,7 @@ class Connection {
   // How many calls of that kind have not had their last frame.
   std::size_t Count(CallKind kind);
 
-  // Returns once calls go out. Throws what a call would get that was held until then.
+  // Waits until calls can be sent. If that takes too long, throws the error that a call would get.
   void AwaitAdmission(Deadline deadline, const std::stop_token& cancel);
 
   // Has the connection's thread run `action` at that time. There is one alarm.
@@ -75,7 +75,7 @@ class Connection {
 
   // Drops the socket. Unless the connection has ended or stopped, it dials again.
   void HangUp();
-  // Stops the thread, cancels and fails the open calls, and briefly waits for the daemon to agree.
+  // Stops the thread, cancels and fails the open calls, and briefly waits for the daemon's answers.
   void Stop();
 
  private:
@@ -114,7 +114,7 @@ class Connection {
   // Null between daemons. Only the reader changes it, so it may use it without the mutex.
   std::unique_ptr<Socket> socket_;
   CallLimit calls_;
-  // No call is overdue before this. It is left early when calls end, which saves waking the thread.
+  // No call expires before this. It is not updated when calls end, which saves waking the thread.
   Deadline next_check_;
   std::string outbox_;
   std::size_t outbox_sent_ = 0;
@@ -124,13 +124,13 @@ class Connection {
   bool admitted_ = false;
   bool ever_admitted_ = false;
   std::condition_variable_any admission_;
-  // Why no call can be started, once that is so.
+  // Why no call can be started, if that is the case.
   std::optional<Error> refusal_;
   bool stopped_ = false;
   Deadline alarm_;
   std::function<void()> on_alarm_;
 
-  // After Stop, callers take turns at the thread's job.
+  // After Stop, callers take turns to read from the socket.
   std::mutex drain_mutex_;
   std::thread thread_;
 };

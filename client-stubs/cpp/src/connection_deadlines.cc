@@ -1,4 +1,4 @@
-// What a connection does by the clock: it gives calls up, and runs its alarm.
+// A connection's timers: call deadlines and the alarm.
 #include <utility>
 
 #include "connection.h"
@@ -44,7 +44,7 @@ Deadline Connection::GiveUpOverdue() {
   return due;
 }
 
-// Says whether the call can go. One that was sent keeps its place until the daemon has answered.
+// Returns whether the call can be removed. One that was sent stays open until the daemon answers.
 bool Connection::GiveUpIfOverdue(Call& call, Failures& failures) {
   if (!call.sent_up_to) {
     if (const std::optional<Error> why = WhyGiveUp(call)) {

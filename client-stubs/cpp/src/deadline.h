@@ -21,7 +21,7 @@ inline constexpr Duration kGrace = std::chrono::milliseconds(50);
 // The longest that closing anything waits for the daemon.
 inline constexpr Duration kCloseWait = std::chrono::seconds(2);
 
-// The end of a wait, which may be never. It remembers the caller's timeout, for errors to quote.
+// A deadline, or none. It remembers the caller's timeout, so that errors can quote it.
 class Deadline {
  public:
   Deadline() = default;
@@ -57,7 +57,7 @@ class Deadline {
   // For a request's `timeout_us`, where 0 means none. Throws if there is no time left to send it.
   std::uint64_t TimeoutUs() const;
 
-  // For a caller who was cancelled, or else timed out, `when` something was so.
+  // Makes the error for a cancellation or a timeout. `when` says what the call was waiting for.
   Error GaveUp(bool cancelled, std::string_view when) const;
   // "the timeout of 5s passed".
   std::string TimeoutText() const;

@@ -1,8 +1,8 @@
 // What makes the library safe across fork().
 //
-// A child has copies of its parent's objects but none of its threads, so any of their mutexes may
-// be locked for ever. Each object therefore knows which process made it, and in any other it
-// neither locks nor sends. The little that a child does need is guarded by ForkMutex.
+// A child has copies of its parent's objects but none of its threads, so their mutexes may stay
+// locked for ever. Each object therefore records which process made it, and in any other process it
+// neither locks nor sends. The few things that a child does need are guarded by ForkMutex.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@
 
 namespace tensorlease::internal {
 
-// Held across every fork, so a child finds it free and what it guards whole.
+// It is held during every fork, so in the child it is unlocked and its data is consistent.
 std::mutex& ForkMutex();
 
 // How often this process and its ancestors have forked.
@@ -31,7 +31,7 @@ class Origin {
   std::uint64_t generation_;
 };
 
-// While it lives, has every forked child run a function at once, with ForkMutex held.
+// While this exists, every forked child runs a function at once, with ForkMutex held.
 class ForkHook {
  public:
   explicit ForkHook(std::function<void()> in_child);

@@ -61,14 +61,14 @@ std::string CreditFrame(std::uint64_t call, std::uint32_t credit);
 
 // The last frame of a call that was sent and will get no answer.
 v1::Frame BrokenFrame(const Error& cause);
-// That of a call which no daemon took.
+// The last frame of a call that no daemon received.
 v1::Frame RefusedFrame(const Error& cause);
-// Whether the daemon refused a call for that reason, and did nothing of it.
+// Whether the daemon refused a call for that reason, without acting on it.
 bool WasTurnedAway(const v1::Frame& frame, v1::Reason reason);
 
-// For one who waited for the next daemon in vain.
+// The error for a call that stopped waiting for the next daemon.
 Error GaveUpWaiting(bool cancelled, Deadline deadline);
-// For one whom the daemon did not answer by the end of the grace.
+// The error for a call that the daemon did not answer within the grace period.
 Error Unanswered(bool cancelled, Deadline deadline);
 Error DaemonGone(const std::string& why = "it closed the connection");
 Error ClientClosed();

@@ -128,7 +128,7 @@ void IoState::ReshapeLocked(const Shapes& shapes) {
   encoded_.reset();
 }
 
-// Whether reshaping it would change nothing, for it or for the batch of the others.
+// Whether a reshape would change neither this input nor the batch size of the others.
 bool IoState::IsInRoomAs(const Slot& slot, const Shape& shape) const {
   const auto follows = [&](const auto& entry) {
     const Slot& other = entry.second;
@@ -192,7 +192,7 @@ void IoState::Bind(std::string_view name, const Tensor& source) {
   slot.elsewhere = true;
 }
 
-// The request's holds must be the parts.
+// The request's holds must be the lease's parts.
 void IoState::AddTensors(RequestBuilder& request, const Slots& inputs,
                          const std::vector<RequestedOutput>& outputs) const {
   const std::vector<Hold> parts = request.memory.holds;

@@ -106,7 +106,7 @@ v1::LeaseInfo LeaseAllocator::Ask(std::size_t byte_size, const v1::Placement& pl
   request.set_timeout_us(deadline.TimeoutUs());
   request.set_wait_us(Deadline::Microseconds(wait));
   request.set_register_meanwhile(true);
-  // On the connection's thread, so that resuming lists the lease as ours.
+  // This runs on the connection's thread, so that a resumed session keeps the lease.
   const auto enter = [this](const v1::Frame& frame) {
     const std::scoped_lock lock(mutex_);
     for (const v1::LeaseInfo& lease : LeasesIn(frame)) {
@@ -202,7 +202,7 @@ void LeaseAllocator::Release(std::unique_ptr<Region> region) {
   const bool imported = region->gpu != nullptr;
   region.reset();
   Forget(id);
-  // GPU memory, and the inputs of an ensemble that failed, wait for this even after the session.
+  // The daemon keeps GPU memory and a failed ensemble's inputs until this, even after the session.
   SendRelease(id);
   if (imported) {
     session_.connection().DrainIfStopped();

@@ -1,4 +1,4 @@
-// A session's leases: from the cache or the daemon, mapped, and in the end given back to either.
+// Takes a session's leases from the cache or the daemon, maps them, and later returns them.
 #pragma once
 
 #include <atomic>
@@ -27,10 +27,11 @@ class LeaseAllocator {
       : session_(session), cache_(options.pool_bytes, options.pool_idle) {}
   ~LeaseAllocator();
 
-  // For the caller: all zeros. Queues for room for up to `wait`.
+  // Leases zeroed memory for the caller. If memory is short, waits up to `wait`.
   Hold AcquireZeroed(std::size_t byte_size, const v1::Placement& placement, Deadline deadline,
                      Duration wait);
-  // For one request, which overwrites whatever of it the caller gets to see.
+  // Leases memory for one request. It is not zeroed, since the caller sees only what is
+  // overwritten.
   Hold AcquireScratch(std::size_t byte_size, const v1::Placement& placement, Deadline deadline);
 
   Granted granted();
@@ -70,7 +71,7 @@ class LeaseAllocator {
   LeaseCache cache_;
   std::atomic<bool> expiry_scheduled_ = false;
   std::atomic<int> imports_ = 0;
-  // While a lease waits for room, the cache must not keep what would make some.
+  // While a lease waits for memory, nothing is cached, since that could starve it.
   std::atomic<int> waiting_ = 0;
 
   std::mutex mutex_;

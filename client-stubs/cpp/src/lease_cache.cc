@@ -40,7 +40,8 @@ std::unique_ptr<Region> LeaseCache::Take(std::size_t byte_size, const std::strin
     const std::size_t size = region.info.byte_size;
     const std::size_t smallest = region.gpu != nullptr ? kGpuGranule : kSmallestClass;
     const bool fits = size >= byte_size && size / kMostSlack <= std::max(byte_size, smallest);
-    // Among equals the newest wins: it is warm, and a surplus can then expire.
+    // Among equal sizes take the newest. Its pages are warm, and surplus older ones can then
+    // expire.
     if (fits && region.cache_key == cache_key &&
         (best == idle_.end() || size <= best->region->info.byte_size)) {
       best = candidate;

@@ -1,5 +1,5 @@
-// Leases that nothing uses, kept so that the next one costs no call, no registration and no page
-// fault. The cache only decides: its caller releases the regions that it hands back.
+// A cache of idle leases, so that the next lease needs no call, registration or page fault. The
+// cache releases nothing itself: its caller releases the regions that it returns.
 #pragma once
 
 #include <cstddef>
@@ -31,15 +31,15 @@ class LeaseCache {
   // The size to lease when the cache has nothing for `byte_size`.
   std::size_t SizeClass(std::size_t byte_size, Fit fit) const;
 
-  // The best fit, if any is not far too large.
+  // Returns the best fit, unless that is far too large.
   std::unique_ptr<Region> Take(std::size_t byte_size, const std::string& cache_key);
-  // Returns those for which there is no room now.
+  // Returns the regions that no longer fit in the cache.
   Regions Put(std::unique_ptr<Region> region);
 
   Regions TakeAll();
   Regions TakeLease(std::uint64_t id);
   Regions TakeExpired();
-  // Takes all, and keeps none from now on.
+  // Removes all regions, and caches none from now on.
   Regions Close();
 
   // When the longest idle region expires. None if the cache is empty.

@@ -1,4 +1,4 @@
-// From the caller's Layout to the daemon's, and to leases for it.
+// Converts the caller's Layout to the daemon's, and leases memory for it.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +22,7 @@ struct LeasePlan {
   std::shared_ptr<const ModelState> model;
   std::shared_ptr<Session> session;
   bool split;
-  // That of the session's LeasePlans, when this was planned.
+  // The generation of the session's LeasePlans when this was planned.
   std::uint64_t generation;
   std::shared_ptr<const v1::Layout> layout;
   std::shared_ptr<const v1::ModelInfo> info;

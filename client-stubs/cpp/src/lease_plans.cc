@@ -5,7 +5,7 @@
 namespace tensorlease::internal {
 namespace {
 
-// Shapes may vary without end. Starting over now and then costs one call for each still in use.
+// There is no limit to the number of shapes, so the cache is cleared when it reaches this size.
 constexpr std::size_t kMostPlans = 1024;
 // A lease with an outdated layout may refuse every write, so no request would reveal the change.
 constexpr Duration kPlanLife = std::chrono::seconds(1);

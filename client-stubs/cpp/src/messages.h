@@ -18,7 +18,7 @@ Error WithOutcome(const Error& error, Outcome outcome);
 
 std::string Quoted(std::string_view name);
 
-// The same text, with '?' for each byte that protobuf would refuse as no part of a character.
+// Replaces each byte that is not valid UTF-8 with '?', since protobuf would refuse it.
 std::string AsUtf8(std::string text);
 
 // "FP32 [1, 3, 224, 224]".

@@ -1,4 +1,4 @@
-// From the caller's tensors to a request. The daemon judges them, so nothing here knows the model.
+// Builds a request from the caller's tensors. The daemon validates them against the model.
 #include <map>
 
 #include "request_builder.h"

@@ -15,7 +15,7 @@ Error CancelledEarly() {
   return Refusal(Reason::kCancelled, "the request was cancelled before it was sent");
 }
 
-// Triton takes no event, so the caller's work on the memory must be over before it is asked.
+// Triton accepts no CUDA event, so the caller's GPU work must finish before the request is sent.
 void AwaitProducers(const RequestBuilder& request) {
   std::vector<const Gpu*> awaited;
   for (const Hold& hold : request.memory.holds) {
@@ -109,7 +109,7 @@ void PendingRequest::Claim() {
   }
 }
 
-// Fills in what each attempt has of its own.
+// Sets the fields that differ between attempts.
 Request PendingRequest::Stamp() {
   if (request_.cancel.stop_requested()) {
     throw CancelledEarly();
@@ -203,7 +203,7 @@ void PendingRequest::OnError(const v1::Error& error) {
   Finish(std::nullopt, FromWire(error));
 }
 
-// Comes before the caller hears of the end, so that its next request finds the leases cached.
+// This runs before the caller gets the result, so that its next request finds the leases cached.
 void PendingRequest::Unpin() {
   session().pins().Unpin(ticket_, std::exchange(request_.memory.accesses, {}));
   request_.memory.inputs_in_place.clear();

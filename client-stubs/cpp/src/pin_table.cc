@@ -54,7 +54,7 @@ Obstacle PinTable::WorstObstacle(std::span<const Access> accesses) const {
   return worst;
 }
 
-// Returns what is in the way in the end, which is worse than `tolerated` if it gave up.
+// Returns the remaining conflict, which is worse than `tolerated` if the wait was cut short.
 Obstacle PinTable::Wait(std::unique_lock<std::mutex>& lock, Obstacle tolerated,
                         std::span<const Access> accesses, Deadline deadline,
                         const std::stop_token& cancel) {

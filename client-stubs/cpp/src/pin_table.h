@@ -1,9 +1,9 @@
 // Which bytes of a session's leases may be touched now.
 //
-// A request pins the ranges that it names, from before it is sent until it has settled. A later
-// request that would conflict with a pin waits for it, and so does the caller, unless the request
-// was abandoned. If a request can never be known to have settled, its pins are stranded, and a
-// conflict is an error instead.
+// A request pins the ranges that it uses, from before it is sent until it has settled. A later
+// request that conflicts with a pin waits for it. So does the caller, unless the request was
+// abandoned. If we can never learn that a request has settled, its pins are "stranded", and a
+// conflict with them is an error.
 #pragma once
 
 #include <condition_variable>
@@ -30,18 +30,18 @@ struct Access {
 // Whether two accesses to one lease overlap, and at least one of them writes.
 bool Conflict(const Access& one, const Access& other);
 
-// What is in the way of an access, from the least to the worst.
+// The kinds of conflict, from the mildest to the worst.
 enum class Obstacle : std::uint8_t { kNone, kAbandonedRequest, kRequest };
 
 class PinTable {
  public:
   explicit PinTable(Duration reconnect_wait) : reconnect_wait_(reconnect_wait) {}
 
-  // Says whether the accesses came clear by the deadline. Throws if they never will.
+  // Returns whether the conflicts ended before the deadline. Throws if they never will.
   bool Await(std::span<const Access> accesses, Deadline deadline = {});
 
-  // Waits until nothing worse than `tolerated` is in the way, and returns what is. Throws kTimeout
-  // or kCancelled.
+  // Waits until no conflict is worse than `tolerated`, and returns the worst that remains. Throws
+  // kTimeout or kCancelled.
   Obstacle AwaitAtMost(Obstacle tolerated, const Access& access, Deadline deadline,
                        const std::stop_token& cancel);
 

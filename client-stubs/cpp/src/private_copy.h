@@ -1,9 +1,9 @@
-// Where the caller writes while an abandoned request may still use a lease.
+// Private memory that takes the caller's writes while an abandoned request still uses a lease.
 //
-// Such a request may never end, so the caller must not wait for it, and must not change its inputs
-// either. The ranges that the caller touches are therefore moved to memory of this process alone,
-// and the next request that names them copies them into the lease. While a view of that memory
-// lives they stay there, and every request copies them.
+// Such a request may never end, so the caller must neither wait for it nor change its inputs. The
+// ranges that the caller touches are therefore copied to private memory. The next request that uses
+// them copies them back into the lease. While a view of the private memory exists, the ranges stay
+// there, and every request copies them.
 #pragma once
 
 #include <atomic>
@@ -31,9 +31,9 @@ class PrivateCopy {
   bool in_use() const { return in_use_; }
   bool Overlaps(const Access& access);
 
-  // Moves the range here, as far as it is not yet, and gives its bytes.
+  // Copies here the parts of the range that are not here yet, and returns its bytes.
   Extent Take(const Access& access);
-  // Copies what lies here of these ranges into the lease, which no request may be using there.
+  // Copies the private parts of these ranges into the lease. No request may be using them.
   void CopyToLease(std::span<const Access> accesses);
   // Copies what a request has written, so that views of this memory show it.
   void CopyFromLease(std::span<const Access> accesses);

@@ -28,13 +28,13 @@ struct Region {
   std::atomic<bool> reusable = false;
   // Whether the caller has had a device pointer into it, and so may have work queued on it.
   std::atomic<bool> exposed = false;
-  // How many bytes its present user asked for, and beyond how many all are known to be zero.
+  // How many bytes its current user asked for, and the offset from which all bytes are zero.
   std::size_t asked_size = 0;
   std::size_t dirty_size = 0;
   PrivateCopy private_copy{*this};
 
-  // Waits for kernels of its last user, on streams that we know nothing of. One that ran after the
-  // memory was closed would break the whole context. Not for the connection's thread.
+  // Waits for the last user's kernels, on all streams. A kernel that ran after the memory was
+  // closed would break the whole context. Do not call it on the connection's thread.
   void AwaitCallersWork();
   // Removes what earlier users left. No request and no view may be using it.
   void Zero();

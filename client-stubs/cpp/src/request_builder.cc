@@ -50,7 +50,7 @@ RequestBuilder::RequestBuilder(std::shared_ptr<Session> session, const ModelStat
     message.set_traceparent(options.traceparent);
     message.set_tracestate(options.tracestate);
   }
-  // So that the daemon never makes a lease for outputs, which we would have to track.
+  // With this, the daemon never makes a lease for outputs, which we would have to track.
   message.set_inline_limit(std::numeric_limits<std::uint64_t>::max());
   message.set_split(options.split);
   message.set_priority(options.priority);

@@ -41,7 +41,7 @@ struct RequestBuilder {
   RequestBuilder(std::shared_ptr<Session> session, const ModelState& model,
                  const InferOptions& options, Deadline deadline);
 
-  // Names a tensor in one of the session's leases where it lies. Any other travels inline.
+  // Refers to a tensor in place if it is in one of the session's leases, or else sends it inline.
   void AddInput(const std::string& name, const Tensor& tensor);
   // Asks for the `wanted` outputs, or else all of the layout's. Each goes where the caller said,
   // or else in its room in `parts`, if it has any.
@@ -56,8 +56,8 @@ struct RequestBuilder {
   bool NeedsOutputRoom() const;
   // Whether that many bytes are better off in a lease than in the request or its reply.
   bool IsWorthALease(std::uint64_t byte_size) const;
-  // Leases host memory that starts with `input_bytes` and, if there is an estimate and it is worth
-  // it, goes on with room for the outputs. Null if it needs neither.
+  // Leases host memory for `input_bytes` of inputs, followed by room for the outputs if they are
+  // expected to be large. Returns null if neither is needed.
   Hold LeaseScratch(std::size_t input_bytes, RoomEstimate estimate);
 
   std::shared_ptr<Session> session;
@@ -75,14 +75,14 @@ struct RequestBuilder {
   RoomEstimate room_estimate;
   std::size_t copy_below = 0;
 
-  // For Io::Infer: how many of the first holds are its own, their counter, and this request's
-  // value.
+  // For Io::Infer: how many of the first holds are the Io's, its request counter, and this
+  // request's count.
   std::size_t own_parts = 0;
   RoundCounter rounds;
   std::uint64_t round = 0;
 
-  // For a step of a sequence: its place among the others, whether some may still be on their way to
-  // the daemon, and who is told the number that it is sent with, and its end.
+  // For a step of a sequence: its order, whether earlier steps may not have reached the daemon yet,
+  // and the callbacks for its number and its end.
   std::shared_ptr<CallOrder> order;
   bool in_order = false;
   std::function<void(std::uint64_t number)> on_send;

@@ -1,4 +1,4 @@
-// A ring lends its slots out. Whatever holds any of a slot's memory holds the slot.
+// A ring lends out its slots. A slot stays in use while anything refers to its memory.
 #include <algorithm>
 #include <condition_variable>
 #include <deque>
@@ -18,7 +18,7 @@ struct Slot {
   std::uint64_t revision = 0;
 };
 
-// Apart from RingState, since the last slot may come back on the connection's thread.
+// This is separate from RingState, since the last slot may return on the connection's thread.
 struct FreeSlots {
   std::mutex mutex;
   std::condition_variable_any returned;
@@ -29,7 +29,7 @@ struct RingState {
   RingState(Layout wanted, LeasePlan plan)
       : wanted(std::move(wanted)), model(plan.model), last_plan(std::move(plan)) {}
 
-  // Plans anew in a new session, and after news that some model has changed.
+  // Plans the layout again in a new session, and after any model has changed.
   LeasePlan PlanIn(const std::shared_ptr<Session>& session, Deadline deadline) {
     if (const std::scoped_lock lock(plan_mutex);
         last_plan.session == session && last_plan.generation == session->plans().generation()) {
@@ -131,7 +131,7 @@ Io Ring::Acquire(Duration timeout) const {
   const internal::Deadline deadline(timeout);
   const auto loan = internal::Lend(internal::AwaitFreeSlot(ring, deadline), ring);
   return ring.model->keeper->InSession(deadline, [&](const auto& session) {
-    // Between two daemons, no one knows whether the slot is lost.
+    // Until the next daemon answers, we cannot know whether the slot was lost.
     session->connection().AwaitAdmission(deadline, {});
     internal::LeasePlan plan = ring.PlanIn(session, deadline);
     internal::Renew(*loan, plan, deadline);

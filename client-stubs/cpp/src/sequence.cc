@@ -17,7 +17,7 @@ namespace internal {
 namespace {
 
 v1::Sequence KeyFor(const SequenceOptions& options) {
-  // Not the session's to count, since a sequence may begin in a later one.
+  // This counter is not in the session, since a sequence may start in a later session.
   static std::atomic<std::uint64_t> next_handle = 1;
   v1::Sequence key;
   key.set_shared(options.shared);
@@ -27,7 +27,7 @@ v1::Sequence KeyFor(const SequenceOptions& options) {
     }
     key.set_id(number->value);
   } else if (const auto* text = std::get_if<std::string>(&options.id)) {
-    // Such an id would make the list of what to keep unreadable, and no daemon could resume us.
+    // Such an id would make the resume request unparsable, so the session could never be resumed.
     if (AsUtf8(*text) != *text) {
       throw Refusal(Reason::kInvalidRequest,
                     "a sequence's id must be UTF-8, which " + Quoted(AsUtf8(*text)) + " is not");
@@ -202,7 +202,7 @@ class SequenceState {
     }
   }
 
-  // The call is cancelled so that it holds no place while the daemon waits for earlier steps.
+  // Cancel the call, so that it does not stay open while the daemon waits for earlier steps.
   void EndWithoutWaiting() {
     if (progress_->ClaimEnd()) {
       const std::scoped_lock lock(route_mutex_);

@@ -108,7 +108,7 @@ void SequenceProgress::AddStep(RequestBuilder& request) {
                           const std::optional<Error>& error) { self->Finish(*step, error); };
 }
 
-// Later steps follow a step once it may have run, or once its caller has gone on without knowing.
+// Later steps depend on this one if it may have run, or if its caller did not wait for it.
 void SequenceProgress::Count(const Step& step) {
   last_sent_ = step.number;
   last_step_made_ = step.last;
@@ -159,7 +159,7 @@ bool SequenceProgress::HasBegun() {
   return begun_ || in_flight_ > 0;
 }
 
-// Once it is over, its id may be another's.
+// Once the sequence has ended, another may be using its id.
 bool SequenceProgress::MayBeOpen() const {
   return !over_ && (shared_ || begun_ || in_flight_ > 0);
 }

@@ -1,7 +1,7 @@
 // What is known of one sequence's steps, and which caller may make the next.
 //
-// A step that did not run fails all later ones, or the model's state would silently lack it. The
-// exception is one that threw to its caller while no other was waiting: that may be made again.
+// If a step does not run, all later ones fail, since the model's state would silently miss it. The
+// exception is a step that threw to its caller while no other was waiting, which may be retried.
 #pragma once
 
 #include <condition_variable>
@@ -22,7 +22,7 @@ namespace tensorlease::internal {
 
 // Steps in flight share it, so it owns nothing that would keep the session open.
 class SequenceProgress : public std::enable_shared_from_this<SequenceProgress> {
-  // For each caller in line, why its step must fail, if it must.
+  // For each waiting caller, the error that its step must fail with, if any.
   using Callers = std::list<std::optional<Error>>;
 
  public:
@@ -59,20 +59,20 @@ class SequenceProgress : public std::enable_shared_from_this<SequenceProgress> {
   // Whether the daemon may have the sequence open, or soon will.
   bool NeedsEnd();
 
-  // Refuses new callers, and waits for those who came before. If the deadline passes first it says
-  // false, and the last of them runs `when_idle`.
+  // Refuses new callers, and waits for earlier ones. If the deadline passes first, it returns
+  // false, and the last of those callers runs `when_idle`.
   bool Close(Deadline deadline, std::function<void()> when_idle);
   // Says whether the caller is to send the end.
   bool ClaimEnd();
   void NoteEndAnswered(const v1::Frame& frame);
-  // Waits for that answer. None if the end may be behind a step that was given up.
+  // Waits for the answer to the end. Returns none if the end may be behind an abandoned step.
   std::optional<v1::Frame> AwaitEnd();
 
  private:
   struct Step {
     bool last = false;
     std::uint64_t number = 0;
-    // Whether its caller has gone on without its answer.
+    // Whether its caller returned without waiting for the answer.
     bool unawaited = false;
     std::optional<Error> why_not_run{};
   };

@@ -35,7 +35,7 @@ Session::Session(const ConnectOptions& options)
                    .reconnected = [this] { SendOpenSession(); }}) {}
 
 std::shared_ptr<Session> Session::Open(const ConnectOptions& options, Deadline deadline) {
-  // A child leaks its parent's session, whose thread it lacks and whose mutexes it cannot trust.
+  // A child leaks its parent's session, since the thread is gone and the mutexes may be locked.
   const std::shared_ptr<Session> session(new Session(options), [](Session* unused) {
     if (!unused->origin_.inherited()) {
       delete unused;

@@ -1,8 +1,8 @@
-// One process's stay with the daemon, and with each next daemon that agrees to resume it.
+// A session with the daemon, which may be resumed after a restart.
 //
-// Two things keep it, for two purposes. The caller's handles share a SessionKeeper, which keeps the
-// session open. Holds share only the Session object, which keeps their memory valid and lets them
-// be given back, whether it is open or not. Nothing that runs on the connection's thread may own a
+// It has two kinds of owner. The caller's handles share a SessionKeeper, which keeps the session
+// open. Holds share only the Session object, which keeps their memory valid and lets them be
+// released, even after it is closed. Nothing that runs on the connection's thread may own a
 // SessionKeeper, since closing joins that thread.
 #pragma once
 
@@ -30,7 +30,7 @@
 
 namespace tensorlease::internal {
 
-// The reply in the last frame of a call that is no request to a model. Throws its error.
+// Returns the response in the last frame of a call other than inference, or throws its error.
 std::string ReplyOf(v1::Frame frame);
 
 class Session : public std::enable_shared_from_this<Session> {
@@ -54,9 +54,9 @@ class Session : public std::enable_shared_from_this<Session> {
   // For the calls of a sequence, which a resumed session keeps if this is still in use.
   std::shared_ptr<CallOrder> AddSequence(const std::string& model, const v1::Sequence& key);
 
-  // Whether a daemon has said that it does not know this session, which another may then replace.
+  // Whether the daemon no longer knows this session, so that a new one may replace it.
   bool forgotten() const { return forgotten_; }
-  // Held by whoever does that.
+  // Held while the session is being replaced.
   std::timed_mutex& succession() { return succession_; }
 
   // Is stopped by Close.

@@ -12,7 +12,7 @@
 
 namespace tensorlease::internal {
 
-// What the caller's handles share: the session of whichever process is asking.
+// The state that the caller's handles share. It provides a session for the calling process.
 class SessionKeeper {
  public:
   explicit SessionKeeper(ConnectOptions options);
@@ -23,7 +23,7 @@ class SessionKeeper {
   // Opens another in a forked child, or if the daemon has forgotten the last. Throws after Close.
   std::shared_ptr<Session> session(Deadline deadline = {});
 
-  // Runs `work` in the session, and again in the next if that one's end kept it from running.
+  // Runs `work` in the session. If it did not run because the session ended, retries in the next.
   template <typename Work>
   auto InSession(Deadline deadline, const Work& work) {
     while (true) {
@@ -57,7 +57,7 @@ class SessionKeeper {
   std::shared_ptr<Session> session_;
 };
 
-// The bytes of room that a model's outputs have wanted lately.
+// The bytes that a model's outputs have needed recently.
 using RoomEstimate = std::shared_ptr<std::atomic<std::uint64_t>>;
 
 // A Model holds nothing of a session, so it works in a forked child too.

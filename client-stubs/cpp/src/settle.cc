@@ -9,8 +9,8 @@
 namespace tensorlease::internal {
 namespace {
 
-// With more Settles than places, they take turns of this length, so that those of a hung model do
-// not keep the rest from being sent.
+// If there are more Settles than may be open, each waits this long and then queues again. So those
+// for a hung model do not block the rest.
 constexpr Duration kCrowdedSettle = std::chrono::milliseconds(100);
 
 struct Unsettled {

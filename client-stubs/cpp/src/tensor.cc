@@ -27,7 +27,7 @@ struct PrivateView {
   std::shared_ptr<const void> use;
 };
 
-// Whether they may be the same bytes at different addresses, so that no copy could tell.
+// Whether they may map the same bytes at different addresses, so that an overlap is undetectable.
 bool MayBeMappedTwice(const TensorState& one, const TensorState& other) {
   return (one.attached && (other.attached || other.lease)) || (other.attached && one.lease);
 }

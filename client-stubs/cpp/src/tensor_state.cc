@@ -103,7 +103,7 @@ bool TensorState::AwaitAccess(bool writes, Deadline deadline, const std::stop_to
     return false;
   }
   const Access access = ToAccess(writes);
-  // To read what an abandoned request writes is to ask for its output, which is worth the wait.
+  // Reading an abandoned request's output has to wait until Triton has written it.
   const bool can_go_around = writes || lease->private_copy.Overlaps(access);
   const Obstacle obstacle = lease->pins->AwaitAtMost(
       can_go_around ? Obstacle::kAbandonedRequest : Obstacle::kNone, access, deadline, cancel);

@@ -44,8 +44,8 @@ struct TensorState {
   Access ToAccess(bool writes) const;
   // Throws if it is an output that a later request has overwritten.
   void CheckCurrent() const;
-  // Waits for the requests in the way of touching the elements, or throws. Says whether they must
-  // be touched in the lease's private copy.
+  // Waits for conflicting requests, or throws. Returns whether the caller must use the lease's
+  // private copy.
   bool AwaitAccess(bool writes, Deadline deadline = {}, const std::stop_token& cancel = {}) const;
   // Waits likewise, and gives the elements where the caller may touch them.
   Extent Reach(bool writes, Deadline deadline = {}, const std::stop_token& cancel = {}) const;

@@ -1,8 +1,8 @@
-//! Keeps the calls that wait from taking all of a connection's places.
+//! Limits the calls that stay open for long.
 //!
-//! The client keeps under 4,096 calls open, which any daemon allows. If calls that wait
-//! took every place, the call that they wait for could never be sent. So they queue here instead,
-//! which leaves room for those that the daemon answers at once, such as `Release`.
+//! The client keeps fewer than 4,096 calls open, which every daemon allows. If long calls used up
+//! that limit, the call that they depend on could never be sent. So they are queued here, which
+//! leaves room for calls that the daemon answers at once, such as `Release`.
 
 use std::sync::Arc;
 
@@ -15,16 +15,16 @@ const MOST_OPEN_REQUESTS: usize = 3072;
 /// For each kind.
 const RESERVED_PLACES: usize = 128;
 
-/// A kind of call that may wait for one of another kind.
+/// A class of calls with its own limit.
 #[derive(Clone, Copy)]
 pub(crate) enum CallKind {
-    /// The first step of a sequence too, which may wait for a slot.
+    /// A request, including the first step of a sequence, which may wait for a slot.
     Request,
-    /// It waits for its reader.
+    /// A stream, which waits for its reader.
     Stream,
-    /// Of a sequence that has started.
+    /// A step of a sequence that has started.
     LaterStep,
-    /// For room, or for Triton to be ready.
+    /// A wait for free memory, or for Triton to be ready.
     Waiting,
 }
 

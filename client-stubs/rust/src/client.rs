@@ -46,7 +46,7 @@ impl Client {
         Self::builder().connect().await
     }
 
-    /// For connecting with other settings.
+    /// Returns a builder, to connect with other settings.
     pub fn builder() -> ClientBuilder {
         ClientBuilder {
             socket: None,
@@ -83,7 +83,8 @@ impl Client {
         self.session().connection.stub.clone()
     }
 
-    /// Ends the session now, for every clone. What came from it then fails; outputs stay readable.
+    /// Ends the session for every clone. Its models and leases then fail, but outputs stay
+    /// readable.
     pub fn close(&self) {
         self.keeper.close();
     }
@@ -114,7 +115,7 @@ impl Client {
         }
     }
 
-    /// Makes a call that any session will do for.
+    /// Makes a call that does not depend on a particular session.
     pub(crate) async fn ask<T, F>(&self, deadline: Deadline, send: impl Fn(Stub) -> F) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,

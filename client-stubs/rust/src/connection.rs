@@ -1,4 +1,4 @@
-//! The way to the daemon's socket, whichever daemon is behind it.
+//! The connection to whichever daemon is behind the socket.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;

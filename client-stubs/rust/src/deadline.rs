@@ -1,4 +1,4 @@
-//! When a call must be over.
+//! A call's deadline.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::{Error, Reason, Result};
 
-/// The daemon enforces timeouts, and knows whether the model ran. It gets this long to say so.
+/// How long the daemon has to report a timeout. Only it knows whether the model ran.
 const GRACE: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug)]

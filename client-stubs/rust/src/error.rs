@@ -16,7 +16,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error(Box<v1::Error>);
 
 impl Error {
-    /// The cause, which is stable and fit to match on.
+    /// The cause. Reasons are stable, so programs can match on them.
     pub fn reason(&self) -> Reason {
         self.0.reason()
     }
@@ -26,7 +26,7 @@ impl Error {
         self.0.outcome()
     }
 
-    /// Whether the cause may pass by itself. Sending again is safe after [`Outcome::NotRun`].
+    /// Whether a retry may succeed. A retry is safe after [`Outcome::NotRun`].
     pub fn is_retryable(&self) -> bool {
         self.0.retryable
     }
@@ -41,7 +41,7 @@ impl Error {
         Some(self.0.needed_byte_size).filter(|&size| size > 0)
     }
 
-    /// Triton's own words, if the error is Triton's.
+    /// Triton's message, if the error came from Triton.
     pub fn upstream_message(&self) -> Option<&str> {
         Some(self.0.upstream_message.as_str()).filter(|text| !text.is_empty())
     }

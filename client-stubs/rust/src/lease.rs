@@ -26,8 +26,8 @@ use crate::{
 ///
 /// It starts as zeros.
 ///
-/// No slice can be touched while its request is in flight. While the future lives, the compiler
-/// sees to that:
+/// You cannot touch a slice while its request is in flight. While the future exists, the compiler
+/// enforces that:
 ///
 /// ```compile_fail,E0499
 /// # async fn frame(mut lease: tensorlease::Lease) -> tensorlease::Result<()> {
@@ -207,7 +207,7 @@ impl Lease {
         Ok(Outputs::new(response, find))
     }
 
-    /// Waits until no request can touch the memory, and that holds all that was written.
+    /// Waits until no request can touch the memory, and all writes have been copied in.
     pub async fn settle(&mut self) -> Result<()> {
         let region = self.owner.region().await?;
         if let (Some(private), Some(map)) = (&mut self.private_copy, &mut region.map) {

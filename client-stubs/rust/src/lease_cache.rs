@@ -1,4 +1,4 @@
-//! The account of a session's leases, and those kept mapped so that the next costs no call.
+//! Tracks a session's leases, and keeps idle ones mapped so that the next needs no call.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -29,7 +29,7 @@ pub(crate) struct LeaseCache {
     idle: VecDeque<Idle>,
     last_shortage: Option<Instant>,
     is_closed: bool,
-    /// The calls that are queueing for room. What is kept meanwhile could starve them.
+    /// The calls that are waiting for memory. Caching a lease meanwhile could starve them.
     pub queueing: usize,
     /// How often the leases have been listed for a new daemon to keep.
     pub listings: u64,

@@ -10,7 +10,7 @@ use crate::connection::{Stub, lock};
 use crate::deadline::Deadline;
 use crate::{Layout, Model, Result, v1};
 
-/// A caller who finds a lease unfit sends nothing, so no error would tell of a reload.
+/// Errors would not reveal a reload: a caller whose inputs do not fit sends no request.
 const PLAN_LIFE: Duration = Duration::from_secs(1);
 const MOST_PLANS: usize = 1024;
 
@@ -22,13 +22,13 @@ pub(crate) struct LeasePlan {
     made: Instant,
 }
 
-/// By the encoding of what was asked.
+/// Keyed by the encoded `LayoutSpec`.
 #[derive(Default)]
 pub(crate) struct LeasePlans(Mutex<HashMap<Vec<u8>, Arc<LeasePlan>>>);
 
 impl LeasePlan {
     async fn create(model: &Model, layout: &Layout) -> Result<Self> {
-        // This makes the daemon look at the model now, which planning does not.
+        // This refreshes the daemon's description of the model, which `PlanLayout` does not.
         let info = model.describe().await?;
         let send = |mut stub: Stub| async move {
             let request = v1::PlanLayoutRequest {

@@ -16,19 +16,19 @@
 //!
 //! # Memory
 //!
-//! What is dropped is given back. The client keeps up to 512 MiB of host leases warm for 10 seconds,
-//! so that the next of about that size costs no call, and lets them go when the daemon runs short.
+//! Dropping a lease releases it. The client caches up to 512 MiB of host leases for 10 seconds, so
+//! that the next lease of a similar size needs no call. The cache is emptied when the daemon runs
+//! short of memory.
 //!
-//! [`Model::infer`] copies inputs of more than 4 KiB into a lease. Such outputs come in that lease
-//! too, once an earlier reply has shown how large they are. One of 1 MiB or more then stays there,
-//! until four leases are kept that way. After that outputs are copies, so that a list of results
-//! does not fill /dev/shm.
+//! [`Model::infer`] copies inputs of more than 4 KiB into a lease. Large outputs use it too, once a
+//! response has shown their size. Outputs of 1 MiB or more stay in the lease. Once results hold
+//! four leases, further outputs are copies, so that a list of results cannot fill /dev/shm.
 //!
 //! # Timeouts
 //!
-//! The daemon reports a request's timeout, with its outcome; a frozen one gets 50 ms more. Bound
-//! any other call with [`tokio::time::timeout`]. A client has a few thousand requests open at most.
-//! Others wait their turn, within their timeout.
+//! Set a request's timeout in its [`Options`]. If the daemon is frozen, the request fails 50 ms
+//! late. Limit other calls with [`tokio::time::timeout`]. A client keeps at most a few thousand
+//! requests open, and queues the rest.
 //!
 //! # When the daemon restarts
 //!

@@ -53,7 +53,7 @@ impl Model {
         &self.version
     }
 
-    /// Its tensors and traits, as they are now.
+    /// Asks for the model's current inputs, outputs and properties.
     pub async fn describe(&self) -> Result<ModelInfo> {
         let send = |mut stub: Stub| async move {
             let request = v1::DescribeModelRequest {
@@ -67,7 +67,7 @@ impl Model {
         Ok(response.model.unwrap_or_default())
     }
 
-    /// Runs the model once. Large inputs are copied into a lease that the client keeps warm.
+    /// Runs the model once. Large inputs are copied to a cached lease.
     ///
     /// Dropping the future cancels the request.
     pub async fn infer(&self, inputs: &Inputs<'_>) -> Result<Outputs<'static>> {
@@ -116,9 +116,9 @@ impl Model {
         Ok(Outputs::in_region(response, region, &self.client.permits))
     }
 
-    /// Runs a decoupled model, which answers any number of times.
+    /// Runs a decoupled model, and returns the stream of its responses.
     ///
-    /// It waits for the first answer, so a request that is refused fails here.
+    /// It waits for the first response, so a request that is refused fails here.
     pub async fn stream(&self, inputs: &Inputs<'_>) -> Result<Stream> {
         self.stream_with(inputs, &Options::new()).await
     }

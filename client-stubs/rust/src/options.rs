@@ -21,8 +21,8 @@ impl Options {
         Self::default()
     }
 
-    /// Fails with [`Timeout`](crate::Reason::Timeout) after this long. The daemon knows of it, and
-    /// does not send a request that is too late. One that Triton already has runs on.
+    /// Fails with [`Timeout`](crate::Reason::Timeout) after this long. The daemon drops a request
+    /// that expires in its queue, but one that has reached Triton keeps running.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self
@@ -137,20 +137,20 @@ impl Layout {
         Self::default()
     }
 
-    /// A tensor's largest shape, where the model leaves a dimension open. Naming an optional input
-    /// includes it. An output of unknown size needs no bound, but then costs a copy.
+    /// Sets the largest shape of a tensor that has variable dimensions. Naming an optional input
+    /// includes it. An output of variable size is copied unless it has such a bound.
     pub fn shape(mut self, name: &str, shape: &[usize]) -> Self {
         self.bound(name).shape = shape_to_wire(shape);
         self
     }
 
-    /// Room in bytes for an output, or for strings: 4 for each, plus its length.
+    /// Sets the room in bytes for an output, or for strings. Each string takes its length plus 4.
     pub fn byte_size(mut self, name: &str, byte_size: usize) -> Self {
         self.bound(name).byte_size = byte_size as u64;
         self
     }
 
-    /// Lays out this output. Once any is named, only those are.
+    /// Includes this output. If any outputs are named, the others are left out.
     pub fn output(mut self, name: impl Into<String>) -> Self {
         self.spec.outputs.push(name.into());
         self
@@ -175,7 +175,7 @@ impl Layout {
         self
     }
 
-    /// If there is no room, queues for some for this long.
+    /// If memory is short, waits this long for some to be freed.
     pub fn wait(mut self, wait: Duration) -> Self {
         self.wait_us = micros(wait);
         self

@@ -17,7 +17,7 @@ const LEAST_LENT_BYTES: usize = 1 << 20;
 
 /// A model's outputs by name: `outputs["scores"].values::<f32>()`.
 ///
-/// Those of a [`Lease`](crate::Lease) borrow it. Others are the caller's for good.
+/// The outputs of a [`Lease`](crate::Lease) borrow it. Other outputs are owned.
 #[derive(Clone, Debug)]
 pub struct Outputs<'a> {
     pub(crate) tensors: Vec<(String, Tensor<'a>)>,

@@ -20,7 +20,7 @@ pub(crate) struct PendingRequest {
     request: v1::InferRequest,
     pinned: Option<PinnedRegion>,
     deadline: Deadline,
-    /// Kept until the request has settled, so that `Settle` always has one.
+    /// The permit is kept until the request has settled, so that `Settle` can always be sent.
     _place: Place,
 }
 
@@ -109,7 +109,7 @@ impl PendingRequest {
     }
 
     async fn relay(&self, reader: &mpsc::Sender<Result<v1::InferResponse>>) -> Result<()> {
-        // A daemon that is going may refuse in place of the first response.
+        // A daemon that is shutting down may send a refusal instead of the first response.
         let open = |mut stub: Stub| async move {
             let request = Some(self.message());
             let call = stub.infer_stream(v1::InferStreamRequest { request });

@@ -49,7 +49,7 @@ impl Region {
         // In a task of its own, so that a lease that is granted to a dropped future is given back.
         let (session, part) = (Arc::clone(session), part.clone());
         let asking = async move {
-            // Rounding up must never be the cause of a wait or a refusal.
+            // Rounding up must not make a lease wait or fail.
             if is_host && wait_us == 0 {
                 match ask(&session, &part, size_class(part.byte_size), 0, deadline).await {
                     Err(error) if is_about_room(&error) => {}
@@ -131,7 +131,7 @@ impl Region {
         Ok(chunks)
     }
 
-    /// Learns of a loss from a call's error. A new daemon only says that it knows no such lease.
+    /// Detects a lost lease from a call's error. A new daemon reports it only as unknown.
     pub fn explain(&self, error: Error) -> Error {
         let known = match error.reason() {
             Reason::LeaseUnknown => self.check().err().unwrap_or(error),

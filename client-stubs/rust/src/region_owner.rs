@@ -1,7 +1,7 @@
 //! Who has a region: its user, or a request that has not settled.
 //!
-//! A borrow ends when its future is dropped or forgotten, but Triton goes on. So a request does not
-//! borrow its memory. It takes it away, and sends it back once Triton has finished with it.
+//! A borrow ends when its future is dropped or forgotten, but Triton keeps running. So a request
+//! takes ownership of its memory, and returns it once Triton has finished.
 
 use std::sync::Arc;
 

@@ -12,7 +12,7 @@ use crate::tensor::shape_to_wire;
 use crate::v1::tensor::Content;
 use crate::{Inputs, MemoryKind, Result, Tensor, v1};
 
-/// The size up to which a request's inputs, or its outputs, are not worth a lease.
+/// The total size up to which a request's inputs, or its outputs, are sent inline.
 const INLINE_BYTES: u64 = 4096;
 const ALIGNMENT: u64 = 64;
 

@@ -41,23 +41,23 @@ impl From<&str> for SequenceId {
 /// Mark the last with [`Options::last_step`]. Without one, the daemon ends the sequence with a step
 /// of zeros: at [`end`](Self::end), when it is dropped, or when the process dies.
 ///
-/// A step that fails with [`Outcome::NotRun`] may be tried again. Any other step that did not run,
-/// such as one whose future was dropped too early, fails those after it with
-/// [`Reason::SequenceStepMissed`]. Drop the sequence then, and begin another.
+/// If a step does not run, as when its future is dropped too early, later ones fail with
+/// [`Reason::SequenceStepMissed`]: drop the sequence and begin another. But a step that returns an
+/// error with [`Outcome::NotRun`] may be retried.
 pub struct Sequence {
     model: Model,
     name: v1::Sequence,
     progress: Mutex<Progress>,
 }
 
-/// How far a sequence has come, if every step that may have run did.
+/// A sequence's progress, assuming that every step which may have run did run.
 #[derive(Clone, Default)]
 struct Progress {
     /// Set while the daemon may hold the sequence open.
     open: Option<Arc<OpenSequence>>,
     has_ended: bool,
-    /// The number of the latest step, or 0 if that is known to have run. The next names it, so the
-    /// daemon refuses that one if this did not run, wherever its future was dropped.
+    /// The number of the latest step, or 0 if it is known to have run. The next step names it, so
+    /// that the daemon can refuse the next one if this one did not run.
     unconfirmed: u64,
     /// Whether the latest step may still be in Triton.
     may_be_running: bool,

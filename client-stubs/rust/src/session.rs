@@ -1,4 +1,4 @@
-//! One session: the token, and the leases and requests that go with it. It may be resumed often.
+//! A session's token, leases and requests. It may be resumed many times.
 
 use std::collections::HashMap;
 use std::pin::pin;
@@ -23,7 +23,7 @@ pub(crate) enum State {
     Ended(Error),
 }
 
-/// When a call that went with its daemon is made again to the next.
+/// Whether a call that was lost with its daemon is sent again to the next.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Resend {
     /// It runs no model.
@@ -62,7 +62,7 @@ impl Session {
         self.numbers.fetch_add(1, Ordering::Relaxed)
     }
 
-    /// What the next daemon must keep. The rest had its reply or its `Release` lost.
+    /// What the next daemon must keep. It frees anything else that it has for us.
     pub fn holdings(&self) -> v1::Holdings {
         let lease_ids = lock(&self.cache).list_for_resuming();
         v1::Holdings {
@@ -120,7 +120,7 @@ impl Session {
         }
     }
 
-    /// As `call`, but hears a late answer out, since leases in it must be given back.
+    /// As `call`, but also waits for a late response, since its leases must be released.
     pub async fn call_patiently<T, F>(
         &self,
         deadline: Deadline,
@@ -229,7 +229,7 @@ impl Session {
         Ok(())
     }
 
-    /// Makes a call that must reach a daemon, however long there is none, while the session lasts.
+    /// Makes a call that must reach a daemon. It retries for as long as the session lasts.
     async fn tell<T, F>(&self, mut send: impl FnMut(Stub) -> F) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,
@@ -264,7 +264,7 @@ impl Session {
     }
 }
 
-/// Whether the daemon is gone or going, so that a call is for the next.
+/// Whether the daemon has exited or is shutting down, so that a call must go to the next.
 fn is_for_next_daemon(error: &Error) -> bool {
     matches!(
         error.reason(),

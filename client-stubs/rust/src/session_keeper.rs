@@ -1,4 +1,4 @@
-//! Keeps a client in session, through one daemon after another.
+//! Keeps a session open across restarts of the daemon.
 //!
 //! Each new daemon is asked to resume the session. If it does not know it, another is opened.
 
@@ -66,7 +66,7 @@ impl Drop for SessionKeeper {
     }
 }
 
-/// Ends the latest session when the task goes, as it also does with its runtime.
+/// Ends the session when the task is dropped, which also happens when its runtime shuts down.
 struct CloseOnDrop(Latest);
 
 impl Drop for CloseOnDrop {

@@ -4,7 +4,7 @@ import { methods, type pb } from "./wire.js";
 const MOST_OPEN_REQUESTS = 3072;
 export const MOST_OPEN_SETTLES = 256;
 
-/** A number of open calls. Callers beyond it wait, first come, first served. */
+/** A limit on open calls. Callers beyond it wait, first come, first served. */
 export class Share {
   #free: number;
   readonly #waiters = new Set<Notifier>();
@@ -50,10 +50,10 @@ export class Share {
 }
 
 /**
- * Shares out the 4,096 calls that the client keeps open at most.
+ * Divides the client's limit of 4,096 open calls among the kinds of call.
  *
- * gRPC would keep further calls in one queue, where a call could wait behind those that wait for
- * it. So each kind of call that waits for another kind has a share of its own.
+ * gRPC would put further calls in one queue, where a call could be stuck behind the calls that
+ * depend on it. So each kind of call that depends on another kind has its own share.
  */
 export class CallLimit {
   readonly #ordinary = new Share(MOST_OPEN_REQUESTS);
@@ -62,7 +62,7 @@ export class CallLimit {
   readonly #longWaits = new Share(128);
   readonly #slowEnds = new Share(128);
   readonly #leases = new Share(64);
-  /** The daemon answers these at once, so gRPC can queue them for the places that are left. */
+  /** The daemon answers these at once, so they need no limit of their own. */
   readonly #quickEnds = new Share(Infinity);
 
   ofRequest(request: pb.InferRequest): Share {

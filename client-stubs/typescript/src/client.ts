@@ -27,7 +27,7 @@ export interface ConnectOptions extends CallOptions {
   reconnectWait?: number;
   /** How many bytes of closed leases are kept for reuse. By default 512 MiB. */
   warmBytes?: number;
-  /** And for how long, unless the daemon runs short of memory. By default 10 seconds. */
+  /** How long closed leases are kept, unless memory runs short. By default 10 seconds. */
   warmTime?: number;
 }
 
@@ -35,10 +35,10 @@ export interface ConnectOptions extends CallOptions {
  * Opens a session, which lasts until it is closed or the process exits in any way. It keeps Node
  * alive only while a call is waiting.
  *
- * The client reconnects by itself. After a hand-over or a kill of the daemon, its host leases and
- * sequences go on. After a stop and a start, models and pools work on, and older leases fail with
- * `"LEASE_LOST"`. A request that the daemon may have had is never sent again: it fails with
- * `"DAEMON_UNAVAILABLE"` and the outcome `"UNKNOWN"`. Any other call waits for the next daemon.
+ * The client reconnects by itself. If the daemon was handed over or killed, host leases and
+ * sequences keep working. If it was stopped and started, models and pools keep working, but leases
+ * fail with `"LEASE_LOST"`. A request that the old daemon may have received fails with
+ * `"DAEMON_UNAVAILABLE"` and the outcome `"UNKNOWN"`. Other calls wait for the new daemon.
  */
 export async function connect(options: ConnectOptions = {}): Promise<Client> {
   const deadline = new Deadline(options);
@@ -96,7 +96,7 @@ export class Client {
     return (await this.#keeper.dispatcher.ask(methods.ready, request, new Deadline(options))).ready;
   }
 
-  /** Ends the session, and with it every lease, sequence and call. Results stay as they are. */
+  /** Ends the session, with all its leases, sequences and calls. Results stay valid. */
   close(): Promise<void> {
     return this.#keeper.close();
   }

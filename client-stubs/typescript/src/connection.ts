@@ -16,8 +16,8 @@ const HINTS: Record<string, string> = {
 };
 
 /**
- * No security, on a socket that lets Node exit. grpc-js keeps Node alive while any call is open,
- * and a session is one that always is. Credentials are the one place where it shows its socket.
+ * Insecure credentials that also unref the socket, so that Node can exit. grpc-js keeps Node alive
+ * while any call is open, and a session always is. It exposes its socket only to credentials.
  */
 class UnrefCredentials extends grpc.ChannelCredentials {
   socket: Socket | undefined;
@@ -44,7 +44,7 @@ class UnrefCredentials extends grpc.ChannelCredentials {
   }
 }
 
-/** A call that the daemon answers many times. */
+/** A streaming call. */
 export interface Replies<Response> extends AsyncIterableIterator<Response> {
   /** Says how the call ended, whether or not its replies were read. */
   ended: Promise<TensorLeaseError | undefined>;

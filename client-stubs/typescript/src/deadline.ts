@@ -1,6 +1,6 @@
 import { invalid, TensorLeaseError } from "./errors.js";
 
-/** What bounds a call. By default nothing does. */
+/** Options that limit a call. By default there is no limit. */
 export interface CallOptions {
   /** Rejects with the reason `"CANCELLED"`, or `"TIMEOUT"` for an `AbortSignal.timeout`. */
   signal?: AbortSignal;
@@ -50,7 +50,7 @@ export function follow(signal: AbortSignal, controller: AbortController): () => 
   return notifierOf(signal).listen(abort);
 }
 
-/** One call's bounds. Waiting under it is what keeps Node alive, since the connection does not. */
+/** A call's timeout and signal. A wait on it keeps Node alive, which the connection does not. */
 export class Deadline {
   /** For work that no caller waits for. It never ends, and lets Node exit. */
   static readonly background: Deadline = new Deadline();
@@ -82,7 +82,7 @@ export class Deadline {
     return new TensorLeaseError("TIMEOUT", `the ${this.#describe()} passed`, { cause });
   }
 
-  /** The daemon is told only what is left of a timeout, so that is what its own words quote. */
+  /** Rewrites the daemon's TIMEOUT to quote the caller's timeout, not what was left of it. */
   quoteIn(error: TensorLeaseError): TensorLeaseError {
     if (error.reason === "TIMEOUT" && this.at !== Infinity) {
       error.message = error.message.replace(/timeout of \d\S*/, this.#describe());

@@ -9,13 +9,13 @@ interface Owner {
   readonly end: TensorLeaseError | undefined;
 }
 
-/** Whether the session's stream is about to end, and to tell us more. */
+/** Whether an error means that the session's stream is about to end. */
 export function isForNextDaemon(error: unknown): error is TensorLeaseError {
   const reasons = ["DAEMON_UNAVAILABLE", "SHUTTING_DOWN", "SESSION_UNKNOWN"];
   return error instanceof TensorLeaseError && reasons.includes(error.reason);
 }
 
-/** Makes calls while a daemon has the client's session, and holds them back while none has. */
+/** Sends calls while there is a session, and queues them while there is none. */
 export class Dispatcher {
   readonly connection: Connection;
   readonly callLimit = new CallLimit();
@@ -67,8 +67,8 @@ export class Dispatcher {
   }
 
   /**
-   * Tries `attempt` until a daemon has answered it, or `owner` has ended. One that a daemon may
-   * have acted on is tried again only if it is `repeatable`.
+   * Retries `attempt` until a daemon answers it, or `owner` has ended. If a daemon may have acted
+   * on it, it is retried only if it is `repeatable`.
    */
   async call<T>(
     deadline: Deadline,
@@ -101,7 +101,7 @@ export class Dispatcher {
     }
   }
 
-  /** Makes a unary call that does no harm if it is made twice. `sendBy` bounds its wait to go. */
+  /** Makes an idempotent unary call. `sendBy` limits how long it waits to be sent. */
   async ask<Request, Response>(
     method: Method<Request, Response>,
     request: Request,

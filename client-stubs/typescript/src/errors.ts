@@ -15,13 +15,13 @@ export class TensorLeaseError extends Error {
   override readonly name = "TensorLeaseError";
   readonly reason: Reason;
   readonly outcome: Outcome;
-  /** The cause may pass by itself. Sending again is safe if `outcome` is `"NOT_RUN"`. */
+  /** Whether a retry may succeed. A retry is safe if `outcome` is `"NOT_RUN"`. */
   readonly retryable: boolean;
   /** The tensor at fault, if there is one. */
   readonly tensor?: string;
   /** For `"OUTPUT_TOO_SMALL"`, the bytes that the output needs. */
   readonly neededByteSize?: number;
-  /** Triton's own words, if the error is Triton's. */
+  /** Triton's message, if the error came from Triton. */
   readonly upstreamMessage?: string;
   /** @internal The request can touch no memory any more. */
   readonly settled: boolean;
@@ -39,7 +39,7 @@ export class TensorLeaseError extends Error {
   }
 }
 
-/** The same failure, for a request that had got as far as `outcome` says. */
+/** A copy of an error, with another outcome. */
 export function after(outcome: Outcome, error: TensorLeaseError): TensorLeaseError {
   const details = { ...error, cause: error.cause, outcome, settled: undefined };
   return new TensorLeaseError(error.reason, error.message, details);

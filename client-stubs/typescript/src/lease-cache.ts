@@ -23,8 +23,8 @@ function sizeClass(size: number): number {
 }
 
 /**
- * A session's regions. It keeps those that nothing uses warm for a while, so that the next lease
- * costs no call and no registration.
+ * Tracks a session's regions. It keeps idle ones for a while, so that the next lease needs no call
+ * or registration.
  */
 export class LeaseCache implements RegionOwner {
   readonly session: Session;
@@ -34,7 +34,7 @@ export class LeaseCache implements RegionOwner {
   #listings = 0;
   /** Oldest first, each with the timer that discards it. */
   readonly #idle = new Map<Region, NodeJS.Timeout>();
-  /** Those whose Release is under way, which a `close` that comes first must see through. */
+  /** Releases in progress, which `close` must wait for. */
   readonly #releasing = new Set<Region>();
   /** Calls for a lease that are under way, and whether memory ran short during them. */
   #asking = 0;
@@ -63,7 +63,7 @@ export class LeaseCache implements RegionOwner {
     if (idle) {
       return idle;
     }
-    // Rounding up must never be the cause of a wait or a refusal.
+    // Rounding up must not make a lease wait or fail.
     const rounded = Math.max(sizeClass(exact), SMALLEST_CLASS);
     if (rounded > exact && !wait) {
       try {
@@ -105,7 +105,7 @@ export class LeaseCache implements RegionOwner {
     }
   }
 
-  /** Answers the daemon's Trim. Nothing is kept until our own calls for more are answered. */
+  /** Empties the cache, and caches nothing until our own lease calls are answered. */
   makeRoom(): void {
     this.#isShort = this.#asking > 0;
     for (const idle of this.#idle.keys()) {
@@ -140,7 +140,9 @@ export class LeaseCache implements RegionOwner {
     }
   }
 
-  /** The daemon frees GPU memory, and the inputs of an ensemble that failed, only on our word. */
+  /**
+   * The daemon keeps GPU memory, and the inputs of an ensemble that failed, until we release them.
+   */
   async releaseAtClose(): Promise<void> {
     const regions = [...this.#regions.values(), ...this.#releasing];
     await Promise.all(regions.map((region) => this.#releaseAfterEnd(region)));
@@ -181,7 +183,7 @@ export class LeaseCache implements RegionOwner {
     return region;
   }
 
-  /** Once it is sent, the call is never cancelled, or a lease might be granted unknown to us. */
+  /** Once it is sent, the call is never cancelled, or we might miss a lease that was granted. */
   #lease(
     placement: pb.Placement | undefined,
     size: number,

@@ -17,17 +17,17 @@ export interface Reservation {
   end(): void;
 }
 
-/** Orders the writes and requests of a lease, around those that were abandoned in its region. */
+/** Runs a lease's writes and requests in order, without disturbing abandoned ones. */
 export class LeaseMemory {
   readonly plans: LeasePlans;
   readonly plan: LeasePlan;
   readonly region: Region;
   readonly #tensors: LeaseTensors;
-  /** Keeps calls in order. Its one item is out until the caller has its answer. */
+  /** A lock that keeps calls in order. It is held until the caller has its result. */
   readonly #turn: Queue<null>;
-  /** Its one item is out while a request or a copy, even an abandoned one, can touch the region. */
+  /** A lock that is held while a request or a copy, even an abandoned one, can touch the region. */
   readonly #memory: Queue<null>;
-  /** Inputs that were written while that item was out, and have yet to be copied in. */
+  /** Inputs that were written while the region was locked, and have yet to be copied in. */
   readonly #privateCopies = new Map<pb.LayoutTensor, Uint8Array>();
 
   private constructor(plans: LeasePlans, plan: LeasePlan, region: Region, options: LayoutOptions) {

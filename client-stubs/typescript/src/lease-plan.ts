@@ -38,7 +38,7 @@ export class LeasePlans {
     deadline: Deadline,
     use: (plan: LeasePlan) => Promise<T>,
   ): Promise<T> {
-    // A caller who finds a lease unfit sends nothing, so no error would tell us of a reload.
+    // Errors would not reveal a reload: a caller whose inputs do not fit sends no request.
     if (performance.now() > this.#trustedUntil) {
       await this.model.describe(deadline);
       this.#trustedUntil = performance.now() + PLAN_LIFE_MILLISECONDS;

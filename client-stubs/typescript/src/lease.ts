@@ -19,7 +19,7 @@ import type { pb } from "./wire.js";
 export interface LeaseInferOptions extends RequestOptions {
   /** Arrays to read outputs into, in place of new ones. Outputs that come inline ignore this. */
   into?: Record<string, TypedArray>;
-  /** Outputs to leave in the lease, for code that reaches it by itself. Their `data` is empty. */
+  /** Outputs to leave in the lease, for code that reads it directly. Their `data` is empty. */
   leave?: readonly string[];
 }
 
@@ -44,9 +44,9 @@ export interface Location {
 /**
  * The shared memory for one request to a model, to fill and run any number of times.
  *
- * It starts as zeros, and its calls run in the order in which they are made. After a timeout or an
- * abort Triton may still use the memory. Until that ends, `write` keeps its inputs aside. The next
- * `infer` waits for it within its own timeout, and then copies them in.
+ * It starts as zeros, and its calls run in order. After a timeout or an abort, Triton may still use
+ * the memory, so `write` keeps a private copy of its inputs. The next `infer` waits for Triton,
+ * within its own timeout, and copies them in.
  */
 export class Lease {
   /** @internal */
@@ -86,7 +86,7 @@ export class Lease {
     return this.memory.infer(encodeRequest(options), new Deadline(options), destinationOf(options));
   }
 
-  /** Waits until no request can touch the lease's memory, and it holds all that was written. */
+  /** Waits until no request can touch the lease's memory, and all writes have been copied in. */
   async settle(options?: CallOptions): Promise<void> {
     await this.memory.settle(new Deadline(options));
   }

@@ -32,7 +32,7 @@ export interface ModelInfo {
   outputs: TensorSpec[];
   /** 0 if the model does not batch. */
   maxBatchSize: number;
-  /** It answers any number of times: use `stream`. */
+  /** Whether it returns a stream of responses. If so, use `stream`. */
   decoupled: boolean;
   /** It takes only steps of a `sequence`. */
   stateful: boolean;
@@ -40,7 +40,7 @@ export interface ModelInfo {
   config: Record<string, unknown>;
 }
 
-/** A model in Triton. It is worth keeping: it remembers what the daemon has said about it. */
+/** A model in Triton. Keep it, since it caches the model's description. */
 export class Model {
   readonly #handle: ModelHandle;
   readonly #plans: LeasePlans;
@@ -69,8 +69,8 @@ export class Model {
   }
 
   /**
-   * Runs the model once. Inputs of over 4,096 bytes in all go through shared memory that the
-   * client keeps warm, and so do outputs of that size once a reply has shown them to be.
+   * Runs the model once. Inputs of over 4,096 bytes in total are copied to a cached lease. Large
+   * outputs use it too, once a response has shown their size.
    */
   async infer(inputs: Inputs, options: InferOptions = {}): Promise<Result> {
     const deadline = new Deadline(options);
@@ -78,9 +78,9 @@ export class Model {
   }
 
   /**
-   * Runs a decoupled model, which answers any number of times. The request is sent when the loop
-   * begins. Leaving the loop, the iterator's `return` and an abort each cancel the model's work at
-   * once. `timeout` is for the whole stream.
+   * Runs a decoupled model, and iterates over its responses. The request is sent when the loop
+   * begins. Leaving the loop, calling the iterator's `return` or aborting stops the model.
+   * `timeout` covers the whole stream.
    */
   stream(inputs: Inputs, options: InferOptions = {}): AsyncGenerator<Result, void> {
     return cancellable(options, (deadline) =>

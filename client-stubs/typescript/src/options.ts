@@ -18,8 +18,9 @@ export interface RequestOptions extends CallOptions {
   /** Sent to Triton as HTTP or gRPC headers. */
   headers?: Record<string, string>;
   /**
-   * Takes any number of rows, which must be independent of each other. The daemon sends them in
-   * batches of the model's `max_batch_size`, and joins the outputs in order.
+   * Allows any number of rows, which must be independent of each other. The daemon sends them in
+   * batches of the model's `max_batch_size`, and joins the outputs in order. An empty batch returns
+   * empty outputs.
    */
   split?: boolean;
   /** W3C trace context, passed to Triton. */
@@ -30,11 +31,11 @@ export interface RequestOptions extends CallOptions {
 /** What a lease must hold, and where. */
 export interface LayoutOptions {
   /**
-   * The largest shapes, where the model leaves a dimension open. Naming an optional input includes
-   * it. An output needs no bound, but without one it costs another copy.
+   * The largest shapes of tensors that have variable dimensions. Naming an optional input includes
+   * it. An output of variable size is copied once more unless it has such a bound.
    */
   shapes?: Record<string, readonly number[]>;
-  /** Room for an output, or for strings: 4 bytes for each, plus its length. */
+  /** The room in bytes for an output, or for strings. Each string takes its length plus 4. */
   byteSizes?: Record<string, number>;
   /** Asks for only these outputs. */
   outputs?: readonly string[];
@@ -44,7 +45,7 @@ export interface LayoutOptions {
   memory?: "host" | "cuda" | "auto";
   /** The GPU's UUID. By default the first. */
   device?: string;
-  /** Milliseconds to queue for if there is no room, rather than fail at once. */
+  /** How many milliseconds to wait for free memory, instead of failing at once. */
   waitForRoom?: number;
   /** Allows more rows than the model's `max_batch_size`, or none, and splits every request. */
   split?: boolean;

@@ -120,7 +120,7 @@ export class PendingRequest {
     if (!region.isOnGpu) {
       return region.read(into, offset);
     }
-    // A caller who has given up has its array back, and that must not change any more.
+    // Once the caller has given up, its array must not be written to.
     const own = Buffer.allocUnsafe(into.length);
     await region.read(own, offset);
     this.#deadline.check();

@@ -13,8 +13,8 @@ interface Spare {
 }
 
 /**
- * A fixed number of leases of one layout, which concurrent callers take turns with. It replaces
- * memory that was lost, and follows a model that was reloaded.
+ * A fixed number of leases of one layout, shared by concurrent callers. It replaces a lease if its
+ * memory was lost or the model was reloaded.
  */
 export class Pool {
   readonly #plans: LeasePlans;
@@ -75,7 +75,7 @@ export class Pool {
     }
   }
 
-  /** Releases the pool's memory, that of acquired leases once they are closed. */
+  /** Releases the pool's memory. Acquired leases are released when they are closed. */
   close(): void {
     const closed = new TensorLeaseError("LEASE_UNKNOWN", "this pool is closed");
     this.#free.close(closed, ({ region }) => region?.discard());

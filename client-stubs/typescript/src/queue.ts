@@ -26,7 +26,7 @@ export class Queue<T> {
     return this.#items.length > 0;
   }
 
-  /** An item may come back only with a daemon's answer, so this gives up when a call would. */
+  /** Waits for an item. That may depend on the daemon, so this gives up when a call would. */
   async take(deadline: Deadline): Promise<T> {
     this.#check(deadline);
     if (this.#items.length > 0) {

@@ -5,7 +5,7 @@ import { TensorLeaseError } from "./errors.js";
 import type { Session } from "./session.js";
 import { methods, pb } from "./wire.js";
 
-/** Up to this size, copying at once holds the event loop up less than a thread would the caller. */
+/** Up to this size, a synchronous copy is quicker than handing the work to a thread. */
 const MOST_SYNCHRONOUS_BYTES = 1 << 20;
 const CHUNK_BYTES = 4 << 20;
 const FILE_CHUNK_BYTES = 1 << 30;
@@ -80,7 +80,7 @@ export class Region {
     this.#owner.discard(this);
   }
 
-  /** It takes no deadline: a chunk that was given up on might land on top of a later one. */
+  /** It takes no deadline, since an abandoned write might overwrite a later one. */
   write(bytes: Uint8Array, offset: number): Promise<void> {
     return this.#copy(bytes, offset, async (chunk, position) => {
       if (!this.#file) {

@@ -12,7 +12,7 @@ import type { Results } from "./stream.js";
 import { type Encoded, encodeInputs, type Inputs } from "./tensor.js";
 import type { pb } from "./wire.js";
 
-/** Inputs or outputs of up to this size in all are not worth a lease. */
+/** Inputs or outputs of up to this total size are sent inline. */
 const INLINE_BYTES = 4096;
 const ALIGNMENT = 64;
 
@@ -74,7 +74,7 @@ function outputNames(info: pb.ModelInfo, options: InferOptions): readonly string
   return [...new Set([...info.outputs.map(({ name }) => name), ...Object.keys(classification)])];
 }
 
-/** Outputs can come inline, so their room must never be the cause of a wait or a refusal. */
+/** Outputs can come inline, so a lack of room for them must not delay or fail the request. */
 async function takeRegion(
   cache: LeaseCache,
   packed: number,

@@ -2,7 +2,7 @@ import { mismatch, unknownTensor } from "./errors.js";
 import { type DataOf, type DataType, decodeOutput, type Tensor } from "./tensor.js";
 import type { pb } from "./wire.js";
 
-/** A model's answer. Its arrays are the caller's for good. */
+/** The result of a request. The caller may keep its arrays. */
 export class Result {
   readonly model: string;
   /** The version that ran. */

@@ -18,7 +18,7 @@ export interface SequenceOptions {
   id?: number | bigint | string;
   /** It belongs to the user, so that processes can take turns. It needs an `id`. */
   shared?: boolean;
-  /** `false` continues a shared sequence, where the first step would start it afresh. */
+  /** `false` continues a shared sequence. By default the first step restarts it. */
   start?: boolean;
 }
 
@@ -40,9 +40,8 @@ let lastHandle = 0n;
 /**
  * Steps that a stateful model runs in the order of the calls. If the process dies, it is ended.
  *
- * No step is skipped: after one that did not run, each fails with `"SEQUENCE_STEP_MISSED"`. But a
- * step that rejects with the outcome `"NOT_RUN"` may be tried again, if no other step was called
- * for while it was under way.
+ * If a step does not run, later ones fail with `"SEQUENCE_STEP_MISSED"`. You may retry a step that
+ * rejected with the outcome `"NOT_RUN"`, if no other step was called meanwhile.
  */
 export class Sequence {
   readonly #model: ModelHandle;
@@ -60,7 +59,7 @@ export class Sequence {
   /** The numbers of the step that the next must follow, and of the last that is known to have run. */
   #latest = 0n;
   #lastRun = 0n;
-  /** Whether the last step gave its result, so that nothing can hold the end up. */
+  /** Whether the last step returned its result, so that ending cannot be delayed by it. */
   #isAtRest = true;
   #closing: Promise<void> | undefined;
 
@@ -108,9 +107,9 @@ export class Sequence {
   }
 
   /**
-   * Ends a sequence that has had no last step, unless it is shared: the daemon sends the model one
-   * of zeros. Steps that are still waiting fail. It waits for the end for up to two seconds, and not
-   * at all if the last step failed or was a stream, which may still be running.
+   * Ends a sequence that has had no last step, unless it is shared: the daemon sends a last step of
+   * zeros. Steps that are still queued fail. This waits up to two seconds for the end, or not at
+   * all if the last step failed or was a stream, and so may still be running.
    */
   async close(): Promise<void> {
     this.#closing ??= this.#end();

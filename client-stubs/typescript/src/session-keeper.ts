@@ -14,8 +14,8 @@ export interface Settings extends CacheLimits {
 }
 
 /**
- * Keeps the process in session, through one daemon after another. Each new daemon is asked to
- * resume the session. If it does not know it, another is opened.
+ * Keeps a session open across restarts of the daemon. It asks each new daemon to resume the
+ * session, and opens a new one if the daemon does not know it.
  */
 export class SessionKeeper {
   readonly dispatcher: Dispatcher;

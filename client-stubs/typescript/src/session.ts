@@ -5,12 +5,12 @@ import { type Dispatcher, isForNextDaemon } from "./dispatcher.js";
 import { isRefusal, TensorLeaseError } from "./errors.js";
 import { type Method, methods } from "./wire.js";
 
-/** How long a Settle keeps its place among the open calls, if those are running short. */
+/** How long a Settle stays open before it makes way for others that are queued. */
 const CROWDED_SETTLE_MICROS = 100_000n;
 
 /**
- * The token, leases and requests that go together. It may be resumed many times. Whatever names a
- * lease refers to its session, so its ids never meet those of the next.
+ * A session's token, leases and requests. It may be resumed many times. Everything that uses a
+ * lease refers to its session, so lease ids of different sessions are never confused.
  */
 export class Session {
   readonly dispatcher: Dispatcher;
@@ -35,7 +35,7 @@ export class Session {
     return this.dispatcher.ask(method, whole, deadline, this, sendBy);
   }
 
-  /** Makes a call that must reach a daemon, however long there is none, while the session lasts. */
+  /** Makes a call that must reach a daemon. It retries for as long as the session lasts. */
   async tell<Request extends { session: string }, Response>(
     method: Method<Request, Response>,
     request: Omit<Request, "session">,
@@ -59,9 +59,9 @@ export class Session {
       return;
     }
     this.#unsettled++;
-    // Only the daemon's word or the session's end makes the memory safe, so no error ends this.
+    // The memory is safe only once the daemon answers or the session ends, so retry on any error.
     while (!this.end) {
-      // Requests to a hung model must not take every place from those that will settle.
+      // Settles for a hung model must not block those that can finish.
       const timeoutUs = this.#unsettled > MOST_OPEN_SETTLES / 2 ? CROWDED_SETTLE_MICROS : 0n;
       if (await this.tell(methods.settle, { number, timeoutUs }).catch(() => {})) {
         break;

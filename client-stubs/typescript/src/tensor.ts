@@ -44,7 +44,7 @@ export type InputData = TypedArray | readonly (string | Uint8Array)[];
  */
 export type Input = InputData | { data: InputData; shape?: readonly number[]; datatype?: DataType };
 
-/** Inputs by name. Leave their arrays alone until the call's promise has settled. */
+/** Inputs by name. Do not change their arrays until the call's promise has settled. */
 export type Inputs = Record<string, Input>;
 
 /** An input that has been checked. `bytes` shares the caller's memory. */

@@ -52,7 +52,7 @@ concept OneOf = (std::is_same_v<std::remove_const_t<T>, Candidates> || ...);
 
 }  // namespace internal
 
-// A type that a tensor can hold. Plain char is none: whether it is signed depends on the platform.
+// A type that a tensor can hold. Plain char is excluded, since its sign depends on the platform.
 template <typename T>
 concept Element = internal::OneOf<T, float, double, Fp16, Bf16> ||
                   (std::is_integral_v<T> && sizeof(T) <= 8 && !internal::OneOf<T, char>);

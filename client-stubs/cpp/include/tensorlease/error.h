@@ -61,7 +61,7 @@ enum class Outcome : std::uint8_t {
   kUnknown,  // It may have run, or may yet.
 };
 
-// What every call of this library throws. what() says what happened, to what, and what to do.
+// Every failure of this library. what() gives the cause and the fix.
 class Error : public std::runtime_error {
  public:
   struct Details {
@@ -78,9 +78,9 @@ class Error : public std::runtime_error {
 
   Reason reason() const { return details_.reason; }
   Outcome outcome() const { return details_.outcome; }
-  // Whether the cause may pass by itself. Sending again is safe if the outcome is kNotRun.
+  // Whether a retry may succeed. A retry is safe if the outcome is kNotRun.
   bool retryable() const { return details_.retryable; }
-  // Triton's own words, if the error is Triton's.
+  // Triton's message, if the error came from Triton.
   const std::string& upstream_message() const { return details_.upstream_message; }
   // The tensor at fault, if there is one.
   const std::string& tensor() const { return details_.tensor; }

@@ -17,7 +17,7 @@ struct TensorState;
 
 [[noreturn]] void ThrowEmptyHandle();
 
-// Copies of a handle share one State, which goes with the last of them. A handle that was
+// Copies of a handle share one State, which is destroyed with the last copy. A handle that was
 // default-constructed or moved from is empty, and using it throws.
 template <typename State>
 class Handle {

@@ -1,8 +1,8 @@
 // Memory that the daemon owns and shares with Triton.
 //
-// A lease is given back when its handle, every Tensor and View of it, and every request that uses
-// it are gone, in whatever order. It then waits in the client's pool for reuse. Every lease
-// starts as zeros, whether it is new or not.
+// A lease is released once its handle, its Tensors and Views, and the requests that use it are all
+// gone, in any order. The client's pool then keeps it for reuse. Every lease starts as zeros, even
+// a reused one.
 #pragma once
 
 #include <cstddef>
@@ -49,7 +49,7 @@ struct LeaseInfo {
   std::string cuda_ipc_handle{};
 };
 
-// A lease by size, for a caller who places tensors itself.
+// Raw memory, for a caller who lays out tensors itself.
 class RawLease : public internal::Handle<internal::RawLeaseState> {
  public:
   using Handle::Handle;
@@ -63,7 +63,7 @@ class RawLease : public internal::Handle<internal::RawLeaseState> {
   // All the bytes that were asked for, as a kUint8 tensor.
   Tensor Whole() const;
 
-  // Lets go now rather than at destruction. Tensors and views stay good.
+  // Releases the lease now, rather than at destruction. Tensors and views stay valid.
   void Release() const;
 };
 
@@ -71,16 +71,17 @@ using Shapes = std::map<std::string, Shape, std::less<>>;
 
 // The largest request that an Io must hold.
 struct Layout {
-  // Needed for inputs with dimensions that the model leaves open (one input's batch size serves
-  // for the rest), and to include an optional input. An output of unknown size costs a copy
-  // unless it is bounded here or in `byte_sizes`.
+  // The largest shapes. Give them for inputs with variable dimensions (one input's batch size
+  // applies to the rest), and to include an optional input. An output of variable size is copied
+  // unless it has a bound here or in `byte_sizes`. If it outgrows that, Infer throws
+  // kOutputTooSmall.
   Shapes shapes{};
   // Room, in bytes, for tensors whose shape does not give their size, such as strings.
   std::map<std::string, std::uint64_t, std::less<>> byte_sizes{};
   // Default: all.
   std::vector<std::string> outputs{};
   Placement placement{};
-  // For tensors that lie elsewhere than `placement`.
+  // Overrides `placement` for single tensors.
   std::map<std::string, Placement, std::less<>> placements{};
   // Tensors that need no room here: inputs that you Bind, or that are small enough to travel in
   // the request.
@@ -90,37 +91,44 @@ struct Layout {
   bool split = false;
 };
 
-// The inputs and outputs of one model, laid out in leases: write, Infer, read, and go round again.
+// The inputs and outputs of one model, laid out in leases. Write the inputs, call Infer and read
+// the outputs, as often as needed.
+//
+// After a timeout or a cancellation, Triton may still use the memory. Writes and new views then go
+// to a private copy, and inputs that you do not write keep their values. The next Infer waits for
+// Triton, within its own timeout, and copies the writes in. Older views and attached tensors still
+// point to the lease, so do not write through them until Settle returns true.
 class Io : public internal::Handle<internal::IoState> {
  public:
   using Handle::Handle;
 
-  // An input, to fill in place. Waits for requests in flight that read it, but not for those
-  // that timed out or were cancelled.
+  // Returns an input, to fill in place. Waits for the futures and streams that are reading it, but
+  // not for those that timed out or were cancelled. A stream reads until it ends or is dropped.
   Tensor operator[](std::string_view name) const;
 
-  // Gives inputs smaller shapes, packed at the start of their room, without a call. If the model
-  // batches, the other inputs take the new batch size too.
+  // Gives inputs smaller shapes, without a call to the daemon. If the model batches, the other
+  // inputs take the new batch size too.
   void Reshape(const Shapes& shapes) const;
-  // Copies a tensor into an input, which takes its shape. The way to set strings.
+  // Copies a tensor into an input, which takes its shape. Use this to set strings.
   void Write(std::string_view name, const Tensor& source) const;
-  // Has Triton read an input from another of this client's leases, such as from another model's
-  // output, until that input is next reshaped, written or bound.
+  // Makes an input refer to a tensor in another of this client's leases, such as another model's
+  // output. That lasts until the input is next reshaped, written or bound.
   void Bind(std::string_view name, const Tensor& source) const;
 
-  // Runs the model, once earlier requests have finished with this memory. The outputs lie in the
-  // lease and are good until the next Infer: from then on their Tensors throw, and Views taken
-  // earlier show whatever is there.
+  // Runs the model, once earlier requests have finished with this memory. The outputs are in the
+  // lease, and are valid until the next Infer. After that their Tensors throw, and Views that were
+  // taken earlier show the new contents.
   Result Infer(const InferOptions& options = {}) const;
   Future InferAsync(const InferOptions& options = {}) const;
 
-  // Says whether all requests have finished with this memory, having waited up to `timeout`.
+  // Waits up to `timeout` for all requests to finish with this memory. Returns whether they have.
   bool Settle(Duration timeout = kForever) const;
 
   // One for each placement in use.
   std::vector<LeaseInfo> leases() const;
 
-  // Lets go now rather than at destruction. Tensors and views stay good, and requests run on.
+  // Releases the lease now, rather than at destruction. Tensors and views stay valid, and requests
+  // keep running.
   void Release() const;
 };
 
@@ -129,9 +137,9 @@ class Ring : public internal::Handle<internal::RingState> {
  public:
   using Handle::Handle;
 
-  // Waits for a slot that both you and Triton have finished with, and zeroes it, or throws
-  // kTimeout. A slot comes back when its Io, Results, Tensors and Views are gone and its requests
-  // have settled. One whose lease was lost, or whose model has changed, is leased anew.
+  // Waits for a free slot and zeroes it, or throws kTimeout. A slot is free when its Io, Results,
+  // Tensors and Views are destroyed and its requests have settled. Finish your own GPU work on it
+  // before then. A slot gets a new lease if its lease was lost or the model has changed.
   Io Acquire(Duration timeout = kForever) const;
 };
 

@@ -16,7 +16,7 @@ namespace tensorlease {
 struct TensorSpec {
   std::string name;
   DataType datatype{};
-  // Dimensions that the model leaves open are -1.
+  // Variable dimensions are -1.
   Shape shape;
   // An input that may be left out.
   bool optional = false;
@@ -26,16 +26,16 @@ struct TensorSpec {
 
 struct ModelInfo {
   std::string name;
-  // Those that are loaded.
+  // The versions that are loaded.
   std::vector<std::string> versions;
   std::string platform;
   std::vector<TensorSpec> inputs;
   std::vector<TensorSpec> outputs;
   // 0 if the model does not batch.
   std::int32_t max_batch_size = 0;
-  // It answers any number of times: use InferStream.
+  // Whether it returns a stream of responses. If so, use InferStream.
   bool decoupled = false;
-  // It takes only steps of sequences: use OpenSequence.
+  // Whether it accepts only steps of sequences. If so, use OpenSequence.
   bool stateful = false;
   // The whole configuration, in the form that Client::LoadModel takes.
   std::string config_json;
@@ -45,15 +45,17 @@ class Model : public internal::Handle<const internal::ModelState> {
  public:
   using Handle::Handle;
 
-  // The simplest way to infer. Inputs are copied before the call returns, unless they lie in one
-  // of this client's leases already. The outputs are yours for good.
+  // The simplest way to run the model. Inputs are copied before the call returns, unless they are
+  // already in one of this client's leases. Those of up to 4,096 bytes in total are sent inline,
+  // and larger ones through a pooled lease. You may keep the outputs.
   Result Infer(const Tensors& inputs, const InferOptions& options = {}) const;
   Future InferAsync(const Tensors& inputs, const InferOptions& options = {}) const;
   // For a decoupled model.
   Stream InferStream(const Tensors& inputs, const InferOptions& options = {}) const;
 
-  // The fastest way: memory to produce the inputs in, and to read the outputs from. If there is no
-  // room, both queue for it for up to `wait`.
+  // The fastest way: leases memory in which to write the inputs and read the outputs. If memory is
+  // short, these wait up to `wait`. They may reuse the old layout for a second or two after a
+  // reload.
   Io Lease(const Layout& layout = {}, Duration timeout = kForever, Duration wait = {}) const;
   Ring LeaseRing(std::size_t slots, const Layout& layout = {}, Duration timeout = kForever,
                  Duration wait = {}) const;
@@ -61,9 +63,9 @@ class Model : public internal::Handle<const internal::ModelState> {
   // For a stateful model. Nothing is sent until the first step.
   Sequence OpenSequence(const SequenceOptions& options = {}) const;
 
-  // The model as it is now.
+  // Asks for the model's current description.
   ModelInfo Describe(Duration timeout = kForever) const;
-  // Triton's own document, as JSON.
+  // Triton's statistics for this model, as JSON.
   std::string Statistics(Duration timeout = kForever) const;
 };
 

@@ -33,20 +33,20 @@ struct RequestedOutput {
   std::string name{};
   // Returns this many top classes, as strings "score:index[:label]", in place of the tensor.
   std::uint32_t classification = 0;
-  // Has Triton write it here: a tensor in one of this client's leases, at least as large. It may
-  // overlap an input, which then costs a copy.
+  // Where to write the output: a tensor in one of this client's leases, at least as large. It may
+  // overlap an input, at the cost of a copy.
   Tensor into{};
 };
 
 struct InferOptions {
-  // Bounds the whole call. A request that has reached Triton by then runs on, and its memory is
-  // not reused until it has settled.
+  // Limits the whole call. A request that has reached Triton keeps running, and its memory is not
+  // reused until it has settled. If the daemon is frozen, the call throws 50 ms late.
   Duration timeout = kForever;
-  // Gives the request up when a stop is requested, with the same care for its memory.
+  // Cancels the request when a stop is requested. Its memory is protected as after a timeout.
   std::stop_token cancel{};
   // Default: all, or all that the layout has.
   std::vector<RequestedOutput> outputs{};
-  // Takes any number of rows, which must be independent of each other. The daemon runs them in
+  // Allows any number of rows, which must be independent of each other. The daemon runs them in
   // batches that the model accepts, and joins the outputs in order. Not for sequences or streams.
   bool split = false;
 
@@ -86,14 +86,15 @@ struct Result {
   Tensor operator[](std::string_view name) const;
 };
 
-// A request in flight. It completes whether or not anyone waits; dropping it does not cancel it.
+// A request in flight. It completes whether or not anyone waits, and dropping it does not cancel
+// it. Beyond about 3,000 futures and streams, requests are queued in the client.
 class Future : public internal::Handle<internal::RequestHandle> {
  public:
   using Handle::Handle;
 
-  // Says whether Get would return at once, having waited up to `timeout` for that.
+  // Waits up to `timeout`, and returns whether Get would return at once.
   bool Wait(Duration timeout = kForever) const;
-  // Waits, and hands the result over, once, or throws the request's error.
+  // Waits for the result and returns it, or throws the request's error. Call it only once.
   Result Get() const;
   // Makes Get throw kCancelled, unless the answer is already on its way.
   void Cancel() const;
@@ -105,9 +106,10 @@ class Stream : public internal::Handle<internal::RequestHandle> {
   class Iterator;
   using Handle::Handle;
 
-  // Says whether Next would return at once, having waited up to `timeout` for that.
+  // Waits up to `timeout`, and returns whether Next would return at once.
   bool Wait(Duration timeout = kForever) const;
-  // Waits for the next result; none at the end. An error is thrown after the results before it.
+  // Waits for the next result, and returns nullopt at the end. An error is thrown after the results
+  // that came before it.
   std::optional<Result> Next() const;
   // Stops the model. Next gives the results that have arrived, and then throws kCancelled.
   void Cancel() const;

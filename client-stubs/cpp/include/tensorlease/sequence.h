@@ -22,19 +22,19 @@ struct SequenceNumber {
 struct SequenceOptions {
   // The id that the model sees: 1 to 2^64-1, or text. Default: the daemon picks one.
   std::variant<std::monostate, SequenceNumber, std::string> id{};
-  // The sequence belongs to the user, so that its processes can take turns, and only a last step
-  // or End ends it. Needs an id.
+  // Makes the sequence belong to the user, so that the user's processes can take turns. Only a last
+  // step or End then ends it. Needs an id.
   bool shared = false;
   // Whether the first step starts the sequence. False continues a shared one that is open.
   bool start = true;
 };
 
-// Requests to a stateful model, which run in the order in which they are made, however many are in
-// request. InferOptions::sequence_end marks the last. Failing that, a sequence that is not shared
-// is ended when its handle goes, or by the daemon when the process dies.
+// Requests to a stateful model. They run in the order of the calls, even if many are in flight.
+// InferOptions::sequence_end marks the last. Without that, a sequence that is not shared is ended
+// when its handle is destroyed, or when the process dies.
 //
-// After a step that did not run, later ones throw kSequenceStepMissed. Only a step that threw
-// straight to its caller, while no other thread was making one, may be made again.
+// If a step does not run, later ones throw kSequenceStepMissed. You may retry a step only if the
+// call itself threw with kNotRun, and no other thread was sending a step meanwhile.
 class Sequence : public internal::Handle<internal::SequenceState> {
  public:
   using Handle::Handle;
@@ -44,8 +44,8 @@ class Sequence : public internal::Handle<internal::SequenceState> {
   Future InferAsync(const Tensors& inputs, const InferOptions& options = {}) const;
   Future InferAsync(const Io& io, const InferOptions& options = {}) const;
 
-  // Ends it after the steps already made, with one request of zeros from the daemon. `timeout`
-  // bounds only the wait. It does not wait behind a step that timed out or was cancelled.
+  // Ends the sequence: after the steps already sent, the daemon sends one of zeros. `timeout`
+  // limits only the wait. End does not wait for a step that timed out or was cancelled.
   void End(Duration timeout = kForever) const;
 };
 

@@ -17,8 +17,8 @@
 
 namespace tensorlease {
 
-// A span that keeps its memory: while it lives, its lease stays mapped and out of the pool. It
-// converts to std::span, which then depends on it as it would on a vector.
+// A span that keeps its lease mapped and out of the pool. A std::span or pointer that is taken from
+// it is valid only as long as the View.
 template <typename T>
 class View {
  public:
@@ -48,13 +48,12 @@ class View {
   std::size_t size_ = 0;
 };
 
-// A type, a shape and the place where the elements lie, row-major: your memory, a lease or a GPU.
-// Copying a Tensor does not copy its elements.
+// A type, a shape and a reference to row-major elements in your memory, a lease or a GPU. Copying a
+// Tensor does not copy its elements.
 //
-// Whatever reaches the elements of a tensor in a lease first waits until no request can conflict:
-// reading waits for requests that write them, and writing for those that read them too. Writing
-// does not wait for a request that timed out or was cancelled: it goes to private memory, from
-// which the next request copies it.
+// Access to a tensor in a lease first waits for conflicting requests. Reading waits for those that
+// write it, and writing also waits for those that read it. Writing does not wait for a request that
+// timed out or was cancelled. It goes to a private copy, which the next request copies in.
 class Tensor : public internal::Handle<const internal::TensorState> {
  public:
   using Handle::Handle;
@@ -84,9 +83,9 @@ class Tensor : public internal::Handle<const internal::TensorState> {
   Shape shape() const;
   std::size_t element_count() const;
   std::size_t byte_size() const;
-  // The ordinal, in this process, of the GPU that it lies on. None in host memory.
+  // The ordinal of its GPU in this process, or nullopt for host memory.
   std::optional<int> device() const;
-  // The lease that it lies in, if any. Such a tensor is an input to any model without a copy.
+  // The lease that it is in, if any. Such a tensor can be any model's input without a copy.
   std::optional<std::uint64_t> lease_id() const;
 
   // The elements in place, in host memory. T must be the tensor's own type: nothing is cast.
@@ -108,7 +107,7 @@ class Tensor : public internal::Handle<const internal::TensorState> {
     return Reach<T>(Side::kDevice);
   }
 
-  // Copies of the elements, wherever they lie.
+  // These copy the elements, from host or GPU memory.
   template <Element T>
   std::vector<T> ToVector() const {
     const View<const T> values = OnHost().Values<T>();
@@ -116,8 +115,8 @@ class Tensor : public internal::Handle<const internal::TensorState> {
   }
   std::vector<std::string> ToStrings() const;
 
-  // Overwrites the elements with those of a tensor of the same type and shape, wherever each lies.
-  // The two may overlap.
+  // Copies the elements of a tensor of the same type and shape. Each may be in host or GPU memory,
+  // and the two may overlap.
   void CopyFrom(const Tensor& source) const;
 
   // One line of text that lets another process of this user Attach to a tensor in a host lease.

@@ -17,7 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// stuck holds the blocks whose file could not be unmapped. The heap must never have them back.
+// stuck holds the blocks whose file could not be unmapped, so that the heap never reuses them.
 var stuck sync.Map
 
 // A Window is a mapped file. It is for one goroutine at a time; its bytes are for any.

@@ -1,4 +1,4 @@
-"""A call on the shared socket, and what becomes of it when it cannot be sent at once."""
+"""A call on the shared socket, which may have to wait in a queue before it is sent."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ _BEFORE_INFERENCE = ("DescribeModel", "PlanLayout", "Lease")
 
 
 def is_for_next_daemon(answer: Frame) -> bool:
-    """Whether a daemon that is leaving has turned a call away untouched."""
+    """Whether a daemon that is shutting down refused a call without acting on it."""
     error = answer.error
     return error.reason == pb.REASON_SHUTTING_DOWN and error.outcome not in _MAY_HAVE_RUN
 
 
 def unanswered(path: str, method: str, deadline: Deadline) -> Frame:
-    """The last frame of a call that was sent, and whose deadline has passed on our own clock."""
+    """Makes the error frame for a call that was sent, and whose deadline passed unanswered."""
     message = deadline.message(f"the tensorlease daemon at {path} did not answer")
     error = pb.Error(reason=pb.REASON_TIMEOUT, message=message, retryable=True)
     error.outcome = pb.OUTCOME_NOT_RUN if method in _BEFORE_INFERENCE else pb.OUTCOME_UNKNOWN
@@ -57,12 +57,12 @@ class Call:
         """The instant from which the request's own durations count."""
         self.deadline = deadline
         self.is_background = is_background
-        """No caller waits for a background call, so it is held for as long as it takes."""
+        """No caller waits for a background call, so it stays queued as long as necessary."""
         self.is_urgent = False
         self.is_cancelled = False
 
     def encode_late(self, timeout_us: int = 0) -> bytes:
-        """The frame, with the time that has passed taken off the request's durations."""
+        """Returns the frame, with the time spent waiting subtracted from its timeouts."""
         frame = self.frame
         if not hasattr(pb, f"{frame.method}Request"):  # The deadline is still kept on our side.
             return encode(frame)
@@ -80,7 +80,7 @@ class Call:
         )
 
     def given_up(self, unavailable: pb.Error, obstacle: str) -> Frame:
-        """Its last frame, if it was never sent."""
+        """Makes the frame that ends this call if it was never sent."""
         error = unavailable
         if self.is_cancelled:
             error = pb.Error(reason=pb.REASON_CANCELLED, message="the call was cancelled")

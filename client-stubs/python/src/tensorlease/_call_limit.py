@@ -1,7 +1,7 @@
-"""The calls that wait in the library: for a daemon, for the socket, or for a place.
+"""The queue of calls that wait for a daemon, for the socket, or for other calls to finish.
 
-The client keeps under 4,096 calls open. Each rank of call may take more of those places than
-the next, and goes first, so that no call waits behind those that wait for it.
+The client keeps fewer than 4,096 calls open. Calls are ranked, and each rank has a higher limit
+than the next and is sent first. So a call is never queued behind the calls that depend on it.
 """
 
 from __future__ import annotations
@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from tensorlease._call import Call
 
 CROWDED = 2048
-"""With this many calls open, one in the background gives its place up after a moment."""
+"""With this many calls open, a background call that takes long makes way for others."""
 
 _MOST_OPEN_REQUESTS = 3072
 _RESERVED_PLACES = 128
 _RELEASE, _BACKGROUND, _OTHER, _URGENT, _INFERENCE = range(5)
 _MOST_OPEN = [_MOST_OPEN_REQUESTS + (_INFERENCE - rank) * _RESERVED_PLACES for rank in range(5)]
-"""By rank: it is sent while fewer calls than this are open."""
+"""For each rank, the number of open calls at which further ones are queued."""
 
 
 def _rank(call: Call) -> int:
@@ -30,7 +30,7 @@ def _rank(call: Call) -> int:
 
 
 class CallLimit:
-    """It is used under the connection's lock."""
+    """The queued calls. The caller must hold the connection's lock."""
 
     def __init__(self) -> None:
         self._queues: list[OrderedDict[int, Call]] = [OrderedDict() for _ in _MOST_OPEN]
@@ -59,7 +59,7 @@ class CallLimit:
             del self._queues[_INFERENCE][number]
 
     def sort(self) -> None:
-        """Puts calls that came back from a daemon before those that were made after them."""
+        """Puts calls that a daemon refused back in the queue, ahead of newer ones."""
         for queue in self._queues:
             for number in sorted(queue):
                 queue.move_to_end(number)

@@ -26,7 +26,7 @@ _HINTS: dict[type[OSError], str] = {
 
 
 class UndeliveredError(Exception):
-    """The daemon provably never had a request."""
+    """The daemon certainly did not receive the request."""
 
 
 class UnansweredError(Exception):
@@ -45,7 +45,7 @@ def encode(frame: Frame) -> bytes:
 
 
 def pop_frame(received: bytearray) -> Frame | None:
-    """Takes the first frame off the bytes received, if it is whole."""
+    """Removes and returns the first frame of the bytes received, if it is complete."""
     if len(received) < LENGTH.size:
         return None
     end = LENGTH.size + LENGTH.unpack_from(received)[0]
@@ -127,7 +127,7 @@ class CallSocket:
 
     def _receive(self, until: float) -> bytes:
         _wait(self._poller, until)
-        # Reading and storing are one step in C, so that a KeyboardInterrupt cannot lose the bytes.
+        # This reads and stores in one C call, so that a KeyboardInterrupt cannot lose the bytes.
         self._received.extend(map(self.socket.recv, _ONE_READ))
         if not self._received[-1]:
             raise EOFError

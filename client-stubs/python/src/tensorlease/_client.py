@@ -1,4 +1,4 @@
-"""Connecting, and all that is not about one model."""
+"""Connecting to the daemon, and the calls that do not run a model."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class LeaseStatus:
     state: str
     """One of allocating, leased, lost and draining."""
     pooled: bool
-    """Whether it is kept only for reuse."""
+    """Whether it is idle in the client's cache."""
 
 
 def connect(
@@ -98,10 +98,14 @@ def connect(
 
 
 class Client:
-    """A session with the daemon, from `connect`. It is safe from many threads.
+    """A session with the daemon, from `connect`. It is thread-safe.
 
-    It reconnects by itself when the daemon is restarted.
-    In a forked child it opens a session of its own when it is first used.
+    It reconnects by itself when the daemon restarts. If an administrator revokes the session, it
+    does not, and every call raises REVOKED. It stays usable after a KeyboardInterrupt.
+
+    In a forked child, the client and its models open a new session when first used. Inherited
+    leases, rings, sequences and streams raise, and inherited futures never complete. The client has
+    a thread, so Python 3.12 and later warn about the fork.
     """
 
     def __init__(self, state: ClientState) -> None:
@@ -125,7 +129,10 @@ class Client:
     def ready(
         self, model: str = "", version: int | str | None = None, *, wait: float | None = None
     ) -> bool:
-        """Whether Triton, or one of its models, is ready, or becomes so within `wait` seconds."""
+        """Whether Triton, or one of its models, is ready, or becomes so within `wait` seconds.
+
+        If the daemon is frozen, this raises TIMEOUT 3 seconds after `wait`, as `connect` does.
+        """
         return self._ask_ready(_model_name(model, version), deadline_after(wait or None)).ready
 
     def lease(
@@ -137,15 +144,15 @@ class Client:
         wait: float | None = None,
         timeout: float | None = None,
     ) -> Lease:
-        """Leases memory to lay out by hand, waiting up to `wait` seconds for room.
+        """Leases zeroed memory for the caller to lay out.
 
-        It starts as zeros.
+        If memory is short, it waits up to `wait` seconds, and then raises OUT_OF_MEMORY.
         """
         byte_size = whole_number("byte_size", byte_size, 1)
         return self._lease(byte_size, placement_of(memory, device), wait_limit_of(timeout, wait))
 
     def leases(self) -> list[LeaseStatus]:
-        """This client's leases, those in its pool too."""
+        """Lists this client's leases, including cached ones."""
         self._state.session().tidy()
         status, session = self.status(), self._state.session()
         return [
@@ -161,7 +168,7 @@ class Client:
         ]
 
     def trim(self) -> None:
-        """Gives back the leases that are kept only for reuse."""
+        """Releases the leases that are cached for reuse."""
         cache = self._state.session().cache
         cache.finish_gpu_work()
         cache.trim()
@@ -222,7 +229,7 @@ class Client:
     def update_trace_settings(
         self, settings: Mapping[str, TraceValue], model: str = "", *, timeout: float | None = None
     ) -> dict[str, list[str]]:
-        """Sets trace settings, or clears those given as None. Returns all. For administrators."""
+        """Changes trace settings, and returns them all. None clears one. For administrators."""
         request = pb.UpdateTraceSettingsRequest(
             model=model,
             settings={name: _trace_setting(value) for name, value in settings.items()},
@@ -233,7 +240,7 @@ class Client:
         return _trace_settings(response.settings)
 
     def close(self) -> None:
-        """Ends the session, and fails the calls in flight. Arrays and views stay good."""
+        """Ends the session, and fails the calls in flight. Arrays and views stay valid."""
         self._state.close()
 
     def __enter__(self) -> Self:

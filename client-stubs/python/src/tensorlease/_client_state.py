@@ -1,4 +1,4 @@
-"""What a client and everything made from it share. When the last of them goes, the session ends."""
+"""State that a client shares with its models and leases. The session ends when it is dropped."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class ClientState:
         return self._keeper.session
 
     def is_inherited(self) -> bool:
-        """Whether `session` has yet to open one for this process."""
+        """Whether `session` would have to open a new session for this process."""
         return self._keeper.connection.pid != os.getpid()
 
     def is_in_session(self) -> bool:
@@ -40,7 +40,7 @@ class ClientState:
         return connection.away_since is None and connection.pid == os.getpid()
 
     def forget_descriptions(self) -> None:
-        """Some model has changed. Plans go by revision, so the stale ones are never found again."""
+        """Clears the cached descriptions. Plans are keyed by revision, so they need no clearing."""
         for memo in self.models.copy().values():
             memo.info = None
 

@@ -1,4 +1,4 @@
-"""The transport: every call to the daemon goes through a `Connection`, which outlasts daemons.
+"""The transport. Every call goes through a `Connection`, which survives restarts of the daemon.
 
 A blocking call borrows a `CallSocket`, so the caller reads its own reply and no other thread wakes.
 That saves over a tenth of a small round trip. If the caller is interrupted, that socket is hung up
@@ -8,8 +8,8 @@ Everything else (the session's events, futures, streams) shares one socket, whic
 thread reads. Sending on it never blocks, so that thread can always go on reading. It also makes
 background calls and dials the next daemon, which keeps both going while the application is idle.
 
-A call that no daemon has had is held, until the owner has a session and the `CallLimit` has a place
-for it. A call that a daemon may have had is never sent again. Deadlines are kept here too, since
+A call that has not been sent is queued until there is a session and the `CallLimit` allows it. A
+call that a daemon may have received is never sent again. Deadlines are also enforced here, since
 the daemon may be frozen.
 """
 
@@ -48,7 +48,7 @@ class Owner(Protocol):
     """What the connection's thread does for its owner."""
 
     def connected(self) -> None:
-        """Called for each daemon, to `open_session` and then `admit` the held calls."""
+        """Called for each new daemon. It should `open_session`, and then `admit` queued calls."""
 
     def disconnected(self) -> None:
         """Called when a daemon has gone."""
@@ -57,7 +57,7 @@ class Owner(Protocol):
         """Called every TICK_SECONDS."""
 
     def unclaimed(self, method: str, request: bytes, answer: Frame) -> None:
-        """Called with an answer that came after its caller had gone."""
+        """Called with a response that arrived after its caller stopped waiting."""
 
     def ended(self, why: pb.Error) -> None:
         """Called last, when every call has had its last frame."""
@@ -71,7 +71,7 @@ class Connection(Worker):
         self.reconnect_wait = reconnect_wait
         """How many seconds a caller waits for the next daemon."""
         self.away_since: float | None = time.monotonic()
-        """None while a daemon takes calls."""
+        """None while a daemon is accepting calls."""
         self._lock = threading.RLock()
         self._numbers = itertools.count(1)
         self._sent: dict[int, Call] = {}
@@ -151,7 +151,7 @@ class Connection(Worker):
         return number
 
     def tell(self, method: str, request: bytes) -> None:
-        """Releases or ends something in the background. Twice does no harm, so it is retried."""
+        """Releases or ends something in the background. That is idempotent, so it is retried."""
         again = functools.partial(self.tell, method, request)
 
         def answered(frame: Frame) -> None:
@@ -163,7 +163,7 @@ class Connection(Worker):
         self.start(method, request, answered, is_background=True)
 
     def prioritize(self, number: int) -> None:
-        """Lets an inference that is held pass the others, since they may be waiting for it."""
+        """Moves a queued request ahead of the others, since they may be waiting for it."""
         if self._held:
             self._prioritize(number)
             self._wake()
@@ -189,24 +189,24 @@ class Connection(Worker):
     def open_session(
         self, request: pb.OpenSessionRequest, handler: Callable[[Frame], None]
     ) -> None:
-        """Starts the one call that is never held, unless another thread has just closed us."""
+        """Starts OpenSession, which is never queued. Does nothing if the connection is closed."""
         with contextlib.suppress(Error):
             self.start(_OPEN_SESSION, request.SerializeToString(), handler, _ENDLESS_WINDOW)
 
     def admit(self) -> None:
-        """Lets the calls that were held go, in their order, and from now on all others."""
+        """Sends the queued calls in order, and stops queueing new ones."""
         self._give_up_expired()
         self._admit()
 
     @locked
     def hold_calls(self) -> None:
-        """This daemon is leaving, though it may yet answer the calls that it has."""
+        """Notes that the daemon is shutting down. It may still answer the calls that it has."""
         if self.away_since is None:
             self.away_since, self._next_expiry = time.monotonic(), 0.0
 
     def redial(self, refusal: pb.Error) -> None:
-        """This daemon gives no session, so it is asked again later."""
-        self._obstacle = f"The next gave no session: {refusal.message}"
+        """Notes that the daemon refused to open a session. It is asked again later."""
+        self._obstacle = f"The new one refused to open a session: {refusal.message}"
         self._sockets.is_broken = True
 
     def close(self, why: pb.Error) -> None:
@@ -229,7 +229,7 @@ class Connection(Worker):
 
     @locked
     def _send_or_hold(self, call: Call, outgoing: OutgoingFrame) -> bool:
-        """Says whether the connection's thread has something to do about it."""
+        """Returns whether the connection's thread needs to be woken."""
         if self.end is not None:
             raise from_wire(self.end)
         sockets, expiry = self._sockets, self._next_expiry
@@ -355,7 +355,7 @@ class Connection(Worker):
                 continue
             frame = call.frame
             expired.append((call.handler, unanswered(self.path, frame.method, call.deadline)))
-            # It keeps its place until the daemon answers, perhaps with a lease.
+            # The call counts as open until the daemon answers, since it may grant a lease.
             call.deadline = NEVER
             call.handler = functools.partial(self._owner.unclaimed, frame.method, frame.request)
             self._cancel(frame.call)
@@ -383,7 +383,7 @@ class Connection(Worker):
 
     @locked
     def _close_connection(self) -> list[Call]:
-        """Returns the calls that the daemon may have had."""
+        """Returns the calls that the daemon may have received."""
         self.hold_calls()
         self._sockets.close()
         undelivered = self._sockets.undelivered()

@@ -1,4 +1,4 @@
-"""Turns what people have into arrays of a model's type, or says why that would lose something."""
+"""Converts a caller's values to arrays of the model's type, and refuses lossy conversions."""
 
 from __future__ import annotations
 

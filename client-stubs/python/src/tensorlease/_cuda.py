@@ -3,9 +3,10 @@
 All work is done in a device's primary context, which torch and CuPy use too, and the caller's
 current context is put back afterwards.
 
-Waiting for a whole context is invalid while any of its streams is being captured into a graph, as
-`torch.cuda.graph` and `torch.compile` do. So only calls that the program makes may wait for one:
-never our own thread, nor a finalizer. What needs such a wait is put off with `after_all_streams`.
+Synchronising a context is invalid while any of its streams is being captured into a graph, as
+`torch.cuda.graph` and `torch.compile` do. So we synchronise only inside the application's own
+calls, never on our thread or in a finalizer. Work that needs it is deferred with
+`after_all_streams`.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ _POINTER_DEVICE_ORDINAL = 9
 _CAPTURE_MODE_RELAXED = 2
 
 _put_off: dict[Callable[[], None], Device] = {}
-"""What is to be done once the work now queued on a GPU has finished."""
+"""Actions that are deferred until the work now queued on a GPU has finished."""
 
 
 class _IpcHandle(ctypes.Structure):
@@ -136,7 +137,7 @@ class Device:
             _call("cuStreamSynchronize", None if stream == LEGACY_STREAM else stream)
 
     def wait_for_all_streams(self) -> None:
-        """Also does what was put off until then."""
+        """Waits for all streams, and then runs the deferred actions."""
         due = [action for action, gpu in _put_off.copy().items() if gpu is self]
         # If this fails the context is broken, so its work is over all the same.
         with contextlib.suppress(Error), self._current():
@@ -146,7 +147,7 @@ class Device:
                 action()
 
     def after_all_streams(self, action: Callable[[], None]) -> None:
-        """It makes no call, so any thread may use it at any time."""
+        """Defers an action. It does not call CUDA, so it is safe on any thread at any time."""
         _put_off[action] = self
 
     @contextlib.contextmanager
@@ -173,7 +174,7 @@ def _devices() -> list[Device]:
 
 
 def do_what_was_put_off() -> None:
-    """Waits for the GPUs on which anything was. Only for a call that the program has made."""
+    """Synchronises the GPUs that have deferred actions. Call it only from an application's call."""
     for gpu in set(_put_off.copy().values()):
         gpu.wait_for_all_streams()
 

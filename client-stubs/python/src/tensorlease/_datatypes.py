@@ -1,4 +1,4 @@
-"""Triton's types as NumPy's, and the encoding of strings."""
+"""Maps Triton's types to NumPy's, and encodes strings."""
 
 from __future__ import annotations
 

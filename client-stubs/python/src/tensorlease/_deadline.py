@@ -1,4 +1,4 @@
-"""When a call must be over, and the timeout that its caller gave, which errors quote."""
+"""A call's deadline. It remembers the caller's timeout, so that errors can quote it."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Deadline:
         return failure(Reason.TIMEOUT, self.message(f"still waiting for {awaited}"))
 
     def quote_in(self, error: pb.Error) -> None:
-        """The daemon was told only the time that was left, and its TIMEOUT quotes that."""
+        """Rewrites the daemon's TIMEOUT to quote the caller's timeout, not what was left of it."""
         if error.reason == pb.REASON_TIMEOUT and self is not NEVER:
             error.message = re.sub(r"(?<=the timeout of )\S+", str(self), error.message)
 

@@ -1,4 +1,4 @@
-"""Arrays in GPU memory: ours, for other libraries to use, and theirs, for us to read."""
+"""Exports arrays in GPU leases to other libraries, and imports those libraries' arrays."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class DeviceArray:
 
     @property
     def pointer(self) -> int:
-        """The device address. It is good for as long as this array is kept."""
+        """The device address, which is valid for as long as this array is alive."""
         self._on_export()
         return self._address
 
@@ -67,7 +67,7 @@ class DeviceArray:
         if copy is False:
             raise ValueError("an array in GPU memory reaches NumPy only as a copy")
         array = np.asarray(self.numpy(), dtype)
-        # Whoever writes to the result of np.asarray() means to write to the lease.
+        # A caller who writes to this copy expects to change the lease, so make that fail.
         array.flags.writeable = bool(copy)
         return array
 
@@ -110,7 +110,7 @@ class DeviceArray:
 
 
 def location(array: DeviceArray) -> tuple[_cuda.Device, int]:
-    """Where an array lies, for the library's own use: unlike `pointer`, this is no export."""
+    """Returns an array's address. Unlike `pointer`, it does not mark the lease as exported."""
     return array._gpu, array._address
 
 

@@ -1,4 +1,4 @@
-"""The one kind of error that the library raises, whether the daemon or the library found it."""
+"""The errors that the library raises, whether the daemon or the library detected them."""
 
 from __future__ import annotations
 
@@ -68,13 +68,13 @@ class Error(Exception):
     reason: Reason = Reason.UNSPECIFIED
     outcome: Outcome = Outcome.NOT_RUN
     retryable: bool = False
-    """Whether the cause may pass by itself. Sending again is safe if `outcome` is NOT_RUN."""
+    """Whether a retry may succeed. A retry is safe if `outcome` is NOT_RUN."""
     tensor: str = ""
     """The tensor at fault, if there is one."""
     needed_byte_size: int = 0
     """For OUTPUT_TOO_SMALL, the bytes that the output needs."""
     upstream_message: str = ""
-    """Triton's own words, if the error is Triton's."""
+    """Triton's message, if the error came from Triton."""
 
 
 class InvalidRequestError(Error, ValueError):
@@ -82,7 +82,7 @@ class InvalidRequestError(Error, ValueError):
 
 
 class TimedOutError(Error, TimeoutError):
-    """The call's timeout passed."""
+    """The call's timeout passed. If the daemon is frozen, this is raised 50 ms late."""
 
 
 class UnavailableError(Error, ConnectionError):

@@ -1,4 +1,4 @@
-"""A future that its caller may be interrupted in.
+"""A future that is safe against KeyboardInterrupt.
 
 The standard one waits on a `threading.Condition`, which an interrupt can leave locked. The
 client's thread would then block for ever on completing it. This one keeps the standard one's
@@ -127,7 +127,7 @@ class Future(concurrent.futures.Future[T]):
         return True
 
     def _announce(self) -> bool:
-        """Interrupted, it can be run again."""
+        """It is safe to run this again after an interrupt."""
         for sleeper in self._sleepers.copy():
             with contextlib.suppress(RuntimeError):
                 sleeper.release()

@@ -28,7 +28,7 @@ class Inbox(Generic[T]):
 
     @locked
     def take(self, taker: Future[T]) -> None:
-        """Promises the next item. Whoever stops waiting for it must call `withdraw`."""
+        """Returns a future for the next item. A caller who stops waiting must call `withdraw`."""
         if self._items:
             taker.offer(self._items.popleft())
         else:

@@ -1,4 +1,4 @@
-"""Leases by size, and handles by which another process fills a lease."""
+"""Raw leases, and the handles that let another process fill a lease."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def give_handle(region: Region, offset: int, shape: Shape, dtype: DType) -> Hand
 
 
 class Releasable(abc.ABC):
-    """What `with` releases."""
+    """An object that is released at the end of a `with` block."""
 
     _may_wait = True
     """False under asyncio, where the methods that cannot be awaited raise SLICE_BUSY instead."""
@@ -97,12 +97,15 @@ class LeaseInfo:
 
 
 class Lease(LeaseInfo, Releasable):
-    """Memory to lay out by hand, from `client.lease`. It starts as zeros.
+    """Memory that the caller lays out, from `client.lease`. It starts as zeros.
 
-    Its arrays go to `model.infer` without a copy, as inputs or in `out=`. While a request that was
-    abandoned may still touch host memory, its methods work on a private copy, which later takes
-    the lease's place. `handle` waits for that request, as do all methods of a lease that is on a
-    GPU or that several threads have used.
+    Its arrays can be inputs of `model.infer`, or outputs in `out=`, without a copy. An output may
+    overlap an input.
+
+    After a timeout, `array`, `write` and `read` use a private copy until Triton has finished. No
+    other thread may write to a view during those calls. If the lease is on a GPU, or several
+    threads have used it, they wait for Triton instead: call `settle(timeout)` first to limit that
+    wait. `handle` always waits.
     """
 
     def __init__(self, client: ClientState, session: Session, hold: Hold, byte_size: int) -> None:
@@ -115,7 +118,7 @@ class Lease(LeaseInfo, Releasable):
     def array(
         self, dtype: DTypeLike = BYTE, shape: int | Sequence[int] | None = None, offset: int = 0
     ) -> Any:
-        """A view: a NumPy array, or a `DeviceArray`. By default, of all from `offset` on."""
+        """Returns a view: a NumPy array or a `DeviceArray`. By default it runs to the end."""
         return self._writable().view(*self._locate(dtype, shape, offset))
 
     def handle(
@@ -142,7 +145,7 @@ class Lease(LeaseInfo, Releasable):
         self._session.settle(self._session.check_holds(self._holds), deadline_after(timeout))
 
     def release(self) -> None:
-        """Gives the lease up. Its views stay good, and the memory goes with the last of them."""
+        """Releases the lease. Its views stay valid, and keep the memory until they are dropped."""
         self._holds = RELEASED
         self._session.tidy(finish_gpu_work=self._may_wait and self.memory == "cuda")
 
@@ -162,7 +165,7 @@ class Lease(LeaseInfo, Releasable):
         (hold,) = self._session.check_holds(self._holds)
         region = hold.region
         region.note_thread()
-        # What another thread wrote while the copy was being made would be lost.
+        # Writes by another thread would be lost while the private copy is being made.
         may_copy = region.gpu is None and region.thread != 0
         if not (may_copy and self._session.pending.has_abandoned(hold)):
             return self._settled()

@@ -1,8 +1,9 @@
-"""A session's leases, and the reuse of those that nothing holds.
+"""A session's leases, and the cache that lets idle ones be reused.
 
-A hold that dies only appends to a queue, in C: no code of ours runs inside the garbage collector.
-The queue is emptied at the next lease or release, and at every tick. An idle GPU lease on which the
-program may still have work queued stays until `finish_gpu_work`, whatever the limits.
+When a hold is collected, it is only appended to a queue, in C, so none of our code runs inside the
+garbage collector. The queue is drained at the next lease or release, and at every tick. An idle GPU
+lease may still have the application's work queued on it, so it is kept until `finish_gpu_work`,
+even beyond the cache's limits.
 """
 
 from __future__ import annotations
@@ -45,7 +46,7 @@ class WaitLimit(NamedTuple):
 
     deadline: Deadline
     for_room: Deadline = NEVER
-    """Until when it queues for room. By default it does not."""
+    """The deadline for waiting for free memory. By default there is no wait."""
 
 
 def size_class(byte_size: int, *, roomy: bool) -> int:
@@ -79,14 +80,14 @@ class LeaseCache:
         self._askers: set[object] = set()
         """The calls for a lease that are under way."""
         self._short_of_room: set[object] = set()
-        """Those during which memory ran short."""
+        """The calls for a lease during which the daemon ran short of memory."""
 
     def take(
         self, placement: Placement, byte_size: int, limit: WaitLimit, *, for_caller: bool
     ) -> Hold:
         """Holds an idle lease that fits, or else a new one.
 
-        One for the caller is all zeros. One for `model.infer` is not, and is roomier.
+        A lease for the caller is zeroed. One for `model.infer` is not, and is rounded up more.
         """
         if hold := self.take_idle(placement, byte_size, for_caller=for_caller):
             return hold
@@ -124,14 +125,14 @@ class LeaseCache:
 
     @locked
     def lend(self, region: Region) -> bool:
-        """Whether a result may stay in this lease. A caller who keeps many gets copies."""
+        """Whether a result may be a view of this lease. If many are, later ones are copies."""
         self._shelve_returned()
         if sum(other.lent for other in self._regions.values()) < _MOST_LENT:
             region.lent = True
         return region.lent
 
     def finish_gpu_work(self) -> None:
-        """Lets all idle GPU leases be given back. Only for a call that the program has made."""
+        """Makes idle GPU leases releasable. Call it only from an application's call."""
         self._shelve()
         _cuda.do_what_was_put_off()
 
@@ -140,7 +141,7 @@ class LeaseCache:
         return self._keep_only(0)
 
     def make_room(self) -> None:
-        """Memory is short. Nothing is cached until our own calls for more are answered."""
+        """Empties the cache, and caches nothing until our own lease calls are answered."""
         self._short_of_room.update(self._askers)
         self.trim()
 
@@ -153,7 +154,8 @@ class LeaseCache:
         try:
             self._connection.tell("Release", self._release_request(lease_id))
         except Error:
-            # GPU memory and a failed ensemble's inputs wait for our word, even after the session.
+            # The daemon keeps GPU memory and a failed ensemble's inputs until we release them, even
+            # after the session has ended.
             if on_gpu:
                 self._release_after_closing(lease_id)
             else:
@@ -185,7 +187,7 @@ class LeaseCache:
         return {region.id for region in self._regions.copy().values() if region.gpu}
 
     def before_fork(self) -> None:
-        """The child will have today's views for good, so their memory is never used again."""
+        """Keeps the leases in use from being reused, since a forked child can see them."""
         for region in self._regions.copy().values():
             if region.hold_ref is not None and region.hold_ref() is not None:
                 region.reusable = False
@@ -287,7 +289,7 @@ class LeaseCache:
     def _lease(self, placement: Placement, byte_size: int, limit: WaitLimit) -> Hold:
         """Asks again if the session was resumed meanwhile.
 
-        A lease that the last daemon granted may not have been mapped in time to be listed.
+        The list of leases to keep may have missed this one, if it was not mapped in time.
         """
         while True:
             times_listed = self._times_listed

@@ -1,4 +1,4 @@
-"""A model lease's layout. The daemon works it out, and the client keeps it for the next lease."""
+"""The layout of a model's lease. The daemon computes it, and the client caches it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Room(NamedTuple):
 
 
 class PlanKey(NamedTuple):
-    """All that a plan depends on."""
+    """Everything that a plan depends on."""
 
     revision: int
     bounds: tuple[Bound, ...]
@@ -125,7 +125,7 @@ def take_memory(model: ModelHandle, options: LayoutOptions, limit: WaitLimit) ->
 
 
 def take_idle_memory(model: ModelHandle, options: LayoutOptions) -> PlannedMemory | None:
-    """As `take_memory`, if that needs neither the daemon nor a GPU."""
+    """As `take_memory`, but only if that needs neither the daemon nor a GPU."""
     check_keys(options, LAYOUT_KEYS)
     info = model.known_info({}, must_be_recent=True)
     with contextlib.suppress(Error):  # `take_memory` raises it, unless the model has changed.

@@ -1,7 +1,8 @@
 """Locking that a KeyboardInterrupt cannot leave half done.
 
-Python raises one on entering a function or after a call. So `with` can leave a lock held: always
-if its `__enter__` is Python code, as that of `threading.Condition` is, and from 3.14 for any lock.
+Python raises one on entering a function or after a call. So `with` can leave a lock held if its
+`__enter__` is Python code, as that of `threading.Condition` is. From 3.14 this can happen to any
+lock.
 """
 
 from __future__ import annotations

@@ -25,16 +25,16 @@ if TYPE_CHECKING:
 
 
 class Model:
-    """A model in Triton, from `client.model`. It is safe from many threads, and across a fork."""
+    """A model in Triton, from `client.model`. It is thread-safe, and works after a fork."""
 
     def __init__(self, handle: ModelHandle) -> None:
         self._handle = handle
         self.name = handle.name.name
         self.version = handle.name.version
-        """Empty if Triton picks."""
+        """Empty if Triton chooses the version."""
 
     def describe(self, *, timeout: float | None = None) -> ModelInfo:
-        """The model's tensors and traits, as they are now."""
+        """Asks for the model's current inputs, outputs and properties."""
         return self._handle.describe(deadline_after(timeout))[0]
 
     def config(self, *, timeout: float | None = None) -> dict[str, Any]:
@@ -49,7 +49,22 @@ class Model:
         timeout: float | None = None,
         **options: Unpack[InferOptions],
     ) -> Result:
-        """Runs the model on arrays, lists or tensors. The outputs are the caller's for good."""
+        """Runs the model, and returns outputs that the caller may keep.
+
+        Inputs are NumPy arrays, lists, scalars or torch tensors. A GPU array must be contiguous and
+        of the model's exact type. NumPy's `S` and `U` arrays drop trailing NULs, so pass such
+        strings as a list. BF16 is `ml_dtypes.bfloat16` if that package is installed, and otherwise
+        the record type `[("bfloat16", "<u2")]`.
+
+        Inputs of over 4,096 bytes in total are copied to a cached lease, unless they are in a lease
+        already. Large outputs use that lease too, once a response has shown their size. Until then
+        they come in the response, which is slower and holds up to 2 GiB. Give `shapes` or
+        `byte_sizes` to avoid that.
+
+        Outputs of 1 MiB or more are views of the lease. Once results hold four leases, further
+        outputs are copies, so that a list of results cannot fill /dev/shm. GPU outputs are always
+        views.
+        """
         deadline = deadline_after(timeout)
         return send_arrays(self._handle, inputs, options, deadline, Request.run)
 
@@ -60,9 +75,15 @@ class Model:
         timeout: float | None = None,
         **options: Unpack[InferOptions],
     ) -> Future[Result]:
-        """As `infer`, but returns once the request is sent. Cancelling the future cancels it.
+        """As `infer`, but returns a future. Cancelling the future cancels the request.
 
-        An input that lies in a lease is not copied, so leave it alone until the future is done.
+        An input in a lease is not copied, so do not change it until the future is done. Callbacks
+        run on the client's only thread: keep them short, and do not wait for a future in them.
+        Beyond 3,072 open calls, requests are queued in the client. While the daemon restarts, this
+        method blocks.
+
+        If a reload changes an input's type, `infer` converts again, but the first future or stream
+        may fail with TENSOR_MISMATCH.
         """
         deadline = deadline_after(timeout)
         return send_arrays(self._handle, inputs, options, deadline, Request.submit)
@@ -74,7 +95,7 @@ class Model:
         timeout: float | None = None,
         **options: Unpack[InferOptions],
     ) -> Stream:
-        """Runs a decoupled model, which answers any number of times. `timeout` is for them all."""
+        """Runs a decoupled model, and iterates over its responses. `timeout` covers them all."""
         deadline = deadline_after(timeout)
         return send_arrays(self._handle, inputs, options, deadline, Stream, streamed=True)
 
@@ -87,7 +108,7 @@ class Model:
     ) -> ModelLease:
         """Leases memory for the largest request that will be made, to fill and run in place.
 
-        If there is no room, it waits up to `wait` seconds for some.
+        If memory is short, it waits up to `wait` seconds, and then raises OUT_OF_MEMORY.
         """
         limit = wait_limit_of(timeout, wait)
         return ModelLease(self._handle, take_memory(self._handle, options, limit))
@@ -100,7 +121,7 @@ class Model:
         timeout: float | None = None,
         **options: Unpack[LayoutOptions],
     ) -> Ring:
-        """Leases `size` layouts that take turns. `wait` is for them all."""
+        """Makes `size` leases to use in rotation. `wait` covers them all."""
         return Ring(self._handle, size, options, wait_limit_of(timeout, wait))
 
     def sequence(
@@ -108,7 +129,8 @@ class Model:
     ) -> Sequence:
         """Begins a sequence, which the daemon ends if this process does not.
 
-        A shared one belongs to the user instead. Other processes continue it with `start=False`.
+        A shared sequence belongs to the user instead, and needs an `id`. Other processes continue
+        it with `start=False`. With `start=True` it restarts if it is open.
         """
         return Sequence(self._handle, id, shared, start)
 

@@ -1,4 +1,4 @@
-"""A model as one client addresses it, and what that client remembers about it."""
+"""A model's name and version, with what the client has cached about it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from tensorlease.v1.lane_pb2 import Frame
 T = TypeVar("T")
 
 _NO_INLINE_LIMIT = 2**64 - 1
-"""So the daemon never makes a lease for outputs: those that have no room come inline."""
+"""As `inline_limit`, this makes outputs without room come inline, never in a new lease."""
 _PLAN_LIFE_SECONDS = 1.0
 _CURED_BY_RETRY = (Reason.MODEL_CHANGED, Reason.LEASE_LOST)
 _CURED_BY_A_NEW_DESCRIPTION = (Reason.TENSOR_UNKNOWN, Reason.TENSOR_MISMATCH)
@@ -57,15 +57,15 @@ class ModelHandle:
         return described
 
     def known_info(self, inputs: Mapping[str, Any], *, must_be_recent: bool) -> ModelInfo | None:
-        """The description by which to convert these inputs, or None if the daemon must be asked.
+        """Returns the cached description, or None if the daemon must be asked for a fresh one.
 
-        While the daemon is away it must be. That waits for the next one, before memory is taken
-        from a session that may be gone.
+        While the daemon is down this returns None. The caller then waits for the next daemon, and
+        does not take memory from a session that may have ended.
         """
         memo, info = self.memo, self.memo.info
         if info is None or not self.client.is_in_session():
             return None
-        # No error would tell us that a list of outputs, or a lease's layout, is out of date.
+        # The daemon would not report a stale list of outputs, or a stale layout, as an error.
         if must_be_recent and time.monotonic() - memo.described_at > _PLAN_LIFE_SECONDS:
             return None
         for name, value in inputs.items():
@@ -83,9 +83,9 @@ class ModelHandle:
     def with_info(
         self, attempt: Callable[[ModelInfo], T], info: ModelInfo | None, deadline: Deadline
     ) -> T:
-        """Makes an attempt, and a second if the first failed only for what the client had cached.
+        """Makes an attempt, and retries once if it failed because of stale cached data.
 
-        That is the types to which it converted the inputs, or an idle lease that has been lost.
+        That can be the types to which the inputs were converted, or a cached lease that was lost.
         """
         info = info or self.describe(deadline)[0]
         try:

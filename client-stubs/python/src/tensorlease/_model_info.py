@@ -1,4 +1,4 @@
-"""What the daemon says about a model, and what a client keeps so as not to ask each time."""
+"""The daemon's description of a model, and the client's cache of it."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class ModelInfo:
     decoupled: bool
     stateful: bool
     revision: int
-    """Changes when the tensors, the batch size or the two flags do."""
+    """Changes when the tensors, `max_batch_size`, `decoupled` or `stateful` change."""
 
 
 class ModelName(NamedTuple):
@@ -48,17 +48,17 @@ class ModelName(NamedTuple):
 
 
 class ModelMemo:
-    """It is shared by a client's handles to one model, and is safe from many threads."""
+    """What a client has cached about one model. It is thread-safe."""
 
     def __init__(self) -> None:
         self.info: ModelInfo | None = None
         self.described_at = 0.0
         self.revision = 0
-        """That of the latest description, or 0 if the model is known to have changed since."""
+        """The revision of the latest description, or 0 if the model has changed since."""
         self.conversions: set[tuple[str, str]] = set()
         """The inputs, and their arrays' types, that have had to be converted."""
         self.output_room = 0
-        """The bytes that recent replies wanted for their outputs."""
+        """The bytes that recent responses needed for their outputs."""
         self.plans: dict[Hashable, Any] = {}
         """The `LeasePlan`s of its leases."""
 

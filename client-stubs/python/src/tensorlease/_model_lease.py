@@ -36,9 +36,16 @@ if TYPE_CHECKING:
 class ModelLease(Releasable):
     """A model's inputs and outputs in shared memory, from `model.lease` or a ring.
 
-    It starts as zeros. Fill the inputs and call `infer`, again and again. While a request that
-    timed out or was cancelled may still use the memory, writes go to a private copy, and `infer`
-    waits for that request and copies them in. A lease is for one thread at a time.
+    It starts as zeros. Fill the inputs and call `infer`, as often as needed. A lease is for one
+    thread at a time.
+
+    After a timeout, a cancellation or a KeyboardInterrupt, Triton may still use the memory. Writes
+    then go to a private copy of the lease. The next `infer` waits for Triton, within its own
+    timeout, and copies them in. In host memory, existing views switch to the copy when `infer`
+    fails, or at the first `io[name]` after a future fails. In GPU memory they do not, so take new
+    views.
+
+    While a future is running, `io[name]` waits until it is done, times out or is cancelled.
     """
 
     def __init__(
@@ -73,7 +80,7 @@ class ModelLease(Releasable):
         return [LeaseInfo(hold.region, hold.region.byte_size) for hold in holds]
 
     def __getitem__(self, name: str) -> Any:
-        """A view of an input, to write to, or else an output of the latest result."""
+        """Returns a writable view of an input, or an output of the latest result."""
         holds = self._writable(name)
         if (view := self._views.get(name)) is not None:
             return view
@@ -104,7 +111,7 @@ class ModelLease(Releasable):
         self._forget(name)
 
     def reshape(self, shapes: Mapping[str, Sequence[int]]) -> None:
-        """Gives inputs other shapes that fit their room. Take their views anew: they are packed."""
+        """Changes the shapes of inputs, within their room. Take new views afterwards."""
         holds = self._session.check_holds(self._holds)
         checked = []
         for name, dimensions in shapes.items():
@@ -126,8 +133,9 @@ class ModelLease(Releasable):
     ) -> Result:
         """Runs the model. The outputs are views, which the next `infer` overwrites.
 
-        Those of `inputs` that lie in a lease, such as another model's outputs, are used where they
-        are, for this request. The others are assigned.
+        `inputs` are assigned first. All are read before any is written, so they may be views of
+        this lease. Those in another lease, such as another model's outputs, are not copied, and
+        apply only to this request.
         """
         deadline = deadline_after(timeout)
         request = self._prepare(inputs, options, deadline)
@@ -155,14 +163,17 @@ class ModelLease(Releasable):
         self._settled(deadline_after(timeout))
 
     def handle(self, name: str) -> Handle:
-        """Names an input, in its present shape, for another process to `attach` to and fill."""
+        """Returns a handle for another process to `attach` to an input, in its current shape.
+
+        It waits until no request is using the lease. GPU leases have no handles.
+        """
         spec, room = self._room_of(name)
         shape = self[name].shape
         region = self._settled(NEVER)[room.part].region
         return give_handle(region, room.offset, shape, spec.dtype)
 
     def release(self) -> None:
-        """Gives the lease up. Its views stay good, and the memory goes with the last of them."""
+        """Releases the lease. Its views stay valid, and keep the memory until they are dropped."""
         on_release, self._on_release = self._on_release, None
         self._let_go(RELEASED)
         if on_release is not None:
@@ -202,7 +213,7 @@ class ModelLease(Releasable):
             self._private_on_gpu[name] = private
 
     def _shield_abandoned_request(self) -> None:
-        """Its inputs must not change, not even through a view that the caller has kept."""
+        """Switches to a private copy, so that old views cannot change the request's inputs."""
         with contextlib.suppress(Error):
             for hold in self._session.check_holds(self._holds):
                 if not self._session.pending.has_awaited(hold):
@@ -275,7 +286,7 @@ class ModelLease(Releasable):
         return Request(self._model, self._session, encoded, holds, self._decoder)
 
     def _assign(self, tensors: list[Input], holds: tuple[Hold, ...]) -> None:
-        """Any source may lie in any destination, so those that might are read first."""
+        """Writes the inputs. Sources that may overlap a destination are read first."""
         rooms, changed = self._plan.inputs, []
         for tensor in tensors:
             if (room := rooms.get(tensor.spec.name)) is not None:

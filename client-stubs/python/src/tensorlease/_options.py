@@ -24,7 +24,7 @@ Bound = tuple[str, bool, Shape, int, Placement | None]
 
 
 class RequestOptions(TypedDict, total=False):
-    """What any inference takes."""
+    """The options of every request."""
 
     id: str
     """Triton's request id, echoed in the result."""
@@ -34,9 +34,9 @@ class RequestOptions(TypedDict, total=False):
     """The longest wait, in seconds, in the daemon's queue, and in Triton's if the model allows."""
     parameters: Mapping[str, Parameter]
     headers: Mapping[str, str]
-    """Sent to Triton as HTTP or gRPC headers."""
+    """Sent to Triton as HTTP or gRPC headers. Names that the protocols use are refused."""
     split: bool
-    """Takes any number of independent rows, which the daemon sends in batches that fit."""
+    """Allows any number of independent rows, which the daemon sends to Triton in batches."""
     traceparent: str
     tracestate: str
     cuda_stream: Any
@@ -44,18 +44,22 @@ class RequestOptions(TypedDict, total=False):
 
 
 class LayoutOptions(TypedDict, total=False):
-    """Which tensors get room in a lease, how much, and where."""
+    """Which tensors get room in a lease, how much, and where.
+
+    An output that outgrows its room fails with OUTPUT_TOO_SMALL. If an input and an output have the
+    same name, a size that is given to `model.lease` applies to the input.
+    """
 
     shapes: Mapping[str, Sequence[int]]
-    """The largest shapes, where the model leaves dimensions open."""
+    """The largest shapes, for variable dimensions. Naming an optional input includes it."""
     byte_sizes: Mapping[str, int]
-    """The room for BYTES tensors, and for outputs whose shape cannot be bounded."""
+    """Room in bytes, for an output or for strings. Each string takes its length plus 4."""
     outputs: Sequence[str]
     """The outputs to return. Default: all."""
     classification: Mapping[str, int]
     """Outputs to return as their top classes, and how many."""
     inline: Sequence[str]
-    """Tensors that get no room."""
+    """Tensors to send in the request or response, instead of in the lease."""
     memory: Memory | Mapping[str, Memory]
     device: int | str | Mapping[str, int | str] | None
     """A GPU's UUID, or its ordinal in this process. Default: 0."""
@@ -64,7 +68,7 @@ class LayoutOptions(TypedDict, total=False):
 
 
 class InferOptions(RequestOptions, LayoutOptions, total=False):
-    """What `model.infer` takes. Its layout options are about outputs."""
+    """The options of `model.infer`. Its layout options apply only to outputs."""
 
     out: Mapping[str, Any]
     """Arrays in leases, for outputs to be written to."""
@@ -188,7 +192,7 @@ class LayoutChoice:
             if name in self.classification:
                 bounds.append((name, True, (), 0, None))
             else:
-                # Where an input has the same name, a size is about the input.
+                # If an input has the same name, the size applies to the input.
                 sized = not (self._with_inputs and name in self._info.inputs)
                 bounds.append(self._bound(name, is_output=True, sized=sized))
         return bounds

@@ -1,8 +1,8 @@
-"""The requests that have been sent and have not settled, and the memory that they may still touch.
+"""Tracks requests that have not settled, and the memory that they may still use.
 
-A request pins its leases before it is sent, which keeps them out of the cache. Only the daemon's
-word settles it: a reply, an error marked as settled, or the answer to Settle, which is asked in the
-background for every request whose caller or daemon has gone.
+A request pins its leases before it is sent, which keeps them out of the cache. Only the daemon can
+settle it: with a response, an error marked as settled, or the answer to Settle. Settle is called in
+the background for every request whose caller or daemon has gone.
 """
 
 from __future__ import annotations
@@ -34,14 +34,14 @@ class PendingRequest:
         self.call = 0
         """Its number on the shared socket, if it goes there."""
         self.is_step = False
-        """A step that is abandoned is settled even without memory, which bars a late arrival."""
+        """An abandoned step needs Settle even without memory, to stop it from running late."""
 
 
 class _Watch(NamedTuple):
     numbers: set[int]
     since: float
     until_settled: bool
-    """Or else only until no caller expects their replies."""
+    """If false, the watch ends as soon as no caller is waiting for those requests."""
 
 
 class PendingRequests:
@@ -118,14 +118,14 @@ class PendingRequests:
         return any(number in self._open and not self._is_awaited(number) for number in numbers)
 
     def tick(self) -> None:
-        """Makes up for a Settle that failed, or an interrupt that skipped a step here."""
+        """Retries a Settle that failed, and finishes any work that an interrupt cut short."""
         for request in self._open.copy().values():
             if not request.awaited:
                 self.abandon(request)
         self._notify()
 
     def close(self, why: pb.Error) -> None:
-        """The session has ended: nothing is reused any more, and the daemon does the waiting."""
+        """Forgets all requests, once the session has ended and no lease will be reused."""
         self._end = why
         for request in self._open.copy().values():
             request.holds = ()

@@ -1,4 +1,4 @@
-"""Where the caller writes while a request that was abandoned may still use the lease."""
+"""Private memory that takes the caller's writes while an abandoned request still uses a lease."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ _mremap.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctype
 
 
 class PrivateCopy:
-    """Puts a copy of a host lease at the lease's own address, and later the lease again.
+    """Maps a copy of a host lease at the lease's own address, and later maps the lease back.
 
-    So every view goes on working, whenever it was taken. The lease's file is not opened, since it
-    may have been deleted.
+    Existing views therefore keep working. The lease's file is not reopened, since it may have been
+    deleted.
     """
 
     def __init__(self, address: int, byte_size: int, has_other_writers: bool) -> None:
@@ -40,7 +40,7 @@ class PrivateCopy:
         _map_again(self._copy.ctypes.data, self._address, self._copy.size)
 
     def end(self) -> None:
-        """Interrupted, it can be run again."""
+        """It is safe to run this again after an interrupt."""
         changed = True if self._original is None else self._copy != self._original
         np.copyto(self._lease, self._copy, where=changed)
         self.cancel()
@@ -50,7 +50,7 @@ class PrivateCopy:
 
 
 def _anonymous(byte_size: int) -> Array:
-    """It is MAP_SHARED, though with no one, since only such memory can be mapped again."""
+    """Nothing shares this memory, but only a MAP_SHARED mapping can be mapped a second time."""
     try:
         return np.frombuffer(mmap.mmap(-1, byte_size), BYTE)
     except OSError as error:
@@ -73,8 +73,8 @@ def _no_copy(byte_size: int, number: int) -> Error:
 class PrivateGpuCopy:
     """A copy of one input of a GPU lease, in this process's own GPU memory.
 
-    A GPU address cannot be given other memory. So for as long as the copy has views, it stands for
-    the input, and is copied in before each request.
+    A GPU address cannot be remapped. So while the copy has views, it replaces the input, and is
+    copied into the lease before each request.
     """
 
     def __init__(self, gpu: _cuda.Device, in_lease: int, byte_size: int) -> None:

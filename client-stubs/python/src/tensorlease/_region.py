@@ -1,8 +1,8 @@
 """A lease's memory as this process has mapped it, and the claims that keep it mapped.
 
-A `Region` lasts as long as the daemon's lease. A `Hold` is one use of it. Whatever may touch the
-memory refers to the hold: the lease object, every view, every unsettled request. So the region is
-free exactly when its hold has been collected, and no order of releasing and reading is unsafe.
+A `Region` lasts as long as the daemon's lease. A `Hold` is one use of it. The lease object, every
+view and every unsettled request keep a reference to the hold. So the region is free exactly when
+its hold has been collected, and it is safe to release and read in any order.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ def map_file(path: str, byte_size: int) -> tuple[mmap.mmap, int]:
     try:
         if os.lseek(descriptor, 0, os.SEEK_END) < byte_size:
             raise failure(Reason.LEASE_LOST, f"the lease's file {path} has been truncated")
-        # Asked for whole huge pages, the kernel starts on their boundary, as the lease's own need.
+        # The kernel aligns a mapping of whole huge pages, which the lease's huge pages require.
         padding = -byte_size % _HUGE_PAGE if byte_size > _HUGE_PAGE else 0
         mapping = mmap.mmap(-1, byte_size + padding, mmap.MAP_PRIVATE)
         address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
@@ -65,14 +65,14 @@ class Region:
         self.cuda_ipc_handle = info.cuda_ipc_handle
         self.fallback_reason = info.fallback_reason
         self.placement = placement
-        """What was asked for, which is what the cache matches."""
+        """The placement that was requested, by which the cache looks it up."""
         self.pins: set[int] = set()
         self.lost: pb.Error | None = None
         self.reusable = True
         self.lent = False
         """Whether a result of `model.infer` lies in it."""
         self.exported = False
-        """Whether others have had its device address, and so may have work on it queued."""
+        """Whether the application has had its device address, and so may have queued work on it."""
         self._foreign_work: threading.Event | None = None
         """Is set once the work that its last user may have left queued has finished."""
         self.has_handle = False
@@ -121,7 +121,7 @@ class Region:
         self.thread = thread if self.thread in (None, thread) else 0
 
     def make_private(self) -> None:
-        """Keeps what is written to the views of a host region from Triton, until `share`."""
+        """Redirects a host region's views to a private copy, until `share` is called."""
         if self.private is None:
             private = PrivateCopy(self.address, self.byte_size, self.has_handle)
             try:
@@ -167,7 +167,7 @@ class Region:
         return self._foreign_work is not None and not self._foreign_work.is_set()
 
     def close(self) -> None:
-        """It must have no foreign work: a kernel that then faulted would break the context."""
+        """The application's kernels must have finished, or their fault would break the context."""
         self.mapping = self.private = None
         if self.gpu is not None:
             self.gpu.close(self.address)

@@ -1,4 +1,4 @@
-"""An inference that is ready to go, and the sending of it.
+"""A request that is ready to send, and the code that sends it.
 
 Serialised protobuf messages merge when they are joined. So a request is put together from pieces
 of bytes, and a loop serialises only what changes: the number and the timeout.
@@ -21,7 +21,7 @@ from tensorlease.v1 import tensorlease_pb2 as pb
 from tensorlease.v1.lane_pb2 import Frame
 
 OnEnd = Callable[[Error | None], None]
-"""Hears how a request ended, before its caller does."""
+"""A callback that learns how a request ended, before the caller does."""
 
 _SIGNS_OF_A_RELOAD = (
     pb.REASON_MODEL_CHANGED,
@@ -54,7 +54,7 @@ class Request:
         )
 
     def new_pending(self) -> PendingRequest:
-        """Numbers one sending of this request."""
+        """Gives this attempt its request number."""
         self._decoder.latest = None
         return PendingRequest(next(self.session.pending.numbers), self._holds)
 
@@ -74,7 +74,7 @@ class Request:
         try:
             raise self.failed(pending, answer.error)
         finally:
-            del self  # Or an error that is kept would keep the lease, through its traceback.
+            del self  # Otherwise a stored error's traceback would keep the lease alive.
 
     def submit(
         self,
@@ -87,7 +87,7 @@ class Request:
         unanswered = [self]
 
         def answered(frame: Frame) -> None:
-            # The request is dropped first, so that the caller's next finds its leases idle.
+            # Drop the request first, so that the caller's next one can reuse its leases.
             try:
                 future.resolve(unanswered.pop()._outcome(sent, frame, on_end, future))
             except Exception as unexpected:

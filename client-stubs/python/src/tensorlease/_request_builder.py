@@ -1,8 +1,8 @@
-"""Arrays in, arrays out: how `model.infer` and its kin turn a caller's values into a request.
+"""Builds the request for `model.infer`, `submit` and `stream` from the caller's arrays.
 
-An input that lies in a lease already is named where it is. The others go inline if they are small
-in all, and otherwise are packed into a cached lease. What is left of that lease is room for the
-outputs, as much as the model's last replies wanted, and the daemon lays them out in it.
+An input that is already in a lease is used in place. The others go inline if their total size is
+small, and are otherwise copied to a cached lease. That lease also has room for outputs as large as
+the model's recent ones, and the daemon lays them out in it.
 """
 
 from __future__ import annotations
@@ -54,10 +54,10 @@ _Place = tuple[Placement, int, int]
 
 
 class RequestBuilder:
-    """It works in three steps, so that asyncio can give a thread to just those that may wait.
+    """Builds a request in three steps, so that asyncio needs a thread only for those that wait.
 
-    Making it waits only for inputs on a GPU. `fill` waits for leases and GPUs, unless
-    `take_idle_memory` has said that it will not. `finish` waits for the leases of `out=` to settle.
+    The constructor waits only for inputs on a GPU. `fill` waits for leases and GPUs, unless
+    `take_idle_memory` returned True. `finish` waits for the leases in `out=` to settle.
     """
 
     def __init__(
@@ -94,7 +94,7 @@ class RequestBuilder:
             self._room = 0
 
     def take_idle_memory(self) -> bool:
-        """Says whether `fill` now has all that it needs, and so will not wait."""
+        """Takes cached leases, and returns whether `fill` can now run without waiting."""
         uses_gpu = any(hold.region.gpu for hold in self.written)
         if uses_gpu or any(where != HOST for where in self._sizes):
             return False
@@ -206,7 +206,7 @@ class RequestBuilder:
 def known_info_for(
     model: ModelHandle, inputs: Mapping[str, Any], options: InferOptions
 ) -> ModelInfo | None:
-    """Checks the form of a caller's arguments, and finds the description that will do for them."""
+    """Validates the caller's arguments, and finds a description of the model that suits them."""
     check_is_mapping(inputs)
     if not options:
         return model.known_info(inputs, must_be_recent=False)

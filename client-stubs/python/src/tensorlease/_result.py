@@ -1,4 +1,4 @@
-"""A model's answer, and how it is made from the daemon's reply."""
+"""The result of a request, and how it is decoded from the daemon's response."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class Decoder:
     def decode(self, encoded: bytes) -> Result:
         response = pb.InferResponse.FromString(encoded)
         if (memo := self._memo) is not None:
-            # Halving keeps the room through a few small replies, and then lets it go.
+            # Shrink by halves, so that a few small responses do not discard the room.
             memo.output_room = max(response.output_room_wanted, memo.output_room // 2)
         self.latest = self.result_of(response)
         return self.latest

@@ -27,7 +27,7 @@ class Slot:
     def __init__(self, memory: PlannedMemory | None) -> None:
         self.memory = memory
         self.users: list[weakref.ref[Hold]] = []
-        """The holds of its last turn, which live for as long as that turn's views."""
+        """The holds of its last use, which stay alive as long as that use's views."""
         self.ticket: weakref.ref[Ticket] | None = None
 
 
@@ -39,7 +39,7 @@ class Ticket:
 
 
 class Ring(Releasable):
-    """Slots for a model, from `model.ring`. It is safe from many threads."""
+    """Leases that are used in rotation, from `model.ring`. It is thread-safe."""
 
     def __init__(
         self, model: ModelHandle, size: int, options: LayoutOptions, limit: WaitLimit
@@ -63,9 +63,8 @@ class Ring(Releasable):
     def acquire(self, timeout: float | None = None) -> ModelLease:
         """Waits for a slot that has been released and that no request uses any more.
 
-        It is all zeros, with its full shapes. If views of its last turn are still about, they
-        keep that memory, and the slot gets other memory. So does a slot whose memory has been
-        lost, or whose model is known to have changed.
+        The lease is zeroed, and has its largest shapes. The slot gets new memory if views of its
+        last use are still alive, if its memory was lost, or if the model has changed.
         """
         deadline = deadline_after(timeout)
         self._check()
@@ -73,7 +72,7 @@ class Ring(Releasable):
         return self._hand_out(ticket, deadline)
 
     def release(self) -> None:
-        """Gives the memory up. Slots that are out stay good until they are released."""
+        """Releases the ring. Slots that are in use stay valid until they are released."""
         self._released = True
         if not self._session.is_inherited():
             for slot in self._slots:
@@ -144,7 +143,7 @@ class Ring(Releasable):
         return None if is_viewed or loss_among(memory.holds) is not None else memory
 
     def _is_ready_at_once(self, slot: Slot) -> bool:
-        """Whether its next turn needs neither the daemon nor a GPU."""
+        """Whether the slot can be reused without a call to the daemon or to CUDA."""
         memory = self._reusable_memory(slot)
         return memory is not None and not any(hold.region.gpu for hold in memory.holds)
 
@@ -159,7 +158,7 @@ class Ring(Releasable):
 
 
 def _snapshot(options: LayoutOptions) -> LayoutOptions:
-    """The caller may go on to change its dicts."""
+    """Copies the options, since the caller may change its dicts later."""
     copies = {name: dict(value) for name, value in options.items() if isinstance(value, Mapping)}
     return cast(LayoutOptions, {**options, **copies})
 

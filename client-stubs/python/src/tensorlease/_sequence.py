@@ -1,4 +1,4 @@
-"""A run of requests to a stateful model."""
+"""A sequence of requests to a stateful model."""
 
 from __future__ import annotations
 
@@ -34,8 +34,10 @@ _handles = itertools.count(1)
 class Sequence:
     """Steps that a stateful model runs in order, from `model.sequence`.
 
-    A step's inputs are arrays, as for `model.infer`, or a filled `ModelLease`. If one does not
-    run, those after it fail with SEQUENCE_STEP_MISSED, unless its caller was told first.
+    A step's inputs are arrays, as for `model.infer`, or a filled `ModelLease`. If a step does not
+    run, later ones fail with SEQUENCE_STEP_MISSED: close the sequence and begin another. You may
+    retry a step only if the call itself raised with the outcome NOT_RUN, and no other thread or
+    task was sending a step meanwhile.
     """
 
     def __init__(self, model: ModelHandle, id: int | str | None, shared: bool, start: bool) -> None:
@@ -65,7 +67,7 @@ class Sequence:
         timeout: float | None = None,
         **options: Unpack[InferOptions],
     ) -> Result:
-        """Runs the next step, and with `end` the last."""
+        """Runs the next step. With `end`, it is the last."""
         deadline = deadline_after(timeout)
         run = functools.partial(self._steps.run, end=end)
         try:
@@ -93,7 +95,7 @@ class Sequence:
         except Error as error:
             if error.reason != Reason.SEQUENCE_STEP_MISSED:
                 raise
-            # Whether we or the daemon knew first is chance, so it must make no difference.
+            # Either we or the daemon may detect this first, so report it the same way.
             missed: Future[Result] = Future()
             missed.resolve(error.with_traceback(None))
             return missed
@@ -106,14 +108,14 @@ class Sequence:
         timeout: float | None = None,
         **options: Unpack[InferOptions],
     ) -> Stream:
-        """Runs the next step of a model that is decoupled too."""
+        """Runs the next step of a model that is both stateful and decoupled."""
         deadline = deadline_after(timeout)
         start = functools.partial(self._steps.stream, end=end)
         with self._steps.calling():
             return self._step(inputs, options, deadline, start, streamed=True)
 
     def end(self, timeout: float | None = None) -> None:
-        """Ends the sequence, a shared one too, with a last step of zeros that the daemon sends."""
+        """Ends the sequence, even a shared one. The daemon sends a last step of zeros."""
         deadline = deadline_after(timeout)
         if self._steps.is_open():
             self._steps.end(deadline)

@@ -1,11 +1,12 @@
-"""How far a sequence has got, and the sending of its steps in order.
+"""Tracks the state of a sequence, and sends its steps in order.
 
-No step may run unless all before it did. A step that is sent while the one before is in doubt
-names it, so that the daemon can refuse. Once we know of one that did not run, we refuse ourselves,
-unless its caller was told before anyone took a later step, and so can try it again.
+A step may run only if all earlier ones did. If we do not yet know that the previous step ran, the
+request names it, so that the daemon can check. Once we know that a step did not run, we refuse
+later ones ourselves. The exception is a step whose caller got the error before any later step
+began: that one may be retried.
 
-A blocking step gets a socket of its own only when no other is in doubt. Others go on the shared
-socket, which keeps their order.
+A blocking step uses its own socket only if all earlier steps are known to have run. Other steps use
+the shared socket, which keeps them in order.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ class _Step:
 
 
 class SequenceProgress:
-    """It is apart from `Sequence`, so as to outlive a dropped one."""
+    """This is separate from `Sequence`, so that it can end one that was dropped."""
 
     def __init__(self, model: ModelHandle, key: pb.Sequence, *, is_continued: bool) -> None:
         self.model = model.name.name
@@ -71,7 +72,7 @@ class SequenceProgress:
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
-        """Surrounds the call of a method that takes a step."""
+        """Wraps every method call that sends a step."""
         caller = object()
         try:
             self._callers.add(caller)
@@ -142,7 +143,7 @@ class SequenceProgress:
         return self.is_open() and self._is_usable() and not self.key.shared
 
     def is_held_up(self) -> bool:
-        """Whether an end would wait behind a step that no one waits for any more."""
+        """Whether ending the sequence would have to wait for an abandoned step."""
         steps = list(self._unanswered.values())
         return self._was_given_up or not all(step.pending.awaited for step in steps)
 
@@ -267,7 +268,7 @@ class SequenceProgress:
 
     @locked
     def _finish(self, step: _Step, error: BaseException | None) -> None:
-        """Interrupted, it can be run again."""
+        """It is safe to run this again after an interrupt."""
         if step.pending.number in self._unanswered:
             if error is None or isinstance(error, Error):
                 self._note(step, error)

@@ -1,7 +1,7 @@
 """One session: the token, leases and requests that go together. It may be resumed many times.
 
-Whatever names a lease refers to the `Session` that has it. So when a session is gone, its ids and
-its memory go out of use with it, and never meet those of the next.
+Everything that uses a lease refers to its `Session`. So the lease ids and memory of an ended
+session are never confused with those of the next.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from tensorlease.v1 import tensorlease_pb2 as pb
 M = TypeVar("M", bound=Message)
 
 Holds = tuple[Hold, ...] | pb.Error
-"""A lease's holds, or why it has them no more."""
+"""A lease's holds, or the error that explains why it has none."""
 RELEASED = pb.Error(reason=pb.REASON_LEASE_UNKNOWN, message="this lease has been released")
 _NOT_ADOPTED = pb.Error(
     reason=pb.REASON_LEASE_LOST,
@@ -34,7 +34,7 @@ _NOT_ADOPTED = pb.Error(
 
 
 class LeaseUser(Protocol):
-    """Something of the application's that keeps holds."""
+    """An object of the application's, such as a lease or a ring, that keeps holds."""
 
     def _notice_loss(self) -> None:
         """Lets go of the memory that is lost, so that only views keep it mapped."""
@@ -61,7 +61,7 @@ class Session:
         self.pending = PendingRequests(connection, self.token)
         self.cache = LeaseCache(connection, self.token, limits, self.explain)
         self.end: pb.Error | None = None
-        """Why its leases can be used no more, once that is so."""
+        """Why the session ended, if it has."""
         self._users: weakref.WeakValueDictionary[int, LeaseUser] = weakref.WeakValueDictionary()
         self._sequences: weakref.WeakValueDictionary[int, OpenSequence]
         self._sequences = weakref.WeakValueDictionary()
@@ -82,7 +82,7 @@ class Session:
         return response.FromString(answer.reply)
 
     def explain(self, error: pb.Error) -> pb.Error:
-        """A daemon says only that it does not know the token. We may know why."""
+        """Replaces the daemon's SESSION_UNKNOWN with the real cause, if we know it."""
         if error.reason == pb.REASON_SESSION_UNKNOWN and error.outcome != pb.OUTCOME_UNKNOWN:
             return self.end or error
         return error
@@ -97,7 +97,7 @@ class Session:
         return self.connection.pid != os.getpid()
 
     def is_superseded(self) -> bool:
-        """Whether the client has gone on with another session."""
+        """Whether the client has replaced this session with a new one."""
         return self.end is not None and self.connection.end is None and not self.is_inherited()
 
     def check(self, what: str) -> None:
@@ -140,8 +140,9 @@ class Session:
     def make_writable(self, hold: Hold, *, may_wait: bool) -> bool:
         """Readies a lease for the caller, without waiting for a request that was abandoned.
 
-        It does wait for those that are still expected, whose outputs the views must show.
-        Returns False for a GPU lease that Triton may still use, since it cannot be made private.
+        It does wait for requests whose callers are still waiting, because the views must show their
+        outputs. Returns False for a GPU lease that Triton may still use, since that cannot be
+        remapped to a private copy.
         """
         region = hold.region
         if region.pins:
@@ -167,7 +168,7 @@ class Session:
         self._sequences[id(sequence)] = sequence
 
     def holdings(self) -> pb.Holdings:
-        """What to keep on resuming. A reply, a Release or an end may have been lost."""
+        """Lists what to keep on resuming. The daemon frees anything else that it has for us."""
         holdings = pb.Holdings(lease_ids=self.cache.list_for_resuming())
         for reference in self._sequences.valuerefs():
             if (sequence := reference()) is not None and not sequence.key.shared:

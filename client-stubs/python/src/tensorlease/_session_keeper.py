@@ -1,4 +1,4 @@
-"""Keeps one process in session, through one daemon after another.
+"""Keeps a session open across restarts of the daemon.
 
 Each new daemon is asked to resume the session. If it does not know it, another is opened. All of
 this runs on the connection's thread.
@@ -45,7 +45,7 @@ class Settings(NamedTuple):
 
 class SessionKeeper:
     session: Session
-    """The latest."""
+    """The current session."""
 
     def __init__(self, settings: Settings, deadline: Deadline) -> None:
         self.connection = Connection(settings.path, settings.reconnect_wait)
@@ -53,7 +53,7 @@ class SessionKeeper:
         self._sessions: dict[str, Session] = {}
         """By token: the latest, and earlier ones for as long as they have GPU memory open."""
         self._token = ""
-        """That of the session to resume."""
+        """The token of the session to resume."""
         self._opened: Future[None] = Future()
         self._finished: Future[None] = Future()
         _keepers.add(self)
@@ -71,7 +71,8 @@ class SessionKeeper:
     def close(self) -> None:
         self.hang_up()
         if self.connection.pid == os.getpid() and not self.connection.is_own_thread():
-            # Bounded, since a signal handler may be closing over a lock that the thread needs.
+            # The wait is limited, since a signal handler may call this while holding a lock that
+            # the thread needs.
             with contextlib.suppress(TimedOutError):
                 self.connection.wait(self._finished, deadline_after(_CLOSE_WAIT_SECONDS), "closing")
 

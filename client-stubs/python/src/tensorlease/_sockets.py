@@ -1,8 +1,8 @@
 """The sockets to one daemon process: the one that is shared, and those of blocking calls.
 
-When that daemon goes, they tell which requests it provably never had. A frame was not had if the
-socket did not take all of it, or if it was the last and the kernel reports a reset, which on a
-Unix socket means that the peer closed with bytes unread.
+When that daemon exits, they report which requests it certainly did not receive. That is so if the
+socket did not accept the whole frame. It is also so for the last frame if the kernel reports a
+reset, which on a Unix socket means that the peer closed with bytes unread.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class DaemonSockets:
         return answer
 
     def flush(self) -> None:
-        """Sends what the socket takes, under the connection's lock. Interrupted, it can rerun."""
+        """Sends as much as the socket accepts. It needs the lock, and is safe to run again."""
         if self._is_flushing:  # A signal handler has come in on top of this very loop.
             return
         try:
@@ -94,7 +94,7 @@ class DaemonSockets:
         return list(iter(lambda: pop_frame(self._received), None))
 
     def undelivered(self) -> set[int]:
-        """The calls that the daemon provably never had."""
+        """The calls that the daemon certainly did not receive."""
         calls = {call for call, encoded, sent in self.outbox if sum(sent) < len(encoded)}
         if self._was_reset:
             is_begun = self.outbox and self.outbox[0].sent
@@ -124,7 +124,7 @@ class DaemonSockets:
         try:
             own = CallSocket(self._path)
             self._call_sockets.add(own)
-            # Fails if our daemon has gone. The socket may then be to the next, before the resuming.
+            # Fails if our daemon has gone, since a new socket might reach the next one too early.
             self.socket.send(b"", socket.MSG_NOSIGNAL)
         except OSError:
             if own is not None:

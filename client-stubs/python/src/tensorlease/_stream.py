@@ -28,7 +28,10 @@ Event = bytes | Error | None
 
 
 class Stream(Iterator[Result]):
-    """Iterates over a model's responses. Closing or dropping it cancels the model's work."""
+    """Iterates over a model's responses. Closing or dropping it cancels the model's work.
+
+    An error is raised after the responses that came before it. At most 32 are buffered.
+    """
 
     def __init__(
         self,
@@ -57,7 +60,7 @@ class Stream(Iterator[Result]):
                     return result
             raise StopIteration
         finally:
-            del self  # Or an interrupt that is kept would keep the model going, by its traceback.
+            del self  # Otherwise a stored traceback would keep the stream running.
 
     def close(self) -> None:
         """Stops the model, and drops the responses that were not read."""

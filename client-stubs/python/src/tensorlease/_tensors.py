@@ -63,7 +63,7 @@ class Input:
         self.data = copy_to_host(self.data)
 
     def borrow(self, cache: LeaseCache) -> tuple[Hold, bytes] | None:
-        """Names the value where it lies, if that is in one of the session's leases."""
+        """Refers to the value in place, if it is in one of the session's leases."""
         if (found := cache.locate(self.data)) is None:
             return None
         hold, offset = found

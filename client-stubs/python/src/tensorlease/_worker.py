@@ -42,7 +42,7 @@ class Worker(abc.ABC):
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.end: pb.Error | None = None
-        """Why no more calls can be made, once that is so."""
+        """Why no more calls can be made, if that is the case."""
         self._wakeup, self._waker = socket.socketpair()
         self._waker.setblocking(False)
         self._tasks: deque[Callable[[], object]] = deque()
@@ -57,7 +57,7 @@ class Worker(abc.ABC):
             self._wake()
 
     def wait(self, future: Future[T], deadline: Deadline, awaited: str) -> T:
-        """Waits for something that the thread brings about."""
+        """Waits for a future that this thread completes."""
         if not future.done():
             if self.is_own_thread():
                 raise invalid(f"a future's callback cannot wait for {awaited}: use another thread")

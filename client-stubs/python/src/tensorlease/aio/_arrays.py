@@ -52,7 +52,7 @@ async def send_arrays(
 
 
 async def _describe(model: ModelHandle, deadline: Deadline) -> ModelInfo:
-    """It takes no thread, so that an outage does not put every task in the queue for one."""
+    """Waits without a thread, so that an outage does not exhaust the thread pool."""
     if model.client.is_inherited():
         await _bridge.on_shared_thread(lambda: model.client.session(deadline), deadline)
     return await _bridge.wait(model.describe_soon(deadline))

@@ -83,7 +83,7 @@ def threaded(
 
 
 async def on_shared_thread(function: Callable[[], T], deadline: Deadline) -> T:
-    """For what any number of tasks may need at once. The function keeps the deadline too."""
+    """Runs a function on the shared thread pool. The function must enforce the deadline too."""
     running = _start(_SHARED_THREADS, function)
     try:
         if not await _finishes(running, deadline) and running.cancel():

@@ -1,7 +1,7 @@
 """Leases and rings for asyncio.
 
-An index cannot be awaited. So in the few cases where the blocking client waits before it touches
-memory, these raise SLICE_BUSY.
+`io[name]` cannot be awaited. So in the few cases where the blocking client waits before it touches
+memory, these classes raise SLICE_BUSY.
 """
 
 from __future__ import annotations

@@ -32,7 +32,7 @@ class Sequence:
         self._model = blocking._model
         self._steps = blocking._steps
         self._turn: Inbox[None] = Inbox()
-        """Holds one item, which whoever is sending has taken."""
+        """Acts as a lock: the task that is sending takes its one item."""
         self._turn.put(None)
 
     async def infer(

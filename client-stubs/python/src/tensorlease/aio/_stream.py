@@ -51,11 +51,11 @@ class Stream(AsyncIterator[Result]):
         try:
             return await self._reading.next()
         finally:
-            del self  # Or an exception that is kept would keep the model going, by its traceback.
+            del self  # Otherwise a stored traceback would keep the stream running.
 
 
 class _Reading:
-    """What tasks and tracebacks refer to, so that they do not keep the `Stream`."""
+    """The stream's state. Tasks and tracebacks refer to this, so the `Stream` can be collected."""
 
     def __init__(self, opening: _Opening) -> None:
         self._opening = opening

@@ -10,10 +10,10 @@ import tensorlease.v1.ReleaseRequest;
 import tensorlease.v1.SettleRequest;
 
 /**
- * Shares out the 4,096 calls that the client keeps open at most.
+ * Divides the client's limit of 4,096 open calls among the kinds of call.
  *
- * <p>gRPC would keep further calls in one queue, where a call could wait behind those that wait for
- * it. So each kind of call that waits for another kind has a share of its own.
+ * <p>gRPC would put further calls in one queue, where a call could be stuck behind the calls that
+ * depend on it. So each kind of call that depends on another kind has its own share.
  */
 final class CallLimit {
   static final int MOST_OPEN_SETTLES = 256;
@@ -26,7 +26,7 @@ final class CallLimit {
   private final Turns leases = new Turns(64);
   private final Turns slowEnds = new Turns(128);
 
-  /** The daemon answers these at once, so gRPC can queue them for the places that are left. */
+  /** The daemon answers these at once, so they need no limit of their own. */
   private final Turns quickEnds = new Turns(Integer.MAX_VALUE);
 
   /** Joins the queue for a request's kind. */

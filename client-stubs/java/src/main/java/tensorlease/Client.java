@@ -17,10 +17,10 @@ import tensorlease.v1.ReadyRequest;
 import tensorlease.v1.ReadyResponse;
 
 /**
- * A session with the daemon, which it outlives: see {@link tensorlease}. Any thread may use it.
+ * A session with the daemon. It is thread-safe, and survives restarts: see {@link tensorlease}.
  *
- * <p>It keeps up to 512 MiB of host leases warm for 10 seconds, so that the next of about that size
- * costs no call, and lets them go when the daemon runs short.
+ * <p>It caches up to 512 MiB of closed host leases for 10 seconds, so that the next lease of a
+ * similar size needs no call. The cache is emptied when the daemon runs short of memory.
  */
 public final class Client implements AutoCloseable {
   private static final String DEFAULT_SOCKET = "/run/tensorlease/tensorlease.sock";
@@ -41,7 +41,7 @@ public final class Client implements AutoCloseable {
     return builder().connect();
   }
 
-  /** For connecting with other settings. */
+  /** Returns a builder, to connect with other settings. */
   public static Builder builder() {
     return new Builder();
   }
@@ -58,14 +58,14 @@ public final class Client implements AutoCloseable {
     return model;
   }
 
-  /** Waits for a model to be ready, or with "" for Triton. If it is not, the exception says why. */
+  /** Waits for a model, or with "" for Triton, to be ready. Otherwise it throws the cause. */
   public void waitUntilReady(String model, Duration wait) {
     waitUntilReady(model, Deadline.after(wait));
   }
 
   private void waitUntilReady(String model, Deadline wait) {
     var request = ReadyRequest.newBuilder().setModel(model);
-    // A wait without end is the longest that can be asked for, not 0.
+    // The daemon takes 0 to mean no wait, so ask for the longest possible one.
     Supplier<ReadyRequest> timed =
         () -> request.setWaitUs(Deadline.micros(Duration.ofNanos(wait.nanosLeft()))).build();
     ReadyResponse response = ask(getReadyMethod(), timed, wait.plus(SessionKeeper.TIME_TO_ANSWER));
@@ -84,7 +84,7 @@ public final class Client implements AutoCloseable {
     return session().connection.channel();
   }
 
-  /** Ends the session, which gives back all that it holds but GPU leases that are still open. */
+  /** Ends the session, and releases everything except GPU leases that are still open. */
   @Override
   public void close() {
     keeper.close();
@@ -94,7 +94,7 @@ public final class Client implements AutoCloseable {
     return keeper.session();
   }
 
-  /** Makes a call that any session will do for. */
+  /** Makes a call that does not depend on a particular session. */
   <Q, R> R ask(MethodDescriptor<Q, R> method, Supplier<Q> request, Deadline deadline) {
     return inAnySession(session -> session.call(method, request, deadline));
   }
@@ -109,7 +109,7 @@ public final class Client implements AutoCloseable {
         });
   }
 
-  /** Takes a thread for {@code work} only once {@link #await} has more to do than to wait. */
+  /** Runs {@code work} on a thread, but takes that only once {@link #await} would not block. */
   void whenDoneOrHindered(CompletableFuture<?> future, Runnable work) {
     CompletableFuture<Void> isDue = new CompletableFuture<>();
     Runnable glance =
@@ -173,10 +173,11 @@ public final class Client implements AutoCloseable {
     }
 
     /**
-     * Runs {@link Model#inferAsync}, each on a thread until it is done, and so bounds how many are
-     * under way. By default there is no bound, and no thread waits for a model.
+     * Sets the executor for {@link Model#inferAsync}. Each request then occupies a thread until it
+     * is done, which limits how many run at once. By default there is no limit, and no thread
+     * waits.
      *
-     * <p>The requests of leases and sequences can wait for each other, so they never depend on it.
+     * <p>Requests on leases and sequences never use it, since they can wait for each other.
      */
     public Builder executor(Executor executor) {
       this.executor = executor;

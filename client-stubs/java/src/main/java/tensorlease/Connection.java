@@ -22,7 +22,7 @@ record Connection(
     Duration reconnectWait,
     CallLimit callLimit,
     AtomicLong numbers) {
-  /** A {@link Call} only queues what it hears, which needs no other thread. */
+  /** A {@link Call} only queues its responses, so it needs no other thread. */
   private static final CallOptions DIRECT =
       CallOptions.DEFAULT.withExecutor((Executor) Runnable::run);
 
@@ -42,7 +42,7 @@ record Connection(
   }
 
   <Q, R> Call<R> start(MethodDescriptor<Q, R> method, Q request) {
-    // A caller who serves gRPC has a context, whose end must not cut our clean-up short.
+    // If the caller is a gRPC server, the end of its context must not cancel our clean-up.
     Context previous = Context.ROOT.attach();
     try {
       ClientCall<Q, R> call = channel.newCall(method, DIRECT);

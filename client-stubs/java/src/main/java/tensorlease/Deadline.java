@@ -11,9 +11,9 @@ import java.util.concurrent.TimeoutException;
 import java.util.function.Supplier;
 import tensorlease.v1.Reason;
 
-/** When a call must be over. Every wait goes through one, which also heeds interrupts. */
+/** A call's deadline. Every wait goes through one, and also responds to interrupts. */
 final class Deadline {
-  /** A wait that says whether it got what it waited for. */
+  /** A wait that returns whether it succeeded. */
   interface Wait {
     boolean forNanos(long nanos) throws InterruptedException;
   }
@@ -21,13 +21,13 @@ final class Deadline {
   private static final long FOREVER = Long.MAX_VALUE / 2;
   static final Deadline NEVER = new Deadline(0, FOREVER, FOREVER);
 
-  /** For calls that no one waits for, which must reach a daemon however long there is none. */
+  /** For background calls, which must reach a daemon however long that takes. */
   static final Deadline BACKGROUND = new Deadline(0, FOREVER, FOREVER);
 
   /** The time between two tries to reach a daemon that is away. */
   static final Duration RETRY_PAUSE = Duration.ofMillis(50);
 
-  /** The daemon enforces timeouts, and knows whether the model ran. It gets this long to say so. */
+  /** How long the daemon has to report a timeout. Only it knows whether the model ran. */
   private static final Duration GRACE = Duration.ofMillis(50);
 
   private final long start;
@@ -78,7 +78,7 @@ final class Deadline {
     return new Deadline(start, nanos + more.toNanos(), givenNanos);
   }
 
-  /** The daemon is told only what is left of a timeout, so that is what its own words quote. */
+  /** Rewrites the daemon's TIMEOUT to quote the caller's timeout, not what was left of it. */
   TensorLeaseException quoteIn(TensorLeaseException error) {
     return error.reason() == Reason.REASON_TIMEOUT && isLimited()
         ? error.saying(error.getMessage().replaceFirst("timeout of \\d\\S*", describe()))

@@ -10,8 +10,8 @@ import java.util.function.Supplier;
 import tensorlease.Turns.Turn;
 
 /**
- * A call of a session, until its first answer. It waits for a daemon and for a place among the open
- * calls, and goes to the next daemon if it must. None of that takes a thread.
+ * A call, until its first response. It waits for a daemon and for the limit on open calls, and is
+ * sent to the next daemon if necessary. None of that needs a thread.
  */
 final class Exchange<Q, R> {
   private final CompletableFuture<Call<R>> answered = new CompletableFuture<>();
@@ -26,7 +26,7 @@ final class Exchange<Q, R> {
 
   private Turn place;
 
-  /** Null unless a daemon may have it. */
+  /** Null unless a daemon may have received it. */
   private Call<R> call;
 
   private boolean isOver;
@@ -67,7 +67,9 @@ final class Exchange<Q, R> {
     return Deadline.NEVER.get("an answer", answered);
   }
 
-  /** Done once {@link #await} would not wait. The call is given up if {@code caller} is first. */
+  /**
+   * Completes once {@link #await} would not block. Cancels the call if {@code caller} does first.
+   */
   CompletableFuture<?> whenOver(CompletableFuture<?> caller) {
     caller.whenComplete(
         (result, failure) -> {

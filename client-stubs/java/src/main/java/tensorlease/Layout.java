@@ -23,19 +23,19 @@ public final class Layout {
   }
 
   /**
-   * A tensor's largest shape, where the model leaves a dimension open. Naming an optional input
-   * includes it. An output of unknown size needs no bound, but then costs a copy.
+   * Sets the largest shape of a tensor that has variable dimensions. Naming an optional input
+   * includes it. An output of variable size is copied unless it has such a bound.
    */
   public Layout shape(String name, long... shape) {
     return with(spec -> bound(spec, name).clearShape().addAllShape(Longs.asList(shape)));
   }
 
-  /** Room in bytes for an output, or for strings: 4 for each, plus its length. */
+  /** Sets the room in bytes for an output, or for strings. Each string takes its length plus 4. */
   public Layout byteSize(String name, long byteSize) {
     return with(spec -> bound(spec, name).setByteSize(byteSize));
   }
 
-  /** Lays out this output. Once any is named, only those are. */
+  /** Includes this output. If any outputs are named, the others are left out. */
   public Layout output(String name) {
     return with(spec -> spec.addOutputs(name));
   }
@@ -58,7 +58,7 @@ public final class Layout {
     return with(spec -> spec.getPlacementBuilder().setDevice(uuid));
   }
 
-  /** If there is no room, queues for some for this long. */
+  /** If memory is short, waits this long for some to be freed. */
   public Layout waitForRoom(Duration wait) {
     return new Layout(spec, Deadline.micros(wait));
   }

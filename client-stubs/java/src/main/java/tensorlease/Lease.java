@@ -14,12 +14,11 @@ import tensorlease.v1.Slice;
 /**
  * Shared memory that is laid out for a model, to fill and run in place.
  *
- * <p>It starts as zeros. Its calls run one at a time, in the order in which they are made. After
- * {@link #close} each throws.
+ * <p>It starts as zeros. Its calls run one at a time, in order. After {@link #close} they throw.
  *
- * <p>Triton goes on with a request that timed out or was cancelled. Until that has settled, inputs
- * are written to private memory, so writing does not wait for Triton. The next request waits for
- * the settling within its own timeout, and then copies them in.
+ * <p>After a timeout or a cancellation, Triton may still use the memory. Inputs are then written to
+ * a private copy, without waiting. The next request waits for Triton, within its own timeout, and
+ * copies them in.
  */
 public final class Lease implements AutoCloseable {
   final Model model;
@@ -31,7 +30,7 @@ public final class Lease implements AutoCloseable {
   private final Cleaner.Cleanable ownership;
   private volatile boolean isClosed;
 
-  /** Stands for the latest request, whose outputs are in the memory. */
+  /** Identifies the latest request, whose outputs are in the memory. */
   private volatile Object latest;
 
   /** Takes over the caller's hold on the region. */
@@ -63,16 +62,16 @@ public final class Lease implements AutoCloseable {
   }
 
   /**
-   * An input's bytes in host memory, where Triton reads them: a little-endian slice of the lease's
-   * {@link java.nio.MappedByteBuffer}. A buffer cannot wait for a request to settle, so take it
-   * anew for each.
+   * Returns an input's bytes in host memory, where Triton reads them, as a little-endian slice of a
+   * {@link java.nio.MappedByteBuffer}. Call this again for each request, since an old buffer may
+   * point to memory that Triton is still reading.
    *
-   * <p>If an abandoned request has yet to settle, this gives private memory instead. From then on
-   * each request of this lease copies that input in. To avoid that, call {@link #settle} first.
+   * <p>If an abandoned request has not settled, this returns a private copy instead, which every
+   * later request of this lease copies in. To avoid that, call {@link #settle} first.
    *
-   * <p>Nor can a buffer be taken back. So once a lease has given one out, its memory is never used
-   * again after {@link #close}, and the buffer stays safe to touch. Keep such a lease for many
-   * requests, since the next must be made from nothing. In a {@link Pool}, prefer {@link #write}.
+   * <p>The buffer stays safe to touch after {@link #close}, because the lease's memory is then
+   * never reused. That makes the next lease slower, so keep this one for many requests. In a {@link
+   * Pool}, prefer {@link #write}.
    */
   public ByteBuffer input(String name) {
     return turns.run(
@@ -142,19 +141,19 @@ public final class Lease implements AutoCloseable {
                 .whenComplete((result, failure) -> turn.end()));
   }
 
-  /** Waits until no request can touch the memory, and it holds all that was written. */
+  /** Waits until no request can touch the memory, and all writes have been copied in. */
   public void settle() {
     inTurn(() -> memory.settle(Deadline.NEVER));
   }
 
-  /** Gives the lease back, to its pool if it has one. A request in flight runs on. */
+  /** Releases the lease, to its pool if it has one. A request in flight keeps running. */
   @Override
   public void close() {
     isClosed = true;
     ownership.clean();
   }
 
-  /** Makes a new lease fit to hand out. If that fails, it is closed. */
+  /** Zeroes a new lease for the caller. If that fails, the lease is closed. */
   Lease zeroed(Deadline deadline) {
     try {
       if (region.isUsed) {

@@ -13,7 +13,7 @@ import java.util.Optional;
 import java.util.Set;
 import java.util.function.LongConsumer;
 
-/** The account of a session's leases, and those kept mapped so that the next costs no call. */
+/** Tracks a session's leases, and keeps idle ones mapped so that the next needs no call. */
 final class LeaseCache {
   private static final long MOST_IDLE_BYTES = 512 << 20;
   private static final Duration MOST_IDLE_TIME = Duration.ofSeconds(10);
@@ -89,7 +89,7 @@ final class LeaseCache {
     tidy();
   }
 
-  /** Counts the calls that queue for room. What is kept meanwhile could starve them. */
+  /** Counts the calls that wait for memory. Caching a lease meanwhile could starve them. */
   synchronized void countQueueing(int change) {
     queueing += change;
   }

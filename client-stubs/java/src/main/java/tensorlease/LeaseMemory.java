@@ -9,8 +9,8 @@ import java.util.function.Supplier;
 import tensorlease.v1.Slice;
 
 /**
- * Reads and writes a lease's region, around the requests and copies that were abandoned there. Only
- * whoever has the lease's turn may use it.
+ * Reads and writes a lease's region without disturbing abandoned requests and copies. Only the
+ * caller that has the lease's turn may use it.
  */
 final class LeaseMemory {
   private final Region region;

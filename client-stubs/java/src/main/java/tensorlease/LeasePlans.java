@@ -14,7 +14,7 @@ import tensorlease.v1.Reason;
 
 /** Makes a model's leases. It remembers their layouts, so that one from the cache costs no call. */
 final class LeasePlans {
-  /** A caller who finds a lease unfit sends nothing, so no error would tell of a reload. */
+  /** Errors would not reveal a reload: a caller whose inputs do not fit sends no request. */
   private static final Duration PLAN_LIFE = Duration.ofSeconds(1);
 
   private static final int MOST_PLANS = 1024;
@@ -44,7 +44,7 @@ final class LeasePlans {
       }
     }
     forget();
-    // This makes the daemon look at the model now, which planning does not.
+    // This refreshes the daemon's description of the model, which PlanLayout does not.
     model.describeBy(deadline);
     return tryLease(layout, deadline);
   }

@@ -23,7 +23,7 @@ import tensorlease.v1.Reason;
  * buffer of it ever left the library. Otherwise that is left to the garbage collector.
  */
 final class Mapping {
-  /** Pages that wait for the garbage collector take room in /dev/shm, of which it knows nothing. */
+  /** Mappings that await collection use /dev/shm, which the garbage collector cannot see. */
   private static final long MOST_LINGERING_BYTES = 128 << 20;
 
   private static final AtomicLong bytesLeftSinceCollection = new AtomicLong();

@@ -9,7 +9,7 @@ import java.util.function.Supplier;
 import tensorlease.v1.DescribeModelRequest;
 import tensorlease.v1.ModelInfo;
 
-/** A model in Triton, from {@link Client#model}. Any thread may use it. */
+/** A model in Triton, from {@link Client#model}. It is thread-safe. */
 public final class Model {
   private static final AtomicLong sequenceHandles = new AtomicLong();
 
@@ -39,14 +39,15 @@ public final class Model {
     return version;
   }
 
-  /** Its tensors and traits, as they are now. */
+  /** Asks for the model's current inputs, outputs and properties. */
   public ModelInfo describe() {
     return describeBy(Deadline.NEVER);
   }
 
   /**
-   * Runs the model once. Inputs of over 4,096 bytes in all are copied into a lease that the client
-   * keeps warm. The outputs are the caller's for good.
+   * Runs the model once, and returns outputs that the caller may keep. Inputs of over 4,096 bytes
+   * in total are copied to a cached lease. Large outputs use it too, once a response has shown
+   * their size.
    */
   public Result infer(Map<String, Tensor> inputs) {
     return infer(inputs, Options.defaults());
@@ -57,7 +58,7 @@ public final class Model {
     return inferBy(inputs, options, options.deadline());
   }
 
-  /** As {@link #infer(Map)}, without waiting. Leave the inputs alone until it is done. */
+  /** As {@link #infer(Map)}, without waiting. Do not change the inputs until it is done. */
   public CompletableFuture<Result> inferAsync(Map<String, Tensor> inputs) {
     return inferAsync(inputs, Options.defaults());
   }
@@ -80,7 +81,7 @@ public final class Model {
         });
   }
 
-  /** Runs a decoupled model, which answers any number of times. */
+  /** Runs a decoupled model, and returns the stream of its responses. */
   public ResultStream stream(Map<String, Tensor> inputs) {
     return stream(inputs, Options.defaults());
   }

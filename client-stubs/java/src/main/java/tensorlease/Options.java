@@ -28,8 +28,8 @@ public final class Options {
   }
 
   /**
-   * Fails with {@code TIMEOUT} after this long. The daemon knows of it, and does not send a request
-   * that is too late. One that Triton already has runs on. If the daemon is frozen, the call fails
+   * Fails with {@code TIMEOUT} after this long. The daemon drops a request that expires in its
+   * queue, but one that has reached Triton keeps running. If the daemon is frozen, the call fails
    * 50 ms late.
    */
   public Options timeout(Duration timeout) {
@@ -71,14 +71,15 @@ public final class Options {
     return with(name, Parameter.newBuilder().setStringValue(value));
   }
 
-  /** Sent to Triton as HTTP or gRPC headers, with those that were given before. */
+  /** Adds HTTP or gRPC headers to send to Triton. */
   public Options headers(Map<String, String> headers) {
     return with(request -> request.putAllHeaders(headers));
   }
 
   /**
-   * Takes any number of rows, which must be independent of each other. The daemon sends them in
-   * batches of the model's {@code max_batch_size}, and joins the outputs in order.
+   * Allows any number of rows, which must be independent of each other. The daemon sends them in
+   * batches of the model's {@code max_batch_size}, and joins the outputs in order. An empty batch
+   * returns empty outputs.
    */
   public Options split() {
     return with(request -> request.setSplit(true));

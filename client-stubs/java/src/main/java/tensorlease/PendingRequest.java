@@ -11,7 +11,7 @@ import tensorlease.v1.InferRequest;
 import tensorlease.v1.InferResponse;
 import tensorlease.v1.Slice;
 
-/** A request from its sending until it has settled. For all that time it holds its memory. */
+/** A request that has been sent and has not settled. It holds its memory until then. */
 final class PendingRequest {
   /** The largest {@code inline_limit}, which keeps the daemon from making leases for outputs. */
   private static final long NO_LIMIT = -1;
@@ -38,7 +38,7 @@ final class PendingRequest {
     }
   }
 
-  /** If it is, its sequence has numbered it. */
+  /** A step has already been numbered by its sequence. */
   boolean isStep() {
     return request.hasSequence();
   }
@@ -47,7 +47,7 @@ final class PendingRequest {
     return send(getInferMethod(), Function.identity());
   }
 
-  /** Sends the request, and again only if a daemon that was going did not run it. */
+  /** Sends the request. It is sent again only if a daemon refused it while shutting down. */
   <Q, R> Exchange<Q, R> send(MethodDescriptor<Q, R> method, Function<InferRequest, Q> wrap) {
     Supplier<Q> timed = () -> wrap.apply(request.setTimeoutUs(deadline.micros()).build());
     return new Exchange<>(
@@ -92,7 +92,7 @@ final class PendingRequest {
     return region.copy(slice, deadline);
   }
 
-  /** Sees to the settling of a request that failed, and returns what to throw. */
+  /** Starts settling a request that failed, and returns the exception to throw. */
   TensorLeaseException fail(TensorLeaseException error) {
     TensorLeaseException explained = region == null ? error : region.explain(error);
     if (error.isSettled()) {

@@ -11,8 +11,8 @@ import tensorlease.v1.Reason;
 /**
  * A fixed number of leases of one layout, which concurrent callers take turns with.
  *
- * <p>A lease comes back when it is closed and its request has settled. One that was lost, that a
- * reload of the model outdated, or that {@linkplain Lease#input gave out a buffer}, is replaced.
+ * <p>A lease returns to the pool when it is closed and its request has settled. It is replaced if
+ * it was lost, if the model was reloaded, or if it {@linkplain Lease#input gave out a buffer}.
  */
 public final class Pool implements AutoCloseable {
   private final Model model;
@@ -39,7 +39,7 @@ public final class Pool implements AutoCloseable {
     }
   }
 
-  /** Waits for a lease, first come first served. It is zeros, with its inputs' largest shapes. */
+  /** Waits for a lease, first come first served. It is zeroed, and has its largest shapes. */
   public Lease acquire() {
     return acquireBy(Deadline.NEVER);
   }
@@ -53,7 +53,7 @@ public final class Pool implements AutoCloseable {
   public CompletableFuture<Lease> acquireAsync() {
     Turn turn = turns.join();
     CompletableFuture<?> woken = CompletableFuture.anyOf(turn.come, closed);
-    // Waiters could fill the client's executor, which the holders need in order to finish.
+    // Waiters could use up the client's executor, which the leases' users need to finish.
     return Threads.async(
         work -> model.client.whenDoneOrHindered(woken, work),
         Deadline.NEVER,

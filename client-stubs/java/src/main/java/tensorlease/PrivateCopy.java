@@ -4,10 +4,10 @@ import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
 
 /**
- * Stands in for an input's room while an abandoned request may still read that.
+ * Takes the writes to an input while an abandoned request may still read the lease.
  *
- * <p>A buffer cannot be taken back, so once this has given one out it serves until its lease is
- * closed. The caller may hold a buffer of the room too, so each request takes whichever changed.
+ * <p>A buffer cannot be revoked, so once this has given one out it stays in use until the lease is
+ * closed. The caller may also hold a buffer of the lease, so each request uses whichever changed.
  */
 final class PrivateCopy {
   private final ByteBuffer bytes;
@@ -15,7 +15,7 @@ final class PrivateCopy {
   /** How much of the start was written since the last request. */
   private int written;
 
-  /** What the room and these bytes both held last. Null unless a buffer was given out. */
+  /** The contents when the two were last equal. Null unless a buffer was given out. */
   private ByteBuffer agreed;
 
   PrivateCopy(long roomSize) {
@@ -35,7 +35,7 @@ final class PrivateCopy {
     return start(written);
   }
 
-  /** A buffer for the application. What was not written here is as the room has it. */
+  /** Returns a buffer for the application. Unwritten bytes are copied from the lease. */
   ByteBuffer expose(ByteBuffer room, int size) {
     if (agreed == null) {
       agreed = ByteBuffer.allocate(room.capacity()).put(0, room, 0, room.capacity());

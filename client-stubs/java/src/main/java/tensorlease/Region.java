@@ -23,9 +23,8 @@ import tensorlease.v1.Slice;
 import tensorlease.v1.WriteRequest;
 
 /**
- * One use of a lease. Its owner, each copy that is under way and each request that has not settled
- * hold it. The memory is reused or unmapped only when the last has let go, and then no one can hold
- * this again.
+ * One use of a lease. It is held by its owner, by copies in progress and by unsettled requests. The
+ * memory is reused or unmapped only after the last hold ends, and no new hold is then possible.
  */
 final class Region {
   /** The most that one Write or Read carries. */
@@ -64,7 +63,7 @@ final class Region {
             .setWaitUs(waitMicros)
             .setRegisterMeanwhile(true)
             .build();
-    // On another thread, so that a lease that is granted to a caller who has left is given back.
+    // Use another thread, so that the lease is released if the caller has stopped waiting.
     CompletableFuture<Region> asking =
         CompletableFuture.supplyAsync(
             () -> isHost ? askRoundly(session, request, deadline) : ask(session, request, deadline),
@@ -106,7 +105,7 @@ final class Region {
     }
   }
 
-  /** Learns of a loss from a call's error. A new daemon only says that it knows no such lease. */
+  /** Detects a lost lease from a call's error. A new daemon reports it only as unknown. */
   TensorLeaseException explain(TensorLeaseException error) {
     if (error.reason() == Reason.REASON_MODEL_CHANGED) {
       isOutdated = true;
@@ -237,7 +236,7 @@ final class Region {
     return bytes.flip();
   }
 
-  /** Rounding up must never be the cause of a wait or a refusal. */
+  /** Rounding up must not make a lease wait or fail. */
   private static Region askRoundly(Session session, LeaseRequest exact, Deadline deadline) {
     if (exact.getWaitUs() == 0) {
       try {
@@ -260,7 +259,7 @@ final class Region {
           () -> request.toBuilder().setTimeoutUs(deadline.micros()).build();
       while (true) {
         long listings = session.cache.listings();
-        // A late grant is heard out, so that it can be given back.
+        // Wait for a late response too, so that its lease can be released.
         var granted = session.call(getLeaseMethod(), timed, deadline, Deadline.NEVER);
         Mapping mapping = new Mapping(granted.getLeases(0));
         session.cache.add(mapping);

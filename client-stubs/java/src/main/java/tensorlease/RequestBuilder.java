@@ -14,7 +14,7 @@ import tensorlease.v1.Slice;
 
 /** A request on the caller's own tensors, which go inline or are packed into an idle lease. */
 final class RequestBuilder {
-  /** Inputs or outputs of up to this size in all are not worth a lease. */
+  /** Inputs or outputs of up to this total size are sent inline. */
   private static final int INLINE_BYTES = 4096;
 
   private static final int ALIGNMENT = 64;
@@ -129,7 +129,7 @@ final class RequestBuilder {
     return request;
   }
 
-  /** Outputs can come inline, so their room must never be the cause of a refusal. */
+  /** Outputs can come inline, so a lack of room for them must not fail the request. */
   private Region obtainIfThereIsRoom(Session session, long byteSize) {
     try {
       return obtain(session, byteSize);

@@ -14,11 +14,11 @@ import tensorlease.v1.InferStreamResponse;
 import tensorlease.v1.Reason;
 
 /**
- * The answers of a decoupled model, for one thread to iterate over once.
+ * The responses of a decoupled model, for one thread to iterate over once.
  *
- * <p>An error is thrown after the answers that preceded it. Any thread may close the stream, which
- * stops the model. So does interrupting its reader, or an exception out of {@link #forEach}. Java
- * does not tell an iterator that a {@code for} loop was left, so put one in try-with-resources.
+ * <p>An error is thrown after the responses that came before it. Any thread may close the stream,
+ * which stops the model. So does interrupting its reader, or an exception from {@link #forEach}.
+ * Leaving a {@code for} loop does not, so put the loop in try-with-resources.
  */
 public final class ResultStream implements Iterable<Result>, Iterator<Result>, AutoCloseable {
   private final PendingRequest pending;

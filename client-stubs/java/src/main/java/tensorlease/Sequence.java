@@ -18,9 +18,8 @@ import tensorlease.v1.Reason;
  * <p>Mark the last with {@link Options#lastStep}. Without one, the daemon ends the sequence with a
  * step of zeros: at {@link #close}, or when the process dies.
  *
- * <p>No step is skipped: after one that did not run, each fails with {@code SEQUENCE_STEP_MISSED}.
- * But a blocking step that throws the outcome {@code NOT_RUN} may be tried again, if no other step
- * was called for while it was under way.
+ * <p>If a step does not run, later ones fail with {@code SEQUENCE_STEP_MISSED}. You may retry a
+ * blocking step that threw with the outcome {@code NOT_RUN}, if no other step was called meanwhile.
  */
 public final class Sequence implements AutoCloseable {
   private final Model model;
@@ -41,7 +40,7 @@ public final class Sequence implements AutoCloseable {
   /** The number of the last step that is known to have run. */
   private long lastRun;
 
-  /** Whether the last step gave its result, so that nothing can hold the end up. */
+  /** Whether the last step returned its result, so that ending cannot be delayed by it. */
   private boolean isAtRest;
 
   Sequence(Model model, tensorlease.v1.Sequence.Builder name) {
@@ -95,8 +94,8 @@ public final class Sequence implements AutoCloseable {
   }
 
   /**
-   * Ends the sequence if it is open, after the steps that were called for. It waits until the
-   * sequence has ended, unless the last step failed or was a stream, which may still be running.
+   * Ends the sequence if it is open, after the steps already called. It waits for that, unless the
+   * last step failed or was a stream, and so may still be running.
    */
   @Override
   public void close() {
@@ -151,8 +150,8 @@ public final class Sequence implements AutoCloseable {
   }
 
   /**
-   * A step is numbered when it is called for, and names the one before it. So the daemon refuses it
-   * if that one did not run, wherever that was given up.
+   * A step gets its number when it is called, and names the previous step. The daemon can then
+   * refuse it if the previous one did not run, even if that one was never sent.
    */
   private final class Step {
     final Options options;

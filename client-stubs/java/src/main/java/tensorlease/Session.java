@@ -14,12 +14,12 @@ import tensorlease.v1.ReleaseRequest;
 import tensorlease.v1.SessionOpened;
 import tensorlease.v1.SettleRequest;
 
-/** One session: the token, and the leases and requests that go with it. It may be resumed often. */
+/** A session's token, leases and requests. It may be resumed many times. */
 final class Session {
   /** How often a waiting caller looks whether there is still a daemon. */
   static final long GLANCE_NANOS = 100_000_000;
 
-  /** How long a Settle keeps its place among the open calls, if those are running short. */
+  /** How long a Settle stays open before it makes way for others that are queued. */
   private static final long CROWDED_SETTLE_MICROS = 100_000;
 
   final Connection connection;
@@ -71,7 +71,7 @@ final class Session {
     }
   }
 
-  /** Makes a call that may be made twice, to the next daemon if this one is gone or going. */
+  /** Makes an idempotent call, and retries it if the daemon restarts. */
   <Q, R> R call(MethodDescriptor<Q, R> method, Supplier<Q> request, Deadline deadline) {
     return call(method, request, deadline, deadline);
   }
@@ -102,7 +102,7 @@ final class Session {
   /** Done when a request can touch no memory, or when no lease of this session can be used. */
   CompletableFuture<Void> settle(long number) {
     var request = SettleRequest.newBuilder().setSession(token).setNumber(number);
-    // Requests to a hung model must not take every place from those that will settle.
+    // Settles for a hung model must not block those that can finish.
     Supplier<SettleRequest> timed =
         () -> {
           boolean isCrowded = unsettled.get() > CallLimit.MOST_OPEN_SETTLES / 2;

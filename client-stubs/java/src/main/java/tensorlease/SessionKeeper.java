@@ -15,8 +15,8 @@ import tensorlease.v1.Reason;
 import tensorlease.v1.SessionOpened;
 
 /**
- * Keeps a client in session, through one daemon after another. Each new daemon is asked to resume
- * the session. If it does not know it, another is opened.
+ * Keeps a session open across restarts of the daemon. It asks each new daemon to resume the
+ * session, and opens a new one if the daemon does not know it.
  */
 final class SessionKeeper {
   /** How long a daemon may take to open a session, as when systemd starts it on demand. */

@@ -17,8 +17,8 @@ import tensorlease.v1.Reason;
 /**
  * An input or an output, row-major.
  *
- * <p>A shape includes the batch dimension, if the model batches. Without one, a tensor has one
- * dimension. A tensor does not copy its array or buffer, so leave that alone during a call.
+ * <p>A shape includes the batch dimension, if the model batches. If no shape is given, the tensor
+ * is a vector. A tensor does not copy its array or buffer, so do not change that during a call.
  */
 public final class Tensor {
   private final DataType datatype;

@@ -35,7 +35,7 @@ public final class TensorLeaseException extends RuntimeException {
     return ofTensor(Reason.REASON_TENSOR_MISMATCH, name, fault);
   }
 
-  /** The cause, which is stable and fit to switch on. */
+  /** The cause. Reasons are stable, so programs can switch on them. */
   public Reason reason() {
     return error.getReason();
   }
@@ -47,7 +47,7 @@ public final class TensorLeaseException extends RuntimeException {
     return isStated ? error.getOutcome() : Outcome.OUTCOME_NOT_RUN;
   }
 
-  /** Whether the cause may pass by itself. Sending again is safe if the model has not run. */
+  /** Whether a retry may succeed. A retry is safe if the model has not run. */
   public boolean isRetryable() {
     return error.getRetryable();
   }
@@ -63,7 +63,7 @@ public final class TensorLeaseException extends RuntimeException {
     return size > 0 ? OptionalLong.of(size) : OptionalLong.empty();
   }
 
-  /** Triton's own words, if the error is Triton's. */
+  /** Triton's message, if the error came from Triton. */
   public Optional<String> upstreamMessage() {
     return Optional.of(error.getUpstreamMessage()).filter(text -> !text.isEmpty());
   }
@@ -76,7 +76,7 @@ public final class TensorLeaseException extends RuntimeException {
     return outcome() == Outcome.OUTCOME_NOT_RUN;
   }
 
-  /** Whether the daemon is gone or going. */
+  /** Whether the daemon has exited or is shutting down. */
   boolean isForNextDaemon() {
     return reason() == Reason.REASON_DAEMON_UNAVAILABLE
         || reason() == Reason.REASON_SHUTTING_DOWN
@@ -87,7 +87,7 @@ public final class TensorLeaseException extends RuntimeException {
     return reason() == Reason.REASON_OUT_OF_MEMORY || reason() == Reason.REASON_QUOTA_EXCEEDED;
   }
 
-  /** The same error, in other words. */
+  /** The same error, with another message. */
   TensorLeaseException saying(String message) {
     return new TensorLeaseException(error.toBuilder().setMessage(message).build());
   }

@@ -5,7 +5,7 @@ import java.util.Set;
 import java.util.concurrent.CompletableFuture;
 import java.util.function.Function;
 
-/** Lets a fixed number of users at a time have something, in the order of their calls. */
+/** A first-come, first-served queue that admits a fixed number of users at a time. */
 final class Turns {
   private final Set<Turn> waiting = new LinkedHashSet<>();
   private int free;
@@ -32,8 +32,8 @@ final class Turns {
   }
 
   /**
-   * As {@link #run}, on a thread that is taken only once the turn has come or the call must end. It
-   * is the library's own, since in a caller's executor the turns that it waits for might get none.
+   * As {@link #run}, but takes a thread only once the turn has come or the deadline has passed. It
+   * uses the library's threads, since the caller's executor might starve the earlier turns.
    */
   <T> CompletableFuture<T> runAsync(Deadline deadline, Function<Turn, T> use) {
     Turn turn = join();
@@ -41,7 +41,7 @@ final class Turns {
         work -> turn.come.thenRunAsync(work, Threads.BACKGROUND), deadline, () -> turn.run(use));
   }
 
-  /** Returns the turn that comes because this one is over, or null. */
+  /** Ends a turn, and returns the next one to run, or null. */
   private synchronized Turn remove(Turn turn) {
     boolean wasOver = turn.isOver;
     turn.isOver = true;

@@ -9,10 +9,10 @@
  *
  * <h2>When the daemon restarts</h2>
  *
- * <p>The client reconnects by itself, also while the program is idle. After a hand-over or a kill
- * it resumes its session, with its host leases and sequences; GPU leases fail with {@code
- * LEASE_LOST}. After a stop and a start it has a new session: clients, models and pools work on,
- * older leases fail with {@code LEASE_LOST}, and sequences with {@code SEQUENCE_LOST}.
+ * <p>The client reconnects by itself, even while the program is idle. If the daemon was handed over
+ * or killed, host leases and sequences keep working, and GPU leases fail with {@code LEASE_LOST}.
+ * If it was stopped and started, clients, models and pools keep working, but leases fail with
+ * {@code LEASE_LOST} and sequences with {@code SEQUENCE_LOST}.
  *
  * <p>A request that the daemon may have had fails with {@code DAEMON_UNAVAILABLE} and the outcome
  * {@code UNKNOWN}, and is never sent again. Any other call {@linkplain
