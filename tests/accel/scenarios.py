@@ -114,6 +114,10 @@ def regions(app):
     app.make_region("io", KEY, 256)
     yield app.add_in_region("io", 40, 2), status(), status("io"), status("absent")
     yield app.attempt("infer", "simple", **app.request_in("io", "io"))
+    request = {"model_name": "simple", **app.request_in("io", "io")}
+    yield from map(describe, app.at_once([request]))
+    if not app.is_http:
+        yield from map(describe, app.stream([request] * 3))
     second = app.connect()
     yield app.add_in_region("io", 7, 5, client=second)
     app.call("close", client=second)
