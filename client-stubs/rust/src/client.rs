@@ -133,8 +133,8 @@ impl Client {
         let send = |mut stub: Stub| async move {
             let request = v1::ReadyRequest {
                 model: model.unwrap_or_default().to_owned(),
-                version: String::new(),
                 wait_us: wait.micros(),
+                ..Default::default()
             };
             stub.ready(request).await
         };

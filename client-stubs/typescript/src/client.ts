@@ -92,6 +92,7 @@ export class Client {
       model: options.model ?? "",
       version: String(options.version ?? ""),
       waitUs: 0n,
+      strict: false,
     };
     return (await this.#keeper.dispatcher.ask(methods.ready, request, new Deadline(options))).ready;
   }
@@ -119,6 +120,7 @@ async function untilReady(
       model,
       version,
       waitUs: obstacle ? micros("wait", READY_WAIT_MILLISECONDS) : 0n,
+      strict: false,
     };
     const response = await keeper.dispatcher
       .ask(methods.ready, request, deadline)
