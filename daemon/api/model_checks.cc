@@ -67,7 +67,7 @@ Result<> CheckKindOfCall(const v1::InferRequest& request, const Model& model, bo
   const v1::ModelInfo& info = model.info;
   if (request.model_revision() != 0 && request.model_revision() != info.revision()) {
     return Fail(v1::REASON_MODEL_CHANGED,
-                "model {} was reloaded with other tensors: describe it, or lay it out, again",
+                "model {} was reloaded, and its tensors changed: get a new description or layout",
                 Quoted(info.name()));
   }
   if (request.split()) {

@@ -30,8 +30,8 @@ void Complain(std::string_view message) {
 Result<Duration> ParseWait(std::string_view text) {
   Result<Duration> wait = ParseDuration(text);
   if (wait == Duration::zero()) {
-    wait =
-        Fail(v1::REASON_INVALID_REQUEST, "{} is no time at all. Give one like 2s.", Quoted(text));
+    wait = Fail(v1::REASON_INVALID_REQUEST, "{} must be more than zero. Give a time like 2s.",
+                Quoted(text));
   }
   return wait;
 }

@@ -80,7 +80,7 @@ Result<bool> ParseBool(std::string_view text) {
   if (word == "false" || word == "no" || word == "off" || word == "0") {
     return false;
   }
-  return Fail(v1::REASON_INVALID_REQUEST, "{} is not a yes or a no. {}", Quoted(text),
+  return Fail(v1::REASON_INVALID_REQUEST, "{} is neither true nor false. {}", Quoted(text),
               SuggestSpelling(text, {"true", "false"}));
 }
 
@@ -109,7 +109,7 @@ Result<std::string> ParseLogFormat(std::string_view text) {
 Result<OnSigterm> ParseOnSigterm(std::string_view text) {
   const std::string word = absl::StrReplaceAll(Lowercase(text), {{"_", ""}, {"-", ""}, {" ", ""}});
   if (word != "stop" && word != "handover") {
-    return Fail(v1::REASON_INVALID_REQUEST, "{} is not a way to end. {}", Quoted(text),
+    return Fail(v1::REASON_INVALID_REQUEST, "{} is neither stop nor hand_over. {}", Quoted(text),
                 SuggestSpelling(text, {"stop", "hand_over"}));
   }
   return word == "stop" ? OnSigterm::kStop : OnSigterm::kHandOver;

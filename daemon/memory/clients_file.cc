@@ -110,7 +110,7 @@ Result<std::unique_ptr<Backing>> OpenClientsFile(const std::string& key, uint32_
     return NotYours(name, "such names are those of Triton's Python backend");
   }
   if (name.empty() || name.find('/') != std::string::npos) {
-    return Fail(v1::REASON_LEASE_UNKNOWN, "{} is no name of a file in {}", Quoted(name),
+    return Fail(v1::REASON_LEASE_UNKNOWN, "{} does not name a file in {}", Quoted(name),
                 kShmDirectory);
   }
 

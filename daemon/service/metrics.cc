@@ -65,7 +65,7 @@ void AddUpstreamMetrics(const v1::GetStatusResponse& status, Exposition& out) {
   out.One(kGauge, "upstream_http_in_use", "1 if plain inference goes over HTTP.",
           upstream.http_in_use());
   out.One(kGauge, "upstream_copying",
-          "1 if tensors are copied to Triton, for want of shared memory.",
+          "1 if tensors are copied to Triton because it cannot share memory.",
           !upstream.copying_reason().empty());
   out.Begin(kCounter, "upstream_requests_total", "Inference requests sent to Triton.");
   out.Sample(counters.grpc_requests(), Label("route", "grpc"));
@@ -91,7 +91,7 @@ void AddMemoryMetrics(const v1::GetStatusResponse& status, Exposition& out) {
   each(kGauge, "memory_leased_bytes", "Memory that clients hold.", &Row::leased_bytes);
   each(kGauge, "memory_draining_bytes", "Memory given up but not yet freed.", &Row::draining_bytes);
   each(kGauge, "waiting_leases", "Leases that are waiting for room.", &Row::waiting);
-  each(kCounter, "refused_leases_total", "Leases refused for want of room.", &Row::refused);
+  each(kCounter, "refused_leases_total", "Leases refused because memory was full.", &Row::refused);
 }
 
 void AddHistogram(const v1::ModelStatus& model, const v1::Latency& latency, Exposition& out) {

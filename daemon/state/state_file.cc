@@ -50,7 +50,7 @@ SavedItems StateFile::Load(const std::string& path) {
   }
   Result<SavedItems> items = ReadOwnFile(file).and_then(ParseState);
   if (!items) {
-    Log(Severity::kWarning, "ignoring the saved state {}, and sweeping all leases: {}", path,
+    Log(Severity::kWarning, "ignoring the saved state {}, and removing all leases: {}", path,
         items.error().message());
   }
   return std::move(items).value_or(SavedItems());

@@ -253,8 +253,8 @@ std::string Monitor::TooOldWarning() const {
     return {};
   }
   return fmt::format(
-      "Triton {} is older than 2.50, so it has no fence: a request whose call broke can still "
-      "write, or crash it. Upgrade Triton",
+      "Triton {} is older than 2.50, so a request whose call broke can still write to its lease, "
+      "or crash Triton. Upgrade Triton",
       version_);
 }
 

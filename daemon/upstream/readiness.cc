@@ -27,7 +27,7 @@ std::string ExplainNotReady(const inference::RepositoryIndexResponse& index) {
     }
   }
   return ValidUtf8(fmt::format(
-      "Triton says that it is not ready{}. {}Read Triton's log, and mend or unload what fails to "
+      "Triton says that it is not ready{}. {}Read Triton's log, and fix or unload what fails to "
       "load. Models that are loaded still serve",
       first,
       names.size() > 1 ? fmt::format("`tensorlease models` shows {} more. ", names.size() - 1)

@@ -83,7 +83,7 @@ def test_misuse_names_the_cause(run, arguments, cause):
     [
         (["status", "--pid", "me"], "--pid: 'me'"),
         (["status", "--user", "no one"], "--user: this host has no user 'no one'"),
-        (["status", "--watch", "--interval", "0"], "--interval: '0' is no time at all"),
+        (["status", "--watch", "--interval", "0"], "--interval: '0' must be more than zero"),
         (["health", "--timeout", "soon"], "--timeout: 'soon'"),
         (["doctor", "--as", "no one"], "--as: this host has no user 'no one'"),
         (["infer", "m", "--timeout", "soon"], "--timeout: 'soon' is not a time"),

@@ -148,7 +148,7 @@ def test_a_start_by_hand_leaves_the_units_leases_alone(activated, connect, insta
     daemon.hand_over()
 
     refusal = daemon.run(*by_hand)
-    assert (refusal.returncode, "another program already does" in refusal.stderr) == (1, True)
+    assert (refusal.returncode, "another program is listening" in refusal.stderr) == (1, True)
     activate(daemon, sockets)
     daemon.wait_for_upstream()
     connect(daemon, session=False).resume(client).assert_works(lease)

@@ -32,7 +32,8 @@ Result<> RemoveStaleSocket(const std::string& path, const sockaddr_un& address) 
     return Fail(v1::REASON_INTERNAL, "cannot listen on {}: it exists, and is not a socket", path);
   }
   if (connect(NewSocket().Get(), AsGeneric(address), sizeof address) == 0 || errno == EAGAIN) {
-    return Fail(v1::REASON_INTERNAL, "cannot listen on {}: another program already does", path);
+    return Fail(v1::REASON_INTERNAL, "cannot listen on {}: another program is listening there",
+                path);
   }
   unlink(path.c_str());
   return {};

@@ -179,9 +179,9 @@ void ClientRegions::Borrow(const std::shared_ptr<Session>& owner, saved::Alias a
   const RegionAddress& address = memory->backing->Address();
   const uint64_t end = Add(alias.offset(), alias.byte_size());
   if (alias.byte_size() == 0 || end > address.byte_size) {
-    Failure refusal =
-        Fail(v1::REASON_SLICE_OUT_OF_RANGE, "{} bytes at offset {} are no range of {} bytes",
-             alias.byte_size(), alias.offset(), address.byte_size);
+    Failure refusal = Fail(v1::REASON_SLICE_OUT_OF_RANGE,
+                           "a range of {} bytes at offset {} is empty, or does not fit in {} bytes",
+                           alias.byte_size(), alias.offset(), address.byte_size);
     refusal.value().set_needed_byte_size(end > address.byte_size ? end : 0);
     done(std::move(refusal));
   } else if (const Region* region = FindRegion(*owner, address, end)) {

@@ -71,7 +71,7 @@ std::optional<Result<Charges>> WaitingRoom::Judge(Waiter& waiter, Lines& lines) 
     return Failure(*waiter.owner->ended);
   }
   if (waiter.wait_limit.HasGivenUp()) {
-    return Fail(v1::REASON_CANCELLED, "the client went before its lease was granted");
+    return Fail(v1::REASON_CANCELLED, "the client left before its lease was granted");
   }
   const auto obstacle = std::ranges::find_if(waiter.bill, [&](const Demand& demand) {
     const auto line = lines.find(demand.account);

@@ -120,10 +120,10 @@ class TensorLeaseServiceServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def OpenSession(self, request, context):
-        """Opens a session, which lasts until this stream is cancelled or the calling process exits.
-        Everything that the session holds is then given back, once its requests have settled.
+        """Opens a session, which lasts until this stream is cancelled or the calling process exits. The
+        daemon then frees everything that the session holds, once its requests have settled.
 
-        If the stream breaks because the daemon was killed or handed over, call it again with `resume`
+        If the stream breaks because the daemon was killed or restarted, call it again with `resume`
         until the next daemon answers. Errors: QUOTA_EXCEEDED, SESSION_UNKNOWN; and later REVOKED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -132,10 +132,9 @@ class TensorLeaseServiceServicer(object):
 
     def Lease(self, request, context):
         """Leases zeroed memory, by size or as a model's layout. Its pages are reserved, so touching it
-        cannot fault. A lease by size is granted while Triton is down too.
-        Before refusing for want of room, the daemon sends Trim and waits a moment.
-        Errors: OUT_OF_MEMORY, QUOTA_EXCEEDED, MEMORY_UNAVAILABLE, REGISTRATION_FAILED, and those of
-        PlanLayout.
+        cannot fault. A lease by size is granted while Triton is down too. If memory is full, the
+        daemon sends Trim and waits briefly before it refuses. Errors: OUT_OF_MEMORY, QUOTA_EXCEEDED,
+        MEMORY_UNAVAILABLE, REGISTRATION_FAILED, and those of PlanLayout.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -150,7 +149,7 @@ class TensorLeaseServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Release(self, request, context):
-        """Gives a lease back; the client has unmapped it. Returns at once: the memory goes when the
+        """Releases a lease. Unmap it first. The call returns at once, and the memory is freed when the
         requests that use it have settled. Errors: LEASE_UNKNOWN.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -182,26 +181,27 @@ class TensorLeaseServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def InferStream(self, request, context):
-        """Runs a decoupled model, which answers any number of times; another model answers once.
-        Outputs are always inline. Cancelling the call stops the model, within seconds at most.
-        Errors: as Infer, possibly after some responses.
+        """Runs a decoupled model, which sends any number of responses. Any other model sends one. Outputs
+        are always inline. Cancelling the call stops the model, within seconds at most. Errors: as
+        Infer, possibly after some responses.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Settle(self, request, context):
-        """Returns once a request can touch no memory any more. If the request has yet to arrive, it is
-        barred. Call it before reusing the slices of a request that was abandoned.
-        After a restart of the daemon, it also waits for every request that was sent to the last one.
+        """Returns once a request can no longer touch any memory. If the request has not arrived yet, it
+        will be refused with REQUEST_BARRED. Call it before reusing the slices of a request that was
+        abandoned. After a restart of the daemon, it also waits for every request that was sent to the
+        last one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def EndSequence(self, request, context):
-        """Ends a sequence without a last step of the caller's, as the daemon does for a client that
-        dies: after the steps already sent, it sends one request of zeros. Succeeds if the sequence
+        """Ends a sequence for a caller that has no last step to send. After the steps already sent, the
+        daemon sends one request of zeros, as it does for a client that dies. Succeeds if the sequence
         is not open.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
