@@ -11,9 +11,6 @@ import (
 	pb "github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1"
 )
 
-// DefaultSocket is where the daemon is, unless [WithSocket] or $TENSORLEASE_SOCKET says otherwise.
-const DefaultSocket = "/run/tensorlease/tensorlease.sock"
-
 const (
 	reconnectWait = 10 * time.Second
 	mostIdleBytes = 512 << 20
@@ -74,7 +71,7 @@ func Connect(ctx context.Context, options ...ConnectOption) (*Client, error) {
 	for _, option := range options {
 		option(&settings)
 	}
-	settings.socket = cmp.Or(settings.socket, os.Getenv("TENSORLEASE_SOCKET"), DefaultSocket)
+	settings.socket = cmp.Or(settings.socket, os.Getenv("TENSORLEASE_SOCKET"), defaultSocket())
 	settings.socket = strings.TrimPrefix(strings.TrimPrefix(settings.socket, "unix://"), "unix:")
 	settings.name = strings.ToValidUTF8(cmp.Or(settings.name, filepath.Base(os.Args[0])), "?")
 

@@ -43,16 +43,24 @@ std::string ExplainNoPermission(const std::string& socket_path) {
                      Quoted(name), name, UserName(geteuid()));
 }
 
+std::string StartCommand(const std::string& socket_path) {
+  if (socket_path.ends_with("/.tensorlease/tensorlease.sock")) {
+    return "systemctl --user start tensorlease";
+  }
+  return "sudo systemctl start " +
+         PackagedInstance::OfSocket(socket_path).value_or(PackagedInstance()).Unit();
+}
+
 Failure CannotConnect(const std::string& path, int error) {
   switch (error) {
     case ENOENT:
     case ECONNREFUSED:
       return Fail(kUnavailable,
-                  "the daemon is not running: {} {}. Start it with `sudo systemctl start "
-                  "{}` or `tensorlease serve`, or name its socket with --socket or "
+                  "the daemon is not running: {} {}. Start it with `{}` or `tensorlease serve`, or "
+                  "name its socket with --socket or "
                   "TENSORLEASE_SOCKET.",
                   error == ENOENT ? "there is no socket at" : "nothing listens on", Quoted(path),
-                  PackagedInstance::OfSocket(path).value_or(PackagedInstance()).Unit());
+                  StartCommand(path));
     case EACCES:
     case EPERM: {
       Failure failure = Fail(kUnavailable, "no permission to connect to {} as user {}. {}",

@@ -92,9 +92,11 @@ void AddSettingFlags(CLI::App& command, const char* file_names, SettingFlags& fl
 }
 
 void AddSocketFlag(CLI::App& command, std::optional<std::string>& socket) {
-  AddParsed(
-      command, "--socket", "PATH", socket, ParseSocketPath,
-      fmt::format("The daemon's socket. Default: $TENSORLEASE_SOCKET, else\n{}", kDefaultSocket));
+  AddParsed(command, "--socket", "PATH", socket, ParseSocketPath,
+            fmt::format(
+                "The daemon's socket. Default: $TENSORLEASE_SOCKET, else\n{}, or one of your own\n"
+                "if you are not root and that folder is absent",
+                kDefaultSocket));
 }
 
 void AddTimeoutFlag(CLI::App& command, Duration& timeout) {

@@ -1,5 +1,8 @@
 #include "cli/settings.h"
 
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <cstdlib>
 #include <filesystem>
 
@@ -9,6 +12,29 @@
 #include "config/keys.h"
 
 namespace tensorlease::daemon {
+namespace {
+
+std::string VariableOrEmpty(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+// Every client library has the same rule, which protocol.md states.
+std::string DefaultSocket() {
+  const uid_t uid = geteuid();
+  if (uid == 0 || access("/run/tensorlease", F_OK) == 0) {
+    return kDefaultSocket;
+  }
+  for (const std::string& folder : {VariableOrEmpty("XDG_RUNTIME_DIR"),
+                                    fmt::format("/run/user/{}", uid), VariableOrEmpty("HOME")}) {
+    if (struct stat file = {}; stat(folder.c_str(), &file) == 0 && file.st_uid == uid) {
+      return folder + "/.tensorlease/tensorlease.sock";
+    }
+  }
+  return kDefaultSocket;
+}
+
+}  // namespace
 
 Result<Config> EffectiveConfig(const SettingFlags& flags) {
   // No flag or file can set an empty socket, so one that stays empty was not given.
@@ -40,9 +66,11 @@ bool ReadsOnlyOnce(const SettingFlags& flags) {
 }
 
 Result<std::string> FindSocket(const std::optional<std::string>& flag) {
-  const char* variable = std::getenv("TENSORLEASE_SOCKET");
-  if (!flag && (variable == nullptr || *variable == '\0')) {
-    return kDefaultSocket;
+  const std::string variable = VariableOrEmpty("TENSORLEASE_SOCKET");
+  if (!flag && variable.empty()) {
+    auto usual = ParseSocketPath(DefaultSocket());
+    return usual ? usual
+                 : Blame("set TENSORLEASE_SOCKET, since the default is unfit", usual.error());
   }
   auto path = ParseSocketPath(flag ? *flag : variable);
   return path ? path : Blame(flag ? "--socket" : "TENSORLEASE_SOCKET", path.error());

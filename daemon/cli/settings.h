@@ -22,7 +22,8 @@ struct Override {
 inline constexpr auto kOverrides = std::to_array<Override>({
     {"--socket", "PATH", "socket",
      "The daemon's socket. Default: the file's, else\n"
-     "$TENSORLEASE_SOCKET, else /run/tensorlease/tensorlease.sock"},
+     "$TENSORLEASE_SOCKET, else /run/tensorlease/tensorlease.sock,\n"
+     "or one of your own if you are not root and that folder is absent"},
     {"--upstream", "ADDRESS", "upstream.address", "Triton's gRPC port. Default: localhost:8001"},
     {"--upstream-http", "ADDRESS", "upstream.http_address",
      "Triton's HTTP port. Default: 8000, if it is on local port 8001"},

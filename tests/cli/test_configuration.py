@@ -78,7 +78,10 @@ def test_an_empty_flag_takes_back_the_files_user(effective):
         (["--socket", "flag"], "socket: file", "variable", "flag"),
         ([], "socket: file", "variable", "file"),
         ([], "socket:", "variable", "variable"),
-        ([], "", "", "/run/tensorlease/tensorlease.sock"),
+        pytest.param(
+            [], "", "", "/run/tensorlease/tensorlease.sock",
+            marks=pytest.mark.skipif(os.geteuid() != 0, reason="that is root's default"),
+        ),
     ],
 )
 def test_the_socket_is_found_by_flag_file_variable_default(

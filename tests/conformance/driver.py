@@ -126,11 +126,11 @@ class Handle:
 
 
 class Driver:
-    """A driver's process. `env` adds to its environment."""
+    """A driver's process. `env` adds to its environment, and `wrapper` goes before its command."""
 
-    def __init__(self, language, env=None):
+    def __init__(self, language, env=None, wrapper=()):
         environment = environment_of(language) | (env or {})
-        command = driver_command(language)
+        command = [*wrapper, *driver_command(language)]
         self.folder = Path(tempfile.mkdtemp(prefix=f"{language}-driver-"))
         self.numbers = itertools.count(1)
         self._calls = {}

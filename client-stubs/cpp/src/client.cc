@@ -1,5 +1,6 @@
 #include "tensorlease/client.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
@@ -20,6 +21,22 @@ using internal::ModelState;
 constexpr std::string_view kDefaultSocket = "/run/tensorlease/tensorlease.sock";
 constexpr std::size_t kLongestSocket = 102;
 
+// Follows the rule in protocol.md, as the daemon does.
+std::string DefaultSocket() {
+  const uid_t uid = geteuid();
+  if (uid != 0 && access("/run/tensorlease", F_OK) != 0) {
+    const std::string usual = "/run/user/" + std::to_string(uid);
+    for (const char* folder : std::array<const char*, 3>{std::getenv("XDG_RUNTIME_DIR"),
+                                                         usual.c_str(), std::getenv("HOME")}) {
+      if (struct stat file = {};
+          folder != nullptr && stat(folder, &file) == 0 && file.st_uid == uid) {
+        return std::string(folder) + "/.tensorlease/tensorlease.sock";
+      }
+    }
+  }
+  return std::string(kDefaultSocket);
+}
+
 std::string FindSocket(std::string path) {
   if (const char* variable = std::getenv("TENSORLEASE_SOCKET"); path.empty() && variable) {
     path = variable;
@@ -31,7 +48,7 @@ std::string FindSocket(std::string path) {
     }
   }
   if (path.empty()) {
-    return std::string(kDefaultSocket);
+    return DefaultSocket();
   }
   // It is dialled again later, perhaps from another directory.
   std::array<char, kLongestSocket> directory{};

@@ -11,11 +11,11 @@ use tonic::{Response, Status};
 use crate::call_limit::CallKind;
 use crate::connection::{Connection, Stub};
 use crate::deadline::Deadline;
+use crate::default_socket::default_socket;
 use crate::session::{Resend, Session};
 use crate::session_keeper::SessionKeeper;
 use crate::{Error, Model, Reason, Result, v1};
 
-const DEFAULT_SOCKET: &str = "/run/tensorlease/tensorlease.sock";
 const RECONNECT_WAIT: Duration = Duration::from_secs(10);
 /// How many leases results may keep at a time. Beyond that their outputs are copies.
 const MOST_LENT: usize = 4;
@@ -41,7 +41,7 @@ pub struct ClientBuilder {
 }
 
 impl Client {
-    /// Connects to `$TENSORLEASE_SOCKET`, or else to `/run/tensorlease/tensorlease.sock`.
+    /// Connects to `$TENSORLEASE_SOCKET`, or else to where `tensorlease serve` listens by default.
     pub async fn connect() -> Result<Self> {
         Self::builder().connect().await
     }
@@ -205,7 +205,7 @@ fn find_socket(given: Option<PathBuf>) -> Result<String> {
     let from_environment = env::var_os("TENSORLEASE_SOCKET").map(PathBuf::from);
     let mut candidates = given.into_iter().chain(from_environment);
     let path = candidates.find(|path| !path.as_os_str().is_empty());
-    let path = path.unwrap_or_else(|| DEFAULT_SOCKET.into());
+    let path = path.unwrap_or_else(default_socket);
     let Some(path) = path.to_str() else {
         let message = format!("the socket's path is not UTF-8: {}", path.display());
         return Err(Error::new(Reason::InvalidRequest, message));

@@ -48,6 +48,7 @@ mod call_limit;
 mod client;
 mod connection;
 mod deadline;
+mod default_socket;
 mod error;
 mod lease;
 mod lease_cache;

@@ -1,14 +1,12 @@
 import { basename } from "node:path";
 import { type CallOptions, Deadline, LONGEST_TIMER } from "./deadline.js";
+import { defaultSocket } from "./default-socket.js";
 import { errorFromWire, isRefusal, type TensorLeaseError } from "./errors.js";
 import { Model } from "./model.js";
 import { ModelHandle } from "./model-handle.js";
 import { micros } from "./options.js";
 import { SessionKeeper } from "./session-keeper.js";
 import { methods } from "./wire.js";
-
-/** Where the daemon is, unless `socket` or `$TENSORLEASE_SOCKET` says otherwise. */
-export const DEFAULT_SOCKET = "/run/tensorlease/tensorlease.sock";
 
 const RECONNECT_WAIT_MILLISECONDS = 10_000;
 const MOST_IDLE_BYTES = 512 << 20;
@@ -43,7 +41,7 @@ export interface ConnectOptions extends CallOptions {
 export async function connect(options: ConnectOptions = {}): Promise<Client> {
   const deadline = new Deadline(options);
   const keeper = new SessionKeeper({
-    socket: options.socket || process.env.TENSORLEASE_SOCKET || DEFAULT_SOCKET,
+    socket: options.socket || process.env.TENSORLEASE_SOCKET || defaultSocket(),
     name: options.name || basename(process.argv[1] ?? process.title),
     reconnectWait: options.reconnectWait ?? RECONNECT_WAIT_MILLISECONDS,
     warmBytes: options.warmBytes ?? MOST_IDLE_BYTES,

@@ -5,8 +5,9 @@
  * @module
  */
 
-export { type Client, type ConnectOptions, connect, DEFAULT_SOCKET } from "./client.js";
+export { type Client, type ConnectOptions, connect } from "./client.js";
 export type { CallOptions } from "./deadline.js";
+export { DEFAULT_SOCKET } from "./default-socket.js";
 export { type Outcome, type Reason, TensorLeaseError } from "./errors.js";
 export type { Lease, LeaseInferOptions, Location } from "./lease.js";
 export type { Model, ModelInfo, TensorSpec } from "./model.js";

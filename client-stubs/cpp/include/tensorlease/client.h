@@ -17,7 +17,7 @@ namespace tensorlease {
 struct ConnectOptions {
   // Shown by `tensorlease status`. Default: the program's name.
   std::string name{};
-  // Default: $TENSORLEASE_SOCKET, or else /run/tensorlease/tensorlease.sock.
+  // Default: $TENSORLEASE_SOCKET, or else where `tensorlease serve` listens by default.
   std::string socket{};
   // If set, waits up to this long for the daemon to start and for Triton to be ready. If the daemon
   // is frozen, a wait for readiness throws kTimeout 3 s late.

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorlease._client_state import ClientState
 from tensorlease._deadline import NEVER, Deadline, deadline_after, seconds
+from tensorlease._default_socket import default_socket
 from tensorlease._errors import Error, from_wire, invalid
 from tensorlease._lease import Lease
 from tensorlease._lease_cache import CacheLimits, WaitLimit
@@ -26,7 +27,6 @@ from tensorlease.v1 import tensorlease_pb2 as pb
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-DEFAULT_SOCKET = "/run/tensorlease/tensorlease.sock"
 _MOST_IDLE_BYTES = 512 << 20
 _MOST_IDLE_TIME_SECONDS = 10.0
 _RECONNECT_WAIT_SECONDS = 10.0
@@ -71,14 +71,14 @@ def connect(
     """Opens a session with the daemon.
 
     Args:
-        socket: The daemon's socket. Default: $TENSORLEASE_SOCKET, then its usual place in /run.
+        socket: The daemon's socket. Default: $TENSORLEASE_SOCKET, then the daemon's own default.
         name: Shown by `tensorlease status`. Default: the program's.
         wait: Seconds to wait for the daemon and for Triton. By default Triton need not be up.
         reconnect_wait: Seconds that a call waits for the next daemon, if this one goes.
         pool_bytes: The most memory to keep in idle leases, for reuse.
         pool_idle: Seconds after which an idle lease is given back.
     """
-    path = os.fspath(socket or os.environ.get("TENSORLEASE_SOCKET") or DEFAULT_SOCKET)
+    path = os.fspath(socket or os.environ.get("TENSORLEASE_SOCKET") or default_socket())
     # Absolute, since more connections are made later, perhaps from another directory.
     path = os.path.abspath(path.removeprefix("unix://").removeprefix("unix:"))
     if name is None:

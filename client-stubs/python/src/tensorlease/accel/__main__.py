@@ -18,7 +18,7 @@ Runs a Python program that uses tritonclient, with its tensors in shared memory.
 
   --report  print at exit what was accelerated, and what was not and why
 
-The daemon's socket is $TENSORLEASE_SOCKET, or else /run/tensorlease/tensorlease.sock."""
+The daemon's socket is $TENSORLEASE_SOCKET, or else where `tensorlease serve` listens by default."""
 
 
 def refuse(why: str) -> NoReturn:

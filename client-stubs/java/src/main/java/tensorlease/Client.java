@@ -6,7 +6,6 @@ import io.grpc.Channel;
 import io.grpc.MethodDescriptor;
 import java.nio.file.Path;
 import java.time.Duration;
-import java.util.Optional;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.Executor;
 import java.util.concurrent.Future;
@@ -23,7 +22,6 @@ import tensorlease.v1.ReadyResponse;
  * similar size needs no call. The cache is emptied when the daemon runs short of memory.
  */
 public final class Client implements AutoCloseable {
-  private static final String DEFAULT_SOCKET = "/run/tensorlease/tensorlease.sock";
   private static final Duration RECONNECT_WAIT = Duration.ofSeconds(10);
 
   /** Null unless the application gave one. */
@@ -36,7 +34,7 @@ public final class Client implements AutoCloseable {
     this.executor = executor;
   }
 
-  /** Connects to {@code $TENSORLEASE_SOCKET}, or else to /run/tensorlease/tensorlease.sock. */
+  /** Connects to {@code $TENSORLEASE_SOCKET}, or else to where the daemon listens by default. */
   public static Client connect() {
     return builder().connect();
   }
@@ -186,7 +184,7 @@ public final class Client implements AutoCloseable {
 
     /** Opens the session. */
     public Client connect() {
-      String given = Optional.ofNullable(socket).filter(it -> !it.isEmpty()).orElse(DEFAULT_SOCKET);
+      String given = socket == null || socket.isEmpty() ? DefaultSocket.find() : socket;
       Path path = Path.of(given.replaceFirst("^unix:", "")).toAbsolutePath();
       Deadline deadline = wait == null ? null : Deadline.after(wait);
       Client client =
