@@ -23,6 +23,8 @@ install(FILES completions/tensorlease.fish DESTINATION ${share}/fish/vendor_comp
 install(FILES systemd/sysusers.conf DESTINATION lib/sysusers.d RENAME tensorlease.conf)
 install(FILES systemd/tmpfiles.conf DESTINATION lib/tmpfiles.d RENAME tensorlease.conf)
 
+install(FILES systemd/user/tensorlease.service DESTINATION ${share}/systemd/user)
+
 configure_file(cmake/InstallService.cmake.in InstallService.cmake @ONLY)
 install(SCRIPT ${PROJECT_BINARY_DIR}/InstallService.cmake)
 

@@ -16,6 +16,7 @@ function(tensorlease_proto_library target)
   endif()
 
   add_library(${target} STATIC)
+  set_property(GLOBAL APPEND PROPERTY TENSORLEASE_ARCHIVES ${target})
   foreach(file IN LISTS arg_FILES)
     string(REGEX REPLACE "proto$" ${suffix} stem ${out}/${file})
     add_custom_command(

@@ -6,7 +6,9 @@ build_folder=build
 
 # configure [NAME=VALUE...]: runs CMake, unless the folder has these settings already.
 configure() {
-  local settings=(TENSORLEASE_WERROR=ON "TENSORLEASE_CUDA_INCLUDE_DIR=${cuda_include:?}" "$@")
+  local settings=("TENSORLEASE_CUDA_INCLUDE_DIR=${cuda_include:?}" "$@")
+  # A later compiler's new warnings should stop nobody's build.
+  [[ $(system_name) != "debian 12" ]] || settings+=(TENSORLEASE_WERROR=ON)
   local flags=() current="" setting
   if [[ -n ${TENSORLEASE_QUICK:-} && ! -f $build_folder/CMakeCache.txt ]]; then
     setup_clang

@@ -8,6 +8,7 @@ api_baseline=proto/baseline.binpb
 # git or excluded in pyproject.toml. A folder named LANG or LANG_client calls for that language.
 find_files() {
   c_files=() c_units=() proto_files=() python_files=() shell_files=() typed_files=()
+  workflows=()
   local -A owners=()
   local all file language
   mapfile -t all < <(all_languages)
@@ -27,6 +28,7 @@ find_files() {
       *.h) c_files+=("$file") ;;
       *.py | *.pyi) python_files+=("$file") ;;
       proto/*.proto | proto/buf.yaml) proto_files+=("$file") ;;
+      .github/workflows/*) workflows+=("$file") ;;
       *.sh) shell_files+=("$file") ;;
       *) ! grep -qIE '^#!.*\b(ba)?sh$' <(head -n 1 "$file") || shell_files+=("$file") ;;
     esac
@@ -34,6 +36,7 @@ find_files() {
   find_languages "${!owners[@]}"
 }
 
+lint_actionlint() { PATH=$TENSORLEASE_CACHE/actionlint/bin:$PATH actionlint "$@"; }
 lint_clang_format() { clang-format-22 --dry-run --Werror "$@"; }
 lint_ruff() { "${tools:?}/ruff" check --quiet "$@"; }
 lint_ruff_format() { "$tools/ruff" format --quiet --diff "$@"; }
@@ -86,6 +89,8 @@ command_lint() {
   start_languages setup lint
   ((${#shell_files[@]} == 0)) || install_debian shellcheck
   check shellcheck "${shell_files[@]}"
+  ((${#workflows[@]} == 0)) || setup_actionlint
+  check actionlint "${workflows[@]}"
   ((${#python_files[@]} == 0)) || setup_python_lint
   check ruff-format "${python_files[@]}"
   check ruff "${python_files[@]}"

@@ -3,10 +3,13 @@
 
 # What the daemon is built from.
 setup_build() {
+  # Debian 12's default Boost has no JSON that will do.
+  local boost=""
+  [[ $(system_name) != "debian 12" ]] || boost=1.81
   install_debian build-essential ccache cmake ninja-build pkg-config python3-venv \
-    libabsl-dev libacl1-dev libboost-json1.81-dev libboost1.81-dev libcli11-dev libexpected-dev \
-    libfmt-dev libgrpc++-dev libnghttp2-dev libprotobuf-dev libssl-dev \
-    libsystemd-dev libuv1-dev libyaml-cpp-dev protobuf-compiler \
+    libabsl-dev libacl1-dev "libboost-json$boost-dev" "libboost$boost-dev" \
+    libcli11-dev libexpected-dev libfmt-dev libgrpc++-dev libnghttp2-dev libprotobuf-dev \
+    libssl-dev libsystemd-dev libuv1-dev libyaml-cpp-dev protobuf-compiler \
     protobuf-compiler-grpc zlib1g-dev
   install_cuda_header
 }
@@ -19,9 +22,15 @@ setup_test_build() {
 # A real Triton, and the Python client. Triton needs NumPy 1, so it has an environment of its own.
 setup_triton() {
   setup_build
-  install_debian libpython3.11
+  install_debian python3-dev
+  local flags=()
+  # For Python 3.13, pip has to compile NumPy 1, which takes minutes even without its variants for
+  # each processor. The wheel's dependencies want NumPy 2 there, and the server needs none of them.
+  [[ $(system_name) == "debian 12" ]] ||
+    flags=(--no-deps --config-settings=setup-args=-Ddisable-optimization=true)
   # Debian's torch is a fraction of the size of PyPI's, which brings CUDA along.
-  install_python triton triton --system-site-packages
+  make_environment triton --system-site-packages
+  install_python triton triton "${flags[@]}"
   install_python tools clients
 }
 
@@ -34,7 +43,7 @@ setup_tests() {
   install_perf_analyzer
   setup_accelerator_tests
   install_prometheus
-  install_grpcurl
+  install_go_program fullstorydev/grpcurl 1.9.3
   setup_gpu_bundle
   setup_buf
 }
@@ -91,7 +100,12 @@ setup_lint() {
   setup_c_lint
   setup_python_lint
   setup_buf
+  setup_actionlint
   install_debian git shellcheck
+}
+
+setup_actionlint() {
+  install_go_program rhysd/actionlint 1.7.12
 }
 
 setup_c_lint() {
@@ -107,9 +121,21 @@ setup_buf() {
   install_python tools buf
 }
 
+# Such as "debian 12" or "ubuntu 24.04".
+system_name() (
+  # shellcheck source=/dev/null
+  source /etc/os-release 2>/dev/null || true
+  echo "${ID:-$(uname)} ${VERSION_ID:-}"
+)
+
+check_system() {
+  [[ $(system_name) == debian\ 1[23] ]] || fail "this is $(system_name), and ./dev needs Debian 12 or 13.
+To use tensorlease here, install a release's wheel, tarball or .deb: see docs/install.md.
+For ./dev, use a container, to which the tests need --privileged added:
+  docker run --rm -it --shm-size=8g -v \"\$PWD\":/source -w /source debian:12 ./dev demo"
+}
+
 install_debian() (
-  command -v dpkg-query >/dev/null ||
-    fail "this is not Debian. Install the equivalents of these and use cmake directly: $*"
   local installed package missing=() as_root=()
   installed=$'\n'$(dpkg-query --show --showformat='${db:Status-Status} ${Package}\n')$'\n'
   for package in "$@"; do
@@ -141,17 +167,17 @@ make_environment() (
   /usr/bin/python3 -m venv "${@:2}" "$folder"
 )
 
-# install_python ENVIRONMENT LIST [FLAGS FOR VENV]
+# install_python ENVIRONMENT LIST [FLAGS FOR PIP]
 install_python() (
   local folder=$TENSORLEASE_CACHE/$1
   local list=scripts/requirements/$2.txt versions=scripts/requirements/versions.txt
   local record=$folder/installed-$2.txt
-  make_environment "$1" "${@:3}"
+  make_environment "$1"
   ! cat "$list" "$versions" | cmp --silent - "$record" || return 0
 
   take_turn "pip-$1"
   say "installing with pip into $folder: $(sed 's/ *#.*//; /^$/d' "$list" | paste -sd' ')"
-  "$folder/bin/pip" install --quiet --requirement "$list" --constraint "$versions" >&2
+  "$folder/bin/pip" install --quiet --requirement "$list" --constraint "$versions" "${@:3}" >&2
   cat "$list" "$versions" >"$record"
 )
 
@@ -203,19 +229,31 @@ install_prometheus() (
   rm -r "$folder"
 )
 
-# Debian has none. conda-forge's takes seconds to fetch, and Go's minutes to compile.
-install_grpcurl() (
-  local folder=$TENSORLEASE_CACHE/grpcurl version=1.9.3
-  take_turn grpcurl
-  if [[ -x $folder/bin/grpcurl ]] || command -v grpcurl >/dev/null; then
+# install_conda FOLDER PACKAGE...: into that folder of the cache, from conda-forge.
+install_conda() (
+  local folder=$TENSORLEASE_CACHE/$1
+  take_turn "conda-$1"
+  [[ $(cat "$folder/installed" 2>/dev/null) != "${*:2}" ]] || return 0
+  command -v micromamba >/dev/null || fail "install micromamba, which is needed for ${*:2}"
+  say "installing with micromamba into $folder: ${*:2}"
+  micromamba create --quiet --yes --prefix "$folder" --channel conda-forge "${@:2}" >&2
+  echo "${*:2}" >"$folder/installed"
+)
+
+# install_go_program MODULE VERSION: for what Debian lacks. conda-forge's build takes seconds to
+# fetch, and Go's minutes to compile.
+install_go_program() (
+  local name=${1##*/}
+  local folder=$TENSORLEASE_CACHE/$name
+  take_turn "$name"
+  if [[ -x $folder/bin/$name ]] || command -v "$name" >/dev/null; then
     return 0
   elif command -v micromamba >/dev/null; then
-    say "installing with micromamba into $folder: grpcurl"
-    micromamba create --quiet --yes --prefix "$folder" --channel conda-forge "grpcurl=$version" >&2
+    install_conda "$name" "$name=$2"
   elif command -v go >/dev/null; then
-    say "installing with go into $folder: grpcurl"
-    GOBIN=$folder/bin go install "github.com/fullstorydev/grpcurl/cmd/grpcurl@v$version"
+    say "installing with go into $folder: $name"
+    GOBIN=$folder/bin go install "github.com/$1/cmd/$name@v$2"
   else
-    say "cannot install grpcurl without micromamba or Go: its walk-through will be skipped"
+    say "cannot install $name without micromamba or Go"
   fi
 )

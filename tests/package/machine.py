@@ -18,7 +18,8 @@ from support.paths import CACHE
 from support.process import Server
 
 # Python is for the client, and libstdc++ for Triton and NumPy. apt has to bring the rest.
-BASE_PACKAGES = "systemd,dbus,python3-minimal,libpython3-stdlib,libstdc++6"
+BASE_PACKAGES = "systemd,libpam-systemd,dbus,passwd,python3-venv,libstdc++6"
+HOST_RELEASE = platform.freedesktop_os_release()["VERSION_CODENAME"]
 
 # The machine gets a cgroup of its own, and nspawn's files stay out of the host's /run.
 ENCLOSURE = """
@@ -34,24 +35,25 @@ def output_of(*command):
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def base_system():
-    """The root file system: the host's release of Debian, from the host's source. It is cached."""
-    release = platform.freedesktop_os_release()["VERSION_CODENAME"]
-    root = CACHE / f"machine-{release}-{zlib.crc32(BASE_PACKAGES.encode()):08x}"
+def base_system(release=HOST_RELEASE):
+    """The root file system: a release of Debian, from the host's source. It is cached."""
+    # `Machine.install` can fetch only the host's release.
+    packages = BASE_PACKAGES if release == HOST_RELEASE else f"{BASE_PACKAGES},procps"
+    root = CACHE / f"machine-{release}-{zlib.crc32(packages.encode()):08x}"
     with (CACHE / "machine.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not root.exists():
             with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-                _bootstrap(release, Path(folder)).rename(root)
+                _bootstrap(release, packages, Path(folder)).rename(root)
     return root
 
 
-def _bootstrap(release, folder):
-    sources = output_of("apt-get", "indextargets", "--format=$(REPO_URI)", f"Codename: {release}")
-    assert sources, f"apt knows no source for {release}: run apt-get update"
+def _bootstrap(release, packages, folder):
+    sources = output_of("apt-get", "indextargets", "--format=$(REPO_URI)", f"Codename: {HOST_RELEASE}")
+    assert sources, f"apt knows no source for {HOST_RELEASE}: run apt-get update"
     download_settings = folder / "apt.conf"
     download_settings.write_text(output_of("apt-config", "dump", "--no-empty", "Acquire"))
-    options = ["--variant=apt", f"--include={BASE_PACKAGES}", "--dpkgopt=force-unsafe-io"]
+    options = ["--variant=apt", f"--include={packages}", "--dpkgopt=force-unsafe-io"]
     options += [f"--aptopt={download_settings}", "--quiet"]
     root = folder / "root"
     output_of("unshare", "--mount", "mmdebstrap", *options, release, root, sources.split()[0])
@@ -68,14 +70,15 @@ def _own_cgroup():
 class Machine(Server):
     """`mounts` maps paths in the machine to the host's folders, which it can only read."""
 
-    def __init__(self, mounts):
+    def __init__(self, mounts, release=HOST_RELEASE):
         super().__init__("machine")
+        self._root = base_system(release)
         self._mounts = {**mounts, "/mnt": self.directory}
         self._cgroup = _own_cgroup() / self.directory.name
         self._init = None
 
     def start(self):
-        command = ["systemd-nspawn", f"--directory={base_system()}", "--volatile=overlay", "--boot"]
+        command = ["systemd-nspawn", f"--directory={self._root}", "--volatile=overlay", "--boot"]
         command += ["--private-network", "--register=no", "--keep-unit", "--console=read-only"]
         command += ["--link-journal=no", "--resolv-conf=off", "--timezone=off"]
         command += [f"--bind-ro={outside}:{inside}" for inside, outside in self._mounts.items()]
@@ -100,7 +103,7 @@ class Machine(Server):
     def command(self, script):
         """The host's command that runs a shell script in the machine, as root."""
         enter = ["nsenter", f"--target={self._init}", "--all", "--root", "--wd"]
-        return [*enter, "env", "-i", "PATH=/usr/sbin:/usr/bin", "sh", "-ec", script]
+        return [*enter, "env", "-i", "PATH=/usr/local/bin:/usr/sbin:/usr/bin", "sh", "-ec", script]
 
     def attempt(self, script):
         return subprocess.run(

@@ -50,8 +50,9 @@ def test_the_package_has_the_programs_version(package):
 
 def test_the_build_dependencies_name_every_library_that_dev_installs():
     setup = re.search(r"(?s)setup_build\(\) \{.*?\n\}", (ROOT / "scripts/setup.sh").read_text())[0]
-    declared = re.findall(r"(?m)^ (\S+),$", (ROOT / "debian/control").read_text())
-    assert set(re.findall(r"\S+-dev\b", setup)) == {name for name in declared if "-dev" in name}
+    declared = re.findall(r"(?m)^ ([^\s,]+).*,$", (ROOT / "debian/control").read_text())
+    installed = re.findall(r"[\w+-]+-dev\b", setup.replace("$boost", ""))
+    assert set(installed) == {name for name in declared if "-dev" in name}
 
 
 @pytest.mark.parametrize("folder", ["plain", "with space"])

@@ -9,10 +9,9 @@ import sysconfig
 
 import pytest
 
-from package.load import Load
 from package.machine import Machine, output_of
+from package.service import MOUNTS, SOCKET, daemon_pid, start_triton, wait_for_health, worker
 from support import ROOT, wait_until
-from support.paths import TRITON_ENVIRONMENT
 from support.repository import Repository
 
 pytestmark = [
@@ -21,29 +20,17 @@ pytestmark = [
 ]
 
 CONFIG = "/etc/tensorlease/tensorlease.yaml"
-SOCKET = "/run/tensorlease/tensorlease.sock"
 SETTINGS = "upstream: {user: triton, http_address: 'localhost:8000'}\n"
 # Every unit of the package, with `*` for systemctl to expand.
 UNITS = "'tensorlease*.socket' tensorlease.service 'tensorlease@*.service'"
 
 
-def start_triton(machine, unit, port):
-    server = next(TRITON_ENVIRONMENT.glob("lib/*/site-packages/pytriton/tritonserver/bin/*"))
-    machine.run(
-        f"systemd-run --collect --unit={unit} --uid=triton --property=KillSignal=SIGKILL "
-        f"/opt/triton/{server.relative_to(TRITON_ENVIRONMENT)} --model-repository=/mnt/models "
-        "--model-control-mode=explicit --load-model=identity_int32 --allow-metrics=false "
-        f"--http-port={port - 1} --grpc-port={port}"
-    )
-
-
 @pytest.fixture(scope="module")
 def booted():
     mounts = {
-        "/opt/triton": TRITON_ENVIRONMENT,
+        **MOUNTS,
         "/opt/python": sysconfig.get_path("purelib"),
         "/opt/client": ROOT / "client-stubs/python/src",
-        "/opt/tests": ROOT / "tests/package",
     }
     with Machine(mounts) as machine:
         Repository(machine.directory / "models")
@@ -82,15 +69,8 @@ def start_load(machine):
     with contextlib.ExitStack() as stack:
 
         def start(unit="cam-lobby", socket=SOCKET):
-            command = machine.command(
-                f"systemd-run --quiet --pipe --collect --unit={unit} --uid=cam "
-                f"-E PYTHONPATH=/opt/client:/opt/python -E TENSORLEASE_SOCKET={socket} "
-                "-E OPENBLAS_NUM_THREADS=1 python3 /opt/tests/worker.py"
-            )
-            load = Load(command)
-            stack.callback(load.close)
-            stack.callback(machine.attempt, f"systemctl stop {unit}")
-            return load
+            python = f"-E PYTHONPATH=/opt/client:/opt/python -E TENSORLEASE_SOCKET={socket} python3"
+            return stack.enter_context(worker(machine, python, unit))
 
         yield start
 
@@ -112,16 +92,8 @@ def drop_in(machine, settings):
         machine.run(f"rm {path}; systemctl daemon-reload")
 
 
-def wait_for_health(machine, socket=SOCKET):
-    wait_until(lambda: machine.succeeds(f"tensorlease health --socket {socket}"), "the daemon")
-
-
 def status(machine, socket=SOCKET):
     return json.loads(machine.attempt(f"tensorlease status --json --socket {socket}").stdout)
-
-
-def daemon_pid(machine, unit="tensorlease"):
-    return int(machine.show(unit, "MainPID"))
 
 
 def wait_for_successor(machine, pid):
