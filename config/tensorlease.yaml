@@ -1,21 +1,26 @@
 # Settings for `tensorlease serve --config FILE`. Every value here is the default, so any line may
-# be left out. `tensorlease check-config FILE` checks a file and prints what it amounts to.
+# be left out. `tensorlease check-config FILE` checks a file and prints the settings.
 #
 # Write sizes like 512MiB or 2G, and times like 250ms or 1m30s. `~` keeps the default.
+# K, M, G, KiB, MiB and GiB are powers of 1,024, and kB, MB and GB are powers of 1,000. Times take
+# us, ms, s, m, h and d. A bare number is bytes or seconds, and a comma in a number is an error.
+#
+# An address defaults to localhost and the usual port. Relative paths start from the daemon's
+# working directory. The file may be UTF-8 or UTF-16 with a BOM. Anchors work; merge keys do not.
 #
 # SIGHUP applies limits, models, log_level, log_format, stuck_after, on_sigterm and shutdown_timeout.
 # The others need a restart.
 
-# The Unix socket that clients dial. The daemon's other files lie beside it. Without this line,
-# TENSORLEASE_SOCKET applies if it is set.
+# The Unix socket that clients connect to, at most 102 bytes long. The daemon's other files are in
+# the same folder. Without this line, TENSORLEASE_SOCKET applies if it is set.
 socket: /run/tensorlease/tensorlease.sock
 
 # The group, by name or number, that may use the sockets. With ~, the daemon's own. Sockets that
-# systemd passes in keep the group that their unit gives them.
+# systemd passes in keep the group that their unit gives them. The daemon's user must be a member.
 socket_group: ~
 
 # Names this daemon's files in /dev/shm: up to 64 letters, digits, '-' and '_'. If empty, the name
-# is derived from the socket's path.
+# is derived from the socket's path. Daemons that share /dev/shm need different names.
 instance: ""
 
 # The group, by name or number, whose members may load and unload models, change trace settings,
@@ -28,7 +33,8 @@ log_level: info
 # text, or json for one object on each line.
 log_format: text
 
-# How long Triton may be silent on a request before its model is reported as stuck. 0 is for ever.
+# How long a request or stream may get no response before its model is reported as stuck. The
+# request keeps running. 0 turns the report off.
 stuck_after: 1m
 
 # stop ends every session. hand_over leaves host leases to the next daemon, as SIGUSR2 always does.
@@ -50,12 +56,12 @@ limits:
     # Host memory: a size, or a part of /dev/shm such as 50%. With ~, three quarters of /dev/shm, of
     # RAM or of the daemon's cgroup limit, whichever is least.
     memory: ~
-    # On all GPUs together.
+    # The total for all GPUs.
     gpu_memory: ~
     leases: 65536
     # Inference requests in flight.
     requests: 65536
-    # Sequences that are open.
+    # Open sequences. A shared one counts for its user, until it ends or has been idle too long.
     sequences: 131072
     sessions: 16384
   per_user:
@@ -71,7 +77,7 @@ limits:
     leases: ~
     requests: ~
     sequences: 32768
-  # In place of per_user for single users, by name or number.
+  # Overrides keys of per_user for individual users, by name or number.
   users:
     # 1000:
     #   memory: ~
@@ -80,7 +86,7 @@ limits:
     #   requests: ~
     #   sequences: ~
     #   sessions: ~
-  # In place of per_session for the sessions of one name.
+  # Overrides keys of per_session for the sessions with a given name.
   sessions:
     # recorder:
     #   memory: ~
@@ -102,16 +108,17 @@ upstream:
   discover_http: true
   # For Triton's --grpc-use-ssl. With TLS, http_address is not used.
   tls:
-    # An address that starts with grpcs:// turns it on too.
+    # An address that starts with grpcs:// or https:// turns it on too.
     enabled: false
-    # The authorities that vouch for Triton, in PEM. If empty, the system's.
+    # The trusted certificate authorities, in PEM. If empty, the system's.
     ca_file: ""
-    # The daemon's own certificate and key, for --grpc-use-ssl-mutual.
+    # The daemon's own certificate and key, in PEM with no passphrase, for --grpc-use-ssl-mutual.
     cert_file: ""
     key_file: ""
     # The name in Triton's certificate, if not the host of its address.
     server_name: ""
   # Sent with every call, as for --grpc-restricted-protocol. Each has a value, or a file with one.
+  # `NAME: VALUE` is short for a value. A file must be a regular one, and hold a single line.
   headers:
     # authorization:
     #   value: (hidden)
@@ -120,7 +127,7 @@ upstream:
 triton_api:
   # Whether to unlink the files in /dev/shm that a dead process registered through Triton's own API.
   unlink_files: false
-  # Whether large inline tensors go to Triton through shared memory of the daemon's.
+  # Whether large inline tensors go to Triton through the daemon's shared memory.
   stage_tensors: true
 
 metrics:
@@ -133,7 +140,7 @@ cuda:
   # Settings for single GPUs, by the UUID that `nvidia-smi -L` prints.
   devices:
     # GPU-3f2a5c1e-8d47-4b90-a6f3-0c9e71d2b584:
-    #   limit: ~                     # In place of the limit above.
+    #   limit: ~                     # Overrides the limit above.
     #   upstream_ordinal: ~          # Its number in Triton's process, if that cannot be found.
 
 # Settings for single models, by name.
@@ -142,4 +149,4 @@ models:
   #   max_in_flight: ~               # Requests in Triton at once. Unset, there is no cap.
   #   max_queued: ~                  # Requests that may wait in the daemon. More are refused.
   #   end_abandoned_sequences: true  # Whether a sequence left open is ended with zeros.
-  #   stuck_after: ~                 # In place of stuck_after above.
+  #   stuck_after: ~                 # Overrides stuck_after above.
