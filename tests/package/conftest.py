@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from package.machine import HOST_RELEASE, Machine, output_of
+from package.machine import Machine
 from package.service import MOUNTS, start_triton
 from support import ROOT, daemon_binary
+from support.debian import HOST_RELEASE, output_of
 from support.repository import Repository
 
 

@@ -3,23 +3,19 @@
 It has its own processes, users, network and /dev/shm, and what it writes to its root goes with it.
 """
 
-import fcntl
 import os
-import platform
 import shutil
 import signal
 import subprocess
 import tempfile
-import zlib
 from pathlib import Path
 
 from support import DEADLINE, wait_until
-from support.paths import CACHE
+from support.debian import HOST_RELEASE, debian_root, output_of
 from support.process import Server
 
 # Python is for the client, and libstdc++ for Triton and NumPy. apt has to bring the rest.
 BASE_PACKAGES = "systemd,libpam-systemd,dbus,passwd,python3-venv,libstdc++6"
-HOST_RELEASE = platform.freedesktop_os_release()["VERSION_CODENAME"]
 
 # The machine gets a cgroup of its own, and nspawn's files stay out of the host's /run.
 ENCLOSURE = """
@@ -31,34 +27,10 @@ ENCLOSURE = """
 """
 
 
-def output_of(*command):
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-
-
 def base_system(release=HOST_RELEASE):
-    """The root file system: a release of Debian, from the host's source. It is cached."""
     # `Machine.install` can fetch only the host's release.
     packages = BASE_PACKAGES if release == HOST_RELEASE else f"{BASE_PACKAGES},procps"
-    root = CACHE / f"machine-{release}-{zlib.crc32(packages.encode()):08x}"
-    with (CACHE / "machine.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not root.exists():
-            with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-                _bootstrap(release, packages, Path(folder)).rename(root)
-    return root
-
-
-def _bootstrap(release, packages, folder):
-    sources = output_of("apt-get", "indextargets", "--format=$(REPO_URI)", f"Codename: {HOST_RELEASE}")
-    assert sources, f"apt knows no source for {HOST_RELEASE}: run apt-get update"
-    download_settings = folder / "apt.conf"
-    download_settings.write_text(output_of("apt-config", "dump", "--no-empty", "Acquire"))
-    options = ["--variant=apt", f"--include={packages}", "--dpkgopt=force-unsafe-io"]
-    options += [f"--aptopt={download_settings}", "--quiet"]
-    root = folder / "root"
-    output_of("unshare", "--mount", "mmdebstrap", *options, release, root, sources.split()[0])
-    (root / "etc/hosts").write_text("127.0.0.1 localhost\n")
-    return root
+    return debian_root(release, packages)
 
 
 def _own_cgroup():

@@ -14,9 +14,9 @@ import pytest
 
 import tensorlease
 from api.namespaces import with_own_mounts
-from package.machine import HOST_RELEASE, output_of
 from package.service import daemon_pid, wait_for_health, worker
 from support import BUILD, ROOT
+from support.debian import HOST_RELEASE, output_of
 from support.paths import CACHE
 
 RELEASED = "f71c3c5"

@@ -9,9 +9,9 @@ import zipfile
 
 import pytest
 
-from package.machine import output_of
 from package.service import daemon_pid, wait_for_health, worker
 from support import ROOT, wait_until
+from support.debian import output_of
 
 PROCESSOR = platform.machine()
 TARBALL = f"/opt/dist/tensorlease-*-{PROCESSOR}.tar.gz"
@@ -72,7 +72,9 @@ def test_the_wheels_serve_and_infer_with_no_root_and_no_settings(host):
 
 
 def test_the_wheels_user_unit_restarts_with_leases_kept(session):
-    (steps,) = re.findall(r"(?s)```sh\n(mkdir .*?)\nloginctl", (ROOT / "docs/install.md").read_text())
+    (steps,) = re.findall(
+        r"(?s)```sh\n(mkdir .*?)\nloginctl", (ROOT / "docs/install.md").read_text()
+    )
     session.run(in_session(f". venv/bin/activate; {steps}"))
     try:
         assert "connected to /run/user/" in wait_for_doctor(session, "venv/bin/tensorlease")

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from package.machine import output_of
 from support import ROOT, daemon_binary
+from support.debian import output_of
 
 COMPLETIONS = ROOT / "completions"
 FLAG = r"(?<![\w-])--[a-z][a-z-]*"

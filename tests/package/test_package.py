@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from package.machine import output_of
 from support import BUILD, ROOT, daemon_binary
+from support.debian import output_of
 
 FILES = [
     "bin/tensorlease",

@@ -9,9 +9,10 @@ import sysconfig
 
 import pytest
 
-from package.machine import Machine, output_of
+from package.machine import Machine
 from package.service import MOUNTS, SOCKET, daemon_pid, start_triton, wait_for_health, worker
 from support import ROOT, wait_until
+from support.debian import output_of
 from support.repository import Repository
 
 pytestmark = [
