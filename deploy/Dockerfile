@@ -1,19 +1,22 @@
-# The daemon and the command line. From the root of a clone:
+# The daemon and the command line. Put a release's tarball in build/dist, or make one with
+# `./dev dist`. Then, from the root of a clone:
 #   docker build --file deploy/Dockerfile --tag localhost/tensorlease .
 
-FROM debian:12-slim AS build
-WORKDIR /source
-COPY . .
-RUN ./dev package /package
+FROM debian:13-slim AS parts
+RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates
+COPY build/dist /dist
+WORKDIR /release
+RUN set -- /dist/tensorlease-*-linux-"$(uname -m)".tar.gz \
+    && if [ $# != 1 ] || [ ! -f "$1" ]; then \
+        echo "build/dist must hold exactly one tarball for $(uname -m): run ./dev dist"; exit 1; \
+    fi \
+    && tar --extract --file "$1" --strip-components=1 --no-same-owner
 
-FROM debian:12-slim
-# The package needs some sysusers program. Naming this one keeps systemd out of the image.
-RUN --mount=from=build,source=/package,target=/package \
-    apt-get update \
-    && apt-get install --yes --no-install-recommends \
-        ca-certificates systemd-standalone-sysusers /package/*.deb \
-    && rm -rf /var/lib/apt/lists/* \
-    && install -d -o 10001 -g 10001 /run/tensorlease
+FROM debian:13-slim
+RUN install -d -o 10001 -g 10001 /run/tensorlease
+COPY --from=parts /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
+COPY --from=parts /release/bin/tensorlease /usr/bin/
+COPY --from=parts /release/share/doc/tensorlease/NOTICES /usr/share/doc/tensorlease/
 COPY deploy/tensorlease.yaml /etc/tensorlease/tensorlease.yaml
 
 # Clients need this group. Kubernetes wants a number, to be sure that it is not root.

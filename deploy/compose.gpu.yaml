@@ -1,5 +1,5 @@
 # GPU leases too. Give it after the other file:
-#   docker compose --file deploy/compose.yaml --file deploy/compose.gpu.yaml up --build
+#   docker compose --file deploy/compose.yaml --file deploy/compose.gpu.yaml up
 
 # CUDA IPC needs one GPU, one PID and one IPC namespace, and very likely one uid.
 x-shares-namespaces: &shares-namespaces
@@ -18,7 +18,7 @@ x-gets-the-gpus-too: &gets-the-gpus-too
 services:
   # It only holds the namespaces, so that each of the others can restart by itself.
   namespaces:
-    image: debian:12-slim
+    image: debian:13-slim
     command: [sleep, infinity]
     init: true
     user: "1000:1000"

@@ -1,19 +1,40 @@
 # Triton, the daemon and your program, which share only /dev/shm and the socket's folder.
-#   MODELS=/srv/models APP_IMAGE=my-app docker compose --file deploy/compose.yaml up --build
+#   openssl rand -hex 16 >deploy/lease.key
+#   MODELS=/srv/models APP_IMAGE=my-app docker compose --file deploy/compose.yaml up
 
 name: tensorlease
 
 services:
   triton:
-    image: nvcr.io/nvidia/tritonserver:24.10-py3
-    # From Triton 2.68 on, add --allow-client-shm=true.
-    command: [tritonserver, --model-repository=/models]
+    image: nvcr.io/nvidia/tritonserver:26.07-py3
+    init: true
+    # Whoever can list Triton's regions can read any lease, so that takes a key.
+    command:
+      - sh
+      - /restart-if-hung.sh
+      - curl --fail --max-time 10 http://127.0.0.1:8000/v2/health/live
+      - sh
+      - -ec
+      - |
+        key=$$(cat /run/secrets/lease-key)
+        exec tritonserver --model-repository=/models --allow-client-shm=true \
+          --grpc-restricted-protocol="shared-memory:lease-key=$$key" \
+          --http-restricted-api="shared-memory:lease-key=$$key"
+    healthcheck:
+      test: [CMD, curl, --fail, --silent, "http://127.0.0.1:8000/v2/health/ready"]
+      interval: 10s
+      timeout: 10s
+      # How long Triton may take to load its models.
+      start_period: 10m
     user: "1000:1000"
+    configs: [{source: restart-if-hung, target: /restart-if-hung.sh}]
+    secrets: [lease-key]
     volumes:
       - ${MODELS:?set MODELS to the path of your model repository}:/models:ro
       - shm:/dev/shm
-    # Whoever reaches Triton's ports can name any lease, so only the daemon shares this network.
+    # Only the daemon shares this network. Models can reach the outside through it.
     networks: [upstream]
+    ports: ["127.0.0.1:8002:8002"] # Metrics.
     restart: unless-stopped
     # Without a GPU, remove this.
     deploy:
@@ -28,15 +49,18 @@ services:
       context: ..
       dockerfile: deploy/Dockerfile
     pull_policy: build
-    command:
-      - serve
-      - --config=/etc/tensorlease/tensorlease.yaml
-      - --upstream=triton:8001
-      - --upstream-http=triton:8000
+    init: true
+    entrypoint: [sh, /restart-if-hung.sh, tensorlease health --live, tensorlease]
+    command: [serve, --config=/etc/tensorlease/tensorlease.yaml]
+    configs:
+      - {source: restart-if-hung, target: /restart-if-hung.sh}
+      - {source: settings, target: /etc/tensorlease/tensorlease.yaml}
+    secrets: [lease-key]
     volumes:
       - shm:/dev/shm
       - socket:/run/tensorlease
     networks: [upstream]
+    ports: ["127.0.0.1:9464:9464"] # Metrics.
     # Only so that it stops before Triton does.
     depends_on: [triton]
     restart: unless-stopped
@@ -54,12 +78,21 @@ services:
     volumes:
       - shm:/dev/shm
       - socket:/run/tensorlease:ro
+    # Not on the daemon: Compose would then replace your program whenever it replaces the daemon.
     depends_on:
-      tensorlease: {condition: service_healthy}
+      triton: {condition: service_healthy}
+    # `docker compose restart` and a reboot start it without waiting for Triton.
+    restart: unless-stopped
 
 networks:
   upstream:
-    internal: true
+
+configs:
+  restart-if-hung: {file: restart-if-hung.sh}
+  settings: {file: compose-settings.yaml}
+
+secrets:
+  lease-key: {file: lease.key}
 
 # Both last while any of the containers runs, so each can restart by itself.
 volumes:

@@ -9,7 +9,7 @@ setup_package() {
 setup_package_tests() {
   setup_package
   install_python tools dist
-  install_debian bash-completion bubblewrap curl fish lintian man-db mmdebstrap systemd-container zsh
+  install_debian bash-completion curl fish lintian man-db mmdebstrap systemd-container zsh
 }
 
 # command_package [FOLDER]

@@ -1,1 +1,1 @@
-"""The files of deploy/, and their topology in Linux namespaces."""
+"""What can be checked of deploy/ without an engine. tests/cluster runs it."""

@@ -26,6 +26,13 @@ def kustomized(folder):
         else:
             resource = yaml.safe_load(path.read_text())
             resources[resource["kind"]] = resource
+    for entry in kustomization.get("configMapGenerator", []):
+        resources["ConfigMap"] = {
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": entry["name"]},
+            "data": {name: (folder / name).read_text() for name in entry["files"]},
+        }
     for entry in kustomization.get("patches", []):
         patch = yaml.safe_load((folder / entry["path"]).read_text())
         resources[patch["kind"]] = _merged(resources[patch["kind"]], patch)

@@ -1,5 +1,6 @@
 """The files of deploy/ fit their schemas, the program and each other."""
 
+import re
 import subprocess
 import sys
 
@@ -17,9 +18,9 @@ COMPOSE = yaml.safe_load((DEPLOY / "compose.yaml").read_text())
 def test_the_dockerfile_parses_and_copies_only_what_exists():
     instructions = dockerfile.parse_file(str(DEPLOY / "Dockerfile"))
     assert {line.cmd.lower() for line in instructions} <= set(dockerfile.all_cmds())
-    sources = [line.value[0] for line in instructions if line.cmd == "COPY"]
-    assert sources
-    assert all((ROOT / source).exists() for source in sources)
+    sources = {line.value[0] for line in instructions if line.cmd == "COPY" and not line.flags}
+    assert sources > {"build/dist"}
+    assert all((ROOT / source).exists() for source in sources - {"build/dist"})
 
 
 def test_the_health_check_gives_triton_ten_minutes_to_load():
@@ -39,14 +40,26 @@ def test_the_manifests_fit_the_kubernetes_schemas(folder, oldest):
         kubernetes_validate.validate(resource, oldest, strict=True)
 
 
-def test_the_daemon_takes_the_arguments_and_settings_of_the_compose_file():
-    command, _, *flags = COMPOSE["services"]["tensorlease"]["command"]
-    assert command == "serve"
-    check = [daemon_binary(), "check-config", DEPLOY / "tensorlease.yaml", *flags]
+@pytest.mark.parametrize(
+    "path", ["tensorlease.yaml", "compose-settings.yaml", "kubernetes/base/tensorlease.yaml"]
+)
+def test_the_daemon_takes_the_settings(path, tmp_path):
+    key, file = tmp_path / "key", tmp_path / "settings.yaml"
+    key.write_text("sesame\n")
+    file.write_text(re.sub("/run/secrets/[^}]*", str(key), (DEPLOY / path).read_text()))
+    check = [daemon_binary(), "check-config", file]
     settings = yaml.safe_load(subprocess.run(check, capture_output=True, check=True).stdout)
     assert settings["on_sigterm"] == "hand_over"
-    assert settings["upstream"]["address"] == "triton:8001"
     assert COMPOSE["services"]["triton"]["user"].startswith(f"{settings['upstream']['user']}:")
+
+
+def test_both_engines_run_one_triton_with_the_flag_that_it_needs():
+    service = COMPOSE["services"]["triton"]
+    pod = kustomized("base")["Deployment"]["spec"]["template"]["spec"]
+    container = by_name(pod["initContainers"])["triton"]
+    assert container["image"] == service["image"]
+    assert "--allow-client-shm=true" in container["args"]
+    assert "--allow-client-shm=true" in service["command"][-1].split()
 
 
 def test_clients_have_the_group_of_the_image():

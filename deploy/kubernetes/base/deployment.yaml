@@ -5,7 +5,10 @@ kind: Deployment
 metadata:
   name: inference
 spec:
-  replicas: 1
+  # There is no `replicas`, which `kubectl apply` would restore after any scaling.
+  # An old pod goes first, since its successor may need its GPU.
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {app.kubernetes.io/name: inference}
   template:
@@ -22,21 +25,37 @@ spec:
 
       initContainers:
         - name: triton
-          image: nvcr.io/nvidia/tritonserver:24.10-py3
+          image: nvcr.io/nvidia/tritonserver:26.07-py3
           restartPolicy: Always
-          # From Triton 2.68 on, add --allow-client-shm=true.
           args:
             - tritonserver
             - --model-repository=/models
-            # Whoever reaches these ports can name any lease, so they stay inside the pod.
+            - --allow-client-shm=true
+            # Whoever can list Triton's regions can read any lease. So these ports stay inside the
+            # pod, and the list takes a key.
             - --grpc-address=127.0.0.1
             - --http-address=127.0.0.1
+            - --grpc-restricted-protocol=shared-memory:lease-key=$(LEASE_KEY)
+            - --http-restricted-api=shared-memory:lease-key=$(LEASE_KEY)
+            - --metrics-address=0.0.0.0
+          env:
+            - name: LEASE_KEY
+              valueFrom:
+                secretKeyRef: {name: lease-key, key: key}
+          ports:
+            - {name: triton-metrics, containerPort: 8002}
           startupProbe:
             exec:
               command: [curl, --fail, --silent, "http://127.0.0.1:8000/v2/health/ready"]
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 120
+          livenessProbe:
+            exec:
+              command: [curl, --fail, --silent, "http://127.0.0.1:8000/v2/health/live"]
+            timeoutSeconds: 10
+            # A hung process ignores SIGTERM, and would be given the pod's 90 s.
+            terminationGracePeriodSeconds: 2
           resources:
             requests: {cpu: "2", memory: 8Gi}
             limits: {memory: 8Gi, nvidia.com/gpu: "1"}
@@ -64,7 +83,9 @@ spec:
           livenessProbe:
             exec:
               command: [tensorlease, health, --live]
+            periodSeconds: 5
             timeoutSeconds: 6
+            terminationGracePeriodSeconds: 2
           readinessProbe:
             exec:
               command: [tensorlease, health, --ready]
@@ -84,6 +105,7 @@ spec:
             - {name: shm, mountPath: /dev/shm}
             - {name: socket, mountPath: /run/tensorlease}
             - {name: config, mountPath: /etc/tensorlease, readOnly: true}
+            - {name: lease-key, mountPath: /run/secrets/tensorlease, readOnly: true}
 
       containers:
         - name: app
@@ -107,5 +129,7 @@ spec:
           emptyDir: {medium: Memory, sizeLimit: 64Mi}
         - name: config
           configMap: {name: tensorlease}
+        - name: lease-key
+          secret: {secretName: lease-key}
         - name: models
           persistentVolumeClaim: {claimName: models, readOnly: true}

@@ -2,8 +2,10 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
-  - config.yaml
   - deployment.yaml
+# The ConfigMap's name follows its contents, so a change to them changes the Deployment.
+configMapGenerator:
+  - {name: tensorlease, files: [tensorlease.yaml]}
 # Point these at your registry.
 images:
   - {name: tensorlease, newName: registry.example.com/tensorlease, newTag: 0.1.0}
