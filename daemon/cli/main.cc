@@ -277,8 +277,8 @@ class CommandLine {
             [this] { return RunInfer(infer_); });
     command.add_option("MODEL", infer_.model, "The model to run")->required()->type_name("");
     command
-        .add_option("NAME=FILE|VALUE", infer_.inputs,
-                    "An input: a .npy file, - for standard input, a number, text\nor a list")
+        .add_option("INPUT", infer_.inputs,
+                    "NAME=FILE|VALUE: a .npy file, - for standard input,\na number, text or a list")
         ->type_name("");
     command.add_option("--save", infer_.save_folder, "Save each output there, as NAME.npy")
         ->type_name("FOLDER");
