@@ -3,6 +3,7 @@
 import os
 import threading
 
+import gevent
 import numpy as np
 
 import tensorlease.accel
@@ -74,9 +75,37 @@ class AcceleratedApp(App):
         requests = [self._matrix(1), self._matrix(2, gate.parameters), self._matrix(3)]
         return [_value_of(result) for result in self.stream(requests)]
 
+    def stream_rows(self, model, counts):
+        """How many rows each answer has, for a stream of requests with those many."""
+        inputs = [self.inputs(INPUT0=np.ones((count, 600), np.float32)) for count in counts]
+        results = self.stream([{"model_name": model, "inputs": each} for each in inputs])
+        return [len(result.as_numpy("OUTPUT0")) for result in results]
+
+    def attempt_in(self, inputs, outputs, *, on_stream=False):
+        request = {"model_name": "simple", **self.request_in(inputs, outputs)}
+        return (
+            describe(self.stream([request])[0]) if on_stream else self.attempt("infer", **request)
+        )
+
+    def child_keeps_an_answer(self):
+        """Whether a child's array stays as it is, while its parent drops it and goes on."""
+        for _ in range(2):
+            kept = self.call("infer", **self._matrix(7)).as_numpy("OUTPUT0")
+        reader, writer = os.pipe()
+        if (child := os.fork()) == 0:
+            os.close(writer)
+            os.read(reader, 1)
+            os._exit(int((kept != 7).any()))
+        del kept
+        answers = [self.infer_matrix(value) for value in range(5)]
+        os.close(writer)
+        os.close(reader)
+        return os.waitpid(child, 0)[1] == 0 and answers == list(range(5))
+
     def add_in_a_child(self, region):
         if (child := os.fork()) == 0:
             try:
+                gevent.reinit()  # Or its resolver waits for the parent's threads.
                 os._exit(self.add_in_region(region, 4, 3, client=self.connect())[0])
             finally:
                 os._exit(255)

@@ -5,10 +5,15 @@ import sys
 from typing import NamedTuple
 
 from python_client.helpers import environment, run
-from support import DEADLINE
+from support import DEADLINE, wait_until
 from support.paths import CACHE
 
 ACCELERATOR = ("-m", "tensorlease.accel", "--report")
+DECLARED = """
+    backend: "echo"
+    input { name: "INPUT0" data_type: TYPE_FP32 dims: [-1, 600] }
+    output { name: "OUTPUT0" data_type: TYPE_FP32 dims: [600, 600] }
+"""
 
 
 class Report(NamedTuple):
@@ -43,6 +48,9 @@ def compare(daemon, *arguments, **options):
     """Checks that a program prints the same with the accelerator, and returns its report."""
     plain = run_with(daemon, *arguments, **options)
     assert requests_of(daemon) == 0
+    # The program may have unregistered all regions, and the URL's proof needs one of the daemon's.
+    wait_until(lambda: daemon.triton.registrations(daemon.region_prefix), "the daemon's region")
+    daemon.wait_for_upstream()
     accelerated = run_with(daemon, *ACCELERATOR, *arguments, **options)
     assert plain.stdout
     lines = zip(plain.stdout.splitlines(), accelerated.stdout.splitlines(), strict=False)

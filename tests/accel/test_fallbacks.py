@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from accel.app import MIB
-from accel.running import ACCELERATOR, address_for, reports_in, requests_of, run_with
+from accel.running import ACCELERATOR, DECLARED, address_for, reports_in, requests_of, run_with
 from service.certificates import issue
 from support import wait_until
 from support.paths import CACHE
@@ -121,6 +121,29 @@ def test_requests_that_only_tritons_own_port_can_take_go_there(triton, make_daem
     assert requests_of(daemon) == 0
     assert app.echoes(response_compression_algorithm="gzip")
     assert requests_of(daemon) == 1
+
+
+def test_headers_that_the_daemon_cannot_pass_on_leave_it_healthy(make_daemon, start_app):
+    daemon = make_daemon(http=False)
+    app = start_app(daemon, "http")
+    assert [app.infer_matrix(n, headers={"x-camera": "lobby"}) for n in range(5)] == [*range(5)]
+    assert "DEGRADED" not in daemon.run("status").stdout
+    assert (app.infer_matrix(5), requests_of(daemon)) == (5, 1)
+
+
+@pytest.mark.parametrize("kind", ["grpc", "grpc.aio"])
+def test_a_request_that_is_sent_again_keeps_its_place_on_a_stream(triton, daemon, start_app, kind):
+    triton.add_model("declared", DECLARED)
+    app = start_app(daemon, kind)
+    for _ in range(3):
+        assert app.stream_rows("declared", [600]) == [600]
+    counts = [600, 900, 600, 600, 901, 600]
+    assert app.stream_rows("declared", counts) == counts
+
+
+def test_a_forked_child_keeps_an_array_that_its_parent_drops(daemon, start_app):
+    assert start_app(daemon, "http.aio").child_keeps_an_answer()
+    assert requests_of(daemon) == 7
 
 
 @pytest.mark.parametrize("kind", ["http", "grpc.aio"])

@@ -1,6 +1,7 @@
 """What regions and sequences that a program makes by hand gain, over HTTP too."""
 
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -84,6 +85,56 @@ def test_regions_move_to_triton_when_the_daemon_is_gone(
     assert app.add_in_region(own_name, 5, 3) == [8, 2]
     assert triton.registrations(own_name) == [own_name]
     assert "regions and sequences go directly from now on" in capfd.readouterr().err
+
+
+@BOTH
+def test_a_region_that_cannot_move_is_not_mistaken_for_anothers(
+    daemon, start_app, new_key, own_name, kind
+):
+    first, second = workers = [start_app(daemon, kind) for _ in range(2)]
+    for app in workers:
+        app.make_region(own_name, new_key(), 256)
+    daemon.stop()
+    assert first.add_in_region(own_name, 5, 3) == [8, 2]
+    for on_stream in {False, kind != "http"}:
+        assert "Unable to find" in str(second.attempt_in(own_name, own_name, on_stream=on_stream))
+    wait_until(lambda: first.attempt("unregister_system_shared_memory", own_name) is None)
+    assert second.add_in_region(own_name, 9, 3) == [12, 6]
+
+
+def test_a_parent_uses_the_region_that_its_child_has_moved(daemon, start_app, new_key, own_name):
+    app = start_app(daemon, "http")
+    app.make_region(own_name, new_key(), 256)
+    daemon.stop()
+    assert app.add_in_a_child(own_name) == 7
+    assert app.add_in_region(own_name, 5, 3) == [8, 2]
+
+
+@BOTH
+def test_a_request_may_also_name_a_region_that_another_program_gave_triton(
+    triton, daemon, start_app, new_key, own_name, kind
+):
+    file = Path(f"/dev/shm{(key := new_key())}")
+    file.write_bytes(bytes([1] * 256))
+    app = start_app(daemon, kind)
+    app.make_region(own_name, new_key(), 256)
+    triton.call("systemsharedmemory/region/accel-out/register", {"key": key, "byte_size": 256})
+    try:
+        app.attempt_in(own_name, "accel-out")
+        assert file.read_bytes() == bytes([1] * 128) + bytes(128)
+    finally:
+        wait_until(lambda: _unregisters(triton, "accel-out"))
+
+
+def test_a_compressed_inline_request_leaves_regions_with_the_daemon(
+    triton, daemon, start_app, new_key, own_name
+):
+    triton.load("identity_uint8")
+    app = start_app(daemon, "http")
+    app.make_region(own_name, new_key(), 256)
+    for algorithm in ("gzip", "deflate"):
+        assert app.echoes(1000, request_compression_algorithm=algorithm)
+    assert (app.add_in_region(own_name, 5, 3), requests_of(daemon)) == ([8, 2], 1)
 
 
 def test_a_region_that_the_daemon_refuses_goes_to_triton(

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from accel.app import MIB
-from accel.running import compare, run_with
+from accel.running import DECLARED, compare, run_with
 from cuda.conftest import cuda, daemon_pids, machine, upstreams  # noqa: F401
 from support.paths import TRITON_ENVIRONMENT
 from tensorlease.accel import _patching
@@ -15,11 +15,6 @@ RELEASES = {
     "oldest": {"python": TRITON_ENVIRONMENT / "bin/python", "packages": ["tritonclient-oldest"]},
     "newest": {"python": sys.executable, "packages": ["tritonclient-newest"]},
 }
-DECLARED = """
-    backend: "echo"
-    input { name: "INPUT0" data_type: TYPE_FP32 dims: [-1, 600] }
-    output { name: "OUTPUT0" data_type: TYPE_FP32 dims: [600, 600] }
-"""
 
 
 @pytest.fixture(params=RELEASES)

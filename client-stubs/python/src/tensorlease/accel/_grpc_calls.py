@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import grpc
@@ -85,13 +85,24 @@ class Response:
 
 
 def whole(request: Any) -> Any:
-    """The request as tritonclient would have built it."""
+    """The request as tritonclient would have built it, but for the names of stranded regions."""
+    stranded = _routing.stranded_regions()
     if not isinstance(request, Request):
-        return request
+        if not stranded:
+            return request
+        request = _taken_apart(request)
     message = service_pb2.ModelInferRequest()
     message.CopyFrom(request.outline)
     message.raw_input_contents.extend(bytes(each) for each in request.contents if each is not None)
+    for region in _regions_in(message) if stranded else ():
+        if region.string_param in stranded:  # Triton then refuses it, in this kind of call's way.
+            region.string_param += f", {_routing.STRANDED}"
     return message
+
+
+def _regions_in(message: Any) -> list[Any]:
+    tensors = (*message.inputs, *message.outputs)
+    return [each.parameters[_REGION] for each in tensors if _REGION in each.parameters]
 
 
 def response_to(request: Any, reply: _relay.Reply) -> Any:
@@ -130,9 +141,10 @@ class Route(_routing.Route):
         """The response to a call that has been made on the original stub."""
         return call
 
-    async def list_regions(self) -> Collection[str]:
+    async def list_regions(self) -> Mapping[str, tuple[str, int]]:
         request = service_pb2.SystemSharedMemoryStatusRequest()
-        return list((await self._call("SystemSharedMemoryStatus", request)).regions)
+        regions = (await self._call("SystemSharedMemoryStatus", request)).regions
+        return {name: (region.key, region.offset) for name, region in regions.items()}
 
     async def register(self, call: relay.RegionCall) -> None:
         request = getattr(service_pb2, f"{call.method}Request").FromString(call.request)
@@ -150,10 +162,7 @@ class Route(_routing.Route):
         """Returns nothing if the request is to go directly."""
         parts = request if isinstance(request, Request) else _taken_apart(request)
         outline = parts.outline
-        tensors = (*outline.inputs, *outline.outputs)
-        regions = [
-            each.parameters[_REGION].string_param for each in tensors if _REGION in each.parameters
-        ]
+        regions = [region.string_param for region in _regions_in(outline)]
         uses = HandMade(regions, "sequence_id" in outline.parameters)
         self._model = outline.model_name
         byte_size = sum(len(each) for each in parts.contents if each is not None)

@@ -71,6 +71,8 @@ class _Calls:
         self._open: set[_Call] = set()
         self._line: deque[_Call] = deque()
         self._repeated: list[_Call] = []
+        self._held_back: deque[list[Any]] = deque()
+        """For each repeated request, the messages that are due after its response."""
         self._is_finished = False
 
     async def send(self, request: Any) -> None:
@@ -129,8 +131,19 @@ class _Calls:
             call.inference.session.connection.send_control(Frame(call=frame.call, credit=1))
         while self._line and (self._line[0].is_decoupled or self._line[0].is_over):
             if not (first := self._line.popleft()).is_decoupled:
-                due += await self._conclude(first)
+                messages = await self._conclude(first)
+                if not messages:
+                    self._held_back.append([])
+                (self._held_back[-1] if self._held_back else due).extend(messages)
         return due
+
+    def due_with(self, response: Any) -> list[Any]:
+        """A response of the direct stream, and the messages that have waited for it."""
+        return [response, *(self._held_back.popleft() if self._held_back else ())]
+
+    def left_over(self) -> list[Any]:
+        """Those that still wait when the direct stream ends. A decoupled model need not respond."""
+        return list(itertools.chain.from_iterable(self._held_back))
 
     async def _conclude(self, call: _Call) -> list[Any]:
         try:
@@ -206,7 +219,9 @@ class BlockingStream:
                     map(whole, requests), **route.options()
                 )
                 if not self._is_cancelled:
-                    yield from self._direct
+                    for response in self._direct:
+                        yield from calls.due_with(response)
+                    yield from calls.left_over()
                     return
                 self._direct.cancel()
             if self._is_cancelled:
@@ -278,20 +293,21 @@ class AioStream:
                 event = await asyncio.wait_for(self._events.get(), route.deadline.seconds_left())
             except asyncio.TimeoutError:
                 raise timed_out() from None
-            for response in await calls.take(event):
-                await self._deliver(response)
+            await self._deliver(await calls.take(event))
         if calls.goes_directly:
             requests = self._direct_requests(await calls.hand_over())
             direct = route.original.ModelStreamInfer(requests, **route.options())
             try:
                 async for response in direct:
-                    await self._deliver(response)
+                    await self._deliver(calls.due_with(response))
+                await self._deliver(calls.left_over())
             finally:
                 direct.cancel()
 
-    async def _deliver(self, response: Any) -> None:
-        await self._room.acquire()
-        self._responses.put_nowait(response)
+    async def _deliver(self, responses: list[Any]) -> None:
+        for response in responses:
+            await self._room.acquire()
+            self._responses.put_nowait(response)
 
     async def _direct_requests(self, first: list[Any]) -> AsyncIterator[Any]:
         for request in first:

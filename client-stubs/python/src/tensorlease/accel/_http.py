@@ -14,7 +14,8 @@ import inspect
 import json
 import re
 import sys
-from collections.abc import Collection, Mapping
+import zlib
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -42,6 +43,9 @@ _PATHS = re.compile(
 )
 _JSON = json.JSONDecoder()
 _REGIONS = "/v2/systemsharedmemory/status"
+_GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS
+_NEEDS_HTTP = "the request has HTTP headers, and the daemon would send it over gRPC"
+"""The daemon's words."""
 _OF_THE_CONNECTION = (messages.HEADER_LENGTH.lower(), "accept-encoding")
 
 
@@ -119,6 +123,7 @@ class _Route(_routing.Route):
         self.stub = stub
         self.server = stub.server
         self.deadline = deadline_after(stub.timeout_seconds())
+        self._json_bytes = int((headers or {}).get(messages.HEADER_LENGTH, 0))
         self.headers = {
             str(name): str(value)
             for name, value in (headers or {}).items()
@@ -132,12 +137,14 @@ class _Route(_routing.Route):
     @abc.abstractmethod
     def timed_out(self) -> Exception: ...
 
-    async def list_regions(self) -> Collection[str]:
-        return [region["name"] for region in rapidjson.loads(await self.fetch(_REGIONS))]
+    async def list_regions(self) -> Mapping[str, tuple[str, int]]:
+        regions = rapidjson.loads(await self.fetch(_REGIONS))
+        return {region["name"]: (region["key"], region["offset"]) for region in regions}
 
     async def register(self, call: relay.RegionCall) -> None:
         kind, name, body = messages.registration_over_http(call)
-        await self.fetch(f"/v2/{kind}sharedmemory/region/{quote(name)}/register", body)
+        if error := await self.fetch(f"/v2/{kind}sharedmemory/region/{quote(name)}/register", body):
+            raise ValueError(error)
 
     async def relay(self, path: _Path, body: Any) -> Response | None:
         """Returns nothing if the call is to go directly."""
@@ -160,22 +167,34 @@ class _Route(_routing.Route):
         return None if response is None else messages.region_response(call, response)
 
     async def _relay_inference(self, path: _Path, body: Any) -> Response | None:
-        if not isinstance(body, _Body) and not _is_json(body):
-            await self._go_directly(_routing.ANYTHING, "its body is compressed")
-            return None
+        is_compressed = not isinstance(body, _Body) and not _is_json(body)
+        if is_compressed:
+            try:
+                body = zlib.decompressobj(_GZIP_OR_DEFLATE).decompress(body, self._json_bytes)
+            except (TypeError, zlib.error):  # It is not of tritonclient's making.
+                await self._go_directly(_routing.ANYTHING, "its body is not understood")
+                return None
         asked, contents = _taken_apart(body)
         uses = messages.hand_made_in(asked)
+        kind = path.model, not asked.get("parameters", {}).keys() <= {"binary_data_output"}
         try:
+            if is_compressed:
+                raise Untranslatable("its body is compressed")
             if path.query:
                 raise Untranslatable("it has query parameters, which are meant for a proxy")
+            if self.headers and kind in self.server.refused_headers:
+                raise Untranslatable(_NEEDS_HTTP)
             request = messages.translate_inference(asked, path.model, path.version)
         except Untranslatable as error:
             await self._go_directly(uses, str(error))
-            return None
-        inference = await _relay.prepare(self, request, contents, uses)
-        if inference is None or (reply := await inference.run()) is None:
-            return None
-        return messages.inference_response(reply, asked, is_writable=self.has_writable_outputs)
+        else:
+            if inference := await _relay.prepare(self, request, contents, uses):
+                if reply := await inference.run():
+                    is_writable = self.has_writable_outputs
+                    return messages.inference_response(reply, asked, is_writable=is_writable)
+                if _NEEDS_HTTP in inference.refusal:
+                    self.server.refused_headers.add(kind)
+        return messages.refusal_of_stranded(uses)
 
     async def _go_directly(self, uses: _routing.HandMade, why: str) -> None:
         if await _routing.choose(self, uses) is not None:

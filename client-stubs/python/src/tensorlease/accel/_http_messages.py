@@ -9,7 +9,7 @@ from typing import Any
 import rapidjson
 
 from tensorlease.accel._relay import Failed, LeasedOutput, Reply
-from tensorlease.accel._routing import HandMade
+from tensorlease.accel._routing import STRANDED, HandMade, stranded_regions
 from tensorlease.v1 import relay_pb2 as relay
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -178,6 +178,14 @@ def inference_response(reply: Reply, request: dict[str, Any], *, is_writable: bo
 def error_response(failed: Failed) -> Response:
     text = rapidjson.dumps({"error": failed.text}).encode()
     return Response(text, status=_STATUSES.get(failed.code, 400))
+
+
+def refusal_of_stranded(uses: HandMade) -> Response | None:
+    for name in uses.regions:
+        if name in stranded_regions():
+            text = f"Unable to find shared memory region: '{name}', {STRANDED}"
+            return Response(rapidjson.dumps({"error": text}).encode(), status=404)
+    return None
 
 
 def translate_region_call(kind: str, name: str, action: str, body: Any) -> relay.RegionCall:

@@ -90,6 +90,8 @@ class Inference:
         self.session = session
         self.uses = uses
         self.encoded = b""
+        self.refusal = ""
+        """Why it is to go directly, once the daemon has said so."""
         self._model = ""
         self._is_streamed = False
         self._holds: list[Hold] = []
@@ -161,8 +163,8 @@ class Inference:
         if failure.code == DEADLINE_EXCEEDED or not (may_repeat and self._goes_directly(failure)):
             _report.count_accelerated(self._leased_bytes, 0)
             raise Failed(failure)
-        why = failure.text.decode(errors="replace")
-        await _routing.go_directly(self.route, self.uses, why)
+        self.refusal = failure.text.decode(errors="replace")
+        await _routing.go_directly(self.route, self.uses, self.refusal)
         return None
 
     def _goes_directly(self, failure: relay.Failure) -> bool:
@@ -217,6 +219,16 @@ async def prepare(
 
 async def call_about_regions(route: Route, call: relay.RegionCall) -> bytes | None:
     """Returns the response, or nothing if the call is to go directly, or raises Failed."""
+    response = await _relay_region_call(route, call)
+    name = relay.RegionName.FromString(call.request).name
+    if call.method.endswith("Register") and response is not None:
+        _routing.note_registered(name, call)
+    elif call.method.endswith("Unregister") and route.server.proved_in is not None:
+        _routing.note_unregistered(name, call)
+    return response
+
+
+async def _relay_region_call(route: Route, call: relay.RegionCall) -> bytes | None:
     if (session := await _routing.choose(route, _routing.ANYTHING)) is None:
         return None
     request = relay.RelayRequest(session=session.token, region=call)
@@ -228,11 +240,6 @@ async def call_about_regions(route: Route, call: relay.RegionCall) -> bytes | No
             raise Failed(failure)
         await _routing.go_directly(route, _routing.ANYTHING, Failed(failure).text)
         return None
-    name = relay.RegionName.FromString(call.request).name
-    if call.method.endswith("Register"):
-        _routing.note_registered(name, call)
-    elif call.method.endswith("Unregister"):
-        _routing.note_unregistered(name, call)
     return response.region
 
 

@@ -29,6 +29,8 @@ from tensorlease.v1.lane_pb2 import Frame
 
 T = TypeVar("T")
 
+STRANDED = "which the daemon had, and Triton would not take under that name"
+
 _LONGEST_DOUBT_SECONDS = 60.0
 
 
@@ -49,6 +51,8 @@ class Server:
         self.pause = 1.0
         self.has_own_state = False
         """Whether regions or sequences may have gone to it before it was proved."""
+        self.refused_headers: set[tuple[str, bool]] = set()
+        """The models, with parameters or without, to which the daemon cannot pass HTTP headers."""
         self._has_small_replies: dict[str, bool] = {}
 
     def note_reply(self, model: str, byte_size: int | None) -> None:
@@ -74,12 +78,12 @@ class Route(abc.ABC):
     is_http = False
 
     @abc.abstractmethod
-    async def list_regions(self) -> Collection[str]:
-        """Asks the server itself for the names of its host regions."""
+    async def list_regions(self) -> Mapping[str, tuple[str, int]]:
+        """Asks the server itself for the key and offset of each of its host regions."""
 
     @abc.abstractmethod
     async def register(self, call: relay.RegionCall) -> None:
-        """Registers a region with the server itself."""
+        """Registers a region with the server itself, or raises."""
 
     async def ask(self, session: Session, request: bytes) -> Frame:
         """Has the daemon relay a request."""
@@ -108,7 +112,7 @@ class _State:
         self.servers: dict[tuple[str, bool, str], Server] = {}
         self.in_use: Session | None = None
         self.regions: dict[str, relay.RegionCall] = {}
-        """The calls that registered the regions which the daemon has, by name."""
+        """The calls that registered the daemon's regions, by name. Each goes once Triton has it."""
         self.regions_session: Session | None = None
         self.why_left = ""
         """Why regions and sequences go directly, once they do."""
@@ -189,14 +193,23 @@ def has_registered(names: Collection[str]) -> bool:
     return all(name in _state.regions for name in names)
 
 
+def stranded_regions() -> Collection[str]:
+    """The regions that failed to move to Triton. There, their names may be another process's."""
+    return _state.regions if _state.why_left else ()
+
+
 async def _choose_for_hand_made(route: Route, session: Session, uses: HandMade) -> Session | None:
     if why := _state.why_left:
         await go_directly(route, uses, why)
         return None
-    if uses.regions and _state.regions.keys().isdisjoint(uses.regions):
+    if unknown := set(uses.regions).difference(_state.regions):
         why = "it names regions that this process has not registered"
-        await go_directly(route, HandMade(is_stateful=uses.is_stateful), why)
-        return None
+        if unknown.issuperset(uses.regions):
+            await go_directly(route, HandMade(is_stateful=uses.is_stateful), why)
+            return None
+        if unknown.issubset(await _regions_in_triton(route)):
+            await go_directly(route, uses, why)
+            return None
     if _state.regions_session is not session:
         # This is a forked child, or the daemon is a new one. A region that fails stays unknown.
         for call in list(_state.regions.values()):
@@ -212,12 +225,27 @@ async def _leave_daemon(route: Route, why: str) -> None:
         if _state.regions_session is not None:
             _report.say_once(f"regions and sequences go directly from now on: {why}")
     # Each thread does it all, so that none goes ahead before the regions are there.
-    for call in list(_state.regions.values()):
-        with contextlib.suppress(
-            Exception
-        ):  # Requests that name the region will say what is wrong.
-            await route.register(call)
-    _state.regions.clear()
+    for name, call in _state.regions.copy().items():
+        if await _move(route, call):
+            _state.regions.pop(name, None)
+
+
+async def _move(route: Route, call: relay.RegionCall) -> bool:
+    """Whether Triton now has the region. Another thread, or a forked child, may have been first."""
+    with contextlib.suppress(Exception):
+        await route.register(call)
+        return True
+    if not call.method.startswith("System"):
+        return False
+    region = relay.SystemSharedMemoryRegisterRequest.FromString(call.request)
+    return (await _regions_in_triton(route)).get(region.name) == (region.key, region.offset)
+
+
+async def _regions_in_triton(route: Route) -> Mapping[str, tuple[str, int]]:
+    try:
+        return await route.list_regions()
+    except Exception:
+        return {}
 
 
 async def _prove(route: Route, session: Session) -> str:
