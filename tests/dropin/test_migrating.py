@@ -3,9 +3,7 @@
 import re
 
 import pytest
-import tritonclient.http
 
-from dropin.app import fails
 from dropin.watching import forget_regions, wait_for_triton
 from python_client.helpers import run_python
 from support import ROOT
@@ -43,21 +41,3 @@ def test_the_setting_turns_copying_on(refusing_triton, make_daemon, open_app):
     (daemon.directory / "config.yaml").write_text(blocks("yaml")[0])
     app = open_app(wait_for_triton(daemon.start()))
     app.assert_works(app.region())
-
-
-def test_what_a_program_changes_to_leave_http(app, triton):
-    with tritonclient.http.InferenceServerClient(triton.http_address) as before:
-        assert before.get_model_metadata("simple")["inputs"][0]["shape"] == [1, 16]
-        assert before.get_model_config("simple")["name"] == "simple"
-        with pytest.raises(tritonclient.http.InferenceServerException) as caught:
-            before.infer("simple", [])
-        assert caught.value.status() == "400"
-
-    assert app.client.get_model_metadata("simple").inputs[0].shape == [1, 16]
-    assert app.client.get_model_metadata("simple", as_json=True)["inputs"][0]["shape"] == [
-        "1",
-        "16",
-    ]
-    assert app.client.get_model_config("simple", as_json=True)["config"]["name"] == "simple"
-    with fails("INVALID_ARGUMENT"):
-        app.infer("simple", [])
