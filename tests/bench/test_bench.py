@@ -79,7 +79,7 @@ def test_bench_compares_round_trips_with_another_checkout(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
-        (["--parts=idle,speed"], "'speed' is none of round_trips, "),
+        (["--parts=idle,speed"], "'speed' is none of accelerator, "),
         (["--parts=idle", "--docs"], "--docs chooses the parts itself"),
         (["--against=/nowhere"], "run ./dev bench --languages cpp in /nowhere first"),
     ],
