@@ -55,6 +55,25 @@ class AcceleratedApp(App):
     def start_stream(self, **options):
         self.client.start_stream(self._note, **options)
 
+    def start_stalled_stream(self):
+        """Its callback does not return until `finish_stalled_stream`."""
+        self._may_go_on = threading.Event()
+
+        def note(result, error):
+            self._note(result, error)
+            self._may_go_on.wait()
+
+        self.client.start_stream(note)
+
+    def finish_stalled_stream(self):
+        self._may_go_on.set()
+        self.client.stop_stream()
+        return self._answers
+
+    def send_step(self, value, **options):
+        inputs = self.inputs(INPUT0=np.array([value], np.int32))
+        self.client.async_stream_infer("running_sums", inputs, sequence_id=9, **options)
+
     def send_matrix(self, value, parameters=None):
         self.client.async_stream_infer(**self._matrix(value, parameters))
 

@@ -125,10 +125,33 @@ def test_requests_that_only_tritons_own_port_can_take_go_there(triton, make_daem
 
 def test_headers_that_the_daemon_cannot_pass_on_leave_it_healthy(make_daemon, start_app):
     daemon = make_daemon(http=False)
-    app = start_app(daemon, "http")
-    assert [app.infer_matrix(n, headers={"x-camera": "lobby"}) for n in range(5)] == [*range(5)]
+    for _ in range(3):
+        app = start_app(daemon, "http")
+        assert [app.infer_matrix(n, headers={"x-camera": "lobby"}) for n in range(3)] == [0, 1, 2]
     assert "DEGRADED" not in daemon.run("status").stdout
     assert (app.infer_matrix(5), requests_of(daemon)) == (5, 1)
+
+
+def test_a_refused_step_is_not_sent_again_after_later_ones(triton, make_daemon, start_app):
+    triton.load("running_sums")
+    daemon = make_daemon(config={"limits": {"per_session": {"requests": 1}}})
+    app = start_app(daemon, "grpc")
+    app.start_stalled_stream()
+    app.send_step(1, sequence_start=True)
+    app.answers(1)
+    with triton.gate() as gate:
+        app.send_step(10, parameters=gate.parameters)
+        gate.wait_for_arrival()
+        app.send_step(100)
+        wait_until(lambda: "QUOTA_EXCEEDED" in str(daemon.status()), "the refusal")
+    wait_until(lambda: not daemon.status()["sessions"][0].get("in_flight"), "that step to end")
+    app.send_step(1000, sequence_end=True)
+    wait_until(lambda: len(triton.journal("running_sums")) == 3, "the last step to run")
+
+    first, second, error = app.finish_stalled_stream()
+    assert (first, second) == (1, 11)
+    assert "a step was refused, and later ones have run" in str(error)
+    assert len(triton.journal("running_sums")) == 3
 
 
 @pytest.mark.parametrize("kind", ["grpc", "grpc.aio"])

@@ -34,8 +34,9 @@ std::string AsInErrors(const SequenceId& id) {
                      text != nullptr ? *text : std::to_string(std::get<uint64_t>(id)));
 }
 
+// The accelerator then sends the request itself, so it counts as cancelled and not as a failure.
 Error NeedsHttp() {
-  Error error = MakeError(v1::REASON_INVALID_REQUEST,
+  Error error = MakeError(v1::REASON_CANCELLED,
                           "the request has HTTP headers, and the daemon would send it over gRPC");
   error.set_outcome(v1::OUTCOME_NOT_RUN);
   error.set_settled(true);

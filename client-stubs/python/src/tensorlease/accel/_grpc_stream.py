@@ -73,6 +73,8 @@ class _Calls:
         self._repeated: list[_Call] = []
         self._held_back: deque[list[Any]] = deque()
         """For each repeated request, the messages that are due after its response."""
+        self._last_step_run = -1
+        """The position of the latest step of a sequence that will not be repeated."""
         self._is_finished = False
 
     async def send(self, request: Any) -> None:
@@ -106,6 +108,10 @@ class _Calls:
 
     async def hand_over(self) -> list[Any]:
         """Readies the way for the direct stream, and returns the requests that it begins with."""
+        for call in self._repeated:
+            if call.inference.uses.is_stateful and call.position < self._last_step_run:
+                why = f"a step was refused, and later ones have run: {call.inference.refusal}"
+                raise RpcFailed(grpc.StatusCode.ABORTED, why)
         await _routing.go_directly(self._route, _routing.ANYTHING, "the rest of a stream followed")
         return [call.request for call in sorted(self._repeated, key=lambda call: call.position)]
 
@@ -151,18 +157,22 @@ class _Calls:
         except _relay.Failed as failed:
             if failed.code == _relay.DEADLINE_EXCEEDED:
                 raise timed_out() from None
-            with self._lock:
-                self._open.remove(call)
+            self._close(call, is_repeated=False)
             return [service_pb2.ModelStreamInferResponse(error_message=failed.text)]
-        with self._lock:
-            self._open.remove(call)
-            if reply is None:
-                self.goes_directly = True
-                self._repeated.append(call)
+        self._close(call, is_repeated=reply is None)
         if reply is None or call.is_decoupled:
             return []
         reply.message.parameters["triton_final_response"].bool_param = True
         return [_Message(response_to(call.request, reply))]
+
+    def _close(self, call: _Call, *, is_repeated: bool) -> None:
+        with self._lock:
+            self._open.remove(call)
+            if is_repeated:
+                self.goes_directly = True
+                self._repeated.append(call)
+            elif call.inference.uses.is_stateful:
+                self._last_step_run = max(self._last_step_run, call.position)
 
 
 class BlockingStream:

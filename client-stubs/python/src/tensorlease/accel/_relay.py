@@ -32,6 +32,7 @@ _LEAST_VIEWED_BYTES = 1 << 20
 """A smaller output is copied out, so that keeping it does not keep a lease."""
 
 _OF_THE_DAEMON = (
+    pb.REASON_CANCELLED,
     pb.REASON_DAEMON_UNAVAILABLE,
     pb.REASON_INVALID_REQUEST,
     pb.REASON_LEASE_LOST,
