@@ -79,7 +79,10 @@ def test_an_empty_flag_takes_back_the_files_user(effective):
         ([], "socket: file", "variable", "file"),
         ([], "socket:", "variable", "variable"),
         pytest.param(
-            [], "", "", "/run/tensorlease/tensorlease.sock",
+            [],
+            "",
+            "",
+            "/run/tensorlease/tensorlease.sock",
             marks=pytest.mark.skipif(os.geteuid() != 0, reason="that is root's default"),
         ),
     ],

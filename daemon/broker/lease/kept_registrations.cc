@@ -35,15 +35,16 @@ void KeptRegistrations::NoteHoldsMemory(const std::string& name) {
   Save(registration);
 }
 
-void KeptRegistrations::KeepEmpty(const std::string& name, std::function<void()> drop_pages) {
+void KeptRegistrations::KeepEmpty(const std::string& name,
+                                  const std::function<void()>& drop_pages) {
   const auto entry = entries_.find(name);
   if (drop_pages && entry != entries_.end()) {
-    DropPagesAfter(std::chrono::seconds(1), entry->second, std::move(drop_pages));
+    DropPagesAfter(std::chrono::seconds(1), entry->second, drop_pages);
   }
 }
 
 void KeptRegistrations::DropPagesAfter(Duration delay, Entry& entry,
-                                       std::function<void()> drop_pages) {
+                                       const std::function<void()>& drop_pages) {
   constexpr Duration kLongestDelay = std::chrono::minutes(10);
   entry.next_drop = scheduler_.After(delay, [=, this, &entry] {
     scheduler_.RunOnWorker(drop_pages, [] {});

@@ -31,7 +31,7 @@ class KeptRegistrations {
   void NoteHoldsMemory(const std::string& name);
   // Frees the region's pages periodically while it is kept, because a late read allocates them
   // again.
-  void KeepEmpty(const std::string& name, std::function<void()> drop_pages);
+  void KeepEmpty(const std::string& name, const std::function<void()>& drop_pages);
   // Forgets the regions that the upstream no longer had at the time `asked`.
   void ForgetUnlisted(const RegionList& listed, TimePoint asked);
 
@@ -56,7 +56,7 @@ class KeptRegistrations {
     Timer next_drop;
   };
 
-  void DropPagesAfter(Duration delay, Entry& entry, std::function<void()> drop_pages);
+  void DropPagesAfter(Duration delay, Entry& entry, const std::function<void()>& drop_pages);
   void Save(const saved::KeptRegistration& registration);
   void EnforceLimit(bool holding_memory, size_t limit);
 

@@ -444,8 +444,8 @@ void Region::Free() {
     static auto& kept = *new std::vector<std::unique_ptr<Backing>>();
     kept.push_back(std::move(backing_));
   }
-  const auto refund = [self = shared_from_this()](std::function<void()> drop_again) {
-    self->context_.kept.KeepEmpty(self->kept_name_, std::move(drop_again));
+  const auto refund = [self = shared_from_this()](const std::function<void()>& drop_again) {
+    self->context_.kept.KeepEmpty(self->kept_name_, drop_again);
     // Refund now, because a call to a hung upstream may keep this object alive for a long time.
     self->charges_.clear();
     self->context_.on_gone(*self);

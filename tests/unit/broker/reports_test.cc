@@ -19,8 +19,9 @@ TEST(ModelStats, RecentFiguresFadeAndTotalsStay) {
   ModelStats stats;
   const TimePoint start;
   for (int index = 0; index < 100; ++index) {
-    stats.Of("m", true).AddReply({.in_daemon = 40us, .upstream = index < 98 ? 3ms : 700ms, .failed = index == 0},
-              start + (index * 50ms));
+    stats.Of("m", true).AddReply(
+        {.in_daemon = 40us, .upstream = index < 98 ? 3ms : 700ms, .failed = index == 0},
+        start + (index * 50ms));
   }
   const v1::ModelStatus busy = ReportOf(stats, start + 5s).models(0);
   EXPECT_DOUBLE_EQ(busy.requests_per_second(), 20);

@@ -78,7 +78,8 @@ TEST(StatusScreen, AnyProblemOfTheUpstreamIsTheVerdict) {
 }
 
 TEST(StatusScreen, AHostWithoutGpusIsHealthyAndSaysWhyItHasNone) {
-  const auto status = Status("upstream { ready: true } cuda_unavailable: 'no driver' cuda_asked_for: true");
+  const auto status =
+      Status("upstream { ready: true } cuda_unavailable: 'no driver' cuda_asked_for: true");
   EXPECT_EQ(FindProblem(status), std::nullopt);
   EXPECT_THAT(FormatStatus(status), HasSubstr("\ngpu       no driver\n"));
 }
