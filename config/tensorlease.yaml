@@ -50,7 +50,8 @@ resume_grace: 30s
 # stops trying when replies take longer. 0 turns it off.
 busy_poll: 300us
 
-# How much may be held at once. With 0 none is allowed; with ~ only the wider scopes limit it.
+# How much may be held at once. With 0 none is allowed. ~ keeps the default: where that is ~ too,
+# only the wider scopes limit it.
 limits:
   total:
     # Host memory: a size, or a part of /dev/shm such as 50%. With ~, three quarters of /dev/shm, of

@@ -282,7 +282,7 @@ async def _find_doubt(route: Route, session: Session) -> str:
     except Exception:
         return "it did not list its regions, so it cannot be proved to be the daemon's Triton"
     if not any(name.startswith(prefix) for name in names):
-        return "it is not the Triton that the daemon shares memory with"
+        return "it is not the Triton that the daemon shares memory with, if it reaches any"
     route.server.proved_prefix = prefix
     return ""
 
