@@ -159,7 +159,8 @@ def test_a_limit_of_0_allows_none(make_daemon, login):
 
 @pytest.mark.parametrize("scope", ["total", "per_user"])
 def test_requests_count_without_a_session_and_until_they_settle(make_daemon, connect, gate, scope):
-    daemon = make_daemon(config=limits({f"{scope}.requests": 1}))
+    # Over HTTP no release of Triton learns of the cancellation, so the request stays in flight.
+    daemon = make_daemon(http=True, config=limits({f"{scope}.requests": 1}))
     client, anonymous = connect(daemon), connect(daemon, session=False)
     abandoned = client.hold(gate, "slow", FOUR, number=1)
     abandoned.cancel()

@@ -30,7 +30,9 @@ both_framings = pytest.mark.parametrize("route", ["lane-http", "grpc-http"])
 
 @both_framings
 def test_each_request_is_counted_once_by_how_it_ended(make_daemon, connect, gate):
-    daemon = make_daemon(config={"models": {"slow": {"max_in_flight": 1, "max_queued": 0}}})
+    # Over HTTP no release of Triton learns of the cancellation, so the request stays in flight.
+    config = {"models": {"slow": {"max_in_flight": 1, "max_queued": 0}}}
+    daemon = make_daemon(http=True, config=config)
     client = connect(daemon, "cam")
     client.infer("slow", FOUR)
     send_wrong_shapes(client, 2)
@@ -168,7 +170,7 @@ def test_a_stream_that_hangs_makes_its_model_stuck(make_daemon, connect, gate):
 def test_a_request_that_was_given_up_is_stuck_until_its_model_answers_another(
     make_daemon, connect, gate
 ):
-    daemon = make_daemon(config={"stuck_after": "100ms"})
+    daemon = make_daemon(http=True, config={"stuck_after": "100ms"})
     client = connect(daemon)
     client.hold(gate, "slow", FOUR).cancel()
     wait_until(lambda: client.session_status().traffic.total.cancelled, "the cancellation")
