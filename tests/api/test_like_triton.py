@@ -122,6 +122,8 @@ def hanging_model(triton):
 
 def test_a_model_that_hangs_answers_once_it_is_mended_and_reloaded(api, triton, gate):
     model, mend = hanging_model(triton)
+    # Otherwise some would wait for the model's description, and could reach the mended model.
+    assert one_by_one(api, [one_number(model, 0)]) == [[0]]
     hung = api.send([one_number(model, 1, parameters=gate.parameters)] * 8)
     gate.wait_for_arrival()
 
