@@ -4,11 +4,13 @@ import json
 
 import numpy as np
 import pytest
+from tritonclient.utils import InferenceServerException
 
 from dropin.app import fails, number
 from dropin.transcript import compared
 from support import wait_until
 from support.repository import ECHO_BACKEND, identity_config
+from support.triton import triton_is_at_least
 
 MODELS = ["versions", "repeat", "running_sum", "classifier", "simple", "ensemble"]
 
@@ -18,6 +20,15 @@ def routes():
     return ["http"]
 
 
+def assert_not_ready(app, model, version=""):
+    """Triton 2.71 can answer NOT_FOUND where 2.51 says no."""
+    try:
+        assert not app.client.is_model_ready(model, version)
+    except InferenceServerException as error:
+        if not triton_is_at_least(2, 52) or error.status() != "StatusCode.NOT_FOUND":
+            raise
+
+
 @compared
 def test_health(app):
     assert app.client.is_server_live()
@@ -25,7 +36,7 @@ def test_health(app):
     assert app.client.is_model_ready("echo")
     assert app.client.is_model_ready("versions", "2")
     for model, version in ("versions", "3"), ("nothing", ""), ("", ""):
-        assert not app.client.is_model_ready(model, version)
+        assert_not_ready(app, model, version)
     with fails("INVALID_ARGUMENT"):
         app.client.is_model_ready("versions", "latest")
 
@@ -89,7 +100,7 @@ def test_loading_and_unloading(app):
     assert number(app.infer("uploaded", {"INPUT0": [7]})) == 7
 
     app.client.unload_model("uploaded", unload_dependents=True)
-    assert not app.client.is_model_ready("uploaded")
+    assert_not_ready(app, "uploaded")
     with fails(None, "uploaded"):
         app.infer("uploaded", {"INPUT0": [7]})
     with fails(None, "nothing"):
