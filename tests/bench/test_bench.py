@@ -47,7 +47,8 @@ def test_bench_measures_every_contender_and_target_and_leaves_nothing(tmp_path):
         line.split("|")[1:-1] for line in results["summary"].splitlines() if "`io.infer` " in line
     ]
     ours, *kept = (results["round_trips"]["64 B"][name]["p50_us"] for name in (IO_INFER, *KEPT))
-    assert rows[0][2].endswith(f" ({ours / min(kept):.2f}) ")
+    ratio = ours / min(kept)  # Stalls can make it anything.
+    assert rows[0][2].endswith(f" ({ratio:.{3 if ratio < 0.1 else 2}f}) ")
     assert all(cell.strip() for cell in rows[0])
     assert "- Polling changes the round trip " in results["summary"]
 

@@ -21,6 +21,7 @@ from service.traffic import (
     verdict,
 )
 from support import wait_until
+from support.daemon import PATIENTLY
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 MODELS = ["slow", "repeat"]
@@ -111,12 +112,12 @@ def test_timeouts_degrade_it_until_they_stop(daemon, connect, gate):
         r"the latest with TIMEOUT \(the timeout of 50ms passed\)\. Give the model more .*",
         verdict(daemon),
     )
-    screen = daemon.run("status").stdout
+    screen = daemon.run("status", PATIENTLY).stdout
     assert re.search(r"\nslow +6 +5 +[\d.]+/s .* FAILING 5 timed out\n", screen)
     assert re.search(r"\n#\d+ cam .*/s +3 .* FAILING \S+ ago: the timeout of 50ms passed\n", screen)
     assert re.search(r"warning: request to model 'slow' from .*'cam'.*: timed out", daemon.log())
     assert "FAIL  requests      model 'slow' is failing" in daemon.run("doctor").stdout
-    assert daemon.run("health", "--ready").returncode == 0
+    assert daemon.run("health", "--ready", PATIENTLY).returncode == 0
 
     gate.open()
     cam.infer("slow", FOUR)
@@ -149,7 +150,7 @@ def test_a_stream_that_hangs_makes_its_model_stuck(make_daemon, connect, gate):
     next(stream)
     gate.wait_for_arrival()
     wait_until(lambda: model_status(client, "repeat").traffic.oldest_ms >= 1000, "it to age")
-    assert re.search(r"\nrepeat +0 +0 +0/s +1 \(\w+\) ", daemon.run("status").stdout)
+    assert re.search(r"\nrepeat +0 +0 +0/s +1 \(\w+\) ", daemon.run("status", PATIENTLY).stdout)
 
     reload(daemon, {"stuck_after": "1s", "models": {"repeat": {"stuck_after": 0}}})
     assert verdict(daemon).startswith("HEALTHY")

@@ -14,6 +14,7 @@ import pytest
 from api.namespaces import unshared
 from api.users import ALICE
 from support import DEADLINE, wait_until
+from support.daemon import PATIENTLY
 
 CLONE_NEWNET, SIOCSIFFLAGS, IFF_UP = 0x40000000, 0x8914, 1
 SECRET = "open-sesame"
@@ -120,7 +121,7 @@ def test_another_users_port_gets_not_even_a_connection(start_triton, front, conn
         daemon = front(start_triton((8001, 0)), **WITH_SECRET)
         wait_until(lambda: f"{NOT_USED}Triton's user, uid 0, does not listen" in daemon.log())
         assert_works_over_grpc(connect(daemon))
-        assert daemon.run("status").returncode == 0
+        assert daemon.run("status", PATIENTLY).returncode == 0
         assert not select.select([stranger], [], [], 0)[0]
 
 

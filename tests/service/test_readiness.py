@@ -12,11 +12,12 @@ from doctor.report import doctor
 from service.reloading import reload
 from service.traffic import FOUR, verdict
 from support import Triton, wait_until
+from support.daemon import PATIENTLY
 from support.repository import identity_config
 
 
 def health(daemon, *flags):
-    result = daemon.run("health", "--ready", *flags)
+    result = daemon.run("health", "--ready", PATIENTLY, *flags)
     assert result.returncode == (0 if result.stdout == "ready\n" else 1), result
     return result.stdout.rstrip()
 
@@ -47,7 +48,7 @@ def test_a_model_that_failed_to_load_shows_until_it_is_mended(half_loaded, make_
     assert alone.only_fault("models") == diagnosis
     assert daemon.log().count(diagnosis) == 1
 
-    assert daemon.run("health", "--live").returncode == 0
+    assert daemon.run("health", "--live", PATIENTLY).returncode == 0
     assert health(daemon, "--model", "echo") == "ready"
     assert "version 2" in health(daemon, "--model", "echo", "--model-version", "2")
     assert "'broken'" in health(daemon, "--model", "broken")

@@ -2,6 +2,7 @@
 
 from api.client import SECOND_US, refused
 from support import wait_until
+from support.daemon import PATIENTLY
 
 FOUR = {"INPUT0": [1] * 4}
 THREE = {"INPUT0": [1] * 3}
@@ -39,7 +40,7 @@ def endings(traffic):
 
 
 def verdict(daemon):
-    result = daemon.run("status")
+    result = daemon.run("status", PATIENTLY)
     line = result.stdout.partition("\n")[0]
     assert result.returncode == (0 if line.startswith("HEALTHY") else 1), result
     return line

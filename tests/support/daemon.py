@@ -16,6 +16,9 @@ from support.process import Server, as_user
 from support.triton import Triton, TritonError
 from support.waiting import DEADLINE, wait_until
 
+# For `status` and `health`, whose own 5 s can pass in a stall of a loaded machine.
+PATIENTLY = f"--timeout={DEADLINE / 2:g}s"
+
 
 class Daemon(Server):
     """A daemon on a socket of its own, in front of a Triton or of a gRPC address.
@@ -129,7 +132,7 @@ class Daemon(Server):
 
     def status(self) -> dict[str, Any]:
         """`tensorlease status --json`: a GetStatusResponse."""
-        result = self.run("status", "--json")
+        result = self.run("status", "--json", PATIENTLY)
         answered = result.returncode in (0, 1) and result.stdout
         assert answered, f"status failed: {result.stdout}{result.stderr}\n{self.log()}"
         status: dict[str, Any] = json.loads(result.stdout)
