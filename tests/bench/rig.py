@@ -67,7 +67,10 @@ def progress(text: str) -> None:
 
 @contextlib.contextmanager
 def start_triton() -> Iterator[Triton]:
-    with Triton(args=NO_FORWARDING, env={"BENCH_VARY_REPLIES": "1"}) as triton:
+    # After it has sent a response on a stream, Triton writes to the request's state, which it may
+    # have freed if many were open. With a pool this large it frees none.
+    args = [*NO_FORWARDING, "--grpc-infer-allocation-pool-size=65536"]
+    with Triton(args=args, env={"BENCH_VARY_REPLIES": "1"}) as triton:
         triton.add_model("probe", BUILD / "tests/bench/probe")
         try:
             yield triton

@@ -44,11 +44,7 @@ def main():
     print(f"{part}:", ", ".join(f"{name} {value}" for name, value in arguments.items()), flush=True)
     exit_on_signals()
     started = time.monotonic()
-    triton = make_triton()
-    if part == "streams":
-        # The promise is about Triton's defaults, and this is the one that the harness changes.
-        triton.args = [*triton.args, "--grpc-infer-allocation-pool-size=8"]
-    with triton, Daemon(triton, http=True) as daemon:
+    with make_triton() as triton, Daemon(triton, http=True) as daemon:
         try:
             figures = PARTS[part][0].run(triton, daemon, **arguments)
         except Exception:

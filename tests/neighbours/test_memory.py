@@ -138,7 +138,7 @@ def test_so_is_one_with_many_streams(client, other, triton, growth):
 
     begun = sum(it["event"] == "request" for it in triton.journal("repeat"))
     assert begun * 900 * KIB < 2 * PER_CONNECTION
-    assert [len(list(stream)) for stream in streams[:300]] == [1] * 300
+    assert [len(list(stream)) for stream in streams] == [1] * len(streams)
     assert growth() < 2 * PER_CONNECTION
 
 

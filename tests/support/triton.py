@@ -76,9 +76,6 @@ class Triton(Server):
             "--http-address=127.0.0.1",
             f"--http-port={http_port}",
             "--allow-metrics=false",
-            # After it has sent a response on a stream, Triton writes to the request's state, which
-            # another thread may have freed by then. With a pool this large it frees none.
-            "--grpc-infer-allocation-pool-size=65536",
             # Shows the trace context to models, as request parameters.
             "--grpc-header-forward-pattern=^(traceparent|tracestate|x-.*)$",
             "--http-header-forward-pattern=^(traceparent|tracestate|x-.*)$",
