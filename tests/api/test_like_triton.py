@@ -114,7 +114,10 @@ def test_a_full_queue_refuses_the_rest_of_a_burst(run, triton, in_ensemble):
 
 
 def hanging_model(triton):
-    """Returns its name, and a function that loads a mended one while the first still hangs."""
+    """Returns its name, and a function that loads a mended one while the first still hangs.
+
+    The mended one ignores gates, since a request that was sent before the load can still reach it.
+    """
     model = Model(next(names), "identity.py")
     mended = replace(model, settings='parameters { key: "mended" value { string_value: "yes" } }')
     return load(triton, model), lambda: triton.add_model(model.name, mended.text())
@@ -122,7 +125,7 @@ def hanging_model(triton):
 
 def test_a_model_that_hangs_answers_once_it_is_mended_and_reloaded(api, triton, gate):
     model, mend = hanging_model(triton)
-    # Otherwise some would wait for the model's description, and could reach the mended model.
+    # The daemon now has the model's description, so it sends the next ones on at once.
     assert one_by_one(api, [one_number(model, 0)]) == [[0]]
     hung = api.send([one_number(model, 1, parameters=gate.parameters)] * 8)
     gate.wait_for_arrival()

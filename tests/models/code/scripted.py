@@ -19,6 +19,7 @@ class Scripted:
         self.name = args["model_name"]
         self.version = int(args["model_version"])
         self.runs = 0
+        self.mended = "mended" in json.loads(args["model_config"]).get("parameters", {})
 
     def compute(self, inputs, request):
         raise NotImplementedError
@@ -47,7 +48,7 @@ class Scripted:
             inputs={name: few_values(array) for name, array in inputs.items()},
         )
         pass_gate(CONTROL / f"{self.name}.gate")
-        if "gate" in parameters:
+        if "gate" in parameters and not self.mended:
             pass_gate(Path(parameters["gate"]))
         if "delay_ms" in parameters:
             time.sleep(parameters["delay_ms"] / 1000)
