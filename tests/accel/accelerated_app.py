@@ -1,10 +1,12 @@
 """An `App` under the accelerator, for a test to steer from another process."""
 
+import contextlib
 import os
 import threading
 
 import gevent
 import numpy as np
+from tritonclient.utils import InferenceServerException
 
 import tensorlease.accel
 from accel.app import MIB, App, describe
@@ -27,6 +29,17 @@ class AcceleratedApp(App):
             return _value_of(self.call("infer", **self._matrix(value, parameters), **options))
         except Exception as error:
             return describe(error)
+
+    def refill_one_input(self, values):
+        """Each fill is followed by one that is refused, which must change nothing."""
+        [self._kept] = self.inputs(IMAGES=np.zeros((1, 512, 512, 3), np.uint8))
+        sums = []
+        for value in values:
+            self._kept.set_data_from_numpy(np.full((1, 512, 512, 3), value, np.uint8))
+            with contextlib.suppress(InferenceServerException):
+                self._kept.set_data_from_numpy(np.zeros((2, 512, 512, 3), np.uint8))
+            sums.append(self.call("infer", "image_sum", [self._kept]).as_numpy("SUM").item())
+        return sums
 
     def detect(self, count):
         inputs = self.inputs(COUNT=np.array([count], np.int32))

@@ -259,6 +259,16 @@ def test_tensors_beyond_the_size_of_a_frame_travel_in_leases(daemon, start_app):
     assert requests_of(daemon) == 1
 
 
+def test_an_input_that_is_filled_again_keeps_one_lease(triton, daemon, start_app, kind):
+    triton.load("image_sum")
+    app = start_app(daemon, kind)
+
+    assert app.refill_one_input([1, 2, 3, 4]) == [512 * 512 * 3 * it for it in (1, 2, 3, 4)]
+
+    large = [it for it in daemon.status()["leases"] if int(it["byte_size"]) > MIB // 2]
+    assert len(large) == 1
+
+
 def test_small_requests_go_directly_until_a_reply_is_large(triton, daemon, start_app, kind):
     triton.load("detector")
     app = start_app(daemon, kind)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -59,8 +60,13 @@ def _take(session: Session, array: Array) -> Snapshot | None:
 class _LeasedWhenCopied(np.ndarray[Any, Any]):
     """It passes tritonclient's own checks of an array, which end by asking for its bytes."""
 
+    replace_snapshot: Callable[[Array], None] | None = None
+
     def tobytes(self, *_: Any, **__: Any) -> Any:
         array, session = self.view(np.ndarray), _routing.session_in_use()
+        if self.replace_snapshot is not None:
+            # The input's last lease can then be used again, while it is in the processor's cache.
+            self.replace_snapshot(array)
         if session is not None and _daemon.may_keep(array.nbytes):
             return _take(session, array) or array.tobytes()
         return array.tobytes()
@@ -78,6 +84,7 @@ def patch_input(kind: Any, getter: str, attribute: str) -> None:
             and input_tensor.dtype.kind not in "OSU"
         ):
             input_tensor = input_tensor.view(_LeasedWhenCopied)
+            input_tensor.replace_snapshot = functools.partial(setattr, self, attribute)
         return set_data(self, input_tensor, *args, **kwargs)
 
     def get_bytes(self: Any) -> Any:
