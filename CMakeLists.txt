@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(tensorlease VERSION 0.1.0 LANGUAGES C CXX)
+project(tensorlease VERSION 0.2.0 LANGUAGES C CXX)
 
 option(TENSORLEASE_BUILD_DAEMON "Build the daemon" ${PROJECT_IS_TOP_LEVEL})
 option(TENSORLEASE_BUILD_TESTS "Build the tests, examples and test models" OFF)

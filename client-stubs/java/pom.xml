@@ -4,7 +4,7 @@
 
   <groupId>tensorlease</groupId>
   <artifactId>tensorlease</artifactId>
-  <version>0.1.0</version>
+  <version>0.2.0</version>
   <name>tensorlease</name>
   <description>Zero-copy inference on NVIDIA Triton, through the tensorlease daemon</description>
 

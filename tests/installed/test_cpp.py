@@ -53,7 +53,8 @@ def test_find_package(project, daemon):
     for file in project.path.glob("moved/**/*.cmake"):
         assert str(ROOT) not in file.read_text(), file
 
-    lines = readme_blocks("cpp", "cmake")[1]
+    # A project that asks for an earlier release gets this one too.
+    lines = "find_package(tensorlease 0.1 REQUIRED)\n" + readme_blocks("cpp", "cmake")[1]
     build_and_run(project, daemon, lines, f"-DCMAKE_PREFIX_PATH={project.path / 'moved'}")
 
 

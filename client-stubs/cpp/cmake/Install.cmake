@@ -12,7 +12,7 @@ install(TARGETS tensorlease_client tensorlease_proto EXPORT tensorlease-targets
   INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/ TYPE INCLUDE COMPONENT client)
 
-write_basic_package_version_file(${version_file} COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(${version_file} COMPATIBILITY SameMajorVersion)
 install(EXPORT tensorlease-targets NAMESPACE tensorlease::
   DESTINATION ${package_folder} COMPONENT client)
 install(FILES cmake/tensorlease-config.cmake ${version_file}

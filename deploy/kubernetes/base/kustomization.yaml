@@ -8,5 +8,5 @@ configMapGenerator:
   - {name: tensorlease, files: [tensorlease.yaml]}
 # Point these at your registry.
 images:
-  - {name: tensorlease, newName: registry.example.com/tensorlease, newTag: 0.1.0}
+  - {name: tensorlease, newName: registry.example.com/tensorlease, newTag: 0.2.0}
   - {name: app, newName: registry.example.com/app, newTag: "1"}

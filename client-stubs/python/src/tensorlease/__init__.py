@@ -22,7 +22,7 @@ from tensorlease._ring import Ring
 from tensorlease._sequence import Sequence
 from tensorlease._stream import Stream
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Client",
