@@ -11,6 +11,7 @@ from tritonclient.utils import InferenceServerException
 import tensorlease.accel
 from accel.app import MIB, App, describe
 from support import wait_until
+from tensorlease.accel import _routing
 
 
 class AcceleratedApp(App):
@@ -142,6 +143,9 @@ class AcceleratedApp(App):
             finally:
                 os._exit(255)
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    def has_the_daemon(self):
+        return _routing.session_in_use() is not None
 
     def region_names(self):
         status = self.call("get_system_shared_memory_status")

@@ -71,6 +71,7 @@ def test_regions_and_sequences_stay_with_the_next_daemon(daemon, start_app, new_
     app.step(1, 40, start=True)
     daemon.restart(number)
     wait_until(lambda: not daemon.status()["sessions"][0]["awaiting_resume"], "it to resume")
+    wait_until(app.has_the_daemon, "it to learn that it has resumed")
     assert (app.add_in_region("io", 5, 3), app.step(1, 2, end=True)) == ([8, 2], 42)
     assert requests_of(daemon) == 2
 

@@ -11,6 +11,7 @@ from support import wait_until
 from support.repository import identity_config
 
 TOO_MANY = 4200
+MOST_OPEN_REQUESTS = 3072
 ONE = {"INPUT0": ints(1)}
 FOUR_MIB = {"shapes": {"INPUT0": [1024, 1024]}}
 ONE_SLOT = "sequence_batching { max_sequence_idle_microseconds: 3600000000 }"
@@ -33,7 +34,9 @@ def test_calls_wait_their_turn_and_hold_up_nothing_that_frees(connect, make_daem
     counter, lease = client.model("counter"), client.model("matrix").make("lease", **FOUR_MIB)
     sequence = client.model("running_sums").make("sequence")
     sequence.step(1)
-    stream = client.model("repeat").make("stream", inputs={"COUNT": ints(-1)})
+    # Triton will be busy, and needs long pauses to survive the stream's cancellation.
+    slowly = {"parameters": {"gap_us": 100_000}}
+    stream = client.model("repeat").make("stream", inputs={"COUNT": ints(-1)}, options=slowly)
     next(stream.parts())
     lease.call("write", inputs={"INPUT0": np.ones((1, 1), np.float32)})
     abandoned = lease.start("run", options={"parameters": gate.parameters})
@@ -46,7 +49,7 @@ def test_calls_wait_their_turn_and_hold_up_nothing_that_frees(connect, make_daem
 
     with triton.gate("counter"):
         crowd = counter.start("infer", inputs=ONE, times=TOO_MANY)
-        wait_until_all_are_sent(daemon, 3000)
+        wait_until_all_are_sent(daemon, MOST_OPEN_REQUESTS - 1)  # The session may count as one.
         # It is made as the others were, since a blocking call may have a socket of its own.
         late = counter.start("infer", inputs=ONE, options={"timeout_ms": 50}, times=1)
         with refused("TIMEOUT", outcome="NOT_RUN"):

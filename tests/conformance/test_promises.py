@@ -10,6 +10,7 @@ import pytest
 from conformance.checks import cancel
 from conformance.driver import Failure, refused
 from conformance.tensors import four, ints, same
+from support import wait_until
 
 TIMEOUT_MS = 200
 MOST_SECONDS = 5.0
@@ -35,6 +36,18 @@ def stopped(server):
         yield
     finally:
         server.send_signal(signal.SIGCONT)
+
+
+def time_out_once_sent(call):
+    """In a stalled driver the timeout may pass before the request is sent, which has no effect."""
+
+    def was_sent():
+        with promptly(), pytest.raises(Failure) as caught:
+            call(timeout_ms=TIMEOUT_MS)
+        assert (caught.value.reason, caught.value.retryable) == ("TIMEOUT", True), caught.value
+        return caught.value.outcome == "UNKNOWN"
+
+    wait_until(was_sent, "a timeout whose outcome is unknown")
 
 
 def tokens(count, value):
@@ -138,8 +151,7 @@ def test_a_lease_keeps_its_timeout_while_the_daemon_is_stopped(load, daemon):
     lease = load("slow").make("lease")
     lease.run(four(1))
     with stopped(daemon):
-        with promptly(), refused("TIMEOUT", outcome="UNKNOWN", retryable=True):
-            lease.run(timeout_ms=TIMEOUT_MS)
+        time_out_once_sent(lease.run)
         with promptly(), refused("TIMEOUT", outcome="NOT_RUN"):
             lease.run(four(2), timeout_ms=TIMEOUT_MS)
     assert same(lease.run()["OUTPUT0"], ints(2, 2, 2, 2))

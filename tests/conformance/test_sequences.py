@@ -5,20 +5,29 @@ import pytest
 from conformance.checks import of_session
 from conformance.driver import Failure, refused
 from conformance.tensors import ints
-from conformance.test_promises import TIMEOUT_MS, promptly, stopped
+from conformance.test_promises import TIMEOUT_MS, promptly, stopped, time_out_once_sent
 from support import wait_until
 
 REFUSED_BY_THE_DAEMON = {"parameters": {"priority": 1}}
 
 
-def time_out(sequence, value, gate):
-    """On a loaded machine a short timeout may pass before the step is sent to Triton."""
-    timeout_ms, outcome = TIMEOUT_MS, "NOT_RUN"
-    while outcome == "NOT_RUN":
-        with pytest.raises(Failure, match="TIMEOUT") as caught:
-            sequence.step(value, options={"timeout_ms": timeout_ms, "parameters": gate.parameters})
-        timeout_ms, outcome = 2 * timeout_ms, caught.value.outcome
-    gate.wait_for_arrival()
+def time_out(model, daemon, value, gate):
+    """Returns a new sequence, whose first step has timed out and is held at the gate.
+
+    A stalled daemon may drop the step, which spoils the sequence, so then another is made.
+    """
+
+    def attempt():
+        sequence = model.make("sequence")
+        with refused("TIMEOUT"):
+            sequence.step(value, options={"timeout_ms": TIMEOUT_MS, "parameters": gate.parameters})
+        wait_until(lambda: gate.arrivals or not of_session(daemon, "in_flight"), "the step's fate")
+        if gate.arrivals:
+            return sequence
+        sequence.close()
+        return None
+
+    return wait_until(attempt, "a step to reach the model")
 
 
 def test_sequences_keep_their_own_state(load):
@@ -97,18 +106,17 @@ def test_steps_that_are_made_at_once_each_run_once(load):
     assert sequence.step(1, end=True) == 101
 
 
-def test_a_step_that_timed_out_but_ran_counts(load, triton):
-    sequence = load("running_sums").make("sequence")
+def test_a_step_that_timed_out_but_ran_counts(load, daemon, triton):
     with triton.gate() as gate:
-        time_out(sequence, 5, gate)
+        sequence = time_out(load("running_sums"), daemon, 5, gate)
     assert sequence.step(1) == 6
 
 
 def test_a_step_that_timed_out_and_never_ran_fails_the_later_ones(load, daemon, triton):
     sequence = load("running_sums").make("sequence")
     sequence.step(1)
-    with stopped(daemon), refused("TIMEOUT", outcome="UNKNOWN"):
-        sequence.step(2, options=REFUSED_BY_THE_DAEMON | {"timeout_ms": TIMEOUT_MS})
+    with stopped(daemon):
+        time_out_once_sent(lambda **limit: sequence.step(2, options=REFUSED_BY_THE_DAEMON | limit))
     for _ in range(2):
         with refused("SEQUENCE_STEP_MISSED", outcome="NOT_RUN"):
             sequence.step(3)
@@ -118,9 +126,8 @@ def test_a_step_that_timed_out_and_never_ran_fails_the_later_ones(load, daemon, 
 
 
 def test_closing_does_not_wait_behind_a_step_that_the_model_still_has(load, daemon, triton):
-    sequence = load("running_sums").make("sequence")
     with triton.gate() as gate:
-        time_out(sequence, 1, gate)
+        sequence = time_out(load("running_sums"), daemon, 1, gate)
         with promptly():
             sequence.close()
     wait_until(lambda: of_session(daemon, "sequences") == 0, "the sequence to be ended")

@@ -380,7 +380,7 @@ def test_a_gpu_lease_is_lost_with_its_daemon_and_closed_with_its_last_view(cuda,
         daemon.restart()
         app.stdin.write("\n")
         assert [app.stdout.readline() for _ in range(2)] == ["True\n", "LEASE_LOST\n"]
-        assert emulation.count("cuIpcCloseMemHandle", app.pid) == 1
+        assert wait_until(lambda: emulation.count("cuIpcCloseMemHandle", app.pid), "one") == 1
         app.stdin.write("\n")
         wait_until(lambda: emulation.count("cuIpcCloseMemHandle", app.pid) == 2, "the other")
         app.stdin.write("\n")

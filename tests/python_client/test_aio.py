@@ -202,6 +202,9 @@ def test_nothing_waits_for_the_loops_executor(run):
 
 
 def test_a_warm_request_or_lease_takes_no_thread(run, monkeypatch):
+    # Otherwise a lease needs a thread once a second, to ask whether its model has changed.
+    monkeypatch.setattr("tensorlease._model_handle._PLAN_LIFE_SECONDS", DEADLINE)
+
     async def test(client, echo):
         async def use_everything():
             (await client.lease(100_000)).release()

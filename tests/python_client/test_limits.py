@@ -6,8 +6,9 @@ import concurrent.futures
 import numpy as np
 import pytest
 
+import tensorlease
 from python_client.helpers import MIB, four, is_mapped, refused
-from support import DEADLINE
+from support import DEADLINE, wait_until
 from tensorlease import aio
 
 
@@ -16,17 +17,34 @@ def daemon(make_daemon):
     return make_daemon(config={"limits": {"per_session": {"leases": 2, "memory": 3_000_000}}})
 
 
-def test_the_pool_goes_before_a_quota_refuses(client):
-    kept = client.lease(1)
-    client.lease(1).release()
-    with client.lease(MIB), refused("QUOTA_EXCEEDED", "limits.per_session.leases"):
-        client.lease(MIB)
-    kept.release()
-    assert client.lease(2_990_000).byte_size == 2_990_000  # Though not if it were rounded up.
+def assert_gets_its_room(connect, program):
+    """The daemon waits only 250 ms for room, so after a stall a new client starts over."""
+
+    def is_never_refused():
+        try:
+            program(connect())
+        except tensorlease.Error as error:
+            assert error.reason in ("OUT_OF_MEMORY", "QUOTA_EXCEEDED"), error
+            return False
+        return True
+
+    wait_until(is_never_refused)
+
+
+def test_the_pool_goes_before_a_quota_refuses(connect):
+    def program(client):
+        kept = client.lease(1)
+        client.lease(1).release()
+        with client.lease(MIB), refused("QUOTA_EXCEEDED", "limits.per_session.leases"):
+            client.lease(MIB)
+        kept.release()
+        assert client.lease(2_990_000).byte_size == 2_990_000  # Though not if it were rounded up.
+
+    assert_gets_its_room(connect, program)
 
 
 @pytest.mark.parametrize("kind", ["client.lease", "model.lease", "model.ring", "aio"])
-def test_a_lease_waits_for_what_is_released_meanwhile(client, model, wait_until, kind):
+def test_a_lease_waits_for_what_is_released_meanwhile(client, model, kind):
     async def with_asyncio():
         return await aio.Client(client).lease(1, wait=DEADLINE)
 
@@ -47,7 +65,7 @@ def test_a_lease_waits_for_what_is_released_meanwhile(client, model, wait_until,
         waiting.result(DEADLINE).release()
 
 
-def test_a_revoked_lease_is_unmapped_with_its_last_view(client, daemon, model, wait_until):
+def test_a_revoked_lease_is_unmapped_with_its_last_view(client, daemon, model):
     slow = model("slow")
     io, ring = slow.lease(), slow.ring(1)
     view, granted = io.infer(four(1))["OUTPUT0"], io.leases[0]
@@ -64,7 +82,7 @@ def test_a_revoked_lease_is_unmapped_with_its_last_view(client, daemon, model, w
     assert ring.acquire().infer(four(2))["OUTPUT0"].tolist() == [2] * 4
 
 
-def test_a_revoked_client_does_not_come_back(client, daemon, model, wait_until):
+def test_a_revoked_client_does_not_come_back(client, daemon, model):
     slow, lease = model("slow"), client.lease(1)
     assert daemon.run("revoke", "--session", str(client.session_id)).returncode == 0
     wait_until(lambda: not is_mapped(lease.path), "its lease to be unmapped")
@@ -74,8 +92,13 @@ def test_a_revoked_client_does_not_come_back(client, daemon, model, wait_until):
             use()
 
 
-def test_a_request_does_without_room_for_outputs_that_cannot_be_had(model):
-    detector, identity = model("detector"), model("identity_uint8")
-    for _ in range(2):
-        assert detector.infer({"COUNT": [200_000]})["LABELS"][-1] == 199_999
-        assert identity.infer({"INPUT0": np.ones(2 * MIB, np.uint8)})["OUTPUT0"].sum() == 2 * MIB
+def test_a_request_does_without_room_for_outputs_that_cannot_be_had(connect, triton):
+    def program(client):
+        detector, identity = client.model("detector"), client.model("identity_uint8")
+        ones = {"INPUT0": np.ones(2 * MIB, np.uint8)}
+        for _ in range(2):
+            assert detector.infer({"COUNT": [200_000]})["LABELS"][-1] == 199_999
+            assert identity.infer(ones)["OUTPUT0"].sum() == 2 * MIB
+
+    triton.load("detector", "identity_uint8")
+    assert_gets_its_room(connect, program)

@@ -81,11 +81,16 @@ def test_clients_take_turns_at_a_shared_sequence(connect, triton):
 @pytest.mark.parametrize("how", ["close", "drop", "timeout"])
 def test_giving_a_stream_up_stops_the_model(model, triton, wait_until, how):
     repeat = model("repeat")
-    parts = repeat.stream({"COUNT": [-1]}, timeout=2 if how == "timeout" else None)
-    if how == "timeout":
+
+    def times_out_in_the_model():
         with refused("TIMEOUT"):
-            list(parts)
+            list(repeat.stream({"COUNT": [-1]}, timeout=0.5))
+        return any(entry["event"] == "request" for entry in triton.journal("repeat"))
+
+    if how == "timeout":
+        wait_until(times_out_in_the_model, "a stream to begin before its timeout")
     else:
+        parts = repeat.stream({"COUNT": [-1]})
         next(parts)
         if how == "close":
             parts.close()

@@ -20,7 +20,7 @@ def inputs_seen(triton, name):
     return [(each["inputs"]["INPUT0"][0], each["end"]) for each in triton.journal(name)]
 
 
-def test_steps_that_were_sent_behind_a_refused_one_do_not_run(daemon, model, triton):
+def test_steps_that_were_sent_behind_a_refused_one_do_not_run(daemon, model, triton, wait_until):
     with model("running_sums").sequence() as track:
         track.infer(step(1))
         with stopped(daemon):
@@ -30,6 +30,7 @@ def test_steps_that_were_sent_behind_a_refused_one_do_not_run(daemon, model, tri
         for each in (*later, track.submit(step(6))):
             error = each.exception(DEADLINE)
             assert (error.reason, error.outcome) == ("SEQUENCE_STEP_MISSED", "NOT_RUN")
+    wait_until(lambda: triton.journal("running_sums")[-1]["end"], "its end")
     assert inputs_seen(triton, "running_sums") == [(1, False), (2, False), (0, True)]
 
 
