@@ -68,18 +68,25 @@ def test_a_full_grpc_connection_is_slowed_and_every_call_is_answered(
     gate = triton.gate("matrix")
     inputs = {"INPUT0": np.zeros((2048, 1024), np.float32)}
     infer = TensorLeaseServiceStub(client.wire.channel).Infer
-    calls = [
-        infer.future(client.request("matrix", inputs), timeout=DEADLINE, compression=compression)
-        for _ in range(48)
-    ]
+    request = client.request("matrix", inputs)
+    client.requests_bound_to_grpc = 48
+
+    def start(count):
+        return [
+            infer.future(request, timeout=DEADLINE, compression=compression) for _ in range(count)
+        ]
 
     def in_flight():
         return find(other.status().sessions, client.opened.session_id).in_flight
 
+    calls = start(32)
     wait_until(lambda: in_flight() == 32)
+    # Calls that wait are refused unless another ends within 5 s, and each takes long to send.
+    calls += start(2)
     other.assert_works()
     assert in_flight() == 32
     gate.open()
+    calls += start(14)
     assert [call.result().model for call in calls] == ["matrix"] * 48
 
 
