@@ -225,7 +225,7 @@ def test_a_client_that_always_fails_shows_though_its_model_serves_others(daemon,
 @both_framings
 def test_streams_that_users_close_are_no_failures(daemon, connect):
     client = connect(daemon)
-    close_seven_of_nine_streams(client)
+    close_seven_of_nine_streams(client, daemon.triton)
     model = model_status(client, "repeat")
     assert endings(model.traffic) == {"answered": 2, "cancelled": 7}
     assert (model.requests, model.failures) == (9, 0)

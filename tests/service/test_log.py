@@ -64,6 +64,7 @@ def test_users_text_stays_text(make_daemon, connect, log_format):
         client.infer("slow", FOUR, id=ODD, parameters={"fail": ODD})
     with refused("MODEL_UNAVAILABLE"):
         client.infer(ODD, FOUR)
+    client.status()  # A request may be answered just before it is logged.
     lines = daemon.log_path.read_bytes().decode().split("\n")[:-1]
     assert all(line.isprintable() and not line.startswith("<3>") for line in lines)
     assert sum("request" in line and "forged" in line for line in lines) == 2
@@ -75,6 +76,7 @@ def test_json_lines_have_fields_and_a_reload_turns_them_on(make_daemon, connect)
     client = connect(daemon, ODD)
     with refused("MODEL_FAILED"):
         client.infer("slow", FOUR, id=ODD, parameters={"fail": "on purpose"})
+    client.status()  # A request may be answered just before it is logged.
 
     log = daemon.log()
     records = [json.loads(line) for line in log[log.index("{") :].splitlines()]

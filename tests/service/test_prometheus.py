@@ -81,7 +81,7 @@ def test_the_dashboard_has_data_and_the_right_alerts_are_raised(
         list(client.stream("repeat", {"COUNT": [1]}))
         prometheus.wait_for_data('tensorlease_requests_total{model="repeat"}')
 
-        close_seven_of_nine_streams(client)
+        close_seven_of_nine_streams(client, daemon.triton)
         time_out(client, gate, 3)
         client.start_infer("counter", {"INPUT0": [1]}, parameters=gate.parameters)
         expected = {("TensorleaseModelTimingOut", "slow"), ("TensorleaseModelStuck", "counter")}

@@ -20,14 +20,22 @@ def send_wrong_shapes(client, count):
             client.infer("slow", THREE)
 
 
-def close_seven_of_nine_streams(client):
+def close_seven_of_nine_streams(client, triton):
+    """The model is silent until they are cancelled, since otherwise Triton could crash."""
     for _ in range(2):
         assert len(list(client.stream("repeat", {"COUNT": [2]}))) == 2
-    for _ in range(7):
-        stream = client.stream("repeat", {"COUNT": [-1]})
-        next(stream)
-        stream.cancel()
-    wait_until(lambda: not model_status(client, "repeat").traffic.in_flight, "the model to stop")
+    with triton.gate() as gate:
+        for _ in range(7):
+            held = {"second_gate": str(gate.path)}
+            stream = client.stream("repeat", {"COUNT": [-1]}, parameters=held)
+            next(stream)
+            stream.cancel()
+        wait_until(lambda: not model_status(client, "repeat").traffic.in_flight, "the calls to end")
+
+    def has_stopped():
+        return sum(entry["event"] == "cancelled" for entry in triton.journal("repeat")) >= 7
+
+    wait_until(has_stopped, "the model to stop")
 
 
 def model_status(client, name):
