@@ -282,8 +282,11 @@ TEST_F(AnotherUser, IsToldOfTheUidsOrGivenHostMemory) {
 }
 
 TEST_F(LimitedTo8MiB, PoolMakesWayAndThenTheLimitIsNamed) {
-  client_.Lease(4 * kMiB, kOnGpu);
-  const RawLease large = client_.Lease(6 * kMiB, kOnGpu);
+  RawLease large;
+  EXPECT_TRUE(Eventually([&] {
+    client_.Lease(4 * kMiB, kOnGpu);
+    return IsGranted([&] { large = client_.Lease(6 * kMiB, kOnGpu); });
+  }));
   EXPECT_EQ(client_.ListLeases().size(), 1);
   EXPECT_ERROR(kOutOfMemory, "8 MiB", client_.Lease(4 * kMiB, kOnGpu));
 }

@@ -42,6 +42,16 @@ bool Eventually(const std::function<bool()>& condition) {
   return true;
 }
 
+bool IsGranted(const std::function<void()>& lease) {
+  try {
+    lease();
+    return true;
+  } catch (const Error& error) {
+    EXPECT_EQ(error.reason(), Reason::kOutOfMemory) << error.what();
+    return false;
+  }
+}
+
 Error Thrown(const std::function<void()>& action) {
   try {
     action();

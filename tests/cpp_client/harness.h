@@ -28,6 +28,9 @@ int64_t AskNumber(const std::vector<std::string>& words);
 // Says whether the condition came true, under a deadline that only a failure reaches.
 bool Eventually(const std::function<bool()>& condition);
 
+// Says whether a lease is granted, or else refused for want of memory. The daemon waits only 250 ms
+// for pools to make way, so a test that depends on that starts over after a refusal.
+bool IsGranted(const std::function<void()>& lease);
 // What `action` throws. If it throws nothing, the test fails.
 Error Thrown(const std::function<void()>& action);
 

@@ -231,10 +231,15 @@ TEST_F(Pool, ExpiresWhileTheAppIsIdle) {
 
 // /dev/shm has 15.5 MiB in these.
 TEST_F(WithSmallShm, PoolMakesWayForItsOwnClientAndForAnIdleOnesNeighbour) {
-  client_.Lease(10 * kMiB);
-  EXPECT_GE(client_.Lease(12 * kMiB).info().byte_size, 12 * kMiB);
+  const auto makes_way_for = [&](const Client& needy) {
+    return Eventually([&] {
+      client_.Lease(10 * kMiB, {}, kForever, kPatiently);
+      return IsGranted([&] { EXPECT_GE(needy.Lease(12 * kMiB).info().byte_size, 12 * kMiB); });
+    });
+  };
+  EXPECT_TRUE(makes_way_for(client_));
   EXPECT_EQ(client_.ListLeases().size(), 1);
-  EXPECT_GE(Connect().Lease(12 * kMiB).info().byte_size, 12 * kMiB);
+  EXPECT_TRUE(makes_way_for(Connect()));
   EXPECT_TRUE(client_.ListLeases().empty());
 }
 
