@@ -29,6 +29,8 @@ from tensorlease.v1.tensorlease_pb2_grpc import TensorLeaseServiceStub
 
 WORK = probe(64)
 BATCHES = 4
+# Tracing is slow, so only a short batch fits between two rounds of the periodic work.
+TRACED_BATCHES = 16
 
 Request = Callable[[int], float]
 
@@ -88,11 +90,11 @@ ROUTES = (LANE_TO_HTTP, LANE_TO_GRPC, GRPC_TO_HTTP, DROP_IN_TO_HTTP)
 
 def count(triton: Triton, route: Route, requests: int) -> Cost:
     """Makes about that many requests for each of the three figures."""
-    size = max(requests // BATCHES, 1)
+    size, traced_size = (max(requests // it, 1) for it in (BATCHES, TRACED_BATCHES))
     with counted_daemon(triton, route) as (daemon, allocated), route.client(daemon) as request:
 
-        def batch() -> None:
-            for number in range(size):
+        def batch(length: int = size) -> None:
+            for number in range(length):
                 value = 1 + number % 255
                 if (answer := request(value)) != WORK.answers[value]:
                     raise RuntimeError(f"{route.name} answered {value} with {answer}")
@@ -100,9 +102,10 @@ def count(triton: Triton, route: Route, requests: int) -> Cost:
         batch()
         allocations = least_growth(allocated, batch)
         hand_offs = least_growth(lambda: sleeps_of_helpers(daemon.pid), batch)
-        calls = min((trace(daemon, batch) for _ in range(BATCHES)), key=collections.Counter.total)
-    by_call = {name: times / size for name, times in calls.most_common()}
-    return Cost(calls.total() / size, allocations / size, hand_offs / size, by_call)
+        traces = [trace(daemon, lambda: batch(traced_size)) for _ in range(TRACED_BATCHES)]
+    calls = min(traces, key=collections.Counter.total)
+    by_call = {name: times / traced_size for name, times in calls.most_common()}
+    return Cost(calls.total() / traced_size, allocations / size, hand_offs / size, by_call)
 
 
 @contextlib.contextmanager
