@@ -6,8 +6,10 @@ import pytest
 
 import support
 from support import Daemon, Triton
+from support.triton import LARGE_POOL
 
 SERVERS = pytest.StashKey[list]()
+SHARED_TRITON = pytest.StashKey[Triton]()
 LOG_LINES_SHOWN = 60
 
 
@@ -28,9 +30,24 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture(scope="session")
-def triton():
+def triton(pytestconfig):
     """The shared Triton. Load what you need; to kill or reconfigure one, use `make_triton`."""
     with Triton() as server:
+        pytestconfig.stash[SHARED_TRITON] = server
+        yield server
+
+
+@pytest.fixture(scope="module", autouse=True)
+def empty_journals(pytestconfig):
+    """Which file ran before differs from run to run, and it may have used no `make_daemon`."""
+    if server := pytestconfig.stash.get(SHARED_TRITON, None):
+        server.reset()
+
+
+@pytest.fixture(scope="module")
+def large_pool_triton():
+    """The Triton for a file that has thousands of requests open on streams, and cancels few."""
+    with Triton(args=[LARGE_POOL]) as server:
         yield server
 
 

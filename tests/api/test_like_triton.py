@@ -39,6 +39,11 @@ MOST_ABANDONED = 32
 names = (f"like_triton_{number}" for number in itertools.count())
 
 
+@pytest.fixture(scope="module")
+def triton(large_pool_triton):
+    return large_pool_triton
+
+
 @pytest.fixture
 def route():
     return "lane-http"
@@ -155,6 +160,8 @@ def test_requests_that_timed_out_on_a_hung_model_do_not_block_the_mended_one(cli
 
 def test_a_loop_that_times_out_leaves_few_requests_in_triton(client, triton, gate):
     triton.load("own_threads")
+    # Otherwise all could expire while the daemon waits for the description.
+    client.call("DescribeModel", model="own_threads")
 
     time_out_again_and_again(client, "own_threads", gate)
 

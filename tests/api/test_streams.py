@@ -1,12 +1,16 @@
 """Decoupled models."""
 
+import contextlib
+import time
+
 import numpy as np
 import pytest
 
 from api.client import KIB, MIB, refused
 from api.routes import every_route, lane_only
 from api.tensors import assert_same
-from support import wait_until
+from contract.fake_triton import FakeTriton
+from support import DEADLINE, wait_until
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 MODELS = ["repeat"]
@@ -95,18 +99,33 @@ def test_a_stream_that_fails_and_then_ends_is_read_to_its_end(client):
     assert error.outcome == pb.OUTCOME_RAN
 
 
+class Repeater(FakeTriton):
+    """Repeats a model's first response. Unlike Triton, it survives a cancellation at any moment."""
+
+    def __init__(self, address, gap, burst):
+        super().__init__(address, "2.51.0")
+        self._gap, self._burst = gap, burst
+
+    def _relay_stream(self, requests, context):
+        first, *_ = self._real.ModelStreamInfer(iter([next(requests)]))
+        context.add_callback(self.cancelled.set)
+        while context.is_active():
+            yield from [first] * self._burst
+            time.sleep(self._gap)
+
+
 @lane_only
-@pytest.mark.parametrize(
-    "pace",
-    [{"gap_us": 1}, {"gap_us": 3000}, {"gap_us": 40_000, "burst": 4}, {"gap_us": 500_000}],
-    ids=str,
-)
-def test_an_endless_stream_stops_whatever_its_pace(client, triton, pace):
-    stream = client.stream("repeat", ENDLESS, parameters=pace)
-    next(stream)
-    stream.cancel()
-    assert wait_for_end(triton)["event"] == "cancelled"
-    wait_until(lambda: client.session_status().in_flight == 0)
+@pytest.mark.parametrize(("gap", "burst"), [(0.0003, 1), (0.003, 1), (0.04, 4), (0.5, 1)])
+def test_an_endless_stream_stops_whatever_its_pace(make_daemon, connect, triton, gap, burst):
+    with contextlib.closing(Repeater(triton.grpc_address, gap, burst)) as upstream:
+        daemon = make_daemon(upstream.grpc_address)
+        client = connect(daemon)
+        stream = client.stream("repeat", {"COUNT": [1]})
+        assert [index_of(client, next(stream)) for _ in range(2)] == [0, 0]
+        stream.cancel()
+        assert upstream.cancelled.wait(DEADLINE)
+        wait_until(lambda: client.session_status().in_flight == 0)
+        daemon.stop()
 
 
 def test_streams_interleave(client, gate):

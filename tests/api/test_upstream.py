@@ -9,7 +9,6 @@ import pytest
 from api.client import SECOND_US, refused
 from api.routes import both_ports, every_route, lane_only
 from support import DEADLINE, wait_until
-from support.triton import TritonError
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 ONE = {"INPUT0": [1]}
@@ -183,17 +182,8 @@ def test_leases_outlive_a_neighbours_unregister_all(make_triton, make_daemon, co
     for _ in range(3):
         for lease in leases:
             client.assert_works(lease)
-        wait_until(lambda: unregister_all(triton))
-    client.assert_works(leases[0])
-
-
-def unregister_all(triton):
-    """Triton refuses while it still counts a request that it has just answered."""
-    try:
         triton.unregister_all()
-    except TritonError:
-        return False
-    return True
+    client.assert_works(leases[0])
 
 
 @both_ports

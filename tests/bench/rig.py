@@ -10,6 +10,7 @@ from typing import Any
 
 from bench.by_hand import Port
 from support import BUILD, Daemon, Triton
+from support.triton import LARGE_POOL
 
 # The tests' Triton matches every header against these, which would slow the baselines most.
 NO_FORWARDING = ["--grpc-header-forward-pattern=", "--http-header-forward-pattern="]
@@ -67,10 +68,7 @@ def progress(text: str) -> None:
 
 @contextlib.contextmanager
 def start_triton() -> Iterator[Triton]:
-    # After it has sent a response on a stream, Triton writes to the request's state, which it may
-    # have freed if many were open. With a pool this large it frees none.
-    args = [*NO_FORWARDING, "--grpc-infer-allocation-pool-size=65536"]
-    with Triton(args=args, env={"BENCH_VARY_REPLIES": "1"}) as triton:
+    with Triton(args=[*NO_FORWARDING, LARGE_POOL], env={"BENCH_VARY_REPLIES": "1"}) as triton:
         triton.add_model("probe", BUILD / "tests/bench/probe")
         try:
             yield triton

@@ -192,9 +192,9 @@ class Load:
         check_equal([part["INDEX"].item() for part in parts], list(range(count)), "a stream")
 
     def _abandon_stream(self):
-        count, gap_us = self._random.choice([(5, 0), (300, 500), (-1, 10_000)])
-        model = self._client.model(DECOUPLED)
-        with model.stream({"COUNT": [count]}, parameters={"gap_us": gap_us}) as stream:
+        """Those that send without a long pause are left to streams.py."""
+        count = self._random.choice([2, 5, -1])
+        with self._client.model(DECOUPLED).stream({"COUNT": [count]}) as stream:
             check_equal(next(stream)["INDEX"], [0], "a stream's first part")
 
     def _run_ensemble(self):

@@ -3,6 +3,7 @@
 import contextlib
 
 import numpy as np
+import pytest
 
 from conformance.checks import of_session
 from conformance.driver import Failure, refused
@@ -15,6 +16,11 @@ MOST_OPEN_REQUESTS = 3072
 ONE = {"INPUT0": ints(1)}
 FOUR_MIB = {"shapes": {"INPUT0": [1024, 1024]}}
 ONE_SLOT = "sequence_batching { max_sequence_idle_microseconds: 3600000000 }"
+
+
+@pytest.fixture(scope="module")
+def triton(large_pool_triton):
+    return large_pool_triton
 
 
 def wait_until_all_are_sent(daemon, at_least):

@@ -12,6 +12,7 @@ from differential.native_api import NativeApi
 from differential.traffic import Api, Outcome, Run
 from differential.triton_api import TritonApi
 from support import DEADLINE, Daemon, Triton
+from support.triton import LARGE_POOL
 
 MISMATCHES_SHOWN = 2
 
@@ -25,7 +26,7 @@ class Servers:
 @contextlib.contextmanager
 def start_servers() -> Iterator[Servers]:
     with (
-        Triton(args=["--cache-config=local,size=16777216"]) as triton,
+        Triton(args=["--cache-config=local,size=16777216", LARGE_POOL]) as triton,
         Daemon(triton, http=False) as by_grpc,
         Daemon(triton, http=True) as by_http,
     ):

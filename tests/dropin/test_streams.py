@@ -16,6 +16,11 @@ FINAL = "triton_final_response"
 ENDS_ON_ERROR = {"triton_grpc_error": "true"}
 
 
+@pytest.fixture(scope="module")
+def triton(large_pool_triton):
+    return large_pool_triton
+
+
 @pytest.fixture
 def routes():
     return ["http", "copying"]
@@ -242,10 +247,15 @@ def test_cancelling_a_stream_stops_its_model(app, daemon, triton):
 
 
 def test_a_streams_deadline_stops_its_model(app, triton):
-    stream = app.stream(stream_timeout=3)
-    stream.send("repeat", {"COUNT": [-1]}, request_id="endless")
-    assert stream.finish()[-1].status() == "StatusCode.DEADLINE_EXCEEDED"
-    assert ending_of(triton, "endless") == "cancelled"
+    seconds, results = 1, []
+    # On a busy machine the deadline may pass before the model has begun.
+    while not results:
+        seconds *= 2
+        stream = app.stream(stream_timeout=seconds)
+        stream.send("repeat", {"COUNT": [-1]}, request_id=str(seconds))
+        *results, error = stream.finish()
+        assert error.status() == "StatusCode.DEADLINE_EXCEEDED"
+    assert ending_of(triton, str(seconds)) == "cancelled"
 
 
 def test_a_dead_process_stops_its_model(spawn, daemon, triton):

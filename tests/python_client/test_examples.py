@@ -28,7 +28,7 @@ EXAMPLES = {
         ["3 boxes [6.0, 22.0, 38.0]", "0 boxes []", "1000 boxes [6.0, 22.0, 38.0]"],
     ),
     "sequence": (["running_sum"], ["so far 1", "so far 3", "so far 6", "in all 10"]),
-    "stream": (["repeat"], ["part 0", "part 1", "part 2", "stopped at 100"]),
+    "stream": (["repeat"], ["part 0", "part 1", "part 2", "stopped at 2"]),
 }
 
 

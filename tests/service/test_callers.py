@@ -184,7 +184,7 @@ def test_a_request_that_was_given_up_is_stuck_until_its_model_answers_another(
 def test_a_long_stream_is_not_stuck_while_it_flows_or_waits_for_its_reader(make_daemon, connect):
     daemon = make_daemon(config={"stuck_after": "1s"})
     reader, observer = connect(daemon), connect(daemon)
-    flowing = observer.stream("repeat", {"COUNT": [-1]})
+    flowing = observer.stream("repeat", {"COUNT": [-1]}, parameters={"gap_us": 200_000})
     request = pb.InferStreamRequest(request=reader.request("repeat", {"COUNT": [40]}))
     unread = reader.wire.start("InferStream", request, window=1)
     next(unread)

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import signal
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -19,6 +20,9 @@ from support.repository import ECHO_BACKEND, Repository
 from support.waiting import DEADLINE, wait_until
 
 WHEEL_VERSION = "2.51.0"
+# After it has sent a response on a stream, Triton writes to the request's state, which it may have
+# freed if many were open. With a pool this large it frees none.
+LARGE_POOL = "--grpc-infer-allocation-pool-size=65536"
 
 
 class TritonError(Exception):
@@ -52,6 +56,7 @@ class Triton(Server):
         self._control = self.directory / "control"
         self._control.mkdir()
         self._gates: list[Gate] = []
+        self._last_reset = 0.0
         self._shm_prefix = f"{self.directory.name}-"
 
     def start(self) -> Self:
@@ -168,7 +173,16 @@ class Triton(Server):
 
     def unregister_all(self) -> None:
         """Does what a careless neighbour does: drops everyone's host regions."""
-        self.call("systemsharedmemory/unregister", {})
+
+        def is_done() -> bool:
+            try:
+                self.call("systemsharedmemory/unregister", {})
+            except TritonError:
+                # Triton refuses while it still counts a request that it has just answered.
+                return False
+            return True
+
+        wait_until(is_done, "Triton to unregister all regions")
 
     def gate(self, model: str = "") -> Gate:
         """A closed gate: for requests with its `parameters`, or for all requests to `model`."""
@@ -180,7 +194,8 @@ class Triton(Server):
         """What a Python model has seen since `reset`. tests/models/README.md lists the keys."""
         path = self._control / f"{model}.journal"
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
-        return [json.loads(line) for line in lines]
+        # A stream of the last test may note its end after the journal was emptied.
+        return [it for it in map(json.loads, lines) if it.pop("began") > self._last_reset]
 
     def open_gates(self) -> None:
         for gate in self._gates:
@@ -188,6 +203,7 @@ class Triton(Server):
 
     def reset(self) -> None:
         """Opens the gates and empties the journals."""
+        self._last_reset = time.monotonic()
         self.open_gates()
         for journal in self._control.glob("*.journal"):
             journal.unlink()

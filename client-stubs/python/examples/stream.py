@@ -14,7 +14,7 @@ def main() -> None:
 
         with model.stream({"COUNT": [ENDLESS]}) as parts:
             for part in parts:
-                if part["INDEX"].item() == 100:
+                if part["INDEX"].item() == 2:
                     break
         print("stopped at", part["INDEX"].item())
 

@@ -10,6 +10,12 @@ import numpy as np
 import triton_python_backend_utils as triton
 from scripted import Scripted, failure, pass_gate, response
 
+# Triton can crash if it is cancelled while it writes. So unless an endless stream is given a pace,
+# it soon slows down so much that not even a stall brings a response and a cancellation together.
+PROMPT_RESPONSES = 3
+SHORT_PAUSE = 0.01
+LONG_PAUSE = 5.0
+
 
 class TritonPythonModel(Scripted):
     def execute(self, requests):
@@ -18,10 +24,12 @@ class TritonPythonModel(Scripted):
             threading.Thread(target=self.stream, args=(request, sender), daemon=True).start()
 
     def stream(self, request, sender):
+        began = time.monotonic()
+        parameters = json.loads(request.parameters() or "{}")
         sent = 0
         event = "finished"
         try:
-            for outputs in responses(self.admit(request), json.loads(request.parameters() or "{}")):
+            for outputs in responses(self.admit(request), parameters, sender):
                 if sender.is_cancelled():
                     event = "cancelled"
                     break
@@ -30,14 +38,14 @@ class TritonPythonModel(Scripted):
         except ValueError as error:
             event = "failed"
             sender.send(failure(*error.args))
-        self.note(event=event, id=request.request_id(), sent=sent)
+        self.note(began, event=event, id=request.request_id(), sent=sent)
         sender.send(flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
 
-def responses(inputs, parameters):
+def responses(inputs, parameters, sender):
     settings = {name: array.item() for name, array in inputs.items()}
     endless = settings["COUNT"] < 0
-    gap = parameters.get("gap_us", 10_000 if endless else 0) / 1e6
+    gap = parameters.get("gap_us", 0) / 1e6
     for index in itertools.count() if endless else range(settings["COUNT"]):
         if index == settings.get("FAIL_AT"):
             raise ValueError(f"failed at response {index}")
@@ -49,3 +57,14 @@ def responses(inputs, parameters):
         }
         if gap and (index + 1) % parameters.get("burst", 1) == 0:
             time.sleep(gap)
+        elif endless and not gap:
+            pause(SHORT_PAUSE if index + 1 < PROMPT_RESPONSES else LONG_PAUSE, sender)
+
+
+def pause(seconds, sender):
+    """A cancellation ends it early, but late enough to keep the final flag away from it."""
+    end = time.monotonic() + seconds
+    was_cancelled = False
+    while not was_cancelled and (left := end - time.monotonic()) > 0:
+        was_cancelled = sender.is_cancelled()
+        time.sleep(min(left, 0.05))

@@ -56,7 +56,9 @@ class Scripted:
             raise ValueError(parameters["fail"], parameters.get("fail_code", "INTERNAL"))
         return inputs
 
-    def note(self, **entry):
+    def note(self, began=None, **entry):
+        """The harness shows the entry only to the test that was running when its work `began`."""
+        entry["began"] = began or time.monotonic()
         with (CONTROL / f"{self.name}.journal").open("a") as journal:
             journal.write(json.dumps(entry, default=repr) + "\n")
 
