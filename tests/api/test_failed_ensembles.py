@@ -110,8 +110,10 @@ def daemon(make_daemon, triton, http, daemon_config, sees_processes):
     # With a new Triton nothing is left to keep, and the daemon must stop without a trace.
     assert triton.running
     triton.models = []
-    triton.restart()
-    wait_until(lambda: triton.registrations(), "the daemon to find the new Triton")
+    triton.kill()
+    wait_until(lambda: not daemon.status()["upstream"]["ready"], "the daemon to miss Triton")
+    triton.start()
+    daemon.wait_for_upstream()
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import pytest
 
 from api.client import refused
 from api.sequences import Track, steps_seen
+from support import wait_until
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 MODELS = ["running_sums"]
@@ -37,7 +38,7 @@ def test_steps_that_wait_behind_one_that_is_dropped_fail_too(client, gate):
     dropped.cancel()
     with refused("CANCELLED"):
         dropped.result()
-    client.call("GetStatus")
+    wait_until(lambda: client.session_status().in_flight < 4, "the cancellation to arrive")
     gate.open()
 
     first.result()
@@ -56,6 +57,7 @@ def test_another_workers_steps_on_a_shared_sequence_go_on(client, other, gate):
     dropped.cancel()
     with refused("CANCELLED"):
         dropped.result()
+    wait_until(lambda: client.session_status().in_flight == 1, "the cancellation to arrive")
     gate.open()
     first.result()
     assert other.finish(theirs_call)["OUTPUT0"].item() == 101

@@ -4,6 +4,7 @@ import grpc
 import pytest
 
 from api.routes import every_route, grpc_only
+from api.wire import Refusal
 from support import wait_until
 
 MODELS = ["slow"]
@@ -71,10 +72,15 @@ def test_a_grpc_deadline_works_as_a_timeout(client, gate):
     lease = client.lease()
     client.infer("slow", **lease.io(1))
     request = client.request("slow", **lease.io(2), parameters=gate.parameters, number=1)
-    call = client.wire.start("Infer", request, deadline=1)
+
+    def expires_after_it_was_sent():
+        # Either the client's timer or the daemon's may be the first.
+        with pytest.raises((grpc.RpcError, Refusal), match=r"DEADLINE_EXCEEDED|^TIMEOUT"):
+            client.wire.start("Infer", request, deadline=1).result()
+        return client.sent_upstream() == 2
+
+    wait_until(expires_after_it_was_sent)
     gate.wait_for_arrival()
-    with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
-        call.result()
     assert client.lease_status(lease).pins == 2
     gate.open()
     wait_until(lambda: client.lease_status(lease).pins == 0)

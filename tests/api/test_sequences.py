@@ -8,6 +8,7 @@ from api.routes import every_route, lane_only
 from api.sequences import Track, assert_slot_is_free, steps_seen
 from api.tensors import inline
 from api.wire import Refusal
+from differential.configs import sequence_batching
 from support import ROOT, wait_until
 from tensorlease.v1 import tensorlease_pb2 as pb
 
@@ -213,8 +214,7 @@ def test_a_step_that_was_given_up_in_flight_still_comes_before_the_next(client, 
 
 def test_a_decoupled_model_may_be_stateful(client, other, triton):
     config = (triton.repository.path / "repeat/config.pbtxt").read_text()
-    idle = "sequence_batching { max_sequence_idle_microseconds: 3600000000 }"
-    model = triton.add_model("repeat_in_sequence", config + idle)
+    model = triton.add_model("repeat_in_sequence", config + sequence_batching(""))
 
     def step(client, count, **flags):
         return len(list(client.stream(model, {"COUNT": [count]}, sequence={"id": 1}, **flags)))
@@ -364,7 +364,7 @@ def test_a_streamed_step_that_is_not_read_does_not_hold_up_an_earlier_one(
 ):
     if not triton.is_loaded("streamed_steps"):
         repeat = (ROOT / "tests/models/repeat/config.pbtxt").read_text()
-        triton.add_model("streamed_steps", repeat + "sequence_batching {}")
+        triton.add_model("streamed_steps", repeat + sequence_batching(""))
 
     def start(inputs, **fields):
         request = client.request("streamed_steps", inputs, sequence={"handle": 1}, **fields)

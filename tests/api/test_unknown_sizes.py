@@ -118,7 +118,7 @@ def test_an_output_that_no_one_waits_for_leaves_no_lease(client, daemon, gate):
     call.cancel()
     with refused("CANCELLED"):
         call.result()
-    client.infer("echo", {"INPUT0": [1]})  # The cancel has arrived once a later call has returned.
+    wait_until(lambda: client.session_status().traffic.total.cancelled, "the cancel to arrive")
     gate.open()
     client.call("Settle", number=1)
     wait_until(lambda: not client.status().leases)

@@ -178,6 +178,8 @@ def test_a_request_that_overlaps_an_abandoned_one_waits_for_it(app, daemon, trit
     region = app.region()
     alias = app.register("alias", region.file)
     abandon(app, gate, **region.io(1))
+    # Until the daemon has heard of it the request is a live one, which others may overlap.
+    wait_until(lambda: any(session_of(daemon)["traffic"]["total"].values()), "the abandonment")
 
     overlapping = app.start("echo", **alias.io(2))
     wait_for_requests(daemon, 2)

@@ -90,7 +90,7 @@ def test_headers(app, later):
     stream = app.stream(headers=headers)
     stream.send("echo", {"INPUT0": [1]})
     stream.finish()
-    assert any(headers.items() <= seen.items() for seen in later.headers.values())
+    assert any(headers.items() <= seen.items() for seen in list(later.headers.values()))
 
 
 @pytest.mark.parametrize("method", ["ModelInfer", "SystemSharedMemoryRegister", "ModelStreamInfer"])

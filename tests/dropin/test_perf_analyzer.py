@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from support import DEADLINE
+from support import DEADLINE, wait_until
 from support.paths import CACHE
 
 MODELS = ["simple", "running_sums"]
@@ -43,5 +43,5 @@ def test_perf_analyzer(daemon, triton, tmp_path, model, flags):
     assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
     (row,) = csv.DictReader(report.read_text().splitlines())
     assert float(row["Inferences/Second"]) > 0
-    assert successes(triton, model) >= before + REQUESTS
+    wait_until(lambda: successes(triton, model) >= before + REQUESTS, "Triton to count them all")
     daemon.wait_until_empty()

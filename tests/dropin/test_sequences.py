@@ -2,6 +2,7 @@
 
 import pytest
 
+from differential.configs import sequence_batching
 from dropin.app import fails, message, number, parameters
 from dropin.memory import inline
 from dropin.transcript import compared
@@ -135,7 +136,7 @@ def test_a_sequence_goes_on_after_a_step_that_its_caller_gave_up(app, triton):
 
 @compared
 def test_a_decoupled_model_with_sequences(app, triton):
-    config = (MODEL_FOLDER / "repeat/config.pbtxt").read_text() + "sequence_batching {}"
+    config = (MODEL_FOLDER / "repeat/config.pbtxt").read_text() + sequence_batching("")
     if not triton.is_loaded("repeat_in_turn"):
         triton.add_model("repeat_in_turn", config)
     stream = app.stream()

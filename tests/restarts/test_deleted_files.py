@@ -104,6 +104,7 @@ def test_after_the_daemon_restarts_it_says_why_too(files, daemon, client, resume
 def test_the_lock_comes_back(daemon, daemon_config, make_daemon):
     delete_files_in_dev_shm(daemon)
     wait_until((SHM / f"{daemon.region_prefix}lock").exists)
+    daemon.status()  # The loop has now finished making the file, and has locked it.
     second = make_daemon(config=daemon_config, start=False)
     assert "another daemon already holds" in second.run(*second.arguments).stderr
 

@@ -91,8 +91,8 @@ def test_a_start_that_waits_for_a_slot_lets_the_slots_holder_go_on(client, daemo
     assert daemon.wait() == 0
 
 
-@pytest.mark.parametrize("daemon_config", [{"shutdown_timeout": "3s"}])
-def test_a_long_stream_does_not_keep_the_others_waiting(client, daemon, triton):
+@pytest.mark.parametrize("daemon_config", [{"shutdown_timeout": "10m"}])
+def test_a_long_stream_does_not_keep_the_others_waiting(client, daemon):
     stream = client.stream("repeat", {"COUNT": [-1]})
     next(stream)
     answered = []
@@ -103,6 +103,9 @@ def test_a_long_stream_does_not_keep_the_others_waiting(client, daemon, triton):
             assert model.infer({"INPUT0": [len(answered)]})["OUTPUT0"] == len(answered)
             answered.append(time.monotonic())
 
+    def wait_for_answer_after(moment):
+        wait_until(lambda: inferring.done() or (answered and answered[-1] > moment), "an answer")
+
     with (
         tensorlease.connect(daemon.socket, reconnect_wait=DEADLINE) as other,
         concurrent.futures.ThreadPoolExecutor() as threads,
@@ -110,26 +113,34 @@ def test_a_long_stream_does_not_keep_the_others_waiting(client, daemon, triton):
         inferring = threads.submit(infer, other.model("echo"))
         try:
             signal_hand_over(daemon)
-            signalled = time.monotonic()
-            with refused("SHUTTING_DOWN", "shutdown_timeout"):
-                list(stream)
+            wait_for_answer_after(time.monotonic() + 1.5)
+            assert client.session_status().in_flight == 1
+            stream.cancel()
             assert daemon.wait() == 0
-            restarted = time.monotonic()
             daemon.start()
-            wait_until(lambda: inferring.done() or answered[-1] > restarted)
+            wait_for_answer_after(time.monotonic())
         finally:
             stop.set()
     inferring.result()
 
-    assert any(signalled + 1.5 < moment < restarted for moment in answered)
+
+@pytest.mark.parametrize("daemon_config", [{"shutdown_timeout": "100ms"}])
+def test_a_stream_that_outlasts_the_hand_over_is_stopped(client, daemon, triton):
+    stream = client.stream("repeat", {"COUNT": [-1]})
+    next(stream)
+    signal_hand_over(daemon)
+    with refused("SHUTTING_DOWN", "shutdown_timeout"):
+        list(stream)
+    assert daemon.wait() == 0
     wait_until(lambda: triton.journal("repeat")[-1]["event"] == "cancelled")
 
 
-@pytest.mark.parametrize("daemon_config", [{"shutdown_timeout": "2s"}])
+@pytest.mark.parametrize("daemon_config", [{"shutdown_timeout": "5s"}])
 def test_a_model_that_hangs_does_not_cost_the_others_their_requests(
     client, connect, daemon, triton, gate
 ):
     triton.load("matrix")
+    other = connect(daemon)
     first = client.hold(gate, "slow", {"INPUT0": [1] * 4})
     signal_hand_over(daemon)
     triton.gate("matrix")
@@ -138,20 +149,24 @@ def test_a_model_that_hangs_does_not_cost_the_others_their_requests(
     first.result()
 
     # A stream is open at all times, and so also when the daemon gives up on the hung request.
-    other = connect(daemon)
     streams = collections.deque()
-    finished = 0
+    finished = set()
     # The last ones are refused, or find the daemon gone.
     with contextlib.suppress(Refusal, ConnectionError):
         while True:
-            streams.append(other.stream("repeat", {"COUNT": [1]}, parameters={"delay_ms": 100}))
+            fields = {"id": str(time.monotonic()), "parameters": {"delay_ms": 100}}
+            streams.append(other.stream("repeat", {"COUNT": [1]}, **fields))
             if len(streams) == 2:
-                finished += len(list(streams.popleft()))
+                finished |= {it.response.id for it in streams.popleft()}
     for stream in streams:
         with contextlib.suppress(Refusal, ConnectionError):
-            finished += len(list(stream))
+            finished |= {it.response.id for it in stream}
+    ended = time.monotonic()
     assert daemon.wait() == 0
-    assert finished == sum(it["event"] == "request" for it in triton.journal("repeat")) > 0
+    assert finished
+    # The daemon gives each a second, which only a stall can use up.
+    for started in {it["id"] for it in triton.journal("repeat")} - finished:
+        assert ended - float(started) > 1
 
 
 def test_a_hand_over_waits_for_the_end_of_a_sequence_that_triton_has(client, daemon, triton):

@@ -112,10 +112,13 @@ def test_regions_are_swept_from_a_triton_that_the_old_names_daemon_does_not_fron
     wait_until(lambda: not triton.registrations(old))
 
 
-def test_the_state_forgets_the_runs_of_which_nothing_is_left(daemon):
+def test_the_state_forgets_the_runs_of_which_nothing_is_left(daemon, connect):
     sizes = []
     for _ in range(4):
         daemon.hand_over()
         sizes.append(daemon.state_path.stat().st_size)
         daemon.start()
+        # It forgets them once it has Triton's two lists of regions, which it has asked for by now.
+        for _ in range(2):
+            connect(daemon, session=False).call("ListModels")
     assert sizes[1] == sizes[2] == sizes[3]

@@ -84,17 +84,15 @@ def test_what_was_given_up_while_triton_hung_goes_when_it_wakes(make_triton, mak
 def test_at_a_kill_each_request_is_told_whether_it_may_have_run(
     make_triton, make_daemon, connect, http
 ):
-    triton = make_triton(["echo"])
-    config = {"models": {"echo": {"max_in_flight": 1}}}
+    triton = make_triton(["echo", "slow"])
+    config = {"models": {"slow": {"max_in_flight": 1}}}
     daemon = make_daemon(triton, http=http, config=config)
     client = connect(daemon)
     leases = client.lease(), client.lease()
     client.assert_works(leases[0])
 
-    triton.send_signal(signal.SIGSTOP)
-    sent = client.submit("echo", **leases[0].io(1), number=1)
-    wait_until(lambda: client.sent_upstream() == 2)
-    queued = client.submit("echo", **leases[1].io(2), number=2)
+    sent = client.hold(triton.gate(), "slow", **leases[0].io(1), number=1)
+    queued = client.submit("slow", **leases[1].io(2), number=2)
     triton.kill()
     with refused("UPSTREAM_UNAVAILABLE") as error:
         sent.result()
@@ -104,6 +102,7 @@ def test_at_a_kill_each_request_is_told_whether_it_may_have_run(
     assert error.retryable
 
     # No request asks for it, and yet the regions are registered again.
+    triton.models.remove("slow")
     triton.start()
     wait_until(lambda: len(daemon.registrations()) == 2)
     for number, lease in enumerate(leases, 1):
