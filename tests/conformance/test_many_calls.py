@@ -40,9 +40,7 @@ def test_calls_wait_their_turn_and_hold_up_nothing_that_frees(connect, make_daem
     counter, lease = client.model("counter"), client.model("matrix").make("lease", **FOUR_MIB)
     sequence = client.model("running_sums").make("sequence")
     sequence.step(1)
-    # Triton will be busy, and needs long pauses to survive the stream's cancellation.
-    slowly = {"parameters": {"gap_us": 100_000}}
-    stream = client.model("repeat").make("stream", inputs={"COUNT": ints(-1)}, options=slowly)
+    stream = client.model("repeat").make("stream", inputs={"COUNT": ints(-1)})
     next(stream.parts())
     lease.call("write", inputs={"INPUT0": np.ones((1, 1), np.float32)})
     abandoned = lease.start("run", options={"parameters": gate.parameters})
