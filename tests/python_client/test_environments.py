@@ -7,6 +7,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from python_client.helpers import PACKAGE, readme_example, run, run_python
 from support import DEADLINE
 from support.paths import TRITON_ENVIRONMENT
@@ -24,10 +26,11 @@ def test_the_generated_stubs_are_current(tmp_path):
 
 def test_numpy_1_and_cpu_torch_work():
     files = [HERE / "test_arrays.py", HERE / "torch_checks.py"]
-    pytest = [TRITON_ENVIRONMENT / "bin/python", "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-    assert "skipped" not in run(*pytest, *files, timeout=LONG).stdout
+    command = [TRITON_ENVIRONMENT / "bin/python", "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    assert "skipped" not in run(*command, *files, timeout=LONG).stdout
 
 
+@pytest.mark.timeout(4 * LONG)  # Three of its steps download packages.
 def test_the_wheel_runs_alone_and_beside_an_old_tritonclient(daemon, triton, tmp_path):
     triton.load("simple")
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
