@@ -40,14 +40,12 @@ Result<std::string> ParseUnixPath(std::string_view text, size_t longest) {
   }
   if (path.empty() || path.ends_with('/') || path.find('\0') != kNone ||
       path.find("://") != kNone) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "{} is not the path of a Unix socket. Write one like /run/name/name.sock.",
-                Quoted(text));
+    return Mistake("{} is not the path of a Unix socket. Write one like /run/name/name.sock.",
+                   Quoted(text));
   }
   if (path.size() > longest) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "{} is {} bytes long, and this socket's path can have {}. Choose a shorter one.",
-                Quoted(path), path.size(), longest);
+    return Mistake("{} is {} bytes long, and this socket's path can have {}. Choose a shorter one.",
+                   Quoted(path), path.size(), longest);
   }
   return std::string(path);
 }
@@ -78,12 +76,12 @@ Result<std::string_view> Authority(std::string_view text, const Protocol& protoc
     const std::string scheme = Lowercase(rest.substr(0, end));
     const bool is_known = std::ranges::count(protocol.schemes, scheme) > 0;
     if (!is_known && AsksForTls(text)) {
-      return Fail(v1::REASON_INVALID_REQUEST, "{} asks for TLS, which this port does not have. {}",
-                  Quoted(text), protocol.instead_of_tls);
+      return Mistake("{} asks for TLS, which this port does not have. {}", Quoted(text),
+                     protocol.instead_of_tls);
     }
     if (!is_known) {
-      return Fail(v1::REASON_INVALID_REQUEST, "{} cannot have the scheme {}. {}", Quoted(text),
-                  Quoted(scheme), SuggestSpelling(scheme, protocol.schemes));
+      return Mistake("{} cannot have the scheme {}. {}", Quoted(text), Quoted(scheme),
+                     SuggestSpelling(scheme, protocol.schemes));
     }
     rest.remove_prefix(std::min(rest.find_first_not_of('/', end + 1), rest.size()));
   }
@@ -93,14 +91,13 @@ Result<std::string_view> Authority(std::string_view text, const Protocol& protoc
 Result<std::string> ParseHostAndPort(std::string_view text, const Protocol& protocol) {
   // Check for credentials first, since the other errors quote the text.
   if (text.find('@') != kNone) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "an address cannot hold a user or a password. Credentials for Triton go in "
-                "upstream.headers.");
+    return Mistake(
+        "an address cannot hold a user or a password. Credentials for Triton go in "
+        "upstream.headers.");
   }
   if (IsUnix(text)) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "{} is a Unix socket, but {}. Write one like localhost:{}.", Quoted(text),
-                protocol.only_tcp, protocol.default_port);
+    return Mistake("{} is a Unix socket, but {}. Write one like localhost:{}.", Quoted(text),
+                   protocol.only_tcp, protocol.default_port);
   }
   auto authority = Authority(text, protocol);
   RETURN_IF_ERROR(authority);
@@ -113,10 +110,10 @@ Result<std::string> ParseHostAndPort(std::string_view text, const Protocol& prot
     host = only_port ? "" : host.substr(0, colon);
   }
   if (!port || !IsHost(host)) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "{0} is not an address. Write a host and a port up to 65535, like localhost:{1} "
-                "or [::1]:{1}.",
-                Quoted(text), protocol.default_port);
+    return Mistake(
+        "{0} is not an address. Write a host and a port up to 65535, like localhost:{1} "
+        "or [::1]:{1}.",
+        Quoted(text), protocol.default_port);
   }
   return fmt::format("{}:{}", host.empty() ? "localhost" : host, *port);
 }
@@ -125,10 +122,10 @@ Result<std::string> ParseHostAndPort(std::string_view text, const Protocol& prot
 
 Result<std::string> ParseSocketPath(std::string_view text) {
   if (NamesPort(text.substr(text.starts_with(kUnix) ? kUnix.size() : 0))) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "{} is a TCP address, but the daemon listens only on a Unix socket. Write a path "
-                "like /tmp/tensorlease.sock. Triton's address goes to --upstream.",
-                Quoted(text));
+    return Mistake(
+        "{} is a TCP address, but the daemon listens only on a Unix socket. Write a path "
+        "like /tmp/tensorlease.sock. Triton's address goes to --upstream.",
+        Quoted(text));
   }
   // The lane's socket lies beside it, and must fit as well.
   return ParseUnixPath(text, kLongestUnixPath - std::string_view(".lane").size());
@@ -175,9 +172,9 @@ Result<std::string> ParseMetricsAddress(std::string_view text) {
 
 Result<std::string> ParseServerName(std::string_view text) {
   if (!IsHost(text)) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "{} is not a host's name. Write one like triton.internal, with no scheme or port.",
-                Quoted(text));
+    return Mistake(
+        "{} is not a host's name. Write one like triton.internal, with no scheme or port.",
+        Quoted(text));
   }
   return std::string(text);
 }

@@ -62,7 +62,7 @@ struct ModelConfig {
 struct CudaDeviceConfig {
   // The most bytes leased on this GPU. Unset, `CudaConfig::limit` applies.
   std::optional<uint64_t> limit;
-  // The GPU's number in Triton's process. Unset, it is the same as in the daemon's.
+  // The GPU's number in Triton's process. Unset, it is detected.
   std::optional<int> upstream_ordinal;
 };
 

@@ -28,19 +28,17 @@ bool Contains(std::string_view text, std::string_view part) {
 
 Result<std::string> ReadText(const std::string& path, std::string_view kind) {
   if (Contains(path, "-----BEGIN")) {
-    return Fail(v1::REASON_INVALID_REQUEST, "expected the path of a file, not its contents.");
+    return Mistake("expected the path of a file, not its contents.");
   }
   // A reload reads it again, which standard input does not allow, and a pipe may block for ever.
   const std::string file = path == "-" ? "./-" : path;
   if (std::error_code absent; std::filesystem::is_other(file, absent)) {
-    return Fail(v1::REASON_INVALID_REQUEST, "'{}' is not a regular file. Save {} in one.",
-                Printable(path), kind);
+    return Mistake("'{}' is not a regular file. Save {} in one.", Printable(path), kind);
   }
   auto bytes = ReadFile(file, IsLargerThan<kLargestBundle>);
   RETURN_IF_ERROR(bytes);
   if (bytes->find('\0') != std::string::npos || bytes->size() > kLargestBundle) {
-    return Fail(v1::REASON_INVALID_REQUEST, "'{}' does not hold {} as text in UTF-8.",
-                Printable(path), kind);
+    return Mistake("'{}' does not hold {} as text in UTF-8.", Printable(path), kind);
   }
   return std::string(absl::StripPrefix(*bytes, "\ufeff"));
 }
@@ -79,8 +77,7 @@ bool KeyFitsCertificate(const TlsConfig& tls) {
 Result<std::string> ReadCertificates(const std::string& path) {
   auto pem = ReadText(path, "a PEM certificate");
   if (pem && !DecodeCertificate(*pem)) {
-    return Fail(v1::REASON_INVALID_REQUEST, "'{}' holds no valid certificate in PEM format.",
-                Printable(path));
+    return Mistake("'{}' holds no valid certificate in PEM format.", Printable(path));
   }
   return pem;
 }
@@ -88,10 +85,10 @@ Result<std::string> ReadCertificates(const std::string& path) {
 Result<std::string> ReadPrivateKey(const std::string& path) {
   auto pem = ReadText(path, "a PEM key");
   if (pem && !DecodeKey(*pem)) {
-    return Fail(v1::REASON_INVALID_REQUEST, "'{}' holds {}.", Printable(path),
-                Contains(*pem, "ENCRYPTED")
-                    ? "a key with a passphrase. Take that off with `openssl pkey`"
-                    : "no valid private key in PEM format");
+    return Mistake("'{}' holds {}.", Printable(path),
+                   Contains(*pem, "ENCRYPTED")
+                       ? "a key with a passphrase. Take that off with `openssl pkey`"
+                       : "no valid private key in PEM format");
   }
   return pem;
 }
@@ -101,8 +98,7 @@ Result<std::string> ReadHeaderValue(const std::string& path) {
   RETURN_IF_ERROR(text);
   auto value = ParseHeaderValue(std::string(absl::StripAsciiWhitespace(*text)));
   if (!value) {
-    return Fail(v1::REASON_INVALID_REQUEST, "in '{}', {}", Printable(path),
-                value.error().message());
+    return Mistake("in '{}', {}", Printable(path), value.error().message());
   }
   return value;
 }
@@ -117,15 +113,14 @@ Result<std::string> ParseHeaderName(std::string_view text) {
   };
   std::string name = Lowercase(text);
   if (name.empty() || !std::ranges::all_of(name, is_allowed)) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "a header's name has only letters, digits, '-', '_' and '.', and then a colon and "
-                "a space.");
+    return Mistake(
+        "a header's name has only letters, digits, '-', '_' and '.', and then a colon and "
+        "a space.");
   }
   if (name.starts_with("grpc-") || name.ends_with("-bin") ||
       std::ranges::count(kReserved, name) > 0) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "the header {} has a meaning to gRPC or HTTP themselves. Choose another name.",
-                Quoted(name));
+    return Mistake("the header {} has a meaning to gRPC or HTTP themselves. Choose another name.",
+                   Quoted(name));
   }
   return name;
 }
@@ -133,25 +128,24 @@ Result<std::string> ParseHeaderName(std::string_view text) {
 Result<std::string> ParseHeaderValue(std::string_view text) {
   if (text.empty() || text.size() > kLongestHeader ||
       !std::ranges::all_of(text, absl::ascii_isprint)) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "the value must be one line of printable ASCII, not empty and at most {} long.",
-                FormatBytes(kLongestHeader));
+    return Mistake("the value must be one line of printable ASCII, not empty and at most {} long.",
+                   FormatBytes(kLongestHeader));
   }
   return std::string(text);
 }
 
 Result<> CheckTls(const TlsConfig& tls) {
   if (tls.cert_file.empty() != tls.key_file.empty()) {
-    return Fail(v1::REASON_INVALID_REQUEST, "cert_file and key_file go together. Give both.");
+    return Mistake("cert_file and key_file go together. Give both.");
   }
   if (!tls.cert_file.empty() && !KeyFitsCertificate(tls)) {
-    return Fail(v1::REASON_INVALID_REQUEST, "'{}' is not the key of the first certificate in '{}'.",
-                Printable(tls.key_file), Printable(tls.cert_file));
+    return Mistake("'{}' is not the key of the first certificate in '{}'.", Printable(tls.key_file),
+                   Printable(tls.cert_file));
   }
   if (!tls.enabled && !(tls.ca_file.empty() && tls.cert_file.empty() && tls.server_name.empty())) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "TLS is set up but not turned on. Write 'enabled: true' under 'tls', or remove its "
-                "other keys.");
+    return Mistake(
+        "TLS is set up but not turned on. Write 'enabled: true' under 'tls', or remove its "
+        "other keys.");
   }
   return {};
 }

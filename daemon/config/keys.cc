@@ -8,6 +8,7 @@
 #include "config/address.h"
 #include "config/credentials.h"
 #include "config/quantity.h"
+#include "config/spelling.h"
 #include "config/values.h"
 
 namespace tensorlease::daemon {
@@ -92,7 +93,7 @@ Key HeaderKeys(const std::string& name, HeaderConfig& header) {
   const auto once = [&header](Key key) {
     key.set = [&header, set = key.set](std::string_view text) -> Result<> {
       if (!text.empty() && !header.value.empty()) {
-        return Fail(v1::REASON_INVALID_REQUEST, "give a header a value or a file, not both.");
+        return Mistake("give a header a value or a file, not both.");
       }
       return text.empty() ? Result<>() : set(text);
     };
@@ -100,7 +101,7 @@ Key HeaderKeys(const std::string& name, HeaderConfig& header) {
   };
   const auto check = [&header]() -> Result<> {
     if (header.value.empty()) {
-      return Fail(v1::REASON_INVALID_REQUEST, "give the header a 'value' or a 'file'.");
+      return Mistake("give the header a 'value' or a 'file'.");
     }
     return {};
   };

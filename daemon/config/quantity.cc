@@ -1,14 +1,17 @@
 #include "config/quantity.h"
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
+#include <absl/strings/str_replace.h>
 #include <absl/strings/str_split.h>
+#include <absl/time/time.h>
 
+#include <CLI/Error.hpp>
+#include <CLI/Validators.hpp>
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <cmath>
 #include <limits>
-#include <span>
 #include <vector>
 
 #include "base/text.h"
@@ -17,114 +20,51 @@
 namespace tensorlease::daemon {
 namespace {
 
-struct Unit {
-  uint64_t factor;
-  // Separated by spaces, the usual one first. Case does not matter.
-  const char* spellings;
-};
-
-// Largest first.
-constexpr auto kSizeUnits = std::to_array<Unit>({
-    {uint64_t{1} << 40, "TiB Ti T"},
-    {1'000'000'000'000, "TB"},
-    {uint64_t{1} << 30, "GiB Gi G"},
-    {1'000'000'000, "GB"},
-    {uint64_t{1} << 20, "MiB Mi M"},
-    {1'000'000, "MB"},
-    {uint64_t{1} << 10, "KiB Ki K"},
-    {1'000, "kB"},
-    {1, "B byte bytes"},
-});
-
-constexpr uint64_t kSecond = 1'000'000;
-constexpr auto kTimeUnits = std::to_array<Unit>({
-    {86'400 * kSecond, "d day days"},
-    {3'600 * kSecond, "h hr hrs hour hours"},
-    {60 * kSecond, "m min mins minute minutes"},
-    {kSecond, "s sec secs second seconds"},
-    {1'000, "ms msec millisecond milliseconds"},
-    {1, "us µs μs usec microsecond microseconds"},
-});
-
-std::vector<std::string> Spellings(const Unit& unit) {
-  return absl::StrSplit(unit.spellings, ' ');
-}
-
-// Takes `length` bytes off the front, and the spaces after them.
-void Skip(std::string_view& text, size_t length) {
-  text.remove_prefix(std::min(text.find_first_not_of(" \t", length), text.size()));
-}
-
 Failure NotA(std::string_view kind, std::string_view text, std::string_view advice) {
   if (text.starts_with('-')) {
     advice = "It cannot be negative.";
   } else if (text.find(',') != std::string_view::npos) {
     advice = "A comma is ambiguous: write 4096 or 1.5.";
   }
-  return Fail(v1::REASON_INVALID_REQUEST, "{} is not {}. {}", Quoted(text), kind, advice);
+  return Mistake("{} is not {}. {}", Quoted(text), kind, advice);
 }
 
-// Sizes and times share one reader. CLI11's rounds a size with a fraction to six digits, and absl's
-// knows no days, spaces or spelled-out units.
-struct Measure {
-  std::string_view kind;
-  std::string_view examples;
-  std::span<const Unit> units;
-  // What a number with no unit counts.
-  uint64_t bare_factor;
-  uint64_t most;
-  // Whether "1m30s" is a sum.
-  bool adds_terms;
-};
-
-Result<uint64_t> FindFactor(const Measure& measure, std::string_view word, std::string_view text) {
-  std::vector<std::string> usual;
-  for (const Unit& unit : measure.units) {
-    const std::vector<std::string> spellings = Spellings(unit);
-    if (std::ranges::count(spellings, Lowercase(word), Lowercase) > 0) {
-      return unit.factor;
-    }
-    usual.push_back(spellings.front());
+// 0 if it is not a unit. CLI11 reads G as it reads GB, so it is told which kind this is.
+uint64_t BytesInUnit(const std::string& unit) {
+  std::string bytes = "1" + unit;
+  try {
+    CLI::AsSizeValue(/*kb_is_1000=*/unit.ends_with('b'))(bytes);
+  } catch (const CLI::ValidationError&) {
+    return 0;
   }
-  return NotA(measure.kind, text,
-              word.empty() ? measure.examples
-                           : fmt::format("{} is not a unit. {}", Quoted(word),
-                                         SuggestSpelling(word, usual)));
+  return std::ranges::all_of(unit, absl::ascii_isalpha) ? std::stoull(bytes) : 0;
 }
 
-Result<uint64_t> ParseMeasure(const Measure& measure, std::string_view text) {
-  std::string_view rest = text;
-  // Its mantissa holds every 64-bit integer.
-  long double total = 0;
-  for (bool first = true; first || !rest.empty(); first = false) {
-    long double number = 0;
-    const auto read = std::from_chars(rest.begin(), rest.end(), number, std::chars_format::fixed);
-    if (read.ec != std::errc() || !std::isfinite(number) || number < 0 ||
-        (!first && !measure.adds_terms)) {
-      return NotA(measure.kind, text, measure.examples);
-    }
-    Skip(rest, read.ptr - rest.begin());
-    const std::string_view word = rest.substr(0, rest.find_first_of("0123456789., \t"));
-    auto factor = first && rest.empty() ? measure.bare_factor : FindFactor(measure, word, text);
-    RETURN_IF_ERROR(factor);
-    Skip(rest, word.size());
-    total += number * *factor;
+// absl knows no spaces, capitals, spelled-out units, days or bare numbers.
+std::string InTermsOfAbsl(std::string_view text) {
+  std::string terms;
+  for (const std::string& word :
+       std::vector<std::string>(absl::StrSplit(Lowercase(text), ' ', absl::SkipEmpty()))) {
+    // "1 5s" must not become 15 seconds.
+    const bool joins =
+        terms.empty() || absl::ascii_isalpha(terms.back()) || absl::ascii_isalpha(word.front());
+    terms += joins ? word : " " + word;
   }
-  // Rounding down to 0 would change the meaning: it often stands for "no limit".
-  total = total > 0 && total < 1 ? 1 : std::round(total);
-  if (total > measure.most) {
-    return Fail(v1::REASON_INVALID_REQUEST, "{} is too large for {}.", Quoted(text), measure.kind);
+  for (const auto& [name, unit] : {std::pair("microsecond", "us"),
+                                   {"millisecond", "ms"},
+                                   {"second", "s"},
+                                   {"minute", "m"},
+                                   {"hour", "h"},
+                                   {"day", "d"}}) {
+    absl::StrReplaceAll({{name + std::string("s"), unit}, {name, unit}}, &terms);
   }
-  return static_cast<uint64_t>(total);
-}
-
-std::string InLargestWholeUnit(uint64_t amount, std::span<const Unit> units) {
-  if (amount == 0) {
-    return "0";
+  const size_t unit = terms.find_first_not_of("0123456789.");
+  if (unit == std::string::npos) {
+    return terms + "s";
   }
-  const Unit& unit = *std::ranges::find_if(
-      units, [&](const Unit& candidate) { return amount % candidate.factor == 0; });
-  return fmt::format("{}{}", amount / unit.factor, Spellings(unit).front());
+  double days = 0;
+  const bool has_days = terms[unit] == 'd' && absl::SimpleAtod(terms.substr(0, unit), &days);
+  return has_days ? fmt::format("{:f}s{}", days * 24 * 60 * 60, terms.substr(unit + 1)) : terms;
 }
 
 }  // namespace
@@ -139,13 +79,22 @@ Result<uint64_t> ParseWholeNumber(std::string_view text, uint64_t least, uint64_
 }
 
 Result<uint64_t> ParseSize(std::string_view text) {
-  return ParseMeasure({.kind = "a size",
-                       .examples = "Write one like 512MiB or 2G.",
-                       .units = kSizeUnits,
-                       .bare_factor = 1,
-                       .most = std::numeric_limits<int64_t>::max(),
-                       .adds_terms = false},
-                      text);
+  // CLI11 would refuse a fraction, and read 010 as 8. This type holds every 64-bit integer.
+  long double number = 0;
+  const auto read = std::from_chars(text.begin(), text.end(), number, std::chars_format::fixed);
+  std::string unit = Lowercase({read.ptr, text.end()});
+  absl::StripLeadingAsciiWhitespace(&unit);
+  const uint64_t factor = BytesInUnit(unit);
+  if (read.ec != std::errc() || !std::isfinite(number) || number < 0 || factor == 0) {
+    return NotA("a size", text,
+                "Write one like 512MiB or 2G, in B, KiB, MiB, GiB, TiB, kB, MB, GB or TB.");
+  }
+  const long double bytes = number * factor;
+  if (std::round(bytes) > std::numeric_limits<int64_t>::max()) {
+    return Mistake("{} is too large for a size.", Quoted(text));
+  }
+  // Rounding down to 0 would change the meaning: it often stands for "no limit".
+  return static_cast<uint64_t>(bytes < 1 ? std::ceil(bytes) : std::round(bytes));
 }
 
 Result<uint64_t> ParsePercentage(std::string_view text, uint64_t whole) {
@@ -158,23 +107,25 @@ Result<uint64_t> ParsePercentage(std::string_view text, uint64_t whole) {
 }
 
 Result<Duration> ParseDuration(std::string_view text) {
-  constexpr Duration kLongest = std::chrono::years(10);
-  return ParseMeasure({.kind = "a time",
-                       .examples = "Write one like 250ms, 10s or 1m30s.",
-                       .units = kTimeUnits,
-                       .bare_factor = kSecond,
-                       .most = kLongest.count(),
-                       .adds_terms = true},
-                      text)
-      .map(DurationFromMicros);
+  absl::Duration time;
+  if (text.starts_with('-') || !absl::ParseDuration(InTermsOfAbsl(text), &time) ||
+      time < absl::ZeroDuration()) {
+    return NotA("a time", text, "Write one like 250ms, 10s or 1m30s, in us, ms, s, m, h or d.");
+  }
+  if (time > absl::FromChrono(std::chrono::seconds(std::chrono::years(10)))) {
+    return Mistake("{} is too large for a time.", Quoted(text));
+  }
+  // Round up, since 0 often stands for "no limit".
+  return absl::ToChronoMicroseconds(absl::Ceil(time, absl::Microseconds(1)));
 }
 
 std::string ExactSize(uint64_t bytes) {
-  return InLargestWholeUnit(bytes, kSizeUnits);
+  const std::string rounded = absl::StrReplaceAll(FormatBytes(bytes), {{" ", ""}});
+  return bytes > 0 && ParseSize(rounded) == bytes ? rounded : std::to_string(bytes);
 }
 
 std::string ExactDuration(Duration duration) {
-  return InLargestWholeUnit(duration.count(), kTimeUnits);
+  return absl::FormatDuration(absl::FromChrono(duration));
 }
 
 }  // namespace tensorlease::daemon

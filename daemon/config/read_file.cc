@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "base/text.h"
+#include "config/spelling.h"
 
 namespace tensorlease::daemon {
 
@@ -21,8 +22,7 @@ Result<std::string> ReadFile(const std::string& path, bool (*is_hopeless)(std::s
     }
     bytes.append(chunk.data(), std::fread(chunk.data(), 1, chunk.size(), file));
   }
-  return Fail(v1::REASON_INVALID_REQUEST, "cannot read '{}': {}", Printable(path),
-              ErrnoText(errno));
+  return Mistake("cannot read '{}': {}", Printable(path), ErrnoText(errno));
 }
 
 }  // namespace tensorlease::daemon

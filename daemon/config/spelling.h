@@ -1,3 +1,4 @@
+// Errors for mistakes in what a person wrote, and the likely spelling.
 #pragma once
 
 #include <optional>
@@ -5,7 +6,14 @@
 #include <string_view>
 #include <vector>
 
+#include "base/result.h"
+
 namespace tensorlease::daemon {
+
+template <typename... Args>
+Failure Mistake(fmt::format_string<Args...> format, Args&&... args) {
+  return Fail(v1::REASON_INVALID_REQUEST, format, std::forward<Args>(args)...);
+}
 
 // Only ASCII letters change.
 std::string Lowercase(std::string_view text);

@@ -55,8 +55,7 @@ Result<uint32_t> ParseAccount(std::string_view kind, const char* database, std::
   const std::string name(text);
   if (name.find('\0') != std::string::npos || !LookUp(by_name, name.c_str(), entry, storage)) {
     const std::optional<std::string> nearest = Nearest(text, LocalAccounts(database));
-    return Fail(
-        v1::REASON_INVALID_REQUEST,
+    return Mistake(
         "this host has no {} {}. {}For one that exists only in a container, give its number.", kind,
         Quoted(text), nearest ? fmt::format("Did you mean {}? ", Quoted(*nearest)) : "");
   }
@@ -70,6 +69,19 @@ uint64_t PagesInShm(uint64_t page_size) {
   return has_size ? shm.f_blocks * shm.f_frsize / page_size : sysconf(_SC_PHYS_PAGES);
 }
 
+// Case and separators do not matter. Gives the choice as it is listed.
+Result<std::string> ParseChoice(std::string_view text, std::string_view kind,
+                                const std::vector<std::string>& choices) {
+  const auto letters = [](std::string_view word) {
+    return absl::StrReplaceAll(Lowercase(word), {{"_", ""}, {"-", ""}, {" ", ""}});
+  };
+  const auto choice = std::ranges::find(choices, letters(text), letters);
+  if (choice == choices.end()) {
+    return Mistake("{} is not {}. {}", Quoted(text), kind, SuggestSpelling(text, choices));
+  }
+  return *choice;
+}
+
 }  // namespace
 
 Result<bool> ParseBool(std::string_view text) {
@@ -80,39 +92,23 @@ Result<bool> ParseBool(std::string_view text) {
   if (word == "false" || word == "no" || word == "off" || word == "0") {
     return false;
   }
-  return Fail(v1::REASON_INVALID_REQUEST, "{} is neither true nor false. {}", Quoted(text),
-              SuggestSpelling(text, {"true", "false"}));
+  return Mistake("{} is neither true nor false. {}", Quoted(text),
+                 SuggestSpelling(text, {"true", "false"}));
 }
 
 Result<std::string> ParseLogLevel(std::string_view text) {
-  const std::vector<std::string> levels = {"debug", "info", "warning", "error"};
-  std::string word = Lowercase(text);
-  if (word == "warn") {
-    return "warning";
-  }
-  if (std::ranges::count(levels, word) == 0) {
-    return Fail(v1::REASON_INVALID_REQUEST, "{} is not a log level. {}", Quoted(text),
-                SuggestSpelling(text, levels));
-  }
-  return word;
+  return ParseChoice(Lowercase(text) == "warn" ? "warning" : text, "a log level",
+                     {"debug", "info", "warning", "error"});
 }
 
 Result<std::string> ParseLogFormat(std::string_view text) {
-  std::string word = Lowercase(text);
-  if (word != "text" && word != "json") {
-    return Fail(v1::REASON_INVALID_REQUEST, "{} is not a format of the log. {}", Quoted(text),
-                SuggestSpelling(text, {"text", "json"}));
-  }
-  return word;
+  return ParseChoice(text, "a format of the log", {"text", "json"});
 }
 
 Result<OnSigterm> ParseOnSigterm(std::string_view text) {
-  const std::string word = absl::StrReplaceAll(Lowercase(text), {{"_", ""}, {"-", ""}, {" ", ""}});
-  if (word != "stop" && word != "handover") {
-    return Fail(v1::REASON_INVALID_REQUEST, "{} is neither stop nor hand_over. {}", Quoted(text),
-                SuggestSpelling(text, {"stop", "hand_over"}));
-  }
-  return word == "stop" ? OnSigterm::kStop : OnSigterm::kHandOver;
+  const auto action = ParseChoice(text, "stop or hand_over", {"stop", "hand_over"});
+  RETURN_IF_ERROR(action);
+  return *action == "stop" ? OnSigterm::kStop : OnSigterm::kHandOver;
 }
 
 Result<std::string> ParseInstance(std::string_view text) {
@@ -121,9 +117,8 @@ Result<std::string> ParseInstance(std::string_view text) {
     return absl::ascii_isalnum(letter) || letter == '-' || letter == '_';
   };
   if (text.size() > kLongest || !std::ranges::all_of(text, is_allowed)) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "{} cannot name an instance. Use up to {} letters, digits, '-' and '_'.",
-                Quoted(text), kLongest);
+    return Mistake("{} cannot name an instance. Use up to {} letters, digits, '-' and '_'.",
+                   Quoted(text), kLongest);
   }
   return std::string(text);
 }
@@ -139,9 +134,8 @@ Result<std::string> ParseGpuUuid(std::string_view text) {
     return expected == 'x' ? absl::ascii_isxdigit(letter) : letter == expected;
   };
   if (!std::ranges::equal(digits, kPattern, fits)) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "{} is not a GPU's UUID. Write all of it, as `nvidia-smi -L` prints it: GPU-{}.",
-                Quoted(text), kPattern);
+    return Mistake("{} is not a GPU's UUID. Write all of it, as `nvidia-smi -L` prints it: GPU-{}.",
+                   Quoted(text), kPattern);
   }
   return "GPU-" + digits;
 }
@@ -158,10 +152,10 @@ Result<uint64_t> ParseHostMemory(std::string_view text) {
 
 Result<uint64_t> ParseGpuMemory(std::string_view text) {
   if (text.ends_with('%')) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "{} is a percentage, which only host memory can be: the daemon opens no GPU until "
-                "it is leased from. Write a size like 2GiB.",
-                Quoted(text));
+    return Mistake(
+        "{} is a percentage, which only host memory can be: the daemon opens no GPU until "
+        "it is leased from. Write a size like 2GiB.",
+        Quoted(text));
   }
   return ParseSize(text);
 }

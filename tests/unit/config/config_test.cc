@@ -62,7 +62,11 @@ constexpr const char* kGpu = "GPU-3f2a5c1e-8d47-4b90-a6f3-0c9e71d2b584";
 TEST(Values, SizesAreReadAsPeopleWriteThem) {
   ExpectReads(ParseSize, {{"0", 0},
                           {"4096", 4096},
-                          {"4096 bytes", 4096},
+                          {"4096 B", 4096},
+                          {"010", 10},
+                          {"2k", 2048},
+                          {"2kB", 2000},
+                          {"1.5 GB", 1'500'000'000},
                           {"512MiB", 512 * kMiB},
                           {"512 mib", 512 * kMiB},
                           {"512Mi", 512 * kMiB},
@@ -77,12 +81,15 @@ TEST(Values, SizesAreReadAsPeopleWriteThem) {
                             {"1,5G", "comma"},
                             {"1.024.000", "not a size"},
                             {"1G 512M", "not a size"},
-                            {"2GiBs", "Did you mean 'GiB'?"},
-                            {"50%", "'%' is not a unit"},
+                            {"2GiBs", "in B, KiB, MiB, GiB"},
+                            {"4096 bytes", "in B, KiB, MiB, GiB"},
+                            {"G", "not a size"},
+                            {"1e3", "not a size"},
+                            {"50%", "not a size"},
                             {"9223372036854775808", "too large"},
                             {"inf", "not a size"},
                             {"nan", "not a size"},
-                            {"4_096", "'_' is not a unit"},
+                            {"4_096", "not a size"},
                             {std::string(6000, '9'), "not a size"}});
 }
 
@@ -105,7 +112,10 @@ TEST(Values, TimesAreReadAsPeopleWriteThem) {
                               {"10", 10s},
                               {"0.25", 250ms},
                               {"250ms", 250ms},
-                              {"5µs", 5us},
+                              {"5 Microseconds", 5us},
+                              {"1 millisecond", 1ms},
+                              {"0.1us", 1us},
+                              {"1.5 days", 36h},
                               {"1.5 S", 1500ms},
                               {"1m30s", 90s},
                               {"1d12h", 36h},
@@ -113,7 +123,13 @@ TEST(Values, TimesAreReadAsPeopleWriteThem) {
   ExpectRefuses(ParseDuration, {{"soon", "like 250ms"},
                                 {"1m30", "not a time"},
                                 {"-5s", "negative"},
-                                {"3 weeks", "'weeks' is not a unit"},
+                                {"", "not a time"},
+                                {"1 5s", "not a time"},
+                                {"1h1d", "not a time"},
+                                {"1d-2h", "not a time"},
+                                {"3 weeks", "in us, ms, s, m, h or d"},
+                                {"2 min", "in us, ms, s, m, h or d"},
+                                {"inf", "too large"},
                                 {"99999d", "too large"}});
 }
 
@@ -121,9 +137,11 @@ TEST(Values, ExactFormsReadBackTheSame) {
   for (const uint64_t bytes : {uint64_t{0}, uint64_t{1025}, 1536 * kMiB, uint64_t{3'000'000}}) {
     EXPECT_EQ(ParseSize(ExactSize(bytes)).value(), bytes);
   }
-  EXPECT_EQ(ExactSize(1536 * kMiB), "1536MiB");
-  EXPECT_EQ(ExactDuration(90s), "90s");
-  EXPECT_EQ(ExactDuration(1001us), "1001us");
+  EXPECT_EQ(ExactSize(1536 * kMiB), "1.5GiB");
+  for (const Duration time : {0us, 1001us, 90'000'001us, Duration(3650 * 24h) + 1us}) {
+    EXPECT_EQ(ParseDuration(ExactDuration(time)).value(), time);
+  }
+  EXPECT_EQ(ExactDuration(90s), "1m30s");
 }
 
 TEST(Values, AddressesComeOutInOneForm) {
