@@ -3,6 +3,7 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_replace.h>
 #include <absl/time/clock.h>
+#include <fmt/chrono.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -14,7 +15,6 @@
 #include <boost/json.hpp>
 #include <cstdio>
 #include <cstdlib>
-#include <ctime>
 
 #include "base/text.h"
 
@@ -74,10 +74,7 @@ std::string JsonLine(std::string_view level, std::string_view message, const Log
 
 std::string LocalTimeNow() {
   const timespec now = absl::ToTimespec(absl::Now());
-  tm local = {};
-  std::array<char, 32> text = {};
-  std::strftime(text.data(), text.size(), "%F %T", localtime_r(&now.tv_sec, &local));
-  return fmt::format("{}.{:03}", text.data(), now.tv_nsec / 1'000'000);
+  return fmt::format("{:%F %T}.{:03}", fmt::localtime(now.tv_sec), now.tv_nsec / 1'000'000);
 }
 
 }  // namespace

@@ -7,8 +7,8 @@
 
 namespace tensorlease::daemon {
 
-Result<Exit> RunCheckConfig(const SettingFlags& flags) {
-  auto config = EffectiveConfig(flags);
+Result<Exit> RunCheckConfig(const Options& options) {
+  auto config = EffectiveConfig(options.settings);
   RETURN_IF_ERROR(config);
   fmt::print("{}", FormatConfig(*config));
   RETURN_IF_ERROR(FlushOutput());

@@ -27,70 +27,37 @@ inline Exit ExitFor(const Error& error) {
   return down ? Exit::kUnreachable : Exit::kFailure;
 }
 
-inline constexpr Duration kStatusTimeout = std::chrono::seconds(5);
+// What the command line gave. Each command takes some of these, which main.cc declares and
+// explains.
+struct Options {
+  // For the commands that read the daemon's settings.
+  SettingFlags settings;
+  std::optional<uint32_t> as_user;
+  bool gpu = false;
 
-struct StatusOptions {
+  // For those that call the daemon.
   std::optional<std::string> socket;
+  Duration answer_timeout = std::chrono::seconds(5);
+  // For work that may rightly take any time. Zero means no limit.
+  Duration time_limit = {};
+  std::string model;
+  std::string version;
   bool json = false;
+
+  // For `status` and `health`.
+  StatusView view;
   bool watch = false;
   Duration interval = std::chrono::seconds(1);
-  Duration timeout = kStatusTimeout;
-  StatusView view;
-};
-
-struct HealthOptions {
-  std::optional<std::string> socket;
-  // Otherwise it asks whether the daemon is ready.
   bool live = false;
-  // If set, only this one of Triton's models need be ready.
-  std::string model;
-  std::string version;
-  Duration timeout = kStatusTimeout;
-};
 
-struct DoctorOptions {
-  SettingFlags settings;
-  // Who to run the checks as.
-  std::optional<uint32_t> user;
-  bool gpu = false;
-};
-
-struct RevokeOptions {
-  std::optional<std::string> socket;
-  // Exactly one is set, to a number as `status` shows it.
+  // For `revoke`, which takes exactly one.
   std::optional<std::string> lease;
   std::optional<std::string> session;
-};
 
-struct ModelsOptions {
-  std::optional<std::string> socket;
-  // Without it, all models are listed.
-  std::optional<std::string> model;
-  std::string version;
-  bool json = false;
-};
-
-// For `unload` too.
-struct LoadOptions {
-  std::optional<std::string> socket;
-  std::string model;
-  // Zero means no timeout.
-  Duration timeout = {};
-};
-
-struct InferOptions {
-  std::optional<std::string> socket;
-  std::string model;
-  std::string version;
-  // Each is "NAME=FILE" or "NAME=VALUE".
+  // For `infer`.
   std::vector<std::string> inputs;
-  // If this is empty, all outputs are requested.
   std::vector<std::string> outputs;
-  // Zero means no timeout.
-  Duration timeout = {};
-  // Without it, the outputs are printed.
   std::optional<std::string> save_folder;
-  // The id of a sequence that outlives the command.
   std::optional<std::string> sequence;
   bool start = false;
   bool end = false;
@@ -98,15 +65,15 @@ struct InferOptions {
   std::map<std::string, std::string> headers;
 };
 
-Result<Exit> RunServe(const SettingFlags& flags);
-Result<Exit> RunCheckConfig(const SettingFlags& flags);
-Result<Exit> RunStatus(const StatusOptions& options);
-Result<Exit> RunHealth(const HealthOptions& options);
-Result<Exit> RunDoctor(const DoctorOptions& options);
-Result<Exit> RunRevoke(const RevokeOptions& options);
-Result<Exit> RunModels(const ModelsOptions& options);
-Result<Exit> RunLoad(const LoadOptions& options);
-Result<Exit> RunUnload(const LoadOptions& options);
-Result<Exit> RunInfer(const InferOptions& options);
+Result<Exit> RunServe(const Options& options);
+Result<Exit> RunCheckConfig(const Options& options);
+Result<Exit> RunStatus(const Options& options);
+Result<Exit> RunHealth(const Options& options);
+Result<Exit> RunDoctor(const Options& options);
+Result<Exit> RunRevoke(const Options& options);
+Result<Exit> RunModels(const Options& options);
+Result<Exit> RunLoad(const Options& options);
+Result<Exit> RunUnload(const Options& options);
+Result<Exit> RunInfer(const Options& options);
 
 }  // namespace tensorlease::daemon

@@ -1,20 +1,30 @@
 #pragma once
 
+#include <grpcpp/client_context.h>
+
 #include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "base/duration.h"
+#include "base/fd.h"
 #include "base/result.h"
+#include "tensorlease/v1/tensorlease.grpc.pb.h"
 
 namespace tensorlease::daemon {
+
+using Api = v1::TensorLeaseService::Stub;
 
 // How long a command waits for an answer that takes no real work.
 inline constexpr Duration kCallTimeout = std::chrono::seconds(10);
 
 // A brief status has no sessions, leases or events.
 enum class Detail : uint8_t { kBrief, kFull };
+
+// Connects to a socket of the daemon. gRPC could do that by itself, but would not tell why it
+// failed. Fails with DAEMON_UNAVAILABLE, which is retryable unless this user lacks the permission.
+Result<Fd> Dial(const std::string& path);
 
 // Blocking calls to the daemon, over gRPC. A refusal is the daemon's own Error; a daemon that
 // cannot be reached, or does not answer, is DAEMON_UNAVAILABLE.
@@ -23,42 +33,62 @@ class Connection {
   // Finds the socket as FindSocket does.
   static Result<Connection> Open(const std::optional<std::string>& socket_flag);
 
-  Result<v1::GetStatusResponse> GetStatus(Detail detail, Duration timeout);
+  // Fills in the request's session. If the request has a timeout, that replaces `wait`.
+  template <typename Request, typename Response>
+  Result<Response> Call(grpc::Status (Api::*method)(grpc::ClientContext*, const Request&,
+                                                    Response*),
+                        auto&& request, Duration wait = kCallTimeout) {
+    if constexpr (requires { request.set_session(token_); }) {
+      request.set_session(token_);
+    }
+    if constexpr (requires { request.timeout_us(); }) {
+      wait = LongestWait(request.timeout_us());
+    }
+    grpc::ClientContext context;
+    GiveUpAfter(context, wait);
+    Response response;
+    RETURN_IF_ERROR(Check((*api_.*method)(&context, request, &response), context));
+    return response;
+  }
+
+  Result<v1::GetStatusResponse> GetStatus(Detail detail, Duration timeout = kCallTimeout);
   // Has the daemon ask Triton whether it is ready, or else whether that one model is. The error
   // says why not, and is MODEL_UNAVAILABLE if Triton has answered.
   Result<> AskTriton(Duration timeout, const std::string& model = "",
                      const std::string& version = "");
-  Result<v1::RevokeResponse> Revoke(const v1::RevokeRequest& request);
   // For these two, a timeout of zero is kCallTimeout.
   Result<v1::ListModelsResponse> ListModels(Duration timeout = {});
   Result<v1::DescribeModelResponse> DescribeModel(const std::string& model,
                                                   const std::string& version,
                                                   Duration timeout = {});
-  // For these two and for Lease, a timeout of zero means no limit.
-  Result<v1::LoadModelResponse> LoadModel(const std::string& model, Duration timeout);
-  Result<v1::UnloadModelResponse> UnloadModel(const std::string& model, Duration timeout);
 
-  // Call this before the methods below. The session and its leases last as long as this connection.
+  // The session and its leases last as long as this connection.
   Result<> OpenSession(const std::string& name);
-
+  // A timeout of zero means no limit.
   Result<v1::LeaseInfo> Lease(uint64_t byte_size, v1::MemoryKind kind, Duration timeout = {});
-  Result<v1::ReleaseResponse> Release(uint64_t lease_id);
-  // These two go through the socket, so they need no access to the daemon's /dev/shm.
+  // It goes through the socket, so it needs no access to the daemon's /dev/shm.
   Result<> Write(uint64_t lease_id, std::string_view bytes);
-  // At most one chunk.
-  Result<std::string> Read(const v1::Slice& slice);
-
   // Hands over each response as it arrives. If `receive` fails, the request is cancelled.
-  Result<> Infer(v1::InferRequest request, bool decoupled,
-                 const std::function<Result<>(v1::InferResponse&)>& receive);
+  Result<> InferStream(v1::InferRequest request,
+                       const std::function<Result<>(const v1::InferResponse&)>& receive);
 
  private:
-  // Keeps gRPC's headers, which are slow to compile, out of this one.
-  struct Channel;
+  struct Session {
+    ~Session() { context.TryCancel(); }
 
-  explicit Connection(std::shared_ptr<Channel> channel) : channel_(std::move(channel)) {}
+    grpc::ClientContext context;
+    std::unique_ptr<grpc::ClientReader<v1::OpenSessionResponse>> events;
+  };
 
-  std::shared_ptr<Channel> channel_;
+  static Duration LongestWait(uint64_t timeout_us);
+  static void GiveUpAfter(grpc::ClientContext& context, Duration wait);
+  Result<> Check(const grpc::Status& status, const grpc::ClientContext& context) const;
+
+  std::string socket_;
+  std::optional<pid_t> stopped_pid_;
+  std::unique_ptr<Api> api_;
+  std::unique_ptr<Session> session_;
+  std::string token_;
 };
 
 }  // namespace tensorlease::daemon

@@ -1,5 +1,3 @@
-#include "cli/dial.h"
-
 #include <grp.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -8,10 +6,10 @@
 
 #include <cerrno>
 #include <filesystem>
-#include <fstream>
 
 #include "base/text.h"
-#include "cli/packaged.h"
+#include "cli/connection.h"
+#include "cli/settings.h"
 #include "config/values.h"
 
 namespace tensorlease::daemon {
@@ -47,8 +45,8 @@ std::string StartCommand(const std::string& socket_path) {
   if (socket_path.ends_with("/.tensorlease/tensorlease.sock")) {
     return "systemctl --user start tensorlease";
   }
-  return "sudo systemctl start " +
-         PackagedInstance::OfSocket(socket_path).value_or(PackagedInstance()).Unit();
+  const auto instance = PackagedInstance::At(socket_path, &PackagedInstance::Socket);
+  return "sudo systemctl start " + instance.value_or(PackagedInstance()).Unit();
 }
 
 Failure CannotConnect(const std::string& path, int error) {
@@ -87,21 +85,6 @@ Result<Fd> Dial(const std::string& path) {
     return CannotConnect(path, errno);
   }
   return fd;
-}
-
-std::optional<pid_t> StoppedPeer(const Fd& connection) {
-  ucred peer = {};
-  socklen_t size = sizeof peer;
-  if (getsockopt(connection.Get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) {
-    return std::nullopt;
-  }
-  std::ifstream facts(fmt::format("/proc/{}/status", peer.pid));
-  for (std::string line; std::getline(facts, line);) {
-    if (line.starts_with("State:\tT")) {
-      return peer.pid;
-    }
-  }
-  return std::nullopt;
 }
 
 }  // namespace tensorlease::daemon

@@ -7,12 +7,12 @@ namespace {
 
 // Full quotas do not count, because taking the daemon out of service would free nothing.
 std::optional<std::string> FindObstacle(Connection& connection, const v1::UpstreamStatus& upstream,
-                                        const HealthOptions& options) {
+                                        const Options& options) {
   if (upstream.refusing()) {
     return upstream.problem();
   }
   if (const Result<> answered =
-          connection.AskTriton(options.timeout, options.model, options.version);
+          connection.AskTriton(options.answer_timeout, options.model, options.version);
       !answered) {
     return answered.error().message();
   }
@@ -24,11 +24,11 @@ std::optional<std::string> FindObstacle(Connection& connection, const v1::Upstre
 
 }  // namespace
 
-Result<Exit> RunHealth(const HealthOptions& options) {
+Result<Exit> RunHealth(const Options& options) {
   auto connection = Connection::Open(options.socket);
   RETURN_IF_ERROR(connection);
   // gRPC's own health service would not do: its threads answer even when the loop is stuck.
-  auto status = connection->GetStatus(Detail::kBrief, options.timeout);
+  auto status = connection->GetStatus(Detail::kBrief, options.answer_timeout);
   RETURN_IF_ERROR(status);
   if (options.live) {
     fmt::print("live\n");

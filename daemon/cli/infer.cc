@@ -47,7 +47,7 @@ Result<ModelState> FindState(Connection& connection, const v1::DescribeModelResp
   return state;
 }
 
-void SetSequence(const InferOptions& options, ModelState state, v1::InferRequest& request) {
+void SetSequence(const Options& options, ModelState state, v1::InferRequest& request) {
   if (options.sequence) {
     v1::Sequence& sequence = *request.mutable_sequence();
     sequence.set_shared(true);
@@ -79,11 +79,11 @@ Failure NameFlags(Error error) {
   return Failure(std::move(error));
 }
 
-Result<v1::InferRequest> BuildRequest(const InferOptions& options, const v1::ModelInfo& model) {
+Result<v1::InferRequest> BuildRequest(const Options& options, const v1::ModelInfo& model) {
   v1::InferRequest request;
   request.set_model(model.name());
   request.set_version(ValidUtf8(options.version));
-  request.set_timeout_us(options.timeout.count());
+  request.set_timeout_us(options.time_limit.count());
   // The outputs would only be read back through the socket, so a lease for them saves nothing.
   request.set_inline_limit(std::numeric_limits<uint64_t>::max());
   request.set_split(options.split);
@@ -140,14 +140,14 @@ Result<> Deliver(const v1::InferResponse& response, const std::string& number,
 
 }  // namespace
 
-Result<Exit> RunInfer(const InferOptions& options) {
+Result<Exit> RunInfer(const Options& options) {
   auto connection = Connection::Open(options.socket);
   RETURN_IF_ERROR(connection);
-  auto described = connection->DescribeModel(options.model, options.version, options.timeout);
+  auto described = connection->DescribeModel(options.model, options.version, options.time_limit);
   RETURN_IF_ERROR(described);
   auto request = BuildRequest(options, described->model());
   RETURN_IF_ERROR(request);
-  const Result<ModelState> state = FindState(*connection, *described, options.timeout);
+  const Result<ModelState> state = FindState(*connection, *described, options.time_limit);
   RETURN_IF_ERROR(state);
   SetSequence(options, *state, *request);
   if (options.save_folder) {
@@ -162,7 +162,8 @@ Result<Exit> RunInfer(const InferOptions& options) {
     const std::string number = decoupled ? std::to_string(count++) : "";
     return Deliver(response, number, options.save_folder);
   };
-  const Result<> ran = connection->Infer(std::move(*request), decoupled, deliver);
+  const Result<> ran = decoupled ? connection->InferStream(std::move(*request), deliver)
+                                 : connection->Call(&Api::Infer, *request).and_then(deliver);
   return ran ? Result<Exit>(Exit::kSuccess) : NameFlags(ran.error());
 }
 

@@ -5,8 +5,6 @@
 
 #include "base/datatype.h"
 #include "base/text.h"
-#include "cli/elements.h"
-#include "cli/literal.h"
 #include "cli/npy.h"
 #include "cli/settings.h"
 #include "config/read_file.h"
@@ -30,10 +28,10 @@ Result<InputArgument> MatchInput(const std::string& argument, const v1::ModelInf
   }
   const std::string name = argument.substr(0, argument.find('='));
   if (name == argument) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "{} is not NAME=FILE or NAME=VALUE. Write one like {}, and put a value with "
-                "spaces in quotes.",
-                Quoted(argument), Quoted((names.empty() ? "NAME" : names.front()) + "=file.npy"));
+    return Mistake(
+        "{} is not NAME=FILE or NAME=VALUE. Write one like {}, and put a value with "
+        "spaces in quotes.",
+        Quoted(argument), Quoted((names.empty() ? "NAME" : names.front()) + "=file.npy"));
   }
   return Fail(v1::REASON_TENSOR_UNKNOWN, "model {} has no input {}. {}", Quoted(model.name()),
               Quoted(name), SuggestSpelling(name, names));
@@ -140,7 +138,7 @@ Result<std::vector<InputArgument>> MatchInputs(const std::vector<std::string>& a
     const auto given = std::ranges::count_if(
         inputs, [&](const InputArgument& input) { return input.spec.name() == spec.name(); });
     if (given > 1) {
-      return Fail(v1::REASON_INVALID_REQUEST, "input {} is given twice.", Quoted(spec.name()));
+      return Mistake("input {} is given twice.", Quoted(spec.name()));
     }
     if (given == 0 && !spec.optional()) {
       return Fail(v1::REASON_TENSOR_MISMATCH, "model {} needs the input {}, {} {}. Add {} or {}.",
@@ -150,7 +148,7 @@ Result<std::vector<InputArgument>> MatchInputs(const std::vector<std::string>& a
     }
   }
   if (std::ranges::count(inputs, "-", &InputArgument::text) > 1) {
-    return Fail(v1::REASON_INVALID_REQUEST, "only one input can come from standard input ('-').");
+    return Mistake("only one input can come from standard input ('-').");
   }
   return inputs;
 }

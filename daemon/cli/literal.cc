@@ -1,11 +1,11 @@
-#include "cli/literal.h"
-
+// Tensors that are written on the command line.
 #include <boost/json.hpp>
 #include <charconv>
 #include <utility>
 
 #include "base/datatype.h"
 #include "base/text.h"
+#include "cli/inputs.h"
 #include "config/spelling.h"
 
 namespace tensorlease::daemon {
@@ -57,9 +57,8 @@ Result<> AppendPart(const json::value& part, int axis, v1::Tensor& tensor) {
   const bool is_element = axis == tensor.shape_size();
   if (is_element ? list != nullptr
                  : list == nullptr || std::cmp_not_equal(list->size(), tensor.shape(axis))) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "its lists differ in length or depth. The first ones make the shape {}.",
-                FormatShape(Dimensions(tensor)));
+    return Mistake("its lists differ in length or depth. The first ones make the shape {}.",
+                   FormatShape(Dimensions(tensor)));
   }
   if (is_element && !part.is_string()) {
     return Fail(v1::REASON_TENSOR_MISMATCH, "the model takes text, so put {} in double quotes.",
@@ -95,10 +94,9 @@ Result<v1::Tensor> ParseLiteralTensor(const std::string& text, v1::DataType data
                                 ? json::parse(is_text ? text : QuoteWords(text), error)
                                 : json::value(json::string_view(text));
   if (error) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "it is not a list. Write one like {}, with the single quotes for the shell.{}",
-                is_text ? R"('["a", "b"]')" : "'[1, 2, 3]'",
-                is_text ? " Text that starts with [ goes in a list too." : "");
+    return Mistake("it is not a list. Write one like {}, with the single quotes for the shell.{}",
+                   is_text ? R"('["a", "b"]')" : "'[1, 2, 3]'",
+                   is_text ? " Text that starts with [ goes in a list too." : "");
   }
   v1::Tensor tensor;
   tensor.set_datatype(datatype);

@@ -6,20 +6,31 @@
 #include "config/spelling.h"
 
 namespace tensorlease::daemon {
+namespace {
 
-Result<Exit> RunLoad(const LoadOptions& options) {
+template <typename Request>
+Request RequestFor(const Options& options) {
+  Request request;
+  request.set_model(ValidUtf8(options.model));
+  request.set_timeout_us(options.time_limit.count());
+  return request;
+}
+
+}  // namespace
+
+Result<Exit> RunLoad(const Options& options) {
   auto connection = Connection::Open(options.socket);
   RETURN_IF_ERROR(connection);
-  RETURN_IF_ERROR(connection->LoadModel(options.model, options.timeout));
+  RETURN_IF_ERROR(connection->Call(&Api::LoadModel, RequestFor<v1::LoadModelRequest>(options)));
   fmt::print("loaded {}\n", Printable(options.model));
   return Exit::kSuccess;
 }
 
-Result<Exit> RunUnload(const LoadOptions& options) {
+Result<Exit> RunUnload(const Options& options) {
   auto connection = Connection::Open(options.socket);
   RETURN_IF_ERROR(connection);
   // Triton agrees to unload any name, so a mistyped one would pass for a success.
-  const auto list = connection->ListModels(options.timeout);
+  const auto list = connection->ListModels(options.time_limit);
   RETURN_IF_ERROR(list);
   std::vector<std::string> names;
   for (const v1::ModelEntry& model : list->models()) {
@@ -31,7 +42,7 @@ Result<Exit> RunUnload(const LoadOptions& options) {
     return Fail(v1::REASON_MODEL_UNAVAILABLE, "Triton has no model {}. {}", Quoted(options.model),
                 SuggestSpelling(options.model, names));
   }
-  RETURN_IF_ERROR(connection->UnloadModel(options.model, options.timeout));
+  RETURN_IF_ERROR(connection->Call(&Api::UnloadModel, RequestFor<v1::UnloadModelRequest>(options)));
   // Triton answers before the model's requests have finished.
   fmt::print("unloading {}\n", Printable(options.model));
   return Exit::kSuccess;

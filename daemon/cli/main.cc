@@ -1,7 +1,6 @@
 // The command line: declares the arguments, runs one subcommand and reports how it went.
 #include <CLI/CLI.hpp>
 #include <cstdio>
-#include <functional>
 #include <limits>
 #include <map>
 #include <set>
@@ -30,8 +29,7 @@ void Complain(std::string_view message) {
 Result<Duration> ParseWait(std::string_view text) {
   Result<Duration> wait = ParseDuration(text);
   if (wait == Duration::zero()) {
-    wait = Fail(v1::REASON_INVALID_REQUEST, "{} must be more than zero. Give a time like 2s.",
-                Quoted(text));
+    wait = Mistake("{} must be more than zero. Give a time like 2s.", Quoted(text));
   }
   return wait;
 }
@@ -40,11 +38,19 @@ Result<uint64_t> ParsePid(std::string_view text) {
   return ParseWholeNumber(text, 0, std::numeric_limits<uint32_t>::max());
 }
 
+// CLI11 would take an empty value, as from a script's unset variable, for a flag that is left out.
+Result<std::string> ParseNotEmpty(const std::string& text) {
+  if (text.empty()) {
+    return Mistake("the value is empty. Give one, or leave the flag out.");
+  }
+  return text;
+}
+
 // The error leaves the text out, since a header may be a secret.
 Result<std::pair<std::string, std::string>> ParseHeaderFlag(const std::string& text) {
   const size_t equals = text.find('=');
   if (equals == std::string::npos || text.find(':') < equals) {
-    return Fail(v1::REASON_INVALID_REQUEST, "write it as NAME=VALUE, like x-tenant=blue.");
+    return Mistake("write it as NAME=VALUE, like x-tenant=blue.");
   }
   return std::pair(ValidUtf8(text.substr(0, equals)), ValidUtf8(text.substr(equals + 1)));
 }
@@ -78,43 +84,6 @@ CLI::Option* AddParsed(CLI::App& command, const char* name, const char* placehol
   return command.add_option(name)->description(help)->type_name(placeholder)->each(store);
 }
 
-void AddSettingFlags(CLI::App& command, const char* file_names, SettingFlags& flags) {
-  command.add_option(file_names, flags.file, "A YAML file of settings, which flags override")
-      ->type_name("FILE");
-  for (const Override& entry : kOverrides) {
-    const auto check = [key = entry.key](const std::string& text) {
-      Config scratch;
-      return SetValue(scratch, key, text).map([&] { return text; });
-    };
-    AddParsed(command, entry.flag, entry.placeholder, flags.overrides[entry.flag], check,
-              entry.help);
-  }
-}
-
-void AddSocketFlag(CLI::App& command, std::optional<std::string>& socket) {
-  AddParsed(command, "--socket", "PATH", socket, ParseSocketPath,
-            fmt::format(
-                "The daemon's socket. Default: $TENSORLEASE_SOCKET, else\n{}, or one of your own\n"
-                "if you are not root and that folder is absent",
-                kDefaultSocket));
-}
-
-void AddTimeoutFlag(CLI::App& command, Duration& timeout) {
-  AddParsed(command, "--timeout", "TIME", timeout, ParseWait,
-            "How long the daemon has to answer. Default: " + FormatDuration(timeout));
-}
-
-// For work that may rightly take any time.
-void AddTimeLimitFlag(CLI::App& command, Duration& timeout) {
-  AddParsed(command, "--timeout", "TIME", timeout, ParseDuration,
-            "Give up after this long, such as 500ms or 2m");
-}
-
-CLI::Option* AddVersionFlag(CLI::App& command, std::string& version) {
-  return command.add_option("--model-version", version, "Default: the one that Triton picks")
-      ->type_name("N");
-}
-
 class CommandLine {
  public:
   CommandLine() {
@@ -124,7 +93,7 @@ class CommandLine {
     app_.require_subcommand(0, 1);
     app_.get_formatter()->column_width(28);
     app_.get_formatter()->label("SUBCOMMAND", "COMMAND");
-    AddServe();
+    AddSettingFlags(Add("serve", "Run the daemon until SIGTERM or SIGINT", RunServe), "--config");
     AddStatus();
     AddHealth();
     AddDoctor();
@@ -133,7 +102,14 @@ class CommandLine {
     AddLoad("load", "Load a model, or reload it", RunLoad);
     AddLoad("unload", "Unload a model", RunUnload);
     AddInfer();
-    AddCheckConfig();
+    AddSettingFlags(
+        Add("check-config", "Print the settings that `serve` would run with", RunCheckConfig),
+        "CONFIG,--config");
+    for (CLI::App* command : app_.get_subcommands({})) {
+      if (command->get_option_no_throw("--socket") == nullptr) {
+        AddSocketFlag(*command);
+      }
+    }
     app_.footer(
         "Run 'tensorlease COMMAND --help' for a command's arguments, and\n'tensorlease doctor' if "
         "something does not work.");
@@ -159,7 +135,7 @@ class CommandLine {
       std::fputs(app_.help().c_str(), stderr);
       return Exit::kUsage;
     }
-    const Result<Exit> outcome = actions_.at(app_.get_subcommands().front()->get_name())();
+    const Result<Exit> outcome = actions_.at(app_.get_subcommands().front()->get_name())(options_);
     if (outcome) {
       return *outcome;
     }
@@ -168,29 +144,59 @@ class CommandLine {
   }
 
  private:
-  using Action = std::function<Result<Exit>()>;
+  using Action = Result<Exit> (*)(const Options&);
 
   CLI::App& Add(const std::string& name, const std::string& summary, Action action) {
-    actions_[name] = std::move(action);
+    actions_[name] = action;
     return *app_.add_subcommand(name, summary)->group("Commands");
   }
 
-  void AddServe() {
-    CLI::App& command = Add("serve", "Run the daemon until SIGTERM or SIGINT",
-                            [this] { return RunServe(settings_); });
-    AddSettingFlags(command, "--config", settings_);
+  void AddSettingFlags(CLI::App& command, const char* file_names) {
+    SettingFlags& flags = options_.settings;
+    command.add_option(file_names, flags.file, "A YAML file of settings, which flags override")
+        ->type_name("FILE");
+    for (const Override& entry : kOverrides) {
+      const auto check = [&entry](const std::string& text) {
+        Config scratch;
+        return SetValue(scratch, entry.key, text).map([&] { return std::pair(entry.flag, text); });
+      };
+      AddParsed(command, entry.flag, entry.placeholder, flags.overrides, check, entry.help);
+    }
+  }
+
+  void AddSocketFlag(CLI::App& command) {
+    AddParsed(command, "--socket", "PATH", options_.socket, ParseSocketPath,
+              "The daemon's socket. Default: $TENSORLEASE_SOCKET, else\n"
+              "/run/tensorlease/tensorlease.sock, or one of your own\n"
+              "if you are not root and that folder is absent");
+  }
+
+  void AddTimeoutFlag(CLI::App& command) {
+    AddParsed(command, "--timeout", "TIME", options_.answer_timeout, ParseWait,
+              "How long the daemon has to answer. Default: 5s");
+  }
+
+  void AddTimeLimitFlag(CLI::App& command) {
+    AddParsed(command, "--timeout", "TIME", options_.time_limit, ParseDuration,
+              "Give up after this long, such as 500ms or 2m");
+  }
+
+  CLI::Option* AddVersionFlag(CLI::App& command) {
+    return command
+        .add_option("--model-version", options_.version, "Default: the one that Triton picks")
+        ->type_name("N");
   }
 
   void AddStatus() {
-    CLI::App& command = Add("status", "Show whether all is well, and who holds which leases",
-                            [this] { return RunStatus(status_); });
-    command.add_flag("--json", status_.json, "Print JSON");
-    command.add_flag("--all", status_.view.all_rows, "Show every row of long tables");
-    CLI::Option* watch = command.add_flag("--watch", status_.watch, "Repeat until interrupted");
-    AddParsed(command, "--interval", "TIME", status_.interval, ParseWait,
+    CLI::App& command =
+        Add("status", "Show whether all is well, and who holds which leases", RunStatus);
+    command.add_flag("--json", options_.json, "Print JSON");
+    command.add_flag("--all", options_.view.all_rows, "Show every row of long tables");
+    CLI::Option* watch = command.add_flag("--watch", options_.watch, "Repeat until interrupted");
+    AddParsed(command, "--interval", "TIME", options_.interval, ParseWait,
               "Between repeats. Default: 1s")
         ->needs(watch);
-    SessionFilter& filter = status_.view.filter;
+    SessionFilter& filter = options_.view.filter;
     AddParsed(command, "--pid", "N", filter.pids, ParsePid,
               "Only the sessions of this process; repeatable")
         ->take_all();
@@ -200,116 +206,101 @@ class CommandLine {
     command.add_option("--session", filter.sessions, "Only this session; repeatable")
         ->allow_extra_args(false)
         ->type_name("N|NAME");
-    AddTimeoutFlag(command, status_.timeout);
-    AddSocketFlag(command, status_.socket);
+    AddTimeoutFlag(command);
     command.footer("Exits with 0 if healthy, 1 if degraded, 2 if the daemon cannot be reached.");
   }
 
   void AddHealth() {
-    CLI::App& command = Add("health", "Answer a liveness or readiness probe",
-                            [this] { return RunHealth(health_); });
+    CLI::App& command = Add("health", "Answer a liveness or readiness probe", RunHealth);
     CLI::Option* live =
-        command.add_flag("--live", health_.live, "Ask only that the daemon answers");
+        command.add_flag("--live", options_.live, "Ask only that the daemon answers");
     command.add_flag("--ready")
         ->description("Ask also that Triton is ready and takes its memory. Default")
         ->excludes(live);
     CLI::Option* model =
-        command.add_option("--model", health_.model, "Of Triton's models, only this need be ready")
+        command
+            .add_option("--model", options_.model, "Of Triton's models, only this need be ready")
             ->type_name("NAME")
             ->excludes(live);
-    AddVersionFlag(command, health_.version)->needs(model);
-    AddTimeoutFlag(command, health_.timeout);
-    AddSocketFlag(command, health_.socket);
+    AddVersionFlag(command)->needs(model);
+    AddTimeoutFlag(command);
     command.footer("Exits with 0 if so, 1 if not ready, 2 if the daemon cannot be reached.");
   }
 
   void AddDoctor() {
-    CLI::App& command = Add("doctor", "Try each step from socket to Triton, and say what to fix",
-                            [this] { return RunDoctor(doctor_); });
-    AddParsed(command, "--as", "USER", doctor_.user, ParseUser, "Try as this user; needs root");
-    command.add_flag("--gpu", doctor_.gpu, "Try GPU memory too, and count its lack as a fault");
-    AddSettingFlags(command, "--config", doctor_.settings);
+    CLI::App& command =
+        Add("doctor", "Try each step from socket to Triton, and say what to fix", RunDoctor);
+    AddParsed(command, "--as", "USER", options_.as_user, ParseUser, "Try as this user; needs root");
+    command.add_flag("--gpu", options_.gpu, "Try GPU memory too, and count its lack as a fault");
+    AddSettingFlags(command, "--config");
     command.footer(
         "If no daemon answers, it tries what 'serve' would do with these settings.\n"
         "Exits with 0 if all is well, 1 on a fault, 2 if the daemon cannot be reached.");
   }
 
   void AddRevoke() {
-    CLI::App& command = Add("revoke", "Take a lease from its session, or end a session",
-                            [this] { return RunRevoke(revoke_); });
+    CLI::App& command = Add("revoke", "Take a lease from its session, or end a session", RunRevoke);
     CLI::Option* lease =
-        command.add_option("--lease", revoke_.lease, "The lease to take")->type_name("N");
-    command.add_option("--session", revoke_.session, "The session to end")
+        command.add_option("--lease", options_.lease, "The lease to take")->type_name("N");
+    command.add_option("--session", options_.session, "The session to end")
         ->type_name("N")
         ->excludes(lease);
-    AddSocketFlag(command, revoke_.socket);
     command.footer("For administrators. 'tensorlease status' shows the numbers.");
     command.callback([this] {
-      if (!revoke_.lease && !revoke_.session) {
+      if (!options_.lease && !options_.session) {
         throw CLI::RequiredError("--lease or --session");
       }
     });
   }
 
   void AddModels() {
-    CLI::App& command = Add("models", "List Triton's models, or describe one",
-                            [this] { return RunModels(models_); });
-    CLI::Option* name = command.add_option("NAME", models_.model, "The model to describe");
+    CLI::App& command = Add("models", "List Triton's models, or describe one", RunModels);
+    CLI::Option* name = command.add_option("NAME", options_.model, "The model to describe");
     name->type_name("");
-    AddVersionFlag(command, models_.version)->needs(name);
-    command.add_flag("--json", models_.json, "Print JSON");
-    AddSocketFlag(command, models_.socket);
+    AddVersionFlag(command)->needs(name);
+    command.add_flag("--json", options_.json, "Print JSON");
   }
 
-  void AddLoad(const char* name, const char* summary, Result<Exit> (*run)(const LoadOptions&)) {
-    CLI::App& command = Add(name, summary, [this, run] { return run(load_); });
-    command.add_option("MODEL", load_.model, "As 'tensorlease models' lists it")
+  void AddLoad(const char* name, const char* summary, Action run) {
+    CLI::App& command = Add(name, summary, run);
+    command.add_option("MODEL", options_.model, "As 'tensorlease models' lists it")
         ->required()
         ->type_name("");
-    AddTimeLimitFlag(command, load_.timeout);
-    AddSocketFlag(command, load_.socket);
+    AddTimeLimitFlag(command);
     command.footer("For administrators. Triton must run with explicit model control.");
   }
 
   void AddInfer() {
     CLI::App& command =
-        Add("infer", "Run a model on .npy files or values; print or save its outputs",
-            [this] { return RunInfer(infer_); });
-    command.add_option("MODEL", infer_.model, "The model to run")->required()->type_name("");
+        Add("infer", "Run a model on .npy files or values; print or save its outputs", RunInfer);
+    command.add_option("MODEL", options_.model, "The model to run")->required()->type_name("");
     command
-        .add_option("INPUT", infer_.inputs,
+        .add_option("INPUT", options_.inputs,
                     "NAME=FILE|VALUE: a .npy file, - for standard input,\na number, text or a list")
         ->type_name("");
-    command.add_option("--save", infer_.save_folder, "Save each output there, as NAME.npy")
-        ->type_name("FOLDER");
-    command.add_option("--output", infer_.outputs, "Ask only for this output; repeatable")
+    AddParsed(command, "--save", "FOLDER", options_.save_folder, ParseNotEmpty,
+              "Save each output there, as NAME.npy");
+    command.add_option("--output", options_.outputs, "Ask only for this output; repeatable")
         ->allow_extra_args(false)
         ->type_name("NAME");
-    AddVersionFlag(command, infer_.version);
-    CLI::Option* sequence = command
-                                .add_option("--sequence", infer_.sequence,
-                                            "Run as a step of this sequence: a number or text")
-                                ->type_name("ID");
-    command.add_flag("--start", infer_.start, "The step is the sequence's first")->needs(sequence);
-    command.add_flag("--end", infer_.end, "The step is the sequence's last")->needs(sequence);
-    command.add_flag("--split", infer_.split, "Take any number of rows, and send them in batches")
+    AddVersionFlag(command);
+    CLI::Option* sequence = AddParsed(command, "--sequence", "ID", options_.sequence, ParseNotEmpty,
+                                      "Run as a step of this sequence: a number or text");
+    command.add_flag("--start", options_.start, "The step is the sequence's first")
+        ->needs(sequence);
+    command.add_flag("--end", options_.end, "The step is the sequence's last")->needs(sequence);
+    command
+        .add_flag("--split", options_.split, "Take any number of rows, and send them in batches")
         ->excludes(sequence);
-    AddParsed(command, "--header", "NAME=VALUE", infer_.headers, ParseHeaderFlag,
+    AddParsed(command, "--header", "NAME=VALUE", options_.headers, ParseHeaderFlag,
               "Send this header to Triton; repeatable")
         ->take_all();
-    AddTimeLimitFlag(command, infer_.timeout);
-    AddSocketFlag(command, infer_.socket);
+    AddTimeLimitFlag(command);
     command.footer(
         "Examples:\n"
         "  tensorlease infer detector images=batch.npy --save results\n"
         "  tensorlease infer writer text_input='Once upon' max_tokens=20\n"
         "  tensorlease infer tracker 'ids=[1, 2, 3]' --sequence 7 --start");
-  }
-
-  void AddCheckConfig() {
-    CLI::App& command = Add("check-config", "Print the settings that `serve` would run with",
-                            [this] { return RunCheckConfig(settings_); });
-    AddSettingFlags(command, "CONFIG,--config", settings_);
   }
 
   // What is wrong with the first argument that `command` had no use for, if there is one.
@@ -352,14 +343,7 @@ class CommandLine {
 
   CLI::App app_{"Safe zero-copy inference on NVIDIA Triton.", kProgram};
   std::map<std::string, Action> actions_;
-  SettingFlags settings_;
-  StatusOptions status_;
-  HealthOptions health_;
-  DoctorOptions doctor_;
-  RevokeOptions revoke_;
-  ModelsOptions models_;
-  LoadOptions load_;
-  InferOptions infer_;
+  Options options_;
 };
 
 Exit Main(int argc, char** argv) {

@@ -6,7 +6,7 @@
 #include "cli/commands.h"
 #include "cli/connection.h"
 #include "cli/elements.h"
-#include "cli/table.h"
+#include "cli/terminal.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -51,16 +51,16 @@ std::string FormatModel(const v1::ModelInfo& model) {
 
 }  // namespace
 
-Result<Exit> RunModels(const ModelsOptions& options) {
+Result<Exit> RunModels(const Options& options) {
   auto connection = Connection::Open(options.socket);
   RETURN_IF_ERROR(connection);
-  if (!options.model) {
+  if (options.model.empty()) {
     const auto list = connection->ListModels();
     RETURN_IF_ERROR(list);
     fmt::print("{}", options.json ? ToJson(*list) + '\n' : FormatList(*list));
     return Exit::kSuccess;
   }
-  const auto described = connection->DescribeModel(*options.model, options.version);
+  const auto described = connection->DescribeModel(options.model, options.version);
   RETURN_IF_ERROR(described);
   if (options.json) {
     // The configuration goes in as an object, not as a string, so that jq can reach into it.

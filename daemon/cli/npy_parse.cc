@@ -11,13 +11,13 @@
 #include "base/text.h"
 #include "cli/elements.h"
 #include "cli/npy.h"
+#include "config/spelling.h"
 
 namespace tensorlease::daemon {
 namespace {
 
 namespace utf = boost::locale::utf;
 
-constexpr v1::Reason kBadFile = v1::REASON_INVALID_REQUEST;
 constexpr size_t kCodePointSize = 4;
 
 struct NpyHeader {
@@ -59,18 +59,18 @@ std::optional<NpyHeader> ParseLiteral(std::string_view literal) {
 
 Failure NotNpy(std::string_view file) {
   if (file.empty()) {
-    return Fail(kBadFile, "it is empty. Save an array there with numpy.save.");
+    return Mistake("it is empty. Save an array there with numpy.save.");
   }
   if (file.starts_with("PK\x03\x04") || file.starts_with("PK\x05\x06")) {
-    return Fail(kBadFile,
-                "it is a zip archive, such as .npz, not a .npy file. Take one array out of it with "
-                "`unzip FILE NAME.npy`.");
+    return Mistake(
+        "it is a zip archive, such as .npz, not a .npy file. Take one array out of it with "
+        "`unzip FILE NAME.npy`.");
   }
   if (file.starts_with("\x1f\x8b")) {
-    return Fail(kBadFile, "it is compressed with gzip. Unpack it with gunzip.");
+    return Mistake("it is compressed with gzip. Unpack it with gunzip.");
   }
-  return Fail(kBadFile, "it is not a .npy file: it starts with {}. Write one with numpy.save.",
-              Quoted(file.substr(0, 16)));
+  return Mistake("it is not a .npy file: it starts with {}. Write one with numpy.save.",
+                 Quoted(file.substr(0, 16)));
 }
 
 // Takes the header off the front of `file`.
@@ -79,15 +79,15 @@ Result<NpyHeader> TakeHeader(std::string_view& file) {
     return NotNpy(file);
   }
   const Failure truncated =
-      Fail(kBadFile, "it is truncated: it ends within its header. Copy or save it again.");
+      Mistake("it is truncated: it ends within its header. Copy or save it again.");
   if (file.size() < kNpyMagic.size() + 2) {
     return truncated;
   }
   const auto major = static_cast<uint8_t>(file[kNpyMagic.size()]);
   const auto minor = static_cast<uint8_t>(file[kNpyMagic.size() + 1]);
   if (major < 1 || major > 3 || minor != 0) {
-    return Fail(kBadFile, "it has version {}.{} of the .npy format; 1.0, 2.0 and 3.0 are known.",
-                major, minor);
+    return Mistake("it has version {}.{} of the .npy format; 1.0, 2.0 and 3.0 are known.", major,
+                   minor);
   }
   file.remove_prefix(kNpyMagic.size() + 2);
   const size_t length_size = major == 1 ? 2 : 4;
@@ -98,15 +98,15 @@ Result<NpyHeader> TakeHeader(std::string_view& file) {
   const std::string_view literal = file.substr(length_size, length);
   file.remove_prefix(length_size + length);
   if (literal.find("'descr': [") != std::string_view::npos) {
-    return Fail(kBadFile,
-                "it holds a structured array, and a tensor has one type. Save each field to a "
-                "file of its own, as array['field'].");
+    return Mistake(
+        "it holds a structured array, and a tensor has one type. Save each field to a "
+        "file of its own, as array['field'].");
   }
   if (const std::optional<NpyHeader> header = ParseLiteral(literal)) {
     return *header;
   }
-  return Fail(kBadFile, "its header is damaged: {}. Save it again with numpy.save.",
-              Quoted(literal.substr(0, literal.find_last_not_of(" \n") + 1)));
+  return Mistake("its header is damaged: {}. Save it again with numpy.save.",
+                 Quoted(literal.substr(0, literal.find_last_not_of(" \n") + 1)));
 }
 
 std::string_view AdviceOnKind(char kind) {
@@ -140,7 +140,7 @@ Result<Item> ParseDescr(std::string_view descr) {
       length <= INT32_MAX / word_size) {
     return Item{v1::DATA_TYPE_BYTES, length * word_size, word_size, big_endian};
   }
-  return Fail(kBadFile, "its type is {}: {}", Quoted(descr), AdviceOnKind(kind));
+  return Mistake("its type is {}: {}", Quoted(descr), AdviceOnKind(kind));
 }
 
 // Gives the number of elements, once it is sure that the file holds just these.
@@ -150,17 +150,17 @@ Result<uint64_t> CountElements(const NpyHeader& header, const Item& item, size_t
   const auto count = ShapeProduct(header.shape);
   const auto needed = ShapeProduct(header.shape, item.size);
   if (!count || !needed || (item.size == 0 && *count > kMostEmptyStrings)) {
-    return Fail(kBadFile, "its shape, {}, is too large.", FormatShape(header.shape));
+    return Mistake("its shape, {}, is too large.", FormatShape(header.shape));
   }
   if (available < *needed) {
-    return Fail(kBadFile,
-                "it is truncated: shape {} of {} needs {} bytes, and {} are there. Copy or save it "
-                "again.",
-                FormatShape(header.shape), Quoted(header.descr), *needed, available);
+    return Mistake(
+        "it is truncated: shape {} of {} needs {} bytes, and {} are there. Copy or save it "
+        "again.",
+        FormatShape(header.shape), Quoted(header.descr), *needed, available);
   }
   if (available > *needed) {
-    return Fail(kBadFile, "it has {} more bytes after its array. Save only one array to a file.",
-                available - *needed);
+    return Mistake("it has {} more bytes after its array. Save only one array to a file.",
+                   available - *needed);
   }
   return *count;
 }
@@ -204,9 +204,9 @@ Result<std::string> ToStrings(std::string_view items, uint64_t count, const Item
     const std::string_view padded = items.substr(position * item.size, item.size);
     auto text = item.word_size == 1 ? std::string(padded) : Utf32ToUtf8(padded);
     if (!text) {
-      return Fail(kBadFile,
-                  "its element {} is not valid Unicode, so UTF-8 cannot hold it. Save it as bytes.",
-                  FormatIndex(shape, position));
+      return Mistake(
+          "its element {} is not valid Unicode, so UTF-8 cannot hold it. Save it as bytes.",
+          FormatIndex(shape, position));
     }
     text->erase(text->find_last_not_of('\0') + 1);
     AppendString(*text, data);

@@ -15,6 +15,7 @@
 #include "base/text.h"
 #include "cli/elements.h"
 #include "cli/npy.h"
+#include "config/spelling.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -43,8 +44,7 @@ std::string FormatBlock(const v1::Tensor& tensor, int axis, uint64_t position,
 }
 
 Failure CannotSave(const std::filesystem::path& path, int error) {
-  return Fail(v1::REASON_INVALID_REQUEST, "cannot save to '{}': {}", Printable(path.string()),
-              ErrnoText(error));
+  return Mistake("cannot save to '{}': {}", Printable(path.string()), ErrnoText(error));
 }
 
 }  // namespace

@@ -1,15 +1,14 @@
-#include <fmt/format.h>
-
 #include <limits>
 
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/connection.h"
 #include "config/quantity.h"
+#include "config/spelling.h"
 
 namespace tensorlease::daemon {
 
-Result<Exit> RunRevoke(const RevokeOptions& options) {
+Result<Exit> RunRevoke(const Options& options) {
   const std::string_view kind = options.lease ? "lease" : "session";
   std::string text = options.lease.value_or(options.session.value_or(""));
   // `status` shows a session as "#9".
@@ -18,9 +17,8 @@ Result<Exit> RunRevoke(const RevokeOptions& options) {
   }
   const Result<uint64_t> id = ParseWholeNumber(text, 0, std::numeric_limits<uint64_t>::max());
   if (!id) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "{} is not the number of a {}. `tensorlease status` shows the numbers.",
-                Quoted(text), kind);
+    return Mistake("{} is not the number of a {}. `tensorlease status` shows the numbers.",
+                   Quoted(text), kind);
   }
   v1::RevokeRequest request;
   if (options.lease) {
@@ -30,7 +28,7 @@ Result<Exit> RunRevoke(const RevokeOptions& options) {
   }
   auto connection = Connection::Open(options.socket);
   RETURN_IF_ERROR(connection);
-  RETURN_IF_ERROR(connection->Revoke(request));
+  RETURN_IF_ERROR(connection->Call(&Api::Revoke, request));
   fmt::print("revoked {} {}\n", kind, *id);
   return Exit::kSuccess;
 }

@@ -4,12 +4,12 @@
 #include <unistd.h>
 
 #include <cstdlib>
-#include <filesystem>
 
 #include "base/text.h"
 #include "config/address.h"
 #include "config/config_file.h"
 #include "config/keys.h"
+#include "config/values.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -45,10 +45,10 @@ Result<Config> EffectiveConfig(const SettingFlags& flags) {
   }
   for (const Override& entry : kOverrides) {
     const auto given = flags.overrides.find(entry.flag);
-    if (given == flags.overrides.end() || !given->second) {
+    if (given == flags.overrides.end()) {
       continue;
     }
-    if (const Result<> set = SetValue(*config, entry.key, given->second.value_or("")); !set) {
+    if (const Result<> set = SetValue(*config, entry.key, given->second); !set) {
       return Blame(entry.flag, set.error());
     }
   }
@@ -74,6 +74,22 @@ Result<std::string> FindSocket(const std::optional<std::string>& flag) {
   }
   auto path = ParseSocketPath(flag ? *flag : variable);
   return path ? path : Blame(flag ? "--socket" : "TENSORLEASE_SOCKET", path.error());
+}
+
+std::optional<PackagedInstance> PackagedInstance::At(const std::filesystem::path& path,
+                                                     std::string (PackagedInstance::*place)()
+                                                         const) {
+  PackagedInstance instance = {.name = path.stem()};
+  std::error_code error;
+  // By its folder alone, since the file may be absent, or a link to elsewhere.
+  const auto resolved = [&error](const std::filesystem::path& file) {
+    const std::filesystem::path folder = std::filesystem::absolute(file, error).parent_path();
+    return std::filesystem::weakly_canonical(folder, error) / file.filename();
+  };
+  if (ParseInstance(instance.name) && resolved(path) == resolved((instance.*place)())) {
+    return instance;
+  }
+  return std::nullopt;
 }
 
 Failure Blame(std::string_view source, Error error) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <filesystem>
 #include <map>
 #include <optional>
 #include <string>
@@ -37,7 +38,7 @@ inline constexpr auto kOverrides = std::to_array<Override>({
 struct SettingFlags {
   std::optional<std::string> file;
   // By `Override::flag`.
-  std::map<std::string, std::optional<std::string>> overrides;
+  std::map<std::string, std::string> overrides;
 };
 
 Result<Config> EffectiveConfig(const SettingFlags& flags);
@@ -47,6 +48,19 @@ bool ReadsOnlyOnce(const SettingFlags& flags);
 
 // The socket that a command talks to, given its --socket.
 Result<std::string> FindSocket(const std::optional<std::string>& flag);
+
+// How the package's units name things.
+struct PackagedInstance {
+  std::string name = "tensorlease";
+
+  // The instance whose `place`, File or Socket, is this path.
+  static std::optional<PackagedInstance> At(const std::filesystem::path& path,
+                                            std::string (PackagedInstance::*place)() const);
+
+  std::string File() const { return "/etc/tensorlease/" + name + ".yaml"; }
+  std::string Socket() const { return "/run/tensorlease/" + name + ".sock"; }
+  std::string Unit() const { return name == "tensorlease" ? name : "tensorlease@" + name; }
+};
 
 // Starts the message with the flag, variable or file that it is about.
 Failure Blame(std::string_view source, Error error);

@@ -16,9 +16,9 @@ struct Frame {
   Exit exit;
 };
 
-Frame Look(const std::string& socket, const StatusOptions& options) {
+Frame Look(const std::string& socket, const Options& options) {
   auto status = Connection::Open(socket).and_then(
-      [&](Connection daemon) { return daemon.GetStatus(Detail::kFull, options.timeout); });
+      [&](Connection daemon) { return daemon.GetStatus(Detail::kFull, options.answer_timeout); });
   if (!status) {
     const std::string line = fmt::format("DOWN      {}\n", Printable(status.error().message()));
     return {options.json ? fmt::format("{{\"error\":{}}}\n", ToJson(status.error()))
@@ -34,7 +34,7 @@ Frame Look(const std::string& socket, const StatusOptions& options) {
 
 }  // namespace
 
-Result<Exit> RunStatus(const StatusOptions& options) {
+Result<Exit> RunStatus(const Options& options) {
   const auto socket = FindSocket(options.socket);
   RETURN_IF_ERROR(socket);
   // A watch goes on through restarts of the daemon, until a signal ends it or its output fails.

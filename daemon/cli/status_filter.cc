@@ -1,6 +1,6 @@
-#include "cli/status_filter.h"
-
 #include <algorithm>
+
+#include "cli/status_screen.h"
 
 namespace tensorlease::daemon {
 namespace {

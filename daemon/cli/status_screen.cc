@@ -13,10 +13,8 @@
 
 #include "base/request_counts.h"
 #include "base/result.h"
-#include "cli/status_requests.h"
 #include "cli/status_verdict.h"
-#include "cli/status_words.h"
-#include "cli/table.h"
+#include "cli/terminal.h"
 #include "config/values.h"
 
 namespace tensorlease::daemon {
@@ -32,11 +30,8 @@ std::string Verdict(const Status& status) {
   for (const v1::MemoryStatus& memory : status.memory()) {
     held += memory.leased_bytes() + memory.draining_bytes();
   }
-  // An older daemon sends no counts.
-  const uint64_t sessions = std::max<uint64_t>(status.session_count(), status.sessions_size());
-  const uint64_t leases = std::max<uint64_t>(status.lease_count(), status.leases_size());
-  return fmt::format("HEALTHY   {}, {}, {} held{}", Count(sessions, "session"),
-                     Count(leases, "lease"), FormatBytes(held),
+  return fmt::format("HEALTHY   {}, {}, {} held{}", Count(status.session_count(), "session"),
+                     Count(status.lease_count(), "lease"), FormatBytes(held),
                      status.upstream().copying_reason().empty() ? "" : ", copying");
 }
 
@@ -126,6 +121,20 @@ std::string Marked(const v1::Traffic& traffic, const std::string& words) {
     return words;
   }
   return (traffic.stuck() > 0 ? "STUCK " : "FAILING ") + words;
+}
+
+// "7 timed out, 2 cancelled": all but the answered ones.
+std::string DescribeEndings(const v1::RequestCounts& counts) {
+  std::vector<std::string> parts;
+  for (int index = 0; index < counts.GetDescriptor()->field_count(); ++index) {
+    const auto* field = counts.GetDescriptor()->field(index);
+    const uint64_t count = counts.GetReflection()->GetUInt64(counts, field);
+    if (count > 0 && field->number() != v1::RequestCounts::kAnsweredFieldNumber) {
+      std::ranges::replace(parts.emplace_back(fmt::format("{} {}", count, field->name())), '_',
+                           ' ');
+    }
+  }
+  return fmt::format("{}", fmt::join(parts, ", "));
 }
 
 std::string LastError(const v1::Traffic& traffic) {

@@ -1,6 +1,6 @@
 #include "cli/terminal.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
@@ -9,8 +9,20 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "base/text.h"
+
 namespace tensorlease::daemon {
 namespace {
+
+constexpr size_t kGap = 2;
+// A longer cell shifts the rest of its own row only, so one long name cannot spoil a screen.
+constexpr size_t kWidestColumn = 64;
+
+// In a terminal's columns, up to kWidestColumn. fmt knows which characters take two.
+size_t Width(const std::string& cell) {
+  const size_t padding = fmt::formatted_size("{:{}}", cell, kWidestColumn) - cell.size();
+  return kWidestColumn - padding;
+}
 
 std::string_view Variable(const char* name) {
   const char* value = std::getenv(name);
@@ -52,6 +64,28 @@ std::string Redrawn(std::string_view screen) {
     end += length + 1;
   }
   return fmt::format("\x1b[H\x1b[J{}", screen.substr(0, end));
+}
+
+std::string FormatTable(std::vector<Cells> rows) {
+  std::vector<size_t> widths;
+  for (Cells& row : rows) {
+    std::ranges::transform(row, row.begin(), Printable);
+    widths.resize(std::max(widths.size(), row.size()));
+    for (size_t column = 0; column < row.size(); ++column) {
+      widths[column] = std::max(widths[column], Width(row[column]));
+    }
+  }
+  std::string text;
+  for (const Cells& row : rows) {
+    std::string line;
+    for (size_t column = 0; column < row.size(); ++column) {
+      line += row[column];
+      line.append(widths[column] - Width(row[column]) + (widths[column] > 0 ? kGap : 0), ' ');
+    }
+    line.erase(line.find_last_not_of(' ') + 1);
+    text += line + '\n';
+  }
+  return text;
 }
 
 Result<> FlushOutput() {

@@ -1,5 +1,3 @@
-#include "memory/clients_file.h"
-
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>

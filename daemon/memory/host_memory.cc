@@ -17,7 +17,6 @@
 #include "broker/quota/shm_advice.h"
 #include "memory/file_transfer.h"
 #include "memory/host_limit.h"
-#include "memory/huge_pages.h"
 
 namespace tensorlease::daemon {
 namespace {

@@ -10,6 +10,7 @@
 #include <optional>
 #include <string>
 
+#include "base/fd.h"
 #include "broker/memory.h"
 
 namespace tensorlease::daemon {
@@ -21,6 +22,14 @@ Result<> CheckShmIsWritable();
 
 // Nothing if it has no size.
 std::optional<uint64_t> FreeShmBytes();
+
+// Fills as much of a new, empty file in /dev/shm with zeroed huge pages as the kernel will. They
+// are several times quicker to get, to map and to free than small ones. Whatever is left stays a
+// hole. Blocks.
+void TakeHugePages(const Fd& file, uint64_t byte_size);
+
+// The FileOpener for /dev/shm. The daemon needs no right to the file, unless it has to copy.
+Result<std::unique_ptr<Backing>> OpenClientsFile(const std::string& key, uint32_t uid);
 
 class HostMemory final : public Memory {
  public:

@@ -1,5 +1,3 @@
-#include "memory/huge_pages.h"
-
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -7,6 +5,8 @@
 #include <cstddef>
 #include <fstream>
 #include <memory>
+
+#include "memory/host_memory.h"
 
 namespace tensorlease::daemon {
 namespace {

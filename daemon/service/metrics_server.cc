@@ -1,5 +1,3 @@
-#include "service/metrics_server.h"
-
 #include <sys/socket.h>
 
 #include <algorithm>

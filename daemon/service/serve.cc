@@ -8,6 +8,7 @@
 #include <array>
 #include <csignal>
 #include <cstdlib>
+#include <filesystem>
 #include <vector>
 
 #include "base/log.h"
@@ -17,7 +18,6 @@
 #include "memory/host_memory.h"
 #include "memory/shm_claim.h"
 #include "service/earlier_runs.h"
-#include "service/file_keeper.h"
 #include "service/service.h"
 #include "state/state_file.h"
 
@@ -76,6 +76,49 @@ class Signals {
   std::vector<std::unique_ptr<Subscription>> watches_;
   Task on_hang_up_;
   int last_ = 0;
+};
+
+struct Locks {
+  LockFile& socket;
+  LockFile& prefix;
+};
+
+// Puts back the locks, the state and the socket's folder when they are deleted, as a logout may do,
+// and saves the state once a disk that was full has room. It looks every second.
+class FileKeeper {
+ public:
+  FileKeeper(Scheduler& scheduler, const std::string& socket, Locks locks, StateFile& state)
+      : scheduler_(scheduler), locks_(locks), state_(state) {
+    std::error_code error;
+    folder_ = std::filesystem::absolute(socket, error).parent_path();
+    folder_mode_ = std::filesystem::status(folder_, error).permissions();
+    Restore();
+  }
+
+  void Restore() {
+    std::error_code error;
+    if (std::filesystem::create_directories(folder_, error)) {
+      std::filesystem::permissions(folder_, folder_mode_, error);
+    }
+    const Result<> has_prefix = locks_.prefix.Restore();
+    // Restore the state only if we hold the socket's lock, since otherwise it is another daemon's.
+    const Result<> has_socket = locks_.socket.Restore().map([this] { state_.Restore(); });
+    const Result<>& restored = has_socket ? has_prefix : has_socket;
+    if (!std::exchange(failing_, !restored) && !restored) {
+      Log(Severity::kWarning, "a lock was deleted, and cannot be taken again: {}",
+          restored.error().message());
+    }
+    next_ = scheduler_.After(std::chrono::seconds(1), [this] { Restore(); });
+  }
+
+ private:
+  Scheduler& scheduler_;
+  std::filesystem::path folder_;
+  std::filesystem::perms folder_mode_ = {};
+  Locks locks_;
+  StateFile& state_;
+  bool failing_ = false;
+  Timer next_;
 };
 
 Result<ListeningSocket> TakeOrBind(const std::string& path, ActivatedSockets& activated,

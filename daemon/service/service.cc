@@ -11,8 +11,8 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/text.h"
-#include "memory/clients_file.h"
-#include "service/metrics_server.h"
+#include "memory/host_memory.h"
+#include "service/metrics.h"
 
 namespace tensorlease::daemon {
 

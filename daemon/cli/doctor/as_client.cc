@@ -9,9 +9,9 @@
 
 #include "base/random.h"
 #include "base/text.h"
-#include "cli/dial.h"
 #include "cli/doctor/checks.h"
-#include "cli/status_requests.h"
+#include "cli/status_verdict.h"
+#include "memory/cuda/cuda_memory.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -25,7 +25,7 @@ constexpr uint64_t kTrialBytes = 4096;
 Result<Status> AwaitSettledStatus(Connection& connection) {
   const auto deadline = std::chrono::steady_clock::now() + kCallTimeout;
   while (true) {
-    Result<Status> status = connection.GetStatus(Detail::kBrief, kCallTimeout);
+    Result<Status> status = connection.GetStatus(Detail::kBrief);
     if (!status || IsSettled(status->upstream()) || std::chrono::steady_clock::now() > deadline) {
       return status;
     }
@@ -47,8 +47,27 @@ Failure CannotMap(const std::string& path, int error) {
   return Fail(v1::REASON_MEMORY_UNAVAILABLE, "cannot map {}: {}", path, cause);
 }
 
-// Each side reads what the other wrote.
-Result<> Exchange(Connection& connection, const v1::LeaseInfo& lease) {
+// Each side reads what the other wrote. `write` and `read` reach the start of the lease from here.
+Result<> Exchange(Connection& connection, uint64_t lease_id, auto write, auto read,
+                  const std::string& if_different) {
+  const std::string ours = fmt::format("{:016x}", RandomNumber());
+  const std::string theirs = fmt::format("{:016x}", RandomNumber());
+  RETURN_IF_ERROR(write(ours));
+  v1::ReadRequest request;
+  request.mutable_slice()->set_lease_id(lease_id);
+  request.mutable_slice()->set_byte_size(ours.size());
+  const auto seen_there = connection.Call(&Api::Read, request);
+  RETURN_IF_ERROR(seen_there);
+  RETURN_IF_ERROR(connection.Write(lease_id, theirs));
+  std::string seen_here(theirs.size(), '\0');
+  RETURN_IF_ERROR(read(seen_here));
+  if (seen_there->data() != ours || seen_here != theirs) {
+    return Fail(v1::REASON_MEMORY_UNAVAILABLE, "{}", if_different);
+  }
+  return {};
+}
+
+Result<> ExchangeOnHost(Connection& connection, const v1::LeaseInfo& lease) {
   const Fd file(open(lease.path().c_str(), O_RDWR | O_CLOEXEC));
   void* address =
       file ? mmap(nullptr, kTrialBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.Get(), 0)
@@ -58,26 +77,38 @@ Result<> Exchange(Connection& connection, const v1::LeaseInfo& lease) {
   }
   const std::shared_ptr<char> mapping(static_cast<char*>(address),
                                       [](char* start) { munmap(start, kTrialBytes); });
-  const std::string ours = fmt::format("{:016x}", RandomNumber());
-  const std::string theirs = fmt::format("{:016x}", RandomNumber());
-  std::ranges::copy(ours, mapping.get());
-  v1::Slice slice;
-  slice.set_lease_id(lease.id());
-  slice.set_byte_size(ours.size());
-  const Result<std::string> seen = connection.Read(slice);
-  RETURN_IF_ERROR(seen);
-  RETURN_IF_ERROR(connection.Write(lease.id(), theirs));
-  if (*seen != ours || std::string_view(mapping.get(), theirs.size()) != theirs) {
-    return Fail(v1::REASON_MEMORY_UNAVAILABLE,
-                "{} is another file here than in the daemon. Share /dev/shm itself, not a copy "
-                "or an overlay",
-                lease.path());
-  }
-  return {};
+  const auto write = [&](const std::string& bytes) {
+    bytes.copy(mapping.get(), bytes.size());
+    return Result<>();
+  };
+  const auto read = [&](std::string& bytes) {
+    bytes.assign(mapping.get(), bytes.size());
+    return Result<>();
+  };
+  return Exchange(connection, lease.id(), write, read,
+                  lease.path() +
+                      " is another file here than in the daemon. Share /dev/shm itself, not a copy "
+                      "or an overlay");
+}
+
+Result<> ExchangeOnGpu(Connection& connection, const v1::LeaseInfo& lease) {
+  const Result<std::unique_ptr<Backing>> opened = OpenCudaLease(lease);
+  RETURN_IF_ERROR(opened);
+  const auto write = [&](const std::string& bytes) { return (*opened)->Write(0, bytes); };
+  const auto read = [&](std::string& bytes) { return (*opened)->Read(0, bytes); };
+  return Exchange(connection, lease.id(), write, read,
+                  "the handle opens other memory than the daemon's. " + lease.cuda_ipc_advice());
+}
+
+// Ending the session would free the lease too, but the daemon would report that as a leak.
+void CheckRelease(Checklist& list, Connection& connection, uint64_t lease_id) {
+  v1::ReleaseRequest request;
+  request.set_lease_id(lease_id);
+  list.Require("release", connection.Call(&Api::Release, request));
 }
 
 void CheckRegistration(Checklist& list, Connection& connection, uint64_t lease_id) {
-  const Result<Status> status = connection.GetStatus(Detail::kFull, kCallTimeout);
+  const Result<Status> status = connection.GetStatus(Detail::kFull);
   if (!list.Require("registration", status)) {
     return;
   }
@@ -104,16 +135,44 @@ bool CheckHostLease(Checklist& list, Connection& connection, const v1::UpstreamS
     return false;
   }
   list.Pass("lease", fmt::format("{} in {}", FormatBytes(lease->byte_size()), lease->path()));
-  const bool mapped = list.Require("mapping", Exchange(connection, *lease));
+  const bool mapped = list.Require("mapping", ExchangeOnHost(connection, *lease));
   if (mapped) {
     list.Pass("mapping", "this process and the daemon read what the other wrote");
   }
   if (upstream.ready()) {
     CheckRegistration(list, connection, lease->id());
   }
-  // Ending the session would free the lease too, but the daemon would report that as a leak.
-  list.Require("release", connection.Release(lease->id()));
+  CheckRelease(list, connection, lease->id());
   return mapped;
+}
+
+void CheckGpuNumber(Checklist& list, Connection& connection, const std::string& device) {
+  const auto status = connection.GetStatus(Detail::kBrief);
+  if (!list.Require("gpu-number", status)) {
+    return;
+  }
+  const auto& gpus = status->upstream().gpus();
+  const auto found = std::ranges::find(gpus, device, &v1::UpstreamGpu::device);
+  if (found == gpus.end()) {
+    list.Note("gpu-number", "not known: Triton has not been given the lease");
+  } else if (found->doubt().empty()) {
+    list.Pass("gpu-number", fmt::format("{} in Triton", found->ordinal()));
+  } else {
+    list.Note("gpu-number", found->doubt());
+  }
+}
+
+void CheckGpuLease(Checklist& list, Connection& connection) {
+  const auto lease = connection.Lease(kTrialBytes, v1::MEMORY_KIND_CUDA, kCallTimeout);
+  if (!list.Require("gpu", lease)) {
+    return;
+  }
+  list.Pass("gpu", fmt::format("leased {} on {}", FormatBytes(kTrialBytes), lease->device()));
+  if (list.Require("gpu-handle", ExchangeOnGpu(connection, *lease))) {
+    list.Pass("gpu-handle", "this process and the daemon read what the other wrote");
+  }
+  CheckGpuNumber(list, connection, lease->device());
+  CheckRelease(list, connection, lease->id());
 }
 
 void CheckLane(Checklist& list, const std::string& socket) {

@@ -11,7 +11,6 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/text.h"
-#include "cli/dial.h"
 #include "cli/doctor/checks.h"
 #include "config/values.h"
 #include "memory/canary_file.h"
@@ -19,7 +18,7 @@
 #include "memory/host_limit.h"
 #include "memory/host_memory.h"
 #include "memory/shm_claim.h"
-#include "service/metrics_server.h"
+#include "service/metrics.h"
 #include "service/service.h"
 #include "upstream/triton.h"
 

@@ -2,22 +2,58 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdio>
 #include <string>
+#include <string_view>
 
+#include "base/text.h"
 #include "cli/connection.h"
-#include "cli/doctor/checklist.h"
+#include "cli/terminal.h"
 #include "config/config.h"
 
 namespace tensorlease::daemon {
+
+// Prints the outcome of each of doctor's steps as soon as it is known, since the next may hang.
+class Checklist {
+ public:
+  void Pass(std::string_view step, std::string_view text) {
+    Print("ok", Colour::kGreen, step, text);
+  }
+  // Worth knowing, but no fault.
+  void Note(std::string_view step, std::string_view text) {
+    Print("note", Colour::kYellow, step, text);
+  }
+  void Fault(std::string_view step, std::string_view cause_and_fix) {
+    ++faults_;
+    Print("FAIL", Colour::kRed, step, cause_and_fix);
+  }
+
+  // Records a failed result as a fault, and returns whether the result is good.
+  template <typename T>
+  bool Require(std::string_view step, const Result<T>& result) {
+    if (!result) {
+      Fault(step, result.error().message());
+    }
+    return result.has_value();
+  }
+
+  int Faults() const { return faults_; }
+
+ private:
+  static void Print(const char* mark, Colour colour, std::string_view step, std::string_view text) {
+    const std::string line = fmt::format("{:4}  {:12}  {}\n", mark, step, Printable(text));
+    fmt::print("{}", Highlighted(line, colour));
+    std::fflush(stdout);
+  }
+
+  int faults_ = 0;
+};
 
 // Does what a client does: opens a session, leases, maps, and has the lease registered.
 void CheckAsClient(Checklist& list, Connection& connection, const Config& config, bool gpu);
 
 // Does what a daemon does when it starts, under names of its own, and leaves nothing behind.
 void CheckAsDaemon(Checklist& list, const Config& config, bool gpu);
-
-// For --gpu, in a session: leases GPU memory, opens it as a client does, and checks its bytes.
-void CheckGpuLease(Checklist& list, Connection& connection);
 
 // The steps that the two share.
 

@@ -9,10 +9,8 @@
 
 #include "base/text.h"
 #include "cli/commands.h"
-#include "cli/dial.h"
 #include "cli/doctor/checks.h"
-#include "cli/packaged.h"
-#include "cli/status_words.h"
+#include "cli/status_verdict.h"
 #include "config/values.h"
 
 namespace tensorlease::daemon {
@@ -41,18 +39,19 @@ Result<> Become(uint32_t uid) {
 }
 
 // The package's instance that the flags are about: by its file, else its socket, else its name.
-std::optional<PackagedInstance> FindInstance(SettingFlags flags) {
-  const std::optional<std::string>& socket = flags.overrides["--socket"];
-  const std::optional<std::string>& name = flags.overrides["--instance"];
+std::optional<PackagedInstance> FindInstance(const SettingFlags& flags) {
+  const auto socket = flags.overrides.contains("--socket")
+                          ? std::optional(flags.overrides.at("--socket"))
+                          : std::nullopt;
   const Result<std::string> path = FindSocket(socket);
-  auto by_socket = path ? PackagedInstance::OfSocket(*path) : std::nullopt;
+  auto by_socket = path ? PackagedInstance::At(*path, &PackagedInstance::Socket) : std::nullopt;
   if (flags.file) {
-    const auto by_file = PackagedInstance::OfFile(*flags.file);
+    const auto by_file = PackagedInstance::At(*flags.file, &PackagedInstance::File);
     const bool agree = !socket || (by_file && by_socket && by_file->name == by_socket->name);
     return agree ? by_file : std::nullopt;
   }
-  if (name && !socket && SystemdRuns()) {
-    return PackagedInstance{.name = *name};
+  if (flags.overrides.contains("--instance") && !socket && SystemdRuns()) {
+    return PackagedInstance{.name = flags.overrides.at("--instance")};
   }
   return by_socket;
 }
@@ -65,17 +64,15 @@ SettingFlags AsItsUnitDoes(SettingFlags flags, const std::optional<PackagedInsta
   }
   flags.file = flags.file.value_or(instance->File());
   if (SystemdRuns()) {
-    std::optional<std::string>& socket = flags.overrides["--socket"];
-    std::optional<std::string>& name = flags.overrides["--instance"];
-    socket = socket.value_or(instance->Socket());
-    name = name.value_or(instance->name);
+    flags.overrides.try_emplace("--socket", instance->Socket());
+    flags.overrides.try_emplace("--instance", instance->name);
   }
   return flags;
 }
 
 class Doctor {
  public:
-  explicit Doctor(const DoctorOptions& options)
+  explicit Doctor(const Options& options)
       : options_(options),
         instance_(FindInstance(options.settings)),
         flags_(AsItsUnitDoes(options.settings, instance_)) {}
@@ -86,8 +83,8 @@ class Doctor {
     const Result<Config> fallback = EffectiveConfig(without_file);
     RETURN_IF_ERROR(fallback);
     const Result<Config> config = EffectiveConfig(flags_);
-    if (options_.user) {
-      if (const Result<> became = Become(*options_.user); !became) {
+    if (options_.as_user) {
+      if (const Result<> became = Become(*options_.as_user); !became) {
         return Blame("--as", became.error());
       }
     }
@@ -130,7 +127,7 @@ class Doctor {
       return Forward(connection);
     }
     list_.Pass("socket", fmt::format("connected to {} as {}", socket, UserName(geteuid())));
-    const auto status = connection->GetStatus(Detail::kBrief, kCallTimeout);
+    const auto status = connection->GetStatus(Detail::kBrief);
     if (!list_.Require("daemon", status)) {
       return Forward(status);
     }
@@ -139,7 +136,7 @@ class Doctor {
     for (const auto& [flag, value] : options_.settings.overrides) {
       const bool chose_the_daemon = flag == "--socket" || (flag == "--instance" && instance_ &&
                                                            flags_.file && value == instance_->name);
-      if (value && !chose_the_daemon) {
+      if (!chose_the_daemon) {
         list_.Note("daemon", flag + " is ignored: the running daemon has settings of its own");
       }
     }
@@ -160,9 +157,10 @@ class Doctor {
     CheckUnitHasItsFile(first_read.socket);
     // Check as the service's user. Root would pass checks that it fails, and create files that it
     // cannot.
-    const bool packaged = flags_.file && PackagedInstance::OfFile(*flags_.file);
+    const bool packaged =
+        flags_.file && PackagedInstance::At(*flags_.file, &PackagedInstance::File);
     const Result<uint32_t> user = ParseUser("tensorlease");
-    if (!options_.user && packaged && geteuid() == 0 && user &&
+    if (!options_.as_user && packaged && geteuid() == 0 && user &&
         !list_.Require("user", Become(*user))) {
       return;
     }
@@ -176,7 +174,7 @@ class Doctor {
     CheckAsDaemon(list_, *config, options_.gpu);
   }
 
-  const DoctorOptions& options_;
+  const Options& options_;
   const std::optional<PackagedInstance> instance_;
   const SettingFlags flags_;
   Checklist list_;
@@ -184,7 +182,7 @@ class Doctor {
 
 }  // namespace
 
-Result<Exit> RunDoctor(const DoctorOptions& options) {
+Result<Exit> RunDoctor(const Options& options) {
   return Doctor(options).Run();
 }
 

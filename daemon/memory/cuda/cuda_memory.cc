@@ -10,7 +10,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cctype>
 #include <mutex>
 #include <string_view>
 #include <utility>
@@ -18,6 +17,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "config/spelling.h"
 #include "config/values.h"
 #include "memory/cuda/absent_memory.h"
 #include "memory/cuda/driver.h"
@@ -39,8 +39,8 @@ std::string FormatUuid(const CUuuid& uuid) {
 }
 
 // As FormatUuid has it. nvidia-smi writes "MIG-" for an instance, and PyTorch no prefix at all.
-std::string CanonicalUuid(std::string text) {
-  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
+std::string CanonicalUuid(const std::string& name) {
+  const std::string text = Lowercase(name);
   constexpr size_t kPrefixSize = 4;
   const bool has_prefix = text.starts_with("gpu-") || text.starts_with("mig-");
   return "GPU-" + text.substr(has_prefix ? kPrefixSize : 0);

@@ -5,7 +5,7 @@
 #include <gtest/gtest.h>
 
 #include "cli/status_verdict.h"
-#include "cli/table.h"
+#include "cli/terminal.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -23,6 +23,7 @@ v1::GetStatusResponse Status(const std::string& text) {
 TEST(StatusScreen, ShowsWhoHoldsWhat) {
   const v1::GetStatusResponse status = Status(R"(
     version: "1.2.3" pid: 99 uptime_ms: 7200000 counters { grpc_requests: 1 http_requests: 2 }
+    session_count: 2 lease_count: 2
     upstream { address: "a:1" ready: true version: "2.68.0" http_address: "a:2" http_in_use: true }
     memory { name: "host" leased_bytes: 1024 waiting: 3 }
     memory { name: "GPU-3f2a5c1e-8d47" limit_bytes: 4194304 draining_bytes: 2097152 refused: 4 }
