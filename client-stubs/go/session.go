@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"math"
+	"slices"
 	"time"
 
 	"google.golang.org/grpc"
@@ -88,8 +89,8 @@ func (s *session) stream(
 	})
 }
 
-// send numbers a request, unless it is a step, and has rpc send it. If the request may outlast the
-// call, as after a timeout, abandon is first given a channel that is closed when it has settled.
+// send numbers a request, unless it is a step, and has rpc send it. If the request may use memory
+// after the call, as after a timeout, abandon is first given a channel that is closed when it has settled.
 func (s *session) send(
 	ctx context.Context, kind callKind, request *pb.InferRequest, abandon func(settled <-chan struct{}),
 	rpc func(context.Context, ...grpc.CallOption) error,
@@ -105,14 +106,13 @@ func (s *session) send(
 	request.InlineLimit = proto.Uint64(math.MaxUint64) // so that the daemon makes no lease for outputs
 	abandoned := true                                  // even if a stream's consumer panics
 	defer func() {
-		if !abandoned {
-			held.leave()
+		held.leave()
+		if !abandoned || !needsSettling(request) {
 			return
 		}
 		settled := make(chan struct{})
 		go func() {
-			s.settle(request.Number) // in the request's place
-			held.leave()
+			s.settle(request.Number)
 			close(settled)
 		}()
 		abandon(settled)
@@ -131,6 +131,13 @@ func (s *session) send(
 	return err
 }
 
+// needsSettling reports whether a request names memory, or is a step, which must not arrive late.
+func needsSettling(request *pb.InferRequest) bool {
+	return request.Sequence != nil || request.OutputRoom != nil ||
+		slices.ContainsFunc(request.Inputs, func(input *pb.Tensor) bool { return input.GetSlice() != nil }) ||
+		slices.ContainsFunc(request.Outputs, func(output *pb.RequestedOutput) bool { return output.Slice != nil })
+}
+
 // withLaterDeadline returns a context that follows its parent's cancellation, but not its deadline.
 func withLaterDeadline(parent context.Context, deadline time.Time) (context.Context, func()) {
 	ctx, cancel := context.WithDeadline(context.WithoutCancel(parent), deadline)
@@ -147,9 +154,12 @@ func withLaterDeadline(parent context.Context, deadline time.Time) (context.Cont
 
 // settle retries until the daemon answers or the session ends. Only then is the memory safe.
 func (s *session) settle(number uint64) {
-	request := &pb.SettleRequest{Session: s.token, Number: number}
 	for s.ended() == nil {
-		if _, err := ask(s.lifetime, s.conn, s, s.conn.stub.Settle, request); err == nil {
+		held, timeoutUs := s.conn.calls.enterToSettle()
+		request := &pb.SettleRequest{Session: s.token, Number: number, TimeoutUs: timeoutUs}
+		_, err := ask(s.lifetime, s.conn, s, s.conn.stub.Settle, request)
+		held.leave()
+		if err == nil {
 			return
 		}
 		pause(s.lifetime, retryPause)

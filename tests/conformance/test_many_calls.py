@@ -5,14 +5,15 @@ import contextlib
 import numpy as np
 import pytest
 
-from conformance.checks import of_session
+from conformance.checks import assert_echo, cancel, of_session
 from conformance.driver import Failure, refused
-from conformance.tensors import ints
+from conformance.tensors import four, ints
 from support import wait_until
 from support.repository import identity_config
 
 TOO_MANY = 4200
 MOST_OPEN_REQUESTS = 3072
+MORE_THAN_THE_OPEN_SETTLES = 270
 ONE = {"INPUT0": ints(1)}
 FOUR_MIB = {"shapes": {"INPUT0": [1024, 1024]}}
 ONE_SLOT = "sequence_batching { max_sequence_idle_microseconds: 3600000000 }"
@@ -79,3 +80,26 @@ def test_steps_all_run_and_do_not_starve_the_holder_of_their_slot(client, daemon
     wait_until_all_are_sent(daemon, 1)
     assert [holder.step(2), holder.step(3, end=True)] == [2, 3]
     assert [result["OUTPUT0"].item() for result in crowd.results()] == [1] * TOO_MANY
+
+
+def test_requests_abandoned_to_a_hung_model_hold_up_no_other(connect, make_daemon, triton):
+    triton.load("matrix", "slow")
+    daemon = make_daemon()
+    client, gate = connect(daemon), triton.gate()
+    hung, lease = client.model("matrix"), client.model("slow").make("lease")
+    with triton.gate("matrix"):
+        # All are sent before any is abandoned, since the daemon would then hold the others back.
+        large, small = ({"INPUT0": np.ones((1, width), np.float32)} for width in (4100, 1))
+        in_leases = hung.start("infer", inputs=large, times=MORE_THAN_THE_OPEN_SETTLES)
+        wait_until_all_are_sent(daemon, MORE_THAN_THE_OPEN_SETTLES)
+        inline = hung.start("infer", inputs=small, times=3000)
+        wait_until_all_are_sent(daemon, 3000)
+        for crowd in (in_leases, inline):
+            crowd.give_up()
+            with refused("CANCELLED"):
+                crowd.results()
+
+        lease.call("write", inputs=four(1))
+        cancel(lease, gate)
+        gate.open()
+        assert_echo(lease.run(four(2)), 2)

@@ -194,7 +194,8 @@ void PendingRequest::OnError(const v1::Error& error) {
       hold->reusable = false;
     }
   }
-  if (error.settled()) {
+  // A step is settled even without memory, so that it cannot arrive late.
+  if (error.settled() || (request_.memory.holds.empty() && !request_.message.has_sequence())) {
     Unpin();
   } else {
     UnpinOnceSettled(session(), ticket_, request_.message.number(),

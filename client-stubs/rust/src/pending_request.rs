@@ -20,8 +20,7 @@ pub(crate) struct PendingRequest {
     request: v1::InferRequest,
     pinned: Option<PinnedRegion>,
     deadline: Deadline,
-    /// The permit is kept until the request has settled, so that `Settle` can always be sent.
-    _place: Place,
+    place: Place,
 }
 
 impl PendingRequest {
@@ -55,7 +54,7 @@ impl PendingRequest {
             request,
             pinned,
             deadline,
-            _place: place,
+            place,
         })
     }
 
@@ -137,8 +136,11 @@ impl PendingRequest {
             Some(pinned) => pinned.region.explain(error),
             None => error,
         });
+        drop(self.place);
+        // A step is settled even without memory, so that it cannot arrive late.
+        let needs_settling = self.pinned.is_some() || self.request.sequence.is_some();
         let unpin = || self.pinned.map(PinnedRegion::unpin);
-        if outcome.as_ref().err().is_none_or(Error::is_settled) {
+        if !needs_settling || outcome.as_ref().err().is_none_or(Error::is_settled) {
             unpin();
             return tell(outcome);
         }

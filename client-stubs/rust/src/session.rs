@@ -154,10 +154,11 @@ impl Session {
     /// Waits until a request can touch no memory. It fails only when the session has ended.
     pub async fn settle(&self, number: u64) -> Result<()> {
         let send = |mut stub: Stub| async move {
+            let (_place, timeout_us) = self.connection.calls.enter_to_settle().await;
             let request = v1::SettleRequest {
                 session: self.token.clone(),
                 number,
-                timeout_us: 0,
+                timeout_us,
             };
             stub.settle(request).await
         };

@@ -71,7 +71,7 @@ export class PendingRequest {
     });
     replies.ended
       .finally(() => callLimit.ofRequest(request).leave())
-      .then((error) => error && this.#session.settle(request.number, error))
+      .then((error) => error && this.#settle(error))
       .then(this.#done);
     return resultsOf(first, replies, this.#deadline);
   }
@@ -98,8 +98,15 @@ export class PendingRequest {
       if (this.#region && isRefusal(error, "LEASE_LOST", "LEASE_UNKNOWN")) {
         this.#region.lost ??= error;
       }
-      session.settle(request.number, error).then(this.#done);
+      this.#settle(error).then(this.#done);
       throw error;
+    }
+  }
+
+  /** A step is settled even without memory, so that it cannot arrive late. */
+  async #settle(error: unknown): Promise<void> {
+    if (this.#region || this.#request.sequence) {
+      await this.#session.settle(this.#request.number, error);
     }
   }
 

@@ -61,7 +61,7 @@ class Call:
         self.is_urgent = False
         self.is_cancelled = False
 
-    def encode_late(self, timeout_us: int = 0) -> bytes:
+    def encode_late(self) -> bytes:
         """Returns the frame, with the time spent waiting subtracted from its timeouts."""
         frame = self.frame
         if not hasattr(pb, f"{frame.method}Request"):  # The deadline is still kept on our side.
@@ -72,8 +72,6 @@ class Call:
         for name in ("timeout_us", "wait_us"):
             if micros := getattr(timed, name, 0):
                 setattr(timed, name, max(micros - passed, 1))
-        if timeout_us and hasattr(timed, "timeout_us"):
-            timed.timeout_us = timeout_us
         late = request.SerializeToString()
         return encode(
             Frame(call=frame.call, method=frame.method, request=late, window=frame.window)

@@ -1,29 +1,33 @@
 """The queue of calls that wait for a daemon, for the socket, or for other calls to finish.
 
-The client keeps fewer than 4,096 calls open. Calls are ranked, and each rank has a higher limit
-than the next and is sent first. So a call is never queued behind the calls that depend on it.
+Calls are ranked. Each rank has a higher limit on open calls than the next, and is sent first. So a
+call is never queued behind the calls that depend on it.
 """
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterator
 
 from tensorlease._call import Call
 
-CROWDED = 2048
-"""With this many calls open, a background call that takes long makes way for others."""
-
-_MOST_OPEN_REQUESTS = 3072
+MOST_OPEN_REQUESTS = 3072
+MOST_OPEN_SETTLES = 256
 _RESERVED_PLACES = 128
-_RELEASE, _BACKGROUND, _OTHER, _URGENT, _INFERENCE = range(5)
-_MOST_OPEN = [_MOST_OPEN_REQUESTS + (_INFERENCE - rank) * _RESERVED_PLACES for rank in range(5)]
+_BACKGROUND, _OTHER, _URGENT, _INFERENCE = range(4)
+_MOST_OPEN = [
+    math.inf,  # Settles have their own limit, and the daemon answers the others at once.
+    MOST_OPEN_REQUESTS + MOST_OPEN_SETTLES + 2 * _RESERVED_PLACES,
+    MOST_OPEN_REQUESTS + MOST_OPEN_SETTLES + _RESERVED_PLACES,
+    MOST_OPEN_REQUESTS,
+]
 """For each rank, the number of open calls at which further ones are queued."""
 
 
 def _rank(call: Call) -> int:
     if call.is_background:
-        return _RELEASE if call.frame.method == "Release" else _BACKGROUND
+        return _BACKGROUND
     if call.frame.method not in ("Infer", "InferStream"):
         return _OTHER
     return _URGENT if call.is_urgent else _INFERENCE

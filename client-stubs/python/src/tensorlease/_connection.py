@@ -26,7 +26,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from tensorlease._call import GRACE_SECONDS, Call, is_for_next_daemon, unanswered
-from tensorlease._call_limit import CROWDED, CallLimit
+from tensorlease._call_limit import MOST_OPEN_REQUESTS, CallLimit
 from tensorlease._call_socket import UnansweredError, UndeliveredError, encode, hang_up
 from tensorlease._deadline import NEVER, Deadline
 from tensorlease._errors import Error, UnavailableError, from_wire
@@ -40,7 +40,6 @@ from tensorlease.v1.lane_pb2 import Frame
 RETRY_PAUSE_SECONDS = 0.05
 _OPEN_SESSION = "OpenSession"
 _ENDLESS_WINDOW = 2**32 - 1
-_CROWDED_SETTLE_MICROS = 100_000
 _BUSY = "the daemon was still busy with this client's earlier calls"
 
 
@@ -234,7 +233,8 @@ class Connection(Worker):
             raise from_wire(self.end)
         sockets, expiry = self._sockets, self._next_expiry
         is_clear = self.away_since is None and not (sockets.outbox or self._held)
-        if not ((is_clear and len(self._sent) < CROWDED) or call.frame.method == _OPEN_SESSION):
+        has_place = is_clear and len(self._sent) < MOST_OPEN_REQUESTS
+        if not (has_place or call.frame.method == _OPEN_SESSION):
             self._hold(call)
             return True
         self._next_expiry = min(expiry, call.deadline.at + GRACE_SECONDS)
@@ -261,8 +261,7 @@ class Connection(Worker):
         while self.away_since is None and not sockets.outbox:
             if (call := self._held.take_next(len(self._sent))) is None:
                 return
-            is_brief = call.is_background and len(self._sent) >= CROWDED
-            encoded = call.encode_late(_CROWDED_SETTLE_MICROS if is_brief else 0)
+            encoded = call.encode_late()
             self._sent[call.frame.call] = call
             sockets.outbox.append(OutgoingFrame(call.frame.call, encoded, []))
             if call.is_cancelled:

@@ -2,16 +2,20 @@
 
 A request pins its leases before it is sent, which keeps them out of the cache. Only the daemon can
 settle it: with a response, an error marked as settled, or the answer to Settle. Settle is called in
-the background for every request whose caller or daemon has gone.
+the background for every request whose caller or daemon has gone. It lasts as long as a hung model
+does, so only some of those calls are open at once.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import time
+from collections import OrderedDict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from tensorlease._call_limit import MOST_OPEN_SETTLES
 from tensorlease._connection import Connection
 from tensorlease._errors import Error, from_wire
 from tensorlease._future import Future
@@ -21,16 +25,18 @@ from tensorlease.v1.lane_pb2 import Frame
 
 SETTLING = "an earlier request to finish with the lease"
 
+_CROWDED_SETTLE_MICROS = 100_000
+"""How long a Settle stays open before it makes way for others that are queued."""
+
 
 class PendingRequest:
-    __slots__ = ("awaited", "call", "holds", "is_step", "number", "settling")
+    __slots__ = ("awaited", "call", "holds", "is_step", "number")
 
     def __init__(self, number: int, holds: tuple[Hold, ...]) -> None:
         self.number = number
         self.holds = holds
         self.awaited = True
         """Whether a caller still expects the reply."""
-        self.settling = False
         self.call = 0
         """Its number on the shared socket, if it goes there."""
         self.is_step = False
@@ -50,6 +56,9 @@ class PendingRequests:
         self._connection = connection
         self._token = token
         self._open: dict[int, PendingRequest] = {}
+        self._to_settle: OrderedDict[int, PendingRequest] = OrderedDict()
+        self._settling: set[int] = set()
+        """The numbers for which a Settle is open."""
         self._watchers: dict[Future[None], _Watch] = {}
         self._end: pb.Error | None = None
 
@@ -77,27 +86,9 @@ class PendingRequests:
         self.give_up(request)
         if not (request.holds or request.is_step):
             self.remove(request)
-            return
-        if request.settling:
-            return
-
-        def settled(frame: Frame) -> None:
-            if frame.HasField("reply"):
-                self.remove(request)
-            else:
-                request.settling = False
-
-        settle = pb.SettleRequest(session=self._token, number=request.number)
-        try:
-            request.settling = True
-            self._connection.start(
-                "Settle", settle.SerializeToString(), settled, is_background=True
-            )
-        except Error:
-            pass  # The session has ended.
-        except BaseException:
-            request.settling = False
-            raise
+        elif request.number not in self._settling:
+            self._to_settle[request.number] = request
+            self._settle_queued()
 
     def watch(self, holds: Iterable[Hold], *, abandoned_only: bool = False) -> Future[None]:
         """A future for the settling of the requests that now use these leases."""
@@ -130,6 +121,32 @@ class PendingRequests:
         for request in self._open.copy().values():
             request.holds = ()
         self._notify()
+
+    def _settle_queued(self) -> None:
+        with contextlib.suppress(KeyError):  # Another thread has taken the last.
+            while self._to_settle and len(self._settling) < MOST_OPEN_SETTLES:
+                self._settle(self._to_settle.popitem(last=False)[1])
+
+    def _settle(self, request: PendingRequest) -> None:
+        def answered(frame: Frame) -> None:
+            if frame.HasField("reply"):
+                self.remove(request)
+            self._settling.discard(request.number)
+            self._settle_queued()
+
+        settle = pb.SettleRequest(session=self._token, number=request.number)
+        try:
+            self._settling.add(request.number)
+            if len(self._settling) > MOST_OPEN_SETTLES // 2:
+                settle.timeout_us = _CROWDED_SETTLE_MICROS
+            self._connection.start(
+                "Settle", settle.SerializeToString(), answered, is_background=True
+            )
+        except Error:
+            pass  # The session has ended.
+        except BaseException:
+            self._settling.discard(request.number)
+            raise
 
     def _is_awaited(self, number: int) -> bool:
         return (request := self._open.get(number)) is not None and request.awaited

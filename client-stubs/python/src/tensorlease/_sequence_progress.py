@@ -162,7 +162,7 @@ class SequenceProgress:
             raise
         try:
             if self._has_begun():
-                request = self._end_request(deadline)
+                request = self._end_request(deadline.micros_left())
                 self.session.call(
                     "EndSequence", request, pb.EndSequenceResponse, deadline, in_order=in_order
                 )
@@ -316,15 +316,17 @@ class SequenceProgress:
     def _end_if_due(self) -> None:
         if self._owes_end and not self._is_ended and not self._has_awaited():
             if self._has_begun() and self._is_usable():
+                # The daemon ends it whatever the timeout, so the call need not stay open.
+                request = self._end_request(timeout_us=1).SerializeToString()
+                self.session.remove_sequence(self)
                 with contextlib.suppress(Error):  # Closing the client ends the sequence too.
-                    request = self._end_request(NEVER).SerializeToString()
                     self.session.connection.tell("EndSequence", request)
             self._is_ended = True
 
-    def _end_request(self, deadline: Deadline) -> pb.EndSequenceRequest:
+    def _end_request(self, timeout_us: int) -> pb.EndSequenceRequest:
         return pb.EndSequenceRequest(
             session=self.session.token,
             model=self.model,
             sequence=self.key,
-            timeout_us=deadline.micros_left(),
+            timeout_us=timeout_us,
         )

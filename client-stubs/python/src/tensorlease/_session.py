@@ -167,6 +167,9 @@ class Session:
     def add_sequence(self, sequence: OpenSequence) -> None:
         self._sequences[id(sequence)] = sequence
 
+    def remove_sequence(self, sequence: OpenSequence) -> None:
+        self._sequences.pop(id(sequence), None)
+
     def holdings(self) -> pb.Holdings:
         """Lists what to keep on resuming. The daemon frees anything else that it has for us."""
         holdings = pb.Holdings(lease_ids=self.cache.list_for_resuming())

@@ -58,7 +58,12 @@ final class Driver {
   /** What can be cancelled is begun at once, since its {@code cancel} may be the next line. */
   private Runnable answering(Command command) {
     if (command.times() != null) {
-      return () -> reply(command, () -> repeat(command));
+      var cancellation = new CompletableFuture<Result>();
+      running.put(command.id(), cancellation);
+      return () -> {
+        reply(command, () -> repeat(command, cancellation));
+        running.remove(command.id());
+      };
     }
     if (!command.op().equals("infer") && !command.op().equals("run")) {
       return () -> reply(command, () -> run(command));
@@ -75,7 +80,7 @@ final class Driver {
     };
   }
 
-  private Map<String, Object> repeat(Command command) {
+  private Map<String, Object> repeat(Command command, CompletableFuture<?> cancellation) {
     Object target = objects.get(command.on());
     Map<String, Tensor> inputs = command.tensors();
     Options options = command.toOptions();
@@ -84,6 +89,7 @@ final class Driver {
             ? () -> model.inferAsync(inputs, options)
             : () -> ((Sequence) target).stepAsync(inputs, options);
     var calls = Stream.generate(call).limit(command.times()).toList();
+    cancellation.whenComplete((result, failure) -> calls.forEach(each -> each.cancel(true)));
     var results = calls.stream().map(each -> attempt(() -> Replies.result(each.join())));
     return Map.of("results", results.toList());
   }

@@ -109,11 +109,15 @@ class Command:
     def submit_many(self, **options):
         inputs, options = self.inputs, options | self.options
         futures = [self.on.submit(inputs, **options) for _ in range(self.fields["times"])]
-        results = [
-            write_error(each.exception()) if each.exception() else write_result(each.result())
-            for each in futures
-        ]
-        return {"results": results}
+        self.cancelled.add_done_callback(lambda _: [each.cancel() for each in futures.copy()])
+        try:
+            results = [
+                write_error(each.exception()) if each.exception() else write_result(each.result())
+                for each in futures
+            ]
+            return {"results": results}
+        finally:
+            futures.clear()  # They would keep the results' memory.
 
     def connect(self):
         wait = seconds(self.fields.get("wait_ms"))

@@ -103,7 +103,12 @@ final class PendingRequest {
     return explained;
   }
 
+  /** A step is settled even without memory, so that it cannot arrive late. */
   void abandon() {
-    session.settle(request.getNumber()).thenRun(() -> settled.complete(null));
+    if (region == null && !isStep()) {
+      settled.complete(null);
+    } else {
+      session.settle(request.getNumber()).thenRun(() -> settled.complete(null));
+    }
   }
 }
