@@ -98,13 +98,23 @@ func (p *leasePlan) checkRoom(room *pb.LayoutTensor, shape []int64, size int) er
 	if room.Slice == nil || uint64(size) <= room.Slice.ByteSize {
 		return nil
 	}
-	advice := "Lease with a larger WithShape or WithByteSize"
-	if most := int64(p.model.MaxBatchSize); !p.split && most > 0 && len(shape) > 0 && shape[0] > most {
-		advice = fmt.Sprintf("The model's max_batch_size is %d, so lease with a larger WithShape and "+
-			"WithSplitLayout, which has the daemon split the rows into batches", most)
-	}
 	return mismatch(room.Name, "of shape %s needs %d bytes, but the lease has room for %d. %s",
-		formatShape(shape), size, room.Slice.ByteSize, advice)
+		formatShape(shape), size, room.Slice.ByteSize, p.adviceFor(shape))
+}
+
+func (p *leasePlan) adviceFor(shape []int64) string {
+	most := int64(p.model.MaxBatchSize)
+	if p.model.Stateful {
+		most = min(most, 1)
+	}
+	switch {
+	case p.split || most == 0 || len(shape) == 0 || shape[0] <= most:
+		return "Lease with a larger WithShape or WithByteSize"
+	case p.model.Stateful || p.model.Decoupled:
+		return fmt.Sprintf("The model takes a batch of at most %d", most)
+	}
+	return fmt.Sprintf("The model's max_batch_size is %d, so lease with a larger WithShape and "+
+		"WithSplitLayout, which has the daemon split the rows into batches", most)
 }
 
 type named interface{ GetName() string }

@@ -81,6 +81,23 @@ def test_the_advice_after_reshaping_too_far_can_be_followed(model):
     assert_echoes(model.make("lease", shapes={"INPUT0": [9, WIDTH]}, split=True).run, rows(9))
 
 
+@pytest.mark.parametrize(
+    ("name", "setting", "most"),
+    [
+        ("stateful_rows", "sequence_batching {}", 1),
+        ("decoupled_rows", "model_transaction_policy { decoupled: true }", 8),
+    ],
+    ids=["stateful", "decoupled"],
+)
+def test_no_advice_names_split_for_a_model_that_refuses_it(client, triton, name, setting, most):
+    model = client.model(triton.add_model(name, CONFIG + setting))
+    lease = model.make("lease", shapes={"INPUT0": [most, WIDTH]})
+    for count in (most + 1, 21):
+        with pytest.raises(Failure, match=f"a batch of at most {most}") as caught:
+            lease.call("write", inputs=rows(count))
+        assert "split" not in caught.value.message.lower()
+
+
 def test_a_model_whose_rows_are_not_independent_says_why(client, triton):
     model = client.model(triton.add_model("stateful_rows", CONFIG + "sequence_batching {}"))
     with refused("INVALID_REQUEST", "split", "stateful", outcome="NOT_RUN"):

@@ -82,10 +82,14 @@ Tensor IoState::InRoom(const v1::LayoutTensor& planned, const Shape& shape) cons
 
 // For a shape that does not fit.
 std::string IoState::AdviceFor(const v1::LayoutTensor& planned, const Shape& shape) const {
-  const std::int32_t most = plan_.info->max_batch_size();
-  if (plan_.split || !IsBatched(*plan_.info, planned) ||
+  const v1::ModelInfo& info = *plan_.info;
+  const std::int32_t most = info.stateful() ? 1 : info.max_batch_size();
+  if (plan_.split || !IsBatched(info, planned) ||
       std::cmp_not_equal(shape.size(), planned.shape_size()) || shape.at(0) <= most) {
     return "Lease for the largest shape.";
+  }
+  if (info.stateful() || info.decoupled()) {
+    return "The model takes a batch of at most " + std::to_string(most) + ".";
   }
   return "The model's max_batch_size is " + std::to_string(most) +
          ", so lease for the largest shape with Layout::split.";

@@ -8,7 +8,7 @@ use prost::Message;
 
 use crate::connection::{Stub, lock};
 use crate::deadline::Deadline;
-use crate::{Layout, Model, Result, v1};
+use crate::{Layout, Model, ModelInfo, Result, v1};
 
 /// Errors would not reveal a reload: a caller whose inputs do not fit sends no request.
 const PLAN_LIFE: Duration = Duration::from_secs(1);
@@ -17,8 +17,7 @@ const MOST_PLANS: usize = 1024;
 pub(crate) struct LeasePlan {
     pub layout: v1::Layout,
     pub split: bool,
-    /// 0 if the model does not batch.
-    pub max_batch_size: usize,
+    info: ModelInfo,
     made: Instant,
 }
 
@@ -45,9 +44,27 @@ impl LeasePlan {
         Ok(Self {
             layout: response.layout.unwrap_or_default(),
             split: layout.spec.split,
-            max_batch_size: usize::try_from(info.max_batch_size).unwrap_or_default(),
+            info,
             made: Instant::now(),
         })
+    }
+
+    /// What to do about an input of this shape that does not fit.
+    pub fn advice_for(&self, shape: &[usize]) -> String {
+        let mut most = usize::try_from(self.info.max_batch_size).unwrap_or_default();
+        if self.info.stateful {
+            most = most.min(1);
+        }
+        if self.split || most == 0 || shape.first() <= Some(&most) {
+            "Lease a larger layout.".to_owned()
+        } else if self.info.stateful || self.info.decoupled {
+            format!("The model takes a batch of at most {most}.")
+        } else {
+            format!(
+                "The model's max_batch_size is {most}, so lease a larger layout with `split`, \
+                 which has the daemon split the rows into batches."
+            )
+        }
     }
 }
 

@@ -126,16 +126,7 @@ impl LeaseTensors {
         if size <= room.len() {
             return Ok(Some(room.start..room.start + size));
         }
-        let most = self.plan.max_batch_size;
-        let advice = if !self.plan.split && most > 0 && shape.first() > Some(&most) {
-            &format!(
-                "The model's max_batch_size is {most}, so lease a larger layout with `split`, \
-                 which has the daemon split the rows into batches."
-            )
-        } else {
-            "Lease a larger layout."
-        };
-        let room = room.len();
+        let (room, advice) = (room.len(), self.plan.advice_for(shape));
         let fault = format!(
             "of shape {shape:?} needs {size} bytes, but the lease has {room} for it. {advice}"
         );

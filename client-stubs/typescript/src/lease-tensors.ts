@@ -64,11 +64,15 @@ export class LeaseTensors {
   }
 
   #adviceFor([rows = 0n]: bigint[]): string {
-    const most = this.#plan.info.maxBatchSize;
+    const { maxBatchSize, stateful, decoupled } = this.#plan.info;
+    const most = stateful ? Math.min(maxBatchSize, 1) : maxBatchSize;
     const advice = "Lease with larger `shapes` or `byteSizes`";
-    return !this.#split && most > 0 && rows > most
-      ? `${advice}, and with \`split: true\`, since the model's max_batch_size is ${most}`
-      : advice;
+    if (this.#split || most === 0 || rows <= most) {
+      return advice;
+    }
+    return stateful || decoupled
+      ? `The model takes a batch of at most ${most}`
+      : `${advice}, and with \`split: true\`, since the model's max_batch_size is ${most}`;
   }
 
   #sliceOf({ slice }: pb.LayoutTensor): pb.Slice | undefined {

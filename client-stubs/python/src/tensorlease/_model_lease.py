@@ -341,12 +341,13 @@ class ModelLease(Releasable):
     def _check_fit(self, spec: TensorSpec, shape: Shape, byte_size: int, room: Room) -> None:
         if byte_size <= room.byte_size:
             return
-        advice, most_rows = (
-            "Lease with a larger shapes= or byte_sizes=",
-            self._plan.info.max_batch_size,
-        )
+        info, advice = self._plan.info, "Lease with a larger shapes= or byte_sizes="
+        most_rows = min(info.max_batch_size, 1) if info.stateful else info.max_batch_size
         if 0 < most_rows < shape[0] and not (self._plan.split or spec.is_shape_tensor):
-            advice += f", and with split=True, since the model's max_batch_size is {most_rows}"
+            if info.stateful or info.decoupled:
+                advice = f"The model takes a batch of at most {most_rows}"
+            else:
+                advice += f", and with split=True, since the model's max_batch_size is {most_rows}"
         raise mismatch(
             spec.name,
             f"needs {byte_size} bytes for shape {list(shape)}, but this lease has "

@@ -80,7 +80,7 @@ final class LeasePlans {
     Supplier<PlanLayoutRequest> timed = () -> request.setTimeoutUs(deadline.micros()).build();
     var layout = session.call(getPlanLayoutMethod(), timed, deadline).getLayout();
     var info = model.describeAt(layout.getModelRevision(), deadline);
-    LeasePlan plan = new LeasePlan(layout, spec.getSplit(), info.getMaxBatchSize());
+    LeasePlan plan = new LeasePlan(layout, spec.getSplit(), info);
     if (plans.size() >= MOST_PLANS) {
       forget();
     }
