@@ -1,5 +1,5 @@
 find_package(absl REQUIRED)
-find_package(Boost 1.81 REQUIRED COMPONENTS json)
+find_package(Boost 1.81 REQUIRED CONFIG COMPONENTS json)
 find_package(fmt REQUIRED)
 find_package(tl-expected REQUIRED)
 pkg_check_modules(libuv REQUIRED IMPORTED_TARGET libuv)

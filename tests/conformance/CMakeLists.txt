@@ -1,4 +1,4 @@
-find_package(Boost 1.81 REQUIRED COMPONENTS json)
+find_package(Boost 1.81 REQUIRED CONFIG COMPONENTS json)
 
 add_executable(conformance_driver drivers/cpp/driver.cc drivers/cpp/json.cc)
 target_link_libraries(conformance_driver PRIVATE tensorlease::client Boost::json)
