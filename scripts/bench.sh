@@ -16,8 +16,8 @@ command_bench() {
   build triton_probe triton_flood triton_echo
   for need in $plan; do
     case $need in
-      trained) setup_trained_for_bench ;;
-      video) setup_trained_for_bench && install_opencv ;;
+      trained) setup_trained_models ;;
+      video) setup_trained_models && install_opencv ;;
       plot) install_python tools bench ;;
       costs) install_debian strace && build count_allocations ;;
       cpp) build bench_cpp && with+=(cpp) ;;
@@ -32,9 +32,4 @@ command_bench() {
   done
   # In a subshell, so that the languages that were skipped are named afterwards.
   (run_module bench "$@" "--languages=${with[*]}")
-}
-
-setup_trained_for_bench() {
-  install_debian python3-torch python3-torchvision
-  install_python triton triton-tests
 }

@@ -23,21 +23,22 @@ setup_test_build() {
 setup_triton() {
   setup_build
   install_debian python3-dev
-  local flags=()
-  # For Python 3.13, pip has to compile NumPy 1, which takes minutes even without its variants for
-  # each processor. The wheel's dependencies want NumPy 2 there, and the server needs none of them.
-  [[ $(system_name) == "debian 12" ]] ||
-    flags=(--no-deps --config-settings=setup-args=-Ddisable-optimization=true)
   # Debian's torch is a fraction of the size of PyPI's, which brings CUDA along.
   make_environment triton --system-site-packages
-  install_python triton triton "${flags[@]}"
+  # For Python 3.13, pip has to compile NumPy 1, which is quicker without its variants for each
+  # processor.
+  install_python triton triton --no-deps --config-settings=setup-args=-Ddisable-optimization=true
+  # The wheel has a library of Python 3.13, which does not fit Debian's modules.
+  [[ $(system_name) == "debian 12" ]] ||
+    ln --symbolic --force "/usr/lib/$(uname --machine)-linux-gnu/libpython3.13.so.1.0" \
+      "$TENSORLEASE_CACHE"/triton/lib/*/site-packages/nvidia_pytriton.libs/libpython3-*
   install_python tools clients
 }
 
 setup_tests() {
   setup_triton
-  install_debian acl git jq openssl python3-torch python3-torchvision strace
-  install_python triton triton-tests
+  install_debian acl git jq openssl strace
+  setup_trained_models
   install_python tools tests
   setup_package_tests
   install_perf_analyzer
@@ -48,9 +49,16 @@ setup_tests() {
   setup_buf
 }
 
+setup_trained_models() {
+  install_debian python3-torch python3-torchvision
+  install_python triton triton-tests --no-warn-conflicts # triton.txt names the conflict.
+}
+
 # The ends of the accelerator's range of tritonclient, and programs of others that are built on it.
 setup_accelerator_tests() {
-  install_alone tritonclient-oldest tritonclient==2.41.0 geventhttpclient==2.0.2 six==1.17.0
+  # For Python 3.13, pip compiles this geventhttpclient, which GCC 14 would refuse.
+  CFLAGS=-Wno-error=incompatible-pointer-types \
+    install_alone tritonclient-oldest tritonclient==2.41.0 geventhttpclient==2.0.2 six==1.17.0
   install_alone tritonclient-newest tritonclient==2.76.0 protobuf==7.35.1
   install_opencv
   install_alone third-party tritony==0.0.23 orjson==3.13.0 reretry==0.11.8 \
@@ -220,11 +228,14 @@ install_prometheus() (
   [[ ! -x ${tools:?}/prometheus ]] || return 0
   take_turn apt
   say "unpacking into $tools: prometheus and promtool, from Debian"
-  local folder
+  local folder package
   folder=$(mktemp --directory)
   cd "$folder" || return
   apt-get -qq download prometheus
-  dpkg-deb --fsys-tarfile ./*.deb | tar --extract ./usr/bin/{promtool,prometheus}
+  [[ $(system_name) == "debian 12" ]] || apt-get -qq download promtool
+  for package in ./*.deb; do
+    dpkg-deb --extract "$package" .
+  done
   mv usr/bin/{promtool,prometheus} "$tools/"
   rm -r "$folder"
 )
