@@ -1,42 +1,41 @@
 #include "api/copying.h"
 
-#include <algorithm>
-
 #include "base/text.h"
-#include "broker/api_limits.h"
-#include "broker/model.h"
 
 namespace tensorlease::daemon {
 
-Copying::Copying(const std::vector<Pin>& pins, CopyTotals& totals) : totals_(totals) {
-  for (const Pin& pin : pins) {
-    if (!pin.In().IsCopied()) {
-      continue;
+const Pin* Copying::PinIfCopied(const auto& tensor) const {
+  const auto& registered = broker_request_.GetDispatch().region_names;
+  return tensor.has_slice() && !registered.contains(LeaseId{tensor.slice().lease_id()})
+             ? &PinOf(broker_request_.GetPins(), tensor.slice())
+             : nullptr;
+}
+
+Result<Transfers> Copying::CopyIn(const Pin& in_copied_region) {
+  Transfers transfers;
+  // The request may have large inline tensors too, so a worker makes its copy.
+  transfers.Add(in_copied_region, [this](Backing& /*unused*/) {
+    to_send_ = request_;
+    for (v1::RequestedOutput& output : *to_send_.mutable_outputs()) {
+      if (PinIfCopied(output) != nullptr) {
+        output.clear_slice();
+      }
     }
-    backings_.emplace(pin.In().Id(), &pin.Bytes());
-    if (workers_ == nullptr || !pin.In().OnHost()) {
-      workers_ = &pin.In().Workers();
+    return Result<>();
+  });
+  uint64_t total = request_.ByteSizeLong();
+  for (int index = 0; index < request_.inputs_size(); ++index) {
+    if (const Pin* pin = PinIfCopied(request_.inputs(index))) {
+      const uint64_t size = request_.inputs(index).slice().byte_size();
+      total = Add(total, size);
+      transfers.Add(*pin, [this, index, size](const Backing& backing) {
+        context_.copied_bytes += size;
+        return BringInline(*to_send_.mutable_inputs(index), backing);
+      });
     }
   }
-}
-
-Backing* Copying::BackingOf(const auto& tensor) const {
-  const auto found = backings_.find(LeaseId{tensor.slice().lease_id()});
-  return found == backings_.end() ? nullptr : found->second;
-}
-
-bool Copying::HasAnOutputOf(const v1::InferRequest& request) const {
-  return std::ranges::any_of(request.outputs(),
-                             [this](const auto& output) { return BackingOf(output) != nullptr; });
-}
-
-Result<> Copying::Reserve(const v1::InferRequest& request) {
-  Account& under_way = totals_.under_way;
+  Account& under_way = context_.copying;
   constexpr uint64_t kMostUnderWay = uint64_t{4} << 30;
-  uint64_t total = request.ByteSizeLong();
-  for (const v1::Tensor& input : request.inputs()) {
-    total = Add(total, BackingOf(input) != nullptr ? input.slice().byte_size() : 0);
-  }
   if (total > kMaxUpstreamBytes) {
     return Fail(v1::REASON_LIMIT_EXCEEDED,
                 "Triton cannot share memory, and inputs of {} are more than it takes inline",
@@ -48,43 +47,25 @@ Result<> Copying::Reserve(const v1::InferRequest& request) {
                 FormatBytes(under_way.Used()), FormatBytes(kMostUnderWay));
   }
   reserved_ = Charge(under_way, total);
-  return {};
+  return transfers;
 }
 
-Result<> Copying::CopyIn(const v1::InferRequest& request) {
-  to_send_ = request;
-  for (v1::Tensor& input : *to_send_.mutable_inputs()) {
-    if (const Backing* backing = BackingOf(input)) {
-      std::string data(input.slice().byte_size(), '\0');
-      RETURN_IF_ERROR(backing->Read(input.slice().offset(), data));
-      totals_.copied_bytes += data.size();
-      input.set_data(std::move(data));
-    }
-  }
-  for (v1::RequestedOutput& output : *to_send_.mutable_outputs()) {
-    if (BackingOf(output) != nullptr) {
-      output.clear_slice();
-    }
-  }
-  return {};
-}
-
-Result<> Copying::CopyOut(const v1::InferRequest& request, v1::InferResponse& response) {
+Transfers Copying::CopyOut(v1::InferResponse& response) {
+  Transfers transfers;
   for (v1::Tensor& output : *response.mutable_outputs()) {
-    const auto asked =
-        std::ranges::find(request.outputs(), output.name(), &v1::RequestedOutput::name);
-    Backing* backing = asked != request.outputs().end() ? BackingOf(*asked) : nullptr;
-    if (backing == nullptr) {
-      continue;
+    const v1::RequestedOutput& asked = Requested(request_, output.name());
+    if (const Pin* pin = PinIfCopied(asked)) {
+      transfers.Add(*pin, [this, &output, &slice = asked.slice()](Backing& backing) -> Result<> {
+        const std::string data = std::exchange(*output.mutable_data(), {});
+        if (data.size() > slice.byte_size()) {
+          return OutputTooSmall(output.name(), data.size(), slice.byte_size());
+        }
+        context_.copied_bytes += data.size();
+        return backing.Write(slice.offset(), data);
+      });
     }
-    const std::string data = std::exchange(*output.mutable_data(), {});
-    if (data.size() > asked->slice().byte_size()) {
-      return OutputTooSmall(output.name(), data.size(), asked->slice().byte_size());
-    }
-    RETURN_IF_ERROR(backing->Write(asked->slice().offset(), data));
-    totals_.copied_bytes += data.size();
   }
-  return {};
+  return transfers;
 }
 
 }  // namespace tensorlease::daemon

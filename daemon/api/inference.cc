@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <functional>
 
-#include "api/outputs.h"
 #include "upstream/sequence_end.h"
 #include "upstream/tensor_size.h"
 
@@ -16,12 +15,6 @@ void AddSlices(const auto& tensors, Access access, Job& job) {
       job.slices.push_back({.tensor = &tensor.name(), .slice = &tensor.slice(), .access = access});
     }
   }
-}
-
-Error NotRun(Error error) {
-  error.set_outcome(v1::OUTCOME_NOT_RUN);
-  error.set_settled(true);
-  return error;
 }
 
 }  // namespace
@@ -59,6 +52,25 @@ Job Inference::MakeJob(const Call& call) const {
   return job;
 }
 
+void Inference::Check(std::shared_ptr<Request> request) {
+  broker_request_ = std::move(request);
+  const auto known = context_.triton.KnownModel(request_.model(), request_.version());
+  if (known != nullptr && Judge(known)) {
+    OnFound(known);
+    return;
+  }
+  // The model may have been reloaded, so fetch its description again before refusing.
+  context_.triton.FetchModel(request_.model(), request_.version(),
+                             [self = shared_from_this()](FoundModel fetched) {
+                               self->OnFound(self->Judge(std::move(fetched)));
+                             });
+}
+
+void Inference::OnFound(FoundModel judged) {
+  model_ = judged.value_or(nullptr);
+  broker_request_->OnChecked(std::move(judged));
+}
+
 Plan Inference::MakePlan() const {
   Plan plan;
   GuessReplySize(request_, *model_, plan);
@@ -70,34 +82,33 @@ Plan Inference::MakePlan() const {
   return plan;
 }
 
-void Inference::Send(const Pins& pins, const Dispatch& dispatch,
-                     std::shared_ptr<SendObserver> observer) {
-  observer_ = std::move(observer);
+void Inference::Send() {
+  const Pins& pins = broker_request_->GetPins();
+  const bool is_staged = broker_request_->GetDispatch().is_staged;
+  const auto copied = std::ranges::find_if(pins, &Region::IsCopied, &Pin::In);
   copying_.reset();
-  if (!dispatch.is_staged &&
-      std::ranges::none_of(pins, [](const Pin& pin) { return pin.In().IsCopied(); })) {
-    Submit(dispatch);
+  if (!is_staged && copied == pins.end()) {
+    Submit();
     return;
   }
-  auto on_copied = [this, self = shared_from_this(), &dispatch](const Result<>& copied) {
-    if (copied && !has_failed_) {
-      Submit(dispatch);
+  auto on_filled = [this, self = shared_from_this()](const Result<>& filled) {
+    if (filled && !broker_request_->IsAnswered()) {
+      Submit();
     } else {
-      OnDone({Failure(NotRun(copied ? Error() : copied.error()))});
+      OnDone({Failure(Settled(filled ? Error() : filled.error()))});
     }
   };
-  if (dispatch.is_staged) {
-    Stage(pins.back(), std::bind_front(std::move(on_copied), Result<>()));
-    return;
+  if (is_staged) {
+    Stage(pins.back(), std::bind_front(std::move(on_filled), Result<>()));
+  } else if (auto copies = copying_.emplace(context_, *broker_request_, request_).CopyIn(*copied)) {
+    copies->Run(std::move(on_filled));
+  } else {
+    on_filled(Forward(copies));
   }
-  if (const Result<> room = copying_.emplace(pins, context_.copies).Reserve(request_); !room) {
-    on_copied(room);
-    return;
-  }
-  copying_->Workers().Offload([this] { return copying_->CopyIn(request_); }, std::move(on_copied));
 }
 
-void Inference::Submit(const Dispatch& dispatch) {
+void Inference::Submit() {
+  const Dispatch& dispatch = broker_request_->GetDispatch();
   Submission submission = {.request = copying_ ? copying_->ToSend() : request_,
                            .dispatch = dispatch};
   // A cache hit returns all outputs, and HTTP would encode the unrequested ones as JSON.
@@ -109,37 +120,37 @@ void Inference::Submit(const Dispatch& dispatch) {
   }
   if (dispatch.defers_reply) {
     submission.needs_grpc = true;
-    sink.ready = std::bind_front(&SendObserver::OnReplyReady, observer_);
+    sink.ready = std::bind_front(&Request::OnReplyReady, broker_request_);
   }
   cancel_ = Transmit(std::move(submission), std::move(sink));
-  observer_->OnSent();
+  broker_request_->OnSent();
 }
 
 void Inference::OnPart(TritonReply part, Task more) {
   if (part.response && !part.response->version().empty()) {
     version_ = part.response->version();
   }
-  more =
-      observer_->OnPart(part.response ? InlineBytes(part.response->outputs()) : 0, std::move(more));
-  if (!part.response || !copying_ || !copying_->HasAnOutputOf(request_)) {
+  more = broker_request_->OnPart(part.response ? InlineBytes(part.response->outputs()) : 0,
+                                 std::move(more));
+  if (!part.response || !copying_) {
     AnswerPart(std::move(part), std::move(more));
     return;
   }
   is_copying_part_ = true;
   auto held = std::make_unique<TritonReply>(std::move(part));
-  auto copy = [this, &response = *held->response] { return copying_->CopyOut(request_, response); };
+  Transfers copies = copying_->CopyOut(*held->response);
   auto on_copied = [this, self = shared_from_this(), held = std::move(held),
                     more = std::move(more)](const Result<>& copied) mutable {
     is_copying_part_ = false;
     if (!copied) {
       copy_error_ = copied.error();
       Stop();
-    } else if (!has_failed_) {
+    } else if (!broker_request_->IsAnswered()) {
       AnswerPart(std::move(*held), std::move(more));
     }
     Report();
   };
-  copying_->Workers().Offload(std::move(copy), std::move(on_copied));
+  copies.Run(std::move(on_copied));
 }
 
 void Inference::OnDone(TritonReply reply) {
@@ -159,42 +170,39 @@ void Inference::Report() {
     copy_error_->set_settled(response || response.error().settled());
     response = Failure(*copy_error_);
   }
-  const std::shared_ptr<SendObserver> observer = std::move(observer_);
   if (!response) {
     NoteError(response.error());
-    observer->OnReply(Failure(response.error()));
+    broker_request_->OnReply(Failure(response.error()));
     return;
   }
-  observer->OnReply(Receipt{.version = streams_ ? version_ : response->version(),
-                            .inline_bytes = InlineBytes(response->outputs()),
-                            .output_bytes = BytesOfZeros(response->outputs())});
+  broker_request_->OnReply(Receipt{.version = streams_ ? version_ : response->version(),
+                                   .inline_bytes = InlineBytes(response->outputs()),
+                                   .output_bytes = BytesOfZeros(response->outputs())});
 }
 
-void Inference::Finish(const Pins& pins, const std::shared_ptr<Session>& session, Done<> done) {
+void Inference::Finish() {
   if (reply_.response->id() != request_.id()) {
     reply_.response->set_id(request_.id());
   }
-  auto bind = [this, self = shared_from_this(), &pins, &session,
-               done = std::move(done)](const Result<>& copied) mutable {
-    const Result<> bound =
-        copied.and_then([this] { return BindOutputs(request_, *reply_.response); });
-    if (bound && !has_failed_) {
-      Answer(pins, session, std::move(done));
-    } else {
-      done(bound);
-    }
-  };
-  if (copying_) {
-    copying_->Workers().Offload([this] { return copying_->CopyOut(request_, *reply_.response); },
-                                std::move(bind));
-  } else {
-    bind({});
-  }
+  FinishAfter(copying_ ? copying_->CopyOut(*reply_.response) : Transfers(), [this] {
+    const Result<> bound = BindOutputs(request_, *reply_.response);
+    bound && !broker_request_->IsAnswered() ? Answer() : broker_request_->OnFinished(bound);
+  });
 }
 
-void Inference::Fail(Error error) {
-  has_failed_ = true;
-  AnswerError(std::move(error));
+Transfers Inference::PlaceOutputs() {
+  Transfers moves;
+  for (const auto& move :
+       placing_.Place(request_, *model_, context_.declarations, *reply_.response)) {
+    const Pin& pin = PinOf(broker_request_->GetPins(), move.slice);
+    context_.copied_bytes += pin.In().IsCopied() ? move.slice.byte_size() : 0;
+    moves.Add(pin, [move](Backing& backing) {
+      return backing.Write(move.slice.offset(), move.output->data()).map([&] {
+        *move.output->mutable_slice() = move.slice;
+      });
+    });
+  }
+  return moves;
 }
 
 void Inference::Stop() {

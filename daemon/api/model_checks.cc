@@ -4,6 +4,7 @@
 
 #include "base/datatype.h"
 #include "base/text.h"
+#include "broker/api_limits.h"
 #include "broker/arithmetic.h"
 #include "upstream/tensor_size.h"
 
@@ -17,9 +18,7 @@ Result<> CheckInputSize(const v1::Tensor& input, v1::DataType datatype) {
   }
   if (!needed) {
     Result<uint64_t> measured = MeasureStrings(input, input.data());
-    if (!measured) {
-      return Forward(measured);
-    }
+    RETURN_IF_ERROR(measured);
     needed = *measured;
   }
   const uint64_t given = input.has_slice() ? input.slice().byte_size() : input.data().size();
@@ -34,11 +33,9 @@ Result<> CheckInputSize(const v1::Tensor& input, v1::DataType datatype) {
                   input.has_slice() ? "slice" : "data", given));
 }
 
-Result<> CheckInput(const v1::Tensor& input, const Model& model, Model::Batch& batch) {
+Result<> CheckInput(const v1::Tensor& input, const Model& model, BatchRows& batch) {
   auto spec = model.FindInput(input.name());
-  if (!spec) {
-    return Forward(spec);
-  }
+  RETURN_IF_ERROR(spec);
   const v1::DataType datatype = (*spec)->datatype();
   if (input.datatype() != v1::DATA_TYPE_UNSPECIFIED && input.datatype() != datatype) {
     return FailTensor(v1::REASON_TENSOR_MISMATCH, input.name(),
@@ -46,7 +43,7 @@ Result<> CheckInput(const v1::Tensor& input, const Model& model, Model::Batch& b
                                   Quoted(model.info.name()), DataTypeName(datatype),
                                   DataTypeName(input.datatype())));
   }
-  RETURN_IF_ERROR(model.CheckShape(**spec, ShapeOf(input), batch));
+  RETURN_IF_ERROR(CheckShape(model, **spec, ShapeOf(input), batch));
   return model.padded_inputs.contains(input.name()) ? Result<>() : CheckInputSize(input, datatype);
 }
 
@@ -71,7 +68,7 @@ Result<> CheckKindOfCall(const v1::InferRequest& request, const Model& model, bo
                 Quoted(info.name()));
   }
   if (request.split()) {
-    RETURN_IF_ERROR(model.CheckMaySplit());
+    RETURN_IF_ERROR(CheckMaySplit(model));
     if (streaming || request.has_sequence()) {
       return Fail(v1::REASON_INVALID_REQUEST, "a stream, or a step of a sequence, cannot be split");
     }
@@ -86,7 +83,7 @@ Result<> CheckKindOfCall(const v1::InferRequest& request, const Model& model, bo
     return Fail(v1::REASON_INVALID_REQUEST,
                 "a stream's outputs take no slices: each response would overwrite the last");
   }
-  if (info.stateful() && !request.has_sequence()) {
+  if (model.HasSequenceBatcher() && !request.has_sequence()) {
     return Fail(v1::REASON_SEQUENCE_NOT_STARTED,
                 "model {} is stateful: send the request as a step of a sequence",
                 Quoted(info.name()));
@@ -103,9 +100,68 @@ Result<> CheckKindOfCall(const v1::InferRequest& request, const Model& model, bo
 
 }  // namespace
 
+Result<> CheckShape(const Model& model, const v1::TensorSpec& spec, Shape shape, BatchRows& batch) {
+  const v1::ModelInfo& info = model.info;
+  const auto mismatch = [&](const std::string& expected, const char* advice = "") {
+    return FailTensor(
+        v1::REASON_TENSOR_MISMATCH, spec.name(),
+        fmt::format("tensor {} of model {}: expected {}, got shape {}{}", Quoted(spec.name()),
+                    Quoted(info.name()), expected, FormatShape(shape), advice));
+  };
+  const auto fits = [](int64_t declared, int64_t given) {
+    return given >= 0 && (declared < 0 || declared == given);
+  };
+  if (!std::ranges::equal(ShapeOf(spec), shape, fits)) {
+    return mismatch("shape " + FormatShape(ShapeOf(spec)));
+  }
+  if (!model.IsBatched(spec)) {
+    return {};
+  }
+  const int64_t largest = model.HasSequenceBatcher() ? 1 : info.max_batch_size();
+  const int64_t rows = shape.front();
+  if (!batch.may_split && (rows < 1 || rows > largest)) {
+    return mismatch(largest == 1 ? "a batch of 1" : fmt::format("a batch of 1 to {}", largest),
+                    CheckMaySplit(model)
+                        ? ". If the rows are independent, the option split takes any number"
+                        : "");
+  }
+  if (rows > largest * kMaxBatches) {
+    return FailTensor(v1::REASON_LIMIT_EXCEEDED, spec.name(),
+                      fmt::format("tensor {} has {} rows; the limit is {} batches of {}",
+                                  Quoted(spec.name()), rows, kMaxBatches, largest));
+  }
+  if (batch.rows.value_or(rows) != rows) {
+    return mismatch(fmt::format("a batch of {} like the other tensors", batch.rows.value_or(rows)));
+  }
+  batch.rows = rows;
+  return {};
+}
+
+Result<> CheckMaySplit(const Model& model) {
+  const v1::ModelInfo& info = model.info;
+  const auto refuse = [&](const char* cause) {
+    return Fail(v1::REASON_INVALID_REQUEST, "a request to model {} cannot be split, since {}",
+                Quoted(info.name()), cause);
+  };
+  if (model.HasSequenceBatcher()) {
+    return refuse("it is stateful, so each request is one step");
+  }
+  if (info.decoupled()) {
+    return refuse("it is decoupled, so its responses cannot be matched to rows");
+  }
+  const auto has_shape_tensor = [](const auto& specs) {
+    return std::ranges::any_of(specs, &v1::TensorSpec::is_shape_tensor);
+  };
+  if (has_shape_tensor(info.inputs()) || has_shape_tensor(info.outputs()) ||
+      !model.padded_inputs.empty()) {
+    return refuse("it has a shape tensor or a padded input, which is not a list of rows");
+  }
+  return {};
+}
+
 Result<> CheckAgainstModel(const v1::InferRequest& request, const Model& model, bool streaming) {
   RETURN_IF_ERROR(CheckKindOfCall(request, model, streaming));
-  Model::Batch batch = {.may_split = request.split()};
+  BatchRows batch = {.may_split = request.split()};
   for (const v1::Tensor& input : request.inputs()) {
     RETURN_IF_ERROR(CheckInput(input, model, batch));
   }

@@ -4,6 +4,7 @@
 
 #include "broker/api_limits.h"
 #include "broker/arithmetic.h"
+#include "upstream/submission.h"
 #include "upstream/tensor_size.h"
 
 namespace tensorlease::daemon {
@@ -54,9 +55,7 @@ void GuessReplySize(const v1::InferRequest& request, const Model& model, Plan& p
   constexpr uint64_t kForOpenSize = kMaxReplyBytes / 512;
   uint64_t total = 0;
   for (const v1::TensorSpec& spec : model.info.outputs()) {
-    const auto asked =
-        std::ranges::find(request.outputs(), spec.name(), &v1::RequestedOutput::name);
-    if (request.outputs().empty() || (asked != request.outputs().end() && !asked->has_slice())) {
+    if (IsWanted(request, spec.name()) && !Requested(request, spec.name()).has_slice()) {
       const auto size = DeclaredByteSize(request, model, spec);
       total = Add(total, size.value_or(0));
       plan.reply_size_is_open |= !size;
@@ -72,12 +71,11 @@ void GuessReplySize(const v1::InferRequest& request, const Model& model, Plan& p
 
 Result<> BindOutputs(const v1::InferRequest& request, v1::InferResponse& response) {
   for (v1::Tensor& output : *response.mutable_outputs()) {
-    const auto asked =
-        std::ranges::find(request.outputs(), output.name(), &v1::RequestedOutput::name);
-    if (asked == request.outputs().end() || !asked->has_slice()) {
+    const v1::RequestedOutput& asked = Requested(request, output.name());
+    if (!asked.has_slice()) {
       continue;
     }
-    const uint64_t room = asked->slice().byte_size();
+    const uint64_t room = asked.slice().byte_size();
     const uint64_t size = FixedByteSize(output.datatype(), ShapeOf(output))
                               .value_or(std::max<uint64_t>(room, output.data().size()));
     if (size > room) {
@@ -86,7 +84,7 @@ Result<> BindOutputs(const v1::InferRequest& request, v1::InferResponse& respons
     if (!output.data().empty()) {
       return OutputMisplaced(output.name());
     }
-    *output.mutable_slice() = asked->slice();
+    *output.mutable_slice() = asked.slice();
     output.mutable_slice()->set_byte_size(size);
   }
   return {};

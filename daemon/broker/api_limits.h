@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "base/result.h"
+#include "base/text.h"
 
 namespace tensorlease::daemon {
 
@@ -31,9 +32,20 @@ inline constexpr size_t kMaxAliases = 16384;
 inline constexpr size_t kMaxNameBytes = 1024;
 inline constexpr size_t kMaxSequenceIdBytes = 128;
 
-// `what` names the value in the error, such as "a tensor's name".
-Result<> CheckName(std::string_view what, std::string_view name);
-// Triton would cut the text short at a NUL.
-Result<> CheckNoNul(std::string_view what, std::string_view text);
+// Triton would cut the text short at a NUL. `what` names it in the error, as in "a tensor's name".
+inline Result<> CheckNoNul(std::string_view what, std::string_view text) {
+  if (text.find('\0') != std::string_view::npos) {
+    return Fail(v1::REASON_INVALID_REQUEST, "{} holds a NUL: {}", what, Quoted(text));
+  }
+  return {};
+}
+
+inline Result<> CheckName(std::string_view what, std::string_view name) {
+  if (name.size() > kMaxNameBytes) {
+    return Fail(v1::REASON_LIMIT_EXCEEDED, "{} is {} bytes long; the limit is {}", what,
+                name.size(), kMaxNameBytes);
+  }
+  return CheckNoNul(what, name);
+}
 
 }  // namespace tensorlease::daemon

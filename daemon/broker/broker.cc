@@ -4,7 +4,6 @@
 #include "broker/api_limits.h"
 #include "broker/countdown.h"
 #include "broker/lease/staging.h"
-#include "broker/request/pinning.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -30,71 +29,27 @@ v1::SettleResponse LeasesMadeFor(const Session& session, uint64_t request) {
 
 }  // namespace
 
-Broker::Broker(const Parts& parts)
-    : scheduler_(parts.scheduler),
-      upstream_(parts.upstream),
-      journal_(parts.journal),
-      config_(parts.config),
-      events_(scheduler_),
-      quotas_(parts.config.limits),
-      session_ids_(journal_, "session ids", &saved::Item::set_session_ids_up_to),
-      waiting_room_(scheduler_, sessions_),
-      regions_({.scheduler = scheduler_,
-                .upstream = upstream_,
-                .journal = journal_,
-                .events = events_,
-                .name_prefix = parts.name_prefix,
-                .new_secret = parts.new_secret,
-                .on_refund = [this] { waiting_room_.Review(); }}),
-      allocator_({.scheduler = scheduler_,
-                  .host = parts.host_memory,
-                  .cuda = parts.cuda_memory,
-                  .regions = regions_,
-                  .quotas = quotas_,
-                  .waiting_room = waiting_room_,
-                  .events = events_}),
-      client_regions_({.scheduler = scheduler_,
-                       .allocator = allocator_,
-                       .journal = journal_,
-                       .kept = regions_.Kept(),
-                       .open_file = parts.open_clients_file,
-                       .seed = parts.seed}),
-      sequences_({.scheduler = scheduler_,
-                  .upstream = upstream_,
-                  .journal = journal_,
-                  .config = config_,
-                  .sessions = sessions_,
-                  .quotas = quotas_,
-                  .seed = parts.seed}),
-      requests_{.scheduler = scheduler_,
-                .upstream = upstream_,
-                .quotas = quotas_,
-                .regions = regions_,
-                .allocator = allocator_,
-                .sequences = sequences_,
-                .queues = {scheduler_, config_}} {}
-
 bool Broker::Idle() const {
-  return sessions_.Empty() && regions_.Idle() && sequences_.Idle() && !HasRequests();
+  return context_.sessions.Empty() && regions_.Idle() && sequences_.Idle() && !HasRequests();
 }
 
 void Broker::LimitsChanged() {
-  quotas_.LimitsChanged();
-  waiting_room_.LimitsChanged();
+  context_.quotas.LimitsChanged();
+  context_.waiting_room.LimitsChanged();
 }
 
 void Broker::UpstreamChanged() {
-  const Result<> available = upstream_.Available();
+  const Result<> available = context_.upstream.Available();
   if (!available) {
-    upstream_lost_at_ = upstream_lost_at_.value_or(scheduler_.Now());
-    events_.Add(available.error().message());
+    upstream_lost_at_ = upstream_lost_at_.value_or(context_.scheduler.Now());
+    context_.events.Add(available.error().message());
   } else if (const auto lost_at = std::exchange(upstream_lost_at_, std::nullopt)) {
-    const auto outage = scheduler_.Now() - *lost_at;
-    events_.Add(fmt::format("Triton is back after {}. Regions to register again: {}",
-                            FormatDuration(outage), regions_.Count()));
+    const auto outage = context_.scheduler.Now() - *lost_at;
+    context_.events.Add(fmt::format("Triton is back after {}. Regions to register again: {}",
+                                    FormatDuration(outage), regions_.Count()));
   } else if (upstream_seen_) {
-    events_.Add(fmt::format("Triton restarted, or lost its regions. Regions to register again: {}",
-                            regions_.Count()));
+    context_.events.Add(fmt::format(
+        "Triton restarted, or lost its regions. Regions to register again: {}", regions_.Count()));
   }
   upstream_seen_ = true;
   regions_.UpstreamChanged();
@@ -143,7 +98,7 @@ void Broker::SaveForNextDaemon() {
 void Broker::RefuseNewWork() {
   stopping_ = true;
   held_.HoldOnly({});
-  waiting_room_.Close(CheckNotStopping().error());
+  context_.waiting_room.Close(CheckNotStopping().error());
   for (const auto& [id, session] : open_sessions_) {
     ReleaseStagingMemory(*session, TimePoint::max());
   }
@@ -155,7 +110,7 @@ Result<> Broker::CheckNotStopping() const {
 
 void Broker::Lease(const Caller& caller, const v1::LeaseRequest& request,
                    std::function<bool()> given_up, Done<v1::LeaseResponse> done,
-                   std::optional<v1::Layout> layout) {
+                   std::vector<v1::LayoutPart> parts) {
   auto session =
       CheckNotStopping().and_then([&] { return Authenticate(caller, request.session()); });
   if (Refused(session, done)) {
@@ -165,26 +120,17 @@ void Broker::Lease(const Caller& caller, const v1::LeaseRequest& request,
       .session = std::move(*session),
       .wait_limit = allocator_.Waiting(DurationFromMicros(request.wait_us()), std::move(given_up)),
       .register_meanwhile = request.register_meanwhile()};
-  if (layout) {
-    allocator_.Lease(requester, std::move(*layout), std::move(done));
-    return;
+  if (parts.empty()) {
+    *parts.emplace_back().mutable_placement() = request.placement();
+    parts.back().set_byte_size(request.byte_size());
   }
-  allocator_.Lease(requester, request.placement(), request.byte_size(),
-                   [done = std::move(done)](Result<std::shared_ptr<Region>> region) mutable {
-                     if (!Refused(region, done)) {
-                       v1::LeaseResponse response;
-                       *response.add_leases() = (*region)->Info();
-                       done(std::move(response));
-                     }
-                   });
+  allocator_.LeaseAll(requester, std::move(parts), std::move(done));
 }
 
 Result<> Broker::Release(const Caller& caller, const std::string& token, uint64_t lease_id) {
   // A session that has ended may still have GPU memory to give back.
   auto session = Authenticate(caller, token, /*may_have_ended=*/true);
-  if (!session) {
-    return Forward(session);
-  }
+  RETURN_IF_ERROR(session);
   // A lease that was revoked is still there if it stays registered.
   if ((*session)->lost_leases.erase(LeaseId{lease_id}) > 0 &&
       !(*session)->leases.contains(LeaseId{lease_id})) {
@@ -196,13 +142,9 @@ Result<> Broker::Release(const Caller& caller, const std::string& token, uint64_
 Result<Pin> Broker::PinChunk(const Caller& caller, const std::string& token, const v1::Slice& slice,
                              Access access) {
   auto session = Authenticate(caller, token);
-  if (!session) {
-    return Forward(session);
-  }
+  RETURN_IF_ERROR(session);
   Result<Pin> pin = PinSlice(**session, slice, access);
-  if (!pin) {
-    return pin;
-  }
+  RETURN_IF_ERROR(pin);
   if (slice.byte_size() > kMaxChunkBytes) {
     return Fail(v1::REASON_LIMIT_EXCEEDED, "a chunk of {} bytes is above the limit of {}",
                 slice.byte_size(), FormatBytes(kMaxChunkBytes));
@@ -211,49 +153,24 @@ Result<Pin> Broker::PinChunk(const Caller& caller, const std::string& token, con
   return pin;
 }
 
-void Broker::Write(const Caller& caller, v1::WriteRequest request, std::function<bool()> given_up,
-                   Done<> done) {
-  v1::Slice slice;
-  slice.set_lease_id(request.lease_id());
-  slice.set_offset(request.offset());
-  slice.set_byte_size(request.data().size());
-  Result<Pin> pin = PinChunk(caller, request.session(), slice, Access::kWrite);
+void Broker::Copy(const Caller& caller, const std::string& token, const v1::Slice& slice,
+                  Access access, Function<Result<>(Backing&)> copy, std::function<bool()> given_up,
+                  Done<> done) {
+  Result<Pin> pin = PinChunk(caller, token, slice, access);
   if (Refused(pin, done)) {
     return;
   }
   Region& region = pin->In();
-  auto write = [pin = std::move(*pin), request = std::move(request)]() mutable {
-    // The bytes are freed on the worker too.
-    const v1::WriteRequest taken = std::move(request);
-    return pin.Bytes().Write(taken.offset(), taken.data());
+  auto work = [pin = std::move(*pin), copy = std::move(copy)]() mutable {
+    return copy(pin.Bytes());
   };
-  Copy(region, std::move(write), std::move(given_up), std::move(done));
-}
-
-void Broker::Read(const Caller& caller, const v1::ReadRequest& request, Done<std::string> done) {
-  Result<Pin> pin = PinChunk(caller, request.session(), request.slice(), Access::kRead);
-  if (Refused(pin, done)) {
-    return;
-  }
-  Region& region = pin->In();
-  auto read = [pin = std::move(*pin), slice = request.slice()]() -> Result<std::string> {
-    std::string data(slice.byte_size(), '\0');
-    RETURN_IF_ERROR(pin.Bytes().Read(slice.offset(), data));
-    return data;
-  };
-  Copy(region, std::move(read), nullptr, std::move(done));
-}
-
-// `copy` holds a pin on the region.
-template <typename Work, typename T>
-void Broker::Copy(Region& region, Work copy, std::function<bool()> given_up, Done<T> done) {
-  auto finish = [this, done = std::move(done)](Result<T> result) mutable {
+  auto finish = [this, done = std::move(done)](Result<> result) mutable {
     if (!result) {
       regions_.NoteFault(result.error());
     }
     done(std::move(result));
   };
-  auto start = [&region, copy = std::move(copy), given_up = std::move(given_up),
+  auto start = [&region, work = std::move(work), given_up = std::move(given_up),
                 finish = std::move(finish)](const Result<>& fenced) mutable {
     if (!fenced) {
       finish(Forward(fenced));
@@ -261,7 +178,7 @@ void Broker::Copy(Region& region, Work copy, std::function<bool()> given_up, Don
       // Skip the copy, because the client may have written newer bytes there since it gave up.
       finish(Fail(v1::REASON_CANCELLED, "the client gave up"));
     } else {
-      region.Workers().Offload(std::move(copy), std::move(finish));
+      region.Workers().Offload(std::move(work), std::move(finish));
     }
   };
   if (region.IsInherited()) {

@@ -13,33 +13,14 @@
 #include <vector>
 
 #include "broker/client_memory/client_regions.h"
-#include "broker/lease/lease_allocator.h"
-#include "broker/lease/regions.h"
 #include "broker/request/held_calls.h"
 #include "broker/request/request.h"
-#include "broker/sequence/sequences.h"
-#include "broker/session/session.h"
-#include "config/config.h"
 
 namespace tensorlease::daemon {
 
 class Broker {
  public:
-  struct Parts {
-    Scheduler& scheduler;
-    Upstream& upstream;
-    Memory& host_memory;
-    Memory& cuda_memory;
-    Journal& journal;
-    const Config& config;
-    // The prefix of every region's name. It is unique to this run of this daemon.
-    std::string name_prefix;
-    uint64_t seed = 0;
-    SecretSource new_secret;
-    FileOpener open_clients_file;
-  };
-
-  explicit Broker(const Parts& parts);
+  explicit Broker(const BrokerParts& parts) : context_{parts} {}
 
   struct Opening {
     Caller caller;
@@ -73,16 +54,16 @@ class Broker {
 
   Result<> Revoke(const v1::RevokeRequest& request);
 
-  // While the call waits for room or a fence, `given_up` says whether its client has gone. With a
-  // layout, the request's own size and placement are ignored.
+  // While the call waits for room or a fence, `given_up` says whether its client has gone. With
+  // `parts`, it makes one lease for each, and ignores the request's own size and placement.
   void Lease(const Caller& caller, const v1::LeaseRequest& request, std::function<bool()> given_up,
-             Done<v1::LeaseResponse> done, std::optional<v1::Layout> layout = {});
+             Done<v1::LeaseResponse> done, std::vector<v1::LayoutPart> parts = {});
   // For the leases that a payload makes for its outputs.
   LeaseAllocator& Allocator() { return allocator_; }
   Result<> Release(const Caller& caller, const std::string& token, uint64_t lease_id);
-  void Write(const Caller& caller, v1::WriteRequest request, std::function<bool()> given_up,
-             Done<> done);
-  void Read(const Caller& caller, const v1::ReadRequest& request, Done<std::string> done);
+  // Pins a slice, and runs `copy` on a worker.
+  void Copy(const Caller& caller, const std::string& token, const v1::Slice& slice, Access access,
+            Function<Result<>(Backing&)> copy, std::function<bool()> given_up, Done<> done);
 
   // See ClientRegions.
   void Borrow(const Caller& caller, const std::string& token, saved::Alias alias, Done<> done);
@@ -104,7 +85,7 @@ class Broker {
   // Logs stuck models and summaries of repeated failures. Call it about once a second.
   void ReviewRequests();
   // Adds to the recent events in the status.
-  void Note(const std::string& event) { events_.Add(event); }
+  void Note(const std::string& event) { context_.events.Add(event); }
 
   // The configuration's limits were changed in place. What is held already stays.
   void LimitsChanged();
@@ -160,26 +141,17 @@ class Broker {
   void AdoptAliases(const SavedItems& items);
   Result<Pin> PinChunk(const Caller& caller, const std::string& token, const v1::Slice& slice,
                        Access access);
-  template <typename Work, typename T>
-  void Copy(Region& region, Work copy, std::function<bool()> given_up, Done<T> done);
   void EndSequenceNow(const Caller& caller, const v1::EndSequenceRequest& request, Done<> done);
 
-  Scheduler& scheduler_;
-  Upstream& upstream_;
-  Journal& journal_;
-  const Config& config_;
-  Events events_;
-  Quotas quotas_;
-  IdCounter session_ids_;
-  SessionIndex sessions_;
+  BrokerContext context_;
+  IdCounter session_ids_{context_.journal, "session ids", &saved::Item::set_session_ids_up_to};
   // Holds the sessions that have not ended.
   std::map<SessionId, std::shared_ptr<Session>> open_sessions_;
-  WaitingRoom waiting_room_;
-  Regions regions_;
-  LeaseAllocator allocator_;
-  ClientRegions client_regions_;
-  Sequences sequences_;
-  RequestContext requests_;
+  Regions regions_{context_};
+  LeaseAllocator allocator_{context_, regions_};
+  ClientRegions client_regions_{context_, allocator_, regions_.Kept()};
+  Sequences sequences_{context_};
+  Requests requests_{context_, regions_, allocator_, sequences_};
   HeldCalls held_;
   // The tokens of sessions that were revoked while their clients were disconnected.
   std::set<std::string> revoked_tokens_;

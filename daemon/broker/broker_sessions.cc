@@ -64,7 +64,7 @@ void Welcome(const Session& session) {
 }  // namespace
 
 std::shared_ptr<Session> Broker::AddSession(SessionId id, const Opening& opening, Charges charges) {
-  std::shared_ptr<Session> session = sessions_.Add(id, opening.token);
+  std::shared_ptr<Session> session = context_.sessions.Add(id, opening.token);
   session->name = opening.name;
   session->caller = opening.caller;
   session->unit = opening.unit;
@@ -72,7 +72,7 @@ std::shared_ptr<Session> Broker::AddSession(SessionId id, const Opening& opening
   session->process_key = opening.process_key;
   session->observer = std::make_unique<NoObserver>();
   session->charges = std::move(charges);
-  session->opened = scheduler_.Now();
+  session->opened = context_.scheduler.Now();
   session->last_call = session->opened;
   open_sessions_.emplace(id, session);
   return session;
@@ -86,7 +86,7 @@ Result<SessionId> Broker::OpenSession(const Opening& opening,
   Session& session = **opened;
   session.observer = std::move(observer);
   session.process_mark = opening.process_mark;
-  journal_.Put(JournalKey(session.id), ToSaved(session));
+  context_.journal.Put(JournalKey(session.id), ToSaved(session));
   Log(Severity::kDebug, "{} {}", session.Describe(), opening.resuming ? "resumed" : "opened");
   Welcome(session);
   return session.id;
@@ -94,7 +94,8 @@ Result<SessionId> Broker::OpenSession(const Opening& opening,
 
 Result<std::shared_ptr<Session>> Broker::NewSession(const Opening& opening) {
   RETURN_IF_ERROR(CheckName("the session's name", opening.name));
-  auto charges = PayIfItFits(quotas_.ForOne(Resource::kSessions, opening.caller.uid, nullptr));
+  auto charges =
+      PayIfItFits(context_.quotas.ForOne(Resource::kSessions, opening.caller.uid, nullptr));
   RETURN_IF_ERROR(charges);
   return AddSession(SessionId{session_ids_.Next()}, opening, std::move(*charges));
 }
@@ -118,14 +119,14 @@ Result<std::shared_ptr<Session>> Broker::ResumeSession(const Opening& opening) {
 void Broker::KeepOnly(Session& session, const v1::Holdings& keep) {
   const std::set<uint64_t> leases(keep.lease_ids().begin(), keep.lease_ids().end());
   for (const std::shared_ptr<Region>& lease : LeasesOf(session)) {
-    // The client library does not list regions registered through Triton's API, so keep those.
+    // A client does not list the memory that it lent, so keep that.
     if (!leases.contains(Number(lease->Id())) && lease->Borrowed() == nullptr) {
       lease->Release();
     }
   }
   std::erase_if(session.lost_leases,
                 [&](const auto& lost) { return !leases.contains(Number(lost.first)); });
-  std::set<SequenceKey> sequences = sequences_.RelayedOf(session.id);
+  std::set<SequenceKey> sequences = sequences_.LenientOf(session.id);
   for (const v1::Holdings::OpenSequence& open : keep.sequences()) {
     sequences.emplace(session.id, session.caller.uid, open.model(), open.sequence());
   }
@@ -145,7 +146,7 @@ std::vector<saved::Session> Broker::Adopt(const SavedItems& items) {
                                .process_mark = saved.process_mark(),
                                .unit = saved.unit(),
                                .process_key = saved.process_key()};
-      Charges charges = Pay(quotas_.ForOne(Resource::kSessions, saved.uid(), nullptr));
+      Charges charges = Pay(context_.quotas.ForOne(Resource::kSessions, saved.uid(), nullptr));
       AddSession(SessionId{saved.id()}, opening, std::move(charges))->awaiting_resume = true;
     }
   }
@@ -165,8 +166,8 @@ std::vector<saved::Session> Broker::Adopt(const SavedItems& items) {
   }
   AdoptAliases(items);
   if (!adopted.empty()) {
-    events_.Add(fmt::format("the daemon restarted. Sessions adopted: {}; leases: {}",
-                            adopted.size(), regions_.Count()));
+    context_.events.Add(fmt::format("the daemon restarted. Sessions adopted: {}; leases: {}",
+                                    adopted.size(), regions_.Count()));
   }
   return adopted;
 }
@@ -174,9 +175,9 @@ std::vector<saved::Session> Broker::Adopt(const SavedItems& items) {
 // Saves ended sessions whose leases stay registered, so the next daemon waits for their clients.
 void Broker::SaveEndedSessions() {
   const auto on_host = [](const auto& lease) { return lease.second->OnHost(); };
-  for (const std::shared_ptr<Session>& session : sessions_.All()) {
+  for (const std::shared_ptr<Session>& session : context_.sessions.All()) {
     if (session->ended && std::ranges::any_of(session->leases, on_host)) {
-      journal_.Put(JournalKey(session->id), ToSaved(*session));
+      context_.journal.Put(JournalKey(session->id), ToSaved(*session));
     }
   }
 }
@@ -184,7 +185,7 @@ void Broker::SaveEndedSessions() {
 void Broker::AdoptAliases(const SavedItems& items) {
   for (const auto& [key, item] : items) {
     if (item.has_alias()) {
-      client_regions_.Adopt(sessions_.Find(SessionId{item.alias().session_id()}).get(),
+      client_regions_.Adopt(context_.sessions.Find(SessionId{item.alias().session_id()}).get(),
                             item.alias());
     }
   }
@@ -196,15 +197,15 @@ void Broker::AdoptAliases(const SavedItems& items) {
 
 void Broker::AdoptLease(const saved::Lease& lease) {
   const LeaseId id{lease.id()};
-  const std::shared_ptr<Session> owner = sessions_.Find(SessionId{lease.session_id()});
+  const std::shared_ptr<Session> owner = context_.sessions.Find(SessionId{lease.session_id()});
   if (owner == nullptr) {
-    journal_.Erase(JournalKey(id));
+    context_.journal.Erase(JournalKey(id));
     return;
   }
   const Result<> adopted = lease.borrowed_key().empty() ? allocator_.Adopt(owner, lease)
                                                         : client_regions_.Adopt(owner, lease);
   if (!adopted) {
-    journal_.Erase(JournalKey(id));
+    context_.journal.Erase(JournalKey(id));
     const Error& lost = owner->lost_leases[id] = LeaseLost(id, adopted.error().message());
     Log(Severity::kWarning, "{}: {}", owner->Describe(), lost.message());
   }
@@ -215,7 +216,7 @@ void Broker::Observe(SessionId id, std::unique_ptr<SessionObserver> observer) {
 }
 
 const Session* Broker::FindSession(const std::string& token) const {
-  const std::shared_ptr<Session> session = sessions_.Find(token);
+  const std::shared_ptr<Session> session = context_.sessions.Find(token);
   return session != nullptr && !session->ended ? session.get() : nullptr;
 }
 
@@ -248,7 +249,7 @@ void Broker::TellOfEnd(const Session& session, const Error& cause, Departure dep
                  {"pid", uint64_t{session.caller.pid}},
                  {"uid", uint64_t{session.caller.uid}}});
   if (holds_leases || cause.reason() == v1::REASON_REVOKED) {
-    events_.Add(session, text);
+    context_.events.Add(session, text);
   }
 }
 
@@ -259,7 +260,7 @@ void Broker::EndSession(SessionId id, const Error& cause, Departure departure) {
   }
   Session& session = *open.mapped();
   session.ended = MakeError(cause.reason(), "the session ended, as " + cause.message());
-  journal_.Erase(JournalKey(id));
+  context_.journal.Erase(JournalKey(id));
   TellOfEnd(session, cause, departure);
   session.observer->Ended(cause);
   client_regions_.ForgetNames(session);
@@ -275,12 +276,12 @@ void Broker::EndSession(SessionId id, const Error& cause, Departure departure) {
 }
 
 void Broker::ClientExited(SessionId id, ClientExit exit) {
-  const std::shared_ptr<Session> session = sessions_.Find(id);
+  const std::shared_ptr<Session> session = context_.sessions.Find(id);
   if (session == nullptr) {
     return;
   }
   session->exit = exit;
-  if (config_.triton_api.unlink_files) {
+  if (context_.config.triton_api.unlink_files) {
     ClientRegions::RemoveFiles(*session);
   }
   EndSession(id, MakeError(v1::REASON_CANCELLED, "its process exited"),
@@ -318,7 +319,7 @@ Result<> Broker::Revoke(const v1::RevokeRequest& request) {
 Result<std::shared_ptr<Session>> Broker::Authenticate(const Caller& caller,
                                                       const std::string& token,
                                                       bool may_have_ended) {
-  std::shared_ptr<Session> session = sessions_.Find(token);
+  std::shared_ptr<Session> session = context_.sessions.Find(token);
   if (session == nullptr || session->caller.uid != caller.uid ||
       (session->ended && (!may_have_ended || session->leases.empty()))) {
     return Fail(v1::REASON_SESSION_UNKNOWN,
@@ -326,7 +327,7 @@ Result<std::shared_ptr<Session>> Broker::Authenticate(const Caller& caller,
                 "user's. Call OpenSession, and keep its stream open");
   }
   ++session->calls;
-  session->last_call = scheduler_.Now();
+  session->last_call = context_.scheduler.Now();
   return session;
 }
 

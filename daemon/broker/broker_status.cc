@@ -41,8 +41,8 @@ void AddInFlight(const Request& request, std::optional<Duration> stuck_for, Time
 void Broker::NoteTurnedAway(const Caller& caller, const std::string& token,
                             const std::string& model, const Error& error) {
   const std::shared_ptr<Session> session = AuthenticateIfGiven(caller, token).value_or(nullptr);
-  const TimePoint now = scheduler_.Now();
-  requests_.stats.Of(model, upstream_.HasModel(model))
+  const TimePoint now = context_.scheduler.Now();
+  requests_.stats.Of(model, context_.upstream.HasModel(model))
       .AddEnding({.model = model,
                   .caller = caller,
                   .session = session.get(),
@@ -53,16 +53,16 @@ void Broker::NoteTurnedAway(const Caller& caller, const std::string& token,
 }
 
 void Broker::ReviewRequests() {
-  const TimePoint now = scheduler_.Now();
+  const TimePoint now = context_.scheduler.Now();
   requests_.stats.SumUpLog(now);
   const auto tell = [this](Severity severity, const std::string& model, const std::string& text) {
     const std::string line = fmt::format("{} {}", ModelInWords(model), text);
     LogWithFields(severity, line, {{"model", model}});
-    events_.Add(line);
+    context_.events.Add(line);
   };
   std::set<std::string> stuck;
   for (const std::shared_ptr<Request>& request : requests_.unsettled) {
-    const std::optional<Duration> silence = StuckFor(*request, config_, now);
+    const std::optional<Duration> silence = StuckFor(*request, context_.config, now);
     if (!silence) {
       continue;
     }
@@ -88,9 +88,9 @@ void Broker::ReportInFlight(v1::GetStatusResponse& status) const {
   for (v1::SessionStatus& session : *status.mutable_sessions()) {
     of_session[session.id()] = session.mutable_traffic();
   }
-  const TimePoint now = scheduler_.Now();
+  const TimePoint now = context_.scheduler.Now();
   for (const std::shared_ptr<Request>& request : requests_.unsettled) {
-    const std::optional<Duration> stuck_for = StuckFor(*request, config_, now);
+    const std::optional<Duration> stuck_for = StuckFor(*request, context_.config, now);
     const auto add_to = [&](const auto& rows, auto key) {
       if (const auto row = rows.find(key); row != rows.end()) {
         AddInFlight(*request, stuck_for, now, *row->second);
@@ -105,18 +105,18 @@ void Broker::ReportInFlight(v1::GetStatusResponse& status) const {
 void Broker::Report(const Caller& caller, v1::GetStatusResponse& status, bool brief,
                     uint64_t unix_time_ms) const {
   if (!brief) {
-    for (const std::shared_ptr<Session>& session : sessions_.All()) {
+    for (const std::shared_ptr<Session>& session : context_.sessions.All()) {
       if (caller.MaySee(session->caller)) {
         v1::SessionStatus& row = *status.add_sessions();
-        row = session->Status(scheduler_.Now());
+        row = session->Status(context_.scheduler.Now());
         row.set_sequences(sequences_.Count(session->id));
       }
     }
-    events_.Report(caller, unix_time_ms, status);
+    context_.events.Report(caller, unix_time_ms, status);
   }
-  status.set_session_count(sessions_.Count());
+  status.set_session_count(context_.sessions.Count());
   allocator_.Report(caller, brief, status);
-  requests_.stats.Report(caller, scheduler_.Now(), status);
+  requests_.stats.Report(caller, context_.scheduler.Now(), status);
   ReportInFlight(status);
   status.mutable_counters()->set_shed_requests(requests_.shed);
   status.mutable_counters()->set_abandoned_sessions(abandoned_sessions_);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "broker/api_limits.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -65,62 +64,6 @@ Result<const v1::TensorSpec*> Model::FindInput(const std::string& name) const {
 
 Result<const v1::TensorSpec*> Model::FindOutput(const std::string& name) const {
   return Find(info, info.outputs(), "output", name);
-}
-
-Result<> Model::CheckShape(const v1::TensorSpec& spec, Shape shape, Batch& batch) const {
-  const auto mismatch = [&](const std::string& expected, const char* advice = "") {
-    return FailTensor(
-        v1::REASON_TENSOR_MISMATCH, spec.name(),
-        fmt::format("tensor {} of model {}: expected {}, got shape {}{}", Quoted(spec.name()),
-                    Quoted(info.name()), expected, FormatShape(shape), advice));
-  };
-  const auto fits = [](int64_t declared, int64_t given) {
-    return given >= 0 && (declared < 0 || declared == given);
-  };
-  if (!std::ranges::equal(ShapeOf(spec), shape, fits)) {
-    return mismatch("shape " + FormatShape(ShapeOf(spec)));
-  }
-  if (!IsBatched(spec)) {
-    return {};
-  }
-  const int64_t largest = info.stateful() ? 1 : info.max_batch_size();
-  const int64_t rows = shape.front();
-  if (!batch.may_split && (rows < 1 || rows > largest)) {
-    return mismatch(
-        largest == 1 ? "a batch of 1" : fmt::format("a batch of 1 to {}", largest),
-        CheckMaySplit() ? ". If the rows are independent, the option split takes any number" : "");
-  }
-  if (rows > largest * kMaxBatches) {
-    return FailTensor(v1::REASON_LIMIT_EXCEEDED, spec.name(),
-                      fmt::format("tensor {} has {} rows; the limit is {} batches of {}",
-                                  Quoted(spec.name()), rows, kMaxBatches, largest));
-  }
-  if (batch.rows.value_or(rows) != rows) {
-    return mismatch(fmt::format("a batch of {} like the other tensors", batch.rows.value_or(rows)));
-  }
-  batch.rows = rows;
-  return {};
-}
-
-Result<> Model::CheckMaySplit() const {
-  const auto refuse = [this](const char* cause) {
-    return Fail(v1::REASON_INVALID_REQUEST, "a request to model {} cannot be split, since {}",
-                Quoted(info.name()), cause);
-  };
-  if (info.stateful()) {
-    return refuse("it is stateful, so each request is one step");
-  }
-  if (info.decoupled()) {
-    return refuse("it is decoupled, so its responses cannot be matched to rows");
-  }
-  const auto has_shape_tensor = [](const Specs& specs) {
-    return std::ranges::any_of(specs, &v1::TensorSpec::is_shape_tensor);
-  };
-  if (has_shape_tensor(info.inputs()) || has_shape_tensor(info.outputs()) ||
-      !padded_inputs.empty()) {
-    return refuse("it has a shape tensor or a padded input, which is not a list of rows");
-  }
-  return {};
 }
 
 }  // namespace tensorlease::daemon

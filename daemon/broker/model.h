@@ -32,21 +32,14 @@ struct Model {
   Result<const v1::TensorSpec*> FindOutput(const std::string& name) const;
 
   bool IsEnsemble() const { return info.platform() == "ensemble"; }
+  // Whether it keeps state itself. Triton judges a request to an ensemble, which may skip a
+  // stateful step or reshape the batch for it.
+  bool HasSequenceBatcher() const { return info.stateful() && !IsEnsemble(); }
 
   // Whether the tensor's first dimension is the batch size.
   bool IsBatched(const v1::TensorSpec& spec) const {
     return info.max_batch_size() > 0 && !spec.is_shape_tensor();
   }
-
-  // Carries the number of rows from one tensor of a request to the next.
-  struct Batch {
-    bool may_split = false;
-    std::optional<int64_t> rows;
-  };
-
-  Result<> CheckShape(const v1::TensorSpec& spec, Shape shape, Batch& batch) const;
-  // Fails, with the reason, if a request to this model cannot be split into batches.
-  Result<> CheckMaySplit() const;
 
   v1::ModelInfo info;
   std::string config_json;
@@ -71,6 +64,13 @@ struct Model {
 
 // The model's own settings, or else the defaults.
 ModelConfig SettingsFor(const Config& config, const std::string& model);
+
+// Marks the error of a request that can touch no memory any more.
+inline Error Settled(Error error, v1::Outcome outcome = v1::OUTCOME_NOT_RUN) {
+  error.set_outcome(outcome);
+  error.set_settled(true);
+  return error;
+}
 
 // Fails with the tensor's name attached.
 [[gnu::cold]] Failure FailTensor(v1::Reason reason, const std::string& tensor, std::string message);

@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <functional>
 
+#include "api/native/handlers.h"
 #include "api/transport/grpc/server.h"
 #include "api/transport/lane/lane.h"
 #include "api/transport/session_anchor.h"
+#include "api/triton/triton_api.h"
 #include "base/log.h"
 #include "base/random.h"
 #include "base/text.h"
@@ -40,15 +42,18 @@ Service::Service(const Parts& parts)
                .new_secret = RandomNumber,
                .open_clients_file = OpenClientsFile}),
       model_names_(loop_, config_, triton_),
-      inferences_{.loop = loop_, .triton = triton_, .broker = broker_, .config = config_},
-      router_([this](const Call& call, const Error& error) {
-        broker_.NoteTurnedAway(call.Who(), "", "", error);
-      }),
-      handlers_(router_, inferences_, std::bind_front(&Service::Report, this)),
-      model_handlers_(router_, loop_, triton_),
-      relay_handler_(router_, inferences_),
+      api_{.loop = loop_,
+           .triton = triton_,
+           .broker = broker_,
+           .config = config_,
+           .report = std::bind_front(&Service::Report, this)},
+      router_(api_),
       connections_(loop_),
       supervisor_(loop_, [this] { return BriefReport(); }) {
+  AddLeaseMethods(router_);
+  AddModelMethods(router_);
+  AddInferenceMethods(router_);
+  AddRelayMethod(router_);
   ReviewRequests();
 }
 
@@ -74,8 +79,7 @@ Result<> Service::Listen(ListeningSocket main, ListeningSocket lane) {
     metrics_ = std::move(*metrics);
   }
   Accept(std::move(lane), std::bind_front(ServeLane, std::ref(connections_), std::cref(router_)));
-  Accept(std::move(main), std::bind_front(ServeGrpc, std::ref(connections_), std::cref(router_),
-                                          std::ref(inferences_)));
+  Accept(std::move(main), std::bind_front(ServeGrpc, std::ref(connections_), std::cref(router_)));
   return {};
 }
 
@@ -114,7 +118,7 @@ v1::GetStatusResponse Service::Report(const Caller& caller, bool brief) const {
     status.add_warnings(warning);
   }
   triton_.Report(status);
-  status.mutable_counters()->set_copied_bytes(inferences_.copies.copied_bytes);
+  status.mutable_counters()->set_copied_bytes(api_.copied_bytes);
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   broker_.Report(caller, status, brief, Milliseconds(std::chrono::duration_cast<Duration>(now)));
   return status;

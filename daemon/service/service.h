@@ -5,11 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "api/native/handlers.h"
-#include "api/native/model_handlers.h"
+#include "api/context.h"
 #include "api/transport/connection.h"
 #include "api/transport/listener.h"
-#include "api/triton/relay_handler.h"
+#include "api/transport/router.h"
 #include "broker/broker.h"
 #include "service/live_config.h"
 #include "service/model_names.h"
@@ -84,11 +83,8 @@ class Service {
   Triton triton_;
   Broker broker_;
   ModelNames model_names_;
-  InferenceContext inferences_;
+  ApiContext api_;
   Router router_;
-  Handlers handlers_;
-  ModelHandlers model_handlers_;
-  RelayHandler relay_handler_;
   Connections connections_;
   std::vector<std::unique_ptr<Listener>> listeners_;
   std::unique_ptr<Subscription> metrics_;

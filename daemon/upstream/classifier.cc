@@ -175,18 +175,17 @@ Kind KindOfGrpcFault(int code, std::string_view text, bool is_connected) {
       text.starts_with("GOAWAY received")) {
     return Kind::kBroken;
   }
-  constexpr int kUnknown = 2;
   switch (code) {
-    case kUnknown:
-    case GrpcStatus::kInvalidArgument:
-    case GrpcStatus::kAlreadyExists:
-    case GrpcStatus::kUnimplemented:
+    case grpc::UNKNOWN:
+    case grpc::INVALID_ARGUMENT:
+    case grpc::ALREADY_EXISTS:
+    case grpc::UNIMPLEMENTED:
       return Kind::kRefused;
-    case GrpcStatus::kNotFound:
+    case grpc::NOT_FOUND:
       return Kind::kNotFound;
-    case GrpcStatus::kInternal:
+    case grpc::INTERNAL:
       return Kind::kFailed;
-    case GrpcStatus::kUnavailable:
+    case grpc::UNAVAILABLE:
       return is_connected && !MentionsLostConnection(text) ? Kind::kUnavailable : Kind::kBroken;
     default:
       return Kind::kBroken;

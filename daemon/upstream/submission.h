@@ -1,6 +1,7 @@
 // A request as it goes to Triton, and what comes back.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 
@@ -9,6 +10,18 @@
 #include "upstream/grpc/client.h"
 
 namespace tensorlease::daemon {
+
+// What the request says of an output. If it does not name it, the result has no fields set.
+inline const v1::RequestedOutput& Requested(const v1::InferRequest& request,
+                                            const std::string& name) {
+  const auto found = std::ranges::find(request.outputs(), name, &v1::RequestedOutput::name);
+  return found != request.outputs().end() ? *found : v1::RequestedOutput::default_instance();
+}
+
+// A request that names no output wants them all.
+inline bool IsWanted(const v1::InferRequest& request, const std::string& output) {
+  return request.outputs().empty() || !Requested(request, output).name().empty();
+}
 
 // Everything that it refers to must stay unchanged until the reply arrives.
 struct Submission {

@@ -36,9 +36,7 @@ Result<uint64_t> WalkStrings(const v1::Tensor& tensor, uint64_t room, ReadLength
           fmt::format("its {} bytes end before the length prefix of element {}", room, element));
     }
     Result<uint32_t> length = read_length(position);
-    if (!length) {
-      return Forward(length);
-    }
+    RETURN_IF_ERROR(length);
     position += kPrefixBytes;
     if (*length > room - position) {
       return malformed(fmt::format("the length prefix of element {} says {} bytes, but {} are left",

@@ -5,7 +5,6 @@
 #include "base/region_name.h"
 #include "base/text.h"
 #include "broker/api_limits.h"
-#include "upstream/grpc/unary.h"
 #include "upstream/sequence_end.h"
 
 namespace tensorlease::daemon {
@@ -18,7 +17,7 @@ Triton::Triton(Loop& loop, const UpstreamConfig& config, SelectOwn select_own, C
       may_copy_(config.copy_fallback),
       on_change_(std::move(on_change)),
       grpc_(loop, config),
-      channels_(loop, grpc_),
+      grpc_route_(loop, grpc_),
       http_(loop, config, canary.RegionName()),
       registry_(loop, grpc_, http_, [this](const Error& cause) { monitor_.MarkDown(cause); }),
       replaced_(loop, registry_, canary),
@@ -58,14 +57,6 @@ void Triton::Register(const std::string& name, const RegionAddress& address, Don
       });
 }
 
-void Triton::Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) {
-  registry_.Unregister(name, kind, std::move(done));
-}
-
-void Triton::ConfirmFence(TimePoint sent, Task confirmed) {
-  replaced_.WhenAccountedFor(sent, std::move(confirmed));
-}
-
 void Triton::ListRegions(Done<RegionList> done) {
   auto on_listed = [this, done = std::move(done)](Result<RegionList> regions) mutable {
     if (regions) {
@@ -74,11 +65,6 @@ void Triton::ListRegions(Done<RegionList> done) {
     done(std::move(regions).map(select_own_));
   };
   registry_.List(std::string(kNameStart), std::move(on_listed));
-}
-
-std::shared_ptr<const Model> Triton::KnownModel(const std::string& name,
-                                                const std::string& version) {
-  return catalogue_.Find(name, version);
 }
 
 void Triton::FetchModel(const std::string& name, const std::string& version,
@@ -128,9 +114,8 @@ bool Triton::SendsOverHttp(const Submission& submission) const {
 Task Triton::Route(const Submission& submission, ReplySink sink) {
   if (sink.part != nullptr) {
     counters_.set_stream_requests(counters_.stream_requests() + 1);
-    return channels_.Submit(submission, std::move(sink));
+    return grpc_route_.Submit(submission, std::move(sink));
   }
-  const bool is_in_order = submission.dispatch.channel != 0;
   if (SendsOverHttp(submission)) {
     counters_.set_http_requests(counters_.http_requests() + 1);
     auto otherwise = [this, again = submission](Function<void(TritonReply)> done) mutable {
@@ -142,8 +127,7 @@ Task Triton::Route(const Submission& submission, ReplySink sink) {
     return nullptr;
   }
   counters_.set_grpc_requests(counters_.grpc_requests() + 1);
-  Task cancel = is_in_order ? channels_.Submit(submission, std::move(sink))
-                            : InferOverGrpc(scheduler_, grpc_, submission, std::move(sink));
+  Task cancel = grpc_route_.Submit(submission, std::move(sink));
   // Cancelling a plain request can crash an older Triton.
   return monitor_.VersionIsAtLeast(2, 59) ? std::move(cancel) : nullptr;
 }
@@ -174,7 +158,7 @@ uint64_t Triton::SizeOfEnding(const v1::InferRequest& ending) const {
 }
 
 void Triton::Retire(Task done) {
-  channels_.CloseIdle();
+  grpc_route_.CloseIdle();
   monitor_.Retire(std::move(done));
 }
 

@@ -9,7 +9,7 @@
 #include "config/config.h"
 #include "upstream/catalogue.h"
 #include "upstream/gpu_numbering.h"
-#include "upstream/grpc/channel.h"
+#include "upstream/grpc/route.h"
 #include "upstream/http/route.h"
 #include "upstream/model_control.h"
 #include "upstream/monitor.h"
@@ -31,8 +31,12 @@ class Triton final : public Upstream {
   Copies CopyPolicy() const override;
   bool SharesHostMemory() const override { return monitor_.CanaryRegistered(); }
   void Register(const std::string& name, const RegionAddress& address, Done<> done) override;
-  void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) override;
-  void ConfirmFence(TimePoint sent, Task confirmed) override;
+  void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done) override {
+    registry_.Unregister(name, kind, std::move(done));
+  }
+  void ConfirmFence(TimePoint sent, Task confirmed) override {
+    replaced_.WhenAccountedFor(sent, std::move(confirmed));
+  }
   void ListRegions(Done<RegionList> done) override;
   void EndSequence(const v1::InferRequest& ending, const Dispatch& dispatch, bool streams,
                    Done<> done) override;
@@ -41,7 +45,9 @@ class Triton final : public Upstream {
   bool EnsemblesFailEarly() const override { return !monitor_.VersionIsAtLeast(2, 66); }
 
   // A recent description, or null.
-  std::shared_ptr<const Model> KnownModel(const std::string& name, const std::string& version);
+  std::shared_ptr<const Model> KnownModel(const std::string& name, const std::string& version) {
+    return catalogue_.Find(name, version);
+  }
   void FetchModel(const std::string& name, const std::string& version,
                   Done<std::shared_ptr<const Model>> done);
 
@@ -78,7 +84,7 @@ class Triton final : public Upstream {
   bool may_copy_;
   Task on_change_;
   GrpcClient grpc_;
-  Channels channels_;
+  GrpcRoute grpc_route_;
   HttpRoute http_;
   Registry registry_;
   ReplacedTritons replaced_;

@@ -10,7 +10,7 @@
 #include <sstream>
 #include <string_view>
 
-#include "config/quantity.h"
+#include "upstream/http/discovery.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -52,25 +52,6 @@ bool HasMapped(const std::string& pid, const std::string& file_name) {
   return false;
 }
 
-std::optional<uint32_t> OwnerOfPort(uint64_t port) {
-  constexpr std::string_view kListening = "0A";
-  for (const char* table : {"/proc/self/net/tcp", "/proc/self/net/tcp6"}) {
-    std::ifstream sockets(table);
-    for (std::string line; std::getline(sockets, line);) {
-      std::string other;
-      std::string local;
-      std::string state;
-      uint32_t uid = 0;
-      std::istringstream fields(line);
-      fields >> other >> local >> other >> state >> other >> other >> other >> uid;
-      if (fields && state == kListening && local.ends_with(fmt::format(":{:04X}", port))) {
-        return uid;
-      }
-    }
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
 std::optional<ProcessFacts> ReadProcess(const std::string& pid) {
@@ -109,8 +90,12 @@ std::optional<uint32_t> OwnerOfAddress(const std::string& address) {
     const bool found = stat(address.substr(kUnix.size()).c_str(), &file) == 0;
     return found ? std::optional(file.st_uid) : std::nullopt;
   }
-  const Result<uint64_t> port = ParseWholeNumber(address.substr(address.rfind(':') + 1), 1, 65535);
-  return port ? OwnerOfPort(*port) : std::nullopt;
+  for (const Endpoint& endpoint : Resolve(address).value_or(std::vector<Endpoint>())) {
+    if (const std::optional<uint32_t> user = UserOfPort(endpoint)) {
+      return user;
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace tensorlease::daemon

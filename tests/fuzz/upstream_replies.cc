@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "api/native/placing.h"
 #include "api/outputs.h"
+#include "api/placing.h"
 #include "broker/models.h"
 #include "target.h"
 #include "upstream/classifier.h"

@@ -2,6 +2,7 @@
 
 #include <tuple>
 
+#include "api/native/layout.h"
 #include "api/request_checks.h"
 #include "api/transport/session_anchor.h"
 
@@ -19,133 +20,156 @@ Result<> CheckLeaseRequest(const v1::LeaseRequest& request) {
                               : CheckPlacement(request.placement());
 }
 
-}  // namespace
-
-Handlers::Handlers(Router& router, InferenceContext& context, Reporter report)
-    : context_(context), loop_(context.loop), broker_(context.broker), report_(std::move(report)) {
-  router.Add("OpenSession", this, &Handlers::OpenSession);
-  router.Add("Lease", this, &Handlers::Lease);
-  router.Add("PlanLayout", this, &Handlers::PlanLayout);
-  router.Add("Release", this, &Handlers::Release);
-  router.Add("Write", this, &Handlers::Write);
-  router.Add("Read", this, &Handlers::Read);
-  router.Add("Infer", this, &Handlers::Infer);
-  router.Add("InferStream", this, &Handlers::InferStream);
-  router.Add("Settle", this, &Handlers::Settle);
-  router.Add("EndSequence", this, &Handlers::EndSequence);
-  router.Add("GetStatus", this, &Handlers::GetStatus);
-  router.Add("Revoke", this, &Handlers::Revoke);
-}
-
-void Handlers::OpenSession(const CallPtr& call, const v1::OpenSessionRequest& request) {
-  AnchorSession(loop_, broker_, call, request);
-}
-
-void Handlers::Lease(const CallPtr& call, const v1::LeaseRequest& request) {
-  auto done = [this, call, token = request.session()](Result<v1::LeaseResponse> leased) {
-    if (!leased || !call->IsOver()) {
-      RespondTo<v1::LeaseResponse>(call)(std::move(leased));
-      return;
-    }
-    // The client will never learn of these leases, so release them.
-    for (const v1::LeaseInfo& lease : leased->leases()) {
-      loop_.Soon([this, caller = call->Who(), token, id = lease.id()] {
-        std::ignore = broker_.Release(caller, token, id);
-      });
-    }
-  };
-  const auto given_up = [call] { return call->IsOver(); };
-  if (const Result<> checked = CheckLeaseRequest(request); !checked) {
-    call->Fail(checked.error());
-  } else if (request.has_layout()) {
-    PlanAfresh(request.layout(), [this, call, request, given_up, done](Result<v1::Layout> layout) {
-      layout ? broker_.Lease(call->Who(), request, given_up, done, std::move(*layout))
-             : call->Fail(std::move(layout.error()));
-    });
-  } else {
-    broker_.Lease(call->Who(), request, given_up, std::move(done));
-  }
-}
-
-void Handlers::PlanLayout(const CallPtr& call, const v1::PlanLayoutRequest& request) {
-  const auto wrap = [](v1::PlanLayoutResponse& response, v1::Layout layout) {
-    *response.mutable_layout() = std::move(layout);
-  };
-  Done<v1::Layout> done = RespondTo<v1::PlanLayoutResponse, v1::Layout>(call, wrap);
-  const v1::LayoutSpec& spec = request.layout();
-  if (const Result<> checked = CheckLayoutSpec(spec); !checked) {
-    done(Forward(checked));
-    return;
-  }
-  if (const auto model = context_.triton.KnownModel(spec.model(), spec.version())) {
-    if (Result<v1::Layout> layout = daemon::PlanLayout(spec, *model)) {
-      done(std::move(layout));
-      return;
-    }
-  }
-  PlanAfresh(spec, std::move(done));
-}
-
-void Handlers::PlanAfresh(const v1::LayoutSpec& spec, Done<v1::Layout> done) {
-  context_.triton.FetchModel(
+void PlanAfresh(Triton& triton, const v1::LayoutSpec& spec, Done<v1::Layout> done) {
+  triton.FetchModel(
       spec.model(), spec.version(),
       [spec, done = std::move(done)](Result<std::shared_ptr<const Model>> model) mutable {
-        done(model ? daemon::PlanLayout(spec, **model) : Forward(model));
+        done(model ? PlanLayout(spec, **model) : Forward(model));
       });
 }
 
-void Handlers::Release(const CallPtr& call, const v1::ReleaseRequest& request) {
-  Acknowledge<v1::ReleaseResponse>(call)(
-      broker_.Release(call->Who(), request.session(), request.lease_id()));
-}
-
-void Handlers::Write(const CallPtr& call, v1::WriteRequest& request) {
-  broker_.Write(
-      call->Who(), std::move(request), [call] { return call->IsOver(); },
-      Acknowledge<v1::WriteResponse>(call));
-}
-
-void Handlers::Read(const CallPtr& call, const v1::ReadRequest& request) {
-  const auto wrap = [](v1::ReadResponse& response, std::string data) {
-    response.set_data(std::move(data));
-  };
-  call->AnnounceResponse(std::min(request.slice().byte_size(), kMaxChunkBytes));
-  broker_.Read(call->Who(), request, RespondTo<v1::ReadResponse, std::string>(call, wrap));
-}
-
-void Handlers::Infer(const CallPtr& call, v1::InferRequest& request) {
-  SubmitNative(context_, declarations_, call, std::move(request), /*as_stream=*/false);
-}
-
-void Handlers::InferStream(const CallPtr& call, v1::InferStreamRequest& request) {
-  call->ExpireAfter(request.request().timeout_us());
-  SubmitNative(context_, declarations_, call, std::move(*request.mutable_request()),
-               /*as_stream=*/true);
-}
-
-void Handlers::Settle(const CallPtr& call, const v1::SettleRequest& request) {
-  broker_.Settle(
-      call->Who(), request, [call] { return call->IsOver(); }, RespondTo<v1::SettleResponse>(call));
-}
-
-void Handlers::EndSequence(const CallPtr& call, const v1::EndSequenceRequest& request) {
-  const Result<> checked = CheckModelName(request.model(), "").and_then([&] {
-    return CheckSequence(request.sequence());
-  });
-  if (checked) {
-    broker_.EndSequence(call->Who(), request, Acknowledge<v1::EndSequenceResponse>(call));
-  } else {
-    call->Fail(checked.error());
+void AddLayout(v1::Layout layout, v1::LeaseResponse& response) {
+  for (auto* tensors : {layout.mutable_inputs(), layout.mutable_outputs()}) {
+    for (v1::LayoutTensor& tensor : *tensors) {
+      if (tensor.has_slice()) {
+        tensor.mutable_slice()->set_lease_id(response.leases(static_cast<int>(tensor.part())).id());
+      }
+    }
   }
+  *response.mutable_layout() = std::move(layout);
 }
 
-void Handlers::GetStatus(const CallPtr& call, const v1::GetStatusRequest& request) {
-  call->Respond(report_(call->Who(), request.brief()));
+std::function<bool()> GivenUp(CallPtr call) {
+  return [call = std::move(call)] { return call->IsOver(); };
 }
 
-void Handlers::Revoke(const CallPtr& call, const v1::RevokeRequest& request) {
-  Acknowledge<v1::RevokeResponse>(call)(
-      CheckAdministrator(*call, "revoke").and_then([&] { return broker_.Revoke(request); }));
+// The layout has no parts if the request is for a plain size.
+void LeaseWith(ApiContext& context, const CallPtr& call, const v1::LeaseRequest& request,
+               v1::Layout layout) {
+  std::vector<v1::LayoutPart> parts(layout.parts().begin(), layout.parts().end());
+  auto done = [&context, call, token = request.session(),
+               layout = std::move(layout)](Result<v1::LeaseResponse> leased) {
+    if (leased && call->IsOver()) {
+      // The client will never learn of these leases, so release them.
+      for (const v1::LeaseInfo& lease : leased->leases()) {
+        context.loop.Soon([&context, caller = call->Who(), token, id = lease.id()] {
+          std::ignore = context.broker.Release(caller, token, id);
+        });
+      }
+    } else if (leased && !layout.parts().empty()) {
+      AddLayout(layout, *leased);
+    }
+    RespondTo<v1::LeaseResponse>(call)(std::move(leased));
+  };
+  context.broker.Lease(call->Who(), request, GivenUp(call), std::move(done), std::move(parts));
+}
+
+Result<> HandleOpenSession(ApiContext& context, const CallPtr& call,
+                           const v1::OpenSessionRequest& request) {
+  return AnchorSession(context.loop, context.broker, call, request);
+}
+
+Result<> HandleLease(ApiContext& context, const CallPtr& call, const v1::LeaseRequest& request) {
+  RETURN_IF_ERROR(CheckLeaseRequest(request));
+  if (request.has_layout()) {
+    PlanAfresh(context.triton, request.layout(),
+               [&context, call, request](Result<v1::Layout> layout) {
+                 layout ? LeaseWith(context, call, request, std::move(*layout))
+                        : call->Fail(std::move(layout.error()));
+               });
+  } else {
+    LeaseWith(context, call, request, {});
+  }
+  return {};
+}
+
+Result<> HandlePlanLayout(ApiContext& context, const CallPtr& call,
+                          const v1::PlanLayoutRequest& request) {
+  const v1::LayoutSpec& spec = request.layout();
+  RETURN_IF_ERROR(CheckLayoutSpec(spec));
+  auto done = RespondWith(call, &v1::PlanLayoutResponse::mutable_layout);
+  const auto known = context.triton.KnownModel(spec.model(), spec.version());
+  Result<v1::Layout> layout = known != nullptr ? PlanLayout(spec, *known) : Failure(Error());
+  layout ? done(std::move(layout)) : PlanAfresh(context.triton, spec, std::move(done));
+  return {};
+}
+
+Result<> HandleRelease(ApiContext& context, const CallPtr& call,
+                       const v1::ReleaseRequest& request) {
+  RETURN_IF_ERROR(context.broker.Release(call->Who(), request.session(), request.lease_id()));
+  call->Respond(v1::ReleaseResponse());
+  return {};
+}
+
+Result<> HandleWrite(ApiContext& context, const CallPtr& call, v1::WriteRequest& request) {
+  v1::Slice slice;
+  slice.set_lease_id(request.lease_id());
+  slice.set_offset(request.offset());
+  slice.set_byte_size(request.data().size());
+  auto write = [offset = request.offset(),
+                data = std::move(*request.mutable_data())](Backing& backing) mutable {
+    // The bytes are freed on the worker too.
+    return backing.Write(offset, std::exchange(data, {}));
+  };
+  context.broker.Copy(call->Who(), request.session(), slice, Access::kWrite, std::move(write),
+                      GivenUp(call), Acknowledge<v1::WriteResponse>(call));
+  return {};
+}
+
+Result<> HandleRead(ApiContext& context, const CallPtr& call, const v1::ReadRequest& request) {
+  call->AnnounceResponse(std::min(request.slice().byte_size(), kMaxChunkBytes));
+  const auto response = std::make_shared<v1::ReadResponse>();
+  auto read = [response, slice = request.slice()](const Backing& backing) {
+    response->mutable_data()->resize(slice.byte_size());
+    return backing.Read(slice.offset(), *response->mutable_data());
+  };
+  auto done = [call, response](const Result<>& copied) {
+    copied ? call->Respond(std::move(*response)) : call->Fail(copied.error());
+  };
+  context.broker.Copy(call->Who(), request.session(), request.slice(), Access::kRead,
+                      std::move(read), nullptr, std::move(done));
+  return {};
+}
+
+Result<> HandleSettle(ApiContext& context, const CallPtr& call, const v1::SettleRequest& request) {
+  context.broker.Settle(call->Who(), request, GivenUp(call), RespondTo<v1::SettleResponse>(call));
+  return {};
+}
+
+Result<> HandleEndSequence(ApiContext& context, const CallPtr& call,
+                           const v1::EndSequenceRequest& request) {
+  RETURN_IF_ERROR(CheckModelName(request.model(), ""));
+  RETURN_IF_ERROR(CheckSequence(request.sequence()));
+  context.broker.EndSequence(call->Who(), request, Acknowledge<v1::EndSequenceResponse>(call));
+  return {};
+}
+
+Result<> HandleGetStatus(ApiContext& context, const CallPtr& call,
+                         const v1::GetStatusRequest& request) {
+  call->Respond(context.report(call->Who(), request.brief()));
+  return {};
+}
+
+Result<> HandleRevoke(ApiContext& context, const CallPtr& call, const v1::RevokeRequest& request) {
+  RETURN_IF_ERROR(CheckAdministrator(*call, "revoke"));
+  RETURN_IF_ERROR(context.broker.Revoke(request));
+  call->Respond(v1::RevokeResponse());
+  return {};
+}
+
+}  // namespace
+
+void AddLeaseMethods(Router& router) {
+  router.Add("OpenSession", HandleOpenSession);
+  router.Add("Lease", HandleLease);
+  router.Add("PlanLayout", HandlePlanLayout);
+  router.Add("Release", HandleRelease);
+  router.Add("Write", HandleWrite);
+  router.Add("Read", HandleRead);
+  router.Add("Settle", HandleSettle);
+  router.Add("EndSequence", HandleEndSequence);
+  router.Add("GetStatus", HandleGetStatus);
+  router.Add("Revoke", HandleRevoke);
 }
 
 }  // namespace tensorlease::daemon

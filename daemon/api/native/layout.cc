@@ -4,6 +4,7 @@
 #include <map>
 #include <vector>
 
+#include "api/model_checks.h"
 #include "api/request_checks.h"
 #include "base/text.h"
 #include "broker/arithmetic.h"
@@ -22,7 +23,7 @@ class Planner {
   Planner(const v1::LayoutSpec& spec, const Model& model) : spec_(spec), model_(model) {}
 
   Result<v1::Layout> Plan() {
-    RETURN_IF_ERROR(spec_.split() ? model_.CheckMaySplit() : Result<>());
+    RETURN_IF_ERROR(spec_.split() ? CheckMaySplit(model_) : Result<>());
     RETURN_IF_ERROR(MatchBounds());
     for (const v1::TensorSpec& input : model_.info.inputs()) {
       if (!input.optional() || bounds_.contains(&input)) {
@@ -30,9 +31,7 @@ class Planner {
       }
     }
     auto outputs = ChooseOutputs();
-    if (!outputs) {
-      return Forward(outputs);
-    }
+    RETURN_IF_ERROR(outputs);
     for (const v1::TensorSpec* output : *outputs) {
       RETURN_IF_ERROR(PlaceOutput(*output));
     }
@@ -52,18 +51,16 @@ class Planner {
   Result<> MatchBounds() {
     for (const v1::TensorBound& bound : spec_.tensors()) {
       auto tensor = FindBounded(bound);
-      if (!tensor) {
-        return Forward(tensor);
-      }
+      RETURN_IF_ERROR(tensor);
       if (!bounds_.emplace(*tensor, &bound).second) {
         return FailTensor(v1::REASON_INVALID_REQUEST, bound.name(),
                           fmt::format("the layout names tensor {} twice", Quoted(bound.name())));
       }
       if (!bound.shape().empty()) {
-        RETURN_IF_ERROR(model_.CheckShape(**tensor, ShapeOf(bound), batch_));
+        RETURN_IF_ERROR(CheckShape(model_, **tensor, ShapeOf(bound), batch_));
       }
     }
-    if (model_.info.stateful() || model_.info.max_batch_size() == 1) {
+    if (model_.HasSequenceBatcher() || model_.info.max_batch_size() == 1) {
       batch_.rows = batch_.rows.value_or(1);
     }
     return {};
@@ -73,9 +70,7 @@ class Planner {
     std::vector<const v1::TensorSpec*> chosen;
     for (const std::string& name : spec_.outputs()) {
       auto output = model_.FindOutput(name);
-      if (!output) {
-        return Forward(output);
-      }
+      RETURN_IF_ERROR(output);
       chosen.push_back(*output);
     }
     if (chosen.empty()) {
@@ -184,7 +179,7 @@ class Planner {
   const v1::LayoutSpec& spec_;
   const Model& model_;
   std::map<const v1::TensorSpec*, const v1::TensorBound*> bounds_;
-  Model::Batch batch_ = {.may_split = spec_.split()};
+  BatchRows batch_ = {.may_split = spec_.split()};
   v1::Layout layout_;
 };
 

@@ -1,16 +1,9 @@
 // Computes the offsets and sizes of a request's tensors, so that no client has to.
 #pragma once
 
-#include <cstdint>
-
-#include "base/result.h"
-#include "broker/model.h"
+#include "api/placing.h"
 
 namespace tensorlease::daemon {
-
-// Backends may use a tensor in place, with vector instructions.
-inline constexpr uint64_t kHostAlignment = 64;
-inline constexpr uint64_t kDeviceAlignment = 256;
 
 // The checks that need no model.
 Result<> CheckLayoutSpec(const v1::LayoutSpec& spec);

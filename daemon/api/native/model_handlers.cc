@@ -1,5 +1,4 @@
-#include "api/native/model_handlers.h"
-
+#include "api/native/handlers.h"
 #include "api/request_checks.h"
 
 namespace tensorlease::daemon {
@@ -10,63 +9,23 @@ Result<> CheckModelIfNamed(const std::string& model, const std::string& version 
   return model.empty() && version.empty() ? Result<>() : CheckModelName(model, version);
 }
 
-template <typename Response>
-Done<ModelControl::TraceSettings> RespondWithSettings(const CallPtr& call) {
-  return RespondTo<Response, ModelControl::TraceSettings>(
-      call, [](Response& response, auto settings) { response.mutable_settings()->swap(settings); });
-}
-
-}  // namespace
-
 // A Ready call that is waiting.
-struct ModelHandlers::Wait {
+struct ReadyWait {
+  ApiContext& context;
   CallPtr call;
   v1::ReadyRequest request;
   TimePoint deadline;
   Timer next_poll;
 };
 
-ModelHandlers::ModelHandlers(Router& router, Scheduler& scheduler, Triton& triton)
-    : scheduler_(scheduler), triton_(triton) {
-  router.Add("Ready", this, &ModelHandlers::Ready);
-  router.Add("ListModels", this, &ModelHandlers::ListModels);
-  router.Add("DescribeModel", this, &ModelHandlers::DescribeModel);
-  router.Add("GetModelStatistics", this, &ModelHandlers::GetModelStatistics);
-  router.Add("LoadModel", this, &ModelHandlers::LoadModel);
-  router.Add("UnloadModel", this, &ModelHandlers::UnloadModel);
-  router.Add("GetTraceSettings", this, &ModelHandlers::GetTraceSettings);
-  router.Add("UpdateTraceSettings", this, &ModelHandlers::UpdateTraceSettings);
-}
-
-bool ModelHandlers::Admit(const CallPtr& call, std::initializer_list<Result<>> checks) const {
-  const auto* failed = std::ranges::find(checks, false, &Result<>::has_value);
-  const Result<> verdict = failed != checks.end() ? *failed : triton_.Available();
-  if (!verdict) {
-    call->Fail(verdict.error());
-  }
-  return verdict.has_value();
-}
-
-void ModelHandlers::Ready(const CallPtr& call, const v1::ReadyRequest& request) {
-  if (Result<> named = CheckModelIfNamed(request.model(), request.version()); !named) {
-    call->Fail(std::move(named.error()));
-    return;
-  }
-  const auto wait = std::make_shared<Wait>(
-      Wait{.call = call,
-           .request = request,
-           .deadline = scheduler_.Now() + DurationFromMicros(request.wait_us())});
-  call->OnAbandoned([wait](Abandonment, const Error&) { wait->next_poll.reset(); });
-  Poll(wait);
-}
-
-void ModelHandlers::Poll(const std::shared_ptr<Wait>& wait) {
+void PollUntilReady(const std::shared_ptr<ReadyWait>& wait) {
   static constexpr Duration kPollInterval = std::chrono::milliseconds(50);
-  auto on_checked = [this, wait](Result<> ready) {
-    const Duration left = wait->deadline - scheduler_.Now();
+  Loop& loop = wait->context.loop;
+  Triton& triton = wait->context.triton;
+  auto on_checked = [&loop, wait](Result<> ready) {
+    const Duration left = wait->deadline - loop.Now();
     if (!ready && left.count() > 0 && !wait->call->IsOver()) {
-      wait->next_poll =
-          scheduler_.After(std::min(left, kPollInterval), [this, wait] { Poll(wait); });
+      wait->next_poll = loop.After(std::min(left, kPollInterval), [wait] { PollUntilReady(wait); });
       return;
     }
     v1::ReadyResponse response;
@@ -76,79 +35,108 @@ void ModelHandlers::Poll(const std::shared_ptr<Wait>& wait) {
     }
     wait->call->Respond(response);
   };
-  if (Result<> available = triton_.Available()) {
-    // Give Triton time to answer, even if the caller asked not to wait.
-    const Duration time_left =
-        std::max<Duration>(wait->deadline - scheduler_.Now(), std::chrono::seconds(2));
-    if (wait->request.strict() && wait->request.model().empty()) {
-      triton_.CheckReadiness(time_left, on_checked);
-    } else {
-      triton_.Models().CheckReady(wait->request.model(), wait->request.version(), time_left,
-                                  on_checked);
-    }
-  } else {
+  // Give Triton time to answer, even if the caller asked not to wait.
+  const auto time_left = std::max<Duration>(wait->deadline - loop.Now(), std::chrono::seconds(2));
+  const v1::ReadyRequest& request = wait->request;
+  if (Result<> available = triton.Available(); !available) {
     on_checked(std::move(available));
+  } else if (request.strict() && request.model().empty()) {
+    triton.CheckReadiness(time_left, on_checked);
+  } else {
+    triton.Models().CheckReady(request.model(), request.version(), time_left, on_checked);
   }
 }
 
-void ModelHandlers::ListModels(const CallPtr& call, const v1::ListModelsRequest& /*request*/) {
-  if (Admit(call, {})) {
-    triton_.Models().List(RespondTo<v1::ListModelsResponse>(call));
-  }
+Result<> HandleReady(ApiContext& context, const CallPtr& call, const v1::ReadyRequest& request) {
+  RETURN_IF_ERROR(CheckModelIfNamed(request.model(), request.version()));
+  const TimePoint deadline = context.loop.Now() + DurationFromMicros(request.wait_us());
+  const auto wait = std::make_shared<ReadyWait>(ReadyWait{context, call, request, deadline});
+  call->OnAbandoned([wait](Abandonment, const Error&) { wait->next_poll.reset(); });
+  PollUntilReady(wait);
+  return {};
 }
 
-void ModelHandlers::DescribeModel(const CallPtr& call, const v1::DescribeModelRequest& request) {
-  using Described = std::shared_ptr<const Model>;
-  const auto wrap = [](v1::DescribeModelResponse& response, const Described& model) {
-    *response.mutable_model() = model->info;
-    response.set_config_json(model->config_json);
-  };
-  if (Admit(call, {CheckModelName(request.model(), request.version())})) {
-    triton_.FetchModel(request.model(), request.version(),
-                       RespondTo<v1::DescribeModelResponse, Described>(call, wrap));
-  }
+Result<> HandleListModels(ApiContext& context, const CallPtr& call,
+                          const v1::ListModelsRequest& /*request*/) {
+  RETURN_IF_ERROR(context.triton.Available());
+  context.triton.Models().List(RespondTo<v1::ListModelsResponse>(call));
+  return {};
 }
 
-void ModelHandlers::GetModelStatistics(const CallPtr& call,
-                                       const v1::GetModelStatisticsRequest& request) {
-  const auto wrap = [](v1::GetModelStatisticsResponse& response, std::string json) {
-    response.set_statistics_json(std::move(json));
-  };
-  if (Admit(call, {CheckModelIfNamed(request.model(), request.version())})) {
-    triton_.Models().Statistics(request,
-                                RespondTo<v1::GetModelStatisticsResponse, std::string>(call, wrap));
-  }
+Result<> HandleDescribeModel(ApiContext& context, const CallPtr& call,
+                             const v1::DescribeModelRequest& request) {
+  RETURN_IF_ERROR(CheckModelName(request.model(), request.version()));
+  context.triton.FetchModel(request.model(), request.version(), [call](const auto& model) {
+    if (!model) {
+      call->Fail(model.error());
+      return;
+    }
+    v1::DescribeModelResponse response;
+    *response.mutable_model() = (*model)->info;
+    response.set_config_json((*model)->config_json);
+    call->Respond(std::move(response));
+  });
+  return {};
 }
 
-void ModelHandlers::LoadModel(const CallPtr& call, const v1::LoadModelRequest& request) {
-  if (Admit(call,
-            {CheckAdministrator(*call, "load models"), CheckModelName(request.model(), "")})) {
-    triton_.Models().Load(request, Acknowledge<v1::LoadModelResponse>(call));
-  }
+Result<> HandleGetModelStatistics(ApiContext& context, const CallPtr& call,
+                                  const v1::GetModelStatisticsRequest& request) {
+  RETURN_IF_ERROR(CheckModelIfNamed(request.model(), request.version()));
+  RETURN_IF_ERROR(context.triton.Available());
+  context.triton.Models().Statistics(
+      request, RespondWith(call, &v1::GetModelStatisticsResponse::mutable_statistics_json));
+  return {};
 }
 
-void ModelHandlers::UnloadModel(const CallPtr& call, const v1::UnloadModelRequest& request) {
-  if (Admit(call,
-            {CheckAdministrator(*call, "unload models"), CheckModelName(request.model(), "")})) {
-    triton_.Models().Unload(request, Acknowledge<v1::UnloadModelResponse>(call));
-  }
+Result<> HandleLoadModel(ApiContext& context, const CallPtr& call,
+                         const v1::LoadModelRequest& request) {
+  RETURN_IF_ERROR(CheckAdministrator(*call, "load models"));
+  RETURN_IF_ERROR(CheckModelName(request.model(), ""));
+  RETURN_IF_ERROR(context.triton.Available());
+  context.triton.Models().Load(request, Acknowledge<v1::LoadModelResponse>(call));
+  return {};
 }
 
-void ModelHandlers::GetTraceSettings(const CallPtr& call,
-                                     const v1::GetTraceSettingsRequest& request) {
-  if (Admit(call, {CheckModelIfNamed(request.model())})) {
-    triton_.Models().Trace(request.model(), {},
-                           RespondWithSettings<v1::GetTraceSettingsResponse>(call));
-  }
+Result<> HandleUnloadModel(ApiContext& context, const CallPtr& call,
+                           const v1::UnloadModelRequest& request) {
+  RETURN_IF_ERROR(CheckAdministrator(*call, "unload models"));
+  RETURN_IF_ERROR(CheckModelName(request.model(), ""));
+  RETURN_IF_ERROR(context.triton.Available());
+  context.triton.Models().Unload(request, Acknowledge<v1::UnloadModelResponse>(call));
+  return {};
 }
 
-void ModelHandlers::UpdateTraceSettings(const CallPtr& call,
-                                        const v1::UpdateTraceSettingsRequest& request) {
-  if (Admit(call, {CheckAdministrator(*call, "change trace settings"),
-                   CheckModelIfNamed(request.model())})) {
-    triton_.Models().Trace(request.model(), request.settings(),
-                           RespondWithSettings<v1::UpdateTraceSettingsResponse>(call));
-  }
+Result<> HandleGetTraceSettings(ApiContext& context, const CallPtr& call,
+                                const v1::GetTraceSettingsRequest& request) {
+  RETURN_IF_ERROR(CheckModelIfNamed(request.model()));
+  RETURN_IF_ERROR(context.triton.Available());
+  context.triton.Models().Trace(request.model(), {},
+                                RespondWith(call, &v1::GetTraceSettingsResponse::mutable_settings));
+  return {};
+}
+
+Result<> HandleUpdateTraceSettings(ApiContext& context, const CallPtr& call,
+                                   const v1::UpdateTraceSettingsRequest& request) {
+  RETURN_IF_ERROR(CheckAdministrator(*call, "change trace settings"));
+  RETURN_IF_ERROR(CheckModelIfNamed(request.model()));
+  RETURN_IF_ERROR(context.triton.Available());
+  context.triton.Models().Trace(
+      request.model(), request.settings(),
+      RespondWith(call, &v1::UpdateTraceSettingsResponse::mutable_settings));
+  return {};
+}
+
+}  // namespace
+
+void AddModelMethods(Router& router) {
+  router.Add("Ready", HandleReady);
+  router.Add("ListModels", HandleListModels);
+  router.Add("DescribeModel", HandleDescribeModel);
+  router.Add("GetModelStatistics", HandleGetModelStatistics);
+  router.Add("LoadModel", HandleLoadModel);
+  router.Add("UnloadModel", HandleUnloadModel);
+  router.Add("GetTraceSettings", HandleGetTraceSettings);
+  router.Add("UpdateTraceSettings", HandleUpdateTraceSettings);
 }
 
 }  // namespace tensorlease::daemon

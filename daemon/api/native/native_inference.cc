@@ -1,18 +1,18 @@
-#include "api/native/native_inference.h"
-
+// A request of tensorlease.v1: it is checked here, and its outputs are placed for its client.
 #include <absl/hash/hash.h>
 
 #include <functional>
 
+#include "api/inference.h"
 #include "api/model_checks.h"
+#include "api/native/handlers.h"
 #include "api/native/headers.h"
-#include "api/native/inspection.h"
 #include "api/native/read_ahead.h"
 #include "api/native/spill.h"
-#include "api/native/split_call.h"
-#include "api/outputs.h"
+#include "api/native/split.h"
 #include "api/request_checks.h"
 #include "upstream/grpc/wire.h"
+#include "upstream/tensor_size.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -31,63 +31,63 @@ bool IsBytes(const v1::Tensor& tensor) {
 
 class NativeInference final : public Inference {
  public:
-  NativeInference(InferenceContext& context, Declarations& declarations, CallPtr call,
-                  v1::InferRequest&& request, bool as_stream)
-      : Inference(context, std::move(request)),
-        declarations_(declarations),
-        call_(std::move(call)),
-        as_stream_(as_stream) {}
+  NativeInference(ApiContext& context, CallPtr call, v1::InferRequest&& request, bool as_stream)
+      : Inference(context, std::move(request)), call_(std::move(call)), as_stream_(as_stream) {}
 
   void Start() {
-    Job job = MakeJob(*call_);
     const CallPtr call = call_;
-    AbandonWith(*call, context_.broker.Submit(call->Who(), std::move(job), shared_from_this()));
+    AbandonWith(*call, context_.broker.Submit(call->Who(), MakeJob(*call), shared_from_this()));
   }
 
  private:
-  void Check(Done<std::shared_ptr<const Model>> done) override {
-    model_ = context_.triton.KnownModel(request_.model(), request_.version());
-    if (model_ != nullptr && CheckAgainstModel(request_, *model_, as_stream_)) {
-      done(model_);
-    } else {
-      // The model may have been reloaded, so fetch its description again before refusing.
-      CheckAfresh(std::move(done));
-    }
+  FoundModel Judge(FoundModel found) const override {
+    RETURN_IF_ERROR(found);
+    RETURN_IF_ERROR(CheckAgainstModel(request_, **found, as_stream_));
+    return found;
   }
 
-  void CheckAfresh(Done<std::shared_ptr<const Model>> done) {
-    auto on_fetched = [this, self = shared_from_this(), done = std::move(done)](
-                          const Result<std::shared_ptr<const Model>>& fetched) mutable {
-      done(fetched.and_then([this](const std::shared_ptr<const Model>& model) {
-        return CheckAgainstModel(request_, *model, as_stream_).map([&] { return model_ = model; });
-      }));
-    };
-    context_.triton.FetchModel(request_.model(), request_.version(), std::move(on_fetched));
-  }
-
-  void Prepare(const Pins& pins, Done<Plan> done) override {
+  void Prepare() override {
     streams_ = model_->info.decoupled();
     if (streams_ && request_.has_sequence()) {
       read_ahead_ = std::make_shared<ReadAhead>(call_, context_.read_ahead);
     }
     NormaliseRequest(request_, *model_);
-    placing_.Plan(request_, *model_, declarations_, pins);
+    placing_.Plan(request_, *model_, context_.declarations, broker_request_->GetPins());
+    Transfers reads = MeasureStringsOf(*request_.mutable_inputs());
     // If the client dies, the sequence is ended with its last shape tensors, so keep their values.
-    const auto wanted = [this](const v1::Tensor& input) {
-      return IsBytes(input) || (request_.has_sequence() &&
-                                model_->FindInput(input.name()).value()->is_shape_tensor());
-    };
-    Inspect(*request_.mutable_inputs(), wanted, pins,
-            [this, &pins, done = std::move(done)](const Result<>& read) mutable {
-              if (read && Split::IsNeeded(request_, *model_)) {
-                PrepareSplit(pins, std::move(done));
-              } else {
-                done(read.map([this] { return PlanWithChannel(); }));
-              }
-            });
+    for (v1::Tensor& input : *request_.mutable_inputs()) {
+      if (request_.has_sequence() && input.has_slice() && !IsBytes(input) &&
+          model_->FindInput(input.name()).value()->is_shape_tensor()) {
+        reads.Add(PinOf(broker_request_->GetPins(), input.slice()),
+                  std::bind_front(BringInline, std::ref(input)));
+      }
+    }
+    reads.Run([this, self = shared_from_this()](const Result<>& read) {
+      if (read && Split::IsNeeded(request_, *model_)) {
+        PrepareSplit();
+      } else {
+        broker_request_->OnPrepared(read.map([this] { return PlanWithChannel(); }));
+      }
+    });
   }
 
-  void PrepareSplit(const Pins& pins, Done<Plan> done) {
+  // Gives the slices of BYTES tensors their exact sizes.
+  Transfers MeasureStringsOf(google::protobuf::RepeatedPtrField<v1::Tensor>& tensors) const {
+    Transfers reads;
+    for (v1::Tensor& tensor : tensors) {
+      if (tensor.has_slice() && IsBytes(tensor)) {
+        reads.Add(PinOf(broker_request_->GetPins(), tensor.slice()),
+                  [&tensor](const Backing& backing) {
+                    return MeasureStrings(tensor, backing).map([&](uint64_t size) {
+                      tensor.mutable_slice()->set_byte_size(size);
+                    });
+                  });
+      }
+    }
+    return reads;
+  }
+
+  void PrepareSplit() {
     // A split request counts once towards the operator's cap, so send one batch at a time.
     const bool is_capped = SettingsFor(context_.config, request_.model()).max_in_flight.has_value();
     split_ = std::make_unique<Split>(request_, *model_, is_capped ? 1 : kMostBatchesAtOnce);
@@ -98,16 +98,17 @@ class NativeInference final : public Inference {
       plan.reply_bytes = std::max(plan.reply_bytes.value_or(0), kMaxReplyBytes / 8);
     }
     if (std::ranges::none_of(request_.inputs(), IsBytes)) {
-      done(std::move(plan));
+      broker_request_->OnPrepared(std::move(plan));
       return;
     }
+    const Pins& pins = broker_request_->GetPins();
     const auto on_gpu = std::ranges::find_if_not(pins, &Region::OnHost, &Pin::In);
     Scheduler& workers = on_gpu != pins.end() ? on_gpu->In().Workers() : context_.loop;
     workers.Offload(
         [this, &pins, plan] {
           return split_->FindStrings(request_, pins).map([&] { return plan; });
         },
-        std::move(done));
+        std::bind_front(&Request::OnPrepared, broker_request_));
   }
 
   Plan PlanWithChannel() const {
@@ -130,9 +131,8 @@ class NativeInference final : public Inference {
           std::bind_front(std::move(sink.done), TritonReply{EmptyResponse(request_, *model_)}));
       return nullptr;
     }
-    return SendInBatches(
-        context_.loop, context_.triton, *split_, std::move(submission),
-        [this] { return has_failed_; }, std::move(sink.done));
+    return SendInBatches(context_, *broker_request_, *split_, std::move(submission),
+                         std::move(sink.done));
   }
 
   void AnswerPart(TritonReply part, Task more) override {
@@ -163,7 +163,7 @@ class NativeInference final : public Inference {
     ahead != nullptr ? ahead->WhenTaken(std::move(then)) : then();
   }
 
-  void Answer(const Pins& pins, const std::shared_ptr<Session>& session, Done<> done) override {
+  void Answer() override {
     v1::InferResponse& response = *reply_.response;
     SortOutputs(request_, *model_, response);
     if (as_stream_) {
@@ -171,74 +171,57 @@ class NativeInference final : public Inference {
         SendPart(std::move(response), [] {});
       }
       AfterLastPart([call = call_] { call->EndStream(); });
-      done({});
+      broker_request_->OnFinished({});
       return;
     }
-    Inspect(*response.mutable_outputs(), IsBytes, pins,
-            [this, &pins, &session, done = std::move(done)](const Result<>& measured) mutable {
-              measured ? Place(pins, session, std::move(done)) : done(measured);
-            });
+    FinishAfter(MeasureStringsOf(*response.mutable_outputs()),
+                [this] { FinishAfter(PlaceOutputs(), [this] { Spill(); }); });
   }
 
-  void Place(const Pins& pins, const std::shared_ptr<Session>& session, Done<> done) {
-    placing_.Place(request_, *model_, declarations_, *reply_.response);
-    if (Scheduler* workers = placing_.Workers(pins)) {
-      context_.copies.copied_bytes += placing_.BytesToCopiedRegions(pins);
-      workers->Offload([this, &pins] { return placing_.Copy(pins); },
-                       [this, &session, done = std::move(done)](const Result<>& copied) mutable {
-                         copied ? Spill(session, std::move(done)) : done(copied);
-                       });
-    } else {
-      Spill(session, std::move(done));
-    }
-  }
-
-  void Spill(const std::shared_ptr<Session>& session, Done<> done) {
+  void Spill() {
     v1::InferResponse& response = *reply_.response;
     response.set_output_room_wanted(placing_.RoomWanted(request_, response));
-    auto respond = [this, &session, done = std::move(done)]() mutable {
-      Respond(session.get());
-      done({});
-    };
-    if (session == nullptr || has_failed_) {
-      respond();
+    const std::shared_ptr<Session>& session = broker_request_->GetSession();
+    if (session == nullptr || broker_request_->IsAnswered()) {
+      Respond();
       return;
     }
     const uint64_t limit =
         request_.has_inline_limit() ? request_.inline_limit() : kDefaultInlineLimit;
-    SpillOutputs(context_.broker.Allocator(), session, limit, response, std::move(respond));
+    SpillOutputs(context_.broker.Allocator(), session, limit, response, [this] { Respond(); });
   }
 
-  void Respond(const Session* session) {
+  void Respond() {
+    const auto self = shared_from_this();
     v1::InferResponse& response = *reply_.response;
-    if (has_failed_) {
-      // The caller gave up during a copy or a spill. Both need a session, so it is not null.
-      TakeBack(*session, response.leases());
-      return;
-    }
+    // The caller may have given up during a copy or a spill.
+    const bool is_wanted = !broker_request_->IsAnswered();
     for (const v1::LeaseInfo& lease : response.leases()) {
-      session->FindLease(lease.id()).map([this](const auto& made) {
-        made->SetMadeFor(request_.number());
+      broker_request_->GetSession()->FindLease(lease.id()).map([&](const auto& made) {
+        is_wanted ? made->SetMadeFor(request_.number()) : made->Release();
       });
     }
-    call_->Respond(std::move(response));
+    if (is_wanted) {
+      call_->Respond(std::move(response));
+    }
+    broker_request_->OnFinished({});
   }
 
   void NoteError(Error& error) override {
     if (split_ != nullptr && error.reason() == v1::REASON_TENSOR_MISMATCH &&
         model_->FindOutput(error.tensor())) {
-      declarations_.Note(*model_, error.tensor(), /*kept=*/false);
+      context_.declarations.Note(*model_, error.tensor(), /*kept=*/false);
     }
     if (error.reason() == v1::REASON_OUTPUT_TOO_SMALL && model_->FindOutput(error.tensor())) {
       const v1::TensorSpec& spec = *model_->FindOutput(error.tensor()).value();
       if (error.needed_byte_size() >
           DeclaredByteSize(request_, *model_, spec).value_or(kTooLarge)) {
-        declarations_.Note(*model_, error.tensor(), /*kept=*/false);
+        context_.declarations.Note(*model_, error.tensor(), /*kept=*/false);
       }
     }
   }
 
-  void AnswerError(Error error) override {
+  void Fail(Error error) override {
     if (!SuggestsReload(error)) {
       Task fail = [call = std::exchange(call_, nullptr), error] { call->Fail(error); };
       // A model's error follows its responses. A caller that has given up is told at once.
@@ -246,39 +229,25 @@ class NativeInference final : public Inference {
       return;
     }
     // Check the request against a fresh description, to tell the client what changed.
-    CheckAfresh([call = std::exchange(call_, nullptr), error](const auto& checked) {
-      Error cause = checked ? error : checked.error();
-      cause.set_outcome(error.outcome());
-      cause.set_settled(true);
-      call->Fail(std::move(cause));
-    });
+    auto on_fetched = [this, self = shared_from_this(), call = std::exchange(call_, nullptr),
+                       error](FoundModel fetched) {
+      const FoundModel judged = Judge(std::move(fetched));
+      call->Fail(Settled(judged ? error : judged.error(), error.outcome()));
+    };
+    context_.triton.FetchModel(request_.model(), request_.version(), std::move(on_fetched));
   }
 
-  // Inspects the wanted tensors on a worker, and then calls `then`.
-  static void Inspect(Tensors& tensors, const TensorFilter& wanted, const Pins& pins, auto then) {
-    Inspection inspection(tensors, wanted, pins);
-    if (inspection.IsEmpty()) {
-      then(Result<>());
-      return;
-    }
-    Scheduler& workers = inspection.Workers();
-    workers.Offload(std::bind_front(&Inspection::Run, std::move(inspection)), std::move(then));
-  }
-
-  Declarations& declarations_;
   // Reset once the call has failed, because a live call counts against its connection's memory.
   CallPtr call_;
   const bool as_stream_;
-  Placing placing_;
   std::shared_ptr<ReadAhead> read_ahead_;
   // Null unless the request has too many rows for one batch, or no rows.
   std::unique_ptr<Split> split_;
 };
 
-}  // namespace
-
-void SubmitNative(InferenceContext& context, Declarations& declarations, const CallPtr& call,
-                  v1::InferRequest&& request, bool as_stream) {
+// `as_stream` says that the call is InferStream.
+Result<> SubmitNative(ApiContext& context, const CallPtr& call, v1::InferRequest& request,
+                      bool as_stream) {
   // Setting a string allocates, even if it is empty.
   if (const auto parent = call->Header("traceparent"); parent && request.traceparent().empty()) {
     request.set_traceparent(std::string(*parent));
@@ -290,11 +259,27 @@ void SubmitNative(InferenceContext& context, Declarations& declarations, const C
           [&] { return CheckHeaders(request, context.config.upstream); });
       !checked) {
     context.broker.NoteTurnedAway(call->Who(), request.session(), request.model(), checked.error());
-    call->TurnAway(std::move(checked.error()));
-    return;
+    return Failure(Settled(std::move(checked.error())));
   }
-  std::make_shared<NativeInference>(context, declarations, call, std::move(request), as_stream)
-      ->Start();
+  std::make_shared<NativeInference>(context, call, std::move(request), as_stream)->Start();
+  return {};
+}
+
+Result<> HandleInfer(ApiContext& context, const CallPtr& call, v1::InferRequest& request) {
+  return SubmitNative(context, call, request, /*as_stream=*/false);
+}
+
+Result<> HandleInferStream(ApiContext& context, const CallPtr& call,
+                           v1::InferStreamRequest& request) {
+  call->ExpireAfter(request.request().timeout_us());
+  return SubmitNative(context, call, *request.mutable_request(), /*as_stream=*/true);
+}
+
+}  // namespace
+
+void AddInferenceMethods(Router& router) {
+  router.Add("Infer", HandleInfer);
+  router.Add("InferStream", HandleInferStream);
 }
 
 }  // namespace tensorlease::daemon

@@ -12,7 +12,8 @@ void ReadAhead::Send(v1::InferStreamResponse message, Task more) {
   if (waiting_.size() == 1) {
     SendFirst();
   }
-  bytes_ <= kMostForCall&& total_.Used() <= kMostInAll ? more() : WhenTaken(std::move(more));
+  const bool has_room = bytes_ <= kMostForCall && total_.Used() <= kMostInAll;
+  has_room ? more() : WhenTaken(std::move(more));
 }
 
 void ReadAhead::WhenTaken(Task then) {

@@ -2,41 +2,28 @@
 
 #include <vector>
 
-#include "api/native/layout.h"
+#include "api/placing.h"
 
 namespace tensorlease::daemon {
 namespace {
 
-struct Move {
-  v1::Tensor* output;
-  uint64_t offset;
-};
+using Moves = std::vector<Placing::Move>;
 
-Result<> CopyOut(const std::vector<Move>& moves, Backing& backing) {
-  for (const Move& move : moves) {
-    RETURN_IF_ERROR(backing.Write(move.offset, move.output->data()));
-  }
-  return {};
-}
-
-void PointAtLease(const std::vector<Move>& moves, LeaseId lease) {
-  for (const Move& move : moves) {
-    const uint64_t byte_size = move.output->data().size();
-    v1::Slice& slice = *move.output->mutable_slice();
-    slice.set_lease_id(Number(lease));
-    slice.set_offset(move.offset);
-    slice.set_byte_size(byte_size);
-  }
-}
-
-void FillLease(Region& region, std::vector<Move> moves, v1::InferResponse& response, Task done) {
+void FillLease(Region& region, Moves moves, v1::InferResponse& response, Task done) {
   v1::Slice whole;
   whole.set_byte_size(region.Info().byte_size());
   Result<Pin> pin = region.Hold(whole, Access::kWrite);
   Expect(pin.has_value(), "a lease that was just granted is free");
-  Backing& backing = pin->Bytes();
-  auto copy = [&backing, moves = std::move(moves), lease = region.Id()] {
-    return CopyOut(moves, backing).map([&] { PointAtLease(moves, lease); });
+  // Point at the lease only once it has every output, since it is released after a failure.
+  auto copy = [&backing = pin->Bytes(), moves = std::move(moves),
+               lease = region.Id()]() -> Result<> {
+    for (const auto& [output, slice] : moves) {
+      RETURN_IF_ERROR(backing.Write(slice.offset(), output->data()));
+    }
+    for (const auto& [output, slice] : moves) {
+      (*output->mutable_slice() = slice).set_lease_id(Number(lease));
+    }
+    return {};
   };
   auto finish = [&response, pin = std::move(*pin),
                  done = std::move(done)](const Result<>& copied) mutable {
@@ -54,15 +41,17 @@ void FillLease(Region& region, std::vector<Move> moves, v1::InferResponse& respo
 
 void SpillOutputs(LeaseAllocator& allocator, const std::shared_ptr<Session>& owner,
                   uint64_t inline_limit, v1::InferResponse& response, Task done) {
-  std::vector<Move> moves;
+  Moves moves;
   uint64_t lease_size = 0;
   for (v1::Tensor& output : *response.mutable_outputs()) {
     const uint64_t size = output.data().size();
     if (size <= inline_limit) {
       inline_limit -= size;
     } else {
-      moves.push_back({.output = &output, .offset = RoundUp(lease_size, kHostAlignment)});
-      lease_size = moves.back().offset + size;
+      v1::Slice& slice = moves.emplace_back(Placing::Move{.output = &output}).slice;
+      slice.set_offset(RoundUp(lease_size, kHostAlignment));
+      slice.set_byte_size(size);
+      lease_size = slice.offset() + size;
     }
   }
   if (moves.empty()) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "broker/request/pinning.h"
 #include "upstream/tensor_size.h"
 
 namespace tensorlease::daemon {
@@ -49,7 +48,7 @@ Split::Split(const v1::InferRequest& request, const Model& model, size_t at_once
   *outline_.mutable_parameters() = request.parameters();
 }
 
-Result<> Split::FindStrings(const v1::InferRequest& request, const std::vector<Pin>& pins) {
+Result<> Split::FindStrings(const v1::InferRequest& request, const Pins& pins) {
   for (const v1::Tensor& input : request.inputs()) {
     if (input.datatype() != v1::DATA_TYPE_BYTES) {
       continue;
@@ -103,19 +102,16 @@ v1::InferResponse EmptyResponse(const v1::InferRequest& request, const Model& mo
   response.set_model(model.info.name());
   response.set_version(request.version());
   for (const v1::TensorSpec& spec : model.info.outputs()) {
-    const auto asked =
-        std::ranges::find(request.outputs(), spec.name(), &v1::RequestedOutput::name);
-    const bool is_named = asked != request.outputs().end();
-    if (!is_named && !request.outputs().empty()) {
+    if (!IsWanted(request, spec.name())) {
       continue;
     }
     v1::Tensor& output = *response.add_outputs();
     output.set_name(spec.name());
     output.set_data("");
-    if (is_named && asked->classification() > 0) {
+    if (const auto classes = Requested(request, spec.name()).classification(); classes > 0) {
       output.set_datatype(v1::DATA_TYPE_BYTES);
       output.add_shape(0);
-      output.add_shape(asked->classification());
+      output.add_shape(classes);
     } else {
       output.set_datatype(spec.datatype());
       // Every open dimension becomes 0, including the batch dimension.

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "broker/request/job.h"
+#include "api/context.h"
 
 namespace tensorlease::daemon {
 
@@ -19,7 +19,7 @@ class Split {
   Split(const v1::InferRequest& request, const Model& model, size_t at_once);
 
   // Finds where each batch starts in the BYTES inputs, whose sizes must be exact. Blocks.
-  Result<> FindStrings(const v1::InferRequest& request, const std::vector<Pin>& pins);
+  Result<> FindStrings(const v1::InferRequest& request, const Pins& pins);
 
   size_t AtOnce() const { return at_once_; }
   int64_t Rows() const { return rows_; }
@@ -42,6 +42,12 @@ class Split {
   // The request without its tensors.
   v1::InferRequest outline_;
 };
+
+// Sends the batches of a request, and joins their replies into one. It sends no more batches once
+// one has failed or the caller has gone. `done` runs when every batch that was sent has been
+// answered, so its error says whether they have settled.
+Task SendInBatches(ApiContext& context, Request& request, const Split& split, Submission whole,
+                   Function<void(TritonReply)> done);
 
 // Builds the response to a request with no rows.
 v1::InferResponse EmptyResponse(const v1::InferRequest& request, const Model& model);

@@ -1,12 +1,11 @@
-#include "api/native/split_call.h"
-
+// Sends the batches of a split request, and joins their replies.
 #include <absl/strings/str_join.h>
 
 #include <algorithm>
 #include <deque>
 
+#include "api/native/split.h"
 #include "base/text.h"
-#include "broker/api_limits.h"
 #include "upstream/tensor_size.h"
 
 namespace tensorlease::daemon {
@@ -33,9 +32,8 @@ Result<> CheckRows(const v1::Tensor& output, const v1::Tensor& first,
     return CannotJoin(output.name(), fmt::format("has shape {} in one batch and {} in another",
                                                  FormatShape(ShapeOf(first)), FormatShape(shape)));
   }
-  const auto asked = std::ranges::find(batch.outputs(), output.name(), &v1::RequestedOutput::name);
-  if (asked != batch.outputs().end() && asked->has_slice() &&
-      FixedByteSize(output.datatype(), shape) != asked->slice().byte_size()) {
+  const v1::RequestedOutput& asked = Requested(batch, output.name());
+  if (asked.has_slice() && FixedByteSize(output.datatype(), shape) != asked.slice().byte_size()) {
     return CannotJoin(output.name(), fmt::format("has shape {}, which its model does not declare",
                                                  FormatShape(shape)));
   }
@@ -44,17 +42,17 @@ Result<> CheckRows(const v1::Tensor& output, const v1::Tensor& first,
 
 class SplitCall : public std::enable_shared_from_this<SplitCall> {
  public:
-  SplitCall(Scheduler& scheduler, Triton& triton, const Split& split, Submission whole,
-            std::function<bool()> given_up, Function<void(TritonReply)> done)
-      : scheduler_(scheduler),
-        triton_(triton),
+  SplitCall(ApiContext& context, Request& request, const Split& split, Submission whole,
+            Function<void(TritonReply)> done)
+      : context_(context),
+        request_(request),
         split_(split),
         whole_(std::move(whole)),
-        given_up_(std::move(given_up)),
         done_(std::move(done)) {}
 
   void SendMore() {
-    while (sent_ < split_.Batches() && open_.size() < split_.AtOnce() && !error_ && !given_up_()) {
+    while (sent_ < split_.Batches() && open_.size() < split_.AtOnce() && !error_ &&
+           !request_.IsAnswered()) {
       Batch& batch = open_.emplace_back(Batch{.request = split_.Batch(whole_.request, sent_++)});
       const Submission submission = {.request = batch.request,
                                      .dispatch = whole_.dispatch,
@@ -65,7 +63,7 @@ class SplitCall : public std::enable_shared_from_this<SplitCall> {
         batch.cancel = nullptr;
         self->JoinInOrder();
       };
-      batch.cancel = triton_.Submit(submission, {.done = std::move(on_reply)});
+      batch.cancel = context_.triton.Submit(submission, {.done = std::move(on_reply)});
     }
   }
 
@@ -144,7 +142,7 @@ class SplitCall : public std::enable_shared_from_this<SplitCall> {
 
   void Finish() {
     if (!error_ && sent_ == split_.Batches()) {
-      scheduler_.OffloadIfLarge(
+      context_.loop.OffloadIfLarge(
           inline_bytes_, [self = shared_from_this()] { return self->TakeJoined(); },
           std::exchange(done_, nullptr));
       return;
@@ -170,11 +168,10 @@ class SplitCall : public std::enable_shared_from_this<SplitCall> {
     return {.response = std::move(response)};
   }
 
-  Scheduler& scheduler_;
-  Triton& triton_;
+  ApiContext& context_;
+  Request& request_;
   const Split& split_;
   const Submission whole_;
-  std::function<bool()> given_up_;
   Function<void(TritonReply)> done_;
 
   int64_t sent_ = 0;
@@ -193,10 +190,10 @@ class SplitCall : public std::enable_shared_from_this<SplitCall> {
 
 }  // namespace
 
-Task SendInBatches(Scheduler& scheduler, Triton& triton, const Split& split, Submission whole,
-                   std::function<bool()> given_up, Function<void(TritonReply)> done) {
-  const auto call = std::make_shared<SplitCall>(scheduler, triton, split, std::move(whole),
-                                                std::move(given_up), std::move(done));
+Task SendInBatches(ApiContext& context, Request& request, const Split& split, Submission whole,
+                   Function<void(TritonReply)> done) {
+  const auto call =
+      std::make_shared<SplitCall>(context, request, split, std::move(whole), std::move(done));
   call->SendMore();
   return [weak = std::weak_ptr(call)] {
     if (const std::shared_ptr<SplitCall> open = weak.lock()) {

@@ -1,6 +1,7 @@
 #include "api/transport/call.h"
 
 #include "base/text.h"
+#include "broker/model.h"
 
 namespace tensorlease::daemon {
 
@@ -60,9 +61,7 @@ void Call::Fail(Error error) {
 }
 
 void Call::TurnAway(Error error) {
-  error.set_outcome(v1::OUTCOME_NOT_RUN);
-  error.set_settled(true);
-  Fail(std::move(error));
+  Fail(Settled(std::move(error)));
 }
 
 void Call::ExpireAfter(uint64_t timeout_us) {

@@ -150,13 +150,13 @@ Done<Response> RespondTo(CallPtr call) {
   };
 }
 
-// The same for a result that `wrap` has to put in a response first.
-template <typename Response, typename T, typename Wrap>
-Done<T> RespondTo(CallPtr call, Wrap wrap) {
-  return [done = RespondTo<Response>(std::move(call)), wrap](Result<T> result) mutable {
+// The same for a result that is one field of the response.
+template <typename Response, typename T>
+Done<T> RespondWith(CallPtr call, T* (Response::*field)()) {
+  return [done = RespondTo<Response>(std::move(call)), field](Result<T> result) mutable {
     done(std::move(result).map([&](T&& value) {
       Response response;
-      wrap(response, std::move(value));
+      *(response.*field)() = std::move(value);
       return response;
     }));
   };

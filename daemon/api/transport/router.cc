@@ -1,5 +1,6 @@
 #include "api/transport/router.h"
 
+#include "api/context.h"
 #include "base/text.h"
 
 namespace tensorlease::daemon {
@@ -58,14 +59,16 @@ void Router::Run(const CallPtr& call, std::string_view method, Result<Request> r
 
 void Router::TurnAway(Call& call, std::string_view method, Error error) const {
   if (IsInference(method) && !call.IsOver()) {
-    observer_(call, error);
+    context_.broker.NoteTurnedAway(call.Who(), "", "", error);
   }
   call.TurnAway(std::move(error));
 }
 
-void Router::ObserveUntilHandled(Call& call, std::string_view method) const {
+void Router::CountIfAbandoned(Call& call, std::string_view method) const {
   if (IsInference(method)) {
-    call.OnAbandoned([this, &call](Abandonment, const Error& cause) { observer_(call, cause); });
+    call.OnAbandoned([this, &call](Abandonment, const Error& cause) {
+      context_.broker.NoteTurnedAway(call.Who(), "", "", cause);
+    });
   }
 }
 

@@ -11,6 +11,8 @@
 
 namespace tensorlease::daemon {
 
+struct ApiContext;
+
 Error TooLarge(uint64_t bytes, uint64_t limit = kMaxRequestBytes);
 Error UnknownMethod(std::string_view name);
 
@@ -27,21 +29,23 @@ class Router {
     std::unique_ptr<Message> message;
   };
 
-  template <typename Owner, typename Taken>
-  void Add(const std::string& name, Owner* owner, void (Owner::*handler)(const CallPtr&, Taken&)) {
-    const auto handle = [owner, handler](const CallPtr& call, Message& message) {
+  explicit Router(ApiContext& context) : context_(context) {}
+  ApiContext& Context() const { return context_; }
+
+  // A handler returns an error to fail its call. Otherwise it ends the call, now or later.
+  template <typename Taken>
+  void Add(const std::string& name, Result<> (*handler)(ApiContext&, const CallPtr&, Taken&)) {
+    const auto handle = [this, handler](const CallPtr& call, Message& message) {
       auto& request = static_cast<Taken&>(message);
       if constexpr (requires { request.timeout_us(); }) {
         call->ExpireAfter(request.timeout_us());
       }
-      (owner->*handler)(call, request);
+      if (Result<> handled = handler(context_, call, request); !handled) {
+        call->Fail(std::move(handled.error()));
+      }
     };
     methods_[name] = {.prototype = &Taken::default_instance(), .handle = handle};
   }
-
-  // `observer` hears of the inference requests that end before a handler has seen them.
-  explicit Router(std::function<void(const Call&, const Error&)> observer)
-      : observer_(std::move(observer)) {}
 
   // Counts the request against its connection. If that holds too much, fails the call and returns
   // false.
@@ -50,11 +54,11 @@ class Router {
   Result<Request> Parse(std::string_view method, std::string_view bytes) const;
   void Run(const CallPtr& call, std::string_view method, Result<Request> request) const;
   void TurnAway(Call& call, std::string_view method, Error error) const;
-  // For a framing that may give up on a call while its request is still arriving.
-  void ObserveUntilHandled(Call& call, std::string_view method) const;
+  // Counts an inference that is abandoned while its request is still arriving.
+  void CountIfAbandoned(Call& call, std::string_view method) const;
 
  private:
-  std::function<void(const Call&, const Error&)> observer_;
+  ApiContext& context_;
   std::map<std::string, Method, std::less<>> methods_;
 };
 

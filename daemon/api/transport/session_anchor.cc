@@ -21,6 +21,23 @@ class Anchor final : public SessionObserver {
         watched_socket_(std::move(watched_socket)),
         pidfd_(std::move(pidfd)) {}
 
+  // Opens or resumes a session that this anchor then belongs to.
+  static Result<> Open(std::unique_ptr<Anchor> owned, Broker::Opening& opening) {
+    opening.resuming = !opening.token.empty();
+    if (!opening.resuming) {
+      opening.token = fmt::format("{:016x}{:016x}", RandomNumber(), RandomNumber());
+    }
+    opening.process_mark = MarkOfProcess(opening.caller.pid);
+    opening.unit = UnitOf(opening.caller.pid);
+    Anchor& anchor = *owned;
+    return anchor.broker_.OpenSession(opening, std::move(owned)).map([&](SessionId id) {
+      if (anchor.call_ != nullptr) {
+        anchor.WatchCall(id);
+      }
+      anchor.WatchProcess(id);
+    });
+  }
+
   void WatchProcess(SessionId id) {
     if (pidfd_) {
       watch_ = loop_.WatchDescriptor(pidfd_.Get(), [this, id](Watch::Events) {
@@ -99,10 +116,6 @@ class Anchor final : public SessionObserver {
   std::shared_ptr<bool> trim_unread_ = std::make_shared<bool>(false);
 };
 
-std::string NewToken() {
-  return fmt::format("{:016x}{:016x}", RandomNumber(), RandomNumber());
-}
-
 // Empty if the kernel cannot name the process.
 std::string KeyOfProcess(uint32_t pid, const Fd& pidfd) {
   if (!pidfd) {
@@ -119,19 +132,12 @@ Result<const Session*> OpenForProcess(Loop& loop, Broker& broker, const Peer& pe
   RETURN_IF_ERROR(watch);
   auto owned = std::make_unique<Anchor>(loop, broker, nullptr, std::move(watch->signal),
                                         std::move(watch->socket));
-  const uint32_t pid = peer.caller.pid;
-  const Broker::Opening opening = {.caller = peer.caller,
-                                   .name = CommandOf(pid),
-                                   .token = adopted != nullptr ? adopted->token : NewToken(),
-                                   .resuming = adopted != nullptr,
-                                   .process_mark = MarkOfProcess(pid),
-                                   .unit = UnitOf(pid),
-                                   .process_key = key.empty() ? "a connection" : key};
-  Anchor& anchor = *owned;
-  return broker.OpenSession(opening, std::move(owned)).map([&](SessionId id) {
-    anchor.WatchProcess(id);
-    return broker.FindSession(opening.token);
-  });
+  Broker::Opening opening = {.caller = peer.caller,
+                             .name = CommandOf(peer.caller.pid),
+                             .token = adopted != nullptr ? adopted->token : "",
+                             .process_key = key.empty() ? "a connection" : key};
+  RETURN_IF_ERROR(Anchor::Open(std::move(owned), opening));
+  return broker.FindSession(opening.token);
 }
 
 }  // namespace
@@ -154,29 +160,15 @@ Result<const Session*> SessionOfProcess(Loop& loop, Broker& broker, const Peer& 
   return session;
 }
 
-void AnchorSession(Loop& loop, Broker& broker, const CallPtr& call,
-                   const v1::OpenSessionRequest& request) {
+Result<> AnchorSession(Loop& loop, Broker& broker, const CallPtr& call,
+                       const v1::OpenSessionRequest& request) {
   Result<Fd> pidfd = OpenPidfd(call->From());
-  if (!pidfd) {
-    call->Fail(std::move(pidfd.error()));
-    return;
-  }
-  const bool resuming = !request.resume().empty();
-  const Broker::Opening opening = {.caller = call->Who(),
-                                   .name = request.name(),
-                                   .token = resuming ? request.resume() : NewToken(),
-                                   .resuming = resuming,
-                                   .keep = request.has_keep() ? &request.keep() : nullptr,
-                                   .process_mark = MarkOfProcess(call->Who().pid),
-                                   .unit = UnitOf(call->Who().pid)};
-  auto owned = std::make_unique<Anchor>(loop, broker, call, std::move(*pidfd));
-  Anchor& anchor = *owned;
-  if (Result<SessionId> id = broker.OpenSession(opening, std::move(owned))) {
-    anchor.WatchCall(*id);
-    anchor.WatchProcess(*id);
-  } else {
-    call->Fail(std::move(id.error()));
-  }
+  RETURN_IF_ERROR(pidfd);
+  Broker::Opening opening = {.caller = call->Who(),
+                             .name = request.name(),
+                             .token = request.resume(),
+                             .keep = request.has_keep() ? &request.keep() : nullptr};
+  return Anchor::Open(std::make_unique<Anchor>(loop, broker, call, std::move(*pidfd)), opening);
 }
 
 void AnchorAdoptedSession(Loop& loop, Broker& broker, const saved::Session& session,

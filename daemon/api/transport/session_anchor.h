@@ -10,8 +10,8 @@ namespace tensorlease::daemon {
 
 // Opens or resumes a session that lasts until `call` is abandoned or its process exits, and sends
 // the session's events down that call.
-void AnchorSession(Loop& loop, Broker& broker, const CallPtr& call,
-                   const v1::OpenSessionRequest& request);
+Result<> AnchorSession(Loop& loop, Broker& broker, const CallPtr& call,
+                       const v1::OpenSessionRequest& request);
 
 // Returns the session for the peer's calls in Triton's API, and opens or resumes it if needed. All
 // connections of a process share one. If the kernel cannot identify the process, each has its own.

@@ -13,23 +13,23 @@ GrpcStatus DaemonsOwn(const Error& error) {
 int TritonsCodeFor(v1::Reason reason) {
   switch (reason) {
     case v1::REASON_MODEL_UNAVAILABLE:
-      return GrpcStatus::kNotFound;
+      return grpc::NOT_FOUND;
     case v1::REASON_MODEL_FAILED:
     case v1::REASON_OUTPUT_TOO_SMALL:
-      return GrpcStatus::kInternal;
+      return grpc::INTERNAL;
     case v1::REASON_OVERLOADED:
     case v1::REASON_UPSTREAM_UNAVAILABLE:
-      return GrpcStatus::kUnavailable;
+      return grpc::UNAVAILABLE;
     case v1::REASON_MODEL_DECOUPLED:
-      return GrpcStatus::kUnimplemented;
+      return grpc::UNIMPLEMENTED;
     default:
-      return GrpcStatus::kInvalidArgument;
+      return grpc::INVALID_ARGUMENT;
   }
 }
 
 GrpcStatus NotStarted(const Asked& asked) {
   const v1::Sequence& sequence = asked.sequence;
-  return {.code = GrpcStatus::kInvalidArgument,
+  return {.code = grpc::INVALID_ARGUMENT,
           .text = fmt::format(
               "inference request for sequence {} to model '{}' must specify the START flag on the "
               "first request of the sequence",
@@ -38,7 +38,7 @@ GrpcStatus NotStarted(const Asked& asked) {
 }
 
 GrpcStatus TooSmall(const Error& error, const Asked& asked) {
-  return {.code = GrpcStatus::kInternal,
+  return {.code = grpc::INTERNAL,
           .text = fmt::format("shared memory size specified with the request for output '{}' ({} "
                               "bytes) should be at least {} bytes to hold the results",
                               error.tensor(), asked.rooms.at(error.tensor()),
@@ -57,16 +57,16 @@ void ReplaceQuoted(std::string& text, const std::string& start, const std::strin
 GrpcStatus TritonsRefusal(std::string text, const saved::Alias& alias) {
   if (text.starts_with("Unable to open")) {
     ReplaceQuoted(text, "//", alias.key());
-    return {.code = GrpcStatus::kInternal, .text = std::move(text)};
+    return {.code = grpc::INTERNAL, .text = std::move(text)};
   }
   if (text.starts_with("Client shared memory is disabled")) {
-    return {.code = GrpcStatus::kUnimplemented, .text = std::move(text)};
+    return {.code = grpc::UNIMPLEMENTED, .text = std::move(text)};
   }
   if (text.starts_with("This protocol is restricted")) {
-    return {.code = GrpcStatus::kUnavailable, .text = std::move(text)};
+    return {.code = grpc::UNAVAILABLE, .text = std::move(text)};
   }
   ReplaceQuoted(text, "tensorlease.", alias.name());
-  return {.code = GrpcStatus::kInvalidArgument, .text = std::move(text)};
+  return {.code = grpc::INVALID_ARGUMENT, .text = std::move(text)};
 }
 
 }  // namespace
@@ -79,7 +79,7 @@ GrpcStatus InferenceStatus(const Error& error, const Asked& asked, int tritons_c
   }
   // Triton's text for these two would reveal the daemon's name for the region, so write our own.
   if (reason == v1::REASON_LEASE_LOST || reason == v1::REASON_REGISTRATION_FAILED) {
-    return {.code = GrpcStatus::kNotFound,
+    return {.code = grpc::NOT_FOUND,
             .text = fmt::format("Unable to find shared memory region: '{}': {}",
                                 asked.NameOfLostRegion(error), error.message())};
   }
@@ -96,20 +96,20 @@ GrpcStatus InferenceStatus(const Error& error, const Asked& asked, int tritons_c
 GrpcStatus RegistrationStatus(const Error& error, const saved::Alias& alias) {
   switch (error.reason()) {
     case v1::REASON_SLICE_BUSY:
-      return {.code = GrpcStatus::kAlreadyExists,
+      return {.code = grpc::ALREADY_EXISTS,
               .text = fmt::format("shared memory region '{}' already in manager", alias.name())};
     case v1::REASON_LEASE_UNKNOWN:
     case v1::REASON_LEASE_LOST:
       if (alias.key().find_first_not_of('/') == std::string::npos) {
         return {
-            .code = GrpcStatus::kInvalidArgument,
+            .code = grpc::INVALID_ARGUMENT,
             .text = fmt::format("cannot register shared memory region '{}' - invalid shm key '{}'",
                                 alias.name(), alias.key())};
       }
-      return {.code = GrpcStatus::kInternal,
+      return {.code = grpc::INTERNAL,
               .text = fmt::format("Unable to open shared memory region: '{}'", alias.key())};
     case v1::REASON_SLICE_OUT_OF_RANGE:
-      return {.code = GrpcStatus::kInvalidArgument,
+      return {.code = grpc::INVALID_ARGUMENT,
               .text = fmt::format("failed to register shared memory region '{}': {}", alias.name(),
                                   error.needed_byte_size() == 0
                                       ? "unable to process address spaceInvalid argument"
@@ -121,8 +121,15 @@ GrpcStatus RegistrationStatus(const Error& error, const saved::Alias& alias) {
   }
 }
 
+relay::RelayResponse AsRelayed(const GrpcStatus& status) {
+  relay::RelayResponse response;
+  response.mutable_failure()->set_code(status.code);
+  response.mutable_failure()->set_text(status.text);
+  return response;
+}
+
 GrpcStatus UnparsableRequest() {
-  return {.code = GrpcStatus::kInternal, .text = "Unable to parse request"};
+  return {.code = grpc::INTERNAL, .text = "Unable to parse request"};
 }
 
 }  // namespace tensorlease::daemon

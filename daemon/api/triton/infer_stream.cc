@@ -1,12 +1,12 @@
-#include "api/triton/infer_stream.h"
-
+// Serves Triton's ModelStreamInfer, submitting each request to the broker separately. As with
+// Triton, ordinary models are answered in request order, and decoupled ones as their responses
+// arrive. An error is sent as a message, unless the header `triton_grpc_error` asks for a model's
+// error to end the stream.
 #include <list>
-#include <map>
 #include <set>
 
 #include "api/triton/lock_step.h"
-#include "api/triton/relayed_inference.h"
-#include "broker/api_limits.h"
+#include "api/triton/triton_api.h"
 #include "upstream/grpc/wire.h"
 
 namespace tensorlease::daemon {
@@ -16,7 +16,7 @@ using inference::ModelStreamInferResponse;
 
 class InferStream : public std::enable_shared_from_this<InferStream> {
  public:
-  InferStream(InferenceContext& context, GrpcCallPtr call)
+  InferStream(ApiContext& context, GrpcCallPtr call)
       : context_(context),
         loop_(context.loop),
         call_(std::move(call)),
@@ -100,31 +100,18 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     InTritonsTerms<Translation> translated =
         TranslateForCaller(loop_, context_.broker, *call_, std::move(parsed));
     if (!translated) {
-      RecordFailure(*slot, translated.error());
-      Conclude(slot);
+      OnDone(slot, AsRelayed(translated.error()));
       return;
     }
     slot->starts_sequence = translated->request.sequence_start();
     if (translated->request.has_sequence()) {
       lock_step_.Reset();
     }
-    const std::shared_ptr<InferStream> self = shared_from_this();
-    RelayAnswer answer = {.on_decoupled = std::bind_front(&InferStream::LeaveLine, self, slot),
-                          .part = std::bind_front(&InferStream::OnPart, self),
-                          .done = std::bind_front(&InferStream::OnDone, self, slot)};
-    slot->inference = SubmitRelayed(
-        context_, *call_, std::move(*translated), std::move(answer),
-        {.order = OrderFor(slot->model), .channel = channel_, .may_use_http = may_use_http});
-  }
-
-  std::shared_ptr<SendOrder> OrderFor(const std::string& model) {
-    std::erase_if(orders_, [](const auto& entry) { return entry.second.expired(); });
-    std::shared_ptr<SendOrder> order = orders_[model].lock();
-    if (order == nullptr) {
-      order = std::make_shared<SendOrder>();
-      orders_[model] = order;
-    }
-    return order;
+    translated->asked.channel = channel_;
+    translated->asked.may_leave_channel = may_use_http;
+    RelaySink sink = {.part = std::bind_front(&InferStream::OnPart, shared_from_this(), slot),
+                      .done = std::bind_front(&InferStream::OnDone, shared_from_this(), slot)};
+    slot->inference = SubmitRelayed(context_, *call_, std::move(*translated), std::move(sink));
   }
 
   void LeaveLine(const SlotPtr& slot) {
@@ -134,40 +121,34 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     WriteInOrder();
   }
 
-  void OnPart(ModelStreamInferResponse message, Task more) {
-    if (errors_end_it_ && !message.error_message().empty()) {
+  void OnPart(const SlotPtr& slot, relay::RelayResponse answer, Task more) {
+    if (answer.is_decoupled()) {
+      LeaveLine(slot);
+    } else if (errors_end_it_ && !answer.part().error_message().empty()) {
       // Errors on Triton's stream have no code, so use INTERNAL.
-      EndWith({.code = GrpcStatus::kInternal, .text = message.error_message()});
+      EndWith({.code = grpc::INTERNAL, .text = answer.part().error_message()});
     } else {
-      call_->Send(std::move(message), std::move(more));
+      call_->Send(std::move(*answer.mutable_part()), std::move(more));
     }
   }
 
-  void OnDone(const SlotPtr& slot,
-              tl::expected<std::optional<ModelStreamInferResponse>, RelayFailure> answer) {
-    if (!answer) {
-      ModelStreamInferResponse& message = RecordFailure(*slot, answer.error().status);
-      if (answer.error().reached_model) {
-        slot->failure = answer.error().status;
+  void OnDone(const SlotPtr& slot, relay::RelayResponse answer) {
+    if (answer.has_failure()) {
+      const relay::Failure& failure = answer.failure();
+      ModelStreamInferResponse& message = slot->last_message.emplace();
+      message.set_error_message(failure.text());
+      message.mutable_infer_response()->set_id(slot->id);
+      if (failure.has_cause() && failure.cause().outcome() != v1::OUTCOME_NOT_RUN) {
+        slot->failure = StatusOf(failure);
         message.mutable_infer_response()->set_model_name(slot->model);
         AddFinalFlag(message, true);
       }
-    } else if (std::optional<ModelStreamInferResponse>& message = *answer) {
-      AddFinalFlag(*message, true);
-      Hold(*slot, kCallBytes + message->ByteSizeLong());
+    } else if (answer.has_part()) {
+      ModelStreamInferResponse& message = *answer.mutable_part();
+      AddFinalFlag(message, true);
+      Hold(*slot, kCallBytes + message.ByteSizeLong());
       slot->last_message = std::move(message);
     }
-    Conclude(slot);
-  }
-
-  static ModelStreamInferResponse& RecordFailure(Slot& slot, const GrpcStatus& status) {
-    ModelStreamInferResponse& message = slot.last_message.emplace();
-    message.set_error_message(status.text);
-    message.mutable_infer_response()->set_id(slot.id);
-    return message;
-  }
-
-  void Conclude(const SlotPtr& slot) {
     slot->answered = true;
     lock_step_.NoteAnswer();
     if (slot->keeps_order) {
@@ -206,7 +187,7 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     call_->HoldOnly(held_bytes_);
     const Result<> room = CheckRoom(*call_);
     if (!room) {
-      EndWith({.code = GrpcStatus::kResourceExhausted, .text = room.error().message()});
+      EndWith({.code = grpc::RESOURCE_EXHAUSTED, .text = room.error().message()});
     }
     return room.has_value();
   }
@@ -221,10 +202,6 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
 
   void EndWith(const GrpcStatus& status) {
     call_->FinishWith(status);
-    AbandonAllSoon();
-  }
-
-  void AbandonAllSoon() {
     loop_.Soon([self = shared_from_this()] {
       self->AbandonAll(MakeError(v1::REASON_CANCELLED, "the stream ended"), /*stop_models=*/true);
     });
@@ -241,7 +218,7 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
     }
   }
 
-  InferenceContext& context_;
+  ApiContext& context_;
   Loop& loop_;
   GrpcCallPtr call_;
   const bool errors_end_it_;
@@ -250,8 +227,6 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
   std::set<SlotPtr> open_;
   // The requests whose responses must be written in order, and have not been written yet.
   std::list<SlotPtr> line_;
-  // By model.
-  std::map<std::string, std::weak_ptr<SendOrder>> orders_;
   // This is even, so it cannot collide with a sequence's channel, which is odd.
   const uint64_t channel_ = 2 * ++context_.streams_opened;
   LockStep lock_step_{loop_};
@@ -261,7 +236,7 @@ class InferStream : public std::enable_shared_from_this<InferStream> {
 
 }  // namespace
 
-void ServeInferStream(InferenceContext& context, const GrpcCallPtr& call) {
+void ServeInferStream(ApiContext& context, const GrpcCallPtr& call) {
   std::make_shared<InferStream>(context, call)->Start();
 }
 

@@ -1,12 +1,11 @@
-#include "api/triton/pass_through.h"
-
+// Sends a call on to Triton unchanged, and its answer back. Calls that change the server are for
+// administrators. A method that the daemon does not know may stream either way.
 #include <algorithm>
 #include <array>
 #include <cctype>
 
-#include "api/triton/errors.h"
+#include "api/triton/triton_api.h"
 #include "base/text.h"
-#include "inference/inference.pb.h"
 
 namespace tensorlease::daemon {
 namespace {

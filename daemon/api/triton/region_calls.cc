@@ -1,4 +1,4 @@
-#include "api/triton/region_calls.h"
+#include "api/triton/triton_api.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -35,12 +35,12 @@ InTritonsTerms<> CheckIsRegistered(const Session& session, const std::string& na
   const bool on_gpu = kind == v1::MEMORY_KIND_CUDA;
   const saved::Alias* alias = FindAlias(session, name);
   if (alias == nullptr) {
-    return Refuse(GrpcStatus::kNotFound, fmt::format("Unable to find {} shared memory region: '{}'",
-                                                     on_gpu ? "cuda" : "system", name));
+    return Refuse(grpc::NOT_FOUND, fmt::format("Unable to find {} shared memory region: '{}'",
+                                               on_gpu ? "cuda" : "system", name));
   }
   if (alias->kind() != kind) {
     return Refuse(
-        GrpcStatus::kNotFound,
+        grpc::NOT_FOUND,
         fmt::format("The region named '{}' is registered as {} shared memory, not {} shared memory",
                     name, on_gpu ? "system" : "CUDA", on_gpu ? "CUDA" : "system"));
   }

@@ -1,20 +1,11 @@
-#include "api/triton/relay_handler.h"
-
+// The method "Relay", for the Python accelerator. See relay.proto.
 #include <absl/hash/hash.h>
 
 #include "api/native/headers.h"
-#include "api/triton/output_room.h"
-#include "api/triton/region_calls.h"
+#include "api/triton/triton_api.h"
 
 namespace tensorlease::daemon {
 namespace {
-
-relay::RelayResponse AsRelayed(const GrpcStatus& status) {
-  relay::RelayResponse response;
-  response.mutable_failure()->set_code(status.code);
-  response.mutable_failure()->set_text(status.text);
-  return response;
-}
 
 void EndRelayCall(const CallPtr& call, bool streams, relay::RelayResponse last) {
   if (streams) {
@@ -45,52 +36,52 @@ void AddLeases(const relay::RelayRequest& request, v1::InferRequest& translated)
   }
 }
 
-RelayAnswer AnswerTo(const CallPtr& call, bool streams, const std::shared_ptr<OutputRoom>& room) {
-  const auto over_http = std::make_shared<bool>(false);
-  RelayAnswer answer = {.on_http = [over_http] { *over_http = true; }, .room = room};
-  answer.done = [call, streams, room, over_http](auto last) {
-    relay::RelayResponse response;
-    if (!last) {
-      response = AsRelayed(last.error().status);
-      *response.mutable_failure()->mutable_cause() = std::move(last.error().cause);
-    } else if (*last) {
-      *response.mutable_infer() = std::move(*last->value().mutable_infer_response());
-      response.mutable_leased_outputs()->insert(room->Placed().begin(), room->Placed().end());
-      response.set_output_room_wanted(room->Wanted());
-      response.set_went_over_http(*over_http);
-    }
-    EndRelayCall(call, streams, std::move(response));
-  };
+// Makes it even like any stream's channel, and sets the top bit to avoid the numbered gRPC streams.
+uint64_t ChannelOf(const Session& session, uint64_t stream) {
+  const uint64_t hash = absl::Hash<std::pair<uint64_t, uint64_t>>()({Number(session.id), stream});
+  return (hash << 1) | (uint64_t{1} << 63);
+}
+
+Result<> RelayInference(ApiContext& context, const CallPtr& call, const Session& session,
+                        relay::RelayRequest& request) {
+  Result<Headers> headers = HeadersToRelay(request, context.config.upstream);
+  if (!headers) {
+    context.broker.NoteTurnedAway(call->Who(), session.token, request.infer().model_name(),
+                                  headers.error());
+    return Failure(Settled(std::move(headers.error())));
+  }
+  const bool streams = request.stream() != 0;
+  const size_t bytes = request.infer().ByteSizeLong();
+  InTritonsTerms<Translation> translated = Translate(
+      context.broker, session, {.request = std::move(*request.mutable_infer()), .bytes = bytes},
+      std::move(*headers));
+  if (!translated) {
+    EndRelayCall(call, streams, AsRelayed(translated.error()));
+    return {};
+  }
+  AddLeases(request, translated->request);
+  Asked& asked = translated->asked;
+  asked.has_leases = true;
+  asked.is_repeatable = request.is_repeatable();
+  asked.from_http = request.from_http();
+  RelaySink sink = {.done = std::bind_front(EndRelayCall, call, streams)};
   if (streams) {
-    answer.on_decoupled = [call] {
-      relay::RelayResponse response;
-      response.set_is_decoupled(true);
-      call->Send(std::move(response), [] {});
-    };
-    answer.part = [call](RelayAnswer::Message part, Task more) {
-      relay::RelayResponse response;
-      *response.mutable_part() = std::move(part);
-      call->Send(std::move(response), std::move(more));
+    asked.channel = ChannelOf(session, request.stream());
+    sink.part = [call](relay::RelayResponse part, Task more) {
+      call->Send(std::move(part), std::move(more));
     };
   }
-  return answer;
+  AbandonWith(*call, SubmitRelayed(context, *call, std::move(*translated), std::move(sink)));
+  return {};
 }
 
-}  // namespace
-
-RelayHandler::RelayHandler(Router& router, InferenceContext& context) : context_(context) {
-  router.Add("Relay", this, &RelayHandler::Relay);
-}
-
-void RelayHandler::Relay(const CallPtr& call, relay::RelayRequest& request) {
-  const Session* session = context_.broker.FindSession(request.session());
+Result<> HandleRelay(ApiContext& context, const CallPtr& call, relay::RelayRequest& request) {
+  const Session* session = context.broker.FindSession(request.session());
   if (session == nullptr || session->caller.uid != call->Who().uid) {
-    call->TurnAway(MakeError(v1::REASON_SESSION_UNKNOWN, "the session is not known"));
-    return;
+    return Failure(Settled(MakeError(v1::REASON_SESSION_UNKNOWN, "the session is not known")));
   }
   if (request.has_infer()) {
-    Infer(call, *session, request);
-    return;
+    return RelayInference(context, call, *session, request);
   }
   auto done = [call](InTritonsTerms<inference::Empty> answer) {
     relay::RelayResponse response;
@@ -100,48 +91,17 @@ void RelayHandler::Relay(const CallPtr& call, relay::RelayRequest& request) {
     call->Respond(answer ? std::move(response) : AsRelayed(answer.error()));
   };
   const relay::RegionCall& region = request.region();
-  if (!ServeRegionCall(context_.broker, *session, region.method(), call->Who(), region.request(),
+  if (!ServeRegionCall(context.broker, *session, region.method(), call->Who(), region.request(),
                        done)) {
-    call->TurnAway(UnknownMethod(region.method()));
+    return Failure(Settled(UnknownMethod(region.method())));
   }
+  return {};
 }
 
-void RelayHandler::Infer(const CallPtr& call, const Session& session,
-                         relay::RelayRequest& request) {
-  Result<Headers> headers = HeadersToRelay(request, context_.config.upstream);
-  if (!headers) {
-    context_.broker.NoteTurnedAway(call->Who(), session.token, request.infer().model_name(),
-                                   headers.error());
-    call->TurnAway(std::move(headers.error()));
-    return;
-  }
-  const bool streams = request.stream() != 0;
-  const size_t bytes = request.infer().ByteSizeLong();
-  InTritonsTerms<Translation> translated = Translate(
-      context_.broker, session, {.request = std::move(*request.mutable_infer()), .bytes = bytes},
-      std::move(*headers));
-  if (!translated) {
-    EndRelayCall(call, streams, AsRelayed(translated.error()));
-    return;
-  }
-  AddLeases(request, translated->request);
-  translated->asked.from_http = request.from_http();
-  StreamOrder order =
-      streams ? OrderFor(session, request.stream(), translated->request.model()) : StreamOrder();
-  const auto room = std::make_shared<OutputRoom>(declarations_, request.is_repeatable());
-  AbandonWith(*call, SubmitRelayed(context_, *call, std::move(*translated),
-                                   AnswerTo(call, streams, room), std::move(order)));
-}
+}  // namespace
 
-StreamOrder RelayHandler::OrderFor(const Session& session, uint64_t stream,
-                                   const std::string& model) {
-  std::erase_if(orders_, [](const auto& entry) { return entry.second.expired(); });
-  std::weak_ptr<SendOrder>& known = orders_[{session.id, stream, model}];
-  std::shared_ptr<SendOrder> order = known.expired() ? std::make_shared<SendOrder>() : known.lock();
-  known = order;
-  // Make it even like any stream's channel, and set the top bit to avoid the numbered gRPC streams.
-  const uint64_t hash = absl::Hash<std::pair<uint64_t, uint64_t>>()({Number(session.id), stream});
-  return {.order = std::move(order), .channel = (hash << 1) | (uint64_t{1} << 63)};
+void AddRelayMethod(Router& router) {
+  router.Add("Relay", HandleRelay);
 }
 
 }  // namespace tensorlease::daemon

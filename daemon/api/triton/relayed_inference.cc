@@ -1,19 +1,20 @@
-#include "api/triton/relayed_inference.h"
-
+// Relays a request in Triton's own API. The daemon manages its memory and its sequence, and Triton
+// validates the rest and supplies the error texts.
 #include <absl/hash/hash.h>
 #include <absl/strings/str_replace.h>
 
 #include "api/model_checks.h"
 #include "api/request_checks.h"
 #include "api/triton/staged_tensors.h"
+#include "api/triton/triton_api.h"
 #include "upstream/grpc/wire.h"
 #include "upstream/tensor_size.h"
 
 namespace tensorlease::daemon {
 namespace {
 
-RelayAnswer::Message TranslateBack(TritonReply reply) {
-  RelayAnswer::Message message;
+inference::ModelStreamInferResponse TranslateBack(TritonReply reply) {
+  inference::ModelStreamInferResponse message;
   if (reply.original) {
     message = std::move(*reply.original);
   } else {
@@ -36,11 +37,8 @@ std::string AsInErrors(const SequenceId& id) {
 
 // The accelerator then sends the request itself, so it counts as cancelled and not as a failure.
 Error NeedsHttp() {
-  Error error = MakeError(v1::REASON_CANCELLED,
-                          "the request has HTTP headers, and the daemon would send it over gRPC");
-  error.set_outcome(v1::OUTCOME_NOT_RUN);
-  error.set_settled(true);
-  return error;
+  return Settled(MakeError(v1::REASON_CANCELLED,
+                           "the request has HTTP headers, and the daemon would send it over gRPC"));
 }
 
 void RunCopy(Scheduler& scheduler, uint64_t bytes, auto copy, auto then) {
@@ -53,17 +51,14 @@ void RunCopy(Scheduler& scheduler, uint64_t bytes, auto copy, auto then) {
 
 class RelayedInference final : public Inference {
  public:
-  RelayedInference(InferenceContext& context, Translation translation, RelayAnswer answer)
+  RelayedInference(ApiContext& context, Translation translation, RelaySink sink)
       : Inference(context, std::move(translation.request)),
         asked_(std::move(translation.asked)),
-        answer_(std::move(answer)),
-        room_(answer_.room) {}
+        sink_(std::move(sink)) {}
 
-  std::weak_ptr<Request> Start(const Call& call, StreamOrder stream) {
-    channel_ = stream.channel;
-    may_leave_channel_ = stream.may_use_http;
+  std::weak_ptr<Request> Start(const Call& call) {
     Job job = MakeJob(call);
-    job.order = std::move(stream.order);
+    job.order = asked_.channel;
     if (job.step) {
       job.step->lenient = true;
     }
@@ -71,47 +66,42 @@ class RelayedInference final : public Inference {
   }
 
  private:
-  void Check(Done<std::shared_ptr<const Model>> done) override {
-    model_ = context_.triton.KnownModel(request_.model(), request_.version());
-    if (model_ != nullptr) {
-      done(model_);
-      return;
-    }
-    auto on_fetched = [this, self = shared_from_this(),
-                       done = std::move(done)](Result<std::shared_ptr<const Model>> model) mutable {
-      // Send the request anyway, so that the client gets Triton's own error for the missing model.
-      if (!model && model.error().reason() == v1::REASON_MODEL_UNAVAILABLE) {
-        model = std::make_shared<const Model>();
-      }
-      model_ = model.value_or(nullptr);
-      done(std::move(model));
-    };
-    context_.triton.FetchModel(request_.model(), request_.version(), std::move(on_fetched));
+  FoundModel Judge(FoundModel found) const override {
+    // Send the request anyway, so that the client gets Triton's own error for the missing model.
+    const bool is_missing = !found && found.error().reason() == v1::REASON_MODEL_UNAVAILABLE;
+    return is_missing ? std::make_shared<const Model>() : std::move(found);
   }
 
-  void Prepare(const Pins& pins, Done<Plan> done) override {
-    streams_ = answer_.part != nullptr && model_->info.decoupled();
+  void Prepare() override {
+    streams_ = sink_.part != nullptr && model_->info.decoupled();
     conforms_ = CheckRequest(request_) && CheckAgainstModel(request_, *model_, streams_);
-    if (room_ != nullptr && conforms_ && !streams_) {
-      room_->Plan(request_, asked_.original.request, *model_, pins);
+    if (PlacesOutputs() && request_.has_output_room()) {
+      // If the request cannot be repeated, outputs come inline and are copied, so that an oversized
+      // one cannot fail it.
+      const Declarations none;
+      placing_.Plan(request_, *model_, asked_.is_repeatable ? context_.declarations : none,
+                    broker_request_->GetPins());
     }
     Plan plan = MakePlan();
-    plan.channel = channel_;
-    if (channel_ != 0 && request_.has_sequence() && !model_->stateful_models.empty()) {
+    plan.channel = asked_.channel;
+    if (asked_.channel != 0 && request_.has_sequence() && !model_->stateful_models.empty()) {
       // A sequence's steps share a channel whichever stream they come on, unless headers differ.
       plan.channel = absl::Hash<Headers>()(asked_.headers) | 1;
     }
-    if (room_ == nullptr &&
+    if (!asked_.has_leases &&
         (asked_.original.bytes > kLargeMessageBytes || context_.large_outputs.Has(*model_))) {
       ChooseTensorsToStage(plan);
     }
-    done(CheckClassifications(request_, *model_).map([&] { return std::move(plan); }));
+    broker_request_->OnPrepared(
+        CheckClassifications(request_, *model_).map([&] { return std::move(plan); }));
   }
+
+  bool PlacesOutputs() const { return asked_.has_leases && conforms_ && !streams_; }
 
   void ChooseTensorsToStage(Plan& plan) {
     // Steps that may overlap are not staged. If Triton lost the staging region, a step could not be
     // resent after later ones.
-    const bool may_overlap_steps = channel_ != 0 && request_.has_sequence();
+    const bool may_overlap_steps = asked_.channel != 0 && request_.has_sequence();
     if (!context_.config.triton_api.stage_tensors || !conforms_ || streams_ || may_overlap_steps) {
       return;
     }
@@ -146,7 +136,7 @@ class RelayedInference final : public Inference {
     submission.original_bytes = asked_.original.bytes;
     submission.headers = asked_.headers;
     submission.has_http_headers = asked_.from_http && !asked_.headers.empty();
-    submission.may_leave_channel = may_leave_channel_;
+    submission.may_leave_channel = asked_.may_leave_channel;
     // HTTP cannot carry fields that we do not know, and merges several of the error codes that a
     // Python model can return.
     const bool has_headers = !asked_.headers.empty();
@@ -159,7 +149,9 @@ class RelayedInference final : public Inference {
     }
     sent_id_ = submission.dispatch.sequence_id;
     if (streams_) {
-      answer_.on_decoupled();
+      relay::RelayResponse first;
+      first.set_is_decoupled(true);
+      sink_.part(std::move(first), [] {});
     }
     if (submission.dispatch.is_staged && staged_ != nullptr) {
       return TransmitStaged(submission, std::move(sink));
@@ -194,7 +186,7 @@ class RelayedInference final : public Inference {
         context_.large_outputs.Note(*model_, collected.error().tensor(), /*kept=*/false);
       }
       TritonReply first = std::exchange(reply_, {});
-      if (collected || has_failed_) {
+      if (collected || broker_request_->IsAnswered()) {
         done(std::move(first));
       } else {
         cancel_ = context_.triton.Submit(unstaged, {.done = std::move(done)});
@@ -220,7 +212,9 @@ class RelayedInference final : public Inference {
     }
     // In this API a model's error is an ordinary message on the stream.
     has_sent_error_ |= !part.response;
-    answer_.part(TranslateBack(std::move(part)), std::move(more));
+    relay::RelayResponse answer;
+    *answer.mutable_part() = TranslateBack(std::move(part));
+    sink_.part(std::move(answer), std::move(more));
   }
 
   void NoteLargeOutputs() {
@@ -231,25 +225,38 @@ class RelayedInference final : public Inference {
     }
   }
 
-  void Answer(const Pins& pins, const std::shared_ptr<Session>& /*session*/, Done<> done) override {
+  void Answer() override {
     if (InlineBytes(reply_.response->outputs()) > kLargeMessageBytes && conforms_) {
       NoteLargeOutputs();
     }
-    auto respond = [this, done = std::move(done)](const Result<>& filled) mutable {
-      if (filled && !has_failed_) {
-        if (answer_.on_http && !streams_ && !reply_.original) {
-          answer_.on_http();
-        }
-        std::exchange(answer_, {})
-            .done(streams_ ? std::nullopt : std::optional(TranslateBack(std::move(reply_))));
+    FinishAfter(PlacesOutputs() ? PlaceOutputs() : Transfers(), [this] {
+      if (!broker_request_->IsAnswered()) {
+        std::exchange(sink_, {}).done(streams_ ? relay::RelayResponse() : TakeAnswer());
       }
-      done(filled);
-    };
-    if (room_ != nullptr) {
-      room_->Fill(request_, *model_, pins, *reply_.response, std::move(respond));
-    } else {
-      respond({});
+      broker_request_->OnFinished({});
+    });
+  }
+
+  relay::RelayResponse TakeAnswer() {
+    relay::RelayResponse answer;
+    answer.set_went_over_http(!reply_.original);
+    if (PlacesOutputs()) {
+      const v1::InferResponse& response = *reply_.response;
+      answer.set_output_room_wanted(placing_.RoomWanted(request_, response));
+      for (int index = 0; index < response.outputs_size(); ++index) {
+        const v1::Tensor& output = response.outputs(index);
+        if (output.has_slice() && output.slice().lease_id() == request_.output_room().lease_id()) {
+          (*answer.mutable_leased_outputs())[index] = output.slice();
+        }
+      }
     }
+    inference::ModelStreamInferResponse message = TranslateBack(std::move(reply_));
+    if (asked_.channel != 0 && !asked_.has_leases) {
+      *answer.mutable_part() = std::move(message);
+    } else {
+      *answer.mutable_infer() = std::move(*message.mutable_infer_response());
+    }
+    return answer;
   }
 
   void NoteError(Error& error) override {
@@ -262,24 +269,17 @@ class RelayedInference final : public Inference {
     }
   }
 
-  void AnswerError(Error error) override {
-    RelayAnswer answer = std::exchange(answer_, {});
-    if (has_sent_error_ && error.settled() && !error.upstream_message().empty()) {
-      answer.done(std::nullopt);
-    } else {
-      answer.done(
-          tl::unexpected(RelayFailure{.status = InferenceStatus(error, asked_, reply_.code),
-                                      .reached_model = error.outcome() != v1::OUTCOME_NOT_RUN,
-                                      .cause = error}));
+  void Fail(Error error) override {
+    relay::RelayResponse answer;
+    if (!has_sent_error_ || !error.settled() || error.upstream_message().empty()) {
+      answer = AsRelayed(InferenceStatus(error, asked_, reply_.code));
+      *answer.mutable_failure()->mutable_cause() = std::move(error);
     }
+    std::exchange(sink_, {}).done(std::move(answer));
   }
 
   Asked asked_;
-  RelayAnswer answer_;
-  // Kept after the answer, since a worker may still be filling it when the caller gives up.
-  std::shared_ptr<OutputRoom> room_;
-  uint64_t channel_ = 0;
-  bool may_leave_channel_ = false;
+  RelaySink sink_;
   // Whether it passes the native API's checks. If not, Triton will probably refuse it.
   bool conforms_ = true;
   bool has_sent_error_ = false;
@@ -289,11 +289,10 @@ class RelayedInference final : public Inference {
 
 }  // namespace
 
-std::weak_ptr<Request> SubmitRelayed(InferenceContext& context, const Call& call,
-                                     Translation translation, RelayAnswer answer,
-                                     StreamOrder stream) {
-  return std::make_shared<RelayedInference>(context, std::move(translation), std::move(answer))
-      ->Start(call, std::move(stream));
+std::weak_ptr<Request> SubmitRelayed(ApiContext& context, const Call& call, Translation translation,
+                                     RelaySink sink) {
+  return std::make_shared<RelayedInference>(context, std::move(translation), std::move(sink))
+      ->Start(call);
 }
 
 }  // namespace tensorlease::daemon

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "api/native/layout.h"
+#include "api/placing.h"
 #include "broker/api_limits.h"
 #include "upstream/tensor_size.h"
 

@@ -13,7 +13,6 @@
 #include <string>
 
 #include "api/outputs.h"
-#include "broker/lease/region.h"
 #include "inference/inference.pb.h"
 
 namespace tensorlease::daemon {

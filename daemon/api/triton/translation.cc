@@ -33,7 +33,7 @@ const InferParameter* Find(const Parameters& parameters, const char* name) {
 // Triton makes the same checks, but a request that names a region must not reach it untranslated.
 InTritonsTerms<> CheckRegionParameters(const Parameters& parameters, const std::string& tensor) {
   const auto wrong_type = [&](const char* name, const char* type) {
-    return Refuse(GrpcStatus::kInvalidArgument,
+    return Refuse(grpc::INVALID_ARGUMENT,
                   fmt::format("invalid value type for '{}' parameter for tensor '{}', expected {}.",
                               name, tensor, type));
   };
@@ -47,7 +47,7 @@ InTritonsTerms<> CheckRegionParameters(const Parameters& parameters, const std::
     }
   }
   if (!parameters.contains(kByteSize)) {
-    return Refuse(GrpcStatus::kInvalidArgument,
+    return Refuse(grpc::INVALID_ARGUMENT,
                   fmt::format("'{}' must be specified along with '{}' parameter for tensor '{}'",
                               kByteSize, kRegion, tensor));
   }
@@ -70,12 +70,11 @@ InTritonsTerms<v1::Slice> TakeSlice(auto& tensor, const Session& session, Asked&
   const saved::Alias* alias = FindAlias(session, name);
   if (alias == nullptr) {
     const std::string cause = WhyAliasIsLost(session, name);
-    return Refuse(GrpcStatus::kNotFound,
-                  fmt::format("Unable to find shared memory region: '{}'{}{}", name,
-                              cause.empty() ? "" : ": ", cause));
+    return Refuse(grpc::NOT_FOUND, fmt::format("Unable to find shared memory region: '{}'{}{}",
+                                               name, cause.empty() ? "" : ": ", cause));
   }
   if (range.End() > alias->byte_size()) {
-    return Refuse(GrpcStatus::kInvalidArgument,
+    return Refuse(grpc::INVALID_ARGUMENT,
                   fmt::format("Invalid offset{} for shared memory region: '{}'",
                               range.offset >= alias->byte_size() ? "" : " + byte size", name));
   }
@@ -100,7 +99,7 @@ InTritonsTerms<> TakeInputs(const Session& session, Asked& asked, v1::InferReque
         input.set_data(std::move(*raw++));
       }
     } else if (tensor.has_contents()) {
-      return Refuse(GrpcStatus::kInvalidArgument,
+      return Refuse(grpc::INVALID_ARGUMENT,
                     fmt::format("unexpected 'content' provided when using shared memory for input "
                                 "tensor '{}' for model '{}'",
                                 tensor.name(), rest.model_name()));
@@ -126,7 +125,7 @@ InTritonsTerms<> TakeOutputs(const Session& session, Asked& asked, v1::InferRequ
     }
     if (tensor.parameters().contains(kRegion)) {
       if (output.classification() > 0) {
-        return Refuse(GrpcStatus::kInvalidArgument,
+        return Refuse(grpc::INVALID_ARGUMENT,
                       "output can't set both 'shared_memory_region' and 'classification'");
       }
       auto slice = TakeSlice(tensor, session, asked);
@@ -309,7 +308,7 @@ InTritonsTerms<Translation> Translate(Broker& broker, const Session& session,
   if (original.bytes > kMaxUpstreamBytes) {
     return tl::unexpected(CountRefusal(
         broker, session.caller, session.token, request.model_name(),
-        {.code = GrpcStatus::kResourceExhausted,
+        {.code = grpc::RESOURCE_EXHAUSTED,
          .text = fmt::format("a request may have at most {} bytes", kMaxUpstreamBytes)}));
   }
   Translation translation;

@@ -30,8 +30,15 @@ struct Asked {
   Headers headers;
   // Whether the translated request says everything that `original` does.
   bool is_plain = false;
-  // The caller is an HTTP client, under the accelerator.
+  // The caller is the accelerator, which has leases of its own. The other two are as in
+  // relay.proto.
+  bool has_leases = false;
+  bool is_repeatable = false;
   bool from_http = false;
+  // Stands for the caller's stream, whose requests to one model stay in order. 0 if there is none.
+  uint64_t channel = 0;
+  // As in Submission.
+  bool may_leave_channel = false;
   v1::Sequence sequence;
   // The caller's name for each region, by lease id.
   std::map<uint64_t, std::string> region_names;

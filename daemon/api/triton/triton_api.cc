@@ -1,17 +1,11 @@
 #include "api/triton/triton_api.h"
 
 #include "api/transport/session_anchor.h"
-#include "api/triton/errors.h"
-#include "api/triton/infer_stream.h"
-#include "api/triton/pass_through.h"
-#include "api/triton/region_calls.h"
-#include "api/triton/relayed_inference.h"
-#include "broker/api_limits.h"
 
 namespace tensorlease::daemon {
 namespace {
 
-void ServeInfer(InferenceContext& context, const GrpcCallPtr& call,
+void ServeInfer(ApiContext& context, const GrpcCallPtr& call,
                 InTritonsTerms<ParsedRequest> parsed) {
   if (call->IsOver()) {
     return;
@@ -22,18 +16,15 @@ void ServeInfer(InferenceContext& context, const GrpcCallPtr& call,
     call->FinishWith(translated.error());
     return;
   }
-  auto done = [call](auto answer) {
-    if (answer) {
-      call->Respond(std::move(*answer->value().mutable_infer_response()));
-    } else {
-      call->FinishWith(answer.error().status);
-    }
+  auto done = [call](relay::RelayResponse answer) {
+    answer.has_failure() ? call->FinishWith(StatusOf(answer.failure()))
+                         : call->Respond(std::move(*answer.mutable_infer()));
   };
   AbandonWith(*call, SubmitRelayed(context, *call, std::move(*translated), {.done = done}));
 }
 
-void ServeFirstMessage(InferenceContext& context, const std::string& method,
-                       const GrpcCallPtr& call, std::string request) {
+void ServeFirstMessage(ApiContext& context, const std::string& method, const GrpcCallPtr& call,
+                       std::string request) {
   const Result<const Session*> session = CheckRoom(*call).and_then(
       [&] { return SessionOfProcess(context.loop, context.broker, call->From()); });
   if (!session) {
@@ -57,7 +48,7 @@ void ServeFirstMessage(InferenceContext& context, const std::string& method,
 
 }  // namespace
 
-void ServeTritonApi(InferenceContext& context, const std::string& method, const GrpcCallPtr& call) {
+void ServeTritonApi(ApiContext& context, const std::string& method, const GrpcCallPtr& call) {
   // Accept messages as large as Triton does.
   call->SetLimits(
       {.message_bytes = std::numeric_limits<int32_t>::max(), .held_bytes = kMostRelayedBytes});

@@ -127,19 +127,11 @@ std::string WhyAliasIsLost(const Session& session, const std::string& name) {
   return whole ? "" : whole.error().message();
 }
 
-ClientRegions::ClientRegions(Parts parts)
-    : scheduler_(parts.scheduler),
-      allocator_(parts.allocator),
-      journal_(parts.journal),
-      kept_(parts.kept),
-      open_file_(std::move(parts.open_file)),
-      spellings_(parts.seed) {}
-
 std::shared_ptr<SameFileRegions> ClientRegions::SameFileRegionsOf(const std::string& name) {
   std::erase_if(by_file_, [](const auto& entry) { return entry.second.expired(); });
   std::shared_ptr<SameFileRegions> same_file = by_file_[name].lock();
   if (same_file == nullptr) {
-    same_file = std::make_shared<SameFileRegions>(scheduler_);
+    same_file = std::make_shared<SameFileRegions>(context_.scheduler);
     by_file_[name] = same_file;
   }
   return same_file;
@@ -165,7 +157,7 @@ Result<ClientMemory> ClientRegions::Open(const Session& owner, const saved::Alia
   while (memory.same_file->AnyHasKey(key) || kept_.HasKey(key)) {
     key.insert(0, "/");
   }
-  return open_file_(key, owner.caller.uid).map(keep);
+  return context_.open_clients_file(key, owner.caller.uid).map(keep);
 }
 
 void ClientRegions::Borrow(const std::shared_ptr<Session>& owner, saved::Alias alias, Done<> done) {
@@ -213,7 +205,7 @@ Result<> ClientRegions::AddName(Session& owner, saved::Alias alias, const Region
   alias.set_lease_id(Number(region.Id()));
   saved::Item item;
   *item.mutable_alias() = alias;
-  journal_.Put(JournalKey(alias), item);
+  context_.journal.Put(JournalKey(alias), item);
   saved::Alias& entry = owner.aliases[alias.name()];
   const LeaseId lost{std::exchange(entry, std::move(alias)).lease_id()};
   if (Number(lost) != 0) {
@@ -230,7 +222,7 @@ void ClientRegions::Return(Session& owner, v1::MemoryKind kind,
     if (alias.kind() != kind || (name && alias.name() != *name)) {
       return false;
     }
-    journal_.Erase(JournalKey(alias));
+    context_.journal.Erase(JournalKey(alias));
     leases.insert(LeaseId{alias.lease_id()});
     return true;
   });
@@ -238,7 +230,7 @@ void ClientRegions::Return(Session& owner, v1::MemoryKind kind,
 }
 
 Result<> ClientRegions::Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease) {
-  auto backing = open_file_(lease.borrowed_key(), owner->caller.uid);
+  auto backing = context_.open_clients_file(lease.borrowed_key(), owner->caller.uid);
   if (!backing && backing.error().reason() == v1::REASON_LEASE_UNKNOWN) {
     return Fail(v1::REASON_LEASE_LOST, "its file {} was deleted, and the daemon has restarted",
                 Quoted(WithoutSlashes(lease.borrowed_key())));
@@ -248,10 +240,9 @@ Result<> ClientRegions::Adopt(const std::shared_ptr<Session>& owner, const saved
   if (address.inode != lease.inode() || address.byte_size < lease.byte_size()) {
     return Fail(v1::REASON_LEASE_LOST, "its file {} was replaced or truncated", address.path);
   }
-  allocator_.Adopt(owner, lease,
-                   {.backing = std::move(*backing),
-                    .same_file = SameFileRegionsOf(WithoutSlashes(lease.borrowed_key()))});
-  return {};
+  return allocator_.Adopt(owner, lease,
+                          {.backing = std::move(*backing),
+                           .same_file = SameFileRegionsOf(WithoutSlashes(lease.borrowed_key()))});
 }
 
 void ClientRegions::Adopt(Session* owner, const saved::Alias& alias) {
@@ -260,7 +251,7 @@ void ClientRegions::Adopt(Session* owner, const saved::Alias& alias) {
   if (owner != nullptr && (owner->leases.contains(lease) || owner->lost_leases.contains(lease))) {
     owner->aliases[alias.name()] = alias;
   } else {
-    journal_.Erase(JournalKey(alias));
+    context_.journal.Erase(JournalKey(alias));
   }
 }
 
@@ -276,7 +267,7 @@ void ClientRegions::ReleaseNameless(Session& owner) {
 
 void ClientRegions::ForgetNames(Session& owner) {
   for (const auto& [name, alias] : std::exchange(owner.aliases, {})) {
-    journal_.Erase(JournalKey(alias));
+    context_.journal.Erase(JournalKey(alias));
   }
 }
 

@@ -1,4 +1,4 @@
-// Memory that a client owns and registers through Triton's API. Each file or CUDA allocation is one
+// Memory that a client owns and registers itself. Each file or CUDA allocation is one
 // "borrowed" region of the session, which is registered whole and at offset 0 like any other. The
 // client's names for ranges of it are aliases. They are private to the session, and the region
 // lives until its last alias is removed.
@@ -22,16 +22,8 @@ std::string WhyAliasIsLost(const Session& session, const std::string& name);
 
 class ClientRegions {
  public:
-  struct Parts {
-    Scheduler& scheduler;
-    LeaseAllocator& allocator;
-    Journal& journal;
-    const KeptRegistrations& kept;
-    FileOpener open_file;
-    uint64_t seed = 0;
-  };
-
-  explicit ClientRegions(Parts parts);
+  ClientRegions(BrokerContext& context, LeaseAllocator& allocator, const KeptRegistrations& kept)
+      : context_(context), allocator_(allocator), kept_(kept) {}
 
   // Fails with SLICE_BUSY if the name is taken, with SLICE_OUT_OF_RANGE if the range is not within
   // the memory, and as a FileOpener or a lease does.
@@ -57,12 +49,10 @@ class ClientRegions {
   Result<> NameNewRegion(Session& owner, saved::Alias alias, Region& region);
   Result<> AddName(Session& owner, saved::Alias alias, const Region& region);
 
-  Scheduler& scheduler_;
+  BrokerContext& context_;
   LeaseAllocator& allocator_;
-  Journal& journal_;
   const KeptRegistrations& kept_;
-  FileOpener open_file_;
-  uint64_t spellings_;
+  uint64_t spellings_ = context_.seed;
   std::map<std::string, std::weak_ptr<SameFileRegions>> by_file_;
 };
 

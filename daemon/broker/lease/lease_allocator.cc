@@ -9,24 +9,12 @@
 namespace tensorlease::daemon {
 namespace {
 
-// Half of libuv's pool.
-constexpr int kMostGpuWorkers = 2;
-
 using Leased = Result<std::shared_ptr<Region>>;
 
 // Whether GPU memory cannot be shared at all, as opposed to being full.
 bool CannotShareGpu(const Leased& leased) {
   return !leased && (leased.error().reason() == v1::REASON_MEMORY_UNAVAILABLE ||
                      leased.error().reason() == v1::REASON_REGISTRATION_FAILED);
-}
-
-void NameLeases(const v1::LeaseResponse& response,
-                google::protobuf::RepeatedPtrField<v1::LayoutTensor>& tensors) {
-  for (v1::LayoutTensor& tensor : tensors) {
-    if (tensor.has_slice()) {
-      tensor.mutable_slice()->set_lease_id(response.leases(static_cast<int>(tensor.part())).id());
-    }
-  }
 }
 
 v1::Refusal Describe(const Quotas::Refused& refused, const Caller& caller, TimePoint now) {
@@ -42,15 +30,6 @@ v1::Refusal Describe(const Quotas::Refused& refused, const Caller& caller, TimeP
 
 }  // namespace
 
-void TakeBack(const Session& owner,
-              const google::protobuf::RepeatedPtrField<v1::LeaseInfo>& leases) {
-  for (const v1::LeaseInfo& lease : leases) {
-    if (auto region = owner.FindLease(lease.id())) {
-      (*region)->Release();
-    }
-  }
-}
-
 // An attempt to allocate one lease from one pool.
 struct LeaseAllocator::Attempt {
   LeaseTerms terms;
@@ -60,19 +39,9 @@ struct LeaseAllocator::Attempt {
   Timer retry;
 };
 
-LeaseAllocator::LeaseAllocator(const Parts& parts)
-    : scheduler_(parts.scheduler),
-      gpu_workers_(scheduler_, kMostGpuWorkers),
-      host_{.memory = parts.host, .workers = scheduler_},
-      cuda_{.memory = parts.cuda, .workers = gpu_workers_},
-      regions_(parts.regions),
-      quotas_(parts.quotas),
-      waiting_room_(parts.waiting_room),
-      events_(parts.events) {}
-
 WaitLimit LeaseAllocator::Waiting(Duration wait, std::function<bool()> given_up) const {
   constexpr Duration kTimeToTrim = std::chrono::milliseconds(250);
-  return {.deadline = scheduler_.Now() + std::max(wait, kTimeToTrim),
+  return {.deadline = context_.scheduler.Now() + std::max(wait, kTimeToTrim),
           .given_up = std::move(given_up)};
 }
 
@@ -96,12 +65,9 @@ void LeaseAllocator::Lease(const Requester& requester, const v1::Placement& plac
 
 void LeaseAllocator::LeaseOnHost(const Requester& requester, uint64_t byte_size,
                                  std::string fallback_reason, Granted granted) {
-  LeaseTerms terms = {.owner = requester.session,
-                      .source = &host_,
-                      .pool = host_.memory.Locate("").value(),
-                      .byte_size = byte_size,
-                      .fallback_reason = std::move(fallback_reason),
-                      .register_meanwhile = requester.register_meanwhile};
+  LeaseTerms terms = HostTerms(requester.session, byte_size);
+  terms.fallback_reason = std::move(fallback_reason);
+  terms.register_meanwhile = requester.register_meanwhile;
   Try(std::make_shared<Attempt>(
       Attempt{std::move(terms), requester.wait_limit, std::move(granted)}));
 }
@@ -134,19 +100,24 @@ void LeaseAllocator::LeaseOnGpu(const Requester& requester, const std::string& d
                         std::move(on_located));
 }
 
+LeaseTerms LeaseAllocator::HostTerms(const std::shared_ptr<Session>& owner,
+                                     uint64_t byte_size) const {
+  return {.owner = owner,
+          .source = &host_,
+          .pool = host_.memory.Locate("").value(),
+          .byte_size = byte_size};
+}
+
 LeaseTerms LeaseAllocator::TermsOf(const std::shared_ptr<Session>& owner,
                                    const ClientMemory& memory) const {
   const RegionAddress& address = memory.backing->Address();
-  // The daemon knows a borrowed GPU only by the upstream's number for it.
-  const Pool pool =
-      address.kind == v1::MEMORY_KIND_HOST
-          ? host_.memory.Locate("").value()
-          : Pool{.kind = address.kind, .name = fmt::format("cuda:{}", address.upstream_ordinal)};
-  return {.owner = owner,
-          .source = &host_,
-          .pool = pool,
-          .byte_size = address.byte_size,
-          .same_file = memory.same_file};
+  LeaseTerms terms = HostTerms(owner, address.byte_size);
+  terms.same_file = memory.same_file;
+  if (address.kind != v1::MEMORY_KIND_HOST) {
+    // The daemon knows a borrowed GPU only by the upstream's number for it.
+    terms.pool = {.kind = address.kind, .name = fmt::format("cuda:{}", address.upstream_ordinal)};
+  }
+  return terms;
 }
 
 void LeaseAllocator::Borrow(const std::shared_ptr<Session>& owner, ClientMemory memory,
@@ -164,15 +135,13 @@ void LeaseAllocator::Borrow(const std::shared_ptr<Session>& owner, ClientMemory 
 }
 
 void LeaseAllocator::AddStagingMemory(const std::shared_ptr<Session>& owner, uint64_t byte_size) {
-  const std::optional<uint64_t> size = SizeOfNextStagingMemory(*owner, byte_size, scheduler_.Now());
-  if (!size || !waiting_room_.IsEmpty()) {
+  const std::optional<uint64_t> size =
+      SizeOfNextStagingMemory(*owner, byte_size, context_.scheduler.Now());
+  if (!size || !context_.waiting_room.IsEmpty()) {
     return;
   }
-  LeaseTerms terms = {.owner = owner,
-                      .source = &host_,
-                      .pool = host_.memory.Locate("").value(),
-                      .byte_size = *size,
-                      .is_staging = true};
+  LeaseTerms terms = HostTerms(owner, *size);
+  terms.is_staging = true;
   const Bill bill = BillFor(terms);
   const auto leaves_half = [](const Demand& demand) {
     return Add(demand.account->Used(), demand.amount) <= demand.limit.value_or(kTooLarge) / 2;
@@ -187,16 +156,16 @@ void LeaseAllocator::AddStagingMemory(const std::shared_ptr<Session>& owner, uin
     if (opened) {
       (*opened)->ReleaseAfter(kStagingIdleLimit);
     } else {
-      owner->next_staging = std::max(owner->next_staging, scheduler_.Now() + kStagingPause);
+      owner->next_staging = std::max(owner->next_staging, context_.scheduler.Now() + kStagingPause);
     }
   };
-  regions_.Open(std::move(terms), std::move(charges), nullptr, std::move(on_opened));
+  regions_.Add(std::move(terms), std::move(charges))->Open(nullptr, std::move(on_opened));
 }
 
 Bill LeaseAllocator::BillFor(const LeaseTerms& terms) {
   return terms.same_file != nullptr
-             ? quotas_.ForClientMemory(*terms.owner, terms.pool, terms.AllocatedBytes())
-             : quotas_.ForLease(*terms.owner, terms.pool, terms.AllocatedBytes());
+             ? context_.quotas.ForClientMemory(*terms.owner, terms.pool, terms.AllocatedBytes())
+             : context_.quotas.ForLease(*terms.owner, terms.pool, terms.AllocatedBytes());
 }
 
 void LeaseAllocator::Try(const std::shared_ptr<Attempt>& attempt) {
@@ -212,25 +181,26 @@ void LeaseAllocator::Try(const std::shared_ptr<Attempt>& attempt) {
   }
   auto on_room = [this, attempt](Result<Charges> charges) {
     if (charges) {
-      regions_.Open(attempt->terms, std::move(*charges), std::move(attempt->borrowed),
-                    std::bind_front(&LeaseAllocator::OnOpened, this, attempt));
+      regions_.Add(attempt->terms, std::move(*charges))
+          ->Open(std::move(attempt->borrowed),
+                 std::bind_front(&LeaseAllocator::OnOpened, this, attempt));
     } else {
       Refuse(*attempt, charges.error());
     }
   };
   const auto draw_up_bill = [this, &terms] { return BillFor(terms); };
-  waiting_room_.Enter(terms.owner, draw_up_bill, attempt->wait_limit, std::move(on_room));
+  context_.waiting_room.Enter(terms.owner, draw_up_bill, attempt->wait_limit, std::move(on_room));
 }
 
 void LeaseAllocator::OnOpened(const std::shared_ptr<Attempt>& attempt, Leased opened) {
   if (opened) {
     attempt->granted(std::move(opened));
   } else if (opened.error().reason() == v1::REASON_OUT_OF_MEMORY &&
-             scheduler_.Now() < attempt->wait_limit.deadline) {
+             context_.scheduler.Now() < attempt->wait_limit.deadline) {
     // The quotas allow the lease, but other programs have filled the device.
-    waiting_room_.AskForTrim(*attempt->terms.owner, Demand::Scope::kTotal);
+    context_.waiting_room.AskForTrim(*attempt->terms.owner, Demand::Scope::kTotal);
     attempt->retry =
-        scheduler_.After(2 * WaitingRoom::kPollInterval, [this, attempt] { Try(attempt); });
+        context_.scheduler.After(2 * WaitingRoom::kPollInterval, [this, attempt] { Try(attempt); });
   } else {
     Refuse(*attempt, opened.error());
   }
@@ -239,68 +209,54 @@ void LeaseAllocator::OnOpened(const std::shared_ptr<Attempt>& attempt, Leased op
 void LeaseAllocator::Refuse(Attempt& attempt, const Error& refusal) {
   if (refusal.reason() == v1::REASON_OUT_OF_MEMORY ||
       refusal.reason() == v1::REASON_QUOTA_EXCEEDED) {
-    quotas_.CountRefusal(attempt.terms.pool, *attempt.terms.owner, attempt.terms.AllocatedBytes(),
-                         scheduler_.Now());
-    events_.Add(*attempt.terms.owner, "was refused: " + refusal.message());
+    context_.quotas.CountRefusal(attempt.terms.pool, *attempt.terms.owner,
+                                 attempt.terms.AllocatedBytes(), context_.scheduler.Now());
+    context_.events.Add(*attempt.terms.owner, "was refused: " + refusal.message());
   }
   attempt.granted(Failure(refusal));
 }
 
-void LeaseAllocator::Lease(const Requester& requester, v1::Layout layout,
-                           Done<v1::LeaseResponse> done) {
-  v1::LeaseResponse response;
-  *response.mutable_layout() = std::move(layout);
-  LeaseNextPart(requester, std::move(response), std::move(done));
-}
-
-void LeaseAllocator::LeaseNextPart(const Requester& requester, v1::LeaseResponse response,
-                                   Done<v1::LeaseResponse> done) {
-  v1::Layout& layout = *response.mutable_layout();
-  if (response.leases_size() == layout.parts_size()) {
-    NameLeases(response, *layout.mutable_inputs());
-    NameLeases(response, *layout.mutable_outputs());
-    done(std::move(response));
+void LeaseAllocator::LeaseAll(const Requester& requester, std::vector<v1::LayoutPart> parts,
+                              Done<v1::LeaseResponse> done, v1::LeaseResponse so_far) {
+  if (so_far.leases_size() == std::ssize(parts)) {
+    done(std::move(so_far));
     return;
   }
-  const v1::LayoutPart part = layout.parts(response.leases_size());
-  auto on_leased = [this, requester, response = std::move(response),
+  const v1::LayoutPart part = parts[so_far.leases_size()];
+  auto on_leased = [this, requester, parts = std::move(parts), so_far = std::move(so_far),
                     done = std::move(done)](Leased leased) mutable {
     if (!leased) {
-      TakeBack(*requester.session, response.leases());
+      for (const v1::LeaseInfo& lease : so_far.leases()) {
+        requester.session->FindLease(lease.id()).map([](const auto& made) { made->Release(); });
+      }
       done(Forward(leased));
       return;
     }
-    *response.add_leases() = (*leased)->Info();
-    LeaseNextPart(requester, std::move(response), std::move(done));
+    *so_far.add_leases() = (*leased)->Info();
+    LeaseAll(requester, std::move(parts), std::move(done), std::move(so_far));
   };
   Lease(requester, part.placement(), part.byte_size(), std::move(on_leased));
 }
 
-Result<> LeaseAllocator::Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease) {
-  if (lease.file().empty()) {
-    return Fail(v1::REASON_LEASE_LOST, "{}", kGpuMemoryEnds);
+Result<> LeaseAllocator::Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease,
+                               ClientMemory memory) {
+  LeaseTerms terms = memory.backing ? TermsOf(owner, memory) : HostTerms(owner, lease.byte_size());
+  terms.fallback_reason = lease.fallback_reason();
+  if (memory.backing == nullptr) {
+    if (lease.file().empty()) {
+      return Fail(v1::REASON_LEASE_LOST, "{}", kGpuMemoryEnds);
+    }
+    auto backing = host_.memory.Adopt({.pool = terms.pool,
+                                       .name = lease.file(),
+                                       .byte_size = terms.AllocatedBytes(),
+                                       .uid = owner->caller.uid},
+                                      lease.inode());
+    RETURN_IF_ERROR(backing);
+    memory.backing = std::move(*backing);
   }
-  LeaseTerms terms = {.owner = owner,
-                      .source = &host_,
-                      .pool = host_.memory.Locate("").value(),
-                      .byte_size = lease.byte_size(),
-                      .fallback_reason = lease.fallback_reason()};
-  auto backing = host_.memory.Adopt({.pool = terms.pool,
-                                     .name = lease.file(),
-                                     .byte_size = terms.AllocatedBytes(),
-                                     .uid = owner->caller.uid},
-                                    lease.inode());
-  RETURN_IF_ERROR(backing);
   Charges charges = Pay(BillFor(terms));
-  regions_.Adopt(lease, std::move(terms), std::move(charges), std::move(*backing));
+  regions_.Add(std::move(terms), std::move(charges), &lease)->Adopt(std::move(memory.backing));
   return {};
-}
-
-void LeaseAllocator::Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease,
-                           ClientMemory memory) {
-  LeaseTerms terms = TermsOf(owner, memory);
-  Charges charges = Pay(BillFor(terms));
-  regions_.Adopt(lease, std::move(terms), std::move(charges), std::move(memory.backing));
 }
 
 void LeaseAllocator::Report(const Caller& caller, bool brief, v1::GetStatusResponse& status) const {
@@ -312,13 +268,14 @@ void LeaseAllocator::Report(const Caller& caller, bool brief, v1::GetStatusRespo
     memory.set_leased_bytes(use.bytes.Used() - draining[name]);
     memory.set_draining_bytes(draining[name]);
     memory.set_refused(use.refused);
-    memory.set_waiting(waiting_room_.CountWaitingFor(use.bytes));
+    memory.set_waiting(context_.waiting_room.CountWaitingFor(use.bytes));
     if (use.last_refused) {
-      *memory.mutable_last_refusal() = Describe(*use.last_refused, caller, scheduler_.Now());
+      *memory.mutable_last_refusal() =
+          Describe(*use.last_refused, caller, context_.scheduler.Now());
     }
   };
-  report_pool(kHostPool, quotas_.Pools().at(kHostPool));
-  for (const auto& [name, use] : quotas_.Pools()) {
+  report_pool(kHostPool, context_.quotas.Pools().at(kHostPool));
+  for (const auto& [name, use] : context_.quotas.Pools()) {
     if (name != kHostPool) {
       report_pool(name, use);
     }

@@ -1,13 +1,13 @@
 // Allocates leases. It finds the pool, waits for room, falls back from GPU to host memory, and
-// grants all parts of a layout or none.
+// grants all parts of a request or none.
 #pragma once
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "broker/lease/regions.h"
 #include "broker/lease/throttle.h"
-#include "broker/quota/waiting_room.h"
 
 namespace tensorlease::daemon {
 
@@ -21,18 +21,6 @@ struct ClientMemory {
 
 class LeaseAllocator {
  public:
-  using Granted = Done<std::shared_ptr<Region>>;
-
-  struct Parts {
-    Scheduler& scheduler;
-    Memory& host;
-    Memory& cuda;
-    Regions& regions;
-    Quotas& quotas;
-    WaitingRoom& waiting_room;
-    Events& events;
-  };
-
   // Who wants memory, and how long they wait for it.
   struct Requester {
     std::shared_ptr<Session> session;
@@ -40,23 +28,26 @@ class LeaseAllocator {
     bool register_meanwhile = false;
   };
 
-  explicit LeaseAllocator(const Parts& parts);
+  LeaseAllocator(BrokerContext& context, Regions& regions) : context_(context), regions_(regions) {}
 
   // Even a short wait is extended, so that clients have time to trim their pools.
   WaitLimit Waiting(Duration wait, std::function<bool()> given_up) const;
 
   void Lease(const Requester& requester, const v1::Placement& placement, uint64_t byte_size,
              Granted granted);
-  void Lease(const Requester& requester, v1::Layout layout, Done<v1::LeaseResponse> done);
+  // Adds a lease to `so_far` for each part that has none yet, or takes them all back.
+  void LeaseAll(const Requester& requester, std::vector<v1::LayoutPart> parts,
+                Done<v1::LeaseResponse> done, v1::LeaseResponse so_far = {});
   // Registers a client's own memory, which counts against its quotas like a lease.
   void Borrow(const std::shared_ptr<Session>& owner, ClientMemory memory, Granted granted);
 
   // Tries to allocate staging memory, after a request of this size found none.
   void AddStagingMemory(const std::shared_ptr<Session>& owner, uint64_t byte_size);
 
-  // Takes over a lease of the last daemon, even beyond today's quotas. Blocks.
-  Result<> Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease);
-  void Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease, ClientMemory memory);
+  // Takes over a lease of the last daemon, even beyond today's quotas. `memory` is empty unless the
+  // lease is borrowed. Blocks.
+  Result<> Adopt(const std::shared_ptr<Session>& owner, const saved::Lease& lease,
+                 ClientMemory memory = {});
 
   // Fills in the memory and its leases.
   void Report(const Caller& caller, bool brief, v1::GetStatusResponse& status) const;
@@ -68,29 +59,22 @@ class LeaseAllocator {
                    Granted granted);
   void LeaseOnGpu(const Requester& requester, const std::string& device, uint64_t byte_size,
                   Granted granted);
+  LeaseTerms HostTerms(const std::shared_ptr<Session>& owner, uint64_t byte_size) const;
   LeaseTerms TermsOf(const std::shared_ptr<Session>& owner, const ClientMemory& memory) const;
   Bill BillFor(const LeaseTerms& terms);
   void Try(const std::shared_ptr<Attempt>& attempt);
   void OnOpened(const std::shared_ptr<Attempt>& attempt, Result<std::shared_ptr<Region>> opened);
   void Refuse(Attempt& attempt, const Error& refusal);
-  void LeaseNextPart(const Requester& requester, v1::LeaseResponse response,
-                     Done<v1::LeaseResponse> done);
 
-  Scheduler& scheduler_;
-  Throttle gpu_workers_;
-  Source host_;
-  Source cuda_;
+  BrokerContext& context_;
   Regions& regions_;
-  Quotas& quotas_;
-  WaitingRoom& waiting_room_;
-  Events& events_;
+  // Half of libuv's pool.
+  Throttle gpu_workers_{context_.scheduler, 2};
+  Source host_ = {.memory = context_.host_memory, .workers = context_.scheduler};
+  Source cuda_ = {.memory = context_.cuda_memory, .workers = gpu_workers_};
   // Why the upstream refused the latest GPU lease. Cleared by a success.
   std::string cuda_problem_;
   bool cuda_asked_for_ = false;
 };
-
-// Takes back leases that their client will never hear of.
-void TakeBack(const Session& owner,
-              const google::protobuf::RepeatedPtrField<v1::LeaseInfo>& leases);
 
 }  // namespace tensorlease::daemon

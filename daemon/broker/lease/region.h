@@ -4,49 +4,30 @@
 //
 // Events only record facts, and Reconcile then takes the next step. So the first registration, a
 // restart of the upstream or the daemon, a broken call and teardown all use the same code.
+//
+// region.cc has those steps, pin.cc the pins, region_keeping.cc what a failed ensemble requires,
+// and region_records.cc what is saved and reported.
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <list>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "base/result.h"
-#include "base/scheduler.h"
 #include "broker/arithmetic.h"
 #include "broker/client_memory/same_file_regions.h"
-#include "broker/events.h"
-#include "broker/journal.h"
-#include "broker/lease/kept_registrations.h"
+#include "broker/context.h"
 #include "broker/lease/registration.h"
-#include "broker/memory.h"
-#include "broker/quota/quotas.h"
-#include "broker/session/session.h"
-#include "broker/upstream.h"
 
 namespace tensorlease::daemon {
 
-// What all regions share.
-struct RegionContext {
-  Scheduler& scheduler;
-  Upstream& upstream;
-  Journal& journal;
-  Events& events;
-  KeptRegistrations& kept;
-  SecretSource new_secret;
-  // Runs once the region's memory is freed and its charges are refunded.
-  Function<void(const Region&)> on_gone;
-  uint64_t registrations = 0;
-  // The number of registrations that the upstream has not answered yet.
-  uint64_t registering = 0;
-  // Regions that no client is waiting for. They register when fewer registrations are in flight.
-  std::deque<std::weak_ptr<Region>> to_register;
-  // The daemon is about to exit, so nothing is waited for any more.
-  bool exiting = false;
-};
+class Pin;
+class Region;
+class Regions;
+
+using Granted = Done<std::shared_ptr<Region>>;
 
 // A kind of memory, and the scheduler whose workers may block on it.
 struct Source {
@@ -72,17 +53,15 @@ struct LeaseTerms {
 
 enum class Access : uint8_t { kRead, kWrite };
 
-class Pin;
-
 class Region : public std::enable_shared_from_this<Region> {
  public:
-  Region(RegionContext& context, LeaseId id, std::string file_name, LeaseTerms terms,
-         Charges charges);
+  Region(BrokerContext& context, Regions& regions, LeaseId id, std::string file_name,
+         LeaseTerms terms, Charges charges);
 
   // Allocates and registers. While the upstream is down, or if its terms allow it, the lease is
   // granted unregistered.
   // Borrowed memory is given, and only registered.
-  void Open(std::unique_ptr<Backing> borrowed, Done<> granted);
+  void Open(std::unique_ptr<Backing> borrowed, Granted granted);
   // In place of Open, for memory that the last daemon left.
   void Adopt(std::unique_ptr<Backing> backing);
 
@@ -121,7 +100,7 @@ class Region : public std::enable_shared_from_this<Region> {
 
   // An ensemble's steps may still read through this name. See KeptRegistrations.
   void KeepRegistered(const std::string& name, const std::string& ensemble);
-  bool IsKept() const { return !kept_name_.empty() && context_.kept.Has(kept_name_); }
+  bool IsKept() const;
   // Whether it is kept, or will be if an ensemble that is reading it fails.
   bool MustStayRegistered() const;
   void PrepareHandOver();
@@ -131,6 +110,8 @@ class Region : public std::enable_shared_from_this<Region> {
   // Fences everything that the last daemon sent. It may run `fenced` at once.
   void FenceInherited(Task fenced);
 
+  // Takes the next step, if one is due.
+  void Reconcile();
   void UpstreamChanged();
   // Reports the upstream's list of regions. `name_then` was our name when the list was requested.
   void Listed(const RegionList& listed, const std::string& name_then);
@@ -180,7 +161,6 @@ class Region : public std::enable_shared_from_this<Region> {
 
   void OnAllocated(Result<std::unique_ptr<Backing>> allocated);
 
-  void Reconcile();
   Task ReconcileLater();
   void ReconcileSoon() { context_.scheduler.Soon(ReconcileLater()); }
   void StepRegistration();
@@ -199,7 +179,8 @@ class Region : public std::enable_shared_from_this<Region> {
   void Save() const;
   void Free();
 
-  RegionContext& context_;
+  BrokerContext& context_;
+  Regions& regions_;
   LeaseId id_;
   std::string file_name_;
   LeaseTerms terms_;
@@ -211,51 +192,16 @@ class Region : public std::enable_shared_from_this<Region> {
   bool allocating_ = false;
   bool open_in_client_ = false;
   bool released_ = false;
-  bool queued_to_register_ = false;
   std::string kept_name_;
   std::unique_ptr<Backing> backing_;
   std::optional<Error> lost_;
   std::list<Held> pins_;
-  Done<> granted_;
+  Granted granted_;
   Timer release_timer_;
 
   Registration registration_;
   std::vector<Done<>> awaiting_ready_;
   std::vector<Task> awaiting_gone_;
-};
-
-// A request's, Write's or Read's hold on one slice. Use it on the loop, except for `Bytes`.
-class Pin {
- public:
-  Pin(Pin&& other) noexcept = default;
-  Pin& operator=(Pin&& other) = delete;
-  ~Pin();
-
-  Region& In() const { return *region_; }
-  bool Overlaps(const v1::Slice& slice) const {
-    return LeaseId{slice.lease_id()} == region_->Id() &&
-           held_->range.Overlaps({slice.offset(), slice.byte_size()});
-  }
-  bool Writes() const { return held_->access == Access::kWrite; }
-  Backing& Bytes() const { return *region_->backing_; }
-
-  // Records when the caller stops waiting for a request that the upstream still has.
-  void SetAbandoned(TimePoint time) const { held_->abandoned = time; }
-  // Records that the request went to an ensemble that may fail before all of its steps have ended.
-  void SetSentToEnsemble() const { held_->for_ensemble = true; }
-  // Whether an abandoned request may still touch this slice of borrowed memory.
-  bool OverlapsAbandonedRequest() const {
-    return In().Borrowed() != nullptr &&
-           In().Borrowed()->OverlapAbandonedRequest(In(), held_->range, held_->access);
-  }
-
- private:
-  friend class Region;
-  Pin(std::shared_ptr<Region> region, std::list<Region::Held>::iterator held)
-      : region_(std::move(region)), held_(held) {}
-
-  std::shared_ptr<Region> region_;
-  std::list<Region::Held>::iterator held_;
 };
 
 }  // namespace tensorlease::daemon

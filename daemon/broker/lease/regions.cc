@@ -16,45 +16,31 @@ bool IsToUnregister(const std::pair<const LeaseId, std::shared_ptr<Region>>& ent
 
 }  // namespace
 
-Regions::Regions(Parts parts)
-    : kept_(parts.scheduler, parts.journal, [this] { UpstreamChanged(); }),
-      context_{.scheduler = parts.scheduler,
-               .upstream = parts.upstream,
-               .journal = parts.journal,
-               .events = parts.events,
-               .kept = kept_,
-               .new_secret = std::move(parts.new_secret),
-               .on_gone = [this](const Region& region) { OnGone(region); }},
-      name_prefix_(std::move(parts.name_prefix)),
-      on_refund_(std::move(parts.on_refund)),
-      ids_(parts.journal, "lease ids", &saved::Item::set_lease_ids_up_to) {}
-
-std::shared_ptr<Region> Regions::Add(LeaseId id, std::string file_name, LeaseTerms terms,
-                                     Charges charges) {
+std::shared_ptr<Region> Regions::Add(LeaseTerms terms, Charges charges,
+                                     const saved::Lease* adopted) {
+  const LeaseId id{adopted != nullptr ? adopted->id() : ids_.Next()};
+  std::string file_name =
+      adopted != nullptr ? adopted->file() : context_.name_prefix + std::to_string(Number(id));
   Session& owner = *terms.owner;
-  auto region = std::make_shared<Region>(context_, id, std::move(file_name), std::move(terms),
-                                         std::move(charges));
+  auto region = std::make_shared<Region>(context_, *this, id, std::move(file_name),
+                                         std::move(terms), std::move(charges));
   regions_.emplace(id, region);
   owner.leases.emplace(id, region);
   return region;
 }
 
-void Regions::Open(LeaseTerms terms, Charges charges, std::unique_ptr<Backing> borrowed,
-                   Done<std::shared_ptr<Region>> done) {
-  const uint64_t id = ids_.Next();
-  // The owner is recorded first, so that its death during the allocation leaks nothing.
-  std::shared_ptr<Region> region =
-      Add(LeaseId{id}, name_prefix_ + std::to_string(id), std::move(terms), std::move(charges));
-  region->Open(std::move(borrowed),
-               [region, done = std::move(done)](const Result<>& granted) mutable {
-                 done(granted ? Result<std::shared_ptr<Region>>(region) : Forward(granted));
-               });
+void Regions::NoteRegistering() {
+  ++registrations_;
+  ++registering_;
 }
 
-void Regions::Adopt(const saved::Lease& lease, LeaseTerms terms, Charges charges,
-                    std::unique_ptr<Backing> backing) {
-  Add(LeaseId{lease.id()}, lease.file(), std::move(terms), std::move(charges))
-      ->Adopt(std::move(backing));
+void Regions::RegisterWaiting() {
+  while (!to_register_.empty() && !AreManyRegistering()) {
+    const auto next = regions_.find(to_register_.extract(to_register_.begin()).value());
+    if (next != regions_.end()) {
+      next->second->Reconcile();
+    }
+  }
 }
 
 void Regions::UpstreamChanged() {
@@ -110,7 +96,7 @@ void Regions::Sweep(RegionList listed) {
 
 void Regions::OnGone(const Region& region) {
   regions_.erase(region.Id());
-  on_refund_();
+  context_.waiting_room.Review();
   // Freeing may be the first call to meet a GPU's failure.
   if (!region.OnHost()) {
     VerifyGpuLeases();
@@ -160,7 +146,7 @@ void Regions::LoseGpuLeases(const std::string& cause) {
 }
 
 void Regions::Exit() {
-  context_.exiting = true;
+  exiting_ = true;
   for (const auto& [id, region] : regions_) {
     region->Release();
   }
@@ -173,13 +159,13 @@ void Regions::PrepareHandOver() {
 }
 
 bool Regions::AnyToUnregister() const {
-  return sweeps_ > 0 || context_.registering > 0 || std::ranges::any_of(regions_, IsToUnregister);
+  return sweeps_ > 0 || registering_ > 0 || std::ranges::any_of(regions_, IsToUnregister);
 }
 
 bool Regions::AnyToUnregisterBeforeHandOver() const {
   // Wait for registrations in flight, which the next daemon could miss in its list. Also wait for
   // GPU regions, whose memory is freed when this process exits.
-  return context_.registering > 0 || std::ranges::any_of(regions_, [](const auto& entry) {
+  return registering_ > 0 || std::ranges::any_of(regions_, [](const auto& entry) {
            return !entry.second->OnHost() && IsToUnregister(entry);
          });
 }
@@ -194,7 +180,7 @@ std::map<std::string, uint64_t> Regions::Report(const Caller& caller, bool brief
     }
   }
   status.set_lease_count(Count());
-  status.mutable_counters()->set_registrations(context_.registrations);
+  status.mutable_counters()->set_registrations(registrations_);
   return draining;
 }
 

@@ -3,33 +3,23 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 
+#include "broker/lease/kept_registrations.h"
 #include "broker/lease/region.h"
 
 namespace tensorlease::daemon {
 
 class Regions {
  public:
-  struct Parts {
-    Scheduler& scheduler;
-    Upstream& upstream;
-    Journal& journal;
-    Events& events;
-    // The prefix of each new region's name. It is unique to this run of this daemon.
-    std::string name_prefix;
-    SecretSource new_secret;
-    // Runs when a region has given its charges back.
-    Task on_refund;
-  };
+  explicit Regions(BrokerContext& context) : context_(context) {}
 
-  explicit Regions(Parts parts);
-
-  // `borrowed` is null for memory that is to be allocated.
-  void Open(LeaseTerms terms, Charges charges, std::unique_ptr<Backing> borrowed,
-            Done<std::shared_ptr<Region>> done);
-  void Adopt(const saved::Lease& lease, LeaseTerms terms, Charges charges,
-             std::unique_ptr<Backing> backing);
+  // Records a region with its owner, before it is allocated, so that the owner's death leaks
+  // nothing. `adopted` is the last daemon's record of it, if any. Then call Open or Adopt on the
+  // result.
+  std::shared_ptr<Region> Add(LeaseTerms terms, Charges charges,
+                              const saved::Lease* adopted = nullptr);
   void SkipIdsTo(uint64_t last) { ids_.SkipTo(last); }
 
   // The upstream came, went, or lost regions.
@@ -46,6 +36,7 @@ class Regions {
 
   // From now on nothing is waited for.
   void Exit();
+  bool IsExiting() const { return exiting_; }
 
   KeptRegistrations& Kept() { return kept_; }
   const KeptRegistrations& Kept() const { return kept_; }
@@ -62,20 +53,36 @@ class Regions {
   std::map<std::string, uint64_t> Report(const Caller& caller, bool brief,
                                          v1::GetStatusResponse& status) const;
 
- private:
-  std::shared_ptr<Region> Add(LeaseId id, std::string file_name, LeaseTerms terms, Charges charges);
+  // The rest is for Region.
+
+  // Triton handles all calls except inference on one thread, and after its restart every region
+  // must be registered again. So the regions that no client is waiting for take turns, and do not
+  // delay the others or health checks.
+  bool AreManyRegistering() const { return registering_ >= kMostRegistering; }
+  void RegisterLater(LeaseId id) { to_register_.insert(id); }
+  void NoteRegistering();
+  void NoteRegistered() { --registering_; }
+  void RegisterWaiting();
+  // The region's memory is freed, and its charges are refunded.
   void OnGone(const Region& region);
+
+ private:
+  static constexpr uint64_t kMostRegistering = 8;
+
   void VerifyGpuLeases();
   void Audit();
   void Sweep(RegionList listed);
 
-  KeptRegistrations kept_;
-  RegionContext context_;
-  std::string name_prefix_;
-  Task on_refund_;
-  IdCounter ids_;
+  BrokerContext& context_;
+  KeptRegistrations kept_{context_.scheduler, context_.journal, [this] { UpstreamChanged(); }};
+  IdCounter ids_{context_.journal, "lease ids", &saved::Item::set_lease_ids_up_to};
   std::map<LeaseId, std::shared_ptr<Region>> regions_;
+  std::set<LeaseId> to_register_;
+  uint64_t registrations_ = 0;
+  // The registrations that the upstream has not answered yet.
+  uint64_t registering_ = 0;
   int sweeps_ = 0;
+  bool exiting_ = false;
 };
 
 }  // namespace tensorlease::daemon

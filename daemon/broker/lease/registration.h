@@ -8,7 +8,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,9 +15,6 @@
 #include "broker/upstream.h"
 
 namespace tensorlease::daemon {
-
-// Returns an unpredictable number.
-using SecretSource = std::function<uint64_t()>;
 
 class Registration {
  public:

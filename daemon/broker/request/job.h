@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -11,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "broker/lease/region.h"
+#include "broker/lease/pin.h"
 #include "broker/model.h"
 #include "broker/request/reply_pacer.h"
 
@@ -19,17 +18,7 @@ namespace tensorlease::daemon {
 
 class Request;
 
-// Requests that reach the upstream in the order in which they arrived.
-using SendOrder = std::list<Request*>;
-
 struct Job {
-  // Both point into the payload.
-  struct Slice {
-    const std::string* tensor;
-    const v1::Slice* slice;
-    Access access;
-  };
-
   struct Step {
     v1::Sequence sequence;
     bool start = false;
@@ -50,9 +39,10 @@ struct Job {
   uint64_t priority = 0;
   uint64_t timeout_us = 0;
   uint64_t queue_timeout_us = 0;
-  std::vector<Slice> slices;
+  std::vector<TensorSlice> slices;
   std::optional<Step> step;
-  std::shared_ptr<SendOrder> order;
+  // Unless it is 0, requests with this number to one model reach the upstream in order of arrival.
+  uint64_t order = 0;
   // The pacer of the caller's connection.
   std::shared_ptr<ReplyPacer> pacer;
   // The caller's name for it, for the log. It points into the payload.
@@ -74,7 +64,8 @@ struct Plan {
   uint64_t channel = 0;
   // Prefer a separate call to the channel, as long as the sequence's steps have not overlapped.
   bool channel_is_optional = false;
-  // The staging memory that it could use for its inputs and, after those, for its outputs.
+  // The staging memory that it could use for its inputs and, after those, for its outputs. Do not
+  // ask for any if the client has the session's token, since it could then name that memory.
   uint64_t staged_input_bytes = 0;
   uint64_t staged_output_bytes = 0;
   // For a step: the request that would end the sequence after it.
@@ -105,35 +96,20 @@ struct Receipt {
   uint64_t output_bytes = 0;
 };
 
-class SendObserver {
- public:
-  virtual ~SendObserver() = default;
-  // The upstream has the request.
-  virtual void OnSent() = 0;
-  virtual void OnReplyReady(Task read) = 0;
-  // A response has arrived on a stream. Call the result instead of `more` to ask for the next.
-  virtual Task OnPart(uint64_t inline_bytes, Task more) = 0;
-  // An error has its outcome, and `settled` is false if the call broke. REGISTRATION_FAILED means
-  // that the upstream did not know a region.
-  virtual void OnReply(Result<Receipt> reply) = 0;
-};
-
 // The broker calls Check, Prepare, Send and Finish in order, and repeats Send once if the upstream
-// did not know a region. Each may call back before it returns. The pins and the dispatch stay
-// unchanged until it has called back.
+// did not know a region. The payload reports the end of each to its Request, perhaps before it
+// returns. The request's pins and dispatch stay unchanged until then.
 class Payload {
  public:
-  using Pins = std::vector<Pin>;
-
   virtual ~Payload() = default;
 
   // Finds the model. It touches no memory, so the broker need not wait for it.
-  virtual void Check(Done<std::shared_ptr<const Model>> done) = 0;
-  virtual void Prepare(const Pins& pins, Done<Plan> done) = 0;
-  virtual void Send(const Pins& pins, const Dispatch& dispatch,
-                    std::shared_ptr<SendObserver> observer) = 0;
-  // Places the outputs and answers the caller, unless that fails. `session` may be null.
-  virtual void Finish(const Pins& pins, const std::shared_ptr<Session>& session, Done<> done) = 0;
+  virtual void Check(std::shared_ptr<Request> request) = 0;
+  // Makes the plan.
+  virtual void Prepare() = 0;
+  virtual void Send() = 0;
+  // Places the outputs and answers the caller, unless that fails.
+  virtual void Finish() = 0;
 
   // Answers the caller in place of Finish. It may come at any time, once.
   virtual void Fail(Error error) = 0;

@@ -2,11 +2,9 @@
 #include "broker/request/request.h"
 
 #include <algorithm>
-#include <functional>
 
 #include "base/text.h"
 #include "broker/lease/staging.h"
-#include "broker/request/pinning.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -29,13 +27,13 @@ Error QueueTimeout(const Job& job) {
 
 }  // namespace
 
-Request::Request(RequestContext& context, const Caller& caller, Job job,
+Request::Request(Requests& requests, const Caller& caller, Job job,
                  std::shared_ptr<Payload> payload)
-    : context_(context),
+    : requests_(requests),
       caller_(caller),
       job_(std::move(job)),
       payload_(std::move(payload)),
-      arrived_(context.scheduler.Now()),
+      arrived_(context_.scheduler.Now()),
       deadline_(job_.timeout_us == 0 ? TimePoint::max()
                                      : arrived_ + DurationFromMicros(job_.timeout_us)) {}
 
@@ -46,12 +44,12 @@ void Request::Start(const Result<std::shared_ptr<Session>>& session) {
   }
   state_ = State::kChecking;
   started_ = context_.scheduler.Now();
-  place_in_context_ = context_.unsettled.insert(context_.unsettled.end(), shared_from_this());
+  place_in_unsettled_ = requests_.unsettled.insert(requests_.unsettled.end(), shared_from_this());
   session_ = session.value_or(nullptr);
   if (MayGoOn(session ? Admit() : Forward(session))) {
     // Hold a reference during the call, since the request may settle and drop its payload
     // meanwhile.
-    std::shared_ptr(payload_)->Check(std::bind_front(&Request::OnChecked, shared_from_this()));
+    std::shared_ptr(payload_)->Check(shared_from_this());
   }
 }
 
@@ -65,16 +63,14 @@ Result<> Request::Admit() {
   } else {
     RETURN_IF_ERROR(session_->requests.Add(this, job_.number));
     auto pinned = PinSlices(*session_, job_.slices);
-    if (!pinned) {
-      return Forward(pinned);
-    }
+    RETURN_IF_ERROR(pinned);
     pins_ = std::move(*pinned);
   }
   if (job_.step) {
-    turn_ = context_.sequences.Join(Owner(), caller_.uid, job_.model, *job_.step);
+    turn_ = requests_.sequences.Join(Owner(), caller_.uid, job_.model, *job_.step);
   }
-  if (job_.order != nullptr) {
-    place_in_order_ = job_.order->insert(job_.order->end(), this);
+  if (job_.order != 0) {
+    place_in_order_ = requests_.orders.emplace(std::pair(job_.order, job_.model), this);
   }
   return {};
 }
@@ -83,11 +79,10 @@ void Request::OnChecked(Result<std::shared_ptr<const Model>> model) {
   if (MayGoOn(model ? Result<>() : Forward(model))) {
     model_ = std::move(*model);
     if (model_->tally == nullptr) {
-      model_->tally = &context_.stats.Of(job_.model, /*exists=*/!model_->info.name().empty());
+      model_->tally = &requests_.stats.Of(job_.model, /*exists=*/!model_->info.name().empty());
     }
     state_ = State::kPreparing;
-    std::shared_ptr(payload_)->Prepare(pins_,
-                                       std::bind_front(&Request::OnPrepared, shared_from_this()));
+    std::shared_ptr(payload_)->Prepare();
   }
 }
 
@@ -127,7 +122,7 @@ void Request::Proceed() {
     if (plan_.staged_input_bytes > 0 || plan_.staged_output_bytes > 0) {
       TakeStagingMemory();
     }
-    std::shared_ptr(payload_)->Send(pins_, dispatch_, shared_from_this());
+    std::shared_ptr(payload_)->Send();
   }
 }
 
@@ -139,7 +134,7 @@ bool Request::HasTurn() {
     }
     return true;
   }
-  if (place_in_order_ && job_.order->front() != this) {
+  if (place_in_order_ && requests_.orders.lower_bound((*place_in_order_)->first)->second != this) {
     return false;
   }
   // Sequences and streams hold a model for as long as they like, so a cap could deadlock them.
@@ -150,17 +145,17 @@ bool Request::HasTicket() {
   if (ticket_ != nullptr) {
     return ticket_->IsAdmitted();
   }
-  if (!context_.backoff.Admits(Owner(), job_.model)) {
-    context_.backoff.WhenChanged(Owner(), job_.model, ProceedLater());
+  if (!requests_.backoff.Admits(Owner(), job_.model)) {
+    requests_.backoff.WhenChanged(Owner(), job_.model, ProceedLater());
     return false;
   }
   const ModelQueues::Claim claim = {.session = Owner(),
                                     .priority = job_.priority,
                                     .deadline = deadline_,
                                     .may_expire = job_.queue_timeout_us > 0};
-  auto joined = context_.queues.Join(*model_, claim);
+  auto joined = requests_.queues.Join(*model_, claim);
   if (!joined) {
-    ++context_.shed;
+    ++requests_.shed;
     Abandon(std::move(joined.error()));
     return false;
   }
@@ -237,27 +232,23 @@ Result<> Request::BeginStep(const Job::Step& step) {
     // has.
     turn_.reset();
     dispatch_ = {.region_names = std::move(dispatch_.region_names),
-                 .sequence_id = context_.sequences.PickId(step.sequence.has_text_id())};
+                 .sequence_id = requests_.sequences.PickId(step.sequence.has_text_id())};
     return {};
   }
   return begun;
 }
 
 void Request::TakeStagingMemory() {
-  // Stage only for sessions of Triton's API. A client with a token could name the staging region,
-  // and can use its own leases instead.
-  if (session_ == nullptr || session_->process_key.empty()) {
-    return;
-  }
   const auto is_copied = [](const Pin& pin) { return pin.In().IsCopied(); };
   // A request is sent again only once, so its second try must not depend on this memory.
-  if (resent_ || !context_.upstream.SharesHostMemory() || std::ranges::any_of(pins_, is_copied)) {
+  if (session_ == nullptr || resent_ || !context_.upstream.SharesHostMemory() ||
+      std::ranges::any_of(pins_, is_copied)) {
     return;
   }
   const uint64_t byte_size = plan_.staged_input_bytes + plan_.staged_output_bytes;
   Region* region = FindStagingMemory(*session_, byte_size);
   if (region == nullptr) {
-    context_.allocator.AddStagingMemory(session_, byte_size);
+    requests_.allocator.AddStagingMemory(session_, byte_size);
     return;
   }
   v1::Slice slice;
@@ -309,7 +300,7 @@ bool Request::MayGoOn(const Result<>& so_far) {
   if (answered_) {
     Settle();
   } else if (!so_far) {
-    context_.regions.NoteFault(so_far.error());
+    requests_.regions.NoteFault(so_far.error());
     CountReply(/*failed=*/true, context_.scheduler.Now());
     Abandon(so_far.error());
   }
@@ -326,9 +317,10 @@ Task Request::ProceedLater() {
 
 void Request::LeaveOrder() {
   if (const auto place = std::exchange(place_in_order_, std::nullopt)) {
-    job_.order->erase(*place);
-    if (!job_.order->empty()) {
-      context_.scheduler.Soon(job_.order->front()->ProceedLater());
+    const auto left = requests_.orders.extract(*place);
+    const auto [first, end] = requests_.orders.equal_range(left.key());
+    if (first != end) {
+      context_.scheduler.Soon(first->second->ProceedLater());
     }
   }
 }

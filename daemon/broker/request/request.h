@@ -7,13 +7,13 @@
 
 #include <cstdint>
 #include <list>
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "broker/api_limits.h"
 #include "broker/lease/lease_allocator.h"
-#include "broker/lease/regions.h"
 #include "broker/request/backoff.h"
 #include "broker/request/job.h"
 #include "broker/request/model_queues.h"
@@ -23,15 +23,17 @@
 namespace tensorlease::daemon {
 
 // What all requests share.
-struct RequestContext {
-  Scheduler& scheduler;
-  Upstream& upstream;
-  Quotas& quotas;
+struct Requests {
+  using Orders = std::multimap<std::pair<uint64_t, std::string>, Request*>;
+
+  BrokerContext& context;
   Regions& regions;
   LeaseAllocator& allocator;
   Sequences& sequences;
-  ModelQueues queues;
-  Backoff backoff{scheduler};
+  ModelQueues queues{context.scheduler, context.config};
+  Backoff backoff{context.scheduler};
+  // Those that have yet to be sent, by their job's `order` and model, and then by arrival.
+  Orders orders;
   // The oldest comes first.
   std::list<std::shared_ptr<Request>> unsettled;
   ModelStats stats;
@@ -40,12 +42,28 @@ struct RequestContext {
   uint64_t shed = 0;
 };
 
-class Request final : public SendObserver, public std::enable_shared_from_this<Request> {
+class Request : public std::enable_shared_from_this<Request> {
  public:
-  Request(RequestContext& context, const Caller& caller, Job job, std::shared_ptr<Payload> payload);
+  Request(Requests& requests, const Caller& caller, Job job, std::shared_ptr<Payload> payload);
 
   // `session` is null for a request that has none, and an error for one that is turned away.
   void Start(const Result<std::shared_ptr<Session>>& session);
+
+  // The payload reports with these, in this order.
+  void OnChecked(Result<std::shared_ptr<const Model>> model);
+  void OnPrepared(Result<Plan> plan);
+  // The upstream has the request.
+  void OnSent();
+  // The upstream has answered a part of it, so it is not stuck.
+  void OnProgress() { silent_since_ = context_.scheduler.Now(); }
+  // A deferred reply is waiting in the upstream.
+  void OnReplyReady(Task read);
+  // A response has arrived on a stream. Call the result instead of `more` to ask for the next.
+  Task OnPart(uint64_t inline_bytes, Task more);
+  // An error has its outcome, and `settled` is false if the call broke. REGISTRATION_FAILED means
+  // that the upstream did not know a region.
+  void OnReply(Result<Receipt> reply);
+  void OnFinished(const Result<>& finished);
 
   // Answers with `cause`, unless the request has been answered. `stop_model` also asks the
   // upstream to cancel it, where that is safe; a stream is always stopped.
@@ -55,6 +73,11 @@ class Request final : public SendObserver, public std::enable_shared_from_this<R
   void WhenSettled(Task settled, std::function<bool()> given_up = nullptr);
 
   const Job& GetJob() const { return job_; }
+  const Pins& GetPins() const { return pins_; }
+  const Dispatch& GetDispatch() const { return dispatch_; }
+  // Null if it has none, or has settled.
+  const std::shared_ptr<Session>& GetSession() const { return session_; }
+  bool IsAnswered() const { return answered_; }
   TimePoint Started() const { return started_; }
   bool IsStream() const { return plan_.streams; }
   SessionId Owner() const { return session_ != nullptr ? session_->id : kNoSession; }
@@ -82,8 +105,6 @@ class Request final : public SendObserver, public std::enable_shared_from_this<R
   };
 
   Result<> Admit();
-  void OnChecked(Result<std::shared_ptr<const Model>> model);
-  void OnPrepared(Result<Plan> plan);
   void Proceed();
   // Each returns true, or arranges for Proceed to run again later.
   bool HasTurn();
@@ -95,17 +116,12 @@ class Request final : public SendObserver, public std::enable_shared_from_this<R
   void TakeStagingMemory();
   void DiscardStagingMemory();
 
-  void OnSent() override;
-  void OnReplyReady(Task read) override;
   void ReadReplyWhenRoom();
-  Task OnPart(uint64_t inline_bytes, Task more) override;
-  void OnReply(Result<Receipt> reply) override;
   bool MayResend(const Error& error) const;
   void OnFailure(Error error);
   void KeepRegionsForOtherSteps(const Error& error);
   void FenceRegions(Task fenced);
   void OnFenced();
-  void OnFinished(const Result<>& finished);
 
   // Ends a state. False if something has failed, or the caller has gone meanwhile.
   bool MayGoOn(const Result<>& so_far);
@@ -122,7 +138,8 @@ class Request final : public SendObserver, public std::enable_shared_from_this<R
     return state_ == State::kPreparing || (state_ > State::kWaiting && state_ < State::kSettled);
   }
 
-  RequestContext& context_;
+  Requests& requests_;
+  BrokerContext& context_ = requests_.context;
   const Caller caller_;
   Job job_;
   // Null once it has settled.
@@ -155,8 +172,8 @@ class Request final : public SendObserver, public std::enable_shared_from_this<R
   Task read_reply_;
   std::optional<Backoff::LateRequest> late_;
   Timer queue_timer_;
-  std::optional<SendOrder::iterator> place_in_order_;
-  std::optional<std::list<std::shared_ptr<Request>>::iterator> place_in_context_;
+  std::optional<Requests::Orders::iterator> place_in_order_;
+  std::optional<std::list<std::shared_ptr<Request>>::iterator> place_in_unsettled_;
 
   std::vector<std::pair<Task, std::function<bool()>>> awaiting_settled_;
 };

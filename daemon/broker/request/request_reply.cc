@@ -18,7 +18,7 @@ void Request::OnReplyReady(Task read) {
 }
 
 void Request::ReadReplyWhenRoom() {
-  const std::shared_ptr<ReplyPacer>& pacer = answered_ ? context_.abandoned : job_.pacer;
+  const std::shared_ptr<ReplyPacer>& pacer = answered_ ? requests_.abandoned : job_.pacer;
   reply_slot_.emplace(pacer, context_.scheduler, model_->info.name(),
                       ReplyPacer::Slot::Request{.guessed_bytes = pacer->GuessForDeferredReply(),
                                                 .is_deferred = true});
@@ -89,13 +89,12 @@ void Request::OnReply(Result<Receipt> reply) {
     reply_slot_->NoteReply(reply->inline_bytes);
   }
   if (model_->IsEnsemble()) {
-    context_.regions.Kept().NoteSuccess(model_->info.name(), sent_);
+    requests_.regions.Kept().NoteSuccess(model_->info.name(), sent_);
   }
   if (MayGoOn({})) {
-    context_.backoff.NoteReplyInTime(Owner(), job_.model);
+    requests_.backoff.NoteReplyInTime(Owner(), job_.model);
     state_ = State::kFinishing;
-    std::shared_ptr(payload_)->Finish(pins_, session_,
-                                      std::bind_front(&Request::OnFinished, shared_from_this()));
+    std::shared_ptr(payload_)->Finish();
   }
 }
 
@@ -184,7 +183,7 @@ void Request::Abandon(Error cause, bool stop_model) {
   const std::shared_ptr<Request> self = shared_from_this();
   if (!std::exchange(answered_, true)) {
     const bool was_queued = ticket_ != nullptr && !ticket_->IsAdmitted();
-    context_.shed += was_queued && cause.reason() != v1::REASON_CANCELLED ? 1 : 0;
+    requests_.shed += was_queued && cause.reason() != v1::REASON_CANCELLED ? 1 : 0;
     cause.set_outcome(outcome_);
     cause.set_settled(!UsesMemory());
     CountEnding(&cause, context_.scheduler.Now());
@@ -207,7 +206,7 @@ void Request::Abandon(Error cause, bool stop_model) {
   }
   if (ticket_ != nullptr && !late_) {
     ticket_->NoteAbandoned();
-    late_.emplace(context_.backoff, Owner(), job_.model);
+    late_.emplace(requests_.backoff, Owner(), job_.model);
   }
   if (plan_.streams || (stop_model && MayCancelUpstream())) {
     payload_->Stop();
@@ -251,7 +250,7 @@ void Request::CountReply(bool failed, TimePoint now) {
 void Request::CountEnding(const Error* error, TimePoint now) {
   ModelTally& tally = model_ != nullptr
                           ? *model_->tally
-                          : context_.stats.Of(job_.model, context_.upstream.HasModel(job_.model));
+                          : requests_.stats.Of(job_.model, context_.upstream.HasModel(job_.model));
   tally.AddEnding({.model = job_.model,
                    .id = job_.id,
                    .caller = caller_,
@@ -283,8 +282,8 @@ void Request::Settle() {
     session_->requests.Remove(this, job_.number);
   }
   LeaveOrder();
-  if (place_in_context_) {
-    context_.unsettled.erase(*place_in_context_);
+  if (place_in_unsettled_) {
+    requests_.unsettled.erase(*place_in_unsettled_);
   }
   payload_.reset();
   pins_.clear();

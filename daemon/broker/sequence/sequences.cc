@@ -2,25 +2,8 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "broker/api_limits.h"
 
 namespace tensorlease::daemon {
-namespace {
-
-constexpr uint64_t kMostBytesOfEnds = uint64_t{32} << 20;
-constexpr size_t kMostLost = 16384;
-
-}  // namespace
-
-Sequences::Sequences(const Parts& parts)
-    : scheduler_(parts.scheduler),
-      upstream_(parts.upstream),
-      journal_(parts.journal),
-      config_(parts.config),
-      sessions_(parts.sessions),
-      quotas_(parts.quotas),
-      ends_(std::make_shared<ReplyPacer>(kMostBytesOfEnds)),
-      last_picked_(parts.seed) {}
 
 std::unique_ptr<Sequences::Turn> Sequences::Join(SessionId caller, uint32_t uid,
                                                  const std::string& model, const Job::Step& step) {
@@ -53,7 +36,7 @@ Sequences::Entry* Sequences::FindOfAnotherWorker(const SequenceKey& key, bool st
     return nullptr;
   }
   std::vector<Entry*> candidates;
-  for (const std::shared_ptr<Session>& session : sessions_.All()) {
+  for (const std::shared_ptr<Session>& session : context_.sessions.All()) {
     Entry* entry = session->ended ? nullptr : find(session->id);
     if (entry != nullptr && entry->second.lenient && entry->second.id) {
       candidates.push_back(entry);
@@ -62,7 +45,7 @@ Sequences::Entry* Sequences::FindOfAnotherWorker(const SequenceKey& key, bool st
   if (shared != nullptr || candidates.size() != 1) {
     return candidates.empty() ? shared : nullptr;
   }
-  journal_.Erase(candidates.front()->first.InJournal());
+  context_.journal.Erase(candidates.front()->first.InJournal());
   auto node = sequences_.extract(candidates.front()->first);
   node.key().session = kNoSession;
   Entry& entry = *sequences_.insert(std::move(node)).position;
@@ -83,8 +66,8 @@ Result<> Sequences::Open(Entry& entry, const Model& model) {
 
 Bill Sequences::BillFor(Entry& entry) {
   auto& [key, sequence] = entry;
-  sequence.owner = sessions_.Find(key.session);
-  return quotas_.ForOne(Resource::kSequences, key.uid, sequence.owner.get());
+  sequence.owner = context_.sessions.Find(key.session);
+  return context_.quotas.ForOne(Resource::kSequences, key.uid, sequence.owner.get());
 }
 
 Result<> Sequences::ClaimId(Entry& entry, const Model& model) {
@@ -130,7 +113,7 @@ SequenceId Sequences::PickId(bool as_text) {
 void Sequences::End(const SequenceKey& key, Done<> done) {
   auto turn = std::make_unique<Turn>(*this, *sequences_.try_emplace(key).first, key.session);
   turn->fails_next_ = false;
-  scheduler_.Soon([this, turn = std::move(turn), done = std::move(done)]() mutable {
+  context_.scheduler.Soon([this, turn = std::move(turn), done = std::move(done)]() mutable {
     AwaitEnd(std::move(turn), std::move(done));
   });
 }
@@ -143,14 +126,14 @@ void Sequences::EndAll(SessionId session, const std::set<SequenceKey>& except) {
   }
 }
 
-std::set<SequenceKey> Sequences::RelayedOf(SessionId session) const {
-  std::set<SequenceKey> relayed;
+std::set<SequenceKey> Sequences::LenientOf(SessionId session) const {
+  std::set<SequenceKey> lenient;
   for (const SequenceKey& key : KeysOf(session)) {
     if (sequences_.at(key).lenient) {
-      relayed.insert(key);
+      lenient.insert(key);
     }
   }
-  return relayed;
+  return lenient;
 }
 
 void Sequences::AwaitEnd(std::unique_ptr<Turn> turn, Done<> done) {
@@ -169,15 +152,15 @@ void Sequences::AwaitEnd(std::unique_ptr<Turn> turn, Done<> done) {
   place.MoveToBegun(plan.channel, /*ends=*/true);
   sequence.state = State::kClosed;
   sequence.state_serial = place.serial_;
-  if (!sequence.id || !SettingsFor(config_, key.model).end_abandoned_sequences) {
+  if (!sequence.id || !SettingsFor(context_.config, key.model).end_abandoned_sequences) {
     done({});
     return;
   }
   const uint64_t bytes =
-      Add(upstream_.SizeOfEnding(sequence.ending), sequence.last_reply.output_bytes);
+      Add(context_.upstream.SizeOfEnding(sequence.ending), sequence.last_reply.output_bytes);
   // This minimum size limits the ends in flight to 2,048.
   const ReplyPacer::Slot::Request request = {std::max(bytes, kMostBytesOfEnds / 2048)};
-  place.end_slot_.emplace(ends_, scheduler_, key.model, request)
+  place.end_slot_.emplace(ends_, context_.scheduler, key.model, request)
       .WhenAdmitted([this, turn = std::move(turn), done = std::move(done)]() mutable {
         SendEnd(std::move(turn), std::move(done));
       });
@@ -203,7 +186,7 @@ void Sequences::SendEnd(std::unique_ptr<Turn> turn, Done<> done) {
     turn.reset();
     done({});
   };
-  upstream_.EndSequence(sequence.ending, dispatch, sequence.streams, std::move(ended));
+  context_.upstream.EndSequence(sequence.ending, dispatch, sequence.streams, std::move(ended));
 }
 
 // Runs whenever the line has changed.
@@ -214,7 +197,7 @@ void Sequences::Review(Entry& entry) {
   }
   if (!sequence.waiting.empty()) {
     if (Task& changed = sequence.waiting.front()->on_changed_) {
-      scheduler_.Soon(std::exchange(changed, nullptr));
+      context_.scheduler.Soon(std::exchange(changed, nullptr));
     }
   } else if (!sequence.begun.empty()) {
     return;
@@ -230,10 +213,11 @@ void Sequences::Review(Entry& entry) {
 void Sequences::ExpireLater(Entry& entry) {
   using namespace std::chrono_literals;
   constexpr Duration kLongWhile = 1h;
+  constexpr size_t kMostLost = 16384;
   Sequence& sequence = entry.second;
   const Duration limit = sequence.idle_limit;
   const Duration delay = sequence.id && limit > 0us ? limit + 1s : kLongWhile;
-  sequence.expiry = scheduler_.After(delay, [this, &entry] {
+  sequence.expiry = context_.scheduler.After(delay, [this, &entry] {
     LeaveLost(entry.second);
     const bool is_reported = entry.second.id && entry.first.IsShared() && !entry.second.lenient;
     entry.second.state = is_reported ? State::kLost : State::kClosed;
@@ -258,7 +242,7 @@ void Sequences::LeaveLost(Sequence& sequence) {
 void Sequences::ReleaseId(Entry& entry) {
   if (std::optional<SequenceId> id = std::exchange(entry.second.id, std::nullopt)) {
     held_ids_.Release(*id, entry.second.held_on);
-    journal_.Erase(entry.first.InJournal());
+    context_.journal.Erase(entry.first.InJournal());
   }
   entry.second.charges.clear();
 }
@@ -289,7 +273,7 @@ void Sequences::Save(const Entry& entry, bool lost, bool with_last_steps) {
       (*saved.mutable_last_steps())[Number(caller)] = number;
     }
   }
-  journal_.Put(key.InJournal(), item);
+  context_.journal.Put(key.InJournal(), item);
 }
 
 void Sequences::SaveLastSteps() {

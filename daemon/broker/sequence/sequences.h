@@ -15,14 +15,10 @@
 #include <utility>
 #include <vector>
 
-#include "base/scheduler.h"
-#include "broker/quota/quotas.h"
+#include "broker/context.h"
 #include "broker/request/job.h"
 #include "broker/sequence/held_ids.h"
 #include "broker/sequence/sequence_key.h"
-#include "broker/session/session.h"
-#include "broker/upstream.h"
-#include "config/config.h"
 
 namespace tensorlease::daemon {
 
@@ -31,18 +27,7 @@ class Sequences {
   // A step's place in its sequence's line. Destroying it gives that up.
   class Turn;
 
-  struct Parts {
-    Scheduler& scheduler;
-    Upstream& upstream;
-    Journal& journal;
-    const Config& config;
-    const SessionIndex& sessions;
-    Quotas& quotas;
-    // Keeps the ids that are picked apart from those of other daemons.
-    uint64_t seed = 0;
-  };
-
-  explicit Sequences(const Parts& parts);
+  explicit Sequences(BrokerContext& context) : context_(context) {}
 
   // Goes on with a sequence of the last daemon.
   void Adopt(const saved::Sequence& saved);
@@ -58,8 +43,8 @@ class Sequences {
   // Ends a sequence for its owner, after the steps that are in its line.
   void End(const SequenceKey& key, Done<> done);
   void EndAll(SessionId session, const std::set<SequenceKey>& except = {});
-  // Those that were started through Triton's API.
-  std::set<SequenceKey> RelayedOf(SessionId session) const;
+  // Those that follow Triton's own rules. See Job::Step.
+  std::set<SequenceKey> LenientOf(SessionId session) const;
   void SendNoMoreEnds() { sends_ends_ = false; }
   bool HasSentEnds() const { return sent_ends_ > 0; }
 
@@ -114,19 +99,16 @@ class Sequences {
   void ReleaseId(Entry& entry);
   void Save(const Entry& entry, bool lost, bool with_last_steps = false);
 
-  Scheduler& scheduler_;
-  Upstream& upstream_;
-  Journal& journal_;
-  const Config& config_;
-  const SessionIndex& sessions_;
-  Quotas& quotas_;
+  static constexpr uint64_t kMostBytesOfEnds = uint64_t{32} << 20;
+
+  BrokerContext& context_;
   // Paces the end requests, since a dead client may leave many sequences with large tensors.
-  std::shared_ptr<ReplyPacer> ends_;
+  std::shared_ptr<ReplyPacer> ends_ = std::make_shared<ReplyPacer>(kMostBytesOfEnds);
   std::map<SequenceKey, Sequence> sequences_;
   // Those that remain only to be reported as lost, oldest first.
   std::list<Entry*> lost_;
   HeldIds held_ids_;
-  uint64_t last_picked_;
+  uint64_t last_picked_ = context_.seed;
   uint64_t last_serial_ = 0;
   uint64_t turns_ = 0;
   uint64_t sent_ends_ = 0;

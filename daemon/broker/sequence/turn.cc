@@ -197,12 +197,10 @@ void Sequences::Turn::Record(const Job& job, const Model& model, const Plan& pla
   sequences_.Save(entry_, sequence.state == State::kLost);
 
   if (follows_missed_step_ && !broke) {
-    Error missed = MakeError(
+    const Error missed = MakeError(
         v1::REASON_SEQUENCE_STEP_MISSED,
         fmt::format("an earlier step of {} did not run. Its error says why", key.Describe()));
-    missed.set_outcome(ran ? v1::OUTCOME_RAN : v1::OUTCOME_NOT_RUN);
-    missed.set_settled(true);
-    reply = Failure(std::move(missed));
+    reply = Failure(Settled(missed, ran ? v1::OUTCOME_RAN : v1::OUTCOME_NOT_RUN));
   }
 }
 

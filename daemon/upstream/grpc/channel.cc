@@ -196,9 +196,9 @@ void Channel::OnMessage(ModelStreamInferResponse message) {
   if (is_error) {
     reply.response = Failure(ErrorIn(message, from_backend));
   } else if (!is_final && !is_decoupled_) {
-    reply.response = Fail(v1::REASON_MODEL_DECOUPLED, "the model was reloaded as a decoupled one");
-    reply.response.error().set_outcome(v1::OUTCOME_RAN);
-    reply.response.error().set_settled(true);
+    reply.response = Failure(
+        Settled(MakeError(v1::REASON_MODEL_DECOUPLED, "the model was reloaded as a decoupled one"),
+                v1::OUTCOME_RAN));
   }
   if (!reply.response && !call->first_error) {
     call->first_error = reply.response.error();
@@ -302,46 +302,9 @@ void Channel::FailAll() {
     if (call->first_error) {
       error.set_settled(false);
     } else if (!call->is_written) {
-      error.set_outcome(v1::OUTCOME_NOT_RUN);
-      error.set_settled(true);
+      error = Settled(std::move(error));
     }
     std::exchange(call->sink, {}).done({.response = Failure(std::move(error))});
-  }
-}
-
-Task Channels::Submit(const Submission& submission, ReplySink sink) {
-  // An idle stream would stall Triton's shutdown.
-  constexpr Duration kLinger = std::chrono::milliseconds(250);
-  const Dispatch& dispatch = submission.dispatch;
-  const std::string& id = submission.request.id();
-  const Key key = {dispatch.channel, dispatch.is_step ? dispatch.sequence_id : std::nullopt,
-                   submission.request.model(), sink.part != nullptr};
-  const auto known = channels_.find(key);
-  // A model may act on an id that comes twice, as TensorRT-LLM does to stop a request.
-  const bool repeats_id = known != channels_.end() && sink.part != nullptr && !dispatch.is_step &&
-                          !id.empty() && known->second->HasRequest(id);
-  if (dispatch.channel == 0 || repeats_id) {
-    return Open(submission, Duration::zero(), [] {})->Submit(submission, std::move(sink));
-  }
-  std::shared_ptr<Channel>& channel = channels_[key];
-  if (channel == nullptr) {
-    channel = Open(submission, kLinger, [this, key] { channels_.erase(key); });
-  }
-  const bool starts = dispatch.is_step && dispatch.sequence_start;
-  return channel->Submit(submission, std::move(sink),
-                         starts ? &last_starts_[submission.request.model()] : nullptr);
-}
-
-std::shared_ptr<Channel> Channels::Open(const Submission& submission, Duration linger,
-                                        Task on_closed) {
-  return std::make_shared<Channel>(
-      scheduler_, client_.OpenStream("ModelStreamInfer", {.headers = submission.headers}), linger,
-      std::move(on_closed));
-}
-
-void Channels::CloseIdle() {
-  for (const auto& [key, channel] : std::map(channels_)) {
-    channel->CloseIfIdle();
   }
 }
 

@@ -7,7 +7,6 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <tuple>
 
 #include "upstream/grpc/quiet_cancel.h"
 #include "upstream/submission.h"
@@ -96,29 +95,6 @@ class Channel : public std::enable_shared_from_this<Channel> {
   std::optional<QuietCancel> stopping_;
   Timer idle_timer_;
   std::optional<GrpcStatus> ended_;
-};
-
-// The channels that requests share: one for each sequence, and one for each caller's stream and
-// model.
-class Channels {
- public:
-  Channels(Scheduler& scheduler, GrpcClient& client) : scheduler_(scheduler), client_(client) {}
-
-  // As in Channel. With channel 0, the request has a stream of its own.
-  Task Submit(const Submission& submission, ReplySink sink);
-  void CloseIdle();
-
- private:
-  // The dispatch's channel and sequence, the model, and whether that is decoupled.
-  using Key = std::tuple<uint64_t, std::optional<SequenceId>, std::string, bool>;
-
-  std::shared_ptr<Channel> Open(const Submission& submission, Duration linger, Task on_closed);
-
-  Scheduler& scheduler_;
-  GrpcClient& client_;
-  std::map<Key, std::shared_ptr<Channel>> channels_;
-  // By model.
-  std::map<std::string, std::weak_ptr<StartOrder>> last_starts_;
 };
 
 }  // namespace tensorlease::daemon

@@ -1,11 +1,11 @@
 #include "upstream/grpc/client.h"
 
+#include <grpcpp/completion_queue.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
 
 #include <set>
-
-#include "upstream/grpc/completion_thread.h"
+#include <thread>
 
 namespace tensorlease::daemon {
 namespace {
@@ -13,6 +13,39 @@ namespace {
 using Stub = grpc::GenericStub;
 
 enum class Flow : uint8_t { kFree, kBounded };
+
+// Runs on the loop when an operation completes, with whether it succeeded.
+using Completion = Function<void(bool)>;
+
+// The tag to start an operation with. It deletes itself when it has run.
+Completion* Tag(Completion completion) {
+  return new Completion(std::move(completion));
+}
+
+// Brings gRPC's completions to the loop, so that code which uses gRPC needs no locks either.
+class CompletionThread {
+ public:
+  explicit CompletionThread(Loop& loop) : thread_([this, &loop] { Relay(loop); }) {}
+  CompletionThread(const CompletionThread&) = delete;
+  CompletionThread& operator=(const CompletionThread&) = delete;
+  // Waits for the operations that are under way.
+  ~CompletionThread() { queue_.Shutdown(); }
+
+  grpc::CompletionQueue* Queue() { return &queue_; }
+
+ private:
+  void Relay(Loop& loop) {
+    void* tag = nullptr;
+    bool succeeded = false;
+    while (queue_.Next(&tag, &succeeded)) {
+      loop.Post([completion = std::unique_ptr<Completion>(static_cast<Completion*>(tag)),
+                 succeeded] { (*completion)(succeeded); });
+    }
+  }
+
+  grpc::CompletionQueue queue_;
+  std::jthread thread_;
+};
 
 std::shared_ptr<grpc::ChannelCredentials> CredentialsFor(const TlsConfig& tls) {
   if (!tls.enabled) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <google/protobuf/message_lite.h>
+#include <grpcpp/support/status_code_enum.h>
 
 #include <cstdint>
 #include <memory>
@@ -24,35 +25,16 @@ using Reply = tl::expected<T, UpstreamFault>;
 
 // How a gRPC call ended.
 struct GrpcStatus {
-  enum Code : uint8_t {
-    kOk = 0,
-    kCancelled = 1,
-    kInvalidArgument = 3,
-    kDeadlineExceeded = 4,
-    kNotFound = 5,
-    kAlreadyExists = 6,
-    kPermissionDenied = 7,
-    kResourceExhausted = 8,
-    kFailedPrecondition = 9,
-    kAborted = 10,
-    kOutOfRange = 11,
-    kUnimplemented = 12,
-    kInternal = 13,
-    kUnavailable = 14,
-    kDataLoss = 15,
-    kUnauthenticated = 16,
-  };
-
   static GrpcStatus Unparsable() {
-    return {.code = kDataLoss, .text = "its reply cannot be parsed"};
+    return {.code = grpc::DATA_LOSS, .text = "its reply cannot be parsed"};
   }
 
-  bool IsOk() const { return code == kOk; }
+  bool IsOk() const { return code == grpc::OK; }
   Reply<> ToReply() const {
     return IsOk() ? Reply<>() : tl::unexpected(UpstreamFault::FromGrpc(code, text, is_connected));
   }
 
-  int code = kOk;
+  int code = grpc::OK;
   std::string text;
   // Set only for a unary inference that has failed.
   bool is_connected = false;

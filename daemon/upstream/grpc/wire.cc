@@ -40,51 +40,21 @@ v1::Parameter DecodeParameter(const inference::InferParameter& from) {
   return parameter;
 }
 
-// Puts back what was taken out of the caller's request, under the names that Triton knows.
-inference::ModelInferRequest EncodeRelayed(const Submission& submission) {
-  const v1::InferRequest& request = submission.request;
-  inference::ModelInferRequest encoded = *submission.original;
-  encoded.set_model_version(submission.Version());
-  VisitSequenceParameters(submission, AddTo(encoded));
-  for (int index = 0; index < request.inputs_size(); ++index) {
-    const v1::Tensor& input = request.inputs(index);
-    if (input.has_slice()) {
-      VisitSliceParameters(submission, input.slice(), AddTo(*encoded.mutable_inputs(index)));
-    }
-  }
-  for (int index = 0; index < request.outputs_size(); ++index) {
-    const v1::RequestedOutput& output = request.outputs(index);
-    // To put one output in a region, the daemon has to name all for a caller that named none.
-    if (index == encoded.outputs_size()) {
-      encoded.add_outputs()->set_name(output.name());
-    }
-    if (Submission::InRegion(output)) {
-      VisitSliceParameters(submission, output.slice(), AddTo(*encoded.mutable_outputs(index)));
-    }
-  }
-  return encoded;
+void Describe(const v1::Tensor& tensor, auto& encoded) {
+  encoded.set_name(tensor.name());
+  encoded.set_datatype(std::string(DataTypeName(tensor.datatype())));
+  *encoded.mutable_shape() = tensor.shape();
 }
 
-inference::ModelInferRequest EncodeOurs(const Submission& submission) {
+// For a request that has no `original`: all but its outputs, and where its inputs lie.
+inference::ModelInferRequest OutlineOfOurs(const Submission& submission) {
   const v1::InferRequest& request = submission.request;
   inference::ModelInferRequest encoded;
   encoded.set_model_name(request.model());
-  encoded.set_model_version(submission.Version());
   encoded.set_id(request.id());
   VisitRequestParameters(submission, AddTo(encoded));
   for (const v1::Tensor& input : request.inputs()) {
-    auto& tensor = *encoded.add_inputs();
-    tensor.set_name(input.name());
-    tensor.set_datatype(std::string(DataTypeName(input.datatype())));
-    *tensor.mutable_shape() = input.shape();
-    if (input.has_slice()) {
-      VisitSliceParameters(submission, input.slice(), AddTo(tensor));
-    }
-  }
-  for (const v1::RequestedOutput& output : request.outputs()) {
-    auto& tensor = *encoded.add_outputs();
-    tensor.set_name(output.name());
-    VisitOutputParameters(submission, output, AddTo(tensor));
+    Describe(input, *encoded.add_inputs());
   }
   return encoded;
 }
@@ -95,13 +65,34 @@ GrpcMessage EncodeForGrpc(const Submission& submission,
                           const std::optional<std::string>& stream_id) {
   constexpr int kContents = inference::ModelInferRequest::kRawInputContentsFieldNumber;
   const bool relayed = submission.original != nullptr;
-  inference::ModelInferRequest head = relayed ? EncodeRelayed(submission) : EncodeOurs(submission);
+  const v1::InferRequest& request = submission.request;
+  inference::ModelInferRequest head = relayed ? *submission.original : OutlineOfOurs(submission);
+  head.set_model_version(submission.Version());
+  if (relayed) {
+    VisitSequenceParameters(submission, AddTo(head));
+  }
+  for (int index = 0; index < request.inputs_size(); ++index) {
+    if (const v1::Tensor& input = request.inputs(index); input.has_slice()) {
+      VisitSliceParameters(submission, input.slice(), AddTo(*head.mutable_inputs(index)));
+    }
+  }
+  for (int index = 0; index < request.outputs_size(); ++index) {
+    const v1::RequestedOutput& output = request.outputs(index);
+    // An original lacks the outputs that the daemon has named in order to put one in a region.
+    const bool is_new = index == head.outputs_size();
+    if (is_new) {
+      head.add_outputs()->set_name(output.name());
+    }
+    if (is_new || Submission::InRegion(output)) {
+      VisitOutputParameters(submission, output, AddTo(*head.mutable_outputs(index)));
+    }
+  }
   if (stream_id) {
     head.set_id(*stream_id);
     AddTo{head}(kAskForFinalFlag, true);
   }
   GrpcMessage message(head);
-  for (const v1::Tensor& input : submission.request.inputs()) {
+  for (const v1::Tensor& input : request.inputs()) {
     if (input.has_data()) {
       message.AddBytes(kContents, input.data());
     } else if (!input.has_slice() && !relayed) {
@@ -144,10 +135,7 @@ inference::ModelInferResponse OutlineForGrpc(const v1::InferResponse& response) 
   reply.set_id(response.id());
   VisitParameters(response.parameters(), AddTo(reply));
   for (const v1::Tensor& output : response.outputs()) {
-    auto& tensor = *reply.add_outputs();
-    tensor.set_name(output.name());
-    tensor.set_datatype(std::string(DataTypeName(output.datatype())));
-    *tensor.mutable_shape() = output.shape();
+    Describe(output, *reply.add_outputs());
   }
   return reply;
 }

@@ -16,23 +16,26 @@
 namespace tensorlease::daemon {
 namespace {
 
-// Nothing unless it is a loopback address. For any other, a local listener proves nothing.
-std::optional<inet_diag_sockid> LoopbackSocketId(const Endpoint& endpoint) {
+inet_diag_sockid SocketIdOf(const Endpoint& endpoint) {
   inet_diag_sockid id = {};
   id.idiag_cookie[0] = id.idiag_cookie[1] = INET_DIAG_NOCOOKIE;
-  bool is_loopback = false;
   if (endpoint.address.ss_family == AF_INET) {
     const auto& address = reinterpret_cast<const sockaddr_in&>(endpoint.address);
     id.idiag_sport = address.sin_port;
     id.idiag_src[0] = address.sin_addr.s_addr;
-    is_loopback = ntohl(address.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-  } else if (endpoint.address.ss_family == AF_INET6) {
+  } else {
     const auto& address = reinterpret_cast<const sockaddr_in6&>(endpoint.address);
     id.idiag_sport = address.sin6_port;
     std::memcpy(id.idiag_src, &address.sin6_addr, sizeof address.sin6_addr);
-    is_loopback = std::memcmp(&address.sin6_addr, &in6addr_loopback, sizeof(in6_addr)) == 0;
   }
-  return is_loopback ? std::optional(id) : std::nullopt;
+  return id;
+}
+
+bool IsLoopback(const Endpoint& endpoint) {
+  const inet_diag_sockid id = SocketIdOf(endpoint);
+  return endpoint.address.ss_family == AF_INET
+             ? ntohl(id.idiag_src[0]) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET
+             : std::memcmp(id.idiag_src, &in6addr_loopback, sizeof(in6_addr)) == 0;
 }
 
 // The kernel gives this one number for every user that our user namespace cannot name.
@@ -52,10 +55,11 @@ std::string UsualHttpAddress(const std::string& grpc_address) {
 
 std::optional<uint32_t> ListeningUser(const Endpoint& endpoint) {
   static const uint32_t unnamed_user = OverflowUid();
-  const std::optional<inet_diag_sockid> id = LoopbackSocketId(endpoint);
-  if (!id) {
-    return std::nullopt;
-  }
+  const std::optional<uint32_t> user = IsLoopback(endpoint) ? UserOfPort(endpoint) : std::nullopt;
+  return user == unnamed_user ? std::nullopt : user;
+}
+
+std::optional<uint32_t> UserOfPort(const Endpoint& endpoint) {
   struct {
     nlmsghdr header;
     inet_diag_req_v2 body;
@@ -65,7 +69,7 @@ std::optional<uint32_t> ListeningUser(const Endpoint& endpoint) {
   question.header.nlmsg_flags = NLM_F_REQUEST;
   question.body.sdiag_family = endpoint.address.ss_family;
   question.body.sdiag_protocol = IPPROTO_TCP;
-  question.body.id = *id;
+  question.body.id = SocketIdOf(endpoint);
   struct {
     nlmsghdr header;
     inet_diag_msg body;
@@ -74,8 +78,7 @@ std::optional<uint32_t> ListeningUser(const Endpoint& endpoint) {
   const Fd kernel(socket(AF_NETLINK, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, NETLINK_SOCK_DIAG));
   if (!kernel || send(kernel.Get(), &question, sizeof question, 0) < 0 ||
       recv(kernel.Get(), &answer, sizeof answer, 0) != static_cast<ssize_t>(sizeof answer) ||
-      answer.header.nlmsg_type != SOCK_DIAG_BY_FAMILY || answer.body.idiag_state != TCP_LISTEN ||
-      answer.body.idiag_uid == unnamed_user) {
+      answer.header.nlmsg_type != SOCK_DIAG_BY_FAMILY || answer.body.idiag_state != TCP_LISTEN) {
     return std::nullopt;
   }
   return answer.body.idiag_uid;
@@ -91,10 +94,7 @@ Result<std::vector<Endpoint>> FindHttpEndpoints(const std::string& grpc_address,
       users.insert(*user);
     }
   }
-  const auto is_local = [](const Endpoint& endpoint) {
-    return LoopbackSocketId(endpoint).has_value();
-  };
-  if (users.size() != 1 || !std::ranges::all_of(of_grpc, is_local)) {
+  if (users.size() != 1 || !std::ranges::all_of(of_grpc, IsLoopback)) {
     return Fail(v1::REASON_UPSTREAM_UNAVAILABLE,
                 "the kernel names no single local user who listens on {}", grpc_address);
   }

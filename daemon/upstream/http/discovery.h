@@ -15,8 +15,9 @@ namespace tensorlease::daemon {
 // The same host with Triton's usual HTTP port. Empty unless the address has its usual gRPC port.
 std::string UsualHttpAddress(const std::string& grpc_address);
 
-// The user whose socket would get a connection to this loopback endpoint. Nothing if there is no
-// such socket, or if the kernel does not name its user.
+// The user whose socket would get a connection to this endpoint, if the endpoint is this host's.
+std::optional<uint32_t> UserOfPort(const Endpoint& endpoint);
+// The same where that is proof: on a loopback address, and for a user whom the kernel can name.
 std::optional<uint32_t> ListeningUser(const Endpoint& endpoint);
 
 // The endpoints of `http_address` on which Triton's user listens, each with that user as its

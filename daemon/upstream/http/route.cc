@@ -134,7 +134,7 @@ void HttpRoute::Infer(const Submission& submission, Function<void(TritonReply)> 
     if (reply) {
       const size_t size = reply->body.size();
       auto decode = [whole = std::move(*reply), &request]() mutable {
-        const int code = whole.status == 503 ? GrpcStatus::kUnavailable : 0;
+        const int code = whole.status == 503 ? grpc::UNAVAILABLE : 0;
         return TritonReply{.response = DecodeFromHttp(std::move(whole), request), .code = code};
       };
       loop_.OffloadIfLarge(size, std::move(decode), std::move(done));

@@ -108,10 +108,9 @@ Failure RefuseJsonData(const v1::Tensor& output, const json::array& elements,
       size += sizeof(uint32_t) + element.as_string().size();
     }
   }
-  const auto asked =
-      std::ranges::find(request.outputs(), output.name(), &v1::RequestedOutput::name);
-  if (asked != request.outputs().end() && asked->has_slice() && size > asked->slice().byte_size()) {
-    return OutputTooSmall(output.name(), size, asked->slice().byte_size());
+  const v1::RequestedOutput& asked = Requested(request, output.name());
+  if (asked.has_slice() && size > asked.slice().byte_size()) {
+    return OutputTooSmall(output.name(), size, asked.slice().byte_size());
   }
   return OutputMisplaced(output.name());
 }
@@ -245,11 +244,7 @@ Result<v1::InferResponse> DecodeFromHttp(HttpReply reply, const v1::InferRequest
     decoded =
         Fail(v1::REASON_INTERNAL, "cannot understand Triton's HTTP reply: {}", malformed.what());
   }
-  if (!decoded) {
-    decoded.error().set_outcome(v1::OUTCOME_RAN);
-    decoded.error().set_settled(true);
-  }
-  return decoded;
+  return decoded ? std::move(decoded) : Failure(Settled(decoded.error(), v1::OUTCOME_RAN));
 }
 
 }  // namespace tensorlease::daemon

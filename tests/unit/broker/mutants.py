@@ -28,7 +28,7 @@ class Mutant(NamedTuple):
 MUTANTS = [
     Mutant(
         "the pin",
-        "lease/region.cc",
+        "lease/pin.cc",
         "held.ConflictsWith(range, access) &&",
         "false &&",
         "no request writes what another uses",

@@ -1,5 +1,7 @@
 #include "simulated_payload.h"
 
+#include <functional>
+
 namespace tensorlease::daemon {
 
 std::weak_ptr<Request> SimulatedPayload::Submit(Broker& broker, SimulatedUpstream& upstream,
@@ -21,19 +23,21 @@ SimulatedPayload::SimulatedPayload(SimulatedUpstream& upstream, const Job& job, 
       script_(std::move(script)),
       answer_(std::move(answer)) {}
 
-void SimulatedPayload::Check(Done<std::shared_ptr<const Model>> done) {
-  upstream_.FindModel(model_, std::move(done));
+void SimulatedPayload::Check(std::shared_ptr<Request> request) {
+  request_ = std::move(request);
+  upstream_.FindModel(model_, std::bind_front(&Request::OnChecked, request_));
 }
 
-void SimulatedPayload::Prepare(const Pins& /*pins*/, Done<Plan> done) {
-  AfterWorker([this, done = std::move(done)]() mutable {
-    done(Plan{.streams = model_ == "decoupled", .reply_bytes = 1, .channel = script_.channel});
+void SimulatedPayload::Prepare() {
+  AfterWorker([this, request = request_] {
+    request->OnPrepared(
+        Plan{.streams = model_ == "decoupled", .reply_bytes = 1, .channel = script_.channel});
   });
 }
 
-void SimulatedPayload::Send(const Pins& /*pins*/, const Dispatch& dispatch,
-                            std::shared_ptr<SendObserver> observer) {
-  AfterWorker([this, &dispatch, observer = std::move(observer)] {
+void SimulatedPayload::Send() {
+  AfterWorker([this, observer = request_] {
+    const Dispatch& dispatch = observer->GetDispatch();
     SimulatedUpstream::Request request = {.id = script_.id, .ends = ends_};
     for (const auto& [slice, access] : script_.slices) {
       // A region without a name is copied.
@@ -55,13 +59,12 @@ void SimulatedPayload::Send(const Pins& /*pins*/, const Dispatch& dispatch,
   });
 }
 
-void SimulatedPayload::Finish(const Pins& /*pins*/, const std::shared_ptr<Session>& /*session*/,
-                              Done<> done) {
-  AfterWorker([this, done = std::move(done)]() mutable {
+void SimulatedPayload::Finish() {
+  AfterWorker([this, request = request_] {
     if (!has_failed_) {
       answer_({});
     }
-    done({});
+    request->OnFinished({});
   });
 }
 

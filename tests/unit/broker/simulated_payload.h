@@ -27,11 +27,10 @@ class SimulatedPayload final : public Payload,
 
   SimulatedPayload(SimulatedUpstream& upstream, const Job& job, Script script, Done<> answer);
 
-  void Check(Done<std::shared_ptr<const Model>> done) override;
-  void Prepare(const Pins& pins, Done<Plan> done) override;
-  void Send(const Pins& pins, const Dispatch& dispatch,
-            std::shared_ptr<SendObserver> observer) override;
-  void Finish(const Pins& pins, const std::shared_ptr<Session>& session, Done<> done) override;
+  void Check(std::shared_ptr<Request> request) override;
+  void Prepare() override;
+  void Send() override;
+  void Finish() override;
   void Fail(Error error) override;
   void Stop() override;
 
@@ -43,6 +42,7 @@ class SimulatedPayload final : public Payload,
   bool ends_;
   Script script_;
   Done<> answer_;
+  std::shared_ptr<Request> request_;
   bool has_failed_ = false;
   Task cancel_;
 };

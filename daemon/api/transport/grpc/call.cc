@@ -5,6 +5,7 @@
 #include "api/transport/grpc/connection.h"
 #include "api/transport/router.h"
 #include "base/text.h"
+#include "broker/model.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -185,9 +186,7 @@ void GrpcCall::FinishWith(const GrpcStatus& status) {
 }
 
 void GrpcCall::Refuse(Error error) {
-  error.set_outcome(v1::OUTCOME_NOT_RUN);
-  error.set_settled(true);
-  Abandon(Abandonment::kCancelled, std::move(error));
+  Abandon(Abandonment::kCancelled, Settled(std::move(error)));
 }
 
 void GrpcCall::WriteResponse(EncodedResponse response) {

@@ -1,5 +1,4 @@
-#include "api/transport/grpc/health.h"
-
+#include "api/transport/grpc/server.h"
 #include "grpc/health/v1/health.pb.h"
 
 namespace tensorlease::daemon {
@@ -9,7 +8,7 @@ void AnswerHealth(GrpcCall& call, bool watching, const std::string& request) {
   using Response = grpc::health::v1::HealthCheckResponse;
   grpc::health::v1::HealthCheckRequest question;
   if (!question.ParseFromString(request)) {
-    call.FinishWith({GrpcStatus::kInvalidArgument, "the request is not a HealthCheckRequest"});
+    call.FinishWith({grpc::INVALID_ARGUMENT, "the request is not a HealthCheckRequest"});
     return;
   }
   const std::string& ours = v1::Error::descriptor()->file()->service(0)->full_name();
@@ -22,14 +21,14 @@ void AnswerHealth(GrpcCall& call, bool watching, const std::string& request) {
   } else if (is_known) {
     call.Respond(answer);
   } else {
-    call.FinishWith({GrpcStatus::kNotFound, fmt::format("ask about {}, or name no service", ours)});
+    call.FinishWith({grpc::NOT_FOUND, fmt::format("ask about {}, or name no service", ours)});
   }
 }
 
 }  // namespace
 
-void ServeHealth(std::string_view method, const GrpcCallPtr& call) {
-  call->Receive([call, watching = method == "Watch"](std::optional<std::string> request) {
+void ServeHealth(bool watching, const GrpcCallPtr& call) {
+  call->Receive([call, watching](std::optional<std::string> request) {
     AnswerHealth(*call, watching, std::move(request).value_or(""));
   });
 }

@@ -1,11 +1,9 @@
-#include "api/transport/grpc/reflection.h"
-
 #include <google/protobuf/descriptor.pb.h>
 
 #include <algorithm>
 #include <array>
 
-#include "base/text.h"
+#include "api/transport/grpc/server.h"
 #include "grpc/health/v1/health.pb.h"
 #include "grpc/reflection/v1/reflection.pb.h"
 
@@ -49,7 +47,7 @@ ServerReflectionResponse Reflect(const ServerReflectionRequest& question) {
           file->service(0)->full_name());
     }
   } else if (subject == nullptr) {
-    answer.mutable_error_response()->set_error_code(GrpcStatus::kNotFound);
+    answer.mutable_error_response()->set_error_code(grpc::NOT_FOUND);
     answer.mutable_error_response()->set_error_message("there is no such file or symbol");
   } else if (question.has_all_extension_numbers_of_type()) {
     answer.mutable_all_extension_numbers_response()->set_base_type_name(
@@ -71,8 +69,7 @@ void ServeReflection(const GrpcCallPtr& call) {
     if (!request) {
       call->EndStream();
     } else if (!question.ParseFromString(*request)) {
-      call->FinishWith(
-          {GrpcStatus::kInvalidArgument, "the request is not a ServerReflectionRequest"});
+      call->FinishWith({grpc::INVALID_ARGUMENT, "the request is not a ServerReflectionRequest"});
     } else {
       call->Send(Reflect(question), [waiting = std::weak_ptr(call)] {
         if (const GrpcCallPtr open = waiting.lock()) {

@@ -3,15 +3,13 @@
 #include <functional>
 
 #include "api/transport/grpc/connection.h"
-#include "api/transport/grpc/health.h"
-#include "api/transport/grpc/reflection.h"
 #include "api/triton/triton_api.h"
 
 namespace tensorlease::daemon {
 namespace {
 
-void RunOwnMethod(const Router& router, Scheduler& scheduler, std::string_view method,
-                  const CallPtr& call, std::optional<std::string> request) {
+void RunOwnMethod(const Router& router, std::string_view method, const CallPtr& call,
+                  std::optional<std::string> request) {
   if (!request) {
     router.TurnAway(*call, method,
                     MakeError(v1::REASON_INVALID_REQUEST, "the call has no request"));
@@ -25,27 +23,26 @@ void RunOwnMethod(const Router& router, Scheduler& scheduler, std::string_view m
     // The bytes are freed on the worker too.
     return router.Parse(method, std::exchange(bytes, {}));
   };
-  scheduler.OffloadIfLarge(size, std::move(parse),
-                           [&router, method, call](Result<Router::Request> parsed) {
-                             if (!call->IsOver()) {
-                               router.Run(call, method, std::move(parsed));
-                             }
-                           });
+  router.Context().loop.OffloadIfLarge(size, std::move(parse),
+                                       [&router, method, call](Result<Router::Request> parsed) {
+                                         if (!call->IsOver()) {
+                                           router.Run(call, method, std::move(parsed));
+                                         }
+                                       });
 }
 
-void ServeByPath(const Router& router, InferenceContext& context, const GrpcCallPtr& call) {
+void ServeByPath(const Router& router, const GrpcCallPtr& call) {
   const std::string_view path = call->Path();
   const std::string_view method = path.substr(path.rfind('/') + 1);
   const std::string_view service = path.substr(0, path.size() - method.size());
-  router.ObserveUntilHandled(*call, method);
+  router.CountIfAbandoned(*call, method);
   if (service == "/tensorlease.v1.TensorLeaseService/") {
     call->SetLimits({.held_bytes = kMaxConnectionBytes});
-    call->Receive(
-        std::bind_front(RunOwnMethod, std::cref(router), std::ref(context.loop), method, call));
+    call->Receive(std::bind_front(RunOwnMethod, std::cref(router), method, call));
   } else if (service == "/inference.GRPCInferenceService/") {
-    ServeTritonApi(context, std::string(method), call);
+    ServeTritonApi(router.Context(), std::string(method), call);
   } else if (service == "/grpc.health.v1.Health/" && (method == "Check" || method == "Watch")) {
-    ServeHealth(method, call);
+    ServeHealth(method == "Watch", call);
   } else if (path == "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo" ||
              path == "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo") {
     ServeReflection(call);
@@ -56,11 +53,9 @@ void ServeByPath(const Router& router, InferenceContext& context, const GrpcCall
 
 }  // namespace
 
-void ServeGrpc(Connections& connections, const Router& router, InferenceContext& context, Fd socket,
-               const Peer& peer) {
+void ServeGrpc(Connections& connections, const Router& router, Fd socket, const Peer& peer) {
   connections.Add(std::make_shared<GrpcConnection>(
-      connections, std::move(socket), peer,
-      std::bind_front(ServeByPath, std::cref(router), std::ref(context))));
+      connections, std::move(socket), peer, std::bind_front(ServeByPath, std::cref(router))));
 }
 
 }  // namespace tensorlease::daemon

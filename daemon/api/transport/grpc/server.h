@@ -4,13 +4,17 @@
 // its hand-offs between threads cost more than a small inference.
 #pragma once
 
-#include "api/inference.h"
 #include "api/transport/connection.h"
+#include "api/transport/grpc/call.h"
 #include "api/transport/router.h"
 
 namespace tensorlease::daemon {
 
-void ServeGrpc(Connections& connections, const Router& router, InferenceContext& context, Fd socket,
-               const Peer& peer);
+void ServeGrpc(Connections& connections, const Router& router, Fd socket, const Peer& peer);
+
+// gRPC's health service says whether the daemon serves. Ready says whether Triton does.
+void ServeHealth(bool watching, const GrpcCallPtr& call);
+// With gRPC's reflection service, tools such as grpcurl work without a .proto.
+void ServeReflection(const GrpcCallPtr& call);
 
 }  // namespace tensorlease::daemon

@@ -15,17 +15,13 @@
 namespace tensorlease::daemon {
 namespace {
 
-bool IsPrintable(char letter) {
-  return letter >= ' ' && letter <= '~';
-}
-
 std::string PercentEncoded(std::string_view text) {
   std::string encoded;
   for (size_t index = 0; index < text.size(); ++index) {
     const char letter = text[index];
     // HTTP/2 allows no space at either end of a value.
     const bool is_outer_space = letter == ' ' && (index == 0 || index == text.size() - 1);
-    if (IsPrintable(letter) && letter != '%' && !is_outer_space) {
+    if (absl::ascii_isprint(letter) && letter != '%' && !is_outer_space) {
       encoded += letter;
     } else {
       encoded += fmt::format("%{:02X}", static_cast<unsigned char>(letter));
@@ -49,49 +45,49 @@ int GrpcCodeOf(v1::Reason reason) {
     case v1::REASON_TENSOR_UNKNOWN:
     case v1::REASON_TENSOR_MISMATCH:
     case v1::REASON_UPSTREAM_REJECTED:
-      return GrpcStatus::kInvalidArgument;
+      return grpc::INVALID_ARGUMENT;
     case v1::REASON_LIMIT_EXCEEDED:
     case v1::REASON_OUT_OF_MEMORY:
     case v1::REASON_OVERLOADED:
     case v1::REASON_QUOTA_EXCEEDED:
-      return GrpcStatus::kResourceExhausted;
+      return grpc::RESOURCE_EXHAUSTED;
     case v1::REASON_METHOD_UNKNOWN:
-      return GrpcStatus::kUnimplemented;
+      return grpc::UNIMPLEMENTED;
     case v1::REASON_PERMISSION_DENIED:
     case v1::REASON_REVOKED:
-      return GrpcStatus::kPermissionDenied;
+      return grpc::PERMISSION_DENIED;
     case v1::REASON_TIMEOUT:
-      return GrpcStatus::kDeadlineExceeded;
+      return grpc::DEADLINE_EXCEEDED;
     case v1::REASON_CANCELLED:
-      return GrpcStatus::kCancelled;
+      return grpc::CANCELLED;
     case v1::REASON_SHUTTING_DOWN:
     case v1::REASON_UPSTREAM_UNAVAILABLE:
-      return GrpcStatus::kUnavailable;
+      return grpc::UNAVAILABLE;
     case v1::REASON_SESSION_UNKNOWN:
-      return GrpcStatus::kUnauthenticated;
+      return grpc::UNAUTHENTICATED;
     case v1::REASON_LEASE_UNKNOWN:
     case v1::REASON_MODEL_UNAVAILABLE:
-      return GrpcStatus::kNotFound;
+      return grpc::NOT_FOUND;
     case v1::REASON_LEASE_LOST:
     case v1::REASON_SEQUENCE_LOST:
-      return GrpcStatus::kDataLoss;
+      return grpc::DATA_LOSS;
     case v1::REASON_SLICE_OUT_OF_RANGE:
     case v1::REASON_OUTPUT_TOO_SMALL:
-      return GrpcStatus::kOutOfRange;
+      return grpc::OUT_OF_RANGE;
     case v1::REASON_SLICE_BUSY:
     case v1::REASON_SEQUENCE_STEP_MISSED:
     case v1::REASON_REQUEST_BARRED:
-      return GrpcStatus::kAborted;
+      return grpc::ABORTED;
     case v1::REASON_MEMORY_UNAVAILABLE:
     case v1::REASON_REGISTRATION_FAILED:
     case v1::REASON_MODEL_CHANGED:
     case v1::REASON_MODEL_DECOUPLED:
     case v1::REASON_SEQUENCE_NOT_STARTED:
-      return GrpcStatus::kFailedPrecondition;
+      return grpc::FAILED_PRECONDITION;
     case v1::REASON_SEQUENCE_IN_USE:
-      return GrpcStatus::kAlreadyExists;
+      return grpc::ALREADY_EXISTS;
     default:
-      return GrpcStatus::kInternal;
+      return grpc::INTERNAL;
   }
 }
 
@@ -200,7 +196,7 @@ std::optional<std::string> ValueToSendOn(std::string_view name, std::string_view
   }
   std::string plain(value);
   const bool is_legal = name.ends_with("-bin") ? absl::Base64Unescape(std::string(value), &plain)
-                                               : std::ranges::all_of(value, IsPrintable);
+                                               : std::ranges::all_of(value, absl::ascii_isprint);
   return is_legal ? std::optional(std::move(plain)) : std::nullopt;
 }
 

@@ -11,39 +11,34 @@
 #include <string>
 #include <vector>
 
-#include "api/native/layout.h"
 #include "api/outputs.h"
-#include "broker/lease/region.h"
-#include "broker/model.h"
 
 namespace tensorlease::daemon {
 
+// Backends may use a tensor in place, with vector instructions.
+inline constexpr uint64_t kHostAlignment = 64;
+inline constexpr uint64_t kDeviceAlignment = 256;
+
 class Placing {
  public:
-  // Sets the slices that Triton will write to, and removes the others from the request.
-  void Plan(v1::InferRequest& request, const Model& model, const Declarations& declarations,
-            const std::vector<Pin>& pins);
-
-  // Records the outputs' sizes, and finds slices for those that came inline.
-  void Place(const v1::InferRequest& request, const Model& model, Declarations& declarations,
-             v1::InferResponse& response);
-
-  // Null if nothing has to be copied.
-  Scheduler* Workers(const std::vector<Pin>& pins) const;
-  // How many of the bytes to copy go to regions that Triton cannot map.
-  uint64_t BytesToCopiedRegions(const std::vector<Pin>& pins) const;
-  // Copies those outputs to their places. Blocks.
-  Result<> Copy(const std::vector<Pin>& pins) const;
-
-  // The `output_room` that this response needs. Its slices must have their exact sizes.
-  uint64_t RoomWanted(const v1::InferRequest& request, const v1::InferResponse& response) const;
-
- private:
+  // An output that came inline, and where it is to go.
   struct Move {
     v1::Tensor* output;
     v1::Slice slice;
   };
 
+  // Sets the slices that Triton will write to, and removes the others from the request.
+  void Plan(v1::InferRequest& request, const Model& model, const Declarations& declarations,
+            const Pins& pins);
+
+  // Records the outputs' sizes, and finds slices for those that came inline.
+  std::vector<Move> Place(const v1::InferRequest& request, const Model& model,
+                          Declarations& declarations, v1::InferResponse& response);
+
+  // The `output_room` that this response needs. Its slices must have their exact sizes.
+  uint64_t RoomWanted(const v1::InferRequest& request, const v1::InferResponse& response) const;
+
+ private:
   std::optional<v1::Slice> TakeRoom(uint64_t bytes);
 
   // What is left of the request's `output_room`.
@@ -53,7 +48,6 @@ class Placing {
   std::map<std::string, v1::Slice> withheld_;
   // The outputs that Triton is to write in the room.
   std::set<std::string> in_room_;
-  std::vector<Move> moves_;
 };
 
 // Sorts the outputs into the order of the request, or of the model if the request names none.

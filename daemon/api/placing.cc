@@ -1,9 +1,8 @@
-#include "api/native/placing.h"
+#include "api/placing.h"
 
 #include <algorithm>
 
 #include "api/native/split.h"
-#include "broker/request/pinning.h"
 #include "upstream/tensor_size.h"
 
 namespace tensorlease::daemon {
@@ -17,15 +16,10 @@ auto IndexOf(const auto& tensors, const std::string& name) {
   return std::ranges::find_if(tensors, named) - tensors.begin();
 }
 
-bool HasSlice(const v1::InferRequest& request, const std::string& output) {
-  const auto asked = std::ranges::find(request.outputs(), output, &v1::RequestedOutput::name);
-  return asked != request.outputs().end() && asked->has_slice();
-}
-
 }  // namespace
 
 void Placing::Plan(v1::InferRequest& request, const Model& model, const Declarations& declarations,
-                   const std::vector<Pin>& pins) {
+                   const Pins& pins) {
   if (request.has_output_room()) {
     room_ = request.output_room();
     alignment_ = PinOf(pins, room_).In().OnHost() ? kHostAlignment : kDeviceAlignment;
@@ -76,8 +70,9 @@ std::optional<v1::Slice> Placing::TakeRoom(uint64_t bytes) {
   return slice;
 }
 
-void Placing::Place(const v1::InferRequest& request, const Model& model, Declarations& declarations,
-                    v1::InferResponse& response) {
+std::vector<Placing::Move> Placing::Place(const v1::InferRequest& request, const Model& model,
+                                          Declarations& declarations, v1::InferResponse& response) {
+  std::vector<Move> moves;
   for (v1::Tensor& output : *response.mutable_outputs()) {
     if (output.has_slice()) {
       continue;
@@ -86,37 +81,13 @@ void Placing::Place(const v1::InferRequest& request, const Model& model, Declara
     declarations.NoteInline(request, model, output);
     const auto withheld = withheld_.find(output.name());
     if (withheld != withheld_.end() && size <= withheld->second.byte_size()) {
-      moves_.push_back({.output = &output, .slice = withheld->second});
-      moves_.back().slice.set_byte_size(size);
+      moves.push_back({.output = &output, .slice = withheld->second});
+      moves.back().slice.set_byte_size(size);
     } else if (const std::optional<v1::Slice> slice = TakeRoom(size)) {
-      moves_.push_back({.output = &output, .slice = *slice});
+      moves.push_back({.output = &output, .slice = *slice});
     }
   }
-}
-
-Scheduler* Placing::Workers(const std::vector<Pin>& pins) const {
-  Scheduler* workers = nullptr;
-  for (const Move& move : moves_) {
-    Region& region = PinOf(pins, move.slice).In();
-    workers = workers == nullptr || !region.OnHost() ? &region.Workers() : workers;
-  }
-  return workers;
-}
-
-uint64_t Placing::BytesToCopiedRegions(const std::vector<Pin>& pins) const {
-  uint64_t total = 0;
-  for (const Move& move : moves_) {
-    total += PinOf(pins, move.slice).In().IsCopied() ? move.slice.byte_size() : 0;
-  }
-  return total;
-}
-
-Result<> Placing::Copy(const std::vector<Pin>& pins) const {
-  for (const auto& [output, slice] : moves_) {
-    RETURN_IF_ERROR(PinOf(pins, slice).Bytes().Write(slice.offset(), output->data()));
-    *output->mutable_slice() = slice;
-  }
-  return {};
+  return moves;
 }
 
 uint64_t Placing::RoomWanted(const v1::InferRequest& request,
@@ -124,7 +95,8 @@ uint64_t Placing::RoomWanted(const v1::InferRequest& request,
   uint64_t total = 0;
   for (const v1::Tensor& output : response.outputs()) {
     const std::string& name = output.name();
-    if (in_room_.contains(name) || (!withheld_.contains(name) && !HasSlice(request, name))) {
+    if (in_room_.contains(name) ||
+        (!withheld_.contains(name) && !Requested(request, name).has_slice())) {
       // Round each size up, since the outputs may be placed in another order next time.
       total += RoundUp(output.slice().byte_size() + output.data().size(), alignment_);
     }
