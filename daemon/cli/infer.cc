@@ -21,12 +21,12 @@ namespace json = boost::json;
 // An ensemble's state is the highest value among its steps.
 enum class ModelState : uint8_t { kNone, kKept, kKeptByTextId };
 
-// An ensemble's description does not show that its steps keep state, so they are looked into.
+// An ensemble's description does not show whether its steps take text ids, so they are looked into.
 Result<ModelState> FindState(Connection& connection, const v1::DescribeModelResponse& described,
                              Duration timeout) {
   const json::value config = json::parse(described.config_json());
   json::error_code absent;
-  if (described.model().stateful()) {
+  if (described.model().stateful() && described.model().platform() != "ensemble") {
     // Of the controls, only the one for the id has a type.
     const json::value* controls = config.find_pointer("/sequence_batching/control_input", absent);
     const bool sees_text = controls != nullptr &&

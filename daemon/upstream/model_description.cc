@@ -23,6 +23,11 @@ v1::TensorSpec DescribeTensor(const auto& tensor, bool batched) {
   return spec;
 }
 
+// For an iterative sequence, Triton makes the id and the flags itself.
+bool NeedsSequence(const inference::ModelConfig& config) {
+  return config.has_sequence_batching() && !config.sequence_batching().iterative_sequence();
+}
+
 v1::ModelInfo DescribeInterface(const inference::ModelConfig& config) {
   const bool batches = config.max_batch_size() > 0;
   v1::ModelInfo info;
@@ -36,9 +41,7 @@ v1::ModelInfo DescribeInterface(const inference::ModelConfig& config) {
   }
   info.set_max_batch_size(config.max_batch_size());
   info.set_decoupled(config.model_transaction_policy().decoupled());
-  // For an iterative sequence, Triton makes the id and the flags itself.
-  info.set_stateful(config.has_sequence_batching() &&
-                    !config.sequence_batching().iterative_sequence());
+  info.set_stateful(NeedsSequence(config));
   // Never 0, and small enough for JavaScript's numbers.
   info.set_revision((std::hash<std::string>()(info.SerializeAsString()) >> 12) + 1);
   return info;
@@ -122,6 +125,8 @@ void AddStep(const inference::ModelConfig* step, Model& ensemble) {
   if (!step->has_sequence_batching()) {
     return;
   }
+  // The revision stays, because an ensemble's layouts do not depend on this.
+  ensemble.info.set_stateful(ensemble.info.stateful() || NeedsSequence(*step));
   ensemble.stateful_models.insert(step->name());
   ensemble.sequence_idle_limit =
       std::max(ensemble.sequence_idle_limit,

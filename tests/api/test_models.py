@@ -9,6 +9,7 @@ import pytest
 from api.client import SECOND_US, refused
 from api.routes import every_route
 from api.tensors import assert_same
+from differential import configs
 from support import DEADLINE, wait_until
 from support.repository import identity_config
 from tensorlease.v1 import tensorlease_pb2 as pb
@@ -62,6 +63,19 @@ def test_a_description_says_what_is_special(client):
     inputs = describe(client, "shape_tensor").inputs
     assert [it.is_shape_tensor for it in inputs] == [False, True]
     assert shapes(inputs) == {"INPUT0": [-1, -1], "SHAPE": [2]}
+
+
+@pytest.mark.parametrize(
+    ("batcher", "stateful"),
+    [("", False), ("sequence_batching {}", True)],
+    ids=["plain", "sequences"],
+)
+def test_an_ensemble_is_stateful_if_a_step_is(client, triton, batcher, stateful):
+    model = configs.Model(f"step_{next(NUMBERS)}", "", batcher)
+    for _ in range(3):
+        triton.add_model(model.name, model.text())
+        assert describe(client, model.name).stateful == stateful
+        model = configs.ensemble_over(model)
 
 
 def test_the_configuration_is_whole(client):
