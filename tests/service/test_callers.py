@@ -22,6 +22,7 @@ from service.traffic import (
 )
 from support import wait_until
 from support.daemon import PATIENTLY
+from support.repository import identity_config
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 MODELS = ["slow", "repeat"]
@@ -198,6 +199,40 @@ def test_a_long_stream_is_not_stuck_while_it_flows_or_waits_for_its_reader(make_
     flowing.cancel()
     unread.credit(40)
     assert len(list(unread)) == 39
+
+
+def wait_until_old_and_not_stuck(client, model):
+    def is_so():
+        status = model_status(client, model)
+        return status and status.traffic.oldest_ms > 3000 and not status.traffic.stuck
+
+    wait_until(is_so, "an old request that is not stuck")
+
+
+def test_a_long_split_request_is_not_stuck_while_its_batches_return(make_daemon, connect, triton):
+    model = triton.add_model("by_one", identity_config("INT32", [1], max_batch_size=1, python=True))
+    config = {"stuck_after": "1s", "models": {model: {"max_in_flight": 1}}}
+    client = connect(make_daemon(config=config))
+    rows = {"INPUT0": np.zeros((50_000, 1), np.int32)}
+    call = client.start_infer(model, rows, parameters={"delay_ms": 20}, split=True)
+
+    wait_until_old_and_not_stuck(client, model)
+    call.cancel()
+    wait_until(lambda: not model_status(client, model).traffic.in_flight, "the last batch")
+
+
+def test_a_stream_that_waits_for_the_next_step_is_not_stuck(make_daemon, connect, triton):
+    triton.load("answers_on_first")
+    client = connect(make_daemon(config={"stuck_after": "1s"}))
+
+    def step(**flags):
+        return client.stream("answers_on_first", {"INPUT0": [1]}, sequence={"id": 1}, **flags)
+
+    first = step(sequence_start=True)
+    next(first)
+    wait_until_old_and_not_stuck(client, "answers_on_first")
+    assert not list(step(sequence_end=True))
+    assert len(list(first)) == 1
 
 
 def test_wrong_shapes_show_with_their_sender(daemon, connect):

@@ -61,6 +61,7 @@ class SplitCall : public std::enable_shared_from_this<SplitCall> {
       auto on_reply = [self = shared_from_this(), &batch](TritonReply reply) {
         batch.reply = std::move(reply.response);
         batch.cancel = nullptr;
+        self->request_.OnProgress();
         self->JoinInOrder();
       };
       batch.cancel = context_.triton.Submit(submission, {.done = std::move(on_reply)});

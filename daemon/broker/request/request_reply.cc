@@ -233,6 +233,10 @@ std::optional<TimePoint> Request::SilentSince() const {
   if (state_ != State::kSent || (reply_slot_ && !reply_slot_->IsAdmitted())) {
     return std::nullopt;
   }
+  // A step's stream that has begun to respond may be waiting for the caller's next step.
+  if (turn_ != nullptr && outcome_ == v1::OUTCOME_RAN && !job_.step->end && turn_->IsOpen()) {
+    return std::nullopt;
+  }
   // A request that no one waits for may hang for good in a model that has since been reloaded.
   const bool is_left_over = answered_ && model_->tally->HasAnsweredSince(sent_);
   return is_left_over ? std::nullopt : silent_since_;
