@@ -179,6 +179,14 @@ impl Model {
         Sequence::new(self.clone(), id.into())
     }
 
+    /// Opens a sequence that belongs to the user, so that the user's processes can take turns.
+    ///
+    /// With `start`, the first step starts or restarts it, and otherwise continues it. Dropping it
+    /// leaves it open: only a last step or [`Sequence::end`] ends it.
+    pub fn shared_sequence(&self, id: impl Into<SequenceId>, start: bool) -> Sequence {
+        Sequence::shared(self.clone(), id.into(), start)
+    }
+
     /// Whether a reload has outdated a lease. If that cannot be found out, its request will tell.
     pub(crate) async fn has_outgrown(&self, lease: &Lease, layout: &Layout) -> bool {
         match self.plans.get(self, layout).await {

@@ -39,7 +39,8 @@ impl From<&str> for SequenceId {
 /// Steps that a stateful model runs in order, from [`Model::sequence`].
 ///
 /// Mark the last with [`Options::last_step`]. Without one, the daemon ends the sequence with a step
-/// of zeros: at [`end`](Self::end), when it is dropped, or when the process dies.
+/// of zeros: at [`end`](Self::end), when it is dropped, or when the process dies. Of these,
+/// only `end` ends a [shared](Model::shared_sequence) one.
 ///
 /// If a step does not run, as when its future is dropped too early, later ones fail with
 /// [`Reason::SequenceStepMissed`]: drop the sequence and begin another. But a step that returns an
@@ -55,6 +56,8 @@ pub struct Sequence {
 struct Progress {
     /// Set while the daemon may hold the sequence open.
     open: Option<Arc<OpenSequence>>,
+    /// Whether it is shared, and was started by another handle or in an earlier session.
+    continues: bool,
     has_ended: bool,
     /// The number of the latest step, or 0 if it is known to have run. The next step names it, so
     /// that the daemon can refuse the next one if this one did not run.
@@ -64,6 +67,10 @@ struct Progress {
 }
 
 impl Progress {
+    fn has_begun(&self) -> bool {
+        self.open.is_some() || self.continues
+    }
+
     fn check_is_in(&self, session: &Arc<Session>) -> Result<()> {
         if (self.open.as_ref()).is_none_or(|open| open.session.as_ptr() == Arc::as_ptr(session)) {
             return Ok(());
@@ -74,7 +81,7 @@ impl Progress {
     }
 }
 
-/// Lists a sequence among its session's holdings, until it is dropped.
+/// Lists a sequence among its session's holdings until it is dropped, unless it is shared.
 struct OpenSequence {
     session: Weak<Session>,
     first_step: u64,
@@ -84,7 +91,10 @@ impl OpenSequence {
     fn new(session: &Arc<Session>, request: &v1::InferRequest) -> Arc<Self> {
         let first_step = request.number;
         let (model, sequence) = (request.model.clone(), request.sequence.clone());
-        lock(&session.sequences).insert(first_step, v1::holdings::OpenSequence { model, sequence });
+        if sequence.as_ref().is_some_and(|name| !name.shared) {
+            let holding = v1::holdings::OpenSequence { model, sequence };
+            lock(&session.sequences).insert(first_step, holding);
+        }
         let session = Arc::downgrade(session);
         Arc::new(Self {
             session,
@@ -112,6 +122,13 @@ impl Sequence {
             name,
             progress: Mutex::default(),
         }
+    }
+
+    pub(crate) fn shared(model: Model, id: SequenceId, start: bool) -> Self {
+        let mut sequence = Self::new(model, id);
+        sequence.name.shared = true;
+        lock(&sequence.progress).continues = !start;
+        sequence
     }
 
     /// Runs the next step.
@@ -177,7 +194,12 @@ impl Sequence {
     /// stream, or timed out or was dropped, it does not wait: the daemon ends it after that step.
     pub async fn end(self) -> Result<()> {
         let waits = !lock(&self.progress).may_be_running;
-        let Some(ending) = self.begin_end(waits) else {
+        let ending = if self.name.shared {
+            self.begin_shared_end(waits)?
+        } else {
+            self.begin_end(waits)
+        };
+        let Some(ending) = ending else {
             return Ok(());
         };
         let ended = async {
@@ -200,21 +222,26 @@ impl Sequence {
     /// Counts a step before it is sent, since its future may be dropped at any point. Returns its
     /// options, and the progress without it.
     fn begin_step(&self, session: &Arc<Session>, options: &Options) -> Result<(Options, Progress)> {
-        let before = lock(&self.progress).clone();
+        let mut before = lock(&self.progress).clone();
         if before.has_ended {
             let message = "this sequence has ended. Begin another.";
             return Err(Error::new(Reason::SequenceNotStarted, message));
+        }
+        if self.name.shared && before.check_is_in(session).is_err() {
+            // The numbers of its steps mean nothing in the new session.
+            (before.open, before.continues, before.unconfirmed) = (None, true, 0);
         }
         before.check_is_in(session)?;
         let mut options = options.clone();
         let step = &mut options.request;
         self.model.name().clone_into(&mut step.model);
         step.sequence = Some(self.name.clone());
-        step.sequence_start = before.open.is_none();
+        step.sequence_start = !before.has_begun();
         (step.number, step.previous_step) = (session.next_number(), before.unconfirmed);
         let open = before.open.clone();
         *lock(&self.progress) = Progress {
             open: Some(open.unwrap_or_else(|| OpenSequence::new(session, step))),
+            continues: before.continues,
             has_ended: step.sequence_end,
             unconfirmed: step.number,
             may_be_running: true,
@@ -228,7 +255,9 @@ impl Sequence {
         match error.map_or(Outcome::Ran, Error::outcome) {
             Outcome::NotRun => {
                 *progress = before;
-                progress.check_is_in(&self.model.client.session())?;
+                if !self.name.shared {
+                    progress.check_is_in(&self.model.client.session())?;
+                }
                 return outcome;
             }
             Outcome::Ran => progress.unconfirmed = 0,
@@ -246,11 +275,25 @@ impl Sequence {
         session.check().ok()?;
         Some(session.end_sequence(self.model.name(), &self.name, waits))
     }
+
+    /// Any of the user's sessions can end it. After a last step, its id may be another's.
+    fn begin_shared_end(&self, waits: bool) -> Result<Option<JoinHandle<Result<()>>>> {
+        let progress = lock(&self.progress).clone();
+        if progress.has_ended || !progress.has_begun() {
+            return Ok(None);
+        }
+        let session = self.model.client.session();
+        session.check()?;
+        let ending = session.end_sequence(self.model.name(), &self.name, waits);
+        Ok(Some(ending))
+    }
 }
 
 impl Drop for Sequence {
     fn drop(&mut self) {
-        self.begin_end(false);
+        if !self.name.shared {
+            self.begin_end(false);
+        }
     }
 }
 

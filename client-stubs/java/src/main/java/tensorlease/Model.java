@@ -109,17 +109,33 @@ public final class Model {
   /** Begins a sequence of requests to a stateful model. The daemon picks its id. */
   public Sequence sequence() {
     long handle = sequenceHandles.incrementAndGet();
-    return new Sequence(this, tensorlease.v1.Sequence.newBuilder().setHandle(handle));
+    return new Sequence(this, tensorlease.v1.Sequence.newBuilder().setHandle(handle), true);
   }
 
   /** Begins a sequence with an id of the caller's, which is read as unsigned: 1 to 2^64-1. */
   public Sequence sequence(long id) {
-    return new Sequence(this, tensorlease.v1.Sequence.newBuilder().setId(id));
+    return new Sequence(this, tensorlease.v1.Sequence.newBuilder().setId(id), true);
   }
 
   /** Begins a sequence with an id of the caller's. */
   public Sequence sequence(String id) {
-    return new Sequence(this, tensorlease.v1.Sequence.newBuilder().setTextId(id));
+    return new Sequence(this, tensorlease.v1.Sequence.newBuilder().setTextId(id), true);
+  }
+
+  /**
+   * Opens a sequence that belongs to the user, so that the user's processes can take turns. With
+   * {@code start}, the first step starts or restarts it, and otherwise continues it. Closing leaves
+   * it open, so mark its last step.
+   */
+  public Sequence sharedSequence(long id, boolean start) {
+    var name = tensorlease.v1.Sequence.newBuilder().setId(id).setShared(true);
+    return new Sequence(this, name, start);
+  }
+
+  /** As {@link #sharedSequence(long, boolean)}, with an id of text. */
+  public Sequence sharedSequence(String id, boolean start) {
+    var name = tensorlease.v1.Sequence.newBuilder().setTextId(id).setShared(true);
+    return new Sequence(this, name, start);
   }
 
   @Override

@@ -16,7 +16,7 @@ import tensorlease.v1.Reason;
  * Steps that a stateful model runs in the order of their calls.
  *
  * <p>Mark the last with {@link Options#lastStep}. Without one, the daemon ends the sequence with a
- * step of zeros: at {@link #close}, or when the process dies.
+ * step of zeros: at {@link #close}, or when the process dies. Neither ends a shared one.
  *
  * <p>If a step does not run, later ones fail with {@code SEQUENCE_STEP_MISSED}. You may retry a
  * blocking step that threw with the outcome {@code NOT_RUN}, if no other step was called meanwhile.
@@ -24,6 +24,7 @@ import tensorlease.v1.Reason;
 public final class Sequence implements AutoCloseable {
   private final Model model;
   private final tensorlease.v1.Sequence name;
+  private final boolean start;
   private final Map<Sequence, Holdings.OpenSequence> kept;
   private final Turns turns = new Turns(1);
 
@@ -43,9 +44,10 @@ public final class Sequence implements AutoCloseable {
   /** Whether the last step returned its result, so that ending cannot be delayed by it. */
   private boolean isAtRest;
 
-  Sequence(Model model, tensorlease.v1.Sequence.Builder name) {
+  Sequence(Model model, tensorlease.v1.Sequence.Builder name, boolean start) {
     this.model = model;
     this.name = name.build();
+    this.start = start;
     this.kept = model.client.keeper.sequences;
   }
 
@@ -94,8 +96,8 @@ public final class Sequence implements AutoCloseable {
   }
 
   /**
-   * Ends the sequence if it is open, after the steps already called. It waits for that, unless the
-   * last step failed or was a stream, and so may still be running.
+   * Ends the sequence if it is open and not shared, after the steps already called. It waits for
+   * that, unless the last step failed or was a stream, and so may still be running.
    */
   @Override
   public void close() {
@@ -124,7 +126,7 @@ public final class Sequence implements AutoCloseable {
   }
 
   private void checkNotLost() {
-    if (openIn != null && openIn != model.client.session()) {
+    if (!name.getShared() && openIn != null && openIn != model.client.session()) {
       throw new TensorLeaseException(
           Reason.REASON_SEQUENCE_LOST,
           "the daemon was stopped and started, which ended this sequence. Begin another.");
@@ -181,11 +183,13 @@ public final class Sequence implements AutoCloseable {
       checkNotLost();
       hasBegun = true;
       isAtRest = false;
-      var holding = Holdings.OpenSequence.newBuilder().setModel(model.name()).setSequence(name);
-      kept.computeIfAbsent(Sequence.this, unused -> holding.build());
+      if (!name.getShared()) {
+        var holding = Holdings.OpenSequence.newBuilder().setModel(model.name()).setSequence(name);
+        kept.computeIfAbsent(Sequence.this, unused -> holding.build());
+      }
       return options.with(
           step -> {
-            step.setSequence(name).setSequenceStart(previous == 0);
+            step.setSequence(name).setSequenceStart(start && previous == 0);
             step.setNumber(number).setPreviousStep(previous == lastRun ? 0 : previous);
           });
     }
