@@ -136,19 +136,13 @@ func TestDaemonWarmMemoryIsGivenUpWhenAnotherClientNeedsIt(t *testing.T) {
 	wantError(t, err, tl.ErrOutOfMemory)
 }
 
-func TestDaemonReshapeAndClassification(t *testing.T) {
-	client, model := connect(t, "echo")
+func TestDaemonReshape(t *testing.T) {
+	_, model := connect(t, "echo")
 	lease := must(model.Lease(ctx, tl.WithShape("INPUT0", 8)))
 	wantError(t, lease.Reshape(ctx, "INPUT0", 1000), tl.ErrTensorMismatch)
 	wantError(t, lease.Reshape(ctx, "INPUT0", 3), nil)
 	if input, output := echo(lease, 6); cap(input) != 3 || len(output) != 3 {
 		t.Errorf("got %v and %v", input, output)
-	}
-
-	scores := tl.Tensors{"INPUT0": tl.NewTensor([]float32{1, 2, 9, 3})}
-	result := must(must(client.Model(ctx, "classifier")).Infer(ctx, scores, tl.WithClassification("OUTPUT0", 1)))
-	if classes := must(result.Strings("OUTPUT0")); len(classes) != 1 || !strings.HasSuffix(classes[0], ":2:cat") {
-		t.Errorf("got %q", classes)
 	}
 }
 
@@ -167,21 +161,6 @@ func TestDaemonReshapeAdvisesASplitLayoutWhichTakesAnyRows(t *testing.T) {
 		pixels := must(tl.Input[uint8](ctx, lease, "IMAGES"))
 		copy(pixels, slices.Repeat([]uint8{2}, len(pixels)))
 		wantValues(t, must(tl.Output[int64](must(lease.Infer(ctx)), "SUM")), slices.Repeat([]int64{6}, rows)...)
-	}
-}
-
-func TestDaemonSharedSequenceGoesOnInAnotherClient(t *testing.T) {
-	_, first := connect(t, "running_sums")
-	_, second := connect(t, "running_sums")
-	begun := first.Sequence(tl.WithSequenceID(7), tl.WithSharing(true))
-	must(begun.Infer(ctx, tl.Tensors{"INPUT0": tl.NewTensor([]int32{2})}))
-	begun.Close()
-
-	lease := must(second.Lease(ctx))
-	must(tl.Input[int32](ctx, lease, "INPUT0"))[0] = 3
-	result := must(second.Sequence(tl.WithSequenceID(7), tl.WithSharing(false)).InferLease(ctx, lease, tl.LastStep()))
-	if sum := must(tl.Output[int32](result, "OUTPUT0")); sum[0] != 5 {
-		t.Errorf("got %v", sum)
 	}
 }
 

@@ -112,9 +112,12 @@ class Handle:
         return self.start("run", options=options).outputs()
 
     def step(self, value, **fields):
-        """Takes a sequence of `running_sums` one step, and returns the sum."""
-        inputs = {"INPUT0": tensors.ints(value)}
-        return self.start("step", inputs=inputs, **fields).outputs()["OUTPUT0"].item()
+        """Takes a sequence one step, on a number or a lease, and returns the sum."""
+        if isinstance(value, Handle):
+            fields["lease"] = value.name
+        else:
+            fields["inputs"] = {"INPUT0": tensors.ints(value)}
+        return self.start("step", **fields).outputs()["OUTPUT0"].item()
 
     def parts(self):
         """Iterates over a stream."""

@@ -7,7 +7,7 @@ from support import ROOT
 
 __all__ = ["daemon", "machine", "surroundings", "triton"]
 
-MODELS = ["slow", "running_sum", "running_sums", "sees_text_id", "classifier"]
+MODELS = ["slow", "running_sum", "running_sums"]
 MODELS += ["identity_bool", "identity_uint8", "identity_int32"]
 IN_SEQUENCES = """sequence_batching {
   max_sequence_idle_microseconds: 3600000000

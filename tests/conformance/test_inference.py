@@ -194,6 +194,13 @@ def test_outputs_can_be_chosen(load):
     assert same(result["OUTPUT1"], inputs["INPUT0"] - inputs["INPUT1"])
 
 
+def test_the_top_classes_come_as_strings(load):
+    model, scores = load("classifier"), {"INPUT0": np.array([1, 2, 9, 3], np.float32)}
+    result = model.infer(scores, classification={"OUTPUT0": 2})
+    assert result["OUTPUT0"].tolist() == ["9.000000:2:cat", "3.000000:3:dog"]
+    assert_echoes(model.infer, scores)
+
+
 def test_a_version_can_be_chosen(load):
     for version in (1, 2):
         model = load("versions", version=str(version))

@@ -90,6 +90,20 @@ def test_a_closed_lease_makes_room_for_the_next(connect, make_daemon, triton):
     wait_until(lease_again, "the closed lease's memory")
 
 
+def test_a_lease_can_wait_for_room(connect, make_daemon, triton):
+    triton.load("identity_uint8")
+    daemon = make_daemon(config={"limits": {"total": {"memory": "6MiB"}}})
+    model, layout = connect(daemon).model("identity_uint8"), {"shapes": {"INPUT0": [4 << 20]}}
+    first = model.make("lease", **layout)
+    waiting = model.start("lease", wait_ms=600_000, **layout, **{"as": "patient"})
+    wait_until(lambda: int(daemon.status()["memory"][0]["waiting"]), "the lease to wait")
+    with refused("OUT_OF_MEMORY"):  # This takes as long as a lease without `wait_ms` is given.
+        model.make("lease", **layout)
+    assert not waiting.done()
+    first.close()
+    waiting.reply()
+
+
 def test_a_client_beyond_the_quota_of_sessions_is_refused(connect, driver, make_daemon):
     daemon = make_daemon(config={"limits": {"total": {"sessions": 1}}})
     connect(daemon)

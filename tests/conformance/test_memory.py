@@ -60,6 +60,17 @@ def test_large_outputs_are_right_as_they_grow_and_shrink_and_leave_no_leases(loa
     assert leases_made(daemon) - before <= 4
 
 
+def test_outputs_come_inline_if_their_room_is_refused(connect, make_daemon, triton):
+    triton.load("detector")
+    daemon = make_daemon(config={"limits": {"per_session": {"memory": "64KiB"}}})
+    model = connect(daemon).model("detector")
+    for _ in range(2):
+        result = model.infer({"COUNT": ints(5000)})
+        assert same(result["BOXES"], np.arange(20_000, dtype=np.float32).reshape(5000, 4))
+        assert same(result["LABELS"], np.arange(5000, dtype=np.int32))
+    assert leases_made(daemon) == 0
+
+
 def test_many_sizes_take_a_handful_of_leases(load, daemon):
     model, sent = load("identity_uint8"), noise(300_000)
     for size in np.random.default_rng(1).integers(150_000, sent.size, 60):

@@ -81,6 +81,18 @@ def test_after_a_stop_there_is_a_new_session_without_what_the_old_one_held(load,
     assert_echoes(model.make("lease").run, four(4))
 
 
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["kill", "stop"])
+def test_a_shared_sequence_is_not_lost_with_a_daemon(load, daemon, number):
+    model, sums = load("slow"), load("running_sums")
+    first, second = (sums.make("sequence", sequence_id=5, shared=True) for _ in range(2))
+    assert first.step(1) == 1
+    end(daemon, number, model)
+    daemon.start()
+    assert_echoes(model.infer, four(1))
+    # A stop may have ended it, so it is restarted.
+    assert [second.step(10), first.step(1, end=True)] == [10, 11]
+
+
 def test_a_call_waits_for_the_next_daemon(load, daemon):
     model = load("slow")
     lease = model.make("lease")

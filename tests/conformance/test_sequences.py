@@ -1,5 +1,7 @@
 """Stateful models: no step is skipped, and every sequence is ended once."""
 
+import re
+
 import pytest
 
 from conformance.checks import of_session
@@ -42,13 +44,67 @@ def test_a_sequence_has_the_callers_id_and_one_end(load, triton, client, daemon)
     sequence = load("running_sums").make("sequence", sequence_id=42)
     sequence.step(1)
     sequence.step(2, end=True)
-    with pytest.raises(Failure):
+    with refused("SEQUENCE_NOT_STARTED", "ended"):
         sequence.step(3)
     sequence.close()
     client.close()
     daemon.wait_until_empty()
     steps = [(s["sequence"], s["start"], s["end"]) for s in triton.journal("running_sums")]
     assert steps == [(42, True, False), (42, False, True)]
+
+
+def test_the_callers_id_reaches_the_model_and_the_first_step_may_be_the_last(load):
+    assert load("adds_id").make("sequence", sequence_id=700).step(1, end=True) == 701
+    named = load("sees_text_id").make("sequence", sequence_id="caméra 1")
+    result = named.start("step", inputs={"INPUT0": ints(1)}, end=True).outputs()
+    assert result.parameters["seen_text_id"] == "caméra 1"
+
+
+def test_steps_may_come_from_a_lease_of_the_same_model(load):
+    model = load("running_sums")
+    one, other, lease = model.make("sequence"), model.make("sequence"), model.make("lease")
+    lease.call("write", inputs={"INPUT0": ints(10)})
+    assert [one.step(1), other.step(lease), one.step(lease), other.step(2)] == [1, 10, 11, 12]
+    with pytest.raises(Failure, match="INVALID_REQUEST") as caught:
+        one.step(load("slow").make("lease"))
+    assert re.search(r"lease.*(model|'running_sums')", caught.value.message)
+    assert one.step(lease, end=True) == 21
+    with refused("SEQUENCE_NOT_STARTED"):
+        one.step(lease)
+
+
+@pytest.mark.parametrize("name", [77, "visit"], ids=["number", "text"])
+def test_clients_take_turns_at_a_shared_sequence(load, connect, daemon, triton, name):
+    model = load("running_sums")
+
+    def join(model, **fields):
+        return model.make("sequence", sequence_id=name, shared=True, **fields)
+
+    for start, total in [(True, 1), (False, 2), (True, 1)]:  # The second start restarts it.
+        worker = connect(daemon)
+        turn = join(worker.model("running_sums"), start=start)
+        assert turn.step(1) == total
+        turn.close()
+        worker.close()
+        wait_until(lambda: len(daemon.status()["sessions"]) == 1, "the worker's session to end")
+
+    last, lease = join(model, start=False), model.make("lease")
+    lease.call("write", inputs={"INPUT0": ints(10)})
+    assert last.step(lease, end=True) == 11
+    with refused("SEQUENCE_NOT_STARTED", outcome="NOT_RUN"):
+        join(model, start=False).step(1)
+    steps = [(s["start"], s["end"]) for s in triton.journal("running_sums")]
+    assert steps == [(True, False), (False, False), (True, False), (False, True)]
+
+
+def test_a_step_that_outlasts_its_queue_timeout_may_be_tried_again(load):
+    one_slot = load("running_sum")
+    holder, late = one_slot.make("sequence"), one_slot.make("sequence")
+    holder.step(1)
+    with refused("OVERLOADED", outcome="NOT_RUN"):
+        late.step(2, options={"queue_timeout_ms": 20})
+    holder.close()
+    assert late.step(3) == 3
 
 
 def test_closing_a_sequence_ends_it(load, triton):

@@ -68,16 +68,6 @@ TEST_F(Infer, ReturnsOnlyTheOutputsAskedFor) {
   EXPECT_ERROR(kTensorUnknown, "it has 'OUTPUT1'", result["OUTPUT0"]);
 }
 
-TEST_F(Infer, Classifies) {
-  const Result result = Load("classifier")
-                            .Infer({{"INPUT0", {std::vector{1.F, 4.F, 2.F, 3.F}, {4}}}},
-                                   {.outputs = {{.name = "OUTPUT0", .classification = 2}}});
-  const std::vector<std::string> top = result["OUTPUT0"].ToStrings();
-  ASSERT_EQ(top.size(), 2);
-  EXPECT_TRUE(top[0].ends_with(":1:bee")) << top[0];
-  EXPECT_TRUE(top[1].ends_with(":3:dog")) << top[1];
-}
-
 TEST_F(Infer, RoomFollowsTheOutputsOfALeaseThatHasNoSlicesForThem) {
   const Io io = Load("detector").Lease();
   io.Write("COUNT", IntTensor({20'000}));

@@ -164,14 +164,6 @@ TEST_F(Restarts, StopAndStartLosesLeasesAndSequencesButNotModels) {
   EXPECT_EQ(Ask({"sessions"}), "test");
 }
 
-TEST_F(WithLimits, OutputsComeInlineIfTheirRoomIsRefused) {
-  const Model model = Load("detector");
-  for (int round = 0; round < 2; ++round) {
-    EXPECT_EQ(model.Infer({{"COUNT", IntTensor({200'000})}})["BOXES"].byte_size(), 3'200'000);
-  }
-  EXPECT_TRUE(client_.ListLeases().empty());
-}
-
 TEST_F(WithLimits, LeaseWaitsForWhatIsReleasedMeanwhile) {
   const Model model = Load("slow");
   const RawLease kept = client_.Lease(kMiB);

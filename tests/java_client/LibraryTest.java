@@ -2,7 +2,6 @@ import static org.junit.Assert.assertArrayEquals;
 import static org.junit.Assert.assertEquals;
 import static org.junit.Assert.assertFalse;
 import static org.junit.Assert.assertNotEquals;
-import static org.junit.Assert.assertThrows;
 import static org.junit.Assert.assertTrue;
 
 import java.io.IOException;
@@ -16,8 +15,6 @@ import java.util.Map;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.Executors;
-import java.util.concurrent.TimeUnit;
-import java.util.concurrent.TimeoutException;
 import java.util.function.Supplier;
 import java.util.stream.IntStream;
 import org.junit.Test;
@@ -32,10 +29,8 @@ import tensorlease.Result;
 import tensorlease.ResultStream;
 import tensorlease.Sequence;
 import tensorlease.Tensor;
-import tensorlease.TensorLeaseException;
 import tensorlease.v1.DataType;
 import tensorlease.v1.MemoryKind;
-import tensorlease.v1.Outcome;
 import tensorlease.v1.Reason;
 
 /** What only Java can get wrong. It needs a daemon, and a closed gate that holds a request. */
@@ -182,19 +177,6 @@ public final class LibraryTest extends WithClient {
   }
 
   @Test
-  public void sequencesTakeStepsFromLeases() {
-    Model model = client.model("running_sums");
-    Lease lease = model.lease();
-    lease.input("INPUT0").putInt(5);
-    for (int round = 0; round < 2; round++) {
-      try (Sequence sequence = model.sequence(9)) {
-        sequence.step(lease, Options.defaults());
-        assertEquals(10, sequence.step(lease, Options.defaults()).get("OUTPUT0").toInts()[0]);
-      }
-    }
-  }
-
-  @Test
   public void refusedStreamsDoNotStartTheirSequence() {
     Model model = client.model("repeat_in_sequence");
     Map<String, Tensor> twice = Map.of("COUNT", Tensor.of(new int[] {2}));
@@ -208,36 +190,6 @@ public final class LibraryTest extends WithClient {
       assertEquals(2, count(holder.stream(twice, plain.lastStep())));
       assertRefused("has ended", () -> holder.stream(twice, plain));
     }
-  }
-
-  @Test
-  public void sequencesCanHaveTextIds() {
-    try (Sequence sequence = client.model("sees_text_id").sequence("caméra 1")) {
-      assertEquals("caméra 1", sequence.step(ONE).parameters().get("seen_text_id"));
-    }
-  }
-
-  @Test
-  public void stepsThatTimeOutInTheQueueCanBeSentAgain() {
-    Model oneSlot = client.model("running_sum");
-    Options impatient = Options.defaults().queueTimeout(Duration.ofMillis(20));
-    try (Sequence late = oneSlot.sequence()) {
-      try (Sequence holder = oneSlot.sequence()) {
-        holder.step(ONE);
-        TensorLeaseException error = assertRefused("", () -> late.step(ONE, impatient));
-        assertEquals(Reason.REASON_OVERLOADED, error.reason());
-        assertEquals(Outcome.OUTCOME_NOT_RUN, error.outcome());
-      }
-      assertEquals(1, late.step(ONE).get("OUTPUT0").toInts()[0]);
-    }
-  }
-
-  @Test
-  public void theTopClassesComeAsStrings() {
-    Map<String, Tensor> scores = Map.of("INPUT0", Tensor.of(new float[] {1, 2, 9, 3}));
-    Result result =
-        client.model("classifier").infer(scores, Options.defaults().classes("OUTPUT0", 1));
-    assertEquals(List.of("9.000000:2:cat"), result.get("OUTPUT0").toStrings());
   }
 
   @Test
@@ -267,19 +219,6 @@ public final class LibraryTest extends WithClient {
     } finally {
       oneThread.shutdown();
     }
-  }
-
-  @Test
-  public void leasesCanWaitForRoom() {
-    Layout most = Layout.defaults().shape("INPUT0", 10 * MANY);
-    Lease first = echo.lease(most);
-    assertEquals(Reason.REASON_OUT_OF_MEMORY, assertRefused("", () -> echo.lease(most)).reason());
-
-    Layout patient = most.waitForRoom(Duration.ofMinutes(1));
-    var second = CompletableFuture.supplyAsync(() -> echo.lease(patient));
-    assertThrows(TimeoutException.class, () -> second.get(300, TimeUnit.MILLISECONDS));
-    first.close();
-    second.join().close();
   }
 
   @Test

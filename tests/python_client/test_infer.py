@@ -24,11 +24,10 @@ def test_a_version_can_be_chosen(model):
         assert model("versions", version=version).infer(step(5))["OUTPUT0"].item() == answer
 
 
-def test_classification_gives_labels(model):
+def test_a_lease_can_classify(model):
     classifier, scores = model("classifier"), {"INPUT0": [0, 3, 1, 2]}
     with classifier.lease(classification={"OUTPUT0": 2}) as io:
-        for result in (classifier.infer(scores, classification={"OUTPUT0": 2}), io.infer(scores)):
-            assert [top.split(b":")[2] for top in result["OUTPUT0"]] == [b"bee", b"dog"]
+        assert [top.split(b":")[2] for top in io.infer(scores)["OUTPUT0"]] == [b"bee", b"dog"]
     assert classifier.infer(scores)["OUTPUT0"].tolist() == [0, 3, 1, 2]
 
 

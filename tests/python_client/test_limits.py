@@ -92,13 +92,12 @@ def test_a_revoked_client_does_not_come_back(client, daemon, model):
             use()
 
 
-def test_a_request_does_without_room_for_outputs_that_cannot_be_had(connect, triton):
+def test_inputs_get_their_lease_when_room_for_outputs_cannot_be_had(connect, triton):
     def program(client):
-        detector, identity = client.model("detector"), client.model("identity_uint8")
+        identity = client.model("identity_uint8")
         ones = {"INPUT0": np.ones(2 * MIB, np.uint8)}
         for _ in range(2):
-            assert detector.infer({"COUNT": [200_000]})["LABELS"][-1] == 199_999
             assert identity.infer(ones)["OUTPUT0"].sum() == 2 * MIB
 
-    triton.load("detector", "identity_uint8")
+    triton.load("identity_uint8")
     assert_gets_its_room(connect, program)

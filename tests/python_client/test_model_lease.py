@@ -49,11 +49,7 @@ def test_a_shape_that_does_not_fit_changes_nothing(model):
         assert io.infer()["OUTPUT0"].shape == (4, 16)
 
 
-def test_an_open_dimension_needs_a_shape(model):
-    with refused("TENSOR_MISMATCH", "IMAGES"):
-        model("image_sum").lease()
-    with refused("TENSOR_UNKNOWN", "'images'", "'IMAGES'"):
-        model("image_sum").lease(shapes={"images": (1, 8, 8, 3)})
+def test_shapes_must_be_a_dict(model):
     with refused("INVALID_REQUEST", "shapes", "dict"):
         model("image_sum").lease(shapes=(1, 8, 8, 3))
 

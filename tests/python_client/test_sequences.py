@@ -3,7 +3,6 @@
 import concurrent.futures
 import itertools
 
-import numpy as np
 import pytest
 
 from python_client.helpers import refused, step
@@ -18,18 +17,6 @@ def flags(triton, name):
     return [(entry["start"], entry["end"]) for entry in triton.journal(name)]
 
 
-def test_sequences_keep_their_own_state_with_arrays_or_leases(model):
-    sums = model("running_sums")
-    with sums.sequence() as one, sums.sequence() as other, sums.lease() as io:
-        io["INPUT0"][:] = 10
-        assert [answer(one.infer(step(1))), answer(other.infer(io))] == [1, 10]
-        assert [answer(one.infer(io)), answer(other.infer(step(2), end=True))] == [11, 12]
-        with refused("SEQUENCE_NOT_STARTED", "ended"):
-            other.infer(step(1))
-        with refused("INVALID_REQUEST", "lease", "model"):
-            one.infer(model("slow").lease())
-
-
 def test_pipelined_steps_run_in_order(model):
     with model("running_sums").sequence() as total:
         futures = [total.submit(step(number)) for number in range(50)]
@@ -38,9 +25,7 @@ def test_pipelined_steps_run_in_order(model):
     assert [answer(each.result(DEADLINE)) for each in futures] + [answer(last)] == expected
 
 
-def test_the_callers_id_reaches_the_model_and_the_first_step_may_be_the_last(model):
-    assert answer(model("adds_id").sequence(id=700).infer(step(1), end=True)) == 701
-    assert answer(model("adds_text_id").sequence(id="four").infer(step(1), end=True)) == 5
+def test_bad_ids_are_refused_at_once(model):
     bad_ids = [{"id": each} for each in (0, 2**64, 1.5, "\udc80")]
     for bad in (*bad_ids, {"shared": True}, {"start": False}):
         with refused("INVALID_REQUEST"):
@@ -64,16 +49,12 @@ def test_a_sequence_left_open_is_ended(model, triton, how):
     assert flags(triton, "running_sum") == [(True, False), (False, True), (True, True)]
 
 
-def test_clients_take_turns_at_a_shared_sequence(connect, triton):
-    triton.load("running_sums")
-    for turn, expected in enumerate((1, 2, 3)):
-        with connect() as worker:
-            sums = worker.model("running_sums")
-            with sums.sequence(id=77, shared=True, start=turn == 0) as visit:
-                assert answer(visit.infer(step(1))) == expected
-    sums = connect().model("running_sums")
+def test_end_ends_a_shared_sequence_without_a_step_of_its_own(model, triton):
+    sums = model("running_sums")
+    with sums.sequence(id=77, shared=True) as visit:
+        visit.infer(step(1))
     sums.sequence(id=77, shared=True, start=False).end()
-    assert flags(triton, "running_sums") == [(True, False), *[(False, False)] * 2, (False, True)]
+    assert flags(triton, "running_sums") == [(True, False), (False, True)]
     with refused("SEQUENCE_NOT_STARTED"):
         sums.sequence(id=77, shared=True, start=False).infer(step(1))
 
@@ -117,12 +98,7 @@ def test_every_reader_of_a_stream_learns_of_its_end(model, triton, wait_until):
         assert sum(len(reader.result(DEADLINE)) for reader in readers) == 1
 
 
-def test_each_kind_of_model_says_how_to_run_it(model):
-    with refused("MODEL_DECOUPLED"):
-        model("repeat").infer({"COUNT": [1]})
-    large = np.arange(100_000, dtype=np.int32)
-    (only,) = model("echo").stream({"INPUT0": large})
-    np.testing.assert_array_equal(only["OUTPUT0"], large)
+def test_a_step_may_be_a_stream(model):
     with model("running_sums").sequence() as total:
         assert [answer(part) for part in total.stream(step(2))] == [2]
         assert [answer(part) for part in total.stream(step(3), end=True)] == [5]

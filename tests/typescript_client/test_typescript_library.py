@@ -38,7 +38,7 @@ def run(name, daemon):
 
 @pytest.mark.parametrize("name", [name for name in FILES if "GPU" not in name])
 def test_with_a_daemon(name, triton, make_daemon):
-    triton.load("echo", "slow", "identity_uint64", "classifier", "running_sums")
+    triton.load("echo", "slow", "identity_uint64", "running_sums")
     triton.load("simple", "repeat", "running_sum")
     triton.add_model("changing", identity_config("INT32"))
     run(name, make_daemon(http=True, config={"models": {"slow": {"max_in_flight": 1}}}))

@@ -131,9 +131,3 @@ test("bare arrays follow a reloaded model", async () => {
   const result = await model.infer({ INPUT0: Float32Array.of(0.5) });
   assert.equal(result.output("OUTPUT0", "FP32")[0], 0.5);
 });
-
-test("classes come as strings", async () => {
-  const inputs = { INPUT0: Float32Array.of(1, 2, 9, 3) };
-  const result = await (await open("classifier")).infer(inputs, { classification: { OUTPUT0: 1 } });
-  assert.match(result.strings("OUTPUT0").join(), /^[\d.]+:2:cat$/);
-});

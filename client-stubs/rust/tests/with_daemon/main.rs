@@ -9,15 +9,14 @@ use std::time::Duration;
 use std::{env, fs, mem};
 
 use tensorlease::{
-    Client, DataType, Layout, Lease, MemoryKind, Model, Options, Outcome, Parameter, Reason,
-    Result, Sequence, Tensor, v1,
+    Client, DataType, Layout, Lease, MemoryKind, Model, Options, Outcome, Reason, Result, Sequence,
+    Tensor, v1,
 };
 use tokio::time::{sleep, timeout};
 
 /// Enough for a careless library to show itself.
 const A_WHILE: Duration = Duration::from_millis(300);
 const LARGE: usize = 2 << 20;
-const MOST_OF_THE_MEMORY: usize = 40 << 20;
 
 type Request<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
 
@@ -194,18 +193,18 @@ async fn raw_bytes_are_never_seen_as_invalid_bools() -> Result<()> {
 
 #[tokio::test]
 #[ignore = "needs a daemon"]
-async fn a_sequence_takes_steps_from_a_lease_and_is_ended_on_request() -> Result<()> {
-    let (_, model) = connect("running_sums").await?;
-    let mut lease = model.lease(&Layout::new()).await?;
-    lease.input::<i32>("INPUT0").await?.fill(5);
+async fn end_frees_the_id_and_ends_even_a_shared_sequence() -> Result<()> {
+    let (plain, (_, model)) = (Options::new(), connect("running_sums").await?);
     for _ in 0..2 {
         let mut sequence = model.sequence_with_id(9);
-        for sum in [5, 10] {
-            let outputs = sequence.step_in(&mut lease, &Options::new()).await?;
-            assert_eq!(outputs["OUTPUT0"].values::<i32>()?, [sum]);
-        }
+        assert_eq!(add(&mut sequence, 5, &plain).await?, 5);
         sequence.end().await?;
     }
+
+    add(&mut model.shared_sequence(9, true), 1, &plain).await?;
+    model.shared_sequence(9, false).end().await?;
+    let refusal = add(&mut model.shared_sequence(9, false), 1, &plain).await;
+    assert_eq!(refusal.unwrap_err().reason(), Reason::SequenceNotStarted);
     Ok(())
 }
 
@@ -238,61 +237,6 @@ async fn the_id_of_a_dropped_sequence_can_be_used_at_once() -> Result<()> {
         Ok(())
     };
     tokio::spawn(reusing).await.unwrap()
-}
-
-#[tokio::test]
-#[ignore = "needs a daemon"]
-async fn a_sequence_can_have_a_text_id() -> Result<()> {
-    let (_, model) = connect("sees_text_id").await?;
-    let inputs = [("INPUT0", Tensor::new(&[1], &[1_i32]))];
-    let outputs = model.sequence_with_id("caméra 1").step(&inputs).await?;
-    assert_eq!(
-        outputs.parameters.get("seen_text_id"),
-        Some(&Parameter::from("caméra 1"))
-    );
-    Ok(())
-}
-
-#[tokio::test]
-#[ignore = "needs a daemon"]
-async fn a_step_that_times_out_in_the_queue_can_be_sent_again() -> Result<()> {
-    let (plain, (_, one_slot)) = (Options::new(), connect("running_sum").await?);
-    let (mut holder, mut late) = (one_slot.sequence(), one_slot.sequence());
-    add(&mut holder, 1, &plain).await?;
-    let impatient = Options::new().queue_timeout(Duration::from_millis(20));
-    let refusal = add(&mut late, 2, &impatient).await.unwrap_err();
-    assert_eq!(refusal.reason(), Reason::Overloaded);
-    assert_eq!(refusal.outcome(), Outcome::NotRun);
-    drop(holder);
-    assert_eq!(add(&mut late, 3, &plain).await?, 3);
-    Ok(())
-}
-
-#[tokio::test]
-#[ignore = "needs a daemon"]
-async fn the_top_classes_come_as_strings() -> Result<()> {
-    let (_, model) = connect("classifier").await?;
-    let inputs = [("INPUT0", Tensor::new(&[4], &[1_f32, 2., 9., 3.]))];
-    let options = Options::new().classes("OUTPUT0", 1);
-    let outputs = model.infer_with(&inputs, &options).await?;
-    assert!(outputs["OUTPUT0"].strings()?[0].ends_with(b":2:cat"));
-    Ok(())
-}
-
-#[tokio::test]
-#[ignore = "needs a daemon"]
-async fn a_lease_can_wait_for_room() -> Result<()> {
-    let (_, model) = connect("identity_uint8").await?;
-    let layout = Layout::new().shape("INPUT0", &[MOST_OF_THE_MEMORY]);
-    let first = model.lease(&layout).await?;
-    let refusal = model.lease(&layout).await.unwrap_err();
-    assert_eq!(refusal.reason(), Reason::OutOfMemory);
-
-    let layout = layout.wait(Duration::from_secs(60));
-    let mut second = Box::pin(model.lease(&layout));
-    assert!(timeout(A_WHILE, &mut second).await.is_err());
-    drop(first);
-    second.await.map(drop)
 }
 
 #[tokio::test]

@@ -42,6 +42,11 @@ class Shared {
   std::map<Key, Value> values_;
 };
 
+struct OpenedSequence {
+  Sequence sequence;
+  bool shared = false;
+};
+
 struct State {
   Shared<std::string, std::any> objects;
   Shared<std::int64_t, std::stop_source> cancellations;
@@ -140,14 +145,16 @@ class Command {
   void GetModel() { Keep(On<Client>().GetModel(Text("name"), {.version = Text("version")})); }
   void Describe() { reply_ = ToJson(On<Model>().Describe()); }
   void Infer() { InferOn(On<Model>()); }
-  void Lease() { Keep(On<Model>().Lease(ReadLayout(fields_))); }
+  void Lease() {
+    const tensorlease::Duration wait = ReadMilliseconds(fields_, "wait_ms", {});
+    Keep(On<Model>().Lease(ReadLayout(fields_), tensorlease::kForever, wait));
+  }
   void Pool() {
     Keep(On<Model>().LeaseRing(Field<std::size_t>(fields_, "size"), ReadLayout(fields_)));
   }
   void Acquire() { Keep(On<Ring>().Acquire(ReadMilliseconds(fields_, "timeout_ms"))); }
   void Run() { reply_ = ToJson(On<Io>().Infer(Options())); }
   void TakeView() { Keep(On<Io>()[Text("name")].Values<std::int32_t>()); }
-  void Step() { InferOn(On<Sequence>()); }
   void OpenStream() { Keep(On<Model>().InferStream(ReadInputs(fields_), Options())); }
   void Cancel() { Cancellation("target").request_stop(); }
 
@@ -172,11 +179,27 @@ class Command {
   }
 
   void OpenSequence() {
-    tensorlease::SequenceOptions options;
-    if (fields_.contains("sequence_id")) {
-      options.id = Field<std::int64_t>(fields_, "sequence_id");
+    tensorlease::SequenceOptions options{
+        .shared = Field<bool>(fields_, "shared"),
+        .start = !fields_.contains("start") || Field<bool>(fields_, "start")};
+    if (const json::value* id = fields_.if_contains("sequence_id")) {
+      if (id->is_string()) {
+        options.id = Text("sequence_id");
+      } else {
+        options.id = id->as_int64();
+      }
     }
-    Keep(On<Model>().OpenSequence(options));
+    Keep(OpenedSequence{.sequence = On<Model>().OpenSequence(options), .shared = options.shared});
+  }
+
+  void Step() {
+    const Sequence sequence = On<OpenedSequence>().sequence;
+    if (fields_.contains("lease")) {
+      const auto io = std::any_cast<Io>(state_->objects.Get(Text("lease")));
+      reply_ = ToJson(sequence.Infer(io, Options()));
+    } else {
+      InferOn(sequence);
+    }
   }
 
   void Next() {
@@ -190,12 +213,14 @@ class Command {
       client->Close();
     } else if (const auto* io = std::any_cast<Io>(&object)) {
       io->Release();
-    } else if (const auto* sequence = std::any_cast<Sequence>(&object)) {
-      sequence->End();
+    } else if (const auto* opened = std::any_cast<OpenedSequence>(&object);
+               opened != nullptr && !opened->shared) {
+      opened->sequence.End();
     } else if (const auto* stream = std::any_cast<Stream>(&object)) {
       stream->Cancel();
     } else {
-      state_->objects.Set(Text("on"), Ring{});  // A ring goes with its last handle.
+      // A ring is closed by dropping its last handle, and so is a shared sequence.
+      state_->objects.Set(Text("on"), Ring{});
     }
   }
 

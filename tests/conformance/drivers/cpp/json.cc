@@ -122,8 +122,13 @@ tensorlease::InferOptions ReadOptions(const json::object& command) {
                                     .headers = Field<tensorlease::Headers>(fields, "headers"),
                                     .traceparent = Field<std::string>(fields, "traceparent"),
                                     .sequence_end = Field<bool>(command, "end")};
+  options.queue_timeout = ReadMilliseconds(fields, "queue_timeout_ms");
   for (const auto& name : Field<std::vector<std::string>>(fields, "outputs")) {
     options.outputs.push_back({.name = name});
+  }
+  for (const auto& output : Object(fields, "classification")) {
+    options.outputs.push_back({.name = std::string(output.key()),
+                               .classification = json::value_to<std::uint32_t>(output.value())});
   }
   for (const auto& parameter : Object(fields, "parameters")) {
     options.parameters.emplace(parameter.key(), ReadParameter(parameter.value()));

@@ -11,13 +11,14 @@ import (
 
 type command struct {
 	ID, Target            int64
-	Op, On, As            string
+	Op, On, As, Lease     string
 	Socket, Name, Version string
 	WaitMS                int64 `json:"wait_ms"`
 	TimeoutMS             int64 `json:"timeout_ms"`
 	Size, Times           int
-	SequenceID            *uint64 `json:"sequence_id"`
-	End                   bool
+	SequenceID            any `json:"sequence_id"`
+	Start                 *bool
+	Shared, End           bool
 	Inputs                wireTensors
 
 	Shapes    map[string][]int64
@@ -26,14 +27,16 @@ type command struct {
 	Split     bool
 
 	Options struct {
-		TimeoutMS   int64  `json:"timeout_ms"`
-		RequestID   string `json:"request_id"`
-		Priority    uint64
-		Traceparent string
-		Outputs     []string
-		Parameters  map[string]any
-		Headers     map[string]string
-		Split       bool
+		TimeoutMS      int64  `json:"timeout_ms"`
+		QueueTimeoutMS int64  `json:"queue_timeout_ms"`
+		RequestID      string `json:"request_id"`
+		Priority       uint64
+		Traceparent    string
+		Outputs        []string
+		Classification map[string]uint32
+		Parameters     map[string]any
+		Headers        map[string]string
+		Split          bool
 	}
 }
 
@@ -54,8 +57,24 @@ func (c *command) layoutOptions() (options []tensorlease.LayoutOption) {
 	if c.Split {
 		options = append(options, tensorlease.WithSplitLayout())
 	}
+	if c.WaitMS > 0 {
+		options = append(options, tensorlease.WithWaitForRoom(time.Duration(c.WaitMS)*time.Millisecond))
+	}
 	if c.Memory == "cuda" {
 		options = append(options, tensorlease.WithMemory(tensorlease.CUDAMemory, ""))
+	}
+	return options
+}
+
+func (c *command) sequenceOptions() (options []tensorlease.SequenceOption) {
+	switch id := c.SequenceID.(type) {
+	case json.Number:
+		options = append(options, tensorlease.WithSequenceID(uint64(must(id.Int64()))))
+	case string:
+		options = append(options, tensorlease.WithSequenceTextID(id))
+	}
+	if c.Shared {
+		options = append(options, tensorlease.WithSharing(c.Start == nil || *c.Start))
 	}
 	return options
 }
@@ -72,6 +91,9 @@ func (c *command) requestOptions() []tensorlease.RequestOption {
 	for name, value := range c.Options.Headers {
 		options = append(options, tensorlease.WithHeader(name, value))
 	}
+	if timeout := c.Options.QueueTimeoutMS; timeout > 0 {
+		options = append(options, tensorlease.WithQueueTimeout(time.Duration(timeout)*time.Millisecond))
+	}
 	if c.Options.Split {
 		options = append(options, tensorlease.WithSplit())
 	}
@@ -83,6 +105,9 @@ func (c *command) requestOptions() []tensorlease.RequestOption {
 
 func (c *command) inferOptions() []tensorlease.InferOption {
 	options := []tensorlease.InferOption{tensorlease.WithOutputs(c.Options.Outputs...)}
+	for name, count := range c.Options.Classification {
+		options = append(options, tensorlease.WithClassification(name, count))
+	}
 	for _, option := range c.requestOptions() {
 		options = append(options, option)
 	}

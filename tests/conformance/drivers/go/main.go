@@ -116,7 +116,11 @@ func (d *driver) run(ctx context.Context, c *command) (reply, error) {
 	case "peek":
 		return reply{"values": target}, nil
 	case "step":
-		return resultReply(target.(*tensorlease.Sequence).Infer(ctx, c.Inputs.tensors(), c.inferOptions()...))
+		sequence := target.(*tensorlease.Sequence)
+		if lease, ok := d.objects.Load(c.Lease); ok {
+			return resultReply(sequence.InferLease(ctx, lease.(*tensorlease.Lease), c.requestOptions()...))
+		}
+		return resultReply(sequence.Infer(ctx, c.Inputs.tensors(), c.inferOptions()...))
 	case "next":
 		return target.(*stream).next()
 	case "write", "run", "gpu_handle", "view":
@@ -137,10 +141,7 @@ func (d *driver) runOnModel(ctx context.Context, c *command, model *tensorlease.
 	case "pool":
 		return d.keep(c.As)(model.Pool(ctx, c.Size, c.layoutOptions()...))
 	case "sequence":
-		if c.SequenceID != nil {
-			return d.keep(c.As)(model.Sequence(tensorlease.WithSequenceID(*c.SequenceID)), nil)
-		}
-		return d.keep(c.As)(model.Sequence(), nil)
+		return d.keep(c.As)(model.Sequence(c.sequenceOptions()...), nil)
 	case "stream":
 		return d.keep(c.As)(startStream(model, c), nil)
 	}

@@ -28,7 +28,10 @@ record Command(
     String version,
     Long waitMs,
     Long timeoutMs,
-    Long sequenceId,
+    JsonPrimitive sequenceId,
+    boolean shared,
+    Boolean start,
+    String lease,
     long target,
     int size,
     Integer times,
@@ -70,10 +73,12 @@ record Command(
 
   record Wishes(
       Long timeoutMs,
+      Long queueTimeoutMs,
       String requestId,
       long priority,
       String traceparent,
       List<String> outputs,
+      Map<String, Integer> classification,
       boolean split,
       Map<String, String> headers,
       Map<String, JsonPrimitive> parameters) {
@@ -87,6 +92,12 @@ record Command(
               .trace(requireNonNullElse(traceparent, ""), "");
       if (timeoutMs != null) {
         options = options.timeout(Duration.ofMillis(timeoutMs));
+      }
+      if (queueTimeoutMs != null) {
+        options = options.queueTimeout(Duration.ofMillis(queueTimeoutMs));
+      }
+      for (var classes : orEmpty(classification).entrySet()) {
+        options = options.classes(classes.getKey(), classes.getValue());
       }
       for (String output : requireNonNullElse(outputs, List.<String>of())) {
         options = options.output(output);
@@ -132,6 +143,9 @@ record Command(
     }
     for (var byteSize : orEmpty(byteSizes).entrySet()) {
       layout = layout.byteSize(byteSize.getKey(), byteSize.getValue());
+    }
+    if (waitMs != null) {
+      layout = layout.waitForRoom(Duration.ofMillis(waitMs));
     }
     return "cuda".equals(memory) ? layout.memory(MemoryKind.MEMORY_KIND_CUDA) : layout;
   }

@@ -144,19 +144,15 @@ final class Driver {
           command.timeoutMs() == null
               ? ((Pool) target).acquireAsync().join()
               : ((Pool) target).acquire(Duration.ofMillis(command.timeoutMs()));
-      case "sequence" ->
-          command.sequenceId() == null
-              ? ((Model) target).sequence()
-              : ((Model) target).sequence(command.sequenceId());
+      case "sequence" -> sequence(command, (Model) target);
       default -> throw new IllegalArgumentException(command.op());
     };
   }
 
-  private static Map<String, Object> ask(Command command, Object target) {
+  private Map<String, Object> ask(Command command, Object target) {
     return switch (command.op()) {
       case "describe" -> Replies.description(((Model) target).describe());
-      case "step" ->
-          Replies.result(((Sequence) target).step(command.tensors(), command.toOptions()));
+      case "step" -> Replies.result(step(command, (Sequence) target));
       case "next" -> {
         ResultStream stream = (ResultStream) target;
         yield stream.hasNext() ? Replies.result(stream.next()) : Map.of("done", true);
@@ -173,6 +169,26 @@ final class Driver {
       }
       default -> throw new IllegalArgumentException(command.op());
     };
+  }
+
+  private static Sequence sequence(Command command, Model model) {
+    var id = command.sequenceId();
+    if (id == null) {
+      return model.sequence();
+    }
+    if (!command.shared()) {
+      return id.isString() ? model.sequence(id.getAsString()) : model.sequence(id.getAsLong());
+    }
+    boolean start = command.start() == null || command.start();
+    return id.isString()
+        ? model.sharedSequence(id.getAsString(), start)
+        : model.sharedSequence(id.getAsLong(), start);
+  }
+
+  private Result step(Command command, Sequence sequence) {
+    return command.lease() == null
+        ? sequence.step(command.tensors(), command.toOptions())
+        : sequence.step((Lease) objects.get(command.lease()), command.toOptions());
   }
 
   private static Client connect(Command command) {

@@ -93,8 +93,9 @@ class Command:
         options = dict(self.fields.get("options", {}))
         if "request_id" in options:
             options["id"] = options.pop("request_id")
-        timeout = seconds(options.pop("timeout_ms", None))
-        return options | {"timeout": timeout}
+        for name in ("timeout", "queue_timeout"):
+            options[name] = seconds(options.pop(f"{name}_ms", None))
+        return options
 
     def pick(self, *names):
         return {name: self.fields[name] for name in names if name in self.fields}
@@ -137,7 +138,8 @@ class Command:
         return self.outcome_of(self.on.submit(self.inputs, **self.options))
 
     def lease(self):
-        return {"keep": self.on.lease(**self.pick(*LAYOUT))}
+        wait = seconds(self.fields.get("wait_ms"))
+        return {"keep": self.on.lease(**self.pick(*LAYOUT), wait=wait)}
 
     def pool(self):
         return {"keep": self.on.ring(**self.pick("size", *LAYOUT))}
@@ -163,12 +165,14 @@ class Command:
         return {"values": self.on.ravel().tolist()}
 
     def sequence(self):
-        return {"keep": self.on.sequence(self.fields.get("sequence_id"))}
+        sharing = self.pick("shared", "start")
+        return {"keep": self.on.sequence(self.fields.get("sequence_id"), **sharing)}
 
     def step(self):
         if "times" in self.fields:
             return self.submit_many(**self.pick("end"))
-        return write_result(self.on.infer(self.inputs, **self.pick("end"), **self.options))
+        source = objects[self.fields["lease"]] if "lease" in self.fields else self.inputs
+        return write_result(self.on.infer(source, **self.pick("end"), **self.options))
 
     def stream(self):
         return {"keep": self.on.stream(self.inputs, **self.options)}

@@ -26,13 +26,14 @@ function inputsOf(command) {
   });
 }
 
-function layoutOf({ shapes, byte_sizes, memory, split }) {
-  return { shapes, byteSizes: byte_sizes, memory, split };
+function layoutOf({ shapes, byte_sizes, memory, split, wait_ms }) {
+  return { shapes, byteSizes: byte_sizes, memory, split, waitForRoom: wait_ms };
 }
 
 function optionsOf({ id, options = {} }) {
-  const { timeout_ms, request_id, ...sameNames } = options;
-  return { ...sameNames, timeout: timeout_ms, id: request_id, signal: controllers.get(id).signal };
+  const { timeout_ms, queue_timeout_ms, request_id, ...sameNames } = options;
+  const renamed = { timeout: timeout_ms, queueTimeout: queue_timeout_ms, id: request_id };
+  return { ...sameNames, ...renamed, signal: controllers.get(id).signal };
 }
 
 function replyOf(result) {
@@ -78,7 +79,8 @@ const makers = {
   lease: (model, command) => model.lease(layoutOf(command)),
   pool: (model, command) => model.pool(command.size, layoutOf(command)),
   acquire: (pool, command) => pool.acquire({ timeout: command.timeout_ms }),
-  sequence: (model, command) => model.sequence({ id: command.sequence_id }),
+  sequence: (model, { sequence_id, shared, start }) =>
+    model.sequence({ id: sequence_id, shared, start }),
   stream: (model, command) => new Loop(model, command),
   // The library gives no view of a lease, only where it lies.
   view: (lease, { name }) => lease.layout.inputs[name],
@@ -103,8 +105,10 @@ const actions = {
     const bytes = new Uint8Array(readFileSync(path).subarray(offset, offset + byteSize));
     return { values: Array.from(new Int32Array(bytes.buffer)) };
   },
-  step: (sequence, command) =>
-    sequence.infer(inputsOf(command), { ...optionsOf(command), end: command.end }).then(replyOf),
+  step(sequence, command) {
+    const source = objects.get(command.lease) ?? inputsOf(command);
+    return sequence.infer(source, { ...optionsOf(command), end: command.end }).then(replyOf);
+  },
   next: (loop) => loop.next(),
   close: (object) => object.close(),
   cancel: (_, { target }) => controllers.get(target)?.abort(),

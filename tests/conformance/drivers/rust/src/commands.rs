@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, from_value, json};
-use tensorlease::{Client, Lease, Model, Pool, PooledLease, Sequence, Stream};
+use tensorlease::{Client, Lease, Model, Pool, PooledLease, Sequence, SequenceId, Stream};
 use tokio::sync::{Mutex, RwLock};
 use tokio::task::JoinSet;
 
@@ -47,6 +47,10 @@ pub struct Objects(Mutex<HashMap<String, Kept>>);
 impl Objects {
     pub async fn run(&self, command: &Value) -> Result<Value> {
         let target = self.0.lock().await.get(text(&command["on"])).cloned();
+        let lease = self.0.lock().await.get(text(&command["lease"])).cloned();
+        if let (Some(sequence), Some(lease)) = (&target, &lease) {
+            return step_in(sequence, lease, command).await;
+        }
         let done = match target {
             Some(target) if command["times"].is_u64() => repeat(&target, command).await?,
             Some(target) => dispatch(&target, command).await?,
@@ -156,12 +160,30 @@ async fn on_model(model: &Model, command: &Value) -> Result<Done> {
             });
             Object::Opening(opening).into()
         }
-        "sequence" => match command["sequence_id"].as_u64() {
-            Some(id) => Object::Sequence(model.sequence_with_id(id)).into(),
-            None => Object::Sequence(model.sequence()).into(),
-        },
+        "sequence" => Object::Sequence(sequence(model, command)).into(),
         unknown => return Err(Failure::own("OTHER", unknown)),
     })
+}
+
+fn sequence(model: &Model, command: &Value) -> Sequence {
+    let given = &command["sequence_id"];
+    let number = given.as_u64().map(SequenceId::from);
+    match number.or_else(|| given.as_str().map(SequenceId::from)) {
+        Some(id) if command["shared"] == true => {
+            model.shared_sequence(id, command["start"] != false)
+        }
+        Some(id) => model.sequence_with_id(id),
+        None => model.sequence(),
+    }
+}
+
+async fn step_in(sequence: &Kept, lease: &Kept, command: &Value) -> Result<Value> {
+    let (mut sequence, mut lease) = (sequence.write().await, lease.write().await);
+    let Object::Sequence(sequence) = &mut *sequence else {
+        return Err(Failure::own("CLOSED", "it has been dropped"));
+    };
+    let options = json::options(command);
+    json::result(&sequence.step_in(as_lease(&mut lease)?, &options).await?)
 }
 
 async fn acquire(pool: &Pool, command: &Value) -> Result<Done> {

@@ -57,6 +57,9 @@ pub fn layout(command: &Value) -> Result<Layout> {
     if command["split"] == true {
         layout = layout.split();
     }
+    if let Some(wait) = millis(&command["wait_ms"]) {
+        layout = layout.wait(wait);
+    }
     if command["memory"] == "cuda" {
         layout = layout.memory(MemoryKind::Cuda);
     }
@@ -71,6 +74,12 @@ pub fn options(command: &Value) -> Options {
         .trace(text(&given["traceparent"]), "");
     if let Some(timeout) = millis(&given["timeout_ms"]) {
         options = options.timeout(timeout);
+    }
+    if let Some(timeout) = millis(&given["queue_timeout_ms"]) {
+        options = options.queue_timeout(timeout);
+    }
+    for (name, count) in entries(&given["classification"]) {
+        options = options.classes(name, from_value(count.clone()).unwrap_or_default());
     }
     for name in given["outputs"].as_array().into_iter().flatten() {
         options = options.output(text(name));
