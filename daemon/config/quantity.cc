@@ -9,6 +9,7 @@
 #include <CLI/Error.hpp>
 #include <CLI/Validators.hpp>
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cmath>
 #include <limits>
@@ -50,12 +51,19 @@ std::string InTermsOfAbsl(std::string_view text) {
         terms.empty() || absl::ascii_isalpha(terms.back()) || absl::ascii_isalpha(word.front());
     terms += joins ? word : " " + word;
   }
-  for (const auto& [name, unit] : {std::pair("microsecond", "us"),
-                                   {"millisecond", "ms"},
-                                   {"second", "s"},
-                                   {"minute", "m"},
-                                   {"hour", "h"},
-                                   {"day", "d"}}) {
+  // A name that is part of another comes after it.
+  constexpr auto kNames = std::to_array<std::pair<const char*, const char*>>({{"microsecond", "us"},
+                                                                              {"millisecond", "ms"},
+                                                                              {"second", "s"},
+                                                                              {"sec", "s"},
+                                                                              {"minute", "m"},
+                                                                              {"min", "m"},
+                                                                              {"hour", "h"},
+                                                                              {"hr", "h"},
+                                                                              {"day", "d"},
+                                                                              {"µs", "us"},
+                                                                              {"μs", "us"}});
+  for (const auto& [name, unit] : kNames) {
     absl::StrReplaceAll({{name + std::string("s"), unit}, {name, unit}}, &terms);
   }
   const size_t unit = terms.find_first_not_of("0123456789.");
@@ -84,7 +92,7 @@ Result<uint64_t> ParseSize(std::string_view text) {
   const auto read = std::from_chars(text.begin(), text.end(), number, std::chars_format::fixed);
   std::string unit = Lowercase({read.ptr, text.end()});
   absl::StripLeadingAsciiWhitespace(&unit);
-  const uint64_t factor = BytesInUnit(unit);
+  const uint64_t factor = unit == "byte" || unit == "bytes" ? 1 : BytesInUnit(unit);
   if (read.ec != std::errc() || !std::isfinite(number) || number < 0 || factor == 0) {
     return NotA("a size", text,
                 "Write one like 512MiB or 2G, in B, KiB, MiB, GiB, TiB, kB, MB, GB or TB.");
