@@ -101,7 +101,22 @@ def run(rig: Rig, settings: Settings) -> Findings:
         if way != DIRECT
     ]
     title = "Requests a second to models that work on many at once"
-    return Findings(found, [Table(title, ["", "Model's time, ms", *ways], rows)], targets)
+    table = Table(title, ["", "Model's time, ms", *ways], rows)
+    return Findings(found, [table], targets, sentences=[summarise(found)])
+
+
+def summarise(found: Mapping[str, Mapping[str, float]]) -> str:
+    shares = [
+        rate / rates[DIRECT]
+        for rates in found.values()
+        for way, rate in rates.items()
+        if way != DIRECT
+    ]
+    return (
+        f"With {' or '.join(map(str, MODEL_TURNS))} callers, an ensemble, a model that batches for "
+        f"itself and pipelined sequences serve {min(shares):.2f} to {max(shares):.2f} times as "
+        "many requests as without the daemon."
+    )
 
 
 def measure(triton: Triton, ways: Mapping[str, Api], load: Load, rounds: int) -> dict[str, float]:

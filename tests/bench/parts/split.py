@@ -65,8 +65,14 @@ def run(rig: Rig, settings: Settings) -> Findings:
         timings[label] = compare(field, work, settings.rounds, settings.turn)
     ours, theirs = ways
     ratios = {label: row[ours].p50_us / row[theirs].p50_us for label, row in timings.items()}
+    sentence = (
+        f"With 21 or 500 rows and batches of {BATCH}, `split=True` takes "
+        f"{min(ratios.values()):.2f} to {max(ratios.values()):.2f} times as long as a loop that "
+        "sends the batches at once."
+    )
     return Findings(
         timings,
         [by_size("Batches of 8: p50 in microseconds, and its spread", timings, median_and_spread)],
         [Target("split / a loop that sends the batches at once", "at most", 1, "x", ratios)],
+        sentences=[sentence],
     )
