@@ -104,7 +104,7 @@ def test_idle_leases_go_before_a_quota_refuses(connect, make_daemon, triton):
     daemon = make_daemon(config={"limits": {"per_session": {"leases": 1}}})
 
     def lease_in_place_of_an_idle_one():
-        """The daemon waits only 250 ms for the room, so after a stall a new client starts over."""
+        """The daemon waits only 250 ms for a release, so after a stall a new client starts over."""
         model = connect(daemon).model("identity_uint8")
         model.make("lease", shapes={"INPUT0": [4]}).close()
         with contextlib.suppress(Failure):

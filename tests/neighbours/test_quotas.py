@@ -1,6 +1,8 @@
 """Each quota holds in each scope, harms no one outside it, and says what it is."""
 
 import re
+import signal
+import time
 
 import pytest
 
@@ -194,6 +196,26 @@ def test_memory_that_a_dead_client_left_draining_is_charged_to_its_user(make_dae
     gate.open()
     wait_until(lambda: not successor.status().leases)
     successor.assert_works(successor.lease(MIB))
+
+
+@lane_only
+@pytest.mark.parametrize("limit", [{"per_session.leases": 1}, {"total.memory": "1MiB"}], ids=str)
+def test_a_lease_waits_for_a_released_one_that_triton_is_slow_to_unregister(
+    make_triton, make_daemon, connect, limit
+):
+    triton = make_triton(["slow"])
+    client = connect(make_daemon(triton, config=limits(limit)))
+    first = client.lease(MIB)
+
+    triton.send_signal(signal.SIGSTOP)
+    try:
+        client.release(first)
+        second = client.start("Lease", byte_size=MIB)
+        time.sleep(0.75)  # Other waits for a quota end after 250 ms.
+    finally:
+        triton.send_signal(signal.SIGCONT)
+
+    assert [lease.byte_size for lease in second.result().leases] == [MIB]
 
 
 @lane_only

@@ -18,7 +18,7 @@ def daemon(make_daemon):
 
 
 def assert_gets_its_room(connect, program):
-    """The daemon waits only 250 ms for room, so after a stall a new client starts over."""
+    """The daemon waits only 250 ms for a release, so after a stall a new client starts over."""
 
     def is_never_refused():
         try:

@@ -150,8 +150,6 @@ void LeaseAllocator::AddStagingMemory(const std::shared_ptr<Session>& owner, uin
     return;
   }
   Charges charges = Pay(bill);
-  charges.emplace_back(owner->staging.Of(Resource::kMemory), terms.AllocatedBytes());
-  charges.emplace_back(owner->staging.Of(Resource::kLeases), 1);
   auto on_opened = [this, owner](const Leased& opened) {
     if (opened) {
       (*opened)->ReleaseAfter(kStagingIdleLimit);

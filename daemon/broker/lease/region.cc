@@ -17,7 +17,11 @@ Region::Region(BrokerContext& context, Regions& regions, LeaseId id, std::string
       charges_(std::move(charges)),
       created_(context.scheduler.Now()),
       released_(terms_.is_staging),
-      registration_(context.scheduler, context.upstream, file_name_, terms_.pool.kind) {}
+      registration_(context.scheduler, context.upstream, file_name_, terms_.pool.kind) {
+  if (IsStaging()) {
+    CountAsReclaimable();
+  }
+}
 
 void Region::Open(std::unique_ptr<Backing> borrowed, Granted granted) {
   granted_ = std::move(granted);
@@ -183,8 +187,22 @@ void Region::Reconcile() {
     terms_.same_file->NoteChange();
   }
   DecideGrant();
-  if (tenure_ == Tenure::kDraining && IsAbsent() && pins_.empty() && !open_in_client_) {
+  if (tenure_ != Tenure::kDraining || !pins_.empty() || open_in_client_) {
+    return;
+  }
+  if (IsAbsent()) {
     Free();
+  } else if (context_.upstream.Available() && !IsKept()) {
+    CountAsReclaimable();
+  }
+}
+
+void Region::CountAsReclaimable() {
+  if (!std::exchange(is_reclaimable_, true) && Borrowed() == nullptr) {
+    Usage& usage = terms_.owner->reclaimable;
+    charges_.emplace_back(usage.Of(OnHost() ? Resource::kMemory : Resource::kGpuMemory),
+                          terms_.AllocatedBytes());
+    charges_.emplace_back(usage.Of(Resource::kLeases), 1);
   }
 }
 
@@ -308,6 +326,7 @@ void Region::Grant() {
 
 void Region::Free() {
   tenure_ = Tenure::kGone;
+  CountAsReclaimable();
   release_timer_.reset();
   if (terms_.same_file != nullptr) {
     terms_.same_file->Remove(*this);

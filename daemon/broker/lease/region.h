@@ -177,6 +177,7 @@ class Region : public std::enable_shared_from_this<Region> {
   bool NeedsRegistration() const;
   std::optional<Error> Obstacle() const;
   void Save() const;
+  void CountAsReclaimable();
   void Free();
 
   BrokerContext& context_;
@@ -192,6 +193,7 @@ class Region : public std::enable_shared_from_this<Region> {
   bool allocating_ = false;
   bool open_in_client_ = false;
   bool released_ = false;
+  bool is_reclaimable_ = false;
   std::string kept_name_;
   std::unique_ptr<Backing> backing_;
   std::optional<Error> lost_;

@@ -90,7 +90,7 @@ std::optional<Result<Charges>> WaitingRoom::Judge(Waiter& waiter, Lines& lines) 
     return Failure(*closed_);
   }
   if (scheduler_.Now() >= waiter.wait_limit.deadline &&
-      !WaitsOnlyForStagingMemory(waiter, *obstacle)) {
+      !WaitsOnlyForReclaiming(waiter, *obstacle)) {
     Error refusal = obstacle->Refusal();
     if (obstacle->Fits()) {
       refusal.mutable_message()->append(". The room that is left is kept for an earlier lease");
@@ -105,20 +105,20 @@ std::optional<Result<Charges>> WaitingRoom::Judge(Waiter& waiter, Lines& lines) 
   return std::nullopt;
 }
 
-// No client asked for staging memory, so do not refuse a lease while that memory is being freed.
-bool WaitingRoom::WaitsOnlyForStagingMemory(const Waiter& waiter, const Demand& obstacle) const {
-  // A hung request may hold staging memory forever, so bound the wait.
+// A client cannot hurry memory that is being freed, so do not refuse its lease for that memory.
+bool WaitingRoom::WaitsOnlyForReclaiming(const Waiter& waiter, const Demand& obstacle) const {
+  // A hung request or upstream may hold it forever, so bound the wait.
   constexpr Duration kLongestWait = std::chrono::seconds(30);
   if (obstacle.Fits() || scheduler_.Now() >= waiter.arrived + kLongestWait) {
     return false;
   }
-  uint64_t staged = 0;
+  uint64_t reclaimable = 0;
   for (const std::shared_ptr<Session>& session : sessions_.All()) {
     if (CountsTowards(*session, *waiter.owner, obstacle.scope)) {
-      staged += session->staging.Used(obstacle.resource);
+      reclaimable += session->reclaimable.Used(obstacle.resource);
     }
   }
-  return Add(obstacle.account->Used(), obstacle.amount) <= Add(*obstacle.limit, staged);
+  return Add(obstacle.account->Used(), obstacle.amount) <= Add(*obstacle.limit, reclaimable);
 }
 
 bool WaitingRoom::MayPass(const Waiter& waiter, const Demand& demand,

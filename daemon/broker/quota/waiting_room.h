@@ -76,7 +76,7 @@ class WaitingRoom {
   // Returns nothing if the waiter must keep waiting. `lines` has the first waiter of each account.
   std::optional<Result<Charges>> Judge(Waiter& waiter, Lines& lines);
   bool MayPass(const Waiter& waiter, const Demand& demand, const FirstInLine& first) const;
-  bool WaitsOnlyForStagingMemory(const Waiter& waiter, const Demand& obstacle) const;
+  bool WaitsOnlyForReclaiming(const Waiter& waiter, const Demand& obstacle) const;
   Account& PassedBy(Waiter& waiter, const Account* account);
 
   Scheduler& scheduler_;

@@ -106,8 +106,9 @@ struct Session {
   std::map<std::string, saved::Alias> aliases;
   // This includes draining regions.
   Usage usage;
-  // The part of `usage` that is staging memory.
-  Usage staging;
+  // The part of `usage` that comes back with no help from the client: staging memory, and released
+  // regions that no request uses.
+  Usage reclaimable;
   // For the session itself.
   Charges charges;
 
