@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from support import BUILD, ROOT, daemon_binary
-from support.debian import output_of
+from support.debian import HOST_RELEASE, output_of
 
 FILES = [
     "bin/tensorlease",
@@ -34,9 +34,10 @@ def test_lintian_finds_nothing(package):
 
 def test_the_package_has_every_part(package):
     listed = re.findall(r"(?m)^-.* \./(.*)$", output_of("dpkg-deb", "--contents", package))
+    lib = "lib" if HOST_RELEASE == "bookworm" else "usr/lib"
     assert set(listed) >= {
         *(f"usr/{file}" for file in FILES),
-        *(f"lib/systemd/system/{unit}" for unit in UNITS),
+        *(f"{lib}/systemd/system/{unit}" for unit in UNITS),
         "etc/tensorlease/tensorlease.yaml",
         "usr/share/man/man1/tensorlease.1.gz",
         "usr/share/zsh/vendor-completions/_tensorlease",
