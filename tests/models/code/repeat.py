@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import triton_python_backend_utils as triton
-from scripted import Scripted, failure, pass_gate, response
+from scripted import Scripted, failure, pass_gate
 
 # Triton can crash if it is cancelled while it writes. So unless an endless stream is given a pace,
 # it soon slows down so much that not even a stall brings a response and a cancellation together.
@@ -33,7 +33,9 @@ class TritonPythonModel(Scripted):
                 if sender.is_cancelled():
                     event = "cancelled"
                     break
-                sender.send(response(outputs))
+                # `send` drops unwanted outputs without the GIL, so it must not be their last owner.
+                tensors = [triton.Tensor(name, array) for name, array in outputs.items()]
+                sender.send(triton.InferenceResponse(tensors))
                 sent += 1
         except ValueError as error:
             event = "failed"
