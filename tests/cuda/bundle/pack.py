@@ -138,8 +138,10 @@ def _triton_python() -> Files:
         if not ON_EVERY_HOST.match(path.name):
             files[f"triton/lib/{path.name}"] = path
     # Beside the standard library, since distributions disagree on where packages go.
-    for name in "numpy", "numpy.libs":
-        files |= _tree(installed_wheel().parents[1] / name, f"{home}/{name}")
+    packages = installed_wheel().parents[1]
+    # A NumPy that pip compiled has no libraries of its own.
+    for folder in packages / "numpy", *packages.glob("numpy.libs"):
+        files |= _tree(folder, f"{home}/{folder.name}")
     return files
 
 

@@ -8,6 +8,7 @@ if "gevent" in sys.argv:
     monkey.patch_all()
 
 import os
+import warnings
 
 import tensorlease
 
@@ -23,6 +24,9 @@ def reason_of(use):
 def answer(result):
     return int(result["OUTPUT0"][0])
 
+
+# Since 3.12, Python warns of every fork in a process with threads.
+warnings.filterwarnings("ignore", "This process .* is multi-threaded")
 
 client = tensorlease.connect()
 slow = client.model("slow")
