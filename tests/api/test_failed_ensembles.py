@@ -16,6 +16,7 @@ from dropin.app import App, fails
 from dropin.memory import Files
 from neighbours import no_peer_pidfd
 from support import wait_until
+from support.daemon import replace_triton
 from support.repository import MODELS as MODEL_FOLDER
 from support.repository import identity_config
 from support.triton import triton_is_at_least
@@ -108,12 +109,7 @@ def daemon(make_daemon, triton, http, daemon_config, sees_processes):
         daemon.send_signal = signal_child
     yield daemon
     # With a new Triton nothing is left to keep, and the daemon must stop without a trace.
-    assert triton.running
-    triton.models = []
-    triton.kill()
-    wait_until(lambda: not daemon.status()["upstream"]["ready"], "the daemon to miss Triton")
-    triton.start()
-    daemon.wait_for_upstream()
+    replace_triton(triton, [daemon])
 
 
 @pytest.fixture

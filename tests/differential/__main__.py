@@ -8,6 +8,7 @@ import time
 from demo.signals import exit_on_signals
 from differential.compare import check, start_servers
 from support import DEADLINE
+from support.daemon import replace_triton
 
 # Triton reads its whole repository at each load, so a long run starts afresh now and then.
 CASES_FOR_EACH_TRITON = 240
@@ -33,6 +34,8 @@ def main() -> None:
                 if report := check(servers, seed, arguments.patience):
                     print(report, end="\n\n", flush=True)
                     failed.append(seed)
+            # The inputs of a failed ensemble stay registered for as long as that Triton runs.
+            replace_triton(servers.triton, servers.daemons)
     if failed:
         sys.exit(f"differential: {len(failed)} of {len(seeds)} cases differ: seeds {failed}")
     print(f"differential: all passed in {time.monotonic() - started:.0f} s")

@@ -21,6 +21,7 @@ MISMATCHES_SHOWN = 2
 class Servers:
     triton: Triton
     ways: dict[str, Callable[[], Api]]
+    daemons: Sequence[Daemon]
 
 
 @contextlib.contextmanager
@@ -35,7 +36,7 @@ def start_servers() -> Iterator[Servers]:
         for route, daemon in [("gRPC", by_grpc), ("HTTP", by_http)]:
             ways[f"Triton's API, {route} route"] = functools.partial(TritonApi, daemon.target)
             ways[f"native API, {route} route"] = functools.partial(NativeApi, daemon.socket)
-        yield Servers(triton, ways)
+        yield Servers(triton, ways, [by_grpc, by_http])
 
 
 def check(servers: Servers, seed: int, patience: float = DEADLINE) -> str:

@@ -209,3 +209,17 @@ class Daemon(Server):
 def _accepts(path: str) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         return probe.connect_ex(path) == 0
+
+
+def replace_triton(triton: Triton, daemons: Sequence[Daemon]) -> None:
+    """Puts an empty Triton in the place of one that must still be running."""
+    assert triton.running
+    triton.models = []
+    triton.kill()
+    wait_until(
+        lambda: not any(it.status()["upstream"]["ready"] for it in daemons),
+        "the daemons to miss Triton",
+    )
+    triton.start()
+    for daemon in daemons:
+        daemon.wait_for_upstream()
