@@ -109,6 +109,7 @@ class BareHost:
         state.mkdir(exist_ok=True)
         (state / "config.json").write_text(json.dumps(spec))
         runsc = ["runsc", f"--root={state}", "--network=none", "--ignore-cgroups"]
+        runsc.append("--overlay2=none")  # Or later releases keep the report to themselves.
         return subprocess.run(
             [*runsc, "run", f"--bundle={state}", "bundle"],
             stdin=subprocess.DEVNULL,
