@@ -34,8 +34,8 @@ PARTS = (
 )
 # Those whose figures docs/performance.md shows, in the order in which it does.
 DOCUMENTED = (
-    *("accelerator", "round_trips", "large_output", "video"),
-    *("leases", "many_clients", "neighbour", "trained"),
+    *("accelerator", "round_trips", "large_output", "video", "split"),
+    *("concurrency", "leases", "many_clients", "neighbour", "trained"),
 )
 DOCS = ROOT / "docs"
 

@@ -31,6 +31,9 @@ Trips = Mapping[str, Mapping[str, RoundTrip]]
 
 
 def run(rig: Rig, settings: Settings) -> Findings:
+    # Until glibc has freed a large block, it gives each inline request fresh pages. That is several
+    # times slower, and which contender paid for it would be chance.
+    bytearray(30 << 20)
     trips = {}
     field = python.contenders(rig) | python.with_other_settings(rig)
     with other.start_programs(rig, settings.languages, settings.turn) as programs:
