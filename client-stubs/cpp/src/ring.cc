@@ -59,7 +59,8 @@ Slot LeaseSlot(const LeasePlan& plan, Deadline deadline, Deadline room_by) {
 void Renew(Slot& slot, const LeasePlan& plan, Deadline deadline) {
   PinTable& pins = plan.session->pins();
   const auto is_usable = [&pins](const Hold& part) {
-    return part->pins == &pins && pins.IsClean(part->info.id);
+    // A request can learn of a loss before the session's event arrives.
+    return part->pins == &pins && part->reusable && pins.IsClean(part->info.id);
   };
   if (slot.revision != plan.layout->model_revision() ||
       !std::ranges::all_of(slot.parts, is_usable)) {

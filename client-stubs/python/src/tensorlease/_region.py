@@ -68,6 +68,7 @@ class Region:
         """The placement that was requested, by which the cache looks it up."""
         self.pins: set[int] = set()
         self.lost: pb.Error | None = None
+        self.may_be_lost = False
         self.reusable = True
         self.lent = False
         """Whether a result of `model.infer` lies in it."""

@@ -133,6 +133,8 @@ class Request:
         elif wire.reason in (pb.REASON_LEASE_LOST, pb.REASON_LEASE_UNKNOWN):
             for hold in self._holds:
                 hold.region.reusable = False
+                # This can come before the session's event, and a pool must not touch the lease.
+                hold.region.may_be_lost = True
         if wire.settled:
             self.session.pending.remove(pending)
         else:

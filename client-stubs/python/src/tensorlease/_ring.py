@@ -140,7 +140,8 @@ class Ring(Releasable):
         if not self._model.client.is_in_session():  # The next daemon may not know this memory.
             return None
         is_viewed = any(user() is not None for user in slot.users)
-        return None if is_viewed or loss_among(memory.holds) is not None else memory
+        in_doubt = any(hold.region.may_be_lost for hold in memory.holds)
+        return None if is_viewed or in_doubt or loss_among(memory.holds) is not None else memory
 
     def _is_ready_at_once(self, slot: Slot) -> bool:
         """Whether the slot can be reused without a call to the daemon or to CUDA."""
