@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from python_client.helpers import MIB, four, held, ints, refused, run_python, session_of, time_out
+from tensorlease._session import Session
 
 
 def test_a_raw_lease_is_shared_memory(client):
@@ -166,3 +167,20 @@ def test_one_callers_tokens_do_not_reach_the_next(client, model, run, kind):
             assert io.infer()["SUM"].item() == count
     assert len(client.leases()) == 1
     run(with_asyncio, "image_sum")
+
+
+def test_a_ring_replaces_a_lost_lease_before_the_daemons_event_has_come(model, monkeypatch):
+    monkeypatch.setattr(Session, "lose", lambda *_: None)
+    ring = model("slow").ring(1)
+    with ring.acquire() as io:
+        lost = io.leases[0].path
+        io.infer()
+        os.truncate(lost, 0)
+        with refused("LEASE_LOST"):
+            io.infer()
+    del io
+
+    with ring.acquire() as io:
+        assert io.leases[0].path != lost
+        io["INPUT0"][:] = 2
+        assert io.infer()["OUTPUT0"].tolist() == [2] * 4
