@@ -1,9 +1,13 @@
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 
-# Adds one layer of the daemon. A layer links only to those listed before it below.
+# Adds one layer of the daemon. A layer links only to those listed before it below. Without
+# SOURCES, it has every source file in its folder.
 function(tensorlease_layer name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
+  if(NOT arg_SOURCES)
+    file(GLOB_RECURSE arg_SOURCES CONFIGURE_DEPENDS *.cc)
+  endif()
   add_library(tensorlease_${name} STATIC ${arg_SOURCES})
   target_include_directories(tensorlease_${name} PUBLIC ${PROJECT_SOURCE_DIR}/daemon)
   target_link_libraries(tensorlease_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})

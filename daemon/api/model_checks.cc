@@ -27,10 +27,10 @@ Result<> CheckInputSize(const v1::Tensor& input, v1::DataType datatype) {
   }
   return FailTensor(
       v1::REASON_TENSOR_MISMATCH, input.name(),
-      fmt::format("input {}, {} of shape {}: expected {}, but its {} has {}", Quoted(input.name()),
-                  DataTypeName(datatype), FormatShape(ShapeOf(input)),
-                  *needed == kTooLarge ? "a size that overflows" : fmt::format("{} bytes", *needed),
-                  input.has_slice() ? "slice" : "data", given));
+      "input {}, {} of shape {}: expected {}, but its {} has {}", Quoted(input.name()),
+      DataTypeName(datatype), FormatShape(ShapeOf(input)),
+      *needed == kTooLarge ? "a size that overflows" : fmt::format("{} bytes", *needed),
+      input.has_slice() ? "slice" : "data", given);
 }
 
 Result<> CheckInput(const v1::Tensor& input, const Model& model, BatchRows& batch) {
@@ -39,9 +39,9 @@ Result<> CheckInput(const v1::Tensor& input, const Model& model, BatchRows& batc
   const v1::DataType datatype = (*spec)->datatype();
   if (input.datatype() != v1::DATA_TYPE_UNSPECIFIED && input.datatype() != datatype) {
     return FailTensor(v1::REASON_TENSOR_MISMATCH, input.name(),
-                      fmt::format("input {} of model {}: expected {}, got {}", Quoted(input.name()),
-                                  Quoted(model.info.name()), DataTypeName(datatype),
-                                  DataTypeName(input.datatype())));
+                      "input {} of model {}: expected {}, got {}", Quoted(input.name()),
+                      Quoted(model.info.name()), DataTypeName(datatype),
+                      DataTypeName(input.datatype()));
   }
   RETURN_IF_ERROR(CheckShape(model, **spec, ShapeOf(input), batch));
   return model.padded_inputs.contains(input.name()) ? Result<>() : CheckInputSize(input, datatype);
@@ -52,9 +52,9 @@ Result<> CheckNothingMissing(const v1::InferRequest& request, const Model& model
     if (!spec.optional() &&
         std::ranges::count(request.inputs(), spec.name(), &v1::Tensor::name) == 0) {
       return FailTensor(v1::REASON_TENSOR_MISMATCH, spec.name(),
-                        fmt::format("input {} of model {} is missing: expected {} of shape {}",
-                                    Quoted(spec.name()), Quoted(model.info.name()),
-                                    DataTypeName(spec.datatype()), FormatShape(ShapeOf(spec))));
+                        "input {} of model {} is missing: expected {} of shape {}",
+                        Quoted(spec.name()), Quoted(model.info.name()),
+                        DataTypeName(spec.datatype()), FormatShape(ShapeOf(spec)));
     }
   }
   return {};
@@ -103,10 +103,9 @@ Result<> CheckKindOfCall(const v1::InferRequest& request, const Model& model, bo
 Result<> CheckShape(const Model& model, const v1::TensorSpec& spec, Shape shape, BatchRows& batch) {
   const v1::ModelInfo& info = model.info;
   const auto mismatch = [&](const std::string& expected, const char* advice = "") {
-    return FailTensor(
-        v1::REASON_TENSOR_MISMATCH, spec.name(),
-        fmt::format("tensor {} of model {}: expected {}, got shape {}{}", Quoted(spec.name()),
-                    Quoted(info.name()), expected, FormatShape(shape), advice));
+    return FailTensor(v1::REASON_TENSOR_MISMATCH, spec.name(),
+                      "tensor {} of model {}: expected {}, got shape {}{}", Quoted(spec.name()),
+                      Quoted(info.name()), expected, FormatShape(shape), advice);
   };
   const auto fits = [](int64_t declared, int64_t given) {
     return given >= 0 && (declared < 0 || declared == given);
@@ -127,8 +126,8 @@ Result<> CheckShape(const Model& model, const v1::TensorSpec& spec, Shape shape,
   }
   if (rows > largest * kMaxBatches) {
     return FailTensor(v1::REASON_LIMIT_EXCEEDED, spec.name(),
-                      fmt::format("tensor {} has {} rows; the limit is {} batches of {}",
-                                  Quoted(spec.name()), rows, kMaxBatches, largest));
+                      "tensor {} has {} rows; the limit is {} batches of {}", Quoted(spec.name()),
+                      rows, kMaxBatches, largest);
   }
   if (batch.rows.value_or(rows) != rows) {
     return mismatch(fmt::format("a batch of {} like the other tensors", batch.rows.value_or(rows)));
@@ -180,9 +179,8 @@ Result<> CheckClassifications(const v1::InferRequest& request, const Model& mode
     // Triton would divide by the element size, which is 0 for BYTES, and crash.
     const auto spec = model.FindOutput(output.name());
     if (spec && (*spec)->datatype() == v1::DATA_TYPE_BYTES) {
-      return FailTensor(
-          v1::REASON_TENSOR_MISMATCH, output.name(),
-          fmt::format("output {} is BYTES, so it has no top classes", Quoted(output.name())));
+      return FailTensor(v1::REASON_TENSOR_MISMATCH, output.name(),
+                        "output {} is BYTES, so it has no top classes", Quoted(output.name()));
     }
   }
   return {};

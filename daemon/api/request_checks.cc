@@ -74,7 +74,7 @@ Result<> CheckTensorNames(std::string_view what, std::vector<std::string_view> n
   std::ranges::sort(names);
   if (const auto twice = std::ranges::adjacent_find(names); twice != names.end()) {
     return FailTensor(v1::REASON_INVALID_REQUEST, std::string(*twice),
-                      fmt::format("the request names {} twice among its {}", Quoted(*twice), what));
+                      "the request names {} twice among its {}", Quoted(*twice), what);
   }
   return {};
 }
@@ -96,8 +96,8 @@ Result<> CheckModelName(const std::string& model, const std::string& version) {
 Result<> CheckDimensions(const std::string& tensor, Shape shape) {
   if (shape.size() > kMaxDimensions) {
     return FailTensor(v1::REASON_LIMIT_EXCEEDED, tensor,
-                      fmt::format("tensor {} has {} dimensions; the limit is {}", Quoted(tensor),
-                                  shape.size(), kMaxDimensions));
+                      "tensor {} has {} dimensions; the limit is {}", Quoted(tensor), shape.size(),
+                      kMaxDimensions);
   }
   return {};
 }
@@ -132,8 +132,8 @@ Result<> CheckRequest(const v1::InferRequest& request) {
   for (const v1::RequestedOutput& output : request.outputs()) {
     if (output.has_slice() && output.classification() > 0) {
       return FailTensor(v1::REASON_INVALID_REQUEST, output.name(),
-                        fmt::format("output {}: a classification comes inline, and takes no slice",
-                                    Quoted(output.name())));
+                        "output {}: a classification comes inline, and takes no slice",
+                        Quoted(output.name()));
     }
   }
   RETURN_IF_ERROR(CheckParameters(request));

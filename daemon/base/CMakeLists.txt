@@ -5,9 +5,6 @@ find_package(tl-expected REQUIRED)
 pkg_check_modules(libuv REQUIRED IMPORTED_TARGET libuv)
 
 tensorlease_layer(base
-  SOURCES
-    datatype.cc descriptor_reserve.cc fd.cc lock_file.cc log.cc loop.cc proto_json.cc
-    region_name.cc result.cc text.cc
   PUBLIC tensorlease_proto absl::any_invocable fmt::fmt tl::expected
   PRIVATE absl::strings absl::time PkgConfig::libuv Boost::json Threads::Threads)
 target_compile_definitions(tensorlease_base PUBLIC TENSORLEASE_VERSION="${PROJECT_VERSION}")

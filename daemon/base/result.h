@@ -31,15 +31,27 @@ using Done = Function<void(Result<T>)>;
 // cache, since a successful request spends most of its time fetching instructions.
 [[gnu::cold]] Error MakeError(v1::Reason reason, std::string message);
 
+template <typename First, typename... Rest>
+[[gnu::cold]] Error MakeError(v1::Reason reason, fmt::format_string<First, Rest...> format,
+                              First&& first, Rest&&... rest) {
+  return MakeError(reason,
+                   fmt::format(format, std::forward<First>(first), std::forward<Rest>(rest)...));
+}
+
 template <typename... Args>
 [[gnu::cold]] Failure Fail(v1::Reason reason, fmt::format_string<Args...> format, Args&&... args) {
   return Failure(MakeError(reason, fmt::format(format, std::forward<Args>(args)...)));
 }
 
 // Passes on the error of a result of another type.
+template <typename T, typename E>
+[[gnu::cold]] tl::unexpected<E> Forward(const tl::expected<T, E>& failed) {
+  return tl::unexpected(failed.error());
+}
+
 template <typename T>
-[[gnu::cold]] Failure Forward(const Result<T>& failed) {
-  return Failure(failed.error());
+Result<> WithoutValue(const Result<T>& result) {
+  return result ? Result<>() : Forward(result);
 }
 
 // "TIMEOUT".
@@ -65,3 +77,9 @@ inline void Expect(bool holds, const char* invariant,
   if (auto&& checked = (expression); !checked) {  \
     return tensorlease::daemon::Forward(checked); \
   }
+
+// The same, and otherwise declares `name` as the Result's value.
+#define ASSIGN_OR_RETURN(name, expression) \
+  auto name##_result = (expression);       \
+  RETURN_IF_ERROR(name##_result)           \
+  auto& name = *name##_result  // NOLINT(bugprone-macro-parentheses): it is a declaration.

@@ -3,10 +3,12 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "base/duration.h"
 #include "base/result.h"
@@ -17,6 +19,23 @@ using Task = Function<void()>;
 
 // Copying or parsing more than this at once would keep other clients waiting for the loop.
 inline constexpr size_t kLargeMessageBytes = size_t{256} << 10;
+
+// Makes a callback that calls `function` with the object, unless the object has been destroyed.
+template <typename T>
+auto IfAlive(std::weak_ptr<T> weak, auto function) {
+  return [weak = std::move(weak), function = std::move(function)](auto&&... args) mutable {
+    if (const std::shared_ptr<T> object = weak.lock()) {
+      std::invoke(function, *object, std::forward<decltype(args)>(args)...);
+    }
+  };
+}
+
+// A base for objects that callbacks or other objects point to.
+struct Immovable {
+  Immovable() = default;
+  Immovable(const Immovable&) = delete;
+  Immovable& operator=(const Immovable&) = delete;
+};
 
 // Keeps something active, such as a timer or a watch, until this object is destroyed.
 class Subscription {
@@ -34,6 +53,12 @@ class Scheduler {
   // Runs a task once the current one has returned, after those queued before it.
   virtual void Soon(Task task) = 0;
 
+  // Empties the list, and runs each of its tasks in that way.
+  void Wake(std::vector<Task>& waiting) {
+    for (Task& task : std::exchange(waiting, {})) {
+      Soon(std::move(task));
+    }
+  }
   // Runs a task after a delay, unless the timer is destroyed first.
   [[nodiscard]] virtual Timer After(Duration delay, Task task) = 0;
 

@@ -22,9 +22,8 @@ Result<const v1::TensorSpec*> Find(const v1::ModelInfo& model, const Specs& spec
                                    const std::string& name) {
   const auto spec = std::ranges::find(specs, name, &v1::TensorSpec::name);
   if (spec == specs.end()) {
-    return FailTensor(v1::REASON_TENSOR_UNKNOWN, name,
-                      fmt::format("model {} has no {} {}; it has {}", Quoted(model.name()), role,
-                                  Quoted(name), ListNames(specs)));
+    return FailTensor(v1::REASON_TENSOR_UNKNOWN, name, "model {} has no {} {}; it has {}",
+                      Quoted(model.name()), role, Quoted(name), ListNames(specs));
   }
   return &*spec;
 }
@@ -36,26 +35,19 @@ ModelConfig SettingsFor(const Config& config, const std::string& model) {
   return settings == config.models.end() ? ModelConfig() : settings->second;
 }
 
-Failure FailTensor(v1::Reason reason, const std::string& tensor, std::string message) {
-  Error error = MakeError(reason, std::move(message));
-  error.set_tensor(tensor);
-  return Failure(std::move(error));
-}
-
 Failure OutputTooSmall(const std::string& tensor, uint64_t needed, uint64_t room) {
   Failure failure =
       FailTensor(v1::REASON_OUTPUT_TOO_SMALL, tensor,
-                 fmt::format("output {} needs {} bytes, but its slice has {}: raise its bound, or "
-                             "give none",
-                             Quoted(tensor), needed, room));
+                 "output {} needs {} bytes, but its slice has {}: raise its bound, or "
+                 "give none",
+                 Quoted(tensor), needed, room);
   failure.value().set_needed_byte_size(needed);
   return failure;
 }
 
 Failure OutputMisplaced(const std::string& tensor) {
-  return FailTensor(
-      v1::REASON_INTERNAL, tensor,
-      fmt::format("Triton did not put output {} where the request asked for it", Quoted(tensor)));
+  return FailTensor(v1::REASON_INTERNAL, tensor,
+                    "Triton did not put output {} where the request asked for it", Quoted(tensor));
 }
 
 Result<const v1::TensorSpec*> Model::FindInput(const std::string& name) const {

@@ -73,7 +73,13 @@ inline Error Settled(Error error, v1::Outcome outcome = v1::OUTCOME_NOT_RUN) {
 }
 
 // Fails with the tensor's name attached.
-[[gnu::cold]] Failure FailTensor(v1::Reason reason, const std::string& tensor, std::string message);
+template <typename... Args>
+[[gnu::cold]] Failure FailTensor(v1::Reason reason, const std::string& tensor,
+                                 fmt::format_string<Args...> format, Args&&... args) {
+  Failure failure = Fail(reason, format, std::forward<Args>(args)...);
+  failure.value().set_tensor(tensor);
+  return failure;
+}
 
 [[gnu::cold]] Failure OutputTooSmall(const std::string& tensor, uint64_t needed, uint64_t room);
 [[gnu::cold]] Failure OutputMisplaced(const std::string& tensor);

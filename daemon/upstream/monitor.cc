@@ -198,10 +198,9 @@ void Monitor::MarkDown(const Error& cause) {
   up_ = false;
   canary_registered_ = false;
   readiness_.Forget();
-  outage_ = MakeError(
-      v1::REASON_UPSTREAM_UNAVAILABLE,
-      fmt::format("Triton at {} is unavailable: {}", config_.address,
-                  DiagnoseOutage(cause.upstream_message(), config_, speaks_http_ == true)));
+  outage_ =
+      MakeError(v1::REASON_UPSTREAM_UNAVAILABLE, "Triton at {} is unavailable: {}", config_.address,
+                DiagnoseOutage(cause.upstream_message(), config_, speaks_http_ == true));
   // Log each new cause, since Triton may come back with other flags and need a different fix.
   constexpr size_t kMostCauses = 4;
   if (logged_causes_.size() < kMostCauses && logged_causes_.insert(outage_->message()).second) {

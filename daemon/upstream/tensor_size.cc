@@ -25,9 +25,8 @@ template <typename ReadLength>
 Result<uint64_t> WalkStrings(const v1::Tensor& tensor, uint64_t room, ReadLength read_length) {
   const uint64_t count = ElementCount(ShapeOf(tensor));
   const auto malformed = [&](const std::string& fault) {
-    return FailTensor(v1::REASON_TENSOR_MISMATCH, tensor.name(),
-                      fmt::format("BYTES tensor {} of shape {}: {}", Quoted(tensor.name()),
-                                  FormatShape(ShapeOf(tensor)), fault));
+    return FailTensor(v1::REASON_TENSOR_MISMATCH, tensor.name(), "BYTES tensor {} of shape {}: {}",
+                      Quoted(tensor.name()), FormatShape(ShapeOf(tensor)), fault);
   };
   uint64_t position = 0;
   for (uint64_t element = 0; element < count; ++element) {

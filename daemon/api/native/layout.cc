@@ -54,7 +54,7 @@ class Planner {
       RETURN_IF_ERROR(tensor);
       if (!bounds_.emplace(*tensor, &bound).second) {
         return FailTensor(v1::REASON_INVALID_REQUEST, bound.name(),
-                          fmt::format("the layout names tensor {} twice", Quoted(bound.name())));
+                          "the layout names tensor {} twice", Quoted(bound.name()));
       }
       if (!bound.shape().empty()) {
         RETURN_IF_ERROR(CheckShape(model_, **tensor, ShapeOf(bound), batch_));
@@ -101,10 +101,10 @@ class Planner {
     Describe(input, placed);
     if (std::ranges::count(placed.shape(), -1) > 0) {
       return FailTensor(v1::REASON_TENSOR_MISMATCH, input.name(),
-                        fmt::format("input {} of model {} has the open shape {}: give the largest "
-                                    "shape that the layout must hold",
-                                    Quoted(input.name()), Quoted(model_.info.name()),
-                                    FormatShape(ShapeOf(placed))));
+                        "input {} of model {} has the open shape {}: give the largest "
+                        "shape that the layout must hold",
+                        Quoted(input.name()), Quoted(model_.info.name()),
+                        FormatShape(ShapeOf(placed)));
     }
     return GiveRoom(input, placed);
   }
@@ -129,9 +129,9 @@ class Planner {
     }
     if (needed && bound.byte_size() != 0 && bound.byte_size() < *needed) {
       return FailTensor(v1::REASON_TENSOR_MISMATCH, placed.name(),
-                        fmt::format("tensor {} of shape {} needs {} bytes, but its bound is {}",
-                                    Quoted(placed.name()), FormatShape(ShapeOf(placed)), *needed,
-                                    bound.byte_size()));
+                        "tensor {} of shape {} needs {} bytes, but its bound is {}",
+                        Quoted(placed.name()), FormatShape(ShapeOf(placed)), *needed,
+                        bound.byte_size());
     }
     const int index = PartFor(placement);
     v1::LayoutPart& part = *layout_.mutable_parts(index);
@@ -141,8 +141,8 @@ class Planner {
         .size = std::max(needed.value_or(0), bound.byte_size())};
     if (room.End() == kTooLarge) {
       return FailTensor(v1::REASON_TENSOR_MISMATCH, placed.name(),
-                        fmt::format("tensor {} of shape {} is too large: its size overflows",
-                                    Quoted(placed.name()), FormatShape(ShapeOf(placed))));
+                        "tensor {} of shape {} is too large: its size overflows",
+                        Quoted(placed.name()), FormatShape(ShapeOf(placed)));
     }
     part.set_byte_size(room.End());
     placed.set_part(index);

@@ -12,9 +12,8 @@ namespace tensorlease::daemon {
 namespace {
 
 Failure CannotJoin(const std::string& output, const std::string& cause) {
-  return FailTensor(
-      v1::REASON_TENSOR_MISMATCH, output,
-      fmt::format("the request cannot be split, since output {} {}", Quoted(output), cause));
+  return FailTensor(v1::REASON_TENSOR_MISMATCH, output,
+                    "the request cannot be split, since output {} {}", Quoted(output), cause);
 }
 
 // Checks that an output has as many rows as its batch, and rows like those of the first batch.

@@ -83,8 +83,7 @@ void Call::OnAbandoned(Function<void(Abandonment, const Error&)> hook) {
 void Call::Abandon(Abandonment how) {
   Error cause;
   if (how == Abandonment::kTimedOut) {
-    cause = MakeError(v1::REASON_TIMEOUT,
-                      fmt::format("the timeout of {} passed", FormatTimeout(timeout_)));
+    cause = MakeError(v1::REASON_TIMEOUT, "the timeout of {} passed", FormatTimeout(timeout_));
   } else {
     cause = MakeError(v1::REASON_CANCELLED, how == Abandonment::kCancelled
                                                 ? "the client cancelled the call"

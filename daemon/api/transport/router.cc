@@ -15,13 +15,13 @@ bool IsInference(std::string_view method) {
 
 Error TooLarge(uint64_t bytes, uint64_t limit) {
   return MakeError(v1::REASON_LIMIT_EXCEEDED,
-                   fmt::format("a request of {} bytes is above the limit of {}: put large tensors "
-                               "in a lease",
-                               bytes, FormatBytes(limit)));
+                   "a request of {} bytes is above the limit of {}: put large tensors "
+                   "in a lease",
+                   bytes, FormatBytes(limit));
 }
 
 Error UnknownMethod(std::string_view name) {
-  return MakeError(v1::REASON_METHOD_UNKNOWN, fmt::format("there is no method {}", Quoted(name)));
+  return MakeError(v1::REASON_METHOD_UNKNOWN, "there is no method {}", Quoted(name));
 }
 
 bool Router::Admit(Call& call, std::string_view method, uint64_t request_bytes) const {

@@ -171,10 +171,9 @@ void LeaseAllocator::Try(const std::shared_ptr<Attempt>& attempt) {
   constexpr uint64_t kAbsurdSize = uint64_t{1} << 48;
   const LeaseTerms& terms = attempt->terms;
   if (terms.AllocatedBytes() > kAbsurdSize) {
-    Refuse(*attempt,
-           Fail(v1::REASON_OUT_OF_MEMORY, "cannot lease {}: no {} has that much",
-                FormatBytes(terms.byte_size), terms.pool.name == kHostPool ? "/dev/shm" : "GPU")
-               .value());
+    Refuse(*attempt, MakeError(v1::REASON_OUT_OF_MEMORY, "cannot lease {}: no {} has that much",
+                               FormatBytes(terms.byte_size),
+                               terms.pool.name == kHostPool ? "/dev/shm" : "GPU"));
     return;
   }
   auto on_room = [this, attempt](Result<Charges> charges) {

@@ -76,13 +76,11 @@ Result<std::vector<Pin>> PinSlices(const Session& session, const std::vector<Ten
     const auto overlaps = [&](const Pin& own) { return own.Overlaps(*wanted.slice); };
     if (writes && pin.error().reason() == v1::REASON_SLICE_BUSY &&
         std::ranges::any_of(pins, overlaps)) {
-      return FailTensor(
-          v1::REASON_INVALID_REQUEST, tensor,
-          fmt::format("output {} overlaps another tensor of the same request", Quoted(tensor)));
+      return FailTensor(v1::REASON_INVALID_REQUEST, tensor,
+                        "output {} overlaps another tensor of the same request", Quoted(tensor));
     }
-    return FailTensor(pin.error().reason(), tensor,
-                      fmt::format("{} {}: {}", writes ? "output" : "input", Quoted(tensor),
-                                  pin.error().message()));
+    return FailTensor(pin.error().reason(), tensor, "{} {}: {}", writes ? "output" : "input",
+                      Quoted(tensor), pin.error().message());
   }
   return pins;
 }

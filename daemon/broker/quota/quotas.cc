@@ -71,27 +71,25 @@ Error Demand::Refusal() const {
   const ResourceTraits& traits = TraitsOf(resource);
   const uint64_t most = limit.value_or(kTooLarge);
   if (scope == Scope::kGpu) {
-    return Fail(v1::REASON_OUT_OF_MEMORY,
-                "cannot lease {} on {}: {} of its limit of {} is in use. Release leases, or raise "
-                "cuda.limit in the daemon's configuration",
-                FormatBytes(amount), *name, FormatBytes(account->Used()), FormatBytes(most))
-        .value();
+    return MakeError(
+        v1::REASON_OUT_OF_MEMORY,
+        "cannot lease {} on {}: {} of its limit of {} is in use. Release leases, or raise "
+        "cuda.limit in the daemon's configuration",
+        FormatBytes(amount), *name, FormatBytes(account->Used()), FormatBytes(most));
   }
   const std::string key = fmt::format("limits.{}.{}", SectionOf(*this), traits.key);
   if (traits.action != nullptr) {
-    return Fail(v1::REASON_QUOTA_EXCEEDED, "cannot {}: {} {}, and {} is {}", traits.action,
-                HolderOf(scope), account->Used(), key, most)
-        .value();
+    return MakeError(v1::REASON_QUOTA_EXCEEDED, "cannot {}: {} {}, and {} is {}", traits.action,
+                     HolderOf(scope), account->Used(), key, most);
   }
   const bool follows_host = scope == Scope::kTotal && resource == Resource::kMemory;
   const std::string advice = fmt::format(
       ". Unless it is set, that follows the size of /dev/shm and the daemon's memory limit. To "
       "enlarge /dev/shm, {}",
       kHowToEnlargeShm);
-  return Fail(v1::REASON_OUT_OF_MEMORY, "cannot lease {}: {} {}, and {} is {}{}",
-              FormatBytes(amount), HolderOf(scope), FormatBytes(account->Used()), key,
-              FormatBytes(most), follows_host ? advice : "")
-      .value();
+  return MakeError(v1::REASON_OUT_OF_MEMORY, "cannot lease {}: {} {}, and {} is {}{}",
+                   FormatBytes(amount), HolderOf(scope), FormatBytes(account->Used()), key,
+                   FormatBytes(most), follows_host ? advice : "");
 }
 
 Charges Pay(const Bill& bill) {

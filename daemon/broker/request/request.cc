@@ -19,10 +19,9 @@ Result<> CheckNeedsNoSession(const Job& job) {
 }
 
 Error QueueTimeout(const Job& job) {
-  return MakeError(
-      v1::REASON_OVERLOADED,
-      fmt::format("model {} was busy for longer than the queue timeout of {}", Quoted(job.model),
-                  FormatTimeout(DurationFromMicros(job.queue_timeout_us))));
+  return MakeError(v1::REASON_OVERLOADED,
+                   "model {} was busy for longer than the queue timeout of {}", Quoted(job.model),
+                   FormatTimeout(DurationFromMicros(job.queue_timeout_us)));
 }
 
 }  // namespace

@@ -197,9 +197,9 @@ void Sequences::Turn::Record(const Job& job, const Model& model, const Plan& pla
   sequences_.Save(entry_, sequence.state == State::kLost);
 
   if (follows_missed_step_ && !broke) {
-    const Error missed = MakeError(
-        v1::REASON_SEQUENCE_STEP_MISSED,
-        fmt::format("an earlier step of {} did not run. Its error says why", key.Describe()));
+    const Error missed =
+        MakeError(v1::REASON_SEQUENCE_STEP_MISSED,
+                  "an earlier step of {} did not run. Its error says why", key.Describe());
     reply = Failure(Settled(missed, ran ? v1::OUTCOME_RAN : v1::OUTCOME_NOT_RUN));
   }
 }

@@ -51,7 +51,7 @@ Result<std::shared_ptr<Region>> Session::FindLease(uint64_t lease_id) const {
 }
 
 Error LeaseLost(LeaseId id, const std::string& cause) {
-  return MakeError(v1::REASON_LEASE_LOST, fmt::format("lease {} is lost: {}", Number(id), cause));
+  return MakeError(v1::REASON_LEASE_LOST, "lease {} is lost: {}", Number(id), cause);
 }
 
 void Session::ReportLost(LeaseId lease, const Error& error) const {

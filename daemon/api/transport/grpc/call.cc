@@ -74,8 +74,8 @@ void GrpcCall::Advance(const Server& serve) {
 
 void GrpcCall::Begin(const Server& serve) {
   if (header_bytes_ > kMostHeaderBytes) {
-    Refuse(MakeError(v1::REASON_LIMIT_EXCEEDED,
-                     fmt::format("a call's headers may take {}", FormatBytes(kMostHeaderBytes))));
+    Refuse(MakeError(v1::REASON_LIMIT_EXCEEDED, "a call's headers may take {}",
+                     FormatBytes(kMostHeaderBytes)));
     return;
   }
   if (const auto timeout_us = ParseTimeoutMicros(Header("grpc-timeout").value_or(""))) {
