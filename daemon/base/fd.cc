@@ -1,5 +1,6 @@
 #include "base/fd.h"
 
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -7,8 +8,23 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <limits>
 
 namespace tensorlease::daemon {
+namespace {
+
+int DescriptorLimit() {
+  rlimit limit = {.rlim_cur = RLIM_INFINITY};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return static_cast<int>(std::min<rlim_t>(limit.rlim_cur, std::numeric_limits<int>::max()));
+}
+
+int ReserveOf(int limit) {
+  constexpr int kMostReserved = 256;
+  return std::min(kMostReserved, limit / 4);
+}
+
+}  // namespace
 
 Fd& Fd::operator=(Fd&& other) noexcept {
   const Fd previous(std::exchange(number_, other.Release()));
@@ -31,6 +47,24 @@ bool PathLeadsTo(const std::string& path, const Fd& file) {
   struct stat opened = {};
   return lstat(path.c_str(), &named) == 0 && fstat(file.Get(), &opened) == 0 &&
          named.st_dev == opened.st_dev && named.st_ino == opened.st_ino;
+}
+
+int ReservedDescriptors() {
+  return ReserveOf(DescriptorLimit());
+}
+
+bool IsInReserve(int descriptor, DescriptorUse use) {
+  constexpr std::array kQuartersKept = {4, 3, 1};
+  const int limit = DescriptorLimit();
+  return descriptor >= limit - (ReserveOf(limit) * kQuartersKept.at(static_cast<size_t>(use)) / 4);
+}
+
+Fd UnlessInReserve(Fd descriptor, DescriptorUse use) {
+  if (descriptor && IsInReserve(descriptor.Get(), use)) {
+    descriptor = {};
+    errno = EMFILE;
+  }
+  return descriptor;
 }
 
 std::optional<std::string_view> ReceiveSome(const Fd& socket) {

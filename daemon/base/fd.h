@@ -15,8 +15,6 @@ class Fd {
   explicit Fd(int number) : number_(number) {}
   Fd(Fd&& other) noexcept : number_(other.Release()) {}
   Fd& operator=(Fd&& other) noexcept;
-  Fd(const Fd&) = delete;
-  Fd& operator=(const Fd&) = delete;
   ~Fd();
 
   explicit operator bool() const { return number_ >= 0; }
@@ -32,6 +30,21 @@ uint64_t InodeOf(int descriptor);
 
 // Whether the path still names the file that is open.
 bool PathLeadsTo(const std::string& path, const Fd& file);
+
+// The last descriptors are reserved for essential work. As they run out, the daemon first refuses
+// leases, then sessions, then new connections to Triton's HTTP port. The rest are for gRPC
+// connections to Triton, the daemon's own files, and health and status calls.
+enum class DescriptorUse : uint8_t { kLease, kSession, kHttpToTriton };
+
+// The number of descriptors that leases may not use.
+int ReservedDescriptors();
+
+// The kernel gives out the lowest free number, so a high one means that all below it are taken.
+bool IsInReserve(int descriptor, DescriptorUse use);
+
+// Returns the descriptor, unless this use may not have it. Then it closes it, and sets errno to
+// EMFILE.
+Fd UnlessInReserve(Fd descriptor, DescriptorUse use);
 
 // The most that is read from a socket at a time.
 inline constexpr size_t kReadBytes = size_t{256} << 10;

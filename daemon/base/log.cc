@@ -29,17 +29,6 @@ bool logs_to_journal = false;
 // Never closed, since gRPC's threads may log while the process exits.
 int journal_socket = -1;
 
-// Compare the file too, because programs whose output is redirected still inherit the variable.
-void LookForJournal() {
-  const char* stream = std::getenv("JOURNAL_STREAM");
-  struct stat file = {};
-  logs_to_journal = stream != nullptr && fstat(STDERR_FILENO, &file) == 0 &&
-                    stream == fmt::format("{}:{}", file.st_dev, file.st_ino);
-  if (logs_to_journal && S_ISSOCK(file.st_mode)) {
-    journal_socket = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-  }
-}
-
 // Standard error cannot carry fields, so this speaks the journal's own protocol. No value has a
 // line break, which would start another field.
 bool SendToJournal(int priority, const std::string& line, const LogFields& fields) {
@@ -80,7 +69,14 @@ std::string LocalTimeNow() {
 }  // namespace
 
 void StartLogging(const std::string& level, const std::string& format) {
-  LookForJournal();
+  // Compare the file too, because programs whose output is redirected still inherit the variable.
+  const char* stream = std::getenv("JOURNAL_STREAM");
+  struct stat file = {};
+  logs_to_journal = stream != nullptr && fstat(STDERR_FILENO, &file) == 0 &&
+                    stream == fmt::format("{}:{}", file.st_dev, file.st_ino);
+  if (logs_to_journal && S_ISSOCK(file.st_mode)) {
+    journal_socket = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+  }
   SetLogStyle(level, format);
 }
 

@@ -3,23 +3,39 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
 
 #include "base/scheduler.h"
+
+struct uv_async_s;
+struct uv_idle_s;
+struct uv_loop_s;
+struct uv_timer_s;
 
 namespace tensorlease::daemon {
 
 // Reports when a descriptor is ready. Destroy it before closing the descriptor.
-class Watch : public Subscription {
+class Watch final : public Subscription, Immovable {
  public:
   struct Events {
     bool readable = false;
     bool writable = false;
     bool operator==(const Events&) const = default;
   };
+  struct Poll;
+
+  explicit Watch(Poll* poll) : poll_(poll) {}
+  ~Watch() override;
 
   // Errors and hang-ups are reported as readiness: the next read or write names them.
-  virtual void Await(Events events) = 0;
+  void Await(Events events);
+
+ private:
+  Poll* poll_;
 };
 
 class Loop final : public Scheduler {
@@ -33,7 +49,7 @@ class Loop final : public Scheduler {
   void Stop();
 
   // Whether no task is queued and no worker busy.
-  bool Idle() const;
+  bool Idle() const { return jobs_ == 0 && queued_.empty(); }
 
   // Like Soon, but safe to call from any thread.
   void Post(Task task);
@@ -52,8 +68,33 @@ class Loop final : public Scheduler {
   void RunOnWorker(Task work, Task then) override;
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  // When it is due, and a serial number.
+  using TimerKey = std::pair<TimePoint, uint64_t>;
+
+  void RunPosted();
+  void StayAwake();
+  void RunQueued();
+  void SetAlarm();
+  void RunDueTimers();
+
+  std::unique_ptr<uv_loop_s> loop_;
+  // All timers share this one, so a request's timeout costs no handle of its own.
+  std::unique_ptr<uv_timer_s> alarm_;
+  // While it is active, the loop does not sleep.
+  std::unique_ptr<uv_idle_s> idle_;
+  std::unique_ptr<uv_async_s> doorbell_;
+
+  std::map<TimerKey, Task> timers_;
+  uint64_t timers_made_ = 0;
+  std::vector<Task> queued_;
+  uint64_t jobs_ = 0;
+  std::mutex posted_mutex_;
+  std::vector<Task> posted_;
+
+  Duration poll_limit_;
+  std::optional<TimePoint> poll_until_;
+  int polls_to_skip_ = 0;
+  int next_pause_ = 0;
 };
 
 }  // namespace tensorlease::daemon

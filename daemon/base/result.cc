@@ -1,5 +1,7 @@
 #include "base/result.h"
 
+#include <algorithm>
+#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <system_error>
@@ -7,33 +9,17 @@
 #include "base/text.h"
 
 namespace tensorlease::daemon {
-namespace {
-
-bool MayPass(v1::Reason reason) {
-  switch (reason) {
-    case v1::REASON_TIMEOUT:
-    case v1::REASON_SHUTTING_DOWN:
-    case v1::REASON_DAEMON_UNAVAILABLE:
-    case v1::REASON_SLICE_BUSY:
-    case v1::REASON_OUT_OF_MEMORY:
-    case v1::REASON_QUOTA_EXCEEDED:
-    case v1::REASON_MODEL_UNAVAILABLE:
-    case v1::REASON_UPSTREAM_UNAVAILABLE:
-    case v1::REASON_OVERLOADED:
-    case v1::REASON_SEQUENCE_IN_USE:
-      return true;
-    default:
-      return false;
-  }
-}
-
-}  // namespace
 
 Error MakeError(v1::Reason reason, std::string message) {
+  constexpr std::array kMayPass = {
+      v1::REASON_TIMEOUT,           v1::REASON_SHUTTING_DOWN,        v1::REASON_DAEMON_UNAVAILABLE,
+      v1::REASON_SLICE_BUSY,        v1::REASON_OUT_OF_MEMORY,        v1::REASON_QUOTA_EXCEEDED,
+      v1::REASON_MODEL_UNAVAILABLE, v1::REASON_UPSTREAM_UNAVAILABLE, v1::REASON_OVERLOADED,
+      v1::REASON_SEQUENCE_IN_USE};
   Error error;
   error.set_reason(reason);
   error.set_message(ValidUtf8(std::move(message)));
-  error.set_retryable(MayPass(reason));
+  error.set_retryable(std::ranges::count(kMayPass, reason) > 0);
   return error;
 }
 

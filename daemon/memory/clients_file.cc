@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "base/descriptor_reserve.h"
 #include "base/fd.h"
 #include "base/region_name.h"
 #include "base/text.h"

@@ -11,7 +11,6 @@
 #include <csignal>
 #include <set>
 
-#include "base/descriptor_reserve.h"
 #include "base/fd.h"
 #include "base/text.h"
 #include "broker/quota/shm_advice.h"

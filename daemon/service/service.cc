@@ -6,8 +6,6 @@
 #include <functional>
 
 #include "api/native/handlers.h"
-#include "api/transport/grpc/server.h"
-#include "api/transport/lane/lane.h"
 #include "api/transport/session_anchor.h"
 #include "api/triton/triton_api.h"
 #include "base/log.h"
@@ -48,7 +46,7 @@ Service::Service(const Parts& parts)
            .config = config_,
            .report = std::bind_front(&Service::Report, this)},
       router_(api_),
-      connections_(loop_),
+      server_(router_),
       supervisor_(loop_, [this] { return BriefReport(); }) {
   AddLeaseMethods(router_);
   AddModelMethods(router_);
@@ -78,21 +76,8 @@ Result<> Service::Listen(ListeningSocket main, ListeningSocket lane) {
     RETURN_IF_ERROR(metrics);
     metrics_ = std::move(*metrics);
   }
-  Accept(std::move(lane), std::bind_front(ServeLane, std::ref(connections_), std::cref(router_)));
-  Accept(std::move(main), std::bind_front(ServeGrpc, std::ref(connections_), std::cref(router_)));
+  server_.Listen(std::move(main), std::move(lane));
   return {};
-}
-
-void Service::Accept(ListeningSocket listening, Function<void(Fd, const Peer&)> adopt) {
-  auto accepted = [this, adopt = std::move(adopt)](Fd socket) mutable {
-    if (const Result<Peer> peer = IdentifyPeer(socket, config_.admin_group)) {
-      adopt(std::move(socket), *peer);
-    } else {
-      Log(Severity::kWarning, "dropping a connection: {}", peer.error().message());
-    }
-  };
-  listeners_.push_back(
-      std::make_unique<Listener>(loop_, std::move(listening), std::move(accepted)));
 }
 
 void Service::Reload() {
@@ -189,7 +174,7 @@ void Service::FinishRecentRequests(TimePoint started_after) {
 }
 
 void Service::RefuseNewWork() {
-  listeners_.clear();
+  server_.StopListening();
   broker_.RefuseNewWork();
 }
 
@@ -215,9 +200,9 @@ void Service::PrepareHandOver() {
   broker_.SendNoMoreEnds();
   RunUntil(loop_, [this] { return !broker_.NeedsUpstreamToHandOver(); }, 3s);
   TakeCanaryBack();
-  connections_.Seal();
+  server_.Seal();
   // A client that does not read its answers is not waited for long.
-  RunUntil(loop_, [this] { return loop_.Idle() && connections_.AreFlushed(); }, 2s);
+  RunUntil(loop_, [this] { return loop_.Idle() && server_.IsFlushed(); }, 2s);
   broker_.SaveForNextDaemon();
 }
 
@@ -232,8 +217,8 @@ void Service::Stop() {
   triton_.Close();
   broker_.Exit();
   // The last answers get a moment to go out.
-  RunUntil(loop_, [this] { return !connections_.HaveCalls() && connections_.AreFlushed(); }, 200ms);
-  connections_.Close();
+  RunUntil(loop_, [this] { return !server_.HasCalls() && server_.IsFlushed(); }, 200ms);
+  server_.Close();
   const auto all_closed = [this] {
     return retired_ && broker_.Idle() && triton_.Idle() && loop_.Idle();
   };

@@ -3,12 +3,9 @@
 
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "api/context.h"
-#include "api/transport/connection.h"
-#include "api/transport/listener.h"
-#include "api/transport/router.h"
+#include "api/transport/server.h"
 #include "broker/broker.h"
 #include "service/live_config.h"
 #include "service/model_names.h"
@@ -62,7 +59,6 @@ class Service {
   void PrepareHandOver();
 
  private:
-  void Accept(ListeningSocket listening, Function<void(Fd, const Peer&)> adopt);
   void ReviewRequests();
   void AnnounceEnd(std::string_view purpose);
   // Waits up to `shutdown_timeout` for the requests that had started by then.
@@ -85,8 +81,7 @@ class Service {
   ModelNames model_names_;
   ApiContext api_;
   Router router_;
-  Connections connections_;
-  std::vector<std::unique_ptr<Listener>> listeners_;
+  Server server_;
   std::unique_ptr<Subscription> metrics_;
   Supervisor supervisor_;
   Timer next_review_;

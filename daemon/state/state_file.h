@@ -1,16 +1,38 @@
 // The journal, in a file beside the socket. Each change is one appended record, and the file is
 // replaced by a rename when most of it is outdated, so it is right after a kill at any instant.
 // Nothing is synced to disk: what it describes does not survive the machine either.
+//
+// In its format, numbers are 4 little-endian bytes:
+//
+//   file    "TLSTATE\n", the format version, and records
+//   record  a length, the CRC-32 of those 4 bytes, the CRC-32 of the payload, and the payload: a
+//           saved::Change of that length
+//
+// A kill can cut the last record short, and nothing else. The length has a checksum of its own so
+// that damage to it cannot pass for that.
 #pragma once
 
 #include <cstdint>
 #include <map>
 #include <string>
+#include <string_view>
 
 #include "base/fd.h"
+#include "base/result.h"
 #include "broker/journal.h"
 
 namespace tensorlease::daemon {
+
+// Each version that was released has a sample in tests/unit/state, which must always open.
+inline constexpr uint32_t kStateFormatVersion = 1;
+
+std::string StateHeader();
+
+// A null item erases the key.
+std::string StateRecord(const std::string& key, const saved::Item* item);
+
+// Replays a file's records into a table. Fails if the file is damaged, or has a newer format.
+Result<SavedItems> ParseState(std::string_view bytes);
 
 class StateFile final : public Journal {
  public:

@@ -7,7 +7,7 @@
 #include "api/native/headers.h"
 #include "api/native/layout.h"
 #include "api/request_checks.h"
-#include "api/transport/lane/frame_reader.h"
+#include "api/transport/lane.h"
 #include "broker/arithmetic.h"
 #include "broker/fake_memory.h"
 #include "broker/models.h"
@@ -45,11 +45,19 @@ const std::vector<Model>& Models() {
 
 std::vector<std::string> ReadFrames(std::string_view input, size_t piece_size) {
   std::vector<std::string> outcomes;
-  FrameReader reader;
+  Inbox inbox(Inbox::kLane);
   for (size_t start = 0; start < input.size(); start += piece_size) {
-    reader.Append(input.substr(start, piece_size));
-    while (const std::optional<Result<v1::Frame>> frame = reader.Next()) {
-      outcomes.push_back(Accepted(*frame) ? (*frame)->SerializeAsString() : "refused");
+    inbox.Append(input.substr(start, piece_size));
+    while (const std::optional<Inbox::Prefix> prefix = inbox.Next()) {
+      if (prefix->length > kMaxRequestBytes) {
+        inbox.Drop();
+        outcomes.emplace_back("refused");
+      } else if (inbox.Missing() > 0) {
+        break;
+      } else {
+        const Result<v1::Frame> frame = ParseFrame(inbox.Take());
+        outcomes.push_back(Accepted(frame) ? frame->SerializeAsString() : "refused");
+      }
     }
   }
   return outcomes;

@@ -49,13 +49,10 @@ bool RunGrpcCalls(std::string_view input) {
     }
     Echo(call, echoes);
   };
-  const Peer peer;
-  Connections connections(loop);
-  auto connection = std::make_shared<GrpcConnection>(connections, Fd(ends[1]), peer, serve);
-  const std::weak_ptr<PeerConnection> open = connection;
-  connections.Add(std::exchange(connection, nullptr));
-  RunUntil(loop, [&] { return open.expired() && loop.Idle(); });
-  Expect(peer.held_bytes.use_count() == 1, "no call outlives its connection");
+  auto connection = std::make_shared<GrpcConnection>(loop, Fd(ends[1]), Caller(), serve);
+  connection->Proceed();
+  RunUntil(loop, [&] { return !connection->socket && loop.Idle(); });
+  Expect(connection.use_count() == 1, "no call outlives its connection");
   return echoes > 0;
 }
 

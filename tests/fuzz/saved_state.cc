@@ -5,7 +5,7 @@
 #include <filesystem>
 
 #include "config/read_file.h"
-#include "state/state_format.h"
+#include "state/state_file.h"
 #include "target.h"
 
 namespace tensorlease::daemon {

@@ -6,8 +6,8 @@
 namespace tensorlease::daemon {
 
 void Call::HoldOnly(uint64_t bytes) {
-  if (std::exchange(held_, Charge(*peer_.held_bytes, bytes)).Amount() > bytes) {
-    peer_.held_bytes->NoteFreed();
+  if (std::exchange(held_, Charge(from_->held, bytes)).Amount() > bytes) {
+    from_->NoteFreed();
   }
 }
 
@@ -18,34 +18,29 @@ bool Call::End() {
   return !std::exchange(over_, true);
 }
 
-void Call::EncodeOnWorker(std::unique_ptr<Message> response, EncodedResponse encoded,
-                          Function<void(EncodedResponse)> write) {
-  auto serialise = [response = std::move(response)]() mutable {
+void Call::EncodeOnWorker(std::unique_ptr<Message> response, Outgoing encoded, bool is_last) {
+  auto serialise = [response = std::move(response), bytes = std::move(encoded.bytes)]() mutable {
     // The message is freed on the worker too.
-    return std::exchange(response, nullptr)->SerializeAsString();
+    std::exchange(response, nullptr)->AppendToString(&bytes);
+    return std::move(bytes);
   };
-  auto finish = [this, encoded = std::move(encoded),
-                 write = std::move(write)](std::string bytes) mutable {
-    encoding_ = false;
+  auto finish = [this, alive = shared_from_this(), &place = later_writes_.emplace_back(),
+                 encoded = std::move(encoded), is_last](std::string bytes) mutable {
     encoded.bytes = std::move(bytes);
-    write(std::move(encoded));
-    while (!encoding_ && !later_writes_.empty()) {
-      Task next = std::move(later_writes_.front());
+    place = [this, encoded = std::move(encoded), is_last]() mutable {
+      Write(std::move(encoded), is_last);
+    };
+    while (!later_writes_.empty() && later_writes_.front() != nullptr) {
+      later_writes_.front()();
       later_writes_.pop_front();
-      next();
     }
   };
-  InOrder([this, serialise = std::move(serialise), finish = std::move(finish)]() mutable {
-    encoding_ = true;
-    scheduler_.Offload(std::move(serialise),
-                       [self = shared_from_this(), finish = std::move(finish)](
-                           std::string bytes) mutable { finish(std::move(bytes)); });
-  });
+  from_->loop.Offload(std::move(serialise), std::move(finish));
 }
 
 void Call::EndStream() {
   if (End()) {
-    InOrder([this] { WriteEnd(); });
+    InOrder([this] { WriteEnd(nullptr); });
   }
 }
 
@@ -56,7 +51,7 @@ void Call::Fail(Error error) {
   if (End()) {
     error.set_message(Abridged(error.message(), kMostMessageBytes));
     error.set_upstream_message(Abridged(error.upstream_message(), kMostUpstreamBytes));
-    InOrder([this, error = std::move(error)] { WriteError(error); });
+    InOrder([this, error = std::move(error)] { WriteEnd(&error); });
   }
 }
 
@@ -70,7 +65,7 @@ void Call::ExpireAfter(uint64_t timeout_us) {
     return;
   }
   timeout_ = timeout;
-  expiry_ = scheduler_.After(
+  expiry_ = from_->loop.After(
       timeout, [self = shared_from_this()] { self->Abandon(Abandonment::kTimedOut); });
 }
 

@@ -10,8 +10,8 @@
 #include <optional>
 #include <string_view>
 
-#include "api/transport/peer.h"
-#include "base/scheduler.h"
+#include "api/transport/buffers.h"
+#include "api/transport/connection.h"
 
 namespace tensorlease::daemon {
 
@@ -19,20 +19,12 @@ using Message = google::protobuf::MessageLite;
 
 enum class Abandonment : uint8_t { kTimedOut, kCancelled, kDisconnected };
 
-// A serialised response, which counts against its connection until it has been sent.
-struct EncodedResponse {
-  std::string bytes;
-  ReplyPacer::UnreadReply unread;
-};
-
-class Call : public std::enable_shared_from_this<Call> {
+class Call : public std::enable_shared_from_this<Call>, Immovable {
  public:
-  Call(const Call&) = delete;
-  Call& operator=(const Call&) = delete;
   virtual ~Call() { HoldOnly(0); }
 
-  const Peer& From() const { return peer_; }
-  const Caller& Who() const { return peer_.caller; }
+  PeerConnection& From() const { return *from_; }
+  const Caller& Who() const { return from_->caller; }
   bool IsOver() const { return over_; }
 
   // Returns nothing if the header is absent, or the transport has no headers.
@@ -53,7 +45,7 @@ class Call : public std::enable_shared_from_this<Call> {
   template <typename Response>
   void Respond(Response response) {
     if (End()) {
-      Encode(std::move(response), [this](EncodedResponse last) { WriteResponse(std::move(last)); });
+      Encode(std::move(response), nullptr, /*is_last=*/true);
     }
   }
 
@@ -61,9 +53,7 @@ class Call : public std::enable_shared_from_this<Call> {
   template <typename Response>
   void Send(Response response, Task taken) {
     if (!over_) {
-      Encode(std::move(response), [this, taken = std::move(taken)](EncodedResponse part) mutable {
-        WritePart(std::move(part), std::move(taken));
-      });
+      Encode(std::move(response), std::move(taken), /*is_last=*/false);
     }
   }
   void EndStream();
@@ -81,50 +71,48 @@ class Call : public std::enable_shared_from_this<Call> {
   void Abandon(Abandonment how, Error cause);
 
  protected:
-  Call(Scheduler& scheduler, const Peer& peer) : scheduler_(scheduler), peer_(peer) {}
+  explicit Call(PeerConnection& from) : from_(from.shared_from_this()) {}
 
-  // These must not call back into a handler before they return.
-  virtual void WriteResponse(EncodedResponse response) = 0;
-  virtual void WritePart(EncodedResponse response, Task taken) = 0;
-  virtual void WriteEnd() = 0;
-  virtual void WriteError(const Error& error) = 0;
+  // What the framing puts before a response of this size.
+  virtual std::string PrefixFor(size_t size) const = 0;
+  // These must not call back into a handler before they return. `error` is null for a stream that
+  // is complete.
+  virtual void Write(Outgoing response, bool is_last) = 0;
+  virtual void WriteEnd(const Error* error) = 0;
 
   // Marks the call as ended. Returns false if it had ended already.
   bool End();
 
-  // Runs `write` now, or after the response that a worker is serialising.
+  // Runs `write` now, or after the responses that workers are serialising.
   void InOrder(auto write) {
-    if (encoding_) {
-      later_writes_.emplace_back(std::move(write));
-    } else {
+    if (later_writes_.empty()) {
       write();
+    } else {
+      later_writes_.emplace_back(std::move(write));
     }
   }
 
-  Scheduler& scheduler_;
-  Peer peer_;
-
  private:
-  template <typename Response, typename Write>
-  void Encode(Response response, Write write) {
+  template <typename Response>
+  void Encode(Response response, Task taken, bool is_last) {
     const size_t size = response.ByteSizeLong();
-    EncodedResponse encoded = {.unread = {peer_.replies, size}};
+    Outgoing encoded = {PrefixFor(size), {from_->replies, size}, std::move(taken)};
     if (size > kLargeMessageBytes) {
-      EncodeOnWorker(std::make_unique<Response>(std::move(response)), std::move(encoded),
-                     std::move(write));
+      EncodeOnWorker(std::make_unique<Response>(std::move(response)), std::move(encoded), is_last);
       return;
     }
-    encoded.bytes.resize(size);
-    response.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(encoded.bytes.data()));
-    InOrder([write = std::move(write), encoded = std::move(encoded)]() mutable {
-      write(std::move(encoded));
+    const size_t start = encoded.bytes.size();
+    encoded.bytes.resize(start + size);
+    response.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(&encoded.bytes[start]));
+    InOrder([this, encoded = std::move(encoded), is_last]() mutable {
+      Write(std::move(encoded), is_last);
     });
   }
 
-  void EncodeOnWorker(std::unique_ptr<Message> response, EncodedResponse encoded,
-                      Function<void(EncodedResponse)> write);
+  void EncodeOnWorker(std::unique_ptr<Message> response, Outgoing encoded, bool is_last);
 
-  bool encoding_ = false;
+  std::shared_ptr<PeerConnection> from_;
+  // A null task keeps the place of a response that a worker is serialising.
   std::list<Task> later_writes_;
   Charge held_;
   bool over_ = false;

@@ -1,32 +1,30 @@
 #include "api/transport/connection.h"
 
-#include <sys/socket.h>
-
-#include <algorithm>
+#include "base/text.h"
 
 namespace tensorlease::daemon {
 
-PeerConnection::PeerConnection(Connections& owner, Fd socket, Peer peer)
-    : loop_(owner.loop_), socket_(std::move(socket)), peer_(std::move(peer)), owner_(owner) {
-  watch_ = loop_.WatchDescriptor(socket_.Get(), [this](Watch::Events ready) {
+PeerConnection::PeerConnection(Loop& event_loop, Fd accepted, const Caller& peer)
+    : loop(event_loop), socket(std::move(accepted)), caller(peer) {
+  watch_ = loop.WatchDescriptor(socket.Get(), [this](Watch::Events ready) {
     const std::shared_ptr<PeerConnection> self = shared_from_this();
     if (ready.readable) {
-      Take(ReceiveSome(socket_));
+      Take(ReceiveSome(socket));
     }
     Proceed();
   });
 }
 
 void PeerConnection::Proceed() {
-  if (watch_ != nullptr) {
+  if (IsOpen()) {
     Advance();
     Flush();
   }
 }
 
 void PeerConnection::ProceedSoon() {
-  if (!std::exchange(proceeds_soon_, true)) {
-    loop_.Soon([self = shared_from_this()] {
+  if (IsOpen() && !std::exchange(proceeds_soon_, true)) {
+    loop.Soon([self = shared_from_this()] {
       self->proceeds_soon_ = false;
       self->Proceed();
     });
@@ -35,45 +33,46 @@ void PeerConnection::ProceedSoon() {
 
 void PeerConnection::CloseSoon() {
   watch_.reset();
-  loop_.Soon([self = shared_from_this()] { self->Close(); });
+  loop.Soon([self = shared_from_this()] { self->Close(); });
 }
 
 void PeerConnection::Close() {
-  const std::shared_ptr<PeerConnection> self = shared_from_this();
   watch_.reset();
-  if (owner_.open_.erase(self) > 0) {
-    peer_.held_bytes->WakeWith([] {});
-    // A session may hold a copy of the descriptor, so closing ours would not end the connection.
-    shutdown(socket_.Get(), SHUT_RDWR);
-    socket_ = {};
-    AbandonCalls();
+  socket = {};
+  AbandonCalls();
+  for (Task& task : std::exchange(on_closed, {})) {
+    task();
   }
 }
 
-void Connections::Add(const std::shared_ptr<PeerConnection>& connection) {
-  open_.insert(connection);
-  connection->peer_.held_bytes->WakeWith([woken = connection.get()] { woken->ProceedSoon(); });
-  connection->Proceed();
+bool PeerConnection::MustWait(uint64_t most_held_bytes) {
+  constexpr Duration kLongestWait = std::chrono::seconds(5);
+  if (held.Used() <= most_held_bytes || is_stuck_) {
+    return false;
+  }
+  if (stuck_timer_ == nullptr) {
+    stuck_timer_ = loop.After(kLongestWait, [this] {
+      is_stuck_ = true;
+      ProceedSoon();
+    });
+  }
+  return true;
 }
 
-bool Connections::HaveCalls() const {
-  return std::ranges::any_of(open_, &PeerConnection::HasCalls);
+Result<> PeerConnection::CheckRoom(uint64_t most_held_bytes) const {
+  if (held.Used() > most_held_bytes) {
+    return Fail(v1::REASON_LIMIT_EXCEEDED,
+                "the daemon holds over {} for this connection: read its responses, and send fewer "
+                "calls at once",
+                FormatBytes(most_held_bytes));
+  }
+  return {};
 }
 
-bool Connections::AreFlushed() const {
-  return std::ranges::all_of(open_, [](const auto& connection) {
-    return connection->watch_ == nullptr || connection->IsFlushed();
-  });
-}
-
-void Connections::Seal() {
-  std::ranges::for_each(open_, &PeerConnection::Seal);
-}
-
-void Connections::Close() {
-  for (const std::shared_ptr<PeerConnection>& connection : std::set(open_)) {
-    connection->SayGoodbye();
-    connection->Close();
+void PeerConnection::NoteFreed() {
+  if (std::exchange(stuck_timer_, nullptr) != nullptr) {
+    is_stuck_ = false;
+    ProceedSoon();
   }
 }
 

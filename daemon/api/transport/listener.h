@@ -1,10 +1,12 @@
 #pragma once
 
+#include <sys/socket.h>
+
+#include <list>
 #include <memory>
 #include <optional>
 #include <string>
 
-#include "api/transport/brief_connections.h"
 #include "base/fd.h"
 #include "base/lock_file.h"
 #include "base/loop.h"
@@ -13,6 +15,9 @@ namespace tensorlease::daemon {
 
 // Creates the socket's folder if needed, and takes the lock that reserves the path for this daemon.
 Result<LockFile> ClaimSocket(const std::string& path);
+
+// Who is at the other end of a connection. On failure, errno says why.
+std::optional<ucred> PeerOf(const Fd& socket);
 
 class ListeningSocket {
  public:
@@ -27,14 +32,9 @@ class ListeningSocket {
   ListeningSocket& operator=(ListeningSocket&&) = default;
   ~ListeningSocket();
 
-  const std::string& Path() const { return path_; }
-  int Descriptor() const { return descriptor_.Get(); }
-
-  // Binds a new socket if this one's file was deleted. Returns nothing if that fails or is not
-  // needed, or if the socket is systemd's.
-  std::optional<ListeningSocket> Replacement() const;
-
  private:
+  friend class Listener;
+
   std::string path_;
   Fd descriptor_;
   // Both are set only if the daemon created the socket. `file_` shows whether its file was
@@ -44,22 +44,37 @@ class ListeningSocket {
 };
 
 // Accepts connections, and puts its socket back if that is deleted.
-class Listener {
+class Listener : Immovable {
  public:
   // `accepted` gets non-blocking connections.
   Listener(Loop& loop, ListeningSocket socket, Function<void(Fd)> accepted);
-  Listener(const Listener&) = delete;
-  Listener& operator=(const Listener&) = delete;
 
  private:
+  // A connection that was accepted when no descriptor was left for sessions. It can ask for health
+  // or status, revoke, and learn why it gets no session. Such connections are few and are hung up
+  // on soon, so there is always room for one more.
+  struct Brief {
+    // Compares inodes, because the descriptor's number may have been reused.
+    bool IsOpen() const { return InodeOf(descriptor) == inode; }
+    void HangUp() const;
+
+    int descriptor = -1;
+    uint64_t inode = 0;
+    ucred peer = {};
+    Timer expiry;
+  };
+
   void WatchSocket();
   void CheckSocketLater();
   void Accept();
+  void KeepBriefly(const Fd& connection);
 
   Loop& loop_;
   ListeningSocket socket_;
   Function<void(Fd)> accepted_;
-  BriefConnections brief_;
+  // The oldest is first.
+  std::list<Brief> brief_;
+  TimePoint next_warning_;
   std::unique_ptr<Watch> watch_;
   Timer pause_;
   Timer next_check_;

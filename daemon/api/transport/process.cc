@@ -1,6 +1,8 @@
 #include "api/transport/process.h"
 
 #include <fmt/core.h>
+#include <poll.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
 #include <sys/syscall.h>
@@ -11,7 +13,6 @@
 #include <fstream>
 #include <sstream>
 
-#include "base/descriptor_reserve.h"
 #include "base/text.h"
 
 namespace tensorlease::daemon {
@@ -60,14 +61,68 @@ const std::string& OurViewpoint() {
   return kViewpoint;
 }
 
+int PidfdOfPid(uint32_t pid) {
+  return static_cast<int>(syscall(SYS_pidfd_open, pid, 0));
+}
+
+// Returns the pidfd, or -1 with errno set.
+int PidfdOfPeer(const Fd& socket, uint32_t pid) {
+  // SO_PEERPIDFD, which Debian 12's headers lack.
+  constexpr int kPeerPidfdOption = 77;
+  // The listener will soon close such a connection.
+  if (IsInReserve(socket.Get(), DescriptorUse::kSession)) {
+    errno = EMFILE;
+    return -1;
+  }
+  int pidfd = -1;
+  socklen_t size = sizeof pidfd;
+  if (getsockopt(socket.Get(), SOL_SOCKET, kPeerPidfdOption, &pidfd, &size) == 0) {
+    return pidfd;
+  }
+  return errno == ENOPROTOOPT && pid != 0 ? PidfdOfPid(pid) : -1;
+}
+
 }  // namespace
+
+Result<Fd> OpenPidfd(const Fd& socket, uint32_t pid) {
+  Fd pidfd = UnlessInReserve(Fd(PidfdOfPeer(socket, pid)), DescriptorUse::kSession);
+  const int error = errno;
+  // ENOSYS and EPERM are what old kernels and container sandboxes say.
+  if (pidfd || error == ENOPROTOOPT || error == ENOSYS || error == EPERM) {
+    return pidfd;
+  }
+  if (error == ESRCH || error == EINVAL) {
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "the process that made this connection has exited: after a fork, connect anew");
+  }
+  if (error == EMFILE || error == ENFILE) {
+    return Fail(v1::REASON_LIMIT_EXCEEDED,
+                "cannot open a session: the daemon has no file descriptors left. Close connections "
+                "or release leases, and connect anew; or raise its limit on open files");
+  }
+  return Fail(v1::REASON_INTERNAL, "cannot watch the client's process: {}", ErrnoText(error));
+}
+
+std::optional<Fd> FindProcess(uint32_t pid, const std::string& mark) {
+  if (!mark.starts_with(OurViewpoint())) {
+    return Fd();
+  }
+  Fd pidfd = UnlessInReserve(Fd(PidfdOfPid(pid)), DescriptorUse::kSession);
+  // Check the mark after opening the pidfd, so that a match proves the pidfd is for that process.
+  const bool has_exited =
+      pidfd ? MarkOfProcess(pid) != mark : errno == ESRCH || errno == EINVAL || errno == ENOENT;
+  return has_exited ? std::nullopt : std::optional(std::move(pidfd));
+}
 
 std::string MarkOfProcess(uint32_t pid) {
   const std::string started = StartTime(pid);
   return started.empty() ? "" : OurViewpoint() + started;
 }
 
-std::string MarkOfPidfd(const Fd& pidfd) {
+std::string KeyOfProcess(uint32_t pid, const Fd& pidfd) {
+  if (pidfd && pid != 0) {
+    return fmt::format("{} pid {}", MarkOfProcess(pid), pid);
+  }
   // Only pidfs gives each process a unique inode.
   constexpr int64_t kPidfsMagic = 0x50494446;
   struct statfs file_system = {};
@@ -97,25 +152,12 @@ std::string UnitOf(uint32_t pid) {
   return ValidUtf8(unit);
 }
 
-bool IsExiting(uint32_t pid) {
+bool IsExiting(uint32_t pid, const Fd& pidfd) {
   constexpr uint64_t kExitingFlag = 0x4;
-  return (std::strtoull(StatField(pid, 9).c_str(), nullptr, 10) & kExitingFlag) != 0;
-}
-
-FoundProcess FindProcess(uint32_t pid, const std::string& mark) {
-  if (!mark.starts_with(OurViewpoint())) {
-    return {};
-  }
-  Fd pidfd = UnlessInReserve(Fd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0))),
-                             DescriptorUse::kSession);
-  if (!pidfd) {
-    return {.has_exited = errno == ESRCH || errno == EINVAL || errno == ENOENT};
-  }
-  // Check the mark after opening the pidfd, so that a match proves the pidfd is for that process.
-  if (MarkOfProcess(pid) != mark) {
-    return {.has_exited = true};
-  }
-  return {.pidfd = std::move(pidfd)};
+  const uint64_t flags = std::strtoull(StatField(pid, 9).c_str(), nullptr, 10);
+  // The pidfd is asked second, since an exiting process may vanish from /proc at any moment.
+  pollfd exited = {.fd = pidfd.Get(), .events = POLLIN};
+  return (flags & kExitingFlag) != 0 || poll(&exited, 1, 0) > 0;
 }
 
 }  // namespace tensorlease::daemon

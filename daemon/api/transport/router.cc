@@ -27,7 +27,7 @@ Error UnknownMethod(std::string_view name) {
 bool Router::Admit(Call& call, std::string_view method, uint64_t request_bytes) const {
   const Result<> room = request_bytes > kMaxRequestBytes
                             ? Failure(TooLarge(request_bytes))
-                            : call.From().held_bytes->CheckRoom(kMaxConnectionBytes);
+                            : call.From().CheckRoom(kMaxConnectionBytes);
   if (!room) {
     TurnAway(call, method, room.error());
     return false;

@@ -15,7 +15,7 @@ Result<> AnchorSession(Loop& loop, Broker& broker, const CallPtr& call,
 
 // Returns the session for the peer's calls in Triton's API, and opens or resumes it if needed. All
 // connections of a process share one. If the kernel cannot identify the process, each has its own.
-Result<const Session*> SessionOfProcess(Loop& loop, Broker& broker, const Peer& peer);
+Result<const Session*> SessionOfProcess(Loop& loop, Broker& broker, PeerConnection& peer);
 
 // Keeps a session of the last daemon until it is resumed: for as long as its process lives, or for
 // `grace` if that cannot be seen.

@@ -31,7 +31,7 @@ inline GrpcStatus StatusOf(const relay::Failure& failure) {
 inline constexpr uint64_t kMostRelayedBytes = uint64_t{4} << 30;
 
 inline Result<> CheckRoom(const Call& call) {
-  return call.From().held_bytes->CheckRoom(kMostRelayedBytes);
+  return call.From().CheckRoom(kMostRelayedBytes);
 }
 
 GrpcStatus UnparsableRequest();

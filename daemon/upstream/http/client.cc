@@ -11,7 +11,6 @@
 #include <cstring>
 #include <functional>
 
-#include "base/descriptor_reserve.h"
 #include "base/fd.h"
 #include "upstream/http/discovery.h"
 

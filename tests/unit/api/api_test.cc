@@ -1,11 +1,11 @@
 #include <gtest/gtest.h>
 
-#include "api/transport/lane/frame_reader.h"
+#include "api/transport/lane.h"
 
 namespace tensorlease::daemon {
 namespace {
 
-TEST(FrameReader, FramesComeWholeHoweverTheirBytesArrive) {
+TEST(Lane, FramesComeWholeHoweverTheirBytesArrive) {
   std::string bytes;
   for (uint64_t call = 1; call <= 3; ++call) {
     v1::Frame frame;
@@ -14,19 +14,19 @@ TEST(FrameReader, FramesComeWholeHoweverTheirBytesArrive) {
     bytes += EncodeFrame(frame);
   }
   for (size_t piece = 1; piece <= bytes.size(); ++piece) {
-    FrameReader reader;
+    Inbox inbox(Inbox::kLane);
     std::vector<size_t> sizes;
     for (size_t start = 0; start < bytes.size(); start += piece) {
-      reader.Append(std::string_view(bytes).substr(start, piece));
-      while (const auto frame = reader.Next()) {
-        sizes.push_back(frame->value().request().size());
+      inbox.Append(std::string_view(bytes).substr(start, piece));
+      while (inbox.Next() && inbox.Missing() == 0) {
+        sizes.push_back(ParseFrame(inbox.Take())->request().size());
       }
     }
     ASSERT_EQ(sizes, (std::vector<size_t>{50, 100, 150})) << "in pieces of " << piece;
   }
 }
 
-TEST(FrameReader, ALargeFrameIsTakenWholeAndLeavesItsNeighbours) {
+TEST(Lane, ALargeFrameIsTakenWholeAndLeavesItsNeighbours) {
   v1::Frame small;
   small.set_call(1);
   v1::Frame large;
@@ -35,18 +35,22 @@ TEST(FrameReader, ALargeFrameIsTakenWholeAndLeavesItsNeighbours) {
   for (const v1::Frame* frame : {&small, &large, &small}) {
     bytes += EncodeFrame(*frame);
   }
-  FrameReader reader;
-  reader.Append(std::string_view(bytes).substr(0, 100));
-  EXPECT_EQ(reader.TakeLarge(), std::nullopt);
-  EXPECT_EQ(reader.Next().value()->call(), 1);
-  EXPECT_EQ(reader.TakeLarge(), std::nullopt);
-  reader.Append(std::string_view(bytes).substr(100));
-  EXPECT_EQ(reader.TakeLarge(), large.SerializeAsString());
-  EXPECT_EQ(reader.Next().value()->call(), 1);
-  EXPECT_FALSE(reader.Next());
+  Inbox inbox(Inbox::kLane);
+  inbox.Append(std::string_view(bytes).substr(0, 100));
+  ASSERT_TRUE(inbox.Next());
+  EXPECT_EQ(inbox.Take(), small.SerializeAsString());
+  ASSERT_TRUE(inbox.Next());
+  inbox.MakeRoom();
+  EXPECT_GT(inbox.Missing(), 0);
+  inbox.Append(std::string_view(bytes).substr(100));
+  ASSERT_EQ(inbox.Missing(), 0);
+  EXPECT_EQ(inbox.Take(), large.SerializeAsString());
+  ASSERT_TRUE(inbox.Next());
+  EXPECT_EQ(inbox.Take(), small.SerializeAsString());
+  EXPECT_FALSE(inbox.Next());
 }
 
-TEST(FrameReader, AReplyIsWrittenAsProtobufWouldWriteItsFrame) {
+TEST(Lane, AReplyIsWrittenAsProtobufWouldWriteItsFrame) {
   for (const size_t size : {0, 1, 125, 126, 20'000}) {
     v1::ReadResponse reply;
     reply.set_data(std::string(size, 'x'));

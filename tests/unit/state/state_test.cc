@@ -6,7 +6,6 @@
 #include <iterator>
 
 #include "state/state_file.h"
-#include "state/state_format.h"
 
 namespace tensorlease::daemon {
 namespace {

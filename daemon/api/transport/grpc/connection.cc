@@ -1,33 +1,14 @@
 #include "api/transport/grpc/connection.h"
 
-#include <absl/container/inlined_vector.h>
-#include <nghttp2/nghttp2.h>
-
 #include <algorithm>
 #include <limits>
 
 namespace tensorlease::daemon {
 namespace {
 
-using Fields = absl::InlinedVector<nghttp2_nv, 6>;
-
 // The most that a client can still send after we start to slow its connection. Until then flow
 // control applies only to streams, so that a large message never blocks the others.
 constexpr int32_t kConnectionWindow = 16 << 20;
-
-nghttp2_nv Field(std::string_view name, std::string_view value) {
-  const auto bytes = [](std::string_view text) {
-    return reinterpret_cast<uint8_t*>(const_cast<char*>(text.data()));
-  };
-  return {
-      .name = bytes(name), .value = bytes(value), .namelen = name.size(), .valuelen = value.size()};
-}
-
-void AddFields(Fields& fields, const Headers& headers) {
-  for (const auto& [name, value] : headers) {
-    fields.push_back(Field(name, value));
-  }
-}
 
 std::string_view AsText(const uint8_t* bytes, size_t size) {
   return {reinterpret_cast<const char*>(bytes), size};
@@ -56,16 +37,6 @@ const nghttp2_option* SessionOptions() {
   return options;
 }
 
-// Returns true if the stream may proceed. Otherwise it adds the stream to the queue.
-bool TakeTurn(std::set<StreamId>& line, StreamId stream, bool has_room) {
-  if (has_room && (line.empty() || stream <= *line.begin())) {
-    line.erase(stream);
-    return true;
-  }
-  line.insert(stream);
-  return false;
-}
-
 }  // namespace
 
 // These run inside nghttp2, so they only record events. The calls act in the next Advance.
@@ -78,10 +49,8 @@ struct GrpcConnection::Callbacks {
   }
 
   static int BeginHeaders(nghttp2_session* /*session*/, const nghttp2_frame* frame, void* self) {
-    GrpcConnection& connection = Of(self);
     if (const StreamId stream = frame->hd.stream_id; BeginsRequest(*frame)) {
-      connection.calls_[stream] =
-          std::make_shared<GrpcCall>(connection.loop_, connection.peer_, connection, stream);
+      Of(self).calls_[stream] = std::make_shared<GrpcCall>(Of(self), stream);
     }
     return 0;
   }
@@ -98,7 +67,7 @@ struct GrpcConnection::Callbacks {
   static int Data(nghttp2_session* /*session*/, uint8_t /*flags*/, StreamId stream,
                   const uint8_t* bytes, size_t size, void* self) {
     if (GrpcCall* call = Find(self, stream); call && !call->IsOver()) {
-      call->NoteData(AsText(bytes, size));
+      call->inbox_.Append(AsText(bytes, size));
     }
     return 0;
   }
@@ -109,9 +78,7 @@ struct GrpcConnection::Callbacks {
     if (call == nullptr || (frame->hd.type != NGHTTP2_HEADERS && frame->hd.type != NGHTTP2_DATA)) {
       return 0;
     }
-    if (EndsStream(*frame)) {
-      call->NoteEndOfInput();
-    }
+    call->input_ended_ |= EndsStream(*frame);
     if (auto& stirred = Of(self).stirred_; stirred.empty() || stirred.back().get() != call) {
       stirred.push_back(call->Self());
     }
@@ -138,21 +105,6 @@ struct GrpcConnection::Callbacks {
     return 0;
   }
 
-  static ssize_t Fill(nghttp2_session* session, StreamId stream, uint8_t* room, size_t size,
-                      uint32_t* flags, nghttp2_data_source* /*source*/, void* self) {
-    GrpcCall* call = Find(self, stream);
-    const size_t filled = call ? call->Fill({reinterpret_cast<char*>(room), size}) : 0;
-    if (const Headers* trailers = call ? call->DueTrailers() : nullptr) {
-      *flags |= NGHTTP2_DATA_FLAG_EOF | NGHTTP2_DATA_FLAG_NO_END_STREAM;
-      Fields fields;
-      AddFields(fields, *trailers);
-      nghttp2_submit_trailer(session, stream, fields.data(), fields.size());
-    } else if (filled == 0) {
-      return NGHTTP2_ERR_DEFERRED;
-    }
-    return static_cast<ssize_t>(filled);
-  }
-
   static const nghttp2_session_callbacks* Table() {
     nghttp2_session_callbacks* table = nullptr;
     Expect(nghttp2_session_callbacks_new(&table) == 0, "nghttp2 has memory");
@@ -166,8 +118,9 @@ struct GrpcConnection::Callbacks {
   }
 };
 
-GrpcConnection::GrpcConnection(Connections& owner, Fd socket, Peer peer, GrpcCall::Server serve)
-    : PeerConnection(owner, std::move(socket), std::move(peer)), serve_(std::move(serve)) {
+GrpcConnection::GrpcConnection(Loop& event_loop, Fd accepted, const Caller& peer,
+                               Function<void(const GrpcCallPtr&)> serve)
+    : PeerConnection(event_loop, std::move(accepted), peer), serve_(std::move(serve)) {
   static const nghttp2_session_callbacks* const callbacks = Callbacks::Table();
   static const nghttp2_option* const options = SessionOptions();
   Expect(nghttp2_session_server_new2(&session_, callbacks, this, options) == 0,
@@ -175,10 +128,6 @@ GrpcConnection::GrpcConnection(Connections& owner, Fd socket, Peer peer, GrpcCal
   const nghttp2_settings_entry most_calls = {NGHTTP2_SETTINGS_MAX_CONCURRENT_STREAMS,
                                              kMaxOpenCalls};
   nghttp2_submit_settings(session_, NGHTTP2_FLAG_NONE, &most_calls, 1);
-}
-
-GrpcConnection::~GrpcConnection() {
-  nghttp2_session_del(session_);
 }
 
 void GrpcConnection::Take(std::optional<std::string_view> bytes) {
@@ -190,46 +139,19 @@ void GrpcConnection::Take(std::optional<std::string_view> bytes) {
 
 void GrpcConnection::Advance() {
   for (const GrpcCallPtr& call : std::exchange(stirred_, {})) {
-    call->Advance(serve_);
+    call->Advance();
   }
-  AdvanceLine(awaiting_delivery_);
-  AdvanceLine(awaiting_room_);
+  for (const std::set<StreamId>* line : {&awaiting_delivery_, &awaiting_room_}) {
+    for (StreamId advanced = 0; !line->empty() && *line->begin() != advanced;) {
+      advanced = *line->begin();
+      calls_.at(advanced)->Self()->Advance();
+    }
+  }
   // Slow a connection through its window, but keep reading from it. Cancellations and window
   // updates then still arrive, and let calls end.
   if (awaiting_delivery_.empty()) {
     TopUp(0, nghttp2_session_get_local_window_size(session_), kConnectionWindow);
   }
-}
-
-void GrpcConnection::AdvanceLine(const std::set<StreamId>& line) {
-  for (StreamId advanced = 0; !line.empty() && *line.begin() != advanced;) {
-    advanced = *line.begin();
-    calls_.at(advanced)->Self()->Advance(serve_);
-  }
-}
-
-std::optional<Charge> GrpcConnection::TakeRoom(StreamId stream, uint64_t bytes) {
-  const bool has_room = arriving_.Used() == 0 || arriving_.Used() + bytes <= kMaxRequestBytes;
-  return TakeTurn(awaiting_room_, stream, has_room) ? std::optional(Charge(arriving_, bytes))
-                                                    : std::nullopt;
-}
-
-bool GrpcConnection::MayDeliver(StreamId stream, uint64_t most_held_bytes) {
-  return TakeTurn(awaiting_delivery_, stream, !peer_.held_bytes->MustWait(loop_, most_held_bytes));
-}
-
-void GrpcConnection::LeaveLines(StreamId stream) {
-  if (!awaiting_room_.empty() || !awaiting_delivery_.empty()) {
-    awaiting_room_.erase(stream);
-    awaiting_delivery_.erase(stream);
-    ProceedSoon();
-  }
-}
-
-void GrpcConnection::Allow(StreamId stream, size_t bytes) {
-  constexpr size_t kMostAtOnce = size_t{8} << 20;
-  TopUp(stream, nghttp2_session_get_stream_local_window_size(session_, stream),
-        static_cast<int32_t>(std::min(bytes, kMostAtOnce)));
 }
 
 void GrpcConnection::TopUp(StreamId stream, int32_t left, int32_t wanted) {
@@ -239,24 +161,8 @@ void GrpcConnection::TopUp(StreamId stream, int32_t left, int32_t wanted) {
   }
 }
 
-void GrpcConnection::Respond(StreamId stream, const Headers* only_trailers) {
-  Fields fields = {Field(":status", "200"), Field("content-type", "application/grpc")};
-  if (only_trailers != nullptr) {
-    AddFields(fields, *only_trailers);
-  }
-  const nghttp2_data_provider body = {.read_callback = Callbacks::Fill};
-  nghttp2_submit_response(session_, stream, fields.data(), fields.size(),
-                          only_trailers != nullptr ? nullptr : &body);
-  Flush();
-}
-
-void GrpcConnection::Resume(StreamId stream) {
-  nghttp2_session_resume_data(session_, stream);
-  Flush();
-}
-
 void GrpcConnection::Flush() {
-  if (watch_ == nullptr) {
+  if (!IsOpen()) {
     return;
   }
   ssize_t produced = 0;
@@ -266,7 +172,7 @@ void GrpcConnection::Flush() {
     unsent_ += AsText(frame, produced);
   }
   const bool has_more = unsent_.size() >= kReadBytes;
-  const std::optional<size_t> sent = SendSome(socket_, unsent_);
+  const std::optional<size_t> sent = SendSome(socket, unsent_);
   unsent_.erase(0, sent.value_or(0));
   const bool is_finished =
       nghttp2_session_want_read(session_) == 0 && nghttp2_session_want_write(session_) == 0;
@@ -289,7 +195,9 @@ void GrpcConnection::Flush() {
 }
 
 bool GrpcConnection::IsFlushed() const {
-  const auto has_output = [](const auto& entry) { return entry.second->HasOutput(); };
+  const auto has_output = [](const auto& entry) {
+    return entry.second->outbox_.Size() > 0 || entry.second->trailers_;
+  };
   return unsent_.empty() && std::ranges::none_of(calls_, has_output);
 }
 
@@ -308,6 +216,8 @@ void GrpcConnection::AbandonCalls() {
   for (const GrpcCallPtr& call : std::exchange(stirred_, {})) {
     call->Abandon(Abandonment::kDisconnected);
   }
+  nghttp2_session_del(std::exchange(session_, nullptr));
+  std::string().swap(unsent_);
 }
 
 }  // namespace tensorlease::daemon

@@ -1,42 +1,32 @@
-// One client's HTTP/2 connection, on nghttp2, and the calls on it.
+// One client's HTTP/2 connection, on nghttp2, and the gRPC calls on it.
+//
+// The daemon speaks HTTP/2 on the loop itself. gRPC's own server does not identify the calling
+// process, and its hand-offs between threads cost more than a small inference.
 #pragma once
+
+#include <nghttp2/nghttp2.h>
 
 #include <map>
 #include <memory>
 #include <set>
 #include <vector>
 
-#include "api/transport/connection.h"
 #include "api/transport/grpc/call.h"
-
-struct nghttp2_session;
+#include "api/transport/router.h"
 
 namespace tensorlease::daemon {
 
+// Serves our own API, Triton's, and gRPC's standard health checks and reflection.
+std::shared_ptr<PeerConnection> ServeGrpc(const Router& router, Fd socket, const Caller& caller);
+
 class GrpcConnection final : public PeerConnection {
  public:
-  GrpcConnection(Connections& owner, Fd socket, Peer peer, GrpcCall::Server serve);
-  ~GrpcConnection() override;
-
-  // The remaining public methods are for GrpcCall.
-
-  // Sends the headers of a response, whose body and trailers then come from the call's Fill. With
-  // `only_trailers`, it has no body.
-  void Respond(StreamId stream, const Headers* only_trailers);
-  // Says that the call's Fill has more bytes.
-  void Resume(StreamId stream);
-  // Lets the client send about this many more bytes. Nothing else opens a stream's window.
-  void Allow(StreamId stream, size_t bytes);
-
-  // Reserves memory for a large message before it arrives. If there is none, the call is queued,
-  // oldest first, and is advanced again when its turn may have come.
-  std::optional<Charge> TakeRoom(StreamId stream, uint64_t bytes);
-  // Queues the call in the same way, and returns false, while the connection holds too much.
-  bool MayDeliver(StreamId stream, uint64_t most_held_bytes);
-  // Removes the call from both queues, after it has released its memory.
-  void LeaveLines(StreamId stream);
+  // `serve` gets each call once its headers have arrived.
+  GrpcConnection(Loop& event_loop, Fd accepted, const Caller& peer,
+                 Function<void(const GrpcCallPtr&)> serve);
 
  private:
+  friend class GrpcCall;
   struct Callbacks;
 
   void Take(std::optional<std::string_view> bytes) override;
@@ -47,13 +37,17 @@ class GrpcConnection final : public PeerConnection {
   bool IsFlushed() const override;
   void SayGoodbye() override;
 
-  void AdvanceLine(const std::set<StreamId>& line);
+  // Opens a flow-control window, of which `left` bytes are unused. Nothing else opens one.
   void TopUp(StreamId stream, int32_t left, int32_t wanted);
 
-  GrpcCall::Server serve_;
+  Function<void(const GrpcCallPtr&)> serve_;
+  // Null once the connection has closed.
   nghttp2_session* session_ = nullptr;
   std::string unsent_;
+  // The memory that is reserved for large messages before they arrive.
   Account arriving_;
+  // The calls that wait for such memory, and those that wait because the connection holds too much.
+  // The oldest of each is advanced on every turn.
   std::set<StreamId> awaiting_room_;
   std::set<StreamId> awaiting_delivery_;
   std::map<StreamId, GrpcCallPtr> calls_;

@@ -3,12 +3,12 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/escaping.h>
 #include <absl/strings/numbers.h>
-#include <arpa/inet.h>
 #include <zlib.h>
 
 #include <algorithm>
 #include <array>
-#include <cstring>
+#include <map>
+#include <vector>
 
 #include "base/text.h"
 
@@ -40,71 +40,35 @@ bool IsLegalName(std::string_view name) {
 }  // namespace
 
 int GrpcCodeOf(v1::Reason reason) {
-  switch (reason) {
-    case v1::REASON_INVALID_REQUEST:
-    case v1::REASON_TENSOR_UNKNOWN:
-    case v1::REASON_TENSOR_MISMATCH:
-    case v1::REASON_UPSTREAM_REJECTED:
-      return grpc::INVALID_ARGUMENT;
-    case v1::REASON_LIMIT_EXCEEDED:
-    case v1::REASON_OUT_OF_MEMORY:
-    case v1::REASON_OVERLOADED:
-    case v1::REASON_QUOTA_EXCEEDED:
-      return grpc::RESOURCE_EXHAUSTED;
-    case v1::REASON_METHOD_UNKNOWN:
-      return grpc::UNIMPLEMENTED;
-    case v1::REASON_PERMISSION_DENIED:
-    case v1::REASON_REVOKED:
-      return grpc::PERMISSION_DENIED;
-    case v1::REASON_TIMEOUT:
-      return grpc::DEADLINE_EXCEEDED;
-    case v1::REASON_CANCELLED:
-      return grpc::CANCELLED;
-    case v1::REASON_SHUTTING_DOWN:
-    case v1::REASON_UPSTREAM_UNAVAILABLE:
-      return grpc::UNAVAILABLE;
-    case v1::REASON_SESSION_UNKNOWN:
-      return grpc::UNAUTHENTICATED;
-    case v1::REASON_LEASE_UNKNOWN:
-    case v1::REASON_MODEL_UNAVAILABLE:
-      return grpc::NOT_FOUND;
-    case v1::REASON_LEASE_LOST:
-    case v1::REASON_SEQUENCE_LOST:
-      return grpc::DATA_LOSS;
-    case v1::REASON_SLICE_OUT_OF_RANGE:
-    case v1::REASON_OUTPUT_TOO_SMALL:
-      return grpc::OUT_OF_RANGE;
-    case v1::REASON_SLICE_BUSY:
-    case v1::REASON_SEQUENCE_STEP_MISSED:
-    case v1::REASON_REQUEST_BARRED:
-      return grpc::ABORTED;
-    case v1::REASON_MEMORY_UNAVAILABLE:
-    case v1::REASON_REGISTRATION_FAILED:
-    case v1::REASON_MODEL_CHANGED:
-    case v1::REASON_MODEL_DECOUPLED:
-    case v1::REASON_SEQUENCE_NOT_STARTED:
-      return grpc::FAILED_PRECONDITION;
-    case v1::REASON_SEQUENCE_IN_USE:
-      return grpc::ALREADY_EXISTS;
-    default:
-      return grpc::INTERNAL;
+  static const std::map<int, std::vector<v1::Reason>> kReasons = {
+      {grpc::INVALID_ARGUMENT,
+       {v1::REASON_INVALID_REQUEST, v1::REASON_TENSOR_UNKNOWN, v1::REASON_TENSOR_MISMATCH,
+        v1::REASON_UPSTREAM_REJECTED}},
+      {grpc::RESOURCE_EXHAUSTED,
+       {v1::REASON_LIMIT_EXCEEDED, v1::REASON_OUT_OF_MEMORY, v1::REASON_OVERLOADED,
+        v1::REASON_QUOTA_EXCEEDED}},
+      {grpc::UNIMPLEMENTED, {v1::REASON_METHOD_UNKNOWN}},
+      {grpc::PERMISSION_DENIED, {v1::REASON_PERMISSION_DENIED, v1::REASON_REVOKED}},
+      {grpc::DEADLINE_EXCEEDED, {v1::REASON_TIMEOUT}},
+      {grpc::CANCELLED, {v1::REASON_CANCELLED}},
+      {grpc::UNAVAILABLE, {v1::REASON_SHUTTING_DOWN, v1::REASON_UPSTREAM_UNAVAILABLE}},
+      {grpc::UNAUTHENTICATED, {v1::REASON_SESSION_UNKNOWN}},
+      {grpc::NOT_FOUND, {v1::REASON_LEASE_UNKNOWN, v1::REASON_MODEL_UNAVAILABLE}},
+      {grpc::DATA_LOSS, {v1::REASON_LEASE_LOST, v1::REASON_SEQUENCE_LOST}},
+      {grpc::OUT_OF_RANGE, {v1::REASON_SLICE_OUT_OF_RANGE, v1::REASON_OUTPUT_TOO_SMALL}},
+      {grpc::ABORTED,
+       {v1::REASON_SLICE_BUSY, v1::REASON_SEQUENCE_STEP_MISSED, v1::REASON_REQUEST_BARRED}},
+      {grpc::FAILED_PRECONDITION,
+       {v1::REASON_MEMORY_UNAVAILABLE, v1::REASON_REGISTRATION_FAILED, v1::REASON_MODEL_CHANGED,
+        v1::REASON_MODEL_DECOUPLED, v1::REASON_SEQUENCE_NOT_STARTED}},
+      {grpc::ALREADY_EXISTS, {v1::REASON_SEQUENCE_IN_USE}},
+  };
+  for (const auto& [code, reasons] : kReasons) {
+    if (std::ranges::count(reasons, reason) > 0) {
+      return code;
+    }
   }
-}
-
-std::optional<MessagePrefix> MessagePrefix::Read(std::string_view bytes) {
-  if (bytes.size() < kBytes) {
-    return std::nullopt;
-  }
-  uint32_t big_endian = 0;
-  std::memcpy(&big_endian, &bytes[1], sizeof big_endian);
-  return MessagePrefix{.compressed = bytes[0] != 0, .length = ntohl(big_endian)};
-}
-
-std::string EncodeMessagePrefix(size_t size) {
-  const uint32_t big_endian = htonl(size);
-  std::string bytes(MessagePrefix::kBytes, '\0');
-  std::memcpy(&bytes[1], &big_endian, sizeof big_endian);
-  return bytes;
+  return grpc::INTERNAL;
 }
 
 Result<std::string> Decompress(std::string_view encoding, std::string_view bytes,
@@ -181,12 +145,6 @@ Headers TrailersFor(const Error& error) {
   trailers.emplace_back("tensorlease-error-bin", std::move(encoded));
   trailers.emplace_back("tensorlease-reason", v1::Reason_Name(error.reason()));
   return trailers;
-}
-
-bool IsRoutineHeader(std::string_view name) {
-  constexpr auto kRoutine = std::to_array<std::string_view>(
-      {"user-agent", "content-type", "content-length", "te", "host", "grpc-accept-encoding"});
-  return name.starts_with(':') || std::ranges::count(kRoutine, name) > 0;
 }
 
 // gRPC's library aborts on a header that is not legal.

@@ -1,4 +1,4 @@
-// gRPC's encoding in HTTP/2: message prefixes, and the headers that have a special format.
+// gRPC's encoding in HTTP/2: compression, and the headers that have a special format.
 #pragma once
 
 #include <cstdint>
@@ -6,23 +6,10 @@
 #include <string>
 #include <string_view>
 
-#include "api/transport/call.h"
+#include "base/result.h"
 #include "upstream/grpc/client.h"
 
 namespace tensorlease::daemon {
-
-struct MessagePrefix {
-  static constexpr size_t kBytes = 5;
-
-  // Nothing if there are too few bytes.
-  static std::optional<MessagePrefix> Read(std::string_view bytes);
-
-  bool compressed = false;
-  uint32_t length = 0;
-};
-
-// What goes before a message of this size.
-std::string EncodeMessagePrefix(size_t size);
 
 // `encoding` is the call's grpc-encoding. It blocks for a time proportional to the result's size.
 Result<std::string> Decompress(std::string_view encoding, std::string_view bytes,
@@ -36,9 +23,6 @@ int GrpcCodeOf(v1::Reason reason);
 
 Headers TrailersFor(const GrpcStatus& status);
 Headers TrailersFor(const Error& error);
-
-// Whether gRPC adds this header to every call, rather than the client's code.
-bool IsRoutineHeader(std::string_view name);
 
 // Returns the value to forward through gRPC's library, or nothing for an illegal or reserved
 // header.
