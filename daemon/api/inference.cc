@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 
+#include "base/text.h"
 #include "upstream/sequence_end.h"
 #include "upstream/tensor_size.h"
 
@@ -17,13 +18,31 @@ void AddSlices(const auto& tensors, Access access, Job& job) {
   }
 }
 
-}  // namespace
-
-Inference::~Inference() {
-  const uint64_t inline_bytes = InlineBytes(request_.inputs()) +
-                                (reply_.response ? InlineBytes(reply_.response->outputs()) : 0);
-  context_.loop.Discard(inline_bytes, std::pair(std::move(request_), std::move(reply_)));
+// What the model declares is only a hint.
+void GuessReplySize(const v1::InferRequest& request, const Model& model, Plan& plan) {
+  if (!request.outputs().empty() &&
+      std::ranges::all_of(request.outputs(), &v1::RequestedOutput::has_slice)) {
+    return;
+  }
+  // Without a better estimate, allow 512 streams or steps at once.
+  constexpr uint64_t kForOpenSize = kMaxReplyBytes / 512;
+  uint64_t total = 0;
+  for (const v1::TensorSpec& spec : model.info.outputs()) {
+    if (IsWanted(request, spec.name()) && !Requested(request, spec.name()).has_slice()) {
+      const auto size = DeclaredByteSize(request, model, spec);
+      total = Add(total, size.value_or(0));
+      plan.reply_size_is_open |= !size;
+    }
+  }
+  // An output of open size is often as large as the inputs.
+  uint64_t input_bytes = 0;
+  for (const v1::Tensor& input : request.inputs()) {
+    input_bytes = Add(input_bytes, Add(input.slice().byte_size(), input.data().size()));
+  }
+  plan.reply_bytes = plan.reply_size_is_open ? std::max({total, input_bytes, kForOpenSize}) : total;
 }
+
+}  // namespace
 
 Job Inference::MakeJob(const Call& call) const {
   Job job = {.session = request_.session(),
@@ -52,93 +71,214 @@ Job Inference::MakeJob(const Call& call) const {
   return job;
 }
 
-void Inference::Check(std::shared_ptr<Request> request) {
+// The broker has charged the job to its quota, and pinned its slices.
+void Inference::Start(std::shared_ptr<Request> request) {
   broker_request_ = std::move(request);
   const auto known = context_.triton.KnownModel(request_.model(), request_.version());
   if (known != nullptr && Judge(known)) {
-    OnFound(known);
+    OnModel(known);
     return;
   }
   // The model may have been reloaded, so fetch its description again before refusing.
   context_.triton.FetchModel(request_.model(), request_.version(),
                              [self = shared_from_this()](FoundModel fetched) {
-                               self->OnFound(self->Judge(std::move(fetched)));
+                               self->OnModel(self->Judge(std::move(fetched)));
                              });
 }
 
-void Inference::OnFound(FoundModel judged) {
-  model_ = judged.value_or(nullptr);
-  broker_request_->OnChecked(std::move(judged));
+void Inference::OnModel(const FoundModel& judged) {
+  if (broker_request_->TakeModel(judged)) {
+    model_ = *judged;
+    After(Prepare(), [this] { broker_request_->SendInTurn(MakePlan()); });
+  }
 }
 
-Plan Inference::MakePlan() const {
-  Plan plan;
+Result<Plan> Inference::MakePlan() {
+  Plan plan = {.streams = streams_, .may_defer_reply = !streams_ && !request_.has_sequence()};
   GuessReplySize(request_, *model_, plan);
   if (request_.has_sequence()) {
     plan.ending = OutlineOf(request_, *model_);
   }
-  plan.streams = streams_;
-  plan.may_defer_reply = !streams_ && !request_.has_sequence();
+  RETURN_IF_ERROR(AddToPlan(plan));
   return plan;
 }
 
+// Its turn has come, there is room for its reply, and Triton has its regions.
 void Inference::Send() {
   const Pins& pins = broker_request_->GetPins();
-  const bool is_staged = broker_request_->GetDispatch().is_staged;
-  const auto copied = std::ranges::find_if(pins, &Region::IsCopied, &Pin::In);
-  copying_.reset();
-  if (!is_staged && copied == pins.end()) {
+  copy_.reset();
+  copy_charge_ = {};
+  if (broker_request_->GetDispatch().is_staged) {
+    Stage(pins.back(), [this, self = shared_from_this()] { After({}, [this] { Submit(); }); });
+  } else if (std::ranges::none_of(pins, &Region::IsCopied, &Pin::In)) {
     Submit();
-    return;
-  }
-  auto on_filled = [this, self = shared_from_this()](const Result<>& filled) {
-    if (filled && !broker_request_->IsAnswered()) {
-      Submit();
-    } else {
-      OnDone({Failure(Settled(filled ? Error() : filled.error()))});
-    }
-  };
-  if (is_staged) {
-    Stage(pins.back(), std::bind_front(std::move(on_filled), Result<>()));
-  } else if (auto copies = copying_.emplace(context_, *broker_request_, request_).CopyIn(*copied)) {
-    copies->Run(std::move(on_filled));
-  } else {
-    on_filled(Forward(copies));
+  } else if (auto copies = CopyInputs(); broker_request_->MayGoOn(WithoutValue(copies))) {
+    After(std::move(*copies), [this] { Submit(); });
   }
 }
 
 void Inference::Submit() {
   const Dispatch& dispatch = broker_request_->GetDispatch();
-  Submission submission = {.request = copying_ ? copying_->ToSend() : request_,
-                           .dispatch = dispatch};
+  Submission submission = {.request = copy_ != nullptr ? *copy_ : request_, .dispatch = dispatch};
   // A cache hit returns all outputs, and HTTP would encode the unrequested ones as JSON.
   submission.needs_grpc = model_->is_cached && !request_.outputs().empty() &&
                           request_.outputs_size() < model_->info.outputs_size();
-  ReplySink sink = {.done = std::bind_front(&Inference::OnDone, shared_from_this())};
+  ReplySink sink = {.done = std::bind_front(&Inference::OnReply, shared_from_this())};
   if (streams_) {
     sink.part = std::bind_front(&Inference::OnPart, shared_from_this());
   }
   if (dispatch.defers_reply) {
     submission.needs_grpc = true;
-    sink.ready = std::bind_front(&Request::OnReplyReady, broker_request_);
+    sink.ready = std::bind_front(&Request::ReadWhenRoom, broker_request_);
   }
   cancel_ = Transmit(std::move(submission), std::move(sink));
-  broker_request_->OnSent();
+  broker_request_->NoteSent();
 }
 
+// A decoupled model has sent one of its responses.
 void Inference::OnPart(TritonReply part, Task more) {
   if (part.response && !part.response->version().empty()) {
     version_ = part.response->version();
   }
-  more = broker_request_->OnPart(part.response ? InlineBytes(part.response->outputs()) : 0,
-                                 std::move(more));
-  if (!part.response || !copying_) {
+  more = broker_request_->TakePart(part.response ? InlineBytes(part.response->outputs()) : 0,
+                                   std::move(more));
+  if (part.response && copy_ != nullptr) {
+    CopyPart(std::move(part), std::move(more));
+  } else {
     AnswerPart(std::move(part), std::move(more));
+  }
+}
+
+// Triton has sent its last reply, or the call broke.
+void Inference::OnReply(TritonReply reply) {
+  cancel_ = nullptr;
+  reply_ = std::move(reply);
+  has_early_reply_ = is_copying_part_;
+  if (has_early_reply_) {
     return;
   }
+  Result<v1::InferResponse>& response = reply_.response;
+  if (copy_error_) {
+    copy_error_->set_outcome(v1::OUTCOME_RAN);
+    copy_error_->set_settled(response || response.error().settled());
+    response = Failure(*copy_error_);
+  }
+  Review(response);
+  const auto receipt = [this](const v1::InferResponse& replied) {
+    return Receipt{.version = streams_ ? version_ : replied.version(),
+                   .inline_bytes = InlineBytes(replied.outputs()),
+                   .output_bytes = BytesOfZeros(replied.outputs())};
+  };
+  if (!broker_request_->TakeReply(response.map(receipt))) {
+    return;
+  }
+  if (response->id() != request_.id()) {
+    response->set_id(request_.id());
+  }
+  if (auto moves = PlaceOutputs(*response); broker_request_->MayGoOn(WithoutValue(moves))) {
+    After(std::move(*moves), [this] { Answer(); });
+  }
+}
+
+// Gives each output its slice, if it is to have one. Those that came inline must be moved there.
+Result<Transfers> Inference::PlaceOutputs(v1::InferResponse& response) {
+  Transfers moves;
+  for (v1::Tensor& output : *response.mutable_outputs()) {
+    const v1::RequestedOutput& asked = Requested(request_, output.name());
+    const uint64_t size = output.data().size();
+    std::optional<v1::Slice> target;
+    if (IsCopied(asked)) {
+      target = asked.slice();
+    } else if (asked.has_slice()) {
+      RETURN_IF_ERROR(BindOutput(asked.slice(), output));
+    } else if (placing_) {
+      context_.declarations.NoteInline(request_, *model_, output);
+      target = placing_->Place(output);
+    }
+    if (!target) {
+      continue;
+    }
+    if (size > target->byte_size()) {
+      return OutputTooSmall(output.name(), size, target->byte_size());
+    }
+    const Pin& pin = PinOf(broker_request_->GetPins(), *target);
+    context_.copied_bytes += pin.In().IsCopied() ? size : 0;
+    moves.Move(output, pin, target->offset());
+  }
+  return moves;
+}
+
+Inference::~Inference() {
+  const uint64_t inline_bytes = InlineBytes(request_.inputs()) +
+                                (reply_.response ? InlineBytes(reply_.response->outputs()) : 0);
+  context_.loop.Discard(inline_bytes, std::pair(std::move(request_), std::move(reply_)));
+}
+
+// That was the usual way. The rest is for a caller that gives up, and for a Triton that cannot map
+// a region.
+
+void AbandonWith(Call& call, std::weak_ptr<Request> request) {
+  call.OnAbandoned(
+      IfAlive(std::move(request), [](Request& open, Abandonment how, const Error& cause) {
+        open.Abandon(cause, /*stop_model=*/how == Abandonment::kCancelled);
+      }));
+}
+
+void Inference::Stop() {
+  if (cancel_) {
+    std::exchange(cancel_, nullptr)();
+  }
+}
+
+bool Inference::IsCopied(const auto& tensor) const {
+  const auto& registered = broker_request_->GetDispatch().region_names;
+  return tensor.has_slice() && !registered.contains(LeaseId{tensor.slice().lease_id()});
+}
+
+Result<Transfers> Inference::CopyInputs() {
+  Transfers copies;
+  // The request may have large inline tensors too, so a worker makes its copy.
+  copies.Add([this] {
+    copy_ = std::make_unique<v1::InferRequest>(request_);
+    for (v1::RequestedOutput& output : *copy_->mutable_outputs()) {
+      if (IsCopied(output)) {
+        output.clear_slice();
+      }
+    }
+    return Result<>();
+  });
+  uint64_t total = request_.ByteSizeLong();
+  for (int index = 0; index < request_.inputs_size(); ++index) {
+    const v1::Slice& slice = request_.inputs(index).slice();
+    if (IsCopied(request_.inputs(index))) {
+      total = Add(total, slice.byte_size());
+      copies.Add(PinOf(broker_request_->GetPins(), slice), [this, index, &slice](Backing& backing) {
+        context_.copied_bytes += slice.byte_size();
+        return BringInline(*copy_->mutable_inputs(index), backing);
+      });
+    }
+  }
+  constexpr uint64_t kMostUnderWay = uint64_t{4} << 30;
+  if (total > kMaxUpstreamBytes) {
+    return daemon::Fail(
+        v1::REASON_LIMIT_EXCEEDED,
+        "Triton cannot share memory, and inputs of {} are more than it takes inline",
+        FormatBytes(total));
+  }
+  if (context_.copying.Used() + total > kMostUnderWay) {
+    return daemon::Fail(
+        v1::REASON_OVERLOADED,
+        "Triton cannot share memory, and the daemon is copying {} of at most {} already",
+        FormatBytes(context_.copying.Used()), FormatBytes(kMostUnderWay));
+  }
+  copy_charge_ = Charge(context_.copying, total);
+  return copies;
+}
+
+void Inference::CopyPart(TritonReply part, Task more) {
   is_copying_part_ = true;
   auto held = std::make_unique<TritonReply>(std::move(part));
-  Transfers copies = copying_->CopyOut(*held->response);
+  Result<Transfers> moves = PlaceOutputs(*held->response);
   auto on_copied = [this, self = shared_from_this(), held = std::move(held),
                     more = std::move(more)](const Result<>& copied) mutable {
     is_copying_part_ = false;
@@ -148,75 +288,15 @@ void Inference::OnPart(TritonReply part, Task more) {
     } else if (!broker_request_->IsAnswered()) {
       AnswerPart(std::move(*held), std::move(more));
     }
-    Report();
-  };
-  copies.Run(std::move(on_copied));
-}
-
-void Inference::OnDone(TritonReply reply) {
-  cancel_ = nullptr;
-  reply_ = std::move(reply);
-  is_done_ = true;
-  Report();
-}
-
-void Inference::Report() {
-  if (is_copying_part_ || !std::exchange(is_done_, false)) {
-    return;
-  }
-  Result<v1::InferResponse>& response = reply_.response;
-  if (copy_error_) {
-    copy_error_->set_outcome(v1::OUTCOME_RAN);
-    copy_error_->set_settled(response || response.error().settled());
-    response = Failure(*copy_error_);
-  }
-  if (!response) {
-    NoteError(response.error());
-    broker_request_->OnReply(Failure(response.error()));
-    return;
-  }
-  broker_request_->OnReply(Receipt{.version = streams_ ? version_ : response->version(),
-                                   .inline_bytes = InlineBytes(response->outputs()),
-                                   .output_bytes = BytesOfZeros(response->outputs())});
-}
-
-void Inference::Finish() {
-  if (reply_.response->id() != request_.id()) {
-    reply_.response->set_id(request_.id());
-  }
-  FinishAfter(copying_ ? copying_->CopyOut(*reply_.response) : Transfers(), [this] {
-    const Result<> bound = BindOutputs(request_, *reply_.response);
-    bound && !broker_request_->IsAnswered() ? Answer() : broker_request_->OnFinished(bound);
-  });
-}
-
-Transfers Inference::PlaceOutputs() {
-  Transfers moves;
-  for (const auto& move :
-       placing_.Place(request_, *model_, context_.declarations, *reply_.response)) {
-    const Pin& pin = PinOf(broker_request_->GetPins(), move.slice);
-    context_.copied_bytes += pin.In().IsCopied() ? move.slice.byte_size() : 0;
-    moves.Add(pin, [move](Backing& backing) {
-      return backing.Write(move.slice.offset(), move.output->data()).map([&] {
-        *move.output->mutable_slice() = move.slice;
-      });
-    });
-  }
-  return moves;
-}
-
-void Inference::Stop() {
-  if (cancel_) {
-    std::exchange(cancel_, nullptr)();
-  }
-}
-
-void AbandonWith(Call& call, std::weak_ptr<Request> request) {
-  call.OnAbandoned([request = std::move(request)](Abandonment how, const Error& cause) {
-    if (const std::shared_ptr<Request> open = request.lock()) {
-      open->Abandon(cause, /*stop_model=*/how == Abandonment::kCancelled);
+    if (has_early_reply_) {
+      OnReply(std::move(reply_));
     }
-  });
+  };
+  if (moves) {
+    moves->Run(context_.loop, std::move(on_copied));
+  } else {
+    on_copied(Forward(moves));
+  }
 }
 
 }  // namespace tensorlease::daemon

@@ -1,27 +1,19 @@
-// The way of one request to Triton and back. inference.cc has its steps in order, and each API adds
-// how it checks a request and answers its client. Between the steps, the broker's Request decides
-// whether and when the next may begin.
+// The way of one request to Triton and back. inference.cc has its steps in order. Each asks the
+// broker's Request whether it may go on, and calls on the request's API for what only that knows.
 #pragma once
 
 #include <memory>
 #include <optional>
 
-#include "api/copying.h"
-#include "api/placing.h"
+#include "api/context.h"
+#include "api/transfers.h"
 #include "api/transport/call.h"
 
 namespace tensorlease::daemon {
 
-class Inference : public Payload, public std::enable_shared_from_this<Inference> {
+class Inference : public Payload, public std::enable_shared_from_this<Inference>, Immovable {
  public:
-  Inference(const Inference&) = delete;
-  Inference& operator=(const Inference&) = delete;
   ~Inference() override;
-
-  void Check(std::shared_ptr<Request> request) final;
-  void Send() final;
-  void Finish() final;
-  void Stop() final;
 
  protected:
   using FoundModel = Result<std::shared_ptr<const Model>>;
@@ -31,54 +23,69 @@ class Inference : public Payload, public std::enable_shared_from_this<Inference>
 
   // Builds the broker's job from `request_`.
   Job MakeJob(const Call& call) const;
-  Plan MakePlan() const;
-  // Moves the outputs that came inline to the slices that `placing_` finds for them.
-  Transfers PlaceOutputs();
+  void Stop() final;
 
-  // Runs the transfers, and then `next`. If they fail, so does the request.
-  void FinishAfter(Transfers transfers, auto next) {
-    transfers.Run([self = shared_from_this(), next = std::move(next)](const Result<>& done) {
-      done ? next() : self->broker_request_->OnFinished(done);
+  // Runs the transfers and then `next`, unless they fail or the caller gives up meanwhile.
+  void After(Transfers transfers, auto next) {
+    transfers.Run(context_.loop, [self = shared_from_this(), next](const Result<>& done) {
+      if (self->broker_request_->MayGoOn(done)) {
+        next();
+      }
     });
   }
 
+  // What each API adds, in the order of the calls.
+
   // Decides whether the request may go to this model.
   virtual FoundModel Judge(FoundModel found) const = 0;
+  // Sets `streams_` and `placing_`. Returns what must be read before the plan can be made.
+  virtual Transfers Prepare() = 0;
+  virtual Result<> AddToPlan(Plan& plan) = 0;
   // Fills the staging memory that the plan asked for.
   virtual void Stage(const Pin& /*pin*/, Task filled) { filled(); }
   // Adds what only this API knows, and sends the request. Returns a task that cancels it.
   virtual Task Transmit(Submission submission, ReplySink sink) = 0;
   virtual void AnswerPart(TritonReply part, Task more) = 0;
-  // Lets the API correct the error's outcome.
-  virtual void NoteError(Error& error) = 0;
-  // Answers the caller with `reply_`, whose outputs have their slices, and tells the broker.
+  // Sees the reply first, and may correct it.
+  virtual void Review(Result<v1::InferResponse>& response) = 0;
+  // Answers the caller with `reply_`, whose outputs have their slices, and calls Request::Finish.
   virtual void Answer() = 0;
 
   ApiContext& context_;
   v1::InferRequest request_;
-  // Null until Check. It owns this object until the request has settled.
+  // Null until Start. It owns this object until the request has settled.
   std::shared_ptr<Request> broker_request_;
   std::shared_ptr<const Model> model_;
   // Whether the request goes to a decoupled model, as a stream.
   bool streams_ = false;
-  Placing placing_;
+  // Unset if the outputs stay where Triton puts them.
+  std::optional<Placing> placing_;
   TritonReply reply_;
   // Null unless the call to Triton is open, and can be cancelled.
   Task cancel_;
 
  private:
-  void OnFound(FoundModel judged);
+  void Start(std::shared_ptr<Request> request) final;
+  void OnModel(const FoundModel& judged);
+  Result<Plan> MakePlan();
+  void Send() final;
   void Submit();
   void OnPart(TritonReply part, Task more);
-  void OnDone(TritonReply reply);
-  void Report();
+  void OnReply(TritonReply reply);
+  Result<Transfers> PlaceOutputs(v1::InferResponse& response);
 
-  std::optional<Copying> copying_;
-  // The model version of the latest response.
+  bool IsCopied(const auto& tensor) const;
+  Result<Transfers> CopyInputs();
+  void CopyPart(TritonReply part, Task more);
+
+  // The model version of a stream's latest response.
   std::string version_;
-  // A worker is copying a response, so the request is not over even if Triton has finished.
+  // Set if Triton cannot map a region. It is the request with that region's tensors inline.
+  std::unique_ptr<v1::InferRequest> copy_;
+  Charge copy_charge_;
+  // While a worker copies a stream's response, the stream's end waits in `reply_`.
   bool is_copying_part_ = false;
-  bool is_done_ = false;
+  bool has_early_reply_ = false;
   std::optional<Error> copy_error_;
 };
 

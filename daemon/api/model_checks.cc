@@ -1,7 +1,7 @@
-#include "api/model_checks.h"
-
+// The checks of a request against its model.
 #include <algorithm>
 
+#include "api/checks.h"
 #include "base/datatype.h"
 #include "base/text.h"
 #include "broker/api_limits.h"

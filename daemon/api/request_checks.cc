@@ -1,26 +1,57 @@
-#include "api/request_checks.h"
+// The checks that need neither a model nor any state.
+#include <absl/strings/ascii.h>
 
 #include <algorithm>
+#include <functional>
 #include <limits>
+#include <set>
+#include <string_view>
+#include <vector>
 
+#include "api/checks.h"
 #include "base/text.h"
-#include "broker/api_limits.h"
+#include "config/credentials.h"
 #include "upstream/wire.h"
 
 namespace tensorlease::daemon {
 namespace {
 
-std::vector<std::string_view> NamesOf(const auto& tensors) {
+// `what` names the list in the error, such as "inputs".
+Result<> CheckListLength(std::string_view what, const auto& list) {
+  if (list.size() > kMaxListLength) {
+    return Fail(v1::REASON_LIMIT_EXCEEDED, "the request has {} {}; the limit is {}", list.size(),
+                what, kMaxListLength);
+  }
+  return {};
+}
+
+Result<> CheckTensorNames(std::string_view what, const auto& tensors, auto name_of) {
+  RETURN_IF_ERROR(CheckListLength(what, tensors));
   std::vector<std::string_view> names;
   names.reserve(tensors.size());
   for (const auto& tensor : tensors) {
-    names.emplace_back(tensor.name());
+    names.emplace_back(std::invoke(name_of, tensor));
+    RETURN_IF_ERROR(CheckName("a tensor's name", names.back()));
   }
-  return names;
+  std::ranges::sort(names);
+  if (const auto twice = std::ranges::adjacent_find(names); twice != names.end()) {
+    return FailTensor(v1::REASON_INVALID_REQUEST, std::string(*twice),
+                      "the request names {} twice among its {}", Quoted(*twice), what);
+  }
+  return {};
+}
+
+Result<> CheckDimensions(const auto& tensor) {
+  if (tensor.shape_size() > kMaxDimensions) {
+    return FailTensor(v1::REASON_LIMIT_EXCEEDED, tensor.name(),
+                      "tensor {} has {} dimensions; the limit is {}", Quoted(tensor.name()),
+                      tensor.shape_size(), kMaxDimensions);
+  }
+  return {};
 }
 
 Result<> CheckParameters(const v1::InferRequest& request) {
-  RETURN_IF_ERROR(CheckListLength("parameters", static_cast<int>(request.parameters().size())));
+  RETURN_IF_ERROR(CheckListLength("parameters", request.parameters()));
   for (const auto& [name, parameter] : request.parameters()) {
     RETURN_IF_ERROR(CheckName("a parameter's name", name));
     if (IsReservedParameter(name)) {
@@ -39,7 +70,7 @@ Result<> CheckParameters(const v1::InferRequest& request) {
 // The trace context is sent upstream as headers, so it must be printable ASCII.
 Result<> CheckTraceContext(std::string_view what, const std::string& value) {
   RETURN_IF_ERROR(CheckName(what, value));
-  if (!std::ranges::all_of(value, [](char letter) { return letter >= ' ' && letter <= '~'; })) {
+  if (!std::ranges::all_of(value, absl::ascii_isprint)) {
     return Fail(v1::REASON_INVALID_REQUEST, "{} must be printable ASCII, not {}", what,
                 Quoted(value));
   }
@@ -56,28 +87,22 @@ Result<> CheckSequenceStep(const v1::InferRequest& request) {
   return {};
 }
 
+Result<> CheckPlacement(const v1::Placement& placement) {
+  RETURN_IF_ERROR(CheckName("the device", placement.device()));
+  const v1::MemoryKind kind = placement.memory();
+  if (!v1::MemoryKind_IsValid(kind)) {
+    return Fail(v1::REASON_INVALID_REQUEST, "{} is not a kind of memory", static_cast<int>(kind));
+  }
+  const bool on_host = kind == v1::MEMORY_KIND_HOST || kind == v1::MEMORY_KIND_UNSPECIFIED;
+  if (on_host && !placement.device().empty()) {
+    return Fail(v1::REASON_INVALID_REQUEST,
+                "host memory is on no device: ask for CUDA memory, or leave out the device {}",
+                Quoted(placement.device()));
+  }
+  return {};
+}
+
 }  // namespace
-
-Result<> CheckListLength(std::string_view what, int length) {
-  if (length > kMaxListLength) {
-    return Fail(v1::REASON_LIMIT_EXCEEDED, "the request has {} {}; the limit is {}", length, what,
-                kMaxListLength);
-  }
-  return {};
-}
-
-Result<> CheckTensorNames(std::string_view what, std::vector<std::string_view> names) {
-  RETURN_IF_ERROR(CheckListLength(what, static_cast<int>(names.size())));
-  for (const std::string_view name : names) {
-    RETURN_IF_ERROR(CheckName("a tensor's name", name));
-  }
-  std::ranges::sort(names);
-  if (const auto twice = std::ranges::adjacent_find(names); twice != names.end()) {
-    return FailTensor(v1::REASON_INVALID_REQUEST, std::string(*twice),
-                      "the request names {} twice among its {}", Quoted(*twice), what);
-  }
-  return {};
-}
 
 Result<> CheckModelName(const std::string& model, const std::string& version) {
   if (model.empty()) {
@@ -85,19 +110,9 @@ Result<> CheckModelName(const std::string& model, const std::string& version) {
   }
   RETURN_IF_ERROR(CheckName("the model's name", model));
   constexpr size_t kMostDigits = std::numeric_limits<int64_t>::digits10;
-  if (version.size() > kMostDigits ||
-      version.find_first_not_of("0123456789") != std::string::npos) {
+  if (version.size() > kMostDigits || !std::ranges::all_of(version, absl::ascii_isdigit)) {
     return Fail(v1::REASON_INVALID_REQUEST, "a model's version is a number, not {}",
                 Quoted(version));
-  }
-  return {};
-}
-
-Result<> CheckDimensions(const std::string& tensor, Shape shape) {
-  if (shape.size() > kMaxDimensions) {
-    return FailTensor(v1::REASON_LIMIT_EXCEEDED, tensor,
-                      "tensor {} has {} dimensions; the limit is {}", Quoted(tensor), shape.size(),
-                      kMaxDimensions);
   }
   return {};
 }
@@ -124,10 +139,10 @@ Result<> CheckSequence(const v1::Sequence& sequence) {
 Result<> CheckRequest(const v1::InferRequest& request) {
   RETURN_IF_ERROR(CheckModelName(request.model(), request.version()));
   RETURN_IF_ERROR(CheckName("the request's id", request.id()));
-  RETURN_IF_ERROR(CheckTensorNames("inputs", NamesOf(request.inputs())));
-  RETURN_IF_ERROR(CheckTensorNames("outputs", NamesOf(request.outputs())));
+  RETURN_IF_ERROR(CheckTensorNames("inputs", request.inputs(), &v1::Tensor::name));
+  RETURN_IF_ERROR(CheckTensorNames("outputs", request.outputs(), &v1::RequestedOutput::name));
   for (const v1::Tensor& input : request.inputs()) {
-    RETURN_IF_ERROR(CheckDimensions(input.name(), ShapeOf(input)));
+    RETURN_IF_ERROR(CheckDimensions(input));
   }
   for (const v1::RequestedOutput& output : request.outputs()) {
     if (output.has_slice() && output.classification() > 0) {
@@ -143,11 +158,92 @@ Result<> CheckRequest(const v1::InferRequest& request) {
 }
 
 Result<> CheckRelayedRequest(const v1::InferRequest& request) {
-  RETURN_IF_ERROR(CheckListLength("inputs", request.inputs_size()));
-  RETURN_IF_ERROR(CheckListLength("outputs", request.outputs_size()));
+  RETURN_IF_ERROR(CheckListLength("inputs", request.inputs()));
+  RETURN_IF_ERROR(CheckListLength("outputs", request.outputs()));
   // Triton would cut the name at a NUL, and run a different model from the one that we checked.
   RETURN_IF_ERROR(CheckName("the model's name", request.model()));
   return CheckSequenceStep(request);
+}
+
+Result<> CheckLayoutSpec(const v1::LayoutSpec& spec) {
+  RETURN_IF_ERROR(CheckModelName(spec.model(), spec.version()));
+  RETURN_IF_ERROR(CheckPlacement(spec.placement()));
+  RETURN_IF_ERROR(CheckListLength("tensors", spec.tensors()));
+  for (const v1::TensorBound& bound : spec.tensors()) {
+    RETURN_IF_ERROR(CheckName("a tensor's name", bound.name()));
+    RETURN_IF_ERROR(CheckDimensions(bound));
+    RETURN_IF_ERROR(CheckPlacement(bound.placement()));
+  }
+  return CheckTensorNames("outputs", spec.outputs(), std::identity());
+}
+
+Result<> CheckLeaseRequest(const v1::LeaseRequest& request) {
+  if (!request.has_layout() && request.byte_size() == 0) {
+    return Fail(v1::REASON_INVALID_REQUEST, "a lease needs a layout, or a size of at least 1 byte");
+  }
+  if (request.has_layout() && request.placement().ByteSizeLong() > 0) {
+    return Fail(v1::REASON_INVALID_REQUEST, "give a layout's placement in the layout itself");
+  }
+  return request.has_layout() ? CheckLayoutSpec(request.layout())
+                              : CheckPlacement(request.placement());
+}
+
+Result<> CheckHeaders(const v1::InferRequest& request, const UpstreamConfig& upstream) {
+  if (request.headers().empty()) {
+    return {};
+  }
+  // Triton's gRPC port accepts 8 KiB of headers, and counts this many extra bytes for each.
+  constexpr size_t kOverhead = 32;
+  size_t bytes = 0;
+  for (const auto& [name, value] : request.headers()) {
+    bytes += name.size() + value.size() + kOverhead;
+  }
+  if (bytes > kMaxHeaderBytes) {
+    return Fail(v1::REASON_LIMIT_EXCEEDED, "the headers take {} bytes; the limit is {}", bytes,
+                kMaxHeaderBytes);
+  }
+  std::set<std::string> seen;
+  for (const auto& [name, value] : AllHeaders(request)) {
+    const auto refuse = [&name = name](const std::string& cause) {
+      return Fail(v1::REASON_INVALID_REQUEST, "header {} cannot be sent: {}", Quoted(name), cause);
+    };
+    if (!ParseHeaderName(name)) {
+      return refuse(
+          "a name has only letters, digits, '-', '_' and '.', and is none that HTTP or gRPC use "
+          "themselves");
+    }
+    if (upstream.headers.contains(name) || name == "triton_grpc_error") {
+      return refuse("it is the daemon's own");
+    }
+    if (!std::ranges::all_of(value, absl::ascii_isprint)) {
+      return refuse("its value must be one line of printable ASCII");
+    }
+    if (!seen.insert(name).second) {
+      return refuse("it is given twice");
+    }
+  }
+  return {};
+}
+
+Headers CallersHeaders(const v1::InferRequest& request) {
+  Headers headers;
+  for (const auto& [name, value] : request.headers()) {
+    // HTTP strips the spaces around a value, so strip them for gRPC too.
+    headers.emplace_back(absl::AsciiStrToLower(name), absl::StripAsciiWhitespace(value));
+  }
+  std::ranges::sort(headers);
+  return headers;
+}
+
+Headers AllHeaders(const v1::InferRequest& request) {
+  Headers headers = CallersHeaders(request);
+  if (!request.traceparent().empty()) {
+    headers.emplace_back("traceparent", request.traceparent());
+  }
+  if (!request.tracestate().empty()) {
+    headers.emplace_back("tracestate", request.tracestate());
+  }
+  return headers;
 }
 
 }  // namespace tensorlease::daemon

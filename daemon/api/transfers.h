@@ -1,45 +1,55 @@
 // Reads and writes of a client's memory. They block, so they are collected and run on a worker.
 #pragma once
 
+#include <functional>
 #include <utility>
 #include <vector>
 
+#include "api/outputs.h"
 #include "broker/lease/pin.h"
 
 namespace tensorlease::daemon {
 
 class Transfers {
  public:
-  using Step = Function<Result<>(Backing&)>;
+  void Add(Function<Result<>()> step) { steps_.push_back(std::move(step)); }
 
-  // The slice must stay pinned until the steps have run.
-  void Add(const Pin& pin, Step step) {
-    steps_.emplace_back(&pin.Bytes(), std::move(step));
-    if (workers_ == nullptr || !pin.In().OnHost()) {
-      workers_ = &pin.In().Workers();
+  // The step gets the pin's Backing. The slice must stay pinned until the steps have run.
+  void Add(const Pin& pin, auto step) {
+    Add(std::bind_front(std::move(step), std::ref(pin.Bytes())));
+    if (!pin.In().OnHost()) {
+      gpu_workers_ = &pin.In().Workers();
     }
   }
 
-  bool IsEmpty() const { return steps_.empty(); }
+  // Moves an inline output to the pin's lease. It stays inline if any step fails.
+  void Move(v1::Tensor& output, const Pin& pin, uint64_t offset) {
+    Add(pin, [&output, offset](Backing& backing) { return backing.Write(offset, output.data()); });
+    moved_.emplace_back(&output, SliceOf(Number(pin.In().Id()), {offset, output.data().size()}));
+  }
 
   // Runs the steps in order until one fails. If there are none, `then` runs at once.
-  void Run(auto then) {
-    if (IsEmpty()) {
+  void Run(Scheduler& loop, auto then) {
+    if (steps_.empty()) {
       then(Result<>());
       return;
     }
-    auto run_all = [steps = std::move(steps_)]() mutable -> Result<> {
-      for (auto& [backing, step] : steps) {
-        RETURN_IF_ERROR(step(*backing));
+    auto run_all = [steps = std::move(steps_), moved = std::move(moved_)]() mutable -> Result<> {
+      for (auto& step : steps) {
+        RETURN_IF_ERROR(step());
+      }
+      for (const auto& [output, slice] : moved) {
+        *output->mutable_slice() = slice;
       }
       return {};
     };
-    workers_->Offload(std::move(run_all), std::move(then));
+    (gpu_workers_ != nullptr ? *gpu_workers_ : loop).Offload(std::move(run_all), std::move(then));
   }
 
  private:
-  std::vector<std::pair<Backing*, Step>> steps_;
-  Scheduler* workers_ = nullptr;
+  std::vector<Function<Result<>()>> steps_;
+  std::vector<std::pair<v1::Tensor*, v1::Slice>> moved_;
+  Scheduler* gpu_workers_ = nullptr;
 };
 
 // Replaces a tensor's slice with its contents.

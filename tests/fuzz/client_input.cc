@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <map>
 
-#include "api/model_checks.h"
-#include "api/native/headers.h"
+#include "api/checks.h"
 #include "api/native/layout.h"
-#include "api/request_checks.h"
 #include "api/transport/lane.h"
 #include "broker/arithmetic.h"
 #include "broker/fake_memory.h"

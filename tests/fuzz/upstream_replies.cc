@@ -3,7 +3,6 @@
 #include <array>
 
 #include "api/outputs.h"
-#include "api/placing.h"
 #include "broker/models.h"
 #include "target.h"
 #include "upstream/classifier.h"
@@ -22,10 +21,11 @@ bool Deliver(v1::InferResponse response) {
   static const auto request = FromText<v1::InferRequest>(fmt::format(
       R"(outputs {{ name: "y" slice {{ byte_size: {} }} }} outputs {{ name: "x" }})", kRoom));
   SortOutputs(request, Model(), response);
-  if (!Accepted(BindOutputs(request, response))) {
-    return false;
-  }
-  for (const v1::Tensor& output : response.outputs()) {
+  for (v1::Tensor& output : *response.mutable_outputs()) {
+    const v1::RequestedOutput& asked = Requested(request, output.name());
+    if (asked.has_slice() && !Accepted(BindOutput(asked.slice(), output))) {
+      return false;
+    }
     Expect(output.slice().byte_size() <= kRoom, "an output lies within its slice");
   }
   ExpectDeliverable(response);

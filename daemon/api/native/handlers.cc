@@ -2,23 +2,12 @@
 
 #include <tuple>
 
+#include "api/checks.h"
 #include "api/native/layout.h"
-#include "api/request_checks.h"
 #include "api/transport/session_anchor.h"
 
 namespace tensorlease::daemon {
 namespace {
-
-Result<> CheckLeaseRequest(const v1::LeaseRequest& request) {
-  if (!request.has_layout() && request.byte_size() == 0) {
-    return Fail(v1::REASON_INVALID_REQUEST, "a lease needs a layout, or a size of at least 1 byte");
-  }
-  if (request.has_layout() && request.placement().ByteSizeLong() > 0) {
-    return Fail(v1::REASON_INVALID_REQUEST, "give a layout's placement in the layout itself");
-  }
-  return request.has_layout() ? CheckLayoutSpec(request.layout())
-                              : CheckPlacement(request.placement());
-}
 
 void PlanAfresh(Triton& triton, const v1::LayoutSpec& spec, Done<v1::Layout> done) {
   triton.FetchModel(

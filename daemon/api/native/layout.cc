@@ -4,8 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "api/model_checks.h"
-#include "api/request_checks.h"
+#include "api/checks.h"
 #include "base/text.h"
 #include "broker/arithmetic.h"
 #include "upstream/tensor_size.h"
@@ -184,32 +183,6 @@ class Planner {
 };
 
 }  // namespace
-
-Result<> CheckPlacement(const v1::Placement& placement) {
-  RETURN_IF_ERROR(CheckName("the device", placement.device()));
-  if (!v1::MemoryKind_IsValid(placement.memory())) {
-    return Fail(v1::REASON_INVALID_REQUEST, "{} is not a kind of memory",
-                static_cast<int>(placement.memory()));
-  }
-  if (KindOf(placement) == v1::MEMORY_KIND_HOST && !placement.device().empty()) {
-    return Fail(v1::REASON_INVALID_REQUEST,
-                "host memory is on no device: ask for CUDA memory, or leave out the device {}",
-                Quoted(placement.device()));
-  }
-  return {};
-}
-
-Result<> CheckLayoutSpec(const v1::LayoutSpec& spec) {
-  RETURN_IF_ERROR(CheckModelName(spec.model(), spec.version()));
-  RETURN_IF_ERROR(CheckPlacement(spec.placement()));
-  RETURN_IF_ERROR(CheckListLength("tensors", spec.tensors_size()));
-  for (const v1::TensorBound& bound : spec.tensors()) {
-    RETURN_IF_ERROR(CheckName("a tensor's name", bound.name()));
-    RETURN_IF_ERROR(CheckDimensions(bound.name(), ShapeOf(bound)));
-    RETURN_IF_ERROR(CheckPlacement(bound.placement()));
-  }
-  return CheckTensorNames("outputs", {spec.outputs().begin(), spec.outputs().end()});
-}
 
 Result<v1::Layout> PlanLayout(const v1::LayoutSpec& spec, const Model& model) {
   return Planner(spec, model).Plan();

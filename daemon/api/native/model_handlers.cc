@@ -1,5 +1,5 @@
+#include "api/checks.h"
 #include "api/native/handlers.h"
-#include "api/request_checks.h"
 
 namespace tensorlease::daemon {
 namespace {

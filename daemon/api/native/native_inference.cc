@@ -1,16 +1,14 @@
-// A request of tensorlease.v1: it is checked here, and its outputs are placed for its client.
+// What tensorlease.v1 adds to the steps in api/inference.cc, in their order.
 #include <absl/hash/hash.h>
 
 #include <functional>
+#include <map>
 
+#include "api/checks.h"
 #include "api/inference.h"
-#include "api/model_checks.h"
 #include "api/native/handlers.h"
-#include "api/native/headers.h"
 #include "api/native/read_ahead.h"
-#include "api/native/spill.h"
 #include "api/native/split.h"
-#include "api/request_checks.h"
 #include "upstream/grpc/wire.h"
 #include "upstream/tensor_size.h"
 
@@ -29,14 +27,39 @@ bool IsBytes(const v1::Tensor& tensor) {
   return tensor.datatype() == v1::DATA_TYPE_BYTES;
 }
 
+// Gives the slice of a BYTES tensor its exact size.
+Result<> MeasureSlice(v1::Tensor& tensor, const Backing& backing) {
+  ASSIGN_OR_RETURN(size, MeasureStrings(tensor, backing));
+  tensor.mutable_slice()->set_byte_size(size);
+  return {};
+}
+
 class NativeInference final : public Inference {
  public:
   NativeInference(ApiContext& context, CallPtr call, v1::InferRequest&& request, bool as_stream)
       : Inference(context, std::move(request)), call_(std::move(call)), as_stream_(as_stream) {}
 
-  void Start() {
-    const CallPtr call = call_;
-    AbandonWith(*call, context_.broker.Submit(call->Who(), MakeJob(*call), shared_from_this()));
+  // `as_stream` says that the call is InferStream.
+  static Result<> Serve(ApiContext& context, const CallPtr& call, v1::InferRequest& request,
+                        bool as_stream) {
+    // Setting a string allocates, even if it is empty.
+    if (const auto parent = call->Header("traceparent"); parent && request.traceparent().empty()) {
+      request.set_traceparent(std::string(*parent));
+    }
+    if (const auto state = call->Header("tracestate"); state && request.tracestate().empty()) {
+      request.set_tracestate(std::string(*state));
+    }
+    const Result<> checked = CheckRequest(request).and_then(
+        [&] { return CheckHeaders(request, context.config.upstream); });
+    if (!checked) {
+      context.broker.NoteTurnedAway(call->Who(), request.session(), request.model(),
+                                    checked.error());
+      return Failure(Settled(checked.error()));
+    }
+    const auto self =
+        std::make_shared<NativeInference>(context, call, std::move(request), as_stream);
+    AbandonWith(*call, context.broker.Submit(call->Who(), self->MakeJob(*call), self));
+    return {};
   }
 
  private:
@@ -46,93 +69,55 @@ class NativeInference final : public Inference {
     return found;
   }
 
-  void Prepare() override {
+  Transfers Prepare() override {
+    const Pins& pins = broker_request_->GetPins();
     streams_ = model_->info.decoupled();
     if (streams_ && request_.has_sequence()) {
       read_ahead_ = std::make_shared<ReadAhead>(call_, context_.read_ahead);
     }
     NormaliseRequest(request_, *model_);
-    placing_.Plan(request_, *model_, context_.declarations, broker_request_->GetPins());
-    Transfers reads = MeasureStringsOf(*request_.mutable_inputs());
-    // If the client dies, the sequence is ended with its last shape tensors, so keep their values.
-    for (v1::Tensor& input : *request_.mutable_inputs()) {
-      if (request_.has_sequence() && input.has_slice() && !IsBytes(input) &&
-          model_->FindInput(input.name()).value()->is_shape_tensor()) {
-        reads.Add(PinOf(broker_request_->GetPins(), input.slice()),
-                  std::bind_front(BringInline, std::ref(input)));
-      }
+    if (!as_stream_) {
+      placing_.emplace(request_, *model_, context_.declarations, pins);
     }
-    reads.Run([this, self = shared_from_this()](const Result<>& read) {
-      if (read && Split::IsNeeded(request_, *model_)) {
-        PrepareSplit();
-      } else {
-        broker_request_->OnPrepared(read.map([this] { return PlanWithChannel(); }));
-      }
-    });
-  }
-
-  // Gives the slices of BYTES tensors their exact sizes.
-  Transfers MeasureStringsOf(google::protobuf::RepeatedPtrField<v1::Tensor>& tensors) const {
     Transfers reads;
-    for (v1::Tensor& tensor : tensors) {
-      if (tensor.has_slice() && IsBytes(tensor)) {
-        reads.Add(PinOf(broker_request_->GetPins(), tensor.slice()),
-                  [&tensor](const Backing& backing) {
-                    return MeasureStrings(tensor, backing).map([&](uint64_t size) {
-                      tensor.mutable_slice()->set_byte_size(size);
-                    });
-                  });
+    for (v1::Tensor& input : *request_.mutable_inputs()) {
+      if (input.has_slice() && IsBytes(input)) {
+        reads.Add(PinOf(pins, input.slice()), std::bind_front(MeasureSlice, std::ref(input)));
+      } else if (input.has_slice() && request_.has_sequence() &&
+                 model_->FindInput(input.name()).value()->is_shape_tensor()) {
+        // If the client dies, the sequence is ended with its last shape tensors, so keep them.
+        reads.Add(PinOf(pins, input.slice()), std::bind_front(BringInline, std::ref(input)));
+      }
+      if (IsBytes(input) && IsSplit(request_, *model_)) {
+        reads.Add([this, &input, &pins] { return FindBatches(input, *model_, pins, offsets_); });
       }
     }
     return reads;
   }
 
-  void PrepareSplit() {
-    // A split request counts once towards the operator's cap, so send one batch at a time.
-    const bool is_capped = SettingsFor(context_.config, request_.model()).max_in_flight.has_value();
-    split_ = std::make_unique<Split>(request_, *model_, is_capped ? 1 : kMostBatchesAtOnce);
-    Plan plan = MakePlan();
-    // A split request has several replies, so it cannot be deferred.
-    plan.may_defer_reply = false;
-    if (plan.reply_size_is_open) {
-      plan.reply_bytes = std::max(plan.reply_bytes.value_or(0), kMaxReplyBytes / 8);
+  Result<> AddToPlan(Plan& plan) override {
+    if (IsSplit(request_, *model_)) {
+      // A split request has several replies, so it cannot be deferred.
+      plan.may_defer_reply = false;
+      if (plan.reply_size_is_open) {
+        plan.reply_bytes = std::max(plan.reply_bytes.value_or(0), kMaxReplyBytes / 8);
+      }
     }
-    if (std::ranges::none_of(request_.inputs(), IsBytes)) {
-      broker_request_->OnPrepared(std::move(plan));
-      return;
-    }
-    const Pins& pins = broker_request_->GetPins();
-    const auto on_gpu = std::ranges::find_if_not(pins, &Region::OnHost, &Pin::In);
-    Scheduler& workers = on_gpu != pins.end() ? on_gpu->In().Workers() : context_.loop;
-    workers.Offload(
-        [this, &pins, plan] {
-          return split_->FindStrings(request_, pins).map([&] { return plan; });
-        },
-        std::bind_front(&Request::OnPrepared, broker_request_));
-  }
-
-  Plan PlanWithChannel() const {
-    Plan plan = MakePlan();
     // Requests on a stream share its headers, and their errors have no code.
     if (request_.has_sequence() && (streams_ || request_.traceparent().empty())) {
       plan.channel = absl::Hash<Headers>()(CallersHeaders(request_)) | 1;
       plan.channel_is_optional = !streams_;
     }
-    return plan;
+    return {};
   }
 
   Task Transmit(Submission submission, ReplySink sink) override {
     submission.headers = AllHeaders(request_);
-    if (split_ == nullptr) {
-      return context_.triton.Submit(submission, std::move(sink));
+    if (IsSplit(request_, *model_)) {
+      return SendInBatches(context_, *broker_request_, *model_, offsets_, std::move(submission),
+                           std::move(sink.done));
     }
-    if (split_->Rows() == 0) {
-      context_.loop.Soon(
-          std::bind_front(std::move(sink.done), TritonReply{EmptyResponse(request_, *model_)}));
-      return nullptr;
-    }
-    return SendInBatches(context_, *broker_request_, *split_, std::move(submission),
-                         std::move(sink.done));
+    return context_.triton.Submit(submission, std::move(sink));
   }
 
   void AnswerPart(TritonReply part, Task more) override {
@@ -163,61 +148,94 @@ class NativeInference final : public Inference {
     ahead != nullptr ? ahead->WhenTaken(std::move(then)) : then();
   }
 
+  void Review(Result<v1::InferResponse>& response) override {
+    if (response) {
+      SortOutputs(request_, *model_, *response);
+    } else if (BrokeDeclaration(response.error())) {
+      context_.declarations.Note(*model_, response.error().tensor(), /*kept=*/false);
+    }
+  }
+
+  bool BrokeDeclaration(const Error& error) const {
+    const auto spec = model_->FindOutput(error.tensor());
+    if (spec && error.reason() == v1::REASON_OUTPUT_TOO_SMALL) {
+      return error.needed_byte_size() >
+             DeclaredByteSize(request_, *model_, **spec).value_or(kTooLarge);
+    }
+    return spec && error.reason() == v1::REASON_TENSOR_MISMATCH && IsSplit(request_, *model_);
+  }
+
   void Answer() override {
     v1::InferResponse& response = *reply_.response;
-    SortOutputs(request_, *model_, response);
     if (as_stream_) {
       if (!streams_) {
         SendPart(std::move(response), [] {});
       }
       AfterLastPart([call = call_] { call->EndStream(); });
-      broker_request_->OnFinished({});
+      broker_request_->Finish();
       return;
     }
-    FinishAfter(MeasureStringsOf(*response.mutable_outputs()),
-                [this] { FinishAfter(PlaceOutputs(), [this] { Spill(); }); });
+    Transfers reads;
+    for (v1::Tensor& output : *response.mutable_outputs()) {
+      if (IsBytes(output) && Requested(request_, output.name()).has_slice()) {
+        reads.Add(PinOf(broker_request_->GetPins(), output.slice()),
+                  std::bind_front(MeasureSlice, std::ref(output)));
+      }
+    }
+    After(std::move(reads), [this, &response] {
+      response.set_output_room_wanted(placing_->RoomWanted(request_, response));
+      Spill();
+    });
   }
 
+  // Moves the inline outputs that exceed the limit to a new lease. If no lease is available they
+  // stay inline, since the model must not run twice.
   void Spill() {
-    v1::InferResponse& response = *reply_.response;
-    response.set_output_room_wanted(placing_.RoomWanted(request_, response));
-    const std::shared_ptr<Session>& session = broker_request_->GetSession();
-    if (session == nullptr || broker_request_->IsAnswered()) {
+    uint64_t limit = request_.has_inline_limit() ? request_.inline_limit() : kDefaultInlineLimit;
+    uint64_t lease_size = 0;
+    for (v1::Tensor& output : *reply_.response->mutable_outputs()) {
+      if (output.data().size() <= limit) {
+        limit -= output.data().size();
+      } else {
+        const uint64_t offset = RoundUp(lease_size, kHostAlignment);
+        spilled_.emplace(offset, &output);
+        lease_size = offset + output.data().size();
+      }
+    }
+    if (spilled_.empty() || broker_request_->GetSession() == nullptr) {
       Respond();
       return;
     }
-    const uint64_t limit =
-        request_.has_inline_limit() ? request_.inline_limit() : kDefaultInlineLimit;
-    SpillOutputs(context_.broker.Allocator(), session, limit, response, [this] { Respond(); });
+    context_.broker.Allocator().Lease(
+        {.session = broker_request_->GetSession()}, v1::Placement(), lease_size,
+        [this, self = shared_from_this()](Result<std::shared_ptr<Region>> leased) {
+          leased ? Fill(**leased) : Respond();
+        });
+  }
+
+  void Fill(Region& lease) {
+    Result<Pin> pin = lease.Hold(SliceOf(0, {0, lease.Info().byte_size()}), Access::kWrite);
+    Expect(pin.has_value(), "a lease that was just granted is free");
+    Transfers moves;
+    for (const auto& [offset, output] : spilled_) {
+      moves.Move(*output, *pin, offset);
+    }
+    moves.Run(context_.loop,
+              [this, self = shared_from_this(), pin = std::move(*pin)](const Result<>& moved) {
+                if (moved && !broker_request_->IsAnswered()) {
+                  pin.In().SetMadeFor(request_.number());
+                  *reply_.response->add_leases() = pin.In().Info();
+                } else {
+                  pin.In().Release();
+                }
+                Respond();
+              });
   }
 
   void Respond() {
-    const auto self = shared_from_this();
-    v1::InferResponse& response = *reply_.response;
-    // The caller may have given up during a copy or a spill.
-    const bool is_wanted = !broker_request_->IsAnswered();
-    for (const v1::LeaseInfo& lease : response.leases()) {
-      broker_request_->GetSession()->FindLease(lease.id()).map([&](const auto& made) {
-        is_wanted ? made->SetMadeFor(request_.number()) : made->Release();
-      });
-    }
-    if (is_wanted) {
-      call_->Respond(std::move(response));
-    }
-    broker_request_->OnFinished({});
-  }
-
-  void NoteError(Error& error) override {
-    if (split_ != nullptr && error.reason() == v1::REASON_TENSOR_MISMATCH &&
-        model_->FindOutput(error.tensor())) {
-      context_.declarations.Note(*model_, error.tensor(), /*kept=*/false);
-    }
-    if (error.reason() == v1::REASON_OUTPUT_TOO_SMALL && model_->FindOutput(error.tensor())) {
-      const v1::TensorSpec& spec = *model_->FindOutput(error.tensor()).value();
-      if (error.needed_byte_size() >
-          DeclaredByteSize(request_, *model_, spec).value_or(kTooLarge)) {
-        context_.declarations.Note(*model_, error.tensor(), /*kept=*/false);
-      }
+    if (broker_request_->MayGoOn({})) {
+      call_->Respond(std::move(*reply_.response));
+      broker_request_->Finish();
     }
   }
 
@@ -241,38 +259,19 @@ class NativeInference final : public Inference {
   CallPtr call_;
   const bool as_stream_;
   std::shared_ptr<ReadAhead> read_ahead_;
-  // Null unless the request has too many rows for one batch, or no rows.
-  std::unique_ptr<Split> split_;
+  StringOffsets offsets_;
+  // The outputs that go to a new lease, by their offsets in it.
+  std::map<uint64_t, v1::Tensor*> spilled_;
 };
 
-// `as_stream` says that the call is InferStream.
-Result<> SubmitNative(ApiContext& context, const CallPtr& call, v1::InferRequest& request,
-                      bool as_stream) {
-  // Setting a string allocates, even if it is empty.
-  if (const auto parent = call->Header("traceparent"); parent && request.traceparent().empty()) {
-    request.set_traceparent(std::string(*parent));
-  }
-  if (const auto state = call->Header("tracestate"); state && request.tracestate().empty()) {
-    request.set_tracestate(std::string(*state));
-  }
-  if (Result<> checked = CheckRequest(request).and_then(
-          [&] { return CheckHeaders(request, context.config.upstream); });
-      !checked) {
-    context.broker.NoteTurnedAway(call->Who(), request.session(), request.model(), checked.error());
-    return Failure(Settled(std::move(checked.error())));
-  }
-  std::make_shared<NativeInference>(context, call, std::move(request), as_stream)->Start();
-  return {};
-}
-
 Result<> HandleInfer(ApiContext& context, const CallPtr& call, v1::InferRequest& request) {
-  return SubmitNative(context, call, request, /*as_stream=*/false);
+  return NativeInference::Serve(context, call, request, /*as_stream=*/false);
 }
 
 Result<> HandleInferStream(ApiContext& context, const CallPtr& call,
                            v1::InferStreamRequest& request) {
   call->ExpireAfter(request.request().timeout_us());
-  return SubmitNative(context, call, *request.mutable_request(), /*as_stream=*/true);
+  return NativeInference::Serve(context, call, *request.mutable_request(), /*as_stream=*/true);
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // The method "Relay", for the Python accelerator. See relay.proto.
 #include <absl/hash/hash.h>
 
-#include "api/native/headers.h"
+#include "api/checks.h"
 #include "api/triton/triton_api.h"
 
 namespace tensorlease::daemon {

@@ -3,8 +3,7 @@
 #include <absl/hash/hash.h>
 #include <absl/strings/str_replace.h>
 
-#include "api/model_checks.h"
-#include "api/request_checks.h"
+#include "api/checks.h"
 #include "api/triton/staged_tensors.h"
 #include "api/triton/triton_api.h"
 #include "upstream/grpc/wire.h"
@@ -72,17 +71,20 @@ class RelayedInference final : public Inference {
     return is_missing ? std::make_shared<const Model>() : std::move(found);
   }
 
-  void Prepare() override {
+  Transfers Prepare() override {
     streams_ = sink_.part != nullptr && model_->info.decoupled();
     conforms_ = CheckRequest(request_) && CheckAgainstModel(request_, *model_, streams_);
-    if (PlacesOutputs() && request_.has_output_room()) {
+    if (PlacesOutputs()) {
       // If the request cannot be repeated, outputs come inline and are copied, so that an oversized
       // one cannot fail it.
       const Declarations none;
-      placing_.Plan(request_, *model_, asked_.is_repeatable ? context_.declarations : none,
-                    broker_request_->GetPins());
+      placing_.emplace(request_, *model_, asked_.is_repeatable ? context_.declarations : none,
+                       broker_request_->GetPins());
     }
-    Plan plan = MakePlan();
+    return {};
+  }
+
+  Result<> AddToPlan(Plan& plan) override {
     plan.channel = asked_.channel;
     if (asked_.channel != 0 && request_.has_sequence() && !model_->stateful_models.empty()) {
       // A sequence's steps share a channel whichever stream they come on, unless headers differ.
@@ -92,8 +94,7 @@ class RelayedInference final : public Inference {
         (asked_.original.bytes > kLargeMessageBytes || context_.large_outputs.Has(*model_))) {
       ChooseTensorsToStage(plan);
     }
-    broker_request_->OnPrepared(
-        CheckClassifications(request_, *model_).map([&] { return std::move(plan); }));
+    return CheckClassifications(request_, *model_);
   }
 
   bool PlacesOutputs() const { return asked_.has_leases && conforms_ && !streams_; }
@@ -219,22 +220,23 @@ class RelayedInference final : public Inference {
 
   void NoteLargeOutputs() {
     for (const v1::Tensor& output : reply_.response->outputs()) {
-      if (!output.has_slice()) {
+      if (!Requested(request_, output.name()).has_slice()) {
         context_.large_outputs.NoteInline(request_, *model_, output);
       }
     }
   }
 
-  void Answer() override {
-    if (InlineBytes(reply_.response->outputs()) > kLargeMessageBytes && conforms_) {
+  void Review(Result<v1::InferResponse>& response) override {
+    if (!response) {
+      NoteError(response.error());
+    } else if (InlineBytes(response->outputs()) > kLargeMessageBytes && conforms_) {
       NoteLargeOutputs();
     }
-    FinishAfter(PlacesOutputs() ? PlaceOutputs() : Transfers(), [this] {
-      if (!broker_request_->IsAnswered()) {
-        std::exchange(sink_, {}).done(streams_ ? relay::RelayResponse() : TakeAnswer());
-      }
-      broker_request_->OnFinished({});
-    });
+  }
+
+  void Answer() override {
+    std::exchange(sink_, {}).done(streams_ ? relay::RelayResponse() : TakeAnswer());
+    broker_request_->Finish();
   }
 
   relay::RelayResponse TakeAnswer() {
@@ -242,7 +244,7 @@ class RelayedInference final : public Inference {
     answer.set_went_over_http(!reply_.original);
     if (PlacesOutputs()) {
       const v1::InferResponse& response = *reply_.response;
-      answer.set_output_room_wanted(placing_.RoomWanted(request_, response));
+      answer.set_output_room_wanted(placing_->RoomWanted(request_, response));
       for (int index = 0; index < response.outputs_size(); ++index) {
         const v1::Tensor& output = response.outputs(index);
         if (output.has_slice() && output.slice().lease_id() == request_.output_room().lease_id()) {
@@ -259,7 +261,7 @@ class RelayedInference final : public Inference {
     return answer;
   }
 
-  void NoteError(Error& error) override {
+  void NoteError(Error& error) {
     if (!conforms_ && error.reason() == v1::REASON_UPSTREAM_REJECTED) {
       error.set_outcome(v1::OUTCOME_NOT_RUN);
     }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "api/placing.h"
+#include "api/outputs.h"
 #include "broker/api_limits.h"
 #include "upstream/tensor_size.h"
 

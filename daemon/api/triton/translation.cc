@@ -8,7 +8,7 @@
 #include <cstring>
 #include <optional>
 
-#include "api/request_checks.h"
+#include "api/checks.h"
 #include "api/transport/session_anchor.h"
 #include "base/datatype.h"
 #include "broker/api_limits.h"

@@ -82,7 +82,7 @@ struct Dispatch {
   uint64_t channel = 0;
   // Whether it is a step on a stateful model. Each such sequence has its own channels.
   bool is_step = false;
-  // The reply is left with the upstream until OnReplyReady asks for it.
+  // The reply is left with the upstream until ReadWhenRoom asks for it.
   bool defers_reply = false;
   // The last two pins hold the staging memory that the plan asked for.
   bool is_staged = false;
@@ -96,22 +96,17 @@ struct Receipt {
   uint64_t output_bytes = 0;
 };
 
-// The broker calls Check, Prepare, Send and Finish in order, and repeats Send once if the upstream
-// did not know a region. The payload reports the end of each to its Request, perhaps before it
-// returns. The request's pins and dispatch stay unchanged until then.
+// The payload does a request's work, and asks its Request before each step.
 class Payload {
  public:
   virtual ~Payload() = default;
 
-  // Finds the model. It touches no memory, so the broker need not wait for it.
-  virtual void Check(std::shared_ptr<Request> request) = 0;
-  // Makes the plan.
-  virtual void Prepare() = 0;
+  // The job has been admitted.
+  virtual void Start(std::shared_ptr<Request> request) = 0;
+  // Follows Request::SendInTurn, and comes once more if the upstream did not know a region. The
+  // request's pins and dispatch stay unchanged until the reply.
   virtual void Send() = 0;
-  // Places the outputs and answers the caller, unless that fails.
-  virtual void Finish() = 0;
-
-  // Answers the caller in place of Finish. It may come at any time, once.
+  // Answers the caller with an error. It may come at any time, once.
   virtual void Fail(Error error) = 0;
   // Cancels the upstream's call, where that is safe.
   virtual void Stop() = 0;

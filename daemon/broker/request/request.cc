@@ -48,15 +48,15 @@ void Request::Start(const Result<std::shared_ptr<Session>>& session) {
   if (MayGoOn(session ? Admit() : Forward(session))) {
     // Hold a reference during the call, since the request may settle and drop its payload
     // meanwhile.
-    std::shared_ptr(payload_)->Check(shared_from_this());
+    std::shared_ptr(payload_)->Start(shared_from_this());
   }
 }
 
 // Takes the request's number, pins and queue position on arrival, so that their order is kept.
 Result<> Request::Admit() {
-  auto paid = PayIfItFits(context_.quotas.ForOne(Resource::kRequests, caller_.uid, session_.get()));
-  RETURN_IF_ERROR(paid);
-  charges_ = std::move(*paid);
+  const Bill bill = context_.quotas.ForOne(Resource::kRequests, caller_.uid, session_.get());
+  ASSIGN_OR_RETURN(paid, PayIfItFits(bill));
+  charges_ = std::move(paid);
   if (session_ == nullptr) {
     RETURN_IF_ERROR(CheckNeedsNoSession(job_));
   } else {
@@ -74,21 +74,23 @@ Result<> Request::Admit() {
   return {};
 }
 
-void Request::OnChecked(Result<std::shared_ptr<const Model>> model) {
-  if (MayGoOn(model ? Result<>() : Forward(model))) {
-    model_ = std::move(*model);
-    if (model_->tally == nullptr) {
-      model_->tally = &requests_.stats.Of(job_.model, /*exists=*/!model_->info.name().empty());
-    }
-    state_ = State::kPreparing;
-    std::shared_ptr(payload_)->Prepare();
+bool Request::TakeModel(const Result<std::shared_ptr<const Model>>& model) {
+  if (!MayGoOn(WithoutValue(model))) {
+    return false;
   }
+  state_ = State::kPreparing;
+  model_ = *model;
+  if (model_->tally == nullptr) {
+    model_->tally = &requests_.stats.Of(job_.model, /*exists=*/!model_->info.name().empty());
+  }
+  return true;
 }
 
-void Request::OnPrepared(Result<Plan> plan) {
-  if (!MayGoOn(plan ? Result<>() : Forward(plan))) {
+void Request::SendInTurn(Result<Plan> plan) {
+  if (!MayGoOn(WithoutValue(plan))) {
     return;
   }
+  state_ = State::kWaiting;
   plan_ = std::move(*plan);
   dispatch_.channel = plan_.channel;
   if (job_.step && job_.step->lenient && model_->stateful_models.empty()) {
@@ -272,7 +274,7 @@ void Request::DiscardStagingMemory() {
   }
 }
 
-void Request::OnSent() {
+void Request::NoteSent() {
   state_ = State::kSent;
   outcome_ = v1::OUTCOME_UNKNOWN;
   sent_ = context_.scheduler.Now();
@@ -290,20 +292,17 @@ void Request::OnSent() {
 }
 
 bool Request::MayGoOn(const Result<>& so_far) {
-  if (state_ == State::kSettled) {
-    return false;
+  if (so_far && !answered_) {
+    return true;
   }
-  if (state_ != State::kChecking) {
-    state_ = State::kWaiting;
-  }
-  if (answered_) {
-    Settle();
-  } else if (!so_far) {
+  if (!answered_) {
     requests_.regions.NoteFault(so_far.error());
     CountReply(/*failed=*/true, context_.scheduler.Now());
+    state_ = State::kWaiting;
     Abandon(so_far.error());
   }
-  return !answered_;
+  Settle();
+  return false;
 }
 
 Task Request::ProceedLater() {

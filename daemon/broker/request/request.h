@@ -49,21 +49,28 @@ class Request : public std::enable_shared_from_this<Request> {
   // `session` is null for a request that has none, and an error for one that is turned away.
   void Start(const Result<std::shared_ptr<Session>>& session);
 
-  // The payload reports with these, in this order.
-  void OnChecked(Result<std::shared_ptr<const Model>> model);
-  void OnPrepared(Result<Plan> plan);
-  // The upstream has the request.
-  void OnSent();
+  // The payload calls these, in this order. After one has returned false it must do nothing more.
+
+  // Finding the model may take long, so the payload must not touch memory before this.
+  bool TakeModel(const Result<std::shared_ptr<const Model>>& model);
+  // Waits for the send order, the turn, room for the reply, and the regions. Then calls Send.
+  void SendInTurn(Result<Plan> plan);
+  void NoteSent();
   // The upstream has answered a part of it, so it is not stuck.
-  void OnProgress() { silent_since_ = context_.scheduler.Now(); }
+  void NoteProgress() { silent_since_ = context_.scheduler.Now(); }
   // A deferred reply is waiting in the upstream.
-  void OnReplyReady(Task read);
+  void ReadWhenRoom(Task read);
   // A response has arrived on a stream. Call the result instead of `more` to ask for the next.
-  Task OnPart(uint64_t inline_bytes, Task more);
+  Task TakePart(uint64_t inline_bytes, Task more);
   // An error has its outcome, and `settled` is false if the call broke. REGISTRATION_FAILED means
   // that the upstream did not know a region.
-  void OnReply(Result<Receipt> reply);
-  void OnFinished(const Result<>& finished);
+  bool TakeReply(Result<Receipt> reply);
+  // The payload has answered the caller.
+  void Finish();
+
+  // For whenever a worker has finished with the request's memory. If it failed, or the caller has
+  // gone meanwhile, this ends the request.
+  bool MayGoOn(const Result<>& so_far);
 
   // Answers with `cause`, unless the request has been answered. `stop_model` also asks the
   // upstream to cancel it, where that is safe; a stream is always stopped.
@@ -116,15 +123,12 @@ class Request : public std::enable_shared_from_this<Request> {
   void TakeStagingMemory();
   void DiscardStagingMemory();
 
-  void ReadReplyWhenRoom();
   bool MayResend(const Error& error) const;
   void OnFailure(Error error);
   void KeepRegionsForOtherSteps(const Error& error);
   void FenceRegions(Task fenced);
   void OnFenced();
 
-  // Ends a state. False if something has failed, or the caller has gone meanwhile.
-  bool MayGoOn(const Result<>& so_far);
   Task ProceedLater();
   void LeaveOrder();
   bool MayCancelUpstream() const;

@@ -7,17 +7,13 @@
 
 namespace tensorlease::daemon {
 
-void Request::OnReplyReady(Task read) {
+void Request::ReadWhenRoom(Task read) {
   // The model is free, however long this client takes to read.
   if (const auto used = std::move(ticket_)) {
     used->NoteReply();
   }
   silent_since_.reset();
   read_reply_ = std::move(read);
-  ReadReplyWhenRoom();
-}
-
-void Request::ReadReplyWhenRoom() {
   const std::shared_ptr<ReplyPacer>& pacer = answered_ ? requests_.abandoned : job_.pacer;
   reply_slot_.emplace(pacer, context_.scheduler, model_->info.name(),
                       ReplyPacer::Slot::Request{.guessed_bytes = pacer->GuessForDeferredReply(),
@@ -29,7 +25,7 @@ void Request::ReadReplyWhenRoom() {
   });
 }
 
-Task Request::OnPart(uint64_t inline_bytes, Task more) {
+Task Request::TakePart(uint64_t inline_bytes, Task more) {
   outcome_ = v1::OUTCOME_RAN;
   silent_since_.reset();
   if (reply_slot_) {
@@ -56,7 +52,7 @@ Task Request::OnPart(uint64_t inline_bytes, Task more) {
   };
 }
 
-void Request::OnReply(Result<Receipt> reply) {
+bool Request::TakeReply(Result<Receipt> reply) {
   if (state_ == State::kSent) {
     upstream_time_ = context_.scheduler.Now() - sent_;
   }
@@ -73,13 +69,14 @@ void Request::OnReply(Result<Receipt> reply) {
     FenceRegions([] {});
     DiscardStagingMemory();
     if (MayGoOn({})) {
+      state_ = State::kWaiting;
       Proceed();
     }
-    return;
+    return false;
   }
   if (!reply) {
     OnFailure(std::move(reply.error()));
-    return;
+    return false;
   }
   outcome_ = v1::OUTCOME_RAN;
   if (const auto used = std::move(ticket_)) {
@@ -91,11 +88,12 @@ void Request::OnReply(Result<Receipt> reply) {
   if (model_->IsEnsemble()) {
     requests_.regions.Kept().NoteSuccess(model_->info.name(), sent_);
   }
-  if (MayGoOn({})) {
-    requests_.backoff.NoteReplyInTime(Owner(), job_.model);
-    state_ = State::kFinishing;
-    std::shared_ptr(payload_)->Finish();
+  if (!MayGoOn({})) {
+    return false;
   }
+  requests_.backoff.NoteReplyInTime(Owner(), job_.model);
+  state_ = State::kFinishing;
+  return true;
 }
 
 // The upstream lost a region before we noticed, so the request provably never ran.
@@ -170,13 +168,11 @@ void Request::OnFenced() {
   }
 }
 
-void Request::OnFinished(const Result<>& finished) {
-  if (finished && !std::exchange(answered_, true)) {
-    const TimePoint now = context_.scheduler.Now();
-    CountReply(/*failed=*/false, now);
-    CountEnding(nullptr, now);
+void Request::Finish() {
+  if (!std::exchange(answered_, true)) {
+    CountEnding(nullptr, context_.scheduler.Now());
   }
-  MayGoOn(finished);
+  Settle();
 }
 
 void Request::Abandon(Error cause, bool stop_model) {
@@ -194,7 +190,7 @@ void Request::Abandon(Error cause, bool stop_model) {
     return;
   }
   // The client may never read again, so stop waiting for room on its connection.
-  read_reply_ ? ReadReplyWhenRoom() : reply_slot_.reset();
+  read_reply_ ? ReadWhenRoom(std::move(read_reply_)) : reply_slot_.reset();
   for (const Pin& pin : pins_) {
     pin.SetAbandoned(context_.scheduler.Now());
   }

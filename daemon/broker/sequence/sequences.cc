@@ -51,7 +51,7 @@ Sequences::Entry* Sequences::FindOfAnotherWorker(const SequenceKey& key, bool st
   Entry& entry = *sequences_.insert(std::move(node)).position;
   entry.second.charges.clear();
   entry.second.charges = Pay(BillFor(entry));
-  Save(entry, entry.second.state == State::kLost);
+  Save(entry);
   return &entry;
 }
 
@@ -256,13 +256,13 @@ std::vector<SequenceKey> Sequences::KeysOf(SessionId session) const {
   return keys;
 }
 
-void Sequences::Save(const Entry& entry, bool lost, bool with_last_steps) {
+void Sequences::Save(const Entry& entry, bool with_last_steps) {
   const auto& [key, sequence] = entry;
   saved::Item item;
   saved::Sequence& saved = *item.mutable_sequence();
   *saved.mutable_owner() = key.ToSaved();
   SetId(sequence.id.value(), saved);
-  saved.set_lost(lost);
+  saved.set_lost(sequence.state == State::kLost);
   *saved.mutable_outline() = sequence.ending;
   saved.set_decoupled(sequence.streams);
   saved.set_relayed(sequence.lenient);
@@ -279,7 +279,7 @@ void Sequences::Save(const Entry& entry, bool lost, bool with_last_steps) {
 void Sequences::SaveLastSteps() {
   for (const Entry& entry : sequences_) {
     if (entry.second.state == State::kOpen) {
-      Save(entry, /*lost=*/false, /*with_last_steps=*/true);
+      Save(entry, /*with_last_steps=*/true);
     }
   }
 }

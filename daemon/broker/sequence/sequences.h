@@ -97,7 +97,7 @@ class Sequences {
   void ExpireLater(Entry& entry);
   void LeaveLost(Sequence& sequence);
   void ReleaseId(Entry& entry);
-  void Save(const Entry& entry, bool lost, bool with_last_steps = false);
+  void Save(const Entry& entry, bool with_last_steps = false);
 
   static constexpr uint64_t kMostBytesOfEnds = uint64_t{32} << 20;
 

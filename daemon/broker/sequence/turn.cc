@@ -98,7 +98,7 @@ Result<> Sequences::Turn::Begin(const Job& job, const Model& model, const Plan& 
     if (!IsOpen()) {
       Remember(job, model, plan, job.version);
     }
-    sequences_.Save(entry_, /*lost=*/false);
+    sequences_.Save(entry_);
   }
   follows_missed_step_ = false;
   dispatch.is_step = true;
@@ -194,7 +194,7 @@ void Sequences::Turn::Record(const Job& job, const Model& model, const Plan& pla
   } else if (reason == v1::REASON_SEQUENCE_LOST && sequence.state == State::kOpen) {
     sequence.state = sequence.lenient ? State::kClosed : State::kLost;
   }
-  sequences_.Save(entry_, sequence.state == State::kLost);
+  sequences_.Save(entry_);
 
   if (follows_missed_step_ && !broke) {
     const Error missed =

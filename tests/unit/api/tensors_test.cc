@@ -2,7 +2,7 @@
 
 #include "../broker/fake_memory.h"
 #include "../broker/models.h"
-#include "api/model_checks.h"
+#include "api/checks.h"
 #include "api/native/layout.h"
 #include "upstream/model_description.h"
 #include "upstream/tensor_size.h"

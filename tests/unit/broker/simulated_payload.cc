@@ -1,7 +1,5 @@
 #include "simulated_payload.h"
 
-#include <functional>
-
 namespace tensorlease::daemon {
 
 std::weak_ptr<Request> SimulatedPayload::Submit(Broker& broker, SimulatedUpstream& upstream,
@@ -23,21 +21,21 @@ SimulatedPayload::SimulatedPayload(SimulatedUpstream& upstream, const Job& job, 
       script_(std::move(script)),
       answer_(std::move(answer)) {}
 
-void SimulatedPayload::Check(std::shared_ptr<Request> request) {
+void SimulatedPayload::Start(std::shared_ptr<Request> request) {
   request_ = std::move(request);
-  upstream_.FindModel(model_, std::bind_front(&Request::OnChecked, request_));
-}
-
-void SimulatedPayload::Prepare() {
-  AfterWorker([this, request = request_] {
-    request->OnPrepared(
-        Plan{.streams = model_ == "decoupled", .reply_bytes = 1, .channel = script_.channel});
+  upstream_.FindModel(model_, [this, self = shared_from_this()](const auto& model) {
+    if (request_->TakeModel(model)) {
+      AfterWorker([this] {
+        request_->SendInTurn(
+            Plan{.streams = model_ == "decoupled", .reply_bytes = 1, .channel = script_.channel});
+      });
+    }
   });
 }
 
 void SimulatedPayload::Send() {
-  AfterWorker([this, observer = request_] {
-    const Dispatch& dispatch = observer->GetDispatch();
+  AfterWorker([this] {
+    const Dispatch& dispatch = request_->GetDispatch();
     SimulatedUpstream::Request request = {.id = script_.id, .ends = ends_};
     for (const auto& [slice, access] : script_.slices) {
       // A region without a name is copied.
@@ -48,28 +46,23 @@ void SimulatedPayload::Send() {
                                    .writes = access == Access::kWrite});
       }
     }
-    request.done = [observer, streams = model_ == "decoupled"](const Result<>& reply) {
-      if (reply && streams) {
-        observer->OnPart(1, [] {})();
+    request.done = [this, self = shared_from_this()](const Result<>& reply) {
+      if (reply && model_ == "decoupled") {
+        request_->TakePart(1, [] {})();
       }
-      observer->OnReply(reply.map([] { return Receipt(); }));
+      if (request_->TakeReply(reply.map([] { return Receipt(); }))) {
+        AfterWorker([this] {
+          answer_({});
+          request_->Finish();
+        });
+      }
     };
     cancel_ = upstream_.Infer(std::move(request), dispatch);
-    observer->OnSent();
-  });
-}
-
-void SimulatedPayload::Finish() {
-  AfterWorker([this, request = request_] {
-    if (!has_failed_) {
-      answer_({});
-    }
-    request->OnFinished({});
+    request_->NoteSent();
   });
 }
 
 void SimulatedPayload::Fail(Error error) {
-  has_failed_ = true;
   answer_(Failure(std::move(error)));
 }
 
@@ -78,10 +71,15 @@ void SimulatedPayload::Stop() {
 }
 
 void SimulatedPayload::AfterWorker(Task then) {
+  Task step = [self = shared_from_this(), then = std::move(then)]() mutable {
+    if (self->request_->MayGoOn({})) {
+      then();
+    }
+  };
   if (script_.takes_workers) {
-    upstream_.Events().push_back(std::move(then));
+    upstream_.Events().push_back(std::move(step));
   } else {
-    then();
+    step();
   }
 }
 

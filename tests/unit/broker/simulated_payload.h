@@ -27,14 +27,13 @@ class SimulatedPayload final : public Payload,
 
   SimulatedPayload(SimulatedUpstream& upstream, const Job& job, Script script, Done<> answer);
 
-  void Check(std::shared_ptr<Request> request) override;
-  void Prepare() override;
+  void Start(std::shared_ptr<Request> request) override;
   void Send() override;
-  void Finish() override;
   void Fail(Error error) override;
   void Stop() override;
 
  private:
+  // Runs `then` if the request may go on.
   void AfterWorker(Task then);
 
   SimulatedUpstream& upstream_;
@@ -43,7 +42,6 @@ class SimulatedPayload final : public Payload,
   Script script_;
   Done<> answer_;
   std::shared_ptr<Request> request_;
-  bool has_failed_ = false;
   Task cancel_;
 };
 

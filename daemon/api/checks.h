@@ -1,10 +1,34 @@
-// The checks of a request against its model.
+// The checks of what clients send.
 #pragma once
 
+#include <optional>
+#include <string>
+
 #include "base/result.h"
+#include "broker/api_limits.h"
 #include "broker/model.h"
+#include "upstream/grpc/client.h"
 
 namespace tensorlease::daemon {
+
+// request_checks.cc has those that need no model.
+
+Result<> CheckModelName(const std::string& model, const std::string& version);
+Result<> CheckSequence(const v1::Sequence& sequence);
+Result<> CheckRequest(const v1::InferRequest& request);
+// Checks only what the daemon relies on or what would harm the upstream. Triton checks the rest.
+Result<> CheckRelayedRequest(const v1::InferRequest& request);
+Result<> CheckLayoutSpec(const v1::LayoutSpec& spec);
+Result<> CheckLeaseRequest(const v1::LeaseRequest& request);
+
+// Refuses a header that would replace one of the daemon's, or inject another line.
+Result<> CheckHeaders(const v1::InferRequest& request, const UpstreamConfig& upstream);
+// Returns the request's `headers`, sorted, with names in lower case.
+Headers CallersHeaders(const v1::InferRequest& request);
+// Returns CallersHeaders and the trace context.
+Headers AllHeaders(const v1::InferRequest& request);
+
+// model_checks.cc has the rest.
 
 // Carries the number of rows from one tensor of a request to the next.
 struct BatchRows {
@@ -15,10 +39,8 @@ struct BatchRows {
 Result<> CheckShape(const Model& model, const v1::TensorSpec& spec, Shape shape, BatchRows& batch);
 // Fails, with the reason, if a request to this model cannot be split into batches.
 Result<> CheckMaySplit(const Model& model);
-
 // Checks all but the lengths of strings in slices, which have to be read first.
 Result<> CheckAgainstModel(const v1::InferRequest& request, const Model& model, bool streaming);
-
 // Triton crashes if it classifies a BYTES output, so even relayed requests get this check.
 Result<> CheckClassifications(const v1::InferRequest& request, const Model& model);
 
