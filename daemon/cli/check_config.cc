@@ -3,7 +3,7 @@
 #include "cli/commands.h"
 #include "cli/terminal.h"
 #include "config/config_file.h"
-#include "memory/host_limit.h"
+#include "memory/host_memory.h"
 
 namespace tensorlease::daemon {
 

@@ -1,7 +1,7 @@
 pkg_check_modules(libacl REQUIRED IMPORTED_TARGET libacl)
 
 tensorlease_layer(memory
-  SOURCES canary_file.cc clients_file.cc host_limit.cc host_memory.cc huge_pages.cc shm_claim.cc
+  SOURCES host_limit.cc host_memory.cc huge_pages.cc
   PUBLIC tensorlease_base
   PRIVATE PkgConfig::libacl)
 

@@ -1,12 +1,13 @@
-#include "memory/host_limit.h"
-
+// Works out how much host memory can be leased.
+#include <fcntl.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
+#include <cerrno>
 #include <filesystem>
 #include <fstream>
-#include <string>
 
 #include "base/text.h"
 #include "broker/arithmetic.h"
@@ -24,17 +25,15 @@ uint64_t ShmBytes() {
   return limited ? shm.f_blocks * shm.f_frsize : kTooLarge;
 }
 
-// The least limit from the hierarchy's root down to the group. In a container the group's path
-// may not exist, and the root is then the container's own group.
+// The least limit from the hierarchy's root down to the group, whose path starts with a slash. In a
+// container that path may not exist, and the root is then the container's own group.
 uint64_t LeastAlong(fs::path folder, const fs::path& group, const char* file) {
-  const auto read = [file](const fs::path& from) {
-    uint64_t limit = 0;
-    return std::ifstream(from / file) >> limit ? limit : kTooLarge;
-  };
-  uint64_t least = read(folder);
-  for (const fs::path& step : group.relative_path()) {
-    folder /= step;
-    least = std::min(least, read(folder));
+  uint64_t least = kTooLarge;
+  for (const fs::path& step : group) {
+    folder /= step.relative_path();
+    if (uint64_t limit = 0; std::ifstream(folder / file) >> limit) {
+      least = std::min(least, limit);
+    }
   }
   return least;
 }
@@ -60,12 +59,7 @@ uint64_t MachineBytes() {
   return Multiply(sysconf(_SC_PHYS_PAGES), sysconf(_SC_PAGESIZE));
 }
 
-}  // namespace
-
-uint64_t DefaultHostLimit() {
-  return std::min({ShmBytes(), MachineBytes(), CgroupBytes()}) / 4 * 3;
-}
-
+// The most that leases can hold and leave the daemon itself room in its cgroup.
 uint64_t CgroupRoom() {
   constexpr uint64_t kForTheDaemon = uint64_t{64} << 20;
   const uint64_t limit = CgroupBytes();
@@ -77,6 +71,60 @@ std::string ExplainCgroupRoom() {
       "the daemon's cgroup is limited to {}, which leaves {} for leases. Raise MemoryMax= or the "
       "container's memory limit, or lower limits.total.memory",
       FormatBytes(CgroupBytes()), FormatBytes(CgroupRoom()));
+}
+
+}  // namespace
+
+Result<> CheckShmIsWritable() {
+  if (faccessat(AT_FDCWD, kShmDirectory, W_OK | X_OK, AT_EACCESS) == 0) {
+    return {};
+  }
+  switch (errno) {
+    case EROFS:
+      return Fail(v1::REASON_MEMORY_UNAVAILABLE,
+                  "{0} is read-only for the daemon. Mount it writable: `mount -o remount,rw {0}`, "
+                  "or without `ro` or `readOnly` in a container",
+                  kShmDirectory);
+    case ENOENT:
+      return Fail(v1::REASON_MEMORY_UNAVAILABLE,
+                  "the daemon has no {}. Mount a tmpfs there. In Docker, do not use --ipc=none",
+                  kShmDirectory);
+    case EACCES:
+      return Fail(
+          v1::REASON_MEMORY_UNAVAILABLE,
+          "the daemon's user may not write to {0}. Give it its usual mode: `chmod 1777 {0}`",
+          kShmDirectory);
+    default:
+      // Some sandboxes forbid this check but allow the write, so do not fail.
+      return {};
+  }
+}
+
+std::optional<uint64_t> FreeShmBytes() {
+  struct statvfs shm = {};
+  // A tmpfs that has no size limit reports no blocks at all.
+  if (statvfs(kShmDirectory, &shm) != 0 || shm.f_blocks == 0) {
+    return std::nullopt;
+  }
+  return shm.f_bavail * shm.f_frsize;
+}
+
+uint64_t DefaultHostLimit() {
+  return std::min({ShmBytes(), MachineBytes(), CgroupBytes()}) / 4 * 3;
+}
+
+Result<> CheckCgroup(uint64_t held_bytes, uint64_t new_bytes) {
+  static std::atomic<uint64_t> room = CgroupRoom();
+  // The limit can change. Beside reserving this much, reading it anew costs nothing.
+  constexpr uint64_t kLargeBytes = uint64_t{8} << 20;
+  if (new_bytes >= kLargeBytes || held_bytes > room) {
+    room = CgroupRoom();
+  }
+  if (held_bytes > room) {
+    return Fail(v1::REASON_OUT_OF_MEMORY, "cannot lease {}: {}", FormatBytes(new_bytes),
+                ExplainCgroupRoom());
+  }
+  return {};
 }
 
 std::vector<std::string> HostMemoryWarnings(uint64_t limit) {

@@ -4,38 +4,75 @@
 #include <sys/acl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <csignal>
 #include <set>
 
-#include "base/fd.h"
+#include "base/region_name.h"
 #include "base/text.h"
 #include "broker/quota/shm_advice.h"
-#include "memory/file_transfer.h"
-#include "memory/host_limit.h"
 
 namespace tensorlease::daemon {
 namespace {
 
-class HostBacking final : public Backing {
- public:
-  HostBacking(Fd file, RegionAddress address, std::shared_ptr<std::atomic<uint64_t>> held_bytes)
-      : file_(std::move(file)), address_(std::move(address)), held_bytes_(std::move(held_bytes)) {
-    *held_bytes_ += address_.byte_size;
-    address_.inode = InodeOf(file_.Get());
+// The size of all regions that this process has made or adopted.
+std::atomic<uint64_t> held_bytes = 0;
+
+// Repeats pread or pwrite until all of `bytes` is done.
+Result<> Transfer(auto system_call, const Fd& file, uint64_t offset, auto bytes) {
+  while (!bytes.empty()) {
+    const ssize_t done =
+        system_call(file.Get(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    if (done > 0) {
+      bytes = bytes.subspan(done);
+      offset += done;
+    } else if (done == 0 || errno != EINTR) {
+      return Fail(v1::REASON_LEASE_LOST, "cannot reach the lease's bytes: {}",
+                  done == 0 ? "its file was truncated" : ErrnoText(errno));
+    }
   }
-  ~HostBacking() override {
-    unlink(address_.path.c_str());
-    *held_bytes_ -= address_.byte_size;
+  return {};
+}
+
+class FileBacking : public Backing {
+ public:
+  FileBacking(Fd file, RegionAddress address)
+      : file_(std::move(file)), address_(std::move(address)) {
+    address_.inode = InodeOf(file_.Get());
   }
 
   const Fd& File() const { return file_; }
   const RegionAddress& Address() const override { return address_; }
 
-  // A deleted file still passes, because it works for as long as its client and Triton map it.
+  // Verify alone passes a deleted file, because it works for as long as it stays mapped.
+  Result<> VerifyAddress() const override {
+    if (!PathLeadsTo(address_.path, file_)) {
+      return Fail(v1::REASON_LEASE_LOST,
+                  "its file {} was deleted or replaced, so Triton cannot map it again",
+                  Printable(address_.path));
+    }
+    return Verify();
+  }
+
+ protected:
+  Fd file_;
+  RegionAddress address_;
+};
+
+class OwnFile final : public FileBacking {
+ public:
+  OwnFile(Fd file, RegionAddress address) : FileBacking(std::move(file), std::move(address)) {
+    held_bytes += address_.byte_size;
+  }
+  ~OwnFile() override {
+    unlink(address_.path.c_str());
+    held_bytes -= address_.byte_size;
+  }
+
   Result<> Verify() const override {
     constexpr uint64_t kBlockBytes = 512;
     struct stat file = {};
@@ -47,15 +84,6 @@ class HostBacking final : public Backing {
                   address_.path);
     }
     return {};
-  }
-
-  Result<> VerifyAddress() const override {
-    if (!PathLeadsTo(address_.path, file_)) {
-      return Fail(v1::REASON_LEASE_LOST,
-                  "its file {} was deleted or replaced, so Triton cannot map it again",
-                  address_.path);
-    }
-    return Verify();
   }
 
   Result<> Read(uint64_t offset, std::span<char> into) const override {
@@ -89,11 +117,54 @@ class HostBacking final : public Backing {
     const std::shared_ptr<void> mapping(start, [size](void* mapped) { munmap(mapped, size); });
     return [mapping, size] { madvise(mapping.get(), size, MADV_REMOVE); };
   }
+};
+
+// Its descriptor gives no access. It only keeps the inode's number from being reused.
+class ClientsFile final : public FileBacking {
+ public:
+  using FileBacking::FileBacking;
+
+  Result<> Verify() const override {
+    struct stat file = {};
+    if (fstat(file_.Get(), &file) != 0 || std::cmp_less(file.st_size, address_.byte_size)) {
+      return Fail(v1::REASON_LEASE_LOST, "its file {} was truncated", Quoted(address_.path));
+    }
+    return {};
+  }
+
+  Result<> Read(uint64_t offset, std::span<char> into) const override {
+    ASSIGN_OR_RETURN(file, Reopen(O_RDONLY));
+    return Transfer(pread, file, offset, into);
+  }
+
+  Result<> Write(uint64_t offset, std::span<const char> from) override {
+    ASSIGN_OR_RETURN(file, Reopen(O_WRONLY));
+    return Transfer(pwrite, file, offset, from);
+  }
+
+  Result<> RemoveFile() override {
+    if (PathLeadsTo(address_.path, file_) && unlink(address_.path.c_str()) != 0 &&
+        errno != ENOENT) {
+      return Fail(v1::REASON_PERMISSION_DENIED,
+                  "cannot unlink {}: {}. For another user's file, the daemon needs CAP_FOWNER",
+                  Quoted(address_.path), ErrnoText(errno));
+    }
+    return {};
+  }
 
  private:
-  Fd file_;
-  RegionAddress address_;
-  std::shared_ptr<std::atomic<uint64_t>> held_bytes_;
+  // Opens the file through its descriptor, since the path may name another file by now.
+  Result<Fd> Reopen(int mode) const {
+    Fd file(open(fmt::format("/proc/self/fd/{}", file_.Get()).c_str(), mode | O_CLOEXEC));
+    if (!file) {
+      const std::string cause = ErrnoText(errno);
+      return Fail(v1::REASON_PERMISSION_DENIED,
+                  "Triton cannot map {}, and the daemon cannot open it to copy: {}. Give uid {} "
+                  "read and write access to it",
+                  Quoted(address_.path), cause, geteuid());
+    }
+    return file;
+  }
 };
 
 RegionAddress AddressOf(const std::string& name, uint64_t byte_size) {
@@ -146,125 +217,119 @@ Result<> GrantAccess(const Fd& file, std::set<uint32_t> uids) {
   return {};
 }
 
-// Unlike ftruncate, this takes the pages now, so that touching them later cannot fault.
-Result<> ReservePages(const Fd& file, uint64_t byte_size) {
-  while (fallocate(file.Get(), 0, 0, static_cast<off_t>(byte_size)) != 0) {
-    if (errno != EINTR) {
-      return CannotLease(byte_size, errno);
-    }
+class HostMemory final : public Memory {
+ public:
+  explicit HostMemory(uint32_t upstream_uid) : upstream_uid_(upstream_uid) {}
+
+  Result<Pool> Locate(const std::string& /*device*/) override {
+    return Pool{.name = kHostPool, .granularity = static_cast<uint64_t>(sysconf(_SC_PAGESIZE))};
   }
-  return {};
-}
+
+  Result<std::unique_ptr<Backing>> Allocate(const Allocation& allocation) override {
+    const uint64_t size = allocation.byte_size;
+    // Trying anyway would fill /dev/shm for a moment, and Triton needs room there too. Its Python
+    // backend copies each tensor to /dev/shm, so optional memory leaves room for that.
+    const uint64_t needed = size * (allocation.is_optional ? 4 : 1);
+    if (needed > FreeShmBytes().value_or(needed)) {
+      return CannotLease(size, ENOSPC);
+    }
+    RegionAddress address = AddressOf(allocation.name, size);
+    Fd file(open(address.path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+    if (!file) {
+      return CannotLease(size, errno);
+    }
+    // On failure the backing removes the file.
+    auto backing = std::make_unique<OwnFile>(std::move(file), std::move(address));
+    if (IsInReserve(backing->File().Get(), DescriptorUse::kLease)) {
+      return CannotLease(size, EMFILE);
+    }
+    RETURN_IF_ERROR(GrantAccess(backing->File(), {allocation.uid, upstream_uid_}));
+    RETURN_IF_ERROR(CheckCgroup(held_bytes, size));
+    TakeHugePages(backing->File(), size);
+    // Unlike ftruncate, this takes the pages now, so that touching them later cannot fault.
+    if (TEMP_FAILURE_RETRY(fallocate(backing->File().Get(), 0, 0, static_cast<off_t>(size))) != 0) {
+      return CannotLease(size, errno);
+    }
+    return backing;
+  }
+
+  Result<std::unique_ptr<Backing>> Adopt(const Allocation& allocation, uint64_t inode) override {
+    const RegionAddress address = AddressOf(allocation.name, allocation.byte_size);
+    Fd file(open(address.path.c_str(), O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
+    // Let an adopted lease use some reserved descriptors, since it was already granted.
+    file = UnlessInReserve(std::move(file), DescriptorUse::kSession);
+    const int error = file ? 0 : errno;
+    if (error == ENOENT) {
+      return Fail(v1::REASON_LEASE_LOST, "its file {} was deleted, and the daemon has restarted",
+                  address.path);
+    }
+    auto backing = std::make_unique<OwnFile>(std::move(file), address);
+    if (error != 0) {
+      return Fail(v1::REASON_LEASE_LOST, "its file {} cannot be opened: {}", address.path,
+                  ErrnoText(error));
+    }
+    if (backing->Address().inode != inode) {
+      return Fail(v1::REASON_LEASE_LOST, "its file {} was replaced", address.path);
+    }
+    RETURN_IF_ERROR(backing->Verify());
+    // The upstream's user may have been changed.
+    RETURN_IF_ERROR(GrantAccess(backing->File(), {allocation.uid, upstream_uid_}));
+    return backing;
+  }
+
+ private:
+  uint32_t upstream_uid_;
+};
 
 }  // namespace
 
-Result<> CheckShmIsWritable() {
-  if (faccessat(AT_FDCWD, kShmDirectory, W_OK | X_OK, AT_EACCESS) == 0) {
-    return {};
-  }
-  switch (errno) {
-    case EROFS:
-      return Fail(v1::REASON_MEMORY_UNAVAILABLE,
-                  "{0} is read-only for the daemon. Mount it writable: `mount -o remount,rw {0}`, "
-                  "or without `ro` or `readOnly` in a container",
-                  kShmDirectory);
-    case ENOENT:
-      return Fail(v1::REASON_MEMORY_UNAVAILABLE,
-                  "the daemon has no {}. Mount a tmpfs there. In Docker, do not use --ipc=none",
-                  kShmDirectory);
-    case EACCES:
-      return Fail(
-          v1::REASON_MEMORY_UNAVAILABLE,
-          "the daemon's user may not write to {0}. Give it its usual mode: `chmod 1777 {0}`",
-          kShmDirectory);
-    default:
-      // Some sandboxes forbid this check but allow the write, so do not fail.
-      return {};
-  }
+std::unique_ptr<Memory> MakeHostMemory(std::optional<uint32_t> upstream_uid) {
+  return std::make_unique<HostMemory>(upstream_uid.value_or(0));
 }
 
-std::optional<uint64_t> FreeShmBytes() {
-  struct statvfs shm = {};
-  // A tmpfs that has no size limit reports no blocks at all.
-  if (statvfs(kShmDirectory, &shm) != 0 || shm.f_blocks == 0) {
-    return std::nullopt;
+Result<std::unique_ptr<Backing>> OpenClientsFile(const std::string& key, uint32_t uid) {
+  const std::string name = key.substr(std::min(key.find_first_not_of('/'), key.size()));
+  const auto refuse = [&](const char* why) {
+    return Fail(v1::REASON_PERMISSION_DENIED, "the key {} cannot be registered: {}", Quoted(name),
+                why);
+  };
+  if (name.starts_with(kNameStart)) {
+    return refuse("such names are the daemon's own");
   }
-  return shm.f_bavail * shm.f_frsize;
-}
-
-HostMemory::HostMemory(std::optional<uint32_t> upstream_uid)
-    : upstream_uid_(upstream_uid),
-      held_bytes_(std::make_shared<std::atomic<uint64_t>>()),
-      cgroup_room_(CgroupRoom()) {}
-
-// The kernel would not refuse pages beyond the cgroup's limit, but kill the daemon for them.
-Result<> HostMemory::CheckCgroup(uint64_t byte_size) {
-  // The limit can change. Beside reserving this much, reading it anew costs nothing.
-  constexpr uint64_t kLargeBytes = uint64_t{8} << 20;
-  if (byte_size >= kLargeBytes || *held_bytes_ > cgroup_room_) {
-    cgroup_room_ = CgroupRoom();
+  if (name.starts_with("triton_python_backend_shm_region_")) {
+    return refuse("such names are those of Triton's Python backend");
   }
-  if (*held_bytes_ > cgroup_room_) {
-    return Fail(v1::REASON_OUT_OF_MEMORY, "cannot lease {}: {}", FormatBytes(byte_size),
-                ExplainCgroupRoom());
-  }
-  return {};
-}
-
-Result<Pool> HostMemory::Locate(const std::string& /*device*/) {
-  return Pool{.name = kHostPool, .granularity = static_cast<uint64_t>(sysconf(_SC_PAGESIZE))};
-}
-
-Result<std::unique_ptr<Backing>> HostMemory::Allocate(const Allocation& allocation) {
-  // Trying anyway would fill /dev/shm for a moment, and Triton needs room there too.
-  // Its Python backend copies each tensor to /dev/shm, so optional memory leaves room for that.
-  const uint64_t needed = allocation.byte_size * (allocation.is_optional ? 4 : 1);
-  if (needed > FreeShmBytes().value_or(needed)) {
-    return CannotLease(allocation.byte_size, ENOSPC);
-  }
-  RegionAddress address = AddressOf(allocation.name, allocation.byte_size);
-  Fd file(open(address.path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
-  if (!file) {
-    return CannotLease(allocation.byte_size, errno);
-  }
-  file = UnlessInReserve(std::move(file), DescriptorUse::kLease);
-  if (!file) {
-    unlink(address.path.c_str());
-    return CannotLease(allocation.byte_size, EMFILE);
-  }
-  auto backing = std::make_unique<HostBacking>(std::move(file), std::move(address), held_bytes_);
-  RETURN_IF_ERROR(GrantAccess(backing->File(), {allocation.uid, upstream_uid_.value_or(0)}));
-  RETURN_IF_ERROR(CheckCgroup(allocation.byte_size));
-  TakeHugePages(backing->File(), allocation.byte_size);
-  RETURN_IF_ERROR(ReservePages(backing->File(), allocation.byte_size));
-  return backing;
-}
-
-Result<std::unique_ptr<Backing>> HostMemory::Adopt(const Allocation& allocation, uint64_t inode) {
-  RegionAddress address = AddressOf(allocation.name, allocation.byte_size);
-  // Let an adopted lease use some reserved descriptors, since it was already granted.
-  Fd file =
-      UnlessInReserve(Fd(open(address.path.c_str(), O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC)),
-                      DescriptorUse::kSession);
-  if (!file && errno == ENOENT) {
-    return Fail(v1::REASON_LEASE_LOST, "its file {} was deleted, and the daemon has restarted",
-                address.path);
-  }
-  if (!file) {
-    const std::string cause = ErrnoText(errno);
-    unlink(address.path.c_str());
-    return Fail(v1::REASON_LEASE_LOST, "its file {} cannot be opened: {}", address.path, cause);
+  if (name.empty() || name.find('/') != std::string::npos) {
+    return Fail(v1::REASON_LEASE_UNKNOWN, "{} does not name a file in {}", Quoted(name),
+                kShmDirectory);
   }
 
-  auto backing = std::make_unique<HostBacking>(std::move(file), std::move(address), held_bytes_);
-  // On failure the backing removes the file.
-  if (backing->Address().inode != inode) {
-    return Fail(v1::REASON_LEASE_LOST, "its file {} was replaced", backing->Address().path);
+  const std::string path = fmt::format("{}/{}", kShmDirectory, name);
+  Fd file = UnlessInReserve(Fd(open(path.c_str(), O_PATH | O_NOFOLLOW | O_CLOEXEC)),
+                            DescriptorUse::kLease);
+  struct stat facts = {};
+  if (!file || fstat(file.Get(), &facts) != 0) {
+    const int error = errno;
+    if (error == EMFILE || error == ENFILE) {
+      return Fail(v1::REASON_LIMIT_EXCEEDED,
+                  "cannot open {}: the daemon has no file descriptors left. Unregister regions, or "
+                  "raise its limit on open files",
+                  Quoted(path));
+    }
+    return Fail(v1::REASON_LEASE_UNKNOWN, "cannot open {}: {}", Quoted(path), ErrnoText(error));
   }
-  RETURN_IF_ERROR(backing->Verify());
-  // The upstream's user may have been changed.
-  RETURN_IF_ERROR(GrantAccess(backing->File(), {allocation.uid, upstream_uid_.value_or(0)}));
-  return backing;
+  if (!S_ISREG(facts.st_mode)) {
+    return refuse("it is not a regular file");
+  }
+  if (facts.st_uid != uid) {
+    return refuse("another user owns that file");
+  }
+  if (facts.st_nlink > 1) {
+    return refuse("its file has other names, and so may be someone else's region");
+  }
+  const auto size = static_cast<uint64_t>(facts.st_size);
+  return std::make_unique<ClientsFile>(std::move(file),
+                                       RegionAddress{.byte_size = size, .path = path, .key = key});
 }
 
 }  // namespace tensorlease::daemon

@@ -4,11 +4,11 @@
 // that a bus error; pread and pwrite merely fail.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/fd.h"
 #include "broker/memory.h"
@@ -17,37 +17,32 @@ namespace tensorlease::daemon {
 
 inline constexpr const char* kShmDirectory = "/dev/shm";
 
-// Fails, with the fix, if this process cannot make files there.
-Result<> CheckShmIsWritable();
+// Each file is open to its client, and to `upstream_uid`.
+std::unique_ptr<Memory> MakeHostMemory(std::optional<uint32_t> upstream_uid);
 
-// Nothing if it has no size.
-std::optional<uint64_t> FreeShmBytes();
+// The FileOpener for /dev/shm. The daemon needs no right to the file, unless it has to copy.
+Result<std::unique_ptr<Backing>> OpenClientsFile(const std::string& key, uint32_t uid);
 
 // Fills as much of a new, empty file in /dev/shm with zeroed huge pages as the kernel will. They
 // are several times quicker to get, to map and to free than small ones. Whatever is left stays a
 // hole. Blocks.
 void TakeHugePages(const Fd& file, uint64_t byte_size);
 
-// The FileOpener for /dev/shm. The daemon needs no right to the file, unless it has to copy.
-Result<std::unique_ptr<Backing>> OpenClientsFile(const std::string& key, uint32_t uid);
+// Fails, with the fix, if this process cannot make files in /dev/shm.
+Result<> CheckShmIsWritable();
 
-class HostMemory final : public Memory {
- public:
-  // Each file is open to its client, and to `upstream_uid`.
-  explicit HostMemory(std::optional<uint32_t> upstream_uid);
+// Nothing if it has no size.
+std::optional<uint64_t> FreeShmBytes();
 
-  Result<Pool> Locate(const std::string& device) override;
-  Result<std::unique_ptr<Backing>> Allocate(const Allocation& allocation) override;
-  Result<std::unique_ptr<Backing>> Adopt(const Allocation& allocation, uint64_t inode) override;
+// The default limit: three quarters of the smallest of /dev/shm, the machine's memory and the
+// daemon's cgroup limit. The rest is left because Triton's backends need room in /dev/shm too.
+uint64_t DefaultHostLimit();
 
- private:
-  Result<> CheckCgroup(uint64_t byte_size);
+// Fails if a new region leaves the daemon no room in its cgroup. `held_bytes` includes that region.
+// The kernel would not refuse pages beyond the cgroup's limit, but kill the daemon for them.
+Result<> CheckCgroup(uint64_t held_bytes, uint64_t new_bytes);
 
-  std::optional<uint32_t> upstream_uid_;
-  // The size of all regions, which count themselves in and out.
-  std::shared_ptr<std::atomic<uint64_t>> held_bytes_;
-  // The latest result of CgroupRoom.
-  std::atomic<uint64_t> cgroup_room_;
-};
+// What is wrong with leasing up to `limit` bytes here, each with its fix.
+std::vector<std::string> HostMemoryWarnings(uint64_t limit);
 
 }  // namespace tensorlease::daemon

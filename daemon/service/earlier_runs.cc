@@ -1,19 +1,62 @@
 #include "service/earlier_runs.h"
 
-#include <algorithm>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <boost/crc.hpp>
+#include <cstdio>
+#include <filesystem>
 
 #include "base/log.h"
-#include "base/region_name.h"
-#include "memory/shm_claim.h"
+#include "base/text.h"
+#include "memory/host_memory.h"
 
 namespace tensorlease::daemon {
 namespace {
 
+namespace fs = std::filesystem;
+using Names = std::set<std::string>;
+
 constexpr const char* kPrefixKey = "region prefix";
 constexpr const char* kRunKey = "run ";
+constexpr const char* kLockName = "lock";
 
-std::set<std::string> RunsOf(const std::set<std::string>& names) {
-  std::set<std::string> runs;
+fs::path InShm(const std::string& name) {
+  return fs::path(kShmDirectory) / name;
+}
+
+// The names in /dev/shm that have this prefix, but for those of its lock.
+Names ListFiles(const std::string& prefix, bool of_any_user) {
+  Names names;
+  std::error_code error;
+  for (const fs::path& path : fs::directory_iterator(kShmDirectory, error)) {
+    const std::string name = path.filename();
+    struct stat file = {};
+    if (name.starts_with(prefix) && !name.starts_with(prefix + kLockName) &&
+        (of_any_user || (lstat(path.c_str(), &file) == 0 && file.st_uid == geteuid()))) {
+      names.insert(name);
+    }
+  }
+  return names;
+}
+
+void RemoveLeftovers(const Names& names) {
+  size_t removed = 0;
+  for (const std::string& name : names) {
+    std::error_code error;
+    removed += fs::remove(InShm(name), error) ? 1 : 0;
+    if (error) {
+      Log(Severity::kWarning, "cannot remove {}: {}", InShm(name).string(), error.message());
+    }
+  }
+  if (removed > 0) {
+    Log(Severity::kInfo, "removed {} that an earlier run left in {}", Count(removed, "file"),
+        kShmDirectory);
+  }
+}
+
+Names RunsOf(const Names& names) {
+  Names runs;
   for (const std::string& name : names) {
     runs.insert(RunPrefixOf(name));
   }
@@ -21,8 +64,8 @@ std::set<std::string> RunsOf(const std::set<std::string>& names) {
   return runs;
 }
 
-std::set<std::string> SavedRuns(const SavedItems& items) {
-  std::set<std::string> names;
+Names SavedRuns(const SavedItems& items) {
+  Names names;
   for (const auto& [key, item] : items) {
     if (key.starts_with(kRunKey)) {
       names.insert(item.region_prefix());
@@ -31,8 +74,8 @@ std::set<std::string> SavedRuns(const SavedItems& items) {
   return RunsOf(names);
 }
 
-std::set<std::string> FilesOfLeases(const SavedItems& items) {
-  std::set<std::string> files;
+Names FilesOfLeases(const SavedItems& items) {
+  Names files;
   for (const auto& [key, item] : items) {
     if (item.has_lease() && items.contains(JournalKey(SessionId{item.lease().session_id()}))) {
       files.insert(item.lease().file());
@@ -43,8 +86,28 @@ std::set<std::string> FilesOfLeases(const SavedItems& items) {
 
 }  // namespace
 
-EarlierRuns::EarlierRuns(const std::string& run_prefix, const LockFile& prefix_lock)
-    : prefix_(InstancePrefixOf(run_prefix)), prefix_lock_(prefix_lock), runs_in_use_{run_prefix} {}
+std::string RegionPrefix(const std::string& instance, const std::string& socket) {
+  if (!instance.empty()) {
+    return fmt::format("{}{}.", kNameStart, instance);
+  }
+  std::error_code error;
+  const fs::path resolved = fs::weakly_canonical(fs::absolute(socket, error), error);
+  const std::string path = error ? socket : resolved.string();
+  // Unlike std::hash, this is the same in every build.
+  constexpr uint64_t kEcmaPolynomial = 0x42f0e1eba9ea3693;
+  const uint64_t hash =
+      boost::crc<64, kEcmaPolynomial, 0, 0, false, false>(path.data(), path.size());
+  return fmt::format("{}{:016x}.", kNameStart, hash);
+}
+
+Result<LockFile> ClaimPrefix(const std::string& prefix) {
+  RETURN_IF_ERROR(CheckShmIsWritable());
+  const std::string path = InShm(prefix + kLockName);
+  return LockFile::Take(
+      path, fmt::format("another daemon already holds {}. Daemons that share {} need different "
+                        "--instance names",
+                        path, kShmDirectory));
+}
 
 SavedItems EarlierRuns::TakeOver(SavedItems items) {
   const std::string old_prefix = InstancePrefixOf(items[kPrefixKey].region_prefix());
@@ -54,9 +117,8 @@ SavedItems EarlierRuns::TakeOver(SavedItems items) {
       items.clear();
     }
   }
-  const std::set<std::string> kept = FilesOfLeases(items);
-  std::set<std::string> leftovers =
-      ListFiles(prefix_, prefix_lock_.MayBeHeldByAnotherUser() ? Owners::kOurUser : Owners::kAny);
+  const Names kept = FilesOfLeases(items);
+  Names leftovers = ListFiles(prefix_, /*of_any_user=*/!prefix_lock_.MayBeHeldByAnotherUser());
   std::erase_if(leftovers, [&](const std::string& name) { return kept.contains(name); });
   RemoveLeftovers(leftovers);
 
@@ -74,8 +136,8 @@ SavedItems EarlierRuns::TakeOver(SavedItems items) {
 Result<> EarlierRuns::TakeOverFromInstance(const std::string& old_prefix, SavedItems& items) {
   // Taking it also removes the file that the last daemon locked.
   const Result<LockFile> old_lock = ClaimPrefix(old_prefix);
-  std::set<std::string> files = ListFiles(old_prefix, Owners::kOurUser);
-  std::set<std::string> runs = SavedRuns(items);
+  Names files = ListFiles(old_prefix, /*of_any_user=*/false);
+  Names runs = SavedRuns(items);
   if (runs.empty() && old_lock) {
     runs = RunsOf(files);
   }
@@ -92,7 +154,8 @@ Result<> EarlierRuns::TakeOverFromInstance(const std::string& old_prefix, SavedI
     const std::string old_name = item.lease().file();
     if (old_name.starts_with(old_prefix)) {
       item.mutable_lease()->set_file(prefix_ + old_name.substr(old_prefix.size()));
-      if (files.contains(old_name) && RenameFile(old_name, item.lease().file())) {
+      if (files.contains(old_name) &&
+          rename(InShm(old_name).c_str(), InShm(item.lease().file()).c_str()) == 0) {
         files.erase(old_name);
       }
     }

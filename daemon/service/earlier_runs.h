@@ -9,15 +9,26 @@
 #include <string>
 
 #include "base/lock_file.h"
+#include "base/region_name.h"
 #include "broker/journal.h"
 #include "broker/upstream.h"
 
 namespace tensorlease::daemon {
 
+// What the names of one daemon's files and regions start with, the same from run to run. No
+// daemon's prefix starts with another's.
+std::string RegionPrefix(const std::string& instance, const std::string& socket);
+
+// Takes the lock that keeps our user's other daemons off the names with this prefix.
+Result<LockFile> ClaimPrefix(const std::string& prefix);
+
 class EarlierRuns {
  public:
   // `prefix_lock` is the lock on the instance that `run_prefix` starts with.
-  EarlierRuns(const std::string& run_prefix, const LockFile& prefix_lock);
+  EarlierRuns(const std::string& run_prefix, const LockFile& prefix_lock)
+      : prefix_(InstancePrefixOf(run_prefix)),
+        prefix_lock_(prefix_lock),
+        runs_in_use_{run_prefix} {}
 
   // Takes the last daemon's state, and returns the state to adopt. Removes the files that belong to
   // no lease, and renames the others to this instance's prefix.

@@ -2,9 +2,14 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "base/log.h"
+#include "base/text.h"
 #include "config/keys.h"
-#include "memory/host_limit.h"
+#include "config/spelling.h"
+#include "memory/host_memory.h"
+#include "upstream/triton.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -12,17 +17,6 @@ namespace {
 Config WithHostLimit(Config config) {
   config.limits.total.memory = config.limits.total.memory.value_or(DefaultHostLimit());
   return config;
-}
-
-// These settings can be reloaded, because the daemon reads them at each use.
-void CopyReloadable(const Config& from, Config& to) {
-  to.log_level = from.log_level;
-  to.log_format = from.log_format;
-  to.stuck_after = from.stuck_after;
-  to.on_sigterm = from.on_sigterm;
-  to.shutdown_timeout = from.shutdown_timeout;
-  to.limits = from.limits;
-  to.models = from.models;
 }
 
 std::string Listed(const std::vector<std::string>& keys) {
@@ -45,29 +39,36 @@ void LiveConfig::Reload(Function<void(const std::string& outcome)> done) {
       [source = source_] { return source().map(WithHostLimit); },
       [this, number = ++reloads_, done = std::move(done)](const Result<Config>& wanted) mutable {
         if (number == reloads_) {
-          done(wanted ? Apply(*wanted) : Refuse(wanted.error()));
+          done(Apply(wanted));
         }
       });
 }
 
-std::string LiveConfig::Apply(const Config& wanted) {
-  const Config before = config_;
-  CopyReloadable(wanted, config_);
-  SetLogStyle(config_.log_level, config_.log_format);
+std::string LiveConfig::Apply(const Result<Config>& wanted) {
   refusal_.clear();
+  if (!wanted) {
+    refusal_.push_back("the reload failed, and the earlier settings stay in force: " +
+                       wanted.error().message());
+    Log(Severity::kError, "{}", refusal_.front());
+    return refusal_.front();
+  }
+  const Config before = config_;
+  // These settings can be reloaded, because the daemon reads them at each use.
+  config_.log_level = wanted->log_level;
+  config_.log_format = wanted->log_format;
+  config_.stuck_after = wanted->stuck_after;
+  config_.on_sigterm = wanted->on_sigterm;
+  config_.shutdown_timeout = wanted->shutdown_timeout;
+  config_.limits = wanted->limits;
+  config_.models = wanted->models;
+  SetLogStyle(config_.log_level, config_.log_format);
 
   const std::vector<std::string> changed = ChangedKeys(before, config_);
   std::string outcome = "reloaded the configuration: ";
   outcome += changed.empty() ? "nothing to apply" : "applied " + Listed(changed);
   Log(Severity::kInfo, "{}", outcome);
-  Review(wanted);
+  Review(*wanted);
   return outcome;
-}
-
-std::string LiveConfig::Refuse(const Error& error) {
-  refusal_ = "the reload failed, and the earlier settings stay in force: " + error.message();
-  Log(Severity::kError, "{}", refusal_);
-  return refusal_;
 }
 
 void LiveConfig::Review(const Config& wanted) {
@@ -80,12 +81,50 @@ void LiveConfig::Review(const Config& wanted) {
   }
 }
 
-std::vector<std::string> LiveConfig::Warnings() const {
-  std::vector<std::string> all = warnings_;
-  if (!refusal_.empty()) {
-    all.insert(all.begin(), refusal_);
+void LiveConfig::CheckModelNames(Triton& triton) {
+  if (config_.models.empty()) {
+    model_warnings_.clear();
+  } else if (triton.Available()) {
+    triton.Models().List([this, &triton](const Result<v1::ListModelsResponse>& list) {
+      if (list) {
+        CompareModelNames(*list);
+      }
+      if (!model_warnings_.empty()) {
+        next_model_check_ = scheduler_.After(std::chrono::seconds(30),
+                                             [this, &triton] { CheckModelNames(triton); });
+      }
+    });
   }
-  return all;
+}
+
+void LiveConfig::CompareModelNames(const v1::ListModelsResponse& list) {
+  std::vector<std::string> names;
+  for (const v1::ModelEntry& model : list.models()) {
+    names.push_back(model.name());
+  }
+  const std::vector<std::string> earlier = std::exchange(model_warnings_, {});
+  for (const auto& [name, settings] : config_.models) {
+    if (std::ranges::count(names, name) > 0) {
+      continue;
+    }
+    const std::optional<std::string> nearest = Nearest(name, names);
+    const std::string& warning = model_warnings_.emplace_back(fmt::format(
+        "the configuration has settings for model {}, which is not in Triton's repository. {}",
+        Quoted(name),
+        nearest ? fmt::format("Did you mean {}?", Quoted(*nearest))
+                : "`tensorlease models` lists those that are"));
+    if (std::ranges::count(earlier, warning) == 0) {
+      Log(Severity::kWarning, "{}", warning);
+    }
+  }
+}
+
+void LiveConfig::Report(v1::GetStatusResponse& status) const {
+  for (const auto* warnings : {&refusal_, &warnings_, &model_warnings_}) {
+    for (const std::string& warning : *warnings) {
+      status.add_warnings(ValidUtf8(warning));
+    }
+  }
 }
 
 }  // namespace tensorlease::daemon

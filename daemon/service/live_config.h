@@ -1,17 +1,16 @@
-// The settings in force, and how they change while the daemon runs.
+// The settings in force, how they change while the daemon runs, and what is wrong with them.
 #pragma once
 
-#include <functional>
 #include <string>
 #include <vector>
 
 #include "base/scheduler.h"
 #include "config/config.h"
+#include "service/serve.h"
 
 namespace tensorlease::daemon {
 
-// Reads the settings anew. It is called on a worker thread.
-using ConfigSource = std::function<Result<Config>()>;
+class Triton;
 
 class LiveConfig {
  public:
@@ -24,22 +23,29 @@ class LiveConfig {
   // overlap, only the last one is applied and reports its outcome to `done`.
   void Reload(Function<void(const std::string& outcome)> done);
 
-  // What is wrong with the settings, each with its fix.
-  std::vector<std::string> Warnings() const;
+  // Looks for names under `models` that are not in Triton's repository, and looks again while there
+  // are any. Such a name is no error, since the model may be added later, but most are misspelt.
+  void CheckModelNames(Triton& triton);
+
+  // Adds what is wrong with the settings, each with its fix.
+  void Report(v1::GetStatusResponse& status) const;
 
  private:
-  std::string Apply(const Config& wanted);
-  std::string Refuse(const Error& error);
+  // Returns the outcome.
+  std::string Apply(const Result<Config>& wanted);
   // Finds and logs the warnings.
   void Review(const Config& wanted);
+  void CompareModelNames(const v1::ListModelsResponse& list);
 
   Scheduler& scheduler_;
   Config config_;
   ConfigSource source_;
   uint64_t reloads_ = 0;
+  // Holds why the last reload failed, if it did.
+  std::vector<std::string> refusal_;
   std::vector<std::string> warnings_;
-  // Why the last reload failed, if it did.
-  std::string refusal_;
+  std::vector<std::string> model_warnings_;
+  Timer next_model_check_;
 };
 
 }  // namespace tensorlease::daemon

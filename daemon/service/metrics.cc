@@ -2,12 +2,17 @@
 
 #include <absl/strings/str_replace.h>
 #include <fmt/format.h>
+#include <sys/socket.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <functional>
+#include <list>
 #include <string_view>
 
+#include "api/transport/listener.h"
 #include "broker/request/model_stats.h"
+#include "upstream/http/client.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -94,15 +99,20 @@ void AddMemoryMetrics(const v1::GetStatusResponse& status, Exposition& out) {
   each(kCounter, "refused_leases_total", "Leases refused because memory was full.", &Row::refused);
 }
 
-void AddHistogram(const v1::ModelStatus& model, const v1::Latency& latency, Exposition& out) {
-  const std::string label = Label("model", model.name());
-  out.Sample(model.requests(), label, "_count");
-  out.Sample(Seconds(latency.total_us()), label, "_sum");
-  for (const v1::LatencyBucket& bucket : latency.buckets()) {
-    const std::string bound = fmt::format("{}", Seconds(bucket.below_us()));
-    out.Sample(bucket.count(), label + "," + Label("le", bound), "_bucket");
+void AddHistogram(const v1::GetStatusResponse& status, const char* name, const char* help,
+                  auto latency_of, Exposition& out) {
+  out.Begin("histogram", name, help);
+  for (const v1::ModelStatus& model : status.models()) {
+    const v1::Latency& latency = std::invoke(latency_of, model);
+    const std::string label = Label("model", model.name());
+    out.Sample(model.requests(), label, "_count");
+    out.Sample(Seconds(latency.total_us()), label, "_sum");
+    for (const v1::LatencyBucket& bucket : latency.buckets()) {
+      const std::string bound = fmt::format("{}", Seconds(bucket.below_us()));
+      out.Sample(bucket.count(), label + "," + Label("le", bound), "_bucket");
+    }
+    out.Sample(model.requests(), label + "," + Label("le", "+Inf"), "_bucket");
   }
-  out.Sample(model.requests(), label + "," + Label("le", "+Inf"), "_bucket");
 }
 
 void AddModelMetrics(const v1::GetStatusResponse& status, Exposition& out) {
@@ -126,18 +136,13 @@ void AddModelMetrics(const v1::GetStatusResponse& status, Exposition& out) {
   each(kCounter, "model_requests_total", "Requests that Triton has answered.", &Row::requests);
   each(kCounter, "model_failures_total", "Those that failed while their caller waited.",
        &Row::failures);
-  out.Begin("histogram", "model_daemon_seconds", "A request's time in the daemon.");
-  for (const Row& model : status.models()) {
-    AddHistogram(model, model.daemon_time(), out);
-  }
-  out.Begin("histogram", "model_upstream_seconds", "A request's time in Triton.");
-  for (const Row& model : status.models()) {
-    AddHistogram(model, model.upstream_time(), out);
-  }
+  AddHistogram(status, "model_daemon_seconds", "A request's time in the daemon.", &Row::daemon_time,
+               out);
+  AddHistogram(status, "model_upstream_seconds", "A request's time in Triton.", &Row::upstream_time,
+               out);
 }
 
-}  // namespace
-
+// What Prometheus is told, in its text format.
 std::string MetricsOf(v1::GetStatusResponse status) {
   // Prometheus sees no rise in a series that starts above 0.
   if (std::ranges::count(status.models(), "", &v1::ModelStatus::name) == 0) {
@@ -158,6 +163,107 @@ std::string MetricsOf(v1::GetStatusResponse status) {
   AddMemoryMetrics(status, out);
   AddModelMetrics(status, out);
   return std::move(out.text);
+}
+
+std::string AnswerScrape(std::string_view request, Function<v1::GetStatusResponse()>& report) {
+  const size_t start = request.find(' ') + 1;
+  const std::string_view path = request.substr(start, request.find_first_of(" ?", start) - start);
+  const bool is_found = path == "/metrics" || path == "/metrics/";
+  const std::string body = is_found ? MetricsOf(report()) : "The metrics are at /metrics.\n";
+  return fmt::format(
+      "HTTP/1.1 {}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
+      "Content-Length: {}\r\nConnection: close\r\n\r\n{}",
+      is_found ? "200 OK" : "404 Not Found", body.size(), request.starts_with("HEAD ") ? "" : body);
+}
+
+// Answers one request on each connection.
+class MetricsServer final : public Subscription {
+ public:
+  MetricsServer(Loop& loop, ListeningSocket socket, Function<v1::GetStatusResponse()> report)
+      : loop_(loop),
+        report_(std::move(report)),
+        listener_(loop, std::move(socket), [this](Fd accepted) { Add(std::move(accepted)); }) {}
+
+ private:
+  // Anyone may reach the port, so what its peers can hold is bounded.
+  static constexpr size_t kMostScrapes = 16;
+  static constexpr size_t kMostScrapeRequestBytes = 16 << 10;
+  static constexpr Duration kLongestScrape = std::chrono::seconds(30);
+
+  struct Scrape {
+    Fd socket;
+    std::string request;
+    std::string unsent;
+    std::unique_ptr<Watch> watch;
+    Timer expiry;
+  };
+
+  void Add(Fd socket) {
+    if (scrapes_.size() == kMostScrapes) {
+      scrapes_.pop_front();
+    }
+    const auto scrape = scrapes_.insert(scrapes_.end(), {.socket = std::move(socket)});
+    scrape->expiry = loop_.After(kLongestScrape, [this, scrape] { scrapes_.erase(scrape); });
+    scrape->watch = loop_.WatchDescriptor(scrape->socket.Get(), [this, scrape](Watch::Events) {
+      if (!Advance(*scrape)) {
+        scrapes_.erase(scrape);
+      }
+    });
+  }
+
+  // Returns false when the connection is over.
+  bool Advance(Scrape& scrape) {
+    if (scrape.unsent.empty()) {
+      const std::optional<std::string_view> bytes = ReceiveSome(scrape.socket);
+      scrape.request += bytes.value_or("");
+      if (scrape.request.find("\r\n\r\n") == std::string::npos) {
+        return bytes && scrape.request.size() < kMostScrapeRequestBytes;
+      }
+      scrape.unsent = AnswerScrape(scrape.request, report_);
+      scrape.watch->Await({.writable = true});
+    }
+    const std::optional<size_t> sent = SendSome(scrape.socket, scrape.unsent);
+    return sent && !scrape.unsent.erase(0, *sent).empty();
+  }
+
+  Loop& loop_;
+  Function<v1::GetStatusResponse()> report_;
+  // The oldest comes first.
+  std::list<Scrape> scrapes_;
+  Listener listener_;
+};
+
+Result<Fd> ListenOnTcp(const std::vector<Endpoint>& endpoints) {
+  // Of a name's addresses, IPv4's is the one that every scraper can reach.
+  const Endpoint& endpoint = *std::ranges::max_element(
+      endpoints, {}, [](const Endpoint& each) { return each.address.ss_family == AF_INET; });
+  Fd port(socket(endpoint.address.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  const int on = 1;
+  if (!port || setsockopt(port.Get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
+      bind(port.Get(), reinterpret_cast<const sockaddr*>(&endpoint.address), endpoint.length) !=
+          0 ||
+      listen(port.Get(), SOMAXCONN) != 0) {
+    return Fail(v1::REASON_INTERNAL, "{}", ErrnoText(errno));
+  }
+  return port;
+}
+
+}  // namespace
+
+Result<Fd> OpenMetricsPort(const std::string& address) {
+  Result<Fd> port = address.empty() ? Fd() : Resolve(address).and_then(ListenOnTcp);
+  if (!port) {
+    return Fail(v1::REASON_INTERNAL,
+                "cannot serve metrics on {}: {}. Give metrics.address a free port of this host",
+                address, port.error().message());
+  }
+  return port;
+}
+
+std::unique_ptr<Subscription> ServeMetrics(Loop& loop, const std::string& address, Fd port,
+                                           Function<v1::GetStatusResponse()> report) {
+  return std::make_unique<MetricsServer>(loop, ListeningSocket(address, std::move(port)),
+                                         std::move(report));
 }
 
 }  // namespace tensorlease::daemon

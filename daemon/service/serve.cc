@@ -1,24 +1,34 @@
+// Starts the daemon: takes what only one daemon may have, and wires the parts together.
 #include "service/serve.h"
 
 #include <google/protobuf/stubs/logging.h>
 #include <grpc/support/log.h>
 #include <malloc.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <array>
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
+#include <functional>
 #include <vector>
 
+#include "api/native/handlers.h"
+#include "api/transport/server.h"
+#include "api/transport/session_anchor.h"
+#include "api/triton/triton_api.h"
 #include "base/log.h"
 #include "base/random.h"
-#include "memory/canary_file.h"
+#include "base/text.h"
+#include "memory/canary.h"
 #include "memory/cuda/cuda_memory.h"
 #include "memory/host_memory.h"
-#include "memory/shm_claim.h"
 #include "service/earlier_runs.h"
-#include "service/service.h"
+#include "service/live_config.h"
+#include "service/metrics.h"
+#include "service/shutdown.h"
+#include "service/systemd.h"
 #include "state/state_file.h"
 
 namespace tensorlease::daemon {
@@ -49,78 +59,6 @@ void PrepareProcess(const Config& config) {
   }
 }
 
-// Turns signals into events of the loop, so that none skips the cleanup.
-class Signals {
- public:
-  explicit Signals(Loop& loop) {
-    for (const int signal : {SIGTERM, SIGINT, SIGUSR2}) {
-      watches_.push_back(loop.WatchSignal(signal, [this, &loop, signal] {
-        last_ = signal;
-        loop.Stop();
-      }));
-    }
-    watches_.push_back(loop.WatchSignal(SIGHUP, [this] {
-      if (on_hang_up_) {
-        on_hang_up_();
-      }
-    }));
-  }
-
-  void OnHangUp(Task task) { on_hang_up_ = std::move(task); }
-
-  bool AskForHandOver(const Config& config) const {
-    return last_ == SIGUSR2 || (last_ == SIGTERM && config.on_sigterm == OnSigterm::kHandOver);
-  }
-
- private:
-  std::vector<std::unique_ptr<Subscription>> watches_;
-  Task on_hang_up_;
-  int last_ = 0;
-};
-
-struct Locks {
-  LockFile& socket;
-  LockFile& prefix;
-};
-
-// Puts back the locks, the state and the socket's folder when they are deleted, as a logout may do,
-// and saves the state once a disk that was full has room. It looks every second.
-class FileKeeper {
- public:
-  FileKeeper(Scheduler& scheduler, const std::string& socket, Locks locks, StateFile& state)
-      : scheduler_(scheduler), locks_(locks), state_(state) {
-    std::error_code error;
-    folder_ = std::filesystem::absolute(socket, error).parent_path();
-    folder_mode_ = std::filesystem::status(folder_, error).permissions();
-    Restore();
-  }
-
-  void Restore() {
-    std::error_code error;
-    if (std::filesystem::create_directories(folder_, error)) {
-      std::filesystem::permissions(folder_, folder_mode_, error);
-    }
-    const Result<> has_prefix = locks_.prefix.Restore();
-    // Restore the state only if we hold the socket's lock, since otherwise it is another daemon's.
-    const Result<> has_socket = locks_.socket.Restore().map([this] { state_.Restore(); });
-    const Result<>& restored = has_socket ? has_prefix : has_socket;
-    if (!std::exchange(failing_, !restored) && !restored) {
-      Log(Severity::kWarning, "a lock was deleted, and cannot be taken again: {}",
-          restored.error().message());
-    }
-    next_ = scheduler_.After(std::chrono::seconds(1), [this] { Restore(); });
-  }
-
- private:
-  Scheduler& scheduler_;
-  std::filesystem::path folder_;
-  std::filesystem::perms folder_mode_ = {};
-  Locks locks_;
-  StateFile& state_;
-  bool failing_ = false;
-  Timer next_;
-};
-
 Result<ListeningSocket> TakeOrBind(const std::string& path, ActivatedSockets& activated,
                                    const Config& config) {
   if (activated.contains(path)) {
@@ -129,26 +67,188 @@ Result<ListeningSocket> TakeOrBind(const std::string& path, ActivatedSockets& ac
   return ListeningSocket::Bind(path, config.socket_group);
 }
 
-Result<> ServeAlone(Loop& loop, Signals& signals, LiveConfig& live_config,
-                    ActivatedSockets activated, const std::string& prefix, Locks locks) {
+// Puts back the locks, the state and the socket's folder when they are deleted, as a logout may do,
+// and saves the state once a disk that was full has room.
+struct FileKeeper {
+  void Restore() {
+    if (std::filesystem::create_directories(folder, error)) {
+      std::filesystem::permissions(folder, folder_mode, error);
+    }
+    const Result<> has_prefix = prefix_lock.Restore();
+    // Restore the state only if we hold the socket's lock, since otherwise it is another daemon's.
+    const Result<> has_socket = socket_lock.Restore().map([this] { state.Restore(); });
+    const Result<>& restored = has_socket ? has_prefix : has_socket;
+    if (!std::exchange(failing, !restored) && !restored) {
+      Log(Severity::kWarning, "a lock was deleted, and cannot be taken again: {}",
+          restored.error().message());
+    }
+  }
+
+  const std::string& socket;
+  LockFile& socket_lock;
+  LockFile& prefix_lock;
+  StateFile& state;
+  // Errors about the folder are ignored, since the socket's lock reports them.
+  std::error_code error;
+  std::filesystem::path folder = std::filesystem::absolute(socket, error).parent_path();
+  std::filesystem::perms folder_mode = std::filesystem::status(folder, error).permissions();
+  bool failing = false;
+};
+
+// The running daemon. It is given its first members, and builds the rest from them.
+struct Service {
+  void Adopt(const SavedItems& items) {
+    const std::vector<saved::Session> sessions = broker.Adopt(items);
+    if (!sessions.empty()) {
+      Log(Severity::kInfo, "adopting {} sessions of the last daemon", sessions.size());
+    }
+    for (const saved::Session& session : sessions) {
+      AnchorAdoptedSession(loop, broker, session, config.resume_grace);
+    }
+  }
+
+  void Start(ListeningSocket main, ListeningSocket lane, Fd metrics_port) {
+    AddLeaseMethods(router);
+    AddModelMethods(router);
+    AddInferenceMethods(router);
+    AddRelayMethod(router);
+    server.Listen(std::move(main), std::move(lane));
+    if (metrics_port) {
+      metrics = ServeMetrics(loop, config.metrics.address, std::move(metrics_port), brief_report);
+    }
+    Log(Severity::kInfo, "tensorlease {} serves {}", TENSORLEASE_VERSION, config.socket);
+    EverySecond();
+    supervisor.Ready();
+  }
+
+  void EverySecond() {
+    broker.ReviewRequests();
+    files.Restore();
+    supervisor.ShowStatus(brief_report);
+    next_second = loop.After(std::chrono::seconds(1), [this] { EverySecond(); });
+  }
+
+  void Reload() {
+    supervisor.Reloading();
+    live_config.Reload([this](const std::string& outcome) {
+      broker.Note(ValidUtf8(outcome));
+      broker.LimitsChanged();
+      live_config.CheckModelNames(triton);
+      supervisor.ShowStatus(brief_report);
+      supervisor.Ready();
+    });
+  }
+
+  v1::GetStatusResponse Report(const Caller& caller, bool brief) const {
+    v1::GetStatusResponse status;
+    status.set_version(TENSORLEASE_VERSION);
+    status.set_pid(getpid());
+    status.set_uptime_ms(Milliseconds(loop.Now() - started));
+    status.set_region_prefix(InstancePrefixOf(run_prefix));
+    live_config.Report(status);
+    triton.Report(status);
+    status.mutable_counters()->set_copied_bytes(api.copied_bytes);
+    const auto now = std::chrono::system_clock::now().time_since_epoch();
+    broker.Report(caller, status, brief, Milliseconds(std::chrono::duration_cast<Duration>(now)));
+    return status;
+  }
+
+  void End(int signal) {
+    const bool hands_over =
+        signal == SIGUSR2 || (signal == SIGTERM && config.on_sigterm == OnSigterm::kHandOver);
+    Log(Severity::kInfo, "{}", hands_over ? "handing over" : "stopping");
+    // Each later step is bounded, and together they take less than this.
+    constexpr Duration kAfterDraining = std::chrono::seconds(20);
+    supervisor.Stopping(fmt::format("{}: requests in flight have {} to finish",
+                                    hands_over ? "Handing over" : "Stopping",
+                                    FormatDuration(config.shutdown_timeout)),
+                        (2 * config.shutdown_timeout) + kAfterDraining);
+    if (hands_over) {
+      PrepareHandOver(api, server);
+      files.Restore();
+      canary.Remove();
+      std::quick_exit(EXIT_SUCCESS);
+    }
+    StopServing(api, server);
+    if (!broker.KeepsRegistrations()) {
+      files.state.Remove();
+    }
+  }
+
+  Loop& loop;
+  LiveConfig& live_config;
+  FileKeeper files;
+  const std::string& run_prefix;
+  EarlierRuns& earlier_runs;
+  Memory& host_memory;
+  Canary& canary;
+
   const Config& config = live_config.Get();
-  // Take the sockets before the saved state, since systemd may hold them for another daemon that is
-  // restarting. Bind the lane first, so that a client that sees the main socket can use either.
-  Result<ListeningSocket> lane = TakeOrBind(LanePath(config), activated, config);
-  RETURN_IF_ERROR(lane);
-  Result<ListeningSocket> main = TakeOrBind(config.socket, activated, config);
-  RETURN_IF_ERROR(main);
+  const TimePoint started = loop.Now();
+  const std::unique_ptr<Memory> cuda_memory = MakeCudaMemory(config.cuda);
+  Triton triton{
+      loop, config.upstream,
+      [this](RegionList all) { return earlier_runs.SelectOwn(std::move(all), files.state); },
+      canary,
+      [this] {
+        broker.UpstreamChanged();
+        live_config.CheckModelNames(triton);
+      }};
+  Broker broker{{.scheduler = loop,
+                 .upstream = triton,
+                 .host_memory = host_memory,
+                 .cuda_memory = *cuda_memory,
+                 .journal = files.state,
+                 .config = config,
+                 .name_prefix = run_prefix,
+                 .seed = RandomNumber(),
+                 .new_secret = RandomNumber,
+                 .open_clients_file = OpenClientsFile}};
+  ApiContext api{loop, triton, broker, config, std::bind_front(&Service::Report, this)};
+  Router router{api};
+  Server server{router};
+  const std::function<v1::GetStatusResponse()> brief_report = [this] {
+    return Report({.administrator = true}, /*brief=*/true);
+  };
+  std::unique_ptr<Subscription> metrics;
+  Supervisor supervisor{loop};
+  Timer next_second;
+};
+
+}  // namespace
+
+Result<> Serve(const Config& config, ConfigSource reload) {
+  PrepareProcess(config);
+  const std::string lane_path = config.socket + ".lane";
+  ASSIGN_OR_RETURN(activated, TakeActivatedSockets(std::array{config.socket, lane_path}));
+
+  // Signals become events of the loop from the start, so that none skips the cleanup.
+  Loop loop(config.busy_poll);
+  Function<void(int)> on_signal;
+  std::vector<std::unique_ptr<Subscription>> signals;
+  for (const int signal : {SIGTERM, SIGINT, SIGUSR2, SIGHUP}) {
+    signals.push_back(loop.WatchSignal(signal, [&on_signal, signal] { on_signal(signal); }));
+  }
+
+  ASSIGN_OR_RETURN(socket_lock, ClaimSocket(config.socket));
+  const std::string prefix = RegionPrefix(config.instance, config.socket);
+  ASSIGN_OR_RETURN(prefix_lock, ClaimPrefix(prefix));
+  LiveConfig live_config(loop, config, std::move(reload));
+  // Listen before touching the saved state, since systemd may hold the sockets for another daemon
+  // that is restarting. Bind the lane first, so that a client that sees the main one can use
+  // either.
+  ASSIGN_OR_RETURN(lane, TakeOrBind(lane_path, activated, config));
+  ASSIGN_OR_RETURN(main, TakeOrBind(config.socket, activated, config));
+  ASSIGN_OR_RETURN(metrics_port, OpenMetricsPort(config.metrics.address));
 
   // A late request finds its region by name, so no run may use the names of another.
   const std::string run_prefix = fmt::format("{}{:016x}.", prefix, RandomNumber());
   const std::string state_path = config.socket + ".state";
-  const SavedItems left = StateFile::Load(state_path);
-  EarlierRuns earlier_runs(run_prefix, locks.prefix);
-  const SavedItems saved = earlier_runs.TakeOver(left);
+  EarlierRuns earlier_runs(run_prefix, prefix_lock);
+  const SavedItems saved = earlier_runs.TakeOver(StateFile::Load(state_path));
 
-  HostMemory host_memory(config.upstream.user);
-  const std::unique_ptr<Memory> cuda_memory = MakeCudaMemory(config.cuda);
-  CanaryFile canary(host_memory, run_prefix);
+  const std::unique_ptr<Memory> host_memory = MakeHostMemory(config.upstream.user);
+  Canary canary(*host_memory, run_prefix);
   // Any user can fill /dev/shm. The daemon then starts, and says so until there is room.
   if (const auto made = canary.Address();
       !made && made.error().reason() != v1::REASON_OUT_OF_MEMORY) {
@@ -156,61 +256,23 @@ Result<> ServeAlone(Loop& loop, Signals& signals, LiveConfig& live_config,
   }
 
   StateFile state(state_path, saved);
-  FileKeeper keeper(loop, config.socket, locks, state);
-  const auto select_own = [&](RegionList listed) {
-    return earlier_runs.SelectOwn(std::move(listed), state);
+  Service service{loop,       live_config,  {config.socket, socket_lock, prefix_lock, state},
+                  run_prefix, earlier_runs, *host_memory,
+                  canary};
+  service.Adopt(saved);
+  service.Start(std::move(main), std::move(lane), std::move(metrics_port));
+  int last_signal = 0;
+  on_signal = [&](int signal) {
+    if (signal != SIGHUP) {
+      last_signal = signal;
+      loop.Stop();
+    } else if (last_signal == 0) {
+      service.Reload();
+    }
   };
-  Service service({.loop = loop,
-                   .config = live_config,
-                   .host_memory = host_memory,
-                   .cuda_memory = *cuda_memory,
-                   .journal = state,
-                   .prefix = prefix,
-                   .run_prefix = run_prefix,
-                   .select_own_regions = select_own,
-                   .canary = canary});
-  // Listen before adopting, so that a daemon that cannot listen leaves the saved leases untouched.
-  Result<> listening = service.Listen(std::move(*main), std::move(*lane));
-  if (listening) {
-    service.Adopt(saved);
-    Log(Severity::kInfo, "tensorlease {} serves {}", TENSORLEASE_VERSION, config.socket);
-    signals.OnHangUp([&service] { service.Reload(); });
-    service.AnnounceReady();
-    loop.Run();
-    signals.OnHangUp(nullptr);
-    Log(Severity::kInfo, "{}", signals.AskForHandOver(config) ? "handing over" : "stopping");
-  }
-  if (signals.AskForHandOver(config)) {
-    service.PrepareHandOver();
-    keeper.Restore();
-    canary.Remove();
-    std::quick_exit(EXIT_SUCCESS);
-  }
-  service.Stop();
-  if ((listening || left.empty()) && !service.KeepsRegistrations()) {
-    state.Remove();
-  }
-  return listening;
-}
-
-}  // namespace
-
-Result<> Serve(const Config& config, ConfigSource reload) {
-  PrepareProcess(config);
-  auto activated = TakeActivatedSockets(std::array{config.socket, LanePath(config)});
-  RETURN_IF_ERROR(activated);
-  Loop loop(config.busy_poll);
-  Signals signals(loop);
-
-  Result<LockFile> socket_lock = ClaimSocket(config.socket);
-  RETURN_IF_ERROR(socket_lock);
-  const std::string prefix = RegionPrefix(config.instance, config.socket);
-  Result<LockFile> prefix_lock = ClaimPrefix(prefix);
-  RETURN_IF_ERROR(prefix_lock);
-
-  LiveConfig live_config(loop, config, std::move(reload));
-  return ServeAlone(loop, signals, live_config, std::move(*activated), prefix,
-                    {.socket = *socket_lock, .prefix = *prefix_lock});
+  loop.Run();
+  service.End(last_signal);
+  return {};
 }
 
 }  // namespace tensorlease::daemon

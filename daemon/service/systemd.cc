@@ -6,7 +6,6 @@
 #include <systemd/sd-daemon.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 
@@ -14,16 +13,6 @@
 
 namespace tensorlease::daemon {
 namespace {
-
-void Notify(const std::string& assignments) {
-  sd_notify(0, assignments.c_str());
-}
-
-// Zero if there is no watchdog.
-Duration WatchdogPeriod() {
-  uint64_t micros = 0;
-  return sd_watchdog_enabled(0, &micros) > 0 ? DurationFromMicros(micros) : Duration::zero();
-}
 
 // Empty unless it is a Unix stream socket that listens on a file.
 std::string ListeningPath(const Fd& socket) {
@@ -103,50 +92,41 @@ Result<ActivatedSockets> TakeActivatedSockets(std::span<const std::string> paths
   return sockets;
 }
 
-Supervisor::Supervisor(Scheduler& scheduler, Function<v1::GetStatusResponse()> report)
-    : scheduler_(scheduler),
-      report_(std::move(report)),
-      reporting_(std::getenv("NOTIFY_SOCKET") != nullptr),
-      watchdog_period_(WatchdogPeriod()) {
-  if (watchdog_period_ > Duration::zero()) {
-    FeedWatchdog();
-  }
-}
-
-void Supervisor::Ready() {
-  if (reporting_) {
-    RefreshStatus();
-    Notify("READY=1");
-  }
-}
-
-void Supervisor::Reloading() const {
-  if (reporting_) {
-    // Type=notify-reload wants the time, which steady_clock takes from CLOCK_MONOTONIC.
-    Notify(
-        fmt::format("RELOADING=1\nMONOTONIC_USEC={}", scheduler_.Now().time_since_epoch().count()));
-  }
-}
-
-void Supervisor::Stopping(std::string_view status, Duration at_most) {
-  reporting_ = false;
-  next_refresh_.reset();
-  Notify(fmt::format("STOPPING=1\nSTATUS={}\nEXTEND_TIMEOUT_USEC={}", status, at_most.count()));
-}
-
-void Supervisor::FeedWatchdog() {
-  Notify("WATCHDOG=1");
-  next_feeding_ = scheduler_.After(watchdog_period_ / 4, [this] { FeedWatchdog(); });
-}
-
-void Supervisor::RefreshStatus() {
+void Supervisor::ShowStatus(absl::FunctionRef<v1::GetStatusResponse()> report) {
   // systemd drops a message of over 4 KiB, and a line break would start another assignment.
   constexpr size_t kLongest = 1024;
-  const std::string status = Abridged(Printable(StatusLine(report_())), kLongest);
+  const std::string status = reporting_ ? Abridged(Printable(StatusLine(report())), kLongest) : "";
   if (status != std::exchange(status_, status)) {
     Notify("STATUS=" + status);
   }
-  next_refresh_ = scheduler_.After(std::chrono::seconds(1), [this] { RefreshStatus(); });
+}
+
+void Supervisor::Ready() const {
+  Notify("READY=1");
+}
+
+void Supervisor::Reloading() const {
+  // Type=notify-reload wants the time, which steady_clock takes from CLOCK_MONOTONIC.
+  Notify(
+      fmt::format("RELOADING=1\nMONOTONIC_USEC={}", scheduler_.Now().time_since_epoch().count()));
+}
+
+void Supervisor::Stopping(std::string_view status, Duration at_most) {
+  Notify(fmt::format("STOPPING=1\nSTATUS={}\nEXTEND_TIMEOUT_USEC={}", status, at_most.count()));
+  reporting_ = false;
+}
+
+void Supervisor::FeedWatchdog() {
+  if (uint64_t period = 0; sd_watchdog_enabled(0, &period) > 0) {
+    sd_notify(0, "WATCHDOG=1");
+    next_feeding_ = scheduler_.After(DurationFromMicros(period) / 4, [this] { FeedWatchdog(); });
+  }
+}
+
+void Supervisor::Notify(const std::string& assignments) const {
+  if (reporting_) {
+    sd_notify(0, assignments.c_str());
+  }
 }
 
 }  // namespace tensorlease::daemon

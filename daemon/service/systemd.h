@@ -1,6 +1,9 @@
 // What systemd gives the daemon, and what it is told. Without systemd, none of this does anything.
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
+#include <cstdlib>
 #include <map>
 #include <span>
 #include <string>
@@ -20,27 +23,25 @@ Result<ActivatedSockets> TakeActivatedSockets(std::span<const std::string> paths
 // Reports the daemon's state to systemd. The loop feeds the watchdog, so a hung loop triggers it.
 class Supervisor {
  public:
-  // `report` gives the figures for the line that `systemctl status` shows.
-  Supervisor(Scheduler& scheduler, Function<v1::GetStatusResponse()> report);
+  explicit Supervisor(Scheduler& scheduler) : scheduler_(scheduler) { FeedWatchdog(); }
 
+  // Updates the line that `systemctl status` shows. It calls `report` only if systemd listens.
+  void ShowStatus(absl::FunctionRef<v1::GetStatusResponse()> report);
   // Started, or done reloading.
-  void Ready();
+  void Ready() const;
   void Reloading() const;
   // Nothing but the watchdog is reported after this.
   void Stopping(std::string_view status, Duration at_most);
 
  private:
   void FeedWatchdog();
-  void RefreshStatus();
+  void Notify(const std::string& assignments) const;
 
   Scheduler& scheduler_;
-  Function<v1::GetStatusResponse()> report_;
   // Whether anyone listens, and the daemon is not stopping.
-  bool reporting_;
-  Duration watchdog_period_;
+  bool reporting_ = std::getenv("NOTIFY_SOCKET") != nullptr;
   std::string status_;
   Timer next_feeding_;
-  Timer next_refresh_;
 };
 
 }  // namespace tensorlease::daemon

@@ -9,8 +9,8 @@
 #include <string>
 #include <utility>
 
-#include "broker/canary.h"
 #include "config/config.h"
+#include "memory/canary.h"
 #include "upstream/readiness.h"
 #include "upstream/registry.h"
 

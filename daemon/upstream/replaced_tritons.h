@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "broker/canary.h"
+#include "memory/canary.h"
 #include "upstream/registry.h"
 
 namespace tensorlease::daemon {

@@ -3,6 +3,7 @@
 import os
 import signal
 import tempfile
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,25 @@ def test_a_stop_ends_sequences_and_streams(client, daemon, make_daemon, connect,
     wait_until(lambda: triton.journal("repeat")[-1]["event"] == "cancelled")
     result = connect(make_daemon()).infer(**step, sequence={"id": 2}, sequence_end=True)
     assert_same(result["OUTPUT0"], [1])
+
+
+@lane_only
+@pytest.mark.parametrize("daemon_config", [{"shutdown_timeout": "10m"}])
+def test_a_stop_waits_for_a_triton_that_is_slow_to_unregister(client, daemon, triton, gate):
+    client.lease()
+    (name,) = wait_until(daemon.registrations)
+    region = {"shared_memory_region": name, "shared_memory_byte_size": 16}
+    tensor = {"name": "INPUT0", "datatype": "INT32", "shape": [4], "parameters": region}
+    request = {"inputs": [tensor], "parameters": gate.parameters}
+    with ThreadPoolExecutor(2) as threads, gate:
+        # Triton does not let go of a region that a request uses.
+        threads.submit(triton.call, "models/slow/infer", request)
+        gate.wait_for_arrival()
+        daemon.send_signal(signal.SIGTERM)
+        exit_status = threads.submit(daemon.wait)
+        assert not wait([exit_status], timeout=5).done
+    assert exit_status.result() == 0
+    assert not daemon.registrations()
 
 
 @lane_only

@@ -13,13 +13,12 @@
 #include "base/text.h"
 #include "cli/doctor/checks.h"
 #include "config/values.h"
-#include "memory/canary_file.h"
+#include "memory/canary.h"
 #include "memory/cuda/cuda_memory.h"
-#include "memory/host_limit.h"
 #include "memory/host_memory.h"
-#include "memory/shm_claim.h"
+#include "service/earlier_runs.h"
 #include "service/metrics.h"
-#include "service/service.h"
+#include "service/shutdown.h"
 #include "upstream/triton.h"
 
 namespace tensorlease::daemon {
@@ -59,14 +58,6 @@ std::optional<uid_t> OwnerOfFile(const std::string& path) {
   return stat(path.c_str(), &file) == 0 ? std::optional(file.st_uid) : std::nullopt;
 }
 
-void CheckMetricsPort(Checklist& list, const std::string& address) {
-  Loop loop;
-  if (list.Require("metrics",
-                   ServeMetrics(loop, address, [] { return v1::GetStatusResponse(); }))) {
-    list.Pass("metrics", address + " is free");
-  }
-}
-
 // Tries what only one daemon can have: the two locks, and the port for metrics.
 void CheckClaims(Checklist& list, const Config& config) {
   // A socket that accepts may be systemd's, so only the lock tells whether a daemon is there.
@@ -81,8 +72,9 @@ void CheckClaims(Checklist& list, const Config& config) {
   if (CheckShmIsWritable()) {
     list.Require("instance", ClaimPrefix(RegionPrefix(config.instance, config.socket)));
   }
-  if (!config.metrics.address.empty()) {
-    CheckMetricsPort(list, config.metrics.address);
+  const std::string& address = config.metrics.address;
+  if (!address.empty() && list.Require("metrics", OpenMetricsPort(address))) {
+    list.Pass("metrics", address + " is free");
   }
 }
 
@@ -127,8 +119,8 @@ Result<v1::UpstreamStatus> TryTriton(const UpstreamConfig& config, Canary& canar
 
 void CheckMemoryAndTriton(Checklist& list, const Config& config) {
   const std::string prefix = RegionPrefix(fmt::format("doctor-{:016x}", RandomNumber()), "");
-  HostMemory memory(config.upstream.user);
-  CanaryFile page(memory, prefix + "0.");
+  const std::unique_ptr<Memory> memory = MakeHostMemory(config.upstream.user);
+  Canary page(*memory, prefix + "0.");
   if (!list.Require("memory", page.Address())) {
     return;
   }

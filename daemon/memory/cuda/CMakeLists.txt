@@ -15,7 +15,7 @@ if(cuda_headers)
   add_library(tensorlease_cuda_headers INTERFACE)
   target_include_directories(tensorlease_cuda_headers SYSTEM INTERFACE ${cuda_headers})
   tensorlease_layer(cuda
-    SOURCES cuda_memory.cc driver.cc gpu.cc
+    SOURCES cuda_memory.cc
     PUBLIC tensorlease_base
     PRIVATE tensorlease_config tensorlease_cuda_headers ${CMAKE_DL_LIBS})
 else()

@@ -10,48 +10,81 @@
 
 #include <absl/functional/function_ref.h>
 
-#include <cstdint>
-#include <memory>
 #include <mutex>
 #include <string>
 
-#include "broker/memory.h"
+#include "base/log.h"
+#include "config/config.h"
 #include "memory/cuda/driver.h"
 
 namespace tensorlease::daemon {
 
-// Safe on any thread. Only Allocate and Open block.
-class Gpu : public std::enable_shared_from_this<Gpu> {
+// Safe on any thread. Only RetainContext and Run block.
+class Gpu {
  public:
-  Gpu(const CudaDriver& driver, CUdevice device, std::string uuid);
+  CUresult RetainContext() {
+    const std::scoped_lock lock(context_mutex_);
+    if (context_ != nullptr) {
+      return CUDA_SUCCESS;
+    }
+    CUcontext context = nullptr;
+    const CUresult status = Cuda().primary_ctx_retain(&context, device);
+    context_ = status == CUDA_SUCCESS ? context : nullptr;
+    return status;
+  }
 
-  const std::string& Uuid() const { return uuid_; }
-
-  // Why there can be no new leases here; empty if there can.
-  std::string Problem() const;
-
-  // Returns zeroed memory, and completes the address with its handle. Fails with OUT_OF_MEMORY or
-  // MEMORY_UNAVAILABLE.
-  Result<std::unique_ptr<Backing>> Allocate(RegionAddress address);
-
-  // Opens another process's memory, as a client does. Fails with MEMORY_UNAVAILABLE.
-  Result<std::unique_ptr<Backing>> Open(const v1::LeaseInfo& lease);
-
- private:
-  class Region;
+  // Runs an operation in the context.
+  CUresult Run(absl::FunctionRef<CUresult()> operation) {
+    if (const CUresult retained = RetainContext(); retained != CUDA_SUCCESS) {
+      return retained;
+    }
+    CUcontext context = context_;
+    CUresult status = Cuda().ctx_push_current(context);
+    CUresult health = status;
+    if (status == CUDA_SUCCESS) {
+      status = operation();
+      health = status == CUDA_SUCCESS ? status : Cuda().ctx_synchronize();
+      Cuda().ctx_pop_current(&context);
+    }
+    if (health != CUDA_SUCCESS) {
+      SetProblem(
+          fmt::format("{} failed with {}, and its leases are lost. Restart the daemon to use "
+                      "it again; host leases are not affected.",
+                      uuid, Cuda().Describe(health)),
+          /*lost=*/true);
+    }
+    return status;
+  }
 
   // Fails with LEASE_LOST once a sticky error has been seen.
-  Result<> Verify() const;
-  CUresult Run(absl::FunctionRef<CUresult()> operation);
-  CUresult RetainContext(CUcontext& context);
-  Failure CannotAllocate(uint64_t byte_size, CUresult status);
-  Failure CannotExport(CUresult status);
-  void SetProblem(std::string problem, bool lost);
+  Result<> Verify() const {
+    const std::scoped_lock lock(health_mutex_);
+    return lost_ ? Fail(v1::REASON_LEASE_LOST, "{}", problem_) : Result<>();
+  }
 
-  const CudaDriver driver_;
-  const CUdevice device_;
-  const std::string uuid_;
+  // Why there can be no new leases here; empty if there can.
+  std::string Problem() const {
+    const std::scoped_lock lock(health_mutex_);
+    return problem_;
+  }
 
+  void SetProblem(std::string problem, bool lost) {
+    const std::scoped_lock lock(health_mutex_);
+    if (lost_) {
+      return;  // The first sticky error is the cause of the rest.
+    }
+    Log(Severity::kError, "{}", problem);
+    problem_ = std::move(problem);
+    lost_ = lost;
+  }
+
+  // These are set when the GPU is listed, and never change.
+  int ordinal = 0;
+  CUdevice device = 0;
+  std::string uuid;
+  CudaDeviceConfig settings;
+
+ private:
   // Held while the context is made, which can take seconds.
   std::mutex context_mutex_;
   CUcontext context_ = nullptr;
