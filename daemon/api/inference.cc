@@ -74,16 +74,16 @@ Job Inference::MakeJob(const Call& call) const {
 // The broker has charged the job to its quota, and pinned its slices.
 void Inference::Start(std::shared_ptr<Request> request) {
   broker_request_ = std::move(request);
-  const auto known = context_.triton.KnownModel(request_.model(), request_.version());
+  const auto known = context_.triton.catalogue.Find(request_.model(), request_.version());
   if (known != nullptr && Judge(known)) {
     OnModel(known);
     return;
   }
   // The model may have been reloaded, so fetch its description again before refusing.
-  context_.triton.FetchModel(request_.model(), request_.version(),
-                             [self = shared_from_this()](FoundModel fetched) {
-                               self->OnModel(self->Judge(std::move(fetched)));
-                             });
+  context_.triton.catalogue.Fetch(request_.model(), request_.version(),
+                                  [self = shared_from_this()](FoundModel fetched) {
+                                    self->OnModel(self->Judge(std::move(fetched)));
+                                  });
 }
 
 void Inference::OnModel(const FoundModel& judged) {

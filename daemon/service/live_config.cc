@@ -85,21 +85,22 @@ void LiveConfig::CheckModelNames(Triton& triton) {
   if (config_.models.empty()) {
     model_warnings_.clear();
   } else if (triton.Available()) {
-    triton.Models().List([this, &triton](const Result<v1::ListModelsResponse>& list) {
-      if (list) {
-        CompareModelNames(*list);
-      }
-      if (!model_warnings_.empty()) {
-        next_model_check_ = scheduler_.After(std::chrono::seconds(30),
-                                             [this, &triton] { CheckModelNames(triton); });
-      }
-    });
+    triton.grpc.Call<ModelIndex>(
+        "RepositoryIndex", inference::Empty(), {}, [this, &triton](const auto& list) {
+          if (list) {
+            CompareModelNames(*list);
+          }
+          if (!model_warnings_.empty()) {
+            next_model_check_ = scheduler_.After(std::chrono::seconds(30),
+                                                 [this, &triton] { CheckModelNames(triton); });
+          }
+        });
   }
 }
 
-void LiveConfig::CompareModelNames(const v1::ListModelsResponse& list) {
+void LiveConfig::CompareModelNames(const ModelIndex& list) {
   std::vector<std::string> names;
-  for (const v1::ModelEntry& model : list.models()) {
+  for (const auto& model : list.models()) {
     names.push_back(model.name());
   }
   const std::vector<std::string> earlier = std::exchange(model_warnings_, {});

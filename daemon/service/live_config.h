@@ -6,6 +6,7 @@
 
 #include "base/scheduler.h"
 #include "config/config.h"
+#include "inference/model_control.pb.h"
 #include "service/serve.h"
 
 namespace tensorlease::daemon {
@@ -35,7 +36,9 @@ class LiveConfig {
   std::string Apply(const Result<Config>& wanted);
   // Finds and logs the warnings.
   void Review(const Config& wanted);
-  void CompareModelNames(const v1::ListModelsResponse& list);
+  using ModelIndex = inference::RepositoryIndexResponse;
+
+  void CompareModelNames(const ModelIndex& list);
 
   Scheduler& scheduler_;
   Config config_;

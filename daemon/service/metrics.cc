@@ -12,7 +12,7 @@
 
 #include "api/transport/listener.h"
 #include "broker/request/model_stats.h"
-#include "upstream/http/client.h"
+#include "upstream/endpoint.h"
 
 namespace tensorlease::daemon {
 namespace {

@@ -8,16 +8,18 @@
 #include <utility>
 #include <vector>
 
+#include "base/scheduler.h"
 #include "broker/model.h"
-#include "upstream/grpc/client.h"
 
 namespace tensorlease::daemon {
+
+class Triton;
 
 class Catalogue {
  public:
   using Fetched = Done<std::shared_ptr<const Model>>;
 
-  Catalogue(Scheduler& scheduler, GrpcClient& client) : scheduler_(scheduler), client_(client) {}
+  explicit Catalogue(Triton& triton) : triton_(triton) {}
 
   // Null if it is not known.
   std::shared_ptr<const Model> Find(const std::string& name, const std::string& version);
@@ -39,6 +41,7 @@ class Catalogue {
   struct Entry {
     std::shared_ptr<const Model> model;
     TimePoint last_used;
+    // The entry is not erased while this is set.
     bool fetching = false;
     // The callers that are waiting for the next fetch to start.
     std::vector<Fetched> waiting;
@@ -46,11 +49,8 @@ class Catalogue {
   };
 
   void StartFetch(const Key& key);
-  void OnFetched(const Key& key, std::vector<Fetched> waiters,
-                 const Result<std::shared_ptr<const Model>>& model);
 
-  Scheduler& scheduler_;
-  GrpcClient& client_;
+  Triton& triton_;
   std::map<Key, Entry> entries_;
 };
 

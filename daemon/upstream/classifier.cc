@@ -2,6 +2,7 @@
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
+#include <grpcpp/support/status_code_enum.h>
 
 #include <algorithm>
 #include <array>
@@ -11,7 +12,6 @@
 #include "base/region_name.h"
 #include "base/text.h"
 #include "broker/model.h"
-#include "upstream/grpc/client.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -180,9 +180,8 @@ Kind KindOfGrpcFault(int code, std::string_view text, bool is_connected) {
     case grpc::INVALID_ARGUMENT:
     case grpc::ALREADY_EXISTS:
     case grpc::UNIMPLEMENTED:
-      return Kind::kRefused;
     case grpc::NOT_FOUND:
-      return Kind::kNotFound;
+      return Kind::kRefused;
     case grpc::INTERNAL:
       return Kind::kFailed;
     case grpc::UNAVAILABLE:
@@ -201,8 +200,6 @@ UpstreamFault UpstreamFault::FromGrpc(int code, std::string text, bool is_connec
 
 UpstreamFault UpstreamFault::FromHttp(unsigned status, std::string text) {
   switch (status) {
-    case 404:
-      return {.kind = Kind::kNotFound, .text = std::move(text)};
     case 500:
       return {.kind = Kind::kFailed, .text = std::move(text)};
     case 503:
@@ -212,8 +209,8 @@ UpstreamFault UpstreamFault::FromHttp(unsigned status, std::string text) {
   }
 }
 
-bool IsRestricted(const UpstreamFault& fault) {
-  return fault.text.starts_with(kRestricted);
+bool IsRestricted(const Error& error) {
+  return error.upstream_message().starts_with(kRestricted);
 }
 
 std::string WithHeaderAdvice(std::string_view text) {
@@ -248,7 +245,7 @@ Error ClassifyInference(const UpstreamFault& fault) {
     return error;
   }
   // A model can use these codes too, so with an unknown text we cannot tell whether it ran.
-  return fault.kind != Kind::kRefused && fault.kind != Kind::kNotFound
+  return fault.kind != Kind::kRefused
              ? Make(v1::REASON_MODEL_FAILED, v1::OUTCOME_RAN, fault)
              : Make(v1::REASON_UPSTREAM_REJECTED, v1::OUTCOME_UNKNOWN, fault);
 }

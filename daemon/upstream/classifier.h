@@ -17,7 +17,6 @@ struct UpstreamFault {
     // Triton answered, so the request has settled.
     kRefused,
     kFailed,
-    kNotFound,
     kUnavailable,
     // It came on a stream, where errors have no code, after Triton had accepted the request.
     kUncoded,
@@ -34,7 +33,11 @@ struct UpstreamFault {
 };
 
 // Whether Triton wants a header for this group of calls.
-bool IsRestricted(const UpstreamFault& fault);
+bool IsRestricted(const Error& error);
+
+bool IsOutage(const auto& result) {
+  return !result && result.error().reason() == v1::REASON_UPSTREAM_UNAVAILABLE;
+}
 
 // Triton's words, followed by the fix if they ask for a header.
 std::string WithHeaderAdvice(std::string_view text);

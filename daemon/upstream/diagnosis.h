@@ -4,32 +4,49 @@
 
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "broker/memory.h"
-#include "config/config.h"
+#include "inference/inference.pb.h"
 #include "upstream/grpc/client.h"
 
 namespace tensorlease::daemon {
-
-// Whether the connection was accepted but the handshake failed. gRPC gives the same error for a TLS
-// port and an HTTP/1 port, so use SpeaksHttp to tell them apart.
-bool IsFailedHandshake(const std::string& text);
-// Probes the address for HTTP/1. It may block for seconds.
-bool SpeaksHttp(const std::string& address);
-
-// Why Triton cannot be reached, given how a call to it failed.
-std::string DiagnoseOutage(const std::string& text, const UpstreamConfig& config, bool speaks_http);
 
 // Ends the diagnosis of a Triton that can share no memory with the daemon.
 inline constexpr std::string_view kCopyAdvice =
     ". Or set upstream.copy_fallback, to send tensors inline";
 
-// Why Triton refused to register `address` as `name`. It may ask Triton before it calls `done`.
-void DiagnoseRefusal(GrpcClient& client, const std::string& text, const std::string& name,
-                     const RegionAddress& address, Function<void(std::string)> done);
+// What a server says of itself.
+struct ServerFacts {
+  std::string version;
+  // The major and minor numbers of `version`.
+  std::pair<int, int> release;
+  // The warning for a Triton that is too old.
+  std::string too_old;
+  // What it calls itself, if it cannot even describe models as Triton does.
+  std::string other_name;
+  // An error if it lacks an extension that leases need.
+  Result<> extensions;
+};
+ServerFacts DescribeServer(const inference::ServerMetadataResponse& metadata,
+                           const std::string& address);
+
+// Whether the connection was accepted but the handshake failed. gRPC gives the same error for a TLS
+// port and an HTTP/1 port, so use SpeaksHttp to tell them apart.
+bool IsFailedHandshake(const std::string& text);
+
+// Why Triton cannot be reached, given how a call to it failed.
+std::string DiagnoseOutage(const std::string& text, bool uses_tls, bool speaks_http);
+
+// Fails `done` with why Triton refused to register `address` as `name`. It may ask Triton first.
+void DiagnoseRefusal(GrpcClient& client, const Error& refusal, const std::string& name,
+                     const RegionAddress& address, Done<> done);
+
+// Asks which model keeps Triton from being ready.
+void DiagnoseNotReady(GrpcClient& client, Duration deadline, Function<void(std::string)> done);
 
 // Tries the calls that inference needs, on a model that does not exist. Gives the refusal of the
 // first that wants a header, or "".
-void FindMissingHeader(GrpcClient& client, Function<void(std::string)> done);
+void FindMissingHeader(GrpcClient& client, Function<void(std::string)> done, size_t tried = 0);
 
 }  // namespace tensorlease::daemon

@@ -4,17 +4,28 @@
 // where that can be read, and reported as an assumption where it cannot.
 #pragma once
 
-#include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
-#include "base/scheduler.h"
 #include "broker/memory.h"
-#include "config/config.h"
-#include "upstream/triton_process.h"
 
 namespace tensorlease::daemon {
+
+class Triton;
+
+// All that decides how a process numbers the GPUs.
+struct GpuVisibility {
+  // CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER.
+  std::optional<std::string> devices;
+  std::optional<std::string> order;
+  // The files /dev/nvidiaN, of which a container may have only some.
+  std::set<std::string> device_files;
+
+  bool operator==(const GpuVisibility&) const = default;
+};
 
 inline constexpr int kUnseenGpu = -1;
 
@@ -25,34 +36,21 @@ std::optional<int> TranslateGpuNumber(const std::string& uuid, int our_number,
 
 class GpuNumbering {
  public:
-  // Triton is known by its mapping of `canary_file`.
-  GpuNumbering(Scheduler& scheduler, const UpstreamConfig& config, std::string canary_file);
+  explicit GpuNumbering(Triton& triton) : triton_(triton) {}
 
   // Gives a GPU lease's address as Triton must be told it, with the advice for a refusal.
   void Translate(RegionAddress address, Function<void(const RegionAddress&)> done);
 
   // Another Triton may have taken the last one's place.
-  void Forget();
+  void Forget() { evidence_.reset(); }
 
   void Report(v1::UpstreamStatus& status) const;
 
  private:
-  struct Evidence {
-    std::optional<ProcessFacts> daemon;
-    std::optional<ProcessFacts> triton;
-    std::string advice;
-  };
+  struct Evidence;
 
-  // Blocks.
-  Evidence Gather() const;
-  RegionAddress Apply(const Evidence& evidence, RegionAddress address);
-
-  Scheduler& scheduler_;
-  const std::string upstream_address_;
-  const std::optional<uint32_t> upstream_user_;
-  const std::string canary_file_;
-  std::optional<Evidence> evidence_;
-  uint64_t times_forgotten_ = 0;
+  Triton& triton_;
+  std::shared_ptr<Evidence> evidence_;
   // By UUID.
   std::map<std::string, v1::UpstreamGpu> gpus_;
 };

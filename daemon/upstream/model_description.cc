@@ -10,6 +10,10 @@
 namespace tensorlease::daemon {
 namespace {
 
+using inference::ModelConfigResponse;
+
+constexpr Duration kLookupDeadline = std::chrono::seconds(30);
+
 v1::TensorSpec DescribeTensor(const auto& tensor, bool batched) {
   v1::TensorSpec spec;
   spec.set_name(tensor.name());
@@ -93,7 +97,65 @@ bool HasParallelSteps(const inference::ModelConfig& config) {
   return !waiting.empty() || (!steps.empty() && config.model_transaction_policy().decoupled());
 }
 
+// Adds one step's state to its ensemble. `step` is null if its configuration could not be read.
+void AddStep(const inference::ModelConfig* step, Model& ensemble) {
+  if (step == nullptr) {
+    ensemble.stateful_models.insert(Model::kAnyModel);
+    ensemble.seen_ids = Model::SeenIds::kAny;
+    return;
+  }
+  if (!step->has_sequence_batching()) {
+    return;
+  }
+  // The revision stays, because an ensemble's layouts do not depend on this.
+  ensemble.info.set_stateful(ensemble.info.stateful() || NeedsSequence(*step));
+  ensemble.stateful_models.insert(step->name());
+  ensemble.sequence_idle_limit =
+      std::max(ensemble.sequence_idle_limit,
+               DurationFromMicros(step->sequence_batching().max_sequence_idle_microseconds()));
+  const Model::SeenIds seen = SeenIdsOf(*step);
+  if (ensemble.seen_ids == Model::SeenIds::kNone) {
+    ensemble.seen_ids = seen;
+  } else if (seen != Model::SeenIds::kNone && seen != ensemble.seen_ids) {
+    ensemble.seen_ids = Model::SeenIds::kAny;
+  }
+}
+
+struct Lookup {
+  GrpcClient& client;
+  Done<std::shared_ptr<const Model>> done;
+  Model model;
+  // The steps, by name and version.
+  std::set<std::pair<std::string, std::string>> asked;
+  size_t answered = 0;
+};
+
+void AskForSteps(const std::shared_ptr<Lookup>& lookup, const inference::ModelConfig& config) {
+  auto on_reply = [lookup](const Result<ModelConfigResponse>& step) {
+    ++lookup->answered;
+    AddStep(step ? &step->config() : nullptr, lookup->model);
+    AskForSteps(lookup, step ? step->config() : inference::ModelConfig::default_instance());
+  };
+  for (const auto& step : config.ensemble_scheduling().step()) {
+    const auto version = step.model_version() < 0 ? "" : std::to_string(step.model_version());
+    if (lookup->asked.emplace(step.model_name(), version).second) {
+      lookup->client.Call<ModelConfigResponse>("ModelConfig", NameModel(step.model_name(), version),
+                                               kLookupDeadline, on_reply);
+    }
+  }
+  if (lookup->answered == lookup->asked.size()) {
+    lookup->done(std::make_shared<const Model>(std::move(lookup->model)));
+  }
+}
+
 }  // namespace
+
+inference::ModelName NameModel(const std::string& name, const std::string& version) {
+  inference::ModelName request;
+  request.set_name(name);
+  request.set_version(version);
+  return request;
+}
 
 Model DescribeModel(const inference::ModelConfig& config,
                     const inference::ModelMetadataResponse& metadata) {
@@ -116,27 +178,26 @@ Model DescribeModel(const inference::ModelConfig& config,
   return model;
 }
 
-void AddStep(const inference::ModelConfig* step, Model& ensemble) {
-  if (step == nullptr) {
-    ensemble.stateful_models.insert(Model::kAnyModel);
-    ensemble.seen_ids = Model::SeenIds::kAny;
-    return;
-  }
-  if (!step->has_sequence_batching()) {
-    return;
-  }
-  // The revision stays, because an ensemble's layouts do not depend on this.
-  ensemble.info.set_stateful(ensemble.info.stateful() || NeedsSequence(*step));
-  ensemble.stateful_models.insert(step->name());
-  ensemble.sequence_idle_limit =
-      std::max(ensemble.sequence_idle_limit,
-               DurationFromMicros(step->sequence_batching().max_sequence_idle_microseconds()));
-  const Model::SeenIds seen = SeenIdsOf(*step);
-  if (ensemble.seen_ids == Model::SeenIds::kNone) {
-    ensemble.seen_ids = seen;
-  } else if (seen != Model::SeenIds::kNone && seen != ensemble.seen_ids) {
-    ensemble.seen_ids = Model::SeenIds::kAny;
-  }
+void LookUpModel(GrpcClient& client, const inference::ModelName& name,
+                 Done<std::shared_ptr<const Model>> done) {
+  const auto lookup = std::make_shared<Lookup>(Lookup{client, std::move(done)});
+  auto on_config = [lookup, name](Result<ModelConfigResponse> config) {
+    if (!config) {
+      lookup->done(Forward(config));
+      return;
+    }
+    auto on_metadata = [lookup, config = std::move(*config)](const auto& metadata) {
+      if (!metadata) {
+        lookup->done(Forward(metadata));
+        return;
+      }
+      lookup->model = DescribeModel(config.config(), *metadata);
+      AskForSteps(lookup, config.config());
+    };
+    lookup->client.Call<inference::ModelMetadataResponse>("ModelMetadata", name, kLookupDeadline,
+                                                          std::move(on_metadata));
+  };
+  client.Call<ModelConfigResponse>("ModelConfig", name, kLookupDeadline, std::move(on_config));
 }
 
 }  // namespace tensorlease::daemon

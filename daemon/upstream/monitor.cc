@@ -1,280 +1,234 @@
 #include "upstream/monitor.h"
 
-#include <algorithm>
-#include <sstream>
-
 #include "base/log.h"
 #include "base/text.h"
-#include "inference/inference.pb.h"
-#include "upstream/diagnosis.h"
+#include "upstream/endpoint.h"
+#include "upstream/triton.h"
 
 namespace tensorlease::daemon {
 namespace {
 
 using namespace std::chrono_literals;
+using inference::Empty;
+using inference::Verdict;
 
 // Generous, since a probe queues behind every registration and its failure fails requests.
 constexpr Duration kProbeDeadline = 5s;
 
-std::pair<int, int> ParseRelease(const std::string& version) {
-  std::pair<int, int> release;
-  char dot = 0;
-  std::istringstream(version) >> release.first >> dot >> release.second;
-  return release;
-}
-
 }  // namespace
 
-Monitor::Monitor(Scheduler& scheduler, GrpcClient& client, Registry& registry,
-                 UpstreamConfig config, Canary& canary, Task on_change)
-    : scheduler_(scheduler),
-      client_(client),
-      registry_(registry),
-      config_(std::move(config)),
-      canary_(canary),
-      on_change_(std::move(on_change)),
-      readiness_(scheduler, client),
-      next_probe_(scheduler.After({}, [this] { Probe(); })) {}
+Monitor::Monitor(Triton& triton)
+    : triton_(triton), next_probe_(triton.loop.After({}, [this] { Probe(); })) {}
 
 void Monitor::Probe() {
   next_probe_.reset();
-  client_.Call<inference::Verdict>(
-      "ServerLive", inference::Empty(), {.deadline = kProbeDeadline},
-      [this](const Reply<inference::Verdict>& live) {
-        // A Triton that restricts this call has answered all the same.
-        if (live ? live->holds() : IsRestricted(live.error())) {
-          readiness_.IsStale()
-              ? readiness_.Check(kProbeDeadline, [this](const Result<>&) { CheckCanary(); })
-              : CheckCanary();
-          return;
-        }
-        OnProbeFailed(ClassifyControl(
-            live ? UpstreamFault{UpstreamFault::Kind::kUnavailable, "it says that it is not live"}
-                 : live.error()));
-      });
+  triton_.grpc.Call<Verdict>("ServerLive", Empty(), kProbeDeadline, [this](const auto& live) {
+    // A Triton that restricts this call has answered all the same.
+    if (live ? !live->holds() : !IsRestricted(live.error())) {
+      OnProbeFailed(live ? "it says that it is not live" : live.error().upstream_message());
+    } else if (triton_.loop.Now() >= readiness_stale_at_) {
+      CheckReadiness(kProbeDeadline, [this](const Result<>&) { CheckCanary(); });
+    } else {
+      CheckCanary();
+    }
+  });
 }
 
-void Monitor::OnProbeFailed(const Error& cause) {
-  if (!IsFailedHandshake(cause.upstream_message())) {
+void Monitor::OnProbeFailed(const std::string& cause) {
+  if (!IsFailedHandshake(cause)) {
     speaks_http_.reset();
   } else if (!speaks_http_.has_value()) {
-    scheduler_.Offload([address = config_.address] { return SpeaksHttp(address); },
-                       [this, cause](bool speaks_http) {
-                         speaks_http_ = speaks_http;
-                         OnProbeFailed(cause);
-                       });
+    triton_.loop.Offload(std::bind_front(SpeaksHttp, triton_.config.address),
+                         [this, cause](bool speaks_http) {
+                           speaks_http_ = speaks_http;
+                           OnProbeFailed(cause);
+                         });
     return;
   }
   MarkDown(cause);
-  ProbeLater();
+  EndProbe();
 }
 
 void Monitor::CheckCanary() {
-  registry_.Has(canary_.RegionName(), v1::MEMORY_KIND_HOST, kProbeDeadline,
-                [this](Result<bool> present) {
-                  const bool unreachable =
-                      !present && present.error().reason() == v1::REASON_UPSTREAM_UNAVAILABLE;
-                  if (unreachable || (up_ && present == true)) {
-                    ProbeLater();
-                  } else {
-                    Greet(present == true);
-                  }
-                });
+  auto on_reply = [this](const Result<bool>& present) {
+    if (IsOutage(present) || (up_ && present == true)) {
+      EndProbe();
+    } else {
+      Greet(present == true);
+    }
+  };
+  triton_.registry.Has(triton_.canary.RegionName(), v1::MEMORY_KIND_HOST, kProbeDeadline, on_reply);
 }
 
 void Monitor::Greet(bool has_canary) {
-  client_.Call<inference::ServerMetadataResponse>(
-      "ServerMetadata", inference::Empty(), {.deadline = kProbeDeadline},
-      [this, has_canary](const Reply<inference::ServerMetadataResponse>& server) {
-        NoteServer(server ? &*server : nullptr);
-        if (up_) {
-          OfferCanary(has_canary);
-          return;
-        }
-        FindMissingHeader(client_, [this, has_canary](std::string problem) {
-          header_problem_ = std::move(problem);
-          OfferCanary(has_canary);
-        });
-      });
-}
-
-// `server` is null if it does not tell.
-void Monitor::NoteServer(const inference::ServerMetadataResponse* server) {
-  const auto lacks = [server](const char* extension) {
-    return server != nullptr && std::ranges::count(server->extensions(), extension) == 0;
+  using Metadata = inference::ServerMetadataResponse;
+  auto on_reply = [this, has_canary](const Result<Metadata>& metadata) {
+    server_ = metadata ? DescribeServer(*metadata, triton_.config.address) : ServerFacts();
+    if (up_) {
+      OfferCanary(has_canary);
+      return;
+    }
+    FindMissingHeader(triton_.grpc, [this, has_canary](std::string problem) {
+      header_problem_ = std::move(problem);
+      OfferCanary(has_canary);
+    });
   };
-  // Triton can be given another name, and no request works without this extension.
-  const bool is_other = lacks("model_configuration") && server->name() != "triton";
-  other_server_ = is_other ? Quoted(server->name()) : "";
-  version_ = server != nullptr ? server->version() : "";
-  release_ = is_other ? std::pair(0, 0) : ParseRelease(version_);
-  extension_problem_.clear();
-  if (is_other) {
-    extension_problem_ = fmt::format(
-        "the server at {} is {}, not Triton, and lacks Triton's {}. Give Triton's gRPC address to "
-        "--upstream",
-        config_.address, other_server_,
-        lacks("system_shared_memory") ? "shared-memory extension"
-                                      : "extension for models' configurations");
-  } else if (lacks("system_shared_memory")) {
-    extension_problem_ = fmt::format(
-        "the server at {} lacks Triton's shared-memory extension. From 2.68 on, start Triton with "
-        "--allow-client-shm=true{}",
-        config_.address, kCopyAdvice);
-  }
+  triton_.grpc.Call<Metadata>("ServerMetadata", Empty(), kProbeDeadline, on_reply);
 }
 
 void Monitor::OfferCanary(bool has_canary) {
-  if (!extension_problem_.empty()) {
-    OnGreeted(Fail(v1::REASON_REGISTRATION_FAILED, "{}", extension_problem_));
+  if (has_canary || !server_.extensions) {
+    OnGreeted(server_.extensions);
     return;
   }
-  if (has_canary) {
-    OnGreeted({});
-    return;
-  }
-  const Result<RegionAddress> address = canary_.Address();
+  const Result<RegionAddress> address = triton_.canary.Address();
   if (!address) {
     OnGreeted(Fail(address.error().reason(), "the daemon cannot make a page to offer Triton: {}",
                    address.error().message()));
     return;
   }
-  registry_.Register(
-      canary_.RegionName(), *address, [this, key = address->key](const Result<>& taken) {
-        // Triton gives the same error for a file that was just deleted as for one that it cannot
-        // see.
-        const bool refused = !taken && taken.error().reason() == v1::REASON_REGISTRATION_FAILED;
-        if (refused && canary_.Address().value_or(RegionAddress()).key != key) {
-          ProbeLater();
-        } else {
-          OnGreeted(taken);
-        }
-      });
+  auto on_reply = [this, key = address->key](const Result<>& taken) {
+    // Triton gives the same error for a file that was just deleted as for one that it cannot see.
+    if (IsOutage(taken) ||
+        (!taken && triton_.canary.Address().value_or(RegionAddress()).key != key)) {
+      EndProbe();
+    } else {
+      OnGreeted(taken);
+    }
+  };
+  triton_.registry.Register(triton_.canary.RegionName(), *address, std::move(on_reply));
 }
 
 void Monitor::OnGreeted(const Result<>& canary) {
-  if (!canary && canary.error().reason() == v1::REASON_UPSTREAM_UNAVAILABLE) {
-    ProbeLater();
-    return;
-  }
   std::string problem = canary ? "" : canary.error().message();
-  if (config_.copy_fallback && problem.ends_with(kCopyAdvice)) {
+  if (triton_.config.copy_fallback && problem.ends_with(kCopyAdvice)) {
     problem.resize(problem.size() - kCopyAdvice.size());
   }
   const bool still_refusing = up_ && !canary && problem == canary_problem_;
-  if (!still_refusing) {
-    Log(Severity::kInfo, "{} at {} {}", ServerWithVersion(other_server_, version_), config_.address,
-        up_ && canary_registered_ ? "has lost its regions" : "is up");
-    up_ = true;
-    outage_.reset();
-    logged_causes_.clear();
-    speaks_http_.reset();
-    canary_registered_ = canary.has_value();
-    canary_problem_ = problem;
-    LogProblems();
-    on_change_();
-  }
-  ProbeLater();
-}
-
-void Monitor::LogProblems() const {
-  for (const std::string& problem : {TooOldWarning(), header_problem_}) {
-    if (!problem.empty()) {
-      Log(Severity::kWarning, "{}", problem);
-    }
-  }
-  if (canary_registered_) {
+  if (still_refusing) {
+    EndProbe();
     return;
   }
-  if (MayCopy()) {
-    Log(Severity::kInfo, "copying tensors to Triton: {}", canary_problem_);
-  } else {
-    Log(Severity::kWarning, "leases will be refused: {}", canary_problem_);
+  Log(Severity::kInfo, "{} at {} {}", ServerWithVersion(server_.other_name, server_.version),
+      triton_.config.address, CanaryRegistered() ? "has lost its regions" : "is up");
+  for (const std::string& warning : {server_.too_old, header_problem_}) {
+    if (!warning.empty()) {
+      Log(Severity::kWarning, "{}", warning);
+    }
   }
+  if (!canary && MayCopy()) {
+    Log(Severity::kInfo, "copying tensors to Triton: {}", problem);
+  } else if (!canary) {
+    Log(Severity::kWarning, "leases will be refused: {}", problem);
+  }
+  up_ = true;
+  outage_.reset();
+  logged_causes_.clear();
+  speaks_http_.reset();
+  canary_problem_ = problem;
+  triton_.OnChange();
+  EndProbe();
 }
 
-void Monitor::MarkDown(const Error& cause) {
-  const bool is_news = !outage_;
-  up_ = false;
-  canary_registered_ = false;
-  readiness_.Forget();
-  outage_ =
-      MakeError(v1::REASON_UPSTREAM_UNAVAILABLE, "Triton at {} is unavailable: {}", config_.address,
-                DiagnoseOutage(cause.upstream_message(), config_, speaks_http_ == true));
-  // Log each new cause, since Triton may come back with other flags and need a different fix.
-  constexpr size_t kMostCauses = 4;
-  if (logged_causes_.size() < kMostCauses && logged_causes_.insert(outage_->message()).second) {
-    Log(retired_ ? Severity::kDebug : Severity::kWarning, "{}", outage_->message());
-    Log(Severity::kDebug, "in gRPC's words: {}", cause.upstream_message());
-  }
-  if (is_news) {
-    on_change_();
-    ProbeSoon();
+void Monitor::EndProbe() {
+  hurried_ = false;
+  if (on_retired_ == nullptr) {
+    next_probe_ = triton_.loop.After(up_ ? 500ms : 100ms, [this] { Probe(); });
+  } else if (CanaryRefused()) {
+    triton_.loop.Soon([this] { on_retired_(); });
+  } else {
+    triton_.registry.Unregister(triton_.canary.RegionName(), v1::MEMORY_KIND_HOST,
+                                [this](const Result<>&) { on_retired_(); });
   }
 }
 
 void Monitor::ProbeSoon() {
   // A little later, so that a burst of failures makes one probe.
   if (next_probe_ != nullptr && !std::exchange(hurried_, true)) {
-    next_probe_ = scheduler_.After(10ms, [this] { Probe(); });
-  }
-}
-
-void Monitor::ProbeLater() {
-  hurried_ = false;
-  if (retired_) {
-    TakeCanaryBack();
-  } else {
-    next_probe_ = scheduler_.After(up_ ? 500ms : 100ms, [this] { Probe(); });
+    next_probe_ = triton_.loop.After(10ms, [this] { Probe(); });
   }
 }
 
 void Monitor::Retire(Task done) {
-  retired_ = true;
   on_retired_ = std::move(done);
   // A probe under way may be registering the canary.
   if (std::exchange(next_probe_, nullptr) != nullptr) {
-    TakeCanaryBack();
+    EndProbe();
   }
 }
 
-void Monitor::TakeCanaryBack() {
-  if (!canary_problem_.empty()) {
-    scheduler_.Soon([this] { on_retired_(); });
+void Monitor::MarkDown(const std::string& cause) {
+  const bool is_news = !outage_;
+  up_ = false;
+  readiness_problem_.clear();
+  readiness_stale_at_ = TimePoint::min();
+  outage_ = MakeError(v1::REASON_UPSTREAM_UNAVAILABLE, "Triton at {} is unavailable: {}",
+                      triton_.config.address,
+                      DiagnoseOutage(cause, triton_.config.tls.enabled, speaks_http_ == true));
+  // Log each new cause, since Triton may come back with other flags and need a different fix.
+  constexpr size_t kMostCauses = 4;
+  if (logged_causes_.size() < kMostCauses && logged_causes_.insert(outage_->message()).second) {
+    Log(on_retired_ ? Severity::kDebug : Severity::kWarning, "{}", outage_->message());
+    Log(Severity::kDebug, "in gRPC's words: {}", cause);
+  }
+  if (is_news) {
+    triton_.OnChange();
+    ProbeSoon();
+  }
+}
+
+void Monitor::CheckReadiness(Duration deadline, Done<> done) {
+  readiness_stale_at_ = triton_.loop.Now() + 5s;
+  auto on_reply = [this, deadline, done = std::move(done)](const Result<Verdict>& ready) mutable {
+    if (ready && !ready->holds()) {
+      ExplainReadiness(deadline, std::move(done));
+    } else if (!ready && !IsRestricted(ready.error())) {
+      done(Forward(ready));
+    } else {
+      if (!std::exchange(readiness_problem_, "").empty()) {
+        Log(Severity::kInfo, "Triton says that it is ready");
+      }
+      done({});
+    }
+  };
+  triton_.grpc.Call<Verdict>("ServerReady", Empty(), deadline, std::move(on_reply));
+}
+
+void Monitor::ExplainReadiness(Duration deadline, Done<> done) {
+  // For its index Triton reads the whole repository, which may be far away.
+  if (!readiness_problem_.empty() && triton_.loop.Now() < readiness_explained_at_ + 30s) {
+    done(Fail(v1::REASON_MODEL_UNAVAILABLE, "{}", readiness_problem_));
     return;
   }
-  registry_.Unregister(canary_.RegionName(), v1::MEMORY_KIND_HOST,
-                       [this](const Result<>&) { on_retired_(); });
+  DiagnoseNotReady(triton_.grpc, deadline,
+                   [this, done = std::move(done)](const std::string& problem) mutable {
+                     if (std::exchange(readiness_problem_, problem) != problem) {
+                       Log(Severity::kWarning, "{}", problem);
+                     }
+                     readiness_explained_at_ = triton_.loop.Now();
+                     done(Fail(v1::REASON_MODEL_UNAVAILABLE, "{}", problem));
+                   });
 }
 
-std::string Monitor::TooOldWarning() const {
-  if (release_.first == 0 || VersionIsAtLeast(2, 50)) {
-    return {};
-  }
-  return fmt::format(
-      "Triton {} is older than 2.50, so a request whose call broke can still write to its lease, "
-      "or crash Triton. Upgrade Triton",
-      version_);
+bool Monitor::MayCopy() const {
+  return triton_.config.copy_fallback && server_.other_name.empty();
 }
 
 void Monitor::Report(v1::UpstreamStatus& status) const {
-  status.set_address(config_.address);
+  status.set_address(triton_.config.address);
   status.set_ready(up_);
-  status.set_version(version_);
-  status.set_tls(config_.tls.enabled);
-  status.set_other_server(other_server_);
-  status.set_readiness_problem(up_ ? readiness_.Problem() : "");
-  if (MayCopy()) {
-    status.set_copying_reason(canary_problem_);
-  }
-  const bool memory_refused = !canary_problem_.empty() && !MayCopy();
-  const std::string& refusal = memory_refused ? canary_problem_ : header_problem_;
-  status.set_refusing(up_ && !refusal.empty());
+  status.set_version(server_.version);
+  status.set_tls(triton_.config.tls.enabled);
+  status.set_other_server(server_.other_name);
+  status.set_copying_reason(MayCopy() ? canary_problem_ : "");
   if (outage_) {
     status.set_problem(outage_->message());
   } else if (up_) {
-    // Report this only once Triton is up, or it would read as the cause of an outage.
-    status.set_problem(refusal.empty() ? TooOldWarning() : refusal);
+    // Report these only once Triton is up, or they would read as the cause of an outage.
+    const std::string& refusal = CanaryRefused() && !MayCopy() ? canary_problem_ : header_problem_;
+    status.set_refusing(!refusal.empty());
+    status.set_problem(refusal.empty() ? server_.too_old : refusal);
+    status.set_readiness_problem(readiness_problem_);
   }
 }
 

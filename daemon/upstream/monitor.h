@@ -9,38 +9,32 @@
 #include <string>
 #include <utility>
 
-#include "config/config.h"
-#include "memory/canary.h"
-#include "upstream/readiness.h"
-#include "upstream/registry.h"
-
-namespace inference {
-class ServerMetadataResponse;
-}  // namespace inference
+#include "upstream/diagnosis.h"
 
 namespace tensorlease::daemon {
 
+class Triton;
+
 class Monitor {
  public:
-  // `on_change` runs when Triton comes, goes, or may have lost regions.
-  Monitor(Scheduler& scheduler, GrpcClient& client, Registry& registry, UpstreamConfig config,
-          Canary& canary, Task on_change);
+  explicit Monitor(Triton& triton);
 
   // Succeeds until the first probe fails, so that the first clients need not wait for it.
   Result<> Available() const { return outage_ ? Failure(*outage_) : Result<>(); }
-  bool CanaryRegistered() const { return canary_registered_; }
-  // Why Triton refused the canary; empty if it has it, or has yet to be asked.
-  const std::string& SharingProblem() const { return canary_problem_; }
-  // Set if the server says that it has no shared memory.
-  const std::string& ExtensionProblem() const { return extension_problem_; }
-  bool VersionIsAtLeast(int major, int minor) const { return release_ >= std::pair(major, minor); }
-
-  void CheckReadiness(Duration deadline, Done<> done) {
-    readiness_.Check(deadline, std::move(done));
+  bool CanaryRefused() const { return !canary_problem_.empty(); }
+  bool CanaryRegistered() const { return up_ && !CanaryRefused(); }
+  // Fails if the server says that it has no shared memory.
+  const Result<>& CheckExtensions() const { return server_.extensions; }
+  bool VersionIsAtLeast(int major, int minor) const {
+    return server_.release >= std::pair(major, minor);
   }
 
+  // Asks for Triton's own readiness, and fails with MODEL_UNAVAILABLE if it says no. By default it
+  // does so while any model fails to load. That is only reported, and blocks no request.
+  void CheckReadiness(Duration deadline, Done<> done);
+
   // A call has found Triton unreachable.
-  void MarkDown(const Error& cause);
+  void MarkDown(const std::string& cause);
   // Schedules an early probe, after an error that suggests Triton has changed.
   void ProbeSoon();
 
@@ -50,47 +44,35 @@ class Monitor {
   void Report(v1::UpstreamStatus& status) const;
 
  private:
+  // The steps of a probe. Each probe ends with EndProbe.
   void Probe();
-  void OnProbeFailed(const Error& cause);
+  void OnProbeFailed(const std::string& cause);
   void CheckCanary();
   void Greet(bool has_canary);
-  void NoteServer(const inference::ServerMetadataResponse* server);
   void OfferCanary(bool has_canary);
   void OnGreeted(const Result<>& canary);
-  void LogProblems() const;
-  void ProbeLater();
-  void TakeCanaryBack();
-  bool MayCopy() const { return config_.copy_fallback && other_server_.empty(); }
-  // The warning for a Triton that is too old; empty for others.
-  std::string TooOldWarning() const;
+  void EndProbe();
 
-  Scheduler& scheduler_;
-  GrpcClient& client_;
-  Registry& registry_;
-  UpstreamConfig config_;
-  Canary& canary_;
-  Task on_change_;
-  Readiness readiness_;
+  void ExplainReadiness(Duration deadline, Done<> done);
+  bool MayCopy() const;
 
+  Triton& triton_;
   bool up_ = false;
   std::optional<Error> outage_;
   // The causes of this outage that were logged.
   std::set<std::string> logged_causes_;
   // Set while handshakes fail.
   std::optional<bool> speaks_http_;
-  std::string version_;
-  // The major and minor numbers of `version_`.
-  std::pair<int, int> release_;
-  // What it calls itself, if it cannot even describe models as Triton does.
-  std::string other_server_;
-  std::string extension_problem_;
-  bool canary_registered_ = false;
+  ServerFacts server_;
   std::string canary_problem_;
   std::string header_problem_;
+  std::string readiness_problem_;
+  TimePoint readiness_stale_at_ = TimePoint::min();
+  TimePoint readiness_explained_at_;
   // Set between probes.
   Timer next_probe_;
   bool hurried_ = false;
-  bool retired_ = false;
+  // Set once the monitor is retired.
   Task on_retired_;
 };
 

@@ -5,53 +5,54 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "broker/quota/account.h"
 #include "broker/upstream.h"
-#include "upstream/grpc/client.h"
-#include "upstream/http/route.h"
 
 namespace tensorlease::daemon {
 
+class Triton;
+
+// When a call cannot reach Triton, the monitor learns of it before the caller does.
 class Registry {
  public:
-  // When a call cannot reach Triton, `on_unavailable` runs before that call's own callback.
-  Registry(Scheduler& scheduler, GrpcClient& client, HttpRoute& http,
-           Function<void(const Error&)> on_unavailable)
-      : scheduler_(scheduler),
-        client_(client),
-        http_(http),
-        on_unavailable_(std::move(on_unavailable)) {}
+  explicit Registry(Triton& triton) : triton_(triton) {}
 
   void Register(const std::string& name, const RegionAddress& address, Done<> done);
   void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done);
-  void List(const std::string& prefix, Done<RegionList> done);
+  void ConfirmFence(TimePoint sent, Task confirmed);
+  // Lists the regions of all daemons, except our canary: the host's, and then those on GPUs.
+  void List(Done<RegionList> done, v1::MemoryKind kind = v1::MEMORY_KIND_HOST,
+            RegionList found = {});
 
   // Whether Triton has the region. An error is UPSTREAM_UNAVAILABLE, or a refusal to say.
   void Has(const std::string& name, v1::MemoryKind kind, std::optional<Duration> deadline,
            Done<bool> done);
 
   // A fence that is pausing has no call open, yet is not over.
-  bool Idle() const { return fences_.Used() == 0; }
+  bool Idle() const { return fences_.Used() == 0 && next_confirmation_ == nullptr; }
 
  private:
   struct Fence;
 
+  void RegisterOverHttp(const std::string& name, const RegionAddress& address, Done<> done);
   void RegisterOverGrpc(const std::string& name, const RegionAddress& address, Done<> done);
-  void TryFence(const std::shared_ptr<Fence>& fence);
+  void QueueFence(std::shared_ptr<Fence> fence);
   void SendDueFences();
-  void SendFence(const std::shared_ptr<Fence>& fence);
-  void ListFrom(v1::MemoryKind kind, const std::string& prefix, RegionList found,
-                Done<RegionList> done);
-  Error Classify(const UpstreamFault& fault);
+  void OnFenceChecked(const std::shared_ptr<Fence>& fence, const Result<bool>& present);
+  void ConfirmFences();
+  Failure Noted(Error error);
 
-  Scheduler& scheduler_;
-  GrpcClient& client_;
-  HttpRoute& http_;
-  Function<void(const Error&)> on_unavailable_;
+  Triton& triton_;
+  int registering_over_http_ = 0;
   Account fences_;
   std::deque<std::shared_ptr<Fence>> due_fences_;
   int sent_fences_ = 0;
+  std::vector<std::pair<TimePoint, Task>> unconfirmed_;
+  // Set for as long as any fence awaits confirmation.
+  Timer next_confirmation_;
 };
 
 }  // namespace tensorlease::daemon

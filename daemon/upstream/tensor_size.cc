@@ -15,14 +15,21 @@ static_assert(std::endian::native == std::endian::little, "tensors are little-en
 
 constexpr uint64_t kPrefixBytes = sizeof(uint32_t);
 
+uint64_t ElementCount(Shape shape) {
+  uint64_t count = 1;
+  for (const int64_t dimension : shape) {
+    count = Multiply(count, static_cast<uint64_t>(dimension));
+  }
+  return count;
+}
+
 uint32_t LengthAt(const char* prefix) {
   uint32_t length = 0;
   std::memcpy(&length, prefix, sizeof length);
   return length;
 }
 
-template <typename ReadLength>
-Result<uint64_t> WalkStrings(const v1::Tensor& tensor, uint64_t room, ReadLength read_length) {
+Result<uint64_t> WalkStrings(const v1::Tensor& tensor, uint64_t room, auto read_length) {
   const uint64_t count = ElementCount(ShapeOf(tensor));
   const auto malformed = [&](const std::string& fault) {
     return FailTensor(v1::REASON_TENSOR_MISMATCH, tensor.name(), "BYTES tensor {} of shape {}: {}",
@@ -34,27 +41,18 @@ Result<uint64_t> WalkStrings(const v1::Tensor& tensor, uint64_t room, ReadLength
       return malformed(
           fmt::format("its {} bytes end before the length prefix of element {}", room, element));
     }
-    Result<uint32_t> length = read_length(position);
-    RETURN_IF_ERROR(length);
+    ASSIGN_OR_RETURN(length, read_length(position));
     position += kPrefixBytes;
-    if (*length > room - position) {
+    if (length > room - position) {
       return malformed(fmt::format("the length prefix of element {} says {} bytes, but {} are left",
-                                   element, *length, room - position));
+                                   element, length, room - position));
     }
-    position += *length;
+    position += length;
   }
   return position;
 }
 
 }  // namespace
-
-uint64_t ElementCount(Shape shape) {
-  uint64_t count = 1;
-  for (const int64_t dimension : shape) {
-    count = Multiply(count, static_cast<uint64_t>(dimension));
-  }
-  return count;
-}
 
 std::optional<uint64_t> FixedByteSize(v1::DataType datatype, Shape shape) {
   if (std::ranges::any_of(shape, [](int64_t dimension) { return dimension < 0; })) {
@@ -65,6 +63,19 @@ std::optional<uint64_t> FixedByteSize(v1::DataType datatype, Shape shape) {
     return std::nullopt;
   }
   return Multiply(count, ElementSize(datatype));
+}
+
+uint64_t BytesOfZeros(const v1::Tensor& tensor) {
+  const uint64_t empty_strings = Multiply(ElementCount(ShapeOf(tensor)), kPrefixBytes);
+  return FixedByteSize(tensor.datatype(), ShapeOf(tensor)).value_or(empty_strings);
+}
+
+uint64_t BytesOfZeros(const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors) {
+  uint64_t total = 0;
+  for (const v1::Tensor& tensor : tensors) {
+    total = Add(total, BytesOfZeros(tensor));
+  }
+  return total;
 }
 
 std::vector<int64_t> ShapeInBatch(const Model& model, const v1::TensorSpec& spec,

@@ -12,11 +12,12 @@
 
 namespace tensorlease::daemon {
 
-// The shape has no open dimension. Saturates, like all of arithmetic.h.
-uint64_t ElementCount(Shape shape);
-
-// Nothing if the size depends on an open dimension, or on the lengths of BYTES elements.
+// Nothing if the size depends on an open dimension, or on the lengths of BYTES elements. Saturates.
 std::optional<uint64_t> FixedByteSize(v1::DataType datatype, Shape shape);
+
+// The size of a tensor of zeros, or of empty strings.
+uint64_t BytesOfZeros(const v1::Tensor& tensor);
+uint64_t BytesOfZeros(const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors);
 
 uint64_t InlineBytes(const auto& tensors) {
   uint64_t total = 0;

@@ -10,7 +10,7 @@ namespace tensorlease::daemon {
 namespace {
 
 void PlanAfresh(Triton& triton, const v1::LayoutSpec& spec, Done<v1::Layout> done) {
-  triton.FetchModel(
+  triton.catalogue.Fetch(
       spec.model(), spec.version(),
       [spec, done = std::move(done)](Result<std::shared_ptr<const Model>> model) mutable {
         done(model ? PlanLayout(spec, **model) : Forward(model));
@@ -77,7 +77,7 @@ Result<> HandlePlanLayout(ApiContext& context, const CallPtr& call,
   const v1::LayoutSpec& spec = request.layout();
   RETURN_IF_ERROR(CheckLayoutSpec(spec));
   auto done = RespondWith(call, &v1::PlanLayoutResponse::mutable_layout);
-  const auto known = context.triton.KnownModel(spec.model(), spec.version());
+  const auto known = context.triton.catalogue.Find(spec.model(), spec.version());
   Result<v1::Layout> layout = known != nullptr ? PlanLayout(spec, *known) : Failure(Error());
   layout ? done(std::move(layout)) : PlanAfresh(context.triton, spec, std::move(done));
   return {};

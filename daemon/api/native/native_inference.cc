@@ -252,7 +252,7 @@ class NativeInference final : public Inference {
       const FoundModel judged = Judge(std::move(fetched));
       call->Fail(Settled(judged ? error : judged.error(), error.outcome()));
     };
-    context_.triton.FetchModel(request_.model(), request_.version(), std::move(on_fetched));
+    context_.triton.catalogue.Fetch(request_.model(), request_.version(), std::move(on_fetched));
   }
 
   // Reset once the call has failed, because a live call counts against its connection's memory.

@@ -131,14 +131,13 @@ void PassThrough(Triton& triton, const std::string& method, const GrpcCallPtr& c
       .headers = call->OwnHeaders(),
       .with_configured_headers = effect != Effect::kUnknown || call->Who().administrator};
   if (effect == Effect::kUnknown) {
-    std::make_shared<Pipe>(call, triton.Client().OpenStream(method.c_str(), options))
-        ->Start(request);
+    std::make_shared<Pipe>(call, triton.grpc.OpenStream(method, options))->Start(request);
     return;
   }
 
   auto on_reply = [&triton, call, effect](const GrpcStatus& status, GrpcMessage bytes) {
     if (effect == Effect::kChangesModels) {
-      triton.ForgetModels();
+      triton.catalogue.ForgetAll();
     }
     if (AnyMessage response; status.IsOk() && bytes.ParseInto(response)) {
       call->Respond(std::move(response));
@@ -146,7 +145,7 @@ void PassThrough(Triton& triton, const std::string& method, const GrpcCallPtr& c
       call->FinishWith(status.IsOk() ? GrpcStatus::Unparsable() : status);
     }
   };
-  Task cancel = triton.Client().Exchange(method.c_str(), request, options, on_reply);
+  Task cancel = triton.grpc.Exchange(method, request, options, on_reply);
   call->OnAbandoned([cancel = std::move(cancel)](Abandonment, const Error&) mutable { cancel(); });
 }
 

@@ -144,7 +144,7 @@ class RelayedInference final : public Inference {
     submission.needs_grpc |=
         !asked_.is_plain || !conforms_ || model_->IsEnsemble() ||
         (!asked_.from_http && (has_headers || model_->info.platform() == "python"));
-    if (submission.has_http_headers && !context_.triton.SendsOverHttp(submission)) {
+    if (submission.has_http_headers && !context_.triton.http_route.Takes(submission)) {
       context_.loop.Soon(std::bind_front(std::move(sink.done), TritonReply{Failure(NeedsHttp())}));
       return nullptr;
     }

@@ -19,9 +19,8 @@ constexpr const char* kHttpFlag = "--http-restricted-api=shared-memory:KEY=VALUE
 Listing ListOverGrpc(Loop& loop, const std::string& address, const TlsConfig& tls) {
   GrpcClient client(loop, {.address = address, .tls = tls});
   Listing listing = Listing::kNoAnswer;
-  client.Call<inference::Empty>("SystemSharedMemoryStatus", inference::Empty(),
-                                {.deadline = kCallTimeout},
-                                [&](const Reply<inference::Empty>& reply) {
+  client.Call<inference::Empty>("SystemSharedMemoryStatus", inference::Empty(), kCallTimeout,
+                                [&](const Result<inference::Empty>& reply) {
                                   if (reply) {
                                     listing = Listing::kOpen;
                                   } else if (IsRestricted(reply.error())) {

@@ -4,7 +4,7 @@
 #include "cli/doctor/checks.h"
 #include "config/values.h"
 #include "memory/host_memory.h"
-#include "upstream/triton_process.h"
+#include "upstream/endpoint.h"
 
 namespace tensorlease::daemon {
 namespace {

@@ -4,15 +4,8 @@
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
 
-#include <set>
-#include <thread>
-
 namespace tensorlease::daemon {
 namespace {
-
-using Stub = grpc::GenericStub;
-
-enum class Flow : uint8_t { kFree, kBounded };
 
 // Runs on the loop when an operation completes, with whether it succeeded.
 using Completion = Function<void(bool)>;
@@ -23,40 +16,16 @@ Completion* Tag(Completion completion) {
 }
 
 // Brings gRPC's completions to the loop, so that code which uses gRPC needs no locks either.
-class CompletionThread {
- public:
-  explicit CompletionThread(Loop& loop) : thread_([this, &loop] { Relay(loop); }) {}
-  CompletionThread(const CompletionThread&) = delete;
-  CompletionThread& operator=(const CompletionThread&) = delete;
-  // Waits for the operations that are under way.
-  ~CompletionThread() { queue_.Shutdown(); }
-
-  grpc::CompletionQueue* Queue() { return &queue_; }
-
- private:
-  void Relay(Loop& loop) {
-    void* tag = nullptr;
-    bool succeeded = false;
-    while (queue_.Next(&tag, &succeeded)) {
-      loop.Post([completion = std::unique_ptr<Completion>(static_cast<Completion*>(tag)),
-                 succeeded] { (*completion)(succeeded); });
-    }
+void RelayCompletions(grpc::CompletionQueue* queue, Loop* loop) {
+  void* tag = nullptr;
+  bool succeeded = false;
+  while (queue->Next(&tag, &succeeded)) {
+    loop->Post([completion = std::unique_ptr<Completion>(static_cast<Completion*>(tag)),
+                succeeded] { (*completion)(succeeded); });
   }
-
-  grpc::CompletionQueue queue_;
-  std::jthread thread_;
-};
-
-std::shared_ptr<grpc::ChannelCredentials> CredentialsFor(const TlsConfig& tls) {
-  if (!tls.enabled) {
-    return grpc::InsecureChannelCredentials();
-  }
-  return grpc::SslCredentials({.pem_root_certs = tls.ca_pem,
-                               .pem_private_key = tls.key_pem,
-                               .pem_cert_chain = tls.cert_pem});
 }
 
-std::shared_ptr<grpc::Channel> Connect(const UpstreamConfig& config, Flow flow = Flow::kFree) {
+std::shared_ptr<grpc::Channel> Connect(const UpstreamConfig& config, bool is_bounded = false) {
   constexpr int kBackoffMs = 100;
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
@@ -70,70 +39,70 @@ std::shared_ptr<grpc::Channel> Connect(const UpstreamConfig& config, Flow flow =
   // Ignore http_proxy, and turn off gRPC's retries, because only the broker may resend a request.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  if (flow == Flow::kBounded) {
+  if (is_bounded) {
     // Probing would grow the window.
     arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
     arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, GrpcStream::kWindowBytes);
   }
-  if (config.tls.enabled && !config.tls.server_name.empty()) {
-    arguments.SetSslTargetNameOverride(config.tls.server_name);
+  const TlsConfig& tls = config.tls;
+  if (!tls.enabled) {
+    return grpc::CreateCustomChannel(config.address, grpc::InsecureChannelCredentials(), arguments);
   }
-  return grpc::CreateCustomChannel(config.address, CredentialsFor(config.tls), arguments);
+  if (!tls.server_name.empty()) {
+    arguments.SetSslTargetNameOverride(tls.server_name);
+  }
+  const auto credentials = grpc::SslCredentials({.pem_root_certs = tls.ca_pem,
+                                                 .pem_private_key = tls.key_pem,
+                                                 .pem_cert_chain = tls.cert_pem});
+  return grpc::CreateCustomChannel(config.address, credentials, arguments);
 }
 
-std::string PathOf(const char* method) {
-  return std::string("/inference.GRPCInferenceService/") + method;
+std::string PathOf(const std::string& method) {
+  return "/inference.GRPCInferenceService/" + method;
 }
 
-GrpcStatus StatusOf(const grpc::Status& status) {
-  return {.code = status.error_code(), .text = status.error_message()};
-}
+}  // namespace
 
-// The calls that are open, so that all can be cancelled.
-struct OpenCalls {
-  const UpstreamConfig& config;
-  std::set<grpc::ClientContext*> contexts;
-  bool closed = false;
-};
-
-struct OpenCall {
-  OpenCall(OpenCalls& all, const GrpcClient::Options& options) : calls(all) {
+struct GrpcClient::OpenCall : Immovable {
+  OpenCall(GrpcClient& owner, const Options& options) : client(owner) {
     for (const auto& [name, value] : options.headers) {
-      if (!options.with_configured_headers || !calls.config.headers.contains(name)) {
+      if (!options.with_configured_headers || !client.config_.headers.contains(name)) {
         context.AddMetadata(name, value);
       }
     }
     if (options.with_configured_headers) {
-      for (const auto& [name, header] : calls.config.headers) {
+      for (const auto& [name, header] : client.config_.headers) {
         context.AddMetadata(name, header.value);
       }
     }
     if (options.deadline) {
       context.set_deadline(std::chrono::system_clock::now() + *options.deadline);
     }
-    calls.contexts.insert(&context);
-    if (calls.closed) {
+    client.open_calls_.insert(&context);
+    if (client.closed_) {
       context.TryCancel();
     }
   }
-  OpenCall(const OpenCall&) = delete;
-  OpenCall& operator=(const OpenCall&) = delete;
-  ~OpenCall() { calls.contexts.erase(&context); }
+  ~OpenCall() { client.open_calls_.erase(&context); }
 
-  OpenCalls& calls;
+  GrpcStatus Status() const {
+    return {.code = status.error_code(), .text = status.error_message()};
+  }
+
+  GrpcClient& client;
   grpc::ClientContext context;
   grpc::Status status;
   grpc::ByteBuffer received;
 };
 
-class Stream final : public GrpcStream, public std::enable_shared_from_this<Stream> {
+class GrpcClient::Stream final : public GrpcStream, public std::enable_shared_from_this<Stream> {
  public:
-  Stream(OpenCalls& calls, const GrpcClient::Options& options) : call_(calls, options) {}
-
-  void Start(Stub stub, const char* method, grpc::CompletionQueue* queue) {
+  Stream(GrpcClient& client, const std::string& method, const Options& options)
+      : call_(client, options) {
     // Corked, the headers go out with the message, and starting needs no completion of its own.
     call_.context.set_initial_metadata_corked(true);
-    stream_ = stub.PrepareCall(&call_.context, PathOf(method), queue);
+    stream_ = grpc::GenericStub(client.bounded_)
+                  .PrepareCall(&call_.context, PathOf(method), client.completions_.get());
     stream_->StartCall(nullptr);
   }
 
@@ -163,7 +132,7 @@ class Stream final : public GrpcStream, public std::enable_shared_from_this<Stre
 
   void Finish(Function<void(GrpcStatus)> done) override {
     stream_->Finish(&call_.status, Tag([self = shared_from_this(), done = std::move(done)](
-                                           bool) mutable { done(StatusOf(self->call_.status)); }));
+                                           bool) mutable { done(self->call_.Status()); }));
   }
 
  private:
@@ -180,38 +149,34 @@ class Stream final : public GrpcStream, public std::enable_shared_from_this<Stre
   bool close_due_ = false;
 };
 
-}  // namespace
+GrpcClient::GrpcClient(Loop& loop, UpstreamConfig config)
+    : loop_(loop),
+      config_(std::move(config)),
+      control_(Connect(config_)),
+      completions_(std::make_unique<grpc::CompletionQueue>()),
+      relay_(RelayCompletions, completions_.get(), &loop) {
+  Reconnect();
+}
 
-struct GrpcClient::State {
-  UpstreamConfig config;
-  std::shared_ptr<grpc::Channel> control = Connect(config);
-  std::shared_ptr<grpc::Channel> inference = Connect(config);
-  std::shared_ptr<grpc::Channel> bounded = Connect(config, Flow::kBounded);
-  OpenCalls calls = {.config = config};
-  CompletionThread completions;
-};
+// The relay then ends, once the operations that are under way have.
+GrpcClient::~GrpcClient() {
+  completions_->Shutdown();
+}
 
-GrpcClient::GrpcClient(Loop& loop, const UpstreamConfig& config)
-    : scheduler_(loop),
-      state_(new State{.config = config, .completions = CompletionThread(loop)}) {}
-
-GrpcClient::~GrpcClient() = default;
-
-Task GrpcClient::Exchange(const char* method, const GrpcMessage& request, const Options& options,
-                          Function<void(const GrpcStatus&, GrpcMessage)> done,
-                          Function<void(Task read)> ready) {
-  const auto call = std::make_shared<OpenCall>(state_->calls, options);
-  const auto& for_inference = ready ? state_->bounded : state_->inference;
-  const auto& channel = options.inference ? for_inference : state_->control;
+Task GrpcClient::Exchange(const std::string& method, const GrpcMessage& request,
+                          const Options& options, OnReply done, Function<void(Task read)> ready) {
+  const auto call = std::make_shared<OpenCall>(*this, options);
+  const auto& for_inference = ready ? bounded_ : inference_;
+  const auto& channel = options.inference ? for_inference : control_;
   // The reader lives in the call's own arena.
-  auto* reader = Stub(channel)
-                     .PrepareUnaryCall(&call->context, PathOf(method), request.ToBuffer(),
-                                       state_->completions.Queue())
-                     .release();
+  auto* reader =
+      grpc::GenericStub(channel)
+          .PrepareUnaryCall(&call->context, PathOf(method), request.ToBuffer(), completions_.get())
+          .release();
   reader->StartCall();
   auto finished = [call, channel = options.inference ? channel : nullptr,
                    done = std::move(done)](bool) mutable {
-    GrpcStatus status = StatusOf(call->status);
+    GrpcStatus status = call->Status();
     status.is_connected = !status.IsOk() && channel != nullptr &&
                           channel->GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_READY;
     done(status, GrpcMessage(call->received));
@@ -226,33 +191,24 @@ Task GrpcClient::Exchange(const char* method, const GrpcMessage& request, const 
   } else {
     read();
   }
-  return [weak = std::weak_ptr(call)] {
-    if (const auto open = weak.lock()) {
-      open->context.TryCancel();
-    }
-  };
+  return IfAlive(std::weak_ptr(call), [](OpenCall& open) { open.context.TryCancel(); });
 }
 
-std::shared_ptr<GrpcStream> GrpcClient::OpenStream(const char* method, const Options& options) {
-  const auto stream = std::make_shared<Stream>(state_->calls, options);
-  stream->Start(Stub(state_->bounded), method, state_->completions.Queue());
-  return stream;
+std::shared_ptr<GrpcStream> GrpcClient::OpenStream(const std::string& method,
+                                                   const Options& options) {
+  return std::make_shared<Stream>(*this, method, options);
 }
 
 void GrpcClient::Reconnect() {
-  state_->inference = Connect(state_->config);
-  state_->bounded = Connect(state_->config, Flow::kBounded);
+  inference_ = Connect(config_);
+  bounded_ = Connect(config_, /*is_bounded=*/true);
 }
 
 void GrpcClient::Close() {
-  state_->calls.closed = true;
-  for (grpc::ClientContext* context : state_->calls.contexts) {
+  closed_ = true;
+  for (grpc::ClientContext* context : open_calls_) {
     context->TryCancel();
   }
-}
-
-bool GrpcClient::Idle() const {
-  return state_->calls.contexts.empty();
 }
 
 }  // namespace tensorlease::daemon

@@ -4,10 +4,11 @@
 #include <google/protobuf/message_lite.h>
 #include <grpcpp/support/status_code_enum.h>
 
-#include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -16,12 +17,15 @@
 #include "upstream/classifier.h"
 #include "upstream/grpc/message.h"
 
+namespace grpc {
+class Channel;
+class ClientContext;
+class CompletionQueue;
+}  // namespace grpc
+
 namespace tensorlease::daemon {
 
 using Headers = std::vector<std::pair<std::string, std::string>>;
-
-template <typename T = void>
-using Reply = tl::expected<T, UpstreamFault>;
 
 // How a gRPC call ended.
 struct GrpcStatus {
@@ -30,9 +34,7 @@ struct GrpcStatus {
   }
 
   bool IsOk() const { return code == grpc::OK; }
-  Reply<> ToReply() const {
-    return IsOk() ? Reply<>() : tl::unexpected(UpstreamFault::FromGrpc(code, text, is_connected));
-  }
+  UpstreamFault Fault() const { return UpstreamFault::FromGrpc(code, text, is_connected); }
 
   int code = grpc::OK;
   std::string text;
@@ -60,6 +62,7 @@ class GrpcStream {
 class GrpcClient {
  public:
   using Message = google::protobuf::MessageLite;
+  using OnReply = Function<void(const GrpcStatus&, GrpcMessage)>;
 
   struct Options {
     // Inference has a connection of its own, so that a large reply cannot delay a health check.
@@ -69,48 +72,64 @@ class GrpcClient {
     bool with_configured_headers = true;
   };
 
-  GrpcClient(Loop& loop, const UpstreamConfig& config);
+  GrpcClient(Loop& loop, UpstreamConfig config);
   // No call may be open.
   ~GrpcClient();
 
-  // Calls a method of inference.GRPCInferenceService. Returns a task that cancels the call.
+  // Calls a method of inference.GRPCInferenceService, other than inference.
   template <typename Response>
-  Task Call(const char* method, const Message& request, const Options& options,
-            Function<void(Reply<Response>)> done) {
-    auto on_reply = [this, done = std::move(done)](const GrpcStatus& status,
-                                                   GrpcMessage reply) mutable {
-      const size_t size = reply.Size();
-      auto parse = [status, reply = std::move(reply)]() mutable {
-        Response response;
-        const bool is_garbled = status.IsOk() && !reply.ParseInto(response);
-        return (is_garbled ? GrpcStatus::Unparsable() : status).ToReply().map([&] {
-          return std::move(response);
-        });
-      };
-      scheduler_.OffloadIfLarge(size, std::move(parse), std::move(done));
+  void Call(const std::string& method, const Message& request, std::optional<Duration> deadline,
+            Done<Response> done) {
+    auto parse = [](const GrpcStatus& status, GrpcMessage& bytes) -> Result<Response> {
+      if (Response response; status.IsOk() && bytes.ParseInto(response)) {
+        return response;
+      }
+      return Failure(ClassifyControl((status.IsOk() ? GrpcStatus::Unparsable() : status).Fault()));
     };
-    return Exchange(method, GrpcMessage(request), options, std::move(on_reply));
+    Exchange(method, GrpcMessage(request), {.deadline = deadline}, Parsing(parse, std::move(done)));
   }
 
-  // The same, with the status and the reply as they came. With `ready`, all but the first window of
-  // the reply stays with Triton until `read` is called.
-  Task Exchange(const char* method, const GrpcMessage& request, const Options& options,
-                Function<void(const GrpcStatus&, GrpcMessage)> done,
-                Function<void(Task read)> ready = nullptr);
+  // Gives the status and the reply as they came, and returns a task that cancels the call. With
+  // `ready`, all but the first window of the reply stays with Triton until `read` is called.
+  Task Exchange(const std::string& method, const GrpcMessage& request, const Options& options,
+                OnReply done, Function<void(Task read)> ready = nullptr);
 
-  std::shared_ptr<GrpcStream> OpenStream(const char* method, const Options& options);
+  // Makes a callback that gives `done` the parsed reply. A large one is parsed on a worker.
+  OnReply Parsing(auto parse, auto done) {
+    return
+        [this, parse, done = std::move(done)](const GrpcStatus& status, GrpcMessage bytes) mutable {
+          const size_t size = bytes.Size();
+          auto work = [parse, status, bytes = std::move(bytes)]() mutable {
+            return parse(status, bytes);
+          };
+          loop_.OffloadIfLarge(size, std::move(work), std::move(done));
+        };
+  }
+
+  std::shared_ptr<GrpcStream> OpenStream(const std::string& method, const Options& options);
 
   // Makes later inference connect afresh, rather than wait out the back-off from an outage.
   void Reconnect();
 
   // Cancels every call, and each later one.
   void Close();
-  bool Idle() const;
+  bool IsClosed() const { return closed_; }
+  bool Idle() const { return open_calls_.empty(); }
 
  private:
-  struct State;
-  Scheduler& scheduler_;
-  std::unique_ptr<State> state_;
+  struct OpenCall;
+  class Stream;
+
+  Loop& loop_;
+  const UpstreamConfig config_;
+  std::shared_ptr<grpc::Channel> control_;
+  std::shared_ptr<grpc::Channel> inference_;
+  // On this one Triton can send only a window ahead of the reader.
+  std::shared_ptr<grpc::Channel> bounded_;
+  std::set<grpc::ClientContext*> open_calls_;
+  bool closed_ = false;
+  std::unique_ptr<grpc::CompletionQueue> completions_;
+  std::jthread relay_;
 };
 
 }  // namespace tensorlease::daemon

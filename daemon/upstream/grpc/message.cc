@@ -2,7 +2,6 @@
 
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/wire_format_lite.h>
-#include <grpcpp/support/byte_buffer.h>
 #include <malloc.h>
 
 #include <array>
@@ -89,10 +88,6 @@ GrpcMessage::GrpcMessage(grpc::ByteBuffer& received) {
   received.Clear();
 }
 
-GrpcMessage::GrpcMessage(GrpcMessage&& other) noexcept = default;
-GrpcMessage& GrpcMessage::operator=(GrpcMessage&& other) noexcept = default;
-GrpcMessage::~GrpcMessage() = default;
-
 void GrpcMessage::AddFieldHeader(int field, uint64_t size) {
   using Coder = io::CodedOutputStream;
   std::array<uint8_t, 16> header{};
@@ -122,10 +117,6 @@ size_t GrpcMessage::Size() const {
     size += piece.size();
   }
   return size;
-}
-
-grpc::ByteBuffer GrpcMessage::ToBuffer() const {
-  return {pieces_.data(), pieces_.size()};
 }
 
 bool GrpcMessage::ParseInto(Message& message) {

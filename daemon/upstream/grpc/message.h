@@ -4,16 +4,12 @@
 
 #include <google/protobuf/message_lite.h>
 #include <google/protobuf/repeated_ptr_field.h>
+#include <grpcpp/support/byte_buffer.h>
 
 #include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
-
-namespace grpc {
-class ByteBuffer;
-class Slice;
-}  // namespace grpc
 
 namespace tensorlease::daemon {
 
@@ -27,16 +23,13 @@ class GrpcMessage {
   explicit GrpcMessage(std::string serialised);
   // Empties the buffer.
   explicit GrpcMessage(grpc::ByteBuffer& received);
-  GrpcMessage(GrpcMessage&& other) noexcept;
-  GrpcMessage& operator=(GrpcMessage&& other) noexcept;
-  ~GrpcMessage();
 
   // Both add a value to a repeated field of bytes. Zeros take no memory.
   void AddBytes(int field, std::string_view bytes);
   void AddZeros(int field, uint64_t count);
 
   size_t Size() const;
-  grpc::ByteBuffer ToBuffer() const;
+  grpc::ByteBuffer ToBuffer() const { return {pieces_.data(), pieces_.size()}; }
 
   // Both free the pieces as they go, and return false if the bytes are no such message.
   bool ParseInto(Message& message);

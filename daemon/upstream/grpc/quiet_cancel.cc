@@ -43,7 +43,7 @@ Span LongestQuietSpan(const std::deque<Duration>& latest) {
 
 QuietCancel::QuietCancel(Scheduler& scheduler, Task cancel)
     : scheduler_(scheduler), cancel_(std::move(cancel)), abandoned_(scheduler.Now()) {
-  CancelAfter(kLongSilence);
+  CancelAfterSilence();
 }
 
 void QuietCancel::NoteResponse() {
@@ -66,23 +66,19 @@ void QuietCancel::NoteResponse() {
     return;
   }
   const auto [start, length] = LongestQuietSpan(gaps_);
-  if (waited >= kTimeToEnd && length >= kSafeSpan * (1 - (waited / kLongestWait))) {
-    const Duration eighth = std::max(kAtOnce, length / 8);
-    CancelBetween(start + eighth, start + (2 * eighth));
-  } else {
-    CancelAfter(kLongSilence);
+  if (waited < kTimeToEnd || length < kSafeSpan * (1 - (waited / kLongestWait))) {
+    CancelAfterSilence();
+    return;
   }
-}
-
-void QuietCancel::CancelBetween(Duration earliest, Duration latest) {
-  timer_ = scheduler_.After(earliest, [this, last = scheduler_.Now() + latest] {
+  const Duration eighth = std::max(kAtOnce, length / 8);
+  timer_ = scheduler_.After(start + eighth, [this, latest = now + start + (2 * eighth)] {
     // On a busy host the timer can be late, and the next response near.
-    scheduler_.Now() <= last ? std::exchange(cancel_, nullptr)() : CancelAfter(kLongSilence);
+    scheduler_.Now() <= latest ? std::exchange(cancel_, nullptr)() : CancelAfterSilence();
   });
 }
 
-void QuietCancel::CancelAfter(Duration delay) {
-  timer_ = scheduler_.After(delay, [this] { std::exchange(cancel_, nullptr)(); });
+void QuietCancel::CancelAfterSilence() {
+  timer_ = scheduler_.After(kLongSilence, [this] { std::exchange(cancel_, nullptr)(); });
 }
 
 }  // namespace tensorlease::daemon

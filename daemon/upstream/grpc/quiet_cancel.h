@@ -25,9 +25,7 @@ class QuietCancel {
   void NoteResponse();
 
  private:
-  // Both times count from the last response. If it is too late, this waits for a long silence.
-  void CancelBetween(Duration earliest, Duration latest);
-  void CancelAfter(Duration delay);
+  void CancelAfterSilence();
 
   Scheduler& scheduler_;
   Task cancel_;

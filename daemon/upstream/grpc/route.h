@@ -3,17 +3,22 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <tuple>
 
-#include "upstream/grpc/channel.h"
+#include "upstream/submission.h"
 
 namespace tensorlease::daemon {
 
+class Channel;
+class Triton;
+struct StartOrder;
+
 class GrpcRoute {
  public:
-  GrpcRoute(Scheduler& scheduler, GrpcClient& client) : scheduler_(scheduler), client_(client) {}
+  explicit GrpcRoute(Triton& triton) : triton_(triton) {}
 
-  // Returns a task that cancels the request, or abandons it as a Channel does.
+  // Returns a task that cancels the request, or null where that cannot be done safely.
   Task Submit(const Submission& submission, ReplySink sink);
   void CloseIdle();
 
@@ -22,10 +27,9 @@ class GrpcRoute {
   using Key = std::tuple<uint64_t, std::optional<SequenceId>, std::string, bool>;
 
   Task SendAlone(const Submission& submission, ReplySink sink);
-  std::shared_ptr<Channel> Open(const Submission& submission, Duration linger, Task on_closed);
+  Task SendOnChannel(const Submission& submission, ReplySink sink);
 
-  Scheduler& scheduler_;
-  GrpcClient& client_;
+  Triton& triton_;
   std::map<Key, std::shared_ptr<Channel>> channels_;
   // By model.
   std::map<std::string, std::weak_ptr<StartOrder>> last_starts_;

@@ -1,7 +1,8 @@
 #include "upstream/grpc/wire.h"
 
+#include <type_traits>
+
 #include "base/datatype.h"
-#include "upstream/sequence_end.h"
 #include "upstream/tensor_size.h"
 #include "upstream/wire.h"
 
@@ -9,22 +10,20 @@ namespace tensorlease::daemon {
 namespace {
 
 // A visitor that adds parameters to a message.
-class AddTo {
- public:
-  explicit AddTo(auto& message) : parameters_(message.mutable_parameters()) {}
-
-  void operator()(const std::string& name, bool value) { At(name).set_bool_param(value); }
-  void operator()(const std::string& name, int64_t value) { At(name).set_int64_param(value); }
-  void operator()(const std::string& name, double value) { At(name).set_double_param(value); }
-  void operator()(const std::string& name, const std::string& value) {
-    At(name).set_string_param(value);
-  }
-
- private:
-  inference::InferParameter& At(const std::string& name) { return (*parameters_)[name]; }
-
-  google::protobuf::Map<std::string, inference::InferParameter>* parameters_;
-};
+auto AddTo(auto& message) {
+  return [&message]<typename Value>(const std::string& name, const Value& value) {
+    inference::InferParameter& parameter = (*message.mutable_parameters())[name];
+    if constexpr (std::is_same_v<Value, bool>) {
+      parameter.set_bool_param(value);
+    } else if constexpr (std::is_same_v<Value, int64_t>) {
+      parameter.set_int64_param(value);
+    } else if constexpr (std::is_same_v<Value, double>) {
+      parameter.set_double_param(value);
+    } else {
+      parameter.set_string_param(value);
+    }
+  };
+}
 
 v1::Parameter DecodeParameter(const inference::InferParameter& from) {
   v1::Parameter parameter;
@@ -46,19 +45,6 @@ void Describe(const v1::Tensor& tensor, auto& encoded) {
   *encoded.mutable_shape() = tensor.shape();
 }
 
-// For a request that has no `original`: all but its outputs, and where its inputs lie.
-inference::ModelInferRequest OutlineOfOurs(const Submission& submission) {
-  const v1::InferRequest& request = submission.request;
-  inference::ModelInferRequest encoded;
-  encoded.set_model_name(request.model());
-  encoded.set_id(request.id());
-  VisitRequestParameters(submission, AddTo(encoded));
-  for (const v1::Tensor& input : request.inputs()) {
-    Describe(input, *encoded.add_inputs());
-  }
-  return encoded;
-}
-
 }  // namespace
 
 GrpcMessage EncodeForGrpc(const Submission& submission,
@@ -66,13 +52,22 @@ GrpcMessage EncodeForGrpc(const Submission& submission,
   constexpr int kContents = inference::ModelInferRequest::kRawInputContentsFieldNumber;
   const bool relayed = submission.original != nullptr;
   const v1::InferRequest& request = submission.request;
-  inference::ModelInferRequest head = relayed ? *submission.original : OutlineOfOurs(submission);
-  head.set_model_version(submission.Version());
+  inference::ModelInferRequest head;
   if (relayed) {
+    head = *submission.original;
     VisitSequenceParameters(submission, AddTo(head));
+  } else {
+    head.set_model_name(request.model());
+    head.set_id(request.id());
+    VisitRequestParameters(submission, AddTo(head));
   }
+  head.set_model_version(submission.Version());
   for (int index = 0; index < request.inputs_size(); ++index) {
-    if (const v1::Tensor& input = request.inputs(index); input.has_slice()) {
+    const v1::Tensor& input = request.inputs(index);
+    if (!relayed) {
+      Describe(input, *head.add_inputs());
+    }
+    if (input.has_slice()) {
       VisitSliceParameters(submission, input.slice(), AddTo(*head.mutable_inputs(index)));
     }
   }
@@ -89,7 +84,7 @@ GrpcMessage EncodeForGrpc(const Submission& submission,
   }
   if (stream_id) {
     head.set_id(*stream_id);
-    AddTo{head}(kAskForFinalFlag, true);
+    AddTo(head)(kAskForFinalFlag, true);
   }
   GrpcMessage message(head);
   for (const v1::Tensor& input : request.inputs()) {
@@ -126,6 +121,43 @@ v1::InferResponse DecodeFromGrpc(inference::ModelInferResponse& reply) {
   }
   reply.clear_raw_output_contents();
   return response;
+}
+
+TritonReply ParseUnaryReply(const GrpcStatus& status, GrpcMessage& bytes) {
+  constexpr int kContents = inference::ModelInferResponse::kRawOutputContentsFieldNumber;
+  TritonReply reply = {.code = status.code};
+  inference::ModelInferResponse& message = *reply.original.emplace().mutable_infer_response();
+  if (!status.IsOk()) {
+    reply.response = Failure(ClassifyInference(status.Fault()));
+  } else if (bytes.ParseInto(message, kContents, *message.mutable_raw_output_contents())) {
+    reply.response = DecodeFromGrpc(message);
+  } else {
+    reply.response = Failure(ClassifyInference(GrpcStatus::Unparsable().Fault()));
+  }
+  return reply;
+}
+
+inference::ModelStreamInferResponse ParseStreamReply(GrpcMessage& bytes) {
+  inference::ModelStreamInferResponse message;
+  if (!bytes.ParseInto(message)) {
+    message.set_error_message(GrpcStatus::Unparsable().text);
+    AddFinalFlag(message, false);
+  }
+  return message;
+}
+
+StreamReply DecodeStreamReply(inference::ModelStreamInferResponse message) {
+  using Kind = UpstreamFault::Kind;
+  const auto& parameters = message.infer_response().parameters();
+  const std::string& text = message.error_message();
+  const bool from_backend = parameters.contains(kFinalFlag);
+  const bool is_final = from_backend ? parameters.at(kFinalFlag).bool_param() : !text.empty();
+  Result<v1::InferResponse> response = DecodeFromGrpc(*message.mutable_infer_response());
+  if (!text.empty()) {
+    response = Failure(from_backend ? ClassifyInference({Kind::kUncoded, text})
+                                    : Settled(ClassifyInference({Kind::kRefused, text})));
+  }
+  return {{std::move(response), std::move(message)}, from_backend, is_final};
 }
 
 inference::ModelInferResponse OutlineForGrpc(const v1::InferResponse& response) {

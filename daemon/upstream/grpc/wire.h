@@ -32,7 +32,20 @@ size_t BytesToEncode(const Submission& submission);
 // Takes the raw contents out of the reply, and leaves the rest.
 v1::InferResponse DecodeFromGrpc(inference::ModelInferResponse& reply);
 
-// The reverse: all but the raw contents.
+TritonReply ParseUnaryReply(const GrpcStatus& status, GrpcMessage& bytes);
+
+// Bytes that cannot be parsed give an error that is not final.
+inference::ModelStreamInferResponse ParseStreamReply(GrpcMessage& bytes);
+
+struct StreamReply {
+  TritonReply reply;
+  // If not, Triton refused the request before it ran.
+  bool from_backend = false;
+  bool is_final = false;
+};
+StreamReply DecodeStreamReply(inference::ModelStreamInferResponse message);
+
+// The reverse of DecodeFromGrpc: all but the raw contents.
 inference::ModelInferResponse OutlineForGrpc(const v1::InferResponse& response);
 
 }  // namespace tensorlease::daemon

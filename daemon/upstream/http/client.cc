@@ -1,18 +1,16 @@
 #include "upstream/http/client.h"
 
 #include <absl/strings/numbers.h>
-#include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 
+#include <algorithm>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
 #include <cerrno>
-#include <cstring>
 #include <functional>
 
 #include "base/fd.h"
-#include "upstream/http/discovery.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -57,39 +55,21 @@ Fd Dial(const Endpoint& endpoint) {
 
 }  // namespace
 
-Result<std::vector<Endpoint>> Resolve(const std::string& address) {
-  const size_t colon = address.rfind(':');
-  std::string host = address.substr(0, colon);
-  if (host.starts_with('[') && host.ends_with(']')) {
-    host = host.substr(1, host.size() - 2);
-  }
-  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  const int error = getaddrinfo(host.c_str(), address.substr(colon + 1).c_str(), &hints, &found);
-  if (error != 0) {
-    return Fail(v1::REASON_UPSTREAM_UNAVAILABLE, "{}", gai_strerror(error));
-  }
-  std::vector<Endpoint> endpoints;
-  for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
-    Endpoint& endpoint = endpoints.emplace_back(Endpoint{.length = entry->ai_addrlen});
-    std::memcpy(&endpoint.address, entry->ai_addr, entry->ai_addrlen);
-  }
-  freeaddrinfo(found);
-  return endpoints;
-}
-
-// Any of its handlers may end with the client destroying it.
+// Any of its handlers may end with the connection destroying itself.
 class HttpClient::Connection {
  public:
   Connection(HttpClient& client, Fd socket)
-      : endpoint_serial(client.endpoint_serial_),
-        client_(client),
+      : client_(client),
         socket_(std::move(socket)),
         watch_(client.loop_.WatchDescriptor(socket_.Get(),
                                             std::bind_front(&Connection::OnReady, this))) {}
 
-  void Begin(std::string request, std::optional<Duration> deadline) {
-    unsent_ = std::move(request);
+  bool IsIdle() const { return done_ == nullptr; }
+
+  void Begin(std::string request, std::optional<Duration> deadline,
+             Function<void(HttpResult)> done) {
+    done_ = std::move(done);
+    unsent_ = std::move(request.insert(request.find("\r\n"), client_.headers_));
     parser_.emplace();
     parser_->eager(true);
     parser_->body_limit(std::numeric_limits<int32_t>::max());
@@ -103,13 +83,17 @@ class HttpClient::Connection {
   }
 
   void Break(std::string cause) {
-    client_.Finish(*this, tl::unexpected(HttpFailure{unsent_.empty(), std::move(cause)}), false);
+    is_reusable_ = false;
+    Finish(tl::unexpected(HttpFailure{unsent_.empty(), std::move(cause)}));
   }
 
-  const uint64_t endpoint_serial;
-  // Set when the first reply arrives.
-  std::optional<TimePoint> reusable_until;
-  Function<void(HttpResult)> done;
+  // Closes the connection now if it is idle, or else after its reply.
+  void Retire() {
+    is_reusable_ = false;
+    if (IsIdle()) {
+      Destroy();
+    }
+  }
 
  private:
   // Returns 0 or an errno.
@@ -134,7 +118,7 @@ class HttpClient::Connection {
   }
 
   void Parse(std::string_view bytes) {
-    if (!parser_) {
+    if (IsIdle()) {
       Break("no reply was due");
       return;
     }
@@ -149,22 +133,42 @@ class HttpClient::Connection {
     if (error && error != http::error::need_more) {
       Break("the reply is not HTTP: " + error.message());
     } else if (parser_->is_done()) {
-      const bool reusable = parser_->keep_alive() && unparsed_.empty() && unsent_.empty();
-      HttpReply reply = ToReply(parser_->get());
-      parser_.reset();
-      timer_.reset();
-      poll_.reset();
-      client_.Finish(*this, std::move(reply), reusable);
+      is_reusable_ = is_reusable_ && parser_->keep_alive() && unparsed_.empty() && unsent_.empty();
+      if (expiry_ == nullptr) {
+        expiry_ = client_.loop_.After(kReuseLimit, [this] { Retire(); });
+      }
+      Finish(ToReply(parser_->get()));
     }
+  }
+
+  void Finish(HttpResult result) {
+    Function<void(HttpResult)> done = std::exchange(done_, nullptr);
+    timer_.reset();
+    poll_.reset();
+    if (!is_reusable_) {
+      Destroy();
+    }
+    if (done != nullptr) {
+      done(std::move(result));
+    }
+  }
+
+  void Destroy() {
+    auto& all = client_.connections_;
+    all.erase(std::ranges::find(all, this, &std::unique_ptr<Connection>::get));
   }
 
   HttpClient& client_;
   Fd socket_;
   std::unique_ptr<Watch> watch_;
+  bool is_reusable_ = true;
+  // Set when the first reply arrives.
+  Timer expiry_;
+  // The rest is for the request under way.
+  Function<void(HttpResult)> done_;
   Timer timer_;
   std::unique_ptr<Subscription> poll_;
   std::string unsent_;
-  // Set while a reply is due.
   std::optional<http::response_parser<http::string_body>> parser_;
   std::string unparsed_;
 };
@@ -181,30 +185,35 @@ HttpClient::~HttpClient() = default;
 void HttpClient::SetEndpoint(const Endpoint& endpoint, std::string greeting) {
   endpoint_ = endpoint;
   greeting_ = std::move(greeting);
-  ++endpoint_serial_;
-  idle_.clear();
+  // Go backwards, because an idle connection removes itself.
+  for (size_t index = connections_.size(); index > 0; --index) {
+    connections_[index - 1]->Retire();
+  }
 }
 
 void HttpClient::Greet(Function<void(HttpResult)> done) {
   if (Fd socket = Dial(endpoint_)) {
-    Begin(std::make_unique<Connection>(*this, std::move(socket)), greeting_, kGreetingDeadline,
-          std::move(done));
+    connections_.push_back(std::make_unique<Connection>(*this, std::move(socket)));
+    connections_.back()->Begin(greeting_, kGreetingDeadline, std::move(done));
   } else {
     const HttpResult failure = tl::unexpected(HttpFailure{.cause = ErrnoText(errno)});
     loop_.Soon(std::bind_front(std::move(done), failure));
   }
 }
 
+HttpClient::Connection* HttpClient::FindIdle() const {
+  const auto idle = std::ranges::find_if(connections_, &Connection::IsIdle);
+  return idle == connections_.end() ? nullptr : idle->get();
+}
+
 void HttpClient::Send(std::string request, Function<void(HttpResult)> done) {
-  if (!idle_.empty()) {
-    std::unique_ptr<Connection> connection = std::move(idle_.back());
-    idle_.pop_back();
-    Begin(std::move(connection), std::move(request), std::nullopt, std::move(done));
+  if (Connection* idle = FindIdle()) {
+    idle->Begin(std::move(request), std::nullopt, std::move(done));
     return;
   }
   Greet([this, request = std::move(request),
          done = std::move(done)](const HttpResult& reply) mutable {
-    if (reply && reply->status == 200 && !idle_.empty()) {
+    if (reply && reply->status == 200 && FindIdle() != nullptr) {
       Send(std::move(request), std::move(done));
     } else {
       done(tl::unexpected(HttpFailure{.cause = "a new connection was not accepted"}));
@@ -212,50 +221,10 @@ void HttpClient::Send(std::string request, Function<void(HttpResult)> done) {
   });
 }
 
-void HttpClient::Begin(std::unique_ptr<Connection> connection, std::string request,
-                       std::optional<Duration> deadline, Function<void(HttpResult)> done) {
-  if (!headers_.empty()) {
-    request.insert(request.find("\r\n"), headers_);
-  }
-  Connection* busy = connection.get();
-  busy_.emplace(busy, std::move(connection));
-  busy->done = std::move(done);
-  busy->Begin(std::move(request), deadline);
-}
-
-void HttpClient::Finish(Connection& connection, HttpResult result, bool reusable) {
-  auto busy = busy_.extract(&connection);
-  if (busy.empty()) {
-    std::erase_if(idle_, [&](const auto& idle) { return idle.get() == &connection; });
-    return;
-  }
-  auto done = std::exchange(connection.done, nullptr);
-  const TimePoint now = loop_.Now();
-  connection.reusable_until = connection.reusable_until.value_or(now + kReuseLimit);
-  if (reusable && connection.endpoint_serial == endpoint_serial_ &&
-      now < connection.reusable_until) {
-    idle_.push_back(std::move(busy.mapped()));
-    CloseIdleLater();
-  }
-  done(std::move(result));
-}
-
-void HttpClient::CloseIdleLater() {
-  if (idle_timer_ != nullptr || idle_.empty()) {
-    return;
-  }
-  idle_timer_ = loop_.After(kReuseLimit / 2, [this] {
-    std::erase_if(idle_, [&](const auto& idle) { return idle->reusable_until <= loop_.Now(); });
-    idle_timer_.reset();
-    CloseIdleLater();
-  });
-}
-
 void HttpClient::Close() {
-  while (!busy_.empty()) {
-    busy_.begin()->first->Break("the daemon is stopping");
+  while (!connections_.empty()) {
+    connections_.back()->Break("the daemon is stopping");
   }
-  idle_.clear();
 }
 
 }  // namespace tensorlease::daemon

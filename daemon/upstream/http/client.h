@@ -2,8 +2,6 @@
 // Connections are kept for reuse, and each carries one request at a time.
 #pragma once
 
-#include <sys/socket.h>
-
 #include <map>
 #include <memory>
 #include <optional>
@@ -12,18 +10,9 @@
 
 #include "base/loop.h"
 #include "config/config.h"
+#include "upstream/endpoint.h"
 
 namespace tensorlease::daemon {
-
-struct Endpoint {
-  sockaddr_storage address{};
-  socklen_t length = 0;
-  // If set, nothing is sent on a new connection unless this user still listens there.
-  std::optional<uint32_t> listener;
-};
-
-// The endpoints of "host:port". Blocks.
-Result<std::vector<Endpoint>> Resolve(const std::string& address);
 
 struct HttpReply {
   unsigned status = 0;
@@ -63,21 +52,15 @@ class HttpClient {
  private:
   class Connection;
 
-  void Begin(std::unique_ptr<Connection> connection, std::string request,
-             std::optional<Duration> deadline, Function<void(HttpResult)> done);
-  void Finish(Connection& connection, HttpResult result, bool reusable);
-  void CloseIdleLater();
+  Connection* FindIdle() const;
 
   Loop& loop_;
   // The configured headers, already formatted for HTTP.
   std::string headers_;
   Endpoint endpoint_;
   std::string greeting_;
-  uint64_t endpoint_serial_ = 0;
-  std::map<Connection*, std::unique_ptr<Connection>> busy_;
-  // The most recently used is last.
-  std::vector<std::unique_ptr<Connection>> idle_;
-  Timer idle_timer_;
+  // The oldest is first, and is preferred, so that spare ones fall idle.
+  std::vector<std::unique_ptr<Connection>> connections_;
 };
 
 }  // namespace tensorlease::daemon

@@ -1,6 +1,5 @@
 #include "upstream/http/wire.h"
 
-#include <absl/container/inlined_vector.h>
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 
@@ -115,30 +114,38 @@ Failure RefuseJsonData(const v1::Tensor& output, const json::array& elements,
   return OutputMisplaced(output.name());
 }
 
-// Splits the body's binary part among the outputs. An output that is most of it takes over the
-// buffer, to avoid a copy.
-void TakeOutputBytes(std::string body, size_t offset, std::span<const size_t> sizes,
-                     v1::InferResponse& response) {
-  const size_t half = body.size() / 2;
+// Gives each output its bytes, which start at `offset` in the body. An output that is most of the
+// body takes over the buffer, to avoid a copy.
+Result<> DecodeOutputs(const json::array& tensors, std::string body, size_t offset,
+                       const v1::InferRequest& request, v1::InferResponse& response) {
+  Result<> placed;
   v1::Tensor* largest = nullptr;
   std::string_view its_bytes;
-  for (size_t index = 0; index < sizes.size(); offset += sizes[index++]) {
-    const std::string_view bytes = std::string_view(body).substr(offset, sizes[index]);
-    v1::Tensor& output = *response.mutable_outputs(static_cast<int>(index));
-    if (bytes.size() < sizes[index]) {
+  for (const json::value& tensor : tensors) {
+    v1::Tensor& output = *response.add_outputs();
+    const size_t size = DecodeOutput(tensor, output);
+    const std::string_view bytes = std::string_view(body).substr(offset, size);
+    offset += size;
+    if (bytes.size() < size) {
       throw std::out_of_range("it is shorter than its outputs");
     }
-    if (bytes.size() > std::max(half, kLargeMessageBytes)) {
+    if (size > std::max(body.size() / 2, kLargeMessageBytes)) {
       largest = &output;
       its_bytes = bytes;
     } else {
-      output.set_data(bytes.data(), bytes.size());
+      output.set_data(bytes.data(), size);
+    }
+    const json::value* data = tensor.as_object().if_contains("data");
+    if (data != nullptr && !data->as_array().empty() &&
+        (placed || placed.error().reason() != v1::REASON_OUTPUT_TOO_SMALL)) {
+      placed = RefuseJsonData(output, data->as_array(), request);
     }
   }
   if (largest != nullptr) {
     body.erase(0, its_bytes.data() - body.data()).resize(its_bytes.size());
     largest->set_data(std::move(body));
   }
+  return placed;
 }
 
 Result<v1::InferResponse> DecodeSuccess(HttpReply reply, const v1::InferRequest& request) {
@@ -158,23 +165,10 @@ Result<v1::InferResponse> DecodeSuccess(HttpReply reply, const v1::InferRequest&
       }
     }
   }
-  absl::InlinedVector<size_t, 4> sizes;
-  std::optional<Failure> misplaced;
-  const json::value* outputs = root.if_contains("outputs");
-  for (size_t index = 0; outputs != nullptr && index < outputs->as_array().size(); ++index) {
-    const json::value& tensor = outputs->at(index);
-    v1::Tensor& output = *response.add_outputs();
-    sizes.push_back(DecodeOutput(tensor, output));
-    const json::value* data = tensor.as_object().if_contains("data");
-    if (data != nullptr && !data->as_array().empty() &&
-        (!misplaced || misplaced->value().reason() != v1::REASON_OUTPUT_TOO_SMALL)) {
-      misplaced = RefuseJsonData(output, data->as_array(), request);
-    }
+  if (const json::value* outputs = root.if_contains("outputs")) {
+    RETURN_IF_ERROR(
+        DecodeOutputs(outputs->as_array(), std::move(reply.body), json_length, request, response));
   }
-  if (misplaced) {
-    return *misplaced;
-  }
-  TakeOutputBytes(std::move(reply.body), json_length, sizes, response);
   return response;
 }
 
@@ -199,7 +193,9 @@ bool SuitsHttp(const Submission& submission) {
   // Over HTTP, classifying an output that turns out empty kills Triton.
   const auto classifies = [](const auto& output) { return output.classification() > 0; };
   // A dropped HTTP request can keep a sequence's slot.
-  return !submission.dispatch.sequence_id && InlineBytes(request.inputs()) <= kMostInlineBytes &&
+  return !submission.dispatch.sequence_id && !submission.needs_grpc &&
+         (submission.dispatch.channel == 0 || submission.may_leave_channel) &&
+         InlineBytes(request.inputs()) <= kMostInlineBytes &&
          std::ranges::all_of(request.model(), needs_no_escape) &&
          std::ranges::none_of(request.outputs(), classifies) &&
          std::none_of(request.parameters().begin(), request.parameters().end(), is_double);

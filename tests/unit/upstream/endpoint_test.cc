@@ -1,4 +1,4 @@
-#include "upstream/triton_process.h"
+#include "upstream/endpoint.h"
 
 #include <fmt/format.h>
 #include <gtest/gtest.h>

@@ -1,10 +1,12 @@
-#include "upstream/http/discovery.h"
+#include "upstream/endpoint.h"
 
 #include <linux/inet_diag.h>
 #include <linux/netlink.h>
 #include <linux/sock_diag.h>
+#include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <cstring>
@@ -44,21 +46,7 @@ uint32_t OverflowUid() {
   return std::ifstream("/proc/sys/kernel/overflowuid") >> uid ? uid : 65534;
 }
 
-}  // namespace
-
-std::string UsualHttpAddress(const std::string& grpc_address) {
-  if (grpc_address.starts_with("unix:") || !grpc_address.ends_with(":8001")) {
-    return {};
-  }
-  return grpc_address.substr(0, grpc_address.rfind(':')) + ":8000";
-}
-
-std::optional<uint32_t> ListeningUser(const Endpoint& endpoint) {
-  static const uint32_t unnamed_user = OverflowUid();
-  const std::optional<uint32_t> user = IsLoopback(endpoint) ? UserOfPort(endpoint) : std::nullopt;
-  return user == unnamed_user ? std::nullopt : user;
-}
-
+// The user whose socket would get a connection to this endpoint, if the endpoint is this host's.
 std::optional<uint32_t> UserOfPort(const Endpoint& endpoint) {
   struct {
     nlmsghdr header;
@@ -84,11 +72,73 @@ std::optional<uint32_t> UserOfPort(const Endpoint& endpoint) {
   return answer.body.idiag_uid;
 }
 
+bool AnswersHttp(const Endpoint& endpoint) {
+  constexpr std::string_view kRequest = "GET /v2/health/live HTTP/1.0\r\n\r\n";
+  constexpr std::string_view kOpening = "HTTP/1.";
+  constexpr timeval kWait = {.tv_sec = 1};
+  const Fd peer(socket(endpoint.address.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  setsockopt(peer.Get(), SOL_SOCKET, SO_SNDTIMEO, &kWait, sizeof kWait);
+  setsockopt(peer.Get(), SOL_SOCKET, SO_RCVTIMEO, &kWait, sizeof kWait);
+  const auto* address = reinterpret_cast<const sockaddr*>(&endpoint.address);
+  std::string reply(kOpening.size(), '\0');
+  return connect(peer.Get(), address, endpoint.length) == 0 &&
+         send(peer.Get(), kRequest.data(), kRequest.size(), MSG_NOSIGNAL) > 0 &&
+         recv(peer.Get(), reply.data(), reply.size(), MSG_WAITALL) > 0 && reply == kOpening;
+}
+
+std::vector<Endpoint> EndpointsOf(const std::string& address) {
+  return Resolve(address).value_or(std::vector<Endpoint>());
+}
+
+}  // namespace
+
+Result<std::vector<Endpoint>> Resolve(const std::string& address) {
+  const size_t colon = address.rfind(':');
+  std::string host = address.substr(0, colon);
+  if (host.starts_with('[') && host.ends_with(']')) {
+    host = host.substr(1, host.size() - 2);
+  }
+  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  const int error = getaddrinfo(host.c_str(), address.substr(colon + 1).c_str(), &hints, &found);
+  if (error != 0) {
+    return Fail(v1::REASON_UPSTREAM_UNAVAILABLE, "{}", gai_strerror(error));
+  }
+  std::vector<Endpoint> endpoints;
+  for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
+    Endpoint& endpoint = endpoints.emplace_back(Endpoint{.length = entry->ai_addrlen});
+    std::memcpy(&endpoint.address, entry->ai_addr, entry->ai_addrlen);
+  }
+  freeaddrinfo(found);
+  return endpoints;
+}
+
+std::optional<uint32_t> OwnerOfAddress(const std::string& address) {
+  constexpr std::string_view kUnix = "unix:";
+  if (address.starts_with(kUnix)) {
+    struct stat file = {};
+    const bool found = stat(address.substr(kUnix.size()).c_str(), &file) == 0;
+    return found ? std::optional(file.st_uid) : std::nullopt;
+  }
+  for (const Endpoint& endpoint : EndpointsOf(address)) {
+    if (const std::optional<uint32_t> user = UserOfPort(endpoint)) {
+      return user;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<uint32_t> ListeningUser(const Endpoint& endpoint) {
+  static const uint32_t unnamed_user = OverflowUid();
+  const std::optional<uint32_t> user = IsLoopback(endpoint) ? UserOfPort(endpoint) : std::nullopt;
+  return user == unnamed_user ? std::nullopt : user;
+}
+
 Result<std::vector<Endpoint>> FindHttpEndpoints(const std::string& grpc_address,
                                                 const std::string& http_address) {
   // A name may have several addresses, and gRPC does not say which of them it is using.
   std::set<uint32_t> users;
-  const std::vector<Endpoint> of_grpc = Resolve(grpc_address).value_or(std::vector<Endpoint>());
+  const std::vector<Endpoint> of_grpc = EndpointsOf(grpc_address);
   for (const Endpoint& endpoint : of_grpc) {
     if (const std::optional<uint32_t> user = ListeningUser(endpoint)) {
       users.insert(*user);
@@ -99,7 +149,7 @@ Result<std::vector<Endpoint>> FindHttpEndpoints(const std::string& grpc_address,
                 "the kernel names no single local user who listens on {}", grpc_address);
   }
   std::vector<Endpoint> found;
-  for (Endpoint& endpoint : Resolve(http_address).value_or(std::vector<Endpoint>())) {
+  for (Endpoint& endpoint : EndpointsOf(http_address)) {
     endpoint.listener = ListeningUser(endpoint);
     if (endpoint.listener == *users.begin()) {
       found.push_back(endpoint);
@@ -110,6 +160,10 @@ Result<std::vector<Endpoint>> FindHttpEndpoints(const std::string& grpc_address,
                 *users.begin());
   }
   return found;
+}
+
+bool SpeaksHttp(const std::string& address) {
+  return !address.starts_with("unix:") && std::ranges::any_of(EndpointsOf(address), AnswersHttp);
 }
 
 }  // namespace tensorlease::daemon
