@@ -4,16 +4,14 @@ find_package(CLI11 REQUIRED)
 
 tensorlease_layer(cli
   SOURCES
-    connection.cc dial.cc elements.cc health.cc infer.cc inputs.cc literal.cc load.cc models.cc
-    npy_format.cc npy_parse.cc outputs.cc revoke.cc settings.cc status.cc status_filter.cc
-    status_screen.cc status_verdict.cc terminal.cc
+    connection.cc elements.cc health.cc infer.cc inputs.cc load.cc models.cc npy.cc outputs.cc
+    revoke.cc settings.cc status.cc status_screen.cc status_verdict.cc terminal.cc
   PUBLIC tensorlease_config tensorlease_grpc
   PRIVATE absl::strings Boost::json)
 
 # Only these commands need the rest of the daemon, so the layer's unit tests link without it.
 add_executable(tensorlease_program main.cc check_config.cc serve.cc
-  doctor/as_client.cc doctor/as_daemon.cc doctor/doctor.cc doctor/region_list.cc
-  doctor/shared_checks.cc)
+  doctor/as_client.cc doctor/as_daemon.cc doctor/doctor.cc doctor/upstream.cc)
 target_link_libraries(tensorlease_program PRIVATE
   tensorlease_cli tensorlease_service tensorlease_memory tensorlease_upstream CLI11::CLI11)
 set_target_properties(tensorlease_program PROPERTIES OUTPUT_NAME tensorlease)

@@ -8,11 +8,10 @@
 namespace tensorlease::daemon {
 
 Result<Exit> RunCheckConfig(const Options& options) {
-  auto config = EffectiveConfig(options.settings);
-  RETURN_IF_ERROR(config);
-  fmt::print("{}", FormatConfig(*config));
+  ASSIGN_OR_RETURN(config, EffectiveConfig(options.settings));
+  fmt::print("{}", FormatConfig(config));
   RETURN_IF_ERROR(FlushOutput());
-  const uint64_t limit = config->limits.total.memory.value_or(DefaultHostLimit());
+  const uint64_t limit = config.limits.total.memory.value_or(DefaultHostLimit());
   for (const std::string& warning : HostMemoryWarnings(limit)) {
     fmt::print(stderr, "tensorlease: warning: {}\n", warning);
   }

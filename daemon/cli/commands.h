@@ -1,14 +1,13 @@
 // The subcommands, one file each. They print their results; main prints their errors.
 #pragma once
 
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/result.h"
 #include "cli/settings.h"
-#include "cli/status_screen.h"
+#include "cli/status_report.h"
 
 namespace tensorlease::daemon {
 
@@ -36,7 +35,7 @@ struct Options {
   bool gpu = false;
 
   // For those that call the daemon.
-  std::optional<std::string> socket;
+  std::string socket;
   Duration answer_timeout = std::chrono::seconds(5);
   // For work that may rightly take any time. Zero means no limit.
   Duration time_limit = {};
@@ -57,12 +56,12 @@ struct Options {
   // For `infer`.
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;
-  std::optional<std::string> save_folder;
-  std::optional<std::string> sequence;
+  std::string save_folder;
+  std::string sequence;
   bool start = false;
   bool end = false;
   bool split = false;
-  std::map<std::string, std::string> headers;
+  std::vector<std::pair<std::string, std::string>> headers;
 };
 
 Result<Exit> RunServe(const Options& options);

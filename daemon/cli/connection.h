@@ -4,7 +4,6 @@
 
 #include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 
 #include "base/duration.h"
@@ -31,21 +30,15 @@ Result<Fd> Dial(const std::string& path);
 class Connection {
  public:
   // Finds the socket as FindSocket does.
-  static Result<Connection> Open(const std::optional<std::string>& socket_flag);
+  static Result<Connection> Open(const std::string& socket_flag);
 
   // Fills in the request's session. If the request has a timeout, that replaces `wait`.
   template <typename Request, typename Response>
   Result<Response> Call(grpc::Status (Api::*method)(grpc::ClientContext*, const Request&,
                                                     Response*),
                         auto&& request, Duration wait = kCallTimeout) {
-    if constexpr (requires { request.set_session(token_); }) {
-      request.set_session(token_);
-    }
-    if constexpr (requires { request.timeout_us(); }) {
-      wait = LongestWait(request.timeout_us());
-    }
     grpc::ClientContext context;
-    GiveUpAfter(context, wait);
+    Prepare(request, context, wait);
     Response response;
     RETURN_IF_ERROR(Check((*api_.*method)(&context, request, &response), context));
     return response;
@@ -80,12 +73,25 @@ class Connection {
     std::unique_ptr<grpc::ClientReader<v1::OpenSessionResponse>> events;
   };
 
-  static Duration LongestWait(uint64_t timeout_us);
-  static void GiveUpAfter(grpc::ClientContext& context, Duration wait);
+  void Prepare(auto& request, grpc::ClientContext& context, Duration wait) const {
+    if constexpr (requires { request.set_session(token_); }) {
+      request.set_session(token_);
+    }
+    // The daemon enforces a request's own timeout. This wait is for a daemon that has hung.
+    if constexpr (requires { request.timeout_us(); }) {
+      const Duration timeout = DurationFromMicros(request.timeout_us());
+      wait = timeout == Duration::zero() ? timeout : timeout + kCallTimeout;
+    }
+    if (wait != Duration::zero()) {
+      context.set_deadline(std::chrono::system_clock::now() + wait);
+    }
+  }
+
   Result<> Check(const grpc::Status& status, const grpc::ClientContext& context) const;
 
   std::string socket_;
-  std::optional<pid_t> stopped_pid_;
+  // The daemon's, if a signal had stopped it, and otherwise 0.
+  pid_t stopped_pid_ = 0;
   std::unique_ptr<Api> api_;
   std::unique_ptr<Session> session_;
   std::string token_;

@@ -117,34 +117,19 @@ constexpr std::array kNumberTypes = {
     Row<Half<7>>(v1::DATA_TYPE_BF16, "V2", "ml_dtypes.bfloat16"),
 };
 
-template <typename Field>
-const NumberType* Find(Field NumberType::* field, Field value) {
-  const auto* type = std::ranges::find(kNumberTypes, value, field);
-  return type == kNumberTypes.end() ? nullptr : type;
-}
-
-bool HasExactElements(const v1::Tensor& tensor) {
-  const std::string& data = tensor.data();
-  if (tensor.datatype() != v1::DATA_TYPE_BYTES) {
-    const uint64_t size = ElementSize(tensor.datatype());
-    return size != 0 && ShapeProduct(Dimensions(tensor), size) == data.size();
-  }
-  const std::vector<std::string_view> strings = SplitStrings(data);
-  const char* end = strings.empty() ? data.data() : std::to_address(strings.back().end());
-  return ShapeProduct(Dimensions(tensor)) == strings.size() && end == std::to_address(data.end());
-}
-
 }  // namespace
 
 const NumberType* FindNumberType(v1::DataType datatype) {
-  return Find(&NumberType::datatype, datatype);
+  const auto* type = std::ranges::find(kNumberTypes, datatype, &NumberType::datatype);
+  return type == kNumberTypes.end() ? nullptr : type;
 }
 
 const NumberType* FindNumberType(std::string_view npy_code) {
-  return Find(&NumberType::npy_code, npy_code);
+  const auto* type = std::ranges::find(kNumberTypes, npy_code, &NumberType::npy_code);
+  return type == kNumberTypes.end() ? nullptr : type;
 }
 
-std::optional<uint64_t> ShapeProduct(std::span<const int64_t> shape, uint64_t element_size) {
+std::optional<uint64_t> ShapeProduct(Shape shape, uint64_t element_size) {
   uint64_t product = std::ranges::count(shape, 0) > 0 ? 0 : element_size;
   for (const int64_t dimension : shape) {
     if (dimension < 0 || __builtin_mul_overflow(product, dimension, &product)) {
@@ -155,15 +140,21 @@ std::optional<uint64_t> ShapeProduct(std::span<const int64_t> shape, uint64_t el
 }
 
 Result<> CheckElements(const v1::Tensor& tensor) {
-  if (!HasExactElements(tensor)) {
+  const uint64_t size = ElementSize(tensor.datatype());
+  bool is_exact = size != 0 && ShapeProduct(ShapeOf(tensor), size) == tensor.data().size();
+  if (tensor.datatype() == v1::DATA_TYPE_BYTES) {
+    std::string_view rest = tensor.data();
+    is_exact = ShapeProduct(ShapeOf(tensor)) == TakeStrings(rest).size() && rest.empty();
+  }
+  if (!is_exact) {
     return Fail(v1::REASON_TENSOR_MISMATCH, "the {} bytes of {} are not a {} tensor of shape {}.",
                 tensor.data().size(), Quoted(tensor.name()), DataTypeName(tensor.datatype()),
-                FormatShape(Dimensions(tensor)));
+                FormatShape(ShapeOf(tensor)));
   }
   return {};
 }
 
-std::vector<std::string_view> SplitStrings(std::string_view data) {
+std::vector<std::string_view> TakeStrings(std::string_view& data) {
   std::vector<std::string_view> strings;
   while (data.size() >= kPrefixSize) {
     const size_t length = LoadUnsigned(data.substr(0, kPrefixSize));
@@ -181,7 +172,7 @@ void AppendString(std::string_view element, std::string& data) {
   data += element;
 }
 
-std::string FormatIndex(std::span<const int64_t> shape, uint64_t position) {
+std::string FormatIndex(Shape shape, uint64_t position) {
   std::vector<int64_t> index(shape.size());
   for (size_t axis = shape.size(); axis-- > 0;) {
     index[axis] = static_cast<int64_t>(position % shape[axis]);

@@ -3,12 +3,12 @@
 
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "base/result.h"
+#include "broker/model.h"
 
 namespace tensorlease::daemon {
 
@@ -34,25 +34,19 @@ struct NumberType {
 const NumberType* FindNumberType(v1::DataType datatype);
 const NumberType* FindNumberType(std::string_view npy_code);
 
-// Of a Tensor or a TensorSpec.
-template <typename Shaped>
-std::span<const int64_t> Dimensions(const Shaped& tensor) {
-  return {tensor.shape().data(), static_cast<size_t>(tensor.shape_size())};
-}
-
 // The shape's product, times `element_size`. Nothing if a dimension is negative, or on overflow.
-std::optional<uint64_t> ShapeProduct(std::span<const int64_t> shape, uint64_t element_size = 1);
+std::optional<uint64_t> ShapeProduct(Shape shape, uint64_t element_size = 1);
 
 // Fails unless the tensor's bytes are exactly the elements of its type and shape.
 Result<> CheckElements(const v1::Tensor& tensor);
 
-// The whole elements at the start of a BYTES tensor's data.
-std::vector<std::string_view> SplitStrings(std::string_view data);
+// Takes the whole elements off the front of a BYTES tensor's data.
+std::vector<std::string_view> TakeStrings(std::string_view& data);
 
 void AppendString(std::string_view element, std::string& data);
 
 // Where the element at a row-major position is: "[0, 3]".
-std::string FormatIndex(std::span<const int64_t> shape, uint64_t position);
+std::string FormatIndex(Shape shape, uint64_t position);
 
 // A little-endian number of up to 4 bytes.
 uint32_t LoadUnsigned(std::string_view bytes);

@@ -1,9 +1,7 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_replace.h>
 
-#include <algorithm>
 #include <boost/json.hpp>
-#include <limits>
 
 #include "base/text.h"
 #include "cli/commands.h"
@@ -18,53 +16,48 @@ namespace {
 
 namespace json = boost::json;
 
-// An ensemble's state is the highest value among its steps.
-enum class ModelState : uint8_t { kNone, kKept, kKeptByTextId };
-
 // An ensemble's description does not show whether its steps take text ids, so they are looked into.
-Result<ModelState> FindState(Connection& connection, const v1::DescribeModelResponse& described,
-                             Duration timeout) {
+Result<bool> TakesTextIds(Connection& connection, const v1::DescribeModelResponse& described,
+                          Duration timeout) {
   const json::value config = json::parse(described.config_json());
   json::error_code absent;
-  if (described.model().stateful() && described.model().platform() != "ensemble") {
-    // Of the controls, only the one for the id has a type.
-    const json::value* controls = config.find_pointer("/sequence_batching/control_input", absent);
-    const bool sees_text = controls != nullptr &&
-                           json::serialize(*controls).find("\"TYPE_STRING\"") != std::string::npos;
-    return sees_text ? ModelState::kKeptByTextId : ModelState::kKept;
-  }
-  ModelState state = ModelState::kNone;
   if (const json::value* steps = config.find_pointer("/ensemble_scheduling/step", absent)) {
     for (const json::value& step : steps->as_array()) {
-      const auto inner =
-          connection.DescribeModel(json::value_to<std::string>(step.at("model_name")), "", timeout);
-      RETURN_IF_ERROR(inner);
-      const Result<ModelState> inner_state = FindState(connection, *inner, timeout);
-      RETURN_IF_ERROR(inner_state);
-      state = std::max(state, *inner_state);
+      const auto name = json::value_to<std::string>(step.at("model_name"));
+      ASSIGN_OR_RETURN(inner, connection.DescribeModel(name, "", timeout));
+      ASSIGN_OR_RETURN(takes_text, TakesTextIds(connection, inner, timeout));
+      if (takes_text) {
+        return true;
+      }
     }
   }
-  return state;
+  // Of the controls, only the one for the id has a type.
+  const json::value* controls = config.find_pointer("/sequence_batching/control_input", absent);
+  return controls != nullptr &&
+         json::serialize(*controls).find("\"TYPE_STRING\"") != std::string::npos;
 }
 
-void SetSequence(const Options& options, ModelState state, v1::InferRequest& request) {
-  if (options.sequence) {
+Result<> SetSequence(Connection& connection, const v1::DescribeModelResponse& described,
+                     const Options& options, v1::InferRequest& request) {
+  if (!options.sequence.empty()) {
+    ASSIGN_OR_RETURN(takes_text, TakesTextIds(connection, described, options.time_limit));
     v1::Sequence& sequence = *request.mutable_sequence();
     sequence.set_shared(true);
-    sequence.set_text_id(ValidUtf8(*options.sequence));
+    sequence.set_text_id(ValidUtf8(options.sequence));
     // "007" is text, or it would name the same sequence as "7".
     uint64_t id = 0;
-    if (state != ModelState::kKeptByTextId && absl::SimpleAtoi(*options.sequence, &id) &&
-        std::to_string(id) == *options.sequence) {
+    if (!takes_text && absl::SimpleAtoi(options.sequence, &id) &&
+        std::to_string(id) == options.sequence) {
       sequence.set_id(id);
     }
     request.set_sequence_start(options.start);
     request.set_sequence_end(options.end);
-  } else if (state != ModelState::kNone) {
+  } else if (described.model().stateful()) {
     request.mutable_sequence()->set_handle(1);
     request.set_sequence_start(true);
     request.set_sequence_end(true);
   }
+  return {};
 }
 
 // Rewords the daemon's advice to name command-line flags instead of API fields.
@@ -85,15 +78,15 @@ Result<v1::InferRequest> BuildRequest(const Options& options, const v1::ModelInf
   request.set_version(ValidUtf8(options.version));
   request.set_timeout_us(options.time_limit.count());
   // The outputs would only be read back through the socket, so a lease for them saves nothing.
-  request.set_inline_limit(std::numeric_limits<uint64_t>::max());
+  request.set_inline_limit(UINT64_MAX);
   request.set_split(options.split);
-  request.mutable_headers()->insert(options.headers.begin(), options.headers.end());
-  auto inputs = MatchInputs(options.inputs, model);
-  RETURN_IF_ERROR(inputs);
-  for (const InputArgument& input : *inputs) {
-    auto tensor = LoadInput(input);
-    RETURN_IF_ERROR(tensor);
-    *request.add_inputs() = std::move(*tensor);
+  for (const auto& [name, value] : options.headers) {
+    (*request.mutable_headers())[name] = value;
+  }
+  ASSIGN_OR_RETURN(inputs, MatchInputs(options.inputs, model));
+  for (const InputArgument& input : inputs) {
+    ASSIGN_OR_RETURN(tensor, LoadInput(input));
+    *request.add_inputs() = std::move(tensor);
   }
   for (const std::string& name : options.outputs) {
     request.add_outputs()->set_name(ValidUtf8(name));
@@ -111,10 +104,9 @@ Result<> LeaseLargeInputs(Connection& connection, v1::InferRequest& request) {
       room -= size;
       continue;
     }
-    const auto lease = connection.Lease(size, v1::MEMORY_KIND_HOST);
-    RETURN_IF_ERROR(lease);
-    RETURN_IF_ERROR(connection.Write(lease->id(), input.data()));
-    input.mutable_slice()->set_lease_id(lease->id());
+    ASSIGN_OR_RETURN(lease, connection.Lease(size, v1::MEMORY_KIND_HOST));
+    RETURN_IF_ERROR(connection.Write(lease.id(), input.data()));
+    input.mutable_slice()->set_lease_id(lease.id());
     input.mutable_slice()->set_byte_size(size);
   }
   return {};
@@ -122,14 +114,14 @@ Result<> LeaseLargeInputs(Connection& connection, v1::InferRequest& request) {
 
 // `number` tells apart the responses of a decoupled model, and is empty for any other.
 Result<> Deliver(const v1::InferResponse& response, const std::string& number,
-                 const std::optional<std::string>& folder) {
-  if (!number.empty() && !folder) {
+                 const std::string& folder) {
+  if (!number.empty() && folder.empty()) {
     fmt::print("# response {}\n", number);
   }
   for (const v1::Tensor& output : response.outputs()) {
     RETURN_IF_ERROR(CheckElements(output));
-    if (folder) {
-      RETURN_IF_ERROR(SaveOutput(output, *folder, number.empty() ? "" : "." + number));
+    if (!folder.empty()) {
+      RETURN_IF_ERROR(SaveOutput(output, folder, number.empty() ? "" : "." + number));
     } else {
       fmt::print("{}\n{}\n", FormatHeading(output), FormatElements(output));
     }
@@ -141,29 +133,25 @@ Result<> Deliver(const v1::InferResponse& response, const std::string& number,
 }  // namespace
 
 Result<Exit> RunInfer(const Options& options) {
-  auto connection = Connection::Open(options.socket);
-  RETURN_IF_ERROR(connection);
-  auto described = connection->DescribeModel(options.model, options.version, options.time_limit);
-  RETURN_IF_ERROR(described);
-  auto request = BuildRequest(options, described->model());
-  RETURN_IF_ERROR(request);
-  const Result<ModelState> state = FindState(*connection, *described, options.time_limit);
-  RETURN_IF_ERROR(state);
-  SetSequence(options, *state, *request);
-  if (options.save_folder) {
-    RETURN_IF_ERROR(PrepareFolder(*options.save_folder));
+  ASSIGN_OR_RETURN(connection, Connection::Open(options.socket));
+  ASSIGN_OR_RETURN(described,
+                   connection.DescribeModel(options.model, options.version, options.time_limit));
+  ASSIGN_OR_RETURN(request, BuildRequest(options, described.model()));
+  RETURN_IF_ERROR(SetSequence(connection, described, options, request));
+  if (!options.save_folder.empty()) {
+    RETURN_IF_ERROR(PrepareFolder(options.save_folder));
   }
 
-  RETURN_IF_ERROR(connection->OpenSession("tensorlease infer"));
-  RETURN_IF_ERROR(LeaseLargeInputs(*connection, *request));
-  const bool decoupled = described->model().decoupled();
+  RETURN_IF_ERROR(connection.OpenSession("tensorlease infer"));
+  RETURN_IF_ERROR(LeaseLargeInputs(connection, request));
+  const bool decoupled = described.model().decoupled();
   uint64_t count = 0;
   const auto deliver = [&](const v1::InferResponse& response) {
     const std::string number = decoupled ? std::to_string(count++) : "";
     return Deliver(response, number, options.save_folder);
   };
-  const Result<> ran = decoupled ? connection->InferStream(std::move(*request), deliver)
-                                 : connection->Call(&Api::Infer, *request).and_then(deliver);
+  const Result<> ran = decoupled ? connection.InferStream(std::move(request), deliver)
+                                 : connection.Call(&Api::Infer, request).and_then(deliver);
   return ran ? Result<Exit>(Exit::kSuccess) : NameFlags(ran.error());
 }
 

@@ -1,13 +1,10 @@
 // From the arguments NAME=FILE and NAME=VALUE to a request's inputs.
 #pragma once
 
-#include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "base/result.h"
-#include "cli/elements.h"
 
 namespace tensorlease::daemon {
 
@@ -21,13 +18,6 @@ struct InputArgument {
 // model's names that fits. Fails unless every input that the model needs is given, once.
 Result<std::vector<InputArgument>> MatchInputs(const std::vector<std::string>& arguments,
                                                const v1::ModelInfo& model);
-
-// Takes all that outputs are printed as: true, false, nan and inf too.
-std::optional<ExactNumber> ParseElement(std::string_view word, const NumberType& type);
-
-// Reads 3, 0.5, true, [[1, 2], [3, 4]], ["a", "b"] or text as an unnamed tensor. It has the shape
-// of the lists, or no dimensions if there is none.
-Result<v1::Tensor> ParseLiteralTensor(const std::string& text, v1::DataType datatype);
 
 // Gives a tensor from ParseNpy the type that a model takes, unless that would change a value.
 Result<> ConvertExactly(v1::Tensor& tensor, v1::DataType wanted);

@@ -19,21 +19,18 @@ Request RequestFor(const Options& options) {
 }  // namespace
 
 Result<Exit> RunLoad(const Options& options) {
-  auto connection = Connection::Open(options.socket);
-  RETURN_IF_ERROR(connection);
-  RETURN_IF_ERROR(connection->Call(&Api::LoadModel, RequestFor<v1::LoadModelRequest>(options)));
+  ASSIGN_OR_RETURN(connection, Connection::Open(options.socket));
+  RETURN_IF_ERROR(connection.Call(&Api::LoadModel, RequestFor<v1::LoadModelRequest>(options)));
   fmt::print("loaded {}\n", Printable(options.model));
   return Exit::kSuccess;
 }
 
 Result<Exit> RunUnload(const Options& options) {
-  auto connection = Connection::Open(options.socket);
-  RETURN_IF_ERROR(connection);
+  ASSIGN_OR_RETURN(connection, Connection::Open(options.socket));
   // Triton agrees to unload any name, so a mistyped one would pass for a success.
-  const auto list = connection->ListModels(options.time_limit);
-  RETURN_IF_ERROR(list);
+  ASSIGN_OR_RETURN(list, connection.ListModels(options.time_limit));
   std::vector<std::string> names;
-  for (const v1::ModelEntry& model : list->models()) {
+  for (const v1::ModelEntry& model : list.models()) {
     if (names.empty() || names.back() != model.name()) {
       names.push_back(model.name());
     }
@@ -42,7 +39,7 @@ Result<Exit> RunUnload(const Options& options) {
     return Fail(v1::REASON_MODEL_UNAVAILABLE, "Triton has no model {}. {}", Quoted(options.model),
                 SuggestSpelling(options.model, names));
   }
-  RETURN_IF_ERROR(connection->Call(&Api::UnloadModel, RequestFor<v1::UnloadModelRequest>(options)));
+  RETURN_IF_ERROR(connection.Call(&Api::UnloadModel, RequestFor<v1::UnloadModelRequest>(options)));
   // Triton answers before the model's requests have finished.
   fmt::print("unloading {}\n", Printable(options.model));
   return Exit::kSuccess;

@@ -3,9 +3,9 @@
 #include "base/datatype.h"
 #include "base/proto_json.h"
 #include "base/text.h"
+#include "broker/model.h"
 #include "cli/commands.h"
 #include "cli/connection.h"
-#include "cli/elements.h"
 #include "cli/terminal.h"
 
 namespace tensorlease::daemon {
@@ -25,7 +25,7 @@ std::string FormatTensors(const std::string& heading,
   std::vector<Cells> rows = {{heading, "TYPE", "SHAPE"}};
   for (const v1::TensorSpec& spec : specs) {
     rows.push_back({spec.name(), std::string(DataTypeName(spec.datatype())),
-                    FormatShape(Dimensions(spec)), spec.optional() ? "optional" : "",
+                    FormatShape(ShapeOf(spec)), spec.optional() ? "optional" : "",
                     spec.is_shape_tensor() ? "shape tensor" : ""});
   }
   return FormatTable(rows);
@@ -52,23 +52,17 @@ std::string FormatModel(const v1::ModelInfo& model) {
 }  // namespace
 
 Result<Exit> RunModels(const Options& options) {
-  auto connection = Connection::Open(options.socket);
-  RETURN_IF_ERROR(connection);
+  ASSIGN_OR_RETURN(connection, Connection::Open(options.socket));
   if (options.model.empty()) {
-    const auto list = connection->ListModels();
-    RETURN_IF_ERROR(list);
-    fmt::print("{}", options.json ? ToJson(*list) + '\n' : FormatList(*list));
+    ASSIGN_OR_RETURN(list, connection.ListModels());
+    fmt::print("{}", options.json ? ToJson(list) + '\n' : FormatList(list));
     return Exit::kSuccess;
   }
-  const auto described = connection->DescribeModel(options.model, options.version);
-  RETURN_IF_ERROR(described);
-  if (options.json) {
-    // The configuration goes in as an object, not as a string, so that jq can reach into it.
-    fmt::print("{{\"model\":{},\"config\":{}}}\n", ToJson(described->model()),
-               described->config_json());
-  } else {
-    fmt::print("{}", FormatModel(described->model()));
-  }
+  ASSIGN_OR_RETURN(described, connection.DescribeModel(options.model, options.version));
+  // The configuration goes in as an object, not as a string, so that jq can reach into it.
+  const std::string json = fmt::format("{{\"model\":{},\"config\":{}}}\n",
+                                       ToJson(described.model()), described.config_json());
+  fmt::print("{}", options.json ? json : FormatModel(described.model()));
   return Exit::kSuccess;
 }
 

@@ -2,11 +2,11 @@
 // {'descr': '<f4', 'fortran_order': False, 'shape': (1, 16), }, and the elements.
 #pragma once
 
-#include <span>
 #include <string>
 #include <string_view>
 
 #include "base/result.h"
+#include "broker/model.h"
 
 namespace tensorlease::daemon {
 
@@ -27,6 +27,6 @@ struct NpyFile {
 NpyFile FormatNpy(const v1::Tensor& tensor);
 
 // All that precedes the elements. `descr` is their byte order, kind and size: "<f4".
-std::string FormatNpyHeader(std::string_view descr, std::span<const int64_t> shape);
+std::string FormatNpyHeader(std::string_view descr, Shape shape);
 
 }  // namespace tensorlease::daemon

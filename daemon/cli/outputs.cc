@@ -32,7 +32,7 @@ std::string FormatBlock(const v1::Tensor& tensor, int axis, uint64_t position,
   const uint64_t length = tensor.shape(axis);
   std::vector<std::string> parts;
   for (uint64_t index = 0; index < length; ++index) {
-    if (index == kEdge && length > 2 * kEdge && ShapeProduct(Dimensions(tensor)) > kMostElements) {
+    if (index == kEdge && length > 2 * kEdge && ShapeProduct(ShapeOf(tensor)) > kMostElements) {
       parts.emplace_back("...");
       index = length - kEdge;
     }
@@ -51,7 +51,7 @@ Failure CannotSave(const std::filesystem::path& path, int error) {
 
 std::string FormatHeading(const v1::Tensor& tensor) {
   return fmt::format("{}  {}  {}", Printable(tensor.name()), DataTypeName(tensor.datatype()),
-                     FormatShape(Dimensions(tensor)));
+                     FormatShape(ShapeOf(tensor)));
 }
 
 std::string FormatElements(const v1::Tensor& tensor) {
@@ -63,7 +63,8 @@ std::string FormatElements(const v1::Tensor& tensor) {
       return type->format(type->load(&tensor.data()[position * ElementSize(type->datatype)]));
     });
   }
-  const std::vector<std::string_view> strings = SplitStrings(tensor.data());
+  std::string_view data = tensor.data();
+  const std::vector<std::string_view> strings = TakeStrings(data);
   return FormatBlock(tensor, 0, 0, [&](uint64_t position) {
     const std::string escaped =
         absl::StrReplaceAll(std::string(strings[position]), {{"\\", "\\\\"}, {"\"", "\\\""}});
@@ -87,11 +88,8 @@ std::string FileStem(std::string_view tensor_name) {
 Result<> PrepareFolder(const std::filesystem::path& folder) {
   std::error_code error;
   std::filesystem::create_directories(folder, error);
-  if (error) {
-    return CannotSave(folder, error.value());
-  }
-  if (access(folder.c_str(), W_OK | X_OK) != 0) {
-    return CannotSave(folder, errno);
+  if (error || access(folder.c_str(), W_OK | X_OK) != 0) {
+    return CannotSave(folder, error ? error.value() : errno);
   }
   return {};
 }

@@ -3,10 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <cstdlib>
-
-#include "base/text.h"
-#include "config/address.h"
+#include "cli/terminal.h"
 #include "config/config_file.h"
 #include "config/keys.h"
 #include "config/values.h"
@@ -14,19 +11,14 @@
 namespace tensorlease::daemon {
 namespace {
 
-std::string VariableOrEmpty(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 // Every client library has the same rule, which protocol.md states.
 std::string DefaultSocket() {
   const uid_t uid = geteuid();
   if (uid == 0 || access("/run/tensorlease", F_OK) == 0) {
     return kDefaultSocket;
   }
-  for (const std::string& folder : {VariableOrEmpty("XDG_RUNTIME_DIR"),
-                                    fmt::format("/run/user/{}", uid), VariableOrEmpty("HOME")}) {
+  for (const std::string& folder :
+       {Variable("XDG_RUNTIME_DIR"), fmt::format("/run/user/{}", uid), Variable("HOME")}) {
     if (struct stat file = {}; stat(folder.c_str(), &file) == 0 && file.st_uid == uid) {
       return folder + "/.tensorlease/tensorlease.sock";
     }
@@ -38,42 +30,32 @@ std::string DefaultSocket() {
 
 Result<Config> EffectiveConfig(const SettingFlags& flags) {
   // No flag or file can set an empty socket, so one that stays empty was not given.
-  Result<Config> config = Config{.socket = ""};
-  if (flags.file) {
-    config = LoadConfig(*flags.file, *config);
-    RETURN_IF_ERROR(config);
+  const Config defaults = {.socket = ""};
+  ASSIGN_OR_RETURN(config, flags.file.empty() ? defaults : LoadConfig(flags.file, defaults));
+  for (const auto& [flag, given] : flags.overrides) {
+    RETURN_IF_ERROR(Blame(flag, SetValue(config, given.key, given.text)));
   }
-  for (const Override& entry : kOverrides) {
-    const auto given = flags.overrides.find(entry.flag);
-    if (given == flags.overrides.end()) {
-      continue;
-    }
-    if (const Result<> set = SetValue(*config, entry.key, given->second); !set) {
-      return Blame(entry.flag, set.error());
-    }
-  }
-  if (config->socket.empty()) {
-    auto socket = FindSocket(std::nullopt);
-    RETURN_IF_ERROR(socket);
-    config->socket = *socket;
+  if (config.socket.empty()) {
+    ASSIGN_OR_RETURN(socket, FindSocket(""));
+    config.socket = socket;
   }
   return config;
 }
 
 bool ReadsOnlyOnce(const SettingFlags& flags) {
   std::error_code absent;
-  return flags.file && (*flags.file == "-" || std::filesystem::is_other(*flags.file, absent));
+  return flags.file == "-" || std::filesystem::is_other(flags.file, absent);
 }
 
-Result<std::string> FindSocket(const std::optional<std::string>& flag) {
-  const std::string variable = VariableOrEmpty("TENSORLEASE_SOCKET");
-  if (!flag && variable.empty()) {
-    auto usual = ParseSocketPath(DefaultSocket());
-    return usual ? usual
-                 : Blame("set TENSORLEASE_SOCKET, since the default is unfit", usual.error());
+Result<std::string> FindSocket(const std::string& flag) {
+  if (!flag.empty()) {
+    return Blame("--socket", ParseSocketPath(flag));
   }
-  auto path = ParseSocketPath(flag ? *flag : variable);
-  return path ? path : Blame(flag ? "--socket" : "TENSORLEASE_SOCKET", path.error());
+  if (const std::string variable = Variable("TENSORLEASE_SOCKET"); !variable.empty()) {
+    return Blame("TENSORLEASE_SOCKET", ParseSocketPath(variable));
+  }
+  return Blame("set TENSORLEASE_SOCKET, since the default is unfit",
+               ParseSocketPath(DefaultSocket()));
 }
 
 std::optional<PackagedInstance> PackagedInstance::At(const std::filesystem::path& path,
@@ -90,11 +72,6 @@ std::optional<PackagedInstance> PackagedInstance::At(const std::filesystem::path
     return instance;
   }
   return std::nullopt;
-}
-
-Failure Blame(std::string_view source, Error error) {
-  error.set_message(fmt::format("{}: {}", Printable(source), error.message()));
-  return Failure(std::move(error));
 }
 
 }  // namespace tensorlease::daemon

@@ -1,44 +1,28 @@
 // Where settings come from. The first wins: a flag, the file, TENSORLEASE_SOCKET, the default.
 #pragma once
 
-#include <array>
 #include <filesystem>
 #include <map>
 #include <optional>
 #include <string>
 
 #include "base/result.h"
+#include "base/text.h"
 #include "config/config.h"
 
 namespace tensorlease::daemon {
 
-// A flag that overrides a key of the file.
+// What a flag sets a key of the file to.
 struct Override {
-  const char* flag;
-  const char* placeholder;
-  const char* key;
-  const char* help;
+  std::string key;
+  std::string text;
 };
 
-inline constexpr auto kOverrides = std::to_array<Override>({
-    {"--socket", "PATH", "socket",
-     "The daemon's socket. Default: the file's, else\n"
-     "$TENSORLEASE_SOCKET, else /run/tensorlease/tensorlease.sock,\n"
-     "or one of your own if you are not root and that folder is absent"},
-    {"--upstream", "ADDRESS", "upstream.address", "Triton's gRPC port. Default: localhost:8001"},
-    {"--upstream-http", "ADDRESS", "upstream.http_address",
-     "Triton's HTTP port. Default: 8000, if it is on local port 8001"},
-    {"--upstream-user", "USER", "upstream.user",
-     "The user that Triton runs as, if neither root nor this one"},
-    {"--instance", "NAME", "instance",
-     "Names the files in /dev/shm. Default: from the socket's path"},
-    {"--log-level", "LEVEL", "log_level", "debug, info, warning or error. Default: info"},
-});
-
 struct SettingFlags {
-  std::optional<std::string> file;
-  // By `Override::flag`.
-  std::map<std::string, std::string> overrides;
+  // Empty if there is none.
+  std::string file;
+  // By flag, such as "--socket".
+  std::map<std::string, Override> overrides;
 };
 
 Result<Config> EffectiveConfig(const SettingFlags& flags);
@@ -46,8 +30,8 @@ Result<Config> EffectiveConfig(const SettingFlags& flags);
 // Whether the file is a pipe or the like, which would read as empty the second time.
 bool ReadsOnlyOnce(const SettingFlags& flags);
 
-// The socket that a command talks to, given its --socket.
-Result<std::string> FindSocket(const std::optional<std::string>& flag);
+// The socket that a command talks to, given its --socket, which may be empty.
+Result<std::string> FindSocket(const std::string& flag);
 
 // How the package's units name things.
 struct PackagedInstance {
@@ -57,12 +41,20 @@ struct PackagedInstance {
   static std::optional<PackagedInstance> At(const std::filesystem::path& path,
                                             std::string (PackagedInstance::*place)() const);
 
+  bool operator==(const PackagedInstance&) const = default;
+
   std::string File() const { return "/etc/tensorlease/" + name + ".yaml"; }
   std::string Socket() const { return "/run/tensorlease/" + name + ".sock"; }
   std::string Unit() const { return name == "tensorlease" ? name : "tensorlease@" + name; }
 };
 
-// Starts the message with the flag, variable or file that it is about.
-Failure Blame(std::string_view source, Error error);
+// Starts the error, if there is one, with the flag, variable or file that it is about.
+template <typename T>
+Result<T> Blame(std::string_view source, Result<T> result) {
+  if (!result) {
+    result.error().set_message(fmt::format("{}: {}", Printable(source), result.error().message()));
+  }
+  return result;
+}
 
 }  // namespace tensorlease::daemon

@@ -4,8 +4,7 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/connection.h"
-#include "cli/status_screen.h"
-#include "cli/status_verdict.h"
+#include "cli/status_report.h"
 #include "cli/terminal.h"
 
 namespace tensorlease::daemon {
@@ -35,11 +34,10 @@ Frame Look(const std::string& socket, const Options& options) {
 }  // namespace
 
 Result<Exit> RunStatus(const Options& options) {
-  const auto socket = FindSocket(options.socket);
-  RETURN_IF_ERROR(socket);
+  ASSIGN_OR_RETURN(socket, FindSocket(options.socket));
   // A watch goes on through restarts of the daemon, until a signal ends it or its output fails.
   while (true) {
-    Frame frame = Look(*socket, options);
+    Frame frame = Look(socket, options);
     if (options.watch && !options.json) {
       frame.text = OnTerminal() ? Redrawn(frame.text) : frame.text + '\n';
     }

@@ -1,5 +1,3 @@
-#include "cli/status_screen.h"
-
 #include <fmt/chrono.h>
 #include <fmt/format.h>
 
@@ -13,7 +11,7 @@
 
 #include "base/request_counts.h"
 #include "base/result.h"
-#include "cli/status_verdict.h"
+#include "cli/status_report.h"
 #include "cli/terminal.h"
 #include "config/values.h"
 
@@ -28,7 +26,7 @@ std::string Verdict(const Status& status) {
   }
   uint64_t held = 0;
   for (const v1::MemoryStatus& memory : status.memory()) {
-    held += memory.leased_bytes() + memory.draining_bytes();
+    held += BytesInUse(memory);
   }
   return fmt::format("HEALTHY   {}, {}, {} held{}", Count(status.session_count(), "session"),
                      Count(status.lease_count(), "lease"), FormatBytes(held),
@@ -117,10 +115,8 @@ bool IsInTrouble(const v1::Traffic& traffic) {
 
 // The words, behind a mark if the requests are in trouble.
 std::string Marked(const v1::Traffic& traffic, const std::string& words) {
-  if (!IsInTrouble(traffic)) {
-    return words;
-  }
-  return (traffic.stuck() > 0 ? "STUCK " : "FAILING ") + words;
+  const std::string mark = traffic.stuck() > 0 ? "STUCK " : "FAILING ";
+  return IsInTrouble(traffic) ? mark + words : words;
 }
 
 // "7 timed out, 2 cancelled": all but the answered ones.
@@ -289,7 +285,41 @@ std::string Omissions(const Status& status, const Status& picked, const SessionF
   return text;
 }
 
+template <typename Row>
+void KeepIf(google::protobuf::RepeatedPtrField<Row>& rows, auto keep) {
+  rows.erase(std::remove_if(rows.begin(), rows.end(), std::not_fn(keep)), rows.end());
+}
+
 }  // namespace
+
+Status SessionFilter::Apply(Status status) const {
+  if (PicksAll()) {
+    return status;
+  }
+  const auto picks_process = [this](const auto& row) {
+    return (pids.empty() || pids.contains(row.pid())) && (uids.empty() || uids.contains(row.uid()));
+  };
+  const auto picks_number = [this](uint64_t id) {
+    const std::string number = std::to_string(id);
+    return sessions.empty() || sessions.contains(number) || sessions.contains('#' + number);
+  };
+  KeepIf(*status.mutable_sessions(), [&](const v1::SessionStatus& session) {
+    return picks_process(session) &&
+           (picks_number(session.id()) || sessions.contains(session.name()));
+  });
+  std::set<uint64_t> picked;
+  for (const v1::SessionStatus& session : status.sessions()) {
+    picked.insert(session.id());
+  }
+  KeepIf(*status.mutable_leases(),
+         [&](const v1::LeaseStatus& lease) { return picked.contains(lease.session_id()); });
+  // An event may be about a session that is gone.
+  KeepIf(*status.mutable_events(), [&](const v1::Event& event) {
+    return event.session_id() != 0 && picks_process(event) &&
+           (picks_number(event.session_id()) || picked.contains(event.session_id()));
+  });
+  return status;
+}
 
 std::string FormatStatus(const Status& status, const StatusView& view) {
   const Status picked = view.filter.Apply(status);

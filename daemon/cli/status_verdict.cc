@@ -1,5 +1,3 @@
-#include "cli/status_verdict.h"
-
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -8,19 +6,17 @@
 
 #include "base/request_counts.h"
 #include "base/result.h"
+#include "cli/status_report.h"
 
 namespace tensorlease::daemon {
 namespace {
 
 using Status = v1::GetStatusResponse;
 
-uint64_t BytesInUse(const v1::MemoryStatus& memory) {
-  return memory.leased_bytes() + memory.draining_bytes();
-}
+constexpr uint64_t kLatelyMs = 60'000;
 
 // Whether a lease was refused lately, for want of room that others still hold.
 bool IsFull(const v1::MemoryStatus& memory) {
-  constexpr uint64_t kLatelyMs = 60'000;
   const v1::Refusal& refusal = memory.last_refusal();
   if (!memory.has_last_refusal() || refusal.age_ms() > kLatelyMs || BytesInUse(memory) == 0) {
     return false;
@@ -99,28 +95,6 @@ std::string ExplainFull(const Status& status, const v1::MemoryStatus& memory) {
   return text;
 }
 
-std::vector<std::string> FindSharedFiles(const Status& status) {
-  constexpr size_t kMostNamed = 8;
-  std::map<std::string, std::set<uint64_t>> sharers;
-  for (const v1::LeaseStatus& lease : status.leases()) {
-    if (lease.shared_with() > 0) {
-      sharers[lease.path()].insert(lease.session_id());
-    }
-  }
-  std::vector<std::string> warnings;
-  for (const auto& [path, sessions] : sharers) {
-    if (warnings.size() == kMostNamed) {
-      warnings.push_back(fmt::format("{} more files are shared", sharers.size() - kMostNamed));
-      break;
-    }
-    warnings.push_back(
-        fmt::format("{} is registered by several processes (#{}), which overwrite each other's "
-                    "bytes. Give each a key of its own",
-                    path, fmt::join(sessions, ", #")));
-  }
-  return warnings;
-}
-
 // By session.
 using Sufferers = std::map<uint64_t, std::string>;
 
@@ -181,7 +155,6 @@ std::string ExplainFailing(const std::string& model, const v1::Traffic& traffic,
 }
 
 std::string ExplainFailingModel(const Status& status, const v1::ModelStatus& model) {
-  constexpr uint64_t kLatelyMs = 60'000;
   Sufferers sufferers;
   for (const v1::SessionStatus& session : status.sessions()) {
     const v1::FailedRequest& last = session.traffic().last_failure();
@@ -262,8 +235,24 @@ std::optional<std::string> FindProblem(const Status& status) {
 }
 
 std::vector<std::string> FindWarnings(const Status& status) {
-  std::vector<std::string> warnings = FindSharedFiles(status);
-  warnings.insert(warnings.begin(), status.warnings().begin(), status.warnings().end());
+  constexpr size_t kMostNamed = 8;
+  std::map<std::string, std::set<uint64_t>> sharers;
+  for (const v1::LeaseStatus& lease : status.leases()) {
+    if (lease.shared_with() > 0) {
+      sharers[lease.path()].insert(lease.session_id());
+    }
+  }
+  std::vector<std::string> warnings(status.warnings().begin(), status.warnings().end());
+  for (const auto& [path, sessions] : sharers) {
+    if (warnings.size() == status.warnings_size() + kMostNamed) {
+      warnings.push_back(fmt::format("{} more files are shared", sharers.size() - kMostNamed));
+      break;
+    }
+    warnings.push_back(
+        fmt::format("{} is registered by several processes (#{}), which overwrite each other's "
+                    "bytes. Give each a key of its own",
+                    path, fmt::join(sessions, ", #")));
+  }
   return warnings;
 }
 

@@ -24,18 +24,12 @@ size_t Width(const std::string& cell) {
   return kWidestColumn - padding;
 }
 
-std::string_view Variable(const char* name) {
+}  // namespace
+
+std::string Variable(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
 }
-
-winsize TerminalSize() {
-  winsize size = {};
-  const bool known = ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_row * size.ws_col > 0;
-  return known ? size : winsize{.ws_row = 24, .ws_col = 80};
-}
-
-}  // namespace
 
 bool OnTerminal() {
   return isatty(STDOUT_FILENO) == 1 && Variable("TERM") != "dumb";
@@ -51,7 +45,10 @@ std::string Highlighted(std::string_view text, Colour colour) {
 }
 
 std::string Redrawn(std::string_view screen) {
-  const winsize size = TerminalSize();
+  winsize size = {};
+  if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) != 0 || size.ws_row == 0 || size.ws_col == 0) {
+    size = {.ws_row = 24, .ws_col = 80};
+  }
   // Scrolling would lose the verdict. A line's bytes are never fewer than its columns.
   size_t end = 0;
   size_t rows = 0;

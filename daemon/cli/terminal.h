@@ -12,6 +12,9 @@ namespace tensorlease::daemon {
 
 enum class Colour : uint8_t { kRed = 31, kGreen = 32, kYellow = 33 };
 
+// Of the environment. Empty if it is not set.
+std::string Variable(const char* name);
+
 // Whether standard output is a terminal that knows escape sequences.
 bool OnTerminal();
 

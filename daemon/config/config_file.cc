@@ -47,8 +47,13 @@ class ProgressCheck : public YAML::EventHandler {
   int position_ = -1;
 };
 
-// yaml-cpp overlooks a quote that is never closed if the text ends in white space.
-void CheckQuotes(const std::string& text) {
+std::vector<YAML::Node> LoadDocuments(const std::string& text) {
+  std::istringstream stream(text);
+  YAML::Parser parser(stream);
+  ProgressCheck check;
+  while (parser.HandleNextDocument(check)) {
+  }
+  // yaml-cpp overlooks a quote that is never closed if the text ends in white space.
   try {
     YAML::LoadAll(text + "##");
   } catch (const YAML::Exception& error) {
@@ -56,15 +61,6 @@ void CheckQuotes(const std::string& text) {
       throw;
     }
   }
-}
-
-std::vector<YAML::Node> LoadDocuments(const std::string& text) {
-  std::istringstream stream(text);
-  YAML::Parser parser(stream);
-  ProgressCheck check;
-  while (parser.HandleNextDocument(check)) {
-  }
-  CheckQuotes(text);
   std::vector<YAML::Node> documents;
   // A stray "---" makes an empty one.
   std::ranges::copy_if(YAML::LoadAll(text), std::back_inserter(documents),
@@ -133,9 +129,16 @@ struct Place {
     return may_hold_secret ? std::string(kHidden) : Quoted(text);
   }
 
-  Failure Problem(std::string_view what) const {
+  template <typename... Args>
+  Failure Problem(fmt::format_string<Args...> format, Args&&... args) const {
     return Mistake("{}:{}: {}{}{}", Printable(file), line, Printable(path),
-                   path.empty() ? "" : ": ", what);
+                   path.empty() ? "" : ": ", fmt::format(format, std::forward<Args>(args)...));
+  }
+
+  // Says where the error is, if there is one.
+  template <typename T>
+  Result<T> Located(Result<T> result) const {
+    return result ? result : Problem("{}", result.error().message());
   }
 };
 
@@ -160,19 +163,15 @@ Result<> ReadValue(const Key& value, const Place& place) {
     return {};
   }
   if (!place.node.IsScalar()) {
-    return place.Problem(place.node.IsMap()
-                             ? "expected one value, not keys. Check the next line's indentation."
-                             : "expected one value, not a list.");
+    return place.Problem("expected one value, not {}.",
+                         place.node.IsMap() ? "keys. Check the next line's indentation" : "a list");
   }
   const std::string text(absl::StripAsciiWhitespace(place.node.Scalar()));
   if (value.is_secret && text == kHidden) {
     return place.Problem(
         "this is what check-config prints in place of a secret. Write the secret.");
   }
-  if (const Result<> set = value.set(text); !set) {
-    return place.Problem(set.error().message());
-  }
-  return {};
+  return place.Located(value.set(text));
 }
 
 Result<> ReadSection(const Key& section, const Place& mapping) {
@@ -186,8 +185,8 @@ Result<> ReadSection(const Key& section, const Place& mapping) {
     RETURN_IF_ERROR(ReadValue(section.keys.front(), mapping));
   } else if (!scalar.empty()) {
     return mapping.Problem(
-        fmt::format("expected lines of 'key: value', with a space after the colon, but found {}.",
-                    mapping.Quote(scalar)));
+        "expected lines of 'key: value', with a space after the colon, but found {}.",
+        mapping.Quote(scalar));
   }
   std::map<std::string, int> first_lines;
   for (const auto& pair : mapping.node) {
@@ -196,22 +195,16 @@ Result<> ReadSection(const Key& section, const Place& mapping) {
     if (!pair.first.IsScalar()) {
       return place.Problem("a key must be plain text. Put it in quotes.");
     }
-    const Result<Key> key = FindKey(section, pair.first.Scalar(), place);
-    if (!key) {
-      return place.Problem(key.error().message());
+    ASSIGN_OR_RETURN(key, place.Located(FindKey(section, pair.first.Scalar(), place)));
+    if (const auto [first, is_new] = first_lines.emplace(key.name, place.line); !is_new) {
+      return place.Problem("{} is given twice, here and on line {}. Keep one.", Quoted(key.name),
+                           first->second);
     }
-    if (const auto [first, is_new] = first_lines.emplace(key->name, place.line); !is_new) {
-      return place.Problem(fmt::format("{} is given twice, here and on line {}. Keep one.",
-                                       Quoted(key->name), first->second));
-    }
-    place.path = KeyPath(mapping.path, key->name);
-    place.may_hold_secret |= key->is_secret;
-    RETURN_IF_ERROR(key->set ? ReadValue(*key, place) : ReadSection(*key, place));
+    place.path = KeyPath(mapping.path, key.name);
+    place.may_hold_secret |= key.is_secret;
+    RETURN_IF_ERROR(key.set ? ReadValue(key, place) : ReadSection(key, place));
   }
-  if (const Result<> checked = section.check ? section.check() : Result<>(); !checked) {
-    return mapping.Problem(checked.error().message());
-  }
-  return {};
+  return section.check ? mapping.Located(section.check()) : Result<>();
 }
 
 void WriteSection(const Key& section, YAML::Emitter& out) {
@@ -236,16 +229,15 @@ Result<Config> ParseConfig(std::string_view text, std::string_view file, Config 
     return Mistake("{}: over {}, so it is not a configuration file.", Printable(file),
                    FormatBytes(kLargestFile));
   }
-  auto document = ParseYamlDocument(text, file);
-  RETURN_IF_ERROR(document);
-  RETURN_IF_ERROR(ReadSection(KeysOf(config), {*document, file, document->Mark().line + 1, ""}));
+  ASSIGN_OR_RETURN(document, ParseYamlDocument(text, file));
+  RETURN_IF_ERROR(ReadSection(KeysOf(config), {document, file, document.Mark().line + 1, ""}));
   return config;
 }
 
 Result<Config> LoadConfig(const std::string& file, Config config) {
-  auto text = ReadFile(file, IsLargerThan<kLargestFile>);
-  RETURN_IF_ERROR(text);
-  return ParseConfig(*text, file, std::move(config));
+  const auto is_too_large = [](const std::string& read) { return read.size() > kLargestFile; };
+  ASSIGN_OR_RETURN(text, ReadFile(file, is_too_large));
+  return ParseConfig(text, file, std::move(config));
 }
 
 std::string FormatConfig(Config config) {

@@ -1,6 +1,7 @@
 #include "config/credentials.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 #include <absl/strings/strip.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
@@ -13,6 +14,7 @@
 #include "base/text.h"
 #include "config/read_file.h"
 #include "config/spelling.h"
+#include "config/values.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -22,12 +24,8 @@ constexpr size_t kLargestBundle = 4 << 20;
 // By default gRPC refuses a call whose headers exceed 8 KiB in all.
 constexpr size_t kLongestHeader = 7 << 10;
 
-bool Contains(std::string_view text, std::string_view part) {
-  return text.find(part) != std::string_view::npos;
-}
-
 Result<std::string> ReadText(const std::string& path, std::string_view kind) {
-  if (Contains(path, "-----BEGIN")) {
+  if (absl::StrContains(path, "-----BEGIN")) {
     return Mistake("expected the path of a file, not its contents.");
   }
   // A reload reads it again, which standard input does not allow, and a pipe may block for ever.
@@ -35,12 +33,12 @@ Result<std::string> ReadText(const std::string& path, std::string_view kind) {
   if (std::error_code absent; std::filesystem::is_other(file, absent)) {
     return Mistake("'{}' is not a regular file. Save {} in one.", Printable(path), kind);
   }
-  auto bytes = ReadFile(file, IsLargerThan<kLargestBundle>);
-  RETURN_IF_ERROR(bytes);
-  if (bytes->find('\0') != std::string::npos || bytes->size() > kLargestBundle) {
+  const auto is_too_large = [](const std::string& read) { return read.size() > kLargestBundle; };
+  ASSIGN_OR_RETURN(bytes, ReadFile(file, is_too_large));
+  if (absl::StrContains(bytes, '\0') || is_too_large(bytes)) {
     return Mistake("'{}' does not hold {} as text in UTF-8.", Printable(path), kind);
   }
-  return std::string(absl::StripPrefix(*bytes, "\ufeff"));
+  return std::string(absl::StripPrefix(bytes, "\ufeff"));
 }
 
 // The first certificate or key in the text, read as gRPC will read it, or null.
@@ -86,7 +84,7 @@ Result<std::string> ReadPrivateKey(const std::string& path) {
   auto pem = ReadText(path, "a PEM key");
   if (pem && !DecodeKey(*pem)) {
     return Mistake("'{}' holds {}.", Printable(path),
-                   Contains(*pem, "ENCRYPTED")
+                   absl::StrContains(*pem, "ENCRYPTED")
                        ? "a key with a passphrase. Take that off with `openssl pkey`"
                        : "no valid private key in PEM format");
   }
@@ -94,9 +92,8 @@ Result<std::string> ReadPrivateKey(const std::string& path) {
 }
 
 Result<std::string> ReadHeaderValue(const std::string& path) {
-  auto text = ReadText(path, "a header's value");
-  RETURN_IF_ERROR(text);
-  auto value = ParseHeaderValue(std::string(absl::StripAsciiWhitespace(*text)));
+  ASSIGN_OR_RETURN(text, ReadText(path, "a header's value"));
+  auto value = ParseHeaderValue(std::string(absl::StripAsciiWhitespace(text)));
   if (!value) {
     return Mistake("in '{}', {}", Printable(path), value.error().message());
   }
@@ -108,11 +105,8 @@ Result<std::string> ParseHeaderName(std::string_view text) {
       {"accept-encoding", "connection", "content-encoding", "content-length", "content-type",
        "expect", "host", "inference-header-content-length", "te", "transfer-encoding", "upgrade",
        "user-agent"});
-  const auto is_allowed = [](char letter) {
-    return absl::ascii_isalnum(letter) || letter == '-' || letter == '_' || letter == '.';
-  };
   std::string name = Lowercase(text);
-  if (name.empty() || !std::ranges::all_of(name, is_allowed)) {
+  if (name.empty() || !IsWord(name, "-_.")) {
     return Mistake(
         "a header's name has only letters, digits, '-', '_' and '.', and then a colon and "
         "a space.");

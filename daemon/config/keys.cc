@@ -1,13 +1,15 @@
 #include "config/keys.h"
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_replace.h>
+#include <absl/strings/strip.h>
 #include <fmt/format.h>
 
-#include <limits>
+#include <algorithm>
 #include <map>
 
-#include "config/address.h"
+#include "base/text.h"
 #include "config/credentials.h"
-#include "config/quantity.h"
 #include "config/spelling.h"
 #include "config/values.h"
 
@@ -25,7 +27,7 @@ std::string AsAction(OnSigterm action) {
 
 template <uint64_t kLeast>
 Result<uint64_t> ParseCount(std::string_view text) {
-  return ParseWholeNumber(text, kLeast, std::numeric_limits<int32_t>::max());
+  return ParseWholeNumber(text, kLeast, INT32_MAX);
 }
 
 Result<std::string> AnyName(std::string_view text) {
@@ -34,6 +36,57 @@ Result<std::string> AnyName(std::string_view text) {
 
 Result<std::string> UidInDecimal(std::string_view text) {
   return ParseUser(text).map(AsText<uint32_t>);
+}
+
+// Case and separators do not matter. Gives the choice as it is listed.
+Result<std::string> ParseChoice(std::string_view text, std::string_view kind,
+                                const std::vector<std::string>& choices) {
+  const auto letters = [](std::string_view word) {
+    return absl::StrReplaceAll(Lowercase(word), {{"_", ""}, {"-", ""}, {" ", ""}});
+  };
+  const auto choice = std::ranges::find(choices, letters(text), letters);
+  if (choice == choices.end()) {
+    return Mistake("{} is not {}. {}", Quoted(text), kind, SuggestSpelling(text, choices));
+  }
+  return *choice;
+}
+
+Result<std::string> ParseLogLevel(std::string_view text) {
+  return ParseChoice(Lowercase(text) == "warn" ? "warning" : text, "a log level",
+                     {"debug", "info", "warning", "error"});
+}
+
+Result<std::string> ParseLogFormat(std::string_view text) {
+  return ParseChoice(text, "a format of the log", {"text", "json"});
+}
+
+Result<OnSigterm> ParseOnSigterm(std::string_view text) {
+  ASSIGN_OR_RETURN(action, ParseChoice(text, "stop or hand_over", {"stop", "hand_over"}));
+  return action == "stop" ? OnSigterm::kStop : OnSigterm::kHandOver;
+}
+
+// Gives the UUID as nvidia-smi prints it, whatever its case, and with or without "GPU-".
+Result<std::string> ParseGpuUuid(std::string_view text) {
+  constexpr std::string_view kPattern = "xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx";
+  const std::string digits(absl::StripPrefix(Lowercase(text), "gpu-"));
+  const auto fits = [](char letter, char expected) {
+    return expected == 'x' ? absl::ascii_isxdigit(letter) : letter == expected;
+  };
+  if (!std::ranges::equal(digits, kPattern, fits)) {
+    return Mistake("{} is not a GPU's UUID. Write all of it, as `nvidia-smi -L` prints it: GPU-{}.",
+                   Quoted(text), kPattern);
+  }
+  return "GPU-" + digits;
+}
+
+Result<uint64_t> ParseGpuMemory(std::string_view text) {
+  if (text.ends_with('%')) {
+    return Mistake(
+        "{} is a percentage, which only host memory can be: the daemon opens no GPU until "
+        "it is leased from. Write a size like 2GiB.",
+        Quoted(text));
+  }
+  return ParseSize(text);
 }
 
 template <typename T, typename Parse, typename Show = std::string (*)(const T&)>
@@ -54,8 +107,7 @@ Key Optional(const char* name, std::optional<T>& member, Parse parse, Show show 
 }
 
 // A path, whose file is read at once. Empty text names none.
-Key File(const char* name, std::string& path, std::string& contents,
-         Result<std::string> (*read)(const std::string&)) {
+Key File(const char* name, std::string& path, std::string& contents, auto read) {
   const auto set = [&path, &contents, read](std::string_view text) -> Result<> {
     path = text;
     return path.empty() ? Result<>()
@@ -64,10 +116,7 @@ Key File(const char* name, std::string& path, std::string& contents,
   return {.name = name, .set = set, .text = path, .contents = path.empty() ? "" : contents};
 }
 
-template <typename Entry>
-Key Table(const char* name, std::map<std::string, Entry>& entries,
-          Result<std::string> (*parse_name)(std::string_view),
-          Key (*keys_of)(const std::string&, Entry&)) {
+Key Table(const char* name, auto& entries, auto parse_name, auto keys_of) {
   Key table = {.name = name, .parse_name = parse_name};
   table.entry = [&entries, keys_of](const std::string& key) { return keys_of(key, entries[key]); };
   for (auto& [key, entry] : entries) {
@@ -99,11 +148,8 @@ Key HeaderKeys(const std::string& name, HeaderConfig& header) {
     };
     return key;
   };
-  const auto check = [&header]() -> Result<> {
-    if (header.value.empty()) {
-      return Mistake("give the header a 'value' or a 'file'.");
-    }
-    return {};
+  const auto check = [&header] {
+    return header.value.empty() ? Mistake("give the header a 'value' or a 'file'.") : Result<>();
   };
   Key value = once(Value("value", header.value, ParseHeaderValue));
   value.text = header.file.empty() ? value.text : std::nullopt;

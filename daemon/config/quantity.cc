@@ -1,22 +1,20 @@
-#include "config/quantity.h"
-
 #include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_replace.h>
-#include <absl/strings/str_split.h>
 #include <absl/time/time.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
 
 #include <CLI/Error.hpp>
 #include <CLI/Validators.hpp>
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <cmath>
-#include <limits>
-#include <vector>
+#include <sstream>
 
 #include "base/text.h"
 #include "config/spelling.h"
+#include "config/values.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -44,27 +42,20 @@ uint64_t BytesInUnit(const std::string& unit) {
 // absl knows no spaces, capitals, spelled-out units, days or bare numbers.
 std::string InTermsOfAbsl(std::string_view text) {
   std::string terms;
-  for (const std::string& word :
-       std::vector<std::string>(absl::StrSplit(Lowercase(text), ' ', absl::SkipEmpty()))) {
+  std::istringstream words(Lowercase(text));
+  for (std::string word; words >> word;) {
     // "1 5s" must not become 15 seconds.
     const bool joins =
         terms.empty() || absl::ascii_isalpha(terms.back()) || absl::ascii_isalpha(word.front());
     terms += joins ? word : " " + word;
   }
   // A name that is part of another comes after it.
-  constexpr auto kNames = std::to_array<std::pair<const char*, const char*>>({{"microsecond", "us"},
-                                                                              {"millisecond", "ms"},
-                                                                              {"second", "s"},
-                                                                              {"sec", "s"},
-                                                                              {"minute", "m"},
-                                                                              {"min", "m"},
-                                                                              {"hour", "h"},
-                                                                              {"hr", "h"},
-                                                                              {"day", "d"},
-                                                                              {"µs", "us"},
-                                                                              {"μs", "us"}});
-  for (const auto& [name, unit] : kNames) {
-    absl::StrReplaceAll({{name + std::string("s"), unit}, {name, unit}}, &terms);
+  const std::initializer_list<std::pair<std::string, const char*>> names = {
+      {"microsecond", "us"}, {"millisecond", "ms"}, {"second", "s"}, {"sec", "s"},
+      {"minute", "m"},       {"min", "m"},          {"hour", "h"},   {"hr", "h"},
+      {"day", "d"},          {"µs", "us"},          {"μs", "us"}};
+  for (const auto& [name, unit] : names) {
+    absl::StrReplaceAll({{name + "s", unit}, {name, unit}}, &terms);
   }
   const size_t unit = terms.find_first_not_of("0123456789.");
   if (unit == std::string::npos) {
@@ -98,7 +89,7 @@ Result<uint64_t> ParseSize(std::string_view text) {
                 "Write one like 512MiB or 2G, in B, KiB, MiB, GiB, TiB, kB, MB, GB or TB.");
   }
   const long double bytes = number * factor;
-  if (std::round(bytes) > std::numeric_limits<int64_t>::max()) {
+  if (std::round(bytes) > INT64_MAX) {
     return Mistake("{} is too large for a size.", Quoted(text));
   }
   // Rounding down to 0 would change the meaning: it often stands for "no limit".
@@ -112,6 +103,19 @@ Result<uint64_t> ParsePercentage(std::string_view text, uint64_t whole) {
     return NotA("a percentage", text, "Write one from 0% to 100%.");
   }
   return static_cast<uint64_t>(number * static_cast<double>(whole) / 100);
+}
+
+Result<uint64_t> ParseHostMemory(std::string_view text) {
+  if (!text.ends_with('%')) {
+    return ParseSize(text);
+  }
+  const uint64_t page_size = sysconf(_SC_PAGESIZE);
+  struct statvfs shm = {};
+  // Only RAM bounds a tmpfs that was mounted with no size.
+  const bool has_size = statvfs("/dev/shm", &shm) == 0 && shm.f_blocks > 0;
+  const uint64_t all = has_size ? shm.f_blocks * shm.f_frsize / page_size : sysconf(_SC_PHYS_PAGES);
+  ASSIGN_OR_RETURN(pages, ParsePercentage(text, all));
+  return pages * page_size;
 }
 
 Result<Duration> ParseDuration(std::string_view text) {

@@ -91,6 +91,8 @@ def test_misuse_names_the_cause(run, arguments, cause):
         (["infer", "m", "--header", "secret"], "--header: write it as NAME=VALUE"),
         (["infer", "m", "--sequence", "", "--start"], "--sequence: the value is empty"),
         (["infer", "m", "--save", ""], "--save: the value is empty"),
+        (["check-config", ""], "--config: the value is empty"),
+        (["check-config", "--config", ""], "--config: the value is empty"),
         (["status", "--timeout", ""], "--timeout"),
         (["status", "--socket", "x" * 103], "--socket"),
         (["check-config", "--upstream", "http://u:secret@host"], "--upstream: an address cannot"),

@@ -15,7 +15,7 @@ if(TENSORLEASE_SANITIZE STREQUAL "address")
     api/model_checks api/native/layout api/outputs api/request_checks api/transport/grpc/call
     api/transport/grpc/connection api/transport/grpc/wire
     api/transport/buffers base/datatype base/text
-    broker/model cli/elements cli/npy_format cli/npy_parse state/state_file
+    broker/model cli/elements cli/npy state/state_file
     upstream/classifier upstream/grpc/wire upstream/http/wire upstream/tensor_size)
   foreach(parser IN LISTS parsers)
     set(source ${PROJECT_SOURCE_DIR}/daemon/${parser}.cc)

@@ -4,13 +4,12 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <memory>
 #include <thread>
 
 #include "base/random.h"
 #include "base/text.h"
 #include "cli/doctor/checks.h"
-#include "cli/status_verdict.h"
+#include "cli/status_report.h"
 #include "memory/cuda/cuda_memory.h"
 
 namespace tensorlease::daemon {
@@ -20,6 +19,7 @@ using namespace std::chrono_literals;
 using Status = v1::GetStatusResponse;
 
 constexpr uint64_t kTrialBytes = 4096;
+constexpr const char* kExchanged = "this process and the daemon read what the other wrote";
 
 // A daemon that has just started needs a moment to try Triton.
 Result<Status> AwaitSettledStatus(Connection& connection) {
@@ -47,27 +47,9 @@ Failure CannotMap(const std::string& path, int error) {
   return Fail(v1::REASON_MEMORY_UNAVAILABLE, "cannot map {}: {}", path, cause);
 }
 
-// Each side reads what the other wrote. `write` and `read` reach the start of the lease from here.
-Result<> Exchange(Connection& connection, uint64_t lease_id, auto write, auto read,
-                  const std::string& if_different) {
-  const std::string ours = fmt::format("{:016x}", RandomNumber());
-  const std::string theirs = fmt::format("{:016x}", RandomNumber());
-  RETURN_IF_ERROR(write(ours));
-  v1::ReadRequest request;
-  request.mutable_slice()->set_lease_id(lease_id);
-  request.mutable_slice()->set_byte_size(ours.size());
-  const auto seen_there = connection.Call(&Api::Read, request);
-  RETURN_IF_ERROR(seen_there);
-  RETURN_IF_ERROR(connection.Write(lease_id, theirs));
-  std::string seen_here(theirs.size(), '\0');
-  RETURN_IF_ERROR(read(seen_here));
-  if (seen_there->data() != ours || seen_here != theirs) {
-    return Fail(v1::REASON_MEMORY_UNAVAILABLE, "{}", if_different);
-  }
-  return {};
-}
+// Each of these swaps `bytes` with those at the start of the lease, as this process sees it.
 
-Result<> ExchangeOnHost(Connection& connection, const v1::LeaseInfo& lease) {
+Result<> SwapOnHost(const v1::LeaseInfo& lease, std::string& bytes) {
   const Fd file(open(lease.path().c_str(), O_RDWR | O_CLOEXEC));
   void* address =
       file ? mmap(nullptr, kTrialBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.Get(), 0)
@@ -75,29 +57,34 @@ Result<> ExchangeOnHost(Connection& connection, const v1::LeaseInfo& lease) {
   if (address == MAP_FAILED) {
     return CannotMap(lease.path(), errno);
   }
-  const std::shared_ptr<char> mapping(static_cast<char*>(address),
-                                      [](char* start) { munmap(start, kTrialBytes); });
-  const auto write = [&](const std::string& bytes) {
-    bytes.copy(mapping.get(), bytes.size());
-    return Result<>();
-  };
-  const auto read = [&](std::string& bytes) {
-    bytes.assign(mapping.get(), bytes.size());
-    return Result<>();
-  };
-  return Exchange(connection, lease.id(), write, read,
-                  lease.path() +
-                      " is another file here than in the daemon. Share /dev/shm itself, not a copy "
-                      "or an overlay");
+  std::swap_ranges(bytes.begin(), bytes.end(), static_cast<char*>(address));
+  munmap(address, kTrialBytes);
+  return {};
 }
 
-Result<> ExchangeOnGpu(Connection& connection, const v1::LeaseInfo& lease) {
-  const Result<std::unique_ptr<Backing>> opened = OpenCudaLease(lease);
-  RETURN_IF_ERROR(opened);
-  const auto write = [&](const std::string& bytes) { return (*opened)->Write(0, bytes); };
-  const auto read = [&](std::string& bytes) { return (*opened)->Read(0, bytes); };
-  return Exchange(connection, lease.id(), write, read,
-                  "the handle opens other memory than the daemon's. " + lease.cuda_ipc_advice());
+Result<> SwapOnGpu(const v1::LeaseInfo& lease, std::string& bytes) {
+  ASSIGN_OR_RETURN(memory, OpenCudaLease(lease));
+  const std::string given = bytes;
+  RETURN_IF_ERROR(memory->Read(0, bytes));
+  return memory->Write(0, given);
+}
+
+// Each side reads what the other wrote.
+Result<> Exchange(Connection& connection, const v1::LeaseInfo& lease, auto swap,
+                  const std::string& if_different) {
+  const std::string ours = fmt::format("{:016x}", RandomNumber());
+  const std::string theirs = fmt::format("{:016x}", RandomNumber());
+  RETURN_IF_ERROR(connection.Write(lease.id(), theirs));
+  std::string seen_here = ours;
+  RETURN_IF_ERROR(swap(lease, seen_here));
+  v1::ReadRequest request;
+  request.mutable_slice()->set_lease_id(lease.id());
+  request.mutable_slice()->set_byte_size(ours.size());
+  ASSIGN_OR_RETURN(seen_there, connection.Call(&Api::Read, request));
+  if (seen_there.data() != ours || seen_here != theirs) {
+    return Fail(v1::REASON_MEMORY_UNAVAILABLE, "{}", if_different);
+  }
+  return {};
 }
 
 // Ending the session would free the lease too, but the daemon would report that as a leak.
@@ -107,21 +94,19 @@ void CheckRelease(Checklist& list, Connection& connection, uint64_t lease_id) {
   list.Require("release", connection.Call(&Api::Release, request));
 }
 
-void CheckRegistration(Checklist& list, Connection& connection, uint64_t lease_id) {
-  const Result<Status> status = connection.GetStatus(Detail::kFull);
-  if (!list.Require("registration", status)) {
-    return;
-  }
-  const auto found = std::ranges::find(status->leases(), lease_id, &v1::LeaseStatus::id);
-  const std::string state = found == status->leases().end() ? "" : found->registration();
+Result<> CheckRegistration(Checklist& list, Connection& connection, uint64_t lease_id) {
+  ASSIGN_OR_RETURN(status, connection.GetStatus(Detail::kFull));
+  const auto found = std::ranges::find(status.leases(), lease_id, &v1::LeaseStatus::id);
+  const std::string state = found == status.leases().end() ? "" : found->registration();
   if (state == "ready") {
     list.Pass("registration", "Triton has the lease");
-  } else if (state == "copied" || !status->upstream().copying_reason().empty()) {
+  } else if (state == "copied" || !status.upstream().copying_reason().empty()) {
     list.Note("registration", "none: the daemon copies the lease's tensors");
   } else {
     list.Fault("registration",
                "Triton has not taken the lease. It is restarting, stopped or overloaded");
   }
+  return {};
 }
 
 // Returns whether this process shares /dev/shm with the daemon.
@@ -135,57 +120,51 @@ bool CheckHostLease(Checklist& list, Connection& connection, const v1::UpstreamS
     return false;
   }
   list.Pass("lease", fmt::format("{} in {}", FormatBytes(lease->byte_size()), lease->path()));
-  const bool mapped = list.Require("mapping", ExchangeOnHost(connection, *lease));
-  if (mapped) {
-    list.Pass("mapping", "this process and the daemon read what the other wrote");
-  }
+  const std::string if_different =
+      lease->path() +
+      " is another file here than in the daemon. Share /dev/shm itself, not a copy or an overlay";
+  const bool mapped =
+      list.Require("mapping", Exchange(connection, *lease, SwapOnHost, if_different), kExchanged);
   if (upstream.ready()) {
-    CheckRegistration(list, connection, lease->id());
+    list.Require("registration", CheckRegistration(list, connection, lease->id()));
   }
   CheckRelease(list, connection, lease->id());
   return mapped;
 }
 
-void CheckGpuNumber(Checklist& list, Connection& connection, const std::string& device) {
-  const auto status = connection.GetStatus(Detail::kBrief);
-  if (!list.Require("gpu-number", status)) {
-    return;
-  }
-  const auto& gpus = status->upstream().gpus();
-  const auto found = std::ranges::find(gpus, device, &v1::UpstreamGpu::device);
-  if (found == gpus.end()) {
+Result<> CheckGpuNumber(Checklist& list, Connection& connection, const std::string& device) {
+  ASSIGN_OR_RETURN(status, connection.GetStatus(Detail::kBrief));
+  const auto found = std::ranges::find(status.upstream().gpus(), device, &v1::UpstreamGpu::device);
+  if (found == status.upstream().gpus().end()) {
     list.Note("gpu-number", "not known: Triton has not been given the lease");
   } else if (found->doubt().empty()) {
     list.Pass("gpu-number", fmt::format("{} in Triton", found->ordinal()));
   } else {
     list.Note("gpu-number", found->doubt());
   }
+  return {};
 }
 
-void CheckGpuLease(Checklist& list, Connection& connection) {
-  const auto lease = connection.Lease(kTrialBytes, v1::MEMORY_KIND_CUDA, kCallTimeout);
-  if (!list.Require("gpu", lease)) {
-    return;
-  }
-  list.Pass("gpu", fmt::format("leased {} on {}", FormatBytes(kTrialBytes), lease->device()));
-  if (list.Require("gpu-handle", ExchangeOnGpu(connection, *lease))) {
-    list.Pass("gpu-handle", "this process and the daemon read what the other wrote");
-  }
-  CheckGpuNumber(list, connection, lease->device());
-  CheckRelease(list, connection, lease->id());
+Result<> CheckGpuLease(Checklist& list, Connection& connection) {
+  ASSIGN_OR_RETURN(lease, connection.Lease(kTrialBytes, v1::MEMORY_KIND_CUDA, kCallTimeout));
+  list.Pass("gpu", fmt::format("leased {} on {}", FormatBytes(kTrialBytes), lease.device()));
+  const std::string if_different =
+      "the handle opens other memory than the daemon's. " + lease.cuda_ipc_advice();
+  list.Require("gpu-handle", Exchange(connection, lease, SwapOnGpu, if_different), kExchanged);
+  list.Require("gpu-number", CheckGpuNumber(list, connection, lease.device()));
+  CheckRelease(list, connection, lease.id());
+  return {};
 }
 
 void CheckLane(Checklist& list, const std::string& socket) {
   const std::string path = socket + ".lane";
   const Result<Fd> lane = Dial(path);
-  if (lane) {
-    list.Pass("lane", "connected to " + path);
-  } else if (lane.error().retryable()) {
+  if (!lane && lane.error().retryable()) {
     list.Fault("lane", fmt::format("cannot connect to {}, which the Python and C++ clients use. "
                                    "Into a container, mount the socket's whole folder",
                                    path));
   } else {
-    list.Fault("lane", lane.error().message());
+    list.Require("lane", lane, "connected to " + path);
   }
 }
 
@@ -220,11 +199,8 @@ v1::UpstreamStatus Confirmed(Connection& connection, v1::UpstreamStatus upstream
 
 uint64_t UnusedHostBytes(const Status& status) {
   const auto host = std::ranges::find(status.memory(), "host", &v1::MemoryStatus::name);
-  if (host == status.memory().end()) {
-    return 0;
-  }
-  const uint64_t used = host->leased_bytes() + host->draining_bytes();
-  return host->limit_bytes() - std::min(used, host->limit_bytes());
+  const bool has_room = host != status.memory().end() && BytesInUse(*host) < host->limit_bytes();
+  return has_room ? host->limit_bytes() - BytesInUse(*host) : 0;
 }
 
 }  // namespace
@@ -237,8 +213,7 @@ void CheckAsClient(Checklist& list, Connection& connection, const Config& config
   }
   CheckDaemon(list, *status);
   const v1::UpstreamStatus upstream = Confirmed(connection, status->upstream());
-  CheckUpstream(list, upstream);
-  CheckRegionList(list, upstream, config.upstream.tls);
+  CheckUpstream(list, upstream, config.upstream.tls);
 
   if (!list.Require("session", connection.OpenSession("tensorlease doctor"))) {
     return;
@@ -247,7 +222,7 @@ void CheckAsClient(Checklist& list, Connection& connection, const Config& config
     CheckFreeShm(list, UnusedHostBytes(*status));
   }
   if (gpu) {
-    CheckGpuLease(list, connection);
+    list.Require("gpu", CheckGpuLease(list, connection));
   } else {
     MentionGpu(list, status->cuda_unavailable());
   }

@@ -1,4 +1,3 @@
-#include <grpc/support/log.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -72,9 +71,8 @@ void CheckClaims(Checklist& list, const Config& config) {
   if (CheckShmIsWritable()) {
     list.Require("instance", ClaimPrefix(RegionPrefix(config.instance, config.socket)));
   }
-  const std::string& address = config.metrics.address;
-  if (!address.empty() && list.Require("metrics", OpenMetricsPort(address))) {
-    list.Pass("metrics", address + " is free");
+  if (const std::string& address = config.metrics.address; !address.empty()) {
+    list.Require("metrics", OpenMetricsPort(address), address + " is free");
   }
 }
 
@@ -128,8 +126,7 @@ void CheckMemoryAndTriton(Checklist& list, const Config& config) {
   CheckLimits(list, config);
   const Result<v1::UpstreamStatus> upstream = TryTriton(config.upstream, page);
   if (list.Require("triton", upstream)) {
-    CheckUpstream(list, *upstream);
-    CheckRegionList(list, *upstream, config.upstream.tls);
+    CheckUpstream(list, *upstream, config.upstream.tls);
   }
 }
 
@@ -147,8 +144,6 @@ void CheckGpu(Checklist& list, const Config& config, bool gpu) {
 void CheckAsDaemon(Checklist& list, const Config& config, bool gpu) {
   // Keep the log quiet, because the checklist reports the same problems.
   StartLogging("error");
-  gpr_set_log_function([](gpr_log_func_args* /*entry*/) {});
-  std::signal(SIGPIPE, SIG_IGN);
   CheckClaims(list, config);
   CheckSocketFolder(list, config.socket);
   CheckMemoryAndTriton(list, config);

@@ -10,6 +10,7 @@
 #include "cli/connection.h"
 #include "cli/terminal.h"
 #include "config/config.h"
+#include "memory/host_memory.h"
 
 namespace tensorlease::daemon {
 
@@ -29,12 +30,18 @@ class Checklist {
   }
 
   // Records a failed result as a fault, and returns whether the result is good.
-  template <typename T>
-  bool Require(std::string_view step, const Result<T>& result) {
+  bool Require(std::string_view step, const auto& result) {
     if (!result) {
       Fault(step, result.error().message());
     }
     return result.has_value();
+  }
+  // The same, and a good result passes with this text.
+  bool Require(std::string_view step, const auto& result, std::string_view text) {
+    if (result) {
+      Pass(step, text);
+    }
+    return Require(step, result);
   }
 
   int Faults() const { return faults_; }
@@ -55,16 +62,23 @@ void CheckAsClient(Checklist& list, Connection& connection, const Config& config
 // Does what a daemon does when it starts, under names of its own, and leaves nothing behind.
 void CheckAsDaemon(Checklist& list, const Config& config, bool gpu);
 
-// The steps that the two share.
-
 // Whether the daemon has found out all that CheckUpstream reports.
 bool IsSettled(const v1::UpstreamStatus& upstream);
-void CheckUpstream(Checklist& list, const v1::UpstreamStatus& upstream);
-// Whether others can learn the names of the regions from Triton. `tls` says how to trust it.
-void CheckRegionList(Checklist& list, const v1::UpstreamStatus& upstream, const TlsConfig& tls);
+// Also tries whether others can learn the regions' names from Triton. `tls` says how to trust it.
+void CheckUpstream(Checklist& list, const v1::UpstreamStatus& upstream, const TlsConfig& tls);
+
 // `unused` is what the limit on host memory still allows.
-void CheckFreeShm(Checklist& list, uint64_t unused);
+inline void CheckFreeShm(Checklist& list, uint64_t unused) {
+  if (const auto free = FreeShmBytes(); free && *free < unused) {
+    list.Note("memory", fmt::format("{} has only {} free, though the limit allows {} more. Look "
+                                    "for what else fills it",
+                                    kShmDirectory, FormatBytes(*free), FormatBytes(unused)));
+  }
+}
+
 // For when --gpu was not given. `problem` is why there are no GPU leases, if that is known.
-void MentionGpu(Checklist& list, const std::string& problem);
+inline void MentionGpu(Checklist& list, const std::string& problem) {
+  list.Note("gpu", problem.empty() ? "not tried: --gpu does" : "host memory only: " + problem);
+}
 
 }  // namespace tensorlease::daemon

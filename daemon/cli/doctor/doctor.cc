@@ -1,16 +1,18 @@
 // Finds the settings and the daemon. If the daemon answers, doctor runs a client's checks.
 // Otherwise it runs the checks that a starting daemon would.
 #include <grp.h>
+#include <grpc/support/log.h>
 #include <pwd.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <csignal>
 #include <filesystem>
 
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/doctor/checks.h"
-#include "cli/status_verdict.h"
+#include "cli/status_report.h"
 #include "config/values.h"
 
 namespace tensorlease::daemon {
@@ -40,18 +42,16 @@ Result<> Become(uint32_t uid) {
 
 // The package's instance that the flags are about: by its file, else its socket, else its name.
 std::optional<PackagedInstance> FindInstance(const SettingFlags& flags) {
-  const auto socket = flags.overrides.contains("--socket")
-                          ? std::optional(flags.overrides.at("--socket"))
-                          : std::nullopt;
-  const Result<std::string> path = FindSocket(socket);
+  const auto socket = flags.overrides.find("--socket");
+  const bool has_socket = socket != flags.overrides.end();
+  const Result<std::string> path = FindSocket(has_socket ? socket->second.text : "");
   auto by_socket = path ? PackagedInstance::At(*path, &PackagedInstance::Socket) : std::nullopt;
-  if (flags.file) {
-    const auto by_file = PackagedInstance::At(*flags.file, &PackagedInstance::File);
-    const bool agree = !socket || (by_file && by_socket && by_file->name == by_socket->name);
-    return agree ? by_file : std::nullopt;
+  if (!flags.file.empty()) {
+    const auto by_file = PackagedInstance::At(flags.file, &PackagedInstance::File);
+    return !has_socket || by_file == by_socket ? by_file : std::nullopt;
   }
-  if (flags.overrides.contains("--instance") && !socket && SystemdRuns()) {
-    return PackagedInstance{.name = flags.overrides.at("--instance")};
+  if (flags.overrides.contains("--instance") && !has_socket && SystemdRuns()) {
+    return PackagedInstance{.name = flags.overrides.at("--instance").text};
   }
   return by_socket;
 }
@@ -59,38 +59,30 @@ std::optional<PackagedInstance> FindInstance(const SettingFlags& flags) {
 // The flags, completed with those that the instance's unit gives to `serve`.
 SettingFlags AsItsUnitDoes(SettingFlags flags, const std::optional<PackagedInstance>& instance) {
   std::error_code error;
-  if (!instance || !(flags.file || std::filesystem::exists(instance->File(), error))) {
-    return flags;
+  if (instance && flags.file.empty() && std::filesystem::exists(instance->File(), error)) {
+    flags.file = instance->File();
   }
-  flags.file = flags.file.value_or(instance->File());
-  if (SystemdRuns()) {
-    flags.overrides.try_emplace("--socket", instance->Socket());
-    flags.overrides.try_emplace("--instance", instance->name);
+  if (instance && !flags.file.empty() && SystemdRuns()) {
+    flags.overrides.insert({"--socket", {"socket", instance->Socket()}});
+    flags.overrides.insert({"--instance", {"instance", instance->name}});
   }
   return flags;
 }
 
 class Doctor {
  public:
-  explicit Doctor(const Options& options)
-      : options_(options),
-        instance_(FindInstance(options.settings)),
-        flags_(AsItsUnitDoes(options.settings, instance_)) {}
+  explicit Doctor(const Options& options) : options_(options) {}
 
   Result<Exit> Run() {
-    SettingFlags without_file = flags_;
-    without_file.file.reset();
-    const Result<Config> fallback = EffectiveConfig(without_file);
-    RETURN_IF_ERROR(fallback);
+    ASSIGN_OR_RETURN(without_file, EffectiveConfig({.overrides = flags_.overrides}));
     const Result<Config> config = EffectiveConfig(flags_);
     if (options_.as_user) {
-      if (const Result<> became = Become(*options_.as_user); !became) {
-        return Blame("--as", became.error());
-      }
+      RETURN_IF_ERROR(Blame("--as", Become(*options_.as_user)));
     }
-    CheckFile(config);
-
-    const Result<> reached = CheckRunningDaemon(config.value_or(*fallback));
+    if (has_file_) {
+      CheckFile(config);
+    }
+    const Result<> reached = CheckRunningDaemon(config.value_or(without_file));
     // Where only the permission is lacking, a daemon may well be running.
     if (!reached && reached.error().retryable() && config) {
       CheckWhetherOneCouldStart(*config);
@@ -104,38 +96,31 @@ class Doctor {
 
  private:
   void CheckFile(const Result<Config>& config) {
-    if (!flags_.file) {
-      return;
-    }
-    if (config) {
-      list_.Pass("config", *flags_.file + " is valid");
-      return;
-    }
     // Clients need not be able to read the daemon's file, or the secrets that it names.
-    const std::string& message = config.error().message();
-    if (!options_.settings.file && message.find(ErrnoText(EACCES)) != std::string::npos) {
-      list_.Note("config", "only sudo can check it: " + message);
+    if (!config && options_.settings.file.empty() &&
+        config.error().message().find(ErrnoText(EACCES)) != std::string::npos) {
+      list_.Note("config", "only sudo can check it: " + config.error().message());
     } else {
-      list_.Fault("config", message);
+      list_.Require("config", config, flags_.file + " is valid");
     }
   }
 
   Result<> CheckRunningDaemon(const Config& config) {
-    const std::string& socket = config.socket;
-    auto connection = Connection::Open(socket);
-    if (!list_.Require("socket", connection)) {
+    auto connection = Connection::Open(config.socket);
+    if (!list_.Require("socket", connection,
+                       fmt::format("connected to {} as {}", config.socket, UserName(geteuid())))) {
       return Forward(connection);
     }
-    list_.Pass("socket", fmt::format("connected to {} as {}", socket, UserName(geteuid())));
     const auto status = connection->GetStatus(Detail::kBrief);
     if (!list_.Require("daemon", status)) {
       return Forward(status);
     }
     list_.Pass("daemon", fmt::format("tensorlease {}, pid {}, up {}", status->version(),
                                      status->pid(), Age(status->uptime_ms())));
-    for (const auto& [flag, value] : options_.settings.overrides) {
-      const bool chose_the_daemon = flag == "--socket" || (flag == "--instance" && instance_ &&
-                                                           flags_.file && value == instance_->name);
+    for (const auto& [flag, given] : options_.settings.overrides) {
+      const bool chose_the_daemon =
+          flag == "--socket" ||
+          (flag == "--instance" && instance_ && has_file_ && given.text == instance_->name);
       if (!chose_the_daemon) {
         list_.Note("daemon", flag + " is ignored: the running daemon has settings of its own");
       }
@@ -144,21 +129,16 @@ class Doctor {
     return {};
   }
 
-  // systemd holds an instance's socket even if the unit has no file to start with.
-  void CheckUnitHasItsFile(const std::string& socket) {
-    if (instance_ && !flags_.file && SystemdRuns() && socket == instance_->Socket() &&
-        Dial(socket)) {
+  void CheckWhetherOneCouldStart(const Config& first_read) {
+    // systemd holds an instance's socket even if the unit has no file to start with.
+    if (instance_ && !has_file_ && SystemdRuns() && first_read.socket == instance_->Socket() &&
+        Dial(first_read.socket)) {
       list_.Fault("config", fmt::format("{} needs {}, which is missing or hidden from this user",
                                         instance_->Unit(), instance_->File()));
     }
-  }
-
-  void CheckWhetherOneCouldStart(const Config& first_read) {
-    CheckUnitHasItsFile(first_read.socket);
     // Check as the service's user. Root would pass checks that it fails, and create files that it
     // cannot.
-    const bool packaged =
-        flags_.file && PackagedInstance::At(*flags_.file, &PackagedInstance::File);
+    const bool packaged = has_file_ && PackagedInstance::At(flags_.file, &PackagedInstance::File);
     const Result<uint32_t> user = ParseUser("tensorlease");
     if (!options_.as_user && packaged && geteuid() == 0 && user &&
         !list_.Require("user", Become(*user))) {
@@ -168,21 +148,24 @@ class Doctor {
                                    UserName(geteuid())));
     // Load the settings again, since this user may be unable to read the file.
     const Result<Config> config = ReadsOnlyOnce(flags_) ? first_read : EffectiveConfig(flags_);
-    if (!list_.Require("config", config)) {
-      return;
+    if (list_.Require("config", config)) {
+      CheckAsDaemon(list_, *config, options_.gpu);
     }
-    CheckAsDaemon(list_, *config, options_.gpu);
   }
 
   const Options& options_;
-  const std::optional<PackagedInstance> instance_;
-  const SettingFlags flags_;
+  const std::optional<PackagedInstance> instance_ = FindInstance(options_.settings);
+  const SettingFlags flags_ = AsItsUnitDoes(options_.settings, instance_);
+  const bool has_file_ = !flags_.file.empty();
   Checklist list_;
 };
 
 }  // namespace
 
 Result<Exit> RunDoctor(const Options& options) {
+  // gRPC's log would repeat the checklist's faults.
+  gpr_set_log_function([](gpr_log_func_args* /*entry*/) {});
+  std::signal(SIGPIPE, SIG_IGN);
   return Doctor(options).Run();
 }
 

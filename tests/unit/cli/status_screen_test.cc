@@ -1,10 +1,8 @@
-#include "cli/status_screen.h"
-
 #include <gmock/gmock.h>
 #include <google/protobuf/text_format.h>
 #include <gtest/gtest.h>
 
-#include "cli/status_verdict.h"
+#include "cli/status_report.h"
 #include "cli/terminal.h"
 
 namespace tensorlease::daemon {

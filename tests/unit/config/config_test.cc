@@ -7,10 +7,8 @@
 #include <string>
 #include <utility>
 
-#include "config/address.h"
 #include "config/config_file.h"
 #include "config/keys.h"
-#include "config/quantity.h"
 #include "config/values.h"
 
 namespace tensorlease::daemon {
