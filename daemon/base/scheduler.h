@@ -30,6 +30,15 @@ auto IfAlive(std::weak_ptr<T> weak, auto function) {
   };
 }
 
+// A function that runs `then` when it, or any copy of it, has been called `count` times.
+inline std::function<void()> Countdown(size_t count, Task then) {
+  return [state = std::make_shared<std::pair<size_t, Task>>(count, std::move(then))] {
+    if (--state->first == 0) {
+      state->second();
+    }
+  };
+}
+
 // A base for objects that callbacks or other objects point to.
 struct Immovable {
   Immovable() = default;

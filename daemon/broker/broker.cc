@@ -2,35 +2,56 @@
 
 #include "base/text.h"
 #include "broker/api_limits.h"
-#include "broker/countdown.h"
+#include "broker/client_memory/client_regions.h"
 #include "broker/lease/staging.h"
 
 namespace tensorlease::daemon {
 namespace {
 
-// If `result` failed, hands its error to `done` and returns true.
-template <typename T, typename U>
-bool Refused(Result<T>& result, Done<U>& done) {
-  if (!result) {
-    done(Forward(result));
+// Adds a lease to `so_far` for each part that has none yet, or takes them all back.
+void LeaseAll(Regions& regions, LeaseOrder order, std::vector<v1::LayoutPart> parts,
+              Done<v1::LeaseResponse> done, v1::LeaseResponse so_far = {}) {
+  if (so_far.leases_size() == std::ssize(parts)) {
+    done(std::move(so_far));
+    return;
   }
-  return !result;
-}
-
-v1::SettleResponse LeasesMadeFor(const Session& session, uint64_t request) {
-  v1::SettleResponse response;
-  for (const auto& [id, region] : session.leases) {
-    if (region->MadeFor() == request) {
-      response.add_lease_ids(Number(id));
+  const v1::LayoutPart& part = parts[so_far.leases_size()];
+  order.placement = part.placement();
+  order.terms.byte_size = part.byte_size();
+  auto on_leased = [&regions, order, parts = std::move(parts), so_far = std::move(so_far),
+                    done = std::move(done)](Result<std::shared_ptr<Region>> leased) mutable {
+    if (!leased) {
+      for (const v1::LeaseInfo& lease : so_far.leases()) {
+        order.terms.owner->FindLease(lease.id()).map([](const auto& made) { made->Release(); });
+      }
+      done(Forward(leased));
+      return;
     }
-  }
-  return response;
+    *so_far.add_leases() = (*leased)->Info();
+    LeaseAll(regions, std::move(order), std::move(parts), std::move(done), std::move(so_far));
+  };
+  regions.Lease(std::move(order), std::move(on_leased));
 }
 
 }  // namespace
 
 bool Broker::Idle() const {
-  return context_.sessions.Empty() && regions_.Idle() && sequences_.Idle() && !HasRequests();
+  return context_.sessions.Count() == 0 && regions_.all.empty() && regions_.sweeping == 0 &&
+         sequences_.Idle() && !HasRequests();
+}
+
+bool Broker::NeedsUpstream() const {
+  return !sequences_.Idle() || regions_.sweeping > 0 || regions_.registering > 0 ||
+         regions_.Find(&Region::IsToUnregister) != nullptr;
+}
+
+bool Broker::NeedsUpstreamToHandOver() const {
+  // Wait for registrations in flight, which the next daemon could miss in its list. Also wait for
+  // GPU regions, whose memory is freed when this process exits.
+  const auto on_gpu = [](const Region& region) {
+    return !region.OnHost() && region.IsToUnregister();
+  };
+  return sequences_.HasSentEnds() || regions_.registering > 0 || regions_.Find(on_gpu) != nullptr;
 }
 
 void Broker::LimitsChanged() {
@@ -42,14 +63,14 @@ void Broker::UpstreamChanged() {
   const Result<> available = context_.upstream.Available();
   if (!available) {
     upstream_lost_at_ = upstream_lost_at_.value_or(context_.scheduler.Now());
-    context_.events.Add(available.error().message());
+    Note(available.error().message());
   } else if (const auto lost_at = std::exchange(upstream_lost_at_, std::nullopt)) {
     const auto outage = context_.scheduler.Now() - *lost_at;
-    context_.events.Add(fmt::format("Triton is back after {}. Regions to register again: {}",
-                                    FormatDuration(outage), regions_.Count()));
+    Note(fmt::format("Triton is back after {}. Regions to register again: {}",
+                     FormatDuration(outage), regions_.all.size()));
   } else if (upstream_seen_) {
-    context_.events.Add(fmt::format(
-        "Triton restarted, or lost its regions. Regions to register again: {}", regions_.Count()));
+    Note(fmt::format("Triton restarted, or lost its regions. Regions to register again: {}",
+                     regions_.all.size()));
   }
   upstream_seen_ = true;
   regions_.UpstreamChanged();
@@ -89,10 +110,31 @@ bool Broker::HasStreams(TimePoint started_by) const {
   });
 }
 
+void Broker::EndGpuLeases() {
+  for (const auto& [id, region] : regions_.all) {
+    if (!region->OnHost() && region->IsLeased()) {
+      region->Lose(kGpuMemoryEnds);
+    }
+  }
+}
+
 void Broker::SaveForNextDaemon() {
   sequences_.SaveLastSteps();
-  SaveEndedSessions();
-  regions_.PrepareHandOver();
+  for (const auto& [id, region] : regions_.all) {
+    // An ended session's lease may stay registered, and the next daemon must wait for its client.
+    const Session& owner = region->Owner();
+    if (owner.ended && region->OnHost() && owner.leases.contains(id)) {
+      owner.Save(context_.journal);
+    }
+    region->PrepareHandOver();
+  }
+}
+
+void Broker::Exit() {
+  regions_.exiting = true;
+  for (const auto& [id, region] : regions_.all) {
+    region->Release();
+  }
 }
 
 void Broker::RefuseNewWork() {
@@ -113,55 +155,45 @@ void Broker::Lease(const Caller& caller, const v1::LeaseRequest& request,
                    std::vector<v1::LayoutPart> parts) {
   auto session =
       CheckNotStopping().and_then([&] { return Authenticate(caller, request.session()); });
-  if (Refused(session, done)) {
+  if (!session) {
+    done(Forward(session));
     return;
   }
-  const LeaseAllocator::Requester requester = {
-      .session = std::move(*session),
-      .wait_limit = allocator_.Waiting(DurationFromMicros(request.wait_us()), std::move(given_up)),
-      .register_meanwhile = request.register_meanwhile()};
+  const Duration wait = std::max(DurationFromMicros(request.wait_us()), kTimeToTrim);
+  LeaseOrder order = {
+      .terms = {.owner = *session, .register_meanwhile = request.register_meanwhile()},
+      .deadline = context_.scheduler.Now() + wait,
+      .given_up = std::move(given_up)};
   if (parts.empty()) {
     *parts.emplace_back().mutable_placement() = request.placement();
     parts.back().set_byte_size(request.byte_size());
   }
-  allocator_.LeaseAll(requester, std::move(parts), std::move(done));
+  LeaseAll(regions_, std::move(order), std::move(parts), std::move(done));
 }
 
 Result<> Broker::Release(const Caller& caller, const std::string& token, uint64_t lease_id) {
   // A session that has ended may still have GPU memory to give back.
-  auto session = Authenticate(caller, token, /*may_have_ended=*/true);
-  RETURN_IF_ERROR(session);
+  ASSIGN_OR_RETURN(session, Authenticate(caller, token, /*may_have_ended=*/true));
   // A lease that was revoked is still there if it stays registered.
-  if ((*session)->lost_leases.erase(LeaseId{lease_id}) > 0 &&
-      !(*session)->leases.contains(LeaseId{lease_id})) {
+  const LeaseId id{lease_id};
+  if (session->lost_leases.erase(id) > 0 && !session->leases.contains(id)) {
     return {};
   }
-  return (*session)->FindLease(lease_id).map([](const auto& lease) { lease->Release(); });
+  return session->FindLease(lease_id).map([](const auto& lease) { lease->Release(); });
 }
 
-Result<Pin> Broker::PinChunk(const Caller& caller, const std::string& token, const v1::Slice& slice,
-                             Access access) {
-  auto session = Authenticate(caller, token);
-  RETURN_IF_ERROR(session);
-  Result<Pin> pin = PinSlice(**session, slice, access);
-  RETURN_IF_ERROR(pin);
+Result<> Broker::Copy(const Caller& caller, const std::string& token, const v1::Slice& slice,
+                      Access access, Function<Result<>(Backing&)> copy,
+                      std::function<bool()> given_up, Done<> done) {
+  ASSIGN_OR_RETURN(session, Authenticate(caller, token));
+  ASSIGN_OR_RETURN(pin, PinSlice(*session, slice, access));
   if (slice.byte_size() > kMaxChunkBytes) {
     return Fail(v1::REASON_LIMIT_EXCEEDED, "a chunk of {} bytes is above the limit of {}",
                 slice.byte_size(), FormatBytes(kMaxChunkBytes));
   }
-  RETURN_IF_ERROR(pin->In().Verify());
-  return pin;
-}
-
-void Broker::Copy(const Caller& caller, const std::string& token, const v1::Slice& slice,
-                  Access access, Function<Result<>(Backing&)> copy, std::function<bool()> given_up,
-                  Done<> done) {
-  Result<Pin> pin = PinChunk(caller, token, slice, access);
-  if (Refused(pin, done)) {
-    return;
-  }
-  Region& region = pin->In();
-  auto work = [pin = std::move(*pin), copy = std::move(copy)]() mutable {
+  Region& region = pin.In();
+  RETURN_IF_ERROR(region.Verify());
+  auto work = [pin = std::move(pin), copy = std::move(copy)]() mutable {
     return copy(pin.Bytes());
   };
   auto finish = [this, done = std::move(done)](Result<> result) mutable {
@@ -186,21 +218,26 @@ void Broker::Copy(const Caller& caller, const std::string& token, const v1::Slic
   } else {
     start({});
   }
+  return {};
 }
 
 void Broker::Borrow(const Caller& caller, const std::string& token, saved::Alias alias,
                     Done<> done) {
   auto session = CheckNotStopping().and_then([&] { return Authenticate(caller, token); });
-  if (!Refused(session, done)) {
-    client_regions_.Borrow(*session, std::move(alias), std::move(done));
+  if (session) {
+    BorrowMemory(regions_, *session, std::move(alias), std::move(done));
+  } else {
+    done(Forward(session));
   }
 }
 
 void Broker::Return(const Caller& caller, const std::string& token, v1::MemoryKind kind,
                     const std::optional<std::string>& name, Done<> done) {
-  auto session = Authenticate(caller, token);
-  if (!Refused(session, done)) {
-    client_regions_.Return(**session, kind, name, std::bind_front(std::move(done), Result<>()));
+  if (const auto session = Authenticate(caller, token)) {
+    ReturnMemory(context_.journal, **session, kind, name,
+                 std::bind_front(std::move(done), Result<>()));
+  } else {
+    done(Forward(session));
   }
 }
 
@@ -218,53 +255,58 @@ std::weak_ptr<Request> Broker::Submit(const Caller& caller, Job job,
   return request;
 }
 
-void Broker::Settle(const Caller& caller, const v1::SettleRequest& request,
-                    std::function<bool()> given_up, Done<v1::SettleResponse> done) {
-  auto session = Authenticate(caller, request.session());
-  if (Refused(session, done)) {
-    return;
-  }
+Result<> Broker::Settle(const Caller& caller, const v1::SettleRequest& request,
+                        std::function<bool()> given_up, Done<v1::SettleResponse> done) {
+  ASSIGN_OR_RETURN(session, Authenticate(caller, request.session()));
   if (request.number() == 0) {
-    done(Fail(v1::REASON_INVALID_REQUEST, "Settle needs a request's number, which is never 0"));
-    return;
+    return Fail(v1::REASON_INVALID_REQUEST, "Settle needs a request's number, which is never 0");
   }
-  // The request may have gone to the last daemon, which left no record of its slices.
-  const auto& leases = (*session)->leases;
-  auto answer = [owner = std::weak_ptr(*session), number = request.number(),
+  auto answer = [weak = std::weak_ptr(session), number = request.number(),
                  done = std::move(done)]() mutable {
-    done(owner.expired() ? v1::SettleResponse() : LeasesMadeFor(*owner.lock(), number));
+    v1::SettleResponse response;
+    if (const std::shared_ptr<Session> owner = weak.lock()) {
+      for (const auto& [id, region] : owner->leases) {
+        if (region->MadeFor() == number) {
+          response.add_lease_ids(Number(id));
+        }
+      }
+    }
+    done(std::move(response));
   };
-  const auto one_over = Countdown(leases.size() + 1, std::move(answer));
-  for (const auto& [id, region] : leases) {
-    region->FenceInherited(one_over);
+  // The request may have gone to the last daemon, which left no record of its slices.
+  const auto one_over = Countdown(session->leases.size() + 1, std::move(answer));
+  for (const auto& [id, region] : session->leases) {
+    if (region->IsInherited()) {
+      region->Fence(region->Name(), one_over);
+    } else {
+      one_over();
+    }
   }
-  if (Request* open = (*session)->requests.Bar(request.number())) {
+  if (Request* open = session->requests.Bar(request.number())) {
     open->WhenSettled(one_over, std::move(given_up));
   } else {
     one_over();
   }
+  return {};
 }
 
 void Broker::EndSequence(const Caller& caller, const v1::EndSequenceRequest& request, Done<> done) {
+  auto end = [this, caller, request, done = std::move(done)]() mutable {
+    const auto session = request.sequence().shared()
+                             ? AuthenticateIfGiven(caller, request.session())
+                             : Authenticate(caller, request.session());
+    // Refuse it as we refuse steps, so that it cannot overtake a step that is resent to the next
+    // daemon.
+    if (const Result<> checked = session ? CheckNotStopping() : Forward(session); !checked) {
+      done(checked);
+      return;
+    }
+    const SessionId owner = *session != nullptr ? (*session)->id : kNoSession;
+    sequences_.End(SequenceKey(owner, caller.uid, request.model(), request.sequence()),
+                   std::move(done));
+  };
   held_.Start(request.model(), request.session(), request.sequence(), /*continues_sequence=*/true,
-              [this, caller, request, done = std::move(done)]() mutable {
-                EndSequenceNow(caller, request, std::move(done));
-              });
-}
-
-void Broker::EndSequenceNow(const Caller& caller, const v1::EndSequenceRequest& request,
-                            Done<> done) {
-  auto session = request.sequence().shared() ? AuthenticateIfGiven(caller, request.session())
-                                             : Authenticate(caller, request.session());
-  // Refuse it as we refuse steps, so that it cannot overtake a step that is resent to the next
-  // daemon.
-  Result<> checked = CheckNotStopping();
-  if (Refused(session, done) || Refused(checked, done)) {
-    return;
-  }
-  const SessionId owner = *session != nullptr ? (*session)->id : kNoSession;
-  sequences_.End(SequenceKey(owner, caller.uid, request.model(), request.sequence()),
-                 std::move(done));
+              std::move(end));
 }
 
 }  // namespace tensorlease::daemon

@@ -12,7 +12,7 @@
 #include <string>
 #include <vector>
 
-#include "broker/client_memory/client_regions.h"
+#include "broker/lease/regions.h"
 #include "broker/request/held_calls.h"
 #include "broker/request/request.h"
 
@@ -22,27 +22,18 @@ class Broker {
  public:
   explicit Broker(const BrokerParts& parts) : context_{parts} {}
 
-  struct Opening {
-    Caller caller;
-    std::string name;
-    // Secret and unique, unless `resuming`.
-    std::string token;
-    bool resuming = false;
-    // When resuming, the leases and sequences to keep. If it is set, all others are freed.
-    const v1::Holdings* keep = nullptr;
-    // As in Session.
-    std::string process_mark;
-    std::string unit;
-    std::string process_key;
-  };
-
   // Restores the last daemon's state. Call it before any other method. It blocks. The caller must
   // give each returned session an observer, or end it.
   std::vector<saved::Session> Adopt(const SavedItems& items);
-  void Observe(SessionId id, std::unique_ptr<SessionObserver> observer);
+  void Observe(SessionId id, std::unique_ptr<SessionObserver> observer) {
+    open_sessions_.at(id)->observer = std::move(observer);
+  }
 
-  // The observer's first event says that the session is open.
-  Result<SessionId> OpenSession(const Opening& opening, std::unique_ptr<SessionObserver> observer);
+  // Resumes the session if `client` has a token, and then frees all but `keep`, if that is set. The
+  // observer's first event says that the session is open.
+  Result<const Session*> OpenSession(const ClientIdentity& client,
+                                     std::unique_ptr<SessionObserver> observer,
+                                     const v1::Holdings* keep = nullptr);
   // Ends a session, whatever the cause, unless it has ended.
   void EndSession(SessionId id, const Error& cause, Departure departure = Departure::kUnknown);
   // Ends the session, and also frees the GPU memory that the client had open.
@@ -59,21 +50,22 @@ class Broker {
   void Lease(const Caller& caller, const v1::LeaseRequest& request, std::function<bool()> given_up,
              Done<v1::LeaseResponse> done, std::vector<v1::LayoutPart> parts = {});
   // For the leases that a payload makes for its outputs.
-  LeaseAllocator& Allocator() { return allocator_; }
+  Regions& AllRegions() { return regions_; }
   Result<> Release(const Caller& caller, const std::string& token, uint64_t lease_id);
-  // Pins a slice, and runs `copy` on a worker.
-  void Copy(const Caller& caller, const std::string& token, const v1::Slice& slice, Access access,
-            Function<Result<>(Backing&)> copy, std::function<bool()> given_up, Done<> done);
+  // Pins a slice, and runs `copy` on a worker. If this or Settle fails, `done` is not called.
+  Result<> Copy(const Caller& caller, const std::string& token, const v1::Slice& slice,
+                Access access, Function<Result<>(Backing&)> copy, std::function<bool()> given_up,
+                Done<> done);
 
-  // See ClientRegions.
+  // See client_regions.h.
   void Borrow(const Caller& caller, const std::string& token, saved::Alias alias, Done<> done);
   void Return(const Caller& caller, const std::string& token, v1::MemoryKind kind,
               const std::optional<std::string>& name, Done<> done);
 
   // Use the result to abandon the request.
   std::weak_ptr<Request> Submit(const Caller& caller, Job job, std::shared_ptr<Payload> payload);
-  void Settle(const Caller& caller, const v1::SettleRequest& request,
-              std::function<bool()> given_up, Done<v1::SettleResponse> done);
+  Result<> Settle(const Caller& caller, const v1::SettleRequest& request,
+                  std::function<bool()> given_up, Done<v1::SettleResponse> done);
   void EndSequence(const Caller& caller, const v1::EndSequenceRequest& request, Done<> done);
 
   // Fills in the broker's part of the status.
@@ -107,51 +99,45 @@ class Broker {
   void RefuseNewWork();
   void EndAllSessions();
   // Replaces EndAllSessions in a hand-over, and ends only what the next daemon cannot adopt.
-  void EndGpuLeases() { regions_.LoseGpuLeases(kGpuMemoryEnds); }
+  void EndGpuLeases();
   // Leaves the sequence ends that have not been sent to the next daemon.
   void SendNoMoreEnds() { sequences_.SendNoMoreEnds(); }
   // The last step of a hand-over.
   void SaveForNextDaemon();
   // Gives up on fences and on clients' GPU mappings. The upstream must have been closed.
-  void Exit() { regions_.Exit(); }
+  void Exit();
   bool HasRequests() const { return !requests_.unsettled.empty(); }
-  bool NeedsUpstream() const { return !sequences_.Idle() || regions_.AnyToUnregister(); }
-  bool NeedsUpstreamToHandOver() const {
-    return sequences_.HasSentEnds() || regions_.AnyToUnregisterBeforeHandOver();
-  }
+  bool NeedsUpstream() const;
+  bool NeedsUpstreamToHandOver() const;
   bool Idle() const;
   // If true, the saved state must be kept after the daemon stops.
-  bool KeepsRegistrations() const { return !regions_.Kept().Empty(); }
+  bool KeepsRegistrations() const { return !regions_.kept.Empty(); }
 
  private:
   Result<std::shared_ptr<Session>> Authenticate(const Caller& caller, const std::string& token,
                                                 bool may_have_ended = false);
   // The same, but an empty token gives null.
   Result<std::shared_ptr<Session>> AuthenticateIfGiven(const Caller& caller,
-                                                       const std::string& token);
+                                                       const std::string& token) {
+    return token.empty() ? std::shared_ptr<Session>() : Authenticate(caller, token);
+  }
   Result<> CheckNotStopping() const;
-  std::shared_ptr<Session> AddSession(SessionId id, const Opening& opening, Charges charges);
-  Result<std::shared_ptr<Session>> NewSession(const Opening& opening);
-  Result<std::shared_ptr<Session>> ResumeSession(const Opening& opening);
+  std::shared_ptr<Session> AddSession(SessionId id, const ClientIdentity& client, Charges charges);
+  Result<std::shared_ptr<Session>> NewSession(ClientIdentity client);
+  Result<std::shared_ptr<Session>> ResumeSession(const ClientIdentity& client);
   void TellOfEnd(const Session& session, const Error& cause, Departure departure);
   void ReportInFlight(v1::GetStatusResponse& status) const;
   void KeepOnly(Session& session, const v1::Holdings& keep);
   void AdoptLease(const saved::Lease& lease);
-  void SaveEndedSessions();
   void AdoptAliases(const SavedItems& items);
-  Result<Pin> PinChunk(const Caller& caller, const std::string& token, const v1::Slice& slice,
-                       Access access);
-  void EndSequenceNow(const Caller& caller, const v1::EndSequenceRequest& request, Done<> done);
 
   BrokerContext context_;
   IdCounter session_ids_{context_.journal, "session ids", &saved::Item::set_session_ids_up_to};
   // Holds the sessions that have not ended.
   std::map<SessionId, std::shared_ptr<Session>> open_sessions_;
   Regions regions_{context_};
-  LeaseAllocator allocator_{context_, regions_};
-  ClientRegions client_regions_{context_, allocator_, regions_.Kept()};
   Sequences sequences_{context_};
-  Requests requests_{context_, regions_, allocator_, sequences_};
+  Requests requests_{context_, regions_, sequences_};
   HeldCalls held_;
   // The tokens of sessions that were revoked while their clients were disconnected.
   std::set<std::string> revoked_tokens_;

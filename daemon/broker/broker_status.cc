@@ -1,6 +1,7 @@
 // The broker's status reports. They scan the requests in flight on demand, so that reporting adds
 // no cost to a request.
 #include <algorithm>
+#include <map>
 #include <unordered_map>
 
 #include "base/log.h"
@@ -34,6 +35,46 @@ void AddInFlight(const Request& request, std::optional<Duration> stuck_for, Time
     traffic.set_stuck_ms(Milliseconds(*stuck_for));
     traffic.set_stuck_model(request.Tally()->Name());
   }
+}
+
+void ReportMemory(const Regions& regions, const Caller& caller, bool brief,
+                  v1::GetStatusResponse& status) {
+  const BrokerContext& context = regions.context;
+  std::map<std::string, uint64_t> draining;
+  for (const auto& [id, region] : regions.all) {
+    // Borrowed memory is in no pool.
+    if (region->IsDraining() && !region->IsBorrowed()) {
+      draining[region->Terms().pool.name] += region->Terms().AllocatedBytes();
+    }
+    if (!brief && caller.MaySee(region->Owner().caller)) {
+      *status.add_leases() = region->Status();
+    }
+  }
+  for (const auto& [name, use] : context.quotas.Pools()) {
+    v1::MemoryStatus& memory = *status.add_memory();
+    memory.set_name(name);
+    memory.set_limit_bytes(use.limit.value_or(0));
+    memory.set_leased_bytes(use.bytes.Used() - draining[name]);
+    memory.set_draining_bytes(draining[name]);
+    memory.set_refused(use.refused);
+    memory.set_waiting(context.waiting_room.CountWaitingFor(use.bytes));
+    if (const auto& last = use.last_refused) {
+      v1::Refusal& refusal = *memory.mutable_last_refusal();
+      refusal.set_age_ms(Milliseconds(context.scheduler.Now() - last->when));
+      refusal.set_byte_size(last->byte_size);
+      if (caller.MaySee(last->caller)) {
+        refusal.set_session_id(Number(last->session));
+        refusal.set_session_name(last->name);
+      }
+    }
+  }
+  std::stable_partition(status.mutable_memory()->begin(), status.mutable_memory()->end(),
+                        [](const v1::MemoryStatus& memory) { return memory.name() == kHostPool; });
+  status.set_lease_count(regions.all.size());
+  status.mutable_counters()->set_registrations(regions.registrations);
+  status.set_cuda_asked_for(regions.cuda_asked_for);
+  const std::string problem = context.cuda_memory.Problem();
+  status.set_cuda_unavailable(problem.empty() ? regions.cuda_problem : problem);
 }
 
 }  // namespace
@@ -115,7 +156,7 @@ void Broker::Report(const Caller& caller, v1::GetStatusResponse& status, bool br
     context_.events.Report(caller, unix_time_ms, status);
   }
   status.set_session_count(context_.sessions.Count());
-  allocator_.Report(caller, brief, status);
+  ReportMemory(regions_, caller, brief, status);
   requests_.stats.Report(caller, context_.scheduler.Now(), status);
   ReportInFlight(status);
   status.mutable_counters()->set_shed_requests(requests_.shed);

@@ -7,6 +7,7 @@
 
 #include "broker/events.h"
 #include "broker/journal.h"
+#include "broker/lease/throttle.h"
 #include "broker/memory.h"
 #include "broker/quota/waiting_room.h"
 #include "broker/upstream.h"
@@ -35,7 +36,10 @@ struct BrokerContext : BrokerParts {
   Events events{scheduler};
   Quotas quotas{config.limits};
   SessionIndex sessions;
-  WaitingRoom waiting_room{scheduler, sessions};
+  WaitingRoom waiting_room{scheduler, sessions, quotas};
+  const Pool host_pool = host_memory.Locate("").value();
+  // Half of libuv's pool.
+  Throttle gpu_workers{scheduler, 2};
 };
 
 }  // namespace tensorlease::daemon

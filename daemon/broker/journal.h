@@ -30,30 +30,26 @@ inline std::string JournalKey(SessionId id) {
 inline std::string JournalKey(LeaseId id) {
   return "lease " + std::to_string(Number(id));
 }
+inline std::string JournalKey(const saved::Alias& alias) {
+  return "alias " + std::to_string(alias.session_id()) + " " + alias.name();
+}
 
 // Counts ids on from where the last daemon stopped. They are reserved in blocks, to save writes.
-class IdCounter {
- public:
-  using Setter = void (saved::Item::*)(uint64_t);
-
-  IdCounter(Journal& journal, std::string key, Setter set_reserved)
-      : journal_(journal), key_(std::move(key)), set_reserved_(set_reserved) {}
-
-  void SkipTo(uint64_t last) { last_ = std::max(last_, last); }
+struct IdCounter {
+  void SkipTo(uint64_t used) { last = std::max(last, used); }
 
   uint64_t Next() {
     constexpr uint64_t kBlock = 100;
     saved::Item item;
-    (item.*set_reserved_)(RoundUp(++last_, kBlock));
-    journal_.Put(key_, item);
-    return last_;
+    (item.*set_reserved)(RoundUp(++last, kBlock));
+    journal.Put(key, item);
+    return last;
   }
 
- private:
-  Journal& journal_;
-  std::string key_;
-  Setter set_reserved_;
-  uint64_t last_ = 0;
+  Journal& journal;
+  std::string key;
+  void (saved::Item::*set_reserved)(uint64_t);
+  uint64_t last = 0;
 };
 
 }  // namespace tensorlease::daemon

@@ -4,6 +4,7 @@
 // threads at once. The rest are called on the loop and must return at once.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -16,6 +17,10 @@
 namespace tensorlease::daemon {
 
 inline constexpr const char* kHostPool = "host";
+// Each engine sizes /dev/shm in its own way, and the daemon cannot tell which one runs it.
+inline constexpr const char* kHowToEnlargeShm =
+    "raise the emptyDir's sizeLimit in a pod or the volume's size in Compose, or raise --shm-size "
+    "with docker run";
 
 // The memory that regions are allocated from: the host's, or one GPU's.
 struct Pool {
@@ -31,6 +36,10 @@ struct Pool {
 
 // How another process reaches a region.
 struct RegionAddress {
+  bool HasSameBytes(const RegionAddress& other) const {
+    return inode == other.inode && path == other.path && ipc_handle == other.ipc_handle;
+  }
+
   v1::MemoryKind kind = v1::MEMORY_KIND_HOST;
   uint64_t byte_size = 0;
   // HOST: the file, and its name for shm_open.
@@ -85,6 +94,11 @@ class Backing {
   // Unlinks a client's own file. The daemon's files are unlinked by the destructor.
   virtual Result<> RemoveFile() { return {}; }
 };
+
+// The name of the file that a key for shm_open leads to.
+inline std::string WithoutSlashes(const std::string& key) {
+  return key.substr(std::min(key.find_first_not_of('/'), key.size()));
+}
 
 // Opens a file that a client owns, whole, by its key for shm_open. Fails with LEASE_UNKNOWN if
 // there is none, and with PERMISSION_DENIED if it is not that user's to lend.

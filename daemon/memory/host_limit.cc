@@ -11,7 +11,7 @@
 
 #include "base/text.h"
 #include "broker/arithmetic.h"
-#include "broker/quota/shm_advice.h"
+#include "broker/memory.h"
 #include "memory/host_memory.h"
 
 namespace tensorlease::daemon {

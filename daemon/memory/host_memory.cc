@@ -14,7 +14,6 @@
 
 #include "base/region_name.h"
 #include "base/text.h"
-#include "broker/quota/shm_advice.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -288,7 +287,7 @@ std::unique_ptr<Memory> MakeHostMemory(std::optional<uint32_t> upstream_uid) {
 }
 
 Result<std::unique_ptr<Backing>> OpenClientsFile(const std::string& key, uint32_t uid) {
-  const std::string name = key.substr(std::min(key.find_first_not_of('/'), key.size()));
+  const std::string name = WithoutSlashes(key);
   const auto refuse = [&](const char* why) {
     return Fail(v1::REASON_PERMISSION_DENIED, "the key {} cannot be registered: {}", Quoted(name),
                 why);

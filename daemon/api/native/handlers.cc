@@ -100,9 +100,8 @@ Result<> HandleWrite(ApiContext& context, const CallPtr& call, v1::WriteRequest&
     // The bytes are freed on the worker too.
     return backing.Write(offset, std::exchange(data, {}));
   };
-  context.broker.Copy(call->Who(), request.session(), slice, Access::kWrite, std::move(write),
-                      GivenUp(call), Acknowledge<v1::WriteResponse>(call));
-  return {};
+  return context.broker.Copy(call->Who(), request.session(), slice, Access::kWrite,
+                             std::move(write), GivenUp(call), Acknowledge<v1::WriteResponse>(call));
 }
 
 Result<> HandleRead(ApiContext& context, const CallPtr& call, const v1::ReadRequest& request) {
@@ -115,14 +114,13 @@ Result<> HandleRead(ApiContext& context, const CallPtr& call, const v1::ReadRequ
   auto done = [call, response](const Result<>& copied) {
     copied ? call->Respond(std::move(*response)) : call->Fail(copied.error());
   };
-  context.broker.Copy(call->Who(), request.session(), request.slice(), Access::kRead,
-                      std::move(read), nullptr, std::move(done));
-  return {};
+  return context.broker.Copy(call->Who(), request.session(), request.slice(), Access::kRead,
+                             std::move(read), nullptr, std::move(done));
 }
 
 Result<> HandleSettle(ApiContext& context, const CallPtr& call, const v1::SettleRequest& request) {
-  context.broker.Settle(call->Who(), request, GivenUp(call), RespondTo<v1::SettleResponse>(call));
-  return {};
+  return context.broker.Settle(call->Who(), request, GivenUp(call),
+                               RespondTo<v1::SettleResponse>(call));
 }
 
 Result<> HandleEndSequence(ApiContext& context, const CallPtr& call,

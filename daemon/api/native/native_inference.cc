@@ -206,8 +206,8 @@ class NativeInference final : public Inference {
       Respond();
       return;
     }
-    context_.broker.Allocator().Lease(
-        {.session = broker_request_->GetSession()}, v1::Placement(), lease_size,
+    context_.broker.AllRegions().Lease(
+        {.terms = {.owner = broker_request_->GetSession(), .byte_size = lease_size}},
         [this, self = shared_from_this()](Result<std::shared_ptr<Region>> leased) {
           leased ? Fill(**leased) : Respond();
         });

@@ -3,7 +3,6 @@
 #include <functional>
 
 #include "api/transport/process.h"
-#include "base/random.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -16,17 +15,14 @@ class Anchor final : public SessionObserver {
       : loop_(loop), broker_(broker), call_(std::move(call)), pidfd_(std::move(pidfd)) {}
 
   // Opens or resumes a session that this anchor then belongs to.
-  static Result<SessionId> Open(std::unique_ptr<Anchor> owned, Broker::Opening& opening) {
-    opening.resuming = !opening.token.empty();
-    if (!opening.resuming) {
-      opening.token = fmt::format("{:016x}{:016x}", RandomNumber(), RandomNumber());
-    }
-    opening.process_mark = MarkOfProcess(opening.caller.pid);
-    opening.unit = UnitOf(opening.caller.pid);
+  static Result<const Session*> Open(std::unique_ptr<Anchor> owned, ClientIdentity client,
+                                     const v1::Holdings* keep = nullptr) {
+    client.process_mark = MarkOfProcess(client.caller.pid);
+    client.unit = UnitOf(client.caller.pid);
     Anchor& anchor = *owned;
-    ASSIGN_OR_RETURN(id, anchor.broker_.OpenSession(opening, std::move(owned)));
-    anchor.WatchClient(id);
-    return id;
+    ASSIGN_OR_RETURN(session, anchor.broker_.OpenSession(client, std::move(owned), keep));
+    anchor.WatchClient(session->id);
+    return session;
   }
 
   void WatchClient(SessionId id) {
@@ -120,29 +116,28 @@ Result<const Session*> SessionOfProcess(Loop& loop, Broker& broker, PeerConnecti
     peer.process_session = found->token;
     return found;
   }
-  Broker::Opening opening = {.caller = peer.caller,
-                             .name = CommandOf(peer.caller.pid),
-                             .token = found != nullptr ? found->token : "",
-                             .process_key = key.empty() ? "a connection" : key};
+  const ClientIdentity client = {.caller = peer.caller,
+                                 .name = CommandOf(peer.caller.pid),
+                                 .token = found != nullptr ? found->token : "",
+                                 .process_key = key.empty() ? "a connection" : key};
   auto anchor =
       std::make_unique<Anchor>(loop, broker, nullptr, key.empty() ? Fd() : std::move(pidfd));
-  ASSIGN_OR_RETURN(id, Anchor::Open(std::move(anchor), opening));
+  ASSIGN_OR_RETURN(session, Anchor::Open(std::move(anchor), client));
   if (key.empty()) {
-    peer.on_closed.emplace_back([&broker, id] { broker.ClientExited(id, ClientExit::kPresumed); });
+    peer.on_closed.emplace_back(
+        [&broker, id = session->id] { broker.ClientExited(id, ClientExit::kPresumed); });
   }
-  peer.process_session = opening.token;
-  return broker.FindSession(opening.token);
+  peer.process_session = session->token;
+  return session;
 }
 
 Result<> AnchorSession(Loop& loop, Broker& broker, const CallPtr& call,
                        const v1::OpenSessionRequest& request) {
   ASSIGN_OR_RETURN(pidfd, OpenPidfd(call->From().socket, call->Who().pid));
-  Broker::Opening opening = {.caller = call->Who(),
-                             .name = request.name(),
-                             .token = request.resume(),
-                             .keep = request.has_keep() ? &request.keep() : nullptr};
   return WithoutValue(
-      Anchor::Open(std::make_unique<Anchor>(loop, broker, call, std::move(pidfd)), opening));
+      Anchor::Open(std::make_unique<Anchor>(loop, broker, call, std::move(pidfd)),
+                   {.caller = call->Who(), .name = request.name(), .token = request.resume()},
+                   request.has_keep() ? &request.keep() : nullptr));
 }
 
 void AnchorAdoptedSession(Loop& loop, Broker& broker, const saved::Session& session,

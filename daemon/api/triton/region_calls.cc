@@ -1,4 +1,5 @@
 #include "api/triton/triton_api.h"
+#include "broker/client_memory/client_regions.h"
 
 namespace tensorlease::daemon {
 namespace {

@@ -12,8 +12,8 @@ Pin::~Pin() {
     return;
   }
   region_->pins_.erase(held_);
-  if (SameFileRegions* same_file = region_->Borrowed()) {
-    same_file->NoteChange();
+  if (region_->IsBorrowed()) {
+    region_->context_.scheduler.Wake(region_->same_memory_->waiting);
   }
   if (!region_->NeedsRegistration()) {
     region_->ReconcileSoon();
@@ -35,7 +35,7 @@ Result<Pin> Region::Hold(const v1::Slice& slice, Access access) {
                 range.offset, lease, terms_.byte_size);
   }
   for (const Held& held : pins_) {
-    if (held.ConflictsWith(range, access) && Borrowed() == nullptr) {
+    if (held.ConflictsWith(range, access) && !IsBorrowed()) {
       return Fail(v1::REASON_SLICE_BUSY,
                   "{} bytes at offset {} of lease {} are busy: a request that has not settled may "
                   "still {} them. Use another slice, or wait with Settle",
@@ -45,16 +45,24 @@ Result<Pin> Region::Hold(const v1::Slice& slice, Access access) {
   return Pin(shared_from_this(), pins_.insert(pins_.end(), {range, access}));
 }
 
-bool Region::HasPinAbandonedBy(TimePoint time, ByteRange range, Access access) const {
-  return std::ranges::any_of(pins_, [&](const Held& held) {
-    return held.abandoned <= time && held.ConflictsWith(range, access);
+bool Pin::OverlapsAbandonedRequest() const {
+  if (!region_->IsBorrowed()) {
+    return false;
+  }
+  // A client's deadline expires just before ours, and its next request may arrive in between.
+  const TimePoint soon = region_->context_.scheduler.Now() + std::chrono::milliseconds(5);
+  const auto conflicts = [&](const Region::Held& held) {
+    return held.abandoned <= soon && held.ConflictsWith(held_->range, held_->access);
+  };
+  return std::ranges::any_of(region_->same_memory_->by_owner, [&](const auto& entry) {
+    // The last daemon's requests may touch any byte of an inherited region.
+    return entry.second->IsInherited() || std::ranges::any_of(entry.second->pins_, conflicts);
   });
 }
 
 Result<Pin> PinSlice(const Session& session, const v1::Slice& slice, Access access) {
-  return session.FindLease(slice.lease_id()).and_then([&](const std::shared_ptr<Region>& region) {
-    return region->Hold(slice, access);
-  });
+  ASSIGN_OR_RETURN(region, session.FindLease(slice.lease_id()));
+  return region->Hold(slice, access);
 }
 
 const Pin& PinOf(const std::vector<Pin>& pins, const v1::Slice& slice) {
@@ -73,7 +81,10 @@ Result<std::vector<Pin>> PinSlices(const Session& session, const std::vector<Ten
     }
     const std::string& tensor = *wanted.tensor;
     const bool writes = wanted.access == Access::kWrite;
-    const auto overlaps = [&](const Pin& own) { return own.Overlaps(*wanted.slice); };
+    const auto overlaps = [&slice = *wanted.slice](const Pin& own) {
+      return own.In().Id() == LeaseId{slice.lease_id()} &&
+             own.Range().Overlaps({slice.offset(), slice.byte_size()});
+    };
     if (writes && pin.error().reason() == v1::REASON_SLICE_BUSY &&
         std::ranges::any_of(pins, overlaps)) {
       return FailTensor(v1::REASON_INVALID_REQUEST, tensor,

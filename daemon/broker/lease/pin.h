@@ -17,10 +17,7 @@ class Pin {
   ~Pin();
 
   Region& In() const { return *region_; }
-  bool Overlaps(const v1::Slice& slice) const {
-    return LeaseId{slice.lease_id()} == region_->Id() &&
-           held_->range.Overlaps({slice.offset(), slice.byte_size()});
-  }
+  ByteRange Range() const { return held_->range; }
   bool Writes() const { return held_->access == Access::kWrite; }
   Backing& Bytes() const { return *region_->backing_; }
 
@@ -28,11 +25,9 @@ class Pin {
   void SetAbandoned(TimePoint time) const { held_->abandoned = time; }
   // Records that the request went to an ensemble that may fail before all of its steps have ended.
   void SetSentToEnsemble() const { held_->for_ensemble = true; }
-  // Whether an abandoned request may still touch this slice of borrowed memory.
-  bool OverlapsAbandonedRequest() const {
-    return In().Borrowed() != nullptr &&
-           In().Borrowed()->OverlapAbandonedRequest(In(), held_->range, held_->access);
-  }
+  // For borrowed memory: whether an abandoned request may still write this slice, or read bytes
+  // that we would write.
+  bool OverlapsAbandonedRequest() const;
 
  private:
   friend class Region;

@@ -1,66 +1,62 @@
 #include "broker/lease/region.h"
 
+#include <array>
 #include <functional>
 
 #include "base/log.h"
+#include "base/text.h"
 #include "broker/lease/regions.h"
 
 namespace tensorlease::daemon {
 
-Region::Region(BrokerContext& context, Regions& regions, LeaseId id, std::string file_name,
-               LeaseTerms terms, Charges charges)
-    : context_(context),
-      regions_(regions),
+Region::Region(Regions& regions, LeaseId id, std::string file_name, LeaseTerms terms,
+               Charges charges, std::unique_ptr<Backing> backing)
+    : regions_(regions),
+      context_(regions.context),
       id_(id),
       file_name_(std::move(file_name)),
       terms_(std::move(terms)),
       charges_(std::move(charges)),
-      created_(context.scheduler.Now()),
-      released_(terms_.is_staging),
-      registration_(context.scheduler, context.upstream, file_name_, terms_.pool.kind) {
-  if (IsStaging()) {
+      backing_(std::move(backing)) {
+  if (terms_.is_staging) {
     CountAsReclaimable();
+  } else if (IsBorrowed()) {
+    const Region* twin = regions_.Find([this](const Region& other) {
+      return other.IsBorrowed() && other.Bytes() && other.Address().HasSameBytes(Address());
+    });
+    same_memory_ = twin != nullptr ? twin->same_memory_ : std::make_shared<SameMemory>();
+    same_memory_->by_owner.emplace(Owner().id, this);
   }
 }
 
-void Region::Open(std::unique_ptr<Backing> borrowed, Granted granted) {
+void Region::Open(Granted granted) {
   granted_ = std::move(granted);
-  if (borrowed != nullptr) {
-    backing_ = std::move(borrowed);
-    terms_.same_file->Add(*this);
+  if (IsBorrowed()) {
     ReconcileSoon();
     return;
   }
-  allocating_ = true;
-  const Allocation allocation = {.pool = terms_.pool,
-                                 .name = file_name_,
-                                 .byte_size = terms_.AllocatedBytes(),
-                                 .uid = IsStaging() ? 0 : Owner().caller.uid,
-                                 .is_optional = IsStaging()};
-  auto allocate = [&memory = terms_.source->memory, allocation] {
+  auto allocate = [&memory = OnHost() ? context_.host_memory : context_.cuda_memory,
+                   allocation = terms_.AllocationNamed(file_name_)] {
     return memory.Allocate(allocation);
   };
   // Allocating this few bytes on the loop is faster than handing the work to a worker.
   constexpr uint64_t kMostBytesOnLoop = uint64_t{64} << 10;
-  if (OnHost() && allocation.byte_size <= kMostBytesOnLoop) {
+  if (OnHost() && terms_.AllocatedBytes() <= kMostBytesOnLoop) {
     context_.scheduler.Soon(
         [self = shared_from_this(), allocate] { self->OnAllocated(allocate()); });
   } else {
-    Workers().Offload(std::move(allocate),
-                      std::bind_front(&Region::OnAllocated, shared_from_this()));
+    Workers().Offload(allocate, std::bind_front(&Region::OnAllocated, shared_from_this()));
   }
 }
 
-void Region::Adopt(std::unique_ptr<Backing> backing) {
-  backing_ = std::move(backing);
+void Region::Adopt() {
   tenure_ = Tenure::kLeased;
-  registration_.Inherit();
-  if (terms_.same_file != nullptr) {
-    terms_.same_file->Add(*this);
-  } else {
+  registration_ = Registration::kFencing;
+  inherited_ = true;
+  if (!IsBorrowed()) {
     // Look now, because we may learn of the client's exit before the upstream has listed its
     // regions.
-    kept_name_ = regions_.Kept().FindIdle(Address().key);
+    kept_name_ = regions_.kept.FindByKey(Address().key, /*only_if_idle=*/true);
   }
 }
 
@@ -71,7 +67,8 @@ void Region::OnAllocated(Result<std::unique_ptr<Backing>> allocated) {
   } else {
     lost_ = std::move(allocated.error());
   }
-  if (MayBeGrantedAhead()) {
+  if (terms_.register_meanwhile && OnHost() && tenure_ == Tenure::kAllocating && !lost_ &&
+      context_.upstream.SharesHostMemory() && !regions_.AreManyRegistering()) {
     Grant();
   }
   Reconcile();
@@ -123,55 +120,15 @@ Result<> Region::Verify() {
 void Region::Lose(const std::string& cause) {
   lost_ = LeaseLost(id_, cause);
   Log(Severity::kWarning, "{}: {}", Owner().Describe(), lost_->message());
-  if (tenure_ == Tenure::kLeased) {
-    context_.events.Add(Owner(), fmt::format("lost lease {}: {}", Number(id_), cause));
+  if (IsLeased()) {
+    context_.events.Add(fmt::format("lost lease {}: {}", Number(id_), cause), &Owner());
     Owner().ReportLost(id_, *lost_);
   }
   ReconcileSoon();
 }
 
-void Region::WhenReady(Done<> ready) {
-  registration_.ForgetRefusal();
-  awaiting_ready_.push_back(std::move(ready));
-  ReconcileSoon();
-}
-
-void Region::Fence(const std::string& name, Task fenced) {
-  regions_.Kept().Forget(name);
-  registration_.StartFence(name, std::move(fenced));
-  ReconcileSoon();
-}
-
-void Region::FenceInherited(Task fenced) {
-  if (IsInherited()) {
-    Fence(Name(), std::move(fenced));
-  } else {
-    fenced();
-  }
-}
-
-void Region::UpstreamChanged() {
-  registration_.ForgetRefusal();
-  ReconcileSoon();
-}
-
-void Region::Listed(const RegionList& listed, const std::string& name_then) {
-  registration_.FindInherited(listed);
-  if (IsInherited() && regions_.Kept().WasHandedOverIdle(Name())) {
-    kept_name_ = Name();
-    registration_.TakeOver();
-  } else if (IsInherited()) {
-    // Only a fence shows that the last daemon's requests no longer write.
-    regions_.Kept().Forget(Name());
-  }
-  if (!name_then.empty() && name_then == Name() && !listed.contains(name_then)) {
-    registration_.Drop();
-  }
-  ReconcileSoon();
-}
-
-Task Region::ReconcileLater() {
-  return [self = shared_from_this()] { self->Reconcile(); };
+void Region::ReconcileSoon() {
+  context_.scheduler.Soon([self = shared_from_this()] { self->Reconcile(); });
 }
 
 void Region::Reconcile() {
@@ -183,8 +140,8 @@ void Region::Reconcile() {
     DrainKept();
   }
   WakeWaiters();
-  if (terms_.same_file != nullptr) {
-    terms_.same_file->NoteChange();
+  if (IsBorrowed()) {
+    context_.scheduler.Wake(same_memory_->waiting);
   }
   DecideGrant();
   if (tenure_ != Tenure::kDraining || !pins_.empty() || open_in_client_) {
@@ -197,87 +154,35 @@ void Region::Reconcile() {
   }
 }
 
+// A kept region's pages can be freed only by dropping them. That would zero the memory of a client
+// that still maps it, so wait for that client.
+void Region::DrainKept() {
+  if (IsKept()) {
+    DropRegistration();
+  }
+  open_in_client_ = AwaitsRelease();
+  if (open_in_client_) {
+    terms_.owner->leases.emplace(id_, shared_from_this());
+  } else {
+    terms_.owner->leases.erase(id_);
+  }
+}
+
 void Region::CountAsReclaimable() {
-  if (!std::exchange(is_reclaimable_, true) && Borrowed() == nullptr) {
+  if (!std::exchange(is_reclaimable_, true) && !IsBorrowed()) {
     Usage& usage = terms_.owner->reclaimable;
-    charges_.emplace_back(usage.Of(OnHost() ? Resource::kMemory : Resource::kGpuMemory),
-                          terms_.AllocatedBytes());
+    charges_.emplace_back(usage.Of(MemoryOf(terms_.pool)), terms_.AllocatedBytes());
     charges_.emplace_back(usage.Of(Resource::kLeases), 1);
   }
 }
 
-bool Region::IsCopied() const {
-  if (!IsAbsent()) {
-    return false;
-  }
-  // If Triton refuses only GPU memory, falling back to host memory is better than copying.
-  const Upstream::Copies policy = context_.upstream.CopyPolicy();
-  return policy == Upstream::Copies::kAll ||
-         (policy == Upstream::Copies::kIfRefused && OnHost() && registration_.Refusal());
-}
-
-bool Region::NeedsRegistration() const {
-  return !lost_ && (tenure_ <= Tenure::kLeased || !pins_.empty());
-}
-
 // Returns the error that keeps the region from becoming ready, if there is one.
 std::optional<Error> Region::Obstacle() const {
-  if (lost_ || (registration_.Refusal() && !IsCopied())) {
-    return lost_ ? lost_ : registration_.Refusal();
+  if (lost_ || (refusal_ && !IsCopied())) {
+    return lost_ ? lost_ : refusal_;
   }
   Result<> available = context_.upstream.Available();
   return available ? std::nullopt : std::optional(std::move(available.error()));
-}
-
-void Region::StepRegistration() {
-  if (!context_.upstream.Available()) {
-    // We cannot fence while the upstream is down. A file can still be removed, because the
-    // upstream's mapping keeps its pages. Its name is unregistered when the upstream is back.
-    if (tenure_ == Tenure::kDraining &&
-        (OnHost() || Borrowed() != nullptr || regions_.IsExiting())) {
-      registration_.Drop();
-    }
-    return;
-  }
-  if (IsAbsent() && NeedsRegistration() && !registration_.Refusal() && !IsCopied()) {
-    RegisterInTurn();
-  }
-  if (IsRegistered() && !NeedsRegistration() && pins_.empty() && !IsKept()) {
-    registration_.StartFence(Name(), [] {});
-  }
-  registration_.TryFence(ReconcileLater());
-}
-
-void Region::RegisterInTurn() {
-  const bool is_awaited = granted_ || !pins_.empty() || !awaiting_ready_.empty();
-  if (!is_awaited && regions_.AreManyRegistering()) {
-    regions_.RegisterLater(id_);
-  } else if (CheckAddress()) {
-    regions_.NoteRegistering();
-    registration_.Register(backing_->Address(), context_.new_secret(),
-                           std::bind_front(&Region::OnRegistrationEnded, shared_from_this()));
-  }
-}
-
-void Region::OnRegistrationEnded() {
-  regions_.NoteRegistered();
-  // The owner of a file can put another in its place while the upstream opens it.
-  const bool may_be_another = Borrowed() != nullptr && IsRegistered();
-  // The upstream gives the same error for a deleted file as for one that it may not open.
-  const bool may_be_gone = registration_.Refusal() && NeedsRegistration();
-  if (may_be_another || may_be_gone) {
-    CheckAddress();
-  }
-  Reconcile();
-  regions_.RegisterWaiting();
-}
-
-bool Region::CheckAddress() {
-  const Result<> intact = backing_->VerifyAddress();
-  if (!intact) {
-    Lose(intact.error().message());
-  }
-  return intact.has_value();
 }
 
 void Region::WakeWaiters() {
@@ -292,11 +197,6 @@ void Region::WakeWaiters() {
     context_.scheduler.Soon(
         std::bind_front(std::move(waiter), obstacle ? Failure(*obstacle) : Result<>()));
   }
-}
-
-bool Region::MayBeGrantedAhead() const {
-  return terms_.register_meanwhile && tenure_ == Tenure::kAllocating && !lost_ &&
-         context_.upstream.SharesHostMemory() && !regions_.AreManyRegistering();
 }
 
 void Region::DecideGrant() {
@@ -317,8 +217,8 @@ void Region::DecideGrant() {
 
 void Region::Grant() {
   tenure_ = Tenure::kLeased;
-  open_in_client_ = !OnHost() && Borrowed() == nullptr;
-  if (!IsStaging()) {
+  open_in_client_ = !OnHost() && !IsBorrowed();
+  if (!terms_.is_staging) {
     Save();
   }
   std::exchange(granted_, nullptr)(shared_from_this());
@@ -328,36 +228,101 @@ void Region::Free() {
   tenure_ = Tenure::kGone;
   CountAsReclaimable();
   release_timer_.reset();
-  if (terms_.same_file != nullptr) {
-    terms_.same_file->Remove(*this);
+  if (IsBorrowed()) {
+    same_memory_->by_owner.erase({Owner().id, this});
   }
-  if (regions_.IsExiting() && !OnHost()) {
+  if (regions_.exiting && !OnHost()) {
     // Other processes may still have it open, so keep it until this process exits.
     static auto& kept = *new std::vector<std::unique_ptr<Backing>>();
     kept.push_back(std::move(backing_));
   }
-  const auto refund = [self = shared_from_this()](const std::function<void()>& drop_again) {
-    self->regions_.Kept().KeepEmpty(self->kept_name_, drop_again);
+  const auto refund = [this, self = shared_from_this()](const std::function<void()>& drop_again) {
+    regions_.kept.KeepEmpty(kept_name_, drop_again);
     // Refund now, because a call to a hung upstream may keep this object alive for a long time.
-    self->charges_.clear();
-    self->regions_.OnGone(*self);
-    self->terms_.owner.reset();
-    for (Task& waiter : std::exchange(self->awaiting_gone_, {})) {
+    charges_.clear();
+    regions_.all.erase(id_);
+    context_.waiting_room.Review();
+    // Freeing may be the first call to meet a GPU's failure.
+    if (!OnHost()) {
+      regions_.VerifyGpuLeases();
+    }
+    terms_.owner.reset();
+    for (Task& waiter : std::exchange(awaiting_gone_, {})) {
       waiter();
     }
   };
   // Drop the pages only if the client has let go, since it may still be reading its results.
-  const bool is_unmapped =
-      (released_ && !regions_.IsExiting()) || Owner().exit == ClientExit::kSeen;
+  const bool is_unmapped = (released_ && !regions_.exiting) || Owner().exit == ClientExit::kSeen;
   const bool drops_pages = IsKept() && is_unmapped;
   if (IsKept() && !is_unmapped) {
-    regions_.Kept().NoteHoldsMemory(kept_name_);
+    regions_.kept.NoteHoldsMemory(kept_name_);
   }
   auto free = [backing = std::move(backing_), drops_pages]() mutable {
     const std::unique_ptr<Backing> freed = std::move(backing);
     return drops_pages ? freed->DropPages() : nullptr;
   };
   Workers().Offload(std::move(free), refund);
+}
+
+uint32_t Region::CountOtherOwners() const {
+  uint32_t count = 0;
+  SessionId counted_last = kNoSession;
+  for (const auto& [owner, other] : same_memory_->by_owner) {
+    if (owner != counted_last && owner != Owner().id && other->IsInService()) {
+      counted_last = owner;
+      ++count;
+    }
+  }
+  return count;
+}
+
+void Region::Save() const {
+  saved::Item item;
+  saved::Lease& lease = *item.mutable_lease();
+  lease.set_id(Number(id_));
+  lease.set_session_id(Number(Owner().id));
+  lease.set_byte_size(terms_.byte_size);
+  lease.set_file(OnHost() ? file_name_ : "");
+  lease.set_inode(Address().inode);
+  lease.set_fallback_reason(terms_.fallback_reason);
+  lease.set_borrowed_key(IsBorrowed() ? Address().key : "");
+  context_.journal.Put(JournalKey(id_), item);
+}
+
+v1::LeaseInfo Region::Info() const {
+  v1::LeaseInfo info;
+  info.set_id(Number(id_));
+  info.set_byte_size(terms_.byte_size);
+  info.set_memory(terms_.pool.kind);
+  info.set_fallback_reason(terms_.fallback_reason);
+  if (OnHost()) {
+    info.set_path(Address().path);
+  } else {
+    info.set_device(terms_.pool.name);
+    info.set_cuda_ipc_handle(Address().ipc_handle);
+    info.set_cuda_ipc_advice(Address().ipc_advice);
+  }
+  return info;
+}
+
+v1::LeaseStatus Region::Status() const {
+  constexpr std::array kTenures = {"allocating", "leased", "draining", "draining"};
+  constexpr std::array kRegistrations = {"absent", "registering", "ready", "fencing"};
+  v1::LeaseStatus status;
+  status.set_id(Number(id_));
+  status.set_session_id(Number(Owner().id));
+  status.set_state(lost_ && IsLeased() ? "lost" : kTenures.at(static_cast<size_t>(tenure_)));
+  status.set_registration(IsCopied() ? "copied"
+                                     : kRegistrations.at(static_cast<size_t>(registration_)));
+  status.set_memory(terms_.pool.name);
+  status.set_byte_size(terms_.byte_size);
+  status.set_age_ms(Milliseconds(context_.scheduler.Now() - created_));
+  status.set_pins(pins_.size());
+  status.set_path(backing_ != nullptr ? ValidUtf8(Address().path) : "");
+  status.set_borrowed(IsBorrowed());
+  status.set_shared_with(IsBorrowed() && IsInService() ? CountOtherOwners() : 0);
+  status.set_fallback_reason(terms_.fallback_reason);
+  return status;
 }
 
 }  // namespace tensorlease::daemon

@@ -2,61 +2,83 @@
 
 #include <algorithm>
 #include <bit>
-#include <vector>
+#include <map>
 
 namespace tensorlease::daemon {
 namespace {
 
-std::vector<Region*> StagingMemoryOf(const Session& session) {
-  std::vector<Region*> regions;
-  for (const auto& [id, region] : session.leases) {
-    if (region->IsStaging()) {
-      regions.push_back(region.get());
-    }
+// Staging memory that has not been used for this long is released.
+constexpr Duration kStagingIdleLimit = std::chrono::seconds(5);
+
+void AddStagingMemory(Regions& regions, const std::shared_ptr<Session>& owner, uint64_t byte_size) {
+  BrokerContext& context = regions.context;
+  if (owner->ended || context.scheduler.Now() < owner->next_staging ||
+      !context.waiting_room.IsEmpty()) {
+    return;
   }
-  return regions;
+  // Rounding up lets requests of slightly different sizes share a region.
+  const uint64_t size = RoundUp(byte_size, std::max<uint64_t>(std::bit_floor(byte_size) / 4, 1));
+  const LeaseTerms terms = {
+      .owner = owner, .pool = context.host_pool, .byte_size = size, .is_staging = true};
+  const Bill bill = context.quotas.ForLease(terms);
+  const auto leaves_half = [](const Demand& demand) {
+    return Add(demand.account->Used(), demand.amount) <= demand.limit.value_or(kTooLarge) / 2;
+  };
+  if (!std::ranges::all_of(bill, leaves_half)) {
+    return;
+  }
+  regions.Add(terms, Pay(bill)).Open([&context, owner](const auto& opened) {
+    if (opened) {
+      (*opened)->ReleaseAfter(kStagingIdleLimit);
+    } else {
+      owner->next_staging = std::max(owner->next_staging, context.scheduler.Now() + kStagingPause);
+    }
+  });
 }
 
 }  // namespace
 
-Region* FindStagingMemory(const Session& session, uint64_t byte_size) {
+Region* StagingMemoryFor(Regions& regions, const std::shared_ptr<Session>& owner,
+                         uint64_t byte_size) {
   // Small requests must not keep a large region from being released.
   constexpr uint64_t kMostOversize = 4;
-  Region* best = nullptr;
-  for (Region* region : StagingMemoryOf(session)) {
-    if (!region->IsInService() || !region->IsRegistered() || region->IsPinned()) {
-      continue;
-    }
-    const uint64_t size = region->Address().byte_size;
-    if (size >= byte_size && size / kMostOversize <= byte_size &&
-        (best == nullptr || size < best->Address().byte_size)) {
-      best = region;
-    }
-  }
-  if (best != nullptr && !best->Verify()) {
-    best->Release();
-    return nullptr;
-  }
-  return best;
-}
-
-std::optional<uint64_t> SizeOfNextStagingMemory(const Session& session, uint64_t byte_size,
-                                                TimePoint now) {
   // The upstream looks through all of its regions at each registration.
   constexpr size_t kMostRegions = 64;
-  const std::vector<Region*> regions = StagingMemoryOf(session);
-  if (session.ended || now < session.next_staging || regions.size() >= kMostRegions ||
-      !std::ranges::all_of(regions, &Region::IsRegistered)) {
-    return std::nullopt;
+  Region* best = nullptr;
+  size_t count = 0;
+  bool all_registered = true;
+  for (const auto& [id, region] : owner->leases) {
+    if (!region->Terms().is_staging) {
+      continue;
+    }
+    ++count;
+    all_registered &= region->IsRegistered();
+    const uint64_t size = region->Terms().AllocatedBytes();
+    const bool is_free = region->IsInService() && region->IsRegistered() && !region->IsPinned();
+    if (is_free && size >= byte_size && size / kMostOversize <= byte_size &&
+        (best == nullptr || size < best->Terms().AllocatedBytes())) {
+      best = region.get();
+    }
   }
-  // Rounding up lets requests of slightly different sizes share a region.
-  return RoundUp(byte_size, std::max<uint64_t>(std::bit_floor(byte_size) / 4, 1));
+  if (best != nullptr && best->Verify()) {
+    best->ReleaseAfter(kStagingIdleLimit);
+    return best;
+  }
+  if (best != nullptr) {
+    best->Release();
+  }
+  if (all_registered && count < kMostRegions) {
+    AddStagingMemory(regions, owner, byte_size);
+  }
+  return nullptr;
 }
 
 void ReleaseStagingMemory(Session& session, TimePoint allocate_again) {
   session.next_staging = std::max(session.next_staging, allocate_again);
-  for (Region* region : StagingMemoryOf(session)) {
-    region->Release();
+  for (const auto& [id, region] : std::map(session.leases)) {
+    if (region->Terms().is_staging) {
+      region->Release();
+    }
   }
 }
 

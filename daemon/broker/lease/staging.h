@@ -8,23 +8,19 @@
 
 #include <chrono>
 #include <cstdint>
-#include <optional>
+#include <memory>
 
-#include "broker/lease/region.h"
+#include "broker/lease/regions.h"
 
 namespace tensorlease::daemon {
 
-// Staging memory that has not been used for this long is released.
-inline constexpr Duration kStagingIdleLimit = std::chrono::seconds(5);
 // After an allocation has failed, or the room was needed, none is tried for this long.
 inline constexpr Duration kStagingPause = std::chrono::seconds(2);
 
-// A region that is large enough, registered, intact and not in use. Null if there is none.
-Region* FindStagingMemory(const Session& session, uint64_t byte_size);
-
-// The size to allocate for a request that found none. Nothing if the session should get no more.
-std::optional<uint64_t> SizeOfNextStagingMemory(const Session& session, uint64_t byte_size,
-                                                TimePoint now);
+// Returns a region that is large enough, registered, intact and not in use. If there is none, it
+// returns null, and tries to allocate one for the next request.
+Region* StagingMemoryFor(Regions& regions, const std::shared_ptr<Session>& owner,
+                         uint64_t byte_size);
 
 // A region that a request is using is freed once that request has settled.
 void ReleaseStagingMemory(Session& session, TimePoint allocate_again);

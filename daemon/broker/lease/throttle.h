@@ -18,33 +18,25 @@ class Throttle final : public Scheduler {
   Timer After(Duration delay, Task task) override { return inner_.After(delay, std::move(task)); }
 
   void RunOnWorker(Task work, Task then) override {
-    waiting_.push_back({.work = std::move(work), .then = std::move(then)});
-    StartNext();
-  }
-
- private:
-  struct Job {
-    Task work;
-    Task then;
-  };
-
-  void StartNext() {
-    if (free_ == 0 || waiting_.empty()) {
+    if (free_ == 0) {
+      waiting_.emplace_back(std::move(work), std::move(then));
       return;
     }
     --free_;
-    Job job = std::move(waiting_.front());
-    waiting_.pop_front();
-    inner_.RunOnWorker(std::move(job.work), [this, then = std::move(job.then)]() mutable {
+    inner_.RunOnWorker(std::move(work), [this, then = std::move(then)]() mutable {
       ++free_;
-      StartNext();
+      if (!waiting_.empty()) {
+        RunOnWorker(std::move(waiting_.front().first), std::move(waiting_.front().second));
+        waiting_.pop_front();
+      }
       then();
     });
   }
 
+ private:
   Scheduler& inner_;
   int free_;
-  std::deque<Job> waiting_;
+  std::deque<std::pair<Task, Task>> waiting_;
 };
 
 }  // namespace tensorlease::daemon

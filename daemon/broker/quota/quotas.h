@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "broker/arithmetic.h"
 #include "broker/ids.h"
 #include "broker/memory.h"
 #include "broker/quota/account.h"
@@ -15,9 +16,14 @@
 
 namespace tensorlease::daemon {
 
+struct LeaseTerms;
 struct Session;
 
 enum class Resource : uint8_t { kMemory, kGpuMemory, kLeases, kSessions, kRequests, kSequences };
+
+inline Resource MemoryOf(const Pool& pool) {
+  return pool.kind == v1::MEMORY_KIND_HOST ? Resource::kMemory : Resource::kGpuMemory;
+}
 
 // What one session, one user or everyone holds.
 class Usage {
@@ -35,7 +41,7 @@ class Usage {
 struct Demand {
   enum class Scope : uint8_t { kSession, kUser, kGpu, kTotal };
 
-  bool Fits() const;
+  bool Fits() const { return !limit || Add(account->Used(), amount) <= *limit; }
   bool CouldEverFit() const { return !limit || amount <= *limit; }
   // Names the limit, its key in the configuration, and the usage.
   Error Refusal() const;
@@ -74,18 +80,15 @@ class Quotas {
     std::optional<Refused> last_refused;
   };
 
-  explicit Quotas(const LimitsConfig& limits);
+  explicit Quotas(const LimitsConfig& limits) : limits_(limits) { LimitsChanged(); }
 
   // `session` is null where there is none.
   Bill ForOne(Resource resource, uint32_t uid, Session* session);
-  Bill ForLease(Session& owner, const Pool& pool, uint64_t allocated_bytes);
-  // Borrowed bytes count only against their owner. The daemon did not allocate them, and many
-  // sessions may lend the same file.
-  Bill ForClientMemory(Session& owner, const Pool& pool, uint64_t bytes);
+  Bill ForLease(const LeaseTerms& terms);
 
   void LimitsChanged() { pools_[kHostPool].limit = limits_.total.memory; }
 
-  void CountRefusal(const Pool& pool, Session& session, uint64_t bytes, TimePoint now);
+  void CountRefusal(const LeaseTerms& terms, TimePoint now);
   const std::map<std::string, PoolUse>& Pools() const { return pools_; }
 
  private:

@@ -17,23 +17,21 @@ bool CountsTowards(const Session& session, const Session& needy, Demand::Scope s
 
 }  // namespace
 
-void WaitingRoom::Enter(std::shared_ptr<Session> owner, Function<Bill()> draw_up_bill,
-                        WaitLimit wait_limit, Done<Charges> done) {
-  Bill bill = draw_up_bill();
+void WaitingRoom::Enter(const LeaseOrder& order, Done<Charges> done) {
+  Bill bill = quotas_.ForLease(order.terms);
   const auto hopeless = std::ranges::find_if_not(bill, &Demand::CouldEverFit);
   if (hopeless != bill.end()) {
-    AskForTrim(*owner, hopeless->scope);
+    AskForTrim(*order.terms.owner, hopeless->scope);
     done(Failure(hopeless->Refusal()));
     return;
   }
-  waiters_.push_back({std::move(owner), std::move(draw_up_bill), std::move(bill),
-                      std::move(wait_limit), std::move(done), scheduler_.Now()});
+  waiters_.push_back({order, std::move(bill), std::move(done), scheduler_.Now()});
   Review();
 }
 
 void WaitingRoom::LimitsChanged() {
   for (Waiter& waiter : waiters_) {
-    waiter.bill = waiter.draw_up_bill();
+    waiter.bill = quotas_.ForLease(waiter.terms);
   }
   Review();
 }
@@ -67,10 +65,10 @@ void WaitingRoom::Review() {
 }
 
 std::optional<Result<Charges>> WaitingRoom::Judge(Waiter& waiter, Lines& lines) {
-  if (waiter.owner->ended) {
-    return Failure(*waiter.owner->ended);
+  if (waiter.terms.owner->ended) {
+    return Failure(*waiter.terms.owner->ended);
   }
-  if (waiter.wait_limit.HasGivenUp()) {
+  if (waiter.given_up && waiter.given_up()) {
     return Fail(v1::REASON_CANCELLED, "the client left before its lease was granted");
   }
   const auto obstacle = std::ranges::find_if(waiter.bill, [&](const Demand& demand) {
@@ -89,8 +87,7 @@ std::optional<Result<Charges>> WaitingRoom::Judge(Waiter& waiter, Lines& lines) 
   if (closed_) {
     return Failure(*closed_);
   }
-  if (scheduler_.Now() >= waiter.wait_limit.deadline &&
-      !WaitsOnlyForReclaiming(waiter, *obstacle)) {
+  if (scheduler_.Now() >= waiter.deadline && !WaitsOnlyForReclaiming(waiter, *obstacle)) {
     Error refusal = obstacle->Refusal();
     if (obstacle->Fits()) {
       refusal.mutable_message()->append(". The room that is left is kept for an earlier lease");
@@ -100,7 +97,7 @@ std::optional<Result<Charges>> WaitingRoom::Judge(Waiter& waiter, Lines& lines) 
   if (!lines.contains(obstacle->account)) {
     lines.emplace(obstacle->account,
                   FirstInLine{obstacle->amount, PassedBy(waiter, obstacle->account)});
-    AskForTrim(*waiter.owner, obstacle->scope);
+    AskForTrim(*waiter.terms.owner, obstacle->scope);
   }
   return std::nullopt;
 }
@@ -114,7 +111,7 @@ bool WaitingRoom::WaitsOnlyForReclaiming(const Waiter& waiter, const Demand& obs
   }
   uint64_t reclaimable = 0;
   for (const std::shared_ptr<Session>& session : sessions_.All()) {
-    if (CountsTowards(*session, *waiter.owner, obstacle.scope)) {
+    if (CountsTowards(*session, *waiter.terms.owner, obstacle.scope)) {
       reclaimable += session->reclaimable.Used(obstacle.resource);
     }
   }
@@ -136,7 +133,7 @@ bool WaitingRoom::MayPass(const Waiter& waiter, const Demand& demand,
   // If only later leases block the first waiter, delay small ones so that they cannot starve it.
   const bool delay_helps = first.amount + demand.account->Used() <= limit + passed;
   return !delay_helps ||
-         scheduler_.Now() >= std::min(waiter.arrived + kLongestDelay, waiter.wait_limit.deadline);
+         scheduler_.Now() >= std::min(waiter.arrived + kLongestDelay, waiter.deadline);
 }
 
 Account& WaitingRoom::PassedBy(Waiter& waiter, const Account* account) {

@@ -6,38 +6,27 @@
 // limit does not block anyone else.
 #pragma once
 
-#include <functional>
 #include <list>
 #include <map>
 #include <memory>
 #include <vector>
 
 #include "base/scheduler.h"
+#include "broker/lease/lease_terms.h"
 #include "broker/quota/quotas.h"
-#include "broker/session/session.h"
 
 namespace tensorlease::daemon {
-
-// How long a lease may wait for room: by default, not at all.
-struct WaitLimit {
-  bool HasGivenUp() const { return given_up && given_up(); }
-
-  TimePoint deadline;
-  // Whether its caller has gone. It may be null.
-  std::function<bool()> given_up;
-};
 
 class WaitingRoom {
  public:
   // How often to check what sends no event: deadlines, callers that have gone, and free space.
   static constexpr Duration kPollInterval = std::chrono::milliseconds(25);
 
-  WaitingRoom(Scheduler& scheduler, const SessionIndex& sessions)
-      : scheduler_(scheduler), sessions_(sessions) {}
+  WaitingRoom(Scheduler& scheduler, const SessionIndex& sessions, Quotas& quotas)
+      : scheduler_(scheduler), sessions_(sessions), quotas_(quotas) {}
 
   // Calls `done` at once if the bill fits, or never can.
-  void Enter(std::shared_ptr<Session> owner, Function<Bill()> draw_up_bill, WaitLimit wait_limit,
-             Done<Charges> done);
+  void Enter(const LeaseOrder& order, Done<Charges> done);
 
   // Recomputes every waiter's bill.
   void LimitsChanged();
@@ -55,11 +44,8 @@ class WaitingRoom {
   uint32_t CountWaitingFor(const Account& account) const;
 
  private:
-  struct Waiter {
-    std::shared_ptr<Session> owner;
-    Function<Bill()> draw_up_bill;
+  struct Waiter : LeaseOrder {
     Bill bill;
-    WaitLimit wait_limit;
     Done<Charges> done;
     TimePoint arrived;
     // For each account on which this waiter has been first, the amount held by leases that overtook
@@ -81,6 +67,7 @@ class WaitingRoom {
 
   Scheduler& scheduler_;
   const SessionIndex& sessions_;
+  Quotas& quotas_;
   std::list<Waiter> waiters_;
   // Keeps the accounts of `passed_by` alive, because their charges can outlive the waiter.
   std::vector<std::shared_ptr<Account>> passing_accounts_;

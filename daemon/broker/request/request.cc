@@ -195,7 +195,7 @@ bool Request::HasRegions() {
     return true;
   }
   if (pin->In().IsReady()) {
-    pin->In().Borrowed()->AfterChange(ProceedLater());
+    pin->In().AfterChange(ProceedLater());
     return false;
   }
   pin->In().WhenReady([weak = weak_from_this()](const Result<>& ready) {
@@ -247,9 +247,8 @@ void Request::TakeStagingMemory() {
     return;
   }
   const uint64_t byte_size = plan_.staged_input_bytes + plan_.staged_output_bytes;
-  Region* region = FindStagingMemory(*session_, byte_size);
+  Region* region = StagingMemoryFor(requests_.regions, session_, byte_size);
   if (region == nullptr) {
-    requests_.allocator.AddStagingMemory(session_, byte_size);
     return;
   }
   v1::Slice slice;
@@ -258,7 +257,6 @@ void Request::TakeStagingMemory() {
   slice.set_offset(plan_.staged_input_bytes);
   slice.set_byte_size(plan_.staged_output_bytes);
   pins_.push_back(region->Hold(slice, Access::kWrite).value());
-  region->ReleaseAfter(kStagingIdleLimit);
   dispatch_.region_names.emplace(region->Id(), region->Name());
   dispatch_.is_staged = true;
 }

@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "broker/api_limits.h"
-#include "broker/lease/lease_allocator.h"
+#include "broker/lease/regions.h"
 #include "broker/request/backoff.h"
 #include "broker/request/job.h"
 #include "broker/request/model_queues.h"
@@ -28,7 +28,6 @@ struct Requests {
 
   BrokerContext& context;
   Regions& regions;
-  LeaseAllocator& allocator;
   Sequences& sequences;
   ModelQueues queues{context.scheduler, context.config};
   Backoff backoff{context.scheduler};

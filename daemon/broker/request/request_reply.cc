@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <functional>
 
-#include "broker/countdown.h"
 #include "broker/request/request.h"
 
 namespace tensorlease::daemon {
@@ -86,7 +85,7 @@ bool Request::TakeReply(Result<Receipt> reply) {
     reply_slot_->NoteReply(reply->inline_bytes);
   }
   if (model_->IsEnsemble()) {
-    requests_.regions.Kept().NoteSuccess(model_->info.name(), sent_);
+    requests_.regions.kept.NoteSuccess(model_->info.name(), sent_);
   }
   if (!MayGoOn({})) {
     return false;

@@ -38,16 +38,14 @@ Request* OpenRequests::Bar(uint64_t number) {
 }
 
 Result<std::shared_ptr<Region>> Session::FindLease(uint64_t lease_id) const {
-  const auto lease = leases.find(LeaseId{lease_id});
-  if (lease == leases.end()) {
-    if (const auto lost = lost_leases.find(LeaseId{lease_id}); lost != lost_leases.end()) {
-      return Failure(lost->second);
-    }
-    return Fail(v1::REASON_LEASE_UNKNOWN,
-                "this session holds no lease {}: it was released, or is another session's",
-                lease_id);
+  if (const auto lease = leases.find(LeaseId{lease_id}); lease != leases.end()) {
+    return lease->second;
   }
-  return lease->second;
+  if (const auto lost = lost_leases.find(LeaseId{lease_id}); lost != lost_leases.end()) {
+    return Failure(lost->second);
+  }
+  return Fail(v1::REASON_LEASE_UNKNOWN,
+              "this session holds no lease {}: it was released, or is another session's", lease_id);
 }
 
 Error LeaseLost(LeaseId id, const std::string& cause) {
@@ -63,6 +61,21 @@ void Session::ReportLost(LeaseId lease, const Error& error) const {
 
 std::string Session::Describe() const {
   return fmt::format("session {} ({}, pid {})", Number(id), Quoted(name), caller.pid);
+}
+
+void Session::Save(Journal& journal) const {
+  saved::Item item;
+  saved::Session& saved = *item.mutable_session();
+  saved.set_id(Number(id));
+  saved.set_token(token);
+  saved.set_name(name);
+  saved.set_uid(caller.uid);
+  saved.set_pid(caller.pid);
+  saved.set_process_mark(process_mark);
+  saved.set_ended(ended.has_value());
+  saved.set_process_key(process_key);
+  saved.set_unit(unit);
+  journal.Put(JournalKey(id), item);
 }
 
 v1::SessionStatus Session::Status(TimePoint now) const {
@@ -85,13 +98,13 @@ v1::SessionStatus Session::Status(TimePoint now) const {
   return status;
 }
 
-std::shared_ptr<Session> SessionIndex::Add(SessionId id, std::string token) {
+std::shared_ptr<Session> SessionIndex::Add(SessionId id, const ClientIdentity& client) {
   const auto remove = [this](const Session* gone) {
     by_id_.erase(gone->id);
     by_token_.erase(gone->token);
     delete gone;
   };
-  const std::shared_ptr<Session> session(new Session{.id = id, .token = std::move(token)}, remove);
+  const std::shared_ptr<Session> session(new Session{client, id}, remove);
   by_id_.emplace(session->id, session);
   Expect(by_token_.emplace(session->token, session).second, "tokens are unique");
   return session;

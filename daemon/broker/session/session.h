@@ -27,8 +27,8 @@ class Region;
 class SessionObserver {
  public:
   virtual ~SessionObserver() = default;
-  virtual void Notify(const v1::OpenSessionResponse& event) = 0;
-  virtual void Ended(const Error& cause) = 0;
+  virtual void Notify(const v1::OpenSessionResponse& /*event*/) {}
+  virtual void Ended(const Error& /*cause*/) {}
 };
 
 // A session's requests that have not settled, and the numbers that Settle has barred.
@@ -63,7 +63,20 @@ enum class Departure : uint8_t { kUnknown, kClosed, kExited };
 
 Error LeaseLost(LeaseId id, const std::string& cause);
 
-struct Session {
+struct ClientIdentity {
+  Caller caller;
+  std::string name;
+  // Secret and unique.
+  std::string token;
+  // Its process's systemd unit, if known.
+  std::string unit;
+  // Identifies the process of a session in Triton's API. Empty for other sessions.
+  std::string process_key;
+  // Saved, for the next daemon to recognise the process by.
+  std::string process_mark;
+};
+
+struct Session : ClientIdentity {
   Result<std::shared_ptr<Region>> FindLease(uint64_t lease_id) const;
 
   // "session 3 ('cam-dock', pid 4121)".
@@ -73,19 +86,11 @@ struct Session {
   }
   v1::SessionStatus Status(TimePoint now) const;
   void ReportLost(LeaseId lease, const Error& error) const;
+  void Save(Journal& journal) const;
 
   SessionId id;
-  std::string token;
-  std::string name;
-  Caller caller;
-  // Its process's systemd unit, if known.
-  std::string unit;
-  // Identifies the process of a session in Triton's API. Empty for other sessions.
-  std::string process_key;
-  // Saved, for the next daemon to recognise the process by.
-  std::string process_mark;
   // The session's destructor destroys this, which stops the watch on the client.
-  std::unique_ptr<SessionObserver> observer;
+  std::unique_ptr<SessionObserver> observer = std::make_unique<SessionObserver>();
   TimePoint opened;
   TimePoint last_call;
   uint64_t calls = 0;
@@ -117,14 +122,11 @@ struct Session {
 };
 
 // Finds sessions, ended or not, for as long as they live.
-class SessionIndex {
+class SessionIndex : Immovable {
  public:
-  SessionIndex() = default;
-  SessionIndex(const SessionIndex&) = delete;
-  SessionIndex& operator=(const SessionIndex&) = delete;
   ~SessionIndex() { Expect(by_id_.empty(), "no session outlives the broker"); }
 
-  std::shared_ptr<Session> Add(SessionId id, std::string token);
+  std::shared_ptr<Session> Add(SessionId id, const ClientIdentity& client);
 
   // Null if there is none.
   std::shared_ptr<Session> Find(SessionId id) const;
@@ -132,7 +134,6 @@ class SessionIndex {
 
   std::vector<std::shared_ptr<Session>> All() const;
   size_t Count() const { return by_id_.size(); }
-  bool Empty() const { return by_id_.empty(); }
 
  private:
   std::map<SessionId, std::weak_ptr<Session>> by_id_;

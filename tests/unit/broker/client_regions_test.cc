@@ -1,13 +1,15 @@
 // Borrowed memory among orders of events drawn from a seed: workers that register the same file,
 // give up on requests, and die, while the upstream breaks calls and restarts.
+#include "broker/client_memory/client_regions.h"
+
 #include <gtest/gtest.h>
 
 #include <random>
 
 #include "base/log.h"
 #include "broker/broker.h"
+#include "fake_journal.h"
 #include "fake_memory.h"
-#include "fakes.h"
 #include "simulated_payload.h"
 
 namespace tensorlease::daemon {
@@ -63,9 +65,9 @@ class Workers {
   std::string AnyName() { return Below(2) == 0 ? "input" : "output"; }
 
   std::string Open() {
-    std::string token = std::to_string(++sessions_);
-    broker_.OpenSession({.caller = kWorker, .token = token}, std::make_unique<Silence>()).value();
-    return token;
+    return broker_.OpenSession({.caller = kWorker}, std::make_unique<SessionObserver>())
+        .value()
+        ->token;
   }
 
   Done<> Counted() {
@@ -159,7 +161,6 @@ class Workers {
 
   std::mt19937_64 random_;
   std::array<std::string, 2> tokens_;
-  int sessions_ = 0;
   int calls_open_ = 0;
   std::vector<std::weak_ptr<Request>> requests_;
   // For each request that has been answered, how many had been made by then.

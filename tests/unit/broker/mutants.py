@@ -57,8 +57,8 @@ MUTANTS = [
     Mutant(
         "a refund",
         "lease/region.cc",
-        "self->charges_.clear();",
-        "new Charges(std::move(self->charges_));",
+        "charges_.clear();",
+        "new Charges(std::move(charges_));",
         "every charge is refunded",
     ),
 ]

@@ -106,9 +106,9 @@ TEST(Events, AUserSeesOnlyItsOwnSessionsAndRepeatsPushNothingOut) {
   Events events(scheduler);
   events.Add("Triton is back");
   scheduler.Advance(2s);
-  const Session session = {.id = SessionId{1}, .name = "cam", .caller = {.uid = 1000}};
+  const Session session = {{.caller = {.uid = 1000}, .name = "cam"}, SessionId{1}};
   for (int repeat = 0; repeat < 100; ++repeat) {
-    events.Add(session, "was refused");
+    events.Add("was refused", &session);
   }
 
   v1::GetStatusResponse own;

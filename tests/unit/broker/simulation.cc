@@ -6,8 +6,8 @@
 
 #include "base/request_counts.h"
 #include "broker/broker.h"
+#include "fake_journal.h"
 #include "fake_memory.h"
-#include "fakes.h"
 #include "simulated_payload.h"
 
 namespace tensorlease::daemon {
@@ -92,12 +92,9 @@ class World {
 
   void ClientStep() {
     if (std::ranges::count(clients_, false, &Client::exited) < 2) {
-      Client& client = clients_.emplace_back();
-      client.token = std::to_string(clients_.size());
-      client.id =
-          broker_
-              .OpenSession({.caller = kCaller, .token = client.token}, std::make_unique<Silence>())
-              .value();
+      const Session* session =
+          broker_.OpenSession({.caller = kCaller}, std::make_unique<SessionObserver>()).value();
+      clients_.push_back({.id = session->id, .token = session->token});
     }
     Client* client = &AnyOf(clients_);
     while (client->exited) {
@@ -214,8 +211,8 @@ class World {
     v1::SettleRequest settle;
     settle.set_session(record.client->token);
     settle.set_number(number);
-    broker_.Settle(kCaller, settle, nullptr,
-                   [&record](const auto& done) { record.settled |= !!done; });
+    std::ignore = broker_.Settle(kCaller, settle, nullptr,
+                                 [&record](const auto& done) { record.settled |= !!done; });
   }
 
   // It goes on holding its GPU memory, which cannot be taken from it.
