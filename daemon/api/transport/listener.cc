@@ -42,21 +42,6 @@ Failure CannotListen(const std::string& path) {
   return Fail(v1::REASON_INTERNAL, "cannot listen on {}: {}", path, ErrnoText(errno));
 }
 
-// No one can connect before listen, so the group and the mode are right in time.
-Result<> OpenToGroup(const Fd& socket, const std::string& path, std::optional<uint32_t> group) {
-  constexpr auto kSameOwner = static_cast<uid_t>(-1);
-  if (group && lchown(path.c_str(), kSameOwner, *group) != 0) {
-    return Fail(
-        v1::REASON_INTERNAL,
-        "cannot give {} to group {}: {}. The daemon's user must be a member of socket_group", path,
-        *group, ErrnoText(errno));
-  }
-  if (chmod(path.c_str(), 0660) != 0 || listen(socket.Get(), SOMAXCONN) != 0) {
-    return CannotListen(path);
-  }
-  return {};
-}
-
 }  // namespace
 
 Result<LockFile> ClaimSocket(const std::string& path) {
@@ -88,18 +73,22 @@ Result<ListeningSocket> ListeningSocket::Bind(const std::string& path,
   path.copy(address.sun_path, path.size());
   RETURN_IF_ERROR(RemoveStaleSocket(path, address));
 
-  Fd socket = NewSocket();
+  ListeningSocket bound(path, NewSocket());
+  const Fd& socket = bound.descriptor_;
   if (!socket || bind(socket.Get(), AsGeneric(address), sizeof address) != 0) {
     return CannotListen(path);
   }
-  if (const Result<> opened = OpenToGroup(socket, path, group); !opened) {
-    unlink(path.c_str());
-    return Forward(opened);
-  }
-  ListeningSocket bound(path, std::move(socket));
   bound.file_ = Fd(open(path.c_str(), O_PATH | O_NOFOLLOW | O_CLOEXEC));
   bound.group_ = group;
-  if (!bound.file_) {
+  // No one can connect before listen, so the group and the mode are right in time.
+  constexpr auto kSameOwner = static_cast<uid_t>(-1);
+  if (group && lchown(path.c_str(), kSameOwner, *group) != 0) {
+    return Fail(
+        v1::REASON_INTERNAL,
+        "cannot give {} to group {}: {}. The daemon's user must be a member of socket_group", path,
+        *group, ErrnoText(errno));
+  }
+  if (!bound.file_ || chmod(path.c_str(), 0660) != 0 || listen(socket.Get(), SOMAXCONN) != 0) {
     return CannotListen(path);
   }
   return bound;
