@@ -54,11 +54,6 @@ bool Broker::NeedsUpstreamToHandOver() const {
   return sequences_.HasSentEnds() || regions_.registering > 0 || regions_.Find(on_gpu) != nullptr;
 }
 
-void Broker::LimitsChanged() {
-  context_.quotas.LimitsChanged();
-  context_.waiting_room.LimitsChanged();
-}
-
 void Broker::UpstreamChanged() {
   const Result<> available = context_.upstream.Available();
   if (!available) {

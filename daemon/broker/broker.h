@@ -80,7 +80,7 @@ class Broker {
   void Note(const std::string& event) { context_.events.Add(event); }
 
   // The configuration's limits were changed in place. What is held already stays.
-  void LimitsChanged();
+  void LimitsChanged() { context_.waiting_room.LimitsChanged(); }
 
   // The upstream came, went, or lost regions.
   void UpstreamChanged();

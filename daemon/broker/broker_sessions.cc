@@ -1,5 +1,6 @@
 // The broker's calls by which sessions come and go: opened, adopted, resumed and ended.
 #include <algorithm>
+#include <iterator>
 #include <vector>
 
 #include "base/log.h"
@@ -231,7 +232,10 @@ void Broker::EndSession(SessionId id, const Error& cause, Departure departure) {
     context_.journal.Erase(JournalKey(alias));
   }
   // Abandoning a request may remove it from the list.
-  for (Request* request : std::set(session->requests.All())) {
+  std::vector<std::shared_ptr<Request>> requests;
+  std::ranges::copy_if(requests_.unsettled, std::back_inserter(requests),
+                       [id](const auto& request) { return request->Owner() == id; });
+  for (const std::shared_ptr<Request>& request : requests) {
     request->Abandon(*session->ended);
   }
   sequences_.EndAll(id);

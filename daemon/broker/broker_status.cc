@@ -53,7 +53,8 @@ void ReportMemory(const Regions& regions, const Caller& caller, bool brief,
   for (const auto& [name, use] : context.quotas.Pools()) {
     v1::MemoryStatus& memory = *status.add_memory();
     memory.set_name(name);
-    memory.set_limit_bytes(use.limit.value_or(0));
+    const auto limit = name == kHostPool ? context.config.limits.total.memory : use.limit;
+    memory.set_limit_bytes(limit.value_or(0));
     memory.set_leased_bytes(use.bytes.Used() - draining[name]);
     memory.set_draining_bytes(draining[name]);
     memory.set_refused(use.refused);

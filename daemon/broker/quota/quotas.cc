@@ -122,8 +122,10 @@ Bill Quotas::ForOne(Resource resource, uint32_t uid, Session* session) {
 Bill Quotas::ForLease(const LeaseTerms& terms) {
   const Pool& pool = terms.pool;
   Session& owner = *terms.owner;
+  const Resource memory = MemoryOf(pool);
+  const uint64_t bytes = terms.AllocatedBytes();
   Bill bill = ForOne(Resource::kLeases, owner.caller.uid, &owner);
-  AddDemands(MemoryOf(pool), terms.AllocatedBytes(), owner.caller.uid, &owner, bill);
+  AddDemands(memory, bytes, owner.caller.uid, &owner, bill);
   if (terms.is_borrowed) {
     // Borrowed bytes do not count towards the total. The daemon did not allocate them, and many
     // sessions may lend the same file.
@@ -133,10 +135,7 @@ Bill Quotas::ForLease(const LeaseTerms& terms) {
     if (pool.limit != 0) {
       use.limit = pool.limit;
     }
-    // The total above already limits host memory, so the host's pool only counts usage.
-    const auto limit = pool.kind == v1::MEMORY_KIND_HOST ? std::nullopt : use.limit;
-    bill.push_back(
-        {&use.bytes, MemoryOf(pool), terms.AllocatedBytes(), limit, Scope::kGpu, pool.name});
+    bill.push_back({&use.bytes, memory, bytes, use.limit, Scope::kGpu, pool.name});
   }
   std::ranges::sort(bill, {},
                     [](const Demand& demand) { return std::pair(demand.scope, demand.resource); });

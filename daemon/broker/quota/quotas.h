@@ -73,6 +73,7 @@ class Quotas {
     uint64_t byte_size = 0;
   };
   struct PoolUse {
+    // A GPU's limit. The total already limits host memory.
     std::optional<uint64_t> limit;
     Account bytes;
     uint64_t refused = 0;
@@ -80,13 +81,11 @@ class Quotas {
     std::optional<Refused> last_refused;
   };
 
-  explicit Quotas(const LimitsConfig& limits) : limits_(limits) { LimitsChanged(); }
+  explicit Quotas(const LimitsConfig& limits) : limits_(limits) { pools_.try_emplace(kHostPool); }
 
   // `session` is null where there is none.
   Bill ForOne(Resource resource, uint32_t uid, Session* session);
   Bill ForLease(const LeaseTerms& terms);
-
-  void LimitsChanged() { pools_[kHostPool].limit = limits_.total.memory; }
 
   void CountRefusal(const LeaseTerms& terms, TimePoint now);
   const std::map<std::string, PoolUse>& Pools() const { return pools_; }

@@ -47,12 +47,14 @@ void WaitingRoom::Review() {
   Lines lines;
   for (auto waiter = waiters_.begin(); waiter != waiters_.end();) {
     if (std::optional<Result<Charges>> verdict = Judge(*waiter, lines)) {
+      passing_accounts_.merge(waiter->passed_by);
       decided.emplace_back(std::move(*waiter), std::move(*verdict));
       waiter = waiters_.erase(waiter);
     } else {
       ++waiter;
     }
   }
+  std::erase_if(passing_accounts_, [](const auto& entry) { return entry.second.Used() == 0; });
   if (!waiters_.empty() && next_review_ == nullptr) {
     next_review_ = scheduler_.After(kPollInterval, [this] {
       next_review_.reset();
@@ -96,7 +98,7 @@ std::optional<Result<Charges>> WaitingRoom::Judge(Waiter& waiter, Lines& lines) 
   }
   if (!lines.contains(obstacle->account)) {
     lines.emplace(obstacle->account,
-                  FirstInLine{obstacle->amount, PassedBy(waiter, obstacle->account)});
+                  FirstInLine{obstacle->amount, waiter.passed_by[obstacle->account]});
     AskForTrim(*waiter.terms.owner, obstacle->scope);
   }
   return std::nullopt;
@@ -134,17 +136,6 @@ bool WaitingRoom::MayPass(const Waiter& waiter, const Demand& demand,
   const bool delay_helps = first.amount + demand.account->Used() <= limit + passed;
   return !delay_helps ||
          scheduler_.Now() >= std::min(waiter.arrived + kLongestDelay, waiter.deadline);
-}
-
-Account& WaitingRoom::PassedBy(Waiter& waiter, const Account* account) {
-  std::shared_ptr<Account>& passed_by = waiter.passed_by[account];
-  if (passed_by == nullptr) {
-    std::erase_if(passing_accounts_, [](const std::shared_ptr<Account>& old) {
-      return old.use_count() == 1 && old->Used() == 0;
-    });
-    passed_by = passing_accounts_.emplace_back(std::make_shared<Account>());
-  }
-  return *passed_by;
 }
 
 void WaitingRoom::AskForTrim(const Session& needy, Demand::Scope scope) {

@@ -8,8 +8,7 @@
 
 #include <list>
 #include <map>
-#include <memory>
-#include <vector>
+#include <optional>
 
 #include "base/scheduler.h"
 #include "broker/lease/lease_terms.h"
@@ -50,7 +49,7 @@ class WaitingRoom {
     TimePoint arrived;
     // For each account on which this waiter has been first, the amount held by leases that overtook
     // it.
-    std::map<const Account*, std::shared_ptr<Account>> passed_by;
+    std::map<const Account*, Account> passed_by;
   };
   // The first waiter for one account.
   struct FirstInLine {
@@ -63,14 +62,13 @@ class WaitingRoom {
   std::optional<Result<Charges>> Judge(Waiter& waiter, Lines& lines);
   bool MayPass(const Waiter& waiter, const Demand& demand, const FirstInLine& first) const;
   bool WaitsOnlyForReclaiming(const Waiter& waiter, const Demand& obstacle) const;
-  Account& PassedBy(Waiter& waiter, const Account* account);
 
   Scheduler& scheduler_;
   const SessionIndex& sessions_;
   Quotas& quotas_;
   std::list<Waiter> waiters_;
   // Keeps the accounts of `passed_by` alive, because their charges can outlive the waiter.
-  std::vector<std::shared_ptr<Account>> passing_accounts_;
+  std::multimap<const Account*, Account> passing_accounts_;
   Timer next_review_;
   std::optional<Error> closed_;
 };

@@ -4,39 +4,6 @@
 
 namespace tensorlease::daemon {
 
-Result<> OpenRequests::Add(Request* request, uint64_t number) {
-  if (number != 0 && (number <= barred_up_to_ || barred_.contains(number))) {
-    return Fail(v1::REASON_REQUEST_BARRED, "request {} came after Settle was called for it",
-                number);
-  }
-  if (number != 0 && !by_number_.emplace(number, request).second) {
-    return Fail(v1::REASON_INVALID_REQUEST, "another request with the number {} has not settled",
-                number);
-  }
-  all_.insert(request);
-  return {};
-}
-
-void OpenRequests::Remove(Request* request, uint64_t number) {
-  if (all_.erase(request) > 0) {
-    by_number_.erase(number);
-  }
-}
-
-Request* OpenRequests::Bar(uint64_t number) {
-  constexpr size_t kMostKept = 4096;
-  if (const auto request = by_number_.find(number); request != by_number_.end()) {
-    return request->second;
-  }
-  if (number > barred_up_to_) {
-    barred_.insert(number);
-  }
-  if (barred_.size() > kMostKept) {
-    barred_up_to_ = barred_.extract(barred_.begin()).value();
-  }
-  return nullptr;
-}
-
 Result<std::shared_ptr<Region>> Session::FindLease(uint64_t lease_id) const {
   if (const auto lease = leases.find(LeaseId{lease_id}); lease != leases.end()) {
     return lease->second;
@@ -87,7 +54,7 @@ v1::SessionStatus Session::Status(TimePoint now) const {
   status.set_ended(ended.has_value());
   status.set_leases(usage.Used(Resource::kLeases));
   status.set_held_bytes(HeldBytes());
-  status.set_in_flight(requests.All().size());
+  status.set_in_flight(usage.Used(Resource::kRequests));
   status.set_age_ms(Milliseconds(now - opened));
   status.set_idle_ms(Milliseconds(now - last_call));
   status.set_calls(calls);
@@ -108,16 +75,6 @@ std::shared_ptr<Session> SessionIndex::Add(SessionId id, const ClientIdentity& c
   by_id_.emplace(session->id, session);
   Expect(by_token_.emplace(session->token, session).second, "tokens are unique");
   return session;
-}
-
-std::shared_ptr<Session> SessionIndex::Find(SessionId id) const {
-  const auto found = by_id_.find(id);
-  return found == by_id_.end() ? nullptr : found->second.lock();
-}
-
-std::shared_ptr<Session> SessionIndex::Find(const std::string& token) const {
-  const auto found = by_token_.find(token);
-  return found == by_token_.end() ? nullptr : found->second.lock();
 }
 
 std::vector<std::shared_ptr<Session>> SessionIndex::All() const {

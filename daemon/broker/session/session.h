@@ -31,20 +31,45 @@ class SessionObserver {
   virtual void Ended(const Error& /*cause*/) {}
 };
 
-// A session's requests that have not settled, and the numbers that Settle has barred.
+// A session's numbered requests that have not settled, and the numbers that Settle has barred.
 class OpenRequests {
  public:
   // Number 0 stands for none.
-  Result<> Add(Request* request, uint64_t number);
-  void Remove(Request* request, uint64_t number);
+  Result<> Add(Request* request, uint64_t number) {
+    if (number != 0 && (number <= barred_up_to_ || barred_.contains(number))) {
+      return Fail(v1::REASON_REQUEST_BARRED, "request {} came after Settle was called for it",
+                  number);
+    }
+    if (number != 0 && !by_number_.emplace(number, request).second) {
+      return Fail(v1::REASON_INVALID_REQUEST, "another request with the number {} has not settled",
+                  number);
+    }
+    return {};
+  }
+
+  void Remove(Request* request, uint64_t number) {
+    const auto found = by_number_.find(number);
+    if (found != by_number_.end() && found->second == request) {
+      by_number_.erase(found);
+    }
+  }
 
   // Returns the request with this number. If there is none, refuses that number from now on.
-  Request* Bar(uint64_t number);
-
-  const std::set<Request*>& All() const { return all_; }
+  Request* Bar(uint64_t number) {
+    constexpr size_t kMostKept = 4096;
+    if (const auto request = by_number_.find(number); request != by_number_.end()) {
+      return request->second;
+    }
+    if (number > barred_up_to_) {
+      barred_.insert(number);
+    }
+    if (barred_.size() > kMostKept) {
+      barred_up_to_ = barred_.extract(barred_.begin()).value();
+    }
+    return nullptr;
+  }
 
  private:
-  std::set<Request*> all_;
   std::unordered_map<uint64_t, Request*> by_number_;
   std::set<uint64_t> barred_;
   // Clients count upwards, so when `barred_` is full, bar every number up to its oldest instead.
@@ -129,13 +154,18 @@ class SessionIndex : Immovable {
   std::shared_ptr<Session> Add(SessionId id, const ClientIdentity& client);
 
   // Null if there is none.
-  std::shared_ptr<Session> Find(SessionId id) const;
-  std::shared_ptr<Session> Find(const std::string& token) const;
+  std::shared_ptr<Session> Find(SessionId id) const { return FindIn(by_id_, id); }
+  std::shared_ptr<Session> Find(const std::string& token) const { return FindIn(by_token_, token); }
 
   std::vector<std::shared_ptr<Session>> All() const;
   size_t Count() const { return by_id_.size(); }
 
  private:
+  static std::shared_ptr<Session> FindIn(const auto& map, const auto& key) {
+    const auto found = map.find(key);
+    return found == map.end() ? nullptr : found->second.lock();
+  }
+
   std::map<SessionId, std::weak_ptr<Session>> by_id_;
   std::unordered_map<std::string, std::weak_ptr<Session>> by_token_;
 };
