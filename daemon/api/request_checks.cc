@@ -11,7 +11,7 @@
 #include "api/checks.h"
 #include "base/text.h"
 #include "config/credentials.h"
-#include "upstream/wire.h"
+#include "upstream/submission.h"
 
 namespace tensorlease::daemon {
 namespace {

@@ -10,10 +10,18 @@
 
 #include "base/scheduler.h"
 #include "broker/model.h"
+#include "inference/inference.pb.h"
+#include "inference/model_control.pb.h"
 
 namespace tensorlease::daemon {
 
 class Triton;
+
+inference::ModelName NameModel(const std::string& name, const std::string& version = "");
+
+// For an ensemble, without its steps.
+Model DescribeModel(const inference::ModelConfig& config,
+                    const inference::ModelMetadataResponse& metadata);
 
 class Catalogue {
  public:

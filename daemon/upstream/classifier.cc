@@ -8,6 +8,7 @@
 #include <array>
 #include <optional>
 #include <string_view>
+#include <utility>
 
 #include "base/region_name.h"
 #include "base/text.h"
@@ -18,15 +19,10 @@ namespace {
 
 using Kind = UpstreamFault::Kind;
 
-// The start of an error text that means that the request was refused before it ran.
-struct Refusal {
-  std::string_view opening;
-  v1::Reason reason;
-};
-
 constexpr std::string_view kRestricted = "This protocol is restricted";
 
-constexpr auto kRefusals = std::to_array<Refusal>({
+// The openings of error texts that mean that the request was refused before it ran.
+constexpr auto kRefusals = std::to_array<std::pair<std::string_view, v1::Reason>>({
     {"Request for unknown model", v1::REASON_MODEL_UNAVAILABLE},
     {"requested model", v1::REASON_MODEL_UNAVAILABLE},
     {"Unable to find shared memory region", v1::REASON_REGISTRATION_FAILED},
@@ -75,21 +71,21 @@ bool MentionsLostConnection(std::string_view text) {
 }
 
 // What lies between two markers, or nothing.
-std::string_view Between(std::string_view text, std::string_view before, std::string_view after) {
+std::string Between(std::string_view text, std::string_view before, std::string_view after) {
   const size_t start = text.find(before);
   if (start == std::string_view::npos) {
     return {};
   }
   text.remove_prefix(start + before.size());
   const size_t end = text.find(after);
-  return end == std::string_view::npos ? std::string_view() : text.substr(0, end);
+  return end == std::string_view::npos ? "" : std::string(text.substr(0, end));
 }
 
 // Only the opening counts: a model's own error may quote another model's refusal.
 std::optional<v1::Reason> MatchOpening(std::string_view text) {
-  for (const Refusal& refusal : kRefusals) {
-    if (text.starts_with(refusal.opening)) {
-      return refusal.reason;
+  for (const auto& [opening, reason] : kRefusals) {
+    if (text.starts_with(opening)) {
+      return reason;
     }
   }
   if (text.starts_with("inference request for sequence") && Contains(text, "the START flag")) {
@@ -131,17 +127,14 @@ std::optional<std::string_view> FindStepError(std::string_view text) {
 }
 
 std::optional<Error> FindShortOutput(std::string_view text) {
-  const auto number = [&](std::string_view before, std::string_view after, uint64_t& value) {
-    return absl::SimpleAtoi(std::string(Between(text, before, after)), &value);
-  };
   uint64_t room = 0;
   uint64_t needed = 0;
-  if (!number("' (", " bytes) should be", room) ||
-      !number("bytes) should be at least ", " bytes to hold", needed)) {
+  if (!absl::SimpleAtoi(Between(text, "' (", " bytes) should be"), &room) ||
+      !absl::SimpleAtoi(Between(text, "bytes) should be at least ", " bytes to hold"), &needed)) {
     return std::nullopt;
   }
-  const std::string_view output = Between(text, "with the request for output '", "' (");
-  return OutputTooSmall(ValidUtf8(std::string(output)), needed, room).value();
+  const std::string output = Between(text, "with the request for output '", "' (");
+  return OutputTooSmall(ValidUtf8(output), needed, room).value();
 }
 
 std::string Explain(v1::Reason reason, std::string_view text) {
@@ -168,45 +161,36 @@ Error Make(v1::Reason reason, v1::Outcome outcome, const UpstreamFault& fault) {
   return error;
 }
 
-// The codes here are those that Triton uses, and gRPC itself seldom does.
-Kind KindOfGrpcFault(int code, std::string_view text, bool is_connected) {
+}  // namespace
+
+UpstreamFault UpstreamFault::FromGrpc(int code, std::string text, bool is_connected) {
   // Only the opening counts: Triton quotes the names and keys that clients choose.
   if (text.starts_with("Received RST_STREAM") || text.starts_with("Stream removed") ||
       text.starts_with("GOAWAY received")) {
-    return Kind::kBroken;
+    return {Kind::kBroken, std::move(text)};
   }
+  // The codes here are those that Triton uses, and gRPC itself seldom does.
   switch (code) {
     case grpc::UNKNOWN:
     case grpc::INVALID_ARGUMENT:
     case grpc::ALREADY_EXISTS:
     case grpc::UNIMPLEMENTED:
     case grpc::NOT_FOUND:
-      return Kind::kRefused;
+      return {Kind::kRefused, std::move(text)};
     case grpc::INTERNAL:
-      return Kind::kFailed;
-    case grpc::UNAVAILABLE:
-      return is_connected && !MentionsLostConnection(text) ? Kind::kUnavailable : Kind::kBroken;
+      return {Kind::kFailed, std::move(text)};
     default:
-      return Kind::kBroken;
+      const bool answered =
+          code == grpc::UNAVAILABLE && is_connected && !MentionsLostConnection(text);
+      return {answered ? Kind::kUnavailable : Kind::kBroken, std::move(text)};
   }
-}
-
-}  // namespace
-
-UpstreamFault UpstreamFault::FromGrpc(int code, std::string text, bool is_connected) {
-  const Kind kind = KindOfGrpcFault(code, text, is_connected);
-  return {.kind = kind, .text = std::move(text)};
 }
 
 UpstreamFault UpstreamFault::FromHttp(unsigned status, std::string text) {
-  switch (status) {
-    case 500:
-      return {.kind = Kind::kFailed, .text = std::move(text)};
-    case 503:
-      return {.kind = Kind::kUnavailable, .text = std::move(text)};
-    default:
-      return {.kind = Kind::kRefused, .text = std::move(text)};
+  if (status == 503) {
+    return {Kind::kUnavailable, std::move(text)};
   }
+  return {status == 500 ? Kind::kFailed : Kind::kRefused, std::move(text)};
 }
 
 bool IsRestricted(const Error& error) {

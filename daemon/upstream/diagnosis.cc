@@ -16,7 +16,7 @@
 #include "base/region_name.h"
 #include "base/text.h"
 #include "inference/model_control.pb.h"
-#include "upstream/model_description.h"
+#include "upstream/catalogue.h"
 
 namespace tensorlease::daemon {
 namespace {

@@ -203,7 +203,7 @@ void Registry::List(Done<RegionList> done, v1::MemoryKind kind, RegionList found
     if (kind == v1::MEMORY_KIND_HOST) {
       List(std::move(done), v1::MEMORY_KIND_CUDA, std::move(found));
     } else {
-      done(std::move(found));
+      done(triton_.select_own(std::move(found)));
     }
   };
   triton_.grpc.Call<Status>(MethodFor(kind, "Status"), Empty(), {}, std::move(on_reply));

@@ -23,7 +23,7 @@ class Registry {
   void Register(const std::string& name, const RegionAddress& address, Done<> done);
   void Unregister(const std::string& name, v1::MemoryKind kind, Done<> done);
   void ConfirmFence(TimePoint sent, Task confirmed);
-  // Lists the regions of all daemons, except our canary: the host's, and then those on GPUs.
+  // Asks for the host's regions, and then for those on GPUs.
   void List(Done<RegionList> done, v1::MemoryKind kind = v1::MEMORY_KIND_HOST,
             RegionList found = {});
 

@@ -23,13 +23,8 @@ uint64_t ElementCount(Shape shape) {
   return count;
 }
 
-uint32_t LengthAt(const char* prefix) {
-  uint32_t length = 0;
-  std::memcpy(&length, prefix, sizeof length);
-  return length;
-}
-
-Result<uint64_t> WalkStrings(const v1::Tensor& tensor, uint64_t room, auto read_length) {
+// `bytes_at` gives the address of the length prefix at a position.
+Result<uint64_t> WalkStrings(const v1::Tensor& tensor, uint64_t room, auto bytes_at) {
   const uint64_t count = ElementCount(ShapeOf(tensor));
   const auto malformed = [&](const std::string& fault) {
     return FailTensor(v1::REASON_TENSOR_MISMATCH, tensor.name(), "BYTES tensor {} of shape {}: {}",
@@ -41,7 +36,9 @@ Result<uint64_t> WalkStrings(const v1::Tensor& tensor, uint64_t room, auto read_
       return malformed(
           fmt::format("its {} bytes end before the length prefix of element {}", room, element));
     }
-    ASSIGN_OR_RETURN(length, read_length(position));
+    ASSIGN_OR_RETURN(prefix, bytes_at(position));
+    uint32_t length = 0;
+    std::memcpy(&length, prefix, sizeof length);
     position += kPrefixBytes;
     if (length > room - position) {
       return malformed(fmt::format("the length prefix of element {} says {} bytes, but {} are left",
@@ -88,9 +85,8 @@ std::vector<int64_t> ShapeInBatch(const Model& model, const v1::TensorSpec& spec
 }
 
 Result<uint64_t> MeasureStrings(const v1::Tensor& tensor, std::string_view data) {
-  return WalkStrings(tensor, data.size(), [&](uint64_t position) -> Result<uint32_t> {
-    return LengthAt(&data[position]);
-  });
+  return WalkStrings(tensor, data.size(),
+                     [&](uint64_t position) { return Result<const char*>(&data[position]); });
 }
 
 Result<uint64_t> MeasureStrings(const v1::Tensor& tensor, const Backing& backing) {
@@ -99,13 +95,13 @@ Result<uint64_t> MeasureStrings(const v1::Tensor& tensor, const Backing& backing
   const v1::Slice& slice = tensor.slice();
   std::string window;
   uint64_t window_start = 0;
-  return WalkStrings(tensor, slice.byte_size(), [&](uint64_t position) -> Result<uint32_t> {
+  return WalkStrings(tensor, slice.byte_size(), [&](uint64_t position) -> Result<const char*> {
     if (position + kPrefixBytes > window_start + window.size()) {
       window_start = position;
       window.resize(std::min(kWindowBytes, slice.byte_size() - position));
       RETURN_IF_ERROR(backing.Read(slice.offset() + position, window));
     }
-    return LengthAt(&window[position - window_start]);
+    return &window[position - window_start];
   });
 }
 

@@ -11,7 +11,7 @@ Triton::Triton(Loop& loop, UpstreamConfig config, SelectOwn select_own, Canary& 
     : loop(loop),
       config(std::move(config)),
       canary(canary),
-      select_own_(std::move(select_own)),
+      select_own(std::move(select_own)),
       on_change_(std::move(on_change)) {}
 
 Task Triton::Submit(const Submission& submission, ReplySink sink) {
@@ -62,12 +62,6 @@ Upstream::Copies Triton::CopyPolicy() const {
     return Copies::kNone;
   }
   return monitor.CanaryRefused() ? Copies::kAll : Copies::kIfRefused;
-}
-
-void Triton::ListRegions(Done<RegionList> done) {
-  registry.List([this, done = std::move(done)](Result<RegionList> regions) mutable {
-    done(std::move(regions).map(select_own_));
-  });
 }
 
 void Triton::EndSequence(const v1::InferRequest& ending, const Dispatch& dispatch, bool streams,

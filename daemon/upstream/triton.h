@@ -37,7 +37,7 @@ class Triton final : public Upstream {
   void ConfirmFence(TimePoint sent, Task confirmed) override {
     registry.ConfirmFence(sent, std::move(confirmed));
   }
-  void ListRegions(Done<RegionList> done) override;
+  void ListRegions(Done<RegionList> done) override { registry.List(std::move(done)); }
   void EndSequence(const v1::InferRequest& ending, const Dispatch& dispatch, bool streams,
                    Done<> done) override;
   uint64_t SizeOfEnding(const v1::InferRequest& ending) const override;
@@ -62,6 +62,7 @@ class Triton final : public Upstream {
   Loop& loop;
   const UpstreamConfig config;
   Canary& canary;
+  const SelectOwn select_own;
   v1::Counters counters;
   GrpcClient grpc{loop, config};
   GrpcRoute grpc_route{*this};
@@ -74,7 +75,6 @@ class Triton final : public Upstream {
  private:
   void DoubtWhatIsKnown(const std::string& model, const Error& error);
 
-  SelectOwn select_own_;
   Task on_change_;
 };
 

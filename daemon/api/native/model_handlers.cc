@@ -6,7 +6,7 @@
 #include "api/native/handlers.h"
 #include "base/proto_json.h"
 #include "base/text.h"
-#include "upstream/model_description.h"
+#include "upstream/catalogue.h"
 
 namespace tensorlease::daemon {
 namespace {

@@ -8,7 +8,6 @@
 
 #include "base/datatype.h"
 #include "upstream/tensor_size.h"
-#include "upstream/wire.h"
 
 namespace tensorlease::daemon {
 namespace {

@@ -4,7 +4,7 @@
 #include "../broker/models.h"
 #include "api/checks.h"
 #include "api/native/layout.h"
-#include "upstream/model_description.h"
+#include "upstream/catalogue.h"
 #include "upstream/tensor_size.h"
 
 namespace tensorlease::daemon {
