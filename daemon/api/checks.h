@@ -11,6 +11,11 @@
 
 namespace tensorlease::daemon {
 
+inline bool IsOnHost(const v1::Placement& placement) {
+  return placement.memory() == v1::MEMORY_KIND_HOST ||
+         placement.memory() == v1::MEMORY_KIND_UNSPECIFIED;
+}
+
 // request_checks.cc has those that need no model.
 
 Result<> CheckModelName(const std::string& model, const std::string& version);

@@ -18,30 +18,6 @@ void AddSlices(const auto& tensors, Access access, Job& job) {
   }
 }
 
-// What the model declares is only a hint.
-void GuessReplySize(const v1::InferRequest& request, const Model& model, Plan& plan) {
-  if (!request.outputs().empty() &&
-      std::ranges::all_of(request.outputs(), &v1::RequestedOutput::has_slice)) {
-    return;
-  }
-  // Without a better estimate, allow 512 streams or steps at once.
-  constexpr uint64_t kForOpenSize = kMaxReplyBytes / 512;
-  uint64_t total = 0;
-  for (const v1::TensorSpec& spec : model.info.outputs()) {
-    if (IsWanted(request, spec.name()) && !Requested(request, spec.name()).has_slice()) {
-      const auto size = DeclaredByteSize(request, model, spec);
-      total = Add(total, size.value_or(0));
-      plan.reply_size_is_open |= !size;
-    }
-  }
-  // An output of open size is often as large as the inputs.
-  uint64_t input_bytes = 0;
-  for (const v1::Tensor& input : request.inputs()) {
-    input_bytes = Add(input_bytes, Add(input.slice().byte_size(), input.data().size()));
-  }
-  plan.reply_bytes = plan.reply_size_is_open ? std::max({total, input_bytes, kForOpenSize}) : total;
-}
-
 }  // namespace
 
 Job Inference::MakeJob(const Call& call) const {

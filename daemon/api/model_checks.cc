@@ -17,9 +17,8 @@ Result<> CheckInputSize(const v1::Tensor& input, v1::DataType datatype) {
     return {};
   }
   if (!needed) {
-    Result<uint64_t> measured = MeasureStrings(input, input.data());
-    RETURN_IF_ERROR(measured);
-    needed = *measured;
+    ASSIGN_OR_RETURN(measured, MeasureStrings(input, input.data()));
+    needed = measured;
   }
   const uint64_t given = input.has_slice() ? input.slice().byte_size() : input.data().size();
   if (given == *needed || (input.has_slice() && given > *needed)) {
@@ -34,30 +33,16 @@ Result<> CheckInputSize(const v1::Tensor& input, v1::DataType datatype) {
 }
 
 Result<> CheckInput(const v1::Tensor& input, const Model& model, BatchRows& batch) {
-  auto spec = model.FindInput(input.name());
-  RETURN_IF_ERROR(spec);
-  const v1::DataType datatype = (*spec)->datatype();
+  ASSIGN_OR_RETURN(spec, model.FindInput(input.name()));
+  const v1::DataType datatype = spec->datatype();
   if (input.datatype() != v1::DATA_TYPE_UNSPECIFIED && input.datatype() != datatype) {
     return FailTensor(v1::REASON_TENSOR_MISMATCH, input.name(),
                       "input {} of model {}: expected {}, got {}", Quoted(input.name()),
                       Quoted(model.info.name()), DataTypeName(datatype),
                       DataTypeName(input.datatype()));
   }
-  RETURN_IF_ERROR(CheckShape(model, **spec, ShapeOf(input), batch));
+  RETURN_IF_ERROR(CheckShape(model, *spec, ShapeOf(input), batch));
   return model.padded_inputs.contains(input.name()) ? Result<>() : CheckInputSize(input, datatype);
-}
-
-Result<> CheckNothingMissing(const v1::InferRequest& request, const Model& model) {
-  for (const v1::TensorSpec& spec : model.info.inputs()) {
-    if (!spec.optional() &&
-        std::ranges::count(request.inputs(), spec.name(), &v1::Tensor::name) == 0) {
-      return FailTensor(v1::REASON_TENSOR_MISMATCH, spec.name(),
-                        "input {} of model {} is missing: expected {} of shape {}",
-                        Quoted(spec.name()), Quoted(model.info.name()),
-                        DataTypeName(spec.datatype()), FormatShape(ShapeOf(spec)));
-    }
-  }
-  return {};
 }
 
 Result<> CheckKindOfCall(const v1::InferRequest& request, const Model& model, bool streaming) {
@@ -164,7 +149,15 @@ Result<> CheckAgainstModel(const v1::InferRequest& request, const Model& model, 
   for (const v1::Tensor& input : request.inputs()) {
     RETURN_IF_ERROR(CheckInput(input, model, batch));
   }
-  RETURN_IF_ERROR(CheckNothingMissing(request, model));
+  for (const v1::TensorSpec& spec : model.info.inputs()) {
+    if (!spec.optional() &&
+        std::ranges::count(request.inputs(), spec.name(), &v1::Tensor::name) == 0) {
+      return FailTensor(v1::REASON_TENSOR_MISMATCH, spec.name(),
+                        "input {} of model {} is missing: expected {} of shape {}",
+                        Quoted(spec.name()), Quoted(model.info.name()),
+                        DataTypeName(spec.datatype()), FormatShape(ShapeOf(spec)));
+    }
+  }
   for (const v1::RequestedOutput& output : request.outputs()) {
     RETURN_IF_ERROR(model.FindOutput(output.name()));
   }
@@ -173,12 +166,11 @@ Result<> CheckAgainstModel(const v1::InferRequest& request, const Model& model, 
 
 Result<> CheckClassifications(const v1::InferRequest& request, const Model& model) {
   for (const v1::RequestedOutput& output : request.outputs()) {
-    if (output.classification() == 0) {
-      continue;
-    }
     // Triton would divide by the element size, which is 0 for BYTES, and crash.
-    const auto spec = model.FindOutput(output.name());
-    if (spec && (*spec)->datatype() == v1::DATA_TYPE_BYTES) {
+    const auto is_bytes = [&](const v1::TensorSpec& spec) {
+      return spec.name() == output.name() && spec.datatype() == v1::DATA_TYPE_BYTES;
+    };
+    if (output.classification() > 0 && std::ranges::any_of(model.info.outputs(), is_bytes)) {
       return FailTensor(v1::REASON_TENSOR_MISMATCH, output.name(),
                         "output {} is BYTES, so it has no top classes", Quoted(output.name()));
     }

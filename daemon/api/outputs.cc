@@ -3,19 +3,12 @@
 #include <algorithm>
 
 #include "api/native/split.h"
+#include "broker/api_limits.h"
 #include "broker/arithmetic.h"
 #include "upstream/submission.h"
 #include "upstream/tensor_size.h"
 
 namespace tensorlease::daemon {
-
-v1::Slice SliceOf(uint64_t lease_id, ByteRange range) {
-  v1::Slice slice;
-  slice.set_lease_id(lease_id);
-  slice.set_offset(range.offset);
-  slice.set_byte_size(range.size);
-  return slice;
-}
 
 std::optional<uint64_t> DeclaredByteSize(const v1::InferRequest& request, const Model& model,
                                          const v1::TensorSpec& output) {
@@ -25,6 +18,29 @@ std::optional<uint64_t> DeclaredByteSize(const v1::InferRequest& request, const 
   });
   const int64_t batch_size = batched != request.inputs().end() ? batched->shape(0) : 0;
   return FixedByteSize(output.datatype(), ShapeInBatch(model, output, batch_size));
+}
+
+void GuessReplySize(const v1::InferRequest& request, const Model& model, Plan& plan) {
+  if (!request.outputs().empty() &&
+      std::ranges::all_of(request.outputs(), &v1::RequestedOutput::has_slice)) {
+    return;
+  }
+  // Without a better estimate, allow 512 streams or steps at once.
+  constexpr uint64_t kForOpenSize = kMaxReplyBytes / 512;
+  uint64_t total = 0;
+  for (const v1::TensorSpec& spec : model.info.outputs()) {
+    if (IsWanted(request, spec.name()) && !Requested(request, spec.name()).has_slice()) {
+      const auto size = DeclaredByteSize(request, model, spec);
+      total = Add(total, size.value_or(0));
+      plan.reply_size_is_open |= !size;
+    }
+  }
+  // An output of open size is often as large as the inputs.
+  uint64_t input_bytes = 0;
+  for (const v1::Tensor& input : request.inputs()) {
+    input_bytes = Add(input_bytes, Add(input.slice().byte_size(), input.data().size()));
+  }
+  plan.reply_bytes = plan.reply_size_is_open ? std::max({total, input_bytes, kForOpenSize}) : total;
 }
 
 std::optional<bool> Declarations::WasKept(const Model& model, const std::string& output) const {

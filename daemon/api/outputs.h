@@ -11,8 +11,7 @@
 #include <string>
 
 #include "base/result.h"
-#include "broker/lease/pin.h"
-#include "broker/model.h"
+#include "broker/request/job.h"
 
 namespace tensorlease::daemon {
 
@@ -20,11 +19,11 @@ namespace tensorlease::daemon {
 inline constexpr uint64_t kHostAlignment = 64;
 inline constexpr uint64_t kDeviceAlignment = 256;
 
-v1::Slice SliceOf(uint64_t lease_id, ByteRange range);
-
 // Unset if the declaration leaves it open.
 std::optional<uint64_t> DeclaredByteSize(const v1::InferRequest& request, const Model& model,
                                          const v1::TensorSpec& output);
+// Fills in the size of the reply. What the model declares is only a hint.
+void GuessReplySize(const v1::InferRequest& request, const Model& model, Plan& plan);
 
 // Whether each model has kept to the sizes that it declares.
 class Declarations {

@@ -93,8 +93,7 @@ Result<> CheckPlacement(const v1::Placement& placement) {
   if (!v1::MemoryKind_IsValid(kind)) {
     return Fail(v1::REASON_INVALID_REQUEST, "{} is not a kind of memory", static_cast<int>(kind));
   }
-  const bool on_host = kind == v1::MEMORY_KIND_HOST || kind == v1::MEMORY_KIND_UNSPECIFIED;
-  if (on_host && !placement.device().empty()) {
+  if (IsOnHost(placement) && !placement.device().empty()) {
     return Fail(v1::REASON_INVALID_REQUEST,
                 "host memory is on no device: ask for CUDA memory, or leave out the device {}",
                 Quoted(placement.device()));

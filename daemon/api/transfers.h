@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
-#include "api/outputs.h"
 #include "broker/lease/pin.h"
+#include "broker/model.h"
 
 namespace tensorlease::daemon {
 

@@ -8,16 +8,23 @@
 
 #include "base/duration.h"
 #include "base/result.h"
+#include "broker/arithmetic.h"
 #include "config/config.h"
 
 namespace tensorlease::daemon {
-
-class ModelTally;
 
 using Shape = std::span<const int64_t>;
 
 inline Shape ShapeOf(const auto& tensor) {
   return {tensor.shape().data(), static_cast<size_t>(tensor.shape().size())};
+}
+
+inline v1::Slice SliceOf(uint64_t lease_id, ByteRange range) {
+  v1::Slice slice;
+  slice.set_lease_id(lease_id);
+  slice.set_offset(range.offset);
+  slice.set_byte_size(range.size);
+  return slice;
 }
 
 // What the broker knows of a loaded model.
@@ -58,8 +65,6 @@ struct Model {
   bool is_cached = false;
   // After how long the upstream forgets an idle sequence; 0 if the configuration does not say.
   Duration sequence_idle_limit{0};
-  // Where its requests are counted. The first request sets it, so that later ones need no lookup.
-  mutable ModelTally* tally = nullptr;
 };
 
 // The model's own settings, or else the defaults.

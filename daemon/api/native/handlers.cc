@@ -91,10 +91,7 @@ Result<> HandleRelease(ApiContext& context, const CallPtr& call,
 }
 
 Result<> HandleWrite(ApiContext& context, const CallPtr& call, v1::WriteRequest& request) {
-  v1::Slice slice;
-  slice.set_lease_id(request.lease_id());
-  slice.set_offset(request.offset());
-  slice.set_byte_size(request.data().size());
+  const v1::Slice slice = SliceOf(request.lease_id(), {request.offset(), request.data().size()});
   auto write = [offset = request.offset(),
                 data = std::move(*request.mutable_data())](Backing& backing) mutable {
     // The bytes are freed on the worker too.

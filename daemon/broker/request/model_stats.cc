@@ -2,14 +2,17 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
 
+#include "base/log.h"
 #include "base/text.h"
 
 namespace tensorlease::daemon {
 namespace {
 
-constexpr size_t kMostModels = 256;
+constexpr Duration kPauseAfterWarning = std::chrono::seconds(10);
+// By Ending.
+constexpr std::array<const char*, kEndings> kEndingsInWords = {
+    "answered", "refused", "shed", "timed out", "cancelled", "failed in the model", "lost Triton"};
 
 // As in a floating-point number: a time's highest four bits, and how far they were shifted.
 size_t FineBucketOf(uint64_t micros) {
@@ -22,115 +25,149 @@ uint64_t MiddleOfFineBucket(size_t bucket) {
   return (((2 * (bucket - (8 * shift))) + 1) << shift) / 2;
 }
 
+// A shutdown or an outage is logged once, and not for each request that it fails.
+bool IsExplainedElsewhere(const Error& error) {
+  return error.reason() == v1::REASON_SHUTTING_DOWN ||
+         (error.reason() == v1::REASON_UPSTREAM_UNAVAILABLE &&
+          error.outcome() == v1::OUTCOME_NOT_RUN);
+}
+
+[[gnu::cold]] Traffic::LastFailure FailureOf(const EndedRequest& request) {
+  constexpr size_t kMostKeptBytes = 256;
+  v1::FailedRequest failed;
+  failed.set_reason(request.ending == Ending::kTimedOut ? v1::REASON_TIMEOUT
+                                                        : request.error->reason());
+  failed.set_message(Abridged(request.error->message(), kMostKeptBytes));
+  failed.set_model(ValidUtf8(Abridged(request.model, kMostKeptBytes)));
+  if (request.session != nullptr) {
+    failed.set_session_id(Number(request.session->id));
+    failed.set_session_name(request.session->name);
+  }
+  return {.time = request.ended, .uid = request.caller.uid, .request = std::move(failed)};
+}
+
+[[gnu::cold]] void LogEnding(Severity severity, const EndedRequest& request) {
+  constexpr size_t kMostLoggedBytes = 1024;
+  const Duration duration = request.ended - request.arrived;
+  LogFields fields = {{"model", Abridged(request.model, kMostLoggedBytes)},
+                      {"result", EndingName(request.ending)},
+                      {"duration_us", static_cast<uint64_t>(duration.count())},
+                      {"pid", uint64_t{request.caller.pid}},
+                      {"uid", uint64_t{request.caller.uid}}};
+  std::string who = fmt::format("pid {}", request.caller.pid);
+  if (request.session != nullptr) {
+    who = request.session->Describe();
+    fields.push_back({"session_id", Number(request.session->id)});
+    fields.push_back({"session", request.session->name});
+  }
+  std::string line = "request";
+  if (!request.id.empty()) {
+    line += " " + Quoted(request.id);
+    fields.push_back({"request_id", Abridged(request.id, kMostLoggedBytes)});
+  }
+  line += fmt::format(" to model {} from {}: {} after {}", Quoted(request.model), who,
+                      kEndingsInWords.at(static_cast<size_t>(request.ending)),
+                      FormatDuration(duration));
+  if (request.error != nullptr) {
+    line += ": " + Abridged(request.error->message(), kMostLoggedBytes);
+    fields.push_back({"reason", ReasonName(request.error->reason())});
+  }
+  LogWithFields(severity, line, fields);
+}
+
 }  // namespace
 
-void Latencies::Add(Duration time) {
+void Latencies::Add(Duration time, TimePoint now) {
   const uint64_t micros = std::max<int64_t>(time.count(), 1);
   total_us_ += micros;
   ++coarse_[std::ranges::upper_bound(kBounds, micros) - kBounds.begin()];
-  ++recent_[std::min(FineBucketOf(micros), recent_.size() - 1)];
+  fine_.Add(std::min(FineBucketOf(micros), kFineBuckets - 1), now);
 }
 
-void Latencies::Age() {
-  earlier_ = std::exchange(recent_, {});
-}
-
-uint64_t Latencies::RecentCount() const {
-  return std::reduce(recent_.begin(), recent_.end(), uint64_t{0}) +
-         std::reduce(earlier_.begin(), earlier_.end(), uint64_t{0});
-}
-
-uint64_t Latencies::Percentile(uint64_t percent) const {
-  const uint64_t count = RecentCount();
-  uint64_t seen = 0;
-  for (size_t bucket = 0; bucket < recent_.size() && count > 0; ++bucket) {
-    seen += recent_[bucket] + earlier_[bucket];
-    if (seen * 100 >= count * percent) {
-      return MiddleOfFineBucket(bucket);
-    }
-  }
-  return 0;
-}
-
-v1::Latency Latencies::Report() const {
-  v1::Latency latency;
-  latency.set_p50_us(Percentile(50));
-  latency.set_p99_us(Percentile(99));
+double Latencies::Report(TimePoint now, v1::Latency& latency) const {
   latency.set_total_us(total_us_);
   uint64_t below = 0;
   for (size_t index = 0; index < kBounds.size(); ++index) {
-    below += coarse_[index];
     v1::LatencyBucket& bucket = *latency.add_buckets();
     bucket.set_below_us(kBounds[index]);
+    below += coarse_[index];
     bucket.set_count(below);
   }
-  return latency;
-}
-
-void ModelTally::AgeTo(TimePoint now) {
-  for (int begun = periods_.AdvanceTo(now); begun > 0; --begun) {
-    in_daemon_.Age();
-    upstream_.Age();
+  uint64_t recent = 0;
+  std::array<uint64_t, kFineBuckets> up_to = {};
+  for (size_t bucket = 0; bucket < kFineBuckets; ++bucket) {
+    recent += fine_.In(bucket, now);
+    up_to[bucket] = recent;
   }
+  const auto percentile = [&](uint64_t percent) {
+    const uint64_t rank = ((recent * percent) + 99) / 100;
+    return MiddleOfFineBucket(std::ranges::lower_bound(up_to, rank) - up_to.begin());
+  };
+  latency.set_p50_us(percentile(50));
+  latency.set_p99_us(percentile(99));
+  return fine_.PerSecond(recent, now);
 }
 
-void ModelTally::AddReply(const Sample& sample, TimePoint now) {
-  AgeTo(now);
+void ModelTally::AddReply(Duration in_daemon, Duration upstream, bool failed, TimePoint now) {
   ++replies_;
-  failures_ += sample.failed ? 1 : 0;
-  in_daemon_.Add(sample.in_daemon);
-  upstream_.Add(sample.upstream);
+  failures_ += failed ? 1 : 0;
+  in_daemon_.Add(in_daemon, now);
+  upstream_.Add(upstream, now);
 }
 
 void ModelTally::AddEnding(const EndedRequest& request) {
-  if (request.error != nullptr) {
-    AddError(request);
-    return;
-  }
-  traffic_.AddAnswer(request.ended);
+  const auto failure = IsFailure(request.ending) ? std::optional(FailureOf(request)) : std::nullopt;
+  traffic_.Add(request.ending, request.ended, failure);
   if (request.session != nullptr) {
-    request.session->traffic.AddAnswer(request.ended);
+    request.session->traffic.Add(request.ending, request.ended, failure);
   }
-  if (IsLogged(Severity::kDebug)) {
-    log_.Write(request);
+  const bool warns =
+      failure && !IsExplainedElsewhere(*request.error) && MayWarn(request.ending, request.ended);
+  if (const Severity severity = warns ? Severity::kWarning : Severity::kDebug; IsLogged(severity)) {
+    LogEnding(severity, request);
   }
 }
 
-void ModelTally::AddError(const EndedRequest& request) {
-  constexpr size_t kMostKeptBytes = 256;
-  const auto failure = std::make_shared<Traffic::LastFailure>();
-  failure->time = request.ended;
-  failure->uid = request.caller.uid;
-  failure->request.set_reason(request.ending == Ending::kTimedOut ? v1::REASON_TIMEOUT
-                                                                  : request.error->reason());
-  failure->request.set_message(Abridged(request.error->message(), kMostKeptBytes));
-  failure->request.set_model(ValidUtf8(Abridged(request.model, kMostKeptBytes)));
-  if (request.session != nullptr) {
-    failure->request.set_session_id(Number(request.session->id));
-    failure->request.set_session_name(request.session->name);
-    request.session->traffic.AddError(request.ending, failure);
+bool ModelTally::MayWarn(Ending ending, TimePoint now) {
+  LogPause& pause = log_pauses_.at(static_cast<size_t>(ending));
+  if (now < pause.end || pause.left_out > 0) {
+    ++pause.left_out;
+    return false;
   }
-  traffic_.AddError(request.ending, failure);
-  log_.Write(request);
+  pause.end = now + kPauseAfterWarning;
+  return true;
+}
+
+void ModelTally::SumUpLog(TimePoint now) {
+  for (size_t index = 0; index < kEndings; ++index) {
+    if (const auto [end, count] = log_pauses_[index]; count > 0 && now >= end) {
+      log_pauses_[index] = {.end = now + kPauseAfterWarning};
+      LogWithFields(
+          Severity::kWarning,
+          fmt::format("{} to {}: {}", Count(count, "more request"), ModelInWords(name_),
+                      kEndingsInWords[index]),
+          {{"model", name_}, {"result", EndingName(static_cast<Ending>(index))}, {"count", count}});
+    }
+  }
 }
 
 v1::ModelStatus ModelTally::Report(const Caller& caller, TimePoint now) const {
-  ModelTally aged = *this;
-  aged.AgeTo(now);
   v1::ModelStatus model;
   model.set_name(name_);
   model.set_requests(replies_);
   model.set_failures(failures_);
-  model.set_requests_per_second(aged.periods_.RecentRate(aged.upstream_.RecentCount(), now));
-  *model.mutable_daemon_time() = aged.in_daemon_.Report();
-  *model.mutable_upstream_time() = aged.upstream_.Report();
+  in_daemon_.Report(now, *model.mutable_daemon_time());
+  model.set_requests_per_second(upstream_.Report(now, *model.mutable_upstream_time()));
   *model.mutable_traffic() = traffic_.Report(caller, now);
   return model;
 }
 
 ModelTally& ModelStats::Of(const std::string& model, bool exists) {
-  const size_t named = models_.size() - models_.count("");
-  const std::string name = models_.contains(model) || (exists && named < kMostModels) ? model : "";
+  constexpr size_t kMostModels = 256;
+  if (const auto known = models_.find(model); known != models_.end()) {
+    return known->second;
+  }
+  const std::string name = exists && models_.size() - models_.count("") < kMostModels ? model : "";
   return models_.try_emplace(name, name).first->second;
 }
 
@@ -144,6 +181,10 @@ void ModelStats::Report(const Caller& caller, TimePoint now, v1::GetStatusRespon
   for (const auto& [name, tally] : models_) {
     *status.add_models() = tally.Report(caller, now);
   }
+}
+
+std::string ModelInWords(const std::string& name) {
+  return name.empty() ? "unknown or further models" : "model " + Quoted(name);
 }
 
 }  // namespace tensorlease::daemon

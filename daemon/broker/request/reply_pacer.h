@@ -8,6 +8,7 @@
 // room.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <list>
 #include <map>
@@ -16,6 +17,7 @@
 #include <string>
 
 #include "base/scheduler.h"
+#include "broker/arithmetic.h"
 #include "broker/quota/account.h"
 
 namespace tensorlease::daemon {
@@ -29,8 +31,12 @@ class ReplyPacer {
 
   explicit ReplyPacer(uint64_t limit) : limit_(limit) {}
 
-  bool MustDefer(const std::string& model) const;
-  uint64_t GuessForDeferredReply() const { return limit_ / kMostOfUnknownSize; }
+  bool MustDefer(const std::string& model) const {
+    // Keep the other half of the slots for deferred replies, in case these requests hang.
+    const auto found = models_.find(model);
+    return found != models_.end() && !found->second.reply_bytes &&
+           found->second.expected >= kMostOfUnknownSize / 2;
+  }
 
  private:
   static constexpr uint64_t kMostOfUnknownSize = 8;
@@ -45,9 +51,6 @@ class ReplyPacer {
     std::map<uint64_t, Slot*> streams;
   };
 
-  bool HasRoom(const PerModel& model, const Slot& slot) const;
-  void AdmitWaiting(PerModel& model);
-
   uint64_t limit_;
   uint64_t slots_made_ = 0;
   Account unread_;
@@ -55,9 +58,9 @@ class ReplyPacer {
   std::map<std::string, PerModel> models_;
 };
 
-class ReplyPacer::Slot {
+class ReplyPacer::Slot : Immovable {
  public:
-  struct Request {
+  struct Claim {
     // The reply's size, until the model has sent one.
     uint64_t guessed_bytes = 0;
     // The guess is a declared size, so it remains a minimum: the last reply may have had fewer
@@ -65,37 +68,106 @@ class ReplyPacer::Slot {
     bool is_declared = false;
     // Earlier requests may be waiting for this one, so it must not wait for them.
     bool goes_first = false;
-    // Its reply is waiting in the upstream.
+    // Its reply is waiting in the upstream, and there is no guess.
     bool is_deferred = false;
   };
 
   Slot(std::shared_ptr<ReplyPacer> pacer, Scheduler& scheduler, const std::string& model,
-       Request request);
-  Slot(const Slot&) = delete;
-  Slot& operator=(const Slot&) = delete;
-  ~Slot();
+       Claim claim)
+      : pacer_(std::move(pacer)),
+        scheduler_(scheduler),
+        model_(pacer_->models_[model]),
+        claim_(claim) {
+    Enter();
+  }
+
+  ~Slot() {
+    if (place_) {
+      model_.waiting.erase(*place_);
+    } else if (!paused_) {
+      --model_.expected;
+    }
+    model_.streams.erase(number_);
+    AdmitWaiting(model_);
+  }
 
   bool IsAdmitted() const { return !place_; }
-  void WhenAdmitted(Task admitted);
-  void NoteReply(uint64_t bytes);
 
-  // A stream's response has been passed on, and none is expected until Renew.
-  void Pause();
-  // `admitted` asks for the next response. It may run at once.
-  void Renew(Task admitted);
+  // `admitted` may run at once. After Pause, this asks for room again.
+  void WhenAdmitted(Task admitted) {
+    if (std::exchange(paused_, false)) {
+      Enter();
+    }
+    if (IsAdmitted()) {
+      admitted();
+    } else {
+      on_admitted_ = std::move(admitted);
+    }
+  }
+
+  void NoteReply(uint64_t bytes) {
+    model_.reply_bytes = std::max(bytes, model_.reply_bytes.value_or(0) / 2);
+  }
+
+  // A stream's response has been passed on, and none is expected for now.
+  void Pause() {
+    if (IsAdmitted() && !std::exchange(paused_, true)) {
+      --model_.expected;
+      model_.streams.emplace(number_, this);
+      AdmitWaiting(model_);
+    }
+  }
+
+  static void AdmitWaiting(PerModel& model) {
+    if (!model.streams.empty()) {
+      model.streams.begin()->second->Admit();
+    }
+    while (!model.waiting.empty() && model.waiting.front()->HasRoom()) {
+      model.waiting.front()->Admit();
+    }
+  }
 
  private:
-  friend class ReplyPacer;
-  void Enter();
-  void Admit();
+  bool HasRoom() const {
+    const uint64_t limit = pacer_->limit_;
+    const uint64_t unread = pacer_->unread_.Used();
+    const uint64_t guess = claim_.is_deferred ? limit / kMostOfUnknownSize : claim_.guessed_bytes;
+    const uint64_t each =
+        std::max(model_.reply_bytes.value_or(guess), claim_.is_declared ? guess : 0);
+    // Deferred replies all come at once, and gRPC's buffers hold each a second time meanwhile. So
+    // they get only a share of the room.
+    const uint64_t share = claim_.is_deferred && model_.reply_bytes ? kMostOfUnknownSize : 1;
+    const uint64_t total = Add(unread, Multiply((model_.expected + 1) * share, each));
+    return unread < limit && (model_.expected == 0 || claim_.goes_first || total <= limit);
+  }
+
+  void Enter() {
+    std::list<Slot*>& waiting = model_.waiting;
+    const bool is_oldest_stream = !model_.streams.empty() && model_.streams.begin()->second == this;
+    if (is_oldest_stream || ((waiting.empty() || claim_.goes_first) && HasRoom())) {
+      ++model_.expected;
+    } else {
+      place_ = waiting.insert(claim_.goes_first ? waiting.begin() : waiting.end(), this);
+    }
+  }
+
+  // Does nothing unless it is waiting.
+  void Admit() {
+    if (const auto place = std::exchange(place_, std::nullopt)) {
+      model_.waiting.erase(*place);
+      ++model_.expected;
+      scheduler_.Soon(std::move(on_admitted_));
+    }
+  }
 
   std::shared_ptr<ReplyPacer> pacer_;
   Scheduler& scheduler_;
   PerModel& model_;
-  Request request_;
-  uint64_t number_;
+  const Claim claim_;
+  const uint64_t number_ = ++pacer_->slots_made_;
   bool paused_ = false;
   std::optional<std::list<Slot*>::iterator> place_;
+  // A slot that must wait is given this at once.
   Task on_admitted_;
 };
 
@@ -105,8 +177,15 @@ class ReplyPacer::UnreadReply {
   UnreadReply(std::shared_ptr<ReplyPacer> pacer, uint64_t bytes)
       : pacer_(std::move(pacer)), charge_(pacer_->unread_, bytes) {}
   UnreadReply(UnreadReply&& other) noexcept = default;
-  UnreadReply& operator=(UnreadReply&& other) = delete;
-  ~UnreadReply();
+
+  ~UnreadReply() {
+    charge_ = {};
+    if (pacer_ != nullptr) {
+      for (auto& [name, model] : pacer_->models_) {
+        Slot::AdmitWaiting(model);
+      }
+    }
+  }
 
  private:
   std::shared_ptr<ReplyPacer> pacer_;

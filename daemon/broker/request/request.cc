@@ -61,12 +61,11 @@ Result<> Request::Admit() {
     RETURN_IF_ERROR(CheckNeedsNoSession(job_));
   } else {
     RETURN_IF_ERROR(session_->requests.Add(this, job_.number));
-    auto pinned = PinSlices(*session_, job_.slices);
-    RETURN_IF_ERROR(pinned);
-    pins_ = std::move(*pinned);
+    ASSIGN_OR_RETURN(pins, PinSlices(*session_, job_.slices));
+    pins_ = std::move(pins);
   }
   if (job_.step) {
-    turn_ = requests_.sequences.Join(Owner(), caller_.uid, job_.model, *job_.step);
+    turn_ = requests_.sequences.Join(Owner(), caller_.uid, job_);
   }
   if (job_.order != 0) {
     place_in_order_ = requests_.orders.emplace(std::pair(job_.order, job_.model), this);
@@ -80,9 +79,9 @@ bool Request::TakeModel(const Result<std::shared_ptr<const Model>>& model) {
   }
   state_ = State::kPreparing;
   model_ = *model;
-  if (model_->tally == nullptr) {
-    model_->tally = &requests_.stats.Of(job_.model, /*exists=*/!model_->info.name().empty());
-  }
+  const std::string& name = model_->info.name();
+  tally_ = &requests_.stats.Of(job_.model, /*exists=*/!name.empty());
+  queue_ = &requests_.queues.try_emplace(name, context_.scheduler).first->second;
   return true;
 }
 
@@ -139,32 +138,24 @@ bool Request::HasTurn() {
     return false;
   }
   // Sequences and streams hold a model for as long as they like, so a cap could deadlock them.
-  return plan_.streams || HasTicket();
-}
-
-bool Request::HasTicket() {
-  if (ticket_ != nullptr) {
-    return ticket_->IsAdmitted();
+  if (plan_.streams) {
+    return true;
   }
-  if (!requests_.backoff.Admits(Owner(), job_.model)) {
-    requests_.backoff.WhenChanged(Owner(), job_.model, ProceedLater());
-    return false;
+  if (ticket_ == nullptr) {
+    auto joined = queue_->Join(*model_, SettingsFor(context_.config, job_.model),
+                               {.session = Owner(),
+                                .priority = job_.priority,
+                                .deadline = deadline_,
+                                .may_expire = job_.queue_timeout_us > 0,
+                                .wake = ProceedLater()});
+    if (!joined) {
+      ++requests_.shed;
+      Abandon(std::move(joined.error()));
+      return false;
+    }
+    ticket_ = std::move(*joined);
   }
-  const ModelQueues::Claim claim = {.session = Owner(),
-                                    .priority = job_.priority,
-                                    .deadline = deadline_,
-                                    .may_expire = job_.queue_timeout_us > 0};
-  auto joined = requests_.queues.Join(*model_, claim);
-  if (!joined) {
-    ++requests_.shed;
-    Abandon(std::move(joined.error()));
-    return false;
-  }
-  ticket_ = std::move(*joined);
-  if (!ticket_->IsAdmitted()) {
-    ticket_->WhenAdmitted(ProceedLater());
-  }
-  return ticket_->IsAdmitted();
+  return ticket_ != nullptr && ticket_->IsAdmitted();
 }
 
 bool Request::HasRoomForReply() {
@@ -177,9 +168,9 @@ bool Request::HasRoomForReply() {
     // Starts may be waiting in the upstream for the slot that this step's sequence holds.
     const bool continues_sequence = turn_ != nullptr && turn_->IsOpen();
     reply_slot_.emplace(job_.pacer, context_.scheduler, model_->info.name(),
-                        ReplyPacer::Slot::Request{.guessed_bytes = *plan_.reply_bytes,
-                                                  .is_declared = !plan_.reply_size_is_open,
-                                                  .goes_first = continues_sequence});
+                        ReplyPacer::Slot::Claim{.guessed_bytes = *plan_.reply_bytes,
+                                                .is_declared = !plan_.reply_size_is_open,
+                                                .goes_first = continues_sequence});
   }
   if (reply_slot_ && !reply_slot_->IsAdmitted()) {
     reply_slot_->WhenAdmitted(ProceedLater());
@@ -295,7 +286,7 @@ bool Request::MayGoOn(const Result<>& so_far) {
   }
   if (!answered_) {
     requests_.regions.NoteFault(so_far.error());
-    CountReply(/*failed=*/true, context_.scheduler.Now());
+    CountReply(/*failed=*/true);
     state_ = State::kWaiting;
     Abandon(so_far.error());
   }

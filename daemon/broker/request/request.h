@@ -14,9 +14,8 @@
 
 #include "broker/api_limits.h"
 #include "broker/lease/regions.h"
-#include "broker/request/backoff.h"
 #include "broker/request/job.h"
-#include "broker/request/model_queues.h"
+#include "broker/request/model_queue.h"
 #include "broker/request/model_stats.h"
 #include "broker/sequence/sequences.h"
 
@@ -29,8 +28,7 @@ struct Requests {
   BrokerContext& context;
   Regions& regions;
   Sequences& sequences;
-  ModelQueues queues{context.scheduler, context.config};
-  Backoff backoff{context.scheduler};
+  std::map<std::string, ModelQueue> queues;
   // Those that have yet to be sent, by their job's `order` and model, and then by arrival.
   Orders orders;
   // The oldest comes first.
@@ -88,7 +86,7 @@ class Request : public std::enable_shared_from_this<Request> {
   bool IsStream() const { return plan_.streams; }
   SessionId Owner() const { return session_ != nullptr ? session_->id : kNoSession; }
   // Null until its model has been found.
-  const ModelTally* Tally() const { return model_ != nullptr ? model_->tally : nullptr; }
+  const ModelTally* Tally() const { return tally_; }
   // When it started waiting for its model's next response, if it is waiting for one.
   std::optional<TimePoint> SilentSince() const;
 
@@ -114,7 +112,6 @@ class Request : public std::enable_shared_from_this<Request> {
   void Proceed();
   // Each returns true, or arranges for Proceed to run again later.
   bool HasTurn();
-  bool HasTicket();
   bool HasRoomForReply();
   bool HasRegions();
   Result<> FillInDispatch();
@@ -123,6 +120,7 @@ class Request : public std::enable_shared_from_this<Request> {
   void DiscardStagingMemory();
 
   bool MayResend(const Error& error) const;
+  void Resend();
   void OnFailure(Error error);
   void KeepRegionsForOtherSteps(const Error& error);
   void FenceRegions(Task fenced);
@@ -131,10 +129,9 @@ class Request : public std::enable_shared_from_this<Request> {
   Task ProceedLater();
   void LeaveOrder();
   bool MayCancelUpstream() const;
-  void CountReply(bool failed, TimePoint now);
+  void CountReply(bool failed);
   // `error` is null for an answer.
-  void CountEnding(const Error* error, TimePoint now);
-  Ending EndingOf(const Error& error, TimePoint now) const;
+  void CountEnding(const Error* error);
   void Settle();
 
   bool UsesMemory() const {
@@ -162,6 +159,8 @@ class Request : public std::enable_shared_from_this<Request> {
   std::optional<Duration> upstream_time_;
 
   std::shared_ptr<const Model> model_;
+  ModelTally* tally_ = nullptr;
+  ModelQueue* queue_ = nullptr;
   Plan plan_;
   Dispatch dispatch_;
 
@@ -170,10 +169,9 @@ class Request : public std::enable_shared_from_this<Request> {
   Charges charges_;
   std::vector<Pin> pins_;
   std::unique_ptr<Sequences::Turn> turn_;
-  std::unique_ptr<ModelQueues::Ticket> ticket_;
+  std::unique_ptr<ModelQueue::Ticket> ticket_;
   std::optional<ReplyPacer::Slot> reply_slot_;
   Task read_reply_;
-  std::optional<Backoff::LateRequest> late_;
   Timer queue_timer_;
   std::optional<Requests::Orders::iterator> place_in_order_;
   std::optional<std::list<std::shared_ptr<Request>>::iterator> place_in_unsettled_;

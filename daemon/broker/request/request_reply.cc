@@ -8,15 +8,13 @@ namespace tensorlease::daemon {
 
 void Request::ReadWhenRoom(Task read) {
   // The model is free, however long this client takes to read.
-  if (const auto used = std::move(ticket_)) {
-    used->NoteReply();
+  if (ticket_ != nullptr) {
+    ticket_->NoteDone(/*has_reply=*/true);
   }
   silent_since_.reset();
   read_reply_ = std::move(read);
-  const std::shared_ptr<ReplyPacer>& pacer = answered_ ? requests_.abandoned : job_.pacer;
-  reply_slot_.emplace(pacer, context_.scheduler, model_->info.name(),
-                      ReplyPacer::Slot::Request{.guessed_bytes = pacer->GuessForDeferredReply(),
-                                                .is_deferred = true});
+  reply_slot_.emplace(answered_ ? requests_.abandoned : job_.pacer, context_.scheduler,
+                      model_->info.name(), ReplyPacer::Slot::Claim{.is_deferred = true});
   reply_slot_->WhenAdmitted([self = shared_from_this()] {
     if (self->read_reply_) {
       std::exchange(self->read_reply_, nullptr)();
@@ -44,7 +42,7 @@ Task Request::TakePart(uint64_t inline_bytes, Task more) {
       self->silent_since_ = self->context_.scheduler.Now();
     }
     if (self != nullptr && self->reply_slot_) {
-      self->reply_slot_->Renew(std::move(more));
+      self->reply_slot_->WhenAdmitted(std::move(more));
     } else {
       more();
     }
@@ -52,34 +50,21 @@ Task Request::TakePart(uint64_t inline_bytes, Task more) {
 }
 
 bool Request::TakeReply(Result<Receipt> reply) {
-  if (state_ == State::kSent) {
-    upstream_time_ = context_.scheduler.Now() - sent_;
-  }
-  const bool resends = !reply && MayResend(reply.error());
-  if (turn_ != nullptr && resends) {
-    turn_->NoteUnsent();
-  } else if (turn_ != nullptr) {
-    turn_->Record(job_, *model_, plan_, dispatch_, reply);
-  }
-  if (resends) {
-    resent_ = true;
-    outcome_ = v1::OUTCOME_NOT_RUN;
-    upstream_time_.reset();
-    FenceRegions([] {});
-    DiscardStagingMemory();
-    if (MayGoOn({})) {
-      state_ = State::kWaiting;
-      Proceed();
-    }
+  if (!reply && MayResend(reply.error())) {
+    Resend();
     return false;
+  }
+  upstream_time_ = context_.scheduler.Now() - sent_;
+  if (turn_ != nullptr) {
+    turn_->Record(job_, *model_, plan_, dispatch_, reply);
   }
   if (!reply) {
     OnFailure(std::move(reply.error()));
     return false;
   }
   outcome_ = v1::OUTCOME_RAN;
-  if (const auto used = std::move(ticket_)) {
-    used->NoteReply();
+  if (ticket_ != nullptr) {
+    ticket_->NoteDone(/*has_reply=*/true);
   }
   if (reply_slot_ && !plan_.streams) {
     reply_slot_->NoteReply(reply->inline_bytes);
@@ -90,7 +75,7 @@ bool Request::TakeReply(Result<Receipt> reply) {
   if (!MayGoOn({})) {
     return false;
   }
-  requests_.backoff.NoteReplyInTime(Owner(), job_.model);
+  queue_->Forgive(Owner());
   state_ = State::kFinishing;
   return true;
 }
@@ -101,13 +86,29 @@ bool Request::MayResend(const Error& error) const {
          !resent_ && (turn_ == nullptr || turn_->IsLastBegun());
 }
 
+void Request::Resend() {
+  resent_ = true;
+  outcome_ = v1::OUTCOME_NOT_RUN;
+  state_ = State::kWaiting;
+  if (turn_ != nullptr) {
+    turn_->NoteUnsent();
+  }
+  FenceRegions([] {});
+  DiscardStagingMemory();
+  if (MayGoOn({})) {
+    Proceed();
+  }
+}
+
 void Request::OnFailure(Error error) {
   if (outcome_ != v1::OUTCOME_RAN) {
     outcome_ = error.outcome();
   }
   // A stream that its caller has closed ends in an error too.
-  CountReply(/*failed=*/!answered_, context_.scheduler.Now());
-  ticket_.reset();
+  CountReply(/*failed=*/!answered_);
+  if (ticket_ != nullptr) {
+    ticket_->NoteDone(/*has_reply=*/false);
+  }
   KeepRegionsForOtherSteps(error);
   if (!error.settled()) {
     DiscardStagingMemory();
@@ -169,7 +170,7 @@ void Request::OnFenced() {
 
 void Request::Finish() {
   if (!std::exchange(answered_, true)) {
-    CountEnding(nullptr, context_.scheduler.Now());
+    CountEnding(nullptr);
   }
   Settle();
 }
@@ -181,7 +182,7 @@ void Request::Abandon(Error cause, bool stop_model) {
     requests_.shed += was_queued && cause.reason() != v1::REASON_CANCELLED ? 1 : 0;
     cause.set_outcome(outcome_);
     cause.set_settled(!UsesMemory());
-    CountEnding(&cause, context_.scheduler.Now());
+    CountEnding(&cause);
     payload_->Fail(std::move(cause));
   }
   if (!UsesMemory()) {
@@ -199,9 +200,8 @@ void Request::Abandon(Error cause, bool stop_model) {
   if (state_ != State::kSent) {
     return;
   }
-  if (ticket_ != nullptr && !late_) {
+  if (ticket_ != nullptr) {
     ticket_->NoteAbandoned();
-    late_.emplace(requests_.backoff, Owner(), job_.model);
   }
   if (plan_.streams || (stop_model && MayCancelUpstream())) {
     payload_->Stop();
@@ -233,22 +233,30 @@ std::optional<TimePoint> Request::SilentSince() const {
     return std::nullopt;
   }
   // A request that no one waits for may hang for good in a model that has since been reloaded.
-  const bool is_left_over = answered_ && model_->tally->HasAnsweredSince(sent_);
+  const bool is_left_over = answered_ && tally_->HasAnsweredSince(sent_);
   return is_left_over ? std::nullopt : silent_since_;
 }
 
-void Request::CountReply(bool failed, TimePoint now) {
+void Request::CountReply(bool failed) {
   const std::optional<Duration> upstream = std::exchange(upstream_time_, std::nullopt);
   // A request for an unknown model never ran.
   if (upstream && !model_->info.name().empty()) {
-    model_->tally->AddReply(
-        {.in_daemon = now - arrived_ - *upstream, .upstream = *upstream, .failed = failed}, now);
+    const TimePoint now = context_.scheduler.Now();
+    tally_->AddReply(/*in_daemon=*/now - arrived_ - *upstream, *upstream, failed, now);
   }
 }
 
-void Request::CountEnding(const Error* error, TimePoint now) {
-  ModelTally& tally = model_ != nullptr
-                          ? *model_->tally
+void Request::CountEnding(const Error* error) {
+  const TimePoint now = context_.scheduler.Now();
+  Ending ending = error != nullptr ? EndingFor(error->reason()) : Ending::kAnswered;
+  // A client's own timer started a moment before ours, and cancels the call when it fires.
+  const Duration moment =
+      std::max<Duration>(std::chrono::milliseconds(20), DurationFromMicros(job_.timeout_us) / 10);
+  if (error != nullptr && error->reason() == v1::REASON_CANCELLED && now + moment > deadline_) {
+    ending = Ending::kTimedOut;
+  }
+  ModelTally& tally = tally_ != nullptr
+                          ? *tally_
                           : requests_.stats.Of(job_.model, context_.upstream.HasModel(job_.model));
   tally.AddEnding({.model = job_.model,
                    .id = job_.id,
@@ -256,17 +264,8 @@ void Request::CountEnding(const Error* error, TimePoint now) {
                    .session = session_.get(),
                    .arrived = arrived_,
                    .ended = now,
-                   .ending = error != nullptr ? EndingOf(*error, now) : Ending::kAnswered,
+                   .ending = ending,
                    .error = error});
-}
-
-Ending Request::EndingOf(const Error& error, TimePoint now) const {
-  // A client's own timer started a moment before ours, and cancels the call when it fires.
-  const Duration timeout = DurationFromMicros(job_.timeout_us);
-  const Duration moment = std::max<Duration>(std::chrono::milliseconds(20), timeout / 10);
-  const bool is_due = now + moment > deadline_;
-  return is_due && error.reason() == v1::REASON_CANCELLED ? Ending::kTimedOut
-                                                          : EndingFor(error.reason());
 }
 
 void Request::Settle() {
@@ -274,9 +273,7 @@ void Request::Settle() {
   if (std::exchange(state_, State::kSettled) == State::kSettled) {
     return;
   }
-  if (upstream_time_) {
-    CountReply(/*failed=*/false, context_.scheduler.Now());
-  }
+  CountReply(/*failed=*/false);
   if (session_ != nullptr) {
     session_->requests.Remove(this, job_.number);
   }
@@ -287,7 +284,6 @@ void Request::Settle() {
   payload_.reset();
   pins_.clear();
   queue_timer_.reset();
-  late_.reset();
   ticket_.reset();
   turn_.reset();
   reply_slot_.reset();

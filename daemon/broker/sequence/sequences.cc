@@ -1,101 +1,159 @@
 #include "broker/sequence/sequences.h"
 
+#include <algorithm>
+#include <functional>
+
 #include "base/log.h"
 #include "base/text.h"
 
 namespace tensorlease::daemon {
+namespace {
 
-std::unique_ptr<Sequences::Turn> Sequences::Join(SessionId caller, uint32_t uid,
-                                                 const std::string& model, const Job::Step& step) {
-  const SequenceKey key(caller, uid, model, step.sequence);
-  const bool may_be_anothers = step.lenient && !sequences_.contains(key);
-  Entry* entry = may_be_anothers ? FindOfAnotherWorker(key, step.start) : nullptr;
-  if (entry == nullptr) {
-    entry = &*sequences_.try_emplace(key).first;
+void SetId(const SequenceId& id, auto& message) {
+  if (const auto* text = std::get_if<std::string>(&id)) {
+    message.set_text_id(*text);
+  } else {
+    message.set_id(std::get<uint64_t>(id));
   }
-  return std::make_unique<Turn>(*this, *entry, caller);
+}
+
+saved::Sequence::Owner ToSaved(const SequenceKey& key) {
+  saved::Sequence::Owner owner;
+  owner.set_session_id(Number(key.session));
+  owner.set_uid(key.uid);
+  owner.set_model(key.model);
+  if (key.anonymous) {
+    owner.mutable_name()->set_handle(std::get<uint64_t>(key.name));
+  } else {
+    SetId(key.name, *owner.mutable_name());
+  }
+  return owner;
+}
+
+std::string JournalKey(const saved::Sequence::Owner& owner) {
+  return "sequence " + owner.SerializeAsString();
+}
+
+}  // namespace
+
+SequenceId NameOf(const v1::Sequence& sequence) {
+  if (sequence.has_text_id()) {
+    return sequence.text_id();
+  }
+  return sequence.has_handle() ? sequence.handle() : sequence.id();
+}
+
+std::string SequenceKey::Describe() const {
+  if (anonymous) {
+    return fmt::format("the sequence on model {}", Quoted(model));
+  }
+  const auto* text = std::get_if<std::string>(&name);
+  return fmt::format("sequence {} on model {}",
+                     text != nullptr ? Quoted(*text) : std::to_string(std::get<uint64_t>(name)),
+                     Quoted(model));
+}
+
+Sequences::Sequence& Sequences::Find(const SequenceKey& key) {
+  const auto found = sequences_.find(key);
+  return found != sequences_.end() ? found->second
+                                   : sequences_.emplace(key, Sequence{.key = key}).first->second;
+}
+
+std::unique_ptr<Sequences::Turn> Sequences::Join(SessionId caller, uint32_t uid, const Job& job) {
+  const SequenceKey key(caller, uid, job.model, job.step->sequence);
+  const bool may_be_anothers = job.step->lenient && !sequences_.contains(key);
+  Sequence* anothers = may_be_anothers ? FindOfAnotherWorker(key, job.step->start) : nullptr;
+  return std::make_unique<Turn>(*this, anothers != nullptr ? *anothers : Find(key), caller);
 }
 
 // Lets a process continue a sequence of another process of the same user, if only one matches. The
 // sequence then becomes shared, so that it outlives the process that started it.
-Sequences::Entry* Sequences::FindOfAnotherWorker(const SequenceKey& key, bool starts) {
-  const auto find = [&](SessionId owner) -> Entry* {
-    SequenceKey wanted = key;
+Sequences::Sequence* Sequences::FindOfAnotherWorker(const SequenceKey& key, bool starts) {
+  auto find = [this, wanted = key](SessionId owner) mutable {
     wanted.session = owner;
     const auto found = sequences_.find(wanted);
-    return found != sequences_.end() ? &*found : nullptr;
+    return found != sequences_.end() ? &found->second : nullptr;
   };
-  Entry* shared = find(kNoSession);
-  if (shared != nullptr && !shared->second.lenient) {
-    return nullptr;
-  }
-  if (shared != nullptr && shared->second.last_steps.contains(key.session)) {
+  Sequence* shared = find(kNoSession);
+  if (shared != nullptr && shared->IsLenient() &&
+      shared->last_steps.contains(Number(key.session))) {
     return shared;
   }
-  if (starts) {
+  if (starts || (shared != nullptr && !shared->IsLenient())) {
     return nullptr;
   }
-  std::vector<Entry*> candidates;
+  std::vector<Sequence*> candidates;
   for (const std::shared_ptr<Session>& session : context_.sessions.All()) {
-    Entry* entry = session->ended ? nullptr : find(session->id);
-    if (entry != nullptr && entry->second.lenient && entry->second.id) {
-      candidates.push_back(entry);
+    Sequence* owned = session->ended ? nullptr : find(session->id);
+    if (owned != nullptr && owned->IsLenient() && owned->id) {
+      candidates.push_back(owned);
     }
   }
   if (shared != nullptr || candidates.size() != 1) {
     return candidates.empty() ? shared : nullptr;
   }
-  context_.journal.Erase(candidates.front()->first.InJournal());
-  auto node = sequences_.extract(candidates.front()->first);
-  node.key().session = kNoSession;
-  Entry& entry = *sequences_.insert(std::move(node)).position;
-  entry.second.charges.clear();
-  entry.second.charges = Pay(BillFor(entry));
-  Save(entry);
-  return &entry;
+  Sequence& sequence = *candidates.front();
+  context_.journal.Erase(JournalKey(ToSaved(sequence.key)));
+  auto node = sequences_.extract(sequence.key);
+  sequence.key.session = kNoSession;
+  node.key() = sequence.key;
+  sequences_.insert(std::move(node));
+  sequence.charges.clear();
+  sequence.charges = Pay(BillFor(sequence));
+  Save(sequence);
+  return &sequence;
 }
 
-Result<> Sequences::Open(Entry& entry, const Model& model) {
-  if (entry.second.charges.empty()) {
-    Result<Charges> charges = PayIfItFits(BillFor(entry));
-    RETURN_IF_ERROR(charges);
-    entry.second.charges = std::move(*charges);
-  }
-  return ClaimId(entry, model);
+Bill Sequences::BillFor(Sequence& sequence) {
+  sequence.owner = context_.sessions.Find(sequence.key.session);
+  return context_.quotas.ForOne(Resource::kSequences, sequence.key.uid, sequence.owner.get());
 }
 
-Bill Sequences::BillFor(Entry& entry) {
-  auto& [key, sequence] = entry;
-  sequence.owner = context_.sessions.Find(key.session);
-  return context_.quotas.ForOne(Resource::kSequences, key.uid, sequence.owner.get());
-}
-
-Result<> Sequences::ClaimId(Entry& entry, const Model& model) {
-  auto& [key, sequence] = entry;
+// Charges for the sequence, and gives it an id.
+Result<> Sequences::Open(Sequence& sequence, const Model& model) {
   if (sequence.id) {
     return {};
   }
+  ASSIGN_OR_RETURN(charges, PayIfItFits(BillFor(sequence)));
+  const SequenceKey& key = sequence.key;
+  sequence.saved.mutable_held_on()->Assign(model.stateful_models.begin(),
+                                           model.stateful_models.end());
   // Hold the id on a stateless model too, because it may pass the id on to another model.
-  sequence.held_on =
-      model.stateful_models.empty() ? HeldIds::Models{key.model} : model.stateful_models;
-  const auto claim = [&entry, this](SequenceId id) {
-    if (held_ids_.Claim(id, entry.second.held_on)) {
-      entry.second.id = std::move(id);
-    }
-  };
-  if (!key.anonymous) {
-    claim(key.name);
+  if (model.stateful_models.empty()) {
+    sequence.saved.add_held_on(key.model);
   }
-  if (!sequence.id && !key.anonymous &&
+  if (!key.anonymous && !Claim(sequence, key.name) &&
       (key.IsShared() || model.seen_ids != Model::SeenIds::kNone)) {
     return Fail(v1::REASON_SEQUENCE_IN_USE,
                 "{} is held by another client, and {}, so no other id can stand in for it",
                 key.Describe(), key.IsShared() ? "this one is shared" : "the model sees ids");
   }
-  while (!sequence.id) {
-    claim(PickId(/*as_text=*/model.seen_ids == Model::SeenIds::kText));
+  if (!sequence.id) {
+    Claim(sequence, PickId(/*as_text=*/model.seen_ids == Model::SeenIds::kText));
   }
+  sequence.charges = std::move(charges);
   return {};
+}
+
+// Takes the id, unless it is held on one of the sequence's models.
+bool Sequences::Claim(Sequence& sequence, const SequenceId& id) {
+  const auto is_held_on = [&](const std::string& model) {
+    return model == Model::kAnyModel ? IsHeld(id) : held_ids_.contains({id, model});
+  };
+  if (held_ids_.contains({id, Model::kAnyModel}) ||
+      std::ranges::any_of(sequence.saved.held_on(), is_held_on)) {
+    return false;
+  }
+  for (const std::string& model : sequence.saved.held_on()) {
+    held_ids_.emplace(id, model);
+  }
+  sequence.id = id;
+  return true;
+}
+
+bool Sequences::IsHeld(const SequenceId& id) const {
+  const auto first = held_ids_.lower_bound({id, ""});
+  return first != held_ids_.end() && first->first == id;
 }
 
 SequenceId Sequences::PickId(bool as_text) {
@@ -104,18 +162,24 @@ SequenceId Sequences::PickId(bool as_text) {
   while (true) {
     const uint64_t number = kFirstPicked + (++last_picked_ % kFirstPicked);
     SequenceId id = as_text ? SequenceId(fmt::format("tensorlease-{}", number)) : number;
-    if (!held_ids_.IsHeld(id)) {
+    if (!IsHeld(id)) {
       return id;
     }
   }
 }
 
+// It holds its turn, and with that the id, until the end has returned.
+struct Sequences::OwnEnd {
+  std::optional<Turn> turn;
+  std::optional<ReplyPacer::Slot> slot;
+  Done<> done;
+};
+
 void Sequences::End(const SequenceKey& key, Done<> done) {
-  auto turn = std::make_unique<Turn>(*this, *sequences_.try_emplace(key).first, key.session);
-  turn->fails_next_ = false;
-  context_.scheduler.Soon([this, turn = std::move(turn), done = std::move(done)]() mutable {
-    AwaitEnd(std::move(turn), std::move(done));
-  });
+  const auto end = std::make_shared<OwnEnd>();
+  end->turn.emplace(*this, Find(key), key.session).fails_next_ = false;
+  end->done = std::move(done);
+  context_.scheduler.Soon(std::bind_front(&Sequences::AwaitEnd, this, end));
 }
 
 void Sequences::EndAll(SessionId session, const std::set<SequenceKey>& except) {
@@ -126,74 +190,58 @@ void Sequences::EndAll(SessionId session, const std::set<SequenceKey>& except) {
   }
 }
 
-std::set<SequenceKey> Sequences::LenientOf(SessionId session) const {
-  std::set<SequenceKey> lenient;
-  for (const SequenceKey& key : KeysOf(session)) {
-    if (sequences_.at(key).lenient) {
-      lenient.insert(key);
-    }
-  }
-  return lenient;
-}
-
-void Sequences::AwaitEnd(std::unique_ptr<Turn> turn, Done<> done) {
-  auto& [key, sequence] = turn->entry_;
+void Sequences::AwaitEnd(const std::shared_ptr<OwnEnd>& end) {
+  Turn& turn = *end->turn;
+  Sequence& sequence = turn.sequence_;
   // The stream of an earlier step may stay open until the end has arrived.
-  const bool follows_stream = sequence.streams && !sequence.begun.empty();
+  const bool follows_stream = sequence.saved.decoupled() && !sequence.begun.empty();
   const Plan plan = {.streams = true,
                      .channel = follows_stream ? sequence.begun.back()->channel_ : 0};
-  Turn& place = *turn;
-  if (!place.MayGo(plan)) {
-    place.WhenChanged([this, turn = std::move(turn), done = std::move(done)]() mutable {
-      AwaitEnd(std::move(turn), std::move(done));
-    });
+  if (!turn.MayGo(plan)) {
+    turn.WhenChanged(std::bind_front(&Sequences::AwaitEnd, this, end));
     return;
   }
-  place.MoveToBegun(plan.channel, /*ends=*/true);
+  turn.MoveToBegun(plan.channel, /*ends=*/true);
   sequence.state = State::kClosed;
-  sequence.state_serial = place.serial_;
-  if (!sequence.id || !SettingsFor(context_.config, key.model).end_abandoned_sequences) {
-    done({});
+  sequence.state_serial = turn.serial_;
+  if (!sequence.id || !SettingsFor(context_.config, sequence.key.model).end_abandoned_sequences) {
+    end->done({});
     return;
   }
-  const uint64_t bytes =
-      Add(context_.upstream.SizeOfEnding(sequence.ending), sequence.last_reply.output_bytes);
+  const uint64_t bytes = Add(context_.upstream.SizeOfEnding(sequence.saved.outline()),
+                             sequence.last_reply.output_bytes);
   // This minimum size limits the ends in flight to 2,048.
-  const ReplyPacer::Slot::Request request = {std::max(bytes, kMostBytesOfEnds / 2048)};
-  place.end_slot_.emplace(ends_, context_.scheduler, key.model, request)
-      .WhenAdmitted([this, turn = std::move(turn), done = std::move(done)]() mutable {
-        SendEnd(std::move(turn), std::move(done));
-      });
+  const ReplyPacer::Slot::Claim claim = {std::max(bytes, kMostBytesOfEnds / 2048)};
+  end->slot.emplace(ends_, context_.scheduler, sequence.key.model, claim)
+      .WhenAdmitted(std::bind_front(&Sequences::SendEnd, this, end));
 }
 
-void Sequences::SendEnd(std::unique_ptr<Turn> turn, Done<> done) {
+void Sequences::SendEnd(const std::shared_ptr<OwnEnd>& end) {
   if (!sends_ends_) {
-    unsent_ends_.emplace_back(std::move(turn), std::move(done));
+    unsent_ends_.push_back(end);
     return;
   }
   ++sent_ends_;
-  const Sequence& sequence = turn->entry_.second;
+  const Sequence& sequence = end->turn->sequence_;
   const Dispatch dispatch = {
-      .sequence_id = sequence.id, .channel = turn->channel_, .is_step = true};
-  // The turn, and with it the id, is held until the end has returned.
-  auto ended = [this, turn = std::move(turn),
-                done = std::move(done)](const Result<>& result) mutable {
+      .sequence_id = sequence.id, .channel = end->turn->channel_, .is_step = true};
+  auto ended = [this, end, &sequence](const Result<>& result) {
     --sent_ends_;
     if (!result && result.error().reason() != v1::REASON_SEQUENCE_LOST) {
-      Log(Severity::kWarning, "ending {} with zeros: {}", turn->entry_.first.Describe(),
+      Log(Severity::kWarning, "ending {} with zeros: {}", sequence.key.Describe(),
           result.error().message());
     }
-    turn.reset();
-    done({});
+    end->turn.reset();
+    end->done({});
   };
-  context_.upstream.EndSequence(sequence.ending, dispatch, sequence.streams, std::move(ended));
+  context_.upstream.EndSequence(sequence.saved.outline(), dispatch, sequence.saved.decoupled(),
+                                std::move(ended));
 }
 
 // Runs whenever the line has changed.
-void Sequences::Review(Entry& entry) {
-  auto& [key, sequence] = entry;
+void Sequences::Review(Sequence& sequence) {
   if (sequence.state == State::kClosed && sequence.begun.empty()) {
-    ReleaseId(entry);
+    ReleaseId(sequence);
   }
   if (!sequence.waiting.empty()) {
     if (Task& changed = sequence.waiting.front()->on_changed_) {
@@ -202,109 +250,92 @@ void Sequences::Review(Entry& entry) {
   } else if (!sequence.begun.empty()) {
     return;
   } else if (sequence.state == State::kClosed) {
-    sequences_.erase(sequences_.find(key));
-  } else if (key.IsShared() || sequence.lenient) {
-    ExpireLater(entry);
+    sequences_.erase(sequences_.find(sequence.key));
+  } else if (sequence.key.IsShared() || sequence.IsLenient()) {
+    ExpireLater(sequence);
   }
 }
 
 // A shared or lenient sequence may never be ended, so free its id once the upstream has expired it.
 // A shared one is reported as lost for a while longer, and then forgotten.
-void Sequences::ExpireLater(Entry& entry) {
+void Sequences::ExpireLater(Sequence& sequence) {
   using namespace std::chrono_literals;
   constexpr Duration kLongWhile = 1h;
   constexpr size_t kMostLost = 16384;
-  Sequence& sequence = entry.second;
-  const Duration limit = sequence.idle_limit;
+  const Duration limit = DurationFromMicros(sequence.saved.idle_limit_us());
   const Duration delay = sequence.id && limit > 0us ? limit + 1s : kLongWhile;
-  sequence.expiry = context_.scheduler.After(delay, [this, &entry] {
-    LeaveLost(entry.second);
-    const bool is_reported = entry.second.id && entry.first.IsShared() && !entry.second.lenient;
-    entry.second.state = is_reported ? State::kLost : State::kClosed;
-    ReleaseId(entry);
-    Review(entry);
+  sequence.expiry = context_.scheduler.After(delay, [this, &sequence] {
+    lost_.erase(sequence.lost_serial);
+    const bool is_reported = sequence.id && sequence.key.IsShared() && !sequence.IsLenient();
+    sequence.state = is_reported ? State::kLost : State::kClosed;
+    ReleaseId(sequence);
+    Review(sequence);
   });
   if (!sequence.id) {
-    sequence.place_among_lost = lost_.insert(lost_.end(), &entry);
+    sequence.lost_serial = ++last_serial_;
+    lost_.emplace(sequence.lost_serial, &sequence);
   }
   if (lost_.size() > kMostLost) {
-    sequences_.erase(sequences_.find(lost_.front()->first));
-    lost_.pop_front();
+    sequences_.erase(sequences_.find(lost_.extract(lost_.begin()).mapped()->key));
   }
 }
 
-void Sequences::LeaveLost(Sequence& sequence) {
-  if (const auto place = std::exchange(sequence.place_among_lost, std::nullopt)) {
-    lost_.erase(*place);
+void Sequences::ReleaseId(Sequence& sequence) {
+  if (const std::optional<SequenceId> id = std::exchange(sequence.id, std::nullopt)) {
+    for (const std::string& model : sequence.saved.held_on()) {
+      held_ids_.erase({*id, model});
+    }
+    context_.journal.Erase(JournalKey(ToSaved(sequence.key)));
+    sequence.charges.clear();
   }
 }
 
-void Sequences::ReleaseId(Entry& entry) {
-  if (std::optional<SequenceId> id = std::exchange(entry.second.id, std::nullopt)) {
-    held_ids_.Release(*id, entry.second.held_on);
-    context_.journal.Erase(entry.first.InJournal());
-  }
-  entry.second.charges.clear();
-}
-
-std::vector<SequenceKey> Sequences::KeysOf(SessionId session) const {
-  std::vector<SequenceKey> keys;
+std::set<SequenceKey> Sequences::KeysOf(SessionId session, bool only_lenient) const {
+  std::set<SequenceKey> keys;
   auto entry = sequences_.lower_bound(SequenceKey(session, 0, "", v1::Sequence()));
   for (; entry != sequences_.end() && entry->first.session == session; ++entry) {
-    keys.push_back(entry->first);
+    if (!only_lenient || entry->second.IsLenient()) {
+      keys.insert(entry->first);
+    }
   }
   return keys;
 }
 
-void Sequences::Save(const Entry& entry, bool with_last_steps) {
-  const auto& [key, sequence] = entry;
+void Sequences::Save(const Sequence& sequence, bool with_last_steps) {
   saved::Item item;
-  saved::Sequence& saved = *item.mutable_sequence();
-  *saved.mutable_owner() = key.ToSaved();
+  saved::Sequence& saved = *item.mutable_sequence() = sequence.saved;
+  *saved.mutable_owner() = ToSaved(sequence.key);
   SetId(sequence.id.value(), saved);
   saved.set_lost(sequence.state == State::kLost);
-  *saved.mutable_outline() = sequence.ending;
-  saved.set_decoupled(sequence.streams);
-  saved.set_relayed(sequence.lenient);
-  saved.mutable_held_on()->Assign(sequence.held_on.begin(), sequence.held_on.end());
-  saved.set_idle_limit_us(sequence.idle_limit.count());
   if (with_last_steps) {
-    for (const auto& [caller, number] : sequence.last_steps) {
-      (*saved.mutable_last_steps())[Number(caller)] = number;
-    }
+    saved.mutable_last_steps()->insert(sequence.last_steps.begin(), sequence.last_steps.end());
   }
-  context_.journal.Put(key.InJournal(), item);
+  context_.journal.Put(JournalKey(saved.owner()), item);
 }
 
 void Sequences::SaveLastSteps() {
-  for (const Entry& entry : sequences_) {
-    if (entry.second.state == State::kOpen) {
-      Save(entry, /*with_last_steps=*/true);
+  for (const auto& [key, sequence] : sequences_) {
+    if (sequence.state == State::kOpen) {
+      Save(sequence, /*with_last_steps=*/true);
     }
   }
 }
 
 void Sequences::Adopt(const saved::Sequence& saved) {
   const saved::Sequence::Owner& owner = saved.owner();
-  const SequenceKey key(SessionId{owner.session_id()}, owner.uid(), owner.model(), owner.name());
-  Entry& entry = *sequences_.try_emplace(key).first;
-  Sequence& sequence = entry.second;
-  sequence = {.state = saved.lost() ? State::kLost : State::kOpen,
-              .id = saved.has_text_id() ? SequenceId(saved.text_id()) : SequenceId(saved.id()),
-              .held_on = {saved.held_on().begin(), saved.held_on().end()},
-              .ending = saved.outline(),
-              .streams = saved.decoupled(),
-              .lenient = saved.relayed(),
-              .idle_limit = DurationFromMicros(saved.idle_limit_us())};
-  if (sequence.held_on.empty()) {
-    sequence.held_on = {saved.on_ensemble() ? Model::kAnyModel : key.model};
+  Sequence& sequence =
+      Find({SessionId{owner.session_id()}, owner.uid(), owner.model(), owner.name()});
+  sequence.state = saved.lost() ? State::kLost : State::kOpen;
+  sequence.id = saved.has_text_id() ? SequenceId(saved.text_id()) : SequenceId(saved.id());
+  sequence.last_steps.insert(saved.last_steps().begin(), saved.last_steps().end());
+  sequence.saved = saved;
+  sequence.saved.clear_last_steps();
+  if (saved.held_on().empty()) {
+    sequence.saved.add_held_on(saved.on_ensemble() ? Model::kAnyModel : owner.model());
   }
-  for (const auto& [caller, number] : saved.last_steps()) {
-    sequence.last_steps[SessionId{caller}] = number;
-  }
-  sequence.charges = Pay(BillFor(entry));
-  held_ids_.Claim(*sequence.id, sequence.held_on);
-  Review(entry);
+  sequence.charges = Pay(BillFor(sequence));
+  Claim(sequence, *sequence.id);
+  Review(sequence);
 }
 
 }  // namespace tensorlease::daemon

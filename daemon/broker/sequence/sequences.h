@@ -5,6 +5,7 @@
 // steps are queued, and reach the upstream in order.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <list>
 #include <map>
@@ -17,10 +18,33 @@
 
 #include "broker/context.h"
 #include "broker/request/job.h"
-#include "broker/sequence/held_ids.h"
-#include "broker/sequence/sequence_key.h"
 
 namespace tensorlease::daemon {
+
+// The caller's id or handle.
+SequenceId NameOf(const v1::Sequence& sequence);
+
+// A sequence as its owner names it.
+struct SequenceKey {
+  SequenceKey(SessionId owner, uint32_t owner_uid, std::string model_name,
+              const v1::Sequence& sequence)
+      : session(sequence.shared() ? kNoSession : owner),
+        uid(owner_uid),
+        model(std::move(model_name)),
+        anonymous(sequence.has_handle()),
+        name(NameOf(sequence)) {}
+  auto operator<=>(const SequenceKey&) const = default;
+
+  bool IsShared() const { return session == kNoSession; }
+  std::string Describe() const;
+
+  SessionId session;
+  uint32_t uid;
+  std::string model;
+  // Whether `name` is a handle, so that the id is the daemon's to pick.
+  bool anonymous;
+  SequenceId name;
+};
 
 class Sequences {
  public:
@@ -34,9 +58,7 @@ class Sequences {
   // Saves what the next daemon needs for steps that were sent to this one and refused.
   void SaveLastSteps();
 
-  std::unique_ptr<Turn> Join(SessionId caller, uint32_t uid, const std::string& model,
-                             const Job::Step& step);
-
+  std::unique_ptr<Turn> Join(SessionId caller, uint32_t uid, const Job& job);
   // Returns an id that no sequence is using.
   SequenceId PickId(bool as_text);
 
@@ -44,7 +66,7 @@ class Sequences {
   void End(const SequenceKey& key, Done<> done);
   void EndAll(SessionId session, const std::set<SequenceKey>& except = {});
   // Those that follow Triton's own rules. See Job::Step.
-  std::set<SequenceKey> LenientOf(SessionId session) const;
+  std::set<SequenceKey> LenientOf(SessionId session) const { return KeysOf(session, true); }
   void SendNoMoreEnds() { sends_ends_ = false; }
   bool HasSentEnds() const { return sent_ends_ > 0; }
 
@@ -56,13 +78,14 @@ class Sequences {
   // The state after the steps that have been answered.
   enum class State : uint8_t { kClosed, kOpen, kLost };
 
-  struct Sequence;
-  using Entry = std::pair<const SequenceKey, Sequence>;
-
   struct Sequence {
+    bool IsLenient() const { return saved.relayed(); }
+
+    SequenceKey key;
     State state = State::kClosed;
     std::optional<SequenceId> id;
-    HeldIds::Models held_on;
+    // All of it but the owner, the id, `lost` and `last_steps`, which are added when it is saved.
+    saved::Sequence saved;
     // The queue has two parts: the steps that have begun and await an answer, and those that wait.
     std::list<Turn*> begun;
     std::list<Turn*> waiting;
@@ -70,34 +93,34 @@ class Sequences {
     bool has_overlapped = false;
     // The serial of the turn that set `state`. A stream may end after a later step has ended.
     uint64_t state_serial = 0;
-    // As in the Plan of the last step.
-    v1::InferRequest ending;
-    bool streams = false;
-    bool lenient = false;
-    Duration idle_limit{0};
     Timer expiry;
     // By session: the number of its last step that ran, or is under way.
-    std::map<SessionId, uint64_t> last_steps;
+    std::map<uint64_t, uint64_t> last_steps;
     Receipt last_reply;
     // Null if it is shared, or its session was gone when it was adopted.
     std::shared_ptr<Session> owner;
     // The quota charges, which last as long as the sequence holds an id.
     Charges charges;
-    std::optional<std::list<Entry*>::iterator> place_among_lost;
+    // Its key in `lost_`.
+    uint64_t lost_serial = 0;
   };
 
-  std::vector<SequenceKey> KeysOf(SessionId session) const;
-  Entry* FindOfAnotherWorker(const SequenceKey& key, bool starts);
-  Result<> Open(Entry& entry, const Model& model);
-  Result<> ClaimId(Entry& entry, const Model& model);
-  Bill BillFor(Entry& entry);
-  void AwaitEnd(std::unique_ptr<Turn> turn, Done<> done);
-  void SendEnd(std::unique_ptr<Turn> turn, Done<> done);
-  void Review(Entry& entry);
-  void ExpireLater(Entry& entry);
-  void LeaveLost(Sequence& sequence);
-  void ReleaseId(Entry& entry);
-  void Save(const Entry& entry, bool with_last_steps = false);
+  // Stands for the step that an owner did not send.
+  struct OwnEnd;
+
+  Sequence& Find(const SequenceKey& key);
+  std::set<SequenceKey> KeysOf(SessionId session, bool only_lenient = false) const;
+  Sequence* FindOfAnotherWorker(const SequenceKey& key, bool starts);
+  Result<> Open(Sequence& sequence, const Model& model);
+  bool Claim(Sequence& sequence, const SequenceId& id);
+  bool IsHeld(const SequenceId& id) const;
+  Bill BillFor(Sequence& sequence);
+  void AwaitEnd(const std::shared_ptr<OwnEnd>& end);
+  void SendEnd(const std::shared_ptr<OwnEnd>& end);
+  void Review(Sequence& sequence);
+  void ExpireLater(Sequence& sequence);
+  void ReleaseId(Sequence& sequence);
+  void Save(const Sequence& sequence, bool with_last_steps = false);
 
   static constexpr uint64_t kMostBytesOfEnds = uint64_t{32} << 20;
 
@@ -106,23 +129,22 @@ class Sequences {
   std::shared_ptr<ReplyPacer> ends_ = std::make_shared<ReplyPacer>(kMostBytesOfEnds);
   std::map<SequenceKey, Sequence> sequences_;
   // Those that remain only to be reported as lost, oldest first.
-  std::list<Entry*> lost_;
-  HeldIds held_ids_;
+  std::map<uint64_t, Sequence*> lost_;
+  // Each id in use, with each model that it is held on.
+  std::set<std::pair<SequenceId, std::string>> held_ids_;
   uint64_t last_picked_ = context_.seed;
   uint64_t last_serial_ = 0;
   uint64_t turns_ = 0;
   uint64_t sent_ends_ = 0;
   bool sends_ends_ = true;
   // Ends left to the next daemon. They keep their turns, so that their sequences stay saved.
-  std::vector<std::pair<std::unique_ptr<Turn>, Done<>>> unsent_ends_;
+  std::vector<std::shared_ptr<OwnEnd>> unsent_ends_;
 };
 
-class Sequences::Turn {
+class Sequences::Turn : Immovable {
  public:
   // `caller` sends the step. That is the sequence's owner, unless it is shared.
-  Turn(Sequences& sequences, Entry& entry, SessionId caller);
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
+  Turn(Sequences& sequences, Sequence& sequence, SessionId caller);
   ~Turn();
 
   // A step need not wait for the answers to those before it if it follows them on their channel.
@@ -136,7 +158,7 @@ class Sequences::Turn {
   void NoteSent();
   void NoteAbandoned();
   // Only the last step that has begun can be sent again.
-  bool IsLastBegun() const { return entry_.second.begun.back() == this; }
+  bool IsLastBegun() const { return sequence_.begun.back() == this; }
   void NoteUnsent() { is_sent_ = false; }
 
   // Records the result of a step that has begun. If an earlier step did not run after all, this
@@ -150,12 +172,12 @@ class Sequences::Turn {
   Result<> CheckContinues(const Job& job, Dispatch& dispatch) const;
   void MoveToBegun(uint64_t channel, bool ends);
   void FailNext();
-  void Remember(const Job& job, const Model& model, const Plan& plan, const std::string& version);
+  void Remember(const Model& model, const Plan& plan, const std::string& version);
 
   Sequences& sequences_;
-  Entry& entry_;
+  Sequence& sequence_;
   const SessionId caller_;
-  const uint64_t serial_;
+  const uint64_t serial_ = ++sequences_.last_serial_;
   std::list<Turn*>::iterator place_;
   Task on_changed_;
   uint64_t channel_ = 0;
@@ -168,7 +190,6 @@ class Sequences::Turn {
   // Until it has run, dropping this step fails its caller's next one.
   bool fails_next_ = true;
   bool follows_missed_step_ = false;
-  std::optional<ReplyPacer::Slot> end_slot_;
 };
 
 }  // namespace tensorlease::daemon

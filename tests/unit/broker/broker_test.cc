@@ -4,13 +4,12 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <list>
+#include <vector>
 
 #include "base/log.h"
 #include "broker/arithmetic.h"
 #include "broker/lease/throttle.h"
-#include "broker/request/backoff.h"
-#include "broker/request/model_queues.h"
+#include "broker/request/model_queue.h"
 #include "broker/session/session.h"
 #include "manual_scheduler.h"
 #include "simulation.h"
@@ -71,21 +70,21 @@ TEST(OpenRequests, ANumberStaysBarredHoweverManyFollow) {
   EXPECT_TRUE(requests.Add(nullptr, 99'999));
 }
 
-TEST(ModelQueues, ARequestThatCannotBeAnsweredInTimeGivesWay) {
+TEST(ModelQueue, ARequestThatCannotBeAnsweredInTimeGivesWay) {
   using namespace std::chrono_literals;
   ManualScheduler scheduler;
-  const Config config = {.models = {{"", {.max_in_flight = 1}}}};
-  ModelQueues queues(scheduler, config);
+  const ModelConfig settings = {.max_in_flight = 1};
+  ModelQueue queue(scheduler);
   std::string admitted;
   const auto join = [&](const char* name, Duration time_left) {
-    auto ticket = queues.Join(Model(), {.deadline = scheduler.Now() + time_left}).value();
-    ticket->WhenAdmitted([&admitted, name] { admitted += name; });
-    return ticket;
+    const auto wake = [&admitted, name] { admitted += name; };
+    return queue.Join(Model(), settings, {.deadline = scheduler.Now() + time_left, .wake = wake})
+        .value();
   };
   for (int request = 0; request < 50; ++request) {
     const auto ticket = join("", 1h);
     scheduler.Advance(100ms);
-    ticket->NoteReply();
+    ticket->NoteDone(/*has_reply=*/true);
   }
 
   auto running = join("", 1h);
@@ -98,15 +97,15 @@ TEST(ModelQueues, ARequestThatCannotBeAnsweredInTimeGivesWay) {
   EXPECT_EQ(admitted, "hopeful hopeless ");
 }
 
-TEST(ModelQueues, AHigherPriorityGoesFirst) {
+TEST(ModelQueue, AHigherPriorityGoesFirst) {
   ManualScheduler scheduler;
-  const Config config = {.models = {{"", {.max_in_flight = 1}}}};
-  ModelQueues queues(scheduler, config);
+  const ModelConfig settings = {.max_in_flight = 1};
+  ModelQueue queue(scheduler);
   const Model model = {.priority_levels = 3, .default_priority = 2};
-  auto running = queues.Join(model, {}).value();
-  const auto low = queues.Join(model, {.priority = 3}).value();
-  auto usual = queues.Join(model, {}).value();
-  auto urgent = queues.Join(model, {.priority = 1}).value();
+  auto running = queue.Join(model, settings, {}).value();
+  const auto low = queue.Join(model, settings, {.priority = 3}).value();
+  auto usual = queue.Join(model, settings, {}).value();
+  auto urgent = queue.Join(model, settings, {.priority = 1}).value();
 
   running.reset();
   EXPECT_TRUE(urgent->IsAdmitted());
@@ -115,42 +114,46 @@ TEST(ModelQueues, AHigherPriorityGoesFirst) {
   EXPECT_FALSE(low->IsAdmitted());
 }
 
-TEST(ModelQueues, RequestsWithoutACapDoNotStarveOneThatWaits) {
+TEST(ModelQueue, RequestsWithoutACapDoNotStarveOneThatWaits) {
   ManualScheduler scheduler;
-  const Config config;
-  ModelQueues queues(scheduler, config);
-  std::vector<std::unique_ptr<ModelQueues::Ticket>> running(100);
-  std::ranges::generate(running, [&] { return queues.Join(Model(), {}).value(); });
+  const ModelConfig settings;
+  ModelQueue queue(scheduler);
+  std::vector<std::unique_ptr<ModelQueue::Ticket>> running(100);
+  std::ranges::generate(running, [&] { return queue.Join(Model(), settings, {}).value(); });
   EXPECT_TRUE(running.back()->IsAdmitted());
-  const auto waiting = queues.Join(Model(), {.may_expire = true}).value();
-  const auto later = queues.Join(Model(), {}).value();
+  const auto waiting = queue.Join(Model(), settings, {.may_expire = true}).value();
+  const auto later = queue.Join(Model(), settings, {}).value();
 
-  running.front()->NoteReply();
+  running.front()->NoteDone(/*has_reply=*/true);
   EXPECT_FALSE(waiting->IsAdmitted());
-  later->NoteReply();
+  later->NoteDone(/*has_reply=*/true);
   EXPECT_TRUE(waiting->IsAdmitted());
 }
 
-TEST(Backoff, LateRequestsLetFewerAndFewerThroughUntilOneIsAnsweredInTime) {
+TEST(ModelQueue, LateRequestsLetFewerAndFewerThroughUntilOneIsAnsweredInTime) {
   using namespace std::chrono_literals;
   constexpr SessionId kLoop{1};
   ManualScheduler scheduler;
-  Backoff backoff(scheduler);
-  std::list<Backoff::LateRequest> late;
+  ModelQueue hung(scheduler);
+  ModelQueue other(scheduler);
+  const auto join = [](ModelQueue& queue, SessionId session) {
+    return queue.Join(Model(), {}, {.session = session}).value();
+  };
+  std::vector<std::unique_ptr<ModelQueue::Ticket>> late;
   for (int tenth = 0; tenth < 600; ++tenth) {
-    if (backoff.Admits(kLoop, "hung")) {
-      late.emplace_back(backoff, kLoop, "hung");
+    if (auto ticket = join(hung, kLoop)) {
+      late.emplace_back(std::move(ticket))->NoteAbandoned();
     }
     scheduler.Advance(100ms);
     scheduler.Settle();
   }
   // Eight at once, and one each after 1, 3, 7, 15 and 31 s.
   EXPECT_EQ(late.size(), 13);
-  EXPECT_TRUE(backoff.Admits(SessionId{2}, "hung"));
-  EXPECT_TRUE(backoff.Admits(kLoop, "other"));
-  EXPECT_FALSE(backoff.Admits(kLoop, "hung"));
-  backoff.NoteReplyInTime(kLoop, "hung");
-  EXPECT_TRUE(backoff.Admits(kLoop, "hung"));
+  EXPECT_NE(join(hung, SessionId{2}), nullptr);
+  EXPECT_NE(join(other, kLoop), nullptr);
+  EXPECT_EQ(join(hung, kLoop), nullptr);
+  hung.Forgive(kLoop);
+  EXPECT_NE(join(hung, kLoop), nullptr);
 }
 
 TEST(Throttle, LeavesTheOtherWorkersFree) {

@@ -19,9 +19,8 @@ TEST(ModelStats, RecentFiguresFadeAndTotalsStay) {
   ModelStats stats;
   const TimePoint start;
   for (int index = 0; index < 100; ++index) {
-    stats.Of("m", true).AddReply(
-        {.in_daemon = 40us, .upstream = index < 98 ? 3ms : 700ms, .failed = index == 0},
-        start + (index * 50ms));
+    stats.Of("m", true).AddReply(40us, index < 98 ? 3ms : 700ms, /*failed=*/index == 0,
+                                 start + (index * 50ms));
   }
   const v1::ModelStatus busy = ReportOf(stats, start + 5s).models(0);
   EXPECT_DOUBLE_EQ(busy.requests_per_second(), 20);
@@ -43,7 +42,7 @@ TEST(ModelStats, RecentFiguresFadeAndTotalsStay) {
 TEST(ModelStats, ModelsBeyondTheBoundAreCountedTogether) {
   ModelStats stats;
   for (int index = 0; index < 300; ++index) {
-    stats.Of(std::to_string(index), true).AddReply({}, TimePoint());
+    stats.Of(std::to_string(index), true).AddReply({}, {}, /*failed=*/false, TimePoint());
   }
   const v1::GetStatusResponse status = ReportOf(stats, TimePoint());
   EXPECT_EQ(status.models_size(), 257);
@@ -54,8 +53,10 @@ TEST(ModelStats, ModelsBeyondTheBoundAreCountedTogether) {
 TEST(Latencies, PercentilesAreWithinATenthAtEveryScale) {
   for (int64_t micros = 1; micros < 3'600'000'000; micros += (micros / 7) + 1) {
     Latencies latencies;
-    latencies.Add(Duration(micros));
-    EXPECT_NEAR(latencies.Report().p50_us(), micros, micros / 10.0);
+    latencies.Add(Duration(micros), TimePoint());
+    v1::Latency report;
+    latencies.Report(TimePoint(), report);
+    EXPECT_NEAR(report.p50_us(), micros, micros / 10.0);
   }
 }
 
@@ -63,7 +64,7 @@ void AddError(Traffic& traffic, Ending ending, TimePoint time) {
   Traffic::LastFailure failure = {.time = time, .uid = 1000};
   failure.request.set_reason(v1::REASON_TIMEOUT);
   failure.request.set_message("private");
-  traffic.AddError(ending, std::make_shared<Traffic::LastFailure>(failure));
+  traffic.Add(ending, time, failure);
 }
 
 TEST(Traffic, ARunOfSlowFailuresCountsForAMinuteOrUntilAnAnswer) {
@@ -76,7 +77,7 @@ TEST(Traffic, ARunOfSlowFailuresCountsForAMinuteOrUntilAnAnswer) {
   }
   EXPECT_TRUE(traffic.Report({}, now + 59s).failing());
   EXPECT_FALSE(traffic.Report({}, now + 61s).failing());
-  traffic.AddAnswer(now);
+  traffic.Add(Ending::kAnswered, now);
   EXPECT_FALSE(traffic.Report({}, now).failing());
 }
 
@@ -84,12 +85,12 @@ TEST(Traffic, ScatteredFailuresCountFromOneInTwentyUntilTheyAreOld) {
   Traffic traffic;
   const TimePoint now;
   for (int index = 0; index < 60; ++index) {
-    index % 20 == 0 ? AddError(traffic, Ending::kShed, now) : traffic.AddAnswer(now);
+    index % 20 == 0 ? AddError(traffic, Ending::kShed, now) : traffic.Add(Ending::kAnswered, now);
   }
   EXPECT_TRUE(traffic.Report({}, now + 19s).failing());
   EXPECT_FALSE(traffic.Report({}, now + 21s).failing());
   EXPECT_EQ(traffic.Report({}, now + 21s).total().shed(), 3);
-  traffic.AddAnswer(now);
+  traffic.Add(Ending::kAnswered, now);
   EXPECT_FALSE(traffic.Report({}, now).failing());
 }
 
