@@ -57,7 +57,10 @@ class Pipe : public std::enable_shared_from_this<Pipe> {
       : call_(std::move(call)), upstream_(std::move(upstream)) {}
 
   void Start(const GrpcMessage& first) {
-    call_->OnAbandoned([self = shared_from_this()](Abandonment, const Error&) { self->Break(); });
+    call_->OnAbandoned([self = shared_from_this()](Abandonment, const Error&) {
+      self->upstream_->Cancel();
+      self->Resume();
+    });
     SendUp(first);
     ReadDown();
   }
@@ -89,11 +92,7 @@ class Pipe : public std::enable_shared_from_this<Pipe> {
       ReadDown();
     } else {
       paused_ = true;
-      call_->Send(std::move(reply), [weak = weak_from_this()] {
-        if (const auto self = weak.lock()) {
-          self->Resume();
-        }
-      });
+      call_->Send(std::move(reply), IfAlive(weak_from_this(), &Pipe::Resume));
     }
   }
 
@@ -101,11 +100,6 @@ class Pipe : public std::enable_shared_from_this<Pipe> {
     if (std::exchange(paused_, false)) {
       ReadDown();
     }
-  }
-
-  void Break() {
-    upstream_->Cancel();
-    Resume();
   }
 
   GrpcCallPtr call_;

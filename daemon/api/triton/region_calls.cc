@@ -4,141 +4,144 @@
 namespace tensorlease::daemon {
 namespace {
 
-saved::Alias ToAlias(const inference::SystemSharedMemoryRegisterRequest& request) {
-  saved::Alias alias;
-  alias.set_kind(v1::MEMORY_KIND_HOST);
-  alias.set_key(request.key());
-  alias.set_offset(request.offset());
-  return alias;
+// Replaces what stands in quotes, if it starts with `start`.
+void ReplaceQuoted(std::string& text, const std::string& start, const std::string& replacement) {
+  const size_t open = text.find("'" + start);
+  const size_t close = text.rfind('\'');
+  if (open != std::string::npos && close > open) {
+    text.replace(open + 1, close - open - 1, replacement);
+  }
 }
 
-saved::Alias ToAlias(const inference::CudaSharedMemoryRegisterRequest& request) {
-  saved::Alias alias;
-  alias.set_kind(v1::MEMORY_KIND_CUDA);
-  alias.set_key(request.raw_handle());
-  alias.set_device(request.device_id());
-  return alias;
+// Triton's text has the daemon's names for the file and the region, so put the caller's back.
+tl::unexpected<GrpcStatus> RefuseAsTritonDid(std::string text, const saved::Alias& alias) {
+  int code = grpc::INVALID_ARGUMENT;
+  if (text.starts_with("Unable to open")) {
+    code = grpc::INTERNAL;
+    ReplaceQuoted(text, "//", alias.key());
+  } else if (text.starts_with("Client shared memory is disabled")) {
+    code = grpc::UNIMPLEMENTED;
+  } else if (text.starts_with("This protocol is restricted")) {
+    code = grpc::UNAVAILABLE;
+  } else {
+    ReplaceQuoted(text, "tensorlease.", alias.name());
+  }
+  return Refuse(code, "{}", text);
 }
 
-void Describe(const saved::Alias& alias,
-              inference::SystemSharedMemoryStatusResponse::RegionStatus& region) {
-  region.set_key(alias.key());
-  region.set_offset(alias.offset());
+tl::unexpected<GrpcStatus> RefuseRegistration(const Error& error, const saved::Alias& alias) {
+  switch (error.reason()) {
+    case v1::REASON_SLICE_BUSY:
+      return Refuse(grpc::ALREADY_EXISTS, "shared memory region '{}' already in manager",
+                    alias.name());
+    case v1::REASON_LEASE_UNKNOWN:
+    case v1::REASON_LEASE_LOST:
+      if (alias.key().find_first_not_of('/') == std::string::npos) {
+        return Refuse(grpc::INVALID_ARGUMENT,
+                      "cannot register shared memory region '{}' - invalid shm key '{}'",
+                      alias.name(), alias.key());
+      }
+      return Refuse(grpc::INTERNAL, "Unable to open shared memory region: '{}'", alias.key());
+    case v1::REASON_SLICE_OUT_OF_RANGE:
+      return Refuse(
+          grpc::INVALID_ARGUMENT, "failed to register shared memory region '{}': {}", alias.name(),
+          error.needed_byte_size() == 0 ? "unable to process address spaceInvalid argument"
+                                        : "invalid args");
+    case v1::REASON_REGISTRATION_FAILED:
+      return RefuseAsTritonDid(error.upstream_message(), alias);
+    default:
+      return Refuse(error);
+  }
 }
 
-void Describe(const saved::Alias& alias,
-              inference::CudaSharedMemoryStatusResponse::RegionStatus& region) {
-  region.set_device_id(alias.device());
+relay::RelayResponse Succeeded(std::string response) {
+  relay::RelayResponse answer;
+  answer.set_region(std::move(response));
+  return answer;
 }
 
-InTritonsTerms<> CheckIsRegistered(const Session& session, const std::string& name,
-                                   v1::MemoryKind kind) {
+// Reads a request to register. The others have only the name, in the same field.
+std::optional<saved::Alias> ParseAlias(v1::MemoryKind kind, const std::string& bytes) {
+  inference::SystemSharedMemoryRegisterRequest host;
+  inference::CudaSharedMemoryRegisterRequest gpu;
   const bool on_gpu = kind == v1::MEMORY_KIND_CUDA;
-  const saved::Alias* alias = FindAlias(session, name);
-  if (alias == nullptr) {
-    return Refuse(grpc::NOT_FOUND, fmt::format("Unable to find {} shared memory region: '{}'",
-                                               on_gpu ? "cuda" : "system", name));
+  if (!(on_gpu ? gpu.ParseFromString(bytes) : host.ParseFromString(bytes))) {
+    return std::nullopt;
   }
-  if (alias->kind() != kind) {
-    return Refuse(
-        grpc::NOT_FOUND,
-        fmt::format("The region named '{}' is registered as {} shared memory, not {} shared memory",
-                    name, on_gpu ? "system" : "CUDA", on_gpu ? "CUDA" : "system"));
-  }
-  return {};
+  saved::Alias alias;
+  alias.set_kind(kind);
+  alias.set_name(on_gpu ? gpu.name() : host.name());
+  alias.set_key(on_gpu ? gpu.raw_handle() : host.key());
+  alias.set_byte_size(on_gpu ? gpu.byte_size() : host.byte_size());
+  alias.set_offset(host.offset());
+  alias.set_device(gpu.device_id());
+  return alias;
 }
 
-struct RegionCall {
-  bool ParseOrFail(Message& request) const {
-    const bool parsed = request.ParseFromString(bytes);
-    if (!parsed) {
-      answer(tl::unexpected(UnparsableRequest()));
-    }
-    return parsed;
+// An empty name asks for all regions of the kind.
+relay::RelayResponse ListRegions(const Session& session, v1::MemoryKind kind,
+                                 const std::string& wanted) {
+  const bool on_gpu = kind == v1::MEMORY_KIND_CUDA;
+  const saved::Alias* named = FindAlias(session, wanted);
+  if (!wanted.empty() && named == nullptr) {
+    return AsRelayed(Refuse(grpc::NOT_FOUND, "Unable to find {} shared memory region: '{}'",
+                            on_gpu ? "cuda" : "system", wanted));
   }
-
-  template <typename Request>
-  void Register() const {
-    Request request;
-    if (!ParseOrFail(request)) {
-      return;
-    }
-    saved::Alias alias = ToAlias(request);
-    alias.set_name(request.name());
-    alias.set_byte_size(request.byte_size());
-    broker.Borrow(caller, session.token, alias, AnswerAbout(alias));
+  if (!wanted.empty() && named->kind() != kind) {
+    return AsRelayed(
+        Refuse(grpc::NOT_FOUND,
+               "The region named '{}' is registered as {} shared memory, not {} shared memory",
+               wanted, on_gpu ? "system" : "CUDA", on_gpu ? "CUDA" : "system"));
   }
-
-  Done<> AnswerAbout(const saved::Alias& alias) const {
-    return [answer = answer, alias](const Result<>& done) {
-      if (done) {
-        answer(inference::Empty());
-      } else {
-        answer(tl::unexpected(RegistrationStatus(done.error(), alias)));
-      }
-    };
-  }
-
-  void Unregister(v1::MemoryKind kind) const {
-    inference::RegionName request;
-    if (ParseOrFail(request)) {
-      const auto name = request.name().empty() ? std::nullopt : std::optional(request.name());
-      broker.Return(caller, session.token, kind, name, AnswerAbout({}));
+  inference::SystemSharedMemoryStatusResponse host;
+  inference::CudaSharedMemoryStatusResponse gpu;
+  for (const auto& [name, alias] : session.aliases) {
+    const bool is_wanted = alias.kind() == kind && (wanted.empty() || name == wanted) &&
+                           FindAlias(session, name) != nullptr;
+    if (is_wanted && on_gpu) {
+      auto& region = (*gpu.mutable_regions())[name];
+      region.set_name(name);
+      region.set_device_id(alias.device());
+      region.set_byte_size(alias.byte_size());
+    } else if (is_wanted) {
+      auto& region = (*host.mutable_regions())[name];
+      region.set_name(name);
+      region.set_key(alias.key());
+      region.set_offset(alias.offset());
+      region.set_byte_size(alias.byte_size());
     }
   }
-
-  template <typename Response>
-  void Status(v1::MemoryKind kind) const {
-    inference::RegionName request;
-    if (!ParseOrFail(request)) {
-      return;
-    }
-    const bool all = request.name().empty();
-    if (const auto found = CheckIsRegistered(session, request.name(), kind); !all && !found) {
-      answer(tl::unexpected(found.error()));
-      return;
-    }
-    Response response;
-    for (const auto& [name, alias] : session.aliases) {
-      if ((all || name == request.name()) && CheckIsRegistered(session, name, kind)) {
-        auto& region = (*response.mutable_regions())[name];
-        region.set_name(name);
-        region.set_byte_size(alias.byte_size());
-        Describe(alias, region);
-      }
-    }
-    inference::Empty any;
-    any.ParseFromString(response.SerializeAsString());
-    answer(std::move(any));
-  }
-
-  Broker& broker;
-  const Session& session;
-  const Caller& caller;
-  const std::string& bytes;
-  const RegionAnswer& answer;
-};
+  return Succeeded(on_gpu ? gpu.SerializeAsString() : host.SerializeAsString());
+}
 
 }  // namespace
 
-bool ServeRegionCall(Broker& broker, const Session& session, const std::string& method,
-                     const Caller& caller, const std::string& request, const RegionAnswer& answer) {
-  const RegionCall serve = {
-      .broker = broker, .session = session, .caller = caller, .bytes = request, .answer = answer};
-  if (method == "SystemSharedMemoryRegister") {
-    serve.Register<inference::SystemSharedMemoryRegisterRequest>();
-  } else if (method == "CudaSharedMemoryRegister") {
-    serve.Register<inference::CudaSharedMemoryRegisterRequest>();
-  } else if (method == "SystemSharedMemoryUnregister") {
-    serve.Unregister(v1::MEMORY_KIND_HOST);
-  } else if (method == "CudaSharedMemoryUnregister") {
-    serve.Unregister(v1::MEMORY_KIND_CUDA);
-  } else if (method == "SystemSharedMemoryStatus") {
-    serve.Status<inference::SystemSharedMemoryStatusResponse>(v1::MEMORY_KIND_HOST);
-  } else if (method == "CudaSharedMemoryStatus") {
-    serve.Status<inference::CudaSharedMemoryStatusResponse>(v1::MEMORY_KIND_CUDA);
-  } else {
+bool ServeRegionCall(Broker& broker, const Session& session, const Caller& caller,
+                     std::string_view method, const std::string& request,
+                     const std::function<void(relay::RelayResponse)>& done) {
+  const bool on_gpu = method.starts_with("Cuda");
+  const std::string_view start = on_gpu ? "CudaSharedMemory" : "SystemSharedMemory";
+  const std::string_view verb = method.starts_with(start) ? method.substr(start.size()) : "";
+  if (verb != "Register" && verb != "Unregister" && verb != "Status") {
     return false;
+  }
+  const v1::MemoryKind kind = on_gpu ? v1::MEMORY_KIND_CUDA : v1::MEMORY_KIND_HOST;
+  const std::optional<saved::Alias> alias = ParseAlias(kind, request);
+  if (!alias) {
+    done(AsRelayed(RefuseUnparsable()));
+    return true;
+  }
+  const auto answer = [done, alias](const Result<>& result) {
+    done(result ? Succeeded("") : AsRelayed(RefuseRegistration(result.error(), *alias)));
+  };
+  const std::string& name = alias->name();
+  if (verb == "Register") {
+    broker.Borrow(caller, session.token, *alias, answer);
+  } else if (verb == "Unregister") {
+    broker.Return(caller, session.token, kind, name.empty() ? std::nullopt : std::optional(name),
+                  answer);
+  } else {
+    done(ListRegions(session, kind, name));
   }
   return true;
 }

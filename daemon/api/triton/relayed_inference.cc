@@ -28,10 +28,27 @@ inference::ModelStreamInferResponse TranslateBack(TritonReply reply) {
   return message;
 }
 
-std::string AsInErrors(const SequenceId& id) {
+std::string TextOf(const SequenceId& id) {
   const auto* text = std::get_if<std::string>(&id);
-  return fmt::format("sequence {} ",
-                     text != nullptr ? *text : std::to_string(std::get<uint64_t>(id)));
+  return text != nullptr ? *text : std::to_string(std::get<uint64_t>(id));
+}
+
+// Picks Triton's gRPC code for an error that came without one, over HTTP or on a stream.
+int TritonsCodeFor(v1::Reason reason) {
+  switch (reason) {
+    case v1::REASON_MODEL_UNAVAILABLE:
+      return grpc::NOT_FOUND;
+    case v1::REASON_MODEL_FAILED:
+    case v1::REASON_OUTPUT_TOO_SMALL:
+      return grpc::INTERNAL;
+    case v1::REASON_OVERLOADED:
+    case v1::REASON_UPSTREAM_UNAVAILABLE:
+      return grpc::UNAVAILABLE;
+    case v1::REASON_MODEL_DECOUPLED:
+      return grpc::UNIMPLEMENTED;
+    default:
+      return grpc::INVALID_ARGUMENT;
+  }
 }
 
 // The accelerator then sends the request itself, so it counts as cancelled and not as a failure.
@@ -50,14 +67,14 @@ void RunCopy(Scheduler& scheduler, uint64_t bytes, auto copy, auto then) {
 
 class RelayedInference final : public Inference {
  public:
-  RelayedInference(ApiContext& context, Translation translation, RelaySink sink)
-      : Inference(context, std::move(translation.request)),
-        asked_(std::move(translation.asked)),
+  RelayedInference(ApiContext& context, RelayedRequest relayed, RelaySink sink)
+      : Inference(context, std::move(relayed.native)),
+        relayed_(std::move(relayed)),
         sink_(std::move(sink)) {}
 
   std::weak_ptr<Request> Start(const Call& call) {
     Job job = MakeJob(call);
-    job.order = asked_.channel;
+    job.order = relayed_.channel;
     if (job.step) {
       job.step->lenient = true;
     }
@@ -74,46 +91,43 @@ class RelayedInference final : public Inference {
   Transfers Prepare() override {
     streams_ = sink_.part != nullptr && model_->info.decoupled();
     conforms_ = CheckRequest(request_) && CheckAgainstModel(request_, *model_, streams_);
-    if (PlacesOutputs()) {
+    if (relayed_.has_leases && conforms_ && !streams_) {
       // If the request cannot be repeated, outputs come inline and are copied, so that an oversized
       // one cannot fail it.
       const Declarations none;
-      placing_.emplace(request_, *model_, asked_.is_repeatable ? context_.declarations : none,
+      placing_.emplace(request_, *model_, relayed_.is_repeatable ? context_.declarations : none,
                        broker_request_->GetPins());
     }
     return {};
   }
 
   Result<> AddToPlan(Plan& plan) override {
-    plan.channel = asked_.channel;
-    if (asked_.channel != 0 && request_.has_sequence() && !model_->stateful_models.empty()) {
+    plan.channel = relayed_.channel;
+    if (relayed_.channel != 0 && request_.has_sequence() && !model_->stateful_models.empty()) {
       // A sequence's steps share a channel whichever stream they come on, unless headers differ.
-      plan.channel = absl::Hash<Headers>()(asked_.headers) | 1;
+      plan.channel = absl::Hash<Headers>()(relayed_.headers) | 1;
     }
-    if (!asked_.has_leases &&
-        (asked_.original.bytes > kLargeMessageBytes || context_.large_outputs.Has(*model_))) {
+    if (!relayed_.has_leases &&
+        (relayed_.original_bytes > kLargeMessageBytes || context_.large_outputs.Has(*model_))) {
       ChooseTensorsToStage(plan);
     }
     return CheckClassifications(request_, *model_);
   }
 
-  bool PlacesOutputs() const { return asked_.has_leases && conforms_ && !streams_; }
-
   void ChooseTensorsToStage(Plan& plan) {
     // Steps that may overlap are not staged. If Triton lost the staging region, a step could not be
     // resent after later ones.
-    const bool may_overlap_steps = asked_.channel != 0 && request_.has_sequence();
+    const bool may_overlap_steps = relayed_.channel != 0 && request_.has_sequence();
     if (!context_.config.triton_api.stage_tensors || !conforms_ || streams_ || may_overlap_steps) {
       return;
     }
-    staged_ = std::make_unique<StagedTensors>();
-    staged_->ChooseInputs(request_, asked_.original.request);
+    staged_ = std::make_unique<StagedTensors>(request_, relayed_.original);
     // If a staged output is too large the request is sent again, so it must not change any state.
     // Also skip cached models, which return unrequested outputs, and ensembles on Tritons where
     // fencing is unsafe.
     if (!request_.has_sequence() && model_->stateful_models.empty() && !model_->is_cached &&
         !(model_->IsEnsemble() && context_.triton.EnsemblesFailEarly())) {
-      staged_->ChooseOutputs(request_, asked_.original.request, *model_, context_.large_outputs);
+      staged_->ChooseOutputs(request_, relayed_.original, *model_, context_.large_outputs);
     }
     plan.staged_input_bytes = staged_->InputBytes();
     plan.staged_output_bytes = staged_->OutputBytes();
@@ -132,18 +146,28 @@ class RelayedInference final : public Inference {
         });
   }
 
-  Task Transmit(Submission submission, ReplySink sink) override {
-    submission.original = &asked_.original.request;
-    submission.original_bytes = asked_.original.bytes;
-    submission.headers = asked_.headers;
-    submission.has_http_headers = asked_.from_http && !asked_.headers.empty();
-    submission.may_leave_channel = asked_.may_leave_channel;
+  // Adds what only this API knows. `staged_bytes` are those that `request` no longer has inline.
+  Submission Complete(const Submission& submission, const v1::InferRequest& request,
+                      size_t staged_bytes) const {
+    const bool has_headers = !relayed_.headers.empty();
     // HTTP cannot carry fields that we do not know, and merges several of the error codes that a
     // Python model can return.
-    const bool has_headers = !asked_.headers.empty();
-    submission.needs_grpc |=
-        !asked_.is_plain || !conforms_ || model_->IsEnsemble() ||
-        (!asked_.from_http && (has_headers || model_->info.platform() == "python"));
+    const bool needs_grpc =
+        !relayed_.is_plain || !conforms_ || model_->IsEnsemble() ||
+        (!relayed_.from_http && (has_headers || model_->info.platform() == "python"));
+    return {
+        .request = request,
+        .dispatch = submission.dispatch,
+        .original = &relayed_.original,
+        .original_bytes = relayed_.original_bytes - std::min(relayed_.original_bytes, staged_bytes),
+        .headers = relayed_.headers,
+        .needs_grpc = submission.needs_grpc || needs_grpc,
+        .may_leave_channel = relayed_.may_leave_channel,
+        .has_http_headers = relayed_.from_http && has_headers};
+  }
+
+  Task Transmit(Submission basics, ReplySink sink) override {
+    const Submission submission = Complete(basics, basics.request, 0);
     if (submission.has_http_headers && !context_.triton.http_route.Takes(submission)) {
       context_.loop.Soon(std::bind_front(std::move(sink.done), TritonReply{Failure(NeedsHttp())}));
       return nullptr;
@@ -154,28 +178,17 @@ class RelayedInference final : public Inference {
       first.set_is_decoupled(true);
       sink_.part(std::move(first), [] {});
     }
-    if (submission.dispatch.is_staged && staged_ != nullptr) {
-      return TransmitStaged(submission, std::move(sink));
+    if (!submission.dispatch.is_staged || staged_ == nullptr) {
+      return context_.triton.Submit(submission, std::move(sink));
     }
-    return context_.triton.Submit(submission, std::move(sink));
-  }
-
-  // `unstaged` has the request as it came. The sink keeps this object alive.
-  Task TransmitStaged(const Submission& unstaged, ReplySink sink) {
-    const size_t bytes = unstaged.original_bytes;
-    const Submission staged = {.request = staged_->ToSend(),
-                               .dispatch = unstaged.dispatch,
-                               .original = unstaged.original,
-                               .original_bytes = bytes - std::min(bytes, staged_->InputBytes()),
-                               .headers = unstaged.headers,
-                               .needs_grpc = unstaged.needs_grpc,
-                               .may_leave_channel = unstaged.may_leave_channel};
     if (staged_->OutputBytes() > 0) {
-      sink.done = [this, unstaged, done = std::move(sink.done)](TritonReply reply) mutable {
-        CollectOutputs(unstaged, std::move(reply), std::move(done));
+      // The sink keeps this object alive.
+      sink.done = [this, submission, done = std::move(sink.done)](TritonReply reply) mutable {
+        CollectOutputs(submission, std::move(reply), std::move(done));
       };
     }
-    return context_.triton.Submit(staged, std::move(sink));
+    return context_.triton.Submit(Complete(basics, staged_->ToSend(), staged_->InputBytes()),
+                                  std::move(sink));
   }
 
   void CollectOutputs(const Submission& unstaged, TritonReply reply,
@@ -205,7 +218,7 @@ class RelayedInference final : public Inference {
   }
 
   void AnswerPart(TritonReply part, Task more) override {
-    const auto& parameters = asked_.original.request.parameters();
+    const auto& parameters = relayed_.original.parameters();
     const auto asks = parameters.find(kAskForFinalFlag);
     if (IsOnlyTheFinalFlag(part) && (asks == parameters.end() || !asks->second.bool_param())) {
       more();
@@ -218,19 +231,26 @@ class RelayedInference final : public Inference {
     sink_.part(std::move(answer), std::move(more));
   }
 
-  void NoteLargeOutputs() {
-    for (const v1::Tensor& output : reply_.response->outputs()) {
-      if (!Requested(request_, output.name()).has_slice()) {
-        context_.large_outputs.NoteInline(request_, *model_, output);
+  void Review(Result<v1::InferResponse>& response) override {
+    if (!response) {
+      CorrectError(response.error());
+    } else if (InlineBytes(response->outputs()) > kLargeMessageBytes && conforms_) {
+      for (const v1::Tensor& output : response->outputs()) {
+        if (!Requested(request_, output.name()).has_slice()) {
+          context_.large_outputs.NoteInline(request_, *model_, output);
+        }
       }
     }
   }
 
-  void Review(Result<v1::InferResponse>& response) override {
-    if (!response) {
-      NoteError(response.error());
-    } else if (InlineBytes(response->outputs()) > kLargeMessageBytes && conforms_) {
-      NoteLargeOutputs();
+  void CorrectError(Error& error) const {
+    if (!conforms_ && error.reason() == v1::REASON_UPSTREAM_REJECTED) {
+      error.set_outcome(v1::OUTCOME_NOT_RUN);
+    }
+    if (sent_id_ && *sent_id_ != NameOf(request_.sequence())) {
+      absl::StrReplaceAll({{fmt::format("sequence {} ", TextOf(*sent_id_)),
+                            fmt::format("sequence {} ", TextOf(NameOf(request_.sequence())))}},
+                          error.mutable_upstream_message());
     }
   }
 
@@ -242,7 +262,7 @@ class RelayedInference final : public Inference {
   relay::RelayResponse TakeAnswer() {
     relay::RelayResponse answer;
     answer.set_went_over_http(!reply_.original);
-    if (PlacesOutputs()) {
+    if (placing_) {
       const v1::InferResponse& response = *reply_.response;
       answer.set_output_room_wanted(placing_->RoomWanted(request_, response));
       for (int index = 0; index < response.outputs_size(); ++index) {
@@ -253,7 +273,7 @@ class RelayedInference final : public Inference {
       }
     }
     inference::ModelStreamInferResponse message = TranslateBack(std::move(reply_));
-    if (asked_.channel != 0 && !asked_.has_leases) {
+    if (relayed_.channel != 0 && !relayed_.has_leases) {
       *answer.mutable_part() = std::move(message);
     } else {
       *answer.mutable_infer() = std::move(*message.mutable_infer_response());
@@ -261,26 +281,55 @@ class RelayedInference final : public Inference {
     return answer;
   }
 
-  void NoteError(Error& error) {
-    if (!conforms_ && error.reason() == v1::REASON_UPSTREAM_REJECTED) {
-      error.set_outcome(v1::OUTCOME_NOT_RUN);
+  tl::unexpected<GrpcStatus> InTritonsWords(const Error& error) const {
+    const v1::Reason reason = error.reason();
+    if (reason == v1::REASON_SEQUENCE_NOT_STARTED ||
+        (reason == v1::REASON_SEQUENCE_LOST && error.upstream_message().empty())) {
+      return Refuse(
+          grpc::INVALID_ARGUMENT,
+          "inference request for sequence {} to model '{}' must specify the START flag on the "
+          "first request of the sequence",
+          TextOf(NameOf(request_.sequence())), request_.model());
     }
-    if (sent_id_ && *sent_id_ != NameOf(asked_.sequence)) {
-      absl::StrReplaceAll({{AsInErrors(*sent_id_), AsInErrors(NameOf(asked_.sequence))}},
-                          error.mutable_upstream_message());
+    // Triton's text for these two would reveal the daemon's name for the region, so write our own.
+    if (reason == v1::REASON_LEASE_LOST || reason == v1::REASON_REGISTRATION_FAILED) {
+      return Refuse(grpc::NOT_FOUND, "Unable to find shared memory region: '{}': {}",
+                    NameOfLostRegion(error), error.message());
     }
+    if (!error.upstream_message().empty()) {
+      return Refuse(reply_.code != 0 ? reply_.code : TritonsCodeFor(reason), "{}",
+                    error.upstream_message());
+    }
+    const v1::Slice& room = Requested(request_, error.tensor()).slice();
+    if (reason == v1::REASON_OUTPUT_TOO_SMALL && relayed_.region_names.contains(room.lease_id())) {
+      return Refuse(grpc::INTERNAL,
+                    "shared memory size specified with the request for output '{}' ({} "
+                    "bytes) should be at least {} bytes to hold the results",
+                    error.tensor(), room.byte_size(), error.needed_byte_size());
+    }
+    return Refuse(error);
+  }
+
+  // The caller's name for the region that the error is about, or else for any of the request's.
+  std::string NameOfLostRegion(const Error& error) const {
+    for (const auto& [lease, name] : relayed_.region_names) {
+      if (error.message().starts_with(LeaseLost(LeaseId{lease}, "").message())) {
+        return name;
+      }
+    }
+    return relayed_.region_names.empty() ? "" : relayed_.region_names.begin()->second;
   }
 
   void Fail(Error error) override {
     relay::RelayResponse answer;
     if (!has_sent_error_ || !error.settled() || error.upstream_message().empty()) {
-      answer = AsRelayed(InferenceStatus(error, asked_, reply_.code));
+      answer = AsRelayed(InTritonsWords(error));
       *answer.mutable_failure()->mutable_cause() = std::move(error);
     }
     std::exchange(sink_, {}).done(std::move(answer));
   }
 
-  Asked asked_;
+  RelayedRequest relayed_;
   RelaySink sink_;
   // Whether it passes the native API's checks. If not, Triton will probably refuse it.
   bool conforms_ = true;
@@ -291,9 +340,9 @@ class RelayedInference final : public Inference {
 
 }  // namespace
 
-std::weak_ptr<Request> SubmitRelayed(ApiContext& context, const Call& call, Translation translation,
+std::weak_ptr<Request> SubmitRelayed(ApiContext& context, const Call& call, RelayedRequest relayed,
                                      RelaySink sink) {
-  return std::make_shared<RelayedInference>(context, std::move(translation), std::move(sink))
+  return std::make_shared<RelayedInference>(context, std::move(relayed), std::move(sink))
       ->Start(call);
 }
 
