@@ -86,10 +86,10 @@ void Inference::Send() {
   copy_charge_ = {};
   if (broker_request_->GetDispatch().is_staged) {
     Stage(pins.back(), [this, self = shared_from_this()] { After({}, [this] { Submit(); }); });
-  } else if (std::ranges::none_of(pins, &Region::IsCopied, &Pin::In)) {
+  } else if (std::ranges::any_of(pins, &Region::IsCopied, &Pin::In)) {
+    After(CopyInputs(), [this] { Submit(); });
+  } else {
     Submit();
-  } else if (auto copies = CopyInputs(); broker_request_->MayGoOn(WithoutValue(copies))) {
-    After(std::move(*copies), [this] { Submit(); });
   }
 }
 
@@ -151,9 +151,7 @@ void Inference::OnReply(TritonReply reply) {
   if (response->id() != request_.id()) {
     response->set_id(request_.id());
   }
-  if (auto moves = PlaceOutputs(*response); broker_request_->MayGoOn(WithoutValue(moves))) {
-    After(std::move(*moves), [this] { Answer(); });
-  }
+  After(PlaceOutputs(*response), [this] { Answer(); });
 }
 
 // Gives each output its slice, if it is to have one. Those that came inline must be moved there.
@@ -206,6 +204,25 @@ void Inference::Stop() {
   }
 }
 
+namespace {
+
+Result<> CheckMayCopy(uint64_t bytes, uint64_t under_way) {
+  constexpr uint64_t kMostUnderWay = uint64_t{4} << 30;
+  if (bytes > kMaxUpstreamBytes) {
+    return Fail(v1::REASON_LIMIT_EXCEEDED,
+                "Triton cannot share memory, and inputs of {} are more than it takes inline",
+                FormatBytes(bytes));
+  }
+  if (under_way + bytes > kMostUnderWay) {
+    return Fail(v1::REASON_OVERLOADED,
+                "Triton cannot share memory, and the daemon is copying {} of at most {} already",
+                FormatBytes(under_way), FormatBytes(kMostUnderWay));
+  }
+  return {};
+}
+
+}  // namespace
+
 bool Inference::IsCopied(const auto& tensor) const {
   const auto& registered = broker_request_->GetDispatch().region_names;
   return tensor.has_slice() && !registered.contains(LeaseId{tensor.slice().lease_id()});
@@ -234,19 +251,7 @@ Result<Transfers> Inference::CopyInputs() {
       });
     }
   }
-  constexpr uint64_t kMostUnderWay = uint64_t{4} << 30;
-  if (total > kMaxUpstreamBytes) {
-    return daemon::Fail(
-        v1::REASON_LIMIT_EXCEEDED,
-        "Triton cannot share memory, and inputs of {} are more than it takes inline",
-        FormatBytes(total));
-  }
-  if (context_.copying.Used() + total > kMostUnderWay) {
-    return daemon::Fail(
-        v1::REASON_OVERLOADED,
-        "Triton cannot share memory, and the daemon is copying {} of at most {} already",
-        FormatBytes(context_.copying.Used()), FormatBytes(kMostUnderWay));
-  }
+  RETURN_IF_ERROR(CheckMayCopy(total, context_.copying.Used()));
   copy_charge_ = Charge(context_.copying, total);
   return copies;
 }
@@ -268,11 +273,7 @@ void Inference::CopyPart(TritonReply part, Task more) {
       OnReply(std::move(reply_));
     }
   };
-  if (moves) {
-    moves->Run(context_.loop, std::move(on_copied));
-  } else {
-    on_copied(Forward(moves));
-  }
+  Run(std::move(moves), std::move(on_copied));
 }
 
 }  // namespace tensorlease::daemon

@@ -26,8 +26,8 @@ class Inference : public Payload, public std::enable_shared_from_this<Inference>
   void Stop() final;
 
   // Runs the transfers and then `next`, unless they fail or the caller gives up meanwhile.
-  void After(Transfers transfers, auto next) {
-    transfers.Run(context_.loop, [self = shared_from_this(), next](const Result<>& done) {
+  void After(Result<Transfers> transfers, auto next) {
+    Run(std::move(transfers), [self = shared_from_this(), next](const Result<>& done) {
       if (self->broker_request_->MayGoOn(done)) {
         next();
       }
@@ -65,6 +65,10 @@ class Inference : public Payload, public std::enable_shared_from_this<Inference>
   Task cancel_;
 
  private:
+  void Run(Result<Transfers> transfers, auto then) {
+    transfers ? transfers->Run(context_.loop, std::move(then)) : then(Forward(transfers));
+  }
+
   void Start(std::shared_ptr<Request> request) final;
   void OnModel(const FoundModel& judged);
   Result<Plan> MakePlan();
