@@ -10,7 +10,6 @@
 #include <string>
 #include <vector>
 
-#include "base/fd.h"
 #include "broker/memory.h"
 
 namespace tensorlease::daemon {
@@ -22,11 +21,6 @@ std::unique_ptr<Memory> MakeHostMemory(std::optional<uint32_t> upstream_uid);
 
 // The FileOpener for /dev/shm. The daemon needs no right to the file, unless it has to copy.
 Result<std::unique_ptr<Backing>> OpenClientsFile(const std::string& key, uint32_t uid);
-
-// Fills as much of a new, empty file in /dev/shm with zeroed huge pages as the kernel will. They
-// are several times quicker to get, to map and to free than small ones. Whatever is left stays a
-// hole. Blocks.
-void TakeHugePages(const Fd& file, uint64_t byte_size);
 
 // Fails, with the fix, if this process cannot make files in /dev/shm.
 Result<> CheckShmIsWritable();

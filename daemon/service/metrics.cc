@@ -17,9 +17,6 @@
 namespace tensorlease::daemon {
 namespace {
 
-constexpr const char* kGauge = "gauge";
-constexpr const char* kCounter = "counter";
-
 double Seconds(uint64_t micros) {
   return static_cast<double>(micros) / 1e6;
 }
@@ -30,9 +27,11 @@ std::string Label(std::string_view name, const std::string& value) {
 }
 
 struct Exposition {
-  void Begin(const char* type, const char* name, const char* help) {
+  // By Prometheus's convention, only a counter's name ends in "_total".
+  void Begin(std::string_view name, const char* help, const char* type = "gauge") {
     family = fmt::format("tensorlease_{}", name);
-    text += fmt::format("# HELP {0} {1}\n# TYPE {0} {2}\n", family, help, type);
+    text += fmt::format("# HELP {0} {1}\n# TYPE {0} {2}\n", family, help,
+                        name.ends_with("_total") ? "counter" : type);
   }
 
   void Sample(double value, const std::string& labels = "", std::string_view suffix = "") {
@@ -40,15 +39,15 @@ struct Exposition {
         fmt::format("{}{}{} {}\n", family, suffix, labels.empty() ? "" : "{" + labels + "}", value);
   }
 
-  void One(const char* type, const char* name, const char* help, double value) {
-    Begin(type, name, help);
+  void One(const char* name, const char* help, double value) {
+    Begin(name, help);
     Sample(value);
   }
 
   // Gives a function like One, that adds a sample for each of the rows.
   auto ForEach(const char* label, const auto& rows) {
-    return [this, label, &rows](const char* type, const char* name, const char* help, auto value) {
-      Begin(type, name, help);
+    return [this, label, &rows](const char* name, const char* help, auto value) {
+      Begin(name, help);
       for (const auto& row : rows) {
         Sample(std::invoke(value, row), Label(label, row.name()));
       }
@@ -62,46 +61,44 @@ struct Exposition {
 void AddUpstreamMetrics(const v1::GetStatusResponse& status, Exposition& out) {
   const v1::UpstreamStatus& upstream = status.upstream();
   const v1::Counters& counters = status.counters();
-  out.One(kGauge, "upstream_ready", "1 if Triton answers.", upstream.ready());
-  out.One(kGauge, "upstream_models_ready", "1 if Triton answers, and says that it is ready.",
+  out.One("upstream_ready", "1 if Triton answers.", upstream.ready());
+  out.One("upstream_models_ready", "1 if Triton answers, and says that it is ready.",
           upstream.ready() && upstream.readiness_problem().empty());
-  out.One(kGauge, "upstream_problem", "1 if Triton is down, refuses shared memory or is too old.",
+  out.One("upstream_problem", "1 if Triton is down, refuses shared memory or is too old.",
           !upstream.problem().empty());
-  out.One(kGauge, "upstream_http_in_use", "1 if plain inference goes over HTTP.",
-          upstream.http_in_use());
-  out.One(kGauge, "upstream_copying",
-          "1 if tensors are copied to Triton because it cannot share memory.",
+  out.One("upstream_http_in_use", "1 if plain inference goes over HTTP.", upstream.http_in_use());
+  out.One("upstream_copying", "1 if tensors are copied to Triton because it cannot share memory.",
           !upstream.copying_reason().empty());
-  out.Begin(kCounter, "upstream_requests_total", "Inference requests sent to Triton.");
+  out.Begin("upstream_requests_total", "Inference requests sent to Triton.");
   out.Sample(counters.grpc_requests(), Label("route", "grpc"));
   out.Sample(counters.http_requests(), Label("route", "http"));
   out.Sample(counters.stream_requests(), Label("route", "stream"));
-  out.One(kCounter, "shed_requests_total", "Requests that expired in a queue, or found it full.",
+  out.One("shed_requests_total", "Requests that expired in a queue, or found it full.",
           counters.shed_requests());
-  out.One(kCounter, "registrations_total", "Registrations of leases sent to Triton.",
+  out.One("registrations_total", "Registrations of leases sent to Triton.",
           counters.registrations());
-  out.One(kCounter, "copied_bytes_total", "Bytes of leases copied to or from Triton.",
+  out.One("copied_bytes_total", "Bytes of leases copied to or from Triton.",
           counters.copied_bytes());
 }
 
 void AddMemoryMetrics(const v1::GetStatusResponse& status, Exposition& out) {
   using Row = v1::MemoryStatus;
-  out.Begin(kGauge, "memory_limit_bytes", "The most that may be leased.");
+  out.Begin("memory_limit_bytes", "The most that may be leased.");
   for (const Row& memory : status.memory()) {
     if (memory.limit_bytes() > 0) {
       out.Sample(memory.limit_bytes(), Label("memory", memory.name()));
     }
   }
   const auto each = out.ForEach("memory", status.memory());
-  each(kGauge, "memory_leased_bytes", "Memory that clients hold.", &Row::leased_bytes);
-  each(kGauge, "memory_draining_bytes", "Memory given up but not yet freed.", &Row::draining_bytes);
-  each(kGauge, "waiting_leases", "Leases that are waiting for room.", &Row::waiting);
-  each(kCounter, "refused_leases_total", "Leases refused because memory was full.", &Row::refused);
+  each("memory_leased_bytes", "Memory that clients hold.", &Row::leased_bytes);
+  each("memory_draining_bytes", "Memory given up but not yet freed.", &Row::draining_bytes);
+  each("waiting_leases", "Leases that are waiting for room.", &Row::waiting);
+  each("refused_leases_total", "Leases refused because memory was full.", &Row::refused);
 }
 
 void AddHistogram(const v1::GetStatusResponse& status, const char* name, const char* help,
                   auto latency_of, Exposition& out) {
-  out.Begin("histogram", name, help);
+  out.Begin(name, help, "histogram");
   for (const v1::ModelStatus& model : status.models()) {
     const v1::Latency& latency = std::invoke(latency_of, model);
     const std::string label = Label("model", model.name());
@@ -117,7 +114,7 @@ void AddHistogram(const v1::GetStatusResponse& status, const char* name, const c
 
 void AddModelMetrics(const v1::GetStatusResponse& status, Exposition& out) {
   using Row = v1::ModelStatus;
-  out.Begin(kCounter, "requests_total", "Inference requests, by how they ended for their callers.");
+  out.Begin("requests_total", "Inference requests, by how they ended for their callers.");
   for (const Row& model : status.models()) {
     const v1::RequestCounts& counts = model.traffic().total();
     for (int index = 0; index < counts.GetDescriptor()->field_count(); ++index) {
@@ -127,15 +124,14 @@ void AddModelMetrics(const v1::GetStatusResponse& status, Exposition& out) {
     }
   }
   const auto each = out.ForEach("model", status.models());
-  each(kGauge, "requests_in_flight", "Requests that have not settled.",
+  each("requests_in_flight", "Requests that have not settled.",
        [](const Row& model) { return model.traffic().in_flight(); });
-  each(kGauge, "oldest_request_seconds", "The age of the oldest request in flight.",
+  each("oldest_request_seconds", "The age of the oldest request in flight.",
        [](const Row& model) { return Seconds(model.traffic().oldest_ms() * 1000); });
-  each(kGauge, "stuck_requests", "Requests on which Triton has been silent for stuck_after.",
+  each("stuck_requests", "Requests on which Triton has been silent for stuck_after.",
        [](const Row& model) { return model.traffic().stuck(); });
-  each(kCounter, "model_requests_total", "Requests that Triton has answered.", &Row::requests);
-  each(kCounter, "model_failures_total", "Those that failed while their caller waited.",
-       &Row::failures);
+  each("model_requests_total", "Requests that Triton has answered.", &Row::requests);
+  each("model_failures_total", "Those that failed while their caller waited.", &Row::failures);
   AddHistogram(status, "model_daemon_seconds", "A request's time in the daemon.", &Row::daemon_time,
                out);
   AddHistogram(status, "model_upstream_seconds", "A request's time in Triton.", &Row::upstream_time,
@@ -149,15 +145,14 @@ std::string MetricsOf(v1::GetStatusResponse status) {
     *status.add_models() = ModelTally("").Report({}, {});
   }
   Exposition out;
-  out.Begin(kGauge, "build_info", "Always 1, with the daemon's version.");
+  out.Begin("build_info", "Always 1, with the daemon's version.");
   out.Sample(1, Label("version", status.version()));
-  out.One(kGauge, "uptime_seconds", "Time since the daemon started.",
-          Seconds(status.uptime_ms() * 1000));
-  out.One(kGauge, "warnings", "Faults of the daemon's set-up, such as a reload that failed.",
+  out.One("uptime_seconds", "Time since the daemon started.", Seconds(status.uptime_ms() * 1000));
+  out.One("warnings", "Faults of the daemon's set-up, such as a reload that failed.",
           status.warnings_size());
-  out.One(kGauge, "sessions", "Sessions of all users.", status.session_count());
-  out.One(kGauge, "leases", "Leases of all users.", status.lease_count());
-  out.One(kCounter, "abandoned_sessions_total", "Sessions whose process exited holding leases.",
+  out.One("sessions", "Sessions of all users.", status.session_count());
+  out.One("leases", "Leases of all users.", status.lease_count());
+  out.One("abandoned_sessions_total", "Sessions whose process exited holding leases.",
           status.counters().abandoned_sessions());
   AddUpstreamMetrics(status, out);
   AddMemoryMetrics(status, out);

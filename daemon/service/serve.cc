@@ -177,7 +177,7 @@ struct Service {
 
   Loop& loop;
   LiveConfig& live_config;
-  FileKeeper files;
+  FileKeeper& files;
   const std::string& run_prefix;
   EarlierRuns& earlier_runs;
   Memory& host_memory;
@@ -235,8 +235,7 @@ Result<> Serve(const Config& config, ConfigSource reload) {
   ASSIGN_OR_RETURN(prefix_lock, ClaimPrefix(prefix));
   LiveConfig live_config(loop, config, std::move(reload));
   // Listen before touching the saved state, since systemd may hold the sockets for another daemon
-  // that is restarting. Bind the lane first, so that a client that sees the main one can use
-  // either.
+  // that is restarting. The lane is first, so that a client that sees the main one can use either.
   ASSIGN_OR_RETURN(lane, TakeOrBind(lane_path, activated, config));
   ASSIGN_OR_RETURN(main, TakeOrBind(config.socket, activated, config));
   ASSIGN_OR_RETURN(metrics_port, OpenMetricsPort(config.metrics.address));
@@ -256,9 +255,8 @@ Result<> Serve(const Config& config, ConfigSource reload) {
   }
 
   StateFile state(state_path, saved);
-  Service service{loop,       live_config,  {config.socket, socket_lock, prefix_lock, state},
-                  run_prefix, earlier_runs, *host_memory,
-                  canary};
+  FileKeeper files = {config.socket, socket_lock, prefix_lock, state};
+  Service service = {loop, live_config, files, run_prefix, earlier_runs, *host_memory, canary};
   service.Adopt(saved);
   service.Start(std::move(main), std::move(lane), std::move(metrics_port));
   int last_signal = 0;

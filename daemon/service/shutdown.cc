@@ -10,17 +10,18 @@ namespace {
 
 using namespace std::chrono_literals;
 
+// Waits for the requests that started in this period. Returns false if the limit passes first.
+bool AwaitRequests(ApiContext& api, TimePoint from, TimePoint to, Duration limit) {
+  return RunUntil(api.loop, [&] { return api.broker.ModelsInUse(from, to).empty(); }, limit);
+}
+
 void StopStreams(ApiContext& api, TimePoint started_by) {
   api.broker.StopStreams(started_by);
   RunUntil(api.loop, [&] { return !api.broker.HasStreams(started_by); }, 4s);
 }
 
-// Waits up to `shutdown_timeout` for the requests that had started by then.
 void FinishRequests(ApiContext& api, TimePoint started_by) {
-  const auto have_finished = [&] {
-    return api.broker.ModelsInUse(TimePoint::min(), started_by).empty();
-  };
-  if (!RunUntil(api.loop, have_finished, api.config.shutdown_timeout)) {
+  if (!AwaitRequests(api, TimePoint::min(), started_by, api.config.shutdown_timeout)) {
     Log(Severity::kWarning,
         "requests are still running after {}: Triton keeps their regions until the next start",
         FormatDuration(api.config.shutdown_timeout));
@@ -33,9 +34,6 @@ void FinishRequests(ApiContext& api, TimePoint started_by) {
 void PauseRequests(ApiContext& api, TimePoint started_after) {
   constexpr Duration kLongestPause = 300ms;
   const TimePoint deadline = api.loop.Now() + api.config.shutdown_timeout;
-  const auto have_finished = [&] {
-    return api.broker.ModelsInUse(started_after, TimePoint::max()).empty();
-  };
   HeldCalls::Models slow_models;
   const auto only_quick_ones_run = [&] {
     HeldCalls::Models slow = api.broker.ModelsInUse(started_after, api.loop.Now() - kLongestPause);
@@ -48,7 +46,7 @@ void PauseRequests(ApiContext& api, TimePoint started_after) {
   while (api.loop.Now() < deadline &&
          RunUntil(api.loop, only_quick_ones_run, deadline - api.loop.Now())) {
     api.broker.Held().HoldAll();
-    if (RunUntil(api.loop, have_finished, kLongestPause)) {
+    if (AwaitRequests(api, started_after, TimePoint::max(), kLongestPause)) {
       return;
     }
   }

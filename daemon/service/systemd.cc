@@ -43,30 +43,6 @@ std::string Describe(const v1::UpstreamStatus& upstream) {
                           : fmt::format("Waiting for Triton at {}", upstream.address());
 }
 
-// "Triton at localhost:8001 is ready; 3 sessions, 12 leases, 96 MiB of 2 GiB".
-std::string StatusLine(const v1::GetStatusResponse& status) {
-  std::string line =
-      fmt::format("{}; {}, {}", Describe(status.upstream()),
-                  Count(status.session_count(), "session"), Count(status.lease_count(), "lease"));
-  for (const v1::MemoryStatus& memory : status.memory()) {
-    if (memory.name() == "host") {
-      line +=
-          fmt::format(", {} of {}", FormatBytes(memory.leased_bytes() + memory.draining_bytes()),
-                      FormatBytes(memory.limit_bytes()));
-    }
-  }
-  const auto in_trouble = std::ranges::count_if(status.models(), [](const v1::ModelStatus& model) {
-    return model.traffic().failing() || model.traffic().stuck() > 0;
-  });
-  if (in_trouble > 0) {
-    line += fmt::format("; {} failing or stuck", Count(in_trouble, "model"));
-  }
-  if (!status.warnings().empty()) {
-    line += fmt::format("; {}: see tensorlease status", Count(status.warnings_size(), "warning"));
-  }
-  return line;
-}
-
 }  // namespace
 
 Result<ActivatedSockets> TakeActivatedSockets(std::span<const std::string> paths) {
@@ -92,41 +68,29 @@ Result<ActivatedSockets> TakeActivatedSockets(std::span<const std::string> paths
   return sockets;
 }
 
-void Supervisor::ShowStatus(absl::FunctionRef<v1::GetStatusResponse()> report) {
+std::string StatusLine(const v1::GetStatusResponse& status) {
+  std::string line =
+      fmt::format("{}; {}, {}", Describe(status.upstream()),
+                  Count(status.session_count(), "session"), Count(status.lease_count(), "lease"));
+  for (const v1::MemoryStatus& memory : status.memory()) {
+    if (memory.name() == "host") {
+      line +=
+          fmt::format(", {} of {}", FormatBytes(memory.leased_bytes() + memory.draining_bytes()),
+                      FormatBytes(memory.limit_bytes()));
+    }
+  }
+  const auto in_trouble = std::ranges::count_if(status.models(), [](const v1::ModelStatus& model) {
+    return model.traffic().failing() || model.traffic().stuck() > 0;
+  });
+  if (in_trouble > 0) {
+    line += fmt::format("; {} failing or stuck", Count(in_trouble, "model"));
+  }
+  if (!status.warnings().empty()) {
+    line += fmt::format("; {}: see tensorlease status", Count(status.warnings_size(), "warning"));
+  }
   // systemd drops a message of over 4 KiB, and a line break would start another assignment.
   constexpr size_t kLongest = 1024;
-  const std::string status = reporting_ ? Abridged(Printable(StatusLine(report())), kLongest) : "";
-  if (status != std::exchange(status_, status)) {
-    Notify("STATUS=" + status);
-  }
-}
-
-void Supervisor::Ready() const {
-  Notify("READY=1");
-}
-
-void Supervisor::Reloading() const {
-  // Type=notify-reload wants the time, which steady_clock takes from CLOCK_MONOTONIC.
-  Notify(
-      fmt::format("RELOADING=1\nMONOTONIC_USEC={}", scheduler_.Now().time_since_epoch().count()));
-}
-
-void Supervisor::Stopping(std::string_view status, Duration at_most) {
-  Notify(fmt::format("STOPPING=1\nSTATUS={}\nEXTEND_TIMEOUT_USEC={}", status, at_most.count()));
-  reporting_ = false;
-}
-
-void Supervisor::FeedWatchdog() {
-  if (uint64_t period = 0; sd_watchdog_enabled(0, &period) > 0) {
-    sd_notify(0, "WATCHDOG=1");
-    next_feeding_ = scheduler_.After(DurationFromMicros(period) / 4, [this] { FeedWatchdog(); });
-  }
-}
-
-void Supervisor::Notify(const std::string& assignments) const {
-  if (reporting_) {
-    sd_notify(0, assignments.c_str());
-  }
+  return Abridged(Printable(line), kLongest);
 }
 
 }  // namespace tensorlease::daemon

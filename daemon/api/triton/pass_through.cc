@@ -29,13 +29,7 @@ Effect EffectOf(std::string_view method) {
                                                              : Effect::kUnknown;
 }
 
-bool NamesSettings(std::string_view bytes) {
-  inference::SettingsRequest request;
-  return !request.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())) ||
-         !request.settings().empty();
-}
-
-Result<> CheckMayCall(const Call& call, const std::string& method, std::string_view request) {
+Result<> CheckMayCall(const Call& call, const std::string& method, const std::string& request) {
   // Another spelling of a known method must not get past the daemon.
   if (!std::ranges::all_of(method, [](unsigned char c) { return std::isalnum(c) || c == '_'; })) {
     return Fail(v1::REASON_METHOD_UNKNOWN, "there is no method {}", Quoted(method));
@@ -44,7 +38,9 @@ Result<> CheckMayCall(const Call& call, const std::string& method, std::string_v
   if (effect == Effect::kChangesModels) {
     return CheckAdministrator(call, "load or unload models");
   }
-  if (effect == Effect::kReadsOrChangesSettings && NamesSettings(request)) {
+  inference::SettingsRequest parsed;
+  if (effect == Effect::kReadsOrChangesSettings &&
+      (!parsed.ParseFromString(request) || !parsed.settings().empty())) {
     return CheckAdministrator(call, "change Triton's settings");
   }
   return {};

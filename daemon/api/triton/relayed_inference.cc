@@ -72,7 +72,7 @@ class RelayedInference final : public Inference {
         relayed_(std::move(relayed)),
         sink_(std::move(sink)) {}
 
-  std::weak_ptr<Request> Start(const Call& call) {
+  std::weak_ptr<Request> SubmitFor(const Call& call) {
     Job job = MakeJob(call);
     job.order = relayed_.channel;
     if (job.step) {
@@ -303,8 +303,8 @@ class RelayedInference final : public Inference {
     const v1::Slice& room = Requested(request_, error.tensor()).slice();
     if (reason == v1::REASON_OUTPUT_TOO_SMALL && relayed_.region_names.contains(room.lease_id())) {
       return Refuse(grpc::INTERNAL,
-                    "shared memory size specified with the request for output '{}' ({} "
-                    "bytes) should be at least {} bytes to hold the results",
+                    "shared memory size specified with the request for output '{}' ({} bytes) "
+                    "should be at least {} bytes to hold the results",
                     error.tensor(), room.byte_size(), error.needed_byte_size());
     }
     return Refuse(error);
@@ -343,7 +343,7 @@ class RelayedInference final : public Inference {
 std::weak_ptr<Request> SubmitRelayed(ApiContext& context, const Call& call, RelayedRequest relayed,
                                      RelaySink sink) {
   return std::make_shared<RelayedInference>(context, std::move(relayed), std::move(sink))
-      ->Start(call);
+      ->SubmitFor(call);
 }
 
 }  // namespace tensorlease::daemon

@@ -106,8 +106,8 @@ class StagedTensors {
     // request's. The array is not const, because that would add its size to the executable.
     static std::array<char, size_t{256} << 10> zeros;
     for (uint64_t offset = input_bytes_; offset < total_bytes_; offset += zeros.size()) {
-      RETURN_IF_ERROR(backing_->Write(
-          offset, {zeros.data(), std::min<uint64_t>(zeros.size(), total_bytes_ - offset)}));
+      const size_t size = std::min<uint64_t>(zeros.size(), total_bytes_ - offset);
+      RETURN_IF_ERROR(backing_->Write(offset, {zeros.data(), size}));
     }
     return {};
   }
