@@ -135,6 +135,7 @@ class HttpClient::Connection {
     } else if (parser_->is_done()) {
       is_reusable_ = is_reusable_ && parser_->keep_alive() && unparsed_.empty() && unsent_.empty();
       if (expiry_ == nullptr) {
+        is_reusable_ = is_reusable_ && parser_->get().result_int() == 200;
         expiry_ = client_.loop_.After(kReuseLimit, [this] { Retire(); });
       }
       Finish(ToReply(parser_->get()));
@@ -162,7 +163,7 @@ class HttpClient::Connection {
   Fd socket_;
   std::unique_ptr<Watch> watch_;
   bool is_reusable_ = true;
-  // Set when the first reply arrives.
+  // Set when the greeting has been answered.
   Timer expiry_;
   // The rest is for the request under way.
   Function<void(HttpResult)> done_;

@@ -59,7 +59,6 @@ class HttpClient {
   std::string headers_;
   Endpoint endpoint_;
   std::string greeting_;
-  // The oldest is first, and is preferred, so that spare ones fall idle.
   std::vector<std::unique_ptr<Connection>> connections_;
 };
 
