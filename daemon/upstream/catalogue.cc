@@ -209,9 +209,14 @@ std::shared_ptr<const Model> Catalogue::Find(const std::string& name, const std:
 }
 
 bool Catalogue::Has(const std::string& name) const {
-  return std::ranges::any_of(entries_, [&](const auto& entry) {
-    return entry.first.first == name && entry.second.model != nullptr;
-  });
+  // Each name that a client has asked for may have an entry, so do not look at them all.
+  auto entry = entries_.lower_bound({name, ""});
+  for (; entry != entries_.end() && entry->first.first == name; ++entry) {
+    if (entry->second.model != nullptr) {
+      return true;
+    }
+  }
+  return false;
 }
 
 void Catalogue::Fetch(const std::string& name, const std::string& version, Fetched done) {
