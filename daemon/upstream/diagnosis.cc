@@ -15,7 +15,6 @@
 #include "base/random.h"
 #include "base/region_name.h"
 #include "base/text.h"
-#include "inference/model_control.pb.h"
 #include "upstream/catalogue.h"
 
 namespace tensorlease::daemon {
@@ -124,30 +123,6 @@ void TestSight(GrpcClient& client, const std::filesystem::path& path,
   client.Call<Empty>("SystemSharedMemoryRegister", request, kDeadline, std::move(on_reply));
 }
 
-std::string ExplainNotReady(const inference::RepositoryIndexResponse& index) {
-  constexpr size_t kMostReasonBytes = 400;
-  std::string first;
-  std::set<std::string> names;
-  for (const auto& model : index.models()) {
-    // These are the ones that Triton itself overlooks.
-    if (model.state().empty() || model.state() == "READY" || model.reason() == "unloaded") {
-      continue;
-    }
-    names.insert(model.name());
-    if (first.empty()) {
-      first = fmt::format(": model {} is {}{}{}", Quoted(model.name()), model.state(),
-                          model.reason().empty() ? "" : ": ",
-                          Abridged(model.reason(), kMostReasonBytes));
-    }
-  }
-  return ValidUtf8(fmt::format(
-      "Triton says that it is not ready{}. {}Read Triton's log, and fix or unload what fails to "
-      "load. Models that are loaded still serve",
-      first,
-      names.size() > 1 ? fmt::format("`tensorlease models` shows {} more. ", names.size() - 1)
-                       : ""));
-}
-
 }  // namespace
 
 ServerFacts DescribeServer(const inference::ServerMetadataResponse& metadata,
@@ -227,12 +202,28 @@ void DiagnoseRefusal(GrpcClient& client, const Error& refusal, const std::string
   TestSight(client, std::filesystem::path(address.path).replace_filename(file), std::move(fail));
 }
 
-void DiagnoseNotReady(GrpcClient& client, Duration deadline, Function<void(std::string)> done) {
-  using Index = inference::RepositoryIndexResponse;
-  client.Call<Index>("RepositoryIndex", Empty(), deadline,
-                     [done = std::move(done)](const Result<Index>& index) mutable {
-                       done(ExplainNotReady(index.value_or(Index())));
-                     });
+std::string DiagnoseNotReady(const inference::RepositoryIndexResponse& index) {
+  constexpr size_t kMostReasonBytes = 400;
+  std::string first;
+  std::set<std::string> names;
+  for (const auto& model : index.models()) {
+    // These are the ones that Triton itself overlooks.
+    if (model.state().empty() || model.state() == "READY" || model.reason() == "unloaded") {
+      continue;
+    }
+    names.insert(model.name());
+    if (first.empty()) {
+      first = fmt::format(": model {} is {}{}{}", Quoted(model.name()), model.state(),
+                          model.reason().empty() ? "" : ": ",
+                          Abridged(model.reason(), kMostReasonBytes));
+    }
+  }
+  return ValidUtf8(fmt::format(
+      "Triton says that it is not ready{}. {}Read Triton's log, and fix or unload what fails to "
+      "load. Models that are loaded still serve",
+      first,
+      names.size() > 1 ? fmt::format("`tensorlease models` shows {} more. ", names.size() - 1)
+                       : ""));
 }
 
 void FindMissingHeader(GrpcClient& client, Function<void(std::string)> done, size_t tried) {

@@ -8,6 +8,7 @@
 
 #include "broker/memory.h"
 #include "inference/inference.pb.h"
+#include "inference/model_control.pb.h"
 #include "upstream/grpc/client.h"
 
 namespace tensorlease::daemon {
@@ -42,11 +43,11 @@ std::string DiagnoseOutage(const std::string& text, bool uses_tls, bool speaks_h
 void DiagnoseRefusal(GrpcClient& client, const Error& refusal, const std::string& name,
                      const RegionAddress& address, Done<> done);
 
-// Asks which model keeps Triton from being ready.
-void DiagnoseNotReady(GrpcClient& client, Duration deadline, Function<void(std::string)> done);
+// Names the model that keeps Triton from being ready.
+std::string DiagnoseNotReady(const inference::RepositoryIndexResponse& index);
 
 // Tries the calls that inference needs, on a model that does not exist. Gives the refusal of the
-// first that wants a header, or "".
+// first that wants a header, or "". It skips the first `tried` calls.
 void FindMissingHeader(GrpcClient& client, Function<void(std::string)> done, size_t tried = 0);
 
 }  // namespace tensorlease::daemon

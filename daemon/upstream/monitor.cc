@@ -200,14 +200,16 @@ void Monitor::ExplainReadiness(Duration deadline, Done<> done) {
     done(Fail(v1::REASON_MODEL_UNAVAILABLE, "{}", readiness_problem_));
     return;
   }
-  DiagnoseNotReady(triton_.grpc, deadline,
-                   [this, done = std::move(done)](const std::string& problem) mutable {
-                     if (std::exchange(readiness_problem_, problem) != problem) {
-                       Log(Severity::kWarning, "{}", problem);
-                     }
-                     readiness_explained_at_ = triton_.loop.Now();
-                     done(Fail(v1::REASON_MODEL_UNAVAILABLE, "{}", problem));
-                   });
+  using Index = inference::RepositoryIndexResponse;
+  auto on_reply = [this, done = std::move(done)](const Result<Index>& index) mutable {
+    const std::string problem = DiagnoseNotReady(index.value_or(Index()));
+    if (std::exchange(readiness_problem_, problem) != problem) {
+      Log(Severity::kWarning, "{}", problem);
+    }
+    readiness_explained_at_ = triton_.loop.Now();
+    done(Fail(v1::REASON_MODEL_UNAVAILABLE, "{}", problem));
+  };
+  triton_.grpc.Call<Index>("RepositoryIndex", Empty(), deadline, std::move(on_reply));
 }
 
 bool Monitor::MayCopy() const {

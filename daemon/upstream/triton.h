@@ -59,6 +59,7 @@ class Triton final : public Upstream {
   // Forgets all that was known of the last Triton, and runs `on_change`.
   void OnChange();
 
+  // While the parts are constructed or destroyed, they may use only the members above them.
   Loop& loop;
   const UpstreamConfig config;
   Canary& canary;

@@ -40,9 +40,10 @@ std::shared_ptr<grpc::Channel> Connect(const UpstreamConfig& config, bool is_bou
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   if (is_bounded) {
-    // Probing would grow the window.
+    // Triton may write this far ahead of the reader, and then waits. Probing would grow the window.
+    constexpr int kWindowBytes = 4096;
     arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-    arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, GrpcStream::kWindowBytes);
+    arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kWindowBytes);
   }
   const TlsConfig& tls = config.tls;
   if (!tls.enabled) {

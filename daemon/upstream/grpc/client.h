@@ -46,9 +46,6 @@ struct GrpcStatus {
 // under way.
 class GrpcStream {
  public:
-  // How far Triton may write ahead of the reader. Its next write then waits.
-  static constexpr int kWindowBytes = 4096;
-
   virtual ~GrpcStream() = default;
 
   virtual void Write(const GrpcMessage& message, Function<void(bool)> done) = 0;
