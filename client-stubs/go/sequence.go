@@ -41,6 +41,7 @@ type step struct {
 	number uint64        // 0 for the one that stands before the first
 	over   chan struct{} // closed once the next may be sent
 	hasRun bool
+	sentIn *session // nil unless it ran, or may have
 }
 
 // A SequenceOption names a sequence.
@@ -203,7 +204,8 @@ func (s *Sequence) runIn(session *session, own, previous *step, send stepSender,
 	mark := func(r *pb.InferRequest) {
 		r.Sequence, r.Number, isLast = s.key, own.number, r.SequenceEnd
 		r.SequenceStart = previous.number == 0 && !s.continues
-		if !previous.hasRun {
+		// A shared sequence outlasts its session, but the numbers of its steps do not.
+		if !previous.hasRun && (previous.sentIn == nil || previous.sentIn == session) {
 			r.PreviousStep = previous.number
 		}
 	}
@@ -212,6 +214,7 @@ func (s *Sequence) runIn(session *session, own, previous *step, send stepSender,
 		defer s.mu.Unlock()
 		if !own.hasRun {
 			s.session, s.open, s.ended, own.hasRun = session, true, isLast, hasRun
+			own.sentIn = session
 		}
 	}
 	err := send(session, mark, func() {

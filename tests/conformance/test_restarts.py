@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from conformance.checks import assert_echoes
+from conformance.checks import assert_echoes, of_session
 from conformance.driver import Failure, Handle, refused
 from conformance.tensors import four, ints, same
 from support import wait_until
@@ -91,6 +91,45 @@ def test_a_shared_sequence_is_not_lost_with_a_daemon(load, daemon, number):
     assert_echoes(model.infer, four(1))
     # A stop may have ended it, so it is restarted.
     assert [second.step(10), first.step(1, end=True)] == [10, 11]
+
+
+def test_a_shared_sequence_forgets_a_step_in_doubt_with_its_session(load, daemon, triton):
+    model, sums, gate = load("slow"), load("running_sums"), triton.gate()
+    first, second = (sums.make("sequence", sequence_id=6, shared=True) for _ in range(2))
+    first.step(1)
+    options = {"parameters": gate.parameters}
+    in_doubt = first.start("step", inputs={"INPUT0": ints(1)}, options=options)
+    gate.wait_for_arrival()
+    daemon.restart(signal.SIGKILL)
+    with refused("DAEMON_UNAVAILABLE", outcome="UNKNOWN"):
+        in_doubt.reply()
+    gate.open()
+    end(daemon, signal.SIGTERM, model)
+    daemon.start()
+    for _ in range(20):  # So that no new step has the number of the old one.
+        assert_echoes(model.infer, four(1))
+    assert [second.step(10), first.step(1, end=True)] == [10, 11]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGUSR2], ids=["kill", "hand_over"])
+def test_the_end_of_a_shared_sequence_is_sent_again(language, connect, make_daemon, triton, number):
+    if language not in ("python", "cpp", "rust"):
+        pytest.skip("only a last step ends a shared sequence in this library")
+    triton.load("running_sums")
+    daemon, gate = make_daemon(config={"shutdown_timeout": "100ms"}), triton.gate()
+    sums = connect(daemon).model("running_sums")
+    first = sums.make("sequence", sequence_id=7, shared=True)
+    first.step(1)
+    other = sums.make("sequence", sequence_id=7, shared=True, start=False)
+    other.start("step", inputs={"INPUT0": ints(1)}, options={"parameters": gate.parameters})
+    gate.wait_for_arrival()
+    calls = of_session(daemon, "calls")
+    ending = first.start("end")
+    wait_until(lambda: of_session(daemon, "calls") > calls, "the end to wait behind the step")
+    daemon.restart(number)
+    gate.open()
+    ending.reply()
+    assert triton.journal("running_sums")[-1]["end"]
 
 
 def test_a_call_waits_for_the_next_daemon(load, daemon):

@@ -175,6 +175,7 @@ class SequenceState {
         return std::nullopt;
       }
       route_ = RouteIn(session);
+      progress_->ForgetNumbers();
     }
     return route_;
   }

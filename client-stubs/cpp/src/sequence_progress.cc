@@ -154,6 +154,11 @@ void SequenceProgress::FailCallersFrom(Callers::iterator first, const Error& cau
   changed_.notify_all();
 }
 
+void SequenceProgress::ForgetNumbers() {
+  const std::scoped_lock lock(mutex_);
+  last_sent_ = last_ran_ = 0;
+}
+
 bool SequenceProgress::HasBegun() {
   const std::scoped_lock lock(mutex_);
   return begun_ || in_flight_ > 0;

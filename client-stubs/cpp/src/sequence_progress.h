@@ -54,6 +54,9 @@ class SequenceProgress : public std::enable_shared_from_this<SequenceProgress> {
   // Makes a request the next step, or throws. The caller has the turn.
   void AddStep(RequestBuilder& request);
 
+  // For a shared sequence in a new session, where the numbers of earlier steps mean nothing.
+  void ForgetNumbers();
+
   // Whether any step has run, or may.
   bool HasBegun();
   // Whether the daemon may have the sequence open, or soon will.

@@ -59,6 +59,8 @@ export class Sequence {
   /** The numbers of the step that the next must follow, and of the last that is known to have run. */
   #latest = 0n;
   #lastRun = 0n;
+  /** The latest step that may or may not have run. */
+  #inDoubt: Pick<pb.InferRequest, "number" | "session"> | undefined;
   /** Whether the last step returned its result, so that ending cannot be delayed by it. */
   #isAtRest = true;
   #closing: Promise<void> | undefined;
@@ -145,7 +147,7 @@ export class Sequence {
       await dispatcher.untilUp(step.deadline);
       this.#checkNotOver();
       request.number = number;
-      request.previousStep = previous === this.#lastRun ? 0n : previous;
+      request.previousStep = this.#needsChecking(previous) ? previous : 0n;
       request.sequence = this.#key;
       request.sequenceStart = this.#start && previous === 0n;
       request.sequenceEnd = options.end ?? false;
@@ -196,7 +198,16 @@ export class Sequence {
   #noteSent(request: pb.InferRequest, hasRun: boolean): void {
     this.#session ??= this.#model.keeper.session;
     this.#lastRun = hasRun ? request.number : this.#lastRun;
+    this.#inDoubt = hasRun ? undefined : { number: request.number, session: request.session };
     this.#isEnded = request.sequenceEnd;
+  }
+
+  /** A shared sequence outlasts its session, but the numbers of its steps do not. */
+  #needsChecking(step: bigint): boolean {
+    if (step === this.#inDoubt?.number) {
+      return this.#inDoubt.session === this.#model.keeper.session?.token;
+    }
+    return step !== this.#lastRun;
   }
 
   #checkNotOver(): void {

@@ -157,18 +157,11 @@ class SequenceProgress:
         self._is_closed, in_order = True, self.is_held_up()
         try:
             self._wait(self.when_answered(or_held_up=False), deadline)
-        except BaseException:
-            self.close(even_if_shared=True)
-            raise
-        try:
             if self._has_begun():
-                request = self._end_request(deadline.micros_left())
-                self.session.call(
-                    "EndSequence", request, pb.EndSequenceResponse, deadline, in_order=in_order
-                )
+                self._send_end(deadline, in_order=in_order)
             self._is_ended = True
         finally:
-            self.close()
+            self.close(even_if_shared=True)
 
     def close(self, *, even_if_shared: bool = False) -> None:
         """Has the sequence ended in the background, after its steps."""
@@ -176,6 +169,20 @@ class SequenceProgress:
         if self._is_usable() and (even_if_shared or not self.key.shared):
             self._owes_end = True
             self._end_if_due()
+
+    def _send_end(self, deadline: Deadline, *, in_order: bool) -> None:
+        """That is idempotent, so it is sent again if a daemon goes without answering."""
+        while True:
+            request = self._end_request(deadline.micros_left())
+            try:
+                self.session.call(
+                    "EndSequence", request, pb.EndSequenceResponse, deadline, in_order=in_order
+                )
+            except Error as error:
+                if (error.reason, error.outcome) != (Reason.DAEMON_UNAVAILABLE, Outcome.UNKNOWN):
+                    raise
+            else:
+                return
 
     def _has_begun(self) -> bool:
         return bool(self._unanswered) or self._may_have_run

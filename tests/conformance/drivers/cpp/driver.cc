@@ -74,6 +74,7 @@ class Command {
         {"peek", &Command::Peek},
         {"sequence", &Command::OpenSequence},
         {"step", &Command::Step},
+        {"end", &Command::End},
         {"stream", &Command::OpenStream},
         {"next", &Command::Next},
         {"close", &Command::Close},
@@ -156,6 +157,7 @@ class Command {
   void Run() { reply_ = ToJson(On<Io>().Infer(Options())); }
   void TakeView() { Keep(On<Io>()[Text("name")].Values<std::int32_t>()); }
   void OpenStream() { Keep(On<Model>().InferStream(ReadInputs(fields_), Options())); }
+  void End() { On<OpenedSequence>().sequence.End(); }
   void Cancel() { Cancellation("target").request_stop(); }
 
   void Write() {

@@ -174,6 +174,9 @@ class Command:
         source = objects[self.fields["lease"]] if "lease" in self.fields else self.inputs
         return write_result(self.on.infer(source, **self.pick("end"), **self.options))
 
+    def end(self):
+        self.on.end()
+
     def stream(self):
         return {"keep": self.on.stream(self.inputs, **self.options)}
 

@@ -110,8 +110,12 @@ async fn dispatch(target: &Kept, command: &Value) -> Result<Done> {
         _ => {}
     }
     let mut object = target.write().await;
-    if command["op"] == "close" {
-        *object = Object::Dropped;
+    if command["op"] == "close" || command["op"] == "end" {
+        if let Object::Sequence(sequence) = std::mem::replace(&mut *object, Object::Dropped)
+            && command["op"] == "end"
+        {
+            sequence.end().await?;
+        }
         return Ok(Done::Reply(json!({})));
     }
     if let Object::Opening(opening) = &mut *object {

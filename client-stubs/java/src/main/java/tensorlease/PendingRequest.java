@@ -24,10 +24,17 @@ final class PendingRequest {
   private final Region region;
   private long roomWanted;
 
-  /** {@code region} is null if every tensor travels inline. */
+  /**
+   * {@code region} is null if every tensor travels inline. If {@code request} names a session, its
+   * previous step was sent in that one.
+   */
   PendingRequest(Session session, InferRequest.Builder request, Region region, Deadline deadline) {
     this.session = session;
     this.deadline = deadline;
+    if (!request.getSession().isEmpty() && !request.getSession().equals(session.token)) {
+      // A shared sequence outlasts its session, but the numbers of its steps do not.
+      request.clearPreviousStep();
+    }
     this.request = request.setSession(session.token).setInlineLimit(NO_LIMIT);
     if (!isStep()) {
       request.setNumber(session.connection.numbers().incrementAndGet());

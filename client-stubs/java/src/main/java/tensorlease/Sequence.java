@@ -41,6 +41,11 @@ public final class Sequence implements AutoCloseable {
   /** The number of the last step that is known to have run. */
   private long lastRun;
 
+  /** The last step that ran or may have, and the token of the client's session at that time. */
+  private long lastSent;
+
+  private String lastSentIn = "";
+
   /** Whether the last step returned its result, so that ending cannot be delayed by it. */
   private boolean isAtRest;
 
@@ -191,6 +196,7 @@ public final class Sequence implements AutoCloseable {
           step -> {
             step.setSequence(name).setSequenceStart(start && previous == 0);
             step.setNumber(number).setPreviousStep(previous == lastRun ? 0 : previous);
+            step.setSession(previous == lastSent ? lastSentIn : "");
           });
     }
 
@@ -215,6 +221,8 @@ public final class Sequence implements AutoCloseable {
         boolean isInDoubt =
             failure instanceof TensorLeaseException e && e.outcome() == Outcome.OUTCOME_UNKNOWN;
         lastRun = isInDoubt ? lastRun : number;
+        lastSent = number;
+        lastSentIn = model.client.session().token;
         hasEnded = options.request.getSequenceEnd();
         isAtRest = answer instanceof Result;
         openIn = openIn == null ? model.client.session() : openIn;
