@@ -8,8 +8,8 @@ add_library(tensorlease_client STATIC
   src/gpu.cc src/io.cc src/lease_allocator.cc src/lease_cache.cc src/lease_plan.cc src/messages.cc
   src/model.cc src/packing.cc src/pending_request.cc src/pin_table.cc src/lease_plans.cc
   src/private_copy.cc src/raw_lease.cc src/region.cc src/reply.cc src/request_builder.cc
-  src/ring.cc src/sequence.cc src/sequence_progress.cc src/session.cc src/session_keeper.cc
-  src/settle.cc src/socket.cc src/tensor.cc src/tensor_state.cc src/wire.cc)
+  src/ring.cc src/scratch_leases.cc src/sequence.cc src/sequence_progress.cc src/session.cc
+  src/session_keeper.cc src/settle.cc src/socket.cc src/tensor.cc src/tensor_state.cc src/wire.cc)
 target_compile_features(tensorlease_client PUBLIC cxx_std_20)
 target_include_directories(tensorlease_client
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

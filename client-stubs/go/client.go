@@ -122,7 +122,7 @@ func (c *Client) WaitForReady(ctx context.Context, model, version string) error 
 	for refusedFor(err, ErrUpstreamUnavailable, ErrModelUnavailable) {
 		obstacle := asError(err)
 		var held place
-		if held, err = c.conn.calls.enter(ctx, waitingCall); err == nil {
+		if held, err = c.conn.calls.enter(ctx, shareKey{kind: waitingCall}, 0); err == nil {
 			err = c.ready(ctx, &pb.ReadyRequest{Model: model, Version: version, WaitUs: micros(time.Minute)})
 			held.leave()
 		}

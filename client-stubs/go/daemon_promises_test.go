@@ -244,7 +244,7 @@ func crowd(ctx context.Context, t *testing.T, client *tl.Client, model *tl.Model
 			wantError(t, failureOf(sequence.Infer(ctx, number(1), tl.LastStep())), wanted)
 		})
 	}
-	const mostRequests = 3072 + 128
+	const mostRequests = 3072
 	awaitInFlight(t, client, mostRequests)
 	return callers.Wait
 }

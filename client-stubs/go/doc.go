@@ -16,7 +16,7 @@
 // Triton keeps running a request that timed out, but you can write to its [Lease] at once. The next
 // request waits for the earlier one, within its own deadline.
 //
-// A client keeps at most a few thousand requests open, and queues the rest.
+// A client keeps at most a few thousand requests open for each model, and queues the rest.
 //
 // Every failure is an [*Error]. Test for its [Reason] with [errors.Is]:
 //

@@ -30,6 +30,9 @@ type leaseCache struct {
 	asking  int       // calls for a lease that are under way
 	short   bool      // memory ran short during them
 
+	pausedUntil time.Time     // see refusalPause
+	turn        chan struct{} // is full while a request is in takeInTurn
+
 	listings atomic.Uint64 // how often the regions were listed for a new daemon to keep
 }
 
@@ -48,7 +51,7 @@ func (c *leaseCache) take(ctx context.Context, part *pb.LayoutPart, wait time.Du
 	exact := max(part.ByteSize, 1)
 	if rounded := max(sizeClass(exact), smallestClass); rounded > exact && wait <= 0 {
 		region, err := c.lease(ctx, part.Placement, rounded, 0)
-		if !refusedFor(err, ErrOutOfMemory, ErrQuotaExceeded) {
+		if !isForWantOfRoom(err) {
 			return region, err
 		}
 	}
@@ -90,7 +93,7 @@ func (c *leaseCache) lease(
 	}
 	return detach(ctx, func(uncancelled context.Context) (*region, error) {
 		if wait > 0 {
-			held, err := session.conn.calls.enter(ctx, waitingCall)
+			held, err := session.conn.calls.enter(ctx, shareKey{kind: waitingCall}, 0)
 			if err != nil {
 				return nil, err
 			}
@@ -153,6 +156,7 @@ func (c *leaseCache) put(r *region) {
 	settings := &c.session.conn.settings
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	r.servesRequest = false
 	// The handle of GPU memory may still be open somewhere.
 	isPlain := !r.onGPU() && r.info.FallbackReason == ""
 	if !isPlain || r.check() != nil || c.short || r.info.ByteSize > settings.warmBytes {

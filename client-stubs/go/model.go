@@ -80,7 +80,9 @@ func tensorSpecs(wire []*pb.TensorSpec) []TensorSpec {
 }
 
 // Infer runs the model once. The caller may keep the outputs. Inputs of more than 4 KiB go through
-// shared memory. So do large outputs, once an earlier response has shown their size.
+// shared memory. So do large outputs, once an earlier response has shown their size. If there is no
+// room, inputs of up to 63 MiB go in the request, and larger ones wait for the memory of this
+// client's earlier requests.
 func (m *Model) Infer(
 	ctx context.Context, inputs Tensors, options ...InferOption,
 ) (result *Result, err error) {

@@ -24,6 +24,8 @@ type region struct {
 	used    uint64                // the bytes from its start that may not be zeros
 	// discarded says that it only awaits its Release. The cache's mutex guards it.
 	discarded bool
+	// servesRequest says that it comes back once a plain request has settled. That mutex guards it too.
+	servesRequest bool
 }
 
 func (r *region) onGPU() bool { return Memory(r.info.Memory) == CUDAMemory }

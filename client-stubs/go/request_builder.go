@@ -5,7 +5,6 @@ import (
 	"context"
 	"maps"
 	"slices"
-	"time"
 
 	pb "github.com/tensorlease/tensorlease/client-stubs/go/tensorleasev1"
 )
@@ -14,7 +13,9 @@ const (
 	// inlineBytes is the total size up to which a request's inputs, or its outputs, are sent
 	// inline.
 	inlineBytes = 4096
-	alignment   = 64
+	// mostInlineBytes of inputs go inline if they get no lease. The daemon takes requests of 64 MiB.
+	mostInlineBytes = 63 << 20
+	alignment       = 64
 )
 
 // A requestBuilder makes the request of one plain inference, and holds its memory until that has
@@ -57,20 +58,25 @@ func buildRequest(
 	if total <= inlineBytes {
 		inputRoom = 0
 	}
-	if outputRoom <= inlineBytes {
-		outputRoom = 0
+	var err error
+	if outputRoom > inlineBytes {
+		b.region, err = session.cache.takeIfFree(ctx, inputRoom+outputRoom, settings.layout.wait)
 	}
-	err := b.take(ctx, inputRoom+outputRoom, settings.layout.wait)
-	if outputRoom > 0 && refusedFor(err, ErrOutOfMemory, ErrQuotaExceeded) {
-		outputRoom, err = 0, b.take(ctx, inputRoom, settings.layout.wait)
+	hasOutputRoom := b.region != nil
+	switch {
+	case hasOutputRoom || err != nil:
+	case total > mostInlineBytes:
+		b.region, err = session.cache.takeInTurn(ctx, inputRoom, settings.layout.wait)
+	case inputRoom > 0:
+		b.region, err = session.cache.takeIfFree(ctx, inputRoom, settings.layout.wait)
 	}
 	if err != nil {
 		return nil, err
 	}
 	for _, name := range names {
-		b.addInput(name, inputs[name], inputRoom > 0)
+		b.addInput(name, inputs[name], inputRoom > 0 && b.region != nil)
 	}
-	if outputRoom > 0 {
+	if hasOutputRoom {
 		b.request.OutputRoom = b.place(outputRoom)
 	}
 	return b, nil
@@ -96,13 +102,6 @@ func (b *requestBuilder) chooseOutputs(ctx context.Context, model *Model, settin
 		b.request.Outputs = append(b.request.Outputs, output)
 	}
 	return nil
-}
-
-func (b *requestBuilder) take(ctx context.Context, size uint64, wait time.Duration) (err error) {
-	if size > 0 {
-		b.region, err = b.session.cache.take(ctx, &pb.LayoutPart{ByteSize: size}, wait)
-	}
-	return err
 }
 
 func (b *requestBuilder) addInput(name string, tensor Tensor, inRegion bool) {

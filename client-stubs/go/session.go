@@ -33,7 +33,7 @@ type session struct {
 func newSession(conn *connection, opened *pb.SessionOpened) *session {
 	s := &session{conn: conn, token: opened.Session}
 	s.lifetime, s.cancel = context.WithCancelCause(context.Background())
-	s.cache = &leaseCache{session: s, regions: map[uint64]*region{}}
+	s.cache = &leaseCache{session: s, regions: map[uint64]*region{}, turn: make(chan struct{}, 1)}
 	return s
 }
 
@@ -98,7 +98,11 @@ func (s *session) send(
 	if request.Sequence != nil && !request.SequenceStart {
 		kind = laterStepCall
 	}
-	held, err := s.conn.calls.enter(ctx, kind)
+	inline := 0
+	for _, input := range request.Inputs {
+		inline += len(input.GetData())
+	}
+	held, err := s.conn.calls.enter(ctx, shareKey{kind, request.Model}, inline)
 	if err != nil {
 		return err
 	}

@@ -97,6 +97,17 @@ class App:
         result = self.call("infer", "identity_uint8", self.inputs(INPUT0=data), **options)
         return np.array_equal(result.as_numpy("OUTPUT0"), data)
 
+    def send_crowd(self, model, count):
+        inputs = self.inputs(INPUT0=np.ones(1, np.int32))
+        for _ in range(count):
+            self.client.async_infer(model, inputs, lambda result, error: None)
+
+    def echoes_asynchronously(self):
+        data, answers = np.arange(9, dtype=np.uint8), queue.SimpleQueue()
+        inputs = self.inputs(INPUT0=data)
+        self.client.async_infer("identity_uint8", inputs, lambda result, error: answers.put(result))
+        return np.array_equal(answers.get(timeout=60).as_numpy("OUTPUT0"), data)
+
     def step(self, sequence, value, start=False, end=False, model="running_sums"):
         inputs = self.inputs(INPUT0=np.array([value], np.int32))
         flags = {"sequence_id": sequence, "sequence_start": start, "sequence_end": end}

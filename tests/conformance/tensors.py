@@ -55,5 +55,10 @@ def four(value):
     return {"INPUT0": np.full(4, value, np.int32)}
 
 
+def image(byte_size):
+    """The inputs of `image_sum`, of about that size."""
+    return {"IMAGES": np.ones((1, 1, byte_size // 3, 3), np.uint8)}
+
+
 def noise(byte_size):
     return np.frombuffer(np.random.default_rng(byte_size).bytes(byte_size), np.uint8)

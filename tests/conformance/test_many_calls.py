@@ -1,4 +1,4 @@
-"""More calls at once than the 4,096 that a connection may have open."""
+"""More calls at once than a library keeps open for one model."""
 
 import contextlib
 
@@ -7,7 +7,7 @@ import pytest
 
 from conformance.checks import assert_echo, cancel, of_session
 from conformance.driver import Failure, refused
-from conformance.tensors import four, ints
+from conformance.tensors import four, image, ints
 from support import wait_until
 from support.repository import identity_config
 
@@ -70,6 +70,22 @@ def test_calls_wait_their_turn_and_hold_up_nothing_that_frees(connect, make_daem
         wait_until(lambda: triton.journal("repeat")[-1]["event"] == "cancelled", "the stream's end")
         wait_until(lambda: triton.journal("running_sums")[-1]["end"], "the sequence's end")
     assert len({result["RUNS"].item() for result in crowd.results()}) == TOO_MANY
+
+
+@pytest.mark.parametrize(
+    ("times", "byte_size", "sent"), [(3300, 3, 3000), (36, 8 << 20, 8)], ids=["many", "large"]
+)
+def test_a_hung_model_holds_up_no_other(connect, make_daemon, triton, times, byte_size, sent):
+    """The large ones go inline, and are more than the daemon buffers for a connection."""
+    triton.load("image_sum", "echo")
+    daemon = make_daemon(config={"limits": {"total": {"leases": 0}}})
+    client = connect(daemon)
+    with triton.gate("image_sum"):
+        crowd = client.model("image_sum").start("infer", inputs=image(byte_size), times=times)
+        wait_until_all_are_sent(daemon, sent)
+        (answer,) = client.model("echo").start("infer", inputs=four(1), times=1).results()
+        assert_echo(answer, 1)
+    assert [result["SUM"].item() for result in crowd.results()] == [byte_size // 3 * 3] * times
 
 
 def test_steps_all_run_and_do_not_starve_the_holder_of_their_slot(client, daemon, triton):

@@ -57,6 +57,17 @@ TEST_F(Aliasing, OutputMayOverwriteItsOwnInput) {
   EXPECT_EQ(second.ToVector<int32_t>(), Ints(16, 110));
 }
 
+using WithLimits = WithClient;
+
+TEST_F(WithLimits, OverwrittenInputThatGetsNoLeaseGoesInline) {
+  const RawLease last_allowed = client_.Lease(1);
+  const Tensor both = client_.Lease(64).Slice(DataType::kInt32, {1, 16});
+  both.CopyFrom(IntTensor(Ints(16, 100), {1, 16}));
+  Load("simple").Infer({{"INPUT0", both}, {"INPUT1", both}},
+                       {.outputs = {{.name = "OUTPUT0", .into = both}}});
+  EXPECT_EQ(both.ToVector<int32_t>(), Ints(16, 200));
+}
+
 TEST_F(Aliasing, OutputMayBeFedBackToItsOwnLease) {
   const Io io = Load("simple").Lease();
   io.Write("INPUT1", IntTensor(Ints(16, 1), {1, 16}));

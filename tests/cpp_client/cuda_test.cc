@@ -107,16 +107,25 @@ TEST_F(Gpu, InferWaitsForAProducerOnTheDefaultOrASideStream) {
   }
 }
 
-TEST_F(Gpu, InferTakesTheCallersOwnDeviceMemory) {
+void ExpectTakesOwnDeviceMemory(const Model& simple) {
   UseDevice(0);
   void* own = nullptr;
   void* stream = SideStream();
   Cu("cuMemAlloc_v2", &own, size_t{64});
   Produce(own, 1, stream);
-  const Result result = simple_.Infer(
+  const Result result = simple.Infer(
       {{"INPUT0", Tensor::FromDevice(DataType::kInt32, {1, 16}, own)}, {"INPUT1", Sixteen(1)}},
       {.cuda_stream = stream});
   EXPECT_EQ(Output0(result), Ints(16, 0x01010102));
+}
+
+TEST_F(Gpu, InferTakesTheCallersOwnDeviceMemory) {
+  ExpectTakesOwnDeviceMemory(simple_);
+}
+
+TEST_F(LimitedTo8MiB, InputThatGetsNoLeaseGoesInline) {
+  const RawLease all = client_.Lease(8 * kMiB, kOnGpu);
+  ExpectTakesOwnDeviceMemory(simple_);
 }
 
 TEST_F(Gpu, ReusedLeaseIsNotWrittenByItsLastUsersWork) {

@@ -348,6 +348,16 @@ def test_a_full_gpu_is_relieved_from_the_pools(client, socket):
     assert (caught.value.reason, len(whole.read())) == ("OUT_OF_MEMORY", 8 * MIB)
 
 
+@in_app("simple", config={"cuda": {"limit": "8MiB"}})
+def test_an_input_on_a_full_gpu_goes_inline(client, driver):
+    simple = client.model("simple")
+    with client.lease(8 * MIB, memory="cuda"):
+        assert_add_sub(simple.infer({**PAIR, "INPUT0": ByDlpack(driver, ROW * 2)}), ROW * 2)
+        with pytest.raises(tensorlease.Error) as caught:
+            simple.infer(PAIR, memory="cuda")
+    assert caught.value.reason == "OUT_OF_MEMORY"
+
+
 @in_app("slow")
 def test_exiting_in_mid_inference_with_live_exports_is_clean(client, gate):
     io = client.model("slow").lease(memory="cuda")

@@ -1,18 +1,13 @@
 #include "call_limit.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace tensorlease::internal {
 namespace {
 
-constexpr std::size_t kMostOpenCalls = 4096;
 constexpr std::size_t kMostOpenRequests = 3072;
-// Each kind before kRequest may have this many more calls open than the next kind.
-constexpr std::size_t kReservedPlaces = 128;
-// The daemon stops reading from a connection whose open calls hold 256 MiB, and a Release would
-// wait with the rest. The calls themselves may count for 64 MiB, and one more request for as much.
-constexpr std::size_t kMostBytesForRequests = std::size_t{64} << 20U;
-constexpr std::size_t kMostBytesForSteps = std::size_t{112} << 20U;
+constexpr std::size_t kPlaceBytes = std::size_t{32} << 10U;
 constexpr std::size_t kMostOpenOfOneSequence = 64;
 
 std::size_t IndexOf(CallKind kind) {
@@ -28,6 +23,7 @@ std::size_t CallLimit::Count(CallKind kind) const {
 Call& CallLimit::Add(Call call) {
   const std::uint64_t number = call.number;
   Call& added = calls_.emplace(number, std::move(call)).first->second;
+  added.places = std::min(1 + (added.request.byte_size() / kPlaceBytes), kMostOpenRequests);
   ++counts_.at(IndexOf(added.options.kind));
   Enter(added);
   return added;
@@ -53,12 +49,20 @@ void CallLimit::Sift(const std::function<bool(Call&)>& visit) {
 }
 
 Call* CallLimit::Next(CallKind last) {
-  for (std::size_t kind = 0; kind <= IndexOf(last); ++kind) {
-    if (!queues_.at(kind).empty() && HasPlace(static_cast<CallKind>(kind))) {
-      return Find(*queues_.at(kind).begin());
+  Call* next = nullptr;
+  for (const auto& [key, share] : shares_) {
+    const CallKind kind = key.first;
+    if (kind > last || share.queue.empty()) {
+      continue;
+    }
+    Call* const first = Find(*share.queue.begin());
+    const std::size_t most = kind == CallKind::kSettle ? kMostOpenSettles : kMostOpenRequests;
+    if (share.taken + first->places <= most && (next == nullptr || first->number < next->number)) {
+      next = first;
+      last = kind;
     }
   }
-  return nullptr;
+  return next;
 }
 
 void CallLimit::MarkSent(Call& call, std::uint64_t up_to) {
@@ -73,27 +77,13 @@ void CallLimit::MarkUnsent(Call& call) {
   Enter(call);
 }
 
-// A Settle lasts as long as a hung model does, so Settles have a separate limit.
-bool CallLimit::HasPlace(CallKind kind) const {
-  constexpr std::size_t kMostOpenReleases = kMostOpenRequests + ((kKinds - 1) * kReservedPlaces);
-  static_assert(kMostOpenReleases + kMostOpenSettles <= kMostOpenCalls);
-  if ((kind == CallKind::kRequest && open_bytes_ >= kMostBytesForRequests) ||
-      (kind == CallKind::kStep && open_bytes_ >= kMostBytesForSteps)) {
-    return false;
-  }
-  return kind == CallKind::kSettle
-             ? open_settles_ < kMostOpenSettles
-             : open_others_ < kMostOpenReleases - (IndexOf(kind) * kReservedPlaces);
-}
-
 // Counts a call as open or queues it, whichever it is. Leave undoes that.
-void CallLimit::Enter(const Call& call) {
+void CallLimit::Enter(Call& call) {
   CallOrder* const order = call.options.order.get();
   if (call.sent_up_to) {
-    ++(call.options.kind == CallKind::kSettle ? open_settles_ : open_others_);
-    open_bytes_ += call.request.byte_size();
+    call.share->taken += call.places;
   } else if (order == nullptr) {
-    queues_.at(IndexOf(call.options.kind)).insert(call.number);
+    Queue(call, call.options.kind);
   }
   if (order != nullptr) {
     if (call.sent_up_to) {
@@ -107,10 +97,9 @@ void CallLimit::Enter(const Call& call) {
 
 void CallLimit::Leave(const Call& call) {
   if (call.sent_up_to) {
-    --(call.options.kind == CallKind::kSettle ? open_settles_ : open_others_);
-    open_bytes_ -= call.request.byte_size();
-  } else {
-    Dequeue(call.number);
+    call.share->taken -= call.places;
+  } else if (call.share != nullptr) {
+    call.share->queue.erase(call.number);
   }
   if (CallOrder* const order = call.options.order.get()) {
     order->open -= call.sent_up_to ? 1 : 0;
@@ -119,22 +108,23 @@ void CallLimit::Leave(const Call& call) {
   }
 }
 
-void CallLimit::Dequeue(std::uint64_t number) {
-  for (std::set<std::uint64_t>& queue : queues_) {
-    queue.erase(number);
-  }
+void CallLimit::Queue(Call& call, CallKind kind) {
+  call.share = &shares_[{kind, call.options.model}];
+  call.share->queue.insert(call.number);
 }
 
 void CallLimit::QueueFirstOf(CallOrder& order) {
-  Dequeue(std::exchange(order.queued, 0));
+  if (const Call* queued = Find(std::exchange(order.queued, 0))) {
+    queued->share->queue.erase(queued->number);
+  }
   const bool has_slot = order.has_slot;
   if (order.unsent.empty() || order.open >= (has_slot ? kMostOpenOfOneSequence : 1)) {
     return;
   }
   order.queued = *order.unsent.begin();
-  const CallKind kind = calls_.at(order.queued).options.kind;
-  queues_.at(IndexOf(kind == CallKind::kRequest && has_slot ? CallKind::kStep : kind))
-      .insert(order.queued);
+  Call& first = calls_.at(order.queued);
+  const CallKind kind = first.options.kind;
+  Queue(first, kind == CallKind::kRequest && has_slot ? CallKind::kStep : kind);
 }
 
 }  // namespace tensorlease::internal

@@ -1,8 +1,9 @@
 // Tracks a connection's unfinished calls, and decides which to send next.
 //
-// The client keeps at most 4,096 calls open, and queues the rest here. Some calls depend on others:
-// for example, a sequence's start may need the slot that another's last step frees. So each kind of
-// call has a reserved share, which the kinds that depend on it cannot use.
+// The daemon stops reading from a connection whose open calls hold 256 MiB, so further calls are
+// queued here. Some calls depend on others: for example, a sequence's start may need the slot that
+// another's last step frees. So each kind of call has its own places. So does each model, in case
+// one hangs. A large request takes several.
 #pragma once
 
 #include <array>
@@ -14,6 +15,8 @@
 #include <memory>
 #include <optional>
 #include <set>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "deadline.h"
@@ -66,10 +69,19 @@ struct CallOrder {
 
 struct CallOptions {
   CallKind kind = CallKind::kOther;
+  // Empty unless it is a request.
+  std::string model{};
   Delivery delivery = Delivery::kAtMostOnce;
   std::shared_ptr<CallOrder> order{};
   // Gets the daemon's last frame if the handler was told of a timeout before it came.
   Handler on_late{};
+};
+
+// The places of one kind of call to one model.
+struct CallShare {
+  std::size_t taken = 0;
+  // The calls that wait only for a place.
+  std::set<std::uint64_t> queue;
 };
 
 struct Call {
@@ -85,6 +97,10 @@ struct Call {
   Deadline answer_by{};
   bool cancelled = false;
   bool heard_from = false;
+
+  // Only the CallLimit uses these.
+  CallShare* share = nullptr;
+  std::size_t places = 0;
 };
 
 class CallLimit {
@@ -108,19 +124,14 @@ class CallLimit {
  private:
   static constexpr std::size_t kKinds = static_cast<std::size_t>(CallKind::kRequest) + 1;
 
-  bool HasPlace(CallKind kind) const;
-  void Enter(const Call& call);
+  void Enter(Call& call);
   void Leave(const Call& call);
-  void Dequeue(std::uint64_t number);
+  void Queue(Call& call, CallKind kind);
   void QueueFirstOf(CallOrder& order);
 
   std::map<std::uint64_t, Call> calls_;
-  // By kind: the calls that wait only for a place, and how many calls there are in all.
-  std::array<std::set<std::uint64_t>, kKinds> queues_;
+  std::map<std::pair<CallKind, std::string>, CallShare> shares_;
   std::array<std::size_t, kKinds> counts_{};
-  std::size_t open_settles_ = 0;
-  std::size_t open_others_ = 0;
-  std::size_t open_bytes_ = 0;
 };
 
 // Handlers that were removed from their calls. They are called once no lock is held.

@@ -47,6 +47,15 @@ class Deadline {
     return later;
   }
 
+  // Leaves half of the time for something else, if the first half is not too short.
+  Deadline Halfway(Duration least) const {
+    Deadline sooner = *this;
+    if (!never()) {
+      sooner.time_ = std::min(time_, Deadline(std::max(remaining() / 2, least)).time_);
+    }
+    return sooner;
+  }
+
   // In milliseconds, as poll() takes it.
   int PollTimeout() const {
     constexpr double kLongestMs = 3'600'000;

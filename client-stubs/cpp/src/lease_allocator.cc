@@ -85,7 +85,7 @@ v1::LeaseInfo LeaseAllocator::AskForRoom(std::size_t byte_size, const v1::Placem
     try {
       return Ask(cache_.SizeClass(byte_size, fit), placement, deadline, wait);
     } catch (const Error& error) {
-      if (error.reason() != Reason::kOutOfMemory && error.reason() != Reason::kQuotaExceeded) {
+      if (!IsForWantOfRoom(error)) {
         throw;
       }
     }

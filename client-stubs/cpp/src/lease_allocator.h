@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <stop_token>
 #include <vector>
 
 #include "deadline.h"
@@ -18,6 +19,13 @@
 namespace tensorlease::internal {
 
 class Session;
+
+// A request keeps this until it has settled, to show that a host lease will then come back.
+using LeaseClaim = std::shared_ptr<void>;
+
+inline bool IsForWantOfRoom(const Error& error) {
+  return error.reason() == Reason::kOutOfMemory || error.reason() == Reason::kQuotaExceeded;
+}
 
 class LeaseAllocator {
  public:
@@ -33,6 +41,12 @@ class LeaseAllocator {
   // Leases memory for one request. It is not zeroed, since the caller sees only what is
   // overwritten.
   Hold AcquireScratch(std::size_t byte_size, const v1::Placement& placement, Deadline deadline);
+  // The same, but returns null if there is no room, while there is still time to do without.
+  Hold AcquireIfFree(std::size_t byte_size, const v1::Placement& placement, Deadline deadline,
+                     LeaseClaim& claim);
+  // The same for host memory, but asks again for as long as earlier requests have claims.
+  Hold AcquireInTurn(std::size_t byte_size, Deadline deadline, const std::stop_token& cancel,
+                     LeaseClaim& claim);
 
   Granted granted();
   void Trim();
@@ -57,6 +71,9 @@ class LeaseAllocator {
                            Deadline deadline, Duration wait);
   Hold LeaseAnew(std::size_t byte_size, const v1::Placement& placement, Fit fit, Deadline deadline,
                  Duration wait);
+  bool PauseIfWaited(const v1::Placement& placement, const Error& error,
+                     Clock::time_point asked_at);
+  std::atomic<Clock::time_point>& PausedUntil(const v1::Placement& placement);
   void SendRelease(std::uint64_t id);
   void Forget(std::uint64_t id);
   void Lose(std::uint64_t id, const Error& cause);
@@ -73,6 +90,11 @@ class LeaseAllocator {
   std::atomic<int> imports_ = 0;
   // While a lease waits for memory, nothing is cached, since that could starve it.
   std::atomic<int> waiting_ = 0;
+  std::atomic<Clock::time_point> host_paused_until_{};
+  std::atomic<Clock::time_point> gpu_paused_until_{};
+  const LeaseClaim claims_ = std::make_shared<char>();
+  // One request at a time asks in turn, so that a lease that is being granted is not overlooked.
+  std::mutex turn_;
 
   std::mutex mutex_;
   // Every lease from its reply until its release, mapped yet or not.

@@ -2,7 +2,6 @@
 #include <map>
 
 #include "request_builder.h"
-#include "wire.h"
 
 namespace tensorlease::internal {
 namespace {
@@ -36,26 +35,29 @@ RequestBuilder PackRequest(const std::shared_ptr<Session>& session, const ModelS
     return input.gpu != nullptr ? on_gpus[input.gpu] : on_host;
   };
   std::size_t host_bytes = 0;
+  std::size_t all_bytes = 0;
   for (const auto& [name, tensor] : inputs) {
     if (const TensorState& input = *StateOf(tensor); needs_copy(input)) {
       packed_with(input).byte_size += AlignedSize(input);
       host_bytes += input.gpu == nullptr ? input.byte_size : 0;
+      all_bytes += input.byte_size;
     }
   }
 
   request.AddOutputs(options.outputs);
+  const bool must_fit = all_bytes > kMostInlineBytes;
   const bool goes_inline = !request.IsWorthALease(host_bytes);
-  on_host.lease =
-      request.LeaseScratch(goes_inline ? 0 : on_host.byte_size,
-                           !streaming && request.NeedsOutputRoom() ? model.room : nullptr);
+  const Hold scratch = request.LeaseScratch(
+      goes_inline ? 0 : on_host.byte_size,
+      !streaming && request.NeedsOutputRoom() ? model.room : nullptr, must_fit);
+  on_host.lease = goes_inline ? nullptr : scratch;
   for (auto& [gpu, packed] : on_gpus) {
-    const Placement where{.memory = Memory::kCuda, .device = gpu->uuid()};
-    packed.lease = session->leases().AcquireScratch(packed.byte_size, ToWire(where), deadline);
+    packed.lease = request.LeaseOn(gpu, packed.byte_size, must_fit);
   }
 
   for (const auto& [name, tensor] : inputs) {
     const TensorState& input = *StateOf(tensor);
-    if (!needs_copy(input) || (input.gpu == nullptr && goes_inline)) {
+    if (!needs_copy(input) || !packed_with(input).lease) {
       request.AddInput(name, tensor);
       continue;
     }

@@ -145,7 +145,7 @@ void PendingRequest::Send() {
   }
   call_ = session().connection().Start(
       Stamp(), [self = shared_from_this()](v1::Frame& frame) { self->OnFrame(frame); },
-      {.kind = CallKind::kRequest, .order = request_.order});
+      {.kind = CallKind::kRequest, .model = request_.message.model(), .order = request_.order});
 }
 
 void PendingRequest::OnFrame(v1::Frame& frame) {
@@ -209,6 +209,7 @@ void PendingRequest::Unpin() {
   session().pins().Unpin(ticket_, std::exchange(request_.memory.accesses, {}));
   request_.memory.inputs_in_place.clear();
   request_.memory.holds.clear();
+  request_.memory.claim.reset();
 }
 
 void PendingRequest::Finish(std::optional<Result> result, std::optional<Error> error) {

@@ -85,8 +85,16 @@ void RequestBuilder::AddInput(const std::string& name, const Tensor& tensor) {
     memory.inputs_in_place.push_back({.tensor = tensor, .access_index = memory.accesses.size()});
     Use(state.lease, state.ToAccess(/*writes=*/false), *input.mutable_slice());
   } else {
-    input.set_data(BytesOf(state.Reach(/*writes=*/false, deadline, cancel)));
+    input.set_data(InlineBytes(state));
   }
+}
+
+std::string RequestBuilder::InlineBytes(const TensorState& input) const {
+  const Extent elements = input.Reach(/*writes=*/false, deadline, cancel);
+  if (input.gpu != nullptr) {
+    input.gpu->AwaitStream(cuda_stream);
+  }
+  return BytesOf(elements);
 }
 
 void RequestBuilder::AddOutputs(const std::vector<RequestedOutput>& wanted,
@@ -141,9 +149,11 @@ void RequestBuilder::CopyOverwrittenInputs() {
       continue;
     }
     const TensorState& state = *StateOf(tensor);
-    const Placement where =
-        state.gpu != nullptr ? Placement{Memory::kCuda, state.gpu->uuid()} : Placement{};
-    const Hold lease = session->leases().AcquireScratch(state.byte_size, ToWire(where), deadline);
+    const Hold lease = LeaseOn(state.gpu, state.byte_size, state.byte_size > kMostInlineBytes);
+    if (!lease) {
+      input.set_data(InlineBytes(state));
+      continue;
+    }
     tensor = CopyInto(lease, 0, state);
     read = StateOf(tensor)->ToAccess(/*writes=*/false);
     input.mutable_slice()->set_lease_id(read.lease);
@@ -177,26 +187,31 @@ bool RequestBuilder::IsWorthALease(std::uint64_t byte_size) const {
           session->connection().Count(CallKind::kRequest) < kManyRequests);
 }
 
-Hold RequestBuilder::LeaseScratch(std::size_t input_bytes, RoomEstimate estimate) {
+Hold RequestBuilder::LeaseScratch(std::size_t input_bytes, RoomEstimate estimate, bool must_fit) {
   room_estimate = std::move(estimate);
   const std::uint64_t room = room_estimate ? room_estimate->load() : 0;
-  const v1::Placement& host = v1::Placement::default_instance();
-  if (IsWorthALease(room)) {
-    try {
-      Hold lease = session->leases().AcquireScratch(input_bytes + room, host, deadline);
-      Use(lease,
-          {.lease = lease->info.id, .offset = input_bytes, .byte_size = room, .writes = true},
-          *message.mutable_output_room());
-      copy_below = std::max(kAlwaysCopied, (input_bytes + room) / kWorstWaste);
-      return lease;
-    } catch (const Error& error) {
-      // Without room, the outputs come inline.
-      if (error.reason() != Reason::kOutOfMemory && error.reason() != Reason::kQuotaExceeded) {
-        throw;
-      }
-    }
+  Hold lease =
+      IsWorthALease(room) ? LeaseOn(nullptr, input_bytes + room, /*must_fit=*/false) : nullptr;
+  if (lease) {
+    Use(lease, {.lease = lease->info.id, .offset = input_bytes, .byte_size = room, .writes = true},
+        *message.mutable_output_room());
+    copy_below = std::max(kAlwaysCopied, (input_bytes + room) / kWorstWaste);
+    return lease;
   }
-  return input_bytes > 0 ? session->leases().AcquireScratch(input_bytes, host, deadline) : nullptr;
+  return input_bytes > 0 ? LeaseOn(nullptr, input_bytes, must_fit) : nullptr;
+}
+
+Hold RequestBuilder::LeaseOn(const Gpu* gpu, std::size_t byte_size, bool must_fit) {
+  LeaseAllocator& leases = session->leases();
+  const v1::Placement where =
+      ToWire(gpu != nullptr ? Placement{Memory::kCuda, gpu->uuid()} : Placement{});
+  if (!must_fit) {
+    return leases.AcquireIfFree(byte_size, where, deadline, memory.claim);
+  }
+  // A request that has a claim already would wait for itself.
+  return gpu != nullptr || memory.claim
+             ? leases.AcquireScratch(byte_size, where, deadline)
+             : leases.AcquireInTurn(byte_size, deadline, cancel, memory.claim);
 }
 
 }  // namespace tensorlease::internal

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "deadline.h"
+#include "lease_allocator.h"
 #include "pin_table.h"
 #include "session_keeper.h"
 #include "tensor_state.h"
@@ -28,7 +29,11 @@ struct RequestMemory {
   std::vector<Hold> holds;
   std::vector<Access> accesses;
   std::vector<Input> inputs_in_place;
+  LeaseClaim claim;
 };
+
+// The daemon takes requests of up to 64 MiB.
+inline constexpr std::size_t kMostInlineBytes = std::size_t{63} << 20U;
 
 // The part of a request that names its tensors, in a form that can be sent many times.
 struct EncodedTensors {
@@ -48,7 +53,7 @@ struct RequestBuilder {
   void AddOutputs(const std::vector<RequestedOutput>& wanted,
                   const v1::Layout& layout = v1::Layout::default_instance(),
                   const std::vector<Hold>& parts = {});
-  // Moves each input that an output would overwrite to a cached lease.
+  // Moves each input that an output would overwrite to a cached lease, or else inline.
   void CopyOverwrittenInputs();
   // Copies a tensor into a lease that nothing else uses.
   Tensor CopyInto(const Hold& lease, std::uint64_t offset, const TensorState& input) const;
@@ -57,8 +62,11 @@ struct RequestBuilder {
   // Whether that many bytes are better off in a lease than in the request or its reply.
   bool IsWorthALease(std::uint64_t byte_size) const;
   // Leases host memory for `input_bytes` of inputs, followed by room for the outputs if they are
-  // expected to be large. Returns null if neither is needed.
-  Hold LeaseScratch(std::size_t input_bytes, RoomEstimate estimate);
+  // expected to be large. Returns null if neither is needed, or if there is no room and the inputs
+  // can go inline.
+  Hold LeaseScratch(std::size_t input_bytes, RoomEstimate estimate, bool must_fit = false);
+  // Leases memory on a GPU or the host. Returns null if there is no room, unless it must fit.
+  Hold LeaseOn(const Gpu* gpu, std::size_t byte_size, bool must_fit);
 
   std::shared_ptr<Session> session;
   v1::InferRequest message;
@@ -89,6 +97,7 @@ struct RequestBuilder {
   std::function<void(const std::optional<Error>&)> on_finish;
 
  private:
+  std::string InlineBytes(const TensorState& input) const;
   void Use(const Hold& hold, const Access& access, v1::Slice& slice);
   void AddOutput(const RequestedOutput& wanted, const v1::LayoutTensor* planned,
                  const std::vector<Hold>& parts);

@@ -142,7 +142,7 @@ impl Client {
         let _place = session
             .connection
             .calls
-            .enter(CallKind::Waiting, wait)
+            .enter(CallKind::Waiting, "", 0, wait)
             .await?;
         let obstacle = self.ask(wait, send).await?.obstacle;
         obstacle.map_or(Ok(()), |obstacle| Err(obstacle.into()))

@@ -31,6 +31,13 @@ impl Deadline {
         self.end.is_some_and(|end| end <= Instant::now())
     }
 
+    /// Leaves half of the time for something else, if the first half is not too short.
+    pub fn halfway(self, least: Duration) -> Self {
+        let now = Instant::now();
+        let end = (self.end).map(|end| end.min(now + least.max(end.duration_since(now) / 2)));
+        Self { end, ..self }
+    }
+
     /// What is left, for a request's `timeout_us`.
     pub fn micros(self) -> u64 {
         (self.end).map_or(0, |end| micros(end.duration_since(Instant::now())))

@@ -28,7 +28,7 @@
 //!
 //! Set a request's timeout in its [`Options`]. If the daemon is frozen, the request fails 50 ms
 //! late. Limit other calls with [`tokio::time::timeout`]. A client keeps at most a few thousand
-//! requests open, and queues the rest.
+//! requests open for each model, and queues the rest.
 //!
 //! # When the daemon restarts
 //!
@@ -64,6 +64,7 @@ mod private_copy;
 mod region;
 mod region_owner;
 mod request_builder;
+mod scratch_leases;
 mod sequence;
 mod session;
 mod session_keeper;

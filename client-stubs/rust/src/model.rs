@@ -69,6 +69,9 @@ impl Model {
 
     /// Runs the model once. Large inputs are copied to a cached lease.
     ///
+    /// If there is no room for that, inputs of up to 63 MiB go in the request, and larger ones wait
+    /// for the leases of this client's earlier requests.
+    ///
     /// Dropping the future cancels the request.
     pub async fn infer(&self, inputs: &Inputs<'_>) -> Result<Outputs<'static>> {
         self.infer_with(inputs, &Options::new()).await
@@ -112,7 +115,8 @@ impl Model {
         let Some(owner) = &mut owner else {
             return Ok(Outputs::new(response, |_| Data::NONE));
         };
-        let region = owner.take().await.map_err(Error::after_running)?;
+        let mut region = owner.take().await.map_err(Error::after_running)?;
+        region.claim = None; // The caller may keep the outputs.
         Ok(Outputs::in_region(response, region, &self.client.permits))
     }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use prost::Message;
 use tokio::sync::{mpsc, oneshot};
 use tonic::{Response, Status};
 
@@ -38,7 +39,11 @@ impl PendingRequest {
         } else if request.sequence.is_some() {
             kind = CallKind::LaterStep;
         }
-        let place = session.connection.calls.enter(kind, deadline).await?;
+        let inline_bytes = request.inputs.iter().map(Message::encoded_len).sum();
+        let calls = &session.connection.calls;
+        let place = calls
+            .enter(kind, &request.model, inline_bytes, deadline)
+            .await?;
         let mut pinned = None;
         if let Some(owner) = owner {
             pinned = Some(owner.pin().await?);

@@ -26,9 +26,24 @@ pub(crate) struct Region {
     pub used: usize,
     /// Whether dropping it keeps the lease for the next caller.
     pub is_reusable: bool,
+    /// Set while it will come back once a plain request has settled.
+    pub claim: Option<Arc<()>>,
 }
 
 impl Region {
+    /// An idle lease of host memory that fits.
+    pub fn take_idle(session: &Arc<Session>, byte_size: u64) -> Option<Self> {
+        let idle = lock(&session.cache).take(byte_size)?;
+        Some(Self {
+            session: Arc::clone(session),
+            info: idle.info,
+            map: Some(idle.map),
+            used: idle.used,
+            is_reusable: true,
+            claim: None,
+        })
+    }
+
     /// An idle lease that fits, or else a new one.
     pub async fn obtain(
         session: &Arc<Session>,
@@ -37,14 +52,8 @@ impl Region {
         deadline: Deadline,
     ) -> Result<Self> {
         let is_host = part.placement.as_ref().map(v1::Placement::memory) == Some(MemoryKind::Host);
-        if is_host && let Some(idle) = lock(&session.cache).take(part.byte_size) {
-            return Ok(Self {
-                session: Arc::clone(session),
-                info: idle.info,
-                map: Some(idle.map),
-                used: idle.used,
-                is_reusable: true,
-            });
+        if is_host && let Some(idle) = Self::take_idle(session, part.byte_size) {
+            return Ok(idle);
         }
         // In a task of its own, so that a lease that is granted to a dropped future is given back.
         let (session, part) = (Arc::clone(session), part.clone());
@@ -71,6 +80,7 @@ impl Region {
             map: None,
             used: 0,
             is_reusable: true,
+            claim: None,
         }
     }
 
@@ -191,7 +201,13 @@ async fn ask(
     };
     let _place = match wait_us {
         0 => None,
-        _ => Some((session.connection.calls.enter(CallKind::Waiting, deadline)).await?),
+        _ => Some(
+            (session
+                .connection
+                .calls
+                .enter(CallKind::Waiting, "", 0, deadline))
+            .await?,
+        ),
     };
     let queueing = usize::from(wait_us > 0);
     loop {

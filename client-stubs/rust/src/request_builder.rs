@@ -5,15 +5,18 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::deadline::Deadline;
-use crate::region::{Region, is_about_room, range_of};
+use crate::region::{Region, range_of};
 use crate::region_owner::RegionOwner;
+use crate::scratch_leases::{take_if_free, take_in_turn};
 use crate::session::Session;
 use crate::tensor::shape_to_wire;
 use crate::v1::tensor::Content;
-use crate::{Inputs, MemoryKind, Result, Tensor, v1};
+use crate::{Inputs, Result, Tensor, v1};
 
 /// The total size up to which a request's inputs, or its outputs, are sent inline.
 const INLINE_BYTES: u64 = 4096;
+/// Inputs of up to this go inline if they get no lease. The daemon takes requests of 64 MiB.
+const MOST_INLINE_BYTES: u64 = 63 << 20;
 const ALIGNMENT: u64 = 64;
 
 pub(crate) struct RequestBuilder {
@@ -41,13 +44,16 @@ impl RequestBuilder {
             packed += size.next_multiple_of(ALIGNMENT);
         }
         let input_room = if total > INLINE_BYTES { packed } else { 0 };
-        let mut output_room = Some(output_room).filter(|&size| size > INLINE_BYTES);
-        let region = loop {
-            match obtain(session, input_room + output_room.unwrap_or(0), deadline).await {
-                Err(error) if output_room.is_some() && is_about_room(&error) => output_room = None,
-                outcome => break outcome?,
-            }
-        };
+        let mut region = None;
+        if output_room > INLINE_BYTES {
+            region = take_if_free(session, input_room + output_room, deadline).await?;
+        }
+        let output_room = region.is_some().then_some(output_room);
+        if region.is_none() && total > MOST_INLINE_BYTES {
+            region = Some(Box::pin(take_in_turn(session, input_room, deadline)).await?);
+        } else if region.is_none() && input_room > 0 {
+            region = take_if_free(session, input_room, deadline).await?;
+        }
 
         let mut builder = Self {
             request,
@@ -93,23 +99,4 @@ impl RequestBuilder {
         self.end += byte_size.next_multiple_of(ALIGNMENT);
         Some(slice)
     }
-}
-
-async fn obtain(
-    session: &Arc<Session>,
-    byte_size: u64,
-    deadline: Deadline,
-) -> Result<Option<Region>> {
-    if byte_size == 0 {
-        return Ok(None);
-    }
-    let placement = Some(v1::Placement {
-        memory: MemoryKind::Host.into(),
-        device: String::new(),
-    });
-    let part = v1::LayoutPart {
-        placement,
-        byte_size,
-    };
-    Region::obtain(session, &part, 0, deadline).await.map(Some)
 }

@@ -13,6 +13,7 @@ use tonic::{Response, Status};
 use crate::connection::{Connection, RETRY_PAUSE, Stub, lock};
 use crate::deadline::Deadline;
 use crate::lease_cache::LeaseCache;
+use crate::scratch_leases::ScratchLeases;
 use crate::{Error, Outcome, Reason, Result, v1};
 
 #[derive(Clone, Debug)]
@@ -36,6 +37,7 @@ pub(crate) struct Session {
     pub id: u64,
     pub token: String,
     pub cache: Mutex<LeaseCache>,
+    pub scratch: ScratchLeases,
     /// Those that the daemon may hold open, by the number of their first step.
     pub sequences: Mutex<HashMap<u64, v1::holdings::OpenSequence>>,
     state: watch::Sender<State>,
@@ -51,6 +53,7 @@ impl Session {
             id: opened.session_id,
             token: opened.session,
             cache: Mutex::default(),
+            scratch: ScratchLeases::default(),
             sequences: Mutex::default(),
             state: watch::Sender::new(State::Open),
             numbers: AtomicU64::new(1),

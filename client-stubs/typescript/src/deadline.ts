@@ -78,6 +78,14 @@ export class Deadline {
     return later;
   }
 
+  /** Leaves half of the time for something else, if the first half is not too short. */
+  halfway(least: number): Deadline {
+    const left = this.at - Date.now();
+    return left === Infinity || left <= least
+      ? this
+      : this.extended(Math.max(left / 2, least) - left);
+  }
+
   timedOut(cause?: unknown): TensorLeaseError {
     return new TensorLeaseError("TIMEOUT", `the ${this.#describe()} passed`, { cause });
   }

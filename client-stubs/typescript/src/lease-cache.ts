@@ -1,7 +1,8 @@
 import { Deadline } from "./deadline.js";
-import { isRefusal, TensorLeaseError } from "./errors.js";
+import { TensorLeaseError } from "./errors.js";
 import { micros } from "./options.js";
 import { Region, type RegionOwner } from "./region.js";
+import { isForWantOfRoom, ScratchLeases } from "./scratch-leases.js";
 import type { Session } from "./session.js";
 import { methods, pb } from "./wire.js";
 
@@ -28,6 +29,7 @@ function sizeClass(size: number): number {
  */
 export class LeaseCache implements RegionOwner {
   readonly session: Session;
+  readonly scratch = new ScratchLeases(this);
   readonly #limits: CacheLimits;
   readonly #regions = new Map<bigint, Region>();
   /** How often they have been listed for a new daemon to keep. */
@@ -59,7 +61,7 @@ export class LeaseCache implements RegionOwner {
     deadline: Deadline,
   ): Promise<Region> {
     const isOnHost = (placement?.memory ?? 0) <= pb.MemoryKind.MEMORY_KIND_HOST;
-    const idle = isOnHost && this.#takeIdle(exact);
+    const idle = isOnHost && this.takeIdle(exact);
     if (idle) {
       return idle;
     }
@@ -69,7 +71,7 @@ export class LeaseCache implements RegionOwner {
       try {
         return await this.#lease(placement, rounded, 0, deadline);
       } catch (error) {
-        if (!isRefusal(error, "OUT_OF_MEMORY", "QUOTA_EXCEEDED")) {
+        if (!isForWantOfRoom(error)) {
           throw error;
         }
       }
@@ -80,6 +82,7 @@ export class LeaseCache implements RegionOwner {
   /** Takes back a region that no request can touch. */
   keep(region: Region): void {
     const { warmBytes, warmTime } = this.#limits;
+    this.scratch.forget(region);
     // The handle of GPU memory may still be open somewhere.
     const isPlain = !region.isOnGpu && !region.info.fallbackReason;
     if (!isPlain || region.problem || this.#isShort || region.byteSize > warmBytes) {
@@ -99,6 +102,7 @@ export class LeaseCache implements RegionOwner {
   /** Gives a region back to the daemon, unless that has been done. */
   discard(region: Region): void {
     this.#removeFromIdle(region);
+    this.scratch.forget(region);
     if (this.#regions.delete(region.info.id)) {
       void region.close();
       void this.#release(region);
@@ -166,7 +170,7 @@ export class LeaseCache implements RegionOwner {
     await dispatcher.connection.unary(methods.release, request, deadline).catch(() => {});
   }
 
-  #takeIdle(size: number): Region | undefined {
+  takeIdle(size: number): Region | undefined {
     let best: Region | undefined;
     for (const idle of this.#idle.keys()) {
       const limit = best?.byteSize ?? Math.max(size * MOST_SLACK, SMALLEST_CLASS);

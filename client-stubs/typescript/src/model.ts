@@ -70,7 +70,8 @@ export class Model {
 
   /**
    * Runs the model once. Inputs of over 4,096 bytes in total are copied to a cached lease. Large
-   * outputs use it too, once a response has shown their size.
+   * outputs use it too, once a response has shown their size. If there is no room, inputs of up to
+   * 63 MiB go in the request, and larger ones wait for the leases of this client's earlier requests.
    */
   async infer(inputs: Inputs, options: InferOptions = {}): Promise<Result> {
     const deadline = new Deadline(options);

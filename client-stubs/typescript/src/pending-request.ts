@@ -1,3 +1,4 @@
+import { placesOf } from "./call-limit.js";
 import type { Deadline } from "./deadline.js";
 import { after, isRefusal, TensorLeaseError } from "./errors.js";
 import { micros } from "./options.js";
@@ -50,7 +51,7 @@ export class PendingRequest {
     const response = await this.#send((lenient) =>
       connection.unary(methods.infer, this.#request, lenient),
     );
-    callLimit.ofRequest(this.#request).leave();
+    callLimit.ofRequest(this.#request).leave(placesOf(this.#request));
     onResponse?.(response);
     try {
       const reading = this.#readOutputs(response, destination).finally(this.#done);
@@ -70,7 +71,7 @@ export class PendingRequest {
       return { replies, first: await replies.next() };
     });
     replies.ended
-      .finally(() => callLimit.ofRequest(request).leave())
+      .finally(() => callLimit.ofRequest(request).leave(placesOf(request)))
       .then((error) => error && this.#settle(error))
       .then(this.#done);
     return resultsOf(first, replies, this.#deadline);
@@ -80,7 +81,7 @@ export class PendingRequest {
   async #send<T>(rpc: (lenient: Deadline) => Promise<T>): Promise<T> {
     const [session, request, deadline] = [this.#session, this.#request, this.#deadline];
     const share = session.dispatcher.callLimit.ofRequest(request);
-    await share.enter(deadline)?.catch((error) => {
+    await share.enter(deadline, placesOf(request))?.catch((error) => {
       this.#done();
       throw error;
     });
@@ -94,7 +95,7 @@ export class PendingRequest {
     try {
       return await session.dispatcher.call(deadline, attempt, { owner: session });
     } catch (error) {
-      share.leave();
+      share.leave(placesOf(request));
       if (this.#region && isRefusal(error, "LEASE_LOST", "LEASE_UNKNOWN")) {
         this.#region.lost ??= error;
       }

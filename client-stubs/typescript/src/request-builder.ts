@@ -1,19 +1,20 @@
 /** Requests on the caller's own arrays, which go inline or are packed into an idle lease. */
 
 import type { Deadline } from "./deadline.js";
-import { isRefusal } from "./errors.js";
-import type { LeaseCache } from "./lease-cache.js";
 import type { ModelHandle } from "./model-handle.js";
 import { encodeOutput, type InferOptions } from "./options.js";
 import { newMemory, PendingRequest } from "./pending-request.js";
 import type { Region } from "./region.js";
 import type { Result } from "./result.js";
+import type { ScratchLeases } from "./scratch-leases.js";
 import type { Results } from "./stream.js";
 import { type Encoded, encodeInputs, type Inputs } from "./tensor.js";
 import type { pb } from "./wire.js";
 
 /** Inputs or outputs of up to this total size are sent inline. */
 const INLINE_BYTES = 4096;
+/** Inputs of up to this go inline if they get no lease. The daemon takes requests of 64 MiB. */
+const MOST_INLINE_BYTES = 63 << 20;
 const ALIGNMENT = 64;
 
 /** A call's arguments. `request` has the options that need no layout, and is completed here. */
@@ -54,7 +55,7 @@ async function prepare(
   request.outputs = outputNames(info, options).map((name) => encodeOutput(name, options));
 
   const cache = await model.keeper.cache(deadline);
-  const region = await takeRegion(cache, packed, room, options.waitForRoom ?? 0, deadline);
+  const region = await takeRegion(cache.scratch, packed, room, options.waitForRoom ?? 0, deadline);
   const hasRoom = region && room > 0 && region.byteSize >= packed + room;
   request.outputRoom = hasRoom ? region.slice(packed, room) : undefined;
   if (region && !isInline) {
@@ -74,24 +75,21 @@ function outputNames(info: pb.ModelInfo, options: InferOptions): readonly string
   return [...new Set([...info.outputs.map(({ name }) => name), ...Object.keys(classification)])];
 }
 
-/** Outputs can come inline, so a lack of room for them must not delay or fail the request. */
+/** What can travel inline does so if there is no room for it. */
 async function takeRegion(
-  cache: LeaseCache,
+  scratch: ScratchLeases,
   packed: number,
   room: number,
   wait: number,
   deadline: Deadline,
 ): Promise<Region | undefined> {
-  if (room > 0) {
-    try {
-      return await cache.take(packed + room, undefined, 0, deadline);
-    } catch (error) {
-      if (!isRefusal(error, "OUT_OF_MEMORY", "QUOTA_EXCEEDED")) {
-        throw error;
-      }
-    }
+  const withRoom = room > 0 ? await scratch.takeIfFree(packed + room, 0, deadline) : undefined;
+  if (withRoom || packed === 0) {
+    return withRoom;
   }
-  return packed > 0 ? cache.take(packed, undefined, wait, deadline) : undefined;
+  return packed > MOST_INLINE_BYTES
+    ? scratch.takeInTurn(packed, wait, deadline)
+    : scratch.takeIfFree(packed, wait, deadline);
 }
 
 /** If it fails, the region is given back after the last copy. */

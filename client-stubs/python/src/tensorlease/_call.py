@@ -13,6 +13,7 @@ from tensorlease.v1.lane_pb2 import Frame
 GRACE_SECONDS = 0.05
 """How long after a deadline we wait for the daemon's own TIMEOUT, which knows the outcome."""
 
+_PLACE_BYTES = 32 << 10
 _MAY_HAVE_RUN = (pb.OUTCOME_RAN, pb.OUTCOME_UNKNOWN)
 _BEFORE_INFERENCE = ("DescribeModel", "PlanLayout", "Lease")
 
@@ -40,6 +41,8 @@ class Call:
         "is_cancelled",
         "is_urgent",
         "made_at",
+        "model",
+        "places",
     )
 
     def __init__(
@@ -49,6 +52,7 @@ class Call:
         made_at: float,
         deadline: Deadline,
         *,
+        model: str,
         is_background: bool,
     ) -> None:
         self.frame = frame
@@ -56,6 +60,10 @@ class Call:
         self.made_at = made_at
         """The instant from which the request's own durations count."""
         self.deadline = deadline
+        self.model = model
+        """Empty unless it is an inference."""
+        self.places = 0 if is_background else 1 + len(frame.request) // _PLACE_BYTES
+        """What it counts for in the `CallLimit`."""
         self.is_background = is_background
         """No caller waits for a background call, so it stays queued as long as necessary."""
         self.is_urgent = False

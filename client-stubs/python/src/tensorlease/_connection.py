@@ -26,7 +26,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from tensorlease._call import GRACE_SECONDS, Call, is_for_next_daemon, unanswered
-from tensorlease._call_limit import MOST_OPEN_REQUESTS, CallLimit
+from tensorlease._call_limit import CallLimit
 from tensorlease._call_socket import UnansweredError, UndeliveredError, encode, hang_up
 from tensorlease._deadline import NEVER, Deadline
 from tensorlease._errors import Error, UnavailableError, from_wire
@@ -83,7 +83,7 @@ class Connection(Worker):
         self._owner = owner
         self._start_thread()
 
-    def exchange(self, method: str, request: bytes, deadline: Deadline) -> Frame:
+    def exchange(self, method: str, request: bytes, deadline: Deadline, model: str = "") -> Frame:
         """Makes a unary call and returns its last frame."""
         made_at, is_own_thread = time.monotonic(), self.is_own_thread()
         if self.away_since is None and self.end is None:
@@ -105,10 +105,15 @@ class Connection(Worker):
                 return self._cut_off()
         if is_own_thread:
             raise from_wire(self.unavailable())
-        return self.exchange_in_order(method, request, deadline, made_at)
+        return self.exchange_in_order(method, request, deadline, model, made_at)
 
     def exchange_in_order(
-        self, method: str, request: bytes, deadline: Deadline, made_at: float | None = None
+        self,
+        method: str,
+        request: bytes,
+        deadline: Deadline,
+        model: str = "",
+        made_at: float | None = None,
     ) -> Frame:
         """As `exchange`, but the call arrives after all earlier background calls."""
         answer: Future[Frame] = Future()
@@ -119,7 +124,9 @@ class Connection(Worker):
 
         call = 0
         try:
-            call = self.start(method, request, hand_over, deadline=deadline, made_at=made_at)
+            call = self.start(
+                method, request, hand_over, deadline=deadline, model=model, made_at=made_at
+            )
             self.prioritize(call)  # Each has a thread, so these are few.
             return self.wait(answer, NEVER, method)
         except BaseException:
@@ -136,15 +143,15 @@ class Connection(Worker):
         window: int = 0,
         *,
         deadline: Deadline = NEVER,
+        model: str = "",
         made_at: float | None = None,
         is_background: bool = False,
     ) -> int:
         """Starts a call, a stream if it has a window. Our thread hands it its frames."""
         number = next(self._numbers)
         frame = Frame(call=number, method=method, request=request, window=window)
-        call = Call(
-            frame, handler, made_at or time.monotonic(), deadline, is_background=is_background
-        )
+        made_at = made_at or time.monotonic()
+        call = Call(frame, handler, made_at, deadline, model=model, is_background=is_background)
         if self._send_or_hold(call, OutgoingFrame(number, encode(frame), [])):
             self._wake()
         return number
@@ -233,13 +240,14 @@ class Connection(Worker):
             raise from_wire(self.end)
         sockets, expiry = self._sockets, self._next_expiry
         is_clear = self.away_since is None and not (sockets.outbox or self._held)
-        has_place = is_clear and len(self._sent) < MOST_OPEN_REQUESTS
+        has_place = is_clear and self._held.has_place(call)
         if not (has_place or call.frame.method == _OPEN_SESSION):
             self._hold(call)
             return True
         self._next_expiry = min(expiry, call.deadline.at + GRACE_SECONDS)
-        # No interrupt can come between these two, so the handler is sure to be called.
+        # No interrupt can come between these three, so the handler is sure to be called.
         self._sent[outgoing.call] = call
+        self._held.taken[call.model] += call.places
         sockets.outbox.append(outgoing)
         sockets.flush()
         return bool(sockets.outbox) or self._next_expiry < expiry
@@ -251,7 +259,13 @@ class Connection(Worker):
     @locked
     def _take_back(self, number: int) -> None:
         self.hold_calls()
-        self._hold(self._sent.pop(number))
+        self._hold(self._finish(number))
+
+    @locked
+    def _finish(self, number: int) -> Call:
+        call = self._sent.pop(number)
+        self._held.taken[call.model] -= call.places
+        return call
 
     @locked
     def _send_held(self) -> None:
@@ -259,10 +273,11 @@ class Connection(Worker):
         sockets = self._sockets
         sockets.flush()
         while self.away_since is None and not sockets.outbox:
-            if (call := self._held.take_next(len(self._sent))) is None:
+            if (call := self._held.take_next()) is None:
                 return
             encoded = call.encode_late()
             self._sent[call.frame.call] = call
+            self._held.taken[call.model] += call.places
             sockets.outbox.append(OutgoingFrame(call.frame.call, encoded, []))
             if call.is_cancelled:
                 self._cancel(call.frame.call)
@@ -336,7 +351,7 @@ class Connection(Worker):
                 return
             call.deadline.quote_in(frame.error)
         if not (call.frame.window and frame.HasField("reply")):
-            del self._sent[frame.call]
+            self._finish(frame.call)
         guarded(call.handler, frame)
 
     def _give_up_expired(self) -> None:
@@ -387,6 +402,7 @@ class Connection(Worker):
         self._sockets.close()
         undelivered = self._sockets.undelivered()
         self._sockets.outbox.clear()
+        self._held.taken.clear()
         calls, self._sent = self._sent, {}
         for number in undelivered & calls.keys():
             if calls[number].frame.method != _OPEN_SESSION:

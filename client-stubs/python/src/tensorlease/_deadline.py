@@ -34,6 +34,12 @@ class Deadline:
         """When to stop expecting the answer of a daemon that was asked to wait until now."""
         return self if self is NEVER else Deadline(self.at + _TIME_TO_ANSWER_SECONDS, self._timeout)
 
+    def halfway(self, least_seconds: float) -> Deadline:
+        """Leaves half of the time for something else, if the first half is not too short."""
+        now = time.monotonic()
+        at = now + max((self.at - now) / 2, least_seconds)
+        return Deadline(at, self._timeout) if at < self.at else self
+
     def message(self, obstacle: str) -> str:
         return f"the timeout of {self} passed: {obstacle}"
 

@@ -177,6 +177,11 @@ class LeaseCache:
         self._times_listed += 1
         return self.ids()
 
+    def serves_requests(self) -> bool:
+        """Whether any lease will come back once its request has settled."""
+        self._shelve()
+        return any(region.serves_request for region in self._regions.copy().values())
+
     def is_idle(self, lease_id: int) -> bool:
         return lease_id in self._idle
 
@@ -280,7 +285,7 @@ class LeaseCache:
             hold_ref = self._returned[0]
             region = getattr(hold_ref, "region", None)
             if region is not None and region.hold_ref is hold_ref:
-                region.lent = False
+                region.lent = region.serves_request = False
                 region.note_unused()
                 region.idle_since = time.monotonic()
                 self._idle[region.id] = region

@@ -59,7 +59,8 @@ class Model:
         Inputs of over 4,096 bytes in total are copied to a cached lease, unless they are in a lease
         already. Large outputs use that lease too, once a response has shown their size. Until then
         they come in the response, which is slower and holds up to 2 GiB. Give `shapes` or
-        `byte_sizes` to avoid that.
+        `byte_sizes` to avoid that. If there is no room for the lease, inputs of up to 63 MiB go in
+        the request, and larger ones wait for the leases of this client's earlier requests.
 
         Outputs of 1 MiB or more are views of the lease. Once results hold four leases, further
         outputs are copies, so that a list of results cannot fill /dev/shm. GPU outputs are always
@@ -79,8 +80,8 @@ class Model:
 
         An input in a lease is not copied, so do not change it until the future is done. Callbacks
         run on the client's only thread: keep them short, and do not wait for a future in them.
-        Beyond 3,072 open calls, requests are queued in the client. While the daemon restarts, this
-        method blocks.
+        Beyond 3,072 open requests to a model, more are queued in the client. This method blocks
+        while it waits for a lease, or for the daemon to restart.
 
         If a reload changes an input's type, `infer` converts again, but the first future or stream
         may fail with TENSOR_MISMATCH.

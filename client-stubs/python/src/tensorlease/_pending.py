@@ -70,6 +70,7 @@ class PendingRequests:
     def remove(self, request: PendingRequest) -> None:
         for hold in request.holds:
             hold.region.pins.discard(request.number)
+            hold.region.serves_request = False
         request.holds, request.is_step = (), False
         self._open.pop(request.number, None)
         if self._watchers:

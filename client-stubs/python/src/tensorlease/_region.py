@@ -72,6 +72,8 @@ class Region:
         self.reusable = True
         self.lent = False
         """Whether a result of `model.infer` lies in it."""
+        self.serves_request = False
+        """Whether it was taken for one request, which has yet to settle."""
         self.exported = False
         """Whether the application has had its device address, and so may have queued work on it."""
         self._foreign_work: threading.Event | None = None

@@ -63,7 +63,8 @@ class Request:
         session, pending = self.session, pending or self.new_pending()
         try:
             session.pending.add(pending)
-            answer = session.connection.exchange("Infer", self._encode(pending, deadline), deadline)
+            encoded = self._encode(pending, deadline)
+            answer = session.connection.exchange("Infer", encoded, deadline, self._model.name.name)
             if not answer.HasField("error"):
                 return self._succeeded(pending, answer.reply)
         except BaseException:
@@ -117,7 +118,7 @@ class Request:
                     message = "another request on this lease was abandoned meanwhile"
                     raise failure(Reason.SLICE_BUSY, message)
             pending.call = session.connection.start(
-                method, encoded, handler, window, deadline=deadline
+                method, encoded, handler, window, deadline=deadline, model=self._model.name.name
             )
         except BaseException:
             pending.awaited = False

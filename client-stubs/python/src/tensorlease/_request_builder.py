@@ -2,7 +2,8 @@
 
 An input that is already in a lease is used in place. The others go inline if their total size is
 small, and are otherwise copied to a cached lease. That lease also has room for outputs as large as
-the model's recent ones, and the daemon lays them out in it.
+the model's recent ones, and the daemon lays them out in it. If that lease is refused, they all go
+inline.
 """
 
 from __future__ import annotations
@@ -16,8 +17,8 @@ from tensorlease import _cuda
 from tensorlease._datatypes import STRINGS, Shape, byte_size_of
 from tensorlease._deadline import Deadline
 from tensorlease._device_array import DeviceArray, overlap
-from tensorlease._errors import Error, mismatch
-from tensorlease._lease_cache import NO_ROOM, WaitLimit
+from tensorlease._errors import mismatch
+from tensorlease._lease_cache import WaitLimit
 from tensorlease._model_handle import ModelHandle
 from tensorlease._model_info import ModelInfo, TensorSpec
 from tensorlease._options import (
@@ -46,6 +47,8 @@ T = TypeVar("T")
 INLINE_BYTES = 4096
 """About where a cached lease becomes faster than bytes in the request or the reply."""
 
+_MOST_INLINE_BYTES = 63 << 20
+"""The daemon takes requests of up to 64 MiB."""
 _ALIGNMENT = 64
 _GPU_ALIGNMENT = 256
 
@@ -99,7 +102,7 @@ class RequestBuilder:
         if uses_gpu or any(where != HOST for where in self._sizes):
             return False
         if self._sizes:
-            hold = self.session.cache.take_idle(HOST, self._sizes[HOST], for_caller=False)
+            hold = self.session.scratch.take_idle(HOST, self._sizes[HOST])
             if hold is None:
                 return False
             self._own[HOST] = hold
@@ -107,11 +110,14 @@ class RequestBuilder:
 
     def fill(self, deadline: Deadline) -> None:
         """Takes the request's own leases, and copies the inputs there."""
-        for where, size in self._sizes.items():
-            if where not in self._own:
-                self._take(where, size, WaitLimit(deadline))
+        for where in self._sizes:
+            if where not in self._own and (hold := self._take(where, deadline)):
+                self._own[where] = hold
         for tensor, (where, offset, _) in self._packed:
-            self._own[where].region.write(offset, tensor.data, tensor.dtype)
+            if where in self._own:
+                self._own[where].region.write(offset, tensor.data, tensor.dtype)
+            elif where != HOST:
+                tensor.detach()
         if self.written:
             _cuda.wait_for_stream([hold.region.gpu for hold in self.written], self._cuda_stream)
 
@@ -122,10 +128,15 @@ class RequestBuilder:
             for hold in self._borrowed:
                 hold.region.note_thread()
         for tensor, (where, offset, size) in self._packed:
+            if where not in own:
+                encoded += tensor.encode_inline()
+                continue
             room = own[where].region.id, offset, size
             encoded += encode_input(tensor.spec.name, tensor.spec.datatype, tensor.shape, room)
         for name, place, out, classes in self._outputs:
-            where_to = (own[place[0]].region.id, place[1], place[2]) if place else out
+            where_to = (
+                (own[place[0]].region.id, place[1], place[2]) if place and place[0] in own else out
+            )
             encoded += encode_output(name, where_to, classes)
         if self._room:
             region, offset = own[HOST].region, self._room_offset
@@ -192,15 +203,21 @@ class RequestBuilder:
         self._sizes[where] = offset + byte_size
         return where, offset, byte_size
 
-    def _take(self, where: Placement, byte_size: int, limit: WaitLimit) -> None:
-        try:
-            self._own[where] = self.session.cache.take(where, byte_size, limit, for_caller=False)
-        except Error as error:
-            if not (error.reason in NO_ROOM and where == HOST and self._room):
-                raise
-            self._room = 0  # It only saves time, so the request can do without.
-            if self._room_offset:
-                self._take(HOST, self._room_offset, limit)
+    def _take(self, where: Placement, deadline: Deadline) -> Hold | None:
+        """Returns None if the tensors that were to lie there go inline."""
+        scratch, size = self.session.scratch, self._sizes[where]
+        must_fit = sum(tensor.byte_size for tensor, _ in self._packed) > _MOST_INLINE_BYTES
+        if where != HOST:
+            if must_fit or any(place and place[0] == where for _, place, _, _ in self._outputs):
+                return self.session.cache.take(where, size, WaitLimit(deadline), for_caller=False)
+            return scratch.take_if_free(where, size, deadline)
+        if self._room:
+            if hold := scratch.take_if_free(HOST, size, deadline):
+                return hold
+            self._room, size = 0, self._room_offset
+        if size and must_fit:
+            return scratch.take_in_turn(size, deadline)
+        return scratch.take_if_free(HOST, size, deadline) if size else None
 
 
 def known_info_for(

@@ -20,6 +20,7 @@ from tensorlease._future import Future
 from tensorlease._lease_cache import CacheLimits, LeaseCache
 from tensorlease._pending import SETTLING, PendingRequest, PendingRequests
 from tensorlease._region import Hold
+from tensorlease._scratch_leases import ScratchLeases
 from tensorlease.v1 import tensorlease_pb2 as pb
 
 M = TypeVar("M", bound=Message)
@@ -60,6 +61,7 @@ class Session:
         self.token = opened.session
         self.pending = PendingRequests(connection, self.token)
         self.cache = LeaseCache(connection, self.token, limits, self.explain)
+        self.scratch = ScratchLeases(self.cache, connection)
         self.end: pb.Error | None = None
         """Why the session ended, if it has."""
         self._users: weakref.WeakValueDictionary[int, LeaseUser] = weakref.WeakValueDictionary()

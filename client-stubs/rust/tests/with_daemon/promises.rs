@@ -18,7 +18,7 @@ use crate::{Gate, LARGE, add, connect, wait_for_lease_count};
 
 const BRIEF: Duration = Duration::from_millis(20);
 const MORE_THAN_A_CONNECTION_ALLOWS: usize = 4500;
-const MOST_REQUESTS: u32 = 3072 + 128;
+const MOST_REQUESTS: u32 = 3072;
 
 /// Keeps the test's daemon under SIGSTOP.
 struct Stopped(String);

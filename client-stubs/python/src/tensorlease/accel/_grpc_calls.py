@@ -223,4 +223,4 @@ class AioRoute(Route):
         return await call
 
     async def ask(self, session: Session, request: bytes) -> Frame:
-        return await _relay.ask_from_asyncio(session, request, self.deadline)
+        return await _relay.ask_from_asyncio(session, request, self)

@@ -234,7 +234,7 @@ class _BlockingRoute(_Route):
                 if is_open:
                     watcher.send()
 
-            number = _relay.start(session, request, self.deadline, wake)
+            number = _relay.start(session, request, self.deadline, self.model, wake)
             try:
                 waiter.get()
             except BaseException:
@@ -285,7 +285,7 @@ class _AioRoute(_Route):
 
     async def ask(self, session: Session, request: bytes) -> Frame:
         async with self.stub.connections:
-            return await _relay.ask_from_asyncio(session, request, self.deadline)
+            return await _relay.ask_from_asyncio(session, request, self)
 
 
 class _AioStub(Stub):

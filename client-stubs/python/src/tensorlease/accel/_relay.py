@@ -135,6 +135,7 @@ class Inference:
         return True
 
     async def run(self) -> Reply | None:
+        self.route.model = self._model
         try:
             frame = await self.route.ask(self.session, self.encoded)
         except BaseException:
@@ -144,7 +145,7 @@ class Inference:
 
     def start(self, handler: Callable[[Frame], None], window: int = 0) -> int:
         """Returns the call's number. The handler keeps this object until the last frame."""
-        return start(self.session, self.encoded, self.route.deadline, handler, window)
+        return start(self.session, self.encoded, self.route.deadline, self._model, handler, window)
 
     def abandon(self) -> None:
         """Triton may still use the leases, so they go back to the daemon, which waits for it."""
@@ -257,12 +258,15 @@ def start(
     session: Session,
     request: bytes,
     deadline: Deadline,
+    model: str,
     handler: Callable[[Frame], None],
     window: int = 0,
 ) -> int:
     """Starts a call whose frames go to `handler`, on another thread. Returns its number."""
     try:
-        return session.connection.start("Relay", request, handler, window, deadline=deadline)
+        return session.connection.start(
+            "Relay", request, handler, window, deadline=deadline, model=model
+        )
     except Error as error:
         handler(_routing.not_sent(error))
         return 0
@@ -273,7 +277,7 @@ def call_on(loop: asyncio.AbstractEventLoop, function: Callable[[T], None], argu
         loop.call_soon_threadsafe(function, argument)
 
 
-async def ask_from_asyncio(session: Session, request: bytes, deadline: Deadline) -> Frame:
+async def ask_from_asyncio(session: Session, request: bytes, route: Route) -> Frame:
     loop = asyncio.get_running_loop()
     answer: asyncio.Future[Frame] = loop.create_future()
 
@@ -281,7 +285,9 @@ async def ask_from_asyncio(session: Session, request: bytes, deadline: Deadline)
         if not answer.done():
             answer.set_result(frame)
 
-    number = start(session, request, deadline, lambda frame: call_on(loop, resolve, frame))
+    number = start(
+        session, request, route.deadline, route.model, lambda frame: call_on(loop, resolve, frame)
+    )
     try:
         return await answer
     except BaseException:

@@ -75,6 +75,8 @@ class Route(abc.ABC):
     server: Server
     headers: Mapping[str, str]
     deadline: Deadline = NEVER
+    model = ""
+    """Set once it runs an inference."""
     is_http = False
 
     @abc.abstractmethod
@@ -88,7 +90,7 @@ class Route(abc.ABC):
     async def ask(self, session: Session, request: bytes) -> Frame:
         """Has the daemon relay a request."""
         try:
-            return session.connection.exchange("Relay", request, self.deadline)
+            return session.connection.exchange("Relay", request, self.deadline, self.model)
         except Error as error:
             return not_sent(error)
 

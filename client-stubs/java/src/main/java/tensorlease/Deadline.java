@@ -74,6 +74,13 @@ final class Deadline {
     return plus(GRACE);
   }
 
+  /** Leaves half of the time for something else, if the first half is not too short. */
+  Deadline halfway(Duration least) {
+    long left = nanosLeft();
+    long kept = Math.min(left, Math.max(left / 2, least.toNanos()));
+    return isLimited() ? plus(Duration.ofNanos(kept - left)) : this;
+  }
+
   Deadline plus(Duration more) {
     return new Deadline(start, nanos + more.toNanos(), givenNanos);
   }

@@ -47,7 +47,8 @@ public final class Model {
   /**
    * Runs the model once, and returns outputs that the caller may keep. Inputs of over 4,096 bytes
    * in total are copied to a cached lease. Large outputs use it too, once a response has shown
-   * their size.
+   * their size. If there is no room, inputs of up to 63 MiB go in the request, and larger ones wait
+   * for the leases of this client's earlier requests.
    */
   public Result infer(Map<String, Tensor> inputs) {
     return infer(inputs, Options.defaults());

@@ -48,12 +48,17 @@ final class Region {
     this.mapping = mapping;
   }
 
+  /** An idle lease of host memory that fits. */
+  static Optional<Region> takeIdle(Session session, long byteSize) {
+    return session.cache.take(byteSize).map(mapping -> new Region(session, mapping, true));
+  }
+
   /** An idle lease that fits, or else a new one. */
   static Region obtain(Session session, LayoutPart part, long waitMicros, Deadline deadline) {
     boolean isHost = part.getPlacement().getMemory() == MemoryKind.MEMORY_KIND_HOST;
-    Optional<Mapping> idle = isHost ? session.cache.take(part.getByteSize()) : Optional.empty();
+    Optional<Region> idle = isHost ? takeIdle(session, part.getByteSize()) : Optional.empty();
     if (idle.isPresent()) {
-      return new Region(session, idle.get(), true);
+      return idle.get();
     }
     var request =
         LeaseRequest.newBuilder()

@@ -7,8 +7,6 @@ import java.util.concurrent.CompletableFuture;
 import java.util.function.Function;
 import tensorlease.v1.InferRequest;
 import tensorlease.v1.InferResponse;
-import tensorlease.v1.LayoutPart;
-import tensorlease.v1.MemoryKind;
 import tensorlease.v1.Reason;
 import tensorlease.v1.Slice;
 
@@ -16,6 +14,9 @@ import tensorlease.v1.Slice;
 final class RequestBuilder {
   /** Inputs or outputs of up to this total size are sent inline. */
   private static final int INLINE_BYTES = 4096;
+
+  /** Inputs of up to this go inline if they get no lease. The daemon takes requests of 64 MiB. */
+  private static final int MOST_INLINE_BYTES = 63 << 20;
 
   private static final int ALIGNMENT = 64;
 
@@ -95,8 +96,8 @@ final class RequestBuilder {
   private <T> T attempt(long room, Function<PendingRequest, T> run) {
     Session session = model.client.session();
     session.check();
-    Region withRoom = room > 0 ? obtainIfThereIsRoom(session, packedBytes + room) : null;
-    Region region = withRoom == null && packedBytes > 0 ? obtain(session, packedBytes) : withRoom;
+    Region withRoom = room > 0 ? session.scratch.takeIfFree(packedBytes + room, deadline) : null;
+    Region region = withRoom == null && packedBytes > 0 ? takeForInputs(session) : withRoom;
     try {
       InferRequest.Builder request = build(region);
       if (withRoom != null) {
@@ -117,7 +118,7 @@ final class RequestBuilder {
       Tensor tensor = entry.getValue();
       var input = request.addInputsBuilder().setName(entry.getKey());
       input.setDatatype(tensor.datatype()).addAllShape(Longs.asList(tensor.shape()));
-      if (packedBytes == 0 || tensor.content.size() == 0) {
+      if (packedBytes == 0 || region == null || tensor.content.size() == 0) {
         input.setData(tensor.content.<ByteString>read(ByteString::copyFrom));
       } else {
         Slice slice = region.slice(offset, tensor.content.size());
@@ -129,22 +130,10 @@ final class RequestBuilder {
     return request;
   }
 
-  /** Outputs can come inline, so a lack of room for them must not fail the request. */
-  private Region obtainIfThereIsRoom(Session session, long byteSize) {
-    try {
-      return obtain(session, byteSize);
-    } catch (TensorLeaseException e) {
-      if (!e.isForWantOfRoom()) {
-        throw e;
-      }
-      return null;
-    }
-  }
-
-  private Region obtain(Session session, long byteSize) {
-    LayoutPart.Builder part = LayoutPart.newBuilder().setByteSize(byteSize);
-    part.getPlacementBuilder().setMemory(MemoryKind.MEMORY_KIND_HOST);
-    return Region.obtain(session, part.build(), 0, deadline);
+  private Region takeForInputs(Session session) {
+    return packedBytes > MOST_INLINE_BYTES
+        ? session.scratch.takeInTurn(packedBytes, deadline)
+        : session.scratch.takeIfFree(packedBytes, deadline);
   }
 
   private static long packedSize(Tensor tensor) {

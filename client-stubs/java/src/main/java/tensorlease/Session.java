@@ -26,6 +26,7 @@ final class Session {
   final long id;
   final String token;
   final LeaseCache cache = new LeaseCache(this::release);
+  final ScratchLeases scratch = new ScratchLeases(this);
 
   private final AtomicInteger unsettled = new AtomicInteger();
 

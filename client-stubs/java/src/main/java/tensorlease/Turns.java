@@ -1,11 +1,13 @@
 package tensorlease;
 
+import java.util.ArrayList;
 import java.util.LinkedHashSet;
+import java.util.List;
 import java.util.Set;
 import java.util.concurrent.CompletableFuture;
 import java.util.function.Function;
 
-/** A first-come, first-served queue that admits a fixed number of users at a time. */
+/** A first-come, first-served queue for a fixed number of places. */
 final class Turns {
   private final Set<Turn> waiting = new LinkedHashSet<>();
   private int free;
@@ -15,12 +17,16 @@ final class Turns {
   }
 
   /** Joins the queue without waiting. */
-  synchronized Turn join() {
-    Turn turn = new Turn(free == 0);
+  Turn join() {
+    return join(1);
+  }
+
+  synchronized Turn join(int places) {
+    Turn turn = new Turn(places, free < places || !waiting.isEmpty());
     if (turn.wasQueued) {
       waiting.add(turn);
     } else {
-      free--;
+      free -= places;
       turn.come.complete(null);
     }
     return turn;
@@ -41,19 +47,21 @@ final class Turns {
         work -> turn.come.thenRunAsync(work, Threads.BACKGROUND), deadline, () -> turn.run(use));
   }
 
-  /** Ends a turn, and returns the next one to run, or null. */
-  private synchronized Turn remove(Turn turn) {
-    boolean wasOver = turn.isOver;
+  /** Ends a turn, and returns the next ones to run. */
+  private synchronized List<Turn> remove(Turn turn) {
+    if (!turn.isOver && !waiting.remove(turn)) {
+      free += turn.places;
+    }
     turn.isOver = true;
-    if (wasOver || waiting.remove(turn)) {
-      return null;
+    List<Turn> next = new ArrayList<>();
+    for (Turn first : waiting) {
+      if (first.places > free) {
+        break;
+      }
+      free -= first.places;
+      next.add(first);
     }
-    if (waiting.isEmpty()) {
-      free++;
-      return null;
-    }
-    Turn next = waiting.iterator().next();
-    waiting.remove(next);
+    next.forEach(waiting::remove);
     return next;
   }
 
@@ -61,18 +69,17 @@ final class Turns {
   final class Turn {
     final CompletableFuture<Void> come = new CompletableFuture<>();
     final boolean wasQueued;
+    private final int places;
     private boolean isOver;
 
-    private Turn(boolean wasQueued) {
+    private Turn(int places, boolean wasQueued) {
+      this.places = places;
       this.wasQueued = wasQueued;
     }
 
     /** Ends the turn, or leaves the queue if it has yet to come. */
     void end() {
-      Turn next = remove(this);
-      if (next != null) {
-        next.come.complete(null);
-      }
+      remove(this).forEach(next -> next.come.complete(null));
     }
 
     /** Ends the turn after {@code use}. */
