@@ -16,6 +16,10 @@ inline bool IsOnHost(const v1::Placement& placement) {
          placement.memory() == v1::MEMORY_KIND_UNSPECIFIED;
 }
 
+inline uint64_t BytesOf(const v1::Tensor& tensor) {
+  return tensor.has_slice() ? tensor.slice().byte_size() : tensor.data().size();
+}
+
 // request_checks.cc has those that need no model.
 
 Result<> CheckModelName(const std::string& model, const std::string& version);
@@ -44,6 +48,8 @@ struct BatchRows {
 Result<> CheckShape(const Model& model, const v1::TensorSpec& spec, Shape shape, BatchRows& batch);
 // Fails, with the reason, if a request to this model cannot be split into batches.
 Result<> CheckMaySplit(const Model& model);
+// Whether a checked request has too many rows for one batch, or no rows.
+bool IsSplit(const v1::InferRequest& request, const Model& model);
 // Checks all but the lengths of strings in slices, which have to be read first.
 Result<> CheckAgainstModel(const v1::InferRequest& request, const Model& model, bool streaming);
 // Triton crashes if it classifies a BYTES output, so even relayed requests get this check.

@@ -47,7 +47,7 @@ Job Inference::MakeJob(const Call& call) const {
   return job;
 }
 
-// The broker has charged the job to its quota, and pinned its slices.
+// The broker calls this once it has charged the job to its quota, and pinned its slices.
 void Inference::Start(std::shared_ptr<Request> request) {
   broker_request_ = std::move(request);
   const auto known = context_.triton.catalogue.Find(request_.model(), request_.version());
@@ -79,7 +79,7 @@ Result<Plan> Inference::MakePlan() {
   return plan;
 }
 
-// Its turn has come, there is room for its reply, and Triton has its regions.
+// The broker calls this once its turn has come, its reply has room, and Triton has its regions.
 void Inference::Send() {
   const Pins& pins = broker_request_->GetPins();
   copy_.reset();

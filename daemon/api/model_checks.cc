@@ -20,7 +20,7 @@ Result<> CheckInputSize(const v1::Tensor& input, v1::DataType datatype) {
     ASSIGN_OR_RETURN(measured, MeasureStrings(input, input.data()));
     needed = measured;
   }
-  const uint64_t given = input.has_slice() ? input.slice().byte_size() : input.data().size();
+  const uint64_t given = BytesOf(input);
   if (given == *needed || (input.has_slice() && given > *needed)) {
     return {};
   }
@@ -141,6 +141,14 @@ Result<> CheckMaySplit(const Model& model) {
     return refuse("it has a shape tensor or a padded input, which is not a list of rows");
   }
   return {};
+}
+
+bool IsSplit(const v1::InferRequest& request, const Model& model) {
+  if (!request.split() || model.info.max_batch_size() == 0 || request.inputs().empty()) {
+    return false;
+  }
+  const int64_t rows = request.inputs(0).shape(0);
+  return rows == 0 || rows > model.info.max_batch_size();
 }
 
 Result<> CheckAgainstModel(const v1::InferRequest& request, const Model& model, bool streaming) {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "api/native/split.h"
+#include "api/checks.h"
 #include "broker/api_limits.h"
 #include "broker/arithmetic.h"
 #include "upstream/submission.h"
@@ -38,7 +38,7 @@ void GuessReplySize(const v1::InferRequest& request, const Model& model, Plan& p
   // An output of open size is often as large as the inputs.
   uint64_t input_bytes = 0;
   for (const v1::Tensor& input : request.inputs()) {
-    input_bytes = Add(input_bytes, Add(input.slice().byte_size(), input.data().size()));
+    input_bytes = Add(input_bytes, BytesOf(input));
   }
   plan.reply_bytes = plan.reply_size_is_open ? std::max({total, input_bytes, kForOpenSize}) : total;
 }
@@ -134,7 +134,7 @@ uint64_t Placing::RoomWanted(const v1::InferRequest& request,
     if (in_room_.contains(name) ||
         (!withheld_.contains(name) && !Requested(request, name).has_slice())) {
       // Round each size up, since the outputs may be placed in another order next time.
-      total += RoundUp(output.slice().byte_size() + output.data().size(), alignment_);
+      total += RoundUp(BytesOf(output), alignment_);
     }
   }
   return total;

@@ -103,7 +103,7 @@ struct Service {
       Log(Severity::kInfo, "adopting {} sessions of the last daemon", sessions.size());
     }
     for (const saved::Session& session : sessions) {
-      AnchorAdoptedSession(loop, broker, session, config.resume_grace);
+      AnchorAdoptedSession(api, session);
     }
   }
 

@@ -111,6 +111,17 @@ def test_idle_connections_on_both_sockets_keep_no_one_from_asking(client, connec
 
 
 @lane_only
+def test_the_newest_of_too_many_idle_connections_is_closed_too(client, daemon):
+    with contextlib.ExitStack() as idlers:
+        for _ in range(2 * MOST):
+            newest = idlers.enter_context(socket.socket(socket.AF_UNIX))
+            newest.connect(daemon.lane)
+        newest.settimeout(120)
+        assert newest.recv(1) == b""
+        assert client.status().pid == daemon.pid
+
+
+@lane_only
 def test_requests_in_flight_leave_descriptors_for_health(make_daemon, connect, triton, gate):
     triton.load("slow")
     config = {"models": {"slow": {"max_in_flight": MOST}}}

@@ -1,5 +1,6 @@
 #include "api/native/handlers.h"
 
+#include <functional>
 #include <tuple>
 
 #include "api/checks.h"
@@ -9,12 +10,23 @@
 namespace tensorlease::daemon {
 namespace {
 
-void PlanAfresh(Triton& triton, const v1::LayoutSpec& spec, Done<v1::Layout> done) {
-  triton.catalogue.Fetch(
-      spec.model(), spec.version(),
-      [spec, done = std::move(done)](Result<std::shared_ptr<const Model>> model) mutable {
-        done(model ? PlanLayout(spec, **model) : Forward(model));
-      });
+template <typename Response>
+void RespondOrFail(const CallPtr& call, Result<Response> result) {
+  result ? call->Respond(std::move(*result)) : call->Fail(result.error());
+}
+
+// Ends the call with a response that has no fields, or with the error.
+template <typename Response>
+Done<> Acknowledge(const CallPtr& call) {
+  return [call](const Result<>& done) { RespondOrFail(call, done.map([] { return Response(); })); };
+}
+
+// Plans the layout with a fresh description of its model, or else fails the call.
+void PlanAfresh(Triton& triton, const CallPtr& call, const v1::LayoutSpec& spec, auto then) {
+  triton.catalogue.Fetch(spec.model(), spec.version(), [call, spec, then](const auto& model) {
+    Result<v1::Layout> layout = model ? PlanLayout(spec, **model) : Forward(model);
+    layout ? then(std::move(*layout)) : call->Fail(layout.error());
+  });
 }
 
 void AddLayout(v1::Layout layout, v1::LeaseResponse& response) {
@@ -48,24 +60,16 @@ void LeaseWith(ApiContext& context, const CallPtr& call, const v1::LeaseRequest&
     } else if (leased && !layout.parts().empty()) {
       AddLayout(layout, *leased);
     }
-    RespondTo<v1::LeaseResponse>(call)(std::move(leased));
+    RespondOrFail(call, std::move(leased));
   };
   context.broker.Lease(call->Who(), request, GivenUp(call), std::move(done), std::move(parts));
-}
-
-Result<> HandleOpenSession(ApiContext& context, const CallPtr& call,
-                           const v1::OpenSessionRequest& request) {
-  return AnchorSession(context.loop, context.broker, call, request);
 }
 
 Result<> HandleLease(ApiContext& context, const CallPtr& call, const v1::LeaseRequest& request) {
   RETURN_IF_ERROR(CheckLeaseRequest(request));
   if (request.has_layout()) {
-    PlanAfresh(context.triton, request.layout(),
-               [&context, call, request](Result<v1::Layout> layout) {
-                 layout ? LeaseWith(context, call, request, std::move(*layout))
-                        : call->Fail(std::move(layout.error()));
-               });
+    PlanAfresh(context.triton, call, request.layout(),
+               std::bind_front(LeaseWith, std::ref(context), call, request));
   } else {
     LeaseWith(context, call, request, {});
   }
@@ -76,10 +80,14 @@ Result<> HandlePlanLayout(ApiContext& context, const CallPtr& call,
                           const v1::PlanLayoutRequest& request) {
   const v1::LayoutSpec& spec = request.layout();
   RETURN_IF_ERROR(CheckLayoutSpec(spec));
-  auto done = RespondWith(call, &v1::PlanLayoutResponse::mutable_layout);
+  const auto respond = [call](v1::Layout planned) {
+    v1::PlanLayoutResponse response;
+    *response.mutable_layout() = std::move(planned);
+    call->Respond(std::move(response));
+  };
   const auto known = context.triton.catalogue.Find(spec.model(), spec.version());
   Result<v1::Layout> layout = known != nullptr ? PlanLayout(spec, *known) : Failure(Error());
-  layout ? done(std::move(layout)) : PlanAfresh(context.triton, spec, std::move(done));
+  layout ? respond(std::move(*layout)) : PlanAfresh(context.triton, call, spec, respond);
   return {};
 }
 
@@ -117,7 +125,7 @@ Result<> HandleRead(ApiContext& context, const CallPtr& call, const v1::ReadRequ
 
 Result<> HandleSettle(ApiContext& context, const CallPtr& call, const v1::SettleRequest& request) {
   return context.broker.Settle(call->Who(), request, GivenUp(call),
-                               RespondTo<v1::SettleResponse>(call));
+                               std::bind_front(RespondOrFail<v1::SettleResponse>, call));
 }
 
 Result<> HandleEndSequence(ApiContext& context, const CallPtr& call,
@@ -144,7 +152,7 @@ Result<> HandleRevoke(ApiContext& context, const CallPtr& call, const v1::Revoke
 }  // namespace
 
 void AddLeaseMethods(Router& router) {
-  router.Add("OpenSession", HandleOpenSession);
+  router.Add("OpenSession", AnchorSession);
   router.Add("Lease", HandleLease);
   router.Add("PlanLayout", HandlePlanLayout);
   router.Add("Release", HandleRelease);

@@ -39,7 +39,17 @@ class NativeInference final : public Inference {
   NativeInference(ApiContext& context, CallPtr call, v1::InferRequest&& request, bool as_stream)
       : Inference(context, std::move(request)), call_(std::move(call)), as_stream_(as_stream) {}
 
-  // `as_stream` says that the call is InferStream.
+  static Result<> HandleInfer(ApiContext& context, const CallPtr& call, v1::InferRequest& request) {
+    return Serve(context, call, request, /*as_stream=*/false);
+  }
+
+  static Result<> HandleInferStream(ApiContext& context, const CallPtr& call,
+                                    v1::InferStreamRequest& request) {
+    call->ExpireAfter(request.request().timeout_us());
+    return Serve(context, call, *request.mutable_request(), /*as_stream=*/true);
+  }
+
+ private:
   static Result<> Serve(ApiContext& context, const CallPtr& call, v1::InferRequest& request,
                         bool as_stream) {
     // Setting a string allocates, even if it is empty.
@@ -58,11 +68,11 @@ class NativeInference final : public Inference {
     }
     const auto self =
         std::make_shared<NativeInference>(context, call, std::move(request), as_stream);
+    // The broker goes on with Inference::Start.
     AbandonWith(*call, context.broker.Submit(call->Who(), self->MakeJob(*call), self));
     return {};
   }
 
- private:
   FoundModel Judge(FoundModel found) const override {
     RETURN_IF_ERROR(found);
     RETURN_IF_ERROR(CheckAgainstModel(request_, **found, as_stream_));
@@ -264,21 +274,11 @@ class NativeInference final : public Inference {
   std::map<uint64_t, v1::Tensor*> spilled_;
 };
 
-Result<> HandleInfer(ApiContext& context, const CallPtr& call, v1::InferRequest& request) {
-  return NativeInference::Serve(context, call, request, /*as_stream=*/false);
-}
-
-Result<> HandleInferStream(ApiContext& context, const CallPtr& call,
-                           v1::InferStreamRequest& request) {
-  call->ExpireAfter(request.request().timeout_us());
-  return NativeInference::Serve(context, call, *request.mutable_request(), /*as_stream=*/true);
-}
-
 }  // namespace
 
 void AddInferenceMethods(Router& router) {
-  router.Add("Infer", HandleInfer);
-  router.Add("InferStream", HandleInferStream);
+  router.Add("Infer", NativeInference::HandleInfer);
+  router.Add("InferStream", NativeInference::HandleInferStream);
 }
 
 }  // namespace tensorlease::daemon

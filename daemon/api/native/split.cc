@@ -5,15 +5,12 @@
 #include <algorithm>
 #include <deque>
 
+#include "api/checks.h"
 #include "base/text.h"
 #include "upstream/tensor_size.h"
 
 namespace tensorlease::daemon {
 namespace {
-
-uint64_t BytesOf(const v1::Tensor& tensor) {
-  return tensor.has_slice() ? tensor.slice().byte_size() : tensor.data().size();
-}
 
 v1::Slice Within(const v1::Slice& slice, ByteRange range) {
   return SliceOf(slice.lease_id(), {slice.offset() + range.offset, range.size});
@@ -272,14 +269,6 @@ class SplitCall : public std::enable_shared_from_this<SplitCall> {
 };
 
 }  // namespace
-
-bool IsSplit(const v1::InferRequest& request, const Model& model) {
-  if (!request.split() || model.info.max_batch_size() == 0 || request.inputs().empty()) {
-    return false;
-  }
-  const int64_t rows = request.inputs(0).shape(0);
-  return rows == 0 || rows > model.info.max_batch_size();
-}
 
 Result<> FindBatches(const v1::Tensor& input, const Model& model, const Pins& pins,
                      StringOffsets& offsets) {

@@ -14,9 +14,6 @@ namespace tensorlease::daemon {
 // For each BYTES input, the offset of every batch, followed by the end of the last.
 using StringOffsets = std::map<std::string, std::vector<uint64_t>>;
 
-// Whether a checked request has too many rows for one batch, or no rows.
-bool IsSplit(const v1::InferRequest& request, const Model& model);
-
 // Adds the offsets of a BYTES input, whose size must be exact. Blocks.
 Result<> FindBatches(const v1::Tensor& input, const Model& model, const Pins& pins,
                      StringOffsets& offsets);

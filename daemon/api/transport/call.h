@@ -126,36 +126,4 @@ using CallPtr = std::shared_ptr<Call>;
 // `action` follows "may not" in the error message.
 Result<> CheckAdministrator(const Call& call, const char* action);
 
-// Ends the call with the response, or with the error.
-template <typename Response>
-Done<Response> RespondTo(CallPtr call) {
-  return [call = std::move(call)](Result<Response>&& result) {
-    if (result) {
-      call->Respond(std::move(*result));
-    } else {
-      call->Fail(std::move(result.error()));
-    }
-  };
-}
-
-// The same for a result that is one field of the response.
-template <typename Response, typename T>
-Done<T> RespondWith(CallPtr call, T* (Response::*field)()) {
-  return [done = RespondTo<Response>(std::move(call)), field](Result<T> result) mutable {
-    done(std::move(result).map([&](T&& value) {
-      Response response;
-      *(response.*field)() = std::move(value);
-      return response;
-    }));
-  };
-}
-
-// The same for a response that has no fields.
-template <typename Response>
-Done<> Acknowledge(CallPtr call) {
-  return [done = RespondTo<Response>(std::move(call))](const Result<>& result) mutable {
-    done(result.map([] { return Response(); }));
-  };
-}
-
 }  // namespace tensorlease::daemon

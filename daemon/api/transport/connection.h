@@ -24,7 +24,7 @@ class PeerConnection : public std::enable_shared_from_this<PeerConnection>, Immo
   // Runs a turn without reading. It runs handlers, so a handler must use ProceedSoon instead.
   void Proceed();
   void ProceedSoon();
-  // Abandons the calls, and then runs `on_closed`.
+  // Abandons the calls, and then runs `on_closed`. The caller must hold a reference meanwhile.
   virtual void Close();
   // False once it is closed, or is about to be.
   bool IsOpen() const { return watch_ != nullptr; }

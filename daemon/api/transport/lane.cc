@@ -130,48 +130,9 @@ class LaneConnection final : public PeerConnection {
 
   Result<> ActOn(Parsed& parsed);
   void AbandonCalls() override;
-
-  void Send(Outgoing frame) {
-    if (!IsOpen()) {
-      return;
-    }
-    if (frame.taken != nullptr) {
-      awaiting_catch_up_.push_back(std::exchange(frame.taken, nullptr));
-    }
-    const bool was_empty = outbox_.Size() == 0;
-    outbox_.Append(std::move(frame));
-    if (was_empty) {
-      Flush();
-    } else {
-      Pace();
-    }
-  }
-
-  void Flush() override {
-    if (IsOpen() && outbox_.Size() > 0) {
-      if (const std::optional<size_t> sent = SendSome(socket, outbox_.Front())) {
-        outbox_.Drop(loop, *sent);
-      } else {
-        CloseSoon();
-      }
-    }
-    Pace();
-  }
-
-  // Pauses reading while the client is over its limits, and resumes it afterwards.
-  void Pace() {
-    if (!IsOpen()) {
-      return;
-    }
-    const bool must_pause = MustPause();
-    watch_->Await({.readable = !must_pause && !read_to_end_, .writable = outbox_.Size() > 0});
-    if (paused_ && !must_pause) {
-      ProceedSoon();
-    }
-    if (!IsBehind()) {
-      loop.Wake(awaiting_catch_up_);
-    }
-  }
+  void Send(Outgoing frame);
+  void Flush() override;
+  void Pace();
 
   bool IsBehind() const { return outbox_.Size() + announced_.Used() > kBacklogBytes; }
   bool MustPause() { return IsBehind() || parsing_ || (!sealed_ && MustWait(kMaxConnectionBytes)); }
@@ -235,21 +196,7 @@ class LaneCall final : public Call {
   static constexpr uint64_t kUnlimited = uint64_t{1} << 62;
 
   std::string PrefixFor(size_t size) const override { return EncodeReplyHeader(number_, size); }
-
-  void Write(Outgoing reply, bool is_last) override {
-    if (is_last) {
-      awaiting_credit_.clear();
-      announced_ = {};
-      lane_.Send(std::move(reply));
-      lane_.calls_.erase(uint64_t{number_});
-      return;
-    }
-    // A reply that waits for credit does not count as unread, because the client may need another
-    // call's reply before it reads this one.
-    awaiting_credit_.push_back({.bytes = std::move(reply.bytes), .taken = std::move(reply.taken)});
-    AddCredit(0);
-  }
-
+  void Write(Outgoing reply, bool is_last) override;
   // A stream ends by itself only after its last reply was taken, so none awaits credit then.
   void WriteEnd(const Error* error) override { Write(LastFrame(number_, error), /*is_last=*/true); }
 
@@ -287,6 +234,62 @@ Result<> LaneConnection::ActOn(Parsed& parsed) {
     open->second->Abandon(Abandonment::kCancelled);
   }
   return {};
+}
+
+void LaneCall::Write(Outgoing reply, bool is_last) {
+  if (is_last) {
+    awaiting_credit_.clear();
+    announced_ = {};
+    lane_.Send(std::move(reply));
+    lane_.calls_.erase(uint64_t{number_});
+    return;
+  }
+  // A reply that waits for credit does not count as unread, because the client may need another
+  // call's reply before it reads this one.
+  awaiting_credit_.push_back({.bytes = std::move(reply.bytes), .taken = std::move(reply.taken)});
+  AddCredit(0);
+}
+
+void LaneConnection::Send(Outgoing frame) {
+  if (!IsOpen()) {
+    return;
+  }
+  if (frame.taken != nullptr) {
+    awaiting_catch_up_.push_back(std::exchange(frame.taken, nullptr));
+  }
+  const bool was_empty = outbox_.Size() == 0;
+  outbox_.Append(std::move(frame));
+  if (was_empty) {
+    Flush();
+  } else {
+    Pace();
+  }
+}
+
+void LaneConnection::Flush() {
+  if (IsOpen() && outbox_.Size() > 0) {
+    if (const std::optional<size_t> sent = SendSome(socket, outbox_.Front())) {
+      outbox_.Drop(loop, *sent);
+    } else {
+      CloseSoon();
+    }
+  }
+  Pace();
+}
+
+// Pauses reading while the client is over its limits, and resumes it afterwards.
+void LaneConnection::Pace() {
+  if (!IsOpen()) {
+    return;
+  }
+  const bool must_pause = MustPause();
+  watch_->Await({.readable = !must_pause && !read_to_end_, .writable = outbox_.Size() > 0});
+  if (paused_ && !must_pause) {
+    ProceedSoon();
+  }
+  if (!IsBehind()) {
+    loop.Wake(awaiting_catch_up_);
+  }
 }
 
 void LaneConnection::AbandonCalls() {

@@ -1,11 +1,11 @@
 #include "api/transport/listener.h"
 
 #include <fcntl.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <filesystem>
 
@@ -54,13 +54,6 @@ Result<LockFile> ClaimSocket(const std::string& path) {
   }
   return LockFile::Take(path + ".lock",
                         fmt::format("another daemon is already running on {}", path));
-}
-
-std::optional<ucred> PeerOf(const Fd& socket) {
-  ucred peer = {};
-  socklen_t size = sizeof peer;
-  const bool is_known = getsockopt(socket.Get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0;
-  return is_known ? std::optional(peer) : std::nullopt;
 }
 
 Result<ListeningSocket> ListeningSocket::Bind(const std::string& path,
@@ -130,9 +123,6 @@ void Listener::CheckSocketLater() {
 void Listener::Accept() {
   Fd connection(accept4(socket_.descriptor_.Get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
   if (connection) {
-    if (IsInReserve(connection.Get(), DescriptorUse::kSession)) {
-      KeepBriefly(connection);
-    }
     accepted_(std::move(connection));
   } else if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {
     Log(Severity::kWarning, "cannot accept connections to {}: {}", socket_.path_, ErrnoText(errno));
@@ -140,45 +130,6 @@ void Listener::Accept() {
     watch_->Await({});
     pause_ =
         loop_.After(std::chrono::milliseconds(100), [this] { watch_->Await({.readable = true}); });
-  }
-}
-
-void Listener::Brief::HangUp() const {
-  if (IsOpen()) {
-    shutdown(descriptor, SHUT_RDWR);
-  }
-}
-
-void Listener::KeepBriefly(const Fd& connection) {
-  // This matches how long the command line waits for an answer.
-  constexpr Duration kLifetime = std::chrono::seconds(10);
-  if (loop_.Now() >= next_warning_) {
-    next_warning_ = loop_.Now() + std::chrono::minutes(1);
-    Log(Severity::kWarning,
-        "the daemon has no file descriptors left: new connections get no session, and are soon "
-        "closed. Raise its limit on open files");
-  }
-  brief_.remove_if([](const Brief& brief) { return !brief.IsOpen(); });
-  Brief& added = brief_.emplace_back(Brief{.descriptor = connection.Get(),
-                                           .inode = InodeOf(connection.Get()),
-                                           .peer = PeerOf(connection).value_or(ucred())});
-  added.expiry = loop_.After(kLifetime, [&added] { added.HangUp(); });
-
-  // Across both sockets, this uses at most half of the descriptors kept from all other uses.
-  if (std::ssize(brief_) > std::max(2, ReservedDescriptors() / 16)) {
-    // Close the oldest connection of the user and process with the most, so a flood hurts only
-    // itself.
-    const auto share = [this](const Brief& brief) {
-      const auto same_user = [&](const Brief& other) { return other.peer.uid == brief.peer.uid; };
-      const auto same_process = [&](const Brief& other) {
-        return same_user(other) && other.peer.pid == brief.peer.pid;
-      };
-      return std::pair(std::ranges::count_if(brief_, same_user),
-                       std::ranges::count_if(brief_, same_process));
-    };
-    const auto evicted = std::ranges::max_element(brief_, {}, share);
-    evicted->HangUp();
-    brief_.erase(evicted);
   }
 }
 

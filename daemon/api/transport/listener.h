@@ -1,8 +1,5 @@
 #pragma once
 
-#include <sys/socket.h>
-
-#include <list>
 #include <memory>
 #include <optional>
 #include <string>
@@ -15,9 +12,6 @@ namespace tensorlease::daemon {
 
 // Creates the socket's folder if needed, and takes the lock that reserves the path for this daemon.
 Result<LockFile> ClaimSocket(const std::string& path);
-
-// Who is at the other end of a connection. On failure, errno says why.
-std::optional<ucred> PeerOf(const Fd& socket);
 
 class ListeningSocket {
  public:
@@ -50,31 +44,13 @@ class Listener : Immovable {
   Listener(Loop& loop, ListeningSocket socket, Function<void(Fd)> accepted);
 
  private:
-  // A connection that was accepted when no descriptor was left for sessions. It can ask for health
-  // or status, revoke, and learn why it gets no session. Such connections are few and are hung up
-  // on soon, so there is always room for one more.
-  struct Brief {
-    // Compares inodes, because the descriptor's number may have been reused.
-    bool IsOpen() const { return InodeOf(descriptor) == inode; }
-    void HangUp() const;
-
-    int descriptor = -1;
-    uint64_t inode = 0;
-    ucred peer = {};
-    Timer expiry;
-  };
-
   void WatchSocket();
   void CheckSocketLater();
   void Accept();
-  void KeepBriefly(const Fd& connection);
 
   Loop& loop_;
   ListeningSocket socket_;
   Function<void(Fd)> accepted_;
-  // The oldest is first.
-  std::list<Brief> brief_;
-  TimePoint next_warning_;
   std::unique_ptr<Watch> watch_;
   Timer pause_;
   Timer next_check_;

@@ -69,7 +69,7 @@ int PidfdOfPid(uint32_t pid) {
 int PidfdOfPeer(const Fd& socket, uint32_t pid) {
   // SO_PEERPIDFD, which Debian 12's headers lack.
   constexpr int kPeerPidfdOption = 77;
-  // The listener will soon close such a connection.
+  // The server will soon close such a connection.
   if (IsInReserve(socket.Get(), DescriptorUse::kSession)) {
     errno = EMFILE;
     return -1;

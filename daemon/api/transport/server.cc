@@ -7,7 +7,6 @@
 #include <cerrno>
 #include <functional>
 
-#include "api/context.h"
 #include "api/transport/grpc/connection.h"
 #include "api/transport/lane.h"
 #include "base/log.h"
@@ -29,27 +28,67 @@ bool IsInGroup(const Fd& socket, const ucred& peer, gid_t group) {
 }  // namespace
 
 void Server::Listen(ListeningSocket main, ListeningSocket lane) {
-  Loop& loop = router_.Context().loop;
-  listeners_.emplace_back(loop, std::move(lane), std::bind_front(&Server::Accept, this, ServeLane));
-  listeners_.emplace_back(loop, std::move(main), std::bind_front(&Server::Accept, this, ServeGrpc));
+  listeners_.emplace_back(loop_, std::move(lane),
+                          std::bind_front(&Server::Accept, this, ServeLane));
+  listeners_.emplace_back(loop_, std::move(main),
+                          std::bind_front(&Server::Accept, this, ServeGrpc));
 }
 
 void Server::Accept(Framing* framing, Fd socket) {
-  const std::optional<ucred> peer = PeerOf(socket);
-  if (!peer) {
+  ucred peer = {};
+  socklen_t size = sizeof peer;
+  if (getsockopt(socket.Get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) {
     Log(Severity::kWarning, "dropping a connection: cannot tell who connected: {}",
         ErrnoText(errno));
     return;
   }
   const std::optional<uint32_t>& admin_group = router_.Context().config.admin_group;
-  const Caller caller = {.pid = static_cast<uint32_t>(peer->pid),
-                         .uid = peer->uid,
-                         .administrator = peer->uid == 0 || peer->uid == geteuid() ||
-                                          (admin_group && IsInGroup(socket, *peer, *admin_group))};
+  const Caller caller = {.pid = static_cast<uint32_t>(peer.pid),
+                         .uid = peer.uid,
+                         .administrator = peer.uid == 0 || peer.uid == geteuid() ||
+                                          (admin_group && IsInGroup(socket, peer, *admin_group))};
   const auto added = open_.insert(framing(router_, std::move(socket), caller)).first;
   const std::shared_ptr<PeerConnection> connection = *added;
   connection->on_closed.emplace_back([this, added] { open_.erase(added); });
+  if (IsInReserve(connection->socket.Get(), DescriptorUse::kSession)) {
+    KeepBriefly(connection);
+  }
   connection->Proceed();
+}
+
+// Such a connection can ask for health or status, revoke, and learn why it gets no session. They
+// are few and are closed soon, so there is always room for one more.
+void Server::KeepBriefly(const std::shared_ptr<PeerConnection>& connection) {
+  // This matches how long the command line waits for an answer.
+  constexpr Duration kLifetime = std::chrono::seconds(10);
+  if (loop_.Now() >= next_warning_) {
+    next_warning_ = loop_.Now() + std::chrono::minutes(1);
+    Log(Severity::kWarning,
+        "the daemon has no file descriptors left: new connections get no session, and are soon "
+        "closed. Raise its limit on open files");
+  }
+  const auto added = brief_.insert(brief_.end(), connection);
+  Timer expiry = loop_.After(kLifetime, [connection] { connection->Close(); });
+  connection->on_closed.emplace_back(
+      [this, added, expiry = std::move(expiry)] { brief_.erase(added); });
+
+  // They take at most half of the descriptors kept from all other uses.
+  if (std::ssize(brief_) > std::max(4, ReservedDescriptors() / 8)) {
+    // Close the oldest connection of the user and process with the most, so a flood hurts only
+    // itself.
+    const auto share = [this](const auto& one) {
+      const auto same_user = [&](const auto& other) {
+        return other->caller.uid == one->caller.uid;
+      };
+      const auto same_process = [&](const auto& other) {
+        return same_user(other) && other->caller.pid == one->caller.pid;
+      };
+      return std::pair(std::ranges::count_if(brief_, same_user),
+                       std::ranges::count_if(brief_, same_process));
+    };
+    const std::shared_ptr<PeerConnection> evicted = *std::ranges::max_element(brief_, {}, share);
+    evicted->Close();
+  }
 }
 
 bool Server::HasCalls() const {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <set>
 
+#include "api/context.h"
 #include "api/transport/listener.h"
 #include "api/transport/router.h"
 
@@ -32,9 +33,14 @@ class Server {
   using Framing = std::shared_ptr<PeerConnection>(const Router&, Fd socket, const Caller&);
 
   void Accept(Framing* framing, Fd socket);
+  void KeepBriefly(const std::shared_ptr<PeerConnection>& connection);
 
   const Router& router_;
+  Loop& loop_ = router_.Context().loop;
   std::set<std::shared_ptr<PeerConnection>> open_;
+  // The connections that came when no descriptor was left for sessions, oldest first.
+  std::list<std::shared_ptr<PeerConnection>> brief_;
+  TimePoint next_warning_;
   std::list<Listener> listeners_;
 };
 

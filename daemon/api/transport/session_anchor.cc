@@ -11,8 +11,11 @@ namespace {
 class Anchor final : public SessionObserver {
  public:
   // `call` is null for a session that has no stream, and `pidfd` may be empty.
-  Anchor(Loop& loop, Broker& broker, CallPtr call, Fd pidfd)
-      : loop_(loop), broker_(broker), call_(std::move(call)), pidfd_(std::move(pidfd)) {}
+  Anchor(ApiContext& context, CallPtr call, Fd pidfd)
+      : loop_(context.loop),
+        broker_(context.broker),
+        call_(std::move(call)),
+        pidfd_(std::move(pidfd)) {}
 
   // Opens or resumes a session that this anchor then belongs to.
   static Result<const Session*> Open(std::unique_ptr<Anchor> owned, ClientIdentity client,
@@ -105,7 +108,8 @@ class Anchor final : public SessionObserver {
 
 }  // namespace
 
-Result<const Session*> SessionOfProcess(Loop& loop, Broker& broker, PeerConnection& peer) {
+Result<const Session*> SessionOfProcess(ApiContext& context, PeerConnection& peer) {
+  Broker& broker = context.broker;
   if (const Session* known = broker.FindSession(peer.process_session)) {
     return known;
   }
@@ -120,8 +124,7 @@ Result<const Session*> SessionOfProcess(Loop& loop, Broker& broker, PeerConnecti
                                  .name = CommandOf(peer.caller.pid),
                                  .token = found != nullptr ? found->token : "",
                                  .process_key = key.empty() ? "a connection" : key};
-  auto anchor =
-      std::make_unique<Anchor>(loop, broker, nullptr, key.empty() ? Fd() : std::move(pidfd));
+  auto anchor = std::make_unique<Anchor>(context, nullptr, key.empty() ? Fd() : std::move(pidfd));
   ASSIGN_OR_RETURN(session, Anchor::Open(std::move(anchor), client));
   if (key.empty()) {
     peer.on_closed.emplace_back(
@@ -131,32 +134,32 @@ Result<const Session*> SessionOfProcess(Loop& loop, Broker& broker, PeerConnecti
   return session;
 }
 
-Result<> AnchorSession(Loop& loop, Broker& broker, const CallPtr& call,
+Result<> AnchorSession(ApiContext& context, const CallPtr& call,
                        const v1::OpenSessionRequest& request) {
   ASSIGN_OR_RETURN(pidfd, OpenPidfd(call->From().socket, call->Who().pid));
   return WithoutValue(
-      Anchor::Open(std::make_unique<Anchor>(loop, broker, call, std::move(pidfd)),
+      Anchor::Open(std::make_unique<Anchor>(context, call, std::move(pidfd)),
                    {.caller = call->Who(), .name = request.name(), .token = request.resume()},
                    request.has_keep() ? &request.keep() : nullptr));
 }
 
-void AnchorAdoptedSession(Loop& loop, Broker& broker, const saved::Session& session,
-                          Duration grace) {
+void AnchorAdoptedSession(ApiContext& context, const saved::Session& session) {
   const SessionId id{session.id()};
   std::optional<Fd> pidfd = FindProcess(session.pid(), session.process_mark());
   if (!pidfd) {
-    broker.ClientExited(id);
+    context.broker.ClientExited(id);
     return;
   }
   const bool is_visible = !!*pidfd;
-  auto anchor = std::make_unique<Anchor>(loop, broker, nullptr, std::move(*pidfd));
+  auto anchor = std::make_unique<Anchor>(context, nullptr, std::move(*pidfd));
   anchor->WatchClient(id);
   if (!is_visible) {
-    anchor->ExpireAfter(grace);
+    anchor->ExpireAfter(context.config.resume_grace);
   }
-  broker.Observe(id, std::move(anchor));
+  context.broker.Observe(id, std::move(anchor));
   if (session.ended()) {
-    broker.EndSession(id, MakeError(v1::REASON_CANCELLED, "it had ended before the hand-over"));
+    context.broker.EndSession(id,
+                              MakeError(v1::REASON_CANCELLED, "it had ended before the hand-over"));
   }
 }
 

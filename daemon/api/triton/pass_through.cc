@@ -5,7 +5,6 @@
 #include <cctype>
 
 #include "api/triton/triton_api.h"
-#include "base/text.h"
 
 namespace tensorlease::daemon {
 namespace {
@@ -32,7 +31,7 @@ Effect EffectOf(std::string_view method) {
 Result<> CheckMayCall(const Call& call, const std::string& method, const std::string& request) {
   // Another spelling of a known method must not get past the daemon.
   if (!std::ranges::all_of(method, [](unsigned char c) { return std::isalnum(c) || c == '_'; })) {
-    return Fail(v1::REASON_METHOD_UNKNOWN, "there is no method {}", Quoted(method));
+    return Failure(UnknownMethod(method));
   }
   const Effect effect = EffectOf(method);
   if (effect == Effect::kChangesModels) {

@@ -273,7 +273,7 @@ InTritonsTerms<> Translate(Broker& broker, const Session& session, RelayedReques
 }
 
 InTritonsTerms<> Translate(ApiContext& context, const GrpcCall& call, RelayedRequest& relayed) {
-  const Result<const Session*> found = SessionOfProcess(context.loop, context.broker, call.From());
+  const Result<const Session*> found = SessionOfProcess(context, call.From());
   if (!found) {
     context.broker.NoteTurnedAway(call.Who(), "", relayed.original.model_name(), found.error());
     return Refuse(found.error());

@@ -42,7 +42,7 @@ void ServeInfer(ApiContext& context, const GrpcCallPtr& call,
 void ServeFirstMessage(ApiContext& context, const std::string& method, const GrpcCallPtr& call,
                        std::optional<std::string> message) {
   const Result<const Session*> session = call->From().CheckRoom(kMostRelayedBytes).and_then([&] {
-    return SessionOfProcess(context.loop, context.broker, call->From());
+    return SessionOfProcess(context, call->From());
   });
   if (!session) {
     if (method == "ModelInfer") {

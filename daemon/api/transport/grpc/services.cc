@@ -54,7 +54,7 @@ void AnswerHealth(const GrpcCallPtr& call, bool watching,
   Response answer;
   answer.set_status(is_known ? Response::SERVING : Response::SERVICE_UNKNOWN);
   if (watching) {
-    // The answer holds until the daemon stops, and that ends the call->
+    // The answer holds until the daemon stops, and that ends the call.
     call->Send(answer, [] {});
   } else if (is_known) {
     call->Respond(answer);
