@@ -40,7 +40,7 @@ stuck_after: 1m
 # stop ends every session. hand_over leaves host leases to the next daemon, as SIGUSR2 always does.
 on_sigterm: stop
 
-# How long requests in flight may take to finish once the daemon is told to stop.
+# How long a stop waits for requests in flight, and then for Triton to unregister the leases.
 shutdown_timeout: 10s
 
 # After a restart, how long a session is kept for a client whose process the daemon cannot see.

@@ -128,7 +128,7 @@ struct Config {
   // How long Triton may be silent on a request before its model counts as stuck. 0 is for ever.
   Duration stuck_after = std::chrono::minutes(1);
   OnSigterm on_sigterm = OnSigterm::kStop;
-  // How long requests in flight may take to finish once the daemon is told to stop.
+  // How long a stop waits for requests in flight, and then for Triton to unregister the leases.
   Duration shutdown_timeout = std::chrono::seconds(10);
   // How long a session of the last daemon is kept for a client whose process cannot be seen.
   Duration resume_grace = std::chrono::seconds(30);

@@ -62,6 +62,17 @@ void FinishRecentRequests(ApiContext& api, TimePoint started_after) {
   RunUntil(api.loop, have_finished, kRecent);
 }
 
+// Triton keeps a region's memory until it is unregistered, so that gets whatever time is left. A
+// Triton that is down gets only the first seconds, since it may never come back.
+void AwaitUnregistration(ApiContext& api, TimePoint deadline) {
+  RunUntil(api.loop, [&] { return !api.broker.NeedsUpstream(); }, 3s);
+  const auto is_over = [&] { return !api.broker.NeedsUpstream() || !api.triton.Available(); };
+  if (!RunUntil(api.loop, is_over, deadline - api.loop.Now()) && !api.broker.HasRequests()) {
+    Log(Severity::kWarning,
+        "Triton has not let go of every region and sequence in time. Raise shutdown_timeout");
+  }
+}
+
 // The wait is for Triton to answer a few calls, and is bounded in case it hangs. So `retired` may
 // be set later.
 void TakeCanaryBack(ApiContext& api, bool& retired) {
@@ -91,12 +102,7 @@ void StopServing(ApiContext& api, Server& server) {
   broker.RefuseNewWork();
   FinishRequests(api, TimePoint::max());
   broker.EndAllSessions();
-  // Triton keeps a region's memory until it is unregistered, so that gets whatever time is left.
-  const Duration limit = std::max<Duration>(deadline - loop.Now(), 3s);
-  if (!RunUntil(loop, [&] { return !broker.NeedsUpstream(); }, limit) && !broker.HasRequests()) {
-    Log(Severity::kWarning,
-        "Triton has not let go of every region and sequence in time. Raise shutdown_timeout");
-  }
+  AwaitUnregistration(api, deadline);
   bool retired = false;
   TakeCanaryBack(api, retired);
 

@@ -187,3 +187,14 @@ def test_a_daemon_that_stops_unregisters_and_frees_nothing_under_a_client(served
 
     served.stop()
     assert not served.registrations()
+
+
+def test_a_stop_does_not_wait_for_a_triton_that_is_down(cuda):
+    triton = cuda.own_triton()
+    daemon = cuda.daemon(triton, config={"shutdown_timeout": "10m"})
+    cuda.client(daemon).lease()
+    assert daemon.registrations()
+
+    triton.kill()
+    daemon.stop()
+    assert "Raise shutdown_timeout" not in daemon.log()
