@@ -25,9 +25,11 @@ Result<Exit> RunHealth(const Options& options) {
     return NotReady(status.upstream().problem());
   }
   const auto answer = connection.AskTriton(options.answer_timeout, options.model, options.version);
-  if (!answer || !status.upstream().ready()) {
-    return NotReady(answer ? "the daemon has yet to try Triton's shared memory"
-                           : answer.error().message());
+  if (!answer) {
+    return NotReady(answer.error().message());
+  }
+  if (!status.upstream().ready()) {
+    return NotReady("the daemon has yet to try Triton's shared memory");
   }
   fmt::print("ready\n");
   return Exit::kSuccess;

@@ -88,7 +88,9 @@ Result<NpyHeader> TakeHeader(std::string_view& file) {
     if (file.size() < size) {
       return Mistake("it is truncated: it ends within its header. Copy or save it again.");
     }
-    return std::string(std::exchange(file, file.substr(size)), 0, size);
+    std::string taken(file.substr(0, size));
+    file.remove_prefix(size);
+    return taken;
   };
   ASSIGN_OR_RETURN(start, take(kNpyMagic.size() + 2));
   const auto major = static_cast<uint8_t>(start[kNpyMagic.size()]);

@@ -1,4 +1,4 @@
-// Works out how much host memory can be leased.
+// Works out whether host memory can be leased, and how much.
 #include <fcntl.h>
 #include <sys/statvfs.h>
 #include <unistd.h>

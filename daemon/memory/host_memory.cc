@@ -14,55 +14,14 @@
 #include <set>
 
 #include "base/fd.h"
-#include "base/region_name.h"
 #include "base/text.h"
+#include "memory/file_backing.h"
 
 namespace tensorlease::daemon {
 namespace {
 
 // The size of all regions that this process has made or adopted.
 std::atomic<uint64_t> held_bytes = 0;
-
-// Repeats pread or pwrite until all of `bytes` is done.
-Result<> Transfer(auto system_call, const Fd& file, uint64_t offset, auto bytes) {
-  while (!bytes.empty()) {
-    const ssize_t done =
-        system_call(file.Get(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
-    if (done > 0) {
-      bytes = bytes.subspan(done);
-      offset += done;
-    } else if (done == 0 || errno != EINTR) {
-      return Fail(v1::REASON_LEASE_LOST, "cannot reach the lease's bytes: {}",
-                  done == 0 ? "its file was truncated" : ErrnoText(errno));
-    }
-  }
-  return {};
-}
-
-class FileBacking : public Backing {
- public:
-  FileBacking(Fd file, RegionAddress address)
-      : file_(std::move(file)), address_(std::move(address)) {
-    address_.inode = InodeOf(file_.Get());
-  }
-
-  const Fd& File() const { return file_; }
-  const RegionAddress& Address() const override { return address_; }
-
-  // Verify alone passes a deleted file, because it works for as long as it stays mapped.
-  Result<> VerifyAddress() const override {
-    if (!PathLeadsTo(address_.path, file_)) {
-      return Fail(v1::REASON_LEASE_LOST,
-                  "its file {} was deleted or replaced, so Triton cannot map it again",
-                  Printable(address_.path));
-    }
-    return Verify();
-  }
-
- protected:
-  Fd file_;
-  RegionAddress address_;
-};
 
 class OwnFile final : public FileBacking {
  public:
@@ -117,54 +76,6 @@ class OwnFile final : public FileBacking {
     }
     const std::shared_ptr<void> mapping(start, [size](void* mapped) { munmap(mapped, size); });
     return [mapping, size] { madvise(mapping.get(), size, MADV_REMOVE); };
-  }
-};
-
-// Its descriptor gives no access. It only keeps the inode's number from being reused.
-class ClientsFile final : public FileBacking {
- public:
-  using FileBacking::FileBacking;
-
-  Result<> Verify() const override {
-    struct stat file = {};
-    if (fstat(file_.Get(), &file) != 0 || std::cmp_less(file.st_size, address_.byte_size)) {
-      return Fail(v1::REASON_LEASE_LOST, "its file {} was truncated", Quoted(address_.path));
-    }
-    return {};
-  }
-
-  Result<> Read(uint64_t offset, std::span<char> into) const override {
-    ASSIGN_OR_RETURN(file, Reopen(O_RDONLY));
-    return Transfer(pread, file, offset, into);
-  }
-
-  Result<> Write(uint64_t offset, std::span<const char> from) override {
-    ASSIGN_OR_RETURN(file, Reopen(O_WRONLY));
-    return Transfer(pwrite, file, offset, from);
-  }
-
-  Result<> RemoveFile() override {
-    if (PathLeadsTo(address_.path, file_) && unlink(address_.path.c_str()) != 0 &&
-        errno != ENOENT) {
-      return Fail(v1::REASON_PERMISSION_DENIED,
-                  "cannot unlink {}: {}. For another user's file, the daemon needs CAP_FOWNER",
-                  Quoted(address_.path), ErrnoText(errno));
-    }
-    return {};
-  }
-
- private:
-  // Opens the file through its descriptor, since the path may name another file by now.
-  Result<Fd> Reopen(int mode) const {
-    Fd file(open(fmt::format("/proc/self/fd/{}", file_.Get()).c_str(), mode | O_CLOEXEC));
-    if (!file) {
-      const std::string cause = ErrnoText(errno);
-      return Fail(v1::REASON_PERMISSION_DENIED,
-                  "Triton cannot map {}, and the daemon cannot open it to copy: {}. Give uid {} "
-                  "read and write access to it",
-                  Quoted(address_.path), cause, geteuid());
-    }
-    return file;
   }
 };
 
@@ -315,6 +226,7 @@ class HostMemory final : public Memory {
       return Fail(v1::REASON_LEASE_LOST, "its file {} was deleted, and the daemon has restarted",
                   address.path);
     }
+    // On failure the backing removes the file, even one that could not be opened.
     auto backing = std::make_unique<OwnFile>(std::move(file), address);
     if (error != 0) {
       return Fail(v1::REASON_LEASE_LOST, "its file {} cannot be opened: {}", address.path,
@@ -337,51 +249,6 @@ class HostMemory final : public Memory {
 
 std::unique_ptr<Memory> MakeHostMemory(std::optional<uint32_t> upstream_uid) {
   return std::make_unique<HostMemory>(upstream_uid.value_or(0));
-}
-
-Result<std::unique_ptr<Backing>> OpenClientsFile(const std::string& key, uint32_t uid) {
-  const std::string name = WithoutSlashes(key);
-  const auto refuse = [&](const char* why) {
-    return Fail(v1::REASON_PERMISSION_DENIED, "the key {} cannot be registered: {}", Quoted(name),
-                why);
-  };
-  if (name.starts_with(kNameStart)) {
-    return refuse("such names are the daemon's own");
-  }
-  if (name.starts_with("triton_python_backend_shm_region_")) {
-    return refuse("such names are those of Triton's Python backend");
-  }
-  if (name.empty() || name.find('/') != std::string::npos) {
-    return Fail(v1::REASON_LEASE_UNKNOWN, "{} does not name a file in {}", Quoted(name),
-                kShmDirectory);
-  }
-
-  const std::string path = fmt::format("{}/{}", kShmDirectory, name);
-  Fd file = UnlessInReserve(Fd(open(path.c_str(), O_PATH | O_NOFOLLOW | O_CLOEXEC)),
-                            DescriptorUse::kLease);
-  struct stat facts = {};
-  if (!file || fstat(file.Get(), &facts) != 0) {
-    const int error = errno;
-    if (error == EMFILE || error == ENFILE) {
-      return Fail(v1::REASON_LIMIT_EXCEEDED,
-                  "cannot open {}: the daemon has no file descriptors left. Unregister regions, or "
-                  "raise its limit on open files",
-                  Quoted(path));
-    }
-    return Fail(v1::REASON_LEASE_UNKNOWN, "cannot open {}: {}", Quoted(path), ErrnoText(error));
-  }
-  if (!S_ISREG(facts.st_mode)) {
-    return refuse("it is not a regular file");
-  }
-  if (facts.st_uid != uid) {
-    return refuse("another user owns that file");
-  }
-  if (facts.st_nlink > 1) {
-    return refuse("its file has other names, and so may be someone else's region");
-  }
-  const auto size = static_cast<uint64_t>(facts.st_size);
-  return std::make_unique<ClientsFile>(std::move(file),
-                                       RegionAddress{.byte_size = size, .path = path, .key = key});
 }
 
 }  // namespace tensorlease::daemon

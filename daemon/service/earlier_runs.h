@@ -1,4 +1,4 @@
-// Decides which leftovers of earlier daemons to adopt, and which to remove.
+// Claims this instance's names, and decides which leftovers of earlier daemons to adopt or remove.
 //
 // Files and regions with this instance's prefix are ours, unless another user's daemon has the same
 // prefix. So are those of every earlier run on this socket, whatever its instance name was. The

@@ -45,13 +45,13 @@ void LiveConfig::Reload(Function<void(const std::string& outcome)> done) {
 }
 
 std::string LiveConfig::Apply(const Result<Config>& wanted) {
-  refusal_.clear();
   if (!wanted) {
-    refusal_.push_back("the reload failed, and the earlier settings stay in force: " +
-                       wanted.error().message());
-    Log(Severity::kError, "{}", refusal_.front());
-    return refusal_.front();
+    refusal_ =
+        "the reload failed, and the earlier settings stay in force: " + wanted.error().message();
+    Log(Severity::kError, "{}", refusal_);
+    return refusal_;
   }
+  refusal_.clear();
   const Config before = config_;
   // These settings can be reloaded, because the daemon reads them at each use.
   config_.log_level = wanted->log_level;
@@ -121,7 +121,10 @@ void LiveConfig::CompareModelNames(const ModelIndex& list) {
 }
 
 void LiveConfig::Report(v1::GetStatusResponse& status) const {
-  for (const auto* warnings : {&refusal_, &warnings_, &model_warnings_}) {
+  if (!refusal_.empty()) {
+    status.add_warnings(ValidUtf8(refusal_));
+  }
+  for (const auto* warnings : {&warnings_, &model_warnings_}) {
     for (const std::string& warning : *warnings) {
       status.add_warnings(ValidUtf8(warning));
     }

@@ -32,20 +32,20 @@ class LiveConfig {
   void Report(v1::GetStatusResponse& status) const;
 
  private:
+  using ModelIndex = inference::RepositoryIndexResponse;
+
   // Returns the outcome.
   std::string Apply(const Result<Config>& wanted);
   // Finds and logs the warnings.
   void Review(const Config& wanted);
-  using ModelIndex = inference::RepositoryIndexResponse;
-
   void CompareModelNames(const ModelIndex& list);
 
   Scheduler& scheduler_;
   Config config_;
   ConfigSource source_;
   uint64_t reloads_ = 0;
-  // Holds why the last reload failed, if it did.
-  std::vector<std::string> refusal_;
+  // Why the last reload failed, if it did.
+  std::string refusal_;
   std::vector<std::string> warnings_;
   std::vector<std::string> model_warnings_;
   Timer next_model_check_;
