@@ -1,6 +1,5 @@
 // The broker's calls by which sessions come and go: opened, adopted, resumed and ended.
 #include <algorithm>
-#include <iterator>
 #include <vector>
 
 #include "base/log.h"
@@ -231,11 +230,8 @@ void Broker::EndSession(SessionId id, const Error& cause, Departure departure) {
   for (const auto& [name, alias] : std::exchange(session->aliases, {})) {
     context_.journal.Erase(JournalKey(alias));
   }
-  // Abandoning a request may remove it from the list.
-  std::vector<std::shared_ptr<Request>> requests;
-  std::ranges::copy_if(requests_.unsettled, std::back_inserter(requests),
-                       [id](const auto& request) { return request->Owner() == id; });
-  for (const std::shared_ptr<Request>& request : requests) {
+  // Abandoning a request may remove it from the session, but removes no other.
+  for (const auto& [number, request] : std::multimap(session->requests.All())) {
     request->Abandon(*session->ended);
   }
   sequences_.EndAll(id);

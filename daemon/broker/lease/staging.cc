@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <map>
 
 namespace tensorlease::daemon {
 namespace {
@@ -75,9 +74,11 @@ Region* StagingMemoryFor(Regions& regions, const std::shared_ptr<Session>& owner
 
 void ReleaseStagingMemory(Session& session, TimePoint allocate_again) {
   session.next_staging = std::max(session.next_staging, allocate_again);
-  for (const auto& [id, region] : std::map(session.leases)) {
-    if (region->Terms().is_staging) {
-      region->Release();
+  // Releasing a region removes it from the session.
+  for (auto next = session.leases.begin(); next != session.leases.end();) {
+    Region& region = *(next++)->second;
+    if (region.Terms().is_staging) {
+      region.Release();
     }
   }
 }

@@ -60,7 +60,8 @@ Result<> Request::Admit() {
   if (session_ == nullptr) {
     RETURN_IF_ERROR(CheckNeedsNoSession(job_));
   } else {
-    RETURN_IF_ERROR(session_->requests.Add(this, job_.number));
+    ASSIGN_OR_RETURN(place, session_->requests.Add(this, job_.number));
+    place_in_session_ = place;
     ASSIGN_OR_RETURN(pins, PinSlices(*session_, job_.slices));
     pins_ = std::move(pins);
   }
@@ -142,7 +143,7 @@ bool Request::HasTurn() {
     return true;
   }
   if (ticket_ == nullptr) {
-    auto joined = queue_->Join(*model_, SettingsFor(context_.config, job_.model),
+    auto joined = queue_->Join(*model_, SettingsFor(context_.config, model_->info.name()),
                                {.session = Owner(),
                                 .priority = job_.priority,
                                 .deadline = deadline_,

@@ -28,6 +28,7 @@ struct Requests {
   BrokerContext& context;
   Regions& regions;
   Sequences& sequences;
+  // Models that do not exist share the one with the empty name.
   std::map<std::string, ModelQueue> queues;
   // Those that have yet to be sent, by their job's `order` and model, and then by arrival.
   Orders orders;
@@ -173,6 +174,7 @@ class Request : public std::enable_shared_from_this<Request> {
   std::optional<ReplyPacer::Slot> reply_slot_;
   Task read_reply_;
   Timer queue_timer_;
+  std::optional<OpenRequests::ByNumber::iterator> place_in_session_;
   std::optional<Requests::Orders::iterator> place_in_order_;
   std::optional<std::list<std::shared_ptr<Request>>::iterator> place_in_unsettled_;
 

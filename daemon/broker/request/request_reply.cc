@@ -274,8 +274,8 @@ void Request::Settle() {
     return;
   }
   CountReply(/*failed=*/false);
-  if (session_ != nullptr) {
-    session_->requests.Remove(this, job_.number);
+  if (place_in_session_) {
+    session_->requests.Remove(*place_in_session_);
   }
   LeaveOrder();
   if (place_in_unsettled_) {

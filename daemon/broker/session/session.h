@@ -31,28 +31,26 @@ class SessionObserver {
   virtual void Ended(const Error& /*cause*/) {}
 };
 
-// A session's numbered requests that have not settled, and the numbers that Settle has barred.
+// A session's requests that have not settled, and the numbers that Settle has barred.
 class OpenRequests {
  public:
-  // Number 0 stands for none.
-  Result<> Add(Request* request, uint64_t number) {
+  // Those that have no number come first, under 0, in order of arrival.
+  using ByNumber = std::multimap<uint64_t, Request*>;
+
+  Result<ByNumber::iterator> Add(Request* request, uint64_t number) {
     if (number != 0 && (number <= barred_up_to_ || barred_.contains(number))) {
       return Fail(v1::REASON_REQUEST_BARRED, "request {} came after Settle was called for it",
                   number);
     }
-    if (number != 0 && !by_number_.emplace(number, request).second) {
+    if (number != 0 && by_number_.contains(number)) {
       return Fail(v1::REASON_INVALID_REQUEST, "another request with the number {} has not settled",
                   number);
     }
-    return {};
+    return by_number_.emplace(number, request);
   }
 
-  void Remove(Request* request, uint64_t number) {
-    const auto found = by_number_.find(number);
-    if (found != by_number_.end() && found->second == request) {
-      by_number_.erase(found);
-    }
-  }
+  void Remove(ByNumber::iterator place) { by_number_.erase(place); }
+  const ByNumber& All() const { return by_number_; }
 
   // Returns the request with this number. If there is none, refuses that number from now on.
   Request* Bar(uint64_t number) {
@@ -70,7 +68,7 @@ class OpenRequests {
   }
 
  private:
-  std::unordered_map<uint64_t, Request*> by_number_;
+  ByNumber by_number_;
   std::set<uint64_t> barred_;
   // Clients count upwards, so when `barred_` is full, bar every number up to its oldest instead.
   uint64_t barred_up_to_ = 0;

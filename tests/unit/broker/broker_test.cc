@@ -70,6 +70,20 @@ TEST(OpenRequests, ANumberStaysBarredHoweverManyFollow) {
   EXPECT_TRUE(requests.Add(nullptr, 99'999));
 }
 
+TEST(OpenRequests, ListsRequestsWithoutANumberTooAndRefusesOnlyANumberInUse) {
+  OpenRequests requests;
+  const auto first = requests.Add(nullptr, 0).value();
+  EXPECT_TRUE(requests.Add(nullptr, 0));
+  const auto numbered = requests.Add(nullptr, 7).value();
+  EXPECT_EQ(requests.Add(nullptr, 7).error().reason(), v1::REASON_INVALID_REQUEST);
+  EXPECT_EQ(requests.All().size(), 3);
+
+  requests.Remove(first);
+  requests.Remove(numbered);
+  EXPECT_EQ(requests.All().size(), 1);
+  EXPECT_TRUE(requests.Add(nullptr, 7));
+}
+
 TEST(ModelQueue, ARequestThatCannotBeAnsweredInTimeGivesWay) {
   using namespace std::chrono_literals;
   ManualScheduler scheduler;
