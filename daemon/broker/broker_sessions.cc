@@ -101,11 +101,11 @@ void Broker::KeepOnly(Session& session, const v1::Holdings& keep) {
   }
   std::erase_if(session.lost_leases,
                 [&](const auto& lost) { return !leases.contains(Number(lost.first)); });
-  std::set<SequenceKey> sequences = sequences_.LenientOf(session.id);
+  std::set<SequenceKey> sequences;
   for (const v1::Holdings::OpenSequence& open : keep.sequences()) {
     sequences.emplace(session.id, session.caller.uid, open.model(), open.sequence());
   }
-  sequences_.EndAll(session.id, /*except=*/sequences);
+  sequences_.EndAll(session.id, /*keep=*/&sequences);
 }
 
 std::vector<saved::Session> Broker::Adopt(const SavedItems& items) {
@@ -162,13 +162,16 @@ void Broker::AdoptLease(const saved::Lease& lease) {
 void Broker::AdoptAliases(const SavedItems& items) {
   std::set<LeaseId> named;
   for (const auto& [key, item] : items) {
+    if (!item.has_alias()) {
+      continue;
+    }
     const auto owner = context_.sessions.Find(SessionId{item.alias().session_id()});
     const LeaseId lease{item.alias().lease_id()};
     // Keep the name of a lost lease, so that its next use gets an error with the cause.
     if (owner != nullptr && (owner->leases.contains(lease) || owner->lost_leases.contains(lease))) {
       owner->aliases[item.alias().name()] = item.alias();
       named.insert(lease);
-    } else if (item.has_alias()) {
+    } else {
       context_.journal.Erase(JournalKey(item.alias()));
     }
   }

@@ -42,7 +42,8 @@ class Events {
   void Report(const Caller& caller, uint64_t unix_time_ms, v1::GetStatusResponse& status) const {
     for (const auto& [time, event] : entries_) {
       if (event.session_id() == 0 || caller.MaySee({.uid = event.uid()})) {
-        v1::Event& shown = *status.add_events() = event;
+        v1::Event& shown = *status.add_events();
+        shown = event;
         shown.set_unix_time_ms(unix_time_ms - Milliseconds(scheduler_.Now() - time));
       }
     }

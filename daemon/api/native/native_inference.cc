@@ -224,7 +224,7 @@ class NativeInference final : public Inference {
   }
 
   void Fill(Region& lease) {
-    Result<Pin> pin = lease.Hold(SliceOf(0, {0, lease.Info().byte_size()}), Access::kWrite);
+    Result<Pin> pin = lease.Hold({.size = lease.Terms().byte_size}, Access::kWrite);
     Expect(pin.has_value(), "a lease that was just granted is free");
     Transfers moves;
     for (const auto& [offset, output] : spilled_) {

@@ -24,15 +24,15 @@ class LeaseAttempt : public std::enable_shared_from_this<LeaseAttempt> {
     }
     regions_.cuda_asked_for = true;
     auto locate = [this] { return context_.cuda_memory.Locate(order_.placement.device()); };
-    context_.gpu_workers.Offload(locate,
-                                 [this, self = shared_from_this()](const Result<Pool>& pool) {
-                                   if (pool) {
-                                     terms_.pool = *pool;
-                                     Try();
-                                   } else {
-                                     GiveUp(pool.error());
-                                   }
-                                 });
+    auto on_located = [this, self = shared_from_this()](const Result<Pool>& pool) {
+      if (pool) {
+        terms_.pool = *pool;
+        Try();
+      } else {
+        GiveUp(pool.error());
+      }
+    };
+    context_.gpu_workers.Offload(locate, on_located);
   }
 
  private:

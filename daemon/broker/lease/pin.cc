@@ -20,7 +20,7 @@ Pin::~Pin() {
   }
 }
 
-Result<Pin> Region::Hold(const v1::Slice& slice, Access access) {
+Result<Pin> Region::Hold(ByteRange range, Access access) {
   const uint64_t lease = Number(id_);
   if (lost_) {
     return Failure(*lost_);
@@ -28,7 +28,6 @@ Result<Pin> Region::Hold(const v1::Slice& slice, Access access) {
   if (tenure_ != Tenure::kLeased) {
     return Fail(v1::REASON_LEASE_UNKNOWN, "lease {} has not been granted", lease);
   }
-  const ByteRange range = {.offset = slice.offset(), .size = slice.byte_size()};
   if (range.End() > terms_.byte_size) {
     return Fail(v1::REASON_SLICE_OUT_OF_RANGE,
                 "{} bytes at offset {} do not fit in lease {}, which has {}", range.size,
@@ -62,7 +61,7 @@ bool Pin::OverlapsAbandonedRequest() const {
 
 Result<Pin> PinSlice(const Session& session, const v1::Slice& slice, Access access) {
   ASSIGN_OR_RETURN(region, session.FindLease(slice.lease_id()));
-  return region->Hold(slice, access);
+  return region->Hold({slice.offset(), slice.byte_size()}, access);
 }
 
 const Pin& PinOf(const std::vector<Pin>& pins, const v1::Slice& slice) {

@@ -56,7 +56,7 @@ class Region : public std::enable_shared_from_this<Region> {
 
   // Locks a slice against conflicting requests, and keeps the memory from being freed. In borrowed
   // memory requests may overlap, as Triton's API allows.
-  Result<Pin> Hold(const v1::Slice& slice, Access access);
+  Result<Pin> Hold(ByteRange range, Access access);
   // `task` runs when the result of Pin::OverlapsAbandonedRequest may have changed.
   void AfterChange(Task task) { same_memory_->waiting.push_back(std::move(task)); }
   // For borrowed memory: how many other live sessions have the same bytes.

@@ -4,15 +4,13 @@
 #include <utility>
 
 #include "base/result.h"
+#include "base/scheduler.h"
 
 namespace tensorlease::daemon {
 
 // An amount in use. It changes only through charges, so it cannot drift.
-class Account {
+class Account : Immovable {
  public:
-  Account() = default;
-  Account(const Account&) = delete;
-  Account& operator=(const Account&) = delete;
   ~Account() { Expect(used_ == 0, "every charge is refunded"); }
 
   uint64_t Used() const { return used_; }

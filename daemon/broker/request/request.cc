@@ -190,12 +190,11 @@ bool Request::HasRegions() {
     pin->In().AfterChange(ProceedLater());
     return false;
   }
-  pin->In().WhenReady([weak = weak_from_this()](const Result<>& ready) {
-    const std::shared_ptr<Request> self = weak.lock();
-    if (self != nullptr && self->state_ == State::kWaiting && self->MayGoOn(ready)) {
-      self->Proceed();
+  pin->In().WhenReady(IfAlive(weak_from_this(), [](Request& self, const Result<>& ready) {
+    if (self.state_ == State::kWaiting && self.MayGoOn(ready)) {
+      self.Proceed();
     }
-  });
+  }));
   return false;
 }
 
@@ -243,12 +242,10 @@ void Request::TakeStagingMemory() {
   if (region == nullptr) {
     return;
   }
-  v1::Slice slice;
-  slice.set_byte_size(plan_.staged_input_bytes);
-  pins_.push_back(region->Hold(slice, Access::kRead).value());
-  slice.set_offset(plan_.staged_input_bytes);
-  slice.set_byte_size(plan_.staged_output_bytes);
-  pins_.push_back(region->Hold(slice, Access::kWrite).value());
+  const ByteRange inputs = {.size = plan_.staged_input_bytes};
+  const ByteRange outputs = {.offset = inputs.End(), .size = plan_.staged_output_bytes};
+  pins_.push_back(region->Hold(inputs, Access::kRead).value());
+  pins_.push_back(region->Hold(outputs, Access::kWrite).value());
   dispatch_.region_names.emplace(region->Id(), region->Name());
   dispatch_.is_staged = true;
 }

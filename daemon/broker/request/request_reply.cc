@@ -190,7 +190,10 @@ void Request::Abandon(Error cause, bool stop_model) {
     return;
   }
   // The client may never read again, so stop waiting for room on its connection.
-  read_reply_ ? ReadWhenRoom(std::move(read_reply_)) : reply_slot_.reset();
+  reply_slot_.reset();
+  if (read_reply_) {
+    ReadWhenRoom(std::exchange(read_reply_, nullptr));
+  }
   for (const Pin& pin : pins_) {
     pin.SetAbandoned(context_.scheduler.Now());
   }

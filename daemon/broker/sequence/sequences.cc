@@ -177,15 +177,16 @@ struct Sequences::OwnEnd {
 
 void Sequences::End(const SequenceKey& key, Done<> done) {
   const auto end = std::make_shared<OwnEnd>();
-  end->turn.emplace(*this, Find(key), key.session).fails_next_ = false;
+  end->turn.emplace(*this, Find(key), key.session);
+  end->turn->fails_next_ = false;
   end->done = std::move(done);
   context_.scheduler.Soon(std::bind_front(&Sequences::AwaitEnd, this, end));
 }
 
-void Sequences::EndAll(SessionId session, const std::set<SequenceKey>& except) {
-  for (const SequenceKey& key : KeysOf(session)) {
-    if (!except.contains(key)) {
-      End(key, [](const Result<>&) {});
+void Sequences::EndAll(SessionId session, const std::set<SequenceKey>* keep) {
+  for (const Sequence* sequence : OwnedBy(session)) {
+    if (keep == nullptr || (!sequence->IsLenient() && !keep->contains(sequence->key))) {
+      End(sequence->key, [](const Result<>&) {});
     }
   }
 }
@@ -212,8 +213,8 @@ void Sequences::AwaitEnd(const std::shared_ptr<OwnEnd>& end) {
                              sequence.last_reply.output_bytes);
   // This minimum size limits the ends in flight to 2,048.
   const ReplyPacer::Slot::Claim claim = {std::max(bytes, kMostBytesOfEnds / 2048)};
-  end->slot.emplace(ends_, context_.scheduler, sequence.key.model, claim)
-      .WhenAdmitted(std::bind_front(&Sequences::SendEnd, this, end));
+  end->slot.emplace(ends_, context_.scheduler, sequence.key.model, claim);
+  end->slot->WhenAdmitted(std::bind_front(&Sequences::SendEnd, this, end));
 }
 
 void Sequences::SendEnd(const std::shared_ptr<OwnEnd>& end) {
@@ -290,22 +291,22 @@ void Sequences::ReleaseId(Sequence& sequence) {
   }
 }
 
-std::set<SequenceKey> Sequences::KeysOf(SessionId session, bool only_lenient) const {
-  std::set<SequenceKey> keys;
+std::vector<const Sequences::Sequence*> Sequences::OwnedBy(SessionId session) const {
+  std::vector<const Sequence*> owned;
   auto entry = sequences_.lower_bound(SequenceKey(session, 0, "", v1::Sequence()));
   for (; entry != sequences_.end() && entry->first.session == session; ++entry) {
-    if (!only_lenient || entry->second.IsLenient()) {
-      keys.insert(entry->first);
-    }
+    owned.push_back(&entry->second);
   }
-  return keys;
+  return owned;
 }
 
 void Sequences::Save(const Sequence& sequence, bool with_last_steps) {
   saved::Item item;
-  saved::Sequence& saved = *item.mutable_sequence() = sequence.saved;
+  saved::Sequence& saved = *item.mutable_sequence();
+  saved = sequence.saved;
   *saved.mutable_owner() = ToSaved(sequence.key);
   SetId(sequence.id.value(), saved);
+  // A lost sequence that is starting again is saved as lost, since that start may never run.
   saved.set_lost(sequence.state == State::kLost);
   if (with_last_steps) {
     saved.mutable_last_steps()->insert(sequence.last_steps.begin(), sequence.last_steps.end());

@@ -64,13 +64,12 @@ class Sequences {
 
   // Ends a sequence for its owner, after the steps that are in its line.
   void End(const SequenceKey& key, Done<> done);
-  void EndAll(SessionId session, const std::set<SequenceKey>& except = {});
-  // Those that follow Triton's own rules. See Job::Step.
-  std::set<SequenceKey> LenientOf(SessionId session) const { return KeysOf(session, true); }
+  // With `keep`, it spares those, and the lenient ones, which a client does not list.
+  void EndAll(SessionId session, const std::set<SequenceKey>* keep = nullptr);
   void SendNoMoreEnds() { sends_ends_ = false; }
   bool HasSentEnds() const { return sent_ends_ > 0; }
 
-  size_t Count(SessionId session) const { return KeysOf(session).size(); }
+  size_t Count(SessionId session) const { return OwnedBy(session).size(); }
   // Shared sequences that are merely open do not count.
   bool Idle() const { return turns_ == 0; }
 
@@ -109,7 +108,7 @@ class Sequences {
   struct OwnEnd;
 
   Sequence& Find(const SequenceKey& key);
-  std::set<SequenceKey> KeysOf(SessionId session, bool only_lenient = false) const;
+  std::vector<const Sequence*> OwnedBy(SessionId session) const;
   Sequence* FindOfAnotherWorker(const SequenceKey& key, bool starts);
   Result<> Open(Sequence& sequence, const Model& model);
   bool Claim(Sequence& sequence, const SequenceId& id);

@@ -197,7 +197,8 @@ void Sequences::Turn::Record(const Job& job, const Model& model, const Plan& pla
 }
 
 void Sequences::Turn::Remember(const Model& model, const Plan& plan, const std::string& version) {
-  v1::InferRequest& ending = *sequence_.saved.mutable_outline() = plan.ending;
+  v1::InferRequest& ending = *sequence_.saved.mutable_outline();
+  ending = plan.ending;
   ending.set_model(sequence_.key.model);
   ending.set_version(version);
   sequence_.saved.set_decoupled(model.info.decoupled());
