@@ -95,8 +95,20 @@ struct FileKeeper {
   bool failing = false;
 };
 
-// The running daemon. It is given its first members, and builds the rest from them.
-struct Service {
+struct ServiceParts {
+  Loop& loop;
+  LiveConfig& live_config;
+  FileKeeper& files;
+  const std::string& run_prefix;
+  EarlierRuns& earlier_runs;
+  Memory& host_memory;
+  Canary& canary;
+};
+
+// The running daemon.
+struct Service : ServiceParts {
+  explicit Service(const ServiceParts& parts) : ServiceParts(parts) {}
+
   void Adopt(const SavedItems& items) {
     const std::vector<saved::Session> sessions = broker.Adopt(items);
     if (!sessions.empty()) {
@@ -175,14 +187,6 @@ struct Service {
     }
   }
 
-  Loop& loop;
-  LiveConfig& live_config;
-  FileKeeper& files;
-  const std::string& run_prefix;
-  EarlierRuns& earlier_runs;
-  Memory& host_memory;
-  Canary& canary;
-
   const Config& config = live_config.Get();
   const TimePoint started = loop.Now();
   const std::unique_ptr<Memory> cuda_memory = MakeCudaMemory(config.cuda);
@@ -256,7 +260,7 @@ Result<> Serve(const Config& config, ConfigSource reload) {
 
   StateFile state(state_path, saved);
   FileKeeper files = {config.socket, socket_lock, prefix_lock, state};
-  Service service = {loop, live_config, files, run_prefix, earlier_runs, *host_memory, canary};
+  Service service({loop, live_config, files, run_prefix, earlier_runs, *host_memory, canary});
   service.Adopt(saved);
   service.Start(std::move(main), std::move(lane), std::move(metrics_port));
   int last_signal = 0;
