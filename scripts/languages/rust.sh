@@ -16,12 +16,26 @@ rust_missing() {
 
 rust_cargo() { (cd client-stubs/rust && cargo --quiet "$@"); }
 
+# Checkouts share the target folder. Cargo compares only the times of files, and would take what a
+# different checkout built for this one's. All of our crates depend on build.rs.
+rust_claim_target() {
+  local owner=$CARGO_TARGET_DIR/checkout
+  [[ -z ${rust_has_target:-} ]] || return 0
+  take_turn rust
+  rust_has_target=1
+  [[ ! -f $owner || $(<"$owner") != "${root:?}" ]] || return 0
+  touch client-stubs/rust/build.rs
+  mkdir -p "$CARGO_TARGET_DIR"
+  echo "$root" >"$owner"
+}
+
 rust_setup() {
   rust_cargo fetch --locked --target "$(rustc --print host-tuple)"
 }
 
 rust_build() {
   local program name
+  rust_claim_target
   rust_cargo build --locked --workspace --bin driver --test with_daemon \
     --message-format json-render-diagnostics >"${output:?}/built.json"
   # A test's program has a hash in its name.
@@ -33,6 +47,7 @@ rust_build() {
 
 # The tests that need a daemon are run by tests/rust_client.
 rust_test() {
+  rust_claim_target
   rust_cargo test --locked --doc
 }
 
@@ -40,6 +55,7 @@ rust_lint() {
   local clippy
   clippy=$(command -v clippy-driver) || fail "there is no Clippy: rustup component add clippy"
   rust_cargo fmt --all --check
+  rust_claim_target
   # `cargo clippy` would go through every dependency a second time.
   RUSTC_WORKSPACE_WRAPPER=$clippy CLIPPY_ARGS=--deny=warnings \
     rust_cargo build --locked --workspace --all-targets
@@ -50,6 +66,7 @@ rust_format() {
 }
 
 rust_bench() {
+  rust_claim_target
   rust_cargo build --locked --release --package bench
   install -D "$CARGO_TARGET_DIR/release/bench" "${root:?}/build/bench/rust"
 }
