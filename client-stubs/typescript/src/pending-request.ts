@@ -19,10 +19,17 @@ export type Destination = (output: pb.Tensor, byteSize: number) => Uint8Array | 
 export const newMemory: Destination = (_, byteSize) =>
   new Uint8Array(Buffer.allocUnsafeSlow(byteSize).buffer);
 
+/** A request that may be a step. */
+export interface StepRequest extends pb.InferRequest {
+  /** The session that its `previousStep` was sent in, if that was sent. */
+  previousSession?: string;
+}
+
 /** A request from its sending until it has settled and its outputs are read. Then it calls `done`. */
 export class PendingRequest {
   readonly #session: Session;
-  readonly #request: pb.InferRequest;
+  readonly #request: StepRequest;
+  readonly #places: number;
   /** Absent if every tensor travels inline. */
   readonly #region: Region | undefined;
   readonly #deadline: Deadline;
@@ -30,13 +37,14 @@ export class PendingRequest {
 
   constructor(
     session: Session,
-    request: pb.InferRequest,
+    request: StepRequest,
     region: Region | undefined,
     deadline: Deadline,
     done: () => void,
   ) {
     this.#session = session;
     this.#request = request;
+    this.#places = placesOf(request);
     this.#region = region;
     this.#deadline = deadline;
     this.#done = done;
@@ -51,7 +59,7 @@ export class PendingRequest {
     const response = await this.#send((lenient) =>
       connection.unary(methods.infer, this.#request, lenient),
     );
-    callLimit.ofRequest(this.#request).leave(placesOf(this.#request));
+    callLimit.ofRequest(this.#request).leave(this.#places);
     onResponse?.(response);
     try {
       const reading = this.#readOutputs(response, destination).finally(this.#done);
@@ -71,7 +79,7 @@ export class PendingRequest {
       return { replies, first: await replies.next() };
     });
     replies.ended
-      .finally(() => callLimit.ofRequest(request).leave(placesOf(request)))
+      .finally(() => callLimit.ofRequest(request).leave(this.#places))
       .then((error) => error && this.#settle(error))
       .then(this.#done);
     return resultsOf(first, replies, this.#deadline);
@@ -81,10 +89,14 @@ export class PendingRequest {
   async #send<T>(rpc: (lenient: Deadline) => Promise<T>): Promise<T> {
     const [session, request, deadline] = [this.#session, this.#request, this.#deadline];
     const share = session.dispatcher.callLimit.ofRequest(request);
-    await share.enter(deadline, placesOf(request))?.catch((error) => {
+    await share.enter(deadline, this.#places)?.catch((error) => {
       this.#done();
       throw error;
     });
+    if (request.previousSession && request.previousSession !== session.token) {
+      // A shared sequence outlasts its session, but the numbers of its steps do not.
+      request.previousStep = 0n;
+    }
     request.session = session.token;
     request.number ||= session.dispatcher.nextNumber();
     request.inlineLimit = NO_LIMIT;
@@ -95,7 +107,7 @@ export class PendingRequest {
     try {
       return await session.dispatcher.call(deadline, attempt, { owner: session });
     } catch (error) {
-      share.leave(placesOf(request));
+      share.leave(this.#places);
       if (this.#region && isRefusal(error, "LEASE_LOST", "LEASE_UNKNOWN")) {
         this.#region.lost ??= error;
       }

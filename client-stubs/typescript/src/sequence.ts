@@ -4,6 +4,7 @@ import { destinationOf, Lease, type LeaseInferOptions } from "./lease.js";
 import { CLOSE_WAIT_MILLISECONDS } from "./lease-cache.js";
 import type { ModelHandle } from "./model-handle.js";
 import { encodeRequest, type InferOptions, whole } from "./options.js";
+import type { StepRequest } from "./pending-request.js";
 import { Queue } from "./queue.js";
 import { inferPlain, streamPlain } from "./request-builder.js";
 import { Result } from "./result.js";
@@ -141,13 +142,16 @@ export class Sequence {
     let hasTurn = false;
     try {
       step = prepare();
-      const request = encodeRequest(options);
+      const request: StepRequest = encodeRequest(options);
       await this.#turn.take(step.deadline);
       hasTurn = true;
       await dispatcher.untilUp(step.deadline);
       this.#checkNotOver();
       request.number = number;
-      request.previousStep = this.#needsChecking(previous) ? previous : 0n;
+      request.previousStep = previous === this.#lastRun ? 0n : previous;
+      if (previous === this.#inDoubt?.number) {
+        request.previousSession = this.#inDoubt.session;
+      }
       request.sequence = this.#key;
       request.sequenceStart = this.#start && previous === 0n;
       request.sequenceEnd = options.end ?? false;
@@ -200,14 +204,6 @@ export class Sequence {
     this.#lastRun = hasRun ? request.number : this.#lastRun;
     this.#inDoubt = hasRun ? undefined : { number: request.number, session: request.session };
     this.#isEnded = request.sequenceEnd;
-  }
-
-  /** A shared sequence outlasts its session, but the numbers of its steps do not. */
-  #needsChecking(step: bigint): boolean {
-    if (step === this.#inDoubt?.number) {
-      return this.#inDoubt.session === this.#model.keeper.session?.token;
-    }
-    return step !== this.#lastRun;
   }
 
   #checkNotOver(): void {
