@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 namespace tensorlease::internal {
 namespace {
@@ -50,14 +51,14 @@ void CallLimit::Sift(const std::function<bool(Call&)>& visit) {
 
 Call* CallLimit::Next(CallKind last) {
   Call* next = nullptr;
-  for (const auto& [key, share] : shares_) {
-    const CallKind kind = key.first;
-    if (kind > last || share.queue.empty()) {
+  for (const CallShare* share : waiting_) {
+    const CallKind kind = share->kind;
+    Call* const first = Find(*share->queue.begin());
+    const std::size_t most = kind == CallKind::kSettle ? kMostOpenSettles : kMostOpenRequests;
+    if (kind > last || share->taken + first->places > most) {
       continue;
     }
-    Call* const first = Find(*share.queue.begin());
-    const std::size_t most = kind == CallKind::kSettle ? kMostOpenSettles : kMostOpenRequests;
-    if (share.taken + first->places <= most && (next == nullptr || first->number < next->number)) {
+    if (next == nullptr || kind < last || first->number < next->number) {
       next = first;
       last = kind;
     }
@@ -99,7 +100,7 @@ void CallLimit::Leave(const Call& call) {
   if (call.sent_up_to) {
     call.share->taken -= call.places;
   } else if (call.share != nullptr) {
-    call.share->queue.erase(call.number);
+    Dequeue(call);
   }
   if (CallOrder* const order = call.options.order.get()) {
     order->open -= call.sent_up_to ? 1 : 0;
@@ -110,12 +111,22 @@ void CallLimit::Leave(const Call& call) {
 
 void CallLimit::Queue(Call& call, CallKind kind) {
   call.share = &shares_[{kind, call.options.model}];
+  call.share->kind = kind;
+  if (call.share->queue.empty()) {
+    waiting_.push_back(call.share);
+  }
   call.share->queue.insert(call.number);
+}
+
+void CallLimit::Dequeue(const Call& call) {
+  if (call.share->queue.erase(call.number) > 0 && call.share->queue.empty()) {
+    std::erase(waiting_, call.share);
+  }
 }
 
 void CallLimit::QueueFirstOf(CallOrder& order) {
   if (const Call* queued = Find(std::exchange(order.queued, 0))) {
-    queued->share->queue.erase(queued->number);
+    Dequeue(*queued);
   }
   const bool has_slot = order.has_slot;
   if (order.unsent.empty() || order.open >= (has_slot ? kMostOpenOfOneSequence : 1)) {

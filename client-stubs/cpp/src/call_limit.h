@@ -79,6 +79,7 @@ struct CallOptions {
 
 // The places of one kind of call to one model.
 struct CallShare {
+  CallKind kind = CallKind::kOther;
   std::size_t taken = 0;
   // The calls that wait only for a place.
   std::set<std::uint64_t> queue;
@@ -127,10 +128,13 @@ class CallLimit {
   void Enter(Call& call);
   void Leave(const Call& call);
   void Queue(Call& call, CallKind kind);
+  void Dequeue(const Call& call);
   void QueueFirstOf(CallOrder& order);
 
   std::map<std::uint64_t, Call> calls_;
   std::map<std::pair<CallKind, std::string>, CallShare> shares_;
+  // Those whose queue is not empty.
+  std::vector<const CallShare*> waiting_;
   std::array<std::size_t, kKinds> counts_{};
 };
 

@@ -71,7 +71,9 @@ class CallLimit:
         return call.is_background or self.taken[call.model] + call.places <= most
 
     def take_next(self) -> Call | None:
-        firsts = [next(iter(queue.values())) for queue in self._queues.values() if queue]
+        for key in [key for key, queue in self._queues.items() if not queue]:
+            del self._queues[key]
+        firsts = [next(iter(queue.values())) for queue in self._queues.values()]
         for call in sorted(firsts, key=lambda first: (_rank(first), first.frame.call)):
             if self.has_place(call):
                 return self._queues[_rank(call), call.model].pop(call.frame.call)
