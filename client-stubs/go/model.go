@@ -131,6 +131,7 @@ func (m *Model) stream(
 		return err
 	}
 	defer func() { builder.close(err) }()
+	session.cache.setServesRequest(builder.region, false) // Its reader may be the one who waits.
 	return session.stream(ctx, builder.request, builder.abandon, each)
 }
 

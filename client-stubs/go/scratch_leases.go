@@ -21,7 +21,8 @@ func isForWantOfRoom(err error) bool { return refusedFor(err, ErrOutOfMemory, Er
 // takeIfFree returns nil if there is no room, while there is still time to do without.
 func (c *leaseCache) takeIfFree(ctx context.Context, size uint64, wait time.Duration) (*region, error) {
 	if idle := c.takeIdle(&pb.LayoutPart{ByteSize: size}); idle != nil || c.isPaused() {
-		return c.claim(idle), nil
+		c.setServesRequest(idle, true)
+		return idle, nil
 	}
 	halfway := ctx
 	if deadline, ok := ctx.Deadline(); ok {
@@ -65,7 +66,8 @@ func (c *leaseCache) takeOrPause(
 		c.pausedUntil = time.Now().Add(refusalPause)
 		c.mu.Unlock()
 	}
-	return c.claim(r), waitedInVain, err
+	c.setServesRequest(r, true)
+	return r, waitedInVain, err
 }
 
 func (c *leaseCache) isPaused() bool {
@@ -74,13 +76,12 @@ func (c *leaseCache) isPaused() bool {
 	return time.Now().Before(c.pausedUntil)
 }
 
-func (c *leaseCache) claim(r *region) *region {
+func (c *leaseCache) setServesRequest(r *region, serves bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if r != nil {
-		r.servesRequest = true
+		r.servesRequest = serves
 	}
-	return r
 }
 
 func (c *leaseCache) servesRequests() bool {

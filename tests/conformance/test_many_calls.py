@@ -52,9 +52,10 @@ def test_calls_wait_their_turn_and_hold_up_nothing_that_frees(connect, make_daem
         with contextlib.suppress(Failure):
             return neighbour.make("lease", **FOUR_MIB)
 
+    others = of_session(daemon, "in_flight")
     with triton.gate("counter"):
         crowd = counter.start("infer", inputs=ONE, times=TOO_MANY)
-        wait_until_all_are_sent(daemon, MOST_OPEN_REQUESTS - 1)  # The session may count as one.
+        wait_until_all_are_sent(daemon, others + MOST_OPEN_REQUESTS)
         # It is made as the others were, since a blocking call may have a socket of its own.
         late = counter.start("infer", inputs=ONE, options={"timeout_ms": 50}, times=1)
         with refused("TIMEOUT", outcome="NOT_RUN"):

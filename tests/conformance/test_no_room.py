@@ -53,9 +53,13 @@ def test_each_kind_of_plain_request_goes_inline(connect, make_daemon, triton, re
     with refused(reason):
         take_all_room(client)
 
-    for _ in range(30):
+    def is_answered_without_a_refusal():
+        before = refusals(daemon)
         assert_echoes(model.infer, LARGE)
-    assert refusals(daemon) < 30, "each request waited to be refused"
+        return refusals(daemon) == before
+
+    assert not is_answered_without_a_refusal()
+    wait_until(is_answered_without_a_refusal)
     (part,) = model.make("stream", inputs=LARGE).parts()
     assert same(part["OUTPUT0"], LARGE["INPUT0"])
     stateful = triton.add_model("large_steps", identity_config("UINT8") + "sequence_batching {}")
@@ -67,6 +71,7 @@ def test_each_kind_of_plain_request_goes_inline(connect, make_daemon, triton, re
 
 
 def test_the_wait_for_a_refusal_does_not_use_up_the_timeout(connect, make_daemon, triton):
+    """A library asks for a rounded size and then the exact one. Each refusal takes 250 ms."""
     triton.load("identity_uint8")
     daemon = make_daemon(config={"limits": LIMITS["OUT_OF_MEMORY"]})
     take_all_room(connect(daemon))
@@ -75,7 +80,7 @@ def test_the_wait_for_a_refusal_does_not_use_up_the_timeout(connect, make_daemon
         """After a stall, a new client starts over."""
         model = connect(daemon).model("identity_uint8")
         with contextlib.suppress(Failure):
-            return same(model.infer(LARGE, timeout_ms=240)["OUTPUT0"], LARGE["INPUT0"])
+            return same(model.infer(LARGE, timeout_ms=490)["OUTPUT0"], LARGE["INPUT0"])
 
     wait_until(is_answered_within_the_daemons_wait)
 
@@ -101,6 +106,36 @@ def test_what_cannot_go_inline_waits_only_for_earlier_requests(connect, make_dae
     wait_until(take_half, "the idle lease to be given up")
     with refused("OUT_OF_MEMORY", "limits.total.memory is 100 MiB", outcome="NOT_RUN"):
         model.infer(huge)
+
+
+def test_what_cannot_go_inline_does_not_wait_for_a_stream(connect, make_daemon, triton):
+    """The program may be going to read the stream afterwards."""
+    triton.load("image_sum", "identity_uint8")
+    daemon = make_daemon(config={"limits": {"total": {"memory": "66MiB"}}})
+    model = connect(daemon).model("image_sum")
+    with triton.gate("image_sum") as gate:
+        stream = model.make("stream", inputs=image(3 * MIB))
+        gate.wait_for_arrival()
+        with refused("OUT_OF_MEMORY", "limits.total.memory is 66 MiB", outcome="NOT_RUN"):
+            model.infer(image(65 * MIB))
+    assert [part["SUM"].item() for part in stream.parts()] == [3 * MIB]
+
+
+def test_inputs_that_wait_for_room_hold_up_no_others(language, connect, make_daemon, triton):
+    triton.load("image_sum", "identity_uint8")
+    daemon = make_daemon(config={"limits": {"total": {"memory": "100MiB"}}})
+    client = connect(daemon)
+    model, other = client.model("image_sum"), client.model("identity_uint8")
+    times = 34 if language == "java" else 3  # Java's futures share 32 threads.
+    with triton.gate("image_sum") as gate:
+        crowd = model.start("infer", inputs=image(65 * MIB), times=times)
+        gate.wait_for_arrival()
+        wait_until(lambda: refusals(daemon), "the second to be refused")
+        (answer,) = other.start("infer", inputs=LARGE, times=1).results()
+        assert same(answer["OUTPUT0"], LARGE["INPUT0"])
+        client.close()
+        with pytest.raises(Failure):
+            crowd.results()
 
 
 def test_what_can_never_fit_is_refused_while_others_run(connect, make_daemon, triton):

@@ -68,6 +68,9 @@ RequestBuilder PackRequest(const std::shared_ptr<Session>& session, const ModelS
   if (!options.outputs.empty()) {
     request.CopyOverwrittenInputs();
   }
+  if (streaming) {
+    request.memory.claim.reset();  // Its reader may be the one who waits.
+  }
   return request;
 }
 

@@ -100,7 +100,8 @@ impl Model {
             self.output_room.load(Ordering::Relaxed),
         );
         let (request, mut owner) =
-            RequestBuilder::build(&session, request, inputs, room, deadline).await?;
+            RequestBuilder::build(&session, CallKind::Request, request, inputs, room, deadline)
+                .await?;
         let pending = PendingRequest::new(
             &session,
             CallKind::Request,
@@ -143,7 +144,7 @@ impl Model {
     ) -> Result<Stream> {
         let request = self.request(options);
         let (request, mut owner) =
-            RequestBuilder::build(&session, request, inputs, 0, deadline).await?;
+            RequestBuilder::build(&session, CallKind::Stream, request, inputs, 0, deadline).await?;
         let pending = PendingRequest::new(
             &session,
             CallKind::Stream,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use crate::call_limit::CallKind;
 use crate::deadline::Deadline;
 use crate::region::{Region, range_of};
 use crate::region_owner::RegionOwner;
@@ -31,6 +32,7 @@ impl RequestBuilder {
     /// Adds the inputs to a request, and `output_room` bytes if that is worth it and there is room.
     pub async fn build(
         session: &Arc<Session>,
+        kind: CallKind,
         request: v1::InferRequest,
         inputs: &Inputs<'_>,
         output_room: u64,
@@ -53,6 +55,9 @@ impl RequestBuilder {
             region = Some(Box::pin(take_in_turn(session, input_room, deadline)).await?);
         } else if region.is_none() && input_room > 0 {
             region = take_if_free(session, input_room, deadline).await?;
+        }
+        if let (CallKind::Stream, Some(region)) = (kind, &mut region) {
+            region.claim = None; // Its reader may be the one who waits.
         }
 
         let mut builder = Self {

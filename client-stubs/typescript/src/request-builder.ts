@@ -31,13 +31,13 @@ export function inferPlain(model: ModelHandle, call: PlainCall): Promise<Result>
   };
   return model.withInfo(call.deadline, async (info) => {
     const room = model.outputRoom > INLINE_BYTES ? model.outputRoom : 0;
-    return (await prepare(model, info, call, room)).infer(newMemory, noteRoom);
+    return (await prepare(model, info, call, { room })).infer(newMemory, noteRoom);
   });
 }
 
 export function streamPlain(model: ModelHandle, call: PlainCall): Promise<Results> {
   return model.withInfo(call.deadline, async (info) =>
-    (await prepare(model, info, call, 0)).stream(),
+    (await prepare(model, info, call, { isStream: true })).stream(),
   );
 }
 
@@ -45,7 +45,7 @@ async function prepare(
   model: ModelHandle,
   info: pb.ModelInfo,
   { inputs, request, options, deadline }: PlainCall,
-  room: number,
+  { room = 0, isStream = false },
 ): Promise<PendingRequest> {
   const encoded = encodeInputs(info, inputs);
   const isInline = encoded.reduce((total, { bytes }) => total + bytes.length, 0) <= INLINE_BYTES;
@@ -56,6 +56,9 @@ async function prepare(
 
   const cache = await model.keeper.cache(deadline);
   const region = await takeRegion(cache.scratch, packed, room, options.waitForRoom ?? 0, deadline);
+  if (region && isStream) {
+    cache.scratch.forget(region); // Its reader may be the one who waits.
+  }
   const hasRoom = region && room > 0 && region.byteSize >= packed + room;
   request.outputRoom = hasRoom ? region.slice(packed, room) : undefined;
   if (region && !isInline) {

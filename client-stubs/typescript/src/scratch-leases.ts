@@ -69,7 +69,7 @@ export class ScratchLeases {
     }
   }
 
-  /** Notes that a region has come back to the cache. */
+  /** No request will wait for this region any more. */
   forget(region: Region): void {
     this.#inUse.delete(region);
   }

@@ -82,6 +82,7 @@ class RequestBuilder:
         self._own: dict[Placement, Hold] = {}
         self._packed: list[tuple[Input, _Place]] = []
         self._outputs: list[tuple[str, _Place | None, Slice | None, int]] = []
+        self._streamed = streamed
         self._room = 0 if streamed else model.memo.output_room
         self._cuda_stream = _cuda.LEGACY_STREAM
         if options:
@@ -108,11 +109,17 @@ class RequestBuilder:
             self._own[HOST] = hold
         return True
 
+    def must_fit(self) -> bool:
+        """Whether the inputs are too large to go inline, so that `fill` may wait for a model."""
+        return sum(tensor.byte_size for tensor, _ in self._packed) > _MOST_INLINE_BYTES
+
     def fill(self, deadline: Deadline) -> None:
         """Takes the request's own leases, and copies the inputs there."""
         for where in self._sizes:
             if where not in self._own and (hold := self._take(where, deadline)):
                 self._own[where] = hold
+        if self._streamed and HOST in self._own:
+            self._own[HOST].region.serves_request = False  # Its reader may be the one who waits.
         for tensor, (where, offset, _) in self._packed:
             if where in self._own:
                 self._own[where].region.write(offset, tensor.data, tensor.dtype)
@@ -205,8 +212,7 @@ class RequestBuilder:
 
     def _take(self, where: Placement, deadline: Deadline) -> Hold | None:
         """Returns None if the tensors that were to lie there go inline."""
-        scratch, size = self.session.scratch, self._sizes[where]
-        must_fit = sum(tensor.byte_size for tensor, _ in self._packed) > _MOST_INLINE_BYTES
+        scratch, size, must_fit = self.session.scratch, self._sizes[where], self.must_fit()
         if where != HOST:
             if must_fit or any(place and place[0] == where for _, place, _, _ in self._outputs):
                 return self.session.cache.take(where, size, WaitLimit(deadline), for_caller=False)

@@ -34,6 +34,8 @@ async def send_arrays(
         builder = await _bridge.on_shared_thread(begin, deadline) if on_gpu else begin()
         if builder.take_idle_memory():
             builder.fill(deadline)
+        elif builder.must_fit():
+            await _bridge.on_thread(lambda: builder.fill(deadline))
         else:
             await _bridge.on_shared_thread(lambda: builder.fill(deadline), deadline)
         if builder.written:

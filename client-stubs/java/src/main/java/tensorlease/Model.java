@@ -69,7 +69,7 @@ public final class Model {
     Deadline deadline = options.deadline();
     if (client.executor == null) {
       return Threads.begin(
-          Threads.SHARED,
+          RequestBuilder.mustFit(inputs) ? Threads.BACKGROUND : Threads.SHARED,
           deadline,
           caller -> new RequestBuilder(this, inputs, options, deadline).inferAsync(caller));
     }

@@ -28,19 +28,24 @@ final class RequestBuilder {
   /** What the inputs take of a lease, or 0 if they go inline. */
   private final long packedBytes;
 
+  private boolean isStream;
+
   RequestBuilder(Model model, Map<String, Tensor> inputs, Options options, Deadline deadline) {
     this.model = model;
     this.inputs = inputs;
     this.options = options;
     this.deadline = deadline;
     long total = 0;
-    long packed = 0;
     for (var input : inputs.entrySet()) {
       input.getValue().checkFillsShape(input.getKey());
       total += input.getValue().content.size();
-      packed += packedSize(input.getValue());
     }
-    this.packedBytes = total > INLINE_BYTES ? packed : 0;
+    this.packedBytes = total > INLINE_BYTES ? packedSize(inputs) : 0;
+  }
+
+  /** Whether these inputs are too large to go inline, and so may wait for another request. */
+  static boolean mustFit(Map<String, Tensor> inputs) {
+    return packedSize(inputs) > MOST_INLINE_BYTES;
   }
 
   Result infer() {
@@ -60,6 +65,7 @@ final class RequestBuilder {
   }
 
   ResultStream stream() {
+    isStream = true;
     return send(0, ResultStream::new);
   }
 
@@ -98,6 +104,9 @@ final class RequestBuilder {
     session.check();
     Region withRoom = room > 0 ? session.scratch.takeIfFree(packedBytes + room, deadline) : null;
     Region region = withRoom == null && packedBytes > 0 ? takeForInputs(session) : withRoom;
+    if (isStream && region != null) {
+      session.scratch.forget(region); // Its reader may be the one who waits.
+    }
     try {
       InferRequest.Builder request = build(region);
       if (withRoom != null) {
@@ -134,6 +143,14 @@ final class RequestBuilder {
     return packedBytes > MOST_INLINE_BYTES
         ? session.scratch.takeInTurn(packedBytes, deadline)
         : session.scratch.takeIfFree(packedBytes, deadline);
+  }
+
+  private static long packedSize(Map<String, Tensor> inputs) {
+    long size = 0;
+    for (Tensor tensor : inputs.values()) {
+      size += packedSize(tensor);
+    }
+    return size;
   }
 
   private static long packedSize(Tensor tensor) {

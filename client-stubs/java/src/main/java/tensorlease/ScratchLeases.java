@@ -1,7 +1,8 @@
 package tensorlease;
 
 import java.time.Duration;
-import java.util.concurrent.atomic.AtomicInteger;
+import java.util.Set;
+import java.util.concurrent.ConcurrentHashMap;
 import tensorlease.v1.LayoutPart;
 import tensorlease.v1.MemoryKind;
 import tensorlease.v1.Reason;
@@ -15,7 +16,7 @@ final class ScratchLeases {
   private static final Duration REFUSAL_PAUSE = Duration.ofSeconds(2);
 
   private final Session session;
-  private final AtomicInteger inUse = new AtomicInteger();
+  private final Set<Region> inUse = ConcurrentHashMap.newKeySet();
 
   /** One request at a time asks in turn, so that a lease that is being granted is not missed. */
   private final Turns turns = new Turns(1);
@@ -52,15 +53,20 @@ final class ScratchLeases {
         });
   }
 
+  /** No request will wait for this region any more. */
+  void forget(Region region) {
+    inUse.remove(region);
+  }
+
   private Region takeWhileBusy(long byteSize, Deadline deadline) {
     while (true) {
-      boolean wasBusy = inUse.get() > 0;
+      boolean wasBusy = !inUse.isEmpty();
       Deadline prompt = Deadline.after(PROMPT_ANSWER);
       try {
         return take(byteSize, deadline);
       } catch (TensorLeaseException e) {
         boolean mayFit = pauseIfWaited(e, prompt);
-        if (!(e.isForWantOfRoom() && mayFit && (wasBusy || inUse.get() > 0))) {
+        if (!(e.isForWantOfRoom() && mayFit && (wasBusy || !inUse.isEmpty()))) {
           throw e;
         }
       }
@@ -74,11 +80,11 @@ final class ScratchLeases {
   }
 
   private Region claim(Region region) {
-    inUse.incrementAndGet();
+    inUse.add(region);
     region.whenFree(
         reusable -> {
           reusable.ifPresent(Region::letGo);
-          inUse.decrementAndGet();
+          forget(region);
         });
     return region;
   }
