@@ -216,11 +216,11 @@ Result<> Broker::Copy(const Caller& caller, const std::string& token, const v1::
   return {};
 }
 
-void Broker::Borrow(const Caller& caller, const std::string& token, saved::Alias alias,
+void Broker::Borrow(const Caller& caller, const std::string& token, const saved::Alias& alias,
                     Done<> done) {
   auto session = CheckNotStopping().and_then([&] { return Authenticate(caller, token); });
   if (session) {
-    BorrowMemory(regions_, *session, std::move(alias), std::move(done));
+    BorrowMemory(regions_, *session, alias, std::move(done));
   } else {
     done(Forward(session));
   }

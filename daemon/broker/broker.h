@@ -58,7 +58,8 @@ class Broker {
                 Done<> done);
 
   // See client_regions.h.
-  void Borrow(const Caller& caller, const std::string& token, saved::Alias alias, Done<> done);
+  void Borrow(const Caller& caller, const std::string& token, const saved::Alias& alias,
+              Done<> done);
   void Return(const Caller& caller, const std::string& token, v1::MemoryKind kind,
               const std::optional<std::string>& name, Done<> done);
 

@@ -69,8 +69,10 @@ void ReportMemory(const Regions& regions, const Caller& caller, bool brief,
       }
     }
   }
-  std::stable_partition(status.mutable_memory()->begin(), status.mutable_memory()->end(),
-                        [](const v1::MemoryStatus& memory) { return memory.name() == kHostPool; });
+  auto& pools = *status.mutable_memory();
+  // The host's comes first.
+  const auto host = std::ranges::find(pools, kHostPool, &v1::MemoryStatus::name);
+  std::rotate(pools.begin(), host, std::next(host));
   status.set_lease_count(regions.all.size());
   status.mutable_counters()->set_registrations(regions.registrations);
   status.set_cuda_asked_for(regions.cuda_asked_for);

@@ -33,7 +33,7 @@ bool IsUnix(std::string_view text) {
 }
 
 Result<std::string> ParseUnixPath(std::string_view text, size_t longest) {
-  const std::string path(WithoutPrefix(text, text.starts_with("unix://") ? "unix://" : "unix:"));
+  std::string path(WithoutPrefix(text, text.starts_with("unix://") ? "unix://" : "unix:"));
   if (path.empty() || path.ends_with('/') || path.find('\0') != kNone ||
       path.find("://") != kNone) {
     return Mistake("{} is not the path of a Unix socket. Write one like /run/name/name.sock.",

@@ -52,7 +52,8 @@ Hold LeaseAllocator::AcquireInTurn(std::size_t byte_size, Deadline deadline,
       lease = AcquireScratch(byte_size, {}, deadline);
     } catch (const Error& error) {
       const bool may_fit = PauseIfWaited({}, error, asked_at);
-      if (!IsForWantOfRoom(error) || !may_fit || !(was_busy || claims_.use_count() > 1)) {
+      const bool room_may_return = was_busy || claims_.use_count() > 1;
+      if (!IsForWantOfRoom(error) || !may_fit || !room_may_return) {
         throw;
       }
     }

@@ -22,7 +22,7 @@ Done<> Acknowledge(const CallPtr& call) {
 }
 
 // Plans the layout with a fresh description of its model, or else fails the call.
-void PlanAfresh(Triton& triton, const CallPtr& call, const v1::LayoutSpec& spec, auto then) {
+void PlanAfresh(Triton& triton, const CallPtr& call, const v1::LayoutSpec& spec, const auto& then) {
   triton.catalogue.Fetch(spec.model(), spec.version(), [call, spec, then](const auto& model) {
     Result<v1::Layout> layout = model ? PlanLayout(spec, **model) : Forward(model);
     layout ? then(std::move(*layout)) : call->Fail(layout.error());

@@ -47,8 +47,8 @@ void Server::Accept(Framing* framing, Fd socket) {
                          .uid = peer.uid,
                          .administrator = peer.uid == 0 || peer.uid == geteuid() ||
                                           (admin_group && IsInGroup(socket, peer, *admin_group))};
-  const auto added = open_.insert(framing(router_, std::move(socket), caller)).first;
-  const std::shared_ptr<PeerConnection> connection = *added;
+  const std::shared_ptr<PeerConnection> connection = framing(router_, std::move(socket), caller);
+  const auto added = open_.insert(connection).first;
   connection->on_closed.emplace_back([this, added] { open_.erase(added); });
   if (IsInReserve(connection->socket.Get(), DescriptorUse::kSession)) {
     KeepBriefly(connection);
