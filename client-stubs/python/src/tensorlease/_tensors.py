@@ -23,7 +23,8 @@ from tensorlease.v1 import tensorlease_pb2 as pb
 Slice = tuple[int, int, int]
 """A lease's id, an offset and a byte size."""
 
-_MOST_PIECES = 1024
+_MOST_PIECES = 256
+"""Pieces name leases, so in a long run most of them are for leases that are gone."""
 
 
 class Input:
