@@ -278,7 +278,10 @@ void Request::NoteSent() {
   LeaveOrder();
 }
 
-bool Request::MayGoOn(const Result<>& so_far) {
+bool Request::MayGoOn(Result<> so_far) {
+  if (so_far && turn_ != nullptr && turn_->MustNotBeSent()) {
+    so_far = Failure(turn_->NotSent());
+  }
   if (so_far && !answered_) {
     return true;
   }

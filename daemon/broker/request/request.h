@@ -66,9 +66,9 @@ class Request : public std::enable_shared_from_this<Request> {
   // The payload has answered the caller.
   void Finish();
 
-  // For whenever a worker has finished with the request's memory. If it failed, or the caller has
-  // gone meanwhile, this ends the request.
-  bool MayGoOn(const Result<>& so_far);
+  // For whenever a worker has finished with the request's memory. If it failed, the caller has
+  // gone or the step before it was refused meanwhile, this ends the request.
+  bool MayGoOn(Result<> so_far);
 
   // Answers with `cause`, unless the request has been answered. `stop_model` also asks the
   // upstream to cancel it, where that is safe; a stream is always stopped.

@@ -159,6 +159,9 @@ class Sequences::Turn : Immovable {
   // Only the last step that has begun can be sent again.
   bool IsLastBegun() const { return sequence_.begun.back() == this; }
   void NoteUnsent() { is_sent_ = false; }
+  // The step before it may be refused while a worker is copying this one's inputs.
+  bool MustNotBeSent() const { return has_begun_ && !is_sent_ && follows_missed_step_; }
+  Error NotSent() const;
 
   // Records the result of a step that has begun. If an earlier step did not run after all, this
   // step's reply is wrong, so it is replaced with an error.

@@ -110,6 +110,13 @@ Result<> Sequences::Turn::Begin(const Job& job, const Model& model, const Plan& 
   return {};
 }
 
+Error Sequences::Turn::NotSent() const {
+  return MakeError(
+      v1::REASON_SEQUENCE_STEP_MISSED,
+      "an earlier step of {} did not run, so this one was not sent. Its error says why",
+      sequence_.key.Describe());
+}
+
 Result<> Sequences::Turn::CheckContinues(const Job& job, Dispatch& dispatch) const {
   const Job::Step& step = job.step.value();
   if (sequence_.state == State::kLost && !IsOpen()) {
@@ -119,9 +126,7 @@ Result<> Sequences::Turn::CheckContinues(const Job& job, Dispatch& dispatch) con
   const uint64_t last_run = last != sequence_.last_steps.end() ? last->second : 0;
   const bool missed = follows_missed_step_ || (step.previous != 0 && step.previous != last_run);
   if (missed && (IsOpen() || !step.lenient)) {
-    return Fail(v1::REASON_SEQUENCE_STEP_MISSED,
-                "an earlier step of {} did not run, so this one was not sent. Its error says why",
-                sequence_.key.Describe());
+    return Failure(NotSent());
   }
   if (!IsOpen()) {
     return Fail(v1::REASON_SEQUENCE_NOT_STARTED, "{} is not open: its first step must be a start",
