@@ -99,8 +99,13 @@ class App:
 
     def send_crowd(self, model, count):
         inputs = self.inputs(INPUT0=np.ones(1, np.int32))
+        self._crowd = errors = []
         for _ in range(count):
-            self.client.async_infer(model, inputs, lambda result, error: None)
+            self.client.async_infer(model, inputs, lambda result, error: errors.append(error))
+
+    def crowd_errors(self):
+        """Has an entry for each answer so far."""
+        return [error and str(error) for error in self._crowd.copy()]
 
     def echoes_asynchronously(self):
         data, answers = np.arange(9, dtype=np.uint8), queue.SimpleQueue()

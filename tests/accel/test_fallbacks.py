@@ -132,15 +132,17 @@ def test_headers_that_the_daemon_cannot_pass_on_leave_it_healthy(make_daemon, st
     assert (app.infer_matrix(5), requests_of(daemon)) == (5, 1)
 
 
-def test_a_hung_model_holds_up_no_other(triton, make_daemon, start_app):
-    triton.load("counter")
-    daemon = make_daemon(http=False)
+def test_a_hung_model_holds_up_no_other(large_pool_triton, make_daemon, start_app):
+    triton = large_pool_triton
+    triton.load("counter", "identity_uint8")
+    daemon = make_daemon(triton, http=False)
     app = start_app(daemon, "grpc")
     with triton.gate("counter"):
         app.send_crowd("counter", 3700)
         wait_until(lambda: requests_of(daemon) >= 3072, "the crowd to go through the daemon")
         assert app.echoes_asynchronously()
-    wait_until(lambda: not daemon.status()["sessions"][0].get("in_flight"), "the crowd's answers")
+    wait_until(lambda: len(app.crowd_errors()) == 3700, "the crowd's answers")
+    assert not any(app.crowd_errors())
 
 
 def test_a_refused_step_is_not_sent_again_after_later_ones(triton, make_daemon, start_app):
